@@ -1,0 +1,41 @@
+# make          build into $(BUILD)/bin          make test        all that runs without a GPU
+# make demo     train a small model, and sample  make test-gpu    the same checks on a GPU
+# make install  under $(DESTDIR)$(PREFIX)        make test-peers  compare live with PyTorch
+# make lint     format, static checks, layers    make bench       both sides of every ratio
+
+BUILD      ?= build
+PREFIX     ?= /usr/local
+CUDA_ARCHS ?= 80 86 89 90a
+JOBS       ?= $(shell nproc)
+export BUILD
+
+.DEFAULT_GOAL := all
+.DELETE_ON_ERROR:
+.SECONDARY:
+
+include mk/compile.mk
+include mk/programs.mk
+include mk/cuda.mk
+include mk/checks.mk
+
+.PHONY: all clean demo dependencies install
+all: $(PROGRAMS) $(MODULES)
+
+dependencies:
+	@scripts/install-dependencies.sh build
+
+# A second make reads the flags of what has only just been installed.
+demo: dependencies
+	@$(MAKE) --no-print-directory -j$(JOBS) all
+	@examples/demo.sh $(BUILD)
+
+install: all
+	install -D -t "$(DESTDIR)$(PREFIX)/bin" $(PROGRAMS)
+	$(if $(MODULES),install -D -m 644 -t "$(DESTDIR)$(PREFIX)/lib/blutrain" $(MODULES))
+	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/share/doc/blutrain" README.md docs/*.md
+	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/share/doc/blutrain/examples" examples/*.yaml
+
+clean:
+	rm -rf $(BUILD)
+
+-include $(shell find $(BUILD)/obj -name '*.d' 2>/dev/null)

@@ -1,0 +1,163 @@
+#include "base/files.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <ftw.h>
+#include <libgen.h>
+#include <pwd.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+bt_path bt_path_format(const char *format, ...)
+{
+    bt_path path;
+    va_list arguments;
+    va_start(arguments, format);
+    int length = vsnprintf(path.text, sizeof path.text, format, arguments);
+    va_end(arguments);
+    /* Cut short, it could name another file. No name may be this long. */
+    if (length < 0 || length >= BT_PATH_MAX) {
+        memset(path.text, '~', BT_PATH_MAX - 1);
+        path.text[BT_PATH_MAX - 1] = '\0';
+    }
+    return path;
+}
+
+bt_path bt_installed_path(const char *relative)
+{
+    char program[BT_PATH_MAX] = {0};
+    if (readlink("/proc/self/exe", program, sizeof program - 1) < 0)
+        return bt_path_format("%s", relative);
+    return bt_path_format("%s/%s", dirname(dirname(program)), relative);
+}
+
+bt_path bt_user_folder(const char *variable, const char *xdg_variable, const char *home_default)
+{
+    const char *own = getenv(variable), *xdg = getenv(xdg_variable), *home = getenv("HOME");
+    if (own && *own)
+        return bt_path_format("%s", own);
+    if (xdg && *xdg)
+        return bt_path_format("%s/blutrain", xdg);
+    if (!home || !*home) {
+        const struct passwd *account = getpwuid(getuid());
+        home = account ? account->pw_dir : ".";
+    }
+    return bt_path_format("%s/%s/blutrain", home, home_default);
+}
+
+bool bt_file_exists(const char *path)
+{
+    struct stat info;
+    return stat(path, &info) == 0 && !S_ISDIR(info.st_mode);
+}
+
+bool bt_folder_exists(const char *path)
+{
+    struct stat info;
+    return stat(path, &info) == 0 && S_ISDIR(info.st_mode);
+}
+
+static bt_status map_descriptor(int descriptor, const char *path, bt_mapping *out, bt_error *err)
+{
+    struct stat info;
+    if (fstat(descriptor, &info) != 0 || !S_ISREG(info.st_mode))
+        return BT_FAIL(err, BT_BAD_INPUT, "%s is not a regular file", path);
+    if (info.st_size == 0)
+        return BT_OK;
+    void *bytes = mmap(NULL, (size_t)info.st_size, PROT_READ, MAP_PRIVATE, descriptor, 0);
+    if (bytes == MAP_FAILED)
+        return BT_FAIL(err, BT_FAILED, "cannot map %s: %m", path);
+    *out = (bt_mapping){bytes, (size_t)info.st_size};
+    return BT_OK;
+}
+
+bt_status bt_file_map(const char *path, bt_mapping *out, bt_error *err)
+{
+    *out = (bt_mapping){0};
+    int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    if (descriptor < 0)
+        return BT_FAIL(err, BT_BAD_INPUT, "cannot read %s: %m", path);
+    bt_status status = map_descriptor(descriptor, path, out, err);
+    close(descriptor);
+    return status;
+}
+
+void bt_file_unmap(bt_mapping *mapping)
+{
+    if (mapping->bytes)
+        munmap((void *)mapping->bytes, mapping->size);
+    *mapping = (bt_mapping){0};
+}
+
+bt_status bt_file_write_all(int descriptor, const void *bytes, size_t size, const char *path,
+                            bt_error *err)
+{
+    for (size_t done = 0; done < size;) {
+        ssize_t written = write(descriptor, (const char *)bytes + done, size - done);
+        if (written < 0 && errno != EINTR)
+            return BT_FAIL(err, BT_FAILED, "cannot write %s: %m", path);
+        done += written > 0 ? (size_t)written : 0;
+    }
+    return BT_OK;
+}
+
+bt_status bt_file_replace(const char *path, const void *bytes, size_t size, bt_error *err)
+{
+    char host[64] = {0};
+    gethostname(host, sizeof host - 1);
+    bt_path draft = bt_path_format("%s.%s.%d.draft", path, host, (int)getpid());
+    int descriptor = open(draft.text, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
+    if (descriptor < 0)
+        return BT_FAIL(err, BT_FAILED, "cannot write %s: %m", path);
+    bt_status status = bt_file_write_all(descriptor, bytes, size, path, err);
+    if (status == BT_OK && (fsync(descriptor) != 0 || rename(draft.text, path) != 0))
+        status = BT_FAIL(err, BT_FAILED, "cannot write %s: %m", path);
+    close(descriptor);
+    if (status != BT_OK) {
+        unlink(draft.text);
+        return status;
+    }
+    return bt_folder_sync(dirname(draft.text), err);
+}
+
+bt_status bt_folder_create(const char *path, bt_error *err)
+{
+    if (bt_folder_exists(path))
+        return BT_OK;
+    bt_path copy = bt_path_format("%s", path);
+    const char *parent = dirname(copy.text);
+    if (strlen(parent) < strlen(path))
+        BT_TRY(err, bt_folder_create(parent, err));
+    if (mkdir(path, 0777) != 0 && !(errno == EEXIST && bt_folder_exists(path)))
+        return BT_FAIL(err, BT_FAILED, "cannot create the folder %s: %m", path);
+    return BT_OK;
+}
+
+bt_status bt_folder_sync(const char *path, bt_error *err)
+{
+    int descriptor = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    bt_status status = BT_OK;
+    /* Some network file systems cannot sync a folder, and need not. */
+    if (descriptor < 0 || (fsync(descriptor) != 0 && errno != EINVAL))
+        status = BT_FAIL(err, BT_FAILED, "cannot sync the folder %s: %m", path);
+    if (descriptor >= 0)
+        close(descriptor);
+    return status;
+}
+
+static int remove_entry(const char *path, const struct stat *info, int kind, struct FTW *place)
+{
+    (void)info, (void)kind, (void)place;
+    return remove(path);
+}
+
+bt_status bt_folder_remove(const char *path, bt_error *err)
+{
+    if (nftw(path, remove_entry, 16, FTW_DEPTH | FTW_PHYS) != 0 && errno != ENOENT)
+        return BT_FAIL(err, BT_FAILED, "cannot remove %s: %m", path);
+    return BT_OK;
+}

@@ -1,0 +1,48 @@
+/* Paths, whole files and folders. Failing to read is BT_BAD_INPUT; failing to write BT_FAILED. */
+#ifndef BT_BASE_FILES_H
+#define BT_BASE_FILES_H
+
+#include <stdbool.h>
+#include <stddef.h>
+
+#include "base/error.h"
+
+enum { BT_PATH_MAX = 4096 };
+
+typedef struct {
+    char text[BT_PATH_MAX];
+} bt_path;
+
+/* A path too long to hold comes back as one that every system call refuses as too long. */
+bt_path bt_path_format(const char *format, ...) BT_PRINTF(1);
+
+/* A path within this installation or build, such as "bin/bt-worker". */
+bt_path bt_installed_path(const char *relative);
+
+/* $variable if set, else "blutrain" under $xdg_variable, else under ~/home_default. */
+bt_path bt_user_folder(const char *variable, const char *xdg_variable, const char *home_default);
+
+bool bt_file_exists(const char *path);
+bool bt_folder_exists(const char *path);
+
+/* A regular file mapped for reading. An empty one has no bytes. */
+typedef struct {
+    const unsigned char *bytes;
+    size_t size;
+} bt_mapping;
+
+bt_status bt_file_map(const char *path, bt_mapping *out, bt_error *err);
+void bt_file_unmap(bt_mapping *mapping); /* accepts {0} */
+
+/* Writes every byte to a descriptor; `path` is for the message. */
+bt_status bt_file_write_all(int descriptor, const void *bytes, size_t size, const char *path,
+                            bt_error *err);
+
+/* Durably replaces the file: a reader sees the old content or the new, never a part. */
+bt_status bt_file_replace(const char *path, const void *bytes, size_t size, bt_error *err);
+
+bt_status bt_folder_create(const char *path, bt_error *err); /* with its parents */
+bt_status bt_folder_sync(const char *path, bt_error *err);   /* makes its entries durable */
+bt_status bt_folder_remove(const char *path, bt_error *err); /* with its contents, if it exists */
+
+#endif

@@ -1,0 +1,36 @@
+/* Text to token ids and back: bytes, characters, or byte-level BPE from a tokenizer.json. */
+#ifndef BT_DATA_TOKENIZER_H
+#define BT_DATA_TOKENIZER_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#include "base/array.h"
+#include "base/error.h"
+
+typedef struct bt_tokenizer bt_tokenizer;
+typedef BT_ARRAY(int32_t) bt_token_list;
+
+/* `name` is "bytes", the path of a tokenizer.json, or "chars": the sorted characters of the text
+ * files. On success the caller owns *out. */
+bt_status bt_tokenizer_open(const char *name, const char *const *text_paths, size_t text_count,
+                            bt_tokenizer **out, bt_error *err);
+
+/* Keeps the tokenizer in a checkpoint's folder, durably, and reads it back. Loading from a
+ * folder that keeps none succeeds with *out NULL. */
+bt_status bt_tokenizer_save(const bt_tokenizer *tokenizer, const char *folder, bt_error *err);
+bt_status bt_tokenizer_load(const char *folder, bt_tokenizer **out, bt_error *err);
+
+void bt_tokenizer_destroy(bt_tokenizer *tokenizer); /* accepts NULL */
+
+int64_t bt_tokenizer_vocab(const bt_tokenizer *tokenizer);     /* its highest id, plus one */
+int32_t bt_tokenizer_end_token(const bt_tokenizer *tokenizer); /* or -1 */
+
+/* Appends the text's ids. */
+bt_status bt_tokenizer_encode(const bt_tokenizer *tokenizer, const char *text, size_t length,
+                              bt_token_list *ids, bt_error *err);
+
+/* The bytes of one id, owned by the tokenizer; none for an id that it lacks. */
+const char *bt_tokenizer_piece(const bt_tokenizer *tokenizer, int32_t id, size_t *length);
+
+#endif

@@ -1,0 +1,131 @@
+/* The job spec, checked and with its defaults filled in. docs/spec.md describes each key. */
+#ifndef BT_SPEC_SPEC_H
+#define BT_SPEC_SPEC_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include "base/error.h"
+
+enum { BT_SPEC_AUTO = 0 }; /* a count left to the worker */
+
+typedef enum {
+    BT_SPEC_PRECISION_AUTO,
+    BT_SPEC_PRECISION_FP32,
+    BT_SPEC_PRECISION_TF32,
+    BT_SPEC_PRECISION_BF16,
+} bt_spec_precision;
+
+typedef enum { BT_SPEC_DEVICE_AUTO, BT_SPEC_DEVICE_CPU, BT_SPEC_DEVICE_CUDA } bt_spec_device;
+
+typedef enum {
+    BT_SPEC_RECOMPUTE_AUTO,
+    BT_SPEC_RECOMPUTE_NONE,
+    BT_SPEC_RECOMPUTE_CHEAP,
+    BT_SPEC_RECOMPUTE_BLOCK,
+} bt_spec_recompute;
+
+typedef enum {
+    BT_SPEC_SCHEDULE_CONSTANT,
+    BT_SPEC_SCHEDULE_LINEAR,
+    BT_SPEC_SCHEDULE_COSINE,
+    BT_SPEC_SCHEDULE_WSD,
+} bt_spec_schedule;
+
+typedef enum {
+    BT_SPEC_ACTIVATION_GELU_TANH,
+    BT_SPEC_ACTIVATION_GELU,
+    BT_SPEC_ACTIVATION_RELU,
+    BT_SPEC_ACTIVATION_SWIGLU,
+} bt_spec_activation;
+
+/* Absolute, with globs expanded and sorted. */
+typedef struct {
+    char **items;
+    size_t count;
+} bt_spec_paths;
+
+typedef struct {
+    char *preset, *arch;
+    char *from; /* a run folder or a checkpoint, or NULL */
+    int64_t layers, width, heads, kv_heads, head_width, hidden, context;
+    int64_t vocab; /* BT_SPEC_AUTO takes the tokenizer's */
+    double dropout, norm_eps, rope_base;
+    bool bias, tied;
+    bt_spec_activation activation;
+} bt_spec_model;
+
+typedef struct {
+    bt_spec_paths train, validation;
+    double validation_fraction; /* of the training data's end; 0 when there are files, or none */
+    char *tokenizer;            /* "bytes", "chars", the path of a tokenizer.json, or NULL */
+    int64_t sequence;
+    bool shuffle;
+} bt_spec_data;
+
+typedef struct {
+    int64_t steps, batch;
+    int64_t micro_batch; /* sequences that a rank takes at once, or BT_SPEC_AUTO */
+    bt_spec_precision precision;
+    bt_spec_device device;
+    bt_spec_recompute recompute;
+    bool compile;
+} bt_spec_train;
+
+typedef struct {
+    double lr, min_lr, betas[2], eps, weight_decay;
+    double clip; /* 0 for none */
+    bt_spec_schedule schedule;
+    int64_t warmup, decay_steps;
+} bt_spec_optimizer;
+
+typedef struct {
+    int64_t every_steps; /* 0 when by time */
+    double every_seconds;
+    int64_t keep, keep_every; /* 0 spares none */
+} bt_spec_checkpoint;
+
+typedef struct {
+    int64_t every;   /* 0 for the last step only */
+    int64_t batches; /* 0 (`all`) for the whole validation split */
+} bt_spec_eval;
+
+typedef struct {
+    int64_t ranks;
+    int64_t gpus_per_node; /* above 0 the job must run on GPUs */
+    int64_t cpus_per_rank; /* or BT_SPEC_AUTO */
+} bt_spec_resources;
+
+typedef struct bt_spec {
+    char *name, *output;
+    int64_t seed;
+    bt_spec_model model;
+    bt_spec_data data;
+    bt_spec_train train;
+    bt_spec_optimizer optimizer;
+    bt_spec_checkpoint checkpoint;
+    bt_spec_eval eval;
+    bt_spec_resources resources;
+} bt_spec;
+
+/* Reads a user's spec over the site's and the user's defaults, applies KEY=VALUE overrides, and
+ * checks that the files it names exist. On success the caller owns *out. */
+bt_status bt_spec_load(const char *path, const char *const *overrides, size_t override_count,
+                       bt_spec **out, bt_error *err);
+
+/* Reads what bt_spec_format() wrote, with no site defaults and no look at the files it names. */
+bt_status bt_spec_load_stored(const char *path, bt_spec **out, bt_error *err);
+
+void bt_spec_destroy(bt_spec *spec); /* accepts NULL */
+
+/* YAML with every key, which reads back to the same spec. The caller frees *text. */
+bt_status bt_spec_format(const bt_spec *spec, char **text, bt_error *err);
+
+/* May a run stored with `before` go on with `after`? A changed model is refused with the
+ * difference; so is a changed seed, sequence, shuffle, optimizer or batch, unless `allow_change`.
+ * Data files may move: the trainer compares their content. */
+bt_status bt_spec_check_resume(const bt_spec *before, const bt_spec *after, bool allow_change,
+                               bt_error *err);
+
+#endif

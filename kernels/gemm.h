@@ -1,0 +1,53 @@
+/* Matrix products with fp32 sums and a fused epilogue. */
+#ifndef BT_KERNELS_GEMM_H
+#define BT_KERNELS_GEMM_H
+
+#include "kernels/launch.h"
+#include "kernels/pointwise.h"
+
+/* Element (i, p) of an operand, with p along the contracted k, is data[i * stride + p] when
+ * `k_major` and data[p * stride + i] otherwise. A layer's forward product has both operands
+ * k-major, its input gradient only `a`, and its weight gradient neither. */
+typedef struct {
+    const void *data;
+    int64_t stride;
+    bool k_major;
+} bt_gemm_operand;
+
+typedef enum {
+    BT_EPILOGUE_STORE,    /* out = r */
+    BT_EPILOGUE_ACTIVATE, /* out = r, and activated = function(out as stored) */
+    BT_EPILOGUE_GRADIENT, /* out = the gradient of `function` at `saved`, with r as its dy */
+} bt_epilogue;
+
+/* r[i, j] = sum over p of a(i, p) * b(j, p), + bias[j] + addend[i, j], for i < m and j < n.
+ *
+ * Only BT_EPILOGUE_STORE takes an addend, a wider out_stride, or an out_type other than `type`
+ * (then fp32). With SwiGLU, `activated` is [m, n / 2], and a gradient's `saved` and `out` are
+ * [m, 2 * n]. `out` may be `saved`. */
+typedef struct {
+    bt_real type, out_type;
+    bool tf32; /* fp32 operands may be rounded to tf32 */
+    int64_t m, n, k;
+    bt_gemm_operand a, b;
+    const float *bias; /* [n], or NULL */
+    const void *addend;
+    void *out;
+    int64_t out_stride; /* also the addend's */
+
+    bt_epilogue epilogue;
+    bt_activate function;
+    void *activated;
+    const void *saved;
+
+    /* a_sums[i] = sum over p of a(i, p), + a_sums_addend[i]: the bias gradient that goes with a
+     * weight gradient. NULL, or [m] when `a` is not k-major. */
+    float *a_sums;
+    const float *a_sums_addend;
+} bt_gemm_args;
+
+/* Workspace functions are plain C and test pointers only against NULL, so that a step can be
+ * planned with no device. */
+size_t bt_gemm_workspace(const bt_gemm_args *args, bt_target target);
+
+#endif

@@ -1,0 +1,43 @@
+/* The table of kernels that a back end fills, and each back end's entries. */
+#ifndef BT_KERNELS_KERNELS_H
+#define BT_KERNELS_KERNELS_H
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#include "kernels/attention.h"
+#include "kernels/embedding.h"
+#include "kernels/gemm.h"
+#include "kernels/launch.h"
+#include "kernels/loss.h"
+#include "kernels/norm.h"
+#include "kernels/optim.h"
+#include "kernels/pointwise.h"
+#include "kernels/reduce.h"
+
+typedef struct bt_kernels {
+/* NOLINTNEXTLINE(bugprone-macro-parentheses): the argument is a member's name. */
+#define BT_KERNEL(name) bt_fault (*name)(const bt_##name##_args *args, const bt_launch *launch);
+#include "kernels/kernels.def"
+#undef BT_KERNEL
+} bt_kernels;
+
+#define BT_KERNEL(name)                                                                            \
+    bt_fault bt_cpu_##name(const bt_##name##_args *args, const bt_launch *launch);                 \
+    bt_fault bt_cuda_##name(const bt_##name##_args *args, const bt_launch *launch);
+#include "kernels/kernels.def"
+#undef BT_KERNEL
+
+/* The vector instructions that the CPU kernels chose: "avx512", "avx2" or "portable". */
+const char *bt_cpu_instruction_set(void);
+
+/* Makes and frees launch->library, once per device, with that device current. */
+bt_fault bt_cuda_library_open(bt_launch *launch);
+void bt_cuda_library_close(bt_launch *launch);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

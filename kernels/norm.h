@@ -1,0 +1,33 @@
+/* Layer norm (`centred`) and RMS norm over the rows of [rows, width]. */
+#ifndef BT_KERNELS_NORM_H
+#define BT_KERNELS_NORM_H
+
+#include "kernels/launch.h"
+
+/* y = (x - mean) * scale * gain + bias, where scale = 1 / sqrt(mean((x - mean)^2) + epsilon). */
+typedef struct {
+    bt_real type;
+    bool centred; /* otherwise the mean is taken as 0 */
+    int64_t rows, width;
+    float epsilon;
+    const void *x;
+    const float *gain, *bias; /* [width]; the bias may be NULL */
+    void *y;
+    float *moments; /* [rows, 2]: mean and scale */
+} bt_norm_args;
+
+typedef struct {
+    bt_real type;
+    bool centred;
+    int64_t rows, width;
+    const void *dy, *x;
+    const float *gain, *moments;
+    void *dx;               /* may be dy */
+    float *d_gain, *d_bias; /* [width]; d_bias may be NULL */
+    const void *dx_addend;
+    const float *d_gain_addend, *d_bias_addend;
+} bt_norm_backward_args;
+
+size_t bt_norm_backward_workspace(const bt_norm_backward_args *args, bt_target target);
+
+#endif

@@ -1,0 +1,29 @@
+# How C is compiled. SANITIZE=1 adds ASan and UBSan; V=1 shows the commands.
+
+PACKAGES := jansson libprotobuf-c libpcre2-8 libutf8proc libxxhash libzmq sqlite3 yaml-0.1
+package_libs = $(shell pkg-config --libs $(1) 2>/dev/null)
+as_system = $(patsubst -I%,-isystem %,$(1))
+
+MPICC      ?= mpicc
+MPI_CFLAGS ?= $(call as_system,$(shell $(MPICC) --showme:compile 2>/dev/null))
+MPI_LIBS   ?= $(shell $(MPICC) --showme:link 2>/dev/null)
+
+CFLAGS ?= -O2 -g
+INCLUDES := -D_GNU_SOURCE -I. -Iframework -Iframework/include -isystem $(BUILD)/generated \
+            $(call as_system,$(shell pkg-config --cflags $(PACKAGES) 2>/dev/null)) $(MPI_CFLAGS)
+WARNINGS := -Wall -Wextra -Werror -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wvla
+SANITIZERS := $(if $(SANITIZE),-fsanitize=address -fsanitize=undefined -fno-sanitize-recover=all)
+C_OPTIONS = -std=c11 -fPIC -fopenmp $(INCLUDES) $(WARNINGS) $(SANITIZERS) $(CPPFLAGS) $(CFLAGS)
+
+show = $(if $(V),,@printf '  %-5s %s\n' $(1) $(2);)
+objects = $(patsubst %,$(BUILD)/obj/%.o,$(wildcard $(1)))
+link = $(call show,LINK,$@) mkdir -p $(@D) && \
+       $(CC) $(SANITIZERS) $(LDFLAGS) -fopenmp -Wl,--as-needed -o $@ $^ $(1) -lm -ldl
+
+$(BUILD)/obj/%.c.o: %.c
+	$(call show,CC,$<) mkdir -p $(@D) && $(CC) $(C_OPTIONS) $(FILE_OPTIONS) -MMD -MP -c $< -o $@
+
+$(BUILD)/lib/%.a:
+	$(call show,AR,$@) mkdir -p $(@D) && rm -f $@ && $(AR) rcs $@ $^
+
+include mk/cpu.mk

@@ -1,0 +1,48 @@
+# The CUDA and NCCL back ends, as modules loaded when first needed. Built where nvcc is found;
+# NVCC= leaves them out, and CUDA_ARCHS=90a builds for one kind of GPU.
+
+NVCC ?= $(firstword $(shell command -v nvcc) $(wildcard /usr/local/cuda/bin/nvcc))
+MODULES :=
+
+ifneq ($(NVCC),)
+CUDA_HOME ?= $(abspath $(dir $(realpath $(NVCC)))..)
+NCCL_HOME ?= $(firstword $(patsubst %/include/nccl.h,%,$(wildcard \
+                 $(CUDA_HOME)/include/nccl.h /usr/include/nccl.h /usr/local/include/nccl.h)))
+INCLUDES += -isystem $(CUDA_HOME)/include
+CUDA_LIBS := -L$(CUDA_HOME)/lib64 -Wl,-rpath,$(CUDA_HOME)/lib64 -lcudart -lstdc++
+
+machine_code = $(foreach arch,$(1),-gencode arch=compute_$(arch),code=sm_$(arch))
+# sm_86 and sm_89 code is assembled from the PTX of sm_80, which newer GPUs compile for themselves.
+AMPERE_ARCHS := $(filter 80 86 89,$(CUDA_ARCHS))
+CUDA_TARGETS = $(call machine_code,$(filter-out $(AMPERE_ARCHS),$(CUDA_ARCHS))) \
+               $(foreach arch,$(AMPERE_ARCHS),-gencode arch=compute_80,code=sm_$(arch)) \
+               $(if $(AMPERE_ARCHS),-gencode arch=compute_80$(comma)code=compute_80)
+comma := ,
+$(BUILD)/obj/kernels/cuda/sm90/%.o: CUDA_TARGETS = $(call machine_code,90a)
+
+NVCCFLAGS ?= -O3 -lineinfo
+$(BUILD)/obj/%.cu.o: %.cu
+	$(call show,NVCC,$<) mkdir -p $(@D) && $(NVCC) -std=c++17 -I. $(CUDA_TARGETS) $(NVCCFLAGS) \
+	    -Werror all-warnings -Xcompiler -fPIC,-Wall,-Wextra,-Werror -Xfatbin -compress-all \
+	    -MMD -MP -c $< -o $@
+
+CUDA_KERNELS := $(BUILD)/lib/libblutrain-cuda-kernels.a
+$(CUDA_KERNELS): $(call objects,kernels/*.c kernels/cuda/*.cu kernels/cuda/*/*.cu)
+
+MODULE_LINK := -shared -Wl,-z,defs -Wl,--exclude-libs,ALL
+MODULES += $(BUILD)/lib/blutrain/cuda.so
+$(BUILD)/lib/blutrain/cuda.so: $(call objects,framework/device/cuda/*.c) $(CUDA_KERNELS)
+	$(call link,$(MODULE_LINK) $(CUDA_LIBS) -lcublasLt)
+
+ifneq ($(NCCL_HOME),)
+MODULES += $(BUILD)/lib/blutrain/nccl.so
+$(BUILD)/obj/framework/comm/nccl/%.o: FILE_OPTIONS += -idirafter $(NCCL_HOME)/include
+$(BUILD)/lib/blutrain/nccl.so: $(call objects,framework/comm/nccl/*.c)
+	$(call link,$(MODULE_LINK) $(CUDA_LIBS) -L$(NCCL_HOME)/lib -lnccl)
+endif
+
+# Benchmarks and checks of single kernels.
+CUDA_BENCHES := $(patsubst tests/bench/%.cu,$(BUILD)/bench/%,$(wildcard tests/bench/*.cu))
+$(CUDA_BENCHES): $(BUILD)/bench/%: $(BUILD)/obj/tests/bench/%.cu.o $(CUDA_KERNELS)
+	$(call link,$(CUDA_LIBS) -lcublasLt)
+endif

@@ -1,0 +1,12 @@
+# The library and the programs.
+
+LIBRARY := $(BUILD)/lib/libblutrain.a
+LIBRARY_LIBS = $(call package_libs,jansson libpcre2-8 libutf8proc libxxhash yaml-0.1) $(MPI_LIBS)
+$(LIBRARY): $(call objects,framework/*/*.c kernels/*.c kernels/cpu/*.c kernels/cpu/*/*.c)
+
+include mk/service.mk
+
+$(BUILD)/bin/bt-worker: $(call objects,worker/*.c) $(PROTO_LIBRARY) $(LIBRARY)
+	$(call link,$(LIBRARY_LIBS) $(PROTO_LIBS))
+
+PROGRAMS := $(SERVICE_PROGRAMS) $(BUILD)/bin/bt-worker

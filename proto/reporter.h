@@ -1,0 +1,28 @@
+/* A worker's line to the coordinator. Sending never waits and never fails: training goes on
+ * whether or not anyone listens. Every call accepts a NULL reporter. */
+#ifndef BT_PROTO_REPORTER_H
+#define BT_PROTO_REPORTER_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "base/error.h"
+
+typedef struct bt_reporter bt_reporter;
+
+typedef struct {
+    int64_t step, steps, tokens, memory_bytes;
+    double loss, grad_norm, lr, step_ms, tokens_per_s;
+    bool validated;
+    double validation_loss;
+} bt_step_report;
+
+/* NULL unless a coordinator launched this process, which it says in the environment. */
+bt_reporter *bt_reporter_open(int rank);
+void bt_reporter_close(bt_reporter *reporter); /* gives unsent reports a short while */
+
+void bt_reporter_step(bt_reporter *reporter, const bt_step_report *report);
+void bt_reporter_checkpoint(bt_reporter *reporter, int64_t step);
+void bt_reporter_failure(bt_reporter *reporter, const bt_error *failure);
+
+#endif
