@@ -1,0 +1,92 @@
+/* Flash attention's forward pass for any GPU from Ampere on. */
+#include "kernels/cuda/attention/dispatch.cuh"
+#include "kernels/cuda/attention/queries.cuh"
+
+namespace bt::attention
+{
+namespace
+{
+
+template <typename W>
+struct ForwardStorage {
+    typename W::Resident queries;
+    KeyStream<W> stream;
+};
+
+/* Softmax over scores that arrive a step at a time, in base 2. */
+template <typename W>
+struct RunningSoftmax {
+    float maxima[W::LANE_ROWS], sums[W::LANE_ROWS] = {};
+
+    __device__ RunningSoftmax()
+    {
+#pragma unroll
+        for (float &maximum : maxima)
+            maximum = -FLT_MAX; /* finite, as a row may see no key in its first steps */
+    }
+
+    /* Turns scores into weights, and brings `result` to their scale. */
+    __device__ void advance(typename W::Scores &scores, typename W::Result &result)
+    {
+        float shrink[W::LANE_ROWS];
+#pragma unroll
+        for (int row = 0; row < W::LANE_ROWS; row++) {
+            float maximum = maxima[row];
+#pragma unroll
+            for (int column = 0; column < W::LANE_STEP; column++)
+                maximum = fmaxf(maximum, scores(row, column));
+            maximum = warp_max<QUAD>(maximum);
+            shrink[row] = fast_exp2(maxima[row] - maximum);
+            maxima[row] = maximum;
+            sums[row] *= shrink[row];
+        }
+        scores.each([&](int row, int column) {
+            sums[row] += scores(row, column) = fast_exp2(scores(row, column) - maxima[row]);
+        });
+        result.each([&](int row, int column) { result(row, column) *= shrink[row]; });
+    }
+};
+
+template <typename W>
+__global__ void __launch_bounds__(THREADS) forward(const __grid_constant__ bt_attention_args args)
+{
+    auto &storage = shared_storage<ForwardStorage<W>>();
+    const QueryBlock<W> block(args);
+    storage.queries.load(block.rows(args.q), block.first);
+
+    const float scale = args.scale * LOG2_E;
+    RunningSoftmax<W> softmax;
+    typename W::Result result;
+    block.stream(storage.stream, [&](int key, auto &keys, auto &values) {
+        auto scores = block.score(storage.queries, keys);
+        scores.each([&](int row, int column) { scores(row, column) *= scale; });
+        block.mask(scores, key);
+        softmax.advance(scores, result);
+        block.drop(scores, key);
+        block.mix(result, scores, values);
+    });
+
+    float *log_sums = args.log_sums + block.head.first_row(args), inverses[W::LANE_ROWS];
+#pragma unroll
+    for (int row = 0; row < W::LANE_ROWS; row++) {
+        const float sum = warp_sum<QUAD>(softmax.sums[row]);
+        inverses[row] = 1 / sum;
+        if (block.left == 0 && block.lane % 4 == 0 && block.query(row) < args.sequence)
+            log_sums[block.query(row)] = (softmax.maxima[row] + log2f(sum)) * LN_2;
+    }
+    result.each([&](int row, int column) { result(row, column) *= inverses[row]; });
+    block.store(result, storage.queries, block.rows(dense_heads(args, args.out)), block.first);
+}
+
+} // namespace
+} // namespace bt::attention
+
+bt_fault bt_cuda_attention(const bt_attention_args *args, const bt_launch *launch)
+{
+    using namespace bt;
+    using namespace bt::attention;
+    return with_instance(*args, [&](auto math, auto width) {
+        using W = Warp<decltype(math), decltype(width)::value, 16 << 10>;
+        return start<ForwardStorage<W>>(forward<W>, QueryBlock<W>::count(*args), launch, *args);
+    });
+}
