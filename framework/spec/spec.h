@@ -74,11 +74,17 @@ typedef struct {
 } bt_spec_train;
 
 typedef struct {
+    char *name;
     double lr, min_lr, betas[2], eps, weight_decay;
     double clip; /* 0 for none */
     bt_spec_schedule schedule;
     int64_t warmup, decay_steps;
 } bt_spec_optimizer;
+
+typedef struct {
+    int64_t data; /* the number of ranks, or BT_SPEC_AUTO */
+    int64_t zero, tensor, pipeline, context, expert;
+} bt_spec_parallel;
 
 typedef struct {
     int64_t every_steps; /* 0 when by time */
@@ -92,6 +98,7 @@ typedef struct {
 } bt_spec_eval;
 
 typedef struct {
+    char *launcher;
     int64_t ranks;
     int64_t gpus_per_node; /* above 0 the job must run on GPUs */
     int64_t cpus_per_rank; /* or BT_SPEC_AUTO */
@@ -99,11 +106,12 @@ typedef struct {
 
 typedef struct bt_spec {
     char *name, *output;
-    int64_t seed;
+    int64_t version, seed;
     bt_spec_model model;
     bt_spec_data data;
     bt_spec_train train;
     bt_spec_optimizer optimizer;
+    bt_spec_parallel parallel;
     bt_spec_checkpoint checkpoint;
     bt_spec_eval eval;
     bt_spec_resources resources;
@@ -116,6 +124,7 @@ bt_status bt_spec_load(const char *path, const char *const *overrides, size_t ov
 
 /* Reads what bt_spec_format() wrote, with no site defaults and no look at the files it names. */
 bt_status bt_spec_load_stored(const char *path, bt_spec **out, bt_error *err);
+bt_status bt_spec_parse_stored(const char *text, size_t length, bt_spec **out, bt_error *err);
 
 void bt_spec_destroy(bt_spec *spec); /* accepts NULL */
 

@@ -1,0 +1,111 @@
+#include "spec/defaults.h"
+
+#include <libgen.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+#include "base/files.h"
+
+typedef struct {
+    const char *key, *value; /* when this key has this value, */
+    const char *model;       /* these model keys follow */
+} bundle;
+
+#define GPT2 "arch: gpt2, vocab: 50257, context: 1024, "
+#define LLAMA3 "arch: llama, vocab: 128256, heads: 32, kv_heads: 8, rope_base: 500000, "
+
+/* Presets come first, since they choose the architecture. */
+static const bundle bundles[] = {
+    {"model.preset", "gpt2-tiny",
+     "arch: gpt2, vocab: 512, context: 256, layers: 4, width: 256, heads: 4"},
+    {"model.preset", "gpt2-124m", GPT2 "layers: 12, width: 768, heads: 12"},
+    {"model.preset", "gpt2-355m", GPT2 "layers: 24, width: 1024, heads: 16"},
+    {"model.preset", "gpt2-774m", GPT2 "layers: 36, width: 1280, heads: 20"},
+    {"model.preset", "gpt2-1558m", GPT2 "layers: 48, width: 1600, heads: 25"},
+    {"model.preset", "llama-1b",
+     LLAMA3 "layers: 16, width: 2048, hidden: 8192, context: 2048, tied: true"},
+    {"model.preset", "llama-8b", LLAMA3 "layers: 32, width: 4096, hidden: 14336, context: 8192"},
+    {"model.arch", "gpt2", "activation: gelu_tanh, bias: true, tied: true"},
+    {"model.arch", "llama", "activation: swiglu, bias: false, tied: false"},
+};
+
+/* The key's one word; NULL if it is unset or a list. */
+static const char *word_of(const bt_settings *settings, const char *name)
+{
+    const bt_setting *setting = bt_settings_get(settings, name);
+    return setting && !setting->is_list ? setting->words.items[0] : NULL;
+}
+
+static bt_status fill_from_text(bt_settings *settings, const char *source, const char *text,
+                                bt_error *err)
+{
+    bt_settings lower = {0};
+    bt_status status = bt_settings_read_text(&lower, source, text, strlen(text), err);
+    bt_settings_fill(settings, &lower, "");
+    bt_settings_clear(&lower);
+    return status;
+}
+
+bt_status bt_defaults_read_configs(bt_settings *settings, bt_error *err)
+{
+    const char *site = getenv("BT_SITE_CONFIG");
+    if (!site || !*site)
+        site = "/etc/blutrain/config.yaml";
+    if (bt_file_exists(site))
+        BT_TRY(err, bt_settings_read_file(settings, site, err));
+    bt_path folder = bt_user_folder("BT_CONFIG_HOME", "XDG_CONFIG_HOME", ".config");
+    bt_path own = bt_path_format("%s/config.yaml", folder.text);
+    if (bt_file_exists(own.text))
+        BT_TRY(err, bt_settings_read_file(settings, own.text, err));
+    return BT_OK;
+}
+
+bt_status bt_defaults_inherit_model(bt_settings *settings, const char *folder, bt_error *err)
+{
+    bt_path path = bt_path_format("%s/spec.yaml", folder);
+    if (!bt_file_exists(path.text))
+        return BT_FAIL(err, BT_BAD_INPUT,
+                       "expected a run folder or a checkpoint, but %s does not exist", path.text);
+    bt_settings lower = {0};
+    bt_status status = bt_settings_read_file(&lower, path.text, err);
+    bt_settings_unset(&lower, "model.preset");
+    bt_settings_fill(settings, &lower, "model.");
+    bt_settings_clear(&lower);
+    return status;
+}
+
+bt_status bt_defaults_fill(bt_settings *settings, bt_error *err)
+{
+    for (const bundle *b = bundles; b < bundles + BT_COUNT(bundles); b++) {
+        const char *value = word_of(settings, b->key);
+        if (value && strcasecmp(value, b->value) == 0)
+            BT_TRY(err, fill_from_text(settings, b->value,
+                                       bt_path_format("model: {%s}", b->model).text, err));
+    }
+    for (const bt_spec_key *key = bt_spec_keys; key < bt_spec_keys + bt_spec_key_count; key++)
+        if (key->fallback && !bt_settings_get(settings, key->name))
+            BT_TRY(err,
+                   fill_from_text(settings, "the default",
+                                  bt_path_format("%s: %s", key->name, key->fallback).text, err));
+    return BT_OK;
+}
+
+bt_status bt_defaults_name_run(bt_settings *settings, const char *spec_path, bt_error *err)
+{
+    bt_path copy = bt_path_format("%s", spec_path), folder;
+    if (!bt_settings_get(settings, "name")) {
+        const char *slash = strrchr(spec_path, '/'), *file = slash ? slash + 1 : spec_path;
+        const char *dot = strrchr(file, '.');
+        int length = (int)(dot && dot > file ? (size_t)(dot - file) : strlen(file));
+        BT_TRY(err, bt_settings_put(settings, "name", bt_path_format("%.*s", length, file).text,
+                                    spec_path, err));
+    }
+    const char *name = word_of(settings, "name");
+    if (bt_settings_get(settings, "output") || !name)
+        return BT_OK;
+    if (!realpath(dirname(copy.text), folder.text))
+        return BT_FAIL(err, BT_BAD_INPUT, "cannot find the folder of %s: %m", spec_path);
+    return bt_settings_put(settings, "output", bt_path_format("%s/runs/%s", folder.text, name).text,
+                           spec_path, err);
+}

@@ -1,0 +1,19 @@
+/* The layers of settings that lie beneath a user's own. */
+#ifndef BT_SPEC_DEFAULTS_H
+#define BT_SPEC_DEFAULTS_H
+
+#include "spec/settings.h"
+
+/* Reads the site's config.yaml and then the user's, where they exist. */
+bt_status bt_defaults_read_configs(bt_settings *settings, bt_error *err);
+
+/* Fills unset model keys from the spec that a run folder or checkpoint keeps. */
+bt_status bt_defaults_inherit_model(bt_settings *settings, const char *folder, bt_error *err);
+
+/* Fills unset keys from the preset, then the architecture, then the table of keys. */
+bt_status bt_defaults_fill(bt_settings *settings, bt_error *err);
+
+/* Names the run after its spec file, and puts its folder beside that file, where they are unset. */
+bt_status bt_defaults_name_run(bt_settings *settings, const char *spec_path, bt_error *err);
+
+#endif

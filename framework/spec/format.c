@@ -1,0 +1,84 @@
+/* Specs as text: whole, and as the difference between two. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "spec/spec.h"
+#include "spec/types.h"
+
+typedef struct {
+    char text[96];
+} short_value;
+
+static void write_value(const bt_spec *spec, const bt_spec_key *key, FILE *out)
+{
+    key->type->write(key, (const char *)spec + key->offset, out);
+}
+
+bt_status bt_spec_format(const bt_spec *spec, char **text, bt_error *err)
+{
+    size_t length;
+    *text = NULL;
+    FILE *out = open_memstream(text, &length);
+    if (!out)
+        return BT_OUT_OF_MEMORY(err);
+    for (const bt_spec_key *key = bt_spec_keys; key < bt_spec_keys + bt_spec_key_count; key++) {
+        const char *leaf = bt_spec_leaf(key->name);
+        if (bt_spec_key_opens_section(key))
+            fprintf(out, "%.*s:\n", (int)(leaf - key->name - 1), key->name);
+        fprintf(out, "%s%s: ", leaf == key->name ? "" : "  ", leaf);
+        write_value(spec, key, out);
+        fputc('\n', out);
+    }
+    bool failed = ferror(out);
+    if (fclose(out) == 0 && !failed)
+        return BT_OK;
+    free(*text);
+    *text = NULL;
+    return BT_OUT_OF_MEMORY(err);
+}
+
+static short_value value_of(const bt_spec *spec, const bt_spec_key *key)
+{
+    short_value value = {0};
+    FILE *out = fmemopen(value.text, sizeof value.text - 1, "w");
+    if (out) {
+        write_value(spec, key, out);
+        fclose(out);
+    }
+    return value;
+}
+
+/* Lists the changed keys of one class. `auto` stands for whatever was chosen. */
+static bool list_changes(const bt_spec *before, const bt_spec *after, bt_spec_change class,
+                         char *list, size_t size)
+{
+    *list = '\0';
+    for (const bt_spec_key *key = bt_spec_keys; key < bt_spec_keys + bt_spec_key_count; key++) {
+        if (key->change != class)
+            continue;
+        short_value old = value_of(before, key), new = value_of(after, key);
+        if (!strcmp(old.text, new.text) || !strcmp(old.text, "auto") || !strcmp(new.text, "auto"))
+            continue;
+        size_t used = strlen(list);
+        snprintf(list + used, size - used, "%s%s was %s and is now %s", used ? "; " : "", key->name,
+                 old.text, new.text);
+    }
+    return *list;
+}
+
+bt_status bt_spec_check_resume(const bt_spec *before, const bt_spec *after, bool allow_change,
+                               bt_error *err)
+{
+    char changes[BT_ERROR_MESSAGE_MAX / 2];
+    if (list_changes(before, after, BT_CHANGE_REFUSED, changes, sizeof changes))
+        return BT_FAIL(err, BT_BAD_INPUT,
+                       "%s holds another model (%s); undo the change, or choose another output",
+                       after->output, changes);
+    if (!allow_change &&
+        list_changes(before, after, BT_CHANGE_NEEDS_LEAVE, changes, sizeof changes))
+        return BT_FAIL(err, BT_BAD_INPUT,
+                       "the run in %s began with other settings (%s); pass --allow-change to go "
+                       "on with these, or choose another output",
+                       after->output, changes);
+    return BT_OK;
+}

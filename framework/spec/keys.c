@@ -1,0 +1,206 @@
+#include "spec/keys.h"
+
+#include <math.h>
+#include <stdint.h>
+#include <string.h>
+
+#include "base/array.h"
+#include "spec/spec.h"
+#include "spec/spelling.h"
+#include "spec/types.h"
+
+#define FIELD(field, kind)                                                                         \
+    .name = #field, .type = &bt_spec_##kind, .offset = offsetof(bt_spec, field)
+#define RANGE(low, high) .least = (low), .most = (high)
+#define FRACTION .least = 0, .most = 1, .excludes_most = true
+#define ONE_OF(...) .choices = ((const char *const[]){__VA_ARGS__, NULL})
+#define FIXED .change = BT_CHANGE_REFUSED
+#define GUARDED .change = BT_CHANGE_NEEDS_LEAVE
+#define DEGREE_ONE RANGE(1, 1), .fallback = "1", .limit = DATA_PARALLEL_ONLY
+
+#define DATA_PARALLEL_ONLY "this release has plain data parallelism only"
+#define STEPS_MAX 1e9
+
+/* Choices that fill an enum are in the enum's order. */
+const bt_spec_key bt_spec_keys[] = {
+    {FIELD(version, integer), RANGE(1, 1), .fallback = "1",
+     .limit = "a later version needs a newer BluTrain", .help = "The version of the spec format."},
+    {FIELD(name, name), .derived = "the file's name", .help = "What lists of jobs call the run."},
+    {FIELD(output, path), .derived = "runs/NAME beside the file",
+     .help = "The run folder: checkpoints, metrics and logs."},
+    {FIELD(seed, integer), RANGE(0, 9007199254740991.0), .fallback = "1", GUARDED,
+     .help = "Decides the first weights, the order of samples and dropout."},
+
+    {FIELD(model.preset, word), .example = "gpt2-tiny",
+     ONE_OF("gpt2-tiny", "gpt2-124m", "gpt2-355m", "gpt2-774m", "gpt2-1558m", "llama-1b",
+            "llama-8b"),
+     .help = "A ready-made set of sizes, which the other model keys override."},
+    {FIELD(model.from, path),
+     .help = "A run folder or checkpoint that gives the model and its first weights."},
+    {FIELD(model.arch, word), ONE_OF("gpt2", "llama"), FIXED, .help = "The architecture."},
+    {FIELD(model.layers, integer), RANGE(1, 1024), FIXED, .help = "Transformer blocks."},
+    {FIELD(model.width, integer), RANGE(1, 131072), FIXED, .help = "The embedding's size."},
+    {FIELD(model.heads, integer), RANGE(1, 1024), FIXED, .help = "Query heads."},
+    {FIELD(model.kv_heads, integer), RANGE(1, 1024), .derived = "heads", FIXED,
+     .help = "Key and value heads, each shared by a group of query heads."},
+    {FIELD(model.head_width, integer), RANGE(1, 256), .derived = "width / heads", FIXED,
+     .help = "The size of one head."},
+    {FIELD(model.hidden, integer), RANGE(1, 1048576), FIXED,
+     .derived = "gpt2: 4 x width; llama: 8/3 x width, rounded up to a multiple of 64",
+     .help = "The feed-forward layer's size."},
+    {FIELD(model.vocab, integer), RANGE(1, 16777216), .zero_word = "auto", .fallback = "auto",
+     FIXED, .help = "The number of token ids; auto takes the tokenizer's."},
+    {FIELD(model.context, integer), RANGE(1, 16777216), .derived = "data.sequence, else 1024",
+     FIXED, .help = "The longest sequence that the model can read."},
+    {FIELD(model.activation, choice), ONE_OF("gelu_tanh", "gelu", "relu", "swiglu"), FIXED,
+     .derived = "gpt2: gelu_tanh; llama: swiglu",
+     .help = "The feed-forward layer's activation; gelu is the exact form."},
+    {FIELD(model.bias, flag), .derived = "gpt2: true; llama: false", FIXED,
+     .help = "Whether linear layers and layer norms have biases."},
+    {FIELD(model.tied, flag), .derived = "gpt2: true; llama: false", FIXED,
+     .help = "Whether the output head shares the embedding's weights."},
+    {FIELD(model.dropout, real), FRACTION, .fallback = "0", FIXED,
+     .help = "The share of activations dropped in training."},
+    {FIELD(model.norm_eps, real), RANGE(1e-30, 1), .fallback = "1e-5", FIXED,
+     .help = "Added to the variance in each norm."},
+    {FIELD(model.rope_base, real), RANGE(1, INFINITY), .fallback = "10000", FIXED,
+     .help = "The base of llama's rotary position frequencies."},
+
+    {FIELD(data.train, files), .required = true, .example = "input.txt",
+     .help = "Text or token files to train on."},
+    {FIELD(data.validation, split), .example = "0.1",
+     .help = "Files to validate on, or the share of the training data's end to hold back."},
+    {FIELD(data.tokenizer, tokenizer),
+     .derived = "the model's own, else bytes if the vocabulary is 512 or less",
+     .help = "Turns text into token ids."},
+    {FIELD(data.sequence, integer), RANGE(1, 16777216), .derived = "model.context", GUARDED,
+     .help = "Tokens in a sample."},
+    {FIELD(data.shuffle, flag), .fallback = "true", GUARDED,
+     .help = "Whether each epoch takes the samples in a fresh seeded order."},
+
+    {FIELD(train.steps, integer), RANGE(1, STEPS_MAX), .required = true, .example = "1000",
+     .help = "Optimizer steps. Raising it extends a finished run."},
+    {FIELD(train.batch, integer), RANGE(1, 16777216), .fallback = "32", GUARDED,
+     .help = "Sequences in a step, over all ranks."},
+    {FIELD(train.micro_batch, integer), RANGE(1, 16777216), .zero_word = "auto", .fallback = "auto",
+     .help = "Sequences that a rank takes at once; gradients accumulate over them."},
+    {FIELD(train.precision, choice), ONE_OF("auto", "fp32", "tf32", "bf16"), .fallback = "auto",
+     .help = "Of the arithmetic; auto is bf16 on a GPU and fp32 on a CPU."},
+    {FIELD(train.device, choice), ONE_OF("auto", "cpu", "cuda"), .fallback = "auto",
+     .help = "Where to train; auto takes a GPU if there is one."},
+    {FIELD(train.recompute, choice), ONE_OF("auto", "none", "cheap", "block"), .fallback = "auto",
+     .help = "What the backward pass computes again to save memory."},
+    {FIELD(train.compile, flag), .fallback = "true",
+     .help = "Whether the step is optimised before it runs."},
+
+    {FIELD(optimizer.name, word), ONE_OF("adamw"), .fallback = "adamw", GUARDED,
+     .limit = "this release has no other optimizer", .help = "The update rule."},
+    {FIELD(optimizer.lr, real), RANGE(0, INFINITY), .fallback = "6e-4", GUARDED,
+     .help = "The peak learning rate."},
+    {FIELD(optimizer.betas, pair), FRACTION, .fallback = "[0.9, 0.95]", GUARDED,
+     .help = "Decay rates of the first and second moments."},
+    {FIELD(optimizer.eps, real), RANGE(1e-30, 1), .fallback = "1e-8", GUARDED,
+     .help = "Added to the root of the second moment."},
+    {FIELD(optimizer.weight_decay, real), RANGE(0, INFINITY), .fallback = "0.1", GUARDED,
+     .help = "Applies to matrices and embeddings, not to biases and gains."},
+    {FIELD(optimizer.clip, real), RANGE(0, INFINITY), .fallback = "1", GUARDED,
+     .help = "The largest gradient norm; 0 turns clipping off."},
+    {FIELD(optimizer.schedule, choice), ONE_OF("constant", "linear", "cosine", "wsd"),
+     .fallback = "cosine", GUARDED, .help = "How the learning rate falls after the warm-up."},
+    {FIELD(optimizer.warmup, integer), RANGE(0, STEPS_MAX), .fallback = "0", GUARDED,
+     .help = "Steps over which the learning rate rises."},
+    {FIELD(optimizer.decay_steps, integer), RANGE(0, STEPS_MAX), .fallback = "0", GUARDED,
+     .help = "The last steps, over which wsd decays; wsd needs it."},
+    {FIELD(optimizer.min_lr, real), RANGE(0, INFINITY), .fallback = "0", GUARDED,
+     .help = "The learning rate at which the schedule ends."},
+
+    {FIELD(parallel.data, integer), RANGE(1, 65536), .zero_word = "auto", .fallback = "auto",
+     .help = "Ranks that share the batch, which is all of them."},
+    {FIELD(parallel.zero, integer), RANGE(0, 0), .fallback = "0", .limit = DATA_PARALLEL_ONLY,
+     .help = "The ZeRO stage."},
+    {FIELD(parallel.tensor, integer), DEGREE_ONE, .help = "Ranks that share each layer."},
+    {FIELD(parallel.pipeline, integer), DEGREE_ONE, .help = "Pipeline stages."},
+    {FIELD(parallel.context, integer), DEGREE_ONE, .help = "Ranks that share each sequence."},
+    {FIELD(parallel.expert, integer), DEGREE_ONE, .help = "Ranks that share the experts."},
+
+    {.name = "checkpoint.every",
+     .type = &bt_spec_interval,
+     .offset = offsetof(bt_spec, checkpoint),
+     RANGE(1, STEPS_MAX),
+     .fallback = "500",
+     .help = "How often to save. The last step is always saved."},
+    {FIELD(checkpoint.keep, integer), RANGE(1, STEPS_MAX), .fallback = "3",
+     .help = "How many of the newest checkpoints stay."},
+    {FIELD(checkpoint.keep_every, integer), RANGE(0, STEPS_MAX), .fallback = "0",
+     .help = "Checkpoints at multiples of this step stay for good; 0 spares none."},
+
+    {FIELD(eval.every, integer), RANGE(0, STEPS_MAX), .fallback = "250",
+     .help = "Steps between validations; 0 validates at the last step only."},
+    {FIELD(eval.batches, integer), RANGE(1, STEPS_MAX), .zero_word = "all", .fallback = "20",
+     .help = "Batches in each validation."},
+
+    {FIELD(resources.launcher, word), ONE_OF("auto", "local"), .fallback = "auto",
+     .limit = "this release starts jobs on the coordinator's machine only",
+     .help = "What starts the ranks."},
+    {FIELD(resources.ranks, integer), RANGE(1, 65536),
+     .derived = "parallel.data, else gpus_per_node, else 1",
+     .help = "Worker processes. On GPUs each has its own."},
+    {FIELD(resources.gpus_per_node, integer), RANGE(0, 64), .fallback = "0",
+     .help = "GPUs to use. Above 0, the job is refused where it cannot have them."},
+    {FIELD(resources.cpus_per_rank, integer), RANGE(1, 4096), .zero_word = "auto",
+     .fallback = "auto", .help = "Threads of each rank; auto shares the cores out."},
+};
+
+const size_t bt_spec_key_count = BT_COUNT(bt_spec_keys);
+_Static_assert(BT_COUNT(bt_spec_keys) <= BT_SPEC_KEYS_MAX, "raise BT_SPEC_KEYS_MAX");
+
+static const bt_spec_section sections[] = {
+    {"model", "model.preset"},     {"data", NULL},       {"train", NULL}, {"optimizer", NULL},
+    {"parallel", "parallel.data"}, {"checkpoint", NULL}, {"eval", NULL},  {"resources", NULL},
+};
+
+const bt_spec_key *bt_spec_key_find(const char *name)
+{
+    for (size_t i = 0; i < bt_spec_key_count; i++)
+        if (strcmp(bt_spec_keys[i].name, name) == 0)
+            return &bt_spec_keys[i];
+    return NULL;
+}
+
+const bt_spec_section *bt_spec_section_find(const char *name)
+{
+    for (size_t i = 0; i < BT_COUNT(sections); i++)
+        if (strcmp(sections[i].name, name) == 0)
+            return &sections[i];
+    return NULL;
+}
+
+const char *bt_spec_leaf(const char *name)
+{
+    const char *dot = strrchr(name, '.');
+    return dot ? dot + 1 : name;
+}
+
+bool bt_spec_key_opens_section(const bt_spec_key *key)
+{
+    size_t section_length = bt_spec_leaf(key->name) - key->name;
+    return section_length > 0 && strncmp(key->name, key[-1].name, section_length) != 0;
+}
+
+const char *bt_spec_nearest_name(const char *name)
+{
+    const char *nearest = NULL;
+    size_t least = SIZE_MAX;
+    for (size_t i = 0; i < BT_COUNT(sections) + bt_spec_key_count; i++) {
+        const char *known =
+            i < BT_COUNT(sections) ? sections[i].name : bt_spec_keys[i - BT_COUNT(sections)].name;
+        /* The right key in the wrong section is as near as one slip of the hand. */
+        size_t whole = bt_edit_distance(name, known);
+        size_t moved = 1 + 2 * bt_edit_distance(bt_spec_leaf(name), bt_spec_leaf(known));
+        if (BT_MIN(whole, moved) < least) {
+            least = BT_MIN(whole, moved);
+            nearest = known;
+        }
+    }
+    return nearest;
+}

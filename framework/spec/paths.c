@@ -1,0 +1,200 @@
+/* Keys that name files. */
+#include <glob.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/files.h"
+#include "spec/spec.h"
+#include "spec/types.h"
+
+/* A path as the folder it starts from, which is never a pattern, and the rest, which may be. */
+typedef struct {
+    bt_path folder; /* without a closing slash, so empty for the root */
+    const char *rest;
+} anchored_path;
+
+static anchored_path anchor(const bt_setting *setting, const char *word)
+{
+    const char *folder = *word == '/' ? "" : setting->folder, *home = getenv("HOME");
+    if (strncmp(word, "~/", 2) == 0 && home) {
+        folder = home;
+        word += 2;
+    }
+    anchored_path path = {bt_path_format("%s", strcmp(folder, "/") == 0 ? "" : folder), word};
+    /* A setting's folder has no links in it, so its parent is its text less the last name. */
+    while (folder == setting->folder) {
+        char *last = strrchr(path.folder.text, '/');
+        if (last && strncmp(path.rest, "../", 3) == 0)
+            *last = '\0';
+        else if (strncmp(path.rest, "./", 2) != 0)
+            break;
+        path.rest = strchr(path.rest, '/');
+        path.rest += strspn(path.rest, "/");
+    }
+    path.rest += strspn(path.rest, "/");
+    return path;
+}
+
+static bt_path absolute(const bt_setting *setting, const char *word)
+{
+    anchored_path parts = anchor(setting, word);
+    bt_path path = bt_path_format("%s/%s", parts.folder.text, parts.rest);
+    for (size_t length = strlen(path.text); length > 1 && path.text[length - 1] == '/';)
+        path.text[--length] = '\0';
+    return path;
+}
+
+static bt_path pattern_of(const bt_setting *setting, const char *word)
+{
+    anchored_path parts = anchor(setting, word);
+    char escaped[2 * BT_PATH_MAX], *out = escaped;
+    for (const char *c = parts.folder.text; *c; *out++ = *c++)
+        if (strchr("*?[\\{}", *c))
+            *out++ = '\\';
+    *out = '\0';
+    return bt_path_format("%s/%s", escaped, parts.rest);
+}
+
+static bt_status read_path(const bt_spec_reading *reading, void *field, bt_error *err)
+{
+    const char *word = reading->setting->words.items[0];
+    if (!*word)
+        return bt_spec_refuse(reading->key, word, err);
+    return bt_spec_keep_text(absolute(reading->setting, word).text, field, err);
+}
+
+const bt_spec_type bt_spec_path = {
+    .read = read_path,
+    .write = bt_spec_write_text,
+    .release = bt_spec_release_text,
+    .accepts = "a path",
+};
+
+static bt_status add_paths(bt_spec_paths *paths, char *const *added, size_t count, bt_error *err)
+{
+    char **items = reallocarray(paths->items, paths->count + count, sizeof *items);
+    if (!items)
+        return BT_OUT_OF_MEMORY(err);
+    paths->items = items;
+    for (size_t i = 0; i < count; i++, paths->count++)
+        BT_TRY(err, bt_spec_keep_text(added[i], &items[paths->count], err));
+    return BT_OK;
+}
+
+static int compare_paths(const void *a, const void *b)
+{
+    return strcmp(*(char *const *)a, *(char *const *)b);
+}
+
+static bt_status add_matches(const bt_spec_reading *reading, const char *word, bt_spec_paths *paths,
+                             bt_error *err)
+{
+    bt_path path = absolute(reading->setting, word);
+    if (!reading->looks_at_files || bt_file_exists(path.text))
+        return add_paths(paths, (char *[]){path.text}, 1, err);
+    if (bt_folder_exists(path.text))
+        return BT_FAIL(err, BT_BAD_INPUT, "%s is a folder; name its files, as in '%s/*.txt'",
+                       path.text, word);
+    glob_t found;
+    if (glob(pattern_of(reading->setting, word).text, GLOB_NOSORT | GLOB_BRACE, NULL, &found) != 0)
+        return BT_FAIL(err, BT_BAD_INPUT,
+                       "no file matches %s; paths are relative to the spec file, and in --set to "
+                       "the working folder",
+                       path.text);
+    /* By bytes, so that the order does not depend on the locale. */
+    qsort(found.gl_pathv, found.gl_pathc, sizeof *found.gl_pathv, compare_paths);
+    bt_status status = add_paths(paths, found.gl_pathv, found.gl_pathc, err);
+    globfree(&found);
+    return status;
+}
+
+static bt_status read_files(const bt_spec_reading *reading, void *field, bt_error *err)
+{
+    if (reading->setting->words.count == 0 && reading->key->required)
+        return bt_spec_refuse(reading->key, "[]", err);
+    BT_EACH(word, reading->setting->words)
+        BT_TRY(err, add_matches(reading, *word, field, err));
+    return BT_OK;
+}
+
+static void write_files(const bt_spec_key *key, const void *field, FILE *out)
+{
+    const bt_spec_paths *paths = field;
+    fputs("[", out);
+    for (size_t i = 0; i < paths->count; i++) {
+        fputs(i ? ",\n    " : "", out);
+        bt_spec_write_text(key, &paths->items[i], out);
+    }
+    fputs("]", out);
+}
+
+static void release_files(void *field)
+{
+    bt_spec_paths *paths = field;
+    for (size_t i = 0; i < paths->count; i++)
+        free(paths->items[i]);
+    free(paths->items);
+}
+
+const bt_spec_type bt_spec_files = {
+    .takes_list = true,
+    .read = read_files,
+    .write = write_files,
+    .release = release_files,
+    .accepts = "a path, a glob, or a list of them",
+};
+
+static bt_spec_data *data_around(const void *validation)
+{
+    return (bt_spec_data *)((char *)validation - offsetof(bt_spec_data, validation));
+}
+
+static bt_status read_split(const bt_spec_reading *reading, void *field, bt_error *err)
+{
+    const bt_setting *setting = reading->setting;
+    double fraction;
+    if (setting->is_list || !bt_spec_parse_number(setting->words.items[0], &fraction))
+        return read_files(reading, field, err);
+    if (fraction < 0 || fraction >= 1)
+        return bt_spec_refuse(reading->key, setting->words.items[0], err);
+    data_around(field)->validation_fraction = fraction;
+    return BT_OK;
+}
+
+static void write_split(const bt_spec_key *key, const void *field, FILE *out)
+{
+    double fraction = data_around(field)->validation_fraction;
+    if (fraction > 0)
+        bt_spec_write_number(fraction, out);
+    else
+        write_files(key, field, out);
+}
+
+const bt_spec_type bt_spec_split = {
+    .takes_list = true,
+    .read = read_split,
+    .write = write_split,
+    .release = release_files,
+    .accepts = "a path, a glob, a list of them, or a fraction below 1",
+};
+
+static bt_status read_tokenizer(const bt_spec_reading *reading, void *field, bt_error *err)
+{
+    const char *word = reading->setting->words.items[0];
+    if (strcmp(word, "bytes") == 0 || strcmp(word, "chars") == 0)
+        return bt_spec_keep_text(word, field, err);
+    bt_path path = absolute(reading->setting, word);
+    if (reading->looks_at_files && bt_folder_exists(path.text))
+        path = bt_path_format("%s/tokenizer.json", path.text);
+    if (reading->looks_at_files && !bt_file_exists(path.text))
+        return BT_FAIL(err, BT_BAD_INPUT, "expected %s, but %s does not exist",
+                       reading->key->type->accepts, path.text);
+    return bt_spec_keep_text(path.text, field, err);
+}
+
+const bt_spec_type bt_spec_tokenizer = {
+    .read = read_tokenizer,
+    .write = bt_spec_write_text,
+    .release = bt_spec_release_text,
+    .accepts = "bytes, chars, or the path of a tokenizer.json or its folder",
+};

@@ -1,0 +1,132 @@
+#include "spec/relations.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+enum { CONTEXT_DEFAULT = 1024, LLAMA_HIDDEN_MULTIPLE = 64 };
+
+typedef struct {
+    const bt_settings *settings;
+    const char *source;
+    bt_error *err;
+} checker;
+
+/* Fails with the place where `name` was set. */
+static bt_status refuse(const checker *c, const char *name, const char *format, ...) BT_PRINTF(3);
+
+static bt_status refuse(const checker *c, const char *name, const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    bt_error_set_list(c->err, BT_BAD_INPUT, format, arguments);
+    va_end(arguments);
+    const bt_setting *setting = bt_settings_get(c->settings, name);
+    return bt_error_prefix(c->err, "%s: %s", setting ? setting->origin : c->source, name);
+}
+
+static bt_status check_presence(const checker *c, const bt_spec *spec)
+{
+    static const char *const sizes[] = {"model.layers", "model.width", "model.heads"};
+    if (!spec->model.arch)
+        return BT_FAIL(
+            c->err, BT_BAD_INPUT,
+            "%s: the model is missing; set model.preset (such as gpt2-tiny), model.from, "
+            "or model.arch with layers, width and heads",
+            c->source);
+    for (size_t i = 0; i < BT_COUNT(sizes); i++)
+        if (!bt_settings_get(c->settings, sizes[i]))
+            return refuse(c, sizes[i], "this key is missing; set it, or choose a model.preset");
+    for (const bt_spec_key *key = bt_spec_keys; key < bt_spec_keys + bt_spec_key_count; key++)
+        if (key->required && !bt_settings_get(c->settings, key->name))
+            return refuse(c, key->name, "this key is missing; add it, as in '%s: %s'",
+                          bt_spec_leaf(key->name), key->example);
+    return BT_OK;
+}
+
+static bt_status relate_heads(const checker *c, bt_spec_model *model, bool rotary)
+{
+    if (!model->kv_heads)
+        model->kv_heads = model->heads;
+    if (model->heads % model->kv_heads)
+        return refuse(c, "model.kv_heads", "%" PRId64 " must divide the %" PRId64 " heads",
+                      model->kv_heads, model->heads);
+    if (!model->head_width && model->width % model->heads)
+        return refuse(c, "model.heads",
+                      "%" PRId64 " does not divide the width of %" PRId64
+                      "; change one, or set model.head_width",
+                      model->heads, model->width);
+    if (!model->head_width)
+        model->head_width = model->width / model->heads;
+    double widest = bt_spec_key_find("model.head_width")->most;
+    if ((double)model->head_width > widest)
+        return refuse(c, "model.heads",
+                      "each head would be %" PRId64 " wide, and the limit is %g; use more heads",
+                      model->head_width, widest);
+    if (rotary && model->head_width % 2)
+        return refuse(c, "model.head_width", "rotary positions need an even size, not %" PRId64,
+                      model->head_width);
+    return BT_OK;
+}
+
+static bt_status relate_model(const checker *c, bt_spec_model *model, bt_spec_data *data)
+{
+    bool llama = strcmp(model->arch, "llama") == 0;
+    BT_TRY(c->err, relate_heads(c, model, llama));
+    int64_t multiple = LLAMA_HIDDEN_MULTIPLE;
+    if (!model->hidden && llama)
+        model->hidden = (8 * model->width + 3 * multiple - 1) / (3 * multiple) * multiple;
+    if (!model->hidden)
+        model->hidden = 4 * model->width;
+    if (!model->context)
+        model->context = data->sequence ? data->sequence : CONTEXT_DEFAULT;
+    if (!data->sequence)
+        data->sequence = model->context;
+    if (data->sequence > model->context)
+        return refuse(c, "data.sequence",
+                      "%" PRId64 " is beyond the model's context of %" PRId64
+                      "; lower it, or raise model.context",
+                      data->sequence, model->context);
+    return BT_OK;
+}
+
+static bt_status relate_optimizer(const checker *c, const bt_spec_optimizer *optimizer)
+{
+    if (optimizer->min_lr > optimizer->lr)
+        return refuse(c, "optimizer.min_lr", "%g is above optimizer.lr, which is %g; lower it",
+                      optimizer->min_lr, optimizer->lr);
+    if (optimizer->schedule == BT_SPEC_SCHEDULE_WSD && !optimizer->decay_steps)
+        return refuse(c, "optimizer.schedule",
+                      "wsd needs optimizer.decay_steps, often a tenth of train.steps");
+    return BT_OK;
+}
+
+static bt_status relate_resources(const checker *c, bt_spec *spec)
+{
+    bt_spec_resources *resources = &spec->resources;
+    int64_t data_ranks = spec->parallel.data;
+    if (!resources->ranks)
+        resources->ranks = data_ranks ? data_ranks : BT_MAX(resources->gpus_per_node, 1);
+    if (data_ranks && data_ranks != resources->ranks)
+        return refuse(c, "parallel.data",
+                      "%" PRId64 " differs from resources.ranks, which is %" PRId64 "; use auto",
+                      data_ranks, resources->ranks);
+    if (resources->gpus_per_node && spec->train.device == BT_SPEC_DEVICE_CPU)
+        return refuse(c, "resources.gpus_per_node",
+                      "train.device is cpu, so GPUs would stand idle; set it to 0");
+    if (spec->train.batch < resources->ranks)
+        return refuse(c, "train.batch",
+                      "%" PRId64 " sequences are too few for %" PRId64
+                      " ranks; raise it, or use fewer ranks",
+                      spec->train.batch, resources->ranks);
+    return BT_OK;
+}
+
+bt_status bt_spec_relate(bt_spec *spec, const bt_settings *settings, const char *source,
+                         bt_error *err)
+{
+    const checker c = {settings, source, err};
+    BT_TRY(err, check_presence(&c, spec));
+    BT_TRY(err, relate_model(&c, &spec->model, &spec->data));
+    BT_TRY(err, relate_optimizer(&c, &spec->optimizer));
+    return relate_resources(&c, spec);
+}

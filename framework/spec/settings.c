@@ -1,0 +1,222 @@
+#include "spec/settings.h"
+
+#include <libgen.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/files.h"
+#include "spec/document.h"
+
+enum { LIST_MAX = 100000 };
+
+typedef struct {
+    bt_settings *settings;
+    yaml_document_t *document;
+    const char *source, *folder;
+    bool has_lines;
+    bool seen[BT_SPEC_KEYS_MAX];
+} reader;
+
+static void setting_clear(bt_setting *setting)
+{
+    BT_EACH(word, setting->words)
+        free(*word);
+    free(setting->words.items);
+    free(setting->origin);
+    free(setting->folder);
+    *setting = (bt_setting){0};
+}
+
+static bt_path origin_of(const reader *r, const yaml_node_t *node)
+{
+    if (!r->has_lines)
+        return bt_path_format("%s", r->source);
+    return bt_path_format("%s:%zu", r->source, node->start_mark.line + 1);
+}
+
+static bt_status add_word(bt_setting *setting, const yaml_node_t *node, bt_error *err)
+{
+    const char *text = bt_document_text(node);
+    if (!text || setting->words.count == LIST_MAX)
+        return BT_FAIL(err, BT_BAD_INPUT,
+                       "expected a value of under %d bytes, or a flat list of at most %d of them",
+                       BT_PATH_MAX, LIST_MAX);
+    char *word = strdup(text);
+    if (word && BT_PUSH(setting->words, word))
+        return BT_OK;
+    free(word);
+    return BT_OUT_OF_MEMORY(err);
+}
+
+static bt_status add_words(const reader *r, bt_setting *setting, const yaml_node_t *value,
+                           bt_error *err)
+{
+    setting->is_list = value->type == YAML_SEQUENCE_NODE;
+    if (!setting->is_list)
+        return add_word(setting, value, err);
+    for (const yaml_node_item_t *item = value->data.sequence.items.start;
+         item < value->data.sequence.items.top; item++)
+        BT_TRY(err, add_word(setting, yaml_document_get_node(r->document, *item), err));
+    return BT_OK;
+}
+
+static bt_status read_key(reader *r, const bt_spec_key *key, const char *origin,
+                          const yaml_node_t *value, bt_error *err)
+{
+    size_t index = key - bt_spec_keys;
+    if (r->seen[index])
+        return BT_FAIL(err, BT_BAD_INPUT, "%s: %s is set twice; remove one", origin, key->name);
+    r->seen[index] = true;
+
+    bt_setting *setting = &r->settings->of_key[index];
+    setting_clear(setting);
+    if (bt_document_is_null(value))
+        return BT_OK;
+    setting->origin = strdup(origin);
+    setting->folder = strdup(r->folder);
+    if (!setting->origin || !setting->folder)
+        return BT_OUT_OF_MEMORY(err);
+    if (add_words(r, setting, value, err) != BT_OK)
+        return bt_error_prefix(err, "%s: %s", origin, key->name);
+    return BT_OK;
+}
+
+static bt_status read_mapping(reader *r, const char *section, const yaml_node_t *mapping,
+                              bt_error *err);
+
+static bt_status read_entry(reader *r, const char *name, const char *origin,
+                            const yaml_node_t *value, bt_error *err)
+{
+    const bt_spec_key *key = bt_spec_key_find(name);
+    if (key)
+        return read_key(r, key, origin, value, err);
+    const bt_spec_section *section = bt_spec_section_find(name);
+    if (!section)
+        return BT_FAIL(err, BT_BAD_INPUT, "%s: unknown key '%.80s'; the nearest known key is '%s'",
+                       origin, name, bt_spec_nearest_name(name));
+    if (value->type == YAML_MAPPING_NODE)
+        return read_mapping(r, name, value, err);
+    if (bt_document_is_null(value))
+        return BT_OK;
+    if (section->shorthand && value->type == YAML_SCALAR_NODE)
+        return read_key(r, bt_spec_key_find(section->shorthand), origin, value, err);
+    return BT_FAIL(err, BT_BAD_INPUT,
+                   "%s: %s is a section: put indented 'key: value' lines under it", origin, name);
+}
+
+static bt_status read_mapping(reader *r, const char *section, const yaml_node_t *mapping,
+                              bt_error *err)
+{
+    for (const yaml_node_pair_t *pair = mapping->data.mapping.pairs.start;
+         pair < mapping->data.mapping.pairs.top; pair++) {
+        const yaml_node_t *label = yaml_document_get_node(r->document, pair->key);
+        const char *leaf = bt_document_text(label);
+        bt_path name = bt_path_format("%s%s%s", section, *section ? "." : "", leaf ? leaf : "?");
+        BT_TRY(err, read_entry(r, name.text, origin_of(r, label).text,
+                               yaml_document_get_node(r->document, pair->value), err));
+    }
+    return BT_OK;
+}
+
+/* Reads a whole spec, or with a `name` the value of that key or section. */
+static bt_status read_document(reader r, const char *name, const char *text, size_t length,
+                               bt_error *err)
+{
+    yaml_document_t document;
+    BT_TRY(err, bt_document_parse(r.source, text, length, &document, err));
+    r.document = &document;
+    const yaml_node_t *root = yaml_document_get_root_node(&document);
+    bt_status status = BT_OK;
+    if (root && name)
+        status = read_entry(&r, name, r.source, root, err);
+    else if (root && root->type == YAML_MAPPING_NODE)
+        status = read_mapping(&r, "", root, err);
+    else if (root && !bt_document_is_null(root))
+        status = BT_FAIL(err, BT_BAD_INPUT,
+                         "%s: a spec is YAML made of 'key: value' lines; `bt init` prints one",
+                         origin_of(&r, root).text);
+    yaml_document_delete(&document);
+    return status;
+}
+
+bt_status bt_settings_read_file(bt_settings *settings, const char *path, bt_error *err)
+{
+    bt_mapping file;
+    BT_TRY(err, bt_file_map(path, &file, err));
+    bt_path copy = bt_path_format("%s", path), folder;
+    reader r = {.settings = settings, .source = path, .folder = folder.text, .has_lines = true};
+    bt_status status = realpath(dirname(copy.text), folder.text)
+                           ? read_document(r, NULL, (const char *)file.bytes, file.size, err)
+                           : BT_FAIL(err, BT_BAD_INPUT, "cannot find the folder of %s: %m", path);
+    bt_file_unmap(&file);
+    return status;
+}
+
+bt_status bt_settings_read_text(bt_settings *settings, const char *source, const char *text,
+                                size_t length, bt_error *err)
+{
+    reader r = {.settings = settings, .source = source, .folder = "/"};
+    return read_document(r, NULL, text, length, err);
+}
+
+static yaml_node_t scalar(const char *text, yaml_scalar_style_t style)
+{
+    return (yaml_node_t){.type = YAML_SCALAR_NODE,
+                         .data.scalar = {(yaml_char_t *)text, strlen(text), style}};
+}
+
+bt_status bt_settings_assign(bt_settings *settings, const char *assignment, bt_error *err)
+{
+    const char *equals = strchr(assignment, '=');
+    if (!equals)
+        return BT_FAIL(err, BT_BAD_INPUT,
+                       "--set %s: expected KEY=VALUE, as in --set train.steps=100", assignment);
+    bt_path name = bt_path_format("%.*s", (int)(equals - assignment), assignment), folder;
+    if (!getcwd(folder.text, sizeof folder.text))
+        return BT_FAIL(err, BT_BAD_INPUT, "cannot find the working folder: %m");
+    reader r = {.settings = settings, .source = "--set", .folder = folder.text};
+
+    const char *value = equals + 1;
+    if (*value && strchr("[{\"'", *value))
+        return read_document(r, name.text, value, strlen(value), err);
+    /* The shell has already unquoted it, so '#', ':' and '*' mean themselves. */
+    yaml_node_t word = scalar(value, YAML_PLAIN_SCALAR_STYLE);
+    return read_entry(&r, name.text, r.source, &word, err);
+}
+
+bt_status bt_settings_put(bt_settings *settings, const char *name, const char *word,
+                          const char *origin, bt_error *err)
+{
+    reader r = {.settings = settings, .folder = "/"};
+    yaml_node_t value = scalar(word, YAML_DOUBLE_QUOTED_SCALAR_STYLE);
+    return read_entry(&r, name, origin, &value, err);
+}
+
+const bt_setting *bt_settings_get(const bt_settings *settings, const char *name)
+{
+    const bt_setting *setting = &settings->of_key[bt_spec_key_find(name) - bt_spec_keys];
+    return setting->origin ? setting : NULL;
+}
+
+void bt_settings_fill(bt_settings *settings, bt_settings *lower, const char *prefix)
+{
+    for (size_t i = 0; i < bt_spec_key_count; i++) {
+        if (settings->of_key[i].origin ||
+            strncmp(bt_spec_keys[i].name, prefix, strlen(prefix)) != 0)
+            continue;
+        settings->of_key[i] = lower->of_key[i];
+        lower->of_key[i] = (bt_setting){0};
+    }
+}
+
+void bt_settings_unset(bt_settings *settings, const char *name)
+{
+    setting_clear(&settings->of_key[bt_spec_key_find(name) - bt_spec_keys]);
+}
+
+void bt_settings_clear(bt_settings *settings)
+{
+    for (size_t i = 0; i < bt_spec_key_count; i++)
+        setting_clear(&settings->of_key[i]);
+}

@@ -1,0 +1,102 @@
+/* From layers of settings to a spec. */
+#include "spec/spec.h"
+
+#include <stdlib.h>
+
+#include "spec/defaults.h"
+#include "spec/relations.h"
+#include "spec/types.h"
+
+static bt_status read_field(const bt_settings *settings, const bt_spec_key *key,
+                            bool looks_at_files, void *field, bt_error *err)
+{
+    const bt_spec_reading reading = {key, bt_settings_get(settings, key->name), looks_at_files};
+    if (!reading.setting)
+        return BT_OK;
+    bt_status status = reading.setting->is_list && !key->type->takes_list
+                           ? bt_spec_refuse(key, NULL, err)
+                           : key->type->read(&reading, field, err);
+    if (status != BT_OK)
+        return bt_error_prefix(err, "%s: %s", reading.setting->origin, key->name);
+    return BT_OK;
+}
+
+static bt_status fill_spec(bt_spec *spec, bt_settings *settings, const char *source,
+                           bool looks_at_files, bt_error *err)
+{
+    BT_TRY(err, bt_defaults_fill(settings, err));
+    for (const bt_spec_key *key = bt_spec_keys; key < bt_spec_keys + bt_spec_key_count; key++)
+        BT_TRY(err, read_field(settings, key, looks_at_files, (char *)spec + key->offset, err));
+    BT_TRY(err, bt_spec_relate(spec, settings, source, err));
+    if (!spec->name || !spec->output)
+        return BT_FAIL(err, BT_BAD_INPUT, "%s lacks its name or output", source);
+    return BT_OK;
+}
+
+/* Uses up the settings, whose gathering ended with `status`. */
+static bt_status finish(bt_status status, bt_settings *settings, const char *source,
+                        bool looks_at_files, bt_spec **out, bt_error *err)
+{
+    bt_spec *spec = calloc(1, sizeof *spec);
+    if (status == BT_OK)
+        status =
+            spec ? fill_spec(spec, settings, source, looks_at_files, err) : BT_OUT_OF_MEMORY(err);
+    bt_settings_clear(settings);
+    *out = status == BT_OK ? spec : NULL;
+    if (status != BT_OK)
+        bt_spec_destroy(spec);
+    return status;
+}
+
+static bt_status inherit_model(bt_settings *settings, bt_error *err)
+{
+    const bt_setting *from = bt_settings_get(settings, "model.from");
+    if (!from)
+        return BT_OK;
+    char *folder = NULL;
+    BT_TRY(err, read_field(settings, bt_spec_key_find("model.from"), true, &folder, err));
+    bt_status status = bt_defaults_inherit_model(settings, folder, err);
+    free(folder);
+    return status == BT_OK ? BT_OK : bt_error_prefix(err, "%s: model.from", from->origin);
+}
+
+static bt_status gather(bt_settings *settings, const char *path, const char *const *overrides,
+                        size_t override_count, bt_error *err)
+{
+    BT_TRY(err, bt_defaults_read_configs(settings, err));
+    BT_TRY(err, bt_settings_read_file(settings, path, err));
+    for (size_t i = 0; i < override_count; i++)
+        BT_TRY(err, bt_settings_assign(settings, overrides[i], err));
+    BT_TRY(err, inherit_model(settings, err));
+    return bt_defaults_name_run(settings, path, err);
+}
+
+bt_status bt_spec_load(const char *path, const char *const *overrides, size_t override_count,
+                       bt_spec **out, bt_error *err)
+{
+    bt_settings settings = {0};
+    bt_status status = gather(&settings, path, overrides, override_count, err);
+    return finish(status, &settings, path, true, out, err);
+}
+
+bt_status bt_spec_load_stored(const char *path, bt_spec **out, bt_error *err)
+{
+    bt_settings settings = {0};
+    bt_status status = bt_settings_read_file(&settings, path, err);
+    return finish(status, &settings, path, false, out, err);
+}
+
+bt_status bt_spec_parse_stored(const char *text, size_t length, bt_spec **out, bt_error *err)
+{
+    bt_settings settings = {0};
+    bt_status status = bt_settings_read_text(&settings, "the spec", text, length, err);
+    return finish(status, &settings, "the spec", false, out, err);
+}
+
+void bt_spec_destroy(bt_spec *spec)
+{
+    for (size_t i = 0; spec && i < bt_spec_key_count; i++)
+        if (bt_spec_keys[i].type->release)
+            bt_spec_keys[i].type->release((char *)spec + bt_spec_keys[i].offset);
+    free(spec);
+}
