@@ -1,0 +1,71 @@
+/* The activation functions and their gradients, for pointwise kernels and for epilogues. T is the
+ * type that the result is rounded to, and sets the accuracy. */
+#ifndef BT_KERNELS_CUDA_ACTIVATION_CUH
+#define BT_KERNELS_CUDA_ACTIVATION_CUH
+
+#include "kernels/cuda/common.cuh"
+
+namespace bt
+{
+
+constexpr float GELU_LINEAR = 0.7978845608028654f; /* sqrt(2 / pi) */
+constexpr float GELU_CUBIC = 0.044715f * GELU_LINEAR;
+constexpr float SQRT_HALF = 0.7071067811865476f;
+
+/* (1 + tanh(x)) / 2, which is the sigmoid of 2 x. */
+template <typename T>
+BT_DEVICE float unit_tanh(float x)
+{
+    if constexpr (std::is_same_v<T, float>)
+        return __fdividef(1.0f, 1.0f + expf(-2.0f * x));
+    float y;
+    asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
+    return fmaf(y, 0.5f, 0.5f);
+}
+
+/* Each function of one input is x times a gate between 0 and 1. */
+template <typename T>
+BT_DEVICE float gate_of(bt_activate function, float x)
+{
+    if (function == BT_ACTIVATE_GELU_TANH)
+        return unit_tanh<T>(x * fmaf(x * x, GELU_CUBIC, GELU_LINEAR));
+    if (function == BT_ACTIVATE_GELU_ERF)
+        return fmaf(erff(x * SQRT_HALF), 0.5f, 0.5f);
+    return x > 0.0f ? 1.0f : 0.0f;
+}
+
+template <typename T>
+BT_DEVICE float activate(bt_activate function, float x)
+{
+    return x * gate_of<T>(function, x);
+}
+
+template <typename T>
+BT_DEVICE float slope(bt_activate function, float x)
+{
+    float gate = gate_of<T>(function, x);
+    if (function == BT_ACTIVATE_GELU_TANH)
+        return fmaf(x * fmaf(x * x, 6 * GELU_CUBIC, 2 * GELU_LINEAR), fmaf(-gate, gate, gate),
+                    gate);
+    if (function == BT_ACTIVATE_GELU_ERF)
+        return fmaf(x * (0.5f * GELU_LINEAR), expf(-0.5f * x * x), gate);
+    return gate;
+}
+
+template <typename T>
+BT_DEVICE float swiglu(float gate, float up)
+{
+    return gate * unit_tanh<T>(0.5f * gate) * up;
+}
+
+/* The gradients of the gate and of up. */
+template <typename T>
+BT_DEVICE float2 swiglu_gradient(float gate, float up, float dy)
+{
+    float sigmoid = unit_tanh<T>(0.5f * gate), silu = gate * sigmoid;
+    return {dy * up * fmaf(silu, 1.0f - sigmoid, sigmoid), dy * silu};
+}
+
+} // namespace bt
+
+#endif

@@ -1,0 +1,71 @@
+/* Products through cuBLASLt, with their epilogues as kernels of their own. */
+#include "kernels/cuda/gemm.cuh"
+#include "kernels/workspace.h"
+
+namespace bt
+{
+namespace
+{
+
+template <typename Pointer>
+Pointer advanced(Pointer array, int64_t elements, bt_real type)
+{
+    return (Pointer)((uintptr_t)array + elements * bt_real_bytes(type));
+}
+
+bt_fault activated_gemm(const bt_gemm_args &args, const bt_launch *launch)
+{
+    BT_PASS_FAULT(library_gemm(args, launch));
+    int64_t width = args.function == BT_ACTIVATE_SWIGLU ? args.n / 2 : args.n;
+    bt_activation_args activation = {args.type, args.function, args.m * width, args.out,
+                                     args.activated};
+    return bt_cuda_activation(&activation, launch);
+}
+
+/* The output may be `saved`, so the product passes through scratch memory, some rows at a time. */
+bt_fault gradient_gemm(const bt_gemm_args &args, const bt_launch *launch)
+{
+    int64_t fitting = sizeof(Scratch::staging) / (args.n * bt_real_bytes(args.type));
+    if (fitting == 0)
+        return "a product's rows are too wide for its gradient epilogue";
+    int64_t rows = fitting > 128 ? fitting / 128 * 128 : fitting;
+    int64_t width = args.function == BT_ACTIVATE_SWIGLU ? 2 * args.n : args.n;
+    for (int64_t first = 0; first < args.m; first += rows) {
+        bt_gemm_args slice = args;
+        slice.m = bt_least(rows, args.m - first);
+        slice.a.data =
+            advanced(args.a.data, args.a.k_major ? first * args.a.stride : first, args.type);
+        slice.out = scratch_of(launch)->staging;
+        slice.out_stride = args.n;
+        BT_PASS_FAULT(library_gemm(slice, launch));
+        bt_activation_backward_args gradient = {args.type,
+                                                args.function,
+                                                slice.m * args.n,
+                                                slice.out,
+                                                advanced(args.saved, first * width, args.type),
+                                                advanced(args.out, first * width, args.type)};
+        BT_PASS_FAULT(bt_cuda_activation_backward(&gradient, launch));
+    }
+    return nullptr;
+}
+
+bt_fault unfused_gemm(const bt_gemm_args &args, const bt_launch *launch)
+{
+    if (args.a_sums) {
+        bt_column_sum_args sums = bt_gemm_a_sums(&args);
+        BT_PASS_FAULT(bt_cuda_column_sum(&sums, launch));
+    }
+    if (args.epilogue == BT_EPILOGUE_ACTIVATE)
+        return activated_gemm(args, launch);
+    if (args.epilogue == BT_EPILOGUE_GRADIENT)
+        return gradient_gemm(args, launch);
+    return library_gemm(args, launch);
+}
+
+} // namespace
+} // namespace bt
+
+bt_fault bt_cuda_gemm(const bt_gemm_args *args, const bt_launch *launch)
+{
+    return bt::unfused_gemm(*args, launch);
+}

@@ -1,0 +1,38 @@
+/* Only the CUDA kernels need workspaces. */
+#include "kernels/workspace.h"
+
+#include "kernels/kernels.h"
+
+static size_t floats_on_gpu(int64_t count, bt_target target)
+{
+    return target == BT_TARGET_CUDA ? (size_t)count * sizeof(float) : 0;
+}
+
+size_t bt_sum_workspace(const bt_sum_args *args, bt_target target)
+{
+    (void)args;
+    return floats_on_gpu(BT_SUM_PARTS, target);
+}
+
+size_t bt_column_sum_workspace(const bt_column_sum_args *args, bt_target target)
+{
+    return floats_on_gpu(bt_column_sum_parts(args) * args->width, target);
+}
+
+size_t bt_norm_backward_workspace(const bt_norm_backward_args *args, bt_target target)
+{
+    return floats_on_gpu(2 * bt_least(args->rows, BT_NORM_PARTS) * args->width, target);
+}
+
+/* Two arrays of 64-bit sort keys, and a row carried out of each piece. */
+size_t bt_embedding_backward_workspace(const bt_embedding_backward_args *args, bt_target target)
+{
+    int64_t pieces = bt_ceil_div(args->count, BT_EMBEDDING_PIECE);
+    return floats_on_gpu(4 * args->count + pieces * args->width, target);
+}
+
+size_t bt_gemm_workspace(const bt_gemm_args *args, bt_target target)
+{
+    bt_column_sum_args sums = bt_gemm_a_sums(args);
+    return args->a_sums ? bt_column_sum_workspace(&sums, target) : 0;
+}
