@@ -1,4 +1,4 @@
-#include "kernels/attention.h"
+#include "kernels/attention_workspace.h"
 
 size_t bt_attention_workspace(const bt_attention_args *args, bt_target target)
 {
@@ -10,6 +10,9 @@ size_t bt_attention_workspace(const bt_attention_args *args, bt_target target)
 size_t bt_attention_backward_workspace(const bt_attention_backward_args *args, bt_target target)
 {
     const bt_attention_args *forward = &args->forward;
-    const int64_t queries = forward->batch * forward->heads * forward->group * forward->sequence;
-    return target == BT_TARGET_CUDA ? queries * sizeof(float) : 0;
+    const int64_t heads = forward->batch * forward->heads;
+    if (target == BT_TARGET_CUDA)
+        return heads * forward->group * forward->sequence * sizeof(float);
+    const bt_cpu_attention_plan plan = bt_cpu_attention_plan_of(forward);
+    return heads * plan.shares * 2 * plan.floats * sizeof(float);
 }

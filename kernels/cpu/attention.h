@@ -1,0 +1,111 @@
+/* What attention's two passes share. A block of queries meets the keys a step at a time. Scores
+ * are held key by query, so each query has a lane, and no sum or maximum crosses lanes. */
+#ifndef BT_KERNELS_CPU_ATTENTION_H
+#define BT_KERNELS_CPU_ATTENTION_H
+
+#include "kernels/attention_workspace.h"
+#include "kernels/cpu/functions.h"
+#include "kernels/cpu/tile.h"
+
+enum {
+    QUERIES = BT_CPU_ATTENTION_QUERIES,
+    KEYS = BT_CPU_ATTENTION_KEYS,
+    QUERY_VECTORS = QUERIES / LANES,
+    PADDED_WIDTH = BT_MAX_HEAD_WIDTH + 16, /* a tile may reach past the width */
+};
+
+/* Blocks of tokens: a row for each, or a column for each query. */
+typedef float token_rows[KEYS][PADDED_WIDTH];
+typedef float query_columns[PADDED_WIDTH][QUERIES];
+typedef float score_tile[KEYS][QUERIES];
+
+typedef struct {
+    const bt_attention_args *args;
+    int64_t sample, head, member;
+    int64_t first, count;       /* its queries */
+    int64_t first_key, end_key; /* the keys that any of them sees */
+    integers earliest[QUERY_VECTORS], latest[QUERY_VECTORS];
+    words key_low[QUERY_VECTORS], key_high[QUERY_VECTORS]; /* of dropout */
+} query_block;
+
+/* `head` counts [batch, heads, group]. */
+void ISA(describe_queries)(query_block *block, const bt_attention_args *args, int64_t head,
+                           int64_t first);
+
+/* c = or += a b, in whole tiles. */
+void ISA(multiply_tiles)(left_operand a, int64_t rows, const float *b, int64_t b_stride,
+                         int64_t columns, int64_t depth, float *c, int64_t c_stride,
+                         bool accumulate);
+
+/* Rounds each query's column into its row of `to`. */
+void ISA(store_columns)(query_columns from, token_rows spare, const matrix *to);
+
+static inline bt_heads dense_heads(const bt_attention_args *args, const void *data)
+{
+    const int64_t head_stride = args->group * args->width;
+    return (bt_heads){(void *)data, args->heads * head_stride, head_stride};
+}
+
+/* Some tokens of the block's key/value head. */
+static inline matrix tokens_of(const query_block *block, bt_heads heads, int64_t first,
+                               int64_t count)
+{
+    const bt_attention_args *args = block->args;
+    const int64_t token = block->sample * args->sequence + first;
+    return (matrix){reals_at(heads.data, args->type,
+                             token * heads.token_stride + block->head * heads.head_stride),
+                    heads.token_stride, count, args->width};
+}
+
+static inline matrix queries_of(const query_block *block, bt_heads heads)
+{
+    matrix rows = tokens_of(block, heads, block->first, block->count);
+    rows.start = skip(rows.start, block->member * rows.columns);
+    return rows;
+}
+
+static inline void load_columns(const query_block *block, bt_heads heads, query_columns to)
+{
+    const matrix rows = queries_of(block, heads);
+    if (block->count < QUERIES)
+        memset(to, 0, rows.columns * sizeof to[0]);
+    ISA(copy_transposed)(&rows, to[0], QUERIES);
+}
+
+/* Loads `count` keys or values, and multiplies each with each query's column. */
+static inline void score_step(const query_block *block, bt_heads heads, int64_t key, int64_t count,
+                              token_rows rows, query_columns columns, score_tile scores)
+{
+    const matrix tokens = tokens_of(block, heads, key, count);
+    ISA(copy_rows)(&tokens, rows[0], PADDED_WIDTH);
+    ISA(multiply_tiles)
+    ((left_operand){rows[0], PADDED_WIDTH, 1}, count, columns[0], QUERIES, QUERIES, tokens.columns,
+     scores[0], QUERIES, false);
+}
+
+/* Adds `count` rows to each query's column, in the proportions of its weights. */
+static inline void mix_step(const query_block *block, token_rows rows, score_tile weights,
+                            int64_t count, query_columns sums, bool accumulate)
+{
+    ISA(multiply_tiles)
+    ((left_operand){rows[0], 1, PADDED_WIDTH}, block->args->width, weights[0], QUERIES, QUERIES,
+     count, sums[0], QUERIES, accumulate);
+}
+
+/* A key's scaled scores for the `part`-th vector of queries; minus infinity where it is unseen. */
+INLINE vector masked(const query_block *block, int part, int64_t key, vector scores)
+{
+    const integers seen =
+        (block->earliest[part] <= (int32_t)key) & (block->latest[part] >= (int32_t)key);
+    return choose(seen, scores * block->args->scale, splat(-INFINITY));
+}
+
+INLINE vector kept(const query_block *block, int part, int64_t key)
+{
+    const float rate = block->args->dropout.rate;
+    return rate > 0 ? dropout_factors(rate, block->key_low[part], block->key_high[part],
+                                      (words){0} + (uint32_t)key)
+                    : splat(1);
+}
+
+#endif

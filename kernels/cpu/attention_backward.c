@@ -1,0 +1,131 @@
+/* A task takes a share of one key/value head's queries, and sums their dk and dv in the workspace.
+ */
+#include "kernels/cpu/attention.h"
+
+typedef struct {
+    query_columns queries, d_out, dq;
+    token_rows query_rows, d_out_rows, keys, values;
+    score_tile weights, d_scores;
+    float log_sums[QUERIES], deltas[QUERIES];
+} buffers;
+
+typedef struct {
+    float *dk, *dv;
+    int64_t stride;
+} key_sums;
+
+static void load_queries(const bt_attention_backward_args *args, const query_block *block,
+                         const float *log_sums, buffers *own)
+{
+    const bt_attention_args *forward = &args->forward;
+    const matrix queries = queries_of(block, forward->q);
+    const matrix d_out = queries_of(block, dense_heads(forward, args->d_out));
+    const matrix out = queries_of(block, dense_heads(forward, forward->out));
+    ISA(copy_rows)(&queries, own->query_rows[0], PADDED_WIDTH);
+    ISA(copy_rows)(&d_out, own->d_out_rows[0], PADDED_WIDTH);
+    load_columns(block, forward->q, own->queries);
+    load_columns(block, dense_heads(forward, args->d_out), own->d_out);
+    for (int64_t i = 0; i < block->count; i++) {
+        own->log_sums[i] = log_sums[i];
+        own->deltas[i] =
+            ISA(dot)(skip(out.start, i * out.stride), floats(own->d_out_rows[i]), out.columns);
+    }
+}
+
+/* Turns the scores into dropped weights, and the weights' gradients into the scores'. */
+static void differentiate_softmax(const query_block *block, int64_t key, int64_t count,
+                                  buffers *own)
+{
+    for (int64_t i = 0; i < count; i++) {
+        for (int part = 0, lane = 0; part < QUERY_VECTORS; part++, lane += LANES) {
+            float *weights = own->weights[i] + lane, *d_scores = own->d_scores[i] + lane;
+            const vector scores = masked(block, part, key + i, get(weights));
+            const vector p = exponential(scores - get(own->log_sums + lane));
+            const vector factors = kept(block, part, key + i);
+            put(weights, p * factors);
+            put(d_scores,
+                p * (get(d_scores) * factors - get(own->deltas + lane)) * block->args->scale);
+        }
+    }
+}
+
+static void add_to_keys(const query_block *block, score_tile weights, int64_t count,
+                        token_rows rows, float *sums, int64_t stride)
+{
+    /* The last tile adds its spare rows to later keys. */
+    memset(weights + count, 0, (bt_round_up(count, TILE_ROWS) - count) * sizeof weights[0]);
+    ISA(multiply_tiles)
+    ((left_operand){weights[0], QUERIES, 1}, count, rows[0], PADDED_WIDTH, block->args->width,
+     block->count, sums, stride, true);
+}
+
+static void differentiate_block(const bt_attention_backward_args *args, const query_block *block,
+                                key_sums sums, buffers *own)
+{
+    for (int64_t key = block->first_key; key < block->end_key; key += KEYS) {
+        const int64_t count = lesser(KEYS, block->end_key - key), place = key * sums.stride;
+        score_step(block, args->forward.k, key, count, own->keys, own->queries, own->weights);
+        score_step(block, args->forward.v, key, count, own->values, own->d_out, own->d_scores);
+        differentiate_softmax(block, key, count, own);
+        mix_step(block, own->keys, own->d_scores, count, own->dq, key > block->first_key);
+        add_to_keys(block, own->d_scores, count, own->query_rows, sums.dk + place, sums.stride);
+        add_to_keys(block, own->weights, count, own->d_out_rows, sums.dv + place, sums.stride);
+    }
+    const matrix dq = queries_of(block, args->dq);
+    ISA(store_columns)(own->dq, own->keys, &dq);
+}
+
+static void run_share(const bt_attention_backward_args *args, const bt_cpu_attention_plan *plan,
+                      int64_t task, float *workspace, buffers *own)
+{
+    const bt_attention_args *forward = &args->forward;
+    float *dk = memset(workspace + task * 2 * plan->floats, 0, 2 * plan->floats * sizeof(float));
+    const int64_t blocks = bt_ceil_div(forward->sequence, QUERIES);
+    for (int64_t i = task % plan->shares; i < forward->group * blocks; i += plan->shares) {
+        const int64_t head = task / plan->shares * forward->group + i / blocks;
+        query_block block;
+        ISA(describe_queries)(&block, forward, head, i % blocks * QUERIES);
+        load_queries(args, &block, forward->log_sums + head * forward->sequence + block.first, own);
+        differentiate_block(args, &block, (key_sums){dk, dk + plan->floats, plan->stride}, own);
+    }
+}
+
+/* Adds up the shares of one head's dk or dv. */
+static void gather(const bt_attention_args *args, const bt_cpu_attention_plan *plan, int64_t head,
+                   const float *sums, bt_heads gradient)
+{
+    const query_block owner = {
+        .args = args, .sample = head / args->heads, .head = head % args->heads};
+    const matrix to = tokens_of(&owner, gradient, 0, args->sequence);
+    for (int64_t row = 0; row < to.rows; row++) {
+        for (int64_t i = 0; i < to.columns; i += LANES) {
+            vector total = {0};
+            for (int64_t share = 0; share < plan->shares; share++)
+                total += get(sums + share * 2 * plan->floats + row * plan->stride + i);
+            store(skip(to.start, row * to.stride), i, to.columns, total);
+        }
+    }
+}
+
+bt_fault ISA(attention_backward)(const bt_attention_backward_args *args, const bt_launch *launch)
+{
+    const bt_attention_args *forward = &args->forward;
+    if (forward->width > BT_MAX_HEAD_WIDTH)
+        return "attention heads are at most 256 wide";
+    const bt_cpu_attention_plan plan = bt_cpu_attention_plan_of(forward);
+    const int64_t heads = forward->batch * forward->heads;
+#pragma omp parallel num_threads(launch->workers)
+    {
+        buffers *own = memset(thread_scratch(launch), 0, sizeof *own);
+#pragma omp for schedule(dynamic)
+        for (int64_t task = 0; task < heads * plan.shares; task++)
+            run_share(args, &plan, task, launch->workspace, own);
+#pragma omp for nowait
+        for (int64_t head = 0; head < heads; head++) {
+            const float *sums = (float *)launch->workspace + head * plan.shares * 2 * plan.floats;
+            gather(forward, &plan, head, sums, args->dk);
+            gather(forward, &plan, head, sums + plan.floats, args->dv);
+        }
+    }
+    return NULL;
+}

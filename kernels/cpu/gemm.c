@@ -1,0 +1,192 @@
+/* Matrix products. A thread owns a block of the result and packs its own operands, so threads
+ * never wait for one another, and an element's terms are added in an order that only k decides. */
+#include "kernels/cpu/activation.h"
+#include "kernels/cpu/tile.h"
+
+/* A block of b stays in the second-level cache while strips of a pass through the first. */
+enum {
+    BLOCK_ROWS = 1536,
+    BLOCK_COLUMNS = 256,
+    BLOCK_DEPTH = 256,
+    STRIP_PITCH = TILE_ROWS > 4 ? 8 : 4,
+    SUM_STRIDE = BLOCK_COLUMNS + 16, /* off a power of two, to spread over the cache's sets */
+    FEW_ROWS = 3,
+};
+
+typedef struct {
+    float b[BLOCK_COLUMNS / TILE_COLUMNS][BLOCK_DEPTH][TILE_COLUMNS];
+    float a[BLOCK_ROWS / TILE_ROWS][BLOCK_DEPTH + 2][STRIP_PITCH];
+    float sums[BLOCK_ROWS][SUM_STRIDE];
+} buffers;
+_Static_assert(sizeof(buffers) <= SCRATCH_FLOATS * sizeof(float), "the buffers must fit");
+
+typedef struct {
+    int64_t first, count;
+} range;
+
+/* The epilogue, for part of a row. */
+static void finish(const bt_gemm_args *args, float *sums, int64_t row, range columns)
+{
+    const int64_t count = columns.count, spread = inputs_per_output(args->function);
+    const int64_t dense = row * args->n + columns.first;
+    const reals bias = reals_at(args->bias, BT_REAL_F32, columns.first);
+    if (args->epilogue == BT_EPILOGUE_GRADIENT) {
+        for (int64_t i = 0; bias.data && i < count; i += LANES)
+            put(sums + i, get(sums + i) + load(bias, i, count));
+        ISA(differentiate)
+        (args->function, floats(sums), reals_at(args->saved, args->type, dense * spread),
+         reals_at(args->out, args->type, dense * spread), count);
+        return;
+    }
+    const int64_t place =
+        args->epilogue == BT_EPILOGUE_STORE ? row * args->out_stride + columns.first : dense;
+    const reals out = reals_at(args->out, args->out_type, place);
+    const reals addend = reals_at(args->addend, args->out_type, place);
+    for (int64_t i = 0; i < count; i += LANES)
+        store(out, i, count, plus(plus(get(sums + i), bias, i, count), addend, i, count));
+    if (args->epilogue == BT_EPILOGUE_ACTIVATE)
+        ISA(activate)
+        (args->function, out, reals_at(args->activated, args->type, dense / spread),
+         count / spread);
+}
+
+/* Part of an operand, as it lies in memory. */
+static matrix part_of(const bt_gemm_operand *operand, bt_real type, range lines, range depth)
+{
+    const range rows = operand->k_major ? lines : depth, columns = operand->k_major ? depth : lines;
+    return (matrix){reals_at(operand->data, type, rows.first * operand->stride + columns.first),
+                    operand->stride, rows.count, columns.count};
+}
+
+static void pack_b(const bt_gemm_args *args, range columns, range depth, buffers *own)
+{
+    if (!args->b.k_major) {
+        const matrix b = part_of(&args->b, args->type, columns, depth);
+        for (int64_t p = 0; p < depth.count; p++)
+            for (int64_t j = 0; j < bt_round_up(columns.count, TILE_COLUMNS); j += LANES)
+                put(&own->b[j / TILE_COLUMNS][p][j % TILE_COLUMNS],
+                    load(skip(b.start, p * b.stride), j, columns.count));
+        return;
+    }
+    for (int64_t j = 0; j < columns.count; j += TILE_COLUMNS) {
+        const range panel = {columns.first + j, lesser(TILE_COLUMNS, columns.count - j)};
+        const matrix b = part_of(&args->b, args->type, panel, depth);
+        if (panel.count < TILE_COLUMNS) /* stale subnormal numbers would be slow */
+            memset(own->b[j / TILE_COLUMNS], 0, sizeof own->b[0]);
+        ISA(copy_transposed)(&b, own->b[j / TILE_COLUMNS][0], TILE_COLUMNS);
+    }
+}
+
+/* An `a` that is not k-major is packed a block at a time, to read whole cache lines. */
+static void pack_a(const bt_gemm_args *args, range rows, range depth, buffers *own)
+{
+    const matrix a = part_of(&args->a, args->type, rows, depth);
+    for (int64_t p = 0; p < depth.count; p++) {
+        for (int64_t i = 0, strip = 0; i < rows.count; i += TILE_ROWS, strip++) {
+            const vector x = load(skip(a.start, p * a.stride), i, rows.count);
+            memcpy(own->a[strip][p], &x, sizeof own->a[0][0]);
+        }
+    }
+}
+
+/* A k-major `a` is read where it lies, unless it must be widened or padded. */
+static left_operand k_major_strip(const bt_gemm_args *args, range rows, range depth, buffers *own)
+{
+    const matrix a = part_of(&args->a, args->type, rows, depth);
+    if (args->type == BT_REAL_F32 && rows.count == TILE_ROWS)
+        return (left_operand){(const float *)a.start.data, a.stride, 1};
+    float *copy = (float *)own->a;
+    if (rows.count < TILE_ROWS)
+        memset(copy, 0, sizeof(float) * TILE_ROWS * BLOCK_DEPTH);
+    ISA(copy_rows)(&a, copy, BLOCK_DEPTH);
+    return (left_operand){copy, BLOCK_DEPTH, 1};
+}
+
+static void multiply_slice(const bt_gemm_args *args, range rows, range columns, range depth,
+                           buffers *own)
+{
+    pack_b(args, columns, depth, own);
+    if (!args->a.k_major)
+        pack_a(args, rows, depth, own);
+    for (int64_t i = 0; i < rows.count; i += TILE_ROWS) {
+        const range strip = {rows.first + i, lesser(TILE_ROWS, rows.count - i)};
+        const left_operand a = args->a.k_major
+                                   ? k_major_strip(args, strip, depth, own)
+                                   : (left_operand){own->a[i / TILE_ROWS][0], 1, STRIP_PITCH};
+        float(*sums)[SUM_STRIDE] = own->sums + (depth.count == args->k ? 0 : i);
+        for (int64_t j = 0; j < columns.count; j += TILE_COLUMNS)
+            ISA(multiply_tile)
+            (&a, own->b[j / TILE_COLUMNS][0], TILE_COLUMNS, depth.count, sums[0] + j, SUM_STRIDE,
+             depth.first > 0);
+        for (int64_t row = 0; depth.first + depth.count == args->k && row < strip.count; row++)
+            finish(args, sums[row], strip.first + row, columns);
+    }
+}
+
+static void multiply_block(const bt_gemm_args *args, range rows, range columns, buffers *own)
+{
+    const int64_t slice = bt_round_up(bt_ceil_div(args->k, bt_ceil_div(args->k, BLOCK_DEPTH)), 16);
+    for (int64_t p = 0; p < args->k; p += slice)
+        multiply_slice(args, rows, columns, (range){p, lesser(slice, args->k - p)}, own);
+}
+
+/* Decoding reads each weight about once, so packing it would double the work. */
+static void multiply_few_rows(const bt_gemm_args *args, range rows, range columns, buffers *own)
+{
+    for (int64_t j = 0; j < columns.count; j++)
+        for (int64_t i = 0; i < rows.count; i++)
+            own->sums[i][j] = ISA(dot)(
+                reals_at(args->a.data, args->type, (rows.first + i) * args->a.stride),
+                reals_at(args->b.data, args->type, (columns.first + j) * args->b.stride), args->k);
+    for (int64_t i = 0; i < rows.count; i++)
+        finish(args, own->sums[i], rows.first + i, columns);
+}
+
+typedef struct {
+    int64_t rows, columns, across, count;
+} blocking;
+
+/* The blocks that finish soonest, when packing an element costs as much as PACKING products. */
+static blocking choose_blocks(int64_t m, int64_t n, int threads)
+{
+    enum { PACKING = 2 * LANES };
+    blocking best = {0};
+    int64_t least = INT64_MAX;
+    for (int extra = 0; extra < threads; extra++) {
+        blocking plan;
+        plan.columns =
+            bt_round_up(bt_ceil_div(n, bt_ceil_div(n, BLOCK_COLUMNS) + extra), TILE_COLUMNS);
+        plan.across = bt_ceil_div(n, plan.columns);
+        const int64_t rounds = bt_ceil_div(plan.across * bt_ceil_div(m, BLOCK_ROWS), threads);
+        plan.rows = bt_round_up(bt_ceil_div(m, rounds * threads / plan.across), TILE_ROWS);
+        plan.count = plan.across * bt_ceil_div(m, plan.rows);
+        const int64_t cost =
+            bt_ceil_div(plan.count, threads) * (plan.rows + PACKING) * (plan.columns + PACKING / 2);
+        if (cost < least) {
+            least = cost;
+            best = plan;
+        }
+    }
+    return best;
+}
+
+bt_fault ISA(gemm)(const bt_gemm_args *args, const bt_launch *launch)
+{
+    const bool few = args->m <= FEW_ROWS && args->a.k_major && args->b.k_major;
+    const int threads = threads_for(launch, (args->m + 8) * args->n * args->k / 32);
+    const blocking plan = choose_blocks(args->m, args->n, threads);
+#pragma omp parallel for num_threads(threads) schedule(dynamic)
+    for (int64_t block = 0; block < plan.count; block++) {
+        const int64_t top = block / plan.across * plan.rows;
+        const int64_t left = block % plan.across * plan.columns;
+        (few ? multiply_few_rows : multiply_block)(
+            args, (range){top, lesser(plan.rows, args->m - top)},
+            (range){left, lesser(plan.columns, args->n - left)}, thread_scratch(launch));
+    }
+    if (!args->a_sums)
+        return NULL;
+    const bt_column_sum_args sums = {args->type,     args->k,      args->m,
+                                     args->a.stride, args->a.data, args->a_sums_addend,
+                                     args->a_sums};
+    return ISA(column_sum)(&sums, launch);
+}

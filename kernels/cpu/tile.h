@@ -1,0 +1,34 @@
+/* The register tile under every product, and the copies that lay its operands out. */
+#ifndef BT_KERNELS_CPU_TILE_H
+#define BT_KERNELS_CPU_TILE_H
+
+#include "kernels/cpu/vector.h"
+
+/* As many sums as leave registers for a row of one operand and an element of the other. */
+enum { TILE_ROWS = LANES == 16 ? 8 : LANES == 8 ? 6 : 4, TILE_COLUMNS = 2 * LANES };
+
+/* Element (i, p) is data[i * row_step + p * depth_step]. */
+typedef struct {
+    const float *data;
+    int64_t row_step, depth_step;
+} left_operand;
+
+/* c[i, j] is set to, or grows by, the sum over p < depth of a(i, p) * b[p, j], for a whole tile. */
+void ISA(multiply_tile)(const left_operand *a, const float *b, int64_t b_stride, int64_t depth,
+                        float *c, int64_t c_stride, bool accumulate);
+
+float ISA(dot)(reals a, reals b, int64_t count);
+
+/* Rows of real numbers in memory. */
+typedef struct {
+    reals start;
+    int64_t stride, rows, columns;
+} matrix;
+
+/* Copies to floats. Each row is padded with zeros to whole vectors. */
+void ISA(copy_rows)(const matrix *from, float *to, int64_t stride);
+
+/* Writes to[column * stride + row], padded with zeros to whole vectors both ways. */
+void ISA(copy_transposed)(const matrix *from, float *to, int64_t stride);
+
+#endif
