@@ -41,7 +41,8 @@ uint64_t bt_dataset_fingerprint(const bt_dataset *dataset);
 
 /* Each fills `sequence` inputs and targets, and refuses an id beyond the vocabulary with its file
  * and position. `draw` counts samples since the run began, across epochs. Validation samples come
- * in order and cover every target once: the last is filled up with input 0 and BT_NO_TARGET. */
+ * in order and cover every target once: a file's last is filled up with input 0 and BT_NO_TARGET.
+ */
 bt_status bt_dataset_read_train(const bt_dataset *dataset, int64_t draw, int32_t *inputs,
                                 int32_t *targets, bt_error *err);
 bt_status bt_dataset_read_validation(const bt_dataset *dataset, int64_t sample, int32_t *inputs,

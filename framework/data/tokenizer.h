@@ -26,9 +26,17 @@ void bt_tokenizer_destroy(bt_tokenizer *tokenizer); /* accepts NULL */
 int64_t bt_tokenizer_vocab(const bt_tokenizer *tokenizer);     /* its highest id, plus one */
 int32_t bt_tokenizer_end_token(const bt_tokenizer *tokenizer); /* or -1 */
 
-/* Appends the text's ids. */
+/* Appends the text's ids, using threads for a long one. */
 bt_status bt_tokenizer_encode(const bt_tokenizer *tokenizer, const char *text, size_t length,
                               bt_token_list *ids, bt_error *err);
+
+/* The first place after `from` where encoding the two sides apart gives the ids of the whole,
+ * whatever follows the text; `length` if there is none. */
+size_t bt_tokenizer_next_cut(const bt_tokenizer *tokenizer, const char *text, size_t length,
+                             size_t from);
+
+/* Equal for tokenizers with the same definition. */
+uint64_t bt_tokenizer_identity(const bt_tokenizer *tokenizer);
 
 /* The bytes of one id, owned by the tokenizer; none for an id that it lacks. */
 const char *bt_tokenizer_piece(const bt_tokenizer *tokenizer, int32_t id, size_t *length);

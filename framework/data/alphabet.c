@@ -1,0 +1,120 @@
+#include "data/alphabet.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <utf8proc.h>
+
+#include "data/formats.h"
+#include "data/text.h"
+
+enum { FORMAT_VERSION = 1, CHARACTERS = 0x110000 };
+
+static bt_status dump(json_t *json, char **definition, bt_error *err)
+{
+    *definition = json ? json_dumps(json, JSON_INDENT(2)) : NULL;
+    json_decref(json);
+    return *definition ? BT_OK : BT_OUT_OF_MEMORY(err);
+}
+
+bt_status bt_alphabet_define_bytes(char **definition, bt_error *err)
+{
+    return dump(json_pack("{si ss}", "version", FORMAT_VERSION, "kind", "bytes"), definition, err);
+}
+
+static bt_status mark_characters(const char *path, bool *present, bt_text *block, bt_error *err)
+{
+    bool is_text;
+    BT_TRY(err, bt_file_holds_text(path, &is_text, err));
+    if (!is_text)
+        return BT_OK;
+    bt_text_reader reader;
+    bt_status status = bt_text_open(path, &reader, err);
+    while (status == BT_OK && reader.position < reader.file.size) {
+        status = bt_text_read(&reader, block, err);
+        for (size_t at = 0; at < block->count;) {
+            int32_t character;
+            at += bt_utf8_next(block->items + at, block->count - at, &character);
+            present[character] = true;
+        }
+        block->count = 0;
+    }
+    bt_text_close(&reader);
+    return status;
+}
+
+static bt_status define_chars(const char *const *paths, size_t count, bool *present, bt_text *text,
+                              char **definition, bt_error *err)
+{
+    for (size_t i = 0; i < count; i++)
+        BT_TRY(err, mark_characters(paths[i], present, text, err));
+    for (int32_t character = 0; character < CHARACTERS; character++) {
+        if (!present[character])
+            continue;
+        if (!BT_RESERVE(*text, text->count + 4))
+            return BT_OUT_OF_MEMORY(err);
+        text->count += utf8proc_encode_char(character, (uint8_t *)text->items + text->count);
+    }
+    if (!text->count)
+        return BT_FAIL(err, BT_BAD_INPUT,
+                       "the chars tokenizer takes its characters from text, and the data has none; "
+                       "give text files, or change data.tokenizer");
+    return dump(json_pack("{si ss ss%}", "version", FORMAT_VERSION, "kind", "chars", "characters",
+                          text->items, text->count),
+                definition, err);
+}
+
+bt_status bt_alphabet_define_chars(const char *const *paths, size_t count, char **definition,
+                                   bt_error *err)
+{
+    bool *present = calloc(CHARACTERS, sizeof *present);
+    bt_text text = {0};
+    bt_status status = present ? define_chars(paths, count, present, &text, definition, err)
+                               : BT_OUT_OF_MEMORY(err);
+    free(present);
+    free(text.items);
+    return status;
+}
+
+bt_status bt_alphabet_read(const json_t *definition, bt_vocabulary *vocabulary, bool *of_bytes,
+                           bt_error *err)
+{
+    int version;
+    const char *kind, *characters = "";
+    size_t length = 0;
+    if (json_unpack((json_t *)definition, "{si ss s?s%}", "version", &version, "kind", &kind,
+                    "characters", &characters, &length) != 0)
+        return BT_FAIL(err, BT_BAD_INPUT, "this is not a tokenizer that BluTrain saved");
+    *of_bytes = strcmp(kind, "bytes") == 0;
+    if (version != FORMAT_VERSION || (!*of_bytes && strcmp(kind, "chars") != 0))
+        return BT_FAIL(err, BT_BAD_INPUT, "version %d of kind '%s' needs a newer BluTrain", version,
+                       kind);
+    for (int32_t id = 0; *of_bytes && id < 256; id++)
+        BT_TRY(err, bt_vocabulary_set(vocabulary, id, &(char){(char)id}, 1, err));
+    for (size_t at = 0, used; !*of_bytes && at < length; at += used) {
+        used = bt_utf8_next(characters + at, length - at, &(int32_t){0});
+        BT_TRY(err, bt_vocabulary_set(vocabulary, (int32_t)vocabulary->pieces.count,
+                                      characters + at, used, err));
+    }
+    return bt_vocabulary_index(vocabulary, err);
+}
+
+bt_status bt_alphabet_encode(const bt_vocabulary *vocabulary, bool of_bytes, const char *text,
+                             size_t length, bt_token_list *ids, bt_error *err)
+{
+    if (!BT_RESERVE(*ids, ids->count + length))
+        return BT_OUT_OF_MEMORY(err);
+    for (size_t at = 0; of_bytes && at < length; at++)
+        ids->items[ids->count++] = (unsigned char)text[at];
+    for (size_t at = 0, used; !of_bytes && at < length; at += used) {
+        int32_t character;
+        used = bt_utf8_next(text + at, length - at, &character);
+        int32_t id = bt_vocabulary_find(vocabulary, text + at, used);
+        if (id == BT_NO_TOKEN)
+            return BT_FAIL(err, BT_BAD_INPUT,
+                           "'%.*s' (U+%04X) is not among the tokenizer's %zu characters; use only "
+                           "characters of the text that the model was first trained on",
+                           (int)used, text + at, (unsigned)character, vocabulary->pieces.count);
+        ids->items[ids->count++] = id;
+    }
+    return BT_OK;
+}

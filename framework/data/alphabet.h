@@ -1,0 +1,23 @@
+/* The tokenizers whose tokens are single bytes or single characters. A definition is JSON:
+ * {"version": 1, "kind": "bytes"} or {"version": 1, "kind": "chars", "characters": "..."}. */
+#ifndef BT_DATA_ALPHABET_H
+#define BT_DATA_ALPHABET_H
+
+#include <jansson.h>
+
+#include "data/tokenizer.h"
+#include "data/vocabulary.h"
+
+/* The caller frees *definition. Token files among the paths are passed over. */
+bt_status bt_alphabet_define_bytes(char **definition, bt_error *err);
+bt_status bt_alphabet_define_chars(const char *const *paths, size_t count, char **definition,
+                                   bt_error *err);
+
+bt_status bt_alphabet_read(const json_t *definition, bt_vocabulary *vocabulary, bool *of_bytes,
+                           bt_error *err);
+
+/* Appends an id for each byte, or for each character of valid UTF-8. */
+bt_status bt_alphabet_encode(const bt_vocabulary *vocabulary, bool of_bytes, const char *text,
+                             size_t length, bt_token_list *ids, bt_error *err);
+
+#endif

@@ -1,0 +1,13 @@
+/* Seeded orders that need no memory. Stored runs rely on these exact functions. */
+#ifndef BT_DATA_PERMUTATION_H
+#define BT_DATA_PERMUTATION_H
+
+#include <stdint.h>
+
+/* The `index`-th random number of a key. */
+uint64_t bt_keyed_hash(uint64_t key, uint64_t index);
+
+/* Where the key's permutation of [0, count) sends `index`. */
+int64_t bt_permute(uint64_t key, int64_t count, int64_t index);
+
+#endif
