@@ -32,4 +32,15 @@ BT_INLINE bt_column_sum_args bt_gemm_a_sums(const bt_gemm_args *args)
     return sums;
 }
 
+/* Hopper's tensor cores read a tf32 `b` only when it is k-major. */
+BT_INLINE bool bt_gemm_transposes_b(const bt_gemm_args *args)
+{
+    return args->type == BT_REAL_F32 && args->tf32 && !args->b.k_major;
+}
+
+BT_INLINE int64_t bt_gemm_transposed_stride(const bt_gemm_args *args)
+{
+    return bt_round_up(args->k, 32);
+}
+
 #endif

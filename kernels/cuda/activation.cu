@@ -1,5 +1,4 @@
 #include "kernels/cuda/activation.cuh"
-#include "kernels/cuda/vector.cuh"
 
 namespace bt
 {
@@ -37,11 +36,7 @@ __global__ void activation_kernel(bt_activation_args args)
     int64_t at = flat_index() * N;
     if (at >= args.count)
         return;
-    Floats<N> x = load<T, N>(args.x, at);
-    BT_UNROLL
-    for (int i = 0; i < N; i++)
-        x[i] = activate<T>(args.function, x[i]);
-    store<T>(args.y, at, x);
+    store<T>(args.y, at, activate<T>(args.function, load<T, N>(args.x, at)));
 }
 
 template <typename T, int N>
@@ -51,10 +46,7 @@ __global__ void activation_backward_kernel(bt_activation_backward_args args)
     if (at >= args.count)
         return;
     Floats<N> x = load<T, N>(args.x, at), dy = load<T, N>(args.dy, at);
-    BT_UNROLL
-    for (int i = 0; i < N; i++)
-        dy[i] *= slope<T>(args.function, x[i]);
-    store<T>(args.dx, at, dy);
+    store<T>(args.dx, at, gradient<T>(args.function, x, dy));
 }
 
 template <typename T, int N>
@@ -63,12 +55,7 @@ __global__ void swiglu_kernel(bt_activation_args args)
     int64_t at = flat_index() * PAIRS<N>;
     if (at >= args.count)
         return;
-    auto x = load_pairs<T, N>(args.x, 2 * at);
-    Floats<PAIRS<N>> y;
-    BT_UNROLL
-    for (int i = 0; i < PAIRS<N>; i++)
-        y[i] = swiglu<T>(x[2 * i], x[2 * i + 1]);
-    store<T>(args.y, at, y);
+    store<T>(args.y, at, swiglu<T>(load_pairs<T, N>(args.x, 2 * at)));
 }
 
 template <typename T, int N>
@@ -79,13 +66,7 @@ __global__ void swiglu_backward_kernel(bt_activation_backward_args args)
         return;
     auto x = load_pairs<T, N>(args.x, 2 * at);
     auto dy = load<T, PAIRS<N>>(args.dy, at);
-    BT_UNROLL
-    for (int i = 0; i < PAIRS<N>; i++) {
-        float2 dx = swiglu_gradient<T>(x[2 * i], x[2 * i + 1], dy[i]);
-        x[2 * i] = dx.x;
-        x[2 * i + 1] = dx.y;
-    }
-    store_pairs<T, N>(args.dx, 2 * at, x);
+    store_pairs<T, N>(args.dx, 2 * at, swiglu_gradient<T>(x, dy));
 }
 
 } // namespace

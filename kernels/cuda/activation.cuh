@@ -3,7 +3,7 @@
 #ifndef BT_KERNELS_CUDA_ACTIVATION_CUH
 #define BT_KERNELS_CUDA_ACTIVATION_CUH
 
-#include "kernels/cuda/common.cuh"
+#include "kernels/cuda/vector.cuh"
 
 namespace bt
 {
@@ -17,7 +17,7 @@ template <typename T>
 BT_DEVICE float unit_tanh(float x)
 {
     if constexpr (std::is_same_v<T, float>)
-        return __fdividef(1.0f, 1.0f + expf(-2.0f * x));
+        return __fdividef(1.0f, 1.0f + fast_exp2(-2.0f * LOG2_E * x));
     float y;
     asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
     return fmaf(y, 0.5f, 0.5f);
@@ -35,12 +35,6 @@ BT_DEVICE float gate_of(bt_activate function, float x)
 }
 
 template <typename T>
-BT_DEVICE float activate(bt_activate function, float x)
-{
-    return x * gate_of<T>(function, x);
-}
-
-template <typename T>
 BT_DEVICE float slope(bt_activate function, float x)
 {
     float gate = gate_of<T>(function, x);
@@ -52,18 +46,44 @@ BT_DEVICE float slope(bt_activate function, float x)
     return gate;
 }
 
-template <typename T>
-BT_DEVICE float swiglu(float gate, float up)
+template <typename T, int N>
+BT_DEVICE Floats<N> activate(bt_activate function, Floats<N> x)
 {
-    return gate * unit_tanh<T>(0.5f * gate) * up;
+    BT_UNROLL
+    for (int i = 0; i < N; i++)
+        x[i] *= gate_of<T>(function, x[i]);
+    return x;
 }
 
-/* The gradients of the gate and of up. */
-template <typename T>
-BT_DEVICE float2 swiglu_gradient(float gate, float up, float dy)
+template <typename T, int N>
+BT_DEVICE Floats<N> gradient(bt_activate function, const Floats<N> &x, Floats<N> dy)
 {
-    float sigmoid = unit_tanh<T>(0.5f * gate), silu = gate * sigmoid;
-    return {dy * up * fmaf(silu, 1.0f - sigmoid, sigmoid), dy * silu};
+    BT_UNROLL
+    for (int i = 0; i < N; i++)
+        dy[i] *= slope<T>(function, x[i]);
+    return dy;
+}
+
+template <typename T, int N>
+BT_DEVICE Floats<N / 2> swiglu(const Floats<N> &pairs)
+{
+    Floats<N / 2> y;
+    BT_UNROLL
+    for (int i = 0; i < N; i += 2)
+        y[i / 2] = pairs[i] * unit_tanh<T>(0.5f * pairs[i]) * pairs[i + 1];
+    return y;
+}
+
+template <typename T, int N>
+BT_DEVICE Floats<N> swiglu_gradient(Floats<N> pairs, const Floats<N / 2> &dy)
+{
+    BT_UNROLL
+    for (int i = 0; i < N; i += 2) {
+        float sigmoid = unit_tanh<T>(0.5f * pairs[i]), silu = pairs[i] * sigmoid;
+        pairs[i] = dy[i / 2] * pairs[i + 1] * fmaf(silu, 1.0f - sigmoid, sigmoid);
+        pairs[i + 1] = dy[i / 2] * silu;
+    }
+    return pairs;
 }
 
 } // namespace bt

@@ -1,4 +1,4 @@
-/* Products through cuBLASLt, with their epilogues as kernels of their own. */
+/* A product goes to the Hopper kernel, or to cuBLASLt with its epilogue as a separate kernel. */
 #include "kernels/cuda/gemm.cuh"
 #include "kernels/workspace.h"
 
@@ -67,5 +67,8 @@ bt_fault unfused_gemm(const bt_gemm_args &args, const bt_launch *launch)
 
 bt_fault bt_cuda_gemm(const bt_gemm_args *args, const bt_launch *launch)
 {
+    if (launch->hopper && bt::hopper_gemm_fits(*args) &&
+        bt::hopper_gemm_pays(*args, launch->workers))
+        return bt::hopper_gemm(*args, launch);
     return bt::unfused_gemm(*args, launch);
 }

@@ -7,12 +7,11 @@
 namespace bt
 {
 
-/* The layout of launch->scratch. */
+/* How launch->scratch serves cuBLASLt. The Hopper kernel uses as much for split sums. */
 struct Scratch {
     unsigned char library[32 << 20]; /* cuBLASLt's workspace */
     unsigned char staging[28 << 20]; /* a product on its way to an unfused epilogue */
     unsigned char bias[3 << 20];     /* the bias in the output's type */
-    unsigned counters[1 << 18];      /* zero between kernels */
 };
 
 inline Scratch *scratch_of(const bt_launch *launch)
@@ -22,6 +21,12 @@ inline Scratch *scratch_of(const bt_launch *launch)
 
 /* Stores r through cuBLASLt, whatever the epilogue, and ignores a_sums. */
 bt_fault library_gemm(const bt_gemm_args &args, const bt_launch *launch);
+
+/* Whether the Hopper kernel can do this product with its epilogue and a_sums, and whether the
+ * product would fill enough of the GPU for that to beat the library. */
+bool hopper_gemm_fits(const bt_gemm_args &args);
+bool hopper_gemm_pays(const bt_gemm_args &args, int workers);
+bt_fault hopper_gemm(const bt_gemm_args &args, const bt_launch *launch);
 
 } // namespace bt
 

@@ -44,6 +44,19 @@ struct Barrier {
             : "memory");
     }
 
+    /* Whether wait() would return at once. */
+    BT_DEVICE bool ended(uint32_t parity)
+    {
+        uint32_t result;
+        asm volatile("{ .reg .pred ended;\n"
+                     "mbarrier.test_wait.parity.shared::cta.b64 ended, [%1], %2;\n"
+                     "selp.u32 %0, 1, 0, ended; }"
+                     : "=r"(result)
+                     : "r"(shared_address(this)), "r"(parity)
+                     : "memory");
+        return result;
+    }
+
     /* Waits for the end of the phase with this parity. A fresh barrier passes parity 1 at once. */
     BT_DEVICE void wait(uint32_t parity)
     {

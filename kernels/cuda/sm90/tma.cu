@@ -15,6 +15,13 @@ Encoder find_encoder()
     return reinterpret_cast<Encoder>(function);
 }
 
+CUtensorMapDataType data_type(bt_real type, bool tf32)
+{
+    if (type == BT_REAL_BF16)
+        return CU_TENSOR_MAP_DATA_TYPE_BFLOAT16;
+    return tf32 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : CU_TENSOR_MAP_DATA_TYPE_FLOAT32;
+}
+
 CUtensorMapSwizzle swizzle_of(size_t row_bytes)
 {
     switch (row_bytes) {
@@ -32,7 +39,7 @@ CUtensorMapSwizzle swizzle_of(size_t row_bytes)
 } // namespace
 
 bt_fault make_tensor_map(CUtensorMap *map, bt_real type, const void *data,
-                         std::initializer_list<Axis> axes)
+                         std::initializer_list<Axis> axes, bool tf32)
 {
     static const Encoder encode = find_encoder();
     if (!encode)
@@ -46,12 +53,10 @@ bt_fault make_tensor_map(CUtensorMap *map, bt_real type, const void *data,
         strides[rank] = axis.stride * bt_real_bytes(type);
         box[rank++] = axis.box;
     }
-    CUresult status = encode(
-        map,
-        type == BT_REAL_F32 ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32 : CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
-        rank, const_cast<void *>(data), sizes, strides + 1, box, steps,
-        CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle_of(box[0] * bt_real_bytes(type)),
-        CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    CUresult status =
+        encode(map, data_type(type, tf32), rank, const_cast<void *>(data), sizes, strides + 1, box,
+               steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle_of(box[0] * bt_real_bytes(type)),
+               CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     return status == CUDA_SUCCESS ? nullptr : "the driver refused a tensor map";
 }
 

@@ -17,9 +17,10 @@ struct Axis {
 };
 
 /* Describes a 16-byte aligned tensor of up to five axes, innermost first. A box whose rows have
- * 32, 64 or 128 bytes gets the swizzle of that width. Pass the map as a __grid_constant__. */
+ * 32, 64 or 128 bytes gets the swizzle of that width. Pass the map as a __grid_constant__.
+ * With `tf32`, loads round fp32 to nearest; the tensor cores would cut the digits off. */
 bt_fault make_tensor_map(CUtensorMap *map, bt_real type, const void *data,
-                         std::initializer_list<Axis> axes);
+                         std::initializer_list<Axis> axes, bool tf32 = false);
 
 BT_DEVICE void prefetch_map(const CUtensorMap *map)
 {
@@ -42,6 +43,13 @@ BT_DEVICE void multicast_box(void *to, const CUtensorMap *map, Barrier *barrier,
                  ".multicast::cluster [%0], [%1, {%4, %5}], [%2], %3;" ::"r"(shared_address(to)),
                  "l"(map), "r"(shared_address(barrier)), "h"(ranks), "r"(x), "r"(y)
                  : "memory");
+}
+
+/* Only as far as the L2 cache. */
+BT_DEVICE void prefetch_box(const CUtensorMap *map, int x, int y)
+{
+    asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(map), "r"(x),
+                 "r"(y));
 }
 
 BT_DEVICE void store_box(const CUtensorMap *map, const void *from, int x, int y)

@@ -1,0 +1,63 @@
+/* The thread that feeds the stages. */
+#ifndef BT_KERNELS_CUDA_SM90_GEMM_LOAD_CUH
+#define BT_KERNELS_CUDA_SM90_GEMM_LOAD_CUH
+
+#include "kernels/cuda/sm90/gemm/problem.cuh"
+
+namespace bt::sm90::gemm
+{
+
+/* Calls copy(destination, x, y) for each box of a panel. */
+template <typename V, bool K_MAJOR, typename Copy>
+BT_DEVICE void each_box(unsigned char *panel, int first, int block, Copy copy)
+{
+    if constexpr (K_MAJOR) {
+        copy(panel, block * V::BLOCK_K, first);
+    } else {
+        BT_UNROLL
+        for (int i = 0; i < BLOCK_ROWS; i += V::BLOCK_K)
+            copy(panel + i * ROW_BYTES, first + i, block * V::BLOCK_K);
+    }
+}
+
+/* During a tile's last blocks, brings what its epilogue will read into the cache. */
+BT_DEVICE void prefetch_input(const Problem &problem, const Work &work, int block)
+{
+    int row = BLOCK_ROWS - (work.end - block) * PREFETCH_ROWS;
+    if (row < 0 || work.slot != NO_SLOT)
+        return;
+    for (int box = 0; box < problem.input_boxes; box++)
+        prefetch_box(&problem.input, work.column * problem.input_boxes + box * TILE,
+                     work.row + block_rank() * BLOCK_ROWS + row);
+}
+
+/* Each block fetches its own rows of a, and half of b for the whole cluster. */
+template <typename V>
+BT_DEVICE void load_operands(const Problem &problem, Shared &shared)
+{
+    const int offset = block_rank() * BLOCK_ROWS;
+    Ring<STAGES> ring;
+    for (int index = 0; Work work = work_at<V>(problem, index); index++) {
+        for (int block = work.begin; block < work.end; block++, ring.advance()) {
+            Stage &stage = shared.stages[ring.stage];
+            Barrier *full = &shared.stage_full[ring.stage];
+            shared.stage_empty[ring.stage].wait(ring.parity ^ 1);
+            full->arrive_expecting(sizeof(Stage));
+            each_box<V, V::A_K_MAJOR>(
+                stage.a, work.row + offset, block,
+                [&](void *to, int x, int y) { load_box(to, &problem.a, full, x, y); });
+            each_box<V, V::B_K_MAJOR>(
+                stage.b[block_rank()], work.column + offset, block, [&](void *to, int x, int y) {
+                    multicast_box(to, &problem.b, full, (1 << CLUSTER) - 1, x, y);
+                });
+            prefetch_input(problem, work, block);
+        }
+    }
+    /* The block must outlive the other one's last arrivals. */
+    for (int i = 0; i < STAGES; i++, ring.advance())
+        shared.stage_empty[ring.stage].wait(ring.parity ^ 1);
+}
+
+} // namespace bt::sm90::gemm
+
+#endif

@@ -1,0 +1,213 @@
+/* A warpgroup that multiplies. The tensor cores wait while it gets rid of its sums, so it only
+ * adds the bias, rounds, and hands them to the epilogue's warps. Shared memory has room for one
+ * piece, so the last piece waits in registers while the next tile begins. */
+#ifndef BT_KERNELS_CUDA_SM90_GEMM_MULTIPLY_CUH
+#define BT_KERNELS_CUDA_SM90_GEMM_MULTIPLY_CUH
+
+#include "kernels/cuda/sm90/gemm/a_sums.cuh"
+#include "kernels/cuda/sm90/gemm/wgmma.cuh"
+
+namespace bt::sm90::gemm
+{
+
+template <typename V>
+struct Multiplier {
+    using Out = typename V::Out;
+    static constexpr int WORDS = 2 * PIECE_VECTORS; /* a thread's share of a piece */
+    static constexpr int STEPS = ROW_BYTES / STEP_BYTES;
+
+    const Problem &problem;
+    Shared &shared;
+    const int group;
+    const uint32_t lane = threadIdx.x % WARP, thread = threadIdx.x % WARPGROUP;
+    Ring<STAGES> ring = {};
+    uint32_t piece_parity = 1;
+    bool holding = false;
+    Sums sums = {};
+    uint32_t words[WORDS] = {};
+
+    BT_DEVICE void run()
+    {
+        Work work = work_at<V>(problem, 0);
+        for (int index = 1; work; index++) {
+            float2 bias = fetch_bias(work.column);
+            ASums<V> a_sums(problem, work);
+            uint32_t last_stage = multiply(work.end - work.begin, a_sums);
+            /* All that does not need the sums is done while the last products run. */
+            a_sums.finish(problem, work);
+            work = work_at<V>(problem, index);
+            share_bias(bias);
+            if (holding)
+                hand_over();
+            wgmma_wait<0>();
+            pin_registers(sums);
+            release(last_stage);
+            hand_over_tile();
+        }
+        if (holding)
+            hand_over();
+    }
+
+    /* Returns the stage that the last products are still reading. */
+    BT_DEVICE uint32_t multiply(int blocks, ASums<V> &a_sums)
+    {
+        uint32_t previous = 0;
+        for (int block = 0; block < blocks; block++, ring.advance()) {
+            shared.stage_full[ring.stage].wait(ring.parity);
+            start_products(shared.stages[ring.stage], block > 0);
+            wgmma_wait<1>();
+            if (block > 0)
+                release(previous);
+            previous = ring.stage;
+            a_sums.add(shared.stages[ring.stage]);
+            if (holding && __all_sync(ALL_LANES, shared.piece_empty[group].ended(piece_parity)))
+                hand_over();
+        }
+        return previous;
+    }
+
+    template <bool K_MAJOR>
+    BT_DEVICE static uint64_t operand(const void *panel, int step)
+    {
+        constexpr int STEP_ROWS = STEP_BYTES / sizeof(typename V::In);
+        uint64_t first =
+            tile_descriptor(shared_address(panel), K_MAJOR ? 16 : V::BLOCK_K * ROW_BYTES);
+        return advance_descriptor(first, step * (K_MAJOR ? STEP_BYTES : STEP_ROWS * ROW_BYTES));
+    }
+
+    /* The row, of its group's 64, that a lane's upper or lower sums belong to. Where `a` comes
+     * through registers, the rows are dealt out so that its loads do not meet in a bank. */
+    BT_DEVICE uint32_t own_row(int lower) const
+    {
+        uint32_t warp = thread / WARP, quad = lane / 4;
+        if constexpr (V::A_IN_REGISTERS)
+            return warp / 2 * 32 + quad / 4 * 16 + warp % 2 * 8 + lower * 4 + quad % 4;
+        return warp * 16 + lower * 8 + quad;
+    }
+
+    BT_DEVICE void start_products(const Stage &stage, bool add)
+    {
+        const unsigned char *a = stage.a + group * MULTIPLIER_ROWS * ROW_BYTES;
+        uint32_t fragments[STEPS][4];
+        if constexpr (V::A_IN_REGISTERS) {
+            wgmma_wait<0>(); /* the other group has the tensor cores meanwhile */
+            BT_UNROLL
+            for (int i = 0; i < STEPS * 4; i++)
+                fragments[i / 4][i % 4] = __float_as_uint(element_at<V>(
+                    a, own_row(i % 2), i / 2 % 2 * 4 + lane % 4)[i / 4 * 8 * V::BLOCK_K]);
+        }
+        wgmma_fence();
+        BT_UNROLL
+        for (int step = 0; step < STEPS; step++) {
+            uint64_t b = operand<V::B_K_MAJOR>(stage.b, step);
+            if constexpr (V::A_IN_REGISTERS)
+                wgmma(sums, fragments[step], b, add || step > 0);
+            else
+                wgmma<V>(sums, operand<V::A_K_MAJOR>(a, step), b, add || step > 0);
+        }
+        wgmma_commit();
+    }
+
+    /* Both blocks write into a stage, so both must hear that it is free. */
+    BT_DEVICE void release(uint32_t stage)
+    {
+        __syncwarp();
+        if (lane < CLUSTER)
+            shared.stage_empty[stage].arrive_in(lane);
+    }
+
+    BT_DEVICE float2 fetch_bias(int first) const
+    {
+        const bt_gemm_args &args = problem.args;
+        int column = first + 2 * thread;
+        return {args.bias && column < args.n ? args.bias[column] : 0.0f,
+                args.bias && column + 1 < args.n ? args.bias[column + 1] : 0.0f};
+    }
+
+    BT_DEVICE float2 *shared_bias() const
+    {
+        return reinterpret_cast<float2 *>(shared.bias[group]);
+    }
+
+    BT_DEVICE void share_bias(float2 bias) const
+    {
+        if (!problem.args.bias)
+            return;
+        named_sync(1 + group, WARPGROUP);
+        shared_bias()[thread] = bias;
+        named_sync(1 + group, WARPGROUP);
+    }
+
+    BT_DEVICE void add_bias()
+    {
+        BT_UNROLL
+        for (int pair = 0; pair < TILE / 4; pair++) {
+            float2 bias = shared_bias()[pair / 2 * 4 + lane % 4];
+            sums[2 * pair] += bias.x;
+            sums[2 * pair + 1] += bias.y;
+        }
+    }
+
+    BT_DEVICE void hand_over_tile()
+    {
+        if (problem.args.bias)
+            add_bias();
+        BT_UNROLL
+        for (int piece = 0; piece < PIECES<Out>; piece++) {
+            round_piece(piece);
+            if (piece + 1 < PIECES<Out>)
+                hand_over();
+        }
+        holding = true;
+    }
+
+    BT_DEVICE void round_piece(int piece)
+    {
+        constexpr int PAIRS = PIECE_COLUMNS<Out> / 4;
+        BT_UNROLL
+        for (int i = 0; i < PAIRS; i++) {
+            int pair = piece * PAIRS + i;
+            float2 r = {sums[2 * pair], sums[2 * pair + 1]};
+            if constexpr (std::is_same_v<Out, bf16>) {
+                words[i] = pack_bf16(r.x, r.y);
+            } else {
+                /* The compiler would put a plain copy off until the sums are in use again. */
+                if (piece + 1 == PIECES<Out>)
+                    r = {r.x + 0.0f, r.y + 0.0f};
+                words[2 * i] = __float_as_uint(r.x);
+                words[2 * i + 1] = __float_as_uint(r.y);
+            }
+        }
+    }
+
+    BT_DEVICE void hand_over()
+    {
+        Piece &piece = shared.pieces[group];
+        shared.piece_empty[group].wait(piece_parity);
+        BT_UNROLL
+        for (int vector = 0; vector < PIECE_VECTORS; vector += 2) {
+            const uint32_t *w = words + 2 * vector;
+            if constexpr (std::is_same_v<Out, bf16>) {
+                asm volatile(
+                    "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                        shared_address(
+                            piece.at<Out>(thread / WARP * 16 + lane % 16, vector + lane / 16))),
+                    "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3])
+                    : "memory");
+            } else {
+                BT_UNROLL
+                for (int lower = 0; lower < 2; lower++) {
+                    uint4 *place = piece.at<Out>(own_row(lower), vector + lane % 4 / 2);
+                    reinterpret_cast<uint2 *>(place)[lane % 2] = {w[2 * lower], w[2 * lower + 1]};
+                }
+            }
+        }
+        shared.piece_full[group].arrive();
+        piece_parity ^= 1;
+        holding = false;
+    }
+};
+
+} // namespace bt::sm90::gemm
+
+#endif

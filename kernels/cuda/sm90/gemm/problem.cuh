@@ -1,0 +1,109 @@
+/* What the warps of the product kernel share: its arguments, and its shared memory. */
+#ifndef BT_KERNELS_CUDA_SM90_GEMM_PROBLEM_CUH
+#define BT_KERNELS_CUDA_SM90_GEMM_PROBLEM_CUH
+
+#include "kernels/cuda/sm90/descriptor.cuh"
+#include "kernels/cuda/sm90/gemm/schedule.cuh"
+#include "kernels/cuda/sm90/tma.cuh"
+#include "kernels/cuda/vector.cuh"
+
+namespace bt::sm90::gemm
+{
+
+/* One instance of the kernel. */
+template <typename In_, typename Out_, bool A_K_MAJOR_, bool B_K_MAJOR_>
+struct Variant {
+    using In = In_;
+    using Out = Out_;
+    static constexpr bool A_K_MAJOR = A_K_MAJOR_, B_K_MAJOR = B_K_MAJOR_;
+    static constexpr bool TF32 = std::is_same_v<In, float>;
+    static constexpr bool A_IN_REGISTERS = TF32 && !A_K_MAJOR;
+    static constexpr bool MAY_SPLIT = std::is_same_v<Out, float>;
+    /* Only the layouts that meet these epilogues in training carry their code. */
+    static constexpr bool ACTIVATES = A_K_MAJOR && B_K_MAJOR;
+    static constexpr bool DIFFERENTIATES = A_K_MAJOR && (TF32 || !B_K_MAJOR);
+    static constexpr int BLOCK_K = ROW_BYTES / sizeof(In);
+};
+
+/* A part of a split tile. */
+struct Slot {
+    float sums[TILE][TILE];
+    float a_sums[TILE];
+};
+
+struct Problem {
+    CUtensorMap a, b;
+    CUtensorMap input; /* what the epilogue reads, if `input_boxes` */
+    int input_boxes;   /* across a tile */
+    bt_gemm_args args;
+    Schedule schedule;
+    Slot *slots;
+};
+
+constexpr int STAGES = 4;
+constexpr int MULTIPLIERS = 2, MULTIPLIER_ROWS = BLOCK_ROWS / MULTIPLIERS;
+/* A thread of a block of 512 would start with too few registers for one wgmma. So the loader and
+ * the finishers share the third warpgroup. */
+constexpr int THREADS = (MULTIPLIERS + 1) * WARPGROUP, FINISHERS = WARPGROUP - WARP;
+constexpr int PREFETCH_ROWS = 16;
+
+/* 128 rows of a, or of b, over one block of k. When k runs down the tile's rows it is a series of
+ * square boxes. */
+constexpr int PANEL_BYTES = BLOCK_ROWS * ROW_BYTES;
+
+struct Stage {
+    unsigned char a[PANEL_BYTES], b[CLUSTER][PANEL_BYTES];
+};
+
+/* A multiplier hands its results to the epilogue in pieces of this many 16-byte vectors a row. */
+constexpr int PIECE_VECTORS = 16;
+
+template <typename Out>
+constexpr int PIECE_COLUMNS = PIECE_VECTORS *WIDE<Out>;
+
+template <typename Out>
+constexpr int PIECES = TILE / PIECE_COLUMNS<Out>;
+
+struct Piece {
+    uint4 vectors[MULTIPLIER_ROWS][PIECE_VECTORS];
+
+    /* Permuted, so that the rows written at once do not meet in a bank. */
+    template <typename Out>
+    BT_DEVICE uint4 *at(int row, int vector)
+    {
+        return &vectors[row][vector ^ (row * sizeof(Out) / 2 & 7)];
+    }
+};
+
+struct Shared {
+    Stage stages[STAGES];
+    Piece pieces[MULTIPLIERS];
+    float bias[MULTIPLIERS][TILE];
+    Barrier stage_full[STAGES], stage_empty[STAGES];
+    Barrier piece_full[MULTIPLIERS], piece_empty[MULTIPLIERS];
+};
+
+/* The element of a panel at `row` and `k`, when k runs down. */
+template <typename V>
+BT_DEVICE const typename V::In *element_at(const unsigned char *panel, uint32_t row, uint32_t k)
+{
+    constexpr int N = WIDE<typename V::In>;
+    panel += row / V::BLOCK_K * V::BLOCK_K * ROW_BYTES + swizzled_offset(k, row % V::BLOCK_K / N);
+    return reinterpret_cast<const typename V::In *>(panel) + row % N;
+}
+
+template <typename V>
+BT_DEVICE Work work_at(const Problem &problem, int index)
+{
+    return problem.schedule.work<V::MAY_SPLIT>(blockIdx.x / CLUSTER, index);
+}
+
+/* This block's place in its cluster. */
+BT_DEVICE int block_rank()
+{
+    return blockIdx.x % CLUSTER;
+}
+
+} // namespace bt::sm90::gemm
+
+#endif

@@ -1,0 +1,205 @@
+/* Products on Hopper: a persistent kernel in which each warp has one job. One loads the operands,
+ * eight multiply, and three apply the epilogue. */
+#include "kernels/cuda/gemm.cuh"
+#include "kernels/cuda/sm90/gemm/epilogue.cuh"
+#include "kernels/cuda/sm90/gemm/load.cuh"
+#include "kernels/cuda/sm90/gemm/multiply.cuh"
+#include "kernels/cuda/sm90/gemm/transpose.cuh"
+
+namespace bt::sm90::gemm
+{
+namespace
+{
+
+constexpr int GROUP_WARPS = WARPGROUP / WARP;
+
+BT_DEVICE void init_barriers(Shared &shared)
+{
+    for (int stage = 0; stage < STAGES; stage++) {
+        shared.stage_full[stage].init(1);
+        shared.stage_empty[stage].init(CLUSTER * MULTIPLIERS * GROUP_WARPS);
+    }
+    for (int group = 0; group < MULTIPLIERS; group++) {
+        shared.piece_full[group].init(WARPGROUP);
+        shared.piece_empty[group].init(FINISHERS);
+    }
+    fence_barrier_init();
+}
+
+template <typename V>
+__global__ __launch_bounds__(THREADS, 1)
+    __cluster_dims__(CLUSTER) void product_kernel(const __grid_constant__ Problem problem)
+{
+    /* Three warpgroups share 504 registers a lane. Summing a takes a few more. */
+    constexpr int MULTIPLIER_REGISTERS = V::A_K_MAJOR ? 192 : 208;
+    extern __shared__ __align__(TILE_ALIGNMENT) unsigned char memory[];
+    Shared &shared = *reinterpret_cast<Shared *>(memory);
+    const int group = warp_index() / GROUP_WARPS, warp = warp_index() % GROUP_WARPS;
+    if (threadIdx.x == 0) {
+        prefetch_map(&problem.a);
+        prefetch_map(&problem.b);
+        init_barriers(shared);
+    }
+    cluster_sync();
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+    asm volatile("griddepcontrol.launch_dependents;");
+
+    if (group == MULTIPLIERS) {
+        shrink_registers<504 - 2 * MULTIPLIER_REGISTERS>();
+        if (warp < FINISHERS / WARP)
+            finish_tiles<V>(problem, shared);
+        else if (elect_one())
+            load_operands<V>(problem, shared);
+    } else {
+        grow_registers<MULTIPLIER_REGISTERS>();
+        Multiplier<V>{problem, shared, group}.run();
+    }
+}
+
+constexpr int GATHER_ROWS = 4;
+
+/* Adds up the slots of split tile blockIdx.y. */
+__global__ void gather_kernel(bt_gemm_args args, Schedule schedule, const Slot *slots)
+{
+    constexpr int N = WIDE<float>;
+    Work tile = schedule.part_of(schedule.whole_tiles + blockIdx.y, 0, 0, NO_SLOT);
+    int down = blockIdx.x * GATHER_ROWS + threadIdx.y, across = threadIdx.x * N;
+    int row = tile.row + down, column = tile.column + across;
+    if (row >= args.m || column >= args.n)
+        return;
+    int64_t at = row * args.out_stride + column;
+    Floats<N> addend = load_addend<float, N>(args.addend, at), total = {};
+    schedule.each_slot(blockIdx.y,
+                       [&](int slot) { total += load<float, N>(slots[slot].sums[down], across); });
+    total += addend;
+    store<float>(args.out, at, total);
+    if (column == 0 && args.a_sums) {
+        float sum = 0.0f;
+        schedule.each_slot(blockIdx.y, [&](int slot) { sum += slots[slot].a_sums[down]; });
+        args.a_sums[row] = sum + load_addend<float, 1>(args.a_sums_addend, row)[0];
+    }
+}
+
+using Kernel = void (*)(Problem);
+
+template <typename V>
+Kernel kernel_if_fit(const bt_gemm_args &args)
+{
+    bool fit = bt_real_bytes(args.type) == sizeof(typename V::In) &&
+               bt_real_bytes(args.out_type) == sizeof(typename V::Out) &&
+               args.a.k_major == V::A_K_MAJOR &&
+               (V::TF32 ? args.tf32 : args.b.k_major == V::B_K_MAJOR) &&
+               (V::ACTIVATES || args.epilogue != BT_EPILOGUE_ACTIVATE) &&
+               (V::DIFFERENTIATES || args.epilogue != BT_EPILOGUE_GRADIENT);
+    return fit ? product_kernel<V> : nullptr;
+}
+
+Kernel kernel_for(const bt_gemm_args &args)
+{
+    for (Kernel kernel : {kernel_if_fit<Variant<bf16, bf16, true, true>>(args),
+                          kernel_if_fit<Variant<bf16, bf16, true, false>>(args),
+                          kernel_if_fit<Variant<bf16, float, false, false>>(args),
+                          kernel_if_fit<Variant<float, float, true, true>>(args),
+                          kernel_if_fit<Variant<float, float, false, true>>(args)}) {
+        if (kernel)
+            return kernel;
+    }
+    return nullptr;
+}
+
+bt_fault map_operand(CUtensorMap *map, const bt_gemm_args &args, const bt_gemm_operand &operand,
+                     int64_t size)
+{
+    int block_k = ROW_BYTES / bt_real_bytes(args.type);
+    if (operand.k_major)
+        return make_tensor_map(map, args.type, operand.data,
+                               {{args.k, 1, block_k}, {size, operand.stride, BLOCK_ROWS}}, true);
+    return make_tensor_map(map, args.type, operand.data,
+                           {{size, 1, block_k}, {args.k, operand.stride, block_k}}, true);
+}
+
+bt_fault map_input(Problem *problem)
+{
+    const bt_gemm_args &args = problem->args;
+    bool gradient = args.epilogue == BT_EPILOGUE_GRADIENT;
+    const void *input = gradient ? args.saved : args.addend;
+    if (!input)
+        return nullptr;
+    int spread = problem->input_boxes = gradient && args.function == BT_ACTIVATE_SWIGLU ? 2 : 1;
+    return make_tensor_map(
+        &problem->input, args.out_type, input,
+        {{spread * args.n, 1, TILE}, {args.m, spread * args.out_stride, PREFETCH_ROWS}});
+}
+
+/* The kernel may set itself up while the one before it ends. */
+bt_fault start(Kernel kernel, const Problem &problem, cudaStream_t stream)
+{
+    cudaLaunchAttribute early = {};
+    early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    early.val.programmaticStreamSerializationAllowed = 1;
+    cudaLaunchConfig_t config = {
+        problem.schedule.clusters * CLUSTER, THREADS, sizeof(Shared), stream, &early, 1};
+    BT_PASS_FAULT(allow_shared_bytes(kernel, sizeof(Shared)));
+    return fault_of(cudaLaunchKernelEx(&config, kernel, problem));
+}
+
+/* Between the rows of r: only a plain store has a choice. */
+int64_t result_stride(const bt_gemm_args &args)
+{
+    return args.epilogue == BT_EPILOGUE_STORE ? args.out_stride : args.n;
+}
+
+} // namespace
+} // namespace bt::sm90::gemm
+
+namespace bt
+{
+
+using namespace sm90::gemm;
+
+bool hopper_gemm_fits(const bt_gemm_args &args)
+{
+    constexpr int64_t MAX_SIZE = 1 << 23; /* keeps the schedule within 32 bits */
+    int64_t strides = (args.a.stride | args.b.stride) * bt_real_bytes(args.type) |
+                      result_stride(args) * bt_real_bytes(args.out_type);
+    bool fusable = args.epilogue == BT_EPILOGUE_STORE || args.function == BT_ACTIVATE_GELU_TANH ||
+                   args.function == BT_ACTIVATE_SWIGLU;
+    return kernel_for(args) && fusable && (args.m | args.n | args.k) < MAX_SIZE &&
+           strides % 16 == 0 &&
+           aligned(args.a.data, args.b.data, args.out, args.addend, args.activated, args.saved);
+}
+
+bool hopper_gemm_pays(const bt_gemm_args &args, int workers)
+{
+    int64_t cost;
+    Schedule schedule = plan_schedule(args, workers, &cost);
+    double useful = double(args.m) * args.n / (TILE * TILE) * schedule.blocks;
+    /* The library has smaller tiles, but pays for each pass that is not fused. */
+    bool fused = args.epilogue != BT_EPILOGUE_STORE || args.a_sums;
+    return useful >= (fused ? 0.5 : 0.75) * cost * schedule.clusters;
+}
+
+bt_fault hopper_gemm(const bt_gemm_args &args, const bt_launch *launch)
+{
+    int64_t cost;
+    Problem problem = {};
+    problem.args = args;
+    problem.args.out_stride = result_stride(args);
+    problem.schedule = plan_schedule(args, launch->workers, &cost);
+    problem.slots = static_cast<Slot *>(launch->scratch);
+    BT_PASS_FAULT(map_operand(&problem.a, args, args.a, args.m));
+    bt_gemm_operand b = args.b;
+    if (bt_gemm_transposes_b(&args))
+        BT_PASS_FAULT(transpose_b(&b, args, launch));
+    BT_PASS_FAULT(map_operand(&problem.b, args, b, args.n));
+    BT_PASS_FAULT(map_input(&problem));
+    BT_PASS_FAULT(start(kernel_for(args), problem, stream_of(launch)));
+    if (problem.schedule.split_tiles == 0)
+        return nullptr;
+    dim3 grid(TILE / GATHER_ROWS, problem.schedule.split_tiles),
+        block(TILE / WIDE<float>, GATHER_ROWS);
+    gather_kernel<<<grid, block, 0, stream_of(launch)>>>(args, problem.schedule, problem.slots);
+    return launch_fault();
+}
+
+} // namespace bt

@@ -1,0 +1,272 @@
+/* Checks our Hopper product against cuBLASLt with separate epilogues, and times the two in turn.
+ *
+ *     gemm GROUP...
+ *
+ * The groups are `edges` (small awkward sizes, checked only), `table` (bare products), and `gpt2`
+ * and `llama` (the calls of a training step). All are in bf16; the first three also come as
+ * `edges-tf32` and so on. Each product prints a line of JSON, with the
+ * minimum, median and maximum TFLOP/s of each side. */
+#include <algorithm>
+#include <cstdio>
+#include <vector>
+
+#include "kernels/cuda/gemm.cuh"
+#include "tests/bench/gemm_cases.cuh"
+
+using namespace bt;
+
+namespace
+{
+
+void require(bt_fault fault)
+{
+    if (!fault)
+        return;
+    fprintf(stderr, "gemm: %s\n", fault);
+    exit(1);
+}
+
+void require(cudaError_t status)
+{
+    require(fault_of(status));
+}
+
+/* Arrays of seeded random numbers, carved from one allocation. */
+struct Arena {
+    const bt_launch *launch;
+    char *next, *end;
+    uint64_t key = 1;
+
+    void *random(bt_real type, int64_t count, float deviation = 1.0f)
+    {
+        bt_fill_args fill = {type, count, 0, 0.0f, deviation, key++, next};
+        next += bt_round_up(count * bt_real_bytes(type), 256);
+        require(next <= end ? bt_cuda_fill(&fill, launch) : "a case is too large for the arena");
+        return fill.y;
+    }
+};
+
+struct Output {
+    const char *name;
+    bt_real type;
+    int64_t rows, width;
+    void *data;
+};
+
+/* A spare row after each output, and the padding of its rows, must stay as they were. */
+void *add_output(std::vector<Output> &outputs, Arena &arena, Output output)
+{
+    output.rows++;
+    output.data = arena.random(output.type, output.rows * output.width);
+    outputs.push_back(output);
+    return output.data;
+}
+
+bt_gemm_operand make_operand(Arena &arena, const Case &c, int64_t size, bool k_major,
+                             float deviation)
+{
+    int64_t stride = bt_round_up(k_major ? c.k : size, c.workers ? 8 : 64);
+    return {arena.random(c.type, stride * (k_major ? size : c.k), deviation), stride, k_major};
+}
+
+bt_gemm_args make_inputs(const Case &c, Arena &arena)
+{
+    bt_gemm_args args = {};
+    args.type = c.type;
+    args.out_type = c.layout == DW ? BT_REAL_F32 : c.type;
+    args.tf32 = true;
+    args.m = c.m;
+    args.n = c.n;
+    args.k = c.k;
+    args.a = make_operand(arena, c, c.m, c.layout != DW, 1.0f);
+    args.b = make_operand(arena, c, c.n, c.layout == FORWARD, 1.0f / sqrtf(c.k));
+    args.bias = c.extras & BIAS ? static_cast<float *>(arena.random(BT_REAL_F32, c.n)) : nullptr;
+    args.function = c.function;
+    args.out_stride = bt_round_up(c.n, c.workers ? 8 : 64);
+    if (c.extras & ACTIVATION) {
+        args.epilogue = c.layout == FORWARD ? BT_EPILOGUE_ACTIVATE : BT_EPILOGUE_GRADIENT;
+        args.out_stride = c.layout == DX && c.function == BT_ACTIVATE_SWIGLU ? 2 * c.n : c.n;
+    }
+    if (args.epilogue == BT_EPILOGUE_GRADIENT)
+        args.saved = arena.random(c.type, c.m * args.out_stride);
+    if (c.extras & RESIDUAL)
+        args.addend = arena.random(args.out_type, c.m * args.out_stride);
+    return args;
+}
+
+/* One side of the comparison. Both start from the same numbers. */
+struct Side {
+    bt_gemm_args args;
+    bt_launch launch;
+    std::vector<Output> outputs;
+
+    Side(const Case &c, const bt_gemm_args &inputs, Arena &arena, bool hopper)
+        : args(inputs), launch(*arena.launch)
+    {
+        launch.hopper = hopper;
+        launch.workers = hopper && c.workers ? std::min(c.workers, launch.workers) : launch.workers;
+        arena.key = 100;
+        args.out =
+            add_output(outputs, arena, {"out", args.out_type, c.m, args.out_stride, nullptr});
+        if (args.epilogue == BT_EPILOGUE_ACTIVATE) {
+            int64_t width = c.function == BT_ACTIVATE_SWIGLU ? c.n / 2 : c.n;
+            args.activated = add_output(outputs, arena, {"activated", c.type, c.m, width, nullptr});
+        }
+        if (c.extras & A_SUMS)
+            args.a_sums = static_cast<float *>(
+                add_output(outputs, arena, {"a_sums", BT_REAL_F32, 1, c.m, nullptr}));
+        if (c.extras & IN_PLACE) {
+            (args.saved ? args.saved : args.addend) = args.out;
+            args.a_sums_addend = args.a_sums;
+        }
+        if (size_t bytes = bt_gemm_workspace(&args, BT_TARGET_CUDA))
+            launch.workspace = arena.random(BT_REAL_F32, bytes / sizeof(float));
+    }
+
+    void run() const
+    {
+        if (launch.hopper)
+            require(hopper_gemm_fits(args) ? hopper_gemm(args, &launch) : "a case does not fit");
+        else
+            require(bt_cuda_gemm(&args, &launch));
+    }
+
+    double teraflops(int repeats) const
+    {
+        cudaEvent_t start, stop;
+        require(cudaEventCreate(&start));
+        require(cudaEventCreate(&stop));
+        run();
+        require(cudaEventRecord(start));
+        for (int i = 0; i < repeats; i++)
+            run();
+        require(cudaEventRecord(stop));
+        require(cudaEventSynchronize(stop));
+        float milliseconds;
+        require(cudaEventElapsedTime(&milliseconds, start, stop));
+        require(cudaEventDestroy(start));
+        require(cudaEventDestroy(stop));
+        return 2e-9 * args.m * args.n * args.k * repeats / milliseconds;
+    }
+};
+
+struct Mismatches {
+    unsigned long long count, first;
+};
+
+template <typename T>
+__global__ void compare(const T *ours, const T *theirs, int64_t count, float tolerance,
+                        Mismatches *found)
+{
+    for (int64_t i = blockIdx.x * blockDim.x + threadIdx.x; i < count;
+         i += gridDim.x * blockDim.x) {
+        float expected = theirs[i];
+        if (!(fabsf(float(ours[i]) - expected) <= tolerance * (1.0f + fabsf(expected)))) {
+            atomicAdd(&found->count, 1);
+            atomicMin(&found->first, i);
+        }
+    }
+}
+
+/* The two sides round the bias, and what goes into an activation, at different points. */
+float tolerance_of(const Case &c, const Output &output)
+{
+    if (output.type == BT_REAL_BF16)
+        return c.extras & ACTIVATION ? 0.12f : 0.03f;
+    if (c.type == BT_REAL_BF16)
+        return 2e-3f;
+    return output.name == std::string("a_sums") ? 2e-3f * sqrtf(c.k) : 0.01f;
+}
+
+bool agree(const Case &c, const Output &ours, const Output &theirs, Arena &arena)
+{
+    Mismatches found = {0, ~0ull},
+               *on_device = static_cast<Mismatches *>(arena.random(BT_REAL_F32, 4));
+    require(cudaMemcpy(on_device, &found, sizeof found, cudaMemcpyHostToDevice));
+    with_real(ours.type, [&](auto t) {
+        using T = decltype(t);
+        compare<<<512, 512>>>(static_cast<T *>(ours.data), static_cast<T *>(theirs.data),
+                              ours.rows * ours.width, tolerance_of(c, ours), on_device);
+    });
+    require(cudaMemcpy(&found, on_device, sizeof found, cudaMemcpyDeviceToHost));
+    if (found.count)
+        fprintf(stderr, "%s: %llu elements of %s differ, from row %llu, column %llu\n", c.name,
+                found.count, ours.name, found.first / ours.width, found.first % ours.width);
+    return found.count == 0;
+}
+
+void print_range(const char *name, std::vector<double> rates)
+{
+    std::sort(rates.begin(), rates.end());
+    printf(", \"%s\": [%.0f, %.0f, %.0f]", name, rates.front(), rates[rates.size() / 2],
+           rates.back());
+}
+
+void time_in_turn(const Case &c, const Side &ours, const Side &theirs)
+{
+    constexpr int ROUNDS = 5;
+    constexpr double FLOPS_PER_ROUND = 4e12;
+    int repeats = ceil(FLOPS_PER_ROUND / (c.type == BT_REAL_BF16 ? 2.0 : 4.0) / c.m / c.n / c.k);
+    std::vector<double> our_rates, their_rates;
+    for (int round = 0; round < ROUNDS; round++) {
+        our_rates.push_back(ours.teraflops(repeats));
+        their_rates.push_back(theirs.teraflops(repeats));
+    }
+    print_range("ours", our_rates);
+    print_range("cublaslt", their_rates);
+}
+
+bool run_case(const Case &c, Arena arena)
+{
+    bt_gemm_args inputs = make_inputs(c, arena);
+    Side ours(c, inputs, arena, true), theirs(c, inputs, arena, false);
+    ours.run();
+    theirs.run();
+    bool right = true;
+    for (size_t i = 0; i < ours.outputs.size(); i++)
+        right &= agree(c, ours.outputs[i], theirs.outputs[i], arena);
+    printf("{\"name\": \"%s\", \"type\": \"%s\", \"layout\": \"%s\", \"mnk\": [%ld, %ld, %ld], "
+           "\"right\": %s",
+           c.name, c.type == BT_REAL_BF16 ? "bf16" : "tf32", LAYOUT_NAMES[c.layout], c.m, c.n, c.k,
+           right ? "true" : "false");
+    if (!c.workers)
+        time_in_turn(c, ours, theirs);
+    printf("}\n");
+    fflush(stdout);
+    return right;
+}
+
+bt_launch open_device()
+{
+    cudaDeviceProp device;
+    require(cudaGetDeviceProperties(&device, 0));
+    require(device.major == 9 ? nullptr : "this benchmark needs a Hopper GPU");
+    bt_launch launch = {};
+    launch.workers = device.multiProcessorCount;
+    require(cudaMalloc(&launch.scratch, bt_scratch_bytes(BT_TARGET_CUDA, launch.workers)));
+    require(bt_cuda_library_open(&launch));
+    return launch;
+}
+
+} // namespace
+
+int main(int count, char **words)
+{
+    std::vector<Case> cases;
+    for (int i = 1; i < count; i++) {
+        if (!add_group(cases, words[i]))
+            require("the groups are edges, table, gpt2 and llama");
+    }
+    require(cases.empty() ? "usage: gemm GROUP..." : nullptr);
+
+    bt_launch launch = open_device();
+    bool timed = std::any_of(cases.begin(), cases.end(), [](const Case &c) { return !c.workers; });
+    size_t bytes = timed ? size_t{24} << 30 : size_t{128} << 20;
+    char *memory;
+    require(cudaMalloc(&memory, bytes));
+    int wrong = 0;
+    for (const Case &c : cases)
+        wrong += !run_case(c, {&launch, memory, memory + bytes});
+    bt_cuda_library_close(&launch);
+    return wrong ? 1 : 0;
+}
