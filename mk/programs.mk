@@ -2,7 +2,8 @@
 
 LIBRARY := $(BUILD)/lib/libblutrain.a
 LIBRARY_LIBS = $(call package_libs,jansson libpcre2-8 libutf8proc libxxhash yaml-0.1) $(MPI_LIBS)
-$(LIBRARY): $(call objects,framework/*/*.c kernels/*.c kernels/cpu/*.c kernels/cpu/*/*.c)
+$(LIBRARY): $(call objects,framework/*/*.c framework/train/*/*.c \
+    kernels/*.c kernels/cpu/*.c kernels/cpu/*/*.c)
 
 include mk/service.mk
 

@@ -1,0 +1,80 @@
+#include "comm/world.h"
+
+#include <mpi.h>
+#include <stdlib.h>
+#include <string.h>
+
+static bool launched_by_mpi(void)
+{
+    return getenv("OMPI_COMM_WORLD_SIZE") || getenv("PMIX_RANK") || getenv("PMI_RANK");
+}
+
+void bt_world_join(bt_world *world)
+{
+    *world = (bt_world){.size = 1, .node_size = 1, .uses_mpi = launched_by_mpi()};
+    if (!world->uses_mpi)
+        return;
+    int provided;
+    MPI_Init_thread(NULL, NULL, MPI_THREAD_FUNNELED, &provided);
+    MPI_Comm_rank(MPI_COMM_WORLD, &world->rank);
+    MPI_Comm_size(MPI_COMM_WORLD, &world->size);
+
+    MPI_Comm node;
+    MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, world->rank, MPI_INFO_NULL, &node);
+    MPI_Comm_rank(node, &world->node_rank);
+    MPI_Comm_size(node, &world->node_size);
+    MPI_Comm_free(&node);
+}
+
+void bt_world_leave(const bt_world *world, bool failed, int exit_status)
+{
+    if (!world->uses_mpi)
+        return;
+    if (failed && !world->failure_is_shared)
+        MPI_Abort(MPI_COMM_WORLD, exit_status);
+    MPI_Finalize();
+}
+
+bt_status bt_world_agree(bt_world *world, bt_status status, bt_error *err)
+{
+    int first_failed = (int)bt_world_minimum(world, status == BT_OK ? world->size : world->rank);
+    if (first_failed == world->size)
+        return BT_OK;
+    /* The frames point into the failed rank's memory. */
+    if (world->rank != first_failed)
+        err->frame_count = 0;
+    bt_world_broadcast(world, first_failed, &err->status, sizeof err->status);
+    bt_world_broadcast(world, first_failed, err->message, sizeof err->message);
+    world->failure_is_shared = true;
+    if (first_failed > 0 && err->status != BT_BAD_INPUT)
+        bt_error_prefix(err, "rank %d", first_failed);
+    return err->status;
+}
+
+void bt_world_broadcast(const bt_world *world, int root, void *bytes, size_t size)
+{
+    if (world->uses_mpi)
+        MPI_Bcast(bytes, (int)size, MPI_BYTE, root, MPI_COMM_WORLD);
+}
+
+void bt_world_gather(const bt_world *world, const void *mine, void *all, size_t size)
+{
+    if (world->uses_mpi)
+        MPI_Allgather(mine, (int)size, MPI_BYTE, all, (int)size, MPI_BYTE, MPI_COMM_WORLD);
+    else
+        memcpy(all, mine, size);
+}
+
+double bt_world_sum(const bt_world *world, double number)
+{
+    if (world->uses_mpi)
+        MPI_Allreduce(MPI_IN_PLACE, &number, 1, MPI_DOUBLE, MPI_SUM, MPI_COMM_WORLD);
+    return number;
+}
+
+double bt_world_minimum(const bt_world *world, double number)
+{
+    if (world->uses_mpi)
+        MPI_Allreduce(MPI_IN_PLACE, &number, 1, MPI_DOUBLE, MPI_MIN, MPI_COMM_WORLD);
+    return number;
+}

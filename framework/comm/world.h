@@ -1,0 +1,38 @@
+/* The ranks of a job, and the small host messages by which they stay in step. A process that no
+ * MPI launcher started is a world of one, and never starts MPI. */
+#ifndef BT_COMM_WORLD_H
+#define BT_COMM_WORLD_H
+
+#include <stdbool.h>
+#include <stddef.h>
+
+#include "base/error.h"
+
+typedef struct {
+    int rank, size;
+    int node_rank, node_size; /* among the ranks that share this machine */
+    bool uses_mpi;
+    bool failure_is_shared; /* every rank holds the same error, so none is left waiting */
+} bt_world;
+
+#define BT_WORLD_OF_ONE ((bt_world){.size = 1, .node_size = 1})
+
+void bt_world_join(bt_world *world);
+
+/* Leaves quietly. After a failure that only this rank knows, ends the other ranks too. */
+void bt_world_leave(const bt_world *world, bool failed, int exit_status);
+
+/* Every rank calls the rest, in the same order. */
+
+/* BT_OK if every rank passed BT_OK. Otherwise each gets the error of the first that failed. */
+bt_status bt_world_agree(bt_world *world, bt_status status, bt_error *err);
+
+void bt_world_broadcast(const bt_world *world, int root, void *bytes, size_t size);
+
+/* `all` gets each rank's `size` bytes in rank order. */
+void bt_world_gather(const bt_world *world, const void *mine, void *all, size_t size);
+
+double bt_world_sum(const bt_world *world, double number);
+double bt_world_minimum(const bt_world *world, double number);
+
+#endif

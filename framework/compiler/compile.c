@@ -1,0 +1,87 @@
+#include "compiler/compile.h"
+
+#include <stdlib.h>
+
+#include "base/files.h"
+#include "compiler/passes.h"
+#include "graph/inspect.h"
+#include "parallel/data_parallel.h"
+
+static void keep(bt_graph *g, const bt_compile_options *options)
+{
+    (void)g, (void)options;
+}
+
+static void prune(bt_graph *g, const bt_compile_options *options)
+{
+    (void)options;
+    bt_prune(g);
+}
+
+static void distribute(bt_graph *g, const bt_compile_options *options)
+{
+    if (options->ranks > 1)
+        bt_reduce_partials(g);
+}
+
+static void recompute(bt_graph *g, const bt_compile_options *options)
+{
+    if (options->recompute != BT_RECOMPUTE_NONE) {
+        bt_recompute_forward(g, options->recompute);
+        bt_prune(g);
+    }
+}
+
+static void fuse(bt_graph *g, const bt_compile_options *options)
+{
+    if (options->fuse)
+        bt_fuse(g);
+}
+
+static const struct {
+    const char *name;
+    void (*run)(bt_graph *g, const bt_compile_options *options);
+} passes[] = {
+    {"traced", keep},          {"pruned", prune}, {"distributed", distribute},
+    {"recomputed", recompute}, {"fused", fuse},
+};
+
+static void dump(bt_graph *g, const char *program_name, size_t pass)
+{
+    const char *folder = getenv("BT_DUMP_GRAPHS");
+    if (!folder)
+        return;
+    bt_path path =
+        bt_path_format("%s/%s-%zu-%s.txt", folder, program_name, pass, passes[pass].name);
+    FILE *file = fopen(path.text, "we");
+    if (!file) {
+        bt_graph_fail(g, "cannot write %s (%m): set BT_DUMP_GRAPHS to a folder", path.text);
+        return;
+    }
+    bt_graph_print(g, file);
+    fclose(file);
+}
+
+bt_status bt_compile(bt_graph *g, const bt_compile_options *options, bt_program **out,
+                     bt_error *err)
+{
+    *out = NULL;
+    bt_program *program = calloc(1, sizeof *program);
+    if (!program) {
+        bt_graph_destroy(g);
+        return BT_OUT_OF_MEMORY(err);
+    }
+    *program = (bt_program){.graph = g, .target = options->target};
+    for (size_t i = 0; i < BT_COUNT(passes) && !bt_graph_failed(g); i++) {
+        passes[i].run(g, options);
+        dump(g, options->name, i);
+        bt_graph_verify(g);
+    }
+    bt_plan_memory(program);
+    if (bt_graph_status(g, err) != BT_OK) {
+        bt_program_destroy(program);
+        return err->status;
+    }
+    *out = program;
+    return BT_OK;
+}

@@ -1,0 +1,109 @@
+/* Each pattern folds a node into the node that makes one of its operands, which saves a pass over
+ * memory. The fused node stays where that producer was. */
+#include <stdlib.h>
+
+#include "compiler/passes.h"
+#include "graph/usage.h"
+#include "ops/ops.h"
+
+typedef struct {
+    bt_node_list nodes;
+    bt_usage *usage;
+} fusion;
+
+static bt_node *producer_of(const fusion *f, bt_value value)
+{
+    int32_t index = f->usage[value].producer;
+    return index == BT_BEFORE_GRAPH ? NULL : &f->nodes.items[index];
+}
+
+/* The producer of `value`, if nothing else reads the value and `other` is ready before it. */
+static bt_node *absorbing_producer(const fusion *f, bt_value value, bt_value other)
+{
+    bool can_absorb =
+        f->usage[value].uses == 1 && f->usage[other].producer < f->usage[value].producer;
+    return can_absorb ? producer_of(f, value) : NULL;
+}
+
+static void give_output(const fusion *f, bt_node *producer, int output, bt_value value)
+{
+    producer->out[output] = value;
+    f->usage[value].producer = (int32_t)(producer - f->nodes.items);
+    f->usage[value].output = output;
+}
+
+/* Residuals, and gradients that add to an accumulator. */
+static bool fold_addition(const fusion *f, const bt_node *node)
+{
+    for (int side = 0; node->op == &bt_op_add && side < 2; side++) {
+        bt_value value = node->in[side], addend = node->in[1 - side];
+        bt_node *producer = absorbing_producer(f, value, addend);
+        int output = f->usage[value].output;
+        if (!producer || !(producer->op->accumulates & BT_BIT(output)) ||
+            producer->in[BT_ADDEND(output)])
+            continue;
+        producer->in[BT_ADDEND(output)] = addend;
+        give_output(f, producer, output, node->out[0]);
+        return true;
+    }
+    return false;
+}
+
+static bool is_plain(const bt_node *node, const bt_op *op)
+{
+    return node && node->op == op && !node->in[BT_ADDEND(0)];
+}
+
+/* The activation must take its pairs from the layer's outputs, not from its rows. */
+static bool has_output_dims(const bt_node *linear)
+{
+    return bt_node_extent(linear, 'N') > 1;
+}
+
+static bool fold_activation(const fusion *f, const bt_node *node)
+{
+    if (node->op != &bt_op_activation && node->op != &bt_op_gated)
+        return false;
+    bt_node *linear = producer_of(f, node->in[0]);
+    /* Folding a repeated activation into the forward pass would keep its output after all. */
+    if (!is_plain(linear, &bt_op_linear) || linear->origin.phase != node->origin.phase ||
+        !has_output_dims(linear))
+        return false;
+    linear->op = node->op == &bt_op_gated ? &bt_op_linear_gated : &bt_op_linear_activation;
+    linear->attributes[BT_LINEAR_FUNCTION] = node->attributes[0];
+    give_output(f, linear, 1, node->out[0]);
+    return true;
+}
+
+static bool fold_activation_backward(const fusion *f, const bt_node *node)
+{
+    if (node->op != &bt_op_activation_backward && node->op != &bt_op_gated_backward)
+        return false;
+    bt_value dy = node->in[0], saved = node->in[1];
+    bt_node *product = absorbing_producer(f, dy, saved);
+    if (!is_plain(product, &bt_op_linear_input_gradient))
+        return false;
+    product->op = node->op == &bt_op_gated_backward ? &bt_op_linear_gated_backward
+                                                    : &bt_op_linear_activation_backward;
+    product->in[BT_LINEAR_SAVED] = saved;
+    product->attributes[BT_LINEAR_FUNCTION] = node->attributes[0];
+    give_output(f, product, 0, node->out[0]);
+    return true;
+}
+
+void bt_fuse(bt_graph *g)
+{
+    fusion f = {.usage = bt_usage_find(g)};
+    if (!f.usage)
+        return;
+    f.nodes = bt_graph_take_nodes(g);
+    BT_EACH(node, f.nodes)
+        if (fold_addition(&f, node) || fold_activation(&f, node) ||
+            fold_activation_backward(&f, node))
+            node->op = NULL;
+    BT_EACH(node, f.nodes)
+        if (node->op)
+            bt_graph_append(g, *node);
+    free(f.nodes.items);
+    free(f.usage);
+}

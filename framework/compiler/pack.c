@@ -1,0 +1,73 @@
+/* Largest first, each into the tightest gap among the buffers that are live with it. */
+#include "compiler/pack.h"
+
+#include <stdlib.h>
+
+enum { ALIGNMENT = 256 };
+
+static size_t padded_bytes(const bt_buffer *buffer)
+{
+    return (size_t)bt_round_up((int64_t)buffer->bytes, ALIGNMENT);
+}
+
+static int larger_first(const void *left, const void *right)
+{
+    const bt_buffer *a = *(bt_buffer *const *)left, *b = *(bt_buffer *const *)right;
+    if (a->bytes != b->bytes)
+        return a->bytes > b->bytes ? -1 : 1;
+    return (a > b) - (a < b);
+}
+
+static size_t tightest_gap(bt_buffer *const *by_offset, size_t count, const bt_buffer *buffer)
+{
+    size_t end = 0, best_offset = 0, best_gap = SIZE_MAX;
+    for (size_t i = 0; i < count; i++) {
+        const bt_buffer *other = by_offset[i];
+        if (other->last < buffer->first || buffer->last < other->first)
+            continue;
+        if (other->offset >= end + buffer->bytes && other->offset - end < best_gap) {
+            best_gap = other->offset - end;
+            best_offset = end;
+        }
+        end = BT_MAX(end, other->offset + padded_bytes(other));
+    }
+    return best_gap == SIZE_MAX ? end : best_offset;
+}
+
+/* The most is live at some buffer's first node. */
+static size_t most_live(const bt_program *program)
+{
+    size_t most = 0;
+    BT_EACH(born, program->buffers) {
+        size_t live = 0;
+        BT_EACH(other, program->buffers)
+            live += other->first <= born->first && born->first <= other->last ? other->bytes : 0;
+        most = BT_MAX(most, live);
+    }
+    return most;
+}
+
+bool bt_pack_buffers(bt_program *program)
+{
+    size_t count = program->buffers.count;
+    bt_buffer **order = calloc(count + 1, sizeof *order);
+    if (!order)
+        return false;
+    for (size_t i = 0; i < count; i++)
+        order[i] = &program->buffers.items[i];
+    qsort(order, count, sizeof *order, larger_first);
+
+    /* The front of `order` holds the placed buffers, sorted by offset. */
+    for (size_t placed = 0; placed < count; placed++) {
+        bt_buffer *buffer = order[placed];
+        buffer->offset = tightest_gap(order, placed, buffer);
+        program->arena_bytes = BT_MAX(program->arena_bytes, buffer->offset + padded_bytes(buffer));
+        size_t slot = placed;
+        for (; slot > 0 && order[slot - 1]->offset > buffer->offset; slot--)
+            order[slot] = order[slot - 1];
+        order[slot] = buffer;
+    }
+    free(order);
+    program->live_bytes = most_live(program);
+    return true;
+}

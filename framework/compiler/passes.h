@@ -1,0 +1,19 @@
+/* The passes. Each rewrites the graph's nodes, and records a failure on the graph. */
+#ifndef BT_COMPILER_PASSES_H
+#define BT_COMPILER_PASSES_H
+
+#include "compiler/compile.h"
+
+/* Removes the nodes, and the optional outputs, that no result depends on. */
+void bt_prune(bt_graph *g);
+
+/* Repeats forward nodes in front of their backward users. */
+void bt_recompute_forward(bt_graph *g, bt_recompute policy);
+
+/* Moves additions and activations into the kernels that make their operands. */
+void bt_fuse(bt_graph *g);
+
+/* Gives each value and workspace a place. */
+void bt_plan_memory(bt_program *program);
+
+#endif

@@ -1,0 +1,84 @@
+#include <stdlib.h>
+
+#include "compiler/passes.h"
+#include "graph/usage.h"
+
+typedef struct {
+    bool repeatable; /* the backward pass should make it again */
+    bt_value repeat; /* what it made, once it has */
+} candidate;
+
+typedef struct {
+    bt_graph *g;
+    bt_node_list nodes;
+    bt_usage *usage;
+    candidate *candidates; /* by value */
+} recomputation;
+
+/* Only work within a block is repeated. What one block hands to another is always kept. */
+static void find_candidates(const recomputation *r, bt_recompute policy)
+{
+    BT_EACH(node, r->nodes) {
+        if (node->origin.phase != BT_PHASE_FORWARD)
+            continue;
+        for (int i = 0; i < BT_INPUT_SLOTS; i++) {
+            int32_t producer = r->usage[node->in[i]].producer;
+            if (producer >= 0 && r->nodes.items[producer].origin.block != node->origin.block)
+                r->candidates[node->in[i]].repeatable = false;
+        }
+        bool chosen = policy == BT_RECOMPUTE_BLOCK || node->op->cheap;
+        for (int i = 0; i < BT_MAX_OUTPUTS; i++)
+            if (node->out[i] && chosen && node->origin.block != BT_NO_BLOCK)
+                r->candidates[node->out[i]].repeatable = true;
+    }
+}
+
+static void read_repeats(const recomputation *r, bt_node *node);
+
+static void repeat_producer(const recomputation *r, bt_value value)
+{
+    bt_node copy = r->nodes.items[r->usage[value].producer];
+    copy.origin.phase = BT_PHASE_RECOMPUTE;
+    read_repeats(r, &copy);
+    for (int i = 0; i < BT_MAX_OUTPUTS; i++) {
+        if (!copy.out[i])
+            continue;
+        bt_value repeat = bt_value_create(r->g, *bt_type_of(r->g, copy.out[i]));
+        r->candidates[copy.out[i]].repeat = repeat;
+        copy.out[i] = repeat;
+    }
+    bt_graph_append(r->g, copy);
+}
+
+static void read_repeats(const recomputation *r, bt_node *node)
+{
+    for (int i = 0; i < BT_INPUT_SLOTS && !bt_graph_failed(r->g); i++) {
+        const candidate *input = &r->candidates[node->in[i]];
+        if (!input->repeatable)
+            continue;
+        if (!input->repeat)
+            repeat_producer(r, node->in[i]);
+        node->in[i] = input->repeat;
+    }
+}
+
+void bt_recompute_forward(bt_graph *g, bt_recompute policy)
+{
+    recomputation r = {.g = g, .usage = bt_usage_find(g)};
+    r.candidates = calloc(g->types.count, sizeof *r.candidates);
+    if (r.usage && r.candidates) {
+        r.nodes = bt_graph_take_nodes(g);
+        find_candidates(&r, policy);
+    } else {
+        bt_graph_fail_allocation(g);
+    }
+    BT_EACH(original, r.nodes) {
+        bt_node node = *original;
+        if (node.origin.phase == BT_PHASE_BACKWARD)
+            read_repeats(&r, &node);
+        bt_graph_append(g, node);
+    }
+    free(r.nodes.items);
+    free(r.usage);
+    free(r.candidates);
+}

@@ -1,0 +1,49 @@
+/* What a kind of device provides. Work is queued in order on the launch's one stream. */
+#ifndef BT_DEVICE_BACKEND_H
+#define BT_DEVICE_BACKEND_H
+
+#include "kernels/kernels.h"
+
+typedef struct {
+    char name[256];
+    size_t memory_bytes;
+    int capability; /* of a GPU: 90 for sm_90 */
+} bt_device_info;
+
+typedef struct {
+    bt_target target;
+    bt_kernels kernels;
+
+    bt_fault (*count)(int *devices);
+    bt_fault (*describe)(int index, bt_device_info *info);
+    bt_fault (*open)(int index, bt_launch *launch);
+    void (*close)(bt_launch *launch); /* accepts a half-opened launch */
+
+    void *(*allocate)(size_t bytes); /* 256-byte aligned, or NULL */
+    void (*release)(void *memory);
+    size_t (*free_bytes)(void);
+
+    /* Once these return, the host's memory is free to reuse, or ready to read. */
+    bt_fault (*upload)(const bt_launch *launch, void *memory, const void *host, size_t bytes);
+    bt_fault (*download)(const bt_launch *launch, void *host, const void *memory, size_t bytes);
+    bt_fault (*clear)(const bt_launch *launch, void *memory, size_t bytes);
+
+    /* A mark notes when the stream reached it. Reading waits for the later one. */
+    bt_fault (*mark)(const bt_launch *launch, void **mark);
+    bt_fault (*seconds_between)(void *earlier, void *later, double *seconds);
+    void (*mark_free)(void *mark);
+
+    /* Records what is queued between begin and end, to replay at once. NULL where calls are
+     * cheap anyway. */
+    bt_fault (*capture_begin)(const bt_launch *launch);
+    bt_fault (*capture_end)(const bt_launch *launch, void **capture);
+    bt_fault (*replay)(const bt_launch *launch, void *capture);
+    void (*capture_free)(void *capture);
+} bt_backend;
+
+extern const bt_backend bt_cpu_backend;
+
+/* The cores that this process may run on. */
+int bt_cpu_cores(void);
+
+#endif

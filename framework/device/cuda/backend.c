@@ -1,0 +1,176 @@
+/* NVIDIA GPUs, as the module cuda.so. */
+#include <cuda_runtime_api.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "device/backend.h"
+
+enum { OLDEST_CAPABILITY = 80, HOPPER = 90 };
+
+static bt_fault fault_of(cudaError_t result)
+{
+    return result == cudaSuccess ? NULL : cudaGetErrorString(result);
+}
+
+static bt_fault count(int *devices)
+{
+    cudaError_t result = cudaGetDeviceCount(devices);
+    if (result == cudaErrorInsufficientDriver)
+        return "the NVIDIA driver is missing, or older than this build's CUDA";
+    return fault_of(result);
+}
+
+static bt_fault describe(int index, bt_device_info *info)
+{
+    struct cudaDeviceProp properties;
+    bt_fault fault = fault_of(cudaGetDeviceProperties(&properties, index));
+    if (fault)
+        return fault;
+    info->memory_bytes = properties.totalGlobalMem;
+    info->capability = 10 * properties.major + properties.minor;
+    snprintf(info->name, sizeof info->name, "%s", properties.name);
+    return NULL;
+}
+
+static bt_fault open_device(int index, bt_launch *launch)
+{
+    bt_device_info info;
+    bt_fault fault = describe(index, &info);
+    if (fault)
+        return fault;
+    if (info.capability < OLDEST_CAPABILITY)
+        return "it is older than Ampere (sm_80)";
+    launch->hopper = info.capability == HOPPER && !getenv("BT_PORTABLE_KERNELS");
+
+    cudaStream_t stream = NULL;
+    cudaError_t result = cudaSetDevice(index);
+    if (result == cudaSuccess)
+        result = cudaDeviceGetAttribute(&launch->workers, cudaDevAttrMultiProcessorCount, index);
+    if (result == cudaSuccess)
+        result = cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking);
+    launch->stream = stream;
+    return result == cudaSuccess ? bt_cuda_library_open(launch) : fault_of(result);
+}
+
+static void close_device(bt_launch *launch)
+{
+    if (launch->library)
+        bt_cuda_library_close(launch);
+    if (launch->stream)
+        cudaStreamDestroy(launch->stream);
+}
+
+static void *allocate(size_t bytes)
+{
+    void *memory;
+    if (cudaMalloc(&memory, bytes) == cudaSuccess)
+        return memory;
+    cudaGetLastError(); /* or the next launch would report it */
+    return NULL;
+}
+
+static void release(void *memory)
+{
+    cudaFree(memory);
+}
+
+static size_t free_bytes(void)
+{
+    size_t available = 0, total;
+    cudaMemGetInfo(&available, &total);
+    return available;
+}
+
+/* CUDA stages pageable memory before it returns, so there is nothing to wait for. */
+static bt_fault upload(const bt_launch *launch, void *memory, const void *host, size_t bytes)
+{
+    return fault_of(cudaMemcpyAsync(memory, host, bytes, cudaMemcpyHostToDevice, launch->stream));
+}
+
+static bt_fault download(const bt_launch *launch, void *host, const void *memory, size_t bytes)
+{
+    cudaError_t result =
+        cudaMemcpyAsync(host, memory, bytes, cudaMemcpyDeviceToHost, launch->stream);
+    return fault_of(result == cudaSuccess ? cudaStreamSynchronize(launch->stream) : result);
+}
+
+static bt_fault clear(const bt_launch *launch, void *memory, size_t bytes)
+{
+    return fault_of(cudaMemsetAsync(memory, 0, bytes, launch->stream));
+}
+
+static bt_fault place_mark(const bt_launch *launch, void **mark)
+{
+    cudaEvent_t event = NULL;
+    cudaError_t result = cudaEventCreate(&event);
+    *mark = event;
+    return fault_of(result == cudaSuccess ? cudaEventRecord(event, launch->stream) : result);
+}
+
+static bt_fault seconds_between(void *earlier, void *later, double *seconds)
+{
+    float milliseconds = 0;
+    cudaError_t result = cudaEventSynchronize(later);
+    if (result == cudaSuccess)
+        result = cudaEventElapsedTime(&milliseconds, earlier, later);
+    *seconds = 1e-3 * milliseconds;
+    return fault_of(result);
+}
+
+static void mark_free(void *mark)
+{
+    cudaEventDestroy(mark);
+}
+
+/* Thread-local, since NCCL's own threads call CUDA meanwhile. */
+static bt_fault capture_begin(const bt_launch *launch)
+{
+    return fault_of(cudaStreamBeginCapture(launch->stream, cudaStreamCaptureModeThreadLocal));
+}
+
+static bt_fault capture_end(const bt_launch *launch, void **capture)
+{
+    cudaGraph_t graph;
+    cudaGraphExec_t executable = NULL;
+    cudaError_t result = cudaStreamEndCapture(launch->stream, &graph);
+    if (result == cudaSuccess) {
+        result = cudaGraphInstantiate(&executable, graph, 0);
+        cudaGraphDestroy(graph);
+    }
+    *capture = executable;
+    return fault_of(result);
+}
+
+static bt_fault replay(const bt_launch *launch, void *capture)
+{
+    return fault_of(cudaGraphLaunch(capture, launch->stream));
+}
+
+static void capture_free(void *capture)
+{
+    cudaGraphExecDestroy(capture);
+}
+
+const bt_backend bt_cuda_backend = {
+    .target = BT_TARGET_CUDA,
+#define BT_KERNEL(name) .kernels.name = bt_cuda_##name,
+#include "kernels/kernels.def"
+#undef BT_KERNEL
+    .count = count,
+    .describe = describe,
+    .open = open_device,
+    .close = close_device,
+    .allocate = allocate,
+    .release = release,
+    .free_bytes = free_bytes,
+    .upload = upload,
+    .download = download,
+    .clear = clear,
+    .mark = place_mark,
+    .seconds_between = seconds_between,
+    .mark_free = mark_free,
+    .capture_begin = capture_begin,
+    .capture_end = capture_end,
+    .replay = replay,
+    .capture_free = capture_free,
+};

@@ -1,0 +1,144 @@
+#include "graph/graph.h"
+
+#include <stdlib.h>
+
+#include "graph/signature.h"
+
+bt_status bt_graph_create(bt_precision precision, bt_graph **out, bt_error *err)
+{
+    bt_graph *g = calloc(1, sizeof *g);
+    *out = NULL;
+    /* Value 0 is BT_NONE, and scope 0 the outermost. */
+    if (!g || !BT_PUSH(g->types, (bt_type){0}) || !BT_PUSH(g->scopes, (bt_name){""})) {
+        bt_graph_destroy(g);
+        return BT_OUT_OF_MEMORY(err);
+    }
+    g->precision = precision;
+    g->origin.block = BT_NO_BLOCK;
+    *out = g;
+    return BT_OK;
+}
+
+void bt_graph_destroy(bt_graph *g)
+{
+    if (!g)
+        return;
+    free(g->types.items);
+    free(g->nodes.items);
+    free(g->ports.items);
+    free(g->scopes.items);
+    free(g);
+}
+
+bool bt_graph_failed(const bt_graph *g)
+{
+    return g->error.status != BT_OK;
+}
+
+bt_status bt_graph_status(const bt_graph *g, bt_error *err)
+{
+    if (bt_graph_failed(g))
+        *err = g->error;
+    return g->error.status;
+}
+
+bt_value bt_graph_fail(bt_graph *g, const char *format, ...)
+{
+    if (bt_graph_failed(g))
+        return BT_NONE;
+    va_list arguments;
+    va_start(arguments, format);
+    bt_error_set_list(&g->error, BT_BAD_INPUT, format, arguments);
+    va_end(arguments);
+    if (g->origin.scope)
+        bt_error_prefix(&g->error, "in %s*", g->scopes.items[g->origin.scope].text);
+    return BT_NONE;
+}
+
+bt_value bt_graph_fail_allocation(bt_graph *g)
+{
+    if (!bt_graph_failed(g))
+        (void)BT_OUT_OF_MEMORY(&g->error);
+    return BT_NONE;
+}
+
+bt_dtype bt_precision_dtype(bt_precision precision)
+{
+    return precision == BT_PRECISION_BF16 ? BT_BF16 : BT_F32;
+}
+
+const char *bt_precision_name(bt_precision precision)
+{
+    static const char *const names[] = {"fp32", "tf32", "bf16"};
+    return names[precision];
+}
+
+const bt_type *bt_type_of(const bt_graph *g, bt_value value)
+{
+    return &g->types.items[value < g->types.count ? value : BT_NONE];
+}
+
+bt_shape bt_shape_of(const bt_graph *g, bt_value value)
+{
+    return bt_type_of(g, value)->shape;
+}
+
+bt_dtype bt_dtype_of(const bt_graph *g, bt_value value)
+{
+    return bt_type_of(g, value)->dtype;
+}
+
+bt_value bt_value_create(bt_graph *g, bt_type type)
+{
+    if (bt_graph_failed(g))
+        return BT_NONE;
+    if (!bt_shape_is_valid(&type.shape))
+        return bt_graph_fail(g, "a tensor %s is empty or has over 2^44 elements: change the sizes",
+                             bt_type_text(&type).text);
+    if (!BT_PUSH(g->types, type))
+        return bt_graph_fail_allocation(g);
+    return (bt_value)(g->types.count - 1);
+}
+
+static bool infer(bt_graph *g, bt_node *node, bt_inference *inference)
+{
+    bt_error mismatch = {0};
+    if (!bt_graph_failed(g) && bt_signature_infer(g, node, inference, &mismatch) != BT_OK)
+        bt_graph_fail(g, "%s", mismatch.message);
+    return !bt_graph_failed(g);
+}
+
+bt_node bt_emit(bt_graph *g, bt_node node)
+{
+    bt_inference inference;
+    if (!infer(g, &node, &inference))
+        return (bt_node){0};
+    node.origin = g->origin;
+    for (int i = 0; i < BT_MAX_OUTPUTS; i++)
+        node.out[i] = i < inference.outputs ? bt_value_create(g, inference.types[i]) : BT_NONE;
+    if (!BT_PUSH(g->nodes, node))
+        bt_graph_fail_allocation(g);
+    return bt_graph_failed(g) ? (bt_node){0} : node;
+}
+
+bt_node_list bt_graph_take_nodes(bt_graph *g)
+{
+    bt_node_list nodes = g->nodes;
+    g->nodes = (bt_node_list){0};
+    return nodes;
+}
+
+void bt_graph_append(bt_graph *g, bt_node node)
+{
+    bt_inference inference;
+    if (infer(g, &node, &inference) && !BT_PUSH(g->nodes, node))
+        bt_graph_fail_allocation(g);
+}
+
+int64_t bt_node_extent(const bt_node *node, char letter)
+{
+    for (int i = 0; i < BT_MAX_LETTERS; i++)
+        if (node->extents[i].letter == letter)
+            return node->extents[i].elements;
+    return 0;
+}

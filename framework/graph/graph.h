@@ -1,0 +1,91 @@
+/* The graph: typed values, nodes in execution order, and the ports by which values come and go. */
+#ifndef BT_GRAPH_GRAPH_H
+#define BT_GRAPH_GRAPH_H
+
+#include "base/array.h"
+#include "base/error.h"
+#include "graph/op.h"
+#include "tensor/type.h"
+
+enum { BT_NAME_MAX = 128, BT_SCOPE_DEPTH_MAX = 16 };
+
+typedef enum { BT_PRECISION_FP32, BT_PRECISION_TF32, BT_PRECISION_BF16 } bt_precision;
+
+typedef struct {
+    char text[BT_NAME_MAX];
+} bt_name;
+
+typedef enum { BT_PORT_DATA, BT_PORT_WEIGHT, BT_PORT_COEFFICIENTS, BT_PORT_GRADIENT } bt_port_kind;
+
+/* Memory that outlives a run of the graph. It holds `in` before and `out` after; either may be
+ * BT_NONE. That is how state changes although values do not. A parameter and its gradient are two
+ * ports of one name. */
+typedef struct {
+    bt_name name;
+    bt_port_kind kind;
+    bt_value in, out;
+    int block;
+    double mean, deviation; /* of a parameter's first values */
+    bool partial;           /* each rank holds a part, and `in` stands for their sum */
+} bt_port;
+
+typedef BT_ARRAY(bt_node) bt_node_list;
+
+struct bt_graph {
+    bt_precision precision;
+    BT_ARRAY(bt_type) types; /* by value */
+    bt_node_list nodes;
+    BT_ARRAY(bt_port) ports;
+    BT_ARRAY(bt_name) scopes; /* paths, each ending in a dot; the first is empty */
+    int blocks;
+
+    bt_value sample_keys; /* u64[batch] that seed dropout; BT_NONE outside training */
+    bt_value unit;        /* the gradient of the loss by itself, which rules need not multiply by */
+
+    struct bt_origin origin; /* given to new nodes */
+    struct bt_origin outer[BT_SCOPE_DEPTH_MAX];
+    int depth;
+    bt_error error; /* the first failure */
+};
+
+bt_status bt_graph_create(bt_precision precision, bt_graph **out, bt_error *err);
+void bt_graph_destroy(bt_graph *g); /* accepts NULL */
+
+/* Hands over the graph's first failure, if it has one. */
+bt_status bt_graph_status(const bt_graph *g, bt_error *err);
+bool bt_graph_failed(const bt_graph *g);
+bt_value bt_graph_fail_allocation(bt_graph *g);
+
+/* The dtype of weights and activations. */
+bt_dtype bt_precision_dtype(bt_precision precision);
+const char *bt_precision_name(bt_precision precision);
+
+const bt_type *bt_type_of(const bt_graph *g, bt_value value);
+bt_value bt_value_create(bt_graph *g, bt_type type);
+
+/* Adds a node with that op, inputs and attributes, in the current scope, and returns it with its
+ * outputs. They are all BT_NONE if it failed. */
+bt_node bt_emit(bt_graph *g, bt_node node);
+
+/* For passes: they take the nodes out, and append nodes whose outputs and origin are already set.
+ * Values keep their numbers, so no pass maps old ones to new. The caller frees the list. */
+bt_node_list bt_graph_take_nodes(bt_graph *g);
+void bt_graph_append(bt_graph *g, bt_node node);
+
+/* `name` within the current scope. */
+bt_name bt_scoped_name(bt_graph *g, const char *name);
+
+/* Adds a port whose `in` is a new value of that type, and returns the value. */
+bt_value bt_port_add(bt_graph *g, bt_port port, bt_type type);
+bt_port *bt_port_find(const bt_graph *g, const char *name, bt_port_kind kind);
+bt_port *bt_port_of(const bt_graph *g, bt_value in); /* or NULL */
+const bt_type *bt_port_type(const bt_graph *g, const bt_port *port);
+bool bt_port_is_parameter(const bt_port *port);
+
+bt_value bt_input(bt_graph *g, const char *name, bt_dtype dtype, bt_shape shape);
+void bt_output(bt_graph *g, const char *name, bt_value value);
+
+/* Declares that the memory of `input` ends up holding `value`. */
+void bt_overwrite(bt_graph *g, bt_value input, bt_value value);
+
+#endif

@@ -1,0 +1,83 @@
+/* An op's constant descriptor, and a node: one use of an op. Passes read descriptors and never ask
+ * which op they have; only rewriting patterns name ops. */
+#ifndef BT_GRAPH_OP_H
+#define BT_GRAPH_OP_H
+
+#include <stdbool.h>
+
+#include "blutrain/graph.h"
+#include "kernels/launch.h"
+
+enum {
+    BT_MAX_OPERANDS = 7,
+    BT_MAX_OUTPUTS = 5,
+    BT_INPUT_SLOTS = BT_MAX_OPERANDS + BT_MAX_OUTPUTS,
+    BT_MAX_ATTRIBUTES = 4,
+    BT_MAX_LETTERS = 8,
+    BT_NO_BLOCK = -1,
+};
+
+/* After its operands, a node's inputs have a slot for a value to be added to each output. */
+#define BT_ADDEND(output) (BT_MAX_OPERANDS + (output))
+#define BT_BIT(index) (1u << (index))
+
+typedef union {
+    int64_t integer;
+    double real;
+    bt_dim dim;
+} bt_attribute;
+
+typedef enum { BT_PHASE_FORWARD, BT_PHASE_BACKWARD, BT_PHASE_RECOMPUTE } bt_phase;
+
+typedef struct {
+    char letter;
+    int64_t elements;
+} bt_extent;
+
+typedef struct bt_op bt_op;
+typedef struct bt_call bt_call;
+
+typedef struct {
+    const bt_op *op;
+    bt_value in[BT_INPUT_SLOTS], out[BT_MAX_OUTPUTS];
+    bt_attribute attributes[BT_MAX_ATTRIBUTES];
+    struct bt_origin {
+        int scope, block;
+        bt_phase phase;
+    } origin;
+    /* What the signature left open, filled in when the node joins a graph. */
+    bt_extent extents[BT_MAX_LETTERS];
+    bt_dtype shared_dtype;
+} bt_node;
+
+struct bt_op {
+    const char *name;
+
+    /* Such as "Ad, d:f32, d:f32? -> Ad, A2:f32": the operands, then the outputs. A lower-case
+     * letter is one dim, a capital any run of dims, and a digit a dim of that size. Tensors with
+     * no dtype share a real one. `?` marks an operand that may be BT_NONE, or an output that is
+     * computed only if it is used. This one line gives the checks, the output types and roles. */
+    const char *signature;
+
+    /* Such as "epsilon:real causal:integer". "K:rank" gives the number of dims in the run K, and
+     * "g:dim" the dim g, where the operands leave them open. */
+    const char *attributes;
+
+    unsigned accumulates;            /* outputs that can take an addend at no cost */
+    unsigned auxiliary;              /* outputs that serve the backward pass, with no gradient */
+    unsigned reuses[BT_MAX_OUTPUTS]; /* for each output, the operands that it may overwrite */
+    bool cheap;                      /* costs less to compute again than its output does to keep */
+
+    /* Adds nodes that turn the outputs' gradients into the operands'. What it reads from the
+     * forward node is what gets kept or recomputed. It may leave any of `d_in` BT_NONE. */
+    void (*gradient)(bt_graph *g, const bt_node *node, const bt_value *d_out, bt_value *d_in);
+
+    bt_fault (*run)(const bt_call *call);
+    size_t (*workspace)(const bt_call *call); /* NULL for none */
+    double (*flops)(const bt_node *node);     /* NULL where memory sets the pace */
+};
+
+/* The number of elements in the dims that a letter of the signature stands for. */
+int64_t bt_node_extent(const bt_node *node, char letter);
+
+#endif

@@ -1,0 +1,51 @@
+/* Scopes give parameters their names, and tell passes where a node came from. */
+#include <stdio.h>
+
+#include "graph/graph.h"
+
+bt_name bt_scoped_name(bt_graph *g, const char *name)
+{
+    bt_name full;
+    const char *path = g->scopes.items[g->origin.scope].text;
+    if (snprintf(full.text, sizeof full.text, "%s%s", path, name) >= BT_NAME_MAX)
+        bt_graph_fail(g, "the name %s... is over %d bytes: shorten it", full.text, BT_NAME_MAX - 1);
+    return full;
+}
+
+static void enter(bt_graph *g, const char *component, int block)
+{
+    bt_name path = bt_scoped_name(g, component);
+    if (g->depth == BT_SCOPE_DEPTH_MAX)
+        bt_graph_fail(g, "scopes are nested over %d deep", BT_SCOPE_DEPTH_MAX);
+    if (!BT_PUSH(g->scopes, path))
+        bt_graph_fail_allocation(g);
+    if (bt_graph_failed(g))
+        return;
+    g->outer[g->depth++] = g->origin;
+    g->origin.scope = (int)g->scopes.count - 1;
+    g->origin.block = block;
+}
+
+void bt_scope_begin(bt_graph *g, const char *name)
+{
+    char component[BT_NAME_MAX + 1];
+    snprintf(component, sizeof component, "%s.", name);
+    enter(g, component, g->origin.block);
+}
+
+void bt_block_begin(bt_graph *g, const char *name, int index)
+{
+    if (g->origin.block != BT_NO_BLOCK)
+        bt_graph_fail(g, "the block %s begins inside another: make it a scope", name);
+    char component[BT_NAME_MAX + 1];
+    snprintf(component, sizeof component, "%s.%d.", name, index);
+    enter(g, component, g->blocks++);
+}
+
+void bt_scope_end(bt_graph *g)
+{
+    if (g->depth == 0)
+        bt_graph_fail(g, "bt_scope_end has no scope to end");
+    if (!bt_graph_failed(g))
+        g->origin = g->outer[--g->depth];
+}

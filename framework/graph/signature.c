@@ -1,0 +1,175 @@
+#include "graph/signature.h"
+
+#include <ctype.h>
+#include <stdio.h>
+#include <string.h>
+
+enum { OPEN = -1 };
+
+/* One tensor of a signature. */
+typedef struct {
+    const char *letters;
+    int length;
+    int dtype; /* OPEN for the shared real one */
+    bool optional;
+} term;
+
+typedef struct {
+    char letter;
+    bool known;    /* an attribute may give the rank before an operand gives the dims */
+    bt_shape dims; /* of rank OPEN until then */
+} binding;
+
+typedef struct {
+    binding letters[BT_MAX_LETTERS];
+    int shared_dtype;
+} bindings;
+
+bool bt_attribute_next(const char **cursor, bt_attribute_field *field)
+{
+    int length;
+    if (!*cursor || sscanf(*cursor, " %31[^:]:%15s%n", field->name, field->kind, &length) != 2)
+        return false;
+    *cursor += length;
+    return true;
+}
+
+/* False at the arrow, and at the end. */
+static bool next_term(const char **cursor, term *out)
+{
+    const char *text = *cursor + strspn(*cursor, ", ");
+    if (*text == '-' || *text == '\0')
+        return false;
+    *out = (term){text, (int)strcspn(text, ":?, "), OPEN, false};
+    text += out->length;
+    if (*text == ':') {
+        size_t length = strcspn(++text, "?, ");
+        for (bt_dtype dtype = BT_F32; dtype <= BT_U64; dtype++)
+            if (strncmp(text, bt_dtype_name(dtype), length) == 0)
+                out->dtype = (int)dtype;
+        text += length;
+    }
+    out->optional = *text == '?';
+    *cursor = text + out->optional;
+    return true;
+}
+
+static binding *binding_of(bindings *bound, char letter)
+{
+    binding *entry = bound->letters;
+    while (entry->letter && entry->letter != letter && entry < bound->letters + BT_MAX_LETTERS - 1)
+        entry++;
+    if (entry->letter == letter)
+        return entry;
+    *entry = (binding){letter, .dims.rank = isupper(letter) ? OPEN : 1};
+    if (isdigit(letter))
+        *entry = (binding){letter, true, BT_DIMS({letter - '0', BT_ROLE_NONE})};
+    return entry;
+}
+
+static void bind_attributes(bindings *bound, const bt_node *node)
+{
+    const char *cursor = node->op->attributes;
+    bt_attribute_field field;
+    for (const bt_attribute *value = node->attributes; bt_attribute_next(&cursor, &field);
+         value++) {
+        char letter = field.name[0];
+        if (strcmp(field.kind, "rank") == 0)
+            binding_of(bound, letter)->dims.rank = (int)value->integer;
+        else if (strcmp(field.kind, "dim") == 0)
+            *binding_of(bound, letter) = (binding){letter, true, BT_DIMS(value->dim)};
+    }
+}
+
+static bool bind_dtype(bindings *bound, const term *expected, bt_dtype dtype)
+{
+    if (expected->dtype != OPEN)
+        return expected->dtype == (int)dtype;
+    if (bound->shared_dtype == OPEN && bt_dtype_is_real(dtype))
+        bound->shared_dtype = (int)dtype;
+    return bound->shared_dtype == (int)dtype;
+}
+
+/* At most one of the term's runs is still open: it takes the dims that the others leave. */
+static bool bind_shape(bindings *bound, const term *expected, const bt_shape *shape)
+{
+    int spare = shape->rank, next = 0;
+    for (int i = 0; i < expected->length; i++)
+        spare -= BT_MAX(binding_of(bound, expected->letters[i])->dims.rank, 0);
+    if (spare < 0)
+        return false;
+    for (int i = 0; i < expected->length; i++) {
+        binding *entry = binding_of(bound, expected->letters[i]);
+        bt_shape part = {.rank = entry->dims.rank == OPEN ? spare : entry->dims.rank};
+        if (part.rank < 0 || next + part.rank > shape->rank)
+            return false;
+        memcpy(part.dims, shape->dims + next, (size_t)part.rank * sizeof *part.dims);
+        next += part.rank;
+        if (entry->known && !bt_shape_equal(&entry->dims, &part))
+            return false;
+        *entry = (binding){entry->letter, true, part};
+    }
+    return next == shape->rank;
+}
+
+static bool bind_operands(bindings *bound, const bt_graph *g, const bt_node *node)
+{
+    const char *cursor = node->op->signature;
+    term expected;
+    for (const bt_value *operand = node->in; next_term(&cursor, &expected); operand++) {
+        const bt_type *type = bt_type_of(g, *operand);
+        bool fits = *operand == BT_NONE
+                        ? expected.optional
+                        : *operand < g->types.count && bind_dtype(bound, &expected, type->dtype) &&
+                              bind_shape(bound, &expected, &type->shape);
+        if (!fits)
+            return false;
+    }
+    return true;
+}
+
+static bool infer_outputs(bindings *bound, const bt_op *op, bt_inference *out)
+{
+    const char *cursor = strstr(op->signature, "->") + 2;
+    *out = (bt_inference){0};
+    for (term made; next_term(&cursor, &made); out->outputs++) {
+        bt_type *type = &out->types[out->outputs];
+        type->dtype = (bt_dtype)(made.dtype == OPEN ? bound->shared_dtype : made.dtype);
+        out->optional |= made.optional ? BT_BIT(out->outputs) : 0;
+        for (int i = 0; i < made.length; i++) {
+            const bt_shape *part = &binding_of(bound, made.letters[i])->dims;
+            if (type->shape.rank + part->rank > BT_MAX_RANK)
+                return false;
+            for (int dim = 0; dim < part->rank; dim++)
+                type->shape.dims[type->shape.rank++] = part->dims[dim];
+        }
+    }
+    return true;
+}
+
+static bt_status mismatch(const bt_graph *g, const bt_node *node, bt_error *err)
+{
+    char given[BT_MAX_OPERANDS * (sizeof(bt_type_name) + 2)] = "", *end = given;
+    const char *cursor = node->op->signature;
+    term expected;
+    for (const bt_value *operand = node->in; next_term(&cursor, &expected); operand++) {
+        bt_type_name type = bt_type_text(bt_type_of(g, *operand));
+        end += sprintf(end, "%s%s", end > given ? ", " : "", *operand ? type.text : "nothing");
+    }
+    return BT_FAIL(err, BT_BAD_INPUT, "%s (%s) cannot take %s", node->op->name, node->op->signature,
+                   given);
+}
+
+bt_status bt_signature_infer(const bt_graph *g, bt_node *node, bt_inference *out, bt_error *err)
+{
+    bindings bound = {.shared_dtype = OPEN};
+    bind_attributes(&bound, node);
+    if (!bind_operands(&bound, g, node) || !infer_outputs(&bound, node->op, out))
+        return mismatch(g, node, err);
+    for (int i = 0; i < BT_MAX_LETTERS; i++) {
+        const binding *entry = &bound.letters[i];
+        node->extents[i] = (bt_extent){entry->letter, bt_shape_elements(&entry->dims)};
+    }
+    node->shared_dtype = bound.shared_dtype == OPEN ? BT_F32 : (bt_dtype)bound.shared_dtype;
+    return BT_OK;
+}

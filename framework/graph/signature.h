@@ -1,0 +1,23 @@
+/* Reads an op's signature and attribute list; graph/op.h gives their syntax. */
+#ifndef BT_GRAPH_SIGNATURE_H
+#define BT_GRAPH_SIGNATURE_H
+
+#include "graph/graph.h"
+
+typedef struct {
+    int outputs;
+    bt_type types[BT_MAX_OUTPUTS];
+    unsigned optional; /* outputs that need not be computed */
+} bt_inference;
+
+/* Checks the node's operands, fills in its extents, and finds the types of its outputs. */
+bt_status bt_signature_infer(const bt_graph *g, bt_node *node, bt_inference *out, bt_error *err);
+
+typedef struct {
+    char name[32], kind[16];
+} bt_attribute_field;
+
+/* Reads the field at *cursor, which starts as an op's `attributes`. False at the end. */
+bool bt_attribute_next(const char **cursor, bt_attribute_field *field);
+
+#endif

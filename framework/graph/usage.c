@@ -1,0 +1,30 @@
+#include "graph/usage.h"
+
+#include <stdlib.h>
+
+bt_usage *bt_usage_find(bt_graph *g)
+{
+    bt_usage *usage = bt_graph_failed(g) ? NULL : calloc(g->types.count, sizeof *usage);
+    if (!usage) {
+        bt_graph_fail_allocation(g);
+        return NULL;
+    }
+    for (size_t value = 0; value < g->types.count; value++)
+        usage[value].producer = usage[value].last_use = BT_BEFORE_GRAPH;
+
+    for (int32_t index = 0; index < (int32_t)g->nodes.count; index++) {
+        const bt_node *node = &g->nodes.items[index];
+        for (int i = 0; i < BT_INPUT_SLOTS; i++) {
+            usage[node->in[i]].last_use = index;
+            usage[node->in[i]].uses++;
+        }
+        for (int i = 0; i < BT_MAX_OUTPUTS; i++)
+            if (node->out[i])
+                usage[node->out[i]] = (bt_usage){index, i, index, 0};
+    }
+    BT_EACH(port, g->ports) {
+        usage[port->out].last_use = BT_AFTER_GRAPH;
+        usage[port->out].uses++;
+    }
+    return usage;
+}

@@ -1,0 +1,74 @@
+#include <stdlib.h>
+
+#include "graph/inspect.h"
+#include "graph/signature.h"
+
+/* What is wrong with one of the node's outputs, or NULL. */
+static const char *output_flaw(const bt_graph *g, const bt_node *node, int index,
+                               const bt_inference *expected)
+{
+    bt_value output = node->out[index], addend = node->in[BT_ADDEND(index)];
+    if (!output) {
+        bool required = index < expected->outputs && !(expected->optional & BT_BIT(index));
+        return required || addend ? "lacks an output" : NULL;
+    }
+    if (index >= expected->outputs ||
+        !bt_type_equal(bt_type_of(g, output), &expected->types[index]))
+        return "has an output that its signature does not give";
+    if (addend && !(node->op->accumulates & BT_BIT(index)))
+        return "cannot take an addend";
+    if (addend && !bt_type_equal(bt_type_of(g, addend), bt_type_of(g, output)))
+        return "has an addend unlike its output";
+    return NULL;
+}
+
+static const char *node_flaw(const bt_graph *g, bt_node node, bool *made)
+{
+    bt_inference expected;
+    bt_error mismatch;
+    for (int i = 0; i < BT_INPUT_SLOTS; i++)
+        if (node.in[i] && !made[node.in[i]])
+            return "uses a value that is not made before it";
+    if (bt_signature_infer(g, &node, &expected, &mismatch) != BT_OK)
+        return "has operands that its signature does not take";
+    for (int i = 0; i < BT_MAX_OUTPUTS; i++) {
+        const char *flaw = output_flaw(g, &node, i, &expected);
+        if (flaw)
+            return flaw;
+        if (node.out[i] && made[node.out[i]])
+            return "makes a value a second time";
+        made[node.out[i]] = true;
+    }
+    return NULL;
+}
+
+static void verify_result(bt_graph *g, const bt_port *port, const bool *made)
+{
+    if (!made[port->out])
+        bt_graph_fail(g, "nothing makes the result %s", port->name.text);
+    if (port->in && !bt_type_equal(bt_type_of(g, port->in), bt_type_of(g, port->out)))
+        bt_graph_fail(g, "%s is overwritten by a value of another type", port->name.text);
+}
+
+void bt_graph_verify(bt_graph *g)
+{
+    bool *made = bt_graph_failed(g) ? NULL : calloc(g->types.count, sizeof *made);
+    if (!made) {
+        bt_graph_fail_allocation(g);
+        return;
+    }
+    if (g->depth > 0)
+        bt_graph_fail(g, "this scope is never ended: call bt_scope_end");
+    BT_EACH(port, g->ports)
+        made[port->in] = true;
+    BT_EACH(node, g->nodes) {
+        const char *flaw = node_flaw(g, *node, made);
+        if (flaw)
+            bt_graph_fail(g, "node %td (%s%s) %s", node - g->nodes.items,
+                          g->scopes.items[node->origin.scope].text, node->op->name, flaw);
+    }
+    BT_EACH(port, g->ports)
+        if (port->out)
+            verify_result(g, port, made);
+    free(made);
+}

@@ -1,0 +1,41 @@
+/* Building a graph. A model is traced once, for one device, with no backward pass.
+ *
+ * A call that fails records the first error on the graph and returns BT_NONE, and later calls do
+ * nothing; whoever compiles the graph gets that error. So a model checks nothing. */
+#ifndef BLUTRAIN_GRAPH_H
+#define BLUTRAIN_GRAPH_H
+
+#include <stdint.h>
+
+#include "blutrain/tensor.h"
+
+typedef struct bt_graph bt_graph;
+
+/* A tensor in a graph. It never changes once made. */
+typedef uint32_t bt_value;
+enum { BT_NONE = 0 };
+
+bt_shape bt_shape_of(const bt_graph *g, bt_value value);
+bt_dtype bt_dtype_of(const bt_graph *g, bt_value value);
+
+/* Records an error of the caller's own. Returns BT_NONE. */
+bt_value bt_graph_fail(bt_graph *g, const char *format, ...) __attribute__((format(printf, 2, 3)));
+
+/* Parameters are named by the scopes around them, as in "layer.3.attention.qkv.weight". Their
+ * first values depend on the job's seed and that name alone. */
+
+/* A matrix or table: normal at first, decayed, and read in the job's precision. */
+bt_value bt_weight(bt_graph *g, const char *name, bt_shape shape, double deviation);
+
+/* A bias or gain: `value` everywhere at first, never decayed, and read in fp32. */
+bt_value bt_coefficients(bt_graph *g, const char *name, bt_shape shape, double value);
+
+void bt_scope_begin(bt_graph *g, const char *name);
+
+/* A scope named "NAME.INDEX" that is the unit of recompute and of weight buckets. */
+void bt_block_begin(bt_graph *g, const char *name, int index);
+
+/* Ends the innermost scope or block. */
+void bt_scope_end(bt_graph *g);
+
+#endif

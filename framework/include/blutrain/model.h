@@ -1,0 +1,34 @@
+/* Language models. */
+#ifndef BLUTRAIN_MODEL_H
+#define BLUTRAIN_MODEL_H
+
+#include <stdbool.h>
+
+#include "blutrain/ops.h"
+
+/* The spec's `model` section, with sizes as dims. */
+typedef struct {
+    int layers;
+    bt_dim vocab, context, embed, ffn;
+    bt_dim kv_heads, qkv, head; /* `qkv` counts a key/value head's queries, plus 2 */
+    bt_activation activation;
+    double dropout, norm_epsilon, rope_base;
+    bool bias, tied;
+} bt_model_config;
+
+/* The logits are hidden * head^T. Training and sampling each make them in their own way. */
+typedef struct {
+    bt_value hidden; /* [batch, seq, embed] */
+    bt_value head;   /* [vocab, embed] */
+} bt_prediction;
+
+/* `tokens` and `positions` are BT_I32 [batch, seq]. */
+typedef bt_prediction bt_architecture(bt_graph *g, const bt_model_config *config, bt_value tokens,
+                                      bt_value positions);
+
+bt_architecture bt_gpt2, bt_llama;
+
+/* The built-in architecture of that name, or NULL. */
+bt_architecture *bt_architecture_find(const char *name);
+
+#endif

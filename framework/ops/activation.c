@@ -1,0 +1,89 @@
+/* GELU and ReLU, and the gated SwiGLU, which differs from them only in shape. */
+#include "ops/ops.h"
+
+bt_activate bt_activate_of(bt_activation activation)
+{
+    static const bt_activate functions[] = {
+        [BT_GELU_TANH] = BT_ACTIVATE_GELU_TANH,
+        [BT_GELU] = BT_ACTIVATE_GELU_ERF,
+        [BT_RELU] = BT_ACTIVATE_RELU,
+        [BT_SWIGLU] = BT_ACTIVATE_SWIGLU,
+    };
+    return functions[activation];
+}
+
+static bt_fault run_backward(const bt_call *call)
+{
+    bt_activation_backward_args args = {
+        .type = call->type,
+        .function = (bt_activate)call->node->attributes[0].integer,
+        .count = bt_size(call, 'A'),
+        .dy = call->in[0],
+        .x = call->in[1],
+        .dx = call->out[0],
+    };
+    return BT_LAUNCH(call, activation_backward, &args);
+}
+
+const bt_op bt_op_activation_backward = {
+    .name = "activation_backward",
+    .signature = "A, A -> A",
+    .attributes = "function:integer",
+    .reuses = {BT_BIT(0) | BT_BIT(1)},
+    .run = run_backward,
+};
+
+const bt_op bt_op_gated_backward = {
+    .name = "gated_backward",
+    .signature = "A, A2 -> A2",
+    .attributes = "function:integer",
+    .reuses = {BT_BIT(1)},
+    .run = run_backward,
+};
+
+static bt_fault run_forward(const bt_call *call)
+{
+    bt_activation_args args = {
+        .type = call->type,
+        .function = (bt_activate)call->node->attributes[0].integer,
+        .count = bt_size(call, 'A'),
+        .x = call->in[0],
+        .y = call->out[0],
+    };
+    return BT_LAUNCH(call, activation, &args);
+}
+
+static void gradient(bt_graph *g, const bt_node *node, const bt_value *d_out, bt_value *d_in)
+{
+    const bt_op *op = node->op == &bt_op_gated ? &bt_op_gated_backward : &bt_op_activation_backward;
+    bt_node backward = {op, .in = {d_out[0], node->in[0]}, .attributes = {node->attributes[0]}};
+    d_in[0] = bt_emit(g, backward).out[0];
+}
+
+const bt_op bt_op_activation = {
+    .name = "activation",
+    .signature = "A -> A",
+    .attributes = "function:integer",
+    .reuses = {BT_BIT(0)},
+    .cheap = true,
+    .gradient = gradient,
+    .run = run_forward,
+};
+
+const bt_op bt_op_gated = {
+    .name = "gated",
+    .signature = "A2 -> A",
+    .attributes = "function:integer",
+    .cheap = true,
+    .gradient = gradient,
+    .run = run_forward,
+};
+
+bt_value bt_nonlinearity(bt_graph *g, bt_value x, bt_activation activation)
+{
+    if (activation > BT_SWIGLU)
+        return bt_graph_fail(g, "%d is not a bt_activation", (int)activation);
+    const bt_op *op = activation == BT_SWIGLU ? &bt_op_gated : &bt_op_activation;
+    return bt_emit(g, (bt_node){op, .in = {x}, .attributes = {{bt_activate_of(activation)}}})
+        .out[0];
+}

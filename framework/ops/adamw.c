@@ -1,0 +1,66 @@
+/* AdamW, as one pass over its state. */
+#include <math.h>
+
+#include "blutrain/optim.h"
+#include "ops/ops.h"
+
+/* The first five are both operands and outputs. */
+enum { MASTER, GRADIENT, MEAN, SQUARE, WORKING, IN_RATES, IN_GRADIENT_SCALE };
+enum { BETA1, BETA2, EPSILON, DECAY };
+
+static bt_fault run(const bt_call *call)
+{
+    for (int i = MASTER; i <= SQUARE; i++)
+        if (call->out[i] != call->in[i])
+            return "the optimizer's state must be updated in place";
+    const bt_attribute *settings = call->node->attributes;
+    bt_adamw_args args = {
+        .count = bt_size(call, 'A'),
+        .beta1 = settings[BETA1].real,
+        .beta2 = settings[BETA2].real,
+        .epsilon = (float)settings[EPSILON].real,
+        .decay = (float)settings[DECAY].real,
+        .rates = call->in[IN_RATES],
+        .gradient_scale = call->in[IN_GRADIENT_SCALE],
+        .master = call->out[MASTER],
+        .gradient = call->out[GRADIENT],
+        .mean = call->out[MEAN],
+        .square = call->out[SQUARE],
+        .working = call->out[WORKING],
+    };
+    return BT_LAUNCH(call, adamw, &args);
+}
+
+const bt_op bt_op_adamw = {
+    .name = "adamw",
+    .signature = "A:f32, A:f32, A:f32, A:f32, A:bf16?, 3:f32, :f32"
+                 " -> A:f32, A:f32, A:f32, A:f32, A:bf16?",
+    .attributes = "beta1:real beta2:real epsilon:real decay:real",
+    .reuses = {BT_BIT(MASTER), BT_BIT(GRADIENT), BT_BIT(MEAN), BT_BIT(SQUARE), BT_BIT(WORKING)},
+    .run = run,
+};
+
+void bt_adamw_rates(bt_adamw_settings settings, double lr, int64_t step,
+                    float rates[BT_ADAMW_RATES])
+{
+    rates[0] = (float)lr;
+    rates[1] = (float)(1 - pow(settings.beta1, (double)step));
+    rates[2] = (float)(1 - pow(settings.beta2, (double)step));
+}
+
+bt_adamw_state bt_adamw(bt_graph *g, bt_adamw_state state, bt_value rates, bt_value gradient_scale,
+                        bt_adamw_settings settings)
+{
+    bt_node node = {
+        &bt_op_adamw,
+        .in = {state.master, state.gradient, state.mean, state.square, state.working, rates,
+               gradient_scale},
+        .attributes = {{.real = settings.beta1},
+                       {.real = settings.beta2},
+                       {.real = settings.epsilon},
+                       {.real = settings.decay}},
+    };
+    node = bt_emit(g, node);
+    return (bt_adamw_state){node.out[MASTER], node.out[GRADIENT], node.out[MEAN], node.out[SQUARE],
+                            state.working ? node.out[WORKING] : BT_NONE};
+}

@@ -1,0 +1,126 @@
+/* Constants, sums, scaling and casts: all but the first are one kernel. */
+#include "ops/ops.h"
+
+static bt_fault run_constant(const bt_call *call)
+{
+    bt_fill_args args = {
+        .type = BT_REAL_F32,
+        .count = 1,
+        .mean = (float)call->node->attributes[0].real,
+        .y = call->out[0],
+    };
+    return BT_LAUNCH(call, fill, &args);
+}
+
+const bt_op bt_op_constant = {
+    .name = "constant",
+    .signature = "-> :f32",
+    .attributes = "value:real",
+    .run = run_constant,
+};
+
+bt_value bt_constant(bt_graph *g, double value)
+{
+    return bt_emit(g, (bt_node){&bt_op_constant, .attributes = {{.real = value}}}).out[0];
+}
+
+static bt_fault combine(const bt_call *call, bt_real y_type, const float *scale, const void *addend)
+{
+    bt_scale_args args = {
+        .x_type = call->type,
+        .y_type = y_type,
+        .count = bt_size(call, 'A'),
+        .x = call->in[0],
+        .factor = 1,
+        .scale = scale,
+        .addend = addend,
+        .y = call->out[0],
+    };
+    return BT_LAUNCH(call, scale, &args);
+}
+
+static bt_fault run_add(const bt_call *call)
+{
+    return combine(call, call->type, NULL, call->in[1]);
+}
+
+static void add_gradient(bt_graph *g, const bt_node *node, const bt_value *d_out, bt_value *d_in)
+{
+    (void)g, (void)node;
+    d_in[0] = d_in[1] = d_out[0];
+}
+
+const bt_op bt_op_add = {
+    .name = "add",
+    .signature = "A, A -> A",
+    .reuses = {BT_BIT(0) | BT_BIT(1)},
+    .gradient = add_gradient,
+    .run = run_add,
+};
+
+bt_value bt_add(bt_graph *g, bt_value a, bt_value b)
+{
+    return bt_emit(g, (bt_node){&bt_op_add, .in = {a, b}}).out[0];
+}
+
+static bt_fault run_scale(const bt_call *call)
+{
+    return combine(call, call->type, call->in[1], call->in[BT_ADDEND(0)]);
+}
+
+const bt_op bt_op_scale = {
+    .name = "scale",
+    .signature = "A, :f32 -> A",
+    .accumulates = BT_BIT(0),
+    .reuses = {BT_BIT(0)},
+    .run = run_scale,
+};
+
+bt_value bt_scale(bt_graph *g, bt_value x, bt_value factor)
+{
+    return factor == g->unit ? x : bt_emit(g, (bt_node){&bt_op_scale, .in = {x, factor}}).out[0];
+}
+
+static bt_fault run_to_f32(const bt_call *call)
+{
+    return combine(call, BT_REAL_F32, NULL, call->in[BT_ADDEND(0)]);
+}
+
+static bt_fault run_to_bf16(const bt_call *call)
+{
+    return combine(call, BT_REAL_BF16, NULL, call->in[BT_ADDEND(0)]);
+}
+
+/* Differentiation casts every contribution to its value's dtype. */
+static void cast_gradient(bt_graph *g, const bt_node *node, const bt_value *d_out, bt_value *d_in)
+{
+    (void)g, (void)node;
+    d_in[0] = d_out[0];
+}
+
+const bt_op bt_op_to_f32 = {
+    .name = "to_f32",
+    .signature = "A -> A:f32",
+    .accumulates = BT_BIT(0),
+    .cheap = true,
+    .gradient = cast_gradient,
+    .run = run_to_f32,
+};
+
+const bt_op bt_op_to_bf16 = {
+    .name = "to_bf16",
+    .signature = "A -> A:bf16",
+    .accumulates = BT_BIT(0),
+    .gradient = cast_gradient,
+    .run = run_to_bf16,
+};
+
+bt_value bt_cast(bt_graph *g, bt_value x, bt_dtype dtype)
+{
+    if (!bt_dtype_is_real(dtype))
+        return bt_graph_fail(g, "bt_cast gives BT_F32 or BT_BF16 only");
+    if (bt_dtype_of(g, x) == dtype)
+        return x;
+    return bt_emit(g, (bt_node){dtype == BT_F32 ? &bt_op_to_f32 : &bt_op_to_bf16, .in = {x}})
+        .out[0];
+}

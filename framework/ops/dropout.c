@@ -1,0 +1,67 @@
+/* Dropout. No mask is stored: the backward pass draws the same numbers again. */
+#include "ops/dropout.h"
+
+#include <string.h>
+#include <xxhash.h>
+
+enum { IN_X, IN_KEYS };
+
+bt_value bt_dropout_prepare(bt_graph *g, bt_node *node, const char *name, double rate)
+{
+    if (!(rate >= 0 && (float)rate < 1))
+        return bt_graph_fail(g, "a dropout rate of %g is not in [0, 1)", rate);
+    if (rate == 0 || !g->sample_keys)
+        return BT_NONE;
+    bt_name site = bt_scoped_name(g, name);
+    node->attributes[BT_DROPOUT_RATE].real = rate;
+    node->attributes[BT_DROPOUT_SITE].integer = (int64_t)XXH3_64bits(site.text, strlen(site.text));
+    return g->sample_keys;
+}
+
+bt_dropout_mask bt_dropout_mask_of(const bt_call *call, int keys_operand)
+{
+    return (bt_dropout_mask){
+        .rate = (float)call->node->attributes[BT_DROPOUT_RATE].real,
+        .site = (uint64_t)call->node->attributes[BT_DROPOUT_SITE].integer,
+        .sample_keys = call->in[keys_operand],
+    };
+}
+
+static bt_fault run(const bt_call *call)
+{
+    bt_dropout_args args = {
+        .type = call->type,
+        .batch = bt_size(call, 'b'),
+        .lines = bt_size(call, 'A'),
+        .width = bt_size(call, 'd'),
+        .mask = bt_dropout_mask_of(call, IN_KEYS),
+        .x = call->in[IN_X],
+        .addend = call->in[BT_ADDEND(0)],
+        .y = call->out[0],
+    };
+    return BT_LAUNCH(call, dropout, &args);
+}
+
+static void gradient(bt_graph *g, const bt_node *node, const bt_value *d_out, bt_value *d_in)
+{
+    bt_node backward = *node;
+    backward.in[IN_X] = d_out[0];
+    d_in[IN_X] = bt_emit(g, backward).out[0];
+}
+
+const bt_op bt_op_dropout = {
+    .name = "dropout",
+    .signature = "bAd, b:u64 -> bAd",
+    .attributes = "rate:real site:integer",
+    .accumulates = BT_BIT(0),
+    .reuses = {BT_BIT(IN_X)},
+    .gradient = gradient,
+    .run = run,
+};
+
+bt_value bt_dropout(bt_graph *g, const char *name, bt_value x, double rate)
+{
+    bt_node node = {&bt_op_dropout, .in = {x}};
+    node.in[IN_KEYS] = bt_dropout_prepare(g, &node, name, rate);
+    return node.in[IN_KEYS] ? bt_emit(g, node).out[0] : x;
+}

@@ -1,0 +1,78 @@
+/* Looking rows up in a table. */
+#include "ops/ops.h"
+
+enum { IN_TABLE, IN_IDS };
+enum { BACKWARD_DY, BACKWARD_IDS };
+
+static bt_embedding_backward_args backward_args(const bt_call *call)
+{
+    return (bt_embedding_backward_args){
+        .type = call->type,
+        .count = bt_size(call, 'A'),
+        .entries = bt_size(call, 'v'),
+        .width = bt_size(call, 'd'),
+        .ids = call->in[BACKWARD_IDS],
+        .dy = call->in[BACKWARD_DY],
+        .addend = call->in[BT_ADDEND(0)],
+        .d_table = call->out[0],
+    };
+}
+
+static bt_fault run_backward(const bt_call *call)
+{
+    bt_embedding_backward_args args = backward_args(call);
+    return BT_LAUNCH(call, embedding_backward, &args);
+}
+
+static size_t backward_workspace(const bt_call *call)
+{
+    bt_embedding_backward_args args = backward_args(call);
+    return bt_embedding_backward_workspace(&args, call->target);
+}
+
+const bt_op bt_op_embedding_backward = {
+    .name = "embedding_backward",
+    .signature = "Ad, A:i32 -> vd:f32",
+    .attributes = "v:dim",
+    .accumulates = BT_BIT(0),
+    .run = run_backward,
+    .workspace = backward_workspace,
+};
+
+static bt_fault run_forward(const bt_call *call)
+{
+    bt_embedding_args args = {
+        .type = call->type,
+        .count = bt_size(call, 'A'),
+        .entries = bt_size(call, 'v'),
+        .width = bt_size(call, 'd'),
+        .ids = call->in[IN_IDS],
+        .table = call->in[IN_TABLE],
+        .addend = call->in[BT_ADDEND(0)],
+        .y = call->out[0],
+    };
+    return BT_LAUNCH(call, embedding, &args);
+}
+
+static void gradient(bt_graph *g, const bt_node *node, const bt_value *d_out, bt_value *d_in)
+{
+    bt_node backward = {
+        &bt_op_embedding_backward,
+        .in = {d_out[0], node->in[IN_IDS]},
+        .attributes = {{.dim = bt_shape_of(g, node->in[IN_TABLE]).dims[0]}},
+    };
+    d_in[IN_TABLE] = bt_emit(g, backward).out[0];
+}
+
+const bt_op bt_op_embedding = {
+    .name = "embedding",
+    .signature = "vd, A:i32 -> Ad",
+    .accumulates = BT_BIT(0),
+    .gradient = gradient,
+    .run = run_forward,
+};
+
+bt_value bt_embedding(bt_graph *g, bt_value table, bt_value ids)
+{
+    return bt_emit(g, (bt_node){&bt_op_embedding, .in = {table, ids}}).out[0];
+}

@@ -1,0 +1,101 @@
+/* Layer norm, which is centred, and RMS norm, which is not. */
+#include "ops/ops.h"
+
+enum { IN_X, IN_GAIN, IN_BIAS };
+enum { OUT_Y, OUT_MOMENTS };
+enum { BACKWARD_DY, BACKWARD_X, BACKWARD_GAIN, BACKWARD_MOMENTS };
+enum { CENTRED, EPSILON };
+
+/* Its outputs are in the order of the forward operands. */
+static bt_norm_backward_args backward_args(const bt_call *call)
+{
+    return (bt_norm_backward_args){
+        .type = call->type,
+        .centred = call->node->attributes[CENTRED].integer,
+        .rows = bt_size(call, 'A'),
+        .width = bt_size(call, 'd'),
+        .dy = call->in[BACKWARD_DY],
+        .x = call->in[BACKWARD_X],
+        .gain = call->in[BACKWARD_GAIN],
+        .moments = call->in[BACKWARD_MOMENTS],
+        .dx = call->out[IN_X],
+        .d_gain = call->out[IN_GAIN],
+        .d_bias = call->out[IN_BIAS],
+        .dx_addend = call->in[BT_ADDEND(IN_X)],
+        .d_gain_addend = call->in[BT_ADDEND(IN_GAIN)],
+        .d_bias_addend = call->in[BT_ADDEND(IN_BIAS)],
+    };
+}
+
+static bt_fault run_backward(const bt_call *call)
+{
+    bt_norm_backward_args args = backward_args(call);
+    return BT_LAUNCH(call, norm_backward, &args);
+}
+
+static size_t backward_workspace(const bt_call *call)
+{
+    bt_norm_backward_args args = backward_args(call);
+    return bt_norm_backward_workspace(&args, call->target);
+}
+
+const bt_op bt_op_norm_backward = {
+    .name = "norm_backward",
+    .signature = "Ad, Ad, d:f32, A2:f32 -> Ad, d:f32, d:f32?",
+    .attributes = "centred:integer",
+    .accumulates = BT_BIT(IN_X) | BT_BIT(IN_GAIN) | BT_BIT(IN_BIAS),
+    .reuses = {[IN_X] = BT_BIT(BACKWARD_DY)},
+    .run = run_backward,
+    .workspace = backward_workspace,
+};
+
+static bt_fault run_forward(const bt_call *call)
+{
+    bt_norm_args args = {
+        .type = call->type,
+        .centred = call->node->attributes[CENTRED].integer,
+        .rows = bt_size(call, 'A'),
+        .width = bt_size(call, 'd'),
+        .epsilon = (float)call->node->attributes[EPSILON].real,
+        .x = call->in[IN_X],
+        .gain = call->in[IN_GAIN],
+        .bias = call->in[IN_BIAS],
+        .y = call->out[OUT_Y],
+        .moments = call->out[OUT_MOMENTS],
+    };
+    return BT_LAUNCH(call, norm, &args);
+}
+
+static void gradient(bt_graph *g, const bt_node *node, const bt_value *d_out, bt_value *d_in)
+{
+    bt_node backward = {
+        &bt_op_norm_backward,
+        .in = {d_out[OUT_Y], node->in[IN_X], node->in[IN_GAIN], node->out[OUT_MOMENTS]},
+        .attributes = {node->attributes[CENTRED]},
+    };
+    backward = bt_emit(g, backward);
+    for (int operand = IN_X; operand <= IN_BIAS; operand++)
+        d_in[operand] = backward.out[operand];
+}
+
+const bt_op bt_op_norm = {
+    .name = "norm",
+    .signature = "Ad, d:f32, d:f32? -> Ad, A2:f32",
+    .attributes = "centred:integer epsilon:real",
+    .auxiliary = BT_BIT(OUT_MOMENTS),
+    .cheap = true,
+    .gradient = gradient,
+    .run = run_forward,
+};
+
+bt_value bt_layer_norm(bt_graph *g, bt_value x, bt_value gain, bt_value bias, double epsilon)
+{
+    bt_node node = {&bt_op_norm, .in = {x, gain, bias}, .attributes = {{true}, {.real = epsilon}}};
+    return bt_emit(g, node).out[OUT_Y];
+}
+
+bt_value bt_rms_norm(bt_graph *g, bt_value x, bt_value gain, double epsilon)
+{
+    bt_node node = {&bt_op_norm, .in = {x, gain}, .attributes = {{false}, {.real = epsilon}}};
+    return bt_emit(g, node).out[OUT_Y];
+}

@@ -1,0 +1,26 @@
+/* The ops' descriptors, and the builders that only the framework uses. */
+#ifndef BT_OPS_OPS_H
+#define BT_OPS_OPS_H
+
+#include "blutrain/ops.h"
+#include "graph/graph.h"
+#include "ops/call.h"
+
+#define BT_OP(name) extern const bt_op bt_op_##name;
+#include "ops/ops.def"
+#undef BT_OP
+
+/* x times an fp32 scalar, for gradient rules. */
+bt_value bt_scale(bt_graph *g, bt_value x, bt_value factor);
+
+/* What the kernels call an activation. */
+bt_activate bt_activate_of(bt_activation activation);
+
+/* Where a node of `linear`'s family keeps its operands. Fusion moves them between these ops. */
+enum { BT_LINEAR_X, BT_LINEAR_WEIGHT, BT_LINEAR_BIAS, BT_LINEAR_SAVED = BT_LINEAR_BIAS };
+enum { BT_LINEAR_CONTRACTED, BT_LINEAR_FUNCTION };
+
+/* Whether a node of `attention` hides later tokens. */
+bool bt_attention_is_causal(const bt_node *node);
+
+#endif

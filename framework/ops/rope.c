@@ -1,0 +1,54 @@
+/* Rotary position embedding. The gradient of a rotation is the rotation back. */
+#include <math.h>
+
+#include "ops/ops.h"
+
+enum { IN_QKV, IN_POSITIONS };
+enum { BASE, INVERSE };
+
+static bt_fault run(const bt_call *call)
+{
+    bt_rope_args args = {
+        .type = call->type,
+        .tokens = bt_size(call, 'A'),
+        .heads = bt_size(call, 'h'),
+        .members = bt_size(call, 'm'),
+        .rotated = bt_size(call, 'm') - 1, /* all but the value */
+        .width = bt_size(call, 'd'),
+        .inverse = call->node->attributes[INVERSE].integer,
+        .positions = call->in[IN_POSITIONS],
+        .x = call->in[IN_QKV],
+        .y = call->out[0],
+    };
+    for (int i = 0; i < args.width / 2; i++)
+        args.frequencies[i] = (float)pow(call->node->attributes[BASE].real, -2.0 * i / args.width);
+    return BT_LAUNCH(call, rope, &args);
+}
+
+static void gradient(bt_graph *g, const bt_node *node, const bt_value *d_out, bt_value *d_in)
+{
+    bt_node backward = *node;
+    backward.in[IN_QKV] = d_out[0];
+    backward.attributes[INVERSE].integer = !node->attributes[INVERSE].integer;
+    d_in[IN_QKV] = bt_emit(g, backward).out[0];
+}
+
+const bt_op bt_op_rope = {
+    .name = "rope",
+    .signature = "Ahmd, A:i32 -> Ahmd",
+    .attributes = "base:real inverse:integer",
+    .reuses = {BT_BIT(IN_QKV)},
+    .gradient = gradient,
+    .run = run,
+};
+
+bt_value bt_rope(bt_graph *g, bt_value qkv, bt_value positions, double base)
+{
+    bt_node node = {&bt_op_rope, .in = {qkv, positions}, .attributes = {{.real = base}}};
+    node = bt_emit(g, node);
+    int64_t width = bt_node_extent(&node, 'd');
+    if (width % 2 != 0 || width > BT_MAX_HEAD_WIDTH)
+        return bt_graph_fail(g, "RoPE needs an even head width of at most %d, not %lld",
+                             BT_MAX_HEAD_WIDTH, (long long)width);
+    return node.out[0];
+}

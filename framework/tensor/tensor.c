@@ -1,0 +1,62 @@
+#include "tensor/tensor.h"
+
+bt_status bt_tensor_create(bt_device *device, bt_type type, bt_tensor *out, bt_error *err)
+{
+    *out = (bt_tensor){.type = type, .device = device};
+    size_t bytes = bt_type_bytes(&type);
+    BT_TRY(err, bt_device_allocate(device, bytes, &out->data, err));
+    return bt_device_clear(device, out->data, bytes, err);
+}
+
+void bt_tensor_release(bt_tensor *tensor)
+{
+    if (tensor->data)
+        bt_device_free(tensor->device, tensor->data);
+    *tensor = (bt_tensor){0};
+}
+
+bt_tensor bt_tensor_view(const bt_tensor *whole, int64_t first, bt_shape shape)
+{
+    char *data = (char *)whole->data + (size_t)first * bt_dtype_bytes(whole->type.dtype);
+    return (bt_tensor){{whole->type.dtype, shape}, whole->device, data};
+}
+
+bt_status bt_tensor_write(const bt_tensor *tensor, const void *host, bt_error *err)
+{
+    return bt_device_upload(tensor->device, tensor->data, host, bt_type_bytes(&tensor->type), err);
+}
+
+bt_status bt_tensor_read(const bt_tensor *tensor, void *host, bt_error *err)
+{
+    return bt_device_download(tensor->device, host, tensor->data, bt_type_bytes(&tensor->type),
+                              err);
+}
+
+bt_status bt_tensor_fill(const bt_tensor *tensor, double mean, double deviation, uint64_t key,
+                         bt_error *err)
+{
+    const bt_device *device = tensor->device;
+    bt_fill_args args = {
+        .type = bt_real_of(tensor->type.dtype),
+        .count = bt_shape_elements(&tensor->type.shape),
+        .mean = (float)mean,
+        .deviation = (float)deviation,
+        .key = key,
+        .y = tensor->data,
+    };
+    return bt_device_check(device, device->backend->kernels.fill(&args, &device->launch), err);
+}
+
+bt_status bt_tensor_convert(const bt_tensor *target, const bt_tensor *source, bt_error *err)
+{
+    const bt_device *device = target->device;
+    bt_scale_args args = {
+        .x_type = bt_real_of(source->type.dtype),
+        .y_type = bt_real_of(target->type.dtype),
+        .count = bt_shape_elements(&target->type.shape),
+        .x = source->data,
+        .factor = 1,
+        .y = target->data,
+    };
+    return bt_device_check(device, device->backend->kernels.scale(&args, &device->launch), err);
+}

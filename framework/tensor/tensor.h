@@ -1,0 +1,38 @@
+/* Typed memory on a device. */
+#ifndef BT_TENSOR_TENSOR_H
+#define BT_TENSOR_TENSOR_H
+
+#include "device/device.h"
+#include "tensor/type.h"
+
+typedef struct {
+    bt_type type;
+    bt_device *device;
+    void *data;
+} bt_tensor;
+
+/* Zeroed. The caller releases it. */
+bt_status bt_tensor_create(bt_device *device, bt_type type, bt_tensor *out, bt_error *err);
+void bt_tensor_release(bt_tensor *tensor); /* accepts {0} */
+
+/* A tensor of `shape` within another, from its element `first`. It owns nothing. */
+bt_tensor bt_tensor_view(const bt_tensor *whole, int64_t first, bt_shape shape);
+
+/* All of its bytes, from or to the host. */
+bt_status bt_tensor_write(const bt_tensor *tensor, const void *host, bt_error *err);
+bt_status bt_tensor_read(const bt_tensor *tensor, void *host, bt_error *err);
+
+/* Normal numbers that depend on `key` and their index alone. */
+bt_status bt_tensor_fill(const bt_tensor *tensor, double mean, double deviation, uint64_t key,
+                         bt_error *err);
+
+/* Copies between real tensors of one size, rounding to the target's dtype. */
+bt_status bt_tensor_convert(const bt_tensor *target, const bt_tensor *source, bt_error *err);
+
+/* The kernels' name for a real dtype. */
+static inline bt_real bt_real_of(bt_dtype dtype)
+{
+    return dtype == BT_BF16 ? BT_REAL_BF16 : BT_REAL_F32;
+}
+
+#endif

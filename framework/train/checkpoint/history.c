@@ -1,0 +1,138 @@
+#include "train/checkpoint/history.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/log.h"
+#include "train/checkpoint/manifest.h"
+
+typedef BT_ARRAY(int64_t) step_list;
+
+static const char step_prefix[] = "step-";
+
+bt_path bt_checkpoint_path(const char *run, int64_t step)
+{
+    return bt_path_format("%s/checkpoints/%s%08" PRId64, run, step_prefix, step);
+}
+
+/* The step of a checkpoint's name, or -1. */
+static int64_t step_of(const char *name)
+{
+    if (strncmp(name, step_prefix, strlen(step_prefix)) != 0)
+        return -1;
+    const char *digits = name + strlen(step_prefix);
+    size_t count = strspn(digits, "0123456789");
+    return count >= 8 && count <= 18 && !digits[count] ? strtoll(digits, NULL, 10) : -1;
+}
+
+static int newer_first(const void *left, const void *right)
+{
+    int64_t a = *(const int64_t *)left, b = *(const int64_t *)right;
+    return (a < b) - (a > b);
+}
+
+/* The caller frees the list either way. */
+static bt_status list_steps(const char *run, step_list *steps, bt_error *err)
+{
+    bt_path path = bt_path_format("%s/checkpoints", run);
+    DIR *folder = opendir(path.text);
+    if (!folder)
+        return errno == ENOENT ? BT_OK
+                               : BT_FAIL(err, BT_BAD_INPUT, "cannot read %s: %m", path.text);
+    bt_status status = BT_OK;
+    for (const struct dirent *entry; status == BT_OK && (entry = readdir(folder));)
+        if (step_of(entry->d_name) >= 0 && !BT_PUSH(*steps, step_of(entry->d_name)))
+            status = BT_OUT_OF_MEMORY(err);
+    closedir(folder);
+    if (steps->count > 0)
+        qsort(steps->items, steps->count, sizeof *steps->items, newer_first);
+    return status;
+}
+
+static bt_status open_first_whole(const char *run, const step_list *steps,
+                                  bt_checkpoint *checkpoint, bt_error *err)
+{
+    for (size_t i = 0; i < steps->count; i++) {
+        bt_status status = bt_checkpoint_open(bt_checkpoint_path(run, steps->items[i]).text, true,
+                                              checkpoint, err);
+        if (status != BT_BAD_INPUT || checkpoint->too_new)
+            return status;
+        bt_checkpoint_close(checkpoint);
+        if (i + 1 == steps->count)
+            return BT_FAIL(err, BT_BAD_INPUT,
+                           "%s, and the run has no whole checkpoint: restore one, or train into "
+                           "another output folder",
+                           err->message);
+        bt_log(BT_LOG_WARNING, "skipping the damaged checkpoint of step %" PRId64 ": %s",
+               steps->items[i], err->message);
+    }
+    return BT_OK;
+}
+
+bt_status bt_history_open_newest(const char *run, bt_checkpoint *checkpoint, bt_error *err)
+{
+    *checkpoint = (bt_checkpoint){0};
+    step_list steps = {0};
+    bt_status status = list_steps(run, &steps, err);
+    if (status == BT_OK)
+        status = open_first_whole(run, &steps, checkpoint, err);
+    free(steps.items);
+    return status;
+}
+
+bt_status bt_history_open_model(const char *path, bt_checkpoint *checkpoint, bt_error *err)
+{
+    if (bt_file_exists(bt_path_format("%s/" BT_MANIFEST_FILE, path).text)) {
+        bt_status status = bt_checkpoint_open(path, true, checkpoint, err);
+        if (status != BT_BAD_INPUT || checkpoint->too_new)
+            return status;
+        return BT_FAIL(err, status, "%s: restore it, or use another checkpoint", err->message);
+    }
+    BT_TRY(err, bt_history_open_newest(path, checkpoint, err));
+    if (!checkpoint->manifest)
+        return BT_FAIL(err, BT_BAD_INPUT,
+                       "%s has no checkpoint: give a run folder that has saved one, or a "
+                       "checkpoint's own folder",
+                       path);
+    return BT_OK;
+}
+
+static bt_status move(const char *from, const char *to, bt_error *err)
+{
+    if (rename(from, to) != 0)
+        return BT_FAIL(err, BT_FAILED, "cannot move %s to %s: %m", from, to);
+    return BT_OK;
+}
+
+bt_status bt_history_set_aside_after(const char *run, int64_t step, int attempt, bt_error *err)
+{
+    step_list steps = {0};
+    bt_status status = list_steps(run, &steps, err);
+    for (size_t i = 0; status == BT_OK && i < steps.count && steps.items[i] > step; i++) {
+        bt_path path = bt_checkpoint_path(run, steps.items[i]);
+        status = move(path.text, bt_path_format("%s.damaged-%d", path.text, attempt).text, err);
+    }
+    free(steps.items);
+    return status;
+}
+
+bt_status bt_history_prune(const char *run, const bt_spec_checkpoint *policy, const char *trash,
+                           bt_error *err)
+{
+    step_list steps = {0};
+    bt_status status = list_steps(run, &steps, err);
+    for (size_t i = (size_t)policy->keep; status == BT_OK && i < steps.count; i++) {
+        if (policy->keep_every > 0 && steps.items[i] % policy->keep_every == 0)
+            continue;
+        /* Moved first, so that a crash leaves no half of a checkpoint in sight. */
+        status = move(bt_checkpoint_path(run, steps.items[i]).text, trash, err);
+        if (status == BT_OK)
+            status = bt_folder_remove(trash, err);
+    }
+    free(steps.items);
+    return status;
+}

@@ -1,0 +1,24 @@
+/* The checkpoints of a run folder. */
+#ifndef BT_TRAIN_CHECKPOINT_HISTORY_H
+#define BT_TRAIN_CHECKPOINT_HISTORY_H
+
+#include "train/checkpoint/checkpoint.h"
+
+bt_path bt_checkpoint_path(const char *run, int64_t step);
+
+/* Opens the newest whole checkpoint, warning of each damaged one on the way. A run with none
+ * leaves checkpoint->manifest NULL; a run whose checkpoints are all damaged is an error. */
+bt_status bt_history_open_newest(const char *run, bt_checkpoint *checkpoint, bt_error *err);
+
+/* `path` is a checkpoint, or a run folder that has one. */
+bt_status bt_history_open_model(const char *path, bt_checkpoint *checkpoint, bt_error *err);
+
+/* Renames the checkpoints after `step`, which are damaged, so that the run can write those again.
+ */
+bt_status bt_history_set_aside_after(const char *run, int64_t step, int attempt, bt_error *err);
+
+/* Removes the checkpoints that the policy does not keep, by way of the folder `trash`. */
+bt_status bt_history_prune(const char *run, const bt_spec_checkpoint *policy, const char *trash,
+                           bt_error *err);
+
+#endif

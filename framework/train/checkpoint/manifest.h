@@ -1,0 +1,26 @@
+/* What the writer and the reader of checkpoints share. docs/runs.md describes the format. */
+#ifndef BT_TRAIN_CHECKPOINT_MANIFEST_H
+#define BT_TRAIN_CHECKPOINT_MANIFEST_H
+
+#include "train/checkpoint/safetensors.h"
+#include "train/weights.h"
+
+#define BT_CHECKPOINT_FORMAT "blutrain-checkpoint"
+#define BT_MANIFEST_FILE "manifest.json"
+#define BT_MANIFEST_CHECKSUM_FILE "manifest.xxh3"
+
+enum { BT_CHECKPOINT_VERSION = 1 };
+
+/* Gradients are zero between steps, and the working weights follow from the masters. */
+bool bt_slot_is_stored(const bt_weights *weights, bt_slot slot);
+bt_named_tensor bt_stored_tensor(const bt_weights *weights, const bt_parameter *parameter,
+                                 bt_slot slot);
+
+typedef struct {
+    char text[17];
+} bt_hex;
+
+bt_hex bt_hex_of(uint64_t number);
+bt_status bt_file_digest_of(const char *path, bt_file_digest *digest, bt_error *err);
+
+#endif

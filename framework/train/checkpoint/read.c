@@ -1,0 +1,119 @@
+#include <stdlib.h>
+#include <string.h>
+
+#include "train/checkpoint/checkpoint.h"
+#include "train/checkpoint/manifest.h"
+
+static bt_path path_in(const bt_checkpoint *checkpoint, const char *name)
+{
+    return bt_path_format("%s/%s", checkpoint->folder.text, name);
+}
+
+static bt_status check_manifest_checksum(const bt_checkpoint *checkpoint, bt_error *err)
+{
+    bt_path path = path_in(checkpoint, BT_MANIFEST_FILE);
+    bt_file_digest digest;
+    bt_mapping stored;
+    BT_TRY(err, bt_file_digest_of(path.text, &digest, err));
+    BT_TRY(err, bt_file_map(path_in(checkpoint, BT_MANIFEST_CHECKSUM_FILE).text, &stored, err));
+    bt_hex actual = bt_hex_of(digest.checksum);
+    size_t length = strlen(actual.text);
+    bool same = stored.size >= length && memcmp(stored.bytes, actual.text, length) == 0;
+    bt_file_unmap(&stored);
+    return same ? BT_OK : BT_FAIL(err, BT_BAD_INPUT, "%s fails its checksum", path.text);
+}
+
+static bt_status read_manifest(bt_checkpoint *checkpoint, bt_error *err)
+{
+    BT_TRY(err, check_manifest_checksum(checkpoint, err));
+    bt_path path = path_in(checkpoint, BT_MANIFEST_FILE);
+    json_t *manifest = checkpoint->manifest = json_load_file(path.text, 0, NULL);
+    const char *format = "", *fingerprint;
+    json_int_t version = 0, step, samples;
+    json_unpack(manifest, "{s:s, s:I}", "format", &format, "version", &version);
+    checkpoint->too_new = version > BT_CHECKPOINT_VERSION;
+    if (checkpoint->too_new)
+        return BT_FAIL(err, BT_BAD_INPUT,
+                       "%s has format version %lld, and this release reads up to %d: upgrade",
+                       path.text, version, BT_CHECKPOINT_VERSION);
+    if (strcmp(format, BT_CHECKPOINT_FORMAT) != 0 ||
+        json_unpack(manifest, "{s:I, s:I, s:s, s:{}, s:{}}", "step", &step, "samples", &samples,
+                    "data_fingerprint", &fingerprint, "files", "tensors") != 0 ||
+        step < 0 || samples < 0)
+        return BT_FAIL(err, BT_BAD_INPUT, "%s is not a checkpoint's manifest", path.text);
+    checkpoint->position = (bt_position){step, samples};
+    checkpoint->data_fingerprint = strtoull(fingerprint, NULL, 16);
+    return BT_OK;
+}
+
+static bt_status verify_file(const bt_checkpoint *checkpoint, const char *name, json_t *entry,
+                             bt_error *err)
+{
+    bt_path path = path_in(checkpoint, name);
+    json_int_t bytes;
+    const char *checksum;
+    if (strchr(name, '/') || json_unpack(entry, "{s:I, s:s}", "bytes", &bytes, "xxh3", &checksum))
+        return BT_FAIL(err, BT_BAD_INPUT, "the manifest's entry for %s is malformed", path.text);
+    bt_file_digest digest;
+    BT_TRY(err, bt_file_digest_of(path.text, &digest, err));
+    if (digest.bytes != (uint64_t)bytes)
+        return BT_FAIL(err, BT_BAD_INPUT, "%s has %llu bytes instead of %lld", path.text,
+                       (unsigned long long)digest.bytes, bytes);
+    if (strcmp(bt_hex_of(digest.checksum).text, checksum) != 0)
+        return BT_FAIL(err, BT_BAD_INPUT, "%s fails its checksum", path.text);
+    return BT_OK;
+}
+
+bt_status bt_checkpoint_open(const char *folder, bool verify, bt_checkpoint *checkpoint,
+                             bt_error *err)
+{
+    *checkpoint = (bt_checkpoint){.folder = bt_path_format("%s", folder)};
+    BT_TRY(err, read_manifest(checkpoint, err));
+    const char *name;
+    json_t *entry, *files = verify ? json_object_get(checkpoint->manifest, "files") : NULL;
+    json_object_foreach(files, name, entry)
+        BT_TRY(err, verify_file(checkpoint, name, entry, err));
+    return bt_spec_load_stored(path_in(checkpoint, "spec.yaml").text, &checkpoint->spec, err);
+}
+
+void bt_checkpoint_close(bt_checkpoint *checkpoint)
+{
+    json_decref(checkpoint->manifest);
+    bt_spec_destroy(checkpoint->spec);
+    *checkpoint = (bt_checkpoint){0};
+}
+
+/* `file` is the one last read from, since neighbouring tensors mostly share it. */
+static bt_status load_tensor(const bt_checkpoint *checkpoint, bt_safetensors *file,
+                             const bt_named_tensor *target, bt_error *err)
+{
+    const char *name;
+    json_t *entry = json_object_get(json_object_get(checkpoint->manifest, "tensors"), target->name);
+    if (json_unpack(entry, "{s:[{s:s}!]}", "pieces", "file", &name) != 0 ||
+        !json_object_get(json_object_get(checkpoint->manifest, "files"), name))
+        return BT_FAIL(err, BT_BAD_INPUT, "%s has no tensor %s: is it another model's?",
+                       checkpoint->folder.text, target->name);
+    bt_path path = path_in(checkpoint, name);
+    if (strcmp(file->path.text, path.text) != 0) {
+        bt_safetensors_close(file);
+        BT_TRY(err, bt_safetensors_open(path.text, file, err));
+    }
+    return bt_safetensors_read(file, target, err);
+}
+
+bt_status bt_checkpoint_load(const bt_checkpoint *checkpoint, const bt_weights *weights,
+                             bool with_optimizer, bt_error *err)
+{
+    bt_safetensors file = {0};
+    bt_status status = BT_OK;
+    BT_EACH(parameter, weights->parameters) {
+        for (bt_slot slot = 0; slot < BT_SLOT_COUNT && status == BT_OK; slot++) {
+            if (!bt_slot_is_stored(weights, slot) || (slot != BT_SLOT_MASTER && !with_optimizer))
+                continue;
+            bt_named_tensor target = bt_stored_tensor(weights, parameter, slot);
+            status = load_tensor(checkpoint, &file, &target, err);
+        }
+    }
+    bt_safetensors_close(&file);
+    return status == BT_OK ? bt_weights_refresh(weights, err) : status;
+}

@@ -1,0 +1,166 @@
+#include "train/checkpoint/safetensors.h"
+
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+#include <xxhash.h>
+
+enum { STAGING_ELEMENTS = 2 << 20, HEADER_BYTES_MAX = 100000000, LENGTH_BYTES = 8 };
+
+typedef struct {
+    const char *path;
+    int descriptor;
+    XXH3_state_t *hash;
+    uint64_t bytes;
+    uint32_t *staging; /* the bits of fp32 numbers */
+    char *header;
+} writer;
+
+json_t *bt_shape_json(const bt_shape *shape)
+{
+    json_t *sizes = json_array();
+    for (int i = 0; i < shape->rank; i++) {
+        if (json_array_append_new(sizes, json_integer(shape->dims[i].size)) != 0) {
+            json_decref(sizes);
+            return NULL;
+        }
+    }
+    return sizes;
+}
+
+static char *format_header(const bt_named_tensor *tensors, size_t count)
+{
+    json_t *header = json_pack("{s:{s:s}}", "__metadata__", "format", "pt");
+    json_int_t begin = 0;
+    int failures = 0;
+    for (size_t i = 0; i < count; i++) {
+        const bt_type *type = &tensors[i].tensor.type;
+        json_int_t end = begin + (json_int_t)bt_type_bytes(type);
+        json_t *entry = json_pack("{s:s, s:o, s:[I, I]}", "dtype", "F32", "shape",
+                                  bt_shape_json(&type->shape), "data_offsets", begin, end);
+        failures += json_object_set_new(header, tensors[i].name, entry) != 0;
+        begin = end;
+    }
+    char *text = failures ? NULL : json_dumps(header, JSON_COMPACT);
+    json_decref(header);
+    return text;
+}
+
+static bt_status append(writer *w, const void *bytes, size_t size, bt_error *err)
+{
+    XXH3_64bits_update(w->hash, bytes, size);
+    w->bytes += size;
+    return bt_file_write_all(w->descriptor, bytes, size, w->path, err);
+}
+
+static bool all_finite(const uint32_t *bits, size_t count)
+{
+    const uint32_t exponent = 0x7f800000;
+    uint32_t largest = 0;
+#pragma omp simd reduction(max : largest)
+    for (size_t i = 0; i < count; i++)
+        largest = BT_MAX(largest, bits[i] & exponent);
+    return largest != exponent;
+}
+
+static bt_status append_tensor(writer *w, const bt_named_tensor *named, bt_error *err)
+{
+    int64_t elements = bt_shape_elements(&named->tensor.type.shape);
+    for (int64_t first = 0; first < elements; first += STAGING_ELEMENTS) {
+        int64_t count = BT_MIN(STAGING_ELEMENTS, elements - first);
+        bt_tensor part = bt_tensor_view(&named->tensor, first, BT_DIMS({count, BT_ROLE_NONE}));
+        BT_TRY(err, bt_tensor_read(&part, w->staging, err));
+        if (!all_finite(w->staging, (size_t)count))
+            return BT_FAIL(err, BT_FAILED, "%s is not finite: lower optimizer.lr", named->name);
+        BT_TRY(err, append(w, w->staging, bt_type_bytes(&part.type), err));
+    }
+    return BT_OK;
+}
+
+static bt_status write_file(writer *w, const bt_named_tensor *tensors, size_t count, bt_error *err)
+{
+    if (!w->hash || !w->staging || !w->header)
+        return BT_OUT_OF_MEMORY(err);
+    w->descriptor = open(w->path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+    if (w->descriptor < 0)
+        return BT_FAIL(err, BT_FAILED, "cannot write %s: %m", w->path);
+    XXH3_64bits_reset(w->hash);
+
+    size_t length = strlen(w->header);
+    uint64_t padded = (uint64_t)bt_round_up((int64_t)length, LENGTH_BYTES);
+    BT_TRY(err, append(w, &padded, LENGTH_BYTES, err));
+    BT_TRY(err, append(w, w->header, length, err));
+    BT_TRY(err, append(w, "        ", padded - length, err));
+    for (size_t i = 0; i < count; i++)
+        BT_TRY(err, append_tensor(w, &tensors[i], err));
+    if (fsync(w->descriptor) != 0)
+        return BT_FAIL(err, BT_FAILED, "cannot write %s: %m", w->path);
+    return BT_OK;
+}
+
+bt_status bt_safetensors_write(const char *path, const bt_named_tensor *tensors, size_t count,
+                               bt_file_digest *digest, bt_error *err)
+{
+    writer w = {
+        .path = path,
+        .descriptor = -1,
+        .hash = XXH3_createState(),
+        .staging = malloc(STAGING_ELEMENTS * sizeof *w.staging),
+        .header = format_header(tensors, count),
+    };
+    bt_status status = write_file(&w, tensors, count, err);
+    if (status == BT_OK)
+        *digest = (bt_file_digest){w.bytes, XXH3_64bits_digest(w.hash)};
+    if (w.descriptor >= 0)
+        close(w.descriptor);
+    XXH3_freeState(w.hash);
+    free(w.staging);
+    free(w.header);
+    return status;
+}
+
+bt_status bt_safetensors_open(const char *path, bt_safetensors *file, bt_error *err)
+{
+    *file = (bt_safetensors){.path = bt_path_format("%s", path)};
+    BT_TRY(err, bt_file_map(path, &file->mapping, err));
+    uint64_t length = UINT64_MAX;
+    if (file->mapping.size >= LENGTH_BYTES)
+        memcpy(&length, file->mapping.bytes, LENGTH_BYTES);
+    if (length <= HEADER_BYTES_MAX && LENGTH_BYTES + length <= file->mapping.size)
+        file->header = json_loadb((const char *)file->mapping.bytes + LENGTH_BYTES, length,
+                                  JSON_REJECT_DUPLICATES, NULL);
+    if (!json_is_object(file->header))
+        return BT_FAIL(err, BT_BAD_INPUT, "%s has no safetensors header: copy it again", path);
+    file->data_offset = LENGTH_BYTES + length;
+    return BT_OK;
+}
+
+void bt_safetensors_close(bt_safetensors *file)
+{
+    json_decref(file->header);
+    bt_file_unmap(&file->mapping);
+    *file = (bt_safetensors){0};
+}
+
+bt_status bt_safetensors_read(const bt_safetensors *file, const bt_named_tensor *target,
+                              bt_error *err)
+{
+    const bt_type *type = &target->tensor.type;
+    const char *dtype;
+    json_t *shape, *wanted_shape = bt_shape_json(&type->shape);
+    json_int_t begin, end;
+    bool matches =
+        json_unpack(json_object_get(file->header, target->name), "{s:s, s:o, s:[I, I]}", "dtype",
+                    &dtype, "shape", &shape, "data_offsets", &begin, &end) == 0 &&
+        strcmp(dtype, "F32") == 0 && json_equal(shape, wanted_shape);
+    json_decref(wanted_shape);
+    if (!matches)
+        return BT_FAIL(err, BT_BAD_INPUT, "%s has no tensor %s of type %s: is it another model's?",
+                       file->path.text, target->name, bt_type_text(type).text);
+    if (begin < 0 || end < begin || (size_t)(end - begin) != bt_type_bytes(type) ||
+        (size_t)end > file->mapping.size - file->data_offset)
+        return BT_FAIL(err, BT_BAD_INPUT, "%s does not hold all of %s: copy it again",
+                       file->path.text, target->name);
+    return bt_tensor_write(&target->tensor, file->mapping.bytes + file->data_offset + begin, err);
+}

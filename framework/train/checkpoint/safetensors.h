@@ -1,0 +1,42 @@
+/* The safetensors format, for fp32 tensors. */
+#ifndef BT_TRAIN_CHECKPOINT_SAFETENSORS_H
+#define BT_TRAIN_CHECKPOINT_SAFETENSORS_H
+
+#include <jansson.h>
+
+#include "base/files.h"
+#include "tensor/tensor.h"
+
+typedef struct {
+    char name[160];
+    bt_tensor tensor;
+} bt_named_tensor;
+
+typedef struct {
+    uint64_t bytes, checksum; /* XXH3, 64 bits */
+} bt_file_digest;
+
+/* Streams the tensors from their device into a new file, durably. Refuses a number that is not
+ * finite, so that a diverged run cannot pass for a good checkpoint. */
+bt_status bt_safetensors_write(const char *path, const bt_named_tensor *tensors, size_t count,
+                               bt_file_digest *digest, bt_error *err);
+
+typedef struct {
+    bt_path path;
+    bt_mapping mapping;
+    json_t *header;
+    size_t data_offset;
+} bt_safetensors;
+
+/* The caller closes the file either way. */
+bt_status bt_safetensors_open(const char *path, bt_safetensors *file, bt_error *err);
+void bt_safetensors_close(bt_safetensors *file); /* accepts {0} */
+
+/* Fills the tensor from the entry of its name, which must have its dtype and sizes. */
+bt_status bt_safetensors_read(const bt_safetensors *file, const bt_named_tensor *target,
+                              bt_error *err);
+
+/* The sizes as a JSON array, or NULL when memory runs out. */
+json_t *bt_shape_json(const bt_shape *shape);
+
+#endif

@@ -1,0 +1,33 @@
+/* One rank's share of a batch, handed to the device a micro-batch at a time. Where the batch does
+ * not divide, rows with no targets fill it up: they change neither loss nor gradients. */
+#ifndef BT_TRAIN_FEED_H
+#define BT_TRAIN_FEED_H
+
+#include "data/dataset.h"
+#include "runtime/executable.h"
+#include "spec/spec.h"
+
+typedef struct {
+    int64_t first_row, rows; /* of the batch */
+    int64_t sequence, micro_batch, micro_batches;
+    int32_t *host_tokens, *host_targets;
+    uint64_t *host_keys;
+    int64_t counted; /* targets in the rows last read */
+    bt_tensor tokens, positions, targets, sample_keys;
+} bt_feed;
+
+/* The feed starts as {0}, and the caller releases it either way. */
+bt_status bt_feed_init(bt_feed *feed, const bt_spec *spec, const bt_world *world, bt_device *device,
+                       bt_error *err);
+void bt_feed_release(bt_feed *feed);
+bt_status bt_feed_bind(const bt_feed *feed, bt_executable *executable, bt_error *err);
+
+/* Each reads this rank's part of the batch that starts at sample `first`. */
+bt_status bt_feed_read_train(bt_feed *feed, const bt_dataset *dataset, int64_t first,
+                             uint64_t dropout_key, bt_error *err);
+bt_status bt_feed_read_validation(bt_feed *feed, const bt_dataset *dataset, int64_t first,
+                                  int64_t end, bt_error *err);
+
+bt_status bt_feed_upload(const bt_feed *feed, int64_t micro_batch, bt_error *err);
+
+#endif

@@ -1,0 +1,87 @@
+#include "train/hardware.h"
+
+#include <stdlib.h>
+
+#include "base/files.h"
+#include "base/log.h"
+#include "comm/group.h"
+
+/* Kernels load, and CUDA graphs grow, after a step's memory has been planned. */
+static const size_t gpu_reserve_bytes = (size_t)768 << 20;
+
+static bt_status choose_backend(const bt_spec *spec, const bt_backend **backend, int *devices,
+                                bt_error *err)
+{
+    bool required = spec->train.device == BT_SPEC_DEVICE_CUDA || spec->resources.gpus_per_node > 0;
+    if (required || spec->train.device == BT_SPEC_DEVICE_AUTO) {
+        if (bt_backend_find(BT_TARGET_CUDA, backend, devices, err) == BT_OK)
+            return BT_OK;
+        if (required)
+            return BT_FAIL(err, BT_BAD_INPUT,
+                           "the job asks for a GPU and cannot have one: %s. Run `bt doctor`, or "
+                           "set train.device to cpu and ask for no GPUs",
+                           err->message);
+        if (bt_file_exists("/dev/nvidiactl"))
+            bt_log(BT_LOG_WARNING, "using the CPU, as no GPU can be used: %s", err->message);
+    }
+    return bt_backend_find(BT_TARGET_CPU, backend, devices, err);
+}
+
+static int cpu_threads(const bt_spec *spec, const bt_world *world)
+{
+    if (spec->resources.cpus_per_rank != BT_SPEC_AUTO)
+        return (int)spec->resources.cpus_per_rank;
+    const char *variable = getenv("OMP_NUM_THREADS");
+    long asked = variable ? strtol(variable, NULL, 10) : 0;
+    int share = BT_MAX(1, bt_cpu_cores() / world->node_size);
+    return asked > 0 && asked < share ? (int)asked : share;
+}
+
+static bt_status open_device(bt_spec *spec, const bt_world *world, bt_device **out, bt_error *err)
+{
+    const bt_backend *backend;
+    int devices;
+    BT_TRY(err, choose_backend(spec, &backend, &devices, err));
+    bool gpu = backend->target == BT_TARGET_CUDA;
+    if (gpu && devices < world->node_size && !bt_ranks_may_share_gpu())
+        return BT_FAIL(err, BT_BAD_INPUT,
+                       "%d ranks on this machine need a GPU each, and it has %d: lower "
+                       "resources.ranks, or set train.device to cpu",
+                       world->node_size, devices);
+
+    bt_spec_train *train = &spec->train;
+    train->device = gpu ? BT_SPEC_DEVICE_CUDA : BT_SPEC_DEVICE_CPU;
+    if (train->precision == BT_SPEC_PRECISION_AUTO)
+        train->precision = gpu ? BT_SPEC_PRECISION_BF16 : BT_SPEC_PRECISION_FP32;
+    if (train->precision == BT_SPEC_PRECISION_TF32 && !gpu)
+        return BT_FAIL(err, BT_BAD_INPUT,
+                       "train.precision tf32 needs a GPU, and this job runs on the CPU: use fp32");
+    return bt_device_open(backend, world->node_rank % devices, cpu_threads(spec, world), out, err);
+}
+
+bt_status bt_hardware_open(bt_spec *spec, bt_world *world, bt_device **out, bt_error *err)
+{
+    BT_TRY(err, bt_world_agree(world, open_device(spec, world, out, err), err));
+    bt_status status = BT_OK;
+    if (bt_world_minimum(world, spec->train.device) != spec->train.device)
+        status = BT_FAIL(err, BT_BAD_INPUT, "only some ranks found a GPU: set train.device");
+    return bt_world_agree(world, status, err);
+}
+
+bt_precision bt_precision_of(const bt_spec *spec)
+{
+    if (spec->train.precision == BT_SPEC_PRECISION_BF16)
+        return BT_PRECISION_BF16;
+    return spec->train.precision == BT_SPEC_PRECISION_TF32 ? BT_PRECISION_TF32 : BT_PRECISION_FP32;
+}
+
+size_t bt_hardware_room(const bt_device *device, const bt_world *world)
+{
+    size_t room = device->backend->free_bytes();
+    bool gpu = device->backend->target == BT_TARGET_CUDA;
+    if (!gpu || bt_ranks_may_share_gpu())
+        room /= (size_t)world->node_size;
+    if (gpu)
+        room -= BT_MIN(room, gpu_reserve_bytes);
+    return (size_t)bt_world_minimum(world, (double)room);
+}

@@ -1,0 +1,176 @@
+#include "train/job.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "train/checkpoint/history.h"
+#include "train/hardware.h"
+
+enum { BYTES_VOCAB_MAX = 512 };
+
+static bt_status find_start(bt_job *job, bt_error *err)
+{
+    BT_TRY(err, bt_history_open_newest(job->spec->output, &job->start, err));
+    job->resuming = job->start.manifest != NULL;
+    if (job->resuming || !job->spec->model.from)
+        return BT_OK;
+    return bt_history_open_model(job->spec->model.from, &job->start, err);
+}
+
+/* The first rank verifies and chooses, so that all start from the same checkpoint. */
+static bt_status agree_on_start(bt_job *job, bt_error *err)
+{
+    bool first = job->world->rank == 0;
+    BT_TRY(err, bt_world_agree(job->world, first ? find_start(job, err) : BT_OK, err));
+    bt_path folder = job->start.folder;
+    bt_world_broadcast(job->world, 0, &folder, sizeof folder);
+    bt_world_broadcast(job->world, 0, &job->resuming, sizeof job->resuming);
+    bt_status status = BT_OK;
+    if (!first && folder.text[0])
+        status = bt_checkpoint_open(folder.text, false, &job->start, err);
+    return bt_world_agree(job->world, status, err);
+}
+
+static bt_status default_tokenizer(const bt_spec *spec, const char **name, bt_error *err)
+{
+    bool text;
+    const bt_spec_paths *train = &spec->data.train;
+    BT_TRY(err, bt_files_hold_text((const char *const *)train->items, train->count, &text, err));
+    if (text && spec->model.vocab > BYTES_VOCAB_MAX)
+        return BT_FAIL(err, BT_BAD_INPUT,
+                       "the data is text, and a vocabulary of %" PRId64 " needs a tokenizer: set "
+                       "data.tokenizer to a tokenizer.json, or to bytes or chars",
+                       spec->model.vocab);
+    *name = text ? "bytes" : NULL;
+    return BT_OK;
+}
+
+/* `chars` must know the validation text's characters too. */
+static bt_status open_named_tokenizer(const char *name, const bt_spec_data *data,
+                                      bt_tokenizer **out, bt_error *err)
+{
+    size_t count = data->train.count + data->validation.count;
+    const char **paths = calloc(count, sizeof *paths);
+    if (!paths)
+        return BT_OUT_OF_MEMORY(err);
+    for (size_t i = 0; i < count; i++)
+        paths[i] = i < data->train.count ? data->train.items[i]
+                                         : data->validation.items[i - data->train.count];
+    bt_status status = bt_tokenizer_open(name, paths, count, out, err);
+    free(paths);
+    return status;
+}
+
+/* A checkpoint's own comes first: `chars` made anew from other text would number them otherwise. */
+static bt_status open_tokenizer(bt_job *job, bt_error *err)
+{
+    const bt_spec *spec = job->spec, *stored = job->start.spec;
+    const char *name = spec->data.tokenizer;
+    if (stored && (!name || (stored->data.tokenizer && strcmp(name, stored->data.tokenizer) == 0)))
+        BT_TRY(err, bt_tokenizer_load(job->start.folder.text, &job->tokenizer, err));
+    if (job->tokenizer)
+        return BT_OK;
+    if (!name)
+        BT_TRY(err, default_tokenizer(spec, &name, err));
+    return name ? open_named_tokenizer(name, &spec->data, &job->tokenizer, err) : BT_OK;
+}
+
+static bt_status settle_vocab(const bt_job *job, bt_error *err)
+{
+    int64_t *vocab = &job->spec->model.vocab;
+    if (*vocab != BT_SPEC_AUTO)
+        return BT_OK;
+    if (!job->tokenizer)
+        return BT_FAIL(err, BT_BAD_INPUT,
+                       "token files do not say how large their vocabulary is: set model.vocab, or "
+                       "data.tokenizer");
+    *vocab = bt_tokenizer_vocab(job->tokenizer);
+    return BT_OK;
+}
+
+bt_status bt_job_open_model(bt_job *job, bt_error *err)
+{
+    BT_TRY(err, agree_on_start(job, err));
+    BT_TRY(err, bt_world_agree(job->world, open_tokenizer(job, err), err));
+    return bt_world_agree(job->world, settle_vocab(job, err), err);
+}
+
+static bt_status open_dataset(bt_job *job, bool allow_change, bt_error *err)
+{
+    const bt_spec *spec = job->spec;
+    if (job->resuming)
+        BT_TRY(err, bt_spec_check_resume(job->start.spec, spec, allow_change, err));
+    bt_dataset_source source = {
+        .train = (const char *const *)spec->data.train.items,
+        .train_count = spec->data.train.count,
+        .validation = (const char *const *)spec->data.validation.items,
+        .validation_count = spec->data.validation.count,
+        .validation_fraction = spec->data.validation_fraction,
+        .tokenizer = job->tokenizer,
+        .vocab = spec->model.vocab,
+        .sequence = spec->data.sequence,
+        .shuffle = spec->data.shuffle,
+        .seed = (uint64_t)spec->seed,
+    };
+    BT_TRY(err, bt_dataset_open(&source, &job->dataset, err));
+    if (job->resuming && !allow_change &&
+        bt_dataset_fingerprint(job->dataset) != job->start.data_fingerprint)
+        return BT_FAIL(err, BT_BAD_INPUT,
+                       "the training data has changed since %s was saved: pass --allow-change to "
+                       "go on with it, or train into another output folder",
+                       job->start.folder.text);
+    return BT_OK;
+}
+
+/* The first rank goes first, and leaves the tokens of any text in the cache for the others. */
+bt_status bt_job_open_data(bt_job *job, bool allow_change, bt_error *err)
+{
+    bool first = job->world->rank == 0;
+    BT_TRY(err,
+           bt_world_agree(job->world, first ? open_dataset(job, allow_change, err) : BT_OK, err));
+    return bt_world_agree(job->world, first ? BT_OK : open_dataset(job, allow_change, err), err);
+}
+
+/* What `auto` chose before gives the same bits again, if it is chosen again. */
+static void repeat_choices(bt_spec *spec, const bt_spec *stored, int ranks)
+{
+    bt_spec_train *train = &spec->train;
+    if (stored->resources.ranks != ranks || stored->train.batch != train->batch ||
+        stored->train.device != train->device)
+        return;
+    if (train->micro_batch == BT_SPEC_AUTO)
+        train->micro_batch = stored->train.micro_batch;
+    if (train->recompute == BT_SPEC_RECOMPUTE_AUTO)
+        train->recompute = stored->train.recompute;
+}
+
+static bt_status load_weights(const bt_job *job, bool training, bt_error *err)
+{
+    const bt_weights *weights = &job->trainer->plan.weights;
+    if (!job->start.manifest)
+        return bt_weights_initialise(weights, (uint64_t)job->spec->seed, err);
+    if (job->resuming)
+        job->trainer->position = job->start.position;
+    return bt_checkpoint_load(&job->start, weights, training && job->resuming, err);
+}
+
+bt_status bt_job_open_trainer(bt_job *job, bool training, bt_error *err)
+{
+    job->spec->resources.ranks = job->world->size;
+    BT_TRY(err, bt_hardware_open(job->spec, job->world, &job->device, err));
+    if (job->resuming)
+        repeat_choices(job->spec, job->start.spec, job->world->size);
+    BT_TRY(err,
+           bt_trainer_create(job->spec, job->world, job->device, training, &job->trainer, err));
+    return bt_world_agree(job->world, load_weights(job, training, err), err);
+}
+
+void bt_job_close(bt_job *job)
+{
+    bt_trainer_destroy(job->trainer);
+    bt_device_close(job->device);
+    bt_dataset_close(job->dataset);
+    bt_tokenizer_destroy(job->tokenizer);
+    bt_checkpoint_close(&job->start);
+}

@@ -1,0 +1,44 @@
+#include "train/model.h"
+
+static const bt_activation activations[] = {
+    [BT_SPEC_ACTIVATION_GELU_TANH] = BT_GELU_TANH,
+    [BT_SPEC_ACTIVATION_GELU] = BT_GELU,
+    [BT_SPEC_ACTIVATION_RELU] = BT_RELU,
+    [BT_SPEC_ACTIVATION_SWIGLU] = BT_SWIGLU,
+};
+
+bt_status bt_model_from_spec(const bt_spec_model *spec, bt_model *out, bt_error *err)
+{
+    out->build = bt_architecture_find(spec->arch);
+    if (!out->build)
+        return BT_FAIL(err, BT_BAD_INPUT, "this version has no architecture %s", spec->arch);
+    out->config = (bt_model_config){
+        .layers = (int)spec->layers,
+        .vocab = {spec->vocab, BT_ROLE_VOCAB},
+        .context = {spec->context, BT_ROLE_NONE},
+        .embed = {spec->width, BT_ROLE_EMBED},
+        .ffn = {spec->hidden, BT_ROLE_FFN},
+        .kv_heads = {spec->kv_heads, BT_ROLE_HEADS},
+        .qkv = {spec->heads / spec->kv_heads + 2, BT_ROLE_NONE},
+        .head = {spec->head_width, BT_ROLE_NONE},
+        .activation = activations[spec->activation],
+        .dropout = spec->dropout,
+        .norm_epsilon = spec->norm_eps,
+        .rope_base = spec->rope_base,
+        .bias = spec->bias,
+        .tied = spec->tied,
+    };
+    return BT_OK;
+}
+
+bt_shape bt_token_shape(int64_t rows, int64_t sequence)
+{
+    return BT_DIMS({rows, BT_ROLE_BATCH}, {sequence, BT_ROLE_SEQ});
+}
+
+bt_prediction bt_model_trace(const bt_model *model, bt_graph *g, bt_shape tokens)
+{
+    bt_value ids = bt_input(g, "tokens", BT_I32, tokens);
+    bt_value positions = bt_input(g, "positions", BT_I32, tokens);
+    return model->build(g, &model->config, ids, positions);
+}

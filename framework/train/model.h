@@ -1,0 +1,23 @@
+/* The spec's model, ready to be traced. */
+#ifndef BT_TRAIN_MODEL_H
+#define BT_TRAIN_MODEL_H
+
+#include "blutrain/model.h"
+#include "graph/graph.h"
+#include "spec/spec.h"
+
+typedef struct {
+    bt_architecture *build;
+    bt_model_config config;
+} bt_model;
+
+/* The spec's vocabulary must be known by now. */
+bt_status bt_model_from_spec(const bt_spec_model *spec, bt_model *out, bt_error *err);
+
+/* The shape of tokens, positions and targets. */
+bt_shape bt_token_shape(int64_t rows, int64_t sequence);
+
+/* Adds the inputs "tokens" and "positions", and the model. */
+bt_prediction bt_model_trace(const bt_model *model, bt_graph *g, bt_shape tokens);
+
+#endif

@@ -1,0 +1,73 @@
+#include "train/progress.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "base/log.h"
+#include "base/units.h"
+#include "train/hardware.h"
+#include "train/update.h"
+
+static void announce_resume(const bt_job *job)
+{
+    int64_t step = job->start.position.step;
+    const bt_spec *before = job->start.spec;
+    bt_log(BT_LOG_INFO, "resuming from step %" PRId64, step);
+    if (step == 0 || before->train.steps == job->spec->train.steps)
+        return;
+    double was = bt_learning_rate(before, step), now = bt_learning_rate(job->spec, step);
+    if (fabs(now - was) > 0.01 * was)
+        bt_log(BT_LOG_WARNING,
+               "changing train.steps from %" PRId64 " to %" PRId64
+               " makes the learning rate jump from %.3g to %.3g",
+               before->train.steps, job->spec->train.steps, was,
+               bt_learning_rate(job->spec, step + 1));
+}
+
+bt_progress bt_progress_begin(const bt_job *job)
+{
+    static const char *const recomputing[] = {
+        [BT_SPEC_RECOMPUTE_NONE] = "",
+        [BT_SPEC_RECOMPUTE_CHEAP] = ", recomputing cheap ops",
+        [BT_SPEC_RECOMPUTE_BLOCK] = ", recomputing blocks",
+    };
+    const bt_spec *spec = job->spec;
+    const bt_trainer *trainer = job->trainer;
+    double step_tokens = (double)spec->train.batch * (double)spec->data.sequence;
+    double corpus = (double)bt_dataset_train_tokens(job->dataset);
+    bt_log(BT_LOG_INFO, "%s: %s with %s parameters, %" PRId64 " steps of %s tokens (%.3g epochs)",
+           spec->name, spec->model.arch, bt_count_text((double)trainer->plan.weights.count).text,
+           spec->train.steps, bt_count_text(step_tokens).text,
+           (double)spec->train.steps * step_tokens / corpus);
+    bt_log(BT_LOG_INFO, "%d x %s in %s, micro-batch %" PRId64 "%s, %s of memory a rank",
+           job->world->size, job->device->info.name, bt_precision_name(bt_precision_of(spec)),
+           spec->train.micro_batch, recomputing[spec->train.recompute],
+           bt_bytes_text((double)job->device->allocator.statistics.reserved).text);
+    if (job->resuming)
+        announce_resume(job);
+    else if (job->start.manifest)
+        bt_log(BT_LOG_INFO, "starting from the weights in %s", job->start.folder.text);
+    return (bt_progress){bt_clock_seconds(), 0, trainer->position.step, spec->train.steps};
+}
+
+void bt_progress_step(bt_progress *progress, const bt_metrics *metrics)
+{
+    double now = bt_clock_seconds(), elapsed = now - progress->started;
+    /* Plain lines thin out as the run goes on, so that a long run's log stays readable. */
+    double interval = isatty(STDERR_FILENO) ? 0.5 : fmin(60, 1 + elapsed / 10);
+    if (now - progress->shown >= interval || metrics->step == progress->steps) {
+        double seconds_left = elapsed / (double)(metrics->step - progress->first_step) *
+                              (double)(progress->steps - metrics->step);
+        bt_log_progress((double)metrics->step / (double)progress->steps,
+                        "step %" PRId64 "/%" PRId64 "  loss %.4f  %s tokens/s  %s left",
+                        metrics->step, progress->steps, metrics->loss,
+                        bt_count_text(metrics->tokens_per_s).text,
+                        bt_seconds_text(seconds_left).text);
+        progress->shown = now;
+    }
+    if (metrics->validated)
+        bt_log(BT_LOG_INFO, "step %" PRId64 "  validation loss %.4f", metrics->step,
+               metrics->validation_loss);
+}

@@ -1,0 +1,17 @@
+/* What a run tells the person who watches it. */
+#ifndef BT_TRAIN_PROGRESS_H
+#define BT_TRAIN_PROGRESS_H
+
+#include "train/job.h"
+#include "train/run_folder.h"
+
+typedef struct {
+    double started, shown; /* by the clock */
+    int64_t first_step, steps;
+} bt_progress;
+
+/* Says what is about to be trained, and on what. */
+bt_progress bt_progress_begin(const bt_job *job);
+void bt_progress_step(bt_progress *progress, const bt_metrics *metrics);
+
+#endif

@@ -1,0 +1,34 @@
+/* A training run, from its spec to its last checkpoint. Every rank calls it. */
+#ifndef BT_TRAIN_RUN_H
+#define BT_TRAIN_RUN_H
+
+#include <signal.h>
+
+#include "comm/world.h"
+#include "train/run_folder.h"
+
+enum { BT_NEVER = -1 };
+
+typedef struct {
+    int64_t stop_at; /* a step, or BT_NEVER */
+    bool allow_change, profile;
+    /* When any rank's is set, all finish the same step, save it, and return. */
+    const volatile sig_atomic_t *stop_requested;
+
+    /* Called on the first rank. */
+    void (*on_step)(void *listener, const bt_metrics *metrics);
+    void (*on_checkpoint)(void *listener, int64_t step);
+    void *listener;
+} bt_run_options;
+
+typedef struct {
+    int64_t step;
+    bool interrupted; /* by a request, before its end */
+    bt_metrics last;  /* of this attempt; its step is 0 if it took none */
+} bt_run_result;
+
+/* Resumes if the spec's folder has a checkpoint. It settles what the spec left to `auto`. */
+bt_status bt_run(bt_spec *spec, bt_world *world, const bt_run_options *options,
+                 bt_run_result *result, bt_error *err);
+
+#endif

@@ -1,0 +1,48 @@
+/* One rank's model on its device: takes training steps and measures the validation loss.
+ * Every rank makes the same calls. */
+#ifndef BT_TRAIN_TRAINER_H
+#define BT_TRAIN_TRAINER_H
+
+#include "runtime/profile.h"
+#include "train/feed.h"
+#include "train/plan.h"
+
+/* How far a run has come. With the seed, that is all the state of its data and its dropout. */
+typedef struct {
+    int64_t step, samples;
+} bt_position;
+
+typedef struct {
+    const bt_spec *spec;
+    bt_world *world;
+    bt_device *device;
+    bt_group group;
+    bt_plan plan;
+    bt_executable *executables[BT_PROGRAM_COUNT];
+    void *arena;
+    bt_feed feed;
+    bt_tensor loss, loss_scale, rates, grad_norm;
+    bt_position position;
+    bt_profile *profile; /* while set, steps are timed into it node by node */
+} bt_trainer;
+
+/* Settles the spec's micro_batch and recompute, and allocates everything. The weights are still
+ * zero. The spec, the world and the device are borrowed. */
+bt_status bt_trainer_create(bt_spec *spec, bt_world *world, bt_device *device, bool training,
+                            bt_trainer **out, bt_error *err);
+void bt_trainer_destroy(bt_trainer *trainer); /* accepts NULL */
+
+typedef struct {
+    double loss;     /* the mean over every rank's targets */
+    int64_t targets; /* that were counted */
+    double grad_norm, lr;
+} bt_outcome;
+
+bt_status bt_trainer_step(bt_trainer *trainer, const bt_dataset *dataset, bt_outcome *out,
+                          bt_error *err);
+
+/* Over the first `batches` batches of the validation data, or all of it for 0. */
+bt_status bt_trainer_validate(bt_trainer *trainer, const bt_dataset *dataset, int64_t batches,
+                              bt_outcome *out, bt_error *err);
+
+#endif

@@ -1,0 +1,39 @@
+/* bt-worker: one rank of a job, and whatever else `bt` needs the framework for. */
+#include <stdio.h>
+#include <string.h>
+
+#include "worker/commands.h"
+
+static const struct {
+    const char *name;
+    int (*run)(char **arguments);
+} commands[] = {
+    {"train", bt_train_command},
+    {"eval", bt_eval_command},
+    {"generate", bt_generate_command},
+    {"probe", bt_probe_command},
+};
+
+static const char help[] = "usage: bt-worker train|eval|generate|probe ...\n\n"
+                           "One rank of a job. `bt` and the coordinator start it for you.\n"
+                           "Each command has its own --help.\n\n"
+                           "example:\n  mpirun -n 2 --bind-to none bt-worker train job.yaml\n";
+
+bt_status bt_print_json(json_t *value, bt_error *err)
+{
+    bool printed = json_dumpf(value, stdout, JSON_REAL_PRECISION(9)) == 0 && puts("") != EOF &&
+                   fflush(stdout) == 0;
+    json_decref(value);
+    return printed ? BT_OK : BT_FAIL(err, BT_FAILED, "cannot print the result: %m");
+}
+
+int main(int argc, char **argv)
+{
+    const char *name = argc > 1 ? argv[1] : "";
+    for (size_t i = 0; i < BT_COUNT(commands); i++)
+        if (strcmp(name, commands[i].name) == 0)
+            return commands[i].run(argv + 2);
+    bool asked = strcmp(name, "--help") == 0 || strcmp(name, "-h") == 0;
+    fputs(help, asked ? stdout : stderr);
+    return asked ? BT_EXIT_DONE : BT_EXIT_BAD_INPUT;
+}
