@@ -6,7 +6,7 @@
 
 #include "data/text.h"
 
-enum { TOKEN_BYTES_MAX = 4096, UNUSED_IDS_MAX = 1 << 18 };
+enum { TOKEN_BYTES_MAX = 4096, UNUSED_IDS_MAX = 1 << 18, WINDOW_BYTES = 2048 };
 
 typedef struct {
     int32_t left, right, merged;
@@ -206,7 +206,8 @@ static void merge_symbols(const bt_merges *merges, bt_merge_scratch *scratch)
         if (!found || found->rank != entry >> 32)
             continue; /* one of the pair has changed since it was queued */
         bt_symbol *left = &symbols[position], *right = &symbols[left->next];
-        *left = (bt_symbol){found->merged, left->previous, right->next};
+        left->id = found->merged;
+        left->next = right->next;
         right->id = BT_NO_TOKEN;
         if ((size_t)left->next < scratch->symbols.count)
             symbols[left->next].previous = position;
@@ -215,33 +216,68 @@ static void merge_symbols(const bt_merges *merges, bt_merge_scratch *scratch)
     }
 }
 
-bt_status bt_merges_encode(const bt_merges *merges, const char *word, size_t length,
-                           bt_merge_scratch *scratch, bt_token_list *ids, bt_error *err)
+/* Leaves the tokens of these bytes in the scratch's list of symbols. False if memory runs out. */
+static bool merge_bytes(const bt_merges *merges, const char *bytes, size_t length,
+                        bt_merge_scratch *scratch)
 {
-    int32_t whole = bt_vocabulary_find(merges->vocabulary, word, length);
-    if (whole != BT_NO_TOKEN && merges->merges_whole[whole])
-        return BT_PUSH(*ids, whole) ? BT_OK : BT_OUT_OF_MEMORY(err);
-    if (length >= INT32_MAX)
-        return BT_FAIL(err, BT_BAD_INPUT, "a word is longer than the limit of 2 GiB");
     /* Each merge takes one entry from the queue and adds at most two. */
-    if (!BT_RESERVE(scratch->symbols, length) || !BT_RESERVE(scratch->queue, 2 * length) ||
-        !BT_RESERVE(*ids, ids->count + length))
-        return BT_OUT_OF_MEMORY(err);
-
+    if (length >= INT32_MAX || !BT_RESERVE(scratch->symbols, length) ||
+        !BT_RESERVE(scratch->queue, 2 * length))
+        return false;
     int32_t count = 0;
-    for (size_t i = 0; i < length; i++) {
-        int32_t id = merges->id_of_byte[(unsigned char)word[i]];
+    for (int32_t offset = 0; (size_t)offset < length; offset++) {
+        int32_t id = merges->id_of_byte[(unsigned char)bytes[offset]];
         /* The reference library also drops a byte that has no token. */
-        scratch->symbols.items[count] = (bt_symbol){id, count - 1, count + 1};
+        scratch->symbols.items[count] = (bt_symbol){id, offset, count - 1, count + 1};
         count += id != BT_NO_TOKEN;
     }
     scratch->symbols.count = count;
     merge_symbols(merges, scratch);
+    return true;
+}
 
-    const bt_symbol *symbols = scratch->symbols.items;
-    for (int32_t at = 0; at < count; at = symbols[at].next)
-        ids->items[ids->count++] = symbols[at].id;
-    if (count && symbols[0].next == count && symbols[0].id == whole)
+/* Tokens are a word's encoding exactly when each neighbouring two are the encoding of their own
+ * bytes. So windows that agree on the token at which they overlap join into the true result, and a
+ * long word takes linear time. Where they disagree, the word starts over with wider windows. */
+static bool merge_in_windows(const bt_merges *merges, const char *word, size_t length,
+                             size_t window, bt_merge_scratch *scratch, bt_token_list *ids)
+{
+    size_t first_id = ids->count;
+    int32_t overlap = BT_NO_TOKEN;
+    for (size_t start = 0;
+         merge_bytes(merges, word + start, BT_MIN(window, length - start), scratch);) {
+        const bt_symbol *symbols = scratch->symbols.items;
+        bool last = length - start <= window, agrees = start == 0 || symbols[0].id == overlap;
+        size_t at = 0, count = scratch->symbols.count;
+        for (; at < count && (last || (size_t)symbols[at].offset < window / 8 * 7);
+             at = symbols[at].next)
+            ids->items[ids->count++] = symbols[at].id;
+        if (agrees && last)
+            return true;
+        if (!agrees || at == count) {
+            ids->count = first_id;
+            return merge_in_windows(merges, word, length, 4 * window, scratch, ids);
+        }
+        overlap = symbols[at].id;
+        start += symbols[at].offset;
+    }
+    return false;
+}
+
+bt_status bt_merges_encode(const bt_merges *merges, const char *word, size_t length,
+                           bt_merge_scratch *scratch, bt_token_list *ids, bt_error *err)
+{
+    size_t first_id = ids->count;
+    if (!BT_RESERVE(*ids, first_id + length))
+        return BT_OUT_OF_MEMORY(err);
+    int32_t whole = bt_vocabulary_find(merges->vocabulary, word, length);
+    if (whole != BT_NO_TOKEN && merges->merges_whole[whole]) {
+        ids->items[ids->count++] = whole;
+        return BT_OK;
+    }
+    if (!merge_in_windows(merges, word, length, WINDOW_BYTES, scratch, ids))
+        return BT_OUT_OF_MEMORY(err);
+    if (ids->count == first_id + 1 && ids->items[first_id] == whole)
         merges->merges_whole[whole] = true;
     return BT_OK;
 }

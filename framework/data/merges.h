@@ -10,7 +10,8 @@
 typedef struct bt_merges bt_merges;
 
 typedef struct {
-    int32_t id; /* BT_NO_TOKEN once it has been merged into its left neighbour */
+    int32_t id;     /* BT_NO_TOKEN once it has been merged into its left neighbour */
+    int32_t offset; /* of its first byte */
     int32_t previous, next;
 } bt_symbol;
 
@@ -26,7 +27,7 @@ bt_status bt_merges_read(const json_t *model, bt_vocabulary *vocabulary, bt_merg
                          bt_error *err);
 void bt_merges_destroy(bt_merges *merges); /* accepts NULL */
 
-/* Appends a word's ids, in O(n log n) time for n bytes. */
+/* Appends a word's ids. */
 bt_status bt_merges_encode(const bt_merges *merges, const char *word, size_t length,
                            bt_merge_scratch *scratch, bt_token_list *ids, bt_error *err);
 
