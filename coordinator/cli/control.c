@@ -1,0 +1,96 @@
+/* The commands that stop jobs, and the one that controls the daemon. */
+#include <inttypes.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "coordinator/cli/client.h"
+#include "coordinator/cli/follow.h"
+
+enum { SHUT_DOWN_SECONDS = 3, SHUT_DOWN_POLL_MS = 10 };
+
+static bt_status stop_and_wait(bt_invocation *call, bool for_good, Bt__Job **job, bt_error *err)
+{
+    Bt__Stop stop = BT__STOP__INIT;
+    stop.for_good = for_good;
+    BT_TRY(err, bt_parse_job_id(call->operand, &stop.id, err));
+    BT_TRY(err, bt_client_call_for_job(&BT_REQUEST(STOP, .stop = &stop), job, err));
+    BT_TRY(err, bt_follow(job, (bt_following){.shows_progress = true}, err));
+    BT_TRY(err, bt_conclude(*job, false, call, err));
+    /* Here a job that has stopped is what was asked for. */
+    call->exit_status = (*job)->state == BT__STATE__FAILED ? BT_EXIT_FAILED : BT_EXIT_DONE;
+    return BT_OK;
+}
+
+static bt_status stop_job(bt_invocation *call, bool for_good, bt_error *err)
+{
+    Bt__Job *job = NULL;
+    bt_status status = stop_and_wait(call, for_good, &job, err);
+    bt_message_free(job);
+    return status;
+}
+
+bt_status bt_command_pause(bt_invocation *call, bt_error *err)
+{
+    return stop_job(call, false, err);
+}
+
+bt_status bt_command_cancel(bt_invocation *call, bt_error *err)
+{
+    return stop_job(call, true, err);
+}
+
+static bt_status ask_pid(const Bt__Request *request, int64_t *pid, bt_error *err)
+{
+    Bt__Reply *reply;
+    BT_TRY(err, bt_client_call(request, &reply, err));
+    *pid = reply->pid;
+    bt_message_free(reply);
+    return BT_OK;
+}
+
+static bt_status shut_down(const bt_coordinator *coordinator, bt_error *err)
+{
+    Bt__Empty empty = BT__EMPTY__INIT;
+    BT_TRY(err, ask_pid(&BT_REQUEST(SHUT_DOWN, .shut_down = &empty), &(int64_t){0}, err));
+    /* The wait is bounded, since a client that follows a job starts another at once. */
+    double end = bt_clock_seconds() + SHUT_DOWN_SECONDS;
+    while (coordinator->is_own && !bt_coordinator_is_stopped(coordinator) &&
+           bt_clock_seconds() < end)
+        usleep(SHUT_DOWN_POLL_MS * 1000);
+    return BT_OK;
+}
+
+static bt_status describe(const bt_coordinator *coordinator, int64_t pid, bool as_json,
+                          bt_error *err)
+{
+    if (as_json)
+        return bt_print_json(json_pack("{sb so ss}", "running", pid != 0, "pid",
+                                       pid ? json_integer(pid) : json_null(), "address",
+                                       coordinator->address.text),
+                             err);
+    if (pid)
+        printf("pid      %" PRId64 "\naddress  %s\n", pid, coordinator->address.text);
+    else
+        puts("the coordinator is stopped; any command that needs it starts it");
+    return BT_OK;
+}
+
+bt_status bt_command_coordinator(bt_invocation *call, bt_error *err)
+{
+    bool start = !strcmp(call->operand, "start"), stop = !strcmp(call->operand, "stop");
+    if (!start && !stop && strcmp(call->operand, "status") != 0)
+        return BT_FAIL(err, BT_BAD_INPUT, "expected start, stop or status, not '%s'",
+                       call->operand);
+    bt_coordinator coordinator;
+    BT_TRY(err, bt_coordinator_find(&coordinator, err));
+    bool running = !bt_coordinator_is_stopped(&coordinator);
+    Bt__Empty empty = BT__EMPTY__INIT;
+    int64_t pid = 0;
+    if (stop && running)
+        BT_TRY(err, shut_down(&coordinator, err));
+    else if (start || running)
+        BT_TRY(err, ask_pid(&BT_REQUEST(DESCRIBE, .describe = &empty), &pid, err));
+    call->exit_status = pid || stop ? BT_EXIT_DONE : BT_EXIT_FAILED;
+    return describe(&coordinator, pid, call->flags[BT_FLAG_JSON], err);
+}

@@ -1,0 +1,27 @@
+/* bt init: a spec to start from. */
+#include <errno.h>
+
+#include "base/log.h"
+#include "coordinator/cli/command.h"
+#include "spec/reference.h"
+
+bt_status bt_command_init(bt_invocation *call, bt_error *err)
+{
+    const char *path = call->operand;
+    FILE *out = path ? fopen(path, "wxe") : stdout;
+    if (!out && errno == EEXIST)
+        return BT_FAIL(err, BT_BAD_INPUT, "%s exists already; choose another name", path);
+    if (!out)
+        return BT_FAIL(err, BT_BAD_INPUT, "cannot write %s: %m", path);
+    if (call->flags[BT_FLAG_REFERENCE])
+        bt_spec_write_reference(out);
+    else
+        bt_spec_write_template(out);
+    if (!path)
+        return BT_OK;
+    bool failed = ferror(out);
+    if (fclose(out) != 0 || failed)
+        return BT_FAIL(err, BT_FAILED, "cannot write %s: %m", path);
+    bt_log(BT_LOG_INFO, "wrote %s", path);
+    return BT_OK;
+}

@@ -1,0 +1,15 @@
+/* What the worker finds on this machine. bt itself loads no GPU library. */
+#ifndef BT_CLI_PROBE_H
+#define BT_CLI_PROBE_H
+
+#include <jansson.h>
+
+#include "coordinator/process.h"
+
+/* The output of `bt-worker probe`. On success the caller releases *probe. */
+bt_status bt_probe_machine(json_t **probe, bt_error *err);
+
+/* Adds the visible GPUs, named as CUDA_VISIBLE_DEVICES would name them. */
+bt_status bt_probe_gpus(bt_words *gpus, bt_error *err);
+
+#endif

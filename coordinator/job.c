@@ -1,0 +1,129 @@
+#include "coordinator/job.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+#include <utf8proc.h>
+
+#include "base/array.h"
+
+static const char *const state_names[] = {
+    [BT__STATE__QUEUED] = "queued", [BT__STATE__RUNNING] = "running",
+    [BT__STATE__PAUSED] = "paused", [BT__STATE__SUCCEEDED] = "succeeded",
+    [BT__STATE__FAILED] = "failed", [BT__STATE__CANCELLED] = "cancelled",
+};
+
+Bt__Job *bt_job_create(void)
+{
+    Bt__Job *job = malloc(sizeof *job);
+    if (!job)
+        return NULL;
+    bt__job__init(job);
+    job->loss = job->validation_loss = job->tokens_per_s = job->step_ms = NAN;
+    job->submitted_at = job->started_at = job->ended_at = NAN;
+    return job;
+}
+
+Bt__Job *bt_job_copy(const Bt__Job *job)
+{
+    uint8_t *packed = malloc(bt__job__get_packed_size(job));
+    Bt__Job *copy = packed ? bt__job__unpack(NULL, bt__job__pack(job, packed), packed) : NULL;
+    free(packed);
+    return copy;
+}
+
+double bt_job_clock(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
+}
+
+void bt_job_set_text(char **field, const char *text)
+{
+    char *copy = text ? strdup(text) : NULL;
+    if (*field != protobuf_c_empty_string)
+        free(*field);
+    *field = copy ? copy : (char *)protobuf_c_empty_string;
+}
+
+bool bt_job_is_active(const Bt__Job *job)
+{
+    return job->state == BT__STATE__QUEUED || job->state == BT__STATE__RUNNING;
+}
+
+const char *bt_state_name(Bt__State state)
+{
+    return (size_t)state < BT_COUNT(state_names) ? state_names[state] : "unknown";
+}
+
+Bt__State bt_state_named(const char *name)
+{
+    for (size_t state = 0; name && state < BT_COUNT(state_names); state++)
+        if (strcmp(name, state_names[state]) == 0)
+            return (Bt__State)state;
+    return BT__STATE__FAILED;
+}
+
+const char *bt_stop_reason(Bt__State wanted)
+{
+    return wanted == BT__STATE__CANCELLED ? "stopped by `bt cancel`" : "stopped by `bt pause`";
+}
+
+bt_path bt_job_spec_path(const Bt__Job *job)
+{
+    return bt_path_format("%s/spec.yaml", job->folder);
+}
+
+bt_path bt_job_log_path(const Bt__Job *job)
+{
+    return bt_path_format("%s/log", job->folder);
+}
+
+void *bt_job_field(const Bt__Job *job, const ProtobufCFieldDescriptor *field)
+{
+    return (char *)job + field->offset;
+}
+
+static json_t *field_to_json(const Bt__Job *job, const ProtobufCFieldDescriptor *field)
+{
+    const void *value = bt_job_field(job, field);
+    switch (field->type) {
+    case PROTOBUF_C_TYPE_INT64:
+        return json_integer(*(const int64_t *)value);
+    case PROTOBUF_C_TYPE_DOUBLE:
+        return json_real(*(const double *)value);
+    case PROTOBUF_C_TYPE_ENUM:
+        return json_string(bt_state_name(*(const Bt__State *)value));
+    default:
+        return json_string(*(char *const *)value);
+    }
+}
+
+json_t *bt_job_to_json(const Bt__Job *job)
+{
+    json_t *object = json_object();
+    for (unsigned i = 0; i < bt__job__descriptor.n_fields; i++) {
+        const ProtobufCFieldDescriptor *field = &bt__job__descriptor.fields[i];
+        json_t *value = field_to_json(job, field); /* none for NaN */
+        json_object_set_new(object, field->name, value ? value : json_null());
+    }
+    return object;
+}
+
+bt_path bt_printable(const char *text)
+{
+    bt_path line = bt_path_format("%.*s", BT_PATH_MAX - 1, text);
+    for (char *at = line.text; *at;) {
+        int32_t character;
+        ssize_t length = utf8proc_iterate((const uint8_t *)at, -1, &character);
+        if (length > 0 && utf8proc_category(character) != UTF8PROC_CATEGORY_CC) {
+            at += length;
+        } else {
+            *at = *at == '\n' || *at == '\t' ? ' ' : '?';
+            at++;
+        }
+    }
+    return line;
+}

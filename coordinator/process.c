@@ -1,0 +1,123 @@
+#include "coordinator/process.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+void bt_words_add(bt_words *words, const char *format, ...)
+{
+    char *word;
+    va_list arguments;
+    va_start(arguments, format);
+    if (BT_RESERVE(words->list, words->list.count + 2) &&
+        vasprintf(&word, format, arguments) >= 0) {
+        words->list.items[words->list.count++] = word;
+        words->list.items[words->list.count] = NULL;
+    } else {
+        words->incomplete = true;
+    }
+    va_end(arguments);
+}
+
+void bt_words_clear(bt_words *words)
+{
+    BT_EACH(word, words->list)
+        free(*word);
+    free(words->list.items);
+    *words = (bt_words){0};
+}
+
+/* Runs in the child, and returns only on failure. */
+static void execute(const bt_process *process)
+{
+    sigset_t none;
+    sigemptyset(&none);
+    sigprocmask(SIG_SETMASK, &none, NULL);
+    int nothing = open("/dev/null", O_RDONLY | O_CLOEXEC);
+    if (setsid() < 0 || dup2(nothing, STDIN_FILENO) < 0 ||
+        (process->output && dup2(process->output, STDOUT_FILENO) < 0) ||
+        (process->errors && dup2(process->errors, STDERR_FILENO) < 0) ||
+        (process->handed_down && fcntl(process->handed_down, F_SETFD, 0) != 0) ||
+        (process->folder && chdir(process->folder) != 0) ||
+        prctl(PR_SET_PDEATHSIG, process->parent_death_signal) != 0)
+        return;
+    char *const *arguments = process->arguments->list.items;
+    execvpe(arguments[0], arguments,
+            process->environment ? process->environment->list.items : environ);
+}
+
+bt_status bt_process_start(const bt_process *process, pid_t *pid, bt_error *err)
+{
+    if (process->arguments->incomplete ||
+        (process->environment && process->environment->incomplete))
+        return BT_OUT_OF_MEMORY(err);
+    /* A successful exec closes the pipe, and a failed one sends its errno through it. */
+    int verdict[2], failure = 0;
+    if (pipe2(verdict, O_CLOEXEC) != 0)
+        return BT_FAIL(err, BT_FAILED, "cannot make a pipe: %m");
+    *pid = fork();
+    if (*pid == 0) {
+        execute(process);
+        _exit(write(verdict[1], &errno, sizeof errno) < 0 ? 126 : 127);
+    }
+    if (*pid < 0)
+        failure = errno;
+    close(verdict[1]);
+    if (read(verdict[0], &failure, sizeof failure) > 0)
+        bt_process_wait(*pid);
+    close(verdict[0]);
+    if (failure)
+        return BT_FAIL(err, BT_FAILED, "cannot run %s%s%s: %s", process->arguments->list.items[0],
+                       process->folder ? " in " : "", process->folder ? process->folder : "",
+                       strerror(failure));
+    return BT_OK;
+}
+
+int bt_process_wait(pid_t pid)
+{
+    int status;
+    if (TEMP_FAILURE_RETRY(waitpid(pid, &status, 0)) < 0)
+        return BT_EXIT_FAILED;
+    return WIFSIGNALED(status) ? 128 + WTERMSIG(status) : WEXITSTATUS(status);
+}
+
+bt_status bt_process_read(const char *program, const char *argument, char *output, size_t size,
+                          bt_error *err)
+{
+    int ends[2];
+    if (pipe2(ends, O_CLOEXEC) != 0)
+        return BT_FAIL(err, BT_FAILED, "cannot make a pipe: %m");
+    bt_words arguments = {0};
+    bt_words_add(&arguments, "%s", program);
+    bt_words_add(&arguments, "%s", argument);
+    pid_t pid;
+    bt_status status =
+        bt_process_start(&(bt_process){.arguments = &arguments, .output = ends[1]}, &pid, err);
+    bt_words_clear(&arguments);
+    close(ends[1]);
+    size_t length = 0;
+    for (ssize_t got; (got = read(ends[0], output + length, size - 1 - length)) > 0;)
+        length += (size_t)got;
+    output[length] = '\0';
+    close(ends[0]);
+    BT_TRY(err, status);
+    int exit_status = bt_process_wait(pid);
+    if (exit_status != 0)
+        return BT_FAIL(err, BT_FAILED, "`%s %s` ended with status %d", program, argument,
+                       exit_status);
+    return BT_OK;
+}
+
+bt_status bt_process_become(const bt_words *arguments, bt_error *err)
+{
+    if (arguments->incomplete)
+        return BT_OUT_OF_MEMORY(err);
+    execvp(arguments->list.items[0], arguments->list.items);
+    return BT_FAIL(err, BT_FAILED, "cannot run %s: %m", arguments->list.items[0]);
+}

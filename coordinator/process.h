@@ -1,0 +1,43 @@
+/* Starting other programs. Arguments are passed as they are, never through a shell. */
+#ifndef BT_COORDINATOR_PROCESS_H
+#define BT_COORDINATOR_PROCESS_H
+
+#include <sys/types.h>
+
+#include "base/array.h"
+#include "base/files.h"
+
+/* An argument list or an environment, which owns its words and ends with NULL. Start it as {0}.
+ * Running out of memory is remembered, and reported when the words are used. */
+typedef struct {
+    BT_ARRAY(char *) list;
+    bool incomplete;
+} bt_words;
+
+void bt_words_add(bt_words *words, const char *format, ...) BT_PRINTF(2);
+void bt_words_clear(bt_words *words);
+
+typedef struct {
+    const bt_words *arguments;   /* the first is a path, or a name in this process's PATH */
+    const bt_words *environment; /* or NULL for this process's */
+    const char *folder;          /* or NULL for this process's */
+    int output, errors;          /* descriptors for its standard streams, or 0 for this process's */
+    int handed_down;             /* a descriptor that it keeps open, or 0 */
+    int parent_death_signal;     /* or 0 */
+} bt_process;
+
+/* The child reads no input, and leads a session of its own, so a terminal's signals miss it.
+ * The caller reaps it. */
+bt_status bt_process_start(const bt_process *process, pid_t *pid, bt_error *err);
+
+/* Waits for a child. A death by signal N gives 128 + N. */
+int bt_process_wait(pid_t pid);
+
+/* Runs a program to its end and keeps the start of its standard output. It must exit with 0. */
+bt_status bt_process_read(const char *program, const char *argument, char *output, size_t size,
+                          bt_error *err);
+
+/* Replaces this process, and so returns only on failure. */
+bt_status bt_process_become(const bt_words *arguments, bt_error *err);
+
+#endif

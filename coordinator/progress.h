@@ -1,0 +1,18 @@
+/* How far a job has come, from its reports and from what it leaves on disk. */
+#ifndef BT_COORDINATOR_PROGRESS_H
+#define BT_COORDINATOR_PROGRESS_H
+
+#include "coordinator/job.h"
+
+void bt_progress_apply(Bt__Job *job, const Bt__Report *report);
+
+/* The step of the newest checkpoint in a run folder, or 0. */
+int64_t bt_newest_checkpoint(const char *output);
+
+/* Reports are lost while no coordinator listens, but the run folder has it all. */
+void bt_progress_read_run(Bt__Job *job);
+
+/* Takes as the job's reason the error that the end of its log gives, if it gives one. */
+void bt_progress_read_failure(Bt__Job *job);
+
+#endif

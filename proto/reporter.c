@@ -1,0 +1,85 @@
+#include "proto/reporter.h"
+
+#include <stdlib.h>
+
+#include "proto/wire.h"
+
+enum { LINGER_MS = 200 };
+
+struct bt_reporter {
+    bt_wire wire;
+    Bt__Report blank; /* says who reports */
+};
+
+bt_reporter *bt_reporter_open(int rank)
+{
+    const char *address = getenv(BT_REPORT_ADDRESS_VARIABLE);
+    const char *job = getenv(BT_REPORT_JOB_VARIABLE), *attempt = getenv(BT_REPORT_ATTEMPT_VARIABLE);
+    bt_reporter *reporter = address && job && attempt ? calloc(1, sizeof *reporter) : NULL;
+    if (!reporter)
+        return NULL;
+    bt__report__init(&reporter->blank);
+    reporter->blank.job = strtoll(job, NULL, 10);
+    reporter->blank.attempt = strtoll(attempt, NULL, 10);
+    reporter->blank.rank = rank;
+    if (bt_wire_connect(&reporter->wire, address, LINGER_MS, &(bt_error){0}) == BT_OK)
+        return reporter;
+    bt_reporter_close(reporter);
+    return NULL;
+}
+
+void bt_reporter_close(bt_reporter *reporter)
+{
+    if (reporter)
+        bt_wire_close(&reporter->wire);
+    free(reporter);
+}
+
+static void send_report(bt_reporter *reporter, Bt__Report *report)
+{
+    bt_wire_send(&reporter->wire, NULL, &BT_REQUEST(REPORT, .report = report).base);
+}
+
+void bt_reporter_step(bt_reporter *reporter, const bt_step_report *report)
+{
+    if (!reporter)
+        return;
+    Bt__Step step = {
+        .base = PROTOBUF_C_MESSAGE_INIT(&bt__step__descriptor),
+        .step = report->step,
+        .steps = report->steps,
+        .tokens = report->tokens,
+        .memory_bytes = report->memory_bytes,
+        .loss = report->loss,
+        .grad_norm = report->grad_norm,
+        .lr = report->lr,
+        .step_ms = report->step_ms,
+        .tokens_per_s = report->tokens_per_s,
+        .validated = report->validated,
+        .validation_loss = report->validation_loss,
+    };
+    Bt__Report message = reporter->blank;
+    message.kind_case = BT__REPORT__KIND_STEP;
+    message.step = &step;
+    send_report(reporter, &message);
+}
+
+void bt_reporter_checkpoint(bt_reporter *reporter, int64_t step)
+{
+    if (!reporter)
+        return;
+    Bt__Report message = reporter->blank;
+    message.kind_case = BT__REPORT__KIND_CHECKPOINT;
+    message.checkpoint = step;
+    send_report(reporter, &message);
+}
+
+void bt_reporter_failure(bt_reporter *reporter, const bt_error *failure)
+{
+    if (!reporter)
+        return;
+    Bt__Report message = reporter->blank;
+    message.kind_case = BT__REPORT__KIND_FAILURE;
+    message.failure = (char *)failure->message;
+    send_report(reporter, &message);
+}

@@ -1,0 +1,114 @@
+#include "proto/wire.h"
+
+#include <errno.h>
+#include <string.h>
+#include <zmq.h>
+
+#include "base/array.h"
+
+enum { RECONNECT_MS = 20, RECONNECT_MAX_MS = 1000 };
+
+static const uint8_t header[BT_WIRE_HEADER_BYTES] = {'B', 'T', BT_WIRE_VERSION, 0};
+
+static bool set_option(const bt_wire *wire, int option, int value)
+{
+    return zmq_setsockopt(wire->socket, option, &value, sizeof value) == 0;
+}
+
+static bool open_socket(bt_wire *wire, int type, int linger_ms)
+{
+    wire->context = zmq_ctx_new();
+    wire->socket = wire->context ? zmq_socket(wire->context, type) : NULL;
+    return wire->socket && set_option(wire, ZMQ_LINGER, linger_ms);
+}
+
+bt_status bt_wire_listen(bt_wire *wire, const char *address, int linger_ms, bt_error *err)
+{
+    const int64_t limit = BT_WIRE_REQUEST_BYTES_MAX;
+    if (!open_socket(wire, ZMQ_ROUTER, linger_ms) ||
+        zmq_setsockopt(wire->socket, ZMQ_MAXMSGSIZE, &limit, sizeof limit) != 0 ||
+        zmq_bind(wire->socket, address) != 0)
+        return BT_FAIL(err, BT_FAILED, "cannot listen at %s: %s", address, zmq_strerror(errno));
+    return BT_OK;
+}
+
+bt_status bt_wire_connect(bt_wire *wire, const char *address, int linger_ms, bt_error *err)
+{
+    if (!open_socket(wire, ZMQ_DEALER, linger_ms) ||
+        !set_option(wire, ZMQ_RECONNECT_IVL, RECONNECT_MS) ||
+        !set_option(wire, ZMQ_RECONNECT_IVL_MAX, RECONNECT_MAX_MS) ||
+        zmq_connect(wire->socket, address) != 0)
+        return BT_FAIL(err, BT_FAILED, "cannot connect to %s: %s", address, zmq_strerror(errno));
+    return BT_OK;
+}
+
+void bt_wire_close(bt_wire *wire)
+{
+    if (wire->socket)
+        zmq_close(wire->socket);
+    while (wire->context && zmq_ctx_term(wire->context) != 0 && errno == EINTR)
+        continue;
+    *wire = (bt_wire){0};
+}
+
+bool bt_wire_send(bt_wire *wire, const bt_peer *peer, const ProtobufCMessage *message)
+{
+    zmq_msg_t frame;
+    if (zmq_msg_init_size(&frame, sizeof header + protobuf_c_message_get_packed_size(message)) != 0)
+        return false;
+    protobuf_c_message_pack(message, mempcpy(zmq_msg_data(&frame), header, sizeof header));
+    bool sent = (!peer || zmq_send(wire->socket, peer->bytes, peer->size,
+                                   ZMQ_SNDMORE | ZMQ_DONTWAIT) >= 0) &&
+                zmq_msg_send(&frame, wire->socket, ZMQ_DONTWAIT) >= 0;
+    zmq_msg_close(&frame);
+    return sent;
+}
+
+bool bt_wire_wait(bt_wire *wire, int timeout_ms)
+{
+    zmq_pollitem_t item = {.socket = wire->socket, .events = ZMQ_POLLIN};
+    return zmq_poll(&item, 1, timeout_ms) > 0;
+}
+
+bt_status bt_wire_decode(const void *frame, size_t size, const ProtobufCMessageDescriptor *type,
+                         void *message, bt_error *err)
+{
+    const uint8_t *bytes = frame;
+    ProtobufCMessage *decoded = NULL;
+    int version =
+        size >= sizeof header && memcmp(bytes, header, 2) == 0 ? bytes[2] | bytes[3] << 8 : 0;
+    if (version == BT_WIRE_VERSION)
+        decoded =
+            protobuf_c_message_unpack(type, NULL, size - sizeof header, bytes + sizeof header);
+    memcpy(message, &decoded, sizeof decoded);
+    if (version > BT_WIRE_VERSION)
+        return BT_FAIL(err, BT_BAD_INPUT,
+                       "a message of version %d reached a program that reads version %d; after an "
+                       "upgrade, restart the coordinator with `bt coordinator stop`",
+                       version, BT_WIRE_VERSION);
+    return decoded ? BT_OK
+                   : BT_FAIL(err, BT_BAD_INPUT, "a message is damaged, or is not BluTrain's");
+}
+
+bt_status bt_wire_receive(bt_wire *wire, bt_peer *peer, const ProtobufCMessageDescriptor *type,
+                          void *message, bt_error *err)
+{
+    if (peer) {
+        int size = zmq_recv(wire->socket, peer->bytes, sizeof peer->bytes, ZMQ_DONTWAIT);
+        peer->size = BT_MIN((size_t)BT_MAX(size, 0), sizeof peer->bytes);
+    }
+    /* Of several frames the last counts, so that none is left to pass for the next message. */
+    zmq_msg_t frame;
+    zmq_msg_init(&frame);
+    while (zmq_msg_recv(&frame, wire->socket, ZMQ_DONTWAIT) >= 0 && zmq_msg_more(&frame))
+        continue;
+    bt_status status =
+        bt_wire_decode(zmq_msg_data(&frame), zmq_msg_size(&frame), type, message, err);
+    zmq_msg_close(&frame);
+    return status;
+}
+
+void bt_message_free(void *message)
+{
+    protobuf_c_message_free_unpacked(message, NULL);
+}
