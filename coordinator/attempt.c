@@ -25,19 +25,19 @@ static bt_status put_file(const char *folder, const char *name, const char *text
 }
 
 static bt_status start_supervisor(const Bt__Job *job, const Bt__Submission *submission,
-                                  const bt_words *environment, int lock, bt_error *err)
+                                  const bt_strings *environment, int lock, bt_error *err)
 {
     int log = open(bt_job_log_path(job).text, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666);
     if (log < 0)
         return BT_FAIL(err, BT_FAILED, "cannot write %s: %m", bt_job_log_path(job).text);
     dprintf(log, BT_ATTEMPT_HEADING "%" PRId64 " of job %" PRId64 " ---\n", job->attempts, job->id);
-    bt_words arguments = {0};
-    bt_words_add(&arguments, "%s", bt_installed_path("bin/bt-coordinator").text);
-    bt_words_add(&arguments, BT_SUPERVISE_FLAG);
-    bt_words_add(&arguments, "%s", folder_of(job).text);
+    bt_strings arguments = {0};
+    bt_strings_add(&arguments, "%s", bt_installed_path("bin/bt-coordinator").text);
+    bt_strings_add(&arguments, BT_SUPERVISE_FLAG);
+    bt_strings_add(&arguments, "%s", folder_of(job).text);
     bt_ranks_command(&arguments, job->ranks, bt_job_spec_path(job).text);
     if (submission->allow_change)
-        bt_words_add(&arguments, "--allow-change");
+        bt_strings_add(&arguments, "--allow-change");
     const bt_process supervisor = {
         .arguments = &arguments,
         .environment = environment,
@@ -49,13 +49,13 @@ static bt_status start_supervisor(const Bt__Job *job, const Bt__Submission *subm
         .handed_down = lock,
     };
     bt_status status = bt_process_start(&supervisor, &(pid_t){0}, err);
-    bt_words_clear(&arguments);
+    bt_strings_clear(&arguments);
     close(log);
     return status;
 }
 
 bt_status bt_attempt_start(const Bt__Job *job, const Bt__Submission *submission,
-                           const bt_words *environment, bt_error *err)
+                           const bt_strings *environment, bt_error *err)
 {
     bt_path folder = folder_of(job);
     int lock;
@@ -101,15 +101,15 @@ static bt_order read_order(const void *folder)
 int bt_attempt_supervise(char *const *arguments)
 {
     const char *folder = *arguments++;
-    bt_words command = {0};
+    bt_strings command = {0};
     while (*arguments)
-        bt_words_add(&command, "%s", *arguments++);
+        bt_strings_add(&command, "%s", *arguments++);
     bt_error err = {0};
     int exit_status;
     if (put_file(folder, "started", "", &err) != BT_OK ||
         bt_ranks_run(&command, read_order, folder, &exit_status, &err) != BT_OK)
         exit_status = bt_error_report(&err);
-    bt_words_clear(&command);
+    bt_strings_clear(&command);
     if (put_file(folder, "exit", bt_path_format("%d\n", exit_status).text, &err) != BT_OK)
         return bt_error_report(&err);
     return exit_status;

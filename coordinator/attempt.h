@@ -14,7 +14,7 @@
 
 /* These serve as the local launcher's. `environment` is the whole of the ranks'. */
 bt_status bt_attempt_start(const Bt__Job *job, const Bt__Submission *submission,
-                           const bt_words *environment, bt_error *err);
+                           const bt_strings *environment, bt_error *err);
 bt_status bt_attempt_order(const Bt__Job *job, bt_order order, bt_error *err);
 bt_outcome bt_attempt_outcome(const Bt__Job *job);
 

@@ -110,7 +110,7 @@ static bool place(bt_active_job *job, const bt_queue *queue)
     return true;
 }
 
-static bool sets_variable(const bt_words *environment, size_t count, const char *assignment)
+static bool sets_variable(const bt_strings *environment, size_t count, const char *assignment)
 {
     size_t name_length = strcspn(assignment, "=");
     for (size_t i = 0; i < count; i++)
@@ -121,18 +121,18 @@ static bool sets_variable(const bt_words *environment, size_t count, const char 
 
 static bt_status start(const bt_active_job *job, const char *address, bt_error *err)
 {
-    bt_words environment = {0};
-    bt_words_add(&environment, "%s=%s", BT_REPORT_ADDRESS_VARIABLE, address);
-    bt_words_add(&environment, "%s=%" PRId64, BT_REPORT_JOB_VARIABLE, job->record->id);
-    bt_words_add(&environment, "%s=%" PRId64, BT_REPORT_ATTEMPT_VARIABLE, job->record->attempts);
+    bt_strings environment = {0};
+    bt_strings_add(&environment, "%s=%s", BT_REPORT_ADDRESS_VARIABLE, address);
+    bt_strings_add(&environment, "%s=%" PRId64, BT_REPORT_JOB_VARIABLE, job->record->id);
+    bt_strings_add(&environment, "%s=%" PRId64, BT_REPORT_ATTEMPT_VARIABLE, job->record->attempts);
     if (job->record->gpu_count)
-        bt_words_add(&environment, "%s=%s", VISIBLE_GPUS, job->record->gpus);
+        bt_strings_add(&environment, "%s=%s", VISIBLE_GPUS, job->record->gpus);
     size_t ours = environment.list.count;
     for (size_t i = 0; i < job->submission->n_environment; i++)
         if (!sets_variable(&environment, ours, job->submission->environment[i]))
-            bt_words_add(&environment, "%s", job->submission->environment[i]);
+            bt_strings_add(&environment, "%s", job->submission->environment[i]);
     bt_status status = bt_attempt_start(job->record, job->submission, &environment, err);
-    bt_words_clear(&environment);
+    bt_strings_clear(&environment);
     return status;
 }
 

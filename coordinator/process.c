@@ -10,27 +10,27 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-void bt_words_add(bt_words *words, const char *format, ...)
+void bt_strings_add(bt_strings *strings, const char *format, ...)
 {
-    char *word;
+    char *string;
     va_list arguments;
     va_start(arguments, format);
-    if (BT_RESERVE(words->list, words->list.count + 2) &&
-        vasprintf(&word, format, arguments) >= 0) {
-        words->list.items[words->list.count++] = word;
-        words->list.items[words->list.count] = NULL;
+    if (BT_RESERVE(strings->list, strings->list.count + 2) &&
+        vasprintf(&string, format, arguments) >= 0) {
+        strings->list.items[strings->list.count++] = string;
+        strings->list.items[strings->list.count] = NULL;
     } else {
-        words->incomplete = true;
+        strings->incomplete = true;
     }
     va_end(arguments);
 }
 
-void bt_words_clear(bt_words *words)
+void bt_strings_clear(bt_strings *strings)
 {
-    BT_EACH(word, words->list)
-        free(*word);
-    free(words->list.items);
-    *words = (bt_words){0};
+    BT_EACH(string, strings->list)
+        free(*string);
+    free(strings->list.items);
+    *strings = (bt_strings){0};
 }
 
 /* Runs in the child, and returns only on failure. */
@@ -93,13 +93,13 @@ bt_status bt_process_read(const char *program, const char *argument, char *outpu
     int ends[2];
     if (pipe2(ends, O_CLOEXEC) != 0)
         return BT_FAIL(err, BT_FAILED, "cannot make a pipe: %m");
-    bt_words arguments = {0};
-    bt_words_add(&arguments, "%s", program);
-    bt_words_add(&arguments, "%s", argument);
+    bt_strings arguments = {0};
+    bt_strings_add(&arguments, "%s", program);
+    bt_strings_add(&arguments, "%s", argument);
     pid_t pid;
     bt_status status =
         bt_process_start(&(bt_process){.arguments = &arguments, .output = ends[1]}, &pid, err);
-    bt_words_clear(&arguments);
+    bt_strings_clear(&arguments);
     close(ends[1]);
     size_t length = 0;
     for (ssize_t got; (got = read(ends[0], output + length, size - 1 - length)) > 0;)
@@ -114,7 +114,7 @@ bt_status bt_process_read(const char *program, const char *argument, char *outpu
     return BT_OK;
 }
 
-bt_status bt_process_become(const bt_words *arguments, bt_error *err)
+bt_status bt_process_become(const bt_strings *arguments, bt_error *err)
 {
     if (arguments->incomplete)
         return BT_OUT_OF_MEMORY(err);

@@ -7,23 +7,23 @@
 #include "base/array.h"
 #include "base/files.h"
 
-/* An argument list or an environment, which owns its words and ends with NULL. Start it as {0}.
- * Running out of memory is remembered, and reported when the words are used. */
+/* An argument list or an environment, which owns its strings and ends with NULL. Start it as {0}.
+ * Running out of memory is remembered, and reported when they are used. */
 typedef struct {
     BT_ARRAY(char *) list;
     bool incomplete;
-} bt_words;
+} bt_strings;
 
-void bt_words_add(bt_words *words, const char *format, ...) BT_PRINTF(2);
-void bt_words_clear(bt_words *words);
+void bt_strings_add(bt_strings *strings, const char *format, ...) BT_PRINTF(2);
+void bt_strings_clear(bt_strings *strings);
 
 typedef struct {
-    const bt_words *arguments;   /* the first is a path, or a name in this process's PATH */
-    const bt_words *environment; /* or NULL for this process's */
-    const char *folder;          /* or NULL for this process's */
-    int output, errors;          /* descriptors for its standard streams, or 0 for this process's */
-    int handed_down;             /* a descriptor that it keeps open, or 0 */
-    int parent_death_signal;     /* or 0 */
+    const bt_strings *arguments;   /* the first is a path, or a name in this process's PATH */
+    const bt_strings *environment; /* or NULL for this process's */
+    const char *folder;            /* or NULL for this process's */
+    int output, errors;      /* descriptors for its standard streams, or 0 for this process's */
+    int handed_down;         /* a descriptor that it keeps open, or 0 */
+    int parent_death_signal; /* or 0 */
 } bt_process;
 
 /* The child reads no input, and leads a session of its own, so a terminal's signals miss it.
@@ -38,6 +38,6 @@ bt_status bt_process_read(const char *program, const char *argument, char *outpu
                           bt_error *err);
 
 /* Replaces this process, and so returns only on failure. */
-bt_status bt_process_become(const bt_words *arguments, bt_error *err);
+bt_status bt_process_become(const bt_strings *arguments, bt_error *err);
 
 #endif

@@ -12,7 +12,7 @@ enum { ASK_EVERY_MS = 100, REPEAT_ORDER_SECONDS = 2, SIGNAL_STATUS = 128 };
 
 static const char MPIRUN[] = "mpirun";
 
-void bt_ranks_command(bt_words *command, int64_t ranks, const char *spec_path)
+void bt_ranks_command(bt_strings *command, int64_t ranks, const char *spec_path)
 {
     /* The worker shares out the cores itself, and has said what went wrong before it exits. */
     static const char *const mpirun[] = {
@@ -29,12 +29,12 @@ void bt_ranks_command(bt_words *command, int64_t ranks, const char *spec_path)
     };
     if (ranks > 1) {
         for (size_t i = 0; i < BT_COUNT(mpirun); i++)
-            bt_words_add(command, "%s", mpirun[i]);
-        bt_words_add(command, "%" PRId64, ranks);
+            bt_strings_add(command, "%s", mpirun[i]);
+        bt_strings_add(command, "%" PRId64, ranks);
     }
-    bt_words_add(command, "%s", bt_installed_path("bin/bt-worker").text);
-    bt_words_add(command, "train");
-    bt_words_add(command, "%s", spec_path);
+    bt_strings_add(command, "%s", bt_installed_path("bin/bt-worker").text);
+    bt_strings_add(command, "train");
+    bt_strings_add(command, "%s", spec_path);
 }
 
 typedef struct {
@@ -101,7 +101,7 @@ static bt_status interpret(const running_ranks *ranks, int status, int *exit_sta
                    signal_number == SIGKILL ? ", perhaps for lack of memory" : "");
 }
 
-bt_status bt_ranks_run(const bt_words *command, bt_order (*ask)(const void *context),
+bt_status bt_ranks_run(const bt_strings *command, bt_order (*ask)(const void *context),
                        const void *context, int *exit_status, bt_error *err)
 {
     static const int awaited[] = {SIGTERM, SIGINT, SIGHUP, SIGUSR1, SIGCHLD};

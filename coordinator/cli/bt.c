@@ -2,5 +2,5 @@
 
 int main(int argc, char **argv)
 {
-    return bt_command_main(argv[1], argc - 1, argv + 1);
+    return bt_command_main(argc > 1 ? argv[1] : NULL, argv + 2);
 }

@@ -2,5 +2,6 @@
 
 int main(int argc, char **argv)
 {
-    return bt_command_main("submit", argc, argv);
+    (void)argc;
+    return bt_command_main("submit", argv + 1);
 }

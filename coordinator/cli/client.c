@@ -36,12 +36,12 @@ bool bt_coordinator_is_stopped(const bt_coordinator *coordinator)
 
 static bt_status start_coordinator(bt_error *err)
 {
-    bt_words arguments = {0};
-    bt_words_add(&arguments, "%s", bt_installed_path("bin/bt-coordinator").text);
-    bt_words_add(&arguments, "--detach");
+    bt_strings arguments = {0};
+    bt_strings_add(&arguments, "%s", bt_installed_path("bin/bt-coordinator").text);
+    bt_strings_add(&arguments, "--detach");
     pid_t pid;
     bt_status status = bt_process_start(&(bt_process){.arguments = &arguments}, &pid, err);
-    bt_words_clear(&arguments);
+    bt_strings_clear(&arguments);
     BT_TRY(err, status);
     /* One that a signal kills, like one that dies later, is simply started again. */
     if (bt_process_wait(pid) == BT_EXIT_FAILED)

@@ -4,29 +4,13 @@
 
 #include <jansson.h>
 
-#include "base/array.h"
-#include "base/error.h"
-
-typedef enum {
-    BT_FLAG_SET,
-    BT_FLAG_WAIT,
-    BT_FLAG_DRY_RUN,
-    BT_FLAG_ALLOW_CHANGE,
-    BT_FLAG_STOP_AT,
-    BT_FLAG_PROFILE,
-    BT_FLAG_FOLLOW,
-    BT_FLAG_ALL,
-    BT_FLAG_REFERENCE,
-    BT_FLAG_JSON,
-    BT_FLAG_HELP,
-    BT_FLAG_COUNT,
-} bt_flag;
+#include "base/flags.h"
 
 typedef struct {
-    const char *operand;              /* or NULL */
-    const char *flags[BT_FLAG_COUNT]; /* NULL if absent; else its value, or "" if it takes none */
-    BT_ARRAY(const char *) overrides; /* every --set */
-    int exit_status;                  /* what the command leaves, if it does not fail */
+    const char *operand, *stop_at; /* or NULL */
+    bt_words overrides;
+    bool wait, dry_run, allow_change, profile, follow, all, reference, json;
+    int exit_status; /* what the command leaves, if it does not fail */
 } bt_invocation;
 
 typedef bt_status bt_command_function(bt_invocation *call, bt_error *err);
@@ -36,8 +20,8 @@ bt_command_function bt_command_jobs, bt_command_status, bt_command_logs, bt_comm
 bt_command_function bt_command_pause, bt_command_cancel, bt_command_coordinator;
 bt_command_function bt_command_doctor, bt_command_init;
 
-/* Runs the command `name` and returns the exit status. Its arguments start at argv[1]. */
-int bt_command_main(const char *name, int argc, char **argv);
+/* Runs the command `name` and returns the exit status. `arguments` ends with NULL. */
+int bt_command_main(const char *name, char **arguments);
 
 /* Prints a value as the whole of standard output, and releases it. */
 bt_status bt_print_json(json_t *value, bt_error *err);

@@ -92,5 +92,5 @@ bt_status bt_command_coordinator(bt_invocation *call, bt_error *err)
     else if (start || running)
         BT_TRY(err, ask_pid(&BT_REQUEST(DESCRIBE, .describe = &empty), &pid, err));
     call->exit_status = pid || stop ? BT_EXIT_DONE : BT_EXIT_FAILED;
-    return describe(&coordinator, pid, call->flags[BT_FLAG_JSON], err);
+    return describe(&coordinator, pid, call->json, err);
 }

@@ -118,9 +118,8 @@ static const struct {
     const char *fix;
 } checks[] = {
     {"worker", check_worker, true, "build and install BluTrain again"},
-    {"cuda", check_cuda, false,
-     "to train on GPUs, install NVIDIA's driver and build with nvcc on the PATH"},
-    {"nccl", check_nccl, false, "to train on several GPUs, install NCCL where the loader finds it"},
+    {"cuda", check_cuda, false, "until then, jobs train on the CPU"},
+    {"nccl", check_nccl, false, "until then, a job can use one GPU at most"},
     {"mpi", check_mpi, false, "to train on several ranks, put Open MPI's mpirun on the PATH"},
     {"slurm", check_slurm, false, "nothing to do: this release runs jobs on this machine"},
     {"state", check_state, true, "set BT_HOME to a folder that you can write"},
@@ -139,14 +138,14 @@ bt_status bt_command_doctor(bt_invocation *call, bt_error *err)
         json_object_set_new(report, checks[i].name,
                             json_pack("{sb ss ss?}", "found", result.found, "detail", detail.text,
                                       "fix", result.found ? NULL : checks[i].fix));
-        if (call->flags[BT_FLAG_JSON])
+        if (call->json)
             continue;
         printf("%-8s%-9s%s\n", checks[i].name, result.found ? "ok" : "missing", detail.text);
         if (!result.found)
             printf("%17s%s\n", "", checks[i].fix);
     }
     json_decref(probe);
-    if (call->flags[BT_FLAG_JSON])
+    if (call->json)
         return bt_print_json(report, err);
     json_decref(report);
     return BT_OK;

@@ -120,5 +120,5 @@ bt_status bt_conclude(const Bt__Job *job, bool log_was_shown, bt_invocation *cal
     else
         call->exit_status =
             job->exit_status == BT_EXIT_BAD_INPUT ? BT_EXIT_BAD_INPUT : BT_EXIT_FAILED;
-    return call->flags[BT_FLAG_JSON] ? bt_print_json(bt_job_to_json(job), err) : BT_OK;
+    return call->json ? bt_print_json(bt_job_to_json(job), err) : BT_OK;
 }

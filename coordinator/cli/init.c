@@ -13,7 +13,7 @@ bt_status bt_command_init(bt_invocation *call, bt_error *err)
         return BT_FAIL(err, BT_BAD_INPUT, "%s exists already; choose another name", path);
     if (!out)
         return BT_FAIL(err, BT_BAD_INPUT, "cannot write %s: %m", path);
-    if (call->flags[BT_FLAG_REFERENCE])
+    if (call->reference)
         bt_spec_write_reference(out);
     else
         bt_spec_write_template(out);

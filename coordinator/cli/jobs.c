@@ -77,11 +77,11 @@ static json_t *jobs_to_json(const Bt__Reply *reply)
 bt_status bt_command_jobs(bt_invocation *call, bt_error *err)
 {
     Bt__JobQuery query = BT__JOB_QUERY__INIT;
-    query.limit = call->flags[BT_FLAG_ALL] || call->flags[BT_FLAG_JSON] ? 0 : RECENT_JOBS;
+    query.limit = call->all || call->json ? 0 : RECENT_JOBS;
     Bt__Reply *reply;
     BT_TRY(err, bt_client_call(&BT_REQUEST(QUERY, .query = &query), &reply, err));
     bt_status status = BT_OK;
-    if (call->flags[BT_FLAG_JSON])
+    if (call->json)
         status = bt_print_json(jobs_to_json(reply), err);
     else if (reply->n_jobs)
         print_table(reply);
@@ -94,7 +94,7 @@ bt_status bt_command_jobs(bt_invocation *call, bt_error *err)
 static bt_status show_status(Bt__Job **shown, bt_invocation *call, bt_error *err)
 {
     const Bt__Job *job = *shown;
-    if (call->flags[BT_FLAG_JSON])
+    if (call->json)
         return bt_print_json(bt_job_to_json(job), err);
     printf("id          %" PRId64 "\n", job->id);
     printf("name        %s\n", bt_printable(job->name).text);
@@ -120,7 +120,7 @@ static bt_status show_status(Bt__Job **shown, bt_invocation *call, bt_error *err
 
 static bt_status show_log(Bt__Job **job, bt_invocation *call, bt_error *err)
 {
-    if (call->flags[BT_FLAG_FOLLOW])
+    if (call->follow)
         return bt_follow(job, (bt_following){.log_to = stdout}, err);
     bt_copy_log(*job, &(bt_following){.log_to = stdout});
     return BT_OK;

@@ -14,7 +14,7 @@ bt_status bt_probe_machine(json_t **probe, bt_error *err)
     return *probe ? BT_OK : BT_FAIL(err, BT_FAILED, "`%s probe` printed no JSON", worker.text);
 }
 
-bt_status bt_probe_gpus(bt_words *gpus, bt_error *err)
+bt_status bt_probe_gpus(bt_strings *gpus, bt_error *err)
 {
     json_t *probe;
     BT_TRY(err, bt_probe_machine(&probe, err));
@@ -23,12 +23,12 @@ bt_status bt_probe_gpus(bt_words *gpus, bt_error *err)
     const char *visible = getenv("CUDA_VISIBLE_DEVICES");
     for (size_t i = 0; i < count; i++) {
         if (!visible) {
-            bt_words_add(gpus, "%zu", i);
+            bt_strings_add(gpus, "%zu", i);
             continue;
         }
         visible += strspn(visible, ", ");
         int length = (int)strcspn(visible, ", ");
-        bt_words_add(gpus, "%.*s", length, visible);
+        bt_strings_add(gpus, "%.*s", length, visible);
         visible += length;
     }
     return gpus->incomplete ? BT_OUT_OF_MEMORY(err) : BT_OK;

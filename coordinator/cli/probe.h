@@ -10,6 +10,6 @@
 bt_status bt_probe_machine(json_t **probe, bt_error *err);
 
 /* Adds the visible GPUs, named as CUDA_VISIBLE_DEVICES would name them. */
-bt_status bt_probe_gpus(bt_words *gpus, bt_error *err);
+bt_status bt_probe_gpus(bt_strings *gpus, bt_error *err);
 
 #endif

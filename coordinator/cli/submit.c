@@ -16,7 +16,7 @@ typedef struct {
     Bt__Submission message;
     bt_spec *spec;
     char *spec_text;
-    bt_words gpus;
+    bt_strings gpus;
     bt_path token, working_folder;
     Bt__Job *job;
 } draft;
@@ -36,7 +36,7 @@ static bt_status compose(draft *d, const bt_invocation *call, bt_error *err)
     Bt__Submission *message = &d->message;
     message->token = d->token.text;
     message->spec = d->spec_text;
-    message->allow_change = call->flags[BT_FLAG_ALLOW_CHANGE] != NULL;
+    message->allow_change = call->allow_change;
     message->working_folder = d->working_folder.text;
     message->gpus = d->gpus.list.items;
     message->n_gpus = d->gpus.list.count;
@@ -47,7 +47,7 @@ static bt_status compose(draft *d, const bt_invocation *call, bt_error *err)
 }
 
 static bt_status print_plan(const draft *d, const Bt__Job *job, const bt_launcher *launcher,
-                            const bt_words *command, bool as_json, bt_error *err)
+                            const bt_strings *command, bool as_json, bt_error *err)
 {
     if (as_json) {
         json_t *words = json_array();
@@ -60,8 +60,8 @@ static bt_status print_plan(const draft *d, const Bt__Job *job, const bt_launche
                       "command", words, "spec", d->spec_text),
             err);
     }
-    printf("# The %s launcher would reserve %" PRId64 " %s, and run this spec with:\n#  ",
-           launcher->name, job->cores ? job->cores : job->gpu_count, job->cores ? "cores" : "GPUs");
+    printf("# launcher: %s\n# cores: %" PRId64 "\n# GPUs: %" PRId64 "\n# command:", launcher->name,
+           job->cores, job->gpu_count);
     BT_EACH(word, command->list)
         printf(" %s", bt_printable(*word).text);
     printf("\n%s", d->spec_text);
@@ -73,10 +73,10 @@ static bt_status rehearse(const draft *d, const bt_invocation *call, bt_error *e
     const bt_launcher *launcher = bt_launcher_named(d->spec->resources.launcher);
     Bt__Job job = BT__JOB__INIT;
     BT_TRY(err, launcher->admit(&job, d->spec, &d->message, err));
-    bt_words command = {0};
+    bt_strings command = {0};
     bt_ranks_command(&command, d->spec->resources.ranks, "SPEC");
-    bt_status status = print_plan(d, &job, launcher, &command, call->flags[BT_FLAG_JSON], err);
-    bt_words_clear(&command);
+    bt_status status = print_plan(d, &job, launcher, &command, call->json, err);
+    bt_strings_clear(&command);
     return status;
 }
 
@@ -96,19 +96,19 @@ static bt_status check_against_run(const bt_spec *spec, bool allow_change, bt_er
 static bt_status send_spec(draft *d, const char *path, bt_invocation *call, bt_error *err)
 {
     BT_TRY(err, bt_spec_load(path, call->overrides.items, call->overrides.count, &d->spec, err));
-    BT_TRY(err, check_against_run(d->spec, call->flags[BT_FLAG_ALLOW_CHANGE], err));
+    BT_TRY(err, check_against_run(d->spec, call->allow_change, err));
     BT_TRY(err, compose(d, call, err));
-    if (call->flags[BT_FLAG_DRY_RUN])
+    if (call->dry_run)
         return rehearse(d, call, err);
 
     bt_following following = {stderr, d->job ? bt_log_end(d->job) : 0, .shows_progress = true};
     BT_TRY(err, bt_client_call_for_job(&BT_REQUEST(SUBMIT, .submit = &d->message), &d->job, err));
-    if (!call->flags[BT_FLAG_JSON]) {
+    if (!call->json) {
         printf("%" PRId64 "\n", d->job->id);
         fflush(stdout);
     }
-    if (!call->flags[BT_FLAG_WAIT])
-        return call->flags[BT_FLAG_JSON] ? bt_print_json(bt_job_to_json(d->job), err) : BT_OK;
+    if (!call->wait)
+        return call->json ? bt_print_json(bt_job_to_json(d->job), err) : BT_OK;
     if (isatty(STDERR_FILENO))
         bt_log(BT_LOG_INFO, "Ctrl-C leaves the job running; `bt cancel %" PRId64 "` stops it",
                d->job->id);
@@ -152,7 +152,7 @@ static bt_status with_draft(bt_status (*act)(draft *, bt_invocation *, bt_error 
     bt_status status = act(&d, call, err);
     bt_spec_destroy(d.spec);
     free(d.spec_text);
-    bt_words_clear(&d.gpus);
+    bt_strings_clear(&d.gpus);
     bt_message_free(d.job);
     return status;
 }

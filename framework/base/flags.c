@@ -100,7 +100,7 @@ bt_status bt_flags_parse(const bt_usage_text *usage, char **arguments, bool *hel
             BT_TRY(err, parse_flag(usage, &arguments, err));
         }
     }
-    if (operand->name)
+    if (operand->name && operand->name[0] != '[')
         return BT_FAIL(err, BT_BAD_INPUT, "%s is missing, as in: %s", operand->name,
                        usage->example);
     return BT_OK;

@@ -10,7 +10,8 @@
 typedef BT_ARRAY(const char *) bt_words;
 
 /* Exactly one target is set, and it holds the default. A name without dashes, such as "SPEC", is a
- * required operand. Values follow their flag, after a space or '='. */
+ * required operand, and "[FILE]" an optional one. Values follow their flag, after a space or '='.
+ */
 typedef struct {
     const char *name, *value_name, *help;
     bool *present;
