@@ -1,0 +1,36 @@
+"""The op harness on the GPU: with each set of kernels, and under compute-sanitizer."""
+
+import os
+import subprocess
+
+import pytest
+
+from tests.support.project import BUILD
+
+SHARDS = max(1, min(8, len(os.sched_getaffinity(0)) // 2))
+KERNELS = {"fastest": {}, "portable": {"BT_PORTABLE_KERNELS": "1"}}
+HARNESS = BUILD / "tests/ops_cuda"
+
+
+def run_sharded(command, env):
+    env = os.environ | env | {"OMP_WAIT_POLICY": "passive"}
+    shards = [
+        subprocess.Popen(command, env=env | {"BT_TEST_SHARD": f"{shard}/{SHARDS}"})
+        for shard in range(SHARDS)
+    ]
+    assert [shard.wait() for shard in shards] == [0] * SHARDS
+
+
+@pytest.mark.parametrize("kernels", KERNELS)
+def test_every_op_matches_the_cpu(kernels):
+    run_sharded([HARNESS], KERNELS[kernels])
+
+
+@pytest.mark.parametrize("kernels", KERNELS)
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+def test_compute_sanitizer_is_clean(tool, kernels):
+    # Races are sought in our namespace's kernels only: cuBLASLt's are not ours to mend.
+    sanitizer = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1"]
+    only_ours = ["--kernel-name=kns=2bt"] if tool == "racecheck" else []
+    command = [*sanitizer, *only_ours, HARNESS, "small"]
+    run_sharded(command, KERNELS[kernels] | {"BT_EXACT_MEMORY": "1"})

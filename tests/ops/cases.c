@@ -1,0 +1,284 @@
+#include "tests/ops/cases.h"
+
+#include <math.h>
+
+#include "blutrain/model.h"
+#include "blutrain/nn.h"
+#include "blutrain/optim.h"
+#include "infer/kv_cache.h"
+#include "ops/ops.h"
+
+static bt_dim dim(int64_t size)
+{
+    return (bt_dim){size, BT_ROLE_NONE};
+}
+
+static bt_dim batch(int64_t size)
+{
+    return (bt_dim){size, BT_ROLE_BATCH};
+}
+
+static bt_dim seq(int64_t size)
+{
+    return (bt_dim){size, BT_ROLE_SEQ};
+}
+
+/* The harness draws reals from N(mean, deviation), and integers from [mean, mean + deviation). */
+static bt_value data(bt_graph *g, const char *name, bt_type type, double mean, double deviation)
+{
+    bt_port port = {.name = bt_scoped_name(g, name), .mean = mean, .deviation = deviation};
+    return bt_port_add(g, port, type);
+}
+
+static bt_value ids(bt_graph *g, const char *name, bt_shape shape, int64_t lowest, int64_t end)
+{
+    return data(g, name, (bt_type){BT_I32, shape}, (double)lowest, (double)(end - lowest));
+}
+
+static bt_value operand(bt_graph *g, const char *name, bt_shape shape)
+{
+    return bt_weight(g, name, shape, 1);
+}
+
+static void enable_dropout(bt_graph *g, int64_t rows)
+{
+    g->sample_keys = data(g, "keys", (bt_type){BT_U64, BT_DIMS(batch(rows))}, 0, 1e9);
+}
+
+static bt_linear_options unit_variance(int64_t inputs, bool bias)
+{
+    return (bt_linear_options){1 / sqrt((double)inputs), bias};
+}
+
+/* count */
+static bt_value arithmetic(bt_graph *g, const int64_t *n)
+{
+    bt_value a = operand(g, "a", BT_DIMS(dim(n[0]))), b = operand(g, "b", BT_DIMS(dim(n[0])));
+    bt_value sum = bt_add(g, bt_add(g, a, b), a);
+    return bt_cast(g, bt_add(g, sum, sum), BT_F32);
+}
+
+/* count, activation */
+static bt_value activation(bt_graph *g, const int64_t *n)
+{
+    return bt_nonlinearity(g, operand(g, "x", BT_DIMS(dim(n[0]), dim(2))), (bt_activation)n[1]);
+}
+
+/* rows, inputs, outputs, bias */
+static bt_value linear(bt_graph *g, const int64_t *n)
+{
+    bt_value x = operand(g, "x", BT_DIMS(batch(n[0]), dim(n[1])));
+    return bt_linear(g, "layer", x, BT_DIMS(dim(n[2])), unit_variance(n[1], n[3]));
+}
+
+/* rows, width, hidden, activation, bias */
+static bt_value network(bt_graph *g, const int64_t *n)
+{
+    bt_value x = operand(g, "x", BT_DIMS(batch(n[0]), dim(n[1])));
+    bt_value h =
+        bt_activated_linear(g, "up", x, dim(n[2]), (bt_activation)n[3], unit_variance(n[1], n[4]));
+    return bt_add(g, x, bt_linear(g, "down", h, BT_DIMS(dim(n[1])), unit_variance(n[2], n[4])));
+}
+
+/* rows, width, centred, bias */
+static bt_value norm(bt_graph *g, const int64_t *n)
+{
+    bt_value x = operand(g, "x", BT_DIMS(batch(n[0]), dim(n[1])));
+    x = bt_add(g, x, operand(g, "shift", bt_shape_of(g, x)));
+    bt_value y = n[2] ? bt_layer_norm_layer(g, "norm", x, 1e-5, n[3])
+                      : bt_rms_norm_layer(g, "norm", x, 1e-5);
+    return bt_add(g, x, y);
+}
+
+/* count, entries, width */
+static bt_value embedding(bt_graph *g, const int64_t *n)
+{
+    bt_value table = operand(g, "table", BT_DIMS(dim(n[1]), dim(n[2])));
+    bt_value first = bt_embedding(g, table, ids(g, "first", BT_DIMS(batch(n[0])), 0, n[1]));
+    bt_value second = bt_embedding(g, table, ids(g, "second", BT_DIMS(batch(n[0])), 0, 2));
+    return bt_add(g, first, second);
+}
+
+/* batch, lines, width */
+static bt_value dropout(bt_graph *g, const int64_t *n)
+{
+    enable_dropout(g, n[0]);
+    bt_value x = operand(g, "x", BT_DIMS(batch(n[0]), seq(n[1]), dim(n[2])));
+    return bt_add(g, x, bt_dropout(g, "dropout", x, 0.3));
+}
+
+/* batch, sequence, heads, group, width */
+static bt_value packed_heads(bt_graph *g, const int64_t *n)
+{
+    return operand(g, "qkv", BT_DIMS(batch(n[0]), seq(n[1]), dim(n[2]), dim(n[3] + 2), dim(n[4])));
+}
+
+static bt_value rope(bt_graph *g, const int64_t *n)
+{
+    bt_value positions = ids(g, "positions", BT_DIMS(batch(n[0]), seq(n[1])), 0, 4096);
+    return bt_rope(g, packed_heads(g, n), positions, 10000);
+}
+
+/* those of packed_heads, mask, dropout in percent */
+static bt_value attention(bt_graph *g, const int64_t *n)
+{
+    enable_dropout(g, n[0]);
+    return bt_attention(g, packed_heads(g, n), (bt_mask)n[5], (double)n[6] / 100);
+}
+
+/* those of packed_heads, capacity */
+static bt_value decoding(bt_graph *g, const int64_t *n)
+{
+    bt_value positions = ids(g, "positions", BT_DIMS(batch(n[0]), seq(n[1])), 0, n[5]);
+    bt_output(g, "y", bt_attention(g, packed_heads(g, n), BT_MASK_CAUSAL, 0));
+    bt_cache_attention(g, positions, n[5]);
+    g->ports.items[g->ports.count - 1].deviation = 1;
+    return BT_NONE;
+}
+
+static bt_value loss_of(bt_graph *g, bt_prediction prediction, bt_shape rows, int64_t classes)
+{
+    bt_value targets = ids(g, "targets", rows, -1, classes);
+    bt_value scale = data(g, "scale", (bt_type){BT_F32, BT_SCALAR}, 0.5, 0.01);
+    return bt_head_loss(g, prediction.hidden, prediction.head, targets, scale);
+}
+
+/* rows, width, classes */
+static bt_value head_loss(bt_graph *g, const int64_t *n)
+{
+    bt_value hidden = operand(g, "hidden", BT_DIMS(batch(n[0]), dim(n[1])));
+    bt_value head = bt_weight(g, "head", BT_DIMS(dim(n[2]), dim(n[1])), 2 / sqrt((double)n[1]));
+    return loss_of(g, (bt_prediction){hidden, head}, BT_DIMS(batch(n[0])), n[2]);
+}
+
+/* count */
+static bt_value update(bt_graph *g, const int64_t *n)
+{
+    bt_type vector = {BT_F32, BT_DIMS(dim(n[0]))};
+    bt_adamw_state before = {.master = data(g, "master", vector, 0, 1)};
+    before.gradient = data(g, "gradient", vector, 0, 1);
+    before.mean = data(g, "mean", vector, 0, 1);
+    before.square = data(g, "square", vector, 1, 0.1);
+    before.working = data(g, "working", (bt_type){BT_BF16, vector.shape}, 0, 1);
+    bt_value rates = data(g, "rates", (bt_type){BT_F32, BT_DIMS(dim(BT_ADAMW_RATES))}, 0.5, 0.05);
+
+    bt_clipping clipping = bt_clip_global_norm(g, &before.gradient, 1, 0.5);
+    bt_adamw_state after =
+        bt_adamw(g, before, rates, clipping.factor, (bt_adamw_settings){0.9, 0.95, 1e-8, 0.1});
+    bt_output(g, "norm", clipping.norm);
+    bt_overwrite(g, before.master, after.master);
+    bt_overwrite(g, before.gradient, after.gradient);
+    bt_overwrite(g, before.mean, after.mean);
+    bt_overwrite(g, before.square, after.square);
+    bt_overwrite(g, before.working, after.working);
+    return BT_NONE;
+}
+
+/* llama, batch, sequence, head width, vocabulary, dropout in percent */
+static bt_value model(bt_graph *g, const int64_t *n)
+{
+    bt_model_config config = {
+        .layers = 2,
+        .vocab = {n[4], BT_ROLE_VOCAB},
+        .context = dim(n[2]),
+        .embed = {4 * n[3], BT_ROLE_EMBED},
+        .ffn = {6 * n[3], BT_ROLE_FFN},
+        .kv_heads = {2, BT_ROLE_HEADS},
+        .qkv = dim(n[0] ? 4 : 3),
+        .head = dim(n[3]),
+        .activation = n[0] ? BT_SWIGLU : BT_GELU_TANH,
+        .dropout = (double)n[5] / 100,
+        .norm_epsilon = 1e-5,
+        .rope_base = 10000,
+        .bias = !n[0],
+        .tied = !n[0],
+    };
+    enable_dropout(g, n[1]);
+    bt_shape rows = BT_DIMS(batch(n[1]), seq(n[2]));
+    bt_value tokens = ids(g, "tokens", rows, 0, n[4]),
+             positions = ids(g, "positions", rows, 0, n[2]);
+    bt_prediction prediction = (n[0] ? bt_llama : bt_gpt2)(g, &config, tokens, positions);
+    /* At their first size, the weights would give some gradients too small to measure. */
+    BT_EACH(port, g->ports)
+        if (port->kind == BT_PORT_WEIGHT)
+            port->deviation = 1 / sqrt((double)config.embed.size);
+    return loss_of(g, prediction, rows, n[4]);
+}
+
+#define SMALL(function, ...)                                                                       \
+    {                                                                                              \
+#function "(" #__VA_ARGS__ ")", function, {__VA_ARGS__ }, false, false                     \
+    }
+#define FORWARD(function, ...)                                                                     \
+    {                                                                                              \
+#function "(" #__VA_ARGS__ ")", function, {__VA_ARGS__ }, false, true                      \
+    }
+#define LARGE(function, ...)                                                                       \
+    {                                                                                              \
+#function "(" #__VA_ARGS__ ")", function, {__VA_ARGS__ }, true, false                      \
+    }
+
+const op_case op_cases[] = {
+    SMALL(arithmetic, 1),
+    SMALL(arithmetic, 4099),
+    SMALL(activation, 1031, BT_GELU_TANH),
+    SMALL(activation, 1024, BT_GELU),
+    SMALL(activation, 3, BT_RELU),
+    SMALL(activation, 1031, BT_SWIGLU),
+    SMALL(linear, 1, 1, 1, true),
+    SMALL(linear, 1, 72, 65, false),
+    SMALL(linear, 37, 19, 53, true),
+    SMALL(linear, 264, 136, 328, true),
+    LARGE(linear, 4100, 768, 2304, true),
+    LARGE(linear, 16384, 768, 768, true),
+    SMALL(network, 5, 7, 9, BT_GELU, true),
+    SMALL(network, 33, 10, 21, BT_SWIGLU, true),
+    SMALL(network, 520, 256, 264, BT_GELU_TANH, true),
+    SMALL(network, 257, 264, 136, BT_SWIGLU, false),
+    LARGE(network, 4200, 768, 3072, BT_GELU_TANH, true),
+    LARGE(network, 3000, 384, 1536, BT_GELU, false),
+    LARGE(network, 2050, 1024, 2816, BT_SWIGLU, false),
+    SMALL(norm, 1, 3, true, true),
+    SMALL(norm, 67, 129, true, false),
+    SMALL(norm, 45, 768, true, true),
+    SMALL(norm, 35, 2048, false),
+    SMALL(norm, 3, 9001, false),
+    LARGE(norm, 9001, 768, true, true),
+    LARGE(norm, 1100, 4096, false),
+    SMALL(embedding, 1, 2, 1),
+    SMALL(embedding, 301, 65, 37),
+    SMALL(embedding, 1100, 1000, 128),
+    LARGE(embedding, 20000, 50257, 64),
+    SMALL(dropout, 3, 5, 7),
+    SMALL(dropout, 2, 33, 128),
+    SMALL(rope, 2, 3, 1, 1, 2),
+    SMALL(rope, 1, 9, 3, 2, 10),
+    SMALL(rope, 2, 17, 2, 4, 64),
+    SMALL(attention, 1, 1, 1, 1, 1, BT_MASK_CAUSAL),
+    SMALL(attention, 2, 19, 3, 2, 10, BT_MASK_CAUSAL, 20),
+    SMALL(attention, 1, 67, 1, 1, 32, BT_MASK_NONE),
+    SMALL(attention, 2, 131, 2, 1, 64, BT_MASK_CAUSAL),
+    SMALL(attention, 1, 257, 1, 2, 64, BT_MASK_CAUSAL, 10),
+    SMALL(attention, 1, 200, 1, 3, 64, BT_MASK_NONE),
+    SMALL(attention, 1, 150, 1, 2, 128, BT_MASK_CAUSAL),
+    SMALL(attention, 1, 70, 1, 1, 200, BT_MASK_CAUSAL),
+    LARGE(attention, 12, 520, 12, 1, 64, BT_MASK_CAUSAL),
+    LARGE(attention, 1, 2048, 4, 4, 64, BT_MASK_CAUSAL),
+    LARGE(attention, 2, 1000, 2, 4, 128, BT_MASK_CAUSAL),
+    FORWARD(decoding, 3, 1, 2, 3, 10, 37),
+    FORWARD(decoding, 2, 1, 3, 1, 64, 700),
+    SMALL(head_loss, 1, 4, 2),
+    SMALL(head_loss, 29, 13, 65),
+    SMALL(head_loss, 300, 16, 9001),
+    LARGE(head_loss, 5700, 768, 12001),
+    LARGE(head_loss, 300, 64, 50257),
+    LARGE(head_loss, 130, 64, 128256),
+    FORWARD(update, 1),
+    FORWARD(update, 70001),
+    SMALL(model, false, 2, 11, 6, 37, 10),
+    SMALL(model, true, 3, 9, 6, 37, 10),
+    LARGE(model, false, 4, 256, 64, 1001, 0),
+    LARGE(model, true, 4, 256, 64, 1001, 0),
+};
+
+const size_t op_case_count = BT_COUNT(op_cases);

@@ -1,0 +1,222 @@
+#include "tests/ops/harness.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+#include <xxhash.h>
+
+#include "graph/autodiff.h"
+
+static bt_error err;
+
+static void check(bt_status status)
+{
+    if (status != BT_OK)
+        fail_msg("%s", err.message);
+}
+
+bt_program *compile_case(const op_case *c, bt_precision precision, bt_compile_options options)
+{
+    bt_graph *g;
+    check(bt_graph_create(precision, &g, &err));
+    bt_value y = c->build(g, c->n);
+    if (y) {
+        bt_output(g, "y", y);
+        bt_port dy = {.name = {"dy"}, .deviation = 1};
+        bt_differentiate(g, y, bt_port_add(g, dy, *bt_type_of(g, y)));
+    }
+    bt_program *program;
+    check(bt_compile(g, &options, &program, &err));
+    return program;
+}
+
+bt_device *open_device(bt_target target, int threads)
+{
+    const bt_backend *backend;
+    int count;
+    bt_device *device;
+    check(bt_backend_find(target, &backend, &count, &err));
+    check(bt_device_open(backend, 0, threads, &device, &err));
+    return device;
+}
+
+/* A sum of four uniform numbers is normal enough, and quick. */
+double seeded_normal(uint64_t key, size_t index)
+{
+    uint64_t bits = bt_random_key(key, index), sum = 0;
+    for (int i = 0; i < 4; i++)
+        sum += (bits >> (16 * i)) & 0xffff;
+    return ((double)sum / 0xffff - 2) * sqrt(3);
+}
+
+static uint16_t leading_bits(double number)
+{
+    float narrow = (float)number;
+    uint32_t bits;
+    memcpy(&bits, &narrow, sizeof bits);
+    return (uint16_t)(bits >> 16);
+}
+
+static double from_leading_bits(uint16_t leading)
+{
+    uint32_t bits = (uint32_t)leading << 16;
+    float number;
+    memcpy(&number, &bits, sizeof number);
+    return number;
+}
+
+/* Reals are exact in bf16, so that every precision starts from the same numbers. Coefficients and
+ * gradients get some noise, or a forgotten gain or addend would go unnoticed. */
+static void draw(const bt_port *port, port_values *values)
+{
+    uint64_t key = XXH3_64bits_withSeed(port->name.text, strlen(port->name.text), port->kind);
+    bool real = bt_dtype_is_real(values->tensor.type.dtype);
+    bool noisy = port->kind == BT_PORT_COEFFICIENTS || port->kind == BT_PORT_GRADIENT;
+    double deviation = noisy ? 0.25 : port->deviation;
+    for (size_t i = 0; i < values->count; i++) {
+        if (!port->in)
+            values->before[i] = NAN;
+        else if (real)
+            values->before[i] =
+                from_leading_bits(leading_bits(port->mean + deviation * seeded_normal(key, i)));
+        else
+            values->before[i] = port->mean + (double)(bt_random_key(key, i) % (uint64_t)deviation);
+    }
+}
+
+trial trial_create(const op_case *c, bt_device *device, bt_precision precision,
+                   bt_compile_options options)
+{
+    options.target = device->backend->target;
+    trial t = {.program = compile_case(c, precision, options)};
+    bt_dim arena = {(int64_t)t.program->arena_bytes / 4 + 1, BT_ROLE_NONE};
+    check(bt_tensor_create(device, (bt_type){BT_F32, BT_DIMS(arena)}, &t.arena, &err));
+    check(bt_executable_create(t.program, device, NULL, t.arena.data, &t.executable, &err));
+
+    const bt_graph *g = t.program->graph;
+    t.ports = calloc(g->ports.count, sizeof *t.ports);
+    BT_EACH(port, g->ports) {
+        port_values *values = &t.ports[port - g->ports.items];
+        check(bt_tensor_create(device, *bt_port_type(g, port), &values->tensor, &err));
+        check(bt_executable_bind(t.executable, port->name.text, port->kind, &values->tensor, &err));
+        values->count = (size_t)bt_shape_elements(&values->tensor.type.shape);
+        values->before = calloc(values->count, sizeof(double));
+        values->after = calloc(values->count, sizeof(double));
+        draw(port, values);
+    }
+    return t;
+}
+
+void trial_destroy(trial *t)
+{
+    for (size_t i = 0; i < t->program->graph->ports.count; i++) {
+        bt_tensor_release(&t->ports[i].tensor);
+        free(t->ports[i].before);
+        free(t->ports[i].after);
+    }
+    free(t->ports);
+    bt_executable_destroy(t->executable);
+    bt_tensor_release(&t->arena);
+    bt_program_destroy(t->program);
+}
+
+static void write_port(const port_values *values)
+{
+    void *host = malloc(bt_type_bytes(&values->tensor.type));
+    for (size_t i = 0; i < values->count; i++) {
+        double number = values->before[i];
+        switch (values->tensor.type.dtype) {
+        case BT_F32:
+            ((float *)host)[i] = (float)number;
+            break;
+        case BT_BF16:
+            ((uint16_t *)host)[i] = leading_bits(number);
+            break;
+        case BT_I32:
+            ((int32_t *)host)[i] = (int32_t)number;
+            break;
+        case BT_U64:
+            ((uint64_t *)host)[i] = (uint64_t)number;
+            break;
+        }
+    }
+    check(bt_tensor_write(&values->tensor, host, &err));
+    free(host);
+}
+
+static void read_port(const port_values *values, bool is_gradient)
+{
+    void *host = malloc(bt_type_bytes(&values->tensor.type));
+    check(bt_tensor_read(&values->tensor, host, &err));
+    for (size_t i = 0; i < values->count; i++) {
+        double number = values->tensor.type.dtype == BT_F32
+                            ? ((float *)host)[i]
+                            : from_leading_bits(((uint16_t *)host)[i]);
+        values->after[i] = is_gradient ? number - values->before[i] : number;
+    }
+    free(host);
+}
+
+void trial_run(const trial *t)
+{
+    const bt_graph *g = t->program->graph;
+    check(bt_tensor_fill(&t->arena, NAN, 0, 0, &err));
+    for (size_t i = 0; i < g->ports.count; i++)
+        write_port(&t->ports[i]);
+    check(bt_executable_run(t->executable, &err));
+    BT_EACH(port, g->ports)
+        if (port->out)
+            read_port(&t->ports[port - g->ports.items], port->kind == BT_PORT_GRADIENT);
+}
+
+port_values *trial_port(const trial *t, const char *name, bt_port_kind kind)
+{
+    const bt_port *port = bt_port_find(t->program->graph, name, kind);
+    return port ? &t->ports[port - t->program->graph->ports.items] : NULL;
+}
+
+/* The worst element is checked too, since a few wrong ones vanish in the norm of a large tensor. */
+static void assert_close(const char *name, const port_values *actual, const port_values *reference,
+                         double tolerance)
+{
+    double error_squares = 0, squares = 0, worst = 0, largest = 0;
+    for (size_t i = 0; i < reference->count; i++) {
+        double error = actual->after[i] - reference->after[i];
+        error_squares += error * error;
+        squares += reference->after[i] * reference->after[i];
+        worst = fmax(worst, fabs(error));
+        largest = fmax(largest, fabs(reference->after[i]));
+    }
+    /* A result that is zero on paper still carries the rounding of its terms. */
+    const double least_size = 0.05;
+    double overall =
+        sqrt(error_squares / fmax(squares, least_size * least_size * reference->count));
+    worst /= fmax(largest, least_size);
+    if (!(overall <= tolerance && worst <= 3 * tolerance))
+        fail_msg("%s is off by %.3g overall and %.3g at worst; %.3g is allowed", name, overall,
+                 worst, tolerance);
+}
+
+void assert_trials_agree(const trial *actual, const trial *reference, double tolerance)
+{
+    const bt_graph *g = reference->program->graph;
+    BT_EACH(port, g->ports) {
+        const port_values *expected = &reference->ports[port - g->ports.items];
+        bool rounded = tolerance > 0 && expected->tensor.type.dtype == BT_BF16;
+        if (port->out)
+            assert_close(port->name.text, trial_port(actual, port->name.text, port->kind), expected,
+                         rounded ? fmax(tolerance, 0x1p-8) : tolerance);
+    }
+}
+
+int run_on_cases(const char *group, CMUnitTestFunction test, bool (*is_chosen)(const op_case *c))
+{
+    struct CMUnitTest *tests = calloc(op_case_count, sizeof *tests);
+    size_t count = 0;
+    for (const op_case *c = op_cases; c < op_cases + op_case_count; c++)
+        if (is_chosen(c))
+            tests[count++] = (struct CMUnitTest){c->name, test, .initial_state = (void *)c};
+    int failures = _cmocka_run_group_tests(group, tests, count, NULL, NULL);
+    free(tests);
+    return failures;
+}

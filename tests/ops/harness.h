@@ -1,0 +1,51 @@
+/* Runs a case on a device, with seeded values behind every port. */
+#ifndef BT_TESTS_OPS_HARNESS_H
+#define BT_TESTS_OPS_HARNESS_H
+
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include <cmocka.h>
+
+#include "compiler/compile.h"
+#include "runtime/executable.h"
+#include "tests/ops/cases.h"
+
+typedef struct {
+    size_t count;
+    double *before, *after; /* the same for every precision, device and set of passes */
+    bt_tensor tensor;
+} port_values;
+
+typedef struct {
+    bt_program *program;
+    bt_executable *executable;
+    bt_tensor arena;
+    port_values *ports;
+} trial;
+
+/* The result is the port "y", and its gradient the port "dy". */
+bt_program *compile_case(const op_case *c, bt_precision precision, bt_compile_options options);
+
+bt_device *open_device(bt_target target, int threads);
+trial trial_create(const op_case *c, bt_device *device, bt_precision precision,
+                   bt_compile_options options);
+void trial_destroy(trial *t);
+
+/* Writes `before`, poisons the arena and the results, runs, and reads `after`. For a gradient,
+ * `after` is what the run added to it. */
+void trial_run(const trial *t);
+
+port_values *trial_port(const trial *t, const char *name, bt_port_kind kind); /* or NULL */
+
+/* Every result is within `tolerance` of the reference's, as a share of its size. */
+void assert_trials_agree(const trial *actual, const trial *reference, double tolerance);
+
+double seeded_normal(uint64_t key, size_t index);
+
+/* Runs `test` on each chosen case, as a test of its own with the case as its state. */
+int run_on_cases(const char *group, CMUnitTestFunction test, bool (*is_chosen)(const op_case *c));
+
+#endif

@@ -1,0 +1,139 @@
+/* Every op on the CPU: its gradients against finite differences, and each way of compiling or
+ * running it against the plainest. */
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "ops/ops.h"
+#include "tests/ops/harness.h"
+
+static const bt_compile_options plain = {.name = "case", .ranks = 1};
+static const bt_compile_options fused = {.name = "case", .ranks = 1, .fuse = true};
+static bt_device *one_thread, *three_threads;
+
+/* y . dy, after moving the parameter by `step` along a seeded direction. */
+static double objective(const trial *t, const port_values *parameter, double step, uint64_t key)
+{
+    size_t bytes = parameter->count * sizeof(double);
+    double *original = memcpy(malloc(bytes), parameter->before, bytes);
+    for (size_t i = 0; i < parameter->count; i++)
+        parameter->before[i] += step * seeded_normal(key, i);
+    trial_run(t);
+    memcpy(parameter->before, original, bytes);
+    free(original);
+
+    const port_values *y = trial_port(t, "y", BT_PORT_DATA),
+                      *dy = trial_port(t, "dy", BT_PORT_DATA);
+    double sum = 0;
+    for (size_t i = 0; i < y->count; i++)
+        sum += y->after[i] * dy->before[i];
+    return sum;
+}
+
+static void check_gradient(const trial *t, const trial *probe, const bt_port *port, uint64_t key)
+{
+    const char *name = port->name.text;
+    const port_values *gradient = trial_port(t, name, BT_PORT_GRADIENT);
+    double slope = 0, squares = 0;
+    for (size_t i = 0; i < gradient->count; i++) {
+        slope += gradient->after[i] * seeded_normal(key, i);
+        squares += gradient->after[i] * gradient->after[i];
+    }
+    const port_values *parameter = trial_port(probe, name, port->kind);
+    double step = 0.001 * (port->deviation > 0 ? port->deviation : 1);
+    double above = objective(probe, parameter, step, key);
+    double below = objective(probe, parameter, -step, key);
+    double measured = (above - below) / (2 * step);
+    /* A random direction sees an error as a share of the gradient's norm. fp32 adds its own. */
+    double allowed = 2e-3 * sqrt(squares) + 1e-7 * fabs(above) / step + 1e-6;
+    if (!(fabs(measured - slope) <= allowed))
+        fail_msg("%s: the gradient gives %.6g and finite differences %.6g", name, slope, measured);
+}
+
+static void gradients_match_finite_differences(void **state)
+{
+    trial t = trial_create(*state, one_thread, BT_PRECISION_FP32, plain);
+    trial probe = trial_create(*state, one_thread, BT_PRECISION_FP32, plain);
+    trial_run(&t);
+    BT_EACH(port, t.program->graph->ports)
+        for (uint64_t key = 1; key <= 2 && bt_port_is_parameter(port); key++)
+            check_gradient(&t, &probe, port, key);
+    trial_destroy(&t);
+    trial_destroy(&probe);
+}
+
+static void check_variant(const op_case *c, const trial *reference, bt_device *device,
+                          bt_precision precision, bt_compile_options options, double tolerance)
+{
+    trial variant = trial_create(c, device, precision, options);
+    trial_run(&variant);
+    assert_trials_agree(&variant, reference, tolerance);
+    trial_destroy(&variant);
+}
+
+static void variants_agree(void **state)
+{
+    trial reference = trial_create(*state, one_thread, BT_PRECISION_FP32, fused);
+    trial_run(&reference);
+    check_variant(*state, &reference, one_thread, BT_PRECISION_FP32, plain, 1e-5);
+    check_variant(*state, &reference, one_thread, BT_PRECISION_BF16, fused, 3e-2);
+    check_variant(*state, &reference, one_thread, BT_PRECISION_BF16, plain, 3e-2);
+    check_variant(*state, &reference, three_threads, BT_PRECISION_FP32, fused, 0);
+    bt_compile_options options = fused;
+    for (options.recompute = BT_RECOMPUTE_CHEAP; options.recompute <= BT_RECOMPUTE_BLOCK;
+         options.recompute++)
+        check_variant(*state, &reference, one_thread, BT_PRECISION_FP32, options, 1e-6);
+    trial_destroy(&reference);
+}
+
+static bool some_case_uses(const bt_op *op)
+{
+    bool used = false;
+    for (size_t i = 0; i < 2 * op_case_count && !used; i++) {
+        if (op_cases[i / 2].large)
+            continue;
+        bt_program *program =
+            compile_case(&op_cases[i / 2], BT_PRECISION_BF16, i % 2 ? fused : plain);
+        BT_EACH(node, program->graph->nodes)
+            used |= node->op == op;
+        bt_program_destroy(program);
+    }
+    return used;
+}
+
+static void every_op_has_a_case(void **state)
+{
+    (void)state;
+    static const bt_op *const ops[] = {
+#define BT_OP(name) &bt_op_##name,
+#include "ops/ops.def"
+#undef BT_OP
+    };
+    /* A collective needs several ranks, which tests/models has. */
+    for (size_t i = 0; i < BT_COUNT(ops); i++)
+        if (ops[i] != &bt_op_all_reduce && !some_case_uses(ops[i]))
+            fail_msg("no case uses %s", ops[i]->name);
+}
+
+static bool is_differentiable(const op_case *c)
+{
+    return !c->large && !c->forward_only;
+}
+
+static bool is_small(const op_case *c)
+{
+    return !c->large;
+}
+
+int main(void)
+{
+    one_thread = open_device(BT_TARGET_CPU, 1);
+    three_threads = open_device(BT_TARGET_CPU, 3);
+    const struct CMUnitTest coverage[] = {cmocka_unit_test(every_op_has_a_case)};
+    int failures = cmocka_run_group_tests(coverage, NULL, NULL);
+    failures += run_on_cases("gradients", gradients_match_finite_differences, is_differentiable);
+    failures += run_on_cases("variants", variants_agree, is_small);
+    bt_device_close(one_thread);
+    bt_device_close(three_threads);
+    return failures != 0;
+}

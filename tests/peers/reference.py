@@ -1,0 +1,118 @@
+"""GPT-2 and Llama in PyTorch, as the oracle. Run as a module, it writes tests/models/golden."""
+
+import json
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from tests.support import parity
+from tests.support.project import MODELS, ROOT
+
+
+def rotate(x, base=10000.0):
+    half = x.shape[-1] // 2
+    frequencies = base ** (-torch.arange(half, device=x.device) / half)
+    angles = torch.outer(torch.arange(x.shape[-2], device=x.device), frequencies)
+    a, b = x.float().chunk(2, -1)
+    turned = (a * angles.cos() - b * angles.sin(), b * angles.cos() + a * angles.sin())
+    return torch.cat(turned, -1).type_as(x)
+
+
+class Network:
+    def __init__(self, model, weights, device):
+        self.model, self.llama = model, model["arch"] == "llama"
+        self.weights = {
+            name: torch.tensor(array, device=device, requires_grad=True)
+            for name, array in weights.items()
+        }
+
+    def norm(self, name, x):
+        gain = self.weights[f"{name}.gain"]
+        if self.llama:
+            return F.rms_norm(x, gain.shape, gain, 1e-5)
+        return F.layer_norm(x, gain.shape, gain, self.weights[f"{name}.bias"], 1e-5)
+
+    def linear(self, name, x):
+        bias = self.weights.get(f"{name}.bias")
+        weight = self.weights[f"{name}.weight"].reshape(-1, x.shape[-1])
+        return F.linear(x, weight, None if bias is None else bias.flatten())
+
+    def attend(self, name, x):
+        members = self.weights[f"{name}.qkv.weight"].shape[:-1]
+        qkv = self.linear(f"{name}.qkv", self.norm(f"{name}.norm", x)).unflatten(-1, members)
+        heads = (qkv[:, :, :, :-2].flatten(2, 3), qkv[:, :, :, -2], qkv[:, :, :, -1])
+        q, k, v = (part.transpose(1, 2) for part in heads)
+        if self.llama:
+            q, k = rotate(q), rotate(k)
+        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        return self.linear(f"{name}.output", mixed.transpose(1, 2).flatten(2))
+
+    def feed_forward(self, name, x):
+        h = self.linear(f"{name}.up", self.norm(f"{name}.norm", x))
+        h = F.silu(h[..., 0::2]) * h[..., 1::2] if self.llama else F.gelu(h, approximate="tanh")
+        return self.linear(f"{name}.down", h)
+
+    def logits(self, tokens):
+        table = self.weights["tokens.weight"]
+        x = F.embedding(tokens, table)
+        if not self.llama:
+            x = x + self.weights["positions.weight"][: tokens.shape[1]]
+        for layer in range(self.model["layers"]):
+            x = x + self.attend(f"layer.{layer}.attention", x)
+            x = x + self.feed_forward(f"layer.{layer}.ffn", x)
+        return F.linear(self.norm("norm", x), self.weights.get("head.weight", table))
+
+
+def train(model, precision, device):
+    """The counterpart of parity.train."""
+    torch.set_float32_matmul_precision("high" if precision == "tf32" else "highest")
+    network = Network(model, parity.first_weights(model), device)
+    weights, settings = network.weights, parity.OPTIMIZER
+    decayed = [w for name, w in weights.items() if name.endswith("weight")]
+    others = [w for name, w in weights.items() if not name.endswith("weight")]
+    optimizer = torch.optim.AdamW(
+        [{"params": decayed}, {"params": others, "weight_decay": 0}],
+        **{key: settings[key] for key in ("lr", "betas", "eps", "weight_decay")},
+    )
+    tokens = torch.tensor(parity.tokens(model), device=device).long()
+    inputs, targets = (t.view(parity.STEPS, parity.BATCH, -1) for t in (tokens[:-1], tokens[1:]))
+
+    result = {"loss": [], "grad_norm": []}
+    for step in range(parity.STEPS):
+        with torch.autocast(device, torch.bfloat16, enabled=precision == "bf16"):
+            logits = network.logits(inputs[step])
+            loss = F.cross_entropy(logits.flatten(0, 1), targets[step].flatten())
+        loss.backward()
+        if step == 0:
+            result |= {name: w.grad.cpu().numpy().copy() for name, w in weights.items()}
+        norm = torch.nn.utils.clip_grad_norm_(weights.values(), settings["clip"])
+        result["loss"].append(loss.item())
+        result["grad_norm"].append(norm.item())
+        optimizer.step()
+        optimizer.zero_grad()
+    return {name: np.array(values) for name, values in result.items()}
+
+
+def greedy_tokens(model, weights, prompt, count):
+    network, tokens = Network(model, weights, "cpu"), list(prompt)
+    for _ in range(count):
+        tokens.append(int(network.logits(torch.tensor([tokens]))[0, -1].argmax()))
+    return tokens[len(prompt) :]
+
+
+def write_golden():
+    folder = ROOT / "tests/models/golden"
+    for name, model in MODELS.items():
+        fp32 = train(model, "fp32", "cpu")
+        np.savez_compressed(folder / f"{name}.npz", **fp32)
+        notes = {
+            "made_by": f"python -m tests.peers.reference, with PyTorch {torch.__version__}",
+            "bf16_errors": parity.errors(train(model, "bf16", "cpu"), fp32),
+            "greedy": greedy_tokens(model, parity.first_weights(model), b"1+2", 13),
+        }
+        (folder / f"{name}.json").write_text(json.dumps(notes, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    write_golden()
