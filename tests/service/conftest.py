@@ -1,0 +1,126 @@
+"""Runs the real programs, each test with a coordinator and folders of its own."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+PATIENCE = 60
+SPEC = """\
+model: {arch: gpt2, layers: 1, width: 32, heads: 2}
+data: {train: input.txt, validation: 0.1, sequence: 16, tokenizer: bytes}
+train: {steps: 12, batch: 4, device: cpu}
+optimizer: {lr: 3e-3, schedule: constant}
+checkpoint: {every: 1000000}
+eval: {every: 0, batches: 1}
+resources: {cpus_per_rank: 1}
+"""
+
+
+class Site:
+    """One user's working folder, state and programs."""
+
+    ENDLESS = 100_000_000
+
+    def __init__(self, folder, sockets):
+        self.folder = folder
+        self.bin = ROOT / os.environ.get("BUILD", "build") / "bin"
+        self.home = folder / "state"
+        self.environment = {
+            **{name: value for name, value in os.environ.items() if not name.startswith("BT_")},
+            "BT_HOME": str(self.home),
+            "BT_CACHE": str(folder / "cache"),
+            "BT_SOCKETS": sockets,
+            "BT_CONFIG_HOME": str(folder),
+            "BT_SITE_CONFIG": str(folder / "site.yaml"),
+        }
+        folder.mkdir()
+        (folder / "job.yaml").write_text(SPEC)
+        (folder / "input.txt").write_text("".join(f"{n} squared is {n * n}.\n" for n in range(300)))
+
+    def start(self, *arguments, program="bt", settings=None, **options):
+        overrides = [f"--set={key}={value}" for key, value in (settings or {}).items()]
+        return subprocess.Popen(
+            [self.bin / program, *map(str, arguments), *overrides],
+            **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, **options},
+            cwd=self.folder,
+            env=self.environment,
+        )
+
+    def finish(self, process, status=0):
+        out, err = process.communicate(timeout=PATIENCE)
+        assert process.returncode == status, err
+        return subprocess.CompletedProcess(process.args, status, out, err)
+
+    def run(self, *arguments, status=0, **options):
+        return self.finish(self.start(*arguments, **options), status)
+
+    def json(self, *arguments, **options):
+        return json.loads(self.run(*arguments, "--json", **options).stdout)
+
+    def submit(self, name, settings=None):
+        settings = {"name": name, **(settings or {})}
+        return int(self.run("job.yaml", program="bt-submit", settings=settings).stdout)
+
+    def submit_endless(self, name, settings=None):
+        """Returns once the job has reported a step."""
+        job = self.submit(name, {"train.steps": self.ENDLESS, **(settings or {})})
+        self.until(lambda: self.status(job)["step"] > 0)
+        return job
+
+    def status(self, job):
+        return self.json("status", job)
+
+    def reach(self, job, state):
+        self.until(lambda: self.status(job)["state"] not in {"queued", "running"} - {state})
+        status = self.status(job)
+        assert status["state"] == state, status["reason"]
+        return status
+
+    def until(self, condition):
+        end = time.monotonic() + PATIENCE
+        while not condition():
+            assert time.monotonic() < end, "gave up waiting"
+            time.sleep(0.02)
+
+    def metrics(self, name):
+        path = self.folder / "runs" / name / "metrics.jsonl"
+        lines = path.read_text().split("\n")[:-1] if path.exists() else []
+        return [json.loads(line) for line in lines]
+
+    def processes(self, program=""):
+        """The ids of the live processes that this site started, known by its BT_HOME."""
+        mark, found = f"BT_HOME={self.home}".encode(), []
+        for entry in Path("/proc").glob("[0-9]*"):
+            with contextlib.suppress(OSError):
+                ours = mark in (entry / "environ").read_bytes().split(b"\0")
+                if ours and (entry / "comm").read_text().startswith(program):
+                    found.append(int(entry.name))
+        return found
+
+    def kill(self, *pids):
+        for pid in pids:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+
+    def kill_coordinator(self):
+        pid = self.json("coordinator", "start")["pid"]
+        self.kill(pid)
+        self.until(lambda: pid not in self.processes())
+
+
+@pytest.fixture
+def site(tmp_path):
+    # A socket's path holds about 100 bytes, which pytest's folders can pass.
+    with tempfile.TemporaryDirectory(prefix="bt-", dir="/tmp") as sockets:
+        site = Site(tmp_path / "Zoë's $(work) [1]", sockets)
+        yield site
+        while leftovers := site.processes():
+            site.kill(*leftovers)

@@ -1,0 +1,173 @@
+"""The coordinator, and what happens when it or a job's processes die."""
+
+import contextlib
+import ctypes
+import ctypes.util
+import os
+import random
+import shutil
+import sqlite3
+import time
+from pathlib import Path
+
+import pytest
+
+
+def change_database(site, statement):
+    with contextlib.closing(sqlite3.connect(site.home / "jobs.sqlite")) as database, database:
+        database.execute(statement)
+
+
+def test_one_coordinator_serves_a_home(site):
+    assert not site.json("coordinator", "status", status=1)["running"]
+    racers = [site.start("coordinator", "start") for _ in range(6)]
+    assert len({site.finish(racer).stdout for racer in racers}) == 1
+    pid = site.json("coordinator", "status")["pid"]
+    site.until(lambda: site.processes() == [pid])
+    assert "has a coordinator already" in site.run(program="bt-coordinator", status=1).stderr
+    site.run("coordinator", "stop")
+    site.run("coordinator", "status", status=1)
+
+
+def test_state_and_socket_are_private(site):
+    socket = Path(site.json("coordinator", "start")["address"].removeprefix("ipc://"))
+    for path in (site.home, site.home / "jobs.sqlite", socket.parent):
+        assert path.stat().st_mode & 0o077 == 0
+    socket.parent.chmod(0o755)
+    assert "BT_SOCKETS" in site.run("jobs", status=1).stderr
+
+
+def test_another_coordinator_can_be_named(site):
+    job = site.submit("job")
+    address = site.json("coordinator", "status")["address"]
+    site.environment |= {"BT_HOME": str(site.folder / "unused"), "BT_COORDINATOR": address}
+    site.reach(job, "succeeded")
+    assert not (site.folder / "unused").exists()
+    site.environment["BT_COORDINATOR"] = address + "-gone"
+    assert "no coordinator" in site.run("jobs", status=2).stderr
+
+
+def test_the_coordinator_mends_its_socket_and_leaves_with_its_home(site):
+    before = site.json("coordinator", "start")
+    os.unlink(before["address"].removeprefix("ipc://"))
+    assert site.json("coordinator", "status") == before
+    shutil.rmtree(site.home)
+    site.until(lambda: not site.processes())
+
+
+def test_a_newer_database_is_refused_untouched(site):
+    site.run("coordinator", "start")
+    site.run("coordinator", "stop")
+    change_database(site, "PRAGMA user_version = 99")
+    before = (site.home / "jobs.sqlite").read_bytes()
+    assert "version 99, from a newer BluTrain" in site.run("jobs", status=1).stderr
+    assert (site.home / "jobs.sqlite").read_bytes() == before
+
+
+def test_training_goes_on_while_the_coordinator_is_dead(site):
+    job = site.submit_endless("job", {"resources.ranks": 2})
+    site.kill_coordinator()
+    step = len(site.metrics("job"))
+    site.until(lambda: len(site.metrics("job")) > step)
+    found = site.status(job)
+    assert (found["state"], found["attempts"]) == ("running", 1) and found["step"] > step
+    site.until(lambda: site.status(job)["step"] > found["step"])
+    assert site.json("pause", job)["state"] == "paused"
+
+
+@pytest.mark.parametrize(("vocab", "state", "step"), [(256, "succeeded", 12), (100, "failed", 0)])
+def test_an_end_that_no_coordinator_saw_is_found(site, vocab, state, step):
+    job = site.submit("job", {"resources.ranks": 2, "model.vocab": vocab})
+    site.until(lambda: site.status(job)["attempts"])
+    site.kill_coordinator()
+    site.until(lambda: not site.processes())
+    found = site.reach(job, state)
+    assert found["step"] == step
+    assert ("outside the vocabulary" in found["reason"]) == (state == "failed")
+
+
+def test_an_attempt_that_was_stored_but_never_started_is_started(site):
+    site.submit_endless("first", {"resources.cpus_per_rank": "auto"})
+    job = site.submit("second")
+    site.kill_coordinator()
+    change_database(site, f"UPDATE jobs SET state = 'running', attempts = 1 WHERE id = {job}")
+    site.run("cancel", 1)
+    site.reach(job, "succeeded")
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_killed_rank_fails_the_job(site, ranks):
+    job = site.submit_endless("job", {"resources.ranks": ranks})
+    site.kill(site.processes("bt-worker")[-1])
+    assert "a rank died of signal 9" in site.reach(job, "failed")["reason"]
+    site.until(lambda: not site.processes("bt-worker"))
+
+
+def test_a_job_lost_with_its_machine_can_be_resumed(site):
+    job = site.submit_endless("job")
+    site.kill_coordinator()
+    site.kill(*site.processes("bt-coordinator"), *site.processes("bt-worker"))
+    assert "machine restarted" in site.reach(job, "failed")["reason"]
+    site.run("resume", job, "--wait", settings={"train.steps": 3})
+
+
+def test_no_submission_is_lost_or_doubled_while_coordinators_are_killed(site):
+    rng = random.Random(1)
+    names = {}
+    for burst in range(8):
+        pid = site.json("coordinator", "start")["pid"]
+        clients = {
+            name: site.start("submit", "job.yaml", settings={"name": name, "train.steps": 1})
+            for name in (f"job-{burst}-{i}" for i in range(3))
+        }
+        time.sleep(rng.uniform(0, 0.04))
+        site.kill(pid)
+        names |= {int(site.finish(client).stdout): name for name, client in clients.items()}
+    assert len(names) == 24
+    assert {job["id"]: job["name"] for job in site.json("jobs")} == names
+    for job in names:
+        site.reach(job, "succeeded")
+        assert site.run("logs", job).stdout.count("step 1/1") == 1
+
+
+def field(number, payload):
+    """A length-delimited protobuf field."""
+    length, size = b"", len(payload)
+    while size >= 128:
+        length, size = length + bytes([size & 127 | 128]), size >> 7
+    return bytes([number << 3 | 2]) + length + bytes([size]) + payload
+
+
+def exchange(address, frame):
+    dealer, linger, receive_timeout = 5, 17, 27
+    zmq = ctypes.CDLL(ctypes.util.find_library("zmq"))
+    zmq.zmq_ctx_new.restype = zmq.zmq_socket.restype = ctypes.c_void_p
+    context = ctypes.c_void_p(zmq.zmq_ctx_new())
+    socket = ctypes.c_void_p(zmq.zmq_socket(context, dealer))
+    for option, value in ((linger, 0), (receive_timeout, 30_000)):
+        zmq.zmq_setsockopt(socket, option, ctypes.byref(ctypes.c_int(value)), ctypes.c_size_t(4))
+    zmq.zmq_connect(socket, address.encode())
+    zmq.zmq_send(socket, frame, ctypes.c_size_t(len(frame)), 0)
+    reply = ctypes.create_string_buffer(4096)
+    size = zmq.zmq_recv(socket, reply, ctypes.c_size_t(len(reply)), 0)
+    zmq.zmq_close(socket)
+    zmq.zmq_ctx_term(context)
+    assert size > 0
+    return reply.raw[:size]
+
+
+def test_version_1_messages_keep_their_meaning(site):
+    spec = site.json("submit", "job.yaml", "--dry-run")["spec"].encode()
+    variables = [f"{name}={site.environment[name]}".encode() for name in ("BT_HOME", "BT_CACHE")]
+    submission = field(1, b"token") + field(3, spec) + b"".join(field(6, v) for v in variables)
+    address = site.json("coordinator", "start")["address"]
+    for _ in range(2):
+        assert b"runs/job" in exchange(address, b"BT\1\0" + field(1, submission))
+        site.reach(1, "succeeded")
+        site.kill_coordinator()
+        assert len(site.json("jobs")) == 1
+
+    assert b"version 2" in exchange(address, b"BT\2\0")
+    assert b"damaged" in exchange(address, b"BT\1\0\xff")
+    assert b"does not know this request" in exchange(address, b"BT\1\0" + field(15, b""))
+    assert b"model is missing" in exchange(address, b"BT\1\0" + field(1, field(1, b"other")))
