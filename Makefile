@@ -9,6 +9,9 @@ CUDA_ARCHS ?= 80 86 89 90a
 JOBS       ?= $(shell nproc)
 export BUILD
 
+# A second make reads the flags of what has only just been installed.
+BUILD_AGAIN = $(MAKE) --no-print-directory --silent -j$(JOBS)
+
 .DEFAULT_GOAL := all
 .DELETE_ON_ERROR:
 .SECONDARY:
@@ -18,22 +21,23 @@ include mk/programs.mk
 include mk/cuda.mk
 include mk/checks.mk
 
-.PHONY: all clean demo dependencies install
-all: $(PROGRAMS) $(MODULES)
+.PHONY: all programs clean demo dependencies install
+all: programs $(MODULES)
+programs: $(PROGRAMS)
 
 dependencies:
 	@scripts/install-dependencies.sh build
 
-# A second make reads the flags of what has only just been installed.
 demo: dependencies
-	@$(MAKE) --no-print-directory -j$(JOBS) all
+	@$(BUILD_AGAIN) programs
 	@examples/demo.sh $(BUILD)
 
 install: all
 	install -D -t "$(DESTDIR)$(PREFIX)/bin" $(PROGRAMS)
 	$(if $(MODULES),install -D -m 644 -t "$(DESTDIR)$(PREFIX)/lib/blutrain" $(MODULES))
 	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/share/doc/blutrain" README.md docs/*.md
-	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/share/doc/blutrain/examples" examples/*.yaml
+	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/share/doc/blutrain/examples" examples/*.yaml \
+	    examples/README.md
 
 clean:
 	rm -rf $(BUILD)

@@ -12,3 +12,63 @@ $(foreach folder,unit kernels ops passes,$(eval $(call c_tests_of,$(folder))))
 
 .PHONY: c-tests
 c-tests: $(C_TESTS)
+
+python_with = $$(scripts/python-with.sh $(1))
+PYTEST = $(call python_with,pytest numpy xxhash yaml $(1)) -m pytest $(PYTEST_OPTIONS)
+HAS_GPU = $$($(BUILD)/bin/bt-worker probe | grep -q '"capability"' && echo cuda || echo cpu)
+
+.PHONY: test test-sanitizers test-gpu test-peers
+test:
+	@scripts/install-dependencies.sh build test
+	@$(BUILD_AGAIN) programs c-tests
+	@$(PYTEST) tests --ignore=tests/gpu --ignore=tests/peers --ignore=tests/bench
+
+# The C tests and whole runs again, each tensor in memory of its own.
+test-sanitizers:
+	@scripts/install-dependencies.sh build test
+	@$(BUILD_AGAIN) BUILD=$(BUILD)/sanitized SANITIZE=1 CFLAGS='-O1 -g' programs c-tests
+	@BUILD=$(BUILD)/sanitized BT_EXACT_MEMORY=1 $(PYTEST) tests/test_c.py tests/models
+
+test-gpu:
+	@scripts/install-dependencies.sh build test
+	@$(BUILD_AGAIN) all c-tests
+	@$(PYTEST) --device=cuda tests/gpu tests/models
+
+test-peers:
+	@scripts/install-dependencies.sh build peers
+	@$(BUILD_AGAIN) all
+	@$(call PYTEST,torch) --device=$(HAS_GPU) tests/peers
+
+.PHONY: bench
+bench:
+	@scripts/install-dependencies.sh build peers bench
+	@$(BUILD_AGAIN) all $(BUILD)/bench/cpu_gemm $(CUDA_BENCHES)
+	@$(call python_with,torch numpy) -m tests.bench.run $(BENCH_OPTIONS)
+
+SOURCE_FOLDERS := coordinator framework kernels proto tests worker
+sources = $(shell find $(SOURCE_FOLDERS) -regex '.*\.\($(1)\)' | sort)
+NEEDS_CUDA := framework/device/cuda/% framework/comm/nccl/%
+TIDY_SOURCES = $(filter-out $(if $(NCCL_HOME),,$(NEEDS_CUDA)),$(call sources,c))
+
+.PHONY: lint format tidy
+lint:
+	@scripts/install-dependencies.sh build lint
+	$(BUILD)/venv/bin/ruff format --check --quiet tests
+	$(BUILD)/venv/bin/ruff check --quiet tests
+	@$(BUILD)/venv/bin/clang-format --dry-run --Werror $(call sources,c\|h\|cu\|cuh)
+	scripts/check-layers.sh
+	python3 -m tests.bench.report --check
+	@$(BUILD_AGAIN) --keep-going tidy
+
+format:
+	@scripts/install-dependencies.sh lint
+	$(BUILD)/venv/bin/ruff format --quiet tests
+	@$(BUILD)/venv/bin/clang-format -i $(call sources,c\|h\|cu\|cuh)
+
+# A file is checked again when its object is built again, which follows its headers. Threads are
+# left out, since clang would need an OpenMP of its own.
+tidy: $(TIDY_SOURCES:%=$(BUILD)/tidy/%)
+$(BUILD)/tidy/%: $(BUILD)/obj/%.o .clang-tidy
+	@clang-tidy --quiet $* -- -std=c11 $(INCLUDES) -idirafter $(shell $(CC) -print-file-name=include) \
+	    '-D__malloc__(...)=__malloc__' 2>/dev/null
+	@mkdir -p $(@D) && touch $@

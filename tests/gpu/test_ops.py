@@ -29,8 +29,5 @@ def test_every_op_matches_the_cpu(kernels):
 @pytest.mark.parametrize("kernels", KERNELS)
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 def test_compute_sanitizer_is_clean(tool, kernels):
-    # Races are sought in our namespace's kernels only: cuBLASLt's are not ours to mend.
-    sanitizer = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1"]
-    only_ours = ["--kernel-name=kns=2bt"] if tool == "racecheck" else []
-    command = [*sanitizer, *only_ours, HARNESS, "small"]
+    command = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", HARNESS, "small"]
     run_sharded(command, KERNELS[kernels] | {"BT_EXACT_MEMORY": "1"})

@@ -1,8 +1,17 @@
 """The example specs on real text, submitted as a user would."""
 
+import os
+
 import pytest
 
-from tests.support.project import ROOT, shared_data
+from tests.support.project import ROOT
+
+
+def shared_data(relative):
+    path = ROOT / os.environ.get("BT_TEST_DATA", "../shared/data") / relative
+    if not path.exists():
+        pytest.skip(f"{path} is missing: set BT_TEST_DATA")
+    return path.resolve()
 
 
 @pytest.fixture

@@ -180,7 +180,7 @@ BAD_INPUT = {
     "truncated": ({"data.train": "short.npy"}, ["short.npy"]),
     "id": ({"data.train": "beyond.npy"}, ["beyond.npy", str(VOCAB), "160"]),
     "tokenizer": ({"data.train": "words.txt", "model.vocab": 9000}, ["data.tokenizer"]),
-    "state": ({"model.width": 65536, "model.heads": 256, "model.layers": 900}, ["smaller model"]),
+    "state": ({"model.width": 65536, "model.heads": 256, "model.layers": 90}, ["smaller model"]),
     "activations": (
         {"train.batch": 10**6, "train.micro_batch": 10**6, "model.hidden": 10**6},
         ["lower train.micro_batch"],

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-SENTENCE = "the naïve cat sat on a mat. "
+SENTENCE = "the naïve fox jumps by. "
 
 
 @pytest.fixture(params=["bytes", "chars"])
@@ -23,7 +23,7 @@ def generate(project, *flags):
 
 def test_a_model_recites_its_text_beyond_its_context(trained):
     text = generate(trained, "--temperature=0", "--max-tokens=70")["text"]
-    assert len(text) > 60 and (SENTENCE * 3).startswith("the na" + text)
+    assert len(text) > 60 and (SENTENCE * 4).startswith("the na" + text)
     printed = trained.bt("generate", "run", "--prompt=the na", "--temperature=0", "--max-tokens=70")
     assert printed.stdout == f"the na{text}\n"
 

@@ -7,7 +7,6 @@ import time
 from pathlib import Path
 
 import numpy as np
-import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = (ROOT / os.environ.get("BUILD", "build")).resolve()
@@ -26,13 +25,6 @@ MODELS = {
         "context": 16,
     },
 }
-
-
-def shared_data(relative):
-    path = ROOT / os.environ.get("BT_TEST_DATA", "../shared/data") / relative
-    if not path.exists():
-        pytest.skip(f"{path} is missing: set BT_TEST_DATA")
-    return path.resolve()
 
 
 def learnable_tokens(count, vocab):
@@ -84,6 +76,8 @@ class Project:
         """Writes the spec, and gives the arguments that apply it to the folder `run`."""
         (self.folder / "job.yaml").write_text(json.dumps(self.spec))
         settings = {"output": run} | (settings or {})
+        if "resources" in self.spec or "resources.ranks" in settings:
+            self.env["ASAN_OPTIONS"] = "detect_leaks=0"  # Open MPI leaks
         return ["job.yaml", *(f"--set={key}={value}" for key, value in settings.items())]
 
     def train(self, run, settings=None, flags=(), **options):

@@ -1,0 +1,86 @@
+#!/usr/bin/env bash
+# Installs what is missing for each named purpose, on Debian or Ubuntu, and says so first.
+#
+#     install-dependencies.sh build|test|lint|peers|bench...
+#
+# System packages come from apt. Python tools that Debian lacks go into $BUILD/venv.
+set -euo pipefail
+build=${BUILD:-build}
+packages=()
+python_tools=()
+
+# want PACKAGE CHECK...: a library that a site provides in another way is left alone.
+want() {
+    "${@:2}" >/dev/null 2>&1 || packages+=("$1")
+}
+
+want_library() {
+    want "$1" pkg-config --exists "$2"
+}
+
+has_python_with() {
+    "$(dirname "$0")/python-with.sh" "$@"
+}
+
+for purpose in "$@"; do
+    case $purpose in
+    build)
+        want build-essential command -v "${CC:-cc}"
+        want pkg-config command -v pkg-config
+        want openmpi-bin command -v mpirun
+        want libopenmpi-dev "${MPICC:-mpicc}" -fsyntax-only -include mpi.h -x c /dev/null
+        want protobuf-c-compiler command -v protoc-c
+        want_library libjansson-dev jansson
+        want_library libpcre2-dev libpcre2-8
+        want_library libprotobuf-c-dev libprotobuf-c
+        want_library libsqlite3-dev sqlite3
+        want_library libutf8proc-dev libutf8proc
+        want_library libxxhash-dev libxxhash
+        want_library libyaml-dev yaml-0.1
+        want_library libzmq3-dev libzmq
+        ;;
+    test)
+        want_library libcmocka-dev cmocka
+        has_python_with pytest numpy xxhash yaml >/dev/null 2>&1 ||
+            packages+=(python3-pytest python3-numpy python3-xxhash python3-yaml)
+        ;;
+    lint)
+        # Each release of clang-format lays code out a little differently, so one is named.
+        want clang-tidy command -v clang-tidy
+        want_library libcmocka-dev cmocka
+        [ -x "$build/venv/bin/clang-format" ] || python_tools+=(clang-format==14.0.6)
+        [ -x "$build/venv/bin/ruff" ] || python_tools+=('ruff==0.14.*')
+        ;;
+    peers)
+        has_python_with torch pytest numpy xxhash yaml >/dev/null 2>&1 ||
+            python_tools+=(torch pytest numpy xxhash pyyaml)
+        ;;
+    bench)
+        want libopenblas0-openmp sh -c '/sbin/ldconfig -p | grep -q libopenblas.so.0'
+        ;;
+    *)
+        echo "unknown purpose '$purpose': use build, test, lint, peers or bench" >&2
+        exit 2
+        ;;
+    esac
+done
+[ ${#python_tools[@]} -eq 0 ] || want python3-venv python3 -c 'import ensurepip'
+
+if [ ${#packages[@]} -gt 0 ]; then
+    echo "These packages are missing, and will now be installed with apt: ${packages[*]}" >&2
+    as_root=()
+    [ "$(id -u)" -eq 0 ] || as_root=(sudo)
+    if ! command -v apt-get >/dev/null || ! command -v "${as_root[0]:-true}" >/dev/null; then
+        echo "That needs apt-get, and root or sudo: install them in another way, and try again." >&2
+        exit 1
+    fi
+    "${as_root[@]}" apt-get update -qq
+    "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+        apt-get install -qq -y --no-install-recommends "${packages[@]}" >/dev/null
+fi
+
+if [ ${#python_tools[@]} -gt 0 ]; then
+    echo "These will now be installed with pip into $build/venv: ${python_tools[*]}" >&2
+    [ -x "$build/venv/bin/pip" ] || python3 -m venv "$build/venv"
+    "$build/venv/bin/pip" install --quiet --disable-pip-version-check "${python_tools[@]}"
+fi

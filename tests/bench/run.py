@@ -1,0 +1,50 @@
+"""Runs both sides of each ratio in turn, and appends the results to a file of JSON lines."""
+
+import argparse
+import json
+import subprocess
+from functools import partial
+from pathlib import Path
+
+from tests.bench import kernels, report, training
+from tests.support.project import BUILD
+
+BENCHMARKS = {name: partial(training.measure, w) for name, w in training.WORKLOADS.items()} | {
+    "gemm": kernels.gemm,
+    "attention": kernels.attention,
+    "gemm-cpu": kernels.cpu_gemm,
+}
+
+
+def describe_hardware():
+    probe = json.loads(subprocess.check_output([BUILD / "bin/bt-worker", "probe"]))
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    names = [line.split(": ")[1] for line in lines if line.startswith("model name")] + ["CPU"]
+    cpu = f"{names[0]}, {training.CPU_THREADS} threads, {probe['cpu']['instruction_set']}"
+    return cpu, next((gpu["name"] for gpu in probe["cuda"]["devices"]), None)
+
+
+def main():
+    cli = argparse.ArgumentParser(description=__doc__)
+    cli.add_argument("--only", nargs="+", choices=BENCHMARKS, default=list(BENCHMARKS))
+    cli.add_argument("--rounds", type=int, default=2)
+    cli.add_argument("--output", type=Path, default=BUILD / "bench.jsonl")
+    args = cli.parse_args()
+
+    cpu, gpu = describe_hardware()
+    rows = []
+    for name in args.only:
+        hardware = cpu if name.endswith("cpu") else gpu
+        if not hardware:
+            print(f"{name}: skipped, as there is no GPU")
+            continue
+        for _ in range(args.rounds):
+            for row in BENCHMARKS[name]():
+                rows.append(row | {"hardware": hardware})
+                with args.output.open("a") as output:
+                    print(json.dumps(rows[-1]), file=output)
+    print(report.table(rows))
+
+
+if __name__ == "__main__":
+    main()

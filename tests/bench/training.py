@@ -1,0 +1,125 @@
+"""Whole optimizer steps: `bt train` and PyTorch in turn, on the same device and sizes."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from tests.support.project import BUILD, ROOT
+
+WARM_STEPS = 3
+CPU_THREADS = min(8, len(os.sched_getaffinity(0)))
+SAME_THREADS = os.environ | {"OMP_NUM_THREADS": str(CPU_THREADS)}
+
+
+@dataclass
+class Workload:
+    model: str
+    precision: str
+    micro_batch: int
+    micro_batches: int
+    steps: int
+    # Each of our rows is a label and its settings. The peer is the fastest of `peers`.
+    ours: dict = field(default_factory=lambda: {"": {}})
+    peers: tuple = ("torch.compile",)
+    device: str = "cuda"
+
+
+RECOMPUTING = {"": {}, ", recompute cheap": {"recompute": "cheap"}}
+WORKLOADS = {
+    "gpt2-bf16": Workload("gpt2-124m", "bf16", 32, 4, 20, RECOMPUTING),
+    "gpt2-tf32": Workload("gpt2-124m", "tf32", 32, 4, 8),
+    "gpt2-fp32": Workload("gpt2-124m", "fp32", 32, 2, 4, peers=("PyTorch eager", "torch.compile")),
+    "llama-bf16": Workload("llama-1b", "bf16", 4, 8, 6),
+    "gpt2-cpu": Workload("gpt2-tiny", "fp32", 8, 2, 20, peers=("PyTorch eager",), device="cpu"),
+}
+# The peer pads GPT-2's vocabulary, so we take its size too.
+VOCABS = {"gpt2-124m": 50304, "llama-1b": 128256, "gpt2-tiny": 512}
+
+
+def device_used_mib():
+    """With the CUDA context and every cache, as the peer's figure has them."""
+    query = ["nvidia-smi", "--id=0", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+    return int(subprocess.check_output(query))
+
+
+def read_rates(path):
+    lines = path.read_text().split("\n")[:-1] if path.exists() else []
+    return [json.loads(line)["tokens_per_s"] for line in lines]
+
+
+def run_ours(work, settings, folder):
+    vocab = VOCABS[work.model]
+    tokens = np.random.default_rng(1).integers(min(vocab, 50257), size=4_000_000, dtype=np.uint16)
+    np.save(folder / "tokens.npy", tokens)
+    train = {"steps": 10**6, "batch": work.micro_batch * work.micro_batches, "recompute": "none"}
+    train |= {"micro_batch": work.micro_batch, "precision": work.precision, "device": work.device}
+    spec = {
+        "output": "run",
+        "model": {"preset": work.model, "vocab": vocab},
+        "data": {"train": "tokens.npy"},
+        "train": train | settings,
+        "optimizer": {"lr": 3e-4, "schedule": "constant"},
+        "resources": {"cpus_per_rank": CPU_THREADS},
+    }
+    (folder / "job.yaml").write_text(json.dumps(spec))
+
+    started, first_step = time.monotonic(), None
+    command = [BUILD / "bin/bt", "train", folder / "job.yaml"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        while len(rates := read_rates(folder / "run/metrics.jsonl")) < WARM_STEPS + work.steps:
+            if process.poll() is not None:
+                sys.exit(process.stderr.read())
+            if rates and first_step is None:
+                first_step = time.monotonic() - started
+            time.sleep(0.02)
+        mib = device_used_mib() if work.device == "cuda" else None
+        process.kill()  # a checkpoint is no part of either side's work
+    rates = rates[WARM_STEPS:]
+    return {
+        "tokens_per_s": [round(f(rates)) for f in (min, statistics.median, max)],
+        "mib": mib,
+        "first_step_s": round(first_step, 1),
+    }
+
+
+def run_peer(work, peer):
+    command = [sys.executable, ROOT / "tests/bench/torch_train.py", f"--model={work.model}"]
+    command += [f"--precision={work.precision}", f"--device={work.device}", f"--steps={work.steps}"]
+    command += [f"--batch={work.micro_batch}", f"--accum={work.micro_batches}"]
+    command += ["--compile"] * (peer == "torch.compile")
+    result = json.loads(subprocess.check_output(command, env=SAME_THREADS))
+    return {
+        "tokens_per_s": result["tokens_per_s"],
+        "mib": result.get("device_used_mib"),
+        "first_step_s": result["first_step_s"],
+        "torch": result["torch"],
+    }
+
+
+def measure(work):
+    """One round: each of our rows beside the fastest peer."""
+    ours = {}
+    for label, settings in work.ours.items():
+        with tempfile.TemporaryDirectory() as folder:
+            ours[label] = run_ours(work, settings, Path(folder))
+    peers = {peer: run_peer(work, peer) for peer in work.peers}
+    peer = max(peers, key=lambda name: peers[name]["tokens_per_s"][1])
+    for label, result in ours.items():
+        yield {
+            "work": f"{work.model} {work.precision}{' on the CPU' * (work.device == 'cpu')}{label}",
+            "peer": peer,
+            "unit": "tokens/s",
+            "ours": result.pop("tokens_per_s"),
+            "theirs": peers[peer]["tokens_per_s"],
+            "mib": [result["mib"], peers[peer]["mib"]],
+            "first_step_s": [result["first_step_s"], peers[peer]["first_step_s"]],
+            "torch": peers[peer]["torch"],
+        }
