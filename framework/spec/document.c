@@ -1,5 +1,7 @@
 #include "spec/document.h"
 
+#include <jansson.h>
+#include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 
@@ -36,7 +38,8 @@ static bt_status refuse_syntax(const yaml_parser_t *parser, const source_text *s
         return BT_OUT_OF_MEMORY(err);
     if (parser->error != YAML_READER_ERROR)
         return BT_FAIL(err, BT_BAD_INPUT,
-                       "%s:%zu: this is not valid YAML: %s; indent with spaces, and quote a value "
+                       "%s:%zu: this is not valid YAML: %s; use plain spaces, not tabs or no-break "
+                       "spaces, and quote a value "
                        "that holds ': ' or starts with a sign such as '*'",
                        source->name, parser->problem_mark.line + 1, parser->problem);
     size_t line = 1;
@@ -102,23 +105,44 @@ static bt_status check_limits(yaml_parser_t *parser, const source_text *source, 
     return BT_OK;
 }
 
+static bt_status parse_yaml(const source_text *source, yaml_document_t *document, bt_error *err)
+{
+    yaml_parser_t parser;
+    BT_TRY(err, parser_start(&parser, source, err));
+    bt_status status = check_limits(&parser, source, err);
+    yaml_parser_delete(&parser);
+    BT_TRY(err, status);
+
+    BT_TRY(err, parser_start(&parser, source, err));
+    if (!yaml_parser_load(&parser, document))
+        status = refuse_syntax(&parser, source, err);
+    yaml_parser_delete(&parser);
+    return status;
+}
+
+/* JSON may escape a character as a surrogate pair, which libyaml refuses. Returns such a text
+ * with the characters themselves, for the caller to free, and NULL for any other. */
+static char *respell_json(const char *text, size_t length)
+{
+    if (!length || (!memmem(text, length, "\\ud", 3) && !memmem(text, length, "\\uD", 3)))
+        return NULL;
+    json_t *json = json_loadb(text, length, JSON_REJECT_DUPLICATES, NULL);
+    char *respelled = json_dumps(json, memchr(text, '\n', length - 1) ? JSON_INDENT(1) : 0);
+    json_decref(json);
+    return respelled;
+}
+
 bt_status bt_document_parse(const char *source, const char *text, size_t length,
                             yaml_document_t *document, bt_error *err)
 {
     if (length > BYTES_MAX)
         return BT_FAIL(err, BT_BAD_INPUT, "%s is too big to be a spec: the limit is 16 MiB",
                        source);
-    const source_text input = {source, text, length};
-    yaml_parser_t parser;
-    BT_TRY(err, parser_start(&parser, &input, err));
-    bt_status status = check_limits(&parser, &input, err);
-    yaml_parser_delete(&parser);
-    BT_TRY(err, status);
-
-    BT_TRY(err, parser_start(&parser, &input, err));
-    if (!yaml_parser_load(&parser, document))
-        status = refuse_syntax(&parser, &input, err);
-    yaml_parser_delete(&parser);
+    char *respelled = respell_json(text, length);
+    const source_text input = {source, respelled ? respelled : text,
+                               respelled ? strlen(respelled) : length};
+    bt_status status = parse_yaml(&input, document, err);
+    free(respelled);
     return status;
 }
 

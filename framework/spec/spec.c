@@ -48,10 +48,19 @@ static bt_status finish(bt_status status, bt_settings *settings, const char *sou
     return status;
 }
 
+/* True of a stored spec, which must load even after the checkpoint it began from has gone. */
+static bool model_is_complete(const bt_settings *settings)
+{
+    for (const bt_spec_key *key = bt_spec_keys; key < bt_spec_keys + bt_spec_key_count; key++)
+        if (key->change == BT_CHANGE_REFUSED && !bt_settings_get(settings, key->name))
+            return false;
+    return true;
+}
+
 static bt_status inherit_model(bt_settings *settings, bt_error *err)
 {
     const bt_setting *from = bt_settings_get(settings, "model.from");
-    if (!from)
+    if (!from || model_is_complete(settings))
         return BT_OK;
     char *folder = NULL;
     BT_TRY(err, read_field(settings, bt_spec_key_find("model.from"), true, &folder, err));

@@ -6,7 +6,7 @@
 
 #include "spec/types.h"
 
-enum { NAME_BYTES_MAX = 200 };
+enum { NAME_BYTES_MAX = 200, QUOTED_BYTES_MAX = 80 };
 
 void bt_spec_describe(const bt_spec_key *key, FILE *out)
 {
@@ -24,7 +24,7 @@ bt_status bt_spec_refuse(const bt_spec_key *key, const char *word, bt_error *err
         return BT_OUT_OF_MEMORY(err);
     bt_spec_describe(key, out);
     if (word)
-        fprintf(out, ", not '%.80s'", word);
+        fprintf(out, ", not '%.*s'", (int)BT_MIN(strcspn(word, "\n"), QUOTED_BYTES_MAX), word);
     else
         fputs(", not this list", out);
     if (key->limit)

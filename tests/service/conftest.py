@@ -6,12 +6,12 @@ import os
 import signal
 import subprocess
 import tempfile
-import time
 from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).resolve().parents[2]
+from tests.support.project import BUILD, wait_for
+
 PATIENCE = 60
 SPEC = """\
 model: {arch: gpt2, layers: 1, width: 32, heads: 2}
@@ -31,7 +31,7 @@ class Site:
 
     def __init__(self, folder, sockets):
         self.folder = folder
-        self.bin = ROOT / os.environ.get("BUILD", "build") / "bin"
+        self.bin = BUILD / "bin"
         self.home = folder / "state"
         self.environment = {
             **{name: value for name, value in os.environ.items() if not name.startswith("BT_")},
@@ -72,23 +72,17 @@ class Site:
     def submit_endless(self, name, settings=None):
         """Returns once the job has reported a step."""
         job = self.submit(name, {"train.steps": self.ENDLESS, **(settings or {})})
-        self.until(lambda: self.status(job)["step"] > 0)
+        wait_for(lambda: self.status(job)["step"] > 0)
         return job
 
     def status(self, job):
         return self.json("status", job)
 
     def reach(self, job, state):
-        self.until(lambda: self.status(job)["state"] not in {"queued", "running"} - {state})
+        wait_for(lambda: self.status(job)["state"] not in {"queued", "running"} - {state})
         status = self.status(job)
         assert status["state"] == state, status["reason"]
         return status
-
-    def until(self, condition):
-        end = time.monotonic() + PATIENCE
-        while not condition():
-            assert time.monotonic() < end, "gave up waiting"
-            time.sleep(0.02)
 
     def metrics(self, name):
         path = self.folder / "runs" / name / "metrics.jsonl"
@@ -113,7 +107,7 @@ class Site:
     def kill_coordinator(self):
         pid = self.json("coordinator", "start")["pid"]
         self.kill(pid)
-        self.until(lambda: pid not in self.processes())
+        wait_for(lambda: pid not in self.processes())
 
 
 @pytest.fixture

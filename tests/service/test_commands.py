@@ -6,6 +6,8 @@ import signal
 
 import pytest
 
+from tests.support.project import wait_for
+
 
 def test_every_command_has_help_with_an_example(site):
     commands = re.findall(r"^  (\w+)  ", site.run("--help").stdout, re.MULTILINE)
@@ -73,7 +75,7 @@ def test_train_stops_where_told_and_hands_over_to_generate(site):
 def test_a_signal_stops_train_after_a_checkpoint(site, ranks, stop):
     settings = {"train.steps": site.ENDLESS, "resources.ranks": ranks}
     process = site.start("train", "job.yaml", "--json", settings=settings)
-    site.until(lambda: site.metrics("job"))
+    wait_for(lambda: site.metrics("job"))
     process.send_signal(stop)
     step = json.loads(site.finish(process, status=75).stdout)["step"]
     assert step == site.metrics("job")[-1]["step"]
@@ -83,8 +85,8 @@ def test_a_signal_stops_train_after_a_checkpoint(site, ranks, stop):
 def test_ranks_do_not_outlive_a_killed_train(site):
     settings = {"train.steps": site.ENDLESS, "resources.ranks": 2}
     process = site.start("train", "job.yaml", settings=settings)
-    site.until(lambda: site.metrics("job"))
+    wait_for(lambda: site.metrics("job"))
     process.kill()
     site.finish(process, status=-signal.SIGKILL)
-    site.until(lambda: not site.processes())
+    wait_for(lambda: not site.processes())
     assert list((site.folder / "runs/job/checkpoints").glob("step-*"))

@@ -12,6 +12,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.project import wait_for
+
 
 def change_database(site, statement):
     with contextlib.closing(sqlite3.connect(site.home / "jobs.sqlite")) as database, database:
@@ -23,7 +25,7 @@ def test_one_coordinator_serves_a_home(site):
     racers = [site.start("coordinator", "start") for _ in range(6)]
     assert len({site.finish(racer).stdout for racer in racers}) == 1
     pid = site.json("coordinator", "status")["pid"]
-    site.until(lambda: site.processes() == [pid])
+    wait_for(lambda: site.processes() == [pid])
     assert "has a coordinator already" in site.run(program="bt-coordinator", status=1).stderr
     site.run("coordinator", "stop")
     site.run("coordinator", "status", status=1)
@@ -52,7 +54,7 @@ def test_the_coordinator_mends_its_socket_and_leaves_with_its_home(site):
     os.unlink(before["address"].removeprefix("ipc://"))
     assert site.json("coordinator", "status") == before
     shutil.rmtree(site.home)
-    site.until(lambda: not site.processes())
+    wait_for(lambda: not site.processes())
 
 
 def test_a_newer_database_is_refused_untouched(site):
@@ -68,19 +70,19 @@ def test_training_goes_on_while_the_coordinator_is_dead(site):
     job = site.submit_endless("job", {"resources.ranks": 2})
     site.kill_coordinator()
     step = len(site.metrics("job"))
-    site.until(lambda: len(site.metrics("job")) > step)
+    wait_for(lambda: len(site.metrics("job")) > step)
     found = site.status(job)
     assert (found["state"], found["attempts"]) == ("running", 1) and found["step"] > step
-    site.until(lambda: site.status(job)["step"] > found["step"])
+    wait_for(lambda: site.status(job)["step"] > found["step"])
     assert site.json("pause", job)["state"] == "paused"
 
 
 @pytest.mark.parametrize(("vocab", "state", "step"), [(256, "succeeded", 12), (100, "failed", 0)])
 def test_an_end_that_no_coordinator_saw_is_found(site, vocab, state, step):
     job = site.submit("job", {"resources.ranks": 2, "model.vocab": vocab})
-    site.until(lambda: site.status(job)["attempts"])
+    wait_for(lambda: site.status(job)["attempts"])
     site.kill_coordinator()
-    site.until(lambda: not site.processes())
+    wait_for(lambda: not site.processes())
     found = site.reach(job, state)
     assert found["step"] == step
     assert ("outside the vocabulary" in found["reason"]) == (state == "failed")
@@ -100,7 +102,7 @@ def test_a_killed_rank_fails_the_job(site, ranks):
     job = site.submit_endless("job", {"resources.ranks": ranks})
     site.kill(site.processes("bt-worker")[-1])
     assert "a rank died of signal 9" in site.reach(job, "failed")["reason"]
-    site.until(lambda: not site.processes("bt-worker"))
+    wait_for(lambda: not site.processes("bt-worker"))
 
 
 def test_a_job_lost_with_its_machine_can_be_resumed(site):

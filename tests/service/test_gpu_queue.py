@@ -4,6 +4,8 @@ import shutil
 
 import pytest
 
+from tests.support.project import wait_for
+
 WORKER = """#!/bin/sh
 [ "$1" = probe ] && exec echo '{"cuda": {"available": true, "devices": [{}, {}]}}'
 echo "on $CUDA_VISIBLE_DEVICES in $(pwd) with $GREETING"
@@ -25,7 +27,7 @@ def gpu_site(site):
 
 
 def log_of(site, job):
-    site.until(lambda: " with " in site.run("logs", job).stdout)
+    wait_for(lambda: " with " in site.run("logs", job).stdout)
     return site.run("logs", job).stdout
 
 

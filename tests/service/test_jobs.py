@@ -7,6 +7,8 @@ import signal
 
 import pytest
 
+from tests.support.project import wait_for
+
 
 def losses(site, name):
     return [line["loss"] for line in site.metrics(name)]
@@ -89,7 +91,7 @@ def test_jobs_queue_for_cores_and_keep_the_spec_as_submitted(site):
     first = site.submit_endless("first", {"resources.cpus_per_rank": "auto"})
     second, third = site.submit("second"), site.submit("third")
     (site.folder / "job.yaml").write_text("no longer a spec")
-    site.until(lambda: site.status(third)["reason"] == f"waiting behind job {second}")
+    wait_for(lambda: site.status(third)["reason"] == f"waiting behind job {second}")
     assert site.status(second)["reason"].startswith("waiting for cores")
     assert site.json("cancel", third)["attempts"] == 0
     site.run("cancel", first)
@@ -102,7 +104,7 @@ def test_interrupting_wait_only_detaches(site):
     process.send_signal(signal.SIGINT)
     site.finish(process, status=-signal.SIGINT)
     step = site.status(job)["step"]
-    site.until(lambda: site.status(job)["step"] > step)
+    wait_for(lambda: site.status(job)["step"] > step)
 
 
 def test_a_terminal_gets_a_bar_and_no_escape_codes_of_the_user(site):

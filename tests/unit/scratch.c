@@ -50,11 +50,11 @@ bt_path repository_path(const char *relative)
 bt_path test_data_path(const char *relative)
 {
     const char *folder = getenv("BT_TEST_DATA");
-    bt_path path = bt_path_format("%s/%s", folder ? folder : "", relative);
-    if (folder && *folder != '/')
+    bt_path path = bt_path_format("%s/%s", folder ? folder : "../shared/data", relative);
+    if (*path.text != '/')
         path = repository_path(path.text);
-    if (!folder || !bt_file_exists(path.text)) {
-        print_message("skipped: BT_TEST_DATA names no folder that holds %s\n", relative);
+    if (!bt_file_exists(path.text)) {
+        print_message("%s is missing: set BT_TEST_DATA\n", path.text);
         skip();
     }
     return path;

@@ -139,6 +139,10 @@ static void encodings_give_the_same_spec(void **state)
 {
     (void)state;
     expect_lines(load("\xef\xbb\xbfseed: 7\r\n" MINIMAL "---", NULL), SET("seed: 7"));
+    expect_lines(load("{\"name\": \"\\ud83e\\udd99\", \"model\": \"gpt2-tiny\", "
+                      "\"data\": {\"train\": \"input.txt\"}, \"train\": {\"steps\": 1}}",
+                      NULL),
+                 SET("name: \"🦙\""));
     const char text[] = MINIMAL "seed: 7";
     for (int big = 0; big < 2; big++) {
         char wide[2 * sizeof text] = {(char)(0xff - big), (char)(0xfe + big)};
@@ -193,6 +197,7 @@ static void model_from_gives_the_model_alone(void **state)
     scratch_write_text("base/spec.yaml", text);
     expect_lines(load("model: {from: base, dropout: 0.1}\n" DATA_AND_STEPS, NULL),
                  SET("layers: 3", "bias: false", "dropout: 0.1", "seed: 1", "preset: null"));
+    expect_lines(load(text, SET("model.from=pruned")), SET("layers: 3"));
     expect_refusal("model: {from: nowhere}\n" DATA_AND_STEPS, NULL, "a run folder or a checkpoint");
     free(text);
     bt_spec_destroy(base);
