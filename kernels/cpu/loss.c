@@ -46,7 +46,8 @@ static float row_loss(const bt_cross_entropy_args *args, reals row, int64_t targ
             const vector x = load(row, i, classes);
             store(row, i, classes, (keep ? x : exponential(x - largest)) * factor);
         }
-        store(row, target, target + 1, splat((float)(*args->scale * (exp(below) / total - 1))));
+        store(row, target, target + 1,
+              splat((float)(*args->scale * (exp((double)below) / total - 1))));
     }
     return (float)(log(total) - below);
 }
