@@ -4,6 +4,14 @@
 
 #include "kernels/attention.h"
 
+/* On a GPU, one kernel leaves another notes on each block of queries; more of them with documents
+ * or dropout. */
+enum {
+    BT_CUDA_ATTENTION_QUERIES = 64,
+    BT_CUDA_ATTENTION_NOTE_BYTES = 512,
+    BT_CUDA_ATTENTION_EXTRA_NOTE_BYTES = 1536,
+};
+
 /* Both are whole numbers of register tiles in every instruction set. */
 enum { BT_CPU_ATTENTION_QUERIES = 32, BT_CPU_ATTENTION_KEYS = 48 };
 

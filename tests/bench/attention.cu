@@ -18,6 +18,7 @@ struct Shape {
     int batch, heads, group, sequence, width;
     bool causal = true, documents = false;
     float dropout = 0;
+    float sharpness = 1; /* the deviation of the scores */
 };
 
 struct Precision {
@@ -45,9 +46,11 @@ const Shape CHECKED[] = {{1, 1, 1, 128, 64, false},
                          {1, 2, 2, 321, 128},
                          {2, 1, 1, 130, 128, false, false, 0.1f},
                          {1, 1, 2, 270, 128, true, true},
-                         {3, 2, 1, 2, 64},
+                         {3, 2, 1, 11, 64},
                          {2, 3, 2, 77, 17, true, true, 0.5f},
                          {1, 2, 1, 150, 80},
+                         {2, 2, 2, 140, 32},
+                         {1, 2, 1, 390, 64, true, false, 0, 30},
                          {1, 2, 2, 99, 256},
                          {1, 1, 1, 70, 201, false},
                          {40, 8, 1, 640, 64},
@@ -103,7 +106,7 @@ class Problem
         a.heads = shape.heads;
         a.group = shape.group;
         a.width = shape.width;
-        a.scale = 1 / sqrtf(shape.width);
+        a.scale = shape.sharpness / sqrtf(shape.width);
         a.causal = shape.causal;
         a.positions = shape.documents ? document_positions() : nullptr;
         a.dropout = {shape.dropout, 7, static_cast<uint64_t *>(random(4 * a.batch))};
@@ -262,7 +265,7 @@ bool examine(const Shape &s, const Precision &precision, const bt_launch &launch
     double errors[OUTPUTS];
     problem.measure_errors(timed ? 1 : 6, errors);
     const bool right = repeats && std::all_of(errors, errors + OUTPUTS, [&](double error) {
-                           return error <= precision.tolerance;
+                           return error <= precision.tolerance * sqrt(s.sharpness);
                        });
     printf(
         "{\"precision\": \"%s\", \"hopper\": %d, \"shape\": [%d, %d, %d, %d, %d], \"causal\": %d, "

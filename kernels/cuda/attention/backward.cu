@@ -1,6 +1,7 @@
 /* Flash attention's backward pass for any GPU from Ampere on. One kernel owns queries and another
  * keys. Each computes the scores anew, so that no sum is shared between blocks. */
 #include "kernels/cuda/attention/dispatch.cuh"
+#include "kernels/cuda/attention/hopper.cuh"
 #include "kernels/cuda/attention/queries.cuh"
 
 namespace bt::attention
@@ -193,6 +194,8 @@ bt_fault bt_cuda_attention_backward(const bt_attention_backward_args *args, cons
 {
     using namespace bt;
     using namespace bt::attention;
+    if (sm90::attention::serves(*args, launch))
+        return sm90::attention::backward(*args, launch);
     float *deltas = static_cast<float *>(launch->workspace);
     return with_instance(args->forward, [&](auto math, auto width) {
         using W = Warp<decltype(math), decltype(width)::value, 8 << 10>;

@@ -1,5 +1,6 @@
 /* Flash attention's forward pass for any GPU from Ampere on. */
 #include "kernels/cuda/attention/dispatch.cuh"
+#include "kernels/cuda/attention/hopper.cuh"
 #include "kernels/cuda/attention/queries.cuh"
 
 namespace bt::attention
@@ -85,6 +86,8 @@ bt_fault bt_cuda_attention(const bt_attention_args *args, const bt_launch *launc
 {
     using namespace bt;
     using namespace bt::attention;
+    if (sm90::attention::serves(*args, launch))
+        return sm90::attention::forward(*args, launch);
     return with_instance(*args, [&](auto math, auto width) {
         using W = Warp<decltype(math), decltype(width)::value, 16 << 10>;
         return start<ForwardStorage<W>>(forward<W>, QueryBlock<W>::count(*args), launch, *args);

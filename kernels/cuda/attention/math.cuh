@@ -29,6 +29,14 @@ BT_DEVICE Words<4> load_matrices(const void *row)
     return x;
 }
 
+/* Eight columns of sums as a tf32 operand. A lane's two adjacent columns stand four apart in it, so
+ * the other operand's rows must be taken in that order too. */
+BT_DEVICE Words<4> as_left_operand(const float *sums)
+{
+    return {__float_as_uint(sums[0]), __float_as_uint(sums[2]), __float_as_uint(sums[1]),
+            __float_as_uint(sums[3])};
+}
+
 #define BT_MMA(shape_and_types, sum, a, b)                                                         \
     asm("mma.sync.aligned." shape_and_types                                                        \
         " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                         \
@@ -45,7 +53,7 @@ struct Bf16Math {
         return x;
     }
 
-    __device__ static void multiply_add(float (&sum)[4], const Words<4> &a, const Words<2> &b)
+    __device__ static void multiply_add(float *sum, const Words<4> &a, const Words<2> &b)
     {
         BT_MMA("m16n8k16.row.col.f32.bf16.bf16.f32", sum, a, b);
     }
@@ -65,7 +73,7 @@ struct Tf32Math {
         return x;
     }
 
-    __device__ static void multiply_add(float (&sum)[4], const Words<4> &a, const Words<2> &b)
+    __device__ static void multiply_add(float *sum, const Words<4> &a, const Words<2> &b)
     {
         BT_MMA("m16n8k8.row.col.f32.tf32.tf32.f32", sum, a, b);
     }
@@ -94,7 +102,7 @@ struct Fp32Math {
     }
 
     /* The tensor cores truncate their sums too, so long ones are kept outside them. */
-    __device__ static void multiply_add(float (&sum)[4], const Split<4> &a, const Split<2> &b)
+    __device__ static void multiply_add(float *sum, const Split<4> &a, const Split<2> &b)
     {
         float part[4] = {};
         Tf32Math::multiply_add(part, a.low, b.high);

@@ -147,11 +147,8 @@ struct Warp {
         for (int k = 0; k < STEP / 8; k++) {
             decltype(Math::prepare(Words<4>{})) a[STRIPS];
 #pragma unroll
-            for (int i = 0; i < STRIPS; i++) {
-                const float *w = weights.part[i][k];
-                a[i] = Math::prepare(Words<4>{__float_as_uint(w[0]), __float_as_uint(w[2]),
-                                              __float_as_uint(w[1]), __float_as_uint(w[3])});
-            }
+            for (int i = 0; i < STRIPS; i++)
+                a[i] = Math::prepare(as_left_operand(weights.part[i][k]));
 #pragma unroll
             for (int j = 0; j < COLUMNS / 8; j += 4) {
                 const int row = streamed(2 * k), chunk = left / 4 + 2 * j + lane / 4;

@@ -1,0 +1,34 @@
+/* The way from the portable entry points to the kernels in sm90/. */
+#ifndef BT_KERNELS_CUDA_ATTENTION_HOPPER_CUH
+#define BT_KERNELS_CUDA_ATTENTION_HOPPER_CUH
+
+#include "kernels/cuda/common.cuh"
+
+namespace bt::sm90::attention
+{
+
+/* The copy engine moves whole, aligned pieces of 16 bytes. */
+inline bool copyable(const bt_heads &heads)
+{
+    return aligned(heads.data) && heads.token_stride % 8 == 0 && heads.head_stride % 8 == 0;
+}
+
+inline bool serves(const bt_attention_args &args, const bt_launch *launch)
+{
+    const int widest = args.type == BT_REAL_BF16 ? 128 : args.tf32 ? 64 : 0;
+    return launch->hopper && args.width <= widest && args.width % 8 == 0 && args.scale > 0 &&
+           copyable(args.q) && copyable(args.k) && copyable(args.v) && aligned(args.out);
+}
+
+inline bool serves(const bt_attention_backward_args &args, const bt_launch *launch)
+{
+    return serves(args.forward, launch) && copyable(args.dq) && copyable(args.dk) &&
+           copyable(args.dv) && aligned(args.d_out);
+}
+
+bt_fault forward(const bt_attention_args &args, const bt_launch *launch);
+bt_fault backward(const bt_attention_backward_args &args, const bt_launch *launch);
+
+} // namespace bt::sm90::attention
+
+#endif

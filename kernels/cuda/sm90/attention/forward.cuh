@@ -1,0 +1,152 @@
+/* The forward pass: out = softmax(q k^T) v. */
+#ifndef BT_KERNELS_CUDA_SM90_ATTENTION_FORWARD_CUH
+#define BT_KERNELS_CUDA_SM90_ATTENTION_FORWARD_CUH
+
+#include "kernels/cuda/sm90/attention/queries.cuh"
+
+namespace bt::sm90::attention
+{
+
+struct ForwardParameters {
+    CUtensorMap q, k, v;
+    bt_attention_args args;
+};
+
+/* Weights are taken relative to a base for each row. It need not be the row's maximum, as bf16
+ * has the range of fp32: it is the first step's, and moves only when weights grow very large.
+ * Most steps thus look for no maximum and rescale nothing. */
+template <typename S>
+class ForwardPass : public QueryPass<S>
+{
+    using Base = QueryPass<S>;
+    using Base::args, Base::first, Base::head;
+    static_assert(S::ORDER != Order::OVERLAPPED, "weigh() writes the operands of the mix");
+    static constexpr float LARGE = 0x1p24f;
+
+  public:
+    using Parameters = ForwardParameters;
+    using SlotNotes = Nothing;
+    struct Slot {
+        typename S::Rows queries[S::GROUPS];
+    };
+
+    static BT_DEVICE void load_slot(const Parameters &parameters, const Item &item, Slot &slot,
+                                    Barrier &full)
+    {
+        for (int part = 0; part < S::GROUPS; part++)
+            slot.queries[part].load(parameters.q, item.head, item.first + part * TOKENS, full);
+    }
+
+    static BT_DEVICE void write_notes(const bt_attention_args &, const Item &, Nothing &)
+    {
+    }
+
+    BT_DEVICE ForwardPass(const Parameters &parameters, const Item &item, int part,
+                          const Slot &slot, const Nothing &)
+        : Base(parameters.args, item, part)
+    {
+        queries.load(slot.queries[part]);
+    }
+
+    BT_DEVICE void start_scoring(const typename Base::Stage &stage)
+    {
+        start_scores(scores, queries, stage.keys);
+    }
+
+    BT_DEVICE void start_mixing(const typename Base::Stage &stage)
+    {
+        start_mix(out, weights, stage.values);
+    }
+
+    BT_DEVICE void weigh(const Nothing &, bool first_step)
+    {
+        scores.pin();
+        Base::mask(scores);
+        float added[2];
+        if (first_step)
+            move_bases(first_step);
+        exponentiate(added);
+        if (__builtin_expect(
+                !first_step && __any_sync(ALL_LANES, fmaxf(added[0], added[1]) > LARGE), 0)) {
+            scores.pin();
+            move_bases(first_step);
+            exponentiate(added);
+        }
+        sums[0] += added[0];
+        sums[1] += added[1];
+        Base::key += TOKENS;
+        pin_result();
+    }
+
+    BT_DEVICE void pin_result()
+    {
+        out.pin();
+        weights.pin();
+    }
+
+    /* Done in weigh(), which keeps the scores until it knows that the bases can stay. */
+    BT_DEVICE void round_weights()
+    {
+    }
+
+    BT_DEVICE void finish(Outbox<typename S::T> &outbox)
+    {
+        float inverses[2];
+#pragma unroll
+        for (int row = 0; row < 2; row++) {
+            const int query = first + thread_row(row);
+            const float sum = warp_sum<QUAD>(sums[row]);
+            inverses[row] = __fdividef(1, sum);
+            if (threadIdx.x % QUAD == 0 && query < args.sequence)
+                args.log_sums[head.first_row(args) + query] = (bases[row] + __log2f(sum)) * LN_2;
+        }
+        outbox.send(out, inverses, args, dense_heads(args, args.out), head, first);
+    }
+
+  private:
+    typename S::Resident queries;
+    Sums<TOKENS> scores;
+    typename S::Weights weights;
+    Sums<S::WIDTH> out = {};
+    float bases[2] = {-FLT_MAX, -FLT_MAX}; /* finite, as a row may see no key in its first steps */
+    float sums[2] = {};
+
+    BT_DEVICE void move_bases(bool first_step)
+    {
+        float maxima[2] = {-INFINITY, -INFINITY}, shrink[2];
+        scores.each([&](int i, int row, int) { maxima[row] = fmaxf(maxima[row], scores[i]); });
+#pragma unroll
+        for (int row = 0; row < 2; row++) {
+            const float base =
+                fmaxf(bases[row], warp_max<QUAD>(maxima[row]) * (args.scale * LOG2_E));
+            shrink[row] = fast_exp2(bases[row] - base);
+            sums[row] *= shrink[row];
+            bases[row] = base;
+        }
+        if (!first_step)
+            out.each([&](int i, int row, int) { out[i] *= shrink[row]; });
+    }
+
+    BT_DEVICE void exponentiate(float (&added)[2])
+    {
+        Sums<TOKENS> powers;
+        scores.each([&](int i, int row, int column) {
+            powers[i] = fast_exp2(scores[i] * (args.scale * LOG2_E) - bases[row]);
+            added[row] = column == 0 ? powers[i] : added[row] + powers[i];
+        });
+        Base::drop(powers);
+        weights.round(powers);
+    }
+};
+
+inline bt_fault describe(ForwardParameters &parameters, const bt_attention_args &args)
+{
+    parameters.args = args;
+    BT_PASS_FAULT(map_heads(&parameters.q, args, args.q, args.group));
+    BT_PASS_FAULT(map_heads(&parameters.k, args, args.k, 1));
+    return map_heads(&parameters.v, args, args.v, 1);
+}
+
+} // namespace bt::sm90::attention
+
+#endif

@@ -1,0 +1,195 @@
+/* The second backward pass: dk and dv. Keys are resident, so scores are held key by query. The
+ * steps go through each member of the group before they move on to later queries. */
+#ifndef BT_KERNELS_CUDA_SM90_ATTENTION_KEY_GRADIENTS_CUH
+#define BT_KERNELS_CUDA_SM90_ATTENTION_KEY_GRADIENTS_CUH
+
+#include "kernels/cuda/sm90/attention/backward.cuh"
+
+namespace bt::sm90::attention
+{
+
+template <typename S>
+class KeyGradientPass : public S
+{
+    using Rows = typename S::Rows;
+
+  public:
+    using Parameters = BackwardParameters;
+    struct Slot {
+        Rows keys[S::GROUPS], values[S::GROUPS];
+    };
+    struct Stage {
+        Rows queries, d_out;
+    };
+    using SlotNotes = Nothing;
+    using StageNotes = QueryNotes<S::EXTRAS>;
+
+    static __host__ BT_DEVICE int heads(const bt_attention_args &args)
+    {
+        return args.batch * args.heads;
+    }
+
+    static BT_DEVICE Item plan(const bt_attention_args &args, int index, int rank)
+    {
+        const Head head = Head::of(args, index * args.group);
+        const int first = rank * S::ROWS, start = args.causal ? first : 0, sequence = args.sequence;
+        int last = sequence - 1;
+        if (S::EXTRAS && args.positions) {
+            last = start;
+            for (int query = start + threadIdx.x % WARP; query < sequence; query += WARP)
+                if (Window::of(args, head.sample, query).first < first + S::ROWS)
+                    last = query;
+            last = __reduce_max_sync(ALL_LANES, last);
+        }
+        return {head, first, start, ((last - start) / TOKENS + 1) * int(args.group)};
+    }
+
+    static BT_DEVICE Span span(const bt_attention_args &args, const Item &item, int first)
+    {
+        return {args.causal ? (first - item.start) / TOKENS * int(args.group) : 0, item.steps};
+    }
+
+    static BT_DEVICE void load_slot(const Parameters &parameters, const Item &item, Slot &slot,
+                                    Barrier &full)
+    {
+        for (int part = 0, key = item.first; part < S::GROUPS; part++, key += TOKENS) {
+            slot.keys[part].load(parameters.k, item.head, key, full);
+            slot.values[part].load(parameters.v, item.head, key, full);
+        }
+    }
+
+    static BT_DEVICE void write_notes(const bt_attention_args &, const Item &, Nothing &)
+    {
+    }
+
+    static BT_DEVICE void load_stage(const Parameters &parameters, Head head, int query,
+                                     Stage &stage, StageNotes &notes, Barrier &full)
+    {
+        full.arrive_expecting(sizeof stage + sizeof notes);
+        stage.queries.load(parameters.q, head, query, full);
+        stage.d_out.load(parameters.d_out, head, query, full);
+        load_object(notes, parameters.notes<S::EXTRAS>(head, query), full);
+    }
+
+    static BT_DEVICE void advance(const bt_attention_args &args, Head &head, int &query)
+    {
+        if (++head.member == int(args.group)) {
+            head.member = 0;
+            query += TOKENS;
+        }
+    }
+
+    BT_DEVICE KeyGradientPass(const Parameters &given, const Item &item, int part, const Slot &slot,
+                              const Nothing &)
+        : parameters(given), head(item.head), first(item.first + part * TOKENS),
+          diagonal_steps(given.args.causal ? given.args.group : 0)
+    {
+        keys.load(slot.keys[part]);
+        values.load(slot.values[part]);
+        dk.pin();
+        dv.pin();
+    }
+
+    BT_DEVICE void start_scoring(const Stage &stage)
+    {
+        start_scores(scores, keys, stage.queries);
+        start_scores(d_scores, values, stage.d_out);
+    }
+
+    BT_DEVICE void start_mixing(const Stage &stage)
+    {
+        start_mix(dv, weights, stage.d_out);
+        start_mix(dk, d_weights, stage.queries);
+    }
+
+    BT_DEVICE void weigh(const StageNotes &notes, bool)
+    {
+        scores.pin();
+        d_scores.pin();
+        mask(notes);
+        if constexpr (S::EXTRAS) {
+            const Dropout dropout(parameters.args);
+            if (parameters.args.dropout.rate > 0)
+                return differentiate(notes, [&](int row, int column) {
+                    return dropout.factor(notes.extras[thread_column() + column].dropout_key,
+                                          first + thread_row(row));
+                });
+        }
+        differentiate(notes, [](int, int) { return 1.f; });
+    }
+
+    BT_DEVICE void pin_result()
+    {
+        dk.pin();
+        dv.pin();
+        weights.pin();
+        d_weights.pin();
+    }
+
+    BT_DEVICE void round_weights()
+    {
+        weights.round(scores);
+        d_weights.round(d_scores);
+        weights.pin();
+        d_weights.pin();
+    }
+
+    BT_DEVICE void finish(Outbox<typename S::T> &outbox)
+    {
+        const bt_attention_args &args = parameters.args;
+        outbox.send(dv, {1, 1}, args, parameters.dv, head, first);
+        outbox.send(dk, {args.scale, args.scale}, args, parameters.dk, head, first);
+    }
+
+  private:
+    const Parameters &parameters;
+    const Head head;
+    const int first;
+    int diagonal_steps; /* still to come */
+    typename S::Resident keys, values;
+    Sums<TOKENS> scores, d_scores;
+    typename S::Weights weights, d_weights;
+    Sums<S::WIDTH> dk = {}, dv = {};
+
+    BT_DEVICE void mask(const StageNotes &notes)
+    {
+        if constexpr (S::EXTRAS) {
+            const int lane = threadIdx.x % WARP;
+            if (!__all_sync(ALL_LANES,
+                            notes.extras[lane].window.holds_all(first, TOKENS) &&
+                                notes.extras[WARP + lane].window.holds_all(first, TOKENS)))
+                scores.each([&](int i, int row, int column) {
+                    if (!notes.extras[thread_column() + column].window.holds(first +
+                                                                             thread_row(row)))
+                        scores[i] = -INFINITY;
+                });
+        } else if (__builtin_expect(diagonal_steps-- > 0, 0)) {
+            scores.each([&](int i, int row, int column) {
+                if (column < thread_row(row) - thread_column())
+                    scores[i] = -INFINITY;
+            });
+        }
+    }
+
+    /* Turns the scores into dropped weights, and the weights' gradients into the scores'. */
+    template <typename Kept>
+    BT_DEVICE void differentiate(const StageNotes &notes, Kept kept)
+    {
+        const float scale = parameters.args.scale * LOG2_E;
+        typename StageNotes::Pair pair;
+        scores.each([&](int i, int row, int column) {
+            if (i % 4 == 0)
+                pair = notes.pairs[(thread_column() + column) / 2];
+            const float weight = fast_exp2(scores[i] * scale - pair.log_sums[i % 2]);
+            const float factor = kept(row, column);
+            scores[i] = weight * factor;
+            d_scores[i] = weight * (d_scores[i] * factor - pair.deltas[i % 2]);
+        });
+        scores.pin();
+        d_scores.pin();
+    }
+};
+
+} // namespace bt::sm90::attention
+
+#endif

@@ -1,0 +1,110 @@
+/* The persistent kernel that runs each of attention's three passes.
+ *
+ * An item keeps some tokens resident, 64 for each working warpgroup, and streams the tokens that
+ * they meet in steps of 64. One warp plans items and loads their resident tokens; another loads the
+ * steps. No sum is shared between items, so the bits never depend on timing. */
+#ifndef BT_KERNELS_CUDA_SM90_ATTENTION_PIPELINE_CUH
+#define BT_KERNELS_CUDA_SM90_ATTENTION_PIPELINE_CUH
+
+#include <algorithm>
+
+#include "kernels/cuda/sm90/attention/worker.cuh"
+
+namespace bt::sm90::attention
+{
+
+/* Under a causal mask a head's longest and shortest tiles together cost as much as any other such
+ * pair, so dealing pairs in turn balances the blocks. Few heads are under way at once, and they
+ * stay in the cache. */
+template <typename Pass>
+BT_DEVICE void plan_items(const typename Pass::Parameters &parameters, Storage<Pass> &storage)
+{
+    const int tiles = bt_ceil_div(parameters.args.sequence, Pass::ROWS), pairs = (tiles + 1) / 2;
+    Ring<Pass::SLOTS> place;
+    for (int pair = blockIdx.x; pair < Pass::heads(parameters.args) * pairs; pair += gridDim.x) {
+        for (int rank = pair % pairs, half = 0; half < 2; rank = tiles - 1 - rank, half++) {
+            if (half == 1 && 2 * rank + 1 == tiles)
+                break;
+            const Item item = Pass::plan(parameters.args, pair / pairs, rank);
+            Barrier &full = storage.resident.claim(place);
+            if (elect_one()) {
+                storage.items[place.stage] = item;
+                full.arrive_expecting(sizeof(typename Pass::Slot));
+                Pass::load_slot(parameters, item, storage.slots[place.stage], full);
+            }
+            Pass::write_notes(parameters.args, item, storage.slot_notes[place.stage]);
+            full.arrive();
+            place.advance();
+        }
+    }
+    Barrier &full = storage.resident.claim(place);
+    if (elect_one()) {
+        storage.items[place.stage].steps = 0;
+        full.arrive();
+    }
+    full.arrive();
+}
+
+template <typename Pass>
+BT_DEVICE void stream_steps(const typename Pass::Parameters &parameters, Storage<Pass> &storage)
+{
+    Ring<Pass::STAGES> place;
+    for (Ring<Pass::SLOTS> slot;; slot.advance()) {
+        storage.resident.await(slot);
+        const Item item = storage.items[slot.stage];
+        if (item.steps == 0)
+            return;
+        storage.resident.release(slot);
+        Head head = item.head;
+        for (int step = 0, token = item.start; step < item.steps; step++, place.advance()) {
+            Barrier &full = storage.streamed.claim(place);
+            if (elect_one())
+                Pass::load_stage(parameters, head, token, storage.stages[place.stage],
+                                 storage.stage_notes[place.stage], full);
+            Pass::advance(parameters.args, head, token);
+        }
+    }
+}
+
+template <typename Pass>
+__global__ void __launch_bounds__(Pass::WORKERS + WARPGROUP, 1)
+    run_pass(const __grid_constant__ typename Pass::Parameters parameters)
+{
+    extern __shared__ __align__(TILE_ALIGNMENT) char aligned_bytes[];
+    auto &storage = *reinterpret_cast<Storage<Pass> *>(aligned_bytes);
+    constexpr int WORKING_WARPS = Pass::WORKERS / WARP;
+    if (threadIdx.x == 0) {
+        storage.resident.init(WARP + 1, Pass::WORKERS + WARP);
+        storage.streamed.init(1, Pass::WORKERS);
+        fence_barrier_init();
+    }
+    __syncthreads();
+
+    const int warp = warp_index();
+    if (warp >= WORKING_WARPS) {
+        shrink_registers<Pass::GROUPS == 2 ? 24 : 32>();
+        if (warp == WORKING_WARPS)
+            plan_items(parameters, storage);
+        else if (warp == WORKING_WARPS + 1)
+            stream_steps(parameters, storage);
+    } else {
+        grow_registers<Pass::GROUPS == 2 ? 240 : Pass::GROUPS == 3 ? 160 : 112>();
+        Worker<Pass>(parameters, storage, warp).run();
+    }
+}
+
+template <typename Pass>
+bt_fault launch_pass(const typename Pass::Parameters &parameters, const bt_launch *launch)
+{
+    static_assert(sizeof(Storage<Pass>) <= 227 << 10, "more shared memory than a block can have");
+    const int64_t pairs = bt_ceil_div(parameters.args.sequence, 2 * Pass::ROWS);
+    const int blocks = std::min<int64_t>(Pass::heads(parameters.args) * pairs, launch->workers);
+    BT_PASS_FAULT(allow_shared_bytes(run_pass<Pass>, sizeof(Storage<Pass>)));
+    run_pass<Pass><<<blocks, Pass::WORKERS + WARPGROUP, sizeof(Storage<Pass>), stream_of(launch)>>>(
+        parameters);
+    return launch_fault();
+}
+
+} // namespace bt::sm90::attention
+
+#endif

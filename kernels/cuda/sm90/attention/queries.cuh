@@ -1,0 +1,125 @@
+/* What the two passes share whose resident tokens are queries, and which stream keys and values. */
+#ifndef BT_KERNELS_CUDA_SM90_ATTENTION_QUERIES_CUH
+#define BT_KERNELS_CUDA_SM90_ATTENTION_QUERIES_CUH
+
+#include "kernels/cuda/sm90/attention/pipeline.cuh"
+
+namespace bt::sm90::attention
+{
+
+/* What documents and dropout need to know of a query. */
+struct alignas(16) QueryExtras {
+    Window window;
+    uint64_t dropout_key;
+
+    static BT_DEVICE QueryExtras of(const bt_attention_args &args, Head head, int query)
+    {
+        return {Window::of(args, head.sample, query), head.dropout_key(args, query)};
+    }
+};
+
+struct Nothing {
+};
+
+template <typename S>
+struct QueryPass : S {
+    struct Stage {
+        typename S::Rows keys, values;
+    };
+    using StageNotes = Nothing;
+
+    static __host__ BT_DEVICE int heads(const bt_attention_args &args)
+    {
+        return args.batch * args.heads * args.group;
+    }
+
+    /* Tiles are counted from the end, so that a partial one has the fewest keys. */
+    static BT_DEVICE Item plan(const bt_attention_args &args, int index, int rank)
+    {
+        const Head head = Head::of(args, index);
+        const int first = bt_round_up(args.sequence, TOKENS) - (rank + 1) * S::ROWS;
+        int start = 0;
+        if (S::EXTRAS && args.positions) {
+            start = max(first, 0);
+            for (int query = start + threadIdx.x % WARP; query < first + S::ROWS; query += WARP)
+                start = min(start, Window::of(args, head.sample, query).first);
+            start = __reduce_min_sync(ALL_LANES, start) / TOKENS * TOKENS;
+        }
+        return {head, first, start, steps_until(args, start, first + S::ROWS)};
+    }
+
+    static BT_DEVICE Span span(const bt_attention_args &args, const Item &item, int first)
+    {
+        return {0, steps_until(args, item.start, first + TOKENS)};
+    }
+
+    template <typename Parameters>
+    static BT_DEVICE void load_stage(const Parameters &parameters, Head head, int key, Stage &stage,
+                                     Nothing &, Barrier &full)
+    {
+        full.arrive_expecting(sizeof stage);
+        stage.keys.load(parameters.k, head.shared(), key, full);
+        stage.values.load(parameters.v, head.shared(), key, full);
+    }
+
+    static BT_DEVICE void advance(const bt_attention_args &, Head &, int &key)
+    {
+        key += TOKENS;
+    }
+
+  protected:
+    const bt_attention_args &args;
+    const Head head;
+    const int first;
+    const int last_whole; /* the last step that needs no mask, but for documents */
+    int key;              /* of the step that is weighed next */
+    QueryExtras extras[2];
+
+    BT_DEVICE QueryPass(const bt_attention_args &arguments, const Item &item, int part)
+        : args(arguments), head(item.head), first(item.first + part * TOKENS),
+          last_whole((args.causal ? first : int(args.sequence)) - TOKENS), key(item.start)
+    {
+        if constexpr (S::EXTRAS)
+            for (int row = 0; row < 2; row++)
+                extras[row] = QueryExtras::of(args, head, first + thread_row(row));
+    }
+
+    /* Sets the scores of unseen keys to minus infinity. */
+    BT_DEVICE void mask(Sums<TOKENS> &scores) const
+    {
+        const int own_key = key + thread_column(), sequence = args.sequence;
+        if constexpr (S::EXTRAS) {
+            if (!__all_sync(ALL_LANES, extras[0].window.holds_all(key, TOKENS) &&
+                                           extras[1].window.holds_all(key, TOKENS)))
+                scores.each([&](int i, int row, int column) {
+                    if (!extras[row].window.holds(own_key + column))
+                        scores[i] = -INFINITY;
+                });
+        } else if (__builtin_expect(key > last_whole, 0)) {
+            scores.each([&](int i, int row, int column) {
+                if (column > (args.causal ? first + thread_row(row) : sequence - 1) - own_key)
+                    scores[i] = -INFINITY;
+            });
+        }
+    }
+
+    BT_DEVICE void drop(Sums<TOKENS> &x) const
+    {
+        if (!S::EXTRAS || args.dropout.rate == 0)
+            return;
+        const Dropout dropout(args);
+        x.each([&](int i, int row, int column) {
+            x[i] *= dropout.factor(extras[row].dropout_key, key + thread_column() + column);
+        });
+    }
+
+  private:
+    static BT_DEVICE int steps_until(const bt_attention_args &args, int start, int end_of_queries)
+    {
+        return ((args.causal ? end_of_queries : int(args.sequence)) - start + TOKENS - 1) / TOKENS;
+    }
+};
+
+} // namespace bt::sm90::attention
+
+#endif

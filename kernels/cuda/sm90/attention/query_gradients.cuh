@@ -1,0 +1,147 @@
+/* The first backward pass: dq, and the notes that the second needs. */
+#ifndef BT_KERNELS_CUDA_SM90_ATTENTION_QUERY_GRADIENTS_CUH
+#define BT_KERNELS_CUDA_SM90_ATTENTION_QUERY_GRADIENTS_CUH
+
+#include "kernels/cuda/sm90/attention/backward.cuh"
+
+namespace bt::sm90::attention
+{
+
+template <typename S>
+class QueryGradientPass : public QueryPass<S>
+{
+    using Base = QueryPass<S>;
+    using Base::args, Base::first, Base::head;
+    using Rows = typename S::Rows;
+
+  public:
+    using Parameters = BackwardParameters;
+    struct Slot {
+        Rows queries[S::GROUPS], out[S::GROUPS], d_out[S::GROUPS];
+    };
+    struct SlotNotes {
+        float log_sums[S::ROWS];
+    };
+
+    static BT_DEVICE void load_slot(const Parameters &parameters, const Item &item, Slot &slot,
+                                    Barrier &full)
+    {
+        for (int part = 0, query = item.first; part < S::GROUPS; part++, query += TOKENS) {
+            slot.queries[part].load(parameters.q, item.head, query, full);
+            slot.out[part].load(parameters.out, item.head, query, full);
+            slot.d_out[part].load(parameters.d_out, item.head, query, full);
+        }
+    }
+
+    static BT_DEVICE void write_notes(const bt_attention_args &args, const Item &item,
+                                      SlotNotes &notes)
+    {
+        const float *log_sums = args.log_sums + item.head.first_row(args);
+#pragma unroll
+        for (int i = 0; i < S::ROWS; i += WARP) {
+            const int row = i + threadIdx.x % WARP, query = item.first + row;
+            const bool inside = query >= 0 && query < int(args.sequence);
+            notes.log_sums[row] = inside ? __ldg(log_sums + query) * LOG2_E : INFINITY;
+        }
+    }
+
+    BT_DEVICE QueryGradientPass(const Parameters &parameters, const Item &item, int part,
+                                const Slot &slot, const SlotNotes &slot_notes)
+        : Base(parameters.args, item, part), target(parameters.dq)
+    {
+        queries.load(slot.queries[part]);
+        d_out.load(slot.d_out[part]);
+        if constexpr (S::HELD) {
+            find_deltas(slot.out[part], d_out);
+        } else {
+            Fragments<typename S::T, S::WIDTH> rows;
+            rows.load(slot.d_out[part]);
+            find_deltas(slot.out[part], rows);
+        }
+        auto &notes = *parameters.notes<S::EXTRAS>(head, first);
+#pragma unroll
+        for (int row = 0; row < 2; row++) {
+            const int query = thread_row(row);
+            log_sums[row] = slot_notes.log_sums[part * TOKENS + query];
+            if (threadIdx.x % QUAD != 0)
+                continue;
+            notes.pairs[query / 2].log_sums[query % 2] = log_sums[row];
+            notes.pairs[query / 2].deltas[query % 2] = deltas[row];
+            if constexpr (S::EXTRAS)
+                notes.extras[query] = Base::extras[row];
+        }
+        dq.pin();
+    }
+
+    BT_DEVICE void start_scoring(const typename Base::Stage &stage)
+    {
+        start_scores(scores, queries, stage.keys);
+        start_scores(d_scores, d_out, stage.values);
+    }
+
+    BT_DEVICE void start_mixing(const typename Base::Stage &stage)
+    {
+        start_mix(dq, weights, stage.keys);
+    }
+
+    BT_DEVICE void weigh(const Nothing &, bool)
+    {
+        scores.pin();
+        d_scores.pin();
+        Base::mask(scores);
+        Base::drop(d_scores);
+        scores.each([&](int i, int row, int) {
+            const float weight = fast_exp2(scores[i] * (args.scale * LOG2_E) - log_sums[row]);
+            d_scores[i] = weight * (d_scores[i] - deltas[row]);
+        });
+        Base::key += TOKENS;
+        d_scores.pin();
+    }
+
+    BT_DEVICE void pin_result()
+    {
+        dq.pin();
+        weights.pin();
+    }
+
+    BT_DEVICE void round_weights()
+    {
+        weights.round(d_scores);
+        weights.pin();
+    }
+
+    BT_DEVICE void finish(Outbox<typename S::T> &outbox)
+    {
+        outbox.send(dq, {args.scale, args.scale}, args, target, head, first);
+    }
+
+  private:
+    const bt_heads &target;
+    typename S::Resident queries, d_out;
+    Sums<TOKENS> scores, d_scores;
+    typename S::Weights weights;
+    Sums<S::WIDTH> dq = {};
+    float log_sums[2], deltas[2] = {};
+
+    BT_DEVICE void find_deltas(const Rows &tile,
+                               const Fragments<typename S::T, S::WIDTH> &gradients)
+    {
+        Fragments<typename S::T, S::WIDTH> out;
+        out.load(tile);
+#pragma unroll
+        for (int i = 0; i < 4 * out.SLICES; i++) {
+            const uint32_t x = out.slice(i / 4).word[i % 4], y = gradients.slice(i / 4).word[i % 4];
+            if constexpr (is_bf16<typename S::T>)
+                deltas[i % 2] +=
+                    unpack_bf16(x).x * unpack_bf16(y).x + unpack_bf16(x).y * unpack_bf16(y).y;
+            else
+                deltas[i % 2] += __uint_as_float(x) * __uint_as_float(y);
+        }
+        deltas[0] = warp_sum<QUAD>(deltas[0]);
+        deltas[1] = warp_sum<QUAD>(deltas[1]);
+    }
+};
+
+} // namespace bt::sm90::attention
+
+#endif

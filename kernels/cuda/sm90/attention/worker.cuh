@@ -1,0 +1,190 @@
+/* A working warpgroup scores a step, weighs the scores, and mixes the step's rows into its result.
+ * With narrow heads, every cycle between its products shows: hence the care over waits. */
+#ifndef BT_KERNELS_CUDA_SM90_ATTENTION_WORKER_CUH
+#define BT_KERNELS_CUDA_SM90_ATTENTION_WORKER_CUH
+
+#include "kernels/cuda/sm90/attention/storage.cuh"
+
+namespace bt::sm90::attention
+{
+
+template <typename Pass>
+class Worker
+{
+  public:
+    BT_DEVICE Worker(const typename Pass::Parameters &given, Storage<Pass> &shared, int own_warp)
+        : parameters(given), storage(shared), warp(own_warp)
+    {
+    }
+
+    BT_DEVICE void run()
+    {
+        int part = group();
+        if (part == Pass::GROUPS - 1)
+            end_turn();
+        for (Ring<Pass::SLOTS> slot;; slot.advance()) {
+            storage.resident.await(slot);
+            const Item item = storage.items[slot.stage].uniform();
+            if (item.steps == 0)
+                return;
+            serve(item, part, slot);
+            /* A causal mask makes the parts unequal. */
+            if (Pass::ORDER != Order::IN_TURNS)
+                part = (part + 1) % Pass::GROUPS;
+        }
+    }
+
+  private:
+    const typename Pass::Parameters &parameters;
+    Storage<Pass> &storage;
+    const int warp;
+    Ring<Pass::STAGES> previous, place, next;
+
+    BT_DEVICE int group() const
+    {
+        return warp / (WARPGROUP / WARP);
+    }
+
+    /* Every warpgroup takes one turn for each step of an item, and one more. */
+    BT_DEVICE void take_turn()
+    {
+        if constexpr (Pass::ORDER == Order::IN_TURNS)
+            named_sync(1 + group(), 2 * WARPGROUP);
+    }
+
+    BT_DEVICE void end_turn()
+    {
+        if constexpr (Pass::ORDER == Order::IN_TURNS)
+            named_arrive(1 + (group() + 1) % Pass::GROUPS, 2 * WARPGROUP);
+    }
+
+    BT_DEVICE void serve(const Item &item, int part, Ring<Pass::SLOTS> slot)
+    {
+        const int first = item.first + part * TOKENS;
+        if (first < 0 || first >= int(parameters.args.sequence)) {
+            storage.resident.release(slot);
+            skip(item.steps);
+            take_turn();
+            return end_turn();
+        }
+        const Span span = Pass::span(parameters.args, item, first);
+        Pass pass(parameters, item, part, storage.slots[slot.stage],
+                  storage.slot_notes[slot.stage]);
+        if constexpr (Pass::HELD)
+            storage.resident.release(slot);
+        skip(span.begin);
+        int left = span.end - span.begin;
+        first_step(pass, left);
+#pragma unroll 1
+        while (--left > 0)
+            later_step(pass, left);
+        if constexpr (!Pass::HELD)
+            storage.resident.release(slot);
+        last_mix(pass);
+        skip(item.steps - span.end);
+        pass.finish(storage.outboxes[warp]);
+    }
+
+    BT_DEVICE void skip(int steps)
+    {
+#pragma unroll 1
+        for (; steps > 0; steps--, place.advance()) {
+            storage.streamed.await(place);
+            take_turn();
+            end_turn();
+            storage.streamed.release(place);
+        }
+    }
+
+    BT_DEVICE void first_step(Pass &pass, int left)
+    {
+        storage.streamed.await(place);
+        take_turn();
+        wgmma_fence();
+        score(pass);
+        end_turn();
+        const bool ready = look_ahead(left);
+        wgmma_wait<0>();
+        pass.weigh(storage.stage_notes[place.stage], true);
+        pass.round_weights();
+        move_on(ready);
+    }
+
+    BT_DEVICE void later_step(Pass &pass, int left)
+    {
+        const auto mixed = previous;
+        take_turn();
+        wgmma_fence();
+        if constexpr (Pass::ORDER == Order::OVERLAPPED) {
+            score(pass);
+            mix(pass);
+            const bool ready = look_ahead(left);
+            wgmma_wait<1>();
+            pass.weigh(storage.stage_notes[place.stage], false);
+            move_on(ready); /* its branch also keeps ptxas from moving the wait up */
+            end_mix(pass, mixed);
+            pass.round_weights();
+        } else {
+            mix(pass);
+            if constexpr (Pass::ORDER == Order::IN_TURNS) {
+                wgmma_wait<0>();
+                wgmma_fence();
+            }
+            score(pass);
+            end_turn();
+            const bool ready = look_ahead(left);
+            end_mix(pass, mixed);
+            pass.weigh(storage.stage_notes[place.stage], false);
+            pass.round_weights();
+            move_on(ready);
+        }
+    }
+
+    BT_DEVICE void last_mix(Pass &pass)
+    {
+        take_turn();
+        wgmma_fence();
+        mix(pass);
+        end_turn();
+        end_mix(pass, previous);
+    }
+
+    BT_DEVICE void score(Pass &pass)
+    {
+        pass.start_scoring(storage.stages[place.stage]);
+        wgmma_commit();
+    }
+
+    BT_DEVICE void mix(Pass &pass)
+    {
+        pass.start_mixing(storage.stages[previous.stage]);
+        wgmma_commit();
+    }
+
+    BT_DEVICE void end_mix(Pass &pass, Ring<Pass::STAGES> mixed)
+    {
+        wgmma_wait<0>();
+        pass.pin_result();
+        storage.streamed.release(mixed);
+    }
+
+    /* Called while products run, so that the next step's wait is usually one untaken branch. */
+    BT_DEVICE bool look_ahead(int steps_left)
+    {
+        next = place;
+        next.advance();
+        return storage.streamed.ready(next) | (steps_left == 1);
+    }
+
+    BT_DEVICE void move_on(bool ready)
+    {
+        if (__builtin_expect(!ready, 0))
+            storage.streamed.await(next);
+        previous = place;
+        place = next;
+    }
+};
+
+} // namespace bt::sm90::attention
+
+#endif
