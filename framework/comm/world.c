@@ -4,6 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/activity.h"
+
 static bool launched_by_mpi(void)
 {
     return getenv("OMPI_COMM_WORLD_SIZE") || getenv("PMIX_RANK") || getenv("PMI_RANK");
@@ -37,6 +39,7 @@ void bt_world_leave(const bt_world *world, bool failed, int exit_status)
 
 bt_status bt_world_agree(bt_world *world, bt_status status, bt_error *err)
 {
+    bt_activity_note("waiting for the other ranks");
     int first_failed = (int)bt_world_minimum(world, status == BT_OK ? world->size : world->rank);
     if (first_failed == world->size)
         return BT_OK;

@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "base/activity.h"
 #include "ops/call.h"
 
 struct bt_executable {
@@ -135,6 +136,7 @@ static bt_status prepare_calls(bt_executable *e, bt_error *err)
 static bt_status run_node(const bt_executable *e, size_t index, bt_error *err)
 {
     const bt_node *node = e->calls[index].node;
+    bt_activity_note(node->op->name);
     if (bt_device_check(e->device, node->op->run(&e->calls[index]), err) == BT_OK)
         return BT_OK;
     return bt_error_prefix(err, "%s%s", e->program->graph->scopes.items[node->origin.scope].text,

@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "base/activity.h"
 #include "train/plan.h"
 
 typedef bt_status sample_reader(const bt_dataset *dataset, int64_t sample, int32_t *inputs,
@@ -65,6 +66,7 @@ bt_status bt_feed_bind(const bt_feed *feed, bt_executable *executable, bt_error 
 static bt_status read_rows(bt_feed *feed, sample_reader *read, const bt_dataset *dataset,
                            int64_t first, int64_t end, bt_error *err)
 {
+    bt_activity_note("reading data");
     int64_t filled = 0, counted = 0;
     first += feed->first_row;
     for (int64_t row = 0; row < feed->rows && first + row < end; row++, filled += feed->sequence)

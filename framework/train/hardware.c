@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "base/activity.h"
 #include "base/files.h"
 #include "base/log.h"
 #include "comm/group.h"
@@ -39,6 +40,7 @@ static int cpu_threads(const bt_spec *spec, const bt_world *world)
 
 static bt_status open_device(bt_spec *spec, const bt_world *world, bt_device **out, bt_error *err)
 {
+    bt_activity_note("opening the device");
     const bt_backend *backend;
     int devices;
     BT_TRY(err, choose_backend(spec, &backend, &devices, err));

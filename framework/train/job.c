@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/activity.h"
 #include "train/checkpoint/history.h"
 #include "train/hardware.h"
 
@@ -101,6 +102,7 @@ static bt_status open_dataset(bt_job *job, bool allow_change, bt_error *err)
     const bt_spec *spec = job->spec;
     if (job->resuming)
         BT_TRY(err, bt_spec_check_resume(job->start.spec, spec, allow_change, err));
+    bt_activity_note("opening the data");
     bt_dataset_source source = {
         .train = (const char *const *)spec->data.train.items,
         .train_count = spec->data.train.count,

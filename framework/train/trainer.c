@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "base/activity.h"
 #include "train/hardware.h"
 #include "train/update.h"
 
@@ -132,6 +133,7 @@ bt_status bt_trainer_step(bt_trainer *trainer, const bt_dataset *dataset, bt_out
     BT_TRY(err, run_micro_batches(trainer, BT_PROGRAM_LEARN, 1 / targets, err));
     BT_TRY(err, run_update(trainer, lr, position->step + 1, err));
 
+    bt_activity_note("waiting for the device");
     float loss, grad_norm;
     BT_TRY(err, bt_tensor_read(&trainer->loss, &loss, err));
     BT_TRY(err, bt_tensor_read(&trainer->grad_norm, &grad_norm, err));

@@ -30,7 +30,8 @@ def test_fp32_matches_pytorch(project, name, fused):
 def test_bf16_is_as_close_to_fp32_as_pytorch(project, name):
     fp32, notes = golden(name)
     parity.start_from_first_weights(project, MODELS[name])
-    parity.assert_as_close_as_pytorch(parity.train(project, "bf16"), fp32, notes["bf16_errors"])
+    errors = parity.errors(parity.train(project, "bf16"), fp32)
+    parity.assert_as_close_as_pytorch(errors, notes["bf16_errors"])
 
 
 @each_model

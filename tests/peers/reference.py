@@ -64,10 +64,10 @@ class Network:
         return F.linear(self.norm("norm", x), self.weights.get("head.weight", table))
 
 
-def train(model, precision, device):
+def train(model, precision, device, seed=0):
     """The counterpart of parity.train."""
     torch.set_float32_matmul_precision("high" if precision == "tf32" else "highest")
-    network = Network(model, parity.first_weights(model), device)
+    network = Network(model, parity.first_weights(model, seed), device)
     weights, settings = network.weights, parity.OPTIMIZER
     decayed = [w for name, w in weights.items() if name.endswith("weight")]
     others = [w for name, w in weights.items() if not name.endswith("weight")]

@@ -41,9 +41,9 @@ def shapes(model):
     return found
 
 
-def first_weights(model):
+def first_weights(model, seed=0):
     """Gains and biases are random too, so that one in the wrong place shows."""
-    random, deviation = np.random.RandomState(3), 0.5 / np.sqrt(model["width"])
+    random, deviation = np.random.RandomState(3 + seed), 0.5 / np.sqrt(model["width"])
     return {
         name: (name.endswith("gain") + deviation * random.standard_normal(shape)).astype(np.float32)
         for name, shape in shapes(model).items()
@@ -54,14 +54,14 @@ def tokens(model):
     return learnable_tokens(STEPS * BATCH * model["context"] + 1, model["vocab"])
 
 
-def start_from_first_weights(project, model):
+def start_from_first_weights(project, model, seed=0):
     np.save(project.folder / "tokens.npy", tokens(model))
     project.spec["model"] = dict(model)
     project.spec["data"]["shuffle"] = False
     project.spec["train"] |= {"steps": STEPS, "batch": BATCH, "micro_batch": BATCH // 2}
     project.spec["optimizer"] = dict(OPTIMIZER)
     project.train("start", flags=["--stop-at=0"])
-    checkpoints.replace_weights(project.checkpoint("start", 0), first_weights(model))
+    checkpoints.replace_weights(project.checkpoint("start", 0), first_weights(model, seed))
     project.spec["model"]["from"] = "start"
 
 
@@ -89,10 +89,8 @@ def assert_matches_fp32(ours, pytorch):
     assert worst[1] <= TOLERANCE
 
 
-def assert_as_close_as_pytorch(ours, pytorch_fp32, pytorch_errors):
-    ratios = {
-        name: error / pytorch_errors[name] for name, error in errors(ours, pytorch_fp32).items()
-    }
+def assert_as_close_as_pytorch(our_errors, pytorch_errors):
+    ratios = {name: error / pytorch_errors[name] for name, error in our_errors.items()}
     worst = max(ratios.items(), key=lambda item: item[1])
     print("error over PyTorch's: median", np.median(list(ratios.values())), "worst", worst)
     assert worst[1] <= 2

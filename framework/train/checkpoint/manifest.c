@@ -4,6 +4,8 @@
 #include <stdio.h>
 #include <xxhash.h>
 
+#include "base/activity.h"
+
 static const char *const stored_names[BT_SLOT_COUNT] = {
     [BT_SLOT_MASTER] = "weights",
     [BT_SLOT_MEAN] = "adamw.mean",
@@ -32,6 +34,7 @@ bt_hex bt_hex_of(uint64_t number)
 
 bt_status bt_file_digest_of(const char *path, bt_file_digest *digest, bt_error *err)
 {
+    bt_activity_note("verifying a checkpoint");
     bt_mapping mapping;
     BT_TRY(err, bt_file_map(path, &mapping, err));
     *digest = (bt_file_digest){mapping.size, XXH3_64bits(mapping.bytes, mapping.size)};

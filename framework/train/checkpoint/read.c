@@ -1,6 +1,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/activity.h"
 #include "train/checkpoint/checkpoint.h"
 #include "train/checkpoint/manifest.h"
 
@@ -87,6 +88,7 @@ void bt_checkpoint_close(bt_checkpoint *checkpoint)
 static bt_status load_tensor(const bt_checkpoint *checkpoint, bt_safetensors *file,
                              const bt_named_tensor *target, bt_error *err)
 {
+    bt_activity_note("loading a checkpoint");
     const char *name;
     json_t *entry = json_object_get(json_object_get(checkpoint->manifest, "tensors"), target->name);
     if (json_unpack(entry, "{s:[{s:s}!]}", "pieces", "file", &name) != 0 ||

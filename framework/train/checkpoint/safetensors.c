@@ -6,6 +6,8 @@
 #include <unistd.h>
 #include <xxhash.h>
 
+#include "base/activity.h"
+
 enum { STAGING_ELEMENTS = 2 << 20, HEADER_BYTES_MAX = 100000000, LENGTH_BYTES = 8 };
 
 typedef struct {
@@ -49,6 +51,7 @@ static char *format_header(const bt_named_tensor *tensors, size_t count)
 
 static bt_status append(writer *w, const void *bytes, size_t size, bt_error *err)
 {
+    bt_activity_note("writing a checkpoint");
     XXH3_64bits_update(w->hash, bytes, size);
     w->bytes += size;
     return bt_file_write_all(w->descriptor, bytes, size, w->path, err);
