@@ -17,7 +17,7 @@ struct Narrow {
     using Forward =
         Shape<bf16, 64, EXTRAS, EXTRAS ? 3 : 4, EXTRAS ? HELD : IN_PLACE, 2, 8, Order::TOGETHER>;
     using Queries = Shape<bf16, 64, EXTRAS, 2, HELD, 2, 7, Order::OVERLAPPED>;
-    using Keys = Shape<bf16, 64, EXTRAS, 2, HELD, 2, 8, Order::OVERLAPPED>;
+    using Keys = Shape<bf16, 64, EXTRAS, 2, HELD, 2, 7, Order::OVERLAPPED>;
 };
 
 template <bool EXTRAS>
@@ -25,14 +25,15 @@ struct Wide {
     using Forward =
         Shape<bf16, 128, EXTRAS, EXTRAS ? 2 : 3, EXTRAS ? HELD : IN_PLACE, 1, 4, Order::TOGETHER>;
     using Queries = Shape<bf16, 128, EXTRAS, 2, HELD, 1, 3, Order::OVERLAPPED>;
-    using Keys = Shape<bf16, 128, EXTRAS, 2, IN_PLACE, 1, 4, Order::IN_TURNS>;
+    using Keys = Shape<bf16, 128, EXTRAS, 2, IN_PLACE, 1, EXTRAS ? 3 : 4, Order::IN_TURNS>;
 };
 
 template <bool EXTRAS>
 struct Tf32 {
     using Forward = Shape<float, 64, EXTRAS, EXTRAS ? 2 : 3, HELD, 1, 4, Order::TOGETHER>;
     using Queries = Shape<float, 64, EXTRAS, 2, HELD, 1, 3, Order::TOGETHER>;
-    using Keys = Shape<float, 64, EXTRAS, 2, EXTRAS ? IN_PLACE : HELD, 1, 4, Order::TOGETHER>;
+    using Keys =
+        Shape<float, 64, EXTRAS, 2, EXTRAS ? IN_PLACE : HELD, 1, EXTRAS ? 3 : 4, Order::TOGETHER>;
 };
 
 template <bool EXTRAS, typename Run>

@@ -14,11 +14,37 @@ namespace bt::sm90::attention
 
 /* What the pass for dq leaves in the workspace about 64 queries, for the pass for dk and dv. */
 template <bool EXTRAS>
-struct QueryNotes {
-    struct alignas(16) Pair {
-        float log_sums[2]; /* in base 2; infinite past the sequence, so that weights are zero */
-        float deltas[2];   /* out . d_out: the mean of the weights' gradients */
-    } pairs[TOKENS / 2];
+struct alignas(16) QueryNotes {
+
+    float log_sums[TOKENS]; /* in base 2; infinite past the sequence, so that weights are zero */
+    float deltas[TOKENS];   /* out . d_out: the mean of the weights' gradients */
+
+    /* The order lets a thread read four of its queries at once. */
+    static BT_DEVICE int place_of(int query)
+    {
+        return query / 16 * 16 + query % 8 / 2 * 4 + query % 16 / 8 * 2 + query % 2;
+    }
+};
+
+/* A note for each of a thread's columns of scores. */
+struct ColumnNotes {
+    float value[TOKENS / QUAD];
+
+    BT_DEVICE void load(const float (&notes)[TOKENS])
+    {
+#pragma unroll
+        for (int i = 0; i < TOKENS / QUAD; i += 4)
+            asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
+                         : "=f"(value[i]), "=f"(value[i + 1]), "=f"(value[i + 2]),
+                           "=f"(value[i + 3])
+                         : "r"(shared_address(notes + QUAD * i + 2 * thread_column()))
+                         : "memory");
+    }
+
+    BT_DEVICE float operator[](int column) const
+    {
+        return value[column / 8 * 2 + column % 2];
+    }
 };
 
 template <>
@@ -31,16 +57,14 @@ static_assert(TOKENS == BT_CUDA_ATTENTION_QUERIES &&
               sizeof(QueryNotes<true>) == BT_CUDA_ATTENTION_EXTRA_NOTE_BYTES);
 
 struct BackwardParameters {
-    CUtensorMap q, k, v, out, d_out;
+    CUtensorMap q, k, v, out, d_out, dq, dk, dv;
     bt_attention_args args;
-    bt_heads dq, dk, dv;
+
     void *workspace;
 
     template <bool EXTRAS>
-    BT_DEVICE QueryNotes<EXTRAS> *notes(Head head, int query) const
+    BT_DEVICE QueryNotes<EXTRAS> *notes(int index, int query) const
     {
-        const int index =
-            (head.sample * int(args.heads) + head.head) * int(args.group) + head.member;
         const int blocks = (int(args.sequence) + TOKENS - 1) / TOKENS;
         return static_cast<QueryNotes<EXTRAS> *>(workspace) + (index * blocks + query / TOKENS);
     }
@@ -50,10 +74,10 @@ inline bt_fault describe(BackwardParameters &parameters, const bt_attention_back
                          const bt_launch *launch)
 {
     const bt_attention_args &args = parameters.args = backward.forward;
-    parameters.dq = backward.dq;
-    parameters.dk = backward.dk;
-    parameters.dv = backward.dv;
     parameters.workspace = launch->workspace;
+    BT_PASS_FAULT(map_heads(&parameters.dq, args, backward.dq, args.group, Use::RESULT));
+    BT_PASS_FAULT(map_heads(&parameters.dk, args, backward.dk, 1, Use::RESULT));
+    BT_PASS_FAULT(map_heads(&parameters.dv, args, backward.dv, 1, Use::RESULT));
     BT_PASS_FAULT(map_heads(&parameters.q, args, args.q, args.group));
     BT_PASS_FAULT(map_heads(&parameters.k, args, args.k, 1));
     BT_PASS_FAULT(map_heads(&parameters.v, args, args.v, 1));

@@ -8,7 +8,7 @@ namespace bt::sm90::attention
 {
 
 struct ForwardParameters {
-    CUtensorMap q, k, v;
+    CUtensorMap q, k, v, out;
     bt_attention_args args;
 };
 
@@ -19,11 +19,12 @@ template <typename S>
 class ForwardPass : public QueryPass<S>
 {
     using Base = QueryPass<S>;
-    using Base::args, Base::first, Base::head;
+    using Base::args, Base::first, Base::head, Base::index;
     static_assert(S::ORDER != Order::OVERLAPPED, "weigh() writes the operands of the mix");
     static constexpr float LARGE = 0x1p24f;
 
   public:
+    static constexpr int SCORINGS = 1;
     using Parameters = ForwardParameters;
     using SlotNotes = Nothing;
     struct Slot {
@@ -43,7 +44,7 @@ class ForwardPass : public QueryPass<S>
 
     BT_DEVICE ForwardPass(const Parameters &parameters, const Item &item, int part,
                           const Slot &slot, const Nothing &)
-        : Base(parameters.args, item, part)
+        : Base(parameters.args, item, part), target(parameters.out)
     {
         queries.load(slot.queries[part]);
     }
@@ -56,6 +57,10 @@ class ForwardPass : public QueryPass<S>
     BT_DEVICE void start_mixing(const typename Base::Stage &stage)
     {
         start_mix(out, weights, stage.values);
+    }
+
+    BT_DEVICE void prepare(const Nothing &, bool)
+    {
     }
 
     BT_DEVICE void weigh(const Nothing &, bool first_step)
@@ -85,25 +90,26 @@ class ForwardPass : public QueryPass<S>
     }
 
     /* Done in weigh(), which keeps the scores until it knows that the bases can stay. */
-    BT_DEVICE void round_weights()
+    BT_DEVICE void round_weights(const Nothing &)
     {
     }
 
-    BT_DEVICE void finish(Outbox<typename S::T> &outbox)
+    BT_DEVICE void finish(typename Base::Results &outbox)
     {
-        float inverses[2];
-#pragma unroll
-        for (int row = 0; row < 2; row++) {
-            const int query = first + thread_row(row);
-            const float sum = warp_sum<QUAD>(sums[row]);
-            inverses[row] = __fdividef(1, sum);
-            if (threadIdx.x % QUAD == 0 && query < args.sequence)
-                args.log_sums[head.first_row(args) + query] = (bases[row] + __log2f(sum)) * LN_2;
-        }
-        outbox.send(out, inverses, args, dense_heads(args, args.out), head, first);
+        const float upper = warp_sum<QUAD>(sums[0]), lower = warp_sum<QUAD>(sums[1]);
+        out.scale(__fdividef(1, upper), __fdividef(1, lower));
+        outbox.send(out, target, head, first);
+
+        const int row = threadIdx.x % QUAD, query = first + thread_row(row),
+                  sequence = args.sequence;
+        const float log_sum = (row == 0 ? bases[0] : bases[1]) + __log2f(row == 0 ? upper : lower);
+        if (row < 2 && query < sequence)
+            args.log_sums[int64_t(index) * sequence + query] = log_sum * LN_2;
+        __syncwarp();
     }
 
   private:
+    const CUtensorMap &target;
     typename S::Resident queries;
     Sums<TOKENS> scores;
     typename S::Weights weights;
@@ -124,7 +130,7 @@ class ForwardPass : public QueryPass<S>
             bases[row] = base;
         }
         if (!first_step)
-            out.each([&](int i, int row, int) { out[i] *= shrink[row]; });
+            out.scale(shrink[0], shrink[1]);
     }
 
     BT_DEVICE void exponentiate(float (&added)[2])
@@ -144,7 +150,8 @@ inline bt_fault describe(ForwardParameters &parameters, const bt_attention_args 
     parameters.args = args;
     BT_PASS_FAULT(map_heads(&parameters.q, args, args.q, args.group));
     BT_PASS_FAULT(map_heads(&parameters.k, args, args.k, 1));
-    return map_heads(&parameters.v, args, args.v, 1);
+    BT_PASS_FAULT(map_heads(&parameters.v, args, args.v, 1));
+    return map_heads(&parameters.out, args, dense_heads(args, args.out), args.group, Use::RESULT);
 }
 
 } // namespace bt::sm90::attention

@@ -14,6 +14,7 @@ class KeyGradientPass : public S
     using Rows = typename S::Rows;
 
   public:
+    static constexpr int SCORINGS = 2;
     using Parameters = BackwardParameters;
     struct Slot {
         Rows keys[S::GROUPS], values[S::GROUPS];
@@ -21,6 +22,7 @@ class KeyGradientPass : public S
     struct Stage {
         Rows queries, d_out;
     };
+    using Results = Outbox<typename S::T, 2>;
     using SlotNotes = Nothing;
     using StageNotes = QueryNotes<S::EXTRAS>;
 
@@ -41,7 +43,8 @@ class KeyGradientPass : public S
                     last = query;
             last = __reduce_max_sync(ALL_LANES, last);
         }
-        return {head, first, start, ((last - start) / TOKENS + 1) * int(args.group)};
+        return {head, index * int(args.group), first, start,
+                ((last - start) / TOKENS + 1) * int(args.group)};
     }
 
     static BT_DEVICE Span span(const bt_attention_args &args, const Item &item, int first)
@@ -65,10 +68,13 @@ class KeyGradientPass : public S
     static BT_DEVICE void load_stage(const Parameters &parameters, Head head, int query,
                                      Stage &stage, StageNotes &notes, Barrier &full)
     {
+        const bt_attention_args &args = parameters.args;
+        const int index =
+            (head.sample * int(args.heads) + head.head) * int(args.group) + head.member;
         full.arrive_expecting(sizeof stage + sizeof notes);
         stage.queries.load(parameters.q, head, query, full);
         stage.d_out.load(parameters.d_out, head, query, full);
-        load_object(notes, parameters.notes<S::EXTRAS>(head, query), full);
+        load_object(notes, parameters.notes<S::EXTRAS>(index, query), full);
     }
 
     static BT_DEVICE void advance(const bt_attention_args &args, Head &head, int &query)
@@ -86,8 +92,6 @@ class KeyGradientPass : public S
     {
         keys.load(slot.keys[part]);
         values.load(slot.values[part]);
-        dk.pin();
-        dv.pin();
     }
 
     BT_DEVICE void start_scoring(const Stage &stage)
@@ -102,20 +106,27 @@ class KeyGradientPass : public S
         start_mix(dk, d_weights, stage.queries);
     }
 
+    /* Shared memory is slow to answer while products read it, so notes are asked for early. */
+    BT_DEVICE void prepare(const StageNotes &notes, bool first_step)
+    {
+        log_sums.load(notes.log_sums);
+        if (first_step) {
+            dk = dv = {};
+            dk.pin();
+            dv.pin();
+        }
+    }
+
     BT_DEVICE void weigh(const StageNotes &notes, bool)
     {
         scores.pin();
-        d_scores.pin();
         mask(notes);
-        if constexpr (S::EXTRAS) {
-            const Dropout dropout(parameters.args);
-            if (parameters.args.dropout.rate > 0)
-                return differentiate(notes, [&](int row, int column) {
-                    return dropout.factor(notes.extras[thread_column() + column].dropout_key,
-                                          first + thread_row(row));
-                });
-        }
-        differentiate(notes, [](int, int) { return 1.f; });
+        const float scale = parameters.args.scale * LOG2_E;
+        scores.each([&](int i, int, int column) {
+            scores[i] = fast_exp2(scores[i] * scale - log_sums[column]);
+        });
+        deltas.load(notes.deltas);
+        scores.pin();
     }
 
     BT_DEVICE void pin_result()
@@ -126,19 +137,21 @@ class KeyGradientPass : public S
         d_weights.pin();
     }
 
-    BT_DEVICE void round_weights()
+    BT_DEVICE void round_weights(const StageNotes &notes)
     {
+        d_scores.pin();
+        differentiate(notes);
         weights.round(scores);
         d_weights.round(d_scores);
         weights.pin();
         d_weights.pin();
     }
 
-    BT_DEVICE void finish(Outbox<typename S::T> &outbox)
+    BT_DEVICE void finish(Results &outbox)
     {
-        const bt_attention_args &args = parameters.args;
-        outbox.send(dv, {1, 1}, args, parameters.dv, head, first);
-        outbox.send(dk, {args.scale, args.scale}, args, parameters.dk, head, first);
+        outbox.template send<0>(dv, parameters.dv, head, first);
+        dk.scale(parameters.args.scale, parameters.args.scale);
+        outbox.template send<1>(dk, parameters.dk, head, first);
     }
 
   private:
@@ -147,9 +160,10 @@ class KeyGradientPass : public S
     const int first;
     int diagonal_steps; /* still to come */
     typename S::Resident keys, values;
+    ColumnNotes log_sums, deltas;
     Sums<TOKENS> scores, d_scores;
     typename S::Weights weights, d_weights;
-    Sums<S::WIDTH> dk = {}, dv = {};
+    Sums<S::WIDTH> dk, dv;
 
     BT_DEVICE void mask(const StageNotes &notes)
     {
@@ -171,22 +185,22 @@ class KeyGradientPass : public S
         }
     }
 
-    /* Turns the scores into dropped weights, and the weights' gradients into the scores'. */
-    template <typename Kept>
-    BT_DEVICE void differentiate(const StageNotes &notes, Kept kept)
+    /* Drops weights, and turns the weights' gradients into the scores'. */
+    BT_DEVICE void differentiate(const StageNotes &notes)
     {
-        const float scale = parameters.args.scale * LOG2_E;
-        typename StageNotes::Pair pair;
-        scores.each([&](int i, int row, int column) {
-            if (i % 4 == 0)
-                pair = notes.pairs[(thread_column() + column) / 2];
-            const float weight = fast_exp2(scores[i] * scale - pair.log_sums[i % 2]);
-            const float factor = kept(row, column);
-            scores[i] = weight * factor;
-            d_scores[i] = weight * (d_scores[i] * factor - pair.deltas[i % 2]);
+        if constexpr (S::EXTRAS) {
+            const Dropout dropout(parameters.args);
+            if (parameters.args.dropout.rate > 0)
+                return scores.each([&](int i, int row, int column) {
+                    const uint64_t key = notes.extras[thread_column() + column].dropout_key;
+                    const float kept = dropout.factor(key, first + thread_row(row));
+                    d_scores[i] = scores[i] * (d_scores[i] * kept - deltas[column]);
+                    scores[i] *= kept;
+                });
+        }
+        scores.each([&](int i, int, int column) {
+            d_scores[i] = scores[i] * (d_scores[i] - deltas[column]);
         });
-        scores.pin();
-        d_scores.pin();
     }
 };
 

@@ -27,6 +27,7 @@ struct QueryPass : S {
         typename S::Rows keys, values;
     };
     using StageNotes = Nothing;
+    using Results = Outbox<typename S::T, S::Rows::PANELS>;
 
     static __host__ BT_DEVICE int heads(const bt_attention_args &args)
     {
@@ -45,7 +46,7 @@ struct QueryPass : S {
                 start = min(start, Window::of(args, head.sample, query).first);
             start = __reduce_min_sync(ALL_LANES, start) / TOKENS * TOKENS;
         }
-        return {head, first, start, steps_until(args, start, first + S::ROWS)};
+        return {head, index, first, start, steps_until(args, start, first + S::ROWS)};
     }
 
     static BT_DEVICE Span span(const bt_attention_args &args, const Item &item, int first)
@@ -70,13 +71,13 @@ struct QueryPass : S {
   protected:
     const bt_attention_args &args;
     const Head head;
-    const int first;
+    const int index, first;
     const int last_whole; /* the last step that needs no mask, but for documents */
     int key;              /* of the step that is weighed next */
     QueryExtras extras[2];
 
     BT_DEVICE QueryPass(const bt_attention_args &arguments, const Item &item, int part)
-        : args(arguments), head(item.head), first(item.first + part * TOKENS),
+        : args(arguments), head(item.head), index(item.index), first(item.first + part * TOKENS),
           last_whole((args.causal ? first : int(args.sequence)) - TOKENS), key(item.start)
     {
         if constexpr (S::EXTRAS)

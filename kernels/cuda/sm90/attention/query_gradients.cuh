@@ -13,8 +13,10 @@ class QueryGradientPass : public QueryPass<S>
     using Base = QueryPass<S>;
     using Base::args, Base::first, Base::head;
     using Rows = typename S::Rows;
+    static_assert(S::HELD, "the deltas are found from registers");
 
   public:
+    static constexpr int SCORINGS = 2;
     using Parameters = BackwardParameters;
     struct Slot {
         Rows queries[S::GROUPS], out[S::GROUPS], d_out[S::GROUPS];
@@ -45,32 +47,15 @@ class QueryGradientPass : public QueryPass<S>
         }
     }
 
-    BT_DEVICE QueryGradientPass(const Parameters &parameters, const Item &item, int part,
-                                const Slot &slot, const SlotNotes &slot_notes)
-        : Base(parameters.args, item, part), target(parameters.dq)
+    BT_DEVICE QueryGradientPass(const Parameters &given, const Item &item, int part,
+                                const Slot &slot, const SlotNotes &notes)
+        : Base(given.args, item, part), parameters(given)
     {
         queries.load(slot.queries[part]);
         d_out.load(slot.d_out[part]);
-        if constexpr (S::HELD) {
-            find_deltas(slot.out[part], d_out);
-        } else {
-            Fragments<typename S::T, S::WIDTH> rows;
-            rows.load(slot.d_out[part]);
-            find_deltas(slot.out[part], rows);
-        }
-        auto &notes = *parameters.notes<S::EXTRAS>(head, first);
-#pragma unroll
-        for (int row = 0; row < 2; row++) {
-            const int query = thread_row(row);
-            log_sums[row] = slot_notes.log_sums[part * TOKENS + query];
-            if (threadIdx.x % QUAD != 0)
-                continue;
-            notes.pairs[query / 2].log_sums[query % 2] = log_sums[row];
-            notes.pairs[query / 2].deltas[query % 2] = deltas[row];
-            if constexpr (S::EXTRAS)
-                notes.extras[query] = Base::extras[row];
-        }
-        dq.pin();
+        out.load(slot.out[part]);
+        for (int row = 0; row < 2; row++)
+            log_sums[row] = notes.log_sums[part * TOKENS + thread_row(row)];
     }
 
     BT_DEVICE void start_scoring(const typename Base::Stage &stage)
@@ -84,18 +69,25 @@ class QueryGradientPass : public QueryPass<S>
         start_mix(dq, weights, stage.keys);
     }
 
+    BT_DEVICE void prepare(const Nothing &, bool first_step)
+    {
+        if (first_step) {
+            find_deltas();
+            leave_notes();
+            __syncwarp();
+            dq = {};
+            dq.pin();
+        }
+    }
+
     BT_DEVICE void weigh(const Nothing &, bool)
     {
         scores.pin();
-        d_scores.pin();
         Base::mask(scores);
-        Base::drop(d_scores);
         scores.each([&](int i, int row, int) {
-            const float weight = fast_exp2(scores[i] * (args.scale * LOG2_E) - log_sums[row]);
-            d_scores[i] = weight * (d_scores[i] - deltas[row]);
+            scores[i] = fast_exp2(scores[i] * (args.scale * LOG2_E) - log_sums[row]);
         });
-        Base::key += TOKENS;
-        d_scores.pin();
+        scores.pin();
     }
 
     BT_DEVICE void pin_result()
@@ -104,33 +96,47 @@ class QueryGradientPass : public QueryPass<S>
         weights.pin();
     }
 
-    BT_DEVICE void round_weights()
+    BT_DEVICE void round_weights(const Nothing &)
     {
-        weights.round(d_scores);
+        d_scores.pin();
+        Base::drop(d_scores);
+        scores.each([&](int i, int row, int) { scores[i] *= d_scores[i] - deltas[row]; });
+        weights.round(scores);
         weights.pin();
+        Base::key += TOKENS;
     }
 
-    BT_DEVICE void finish(Outbox<typename S::T> &outbox)
+    BT_DEVICE void finish(typename Base::Results &outbox)
     {
-        outbox.send(dq, {args.scale, args.scale}, args, target, head, first);
+        dq.scale(args.scale, args.scale);
+        outbox.send(dq, parameters.dq, head, first);
     }
 
   private:
-    const bt_heads &target;
-    typename S::Resident queries, d_out;
+    const Parameters &parameters;
+    typename S::Resident queries, d_out, out;
     Sums<TOKENS> scores, d_scores;
     typename S::Weights weights;
-    Sums<S::WIDTH> dq = {};
+    Sums<S::WIDTH> dq;
     float log_sums[2], deltas[2] = {};
 
-    BT_DEVICE void find_deltas(const Rows &tile,
-                               const Fragments<typename S::T, S::WIDTH> &gradients)
+    BT_DEVICE void leave_notes()
     {
-        Fragments<typename S::T, S::WIDTH> out;
-        out.load(tile);
+        auto &notes = *parameters.notes<S::EXTRAS>(Base::index, first);
+        const int row = threadIdx.x % QUAD, query = thread_row(row);
+        if (row >= 2)
+            return;
+        notes.log_sums[notes.place_of(query)] = row == 0 ? log_sums[0] : log_sums[1];
+        notes.deltas[notes.place_of(query)] = row == 0 ? deltas[0] : deltas[1];
+        if constexpr (S::EXTRAS)
+            notes.extras[query] = row == 0 ? Base::extras[0] : Base::extras[1];
+    }
+
+    BT_DEVICE void find_deltas()
+    {
 #pragma unroll
         for (int i = 0; i < 4 * out.SLICES; i++) {
-            const uint32_t x = out.slice(i / 4).word[i % 4], y = gradients.slice(i / 4).word[i % 4];
+            const uint32_t x = out.slice(i / 4).word[i % 4], y = d_out.slice(i / 4).word[i % 4];
             if constexpr (is_bf16<typename S::T>)
                 deltas[i % 2] +=
                     unpack_bf16(x).x * unpack_bf16(y).x + unpack_bf16(x).y * unpack_bf16(y).y;

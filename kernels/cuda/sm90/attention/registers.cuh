@@ -28,6 +28,11 @@ struct Sums {
         return value[index];
     }
 
+    BT_DEVICE void scale(float upper, float lower)
+    {
+        each([&](int i, int row, int) { value[i] *= row == 0 ? upper : lower; });
+    }
+
     BT_DEVICE void pin()
     {
         pin_registers(value);
@@ -36,7 +41,7 @@ struct Sums {
 
 BT_DEVICE int warp_row()
 {
-    return threadIdx.x % WARPGROUP / WARP * 16;
+    return threadIdx.x % WARPGROUP / WARP * WARP_ROWS;
 }
 
 BT_DEVICE int thread_row(int row)

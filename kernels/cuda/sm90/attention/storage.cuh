@@ -2,6 +2,7 @@
 #ifndef BT_KERNELS_CUDA_SM90_ATTENTION_STORAGE_CUH
 #define BT_KERNELS_CUDA_SM90_ATTENTION_STORAGE_CUH
 
+#include "kernels/cuda/sm90/attention/outbox.cuh"
 #include "kernels/cuda/sm90/attention/products.cuh"
 
 namespace bt::sm90::attention
@@ -32,6 +33,7 @@ struct Shape {
 
 struct Item {
     Head head;
+    int index;        /* of the head, or its first member, in [batch, heads, group] */
     int first;        /* the first resident token */
     int start, steps; /* the first streamed token; no steps means no more items */
 
@@ -39,7 +41,7 @@ struct Item {
     BT_DEVICE Item uniform() const
     {
         const auto same = [](int x) { return __shfl_sync(ALL_LANES, x, 0); };
-        return {head, same(first), same(start), same(steps)};
+        return {head, index, same(first), same(start), same(steps)};
     }
 };
 
@@ -93,7 +95,7 @@ template <typename Pass>
 struct Storage {
     typename Pass::Slot slots[Pass::SLOTS];
     typename Pass::Stage stages[Pass::STAGES];
-    Outbox<typename Pass::T> outboxes[Pass::WORKERS / WARP];
+    typename Pass::Results outboxes[Pass::WORKERS / WARP];
     typename Pass::SlotNotes slot_notes[Pass::SLOTS];
     typename Pass::StageNotes stage_notes[Pass::STAGES];
     Item items[Pass::SLOTS];

@@ -11,23 +11,29 @@ namespace bt::sm90::attention
 
 using namespace bt::attention;
 
-constexpr int TOKENS = 64;      /* of a tile: a warpgroup's resident ones, or a step */
+constexpr int TOKENS = 64; /* of a tile: a warpgroup's resident ones, or a step */
+constexpr int WARP_ROWS = 16;
 constexpr int SLICE_BYTES = 32; /* what one instruction contracts */
 
 template <typename T>
 constexpr bool is_bf16 = std::is_same_v<T, bf16>;
 
-/* Columns past the width and tokens outside the sequence read as zero; fp32 is rounded to tf32. */
+/* Columns past the width and tokens outside the sequence read as zero, and are not written. An
+ * operand is loaded a tile at a time, with fp32 rounded to tf32; a result is stored by each warp.
+ */
+enum class Use { OPERAND, RESULT };
+
 inline bt_fault map_heads(CUtensorMap *map, const bt_attention_args &args, const bt_heads &heads,
-                          int64_t members)
+                          int64_t members, Use use = Use::OPERAND)
 {
-    return make_tensor_map(map, args.type, heads.data,
-                           {{args.width, 1, int(ROW_BYTES / bt_real_bytes(args.type))},
-                            {args.sequence, heads.token_stride, TOKENS},
-                            {members, args.width, 1},
-                            {args.heads, heads.head_stride, 1},
-                            {args.batch, args.sequence * heads.token_stride, 1}},
-                           true);
+    return make_tensor_map(
+        map, args.type, heads.data,
+        {{args.width, 1, int(ROW_BYTES / bt_real_bytes(args.type))},
+         {args.sequence, heads.token_stride, use == Use::OPERAND ? TOKENS : WARP_ROWS},
+         {members, args.width, 1},
+         {args.heads, heads.head_stride, 1},
+         {args.batch, args.sequence * heads.token_stride, 1}},
+        use == Use::OPERAND);
 }
 
 template <typename T, int WIDTH>

@@ -26,7 +26,7 @@ class Worker
             storage.resident.await(slot);
             const Item item = storage.items[slot.stage].uniform();
             if (item.steps == 0)
-                return;
+                return wait_stores_read<0>();
             serve(item, part, slot);
             /* A causal mask makes the parts unequal. */
             if (Pass::ORDER != Order::IN_TURNS)
@@ -98,46 +98,56 @@ class Worker
 
     BT_DEVICE void first_step(Pass &pass, int left)
     {
+        const auto &notes = storage.stage_notes[place.stage];
         storage.streamed.await(place);
         take_turn();
         wgmma_fence();
-        score(pass);
+        pass.start_scoring(storage.stages[place.stage]);
         end_turn();
+        pass.prepare(notes, true);
         const bool ready = look_ahead(left);
-        wgmma_wait<0>();
-        pass.weigh(storage.stage_notes[place.stage], true);
-        pass.round_weights();
+        wgmma_wait<Pass::SCORINGS - 1>();
+        pass.weigh(notes, true);
         move_on(ready);
+        if constexpr (Pass::SCORINGS > 1)
+            wgmma_wait<0>();
+        pass.round_weights(notes);
     }
 
     BT_DEVICE void later_step(Pass &pass, int left)
     {
+        const auto &notes = storage.stage_notes[place.stage];
         const auto mixed = previous;
         take_turn();
         wgmma_fence();
         if constexpr (Pass::ORDER == Order::OVERLAPPED) {
-            score(pass);
+            pass.start_scoring(storage.stages[place.stage]);
             mix(pass);
+            pass.prepare(notes, false);
             const bool ready = look_ahead(left);
-            wgmma_wait<1>();
-            pass.weigh(storage.stage_notes[place.stage], false);
+            wgmma_wait<Pass::SCORINGS>();
+            pass.weigh(notes, false);
             move_on(ready); /* its branch also keeps ptxas from moving the wait up */
             end_mix(pass, mixed);
-            pass.round_weights();
         } else {
             mix(pass);
             if constexpr (Pass::ORDER == Order::IN_TURNS) {
                 wgmma_wait<0>();
                 wgmma_fence();
             }
-            score(pass);
+            pass.start_scoring(storage.stages[place.stage]);
             end_turn();
+            pass.prepare(notes, false);
             const bool ready = look_ahead(left);
-            end_mix(pass, mixed);
-            pass.weigh(storage.stage_notes[place.stage], false);
-            pass.round_weights();
+            wgmma_wait<Pass::SCORINGS - 1>();
+            pass.pin_result();
+            storage.streamed.release(mixed);
+            pass.weigh(notes, false);
             move_on(ready);
+            if constexpr (Pass::SCORINGS > 1)
+                wgmma_wait<0>();
         }
+        pass.round_weights(notes);
     }
 
     BT_DEVICE void last_mix(Pass &pass)
@@ -149,16 +159,11 @@ class Worker
         end_mix(pass, previous);
     }
 
-    BT_DEVICE void score(Pass &pass)
-    {
-        pass.start_scoring(storage.stages[place.stage]);
-        wgmma_commit();
-    }
-
     BT_DEVICE void mix(Pass &pass)
     {
         pass.start_mixing(storage.stages[previous.stage]);
-        wgmma_commit();
+        if constexpr (is_bf16<typename Pass::T>)
+            wgmma_commit();
     }
 
     BT_DEVICE void end_mix(Pass &pass, Ring<Pass::STAGES> mixed)
