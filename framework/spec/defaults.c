@@ -5,8 +5,6 @@
 #include <string.h>
 #include <strings.h>
 
-#include "base/files.h"
-
 typedef struct {
     const char *key, *value; /* when this key has this value, */
     const char *model;       /* these model keys follow */
@@ -47,17 +45,22 @@ static bt_status fill_from_text(bt_settings *settings, const char *source, const
     return status;
 }
 
+bt_path bt_config_path(bt_config config)
+{
+    if (config == BT_CONFIG_USER)
+        return bt_path_format("%s/config.yaml",
+                              bt_user_folder("BT_CONFIG_HOME", "XDG_CONFIG_HOME", ".config").text);
+    const char *site = getenv("BT_SITE_CONFIG");
+    return bt_path_format("%s", site && *site ? site : "/etc/blutrain/config.yaml");
+}
+
 bt_status bt_defaults_read_configs(bt_settings *settings, bt_error *err)
 {
-    const char *site = getenv("BT_SITE_CONFIG");
-    if (!site || !*site)
-        site = "/etc/blutrain/config.yaml";
-    if (bt_file_exists(site))
-        BT_TRY(err, bt_settings_read_file(settings, site, err));
-    bt_path folder = bt_user_folder("BT_CONFIG_HOME", "XDG_CONFIG_HOME", ".config");
-    bt_path own = bt_path_format("%s/config.yaml", folder.text);
-    if (bt_file_exists(own.text))
-        BT_TRY(err, bt_settings_read_file(settings, own.text, err));
+    settings->skipped_section = BT_CONFIG_COORDINATOR_SECTION;
+    for (bt_config config = 0; config < BT_CONFIG_COUNT; config++)
+        if (bt_file_exists(bt_config_path(config).text))
+            BT_TRY(err, bt_settings_read_file(settings, bt_config_path(config).text, err));
+    settings->skipped_section = NULL;
     return BT_OK;
 }
 

@@ -2,7 +2,13 @@
 #ifndef BT_SPEC_DEFAULTS_H
 #define BT_SPEC_DEFAULTS_H
 
+#include "base/files.h"
 #include "spec/settings.h"
+
+/* Files of defaults, in the order of reading. One of their sections is not part of a spec. */
+typedef enum { BT_CONFIG_SITE, BT_CONFIG_USER, BT_CONFIG_COUNT } bt_config;
+#define BT_CONFIG_COORDINATOR_SECTION "coordinator"
+bt_path bt_config_path(bt_config config);
 
 /* Reads the site's config.yaml and then the user's, where they exist. */
 bt_status bt_defaults_read_configs(bt_settings *settings, bt_error *err);

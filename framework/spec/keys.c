@@ -92,6 +92,8 @@ const bt_spec_key bt_spec_keys[] = {
      .help = "What the backward pass computes again to save memory."},
     {FIELD(train.compile, flag), .fallback = "true",
      .help = "Whether the step is optimised before it runs."},
+    {FIELD(train.from, path),
+     .help = "A checkpoint to branch from, with its optimizer, step and place in the data."},
 
     {FIELD(optimizer.name, word), ONE_OF("adamw"), .fallback = "adamw", GUARDED,
      .limit = "this release has no other optimizer", .help = "The update rule."},
@@ -139,24 +141,57 @@ const bt_spec_key bt_spec_keys[] = {
     {FIELD(eval.batches, integer), RANGE(1, STEPS_MAX), .zero_word = "all", .fallback = "20",
      .help = "Batches in each validation."},
 
-    {FIELD(resources.launcher, word), ONE_OF("auto", "local"), .fallback = "auto",
-     .limit = "this release starts jobs on the coordinator's machine only",
-     .help = "What starts the ranks."},
+    {FIELD(resources.launcher, word), ONE_OF("auto", "local", "slurm"), .fallback = "auto",
+     .help = "What starts the ranks; auto is slurm where Slurm is set up."},
+    {FIELD(resources.nodes, integer), RANGE(1, 65536), .fallback = "1",
+     .help = "Slurm nodes, each with as many ranks."},
+    {FIELD(resources.min_nodes, integer), RANGE(1, 65536), .zero_word = "all", .fallback = "all",
+     .help = "The fewest nodes with which the job may start or go on."},
     {FIELD(resources.ranks, integer), RANGE(1, 65536),
-     .derived = "parallel.data, else gpus_per_node, else 1",
+     .derived = "parallel.data, else nodes x gpus_per_node, else nodes",
      .help = "Worker processes. On GPUs each has its own."},
     {FIELD(resources.gpus_per_node, integer), RANGE(0, 64), .fallback = "0",
      .help = "GPUs to use. Above 0, the job is refused where it cannot have them."},
     {FIELD(resources.cpus_per_rank, integer), RANGE(1, 4096), .zero_word = "auto",
      .fallback = "auto", .help = "Threads of each rank; auto shares the cores out."},
+    {FIELD(resources.memory, label), .help = "Host memory on each node, such as 64G."},
+    {FIELD(resources.time, duration), .derived = "the partition's",
+     .help = "The time limit of one allocation. A longer job goes on in the next."},
+    {FIELD(resources.partition, label), .help = "Slurm's partition."},
+    {FIELD(resources.account, label), .help = "The account that Slurm charges."},
+    {FIELD(resources.qos, label), .help = "Slurm's quality of service."},
+    {FIELD(resources.constraint, label), .help = "Features that the nodes must have."},
+    {FIELD(resources.mail, label), .help = "An address that Slurm tells when an allocation ends."},
+    {FIELD(resources.mpi, word), ONE_OF("auto", "pmix", "pmi2", "mpirun"), .fallback = "auto",
+     .help = "How ranks start under Slurm; auto is pmix if srun has it, else mpirun."},
+    {FIELD(resources.setup, lines),
+     .help = "Shell lines for the batch script, such as module load."},
+    {FIELD(resources.env, variables), .help = "Variables for the ranks of a submitted job."},
+    {FIELD(resources.template, path),
+     .help = "A batch script to fill in, instead of the usual one."},
+    {FIELD(resources.sbatch_args, options), .help = "More options for sbatch, which prevail."},
+
+    {FIELD(recovery.retries, integer), RANGE(0, 1000), .fallback = "3",
+     .help = "Attempts in a row without a new checkpoint, after which the job fails."},
+    {FIELD(recovery.stall, duration), .fallback = "10m",
+     .help = "How long every rank may stand still before that counts as a hang."},
+    {FIELD(recovery.margin, duration), .fallback = "3m",
+     .help = "Time kept for a checkpoint before the time limit, up to a quarter of that."},
 };
 
 const size_t bt_spec_key_count = BT_COUNT(bt_spec_keys);
 _Static_assert(BT_COUNT(bt_spec_keys) <= BT_SPEC_KEYS_MAX, "raise BT_SPEC_KEYS_MAX");
 
 static const bt_spec_section sections[] = {
-    {"model", "model.preset"},     {"data", NULL},       {"train", NULL}, {"optimizer", NULL},
-    {"parallel", "parallel.data"}, {"checkpoint", NULL}, {"eval", NULL},  {"resources", NULL},
+    {"model", "model.preset"},
+    {"data", NULL},
+    {"train", NULL},
+    {"optimizer", NULL},
+    {"parallel", "parallel.data"},
+    {"checkpoint", NULL},
+    {"eval", NULL},
+    {"resources", NULL},
+    {"recovery", NULL},
 };
 
 const bt_spec_key *bt_spec_key_find(const char *name)

@@ -7,6 +7,8 @@
 #include "spec/spec.h"
 #include "spec/types.h"
 
+enum { YEAR_SECONDS = 365 * 86400 };
+
 bool bt_spec_parse_number(const char *word, double *number)
 {
     char digits[64], *end;
@@ -139,20 +141,20 @@ static void describe_pair(const bt_spec_key *key, FILE *out)
 const bt_spec_type bt_spec_pair = {
     .takes_list = true, .read = read_pair, .write = write_pair, .describe = describe_pair};
 
-/* Takes "90s", "1h30m", "2d" and "12:00:00". Anything else gives 0. */
+/* Takes "90s", "1h30m", "2d", "12:00:00" and "2-12:00:00". Anything else gives 0. */
 static double parse_seconds(const char *word)
 {
-    static const char units[] = "smhd";
-    static const double unit_seconds[] = {1, 60, 3600, 86400};
-    double seconds = 0;
+    static const char units[] = "smhd-";
+    static const double unit_seconds[] = {1, 60, 3600, 86400, 86400};
+    double seconds = 0, on_clock = 0;
     int colons = 0;
     for (char *end; *word >= '0' && *word <= '9'; word = end + 1 + strspn(end + 1, " ")) {
         double amount = strtod(word, &end);
         if (!*end)
-            return colons == 2 ? seconds + amount : 0;
+            return colons == 2 ? seconds + on_clock + amount : 0;
         const char *unit = strchr(units, *end);
         if (*end == ':' && colons++ < 2)
-            seconds = (seconds + amount) * 60;
+            on_clock = (on_clock + amount) * 60;
         else if (unit && colons == 0)
             seconds += amount * unit_seconds[unit - units];
         else
@@ -160,6 +162,29 @@ static double parse_seconds(const char *word)
     }
     return *word || colons ? 0 : seconds;
 }
+
+static bt_status read_duration(const bt_spec_reading *reading, void *field, bt_error *err)
+{
+    const char *word = reading->setting->words.items[0];
+    double seconds = *(double *)field = parse_seconds(word);
+    return seconds >= 1 && seconds <= YEAR_SECONDS ? BT_OK
+                                                   : bt_spec_refuse(reading->key, word, err);
+}
+
+static void write_duration(const bt_spec_key *key, const void *field, FILE *out)
+{
+    (void)key;
+    double seconds = *(const double *)field;
+    if (seconds > 0)
+        bt_spec_write_number(seconds, out);
+    fputs(seconds > 0 ? "s" : "null", out);
+}
+
+const bt_spec_type bt_spec_duration = {
+    .read = read_duration,
+    .write = write_duration,
+    .accepts = "a time from 1s to 365d, such as 30m, 1h30m, 12:00:00 or 2-00:00:00",
+};
 
 static bt_status read_interval(const bt_spec_reading *reading, void *field, bt_error *err)
 {
@@ -173,12 +198,10 @@ static bt_status read_interval(const bt_spec_reading *reading, void *field, bt_e
 static void write_interval(const bt_spec_key *key, const void *field, FILE *out)
 {
     const bt_spec_checkpoint *checkpoint = field;
-    if (checkpoint->every_steps) {
+    if (checkpoint->every_steps)
         write_integer(key, &checkpoint->every_steps, out);
-        return;
-    }
-    bt_spec_write_number(checkpoint->every_seconds, out);
-    fputs("s", out);
+    else
+        write_duration(key, &checkpoint->every_seconds, out);
 }
 
 const bt_spec_type bt_spec_interval = {

@@ -70,17 +70,6 @@ const bt_spec_type bt_spec_path = {
     .accepts = "a path",
 };
 
-static bt_status add_paths(bt_spec_paths *paths, char *const *added, size_t count, bt_error *err)
-{
-    char **items = reallocarray(paths->items, paths->count + count, sizeof *items);
-    if (!items)
-        return BT_OUT_OF_MEMORY(err);
-    paths->items = items;
-    for (size_t i = 0; i < count; i++, paths->count++)
-        BT_TRY(err, bt_spec_keep_text(added[i], &items[paths->count], err));
-    return BT_OK;
-}
-
 static int compare_paths(const void *a, const void *b)
 {
     return strcmp(*(char *const *)a, *(char *const *)b);
@@ -91,7 +80,7 @@ static bt_status add_matches(const bt_spec_reading *reading, const char *word, b
 {
     bt_path path = absolute(reading->setting, word);
     if (!reading->looks_at_files || bt_file_exists(path.text))
-        return add_paths(paths, (char *[]){path.text}, 1, err);
+        return bt_spec_keep_texts(paths, (char *[]){path.text}, 1, err);
     if (bt_folder_exists(path.text))
         return BT_FAIL(err, BT_BAD_INPUT, "%s is a folder; name its files, as in '%s/*.txt'",
                        path.text, word);
@@ -103,7 +92,7 @@ static bt_status add_matches(const bt_spec_reading *reading, const char *word, b
                        path.text);
     /* By bytes, so that the order does not depend on the locale. */
     qsort(found.gl_pathv, found.gl_pathc, sizeof *found.gl_pathv, compare_paths);
-    bt_status status = add_paths(paths, found.gl_pathv, found.gl_pathc, err);
+    bt_status status = bt_spec_keep_texts(paths, found.gl_pathv, found.gl_pathc, err);
     globfree(&found);
     return status;
 }
@@ -117,30 +106,11 @@ static bt_status read_files(const bt_spec_reading *reading, void *field, bt_erro
     return BT_OK;
 }
 
-static void write_files(const bt_spec_key *key, const void *field, FILE *out)
-{
-    const bt_spec_paths *paths = field;
-    fputs("[", out);
-    for (size_t i = 0; i < paths->count; i++) {
-        fputs(i ? ",\n    " : "", out);
-        bt_spec_write_text(key, &paths->items[i], out);
-    }
-    fputs("]", out);
-}
-
-static void release_files(void *field)
-{
-    bt_spec_paths *paths = field;
-    for (size_t i = 0; i < paths->count; i++)
-        free(paths->items[i]);
-    free(paths->items);
-}
-
 const bt_spec_type bt_spec_files = {
     .takes_list = true,
     .read = read_files,
-    .write = write_files,
-    .release = release_files,
+    .write = bt_spec_write_texts,
+    .release = bt_spec_release_texts,
     .accepts = "a path, a glob, or a list of them",
 };
 
@@ -167,14 +137,14 @@ static void write_split(const bt_spec_key *key, const void *field, FILE *out)
     if (fraction > 0)
         bt_spec_write_number(fraction, out);
     else
-        write_files(key, field, out);
+        bt_spec_write_texts(key, field, out);
 }
 
 const bt_spec_type bt_spec_split = {
     .takes_list = true,
     .read = read_split,
     .write = write_split,
-    .release = release_files,
+    .release = bt_spec_release_texts,
     .accepts = "a path, a glob, a list of them, or a fraction below 1",
 };
 

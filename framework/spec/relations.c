@@ -105,7 +105,8 @@ static bt_status relate_resources(const checker *c, bt_spec *spec)
     bt_spec_resources *resources = &spec->resources;
     int64_t data_ranks = spec->parallel.data;
     if (!resources->ranks)
-        resources->ranks = data_ranks ? data_ranks : BT_MAX(resources->gpus_per_node, 1);
+        resources->ranks =
+            data_ranks ? data_ranks : resources->nodes * BT_MAX(resources->gpus_per_node, 1);
     if (data_ranks && data_ranks != resources->ranks)
         return refuse(c, "parallel.data",
                       "%" PRId64 " differs from resources.ranks, which is %" PRId64 "; use auto",
@@ -121,6 +122,22 @@ static bt_status relate_resources(const checker *c, bt_spec *spec)
     return BT_OK;
 }
 
+static bt_status relate_nodes(const checker *c, const bt_spec *spec)
+{
+    const bt_spec_resources *resources = &spec->resources;
+    if (resources->ranks % resources->nodes)
+        return refuse(c, "resources.nodes",
+                      "%" PRId64 " nodes cannot share %" PRId64 " ranks evenly; change either",
+                      resources->nodes, resources->ranks);
+    if (resources->min_nodes > resources->nodes)
+        return refuse(c, "resources.min_nodes", "%" PRId64 " is above resources.nodes; lower it",
+                      resources->min_nodes);
+    if (resources->min_nodes && spec->parallel.data)
+        return refuse(c, "resources.min_nodes",
+                      "with fewer nodes there are fewer data ranks; set parallel.data to auto");
+    return BT_OK;
+}
+
 bt_status bt_spec_relate(bt_spec *spec, const bt_settings *settings, const char *source,
                          bt_error *err)
 {
@@ -128,5 +145,6 @@ bt_status bt_spec_relate(bt_spec *spec, const bt_settings *settings, const char 
     BT_TRY(err, check_presence(&c, spec));
     BT_TRY(err, relate_model(&c, &spec->model, &spec->data));
     BT_TRY(err, relate_optimizer(&c, &spec->optimizer));
-    return relate_resources(&c, spec);
+    BT_TRY(err, relate_resources(&c, spec));
+    return relate_nodes(&c, spec);
 }

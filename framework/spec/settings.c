@@ -7,6 +7,7 @@
 
 #include "base/files.h"
 #include "spec/document.h"
+#include "spec/types.h"
 
 enum { LIST_MAX = 100000 };
 
@@ -35,9 +36,8 @@ static bt_path origin_of(const reader *r, const yaml_node_t *node)
     return bt_path_format("%s:%zu", r->source, node->start_mark.line + 1);
 }
 
-static bt_status add_word(bt_setting *setting, const yaml_node_t *node, bt_error *err)
+static bt_status add_word(bt_setting *setting, const char *text, bt_error *err)
 {
-    const char *text = bt_document_text(node);
     if (!text || setting->words.count == LIST_MAX)
         return BT_FAIL(err, BT_BAD_INPUT,
                        "expected a value of under %d bytes, or a flat list of at most %d of them",
@@ -49,15 +49,34 @@ static bt_status add_word(bt_setting *setting, const yaml_node_t *node, bt_error
     return BT_OUT_OF_MEMORY(err);
 }
 
+static const char *text_at(const reader *r, int index)
+{
+    return bt_document_text(yaml_document_get_node(r->document, index));
+}
+
+static bt_status add_pairs(const reader *r, bt_setting *setting, const yaml_node_t *mapping,
+                           bt_error *err)
+{
+    setting->is_list = true;
+    for (const yaml_node_pair_t *pair = mapping->data.mapping.pairs.start;
+         pair < mapping->data.mapping.pairs.top; pair++) {
+        const char *name = text_at(r, pair->key), *value = text_at(r, pair->value);
+        BT_TRY(err,
+               add_word(setting, name && value ? bt_path_format("%s=%s", name, value).text : NULL,
+                        err));
+    }
+    return BT_OK;
+}
+
 static bt_status add_words(const reader *r, bt_setting *setting, const yaml_node_t *value,
                            bt_error *err)
 {
     setting->is_list = value->type == YAML_SEQUENCE_NODE;
     if (!setting->is_list)
-        return add_word(setting, value, err);
+        return add_word(setting, bt_document_text(value), err);
     for (const yaml_node_item_t *item = value->data.sequence.items.start;
          item < value->data.sequence.items.top; item++)
-        BT_TRY(err, add_word(setting, yaml_document_get_node(r->document, *item), err));
+        BT_TRY(err, add_word(setting, text_at(r, *item), err));
     return BT_OK;
 }
 
@@ -77,7 +96,8 @@ static bt_status read_key(reader *r, const bt_spec_key *key, const char *origin,
     setting->folder = strdup(r->folder);
     if (!setting->origin || !setting->folder)
         return BT_OUT_OF_MEMORY(err);
-    if (add_words(r, setting, value, err) != BT_OK)
+    bool has_pairs = key->type->takes_mapping && value->type == YAML_MAPPING_NODE;
+    if ((has_pairs ? add_pairs : add_words)(r, setting, value, err) != BT_OK)
         return bt_error_prefix(err, "%s: %s", origin, key->name);
     return BT_OK;
 }
@@ -91,6 +111,8 @@ static bt_status read_entry(reader *r, const char *name, const char *origin,
     const bt_spec_key *key = bt_spec_key_find(name);
     if (key)
         return read_key(r, key, origin, value, err);
+    if (r->settings->skipped_section && strcmp(name, r->settings->skipped_section) == 0)
+        return BT_OK;
     const bt_spec_section *section = bt_spec_section_find(name);
     if (!section)
         return BT_FAIL(err, BT_BAD_INPUT, "%s: unknown key '%.80s'; the nearest known key is '%s'",

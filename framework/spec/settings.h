@@ -16,6 +16,7 @@ typedef struct {
 /* Start it as {0}. */
 typedef struct {
     bt_setting of_key[BT_SPEC_KEYS_MAX];
+    const char *skipped_section; /* one that is for another reader, or NULL */
 } bt_settings;
 
 /* Each lays what it reads over what is there. A null value unsets its key. */

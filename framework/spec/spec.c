@@ -57,16 +57,16 @@ static bool model_is_complete(const bt_settings *settings)
     return true;
 }
 
-static bt_status inherit_model(bt_settings *settings, bt_error *err)
+static bt_status inherit_model(bt_settings *settings, const char *name, bt_error *err)
 {
-    const bt_setting *from = bt_settings_get(settings, "model.from");
+    const bt_setting *from = bt_settings_get(settings, name);
     if (!from || model_is_complete(settings))
         return BT_OK;
     char *folder = NULL;
-    BT_TRY(err, read_field(settings, bt_spec_key_find("model.from"), true, &folder, err));
+    BT_TRY(err, read_field(settings, bt_spec_key_find(name), true, &folder, err));
     bt_status status = bt_defaults_inherit_model(settings, folder, err);
     free(folder);
-    return status == BT_OK ? BT_OK : bt_error_prefix(err, "%s: model.from", from->origin);
+    return status == BT_OK ? BT_OK : bt_error_prefix(err, "%s: %s", from->origin, name);
 }
 
 static bt_status gather(bt_settings *settings, const char *path, const char *const *overrides,
@@ -76,7 +76,8 @@ static bt_status gather(bt_settings *settings, const char *path, const char *con
     BT_TRY(err, bt_settings_read_file(settings, path, err));
     for (size_t i = 0; i < override_count; i++)
         BT_TRY(err, bt_settings_assign(settings, overrides[i], err));
-    BT_TRY(err, inherit_model(settings, err));
+    BT_TRY(err, inherit_model(settings, "train.from", err));
+    BT_TRY(err, inherit_model(settings, "model.from", err));
     return bt_defaults_name_run(settings, path, err);
 }
 

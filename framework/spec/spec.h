@@ -40,11 +40,12 @@ typedef enum {
     BT_SPEC_ACTIVATION_SWIGLU,
 } bt_spec_activation;
 
-/* Absolute, with globs expanded and sorted. */
 typedef struct {
     char **items;
     size_t count;
-} bt_spec_paths;
+} bt_spec_texts;
+
+typedef bt_spec_texts bt_spec_paths; /* absolute, with globs expanded and sorted */
 
 typedef struct {
     char *preset, *arch;
@@ -71,6 +72,7 @@ typedef struct {
     bt_spec_device device;
     bt_spec_recompute recompute;
     bool compile;
+    char *from; /* the checkpoint or run folder that this run branches from, or NULL */
 } bt_spec_train;
 
 typedef struct {
@@ -102,7 +104,19 @@ typedef struct {
     int64_t ranks;
     int64_t gpus_per_node; /* above 0 the job must run on GPUs */
     int64_t cpus_per_rank; /* or BT_SPEC_AUTO */
+    int64_t nodes, min_nodes;
+    double time;                                                  /* seconds, or 0 if not set */
+    char *memory, *partition, *account, *qos, *constraint, *mail; /* or NULL */
+    char *mpi;
+    char *template; /* of the batch script, or NULL */
+    bt_spec_texts setup, sbatch_args;
+    bt_spec_texts env; /* NAME=VALUE */
 } bt_spec_resources;
+
+typedef struct {
+    int64_t retries;
+    double stall, margin; /* seconds */
+} bt_spec_recovery;
 
 typedef struct bt_spec {
     char *name, *output;
@@ -115,6 +129,7 @@ typedef struct bt_spec {
     bt_spec_checkpoint checkpoint;
     bt_spec_eval eval;
     bt_spec_resources resources;
+    bt_spec_recovery recovery;
 } bt_spec;
 
 /* Reads a user's spec over the site's and the user's defaults, applies KEY=VALUE overrides, and

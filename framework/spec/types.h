@@ -6,6 +6,7 @@
 
 #include "spec/keys.h"
 #include "spec/settings.h"
+#include "spec/spec.h"
 
 typedef struct {
     const bt_spec_key *key;
@@ -15,6 +16,7 @@ typedef struct {
 
 struct bt_spec_type {
     bool takes_list;
+    bool takes_mapping; /* whose pairs are read as a list of KEY=VALUE */
     bt_status (*read)(const bt_spec_reading *reading, void *field, bt_error *err);
     void (*write)(const bt_spec_key *key, const void *field, FILE *out);
     void (*release)(void *field);                        /* optional */
@@ -25,6 +27,8 @@ struct bt_spec_type {
 extern const bt_spec_type bt_spec_integer, bt_spec_real, bt_spec_pair, bt_spec_interval;
 extern const bt_spec_type bt_spec_flag, bt_spec_choice, bt_spec_word, bt_spec_name;
 extern const bt_spec_type bt_spec_path, bt_spec_files, bt_spec_split, bt_spec_tokenizer;
+extern const bt_spec_type bt_spec_duration, bt_spec_label, bt_spec_lines, bt_spec_options;
+extern const bt_spec_type bt_spec_variables;
 
 /* Writes what the key accepts, such as "a whole number from 1 to 64". */
 void bt_spec_describe(const bt_spec_key *key, FILE *out);
@@ -40,5 +44,10 @@ void bt_spec_write_number(double number, FILE *out);
 bt_status bt_spec_keep_text(const char *text, char **field, bt_error *err);
 void bt_spec_write_text(const bt_spec_key *key, const void *field, FILE *out);
 void bt_spec_release_text(void *field);
+
+/* The same for lists. The first appends. */
+bt_status bt_spec_keep_texts(bt_spec_texts *texts, char *const *added, size_t count, bt_error *err);
+void bt_spec_write_texts(const bt_spec_key *key, const void *field, FILE *out);
+void bt_spec_release_texts(void *field);
 
 #endif

@@ -77,6 +77,36 @@ void bt_spec_release_text(void *field)
     free(*(char **)field);
 }
 
+bt_status bt_spec_keep_texts(bt_spec_texts *texts, char *const *added, size_t count, bt_error *err)
+{
+    char **items = reallocarray(texts->items, texts->count + count + 1, sizeof *items);
+    if (!items)
+        return BT_OUT_OF_MEMORY(err);
+    texts->items = items;
+    for (size_t i = 0; i < count; i++, texts->count++)
+        BT_TRY(err, bt_spec_keep_text(added[i], &items[texts->count], err));
+    return BT_OK;
+}
+
+void bt_spec_write_texts(const bt_spec_key *key, const void *field, FILE *out)
+{
+    const bt_spec_texts *texts = field;
+    fputs("[", out);
+    for (size_t i = 0; i < texts->count; i++) {
+        fputs(i ? ",\n    " : "", out);
+        bt_spec_write_text(key, &texts->items[i], out);
+    }
+    fputs("]", out);
+}
+
+void bt_spec_release_texts(void *field)
+{
+    bt_spec_texts *texts = field;
+    for (size_t i = 0; i < texts->count; i++)
+        free(texts->items[i]);
+    free(texts->items);
+}
+
 /* Its place in the list, or -1. */
 static int find_word(const char *const *words, const char *word)
 {

@@ -1,0 +1,76 @@
+/* Keys whose values end up in a batch script or on sbatch's command line. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "spec/spec.h"
+#include "spec/types.h"
+
+#define NAME_CHARACTERS "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789_"
+
+enum { LABEL_BYTES_MAX = 200 };
+
+/* In an #SBATCH line a space would begin another option, and a line break a command. */
+static bt_status read_label(const bt_spec_reading *reading, void *field, bt_error *err)
+{
+    const char *word = reading->setting->words.items[0];
+    size_t length = strspn(word, NAME_CHARACTERS ".,:@&|*+-[]()");
+    if (word[length] || length == 0 || length > LABEL_BYTES_MAX)
+        return bt_spec_refuse(reading->key, word, err);
+    return bt_spec_keep_text(word, field, err);
+}
+
+const bt_spec_type bt_spec_label = {
+    .read = read_label,
+    .write = bt_spec_write_text,
+    .release = bt_spec_release_text,
+    .accepts = "a word as Slurm takes it, without spaces or quotes",
+};
+
+static bt_status read_lines(const bt_spec_reading *reading, void *field, bt_error *err)
+{
+    const bt_setting *setting = reading->setting;
+    return bt_spec_keep_texts(field, setting->words.items, setting->words.count, err);
+}
+
+const bt_spec_type bt_spec_lines = {
+    .takes_list = true,
+    .read = read_lines,
+    .write = bt_spec_write_texts,
+    .release = bt_spec_release_texts,
+    .accepts = "text, or a list of texts",
+};
+
+static bt_status read_options(const bt_spec_reading *reading, void *field, bt_error *err)
+{
+    BT_EACH(word, reading->setting->words)
+        if (strncmp(*word, "--", 2) != 0 || !(*word)[2])
+            return bt_spec_refuse(reading->key, *word, err);
+    return read_lines(reading, field, err);
+}
+
+const bt_spec_type bt_spec_options = {
+    .takes_list = true,
+    .read = read_options,
+    .write = bt_spec_write_texts,
+    .release = bt_spec_release_texts,
+    .accepts = "a list of long options, such as [--exclusive, --reservation=lab]",
+};
+
+static bt_status read_variables(const bt_spec_reading *reading, void *field, bt_error *err)
+{
+    BT_EACH(word, reading->setting->words) {
+        size_t length = strspn(*word, NAME_CHARACTERS);
+        if (length == 0 || (*word)[length] != '=')
+            return bt_spec_refuse(reading->key, *word, err);
+    }
+    return read_lines(reading, field, err);
+}
+
+const bt_spec_type bt_spec_variables = {
+    .takes_list = true,
+    .takes_mapping = true,
+    .read = read_variables,
+    .write = bt_spec_write_texts,
+    .release = bt_spec_release_texts,
+    .accepts = "a mapping such as {NCCL_DEBUG: WARN}, or a list of NAME=VALUE",
+};
