@@ -24,7 +24,8 @@ typedef enum {
  *
  * Only BT_EPILOGUE_STORE takes an addend, a wider out_stride, or an out_type other than `type`
  * (then fp32). With SwiGLU, `activated` is [m, n / 2], and a gradient's `saved` and `out` are
- * [m, 2 * n]. `out` may be `saved`. */
+ * [m, 2 * n]. `out` may be `saved`. A GPU may round the biased product to out_type before it
+ * meets the addend or a gradient. */
 typedef struct {
     bt_real type, out_type;
     bool tf32; /* fp32 operands may be rounded to tf32 */

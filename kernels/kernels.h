@@ -9,6 +9,7 @@ extern "C" {
 #include "kernels/attention.h"
 #include "kernels/embedding.h"
 #include "kernels/gemm.h"
+#include "kernels/head.h"
 #include "kernels/launch.h"
 #include "kernels/loss.h"
 #include "kernels/norm.h"

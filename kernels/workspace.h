@@ -8,7 +8,7 @@
 
 enum {
     BT_SUM_PARTS = 1024,
-    BT_NORM_PARTS = 396,     /* three for each multiprocessor of an H100 */
+    BT_NORM_PARTS = 132,     /* one for each multiprocessor of an H100 */
     BT_EMBEDDING_PIECE = 32, /* sorted rows that one block adds up */
 };
 

@@ -12,15 +12,27 @@ constexpr float GELU_LINEAR = 0.7978845608028654f; /* sqrt(2 / pi) */
 constexpr float GELU_CUBIC = 0.044715f * GELU_LINEAR;
 constexpr float SQRT_HALF = 0.7071067811865476f;
 
+/* One instruction, good to 11 bits. */
+BT_DEVICE float rough_tanh(float x)
+{
+    float y;
+    asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
+    return y;
+}
+
 /* (1 + tanh(x)) / 2, which is the sigmoid of 2 x. */
 template <typename T>
 BT_DEVICE float unit_tanh(float x)
 {
     if constexpr (std::is_same_v<T, float>)
         return __fdividef(1.0f, 1.0f + fast_exp2(-2.0f * LOG2_E * x));
-    float y;
-    asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
-    return fmaf(y, 0.5f, 0.5f);
+    else
+        return fmaf(rough_tanh(x), 0.5f, 0.5f);
+}
+
+BT_DEVICE float gelu_argument(float x)
+{
+    return x * fmaf(x * x, GELU_CUBIC, GELU_LINEAR);
 }
 
 /* Each function of one input is x times a gate between 0 and 1. */
@@ -28,22 +40,25 @@ template <typename T>
 BT_DEVICE float gate_of(bt_activate function, float x)
 {
     if (function == BT_ACTIVATE_GELU_TANH)
-        return unit_tanh<T>(x * fmaf(x * x, GELU_CUBIC, GELU_LINEAR));
+        return unit_tanh<T>(gelu_argument(x));
     if (function == BT_ACTIVATE_GELU_ERF)
         return fmaf(erff(x * SQRT_HALF), 0.5f, 0.5f);
     return x > 0.0f ? 1.0f : 0.0f;
 }
 
+/* With t = tanh(u), the slope is (1 + t) (1 + (1 - t) x u') / 2, and x u' = 3 u - 2 GELU_LINEAR x.
+ * Written for few instructions, as it sets the speed of its epilogue. */
 template <typename T>
-BT_DEVICE float slope(bt_activate function, float x)
+BT_DEVICE float gelu_gradient(float x, float dy)
 {
-    float gate = gate_of<T>(function, x);
-    if (function == BT_ACTIVATE_GELU_TANH)
-        return fmaf(x * fmaf(x * x, 6 * GELU_CUBIC, 2 * GELU_LINEAR), fmaf(-gate, gate, gate),
-                    gate);
-    if (function == BT_ACTIVATE_GELU_ERF)
-        return fmaf(x * (0.5f * GELU_LINEAR), expf(-0.5f * x * x), gate);
-    return gate;
+    float u = gelu_argument(x), third = fmaf(x, -2.0f / 3 * GELU_LINEAR, u);
+    if constexpr (std::is_same_v<T, float>) {
+        float gate = unit_tanh<T>(u);
+        return dy * gate * fmaf(third, fmaf(gate, -6.0f, 6.0f), 1.0f);
+    } else {
+        float t = rough_tanh(u);
+        return fmaf(t, dy, dy) * fmaf(third, fmaf(t, -1.5f, 1.5f), 0.5f);
+    }
 }
 
 template <typename T, int N>
@@ -59,8 +74,15 @@ template <typename T, int N>
 BT_DEVICE Floats<N> gradient(bt_activate function, const Floats<N> &x, Floats<N> dy)
 {
     BT_UNROLL
-    for (int i = 0; i < N; i++)
-        dy[i] *= slope<T>(function, x[i]);
+    for (int i = 0; i < N; i++) {
+        if (function == BT_ACTIVATE_GELU_TANH)
+            dy[i] = gelu_gradient<T>(x[i], dy[i]);
+        else if (function == BT_ACTIVATE_GELU_ERF)
+            dy[i] *= fmaf(x[i] * (0.5f * GELU_LINEAR), expf(-0.5f * x[i] * x[i]),
+                          gate_of<T>(function, x[i]));
+        else
+            dy[i] *= gate_of<T>(function, x[i]);
+    }
     return dy;
 }
 

@@ -4,6 +4,7 @@
 
 #include <cuda_bf16.h>
 #include <cuda_runtime.h>
+#include <initializer_list>
 #include <type_traits>
 
 #include "kernels/kernels.h"
@@ -48,6 +49,28 @@ bt_fault allow_shared_bytes(Kernel kernel, size_t bytes)
 {
     return fault_of(
         cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, (int)bytes));
+}
+
+/* Lets a kernel set itself up while the one before it ends, where the GPU and the build allow.
+ * It must call await_inputs() before it touches global memory. */
+template <typename... Parameters, typename... Arguments>
+static void launch_early(void (*kernel)(Parameters...), dim3 grid, dim3 block, size_t shared_bytes,
+                         const bt_launch *launch, const Arguments &...arguments)
+{
+    cudaLaunchAttribute early = {};
+    early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    early.val.programmaticStreamSerializationAllowed = 1;
+    cudaLaunchConfig_t config = {grid, block, shared_bytes, stream_of(launch), &early, 0};
+    for (int architecture : {__CUDA_ARCH_LIST__})
+        config.numAttrs |= architecture == 900 && launch->hopper;
+    cudaLaunchKernelEx(&config, kernel, arguments...);
+}
+
+BT_DEVICE void await_inputs()
+{
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+#endif
 }
 
 /* Whether every pointer allows 16-byte accesses. NULL does. */

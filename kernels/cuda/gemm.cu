@@ -10,12 +10,56 @@ namespace
 template <typename Pointer>
 Pointer advanced(Pointer array, int64_t elements, bt_real type)
 {
-    return (Pointer)((uintptr_t)array + elements * bt_real_bytes(type));
+    return array ? (Pointer)((char *)array + elements * bt_real_bytes(type)) : nullptr;
+}
+
+/* The place of element (i, p) of an operand. */
+const void *element_of(const bt_gemm_operand &operand, int64_t i, int64_t p, bt_real type)
+{
+    return advanced(operand.data, operand.k_major ? i * operand.stride + p : p * operand.stride + i,
+                    type);
+}
+
+/* The part of a product from row i, column j and depth p on. */
+bt_gemm_args rest_of(bt_gemm_args args, int64_t i, int64_t j, int64_t p)
+{
+    int64_t corner = i * args.out_stride + j;
+    args.m -= i;
+    args.n -= j;
+    args.k -= p;
+    args.a.data = element_of(args.a, i, p, args.type);
+    args.b.data = element_of(args.b, j, p, args.type);
+    args.bias = advanced(args.bias, j, BT_REAL_F32);
+    args.addend = advanced(args.addend, corner, args.out_type);
+    args.out = advanced(args.out, corner, args.out_type);
+    return args;
+}
+
+/* One odd size, such as a vocabulary of 50257, would cost cuBLASLt its fast kernels and most of
+ * its speed. So the odd end of a long axis becomes a product of its own. */
+bt_fault plain_gemm(bt_gemm_args args, const bt_launch *launch)
+{
+    auto even_part = [](int64_t size) { return size > 4096 ? size / 8 * 8 : size; };
+    if (int64_t m = even_part(args.m); m < args.m) {
+        BT_PASS_FAULT(library_gemm(rest_of(args, m, 0, 0), launch));
+        args.m = m;
+    }
+    if (int64_t n = even_part(args.n); n < args.n) {
+        BT_PASS_FAULT(library_gemm(rest_of(args, 0, n, 0), launch));
+        args.n = n;
+    }
+    if (int64_t k = even_part(args.k); k < args.k) {
+        BT_PASS_FAULT(library_gemm(rest_of(args, 0, 0, k), launch));
+        args.k = k;
+        args.bias = nullptr;
+        args.addend = args.out;
+    }
+    return library_gemm(args, launch);
 }
 
 bt_fault activated_gemm(const bt_gemm_args &args, const bt_launch *launch)
 {
-    BT_PASS_FAULT(library_gemm(args, launch));
+    BT_PASS_FAULT(plain_gemm(args, launch));
     int64_t width = args.function == BT_ACTIVATE_SWIGLU ? args.n / 2 : args.n;
     bt_activation_args activation = {args.type, args.function, args.m * width, args.out,
                                      args.activated};
@@ -33,11 +77,10 @@ bt_fault gradient_gemm(const bt_gemm_args &args, const bt_launch *launch)
     for (int64_t first = 0; first < args.m; first += rows) {
         bt_gemm_args slice = args;
         slice.m = bt_least(rows, args.m - first);
-        slice.a.data =
-            advanced(args.a.data, args.a.k_major ? first * args.a.stride : first, args.type);
+        slice.a.data = element_of(args.a, first, 0, args.type);
         slice.out = scratch_of(launch)->staging;
         slice.out_stride = args.n;
-        BT_PASS_FAULT(library_gemm(slice, launch));
+        BT_PASS_FAULT(plain_gemm(slice, launch));
         bt_activation_backward_args gradient = {args.type,
                                                 args.function,
                                                 slice.m * args.n,
@@ -59,7 +102,7 @@ bt_fault unfused_gemm(const bt_gemm_args &args, const bt_launch *launch)
         return activated_gemm(args, launch);
     if (args.epilogue == BT_EPILOGUE_GRADIENT)
         return gradient_gemm(args, launch);
-    return library_gemm(args, launch);
+    return plain_gemm(args, launch);
 }
 
 } // namespace

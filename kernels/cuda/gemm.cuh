@@ -26,7 +26,11 @@ bt_fault library_gemm(const bt_gemm_args &args, const bt_launch *launch);
  * product would fill enough of the GPU for that to beat the library. */
 bool hopper_gemm_fits(const bt_gemm_args &args);
 bool hopper_gemm_pays(const bt_gemm_args &args, int workers);
-bt_fault hopper_gemm(const bt_gemm_args &args, const bt_launch *launch);
+
+/* Beyond gemm.h, it makes a_sums in an input gradient's layout too. And a forward product given
+ * `shifts` stores 2^(r / ln 2 - shifts[i]), and may write on to the next 16 bytes of a row. */
+bt_fault hopper_gemm(const bt_gemm_args &args, const bt_launch *launch,
+                     const float *shifts = nullptr);
 
 } // namespace bt
 

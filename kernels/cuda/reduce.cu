@@ -65,6 +65,7 @@ __global__ void column_parts_kernel(bt_column_sum_args args, float *partials)
 
 __global__ void finish_kernel(int parts, int64_t width, PartialSums first, PartialSums second)
 {
+    await_inputs();
     PartialSums job = blockIdx.y ? second : first;
     int64_t column = int64_t{blockIdx.x} * WARP + threadIdx.x;
     Floats<1> total = sum_down<float, 1, FINISH_DEPTH>(job.partials, column, width, width, 0,
@@ -79,7 +80,7 @@ bt_fault finish_sums(int parts, int64_t width, PartialSums first, PartialSums se
                      const bt_launch *launch)
 {
     dim3 grid(bt_ceil_div(width, WARP), second.sums ? 2 : 1), block(WARP, FINISH_DEPTH);
-    finish_kernel<<<grid, block, 0, stream_of(launch)>>>(parts, width, first, second);
+    launch_early(finish_kernel, grid, block, 0, launch, parts, width, first, second);
     return launch_fault();
 }
 

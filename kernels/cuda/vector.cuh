@@ -33,6 +33,15 @@ struct Floats {
         for (int i = 0; i < N; i++)
             items[i] += other[i];
     }
+
+    BT_DEVICE float sum() const
+    {
+        float total = items[0];
+        BT_UNROLL
+        for (int i = 1; i < N; i++)
+            total += items[i];
+        return total;
+    }
 };
 
 /* N elements as they lie in memory. Whole words keep bf16 pairs in one register each. */

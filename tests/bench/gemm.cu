@@ -6,45 +6,14 @@
  * and `llama` (the calls of a training step). All are in bf16; the first three also come as
  * `edges-tf32` and so on. Each product prints a line of JSON, with the
  * minimum, median and maximum TFLOP/s of each side. */
-#include <algorithm>
-#include <cstdio>
-#include <vector>
-
 #include "kernels/cuda/gemm.cuh"
 #include "tests/bench/gemm_cases.cuh"
+#include "tests/bench/gemm_tools.cuh"
 
 using namespace bt;
 
 namespace
 {
-
-void require(bt_fault fault)
-{
-    if (!fault)
-        return;
-    fprintf(stderr, "gemm: %s\n", fault);
-    exit(1);
-}
-
-void require(cudaError_t status)
-{
-    require(fault_of(status));
-}
-
-/* Arrays of seeded random numbers, carved from one allocation. */
-struct Arena {
-    const bt_launch *launch;
-    char *next, *end;
-    uint64_t key = 1;
-
-    void *random(bt_real type, int64_t count, float deviation = 1.0f)
-    {
-        bt_fill_args fill = {type, count, 0, 0.0f, deviation, key++, next};
-        next += bt_round_up(count * bt_real_bytes(type), 256);
-        require(next <= end ? bt_cuda_fill(&fill, launch) : "a case is too large for the arena");
-        return fill.y;
-    }
-};
 
 struct Output {
     const char *name;
@@ -130,24 +99,6 @@ struct Side {
         else
             require(bt_cuda_gemm(&args, &launch));
     }
-
-    double teraflops(int repeats) const
-    {
-        cudaEvent_t start, stop;
-        require(cudaEventCreate(&start));
-        require(cudaEventCreate(&stop));
-        run();
-        require(cudaEventRecord(start));
-        for (int i = 0; i < repeats; i++)
-            run();
-        require(cudaEventRecord(stop));
-        require(cudaEventSynchronize(stop));
-        float milliseconds;
-        require(cudaEventElapsedTime(&milliseconds, start, stop));
-        require(cudaEventDestroy(start));
-        require(cudaEventDestroy(stop));
-        return 2e-9 * args.m * args.n * args.k * repeats / milliseconds;
-    }
 };
 
 struct Mismatches {
@@ -195,22 +146,19 @@ bool agree(const Case &c, const Output &ours, const Output &theirs, Arena &arena
     return found.count == 0;
 }
 
-void print_range(const char *name, std::vector<double> rates)
-{
-    std::sort(rates.begin(), rates.end());
-    printf(", \"%s\": [%.0f, %.0f, %.0f]", name, rates.front(), rates[rates.size() / 2],
-           rates.back());
-}
-
 void time_in_turn(const Case &c, const Side &ours, const Side &theirs)
 {
     constexpr int ROUNDS = 5;
     constexpr double FLOPS_PER_ROUND = 4e12;
-    int repeats = ceil(FLOPS_PER_ROUND / (c.type == BT_REAL_BF16 ? 2.0 : 4.0) / c.m / c.n / c.k);
+    double flops = 2.0 * c.m * c.n * c.k;
+    int repeats = ceil(FLOPS_PER_ROUND / (c.type == BT_REAL_BF16 ? flops : 2 * flops));
+    auto teraflops = [&](const Side &side) {
+        return 1e-12 * flops / seconds_of(repeats, [&] { side.run(); });
+    };
     std::vector<double> our_rates, their_rates;
     for (int round = 0; round < ROUNDS; round++) {
-        our_rates.push_back(ours.teraflops(repeats));
-        their_rates.push_back(theirs.teraflops(repeats));
+        our_rates.push_back(teraflops(ours));
+        their_rates.push_back(teraflops(theirs));
     }
     print_range("ours", our_rates);
     print_range("cublaslt", their_rates);
@@ -236,18 +184,6 @@ bool run_case(const Case &c, Arena arena)
     return right;
 }
 
-bt_launch open_device()
-{
-    cudaDeviceProp device;
-    require(cudaGetDeviceProperties(&device, 0));
-    require(device.major == 9 ? nullptr : "this benchmark needs a Hopper GPU");
-    bt_launch launch = {};
-    launch.workers = device.multiProcessorCount;
-    require(cudaMalloc(&launch.scratch, bt_scratch_bytes(BT_TARGET_CUDA, launch.workers)));
-    require(bt_cuda_library_open(&launch));
-    return launch;
-}
-
 } // namespace
 
 int main(int count, char **words)
@@ -262,11 +198,10 @@ int main(int count, char **words)
     bt_launch launch = open_device();
     bool timed = std::any_of(cases.begin(), cases.end(), [](const Case &c) { return !c.workers; });
     size_t bytes = timed ? size_t{24} << 30 : size_t{128} << 20;
-    char *memory;
-    require(cudaMalloc(&memory, bytes));
+    Arena arena = open_arena(&launch, bytes);
     int wrong = 0;
     for (const Case &c : cases)
-        wrong += !run_case(c, {&launch, memory, memory + bytes});
+        wrong += !run_case(c, arena);
     bt_cuda_library_close(&launch);
     return wrong ? 1 : 0;
 }

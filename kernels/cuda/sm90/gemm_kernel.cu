@@ -1,7 +1,7 @@
 /* Products on Hopper: a persistent kernel in which each warp has one job. One loads the operands,
  * eight multiply, and three apply the epilogue. */
 #include "kernels/cuda/gemm.cuh"
-#include "kernels/cuda/sm90/gemm/epilogue.cuh"
+#include "kernels/cuda/sm90/gemm/finish.cuh"
 #include "kernels/cuda/sm90/gemm/load.cuh"
 #include "kernels/cuda/sm90/gemm/multiply.cuh"
 #include "kernels/cuda/sm90/gemm/transpose.cuh"
@@ -33,16 +33,19 @@ __global__ __launch_bounds__(THREADS, 1)
     /* Three warpgroups share 504 registers a lane. Summing a takes a few more. */
     constexpr int MULTIPLIER_REGISTERS = V::A_K_MAJOR ? 192 : 208;
     extern __shared__ __align__(TILE_ALIGNMENT) unsigned char memory[];
-    Shared &shared = *reinterpret_cast<Shared *>(memory);
+    /* After a shuffle the compiler keeps the address, instead of reading a slow register anew. */
+    Shared &shared = *static_cast<Shared *>(
+        __cvta_shared_to_generic(__shfl_sync(ALL_LANES, shared_address(memory), 0)));
     const int group = warp_index() / GROUP_WARPS, warp = warp_index() % GROUP_WARPS;
     if (threadIdx.x == 0) {
         prefetch_map(&problem.a);
         prefetch_map(&problem.b);
         init_barriers(shared);
     }
+    if (group == 1 && threadIdx.x % WARPGROUP < LOOKAHEAD)
+        post_work<V>(problem, shared, threadIdx.x % WARPGROUP);
     cluster_sync();
-    asm volatile("griddepcontrol.wait;" ::: "memory");
-    asm volatile("griddepcontrol.launch_dependents;");
+    await_inputs();
 
     if (group == MULTIPLIERS) {
         shrink_registers<504 - 2 * MULTIPLIER_REGISTERS>();
@@ -65,6 +68,7 @@ __global__ void gather_kernel(bt_gemm_args args, Schedule schedule, const Slot *
     Work tile = schedule.part_of(schedule.whole_tiles + blockIdx.y, 0, 0, NO_SLOT);
     int down = blockIdx.x * GATHER_ROWS + threadIdx.y, across = threadIdx.x * N;
     int row = tile.row + down, column = tile.column + across;
+    await_inputs();
     if (row >= args.m || column >= args.n)
         return;
     int64_t at = row * args.out_stride + column;
@@ -118,29 +122,18 @@ bt_fault map_operand(CUtensorMap *map, const bt_gemm_args &args, const bt_gemm_o
                            {{size, 1, block_k}, {args.k, operand.stride, block_k}}, true);
 }
 
-bt_fault map_input(Problem *problem)
+bt_fault map_inputs(Problem *problem, const bt_launch *launch)
 {
     const bt_gemm_args &args = problem->args;
-    bool gradient = args.epilogue == BT_EPILOGUE_GRADIENT;
-    const void *input = gradient ? args.saved : args.addend;
-    if (!input)
+    bt_gemm_operand b = args.b;
+    if (bt_gemm_transposes_b(&args))
+        BT_PASS_FAULT(transpose_b(&b, args, launch));
+    BT_PASS_FAULT(map_operand(&problem->a, args, args.a, args.m));
+    BT_PASS_FAULT(map_operand(&problem->b, args, b, args.n));
+    if (!args.bias)
         return nullptr;
-    int spread = problem->input_boxes = gradient && args.function == BT_ACTIVATE_SWIGLU ? 2 : 1;
-    return make_tensor_map(
-        &problem->input, args.out_type, input,
-        {{spread * args.n, 1, TILE}, {args.m, spread * args.out_stride, PREFETCH_ROWS}});
-}
-
-/* The kernel may set itself up while the one before it ends. */
-bt_fault start(Kernel kernel, const Problem &problem, cudaStream_t stream)
-{
-    cudaLaunchAttribute early = {};
-    early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    early.val.programmaticStreamSerializationAllowed = 1;
-    cudaLaunchConfig_t config = {
-        problem.schedule.clusters * CLUSTER, THREADS, sizeof(Shared), stream, &early, 1};
-    BT_PASS_FAULT(allow_shared_bytes(kernel, sizeof(Shared)));
-    return fault_of(cudaLaunchKernelEx(&config, kernel, problem));
+    return make_tensor_map(&problem->bias, BT_REAL_F32, args.bias,
+                           {{args.n, 1, TILE}, {1, bt_round_up(args.n, TILE), 1}});
 }
 
 /* Between the rows of r: only a plain store has a choice. */
@@ -159,46 +152,46 @@ using namespace sm90::gemm;
 
 bool hopper_gemm_fits(const bt_gemm_args &args)
 {
-    constexpr int64_t MAX_SIZE = 1 << 23; /* keeps the schedule within 32 bits */
+    /* Keeps the schedule, and the places in a tile, within 32 bits. */
+    constexpr int64_t MAX_SIZE = 1 << 23;
     int64_t strides = (args.a.stride | args.b.stride) * bt_real_bytes(args.type) |
                       result_stride(args) * bt_real_bytes(args.out_type);
     bool fusable = args.epilogue == BT_EPILOGUE_STORE || args.function == BT_ACTIVATE_GELU_TANH ||
                    args.function == BT_ACTIVATE_SWIGLU;
-    return kernel_for(args) && fusable && (args.m | args.n | args.k) < MAX_SIZE &&
-           strides % 16 == 0 &&
-           aligned(args.a.data, args.b.data, args.out, args.addend, args.activated, args.saved);
+    return kernel_for(args) && fusable &&
+           (args.m | args.n | args.k | result_stride(args)) < MAX_SIZE && strides % 16 == 0 &&
+           aligned(args.a.data, args.b.data, args.bias, args.out, args.addend, args.activated,
+                   args.saved);
 }
 
 bool hopper_gemm_pays(const bt_gemm_args &args, int workers)
 {
     int64_t cost;
-    Schedule schedule = plan_schedule(args, workers, &cost);
+    Schedule schedule = plan_schedule(args, true, workers, &cost);
     double useful = double(args.m) * args.n / (TILE * TILE) * schedule.blocks;
     /* The library has smaller tiles, but pays for each pass that is not fused. */
     bool fused = args.epilogue != BT_EPILOGUE_STORE || args.a_sums;
     return useful >= (fused ? 0.5 : 0.75) * cost * schedule.clusters;
 }
 
-bt_fault hopper_gemm(const bt_gemm_args &args, const bt_launch *launch)
+bt_fault hopper_gemm(const bt_gemm_args &args, const bt_launch *launch, const float *shifts)
 {
     int64_t cost;
     Problem problem = {};
     problem.args = args;
     problem.args.out_stride = result_stride(args);
-    problem.schedule = plan_schedule(args, launch->workers, &cost);
+    problem.schedule = plan_schedule(args, !shifts, launch->workers, &cost);
+    problem.shifts = shifts;
     problem.slots = static_cast<Slot *>(launch->scratch);
-    BT_PASS_FAULT(map_operand(&problem.a, args, args.a, args.m));
-    bt_gemm_operand b = args.b;
-    if (bt_gemm_transposes_b(&args))
-        BT_PASS_FAULT(transpose_b(&b, args, launch));
-    BT_PASS_FAULT(map_operand(&problem.b, args, b, args.n));
-    BT_PASS_FAULT(map_input(&problem));
-    BT_PASS_FAULT(start(kernel_for(args), problem, stream_of(launch)));
-    if (problem.schedule.split_tiles == 0)
-        return nullptr;
-    dim3 grid(TILE / GATHER_ROWS, problem.schedule.split_tiles),
-        block(TILE / WIDE<float>, GATHER_ROWS);
-    gather_kernel<<<grid, block, 0, stream_of(launch)>>>(args, problem.schedule, problem.slots);
+    BT_PASS_FAULT(map_inputs(&problem, launch));
+    BT_PASS_FAULT(allow_shared_bytes(kernel_for(args), sizeof(Shared)));
+    launch_early(kernel_for(args), problem.schedule.clusters * CLUSTER, THREADS, sizeof(Shared),
+                 launch, problem);
+    if (problem.schedule.split_tiles > 0) {
+        dim3 grid(TILE / GATHER_ROWS, problem.schedule.split_tiles),
+            block(TILE / WIDE<float>, GATHER_ROWS);
+        launch_early(gather_kernel, grid, block, 0, launch, args, problem.schedule, problem.slots);
+    }
     return launch_fault();
 }
 

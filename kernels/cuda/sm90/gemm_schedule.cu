@@ -54,20 +54,22 @@ bool may_split(const bt_gemm_args &args)
 
 } // namespace
 
-Schedule plan_schedule(const bt_gemm_args &args, int workers, int64_t *cost)
+Schedule plan_schedule(const bt_gemm_args &args, bool linear, int workers, int64_t *cost)
 {
     Schedule whole = {};
     whole.clusters = std::clamp(workers / CLUSTER, 1, MAX_CLUSTERS);
     whole.tiles_down = bt_ceil_div(args.m, TILE);
     whole.tiles_across = bt_ceil_div(args.n, TILE);
     whole.blocks = bt_ceil_div(args.k * bt_real_bytes(args.type), ROW_BYTES);
+    if (args.bias)
+        whole.blocks = std::max(whole.blocks, LEAST_BLOCKS);
     whole.band = band_of(whole);
     whole.whole_tiles = whole.tiles_down * whole.tiles_across;
     *cost = bt_ceil_div(whole.whole_tiles, whole.clusters) * whole.blocks;
 
     Schedule split = whole;
     split.split_tiles = whole.whole_tiles % whole.clusters;
-    if (!may_split(args) || split.split_tiles == 0 || split.blocks <= GATHER_COST)
+    if (!linear || !may_split(args) || split.split_tiles == 0 || split.blocks <= GATHER_COST)
         return whole;
     split.whole_tiles -= split.split_tiles;
     split.slices = std::min(split.clusters / split.split_tiles, split.blocks / SHORTEST_SLICE);

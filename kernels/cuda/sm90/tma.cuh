@@ -45,13 +45,6 @@ BT_DEVICE void multicast_box(void *to, const CUtensorMap *map, Barrier *barrier,
                  : "memory");
 }
 
-/* Only as far as the L2 cache. */
-BT_DEVICE void prefetch_box(const CUtensorMap *map, int x, int y)
-{
-    asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(map), "r"(x),
-                 "r"(y));
-}
-
 BT_DEVICE void store_box(const CUtensorMap *map, const void *from, int x, int y)
 {
     asm volatile(

@@ -7,33 +7,42 @@
 namespace bt::sm90::gemm
 {
 
-/* A warp sums 16 rows. A lane takes one vector of every DEPTH-th k. */
+/* A warp sums 16 rows, and SHARERS lanes share each of them. When k runs down the stage, a lane's
+ * vectors cross N rows; otherwise they lie along one. */
 template <typename V>
 struct ASums {
     using In = typename V::In;
-    static constexpr int N = WIDE<In>, DEPTH = WARP * N / 16;
+    static constexpr int N = WIDE<In>, ROWS = V::A_K_MAJOR ? 1 : N, SHARERS = WARP * ROWS / 16;
+    static constexpr int VECTORS = PANEL_BYTES / 16 / (MULTIPLIERS * WARPGROUP);
 
     const bool active; /* in the first column of tiles */
-    Floats<N> sums = {};
+    Floats<ROWS> sums = {};
 
     BT_DEVICE ASums(const Problem &problem, const Work &work)
-        : active(!V::A_K_MAJOR && problem.args.a_sums && work.column == 0)
+        : active(V::SUMS_A && problem.args.a_sums && work.column == 0)
     {
     }
 
     BT_DEVICE static uint32_t first_row()
     {
-        return threadIdx.x / DEPTH * N;
+        return threadIdx.x / SHARERS * ROWS;
     }
 
     BT_DEVICE void add(const Stage &stage)
     {
         if (!active)
             return;
-        const In *first = element_at<V>(stage.a, first_row(), threadIdx.x % DEPTH);
+        const uint32_t share = threadIdx.x % SHARERS;
         BT_UNROLL
-        for (int k = 0; k < V::BLOCK_K; k += DEPTH)
-            sums += load<In, N>(first, k * V::BLOCK_K);
+        for (int i = 0; i < VECTORS; i++) {
+            if constexpr (V::A_K_MAJOR)
+                sums[0] +=
+                    load<In, N>(stage.a + swizzled_offset(first_row(), share * VECTORS + i), 0)
+                        .sum();
+            else
+                sums += load<In, N>(element_at<V>(stage.a, first_row(), share),
+                                    i * SHARERS * V::BLOCK_K);
+        }
     }
 
     BT_DEVICE void finish(const Problem &problem, const Work &work) const
@@ -41,15 +50,15 @@ struct ASums {
         if (!active)
             return;
         const bt_gemm_args &args = problem.args;
-        int own = threadIdx.x % DEPTH, down = block_rank() * BLOCK_ROWS + first_row() + own;
+        int own = threadIdx.x % SHARERS, down = block_rank() * BLOCK_ROWS + first_row() + own;
         int row = work.row + down;
         float total = 0.0f;
         BT_UNROLL
-        for (int i = 0; i < N; i++) {
-            float sum = warp_sum<DEPTH>(sums[i]);
+        for (int i = 0; i < ROWS; i++) {
+            float sum = warp_sum<SHARERS>(sums[i]);
             total = i == own ? sum : total;
         }
-        if (own >= N || row >= args.m)
+        if (own >= ROWS || row >= args.m)
             return;
         if (work.slot != NO_SLOT)
             problem.slots[work.slot].a_sums[down] = total;

@@ -20,29 +20,19 @@ BT_DEVICE void each_box(unsigned char *panel, int first, int block, Copy copy)
     }
 }
 
-/* During a tile's last blocks, brings what its epilogue will read into the cache. */
-BT_DEVICE void prefetch_input(const Problem &problem, const Work &work, int block)
-{
-    int row = BLOCK_ROWS - (work.end - block) * PREFETCH_ROWS;
-    if (row < 0 || work.slot != NO_SLOT)
-        return;
-    for (int box = 0; box < problem.input_boxes; box++)
-        prefetch_box(&problem.input, work.column * problem.input_boxes + box * TILE,
-                     work.row + block_rank() * BLOCK_ROWS + row);
-}
-
 /* Each block fetches its own rows of a, and half of b for the whole cluster. */
 template <typename V>
 BT_DEVICE void load_operands(const Problem &problem, Shared &shared)
 {
     const int offset = block_rank() * BLOCK_ROWS;
     Ring<STAGES> ring;
-    for (int index = 0; Work work = work_at<V>(problem, index); index++) {
+    for (uint32_t index = 0; Work work = shared.works[index % AGENDA]; index++) {
         for (int block = work.begin; block < work.end; block++, ring.advance()) {
             Stage &stage = shared.stages[ring.stage];
             Barrier *full = &shared.stage_full[ring.stage];
             shared.stage_empty[ring.stage].wait(ring.parity ^ 1);
-            full->arrive_expecting(sizeof(Stage));
+            bool with_bias = problem.args.bias && block + 1 == work.end;
+            full->arrive_expecting(sizeof(Stage) + (with_bias ? sizeof shared.bias[0] : 0));
             each_box<V, V::A_K_MAJOR>(
                 stage.a, work.row + offset, block,
                 [&](void *to, int x, int y) { load_box(to, &problem.a, full, x, y); });
@@ -50,7 +40,10 @@ BT_DEVICE void load_operands(const Problem &problem, Shared &shared)
                 stage.b[block_rank()], work.column + offset, block, [&](void *to, int x, int y) {
                     multicast_box(to, &problem.b, full, (1 << CLUSTER) - 1, x, y);
                 });
-            prefetch_input(problem, work, block);
+            if (with_bias)
+                load_box(shared.bias[index % 2], &problem.bias, full, work.column, 0);
+            if (block == work.begin)
+                post_work<V>(problem, shared, index + LOOKAHEAD);
         }
     }
     /* The block must outlive the other one's last arrivals. */

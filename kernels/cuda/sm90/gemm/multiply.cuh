@@ -28,24 +28,33 @@ struct Multiplier {
 
     BT_DEVICE void run()
     {
-        Work work = work_at<V>(problem, 0);
-        for (int index = 1; work; index++) {
-            float2 bias = fetch_bias(work.column);
+        int blocks = blocks_of(0);
+        for (uint32_t index = 0; blocks > 0; index++) {
+            const Work &work = shared.works[index % AGENDA];
             ASums<V> a_sums(problem, work);
-            uint32_t last_stage = multiply(work.end - work.begin, a_sums);
+            uint32_t last_stage = multiply(blocks, a_sums);
             /* All that does not need the sums is done while the last products run. */
             a_sums.finish(problem, work);
-            work = work_at<V>(problem, index);
-            share_bias(bias);
+            blocks = blocks_of(index + 1);
             if (holding)
                 hand_over();
+            shared.piece_empty[group].wait(piece_parity);
             wgmma_wait<0>();
             pin_registers(sums);
             release(last_stage);
+            if (problem.args.bias)
+                add_bias(shared.bias[index % 2]);
             hand_over_tile();
         }
         if (holding)
             hand_over();
+    }
+
+    /* The shuffle tells the compiler that the whole warp loops alike. */
+    BT_DEVICE int blocks_of(uint32_t index) const
+    {
+        const Work &work = shared.works[index % AGENDA];
+        return __shfl_sync(ALL_LANES, work.end - work.begin, 0);
     }
 
     /* Returns the stage that the last products are still reading. */
@@ -61,7 +70,7 @@ struct Multiplier {
             previous = ring.stage;
             a_sums.add(shared.stages[ring.stage]);
             if (holding && __all_sync(ALL_LANES, shared.piece_empty[group].ended(piece_parity)))
-                hand_over();
+                write_piece();
         }
         return previous;
     }
@@ -116,33 +125,11 @@ struct Multiplier {
             shared.stage_empty[stage].arrive_in(lane);
     }
 
-    BT_DEVICE float2 fetch_bias(int first) const
-    {
-        const bt_gemm_args &args = problem.args;
-        int column = first + 2 * thread;
-        return {args.bias && column < args.n ? args.bias[column] : 0.0f,
-                args.bias && column + 1 < args.n ? args.bias[column + 1] : 0.0f};
-    }
-
-    BT_DEVICE float2 *shared_bias() const
-    {
-        return reinterpret_cast<float2 *>(shared.bias[group]);
-    }
-
-    BT_DEVICE void share_bias(float2 bias) const
-    {
-        if (!problem.args.bias)
-            return;
-        named_sync(1 + group, WARPGROUP);
-        shared_bias()[thread] = bias;
-        named_sync(1 + group, WARPGROUP);
-    }
-
-    BT_DEVICE void add_bias()
+    BT_DEVICE void add_bias(const float *biases)
     {
         BT_UNROLL
         for (int pair = 0; pair < TILE / 4; pair++) {
-            float2 bias = shared_bias()[pair / 2 * 4 + lane % 4];
+            float2 bias = reinterpret_cast<const float2 *>(biases)[pair / 2 * 4 + lane % 4];
             sums[2 * pair] += bias.x;
             sums[2 * pair + 1] += bias.y;
         }
@@ -150,12 +137,12 @@ struct Multiplier {
 
     BT_DEVICE void hand_over_tile()
     {
-        if (problem.args.bias)
-            add_bias();
         BT_UNROLL
         for (int piece = 0; piece < PIECES<Out>; piece++) {
             round_piece(piece);
-            if (piece + 1 < PIECES<Out>)
+            if (piece == 0)
+                write_piece();
+            else if (piece + 1 < PIECES<Out>)
                 hand_over();
         }
         holding = true;
@@ -182,8 +169,13 @@ struct Multiplier {
 
     BT_DEVICE void hand_over()
     {
-        Piece &piece = shared.pieces[group];
         shared.piece_empty[group].wait(piece_parity);
+        write_piece();
+    }
+
+    BT_DEVICE void write_piece()
+    {
+        Piece &piece = shared.pieces[group];
         BT_UNROLL
         for (int vector = 0; vector < PIECE_VECTORS; vector += 2) {
             const uint32_t *w = words + 2 * vector;
@@ -191,14 +183,16 @@ struct Multiplier {
                 asm volatile(
                     "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
                         shared_address(
-                            piece.at<Out>(thread / WARP * 16 + lane % 16, vector + lane / 16))),
+                            piece.at(Piece::offset<Out>(thread / WARP * 16 + lane % 16, lane / 16),
+                                     vector))),
                     "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3])
                     : "memory");
             } else {
                 BT_UNROLL
                 for (int lower = 0; lower < 2; lower++) {
-                    uint4 *place = piece.at<Out>(own_row(lower), vector + lane % 4 / 2);
-                    reinterpret_cast<uint2 *>(place)[lane % 2] = {w[2 * lower], w[2 * lower + 1]};
+                    void *place =
+                        piece.at(Piece::offset<Out>(own_row(lower), lane % 4 / 2), vector);
+                    static_cast<uint2 *>(place)[lane % 2] = {w[2 * lower], w[2 * lower + 1]};
                 }
             }
         }

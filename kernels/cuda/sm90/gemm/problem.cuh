@@ -22,6 +22,7 @@ struct Variant {
     /* Only the layouts that meet these epilogues in training carry their code. */
     static constexpr bool ACTIVATES = A_K_MAJOR && B_K_MAJOR;
     static constexpr bool DIFFERENTIATES = A_K_MAJOR && (TF32 || !B_K_MAJOR);
+    static constexpr bool SUMS_A = !A_K_MAJOR || DIFFERENTIATES;
     static constexpr int BLOCK_K = ROW_BYTES / sizeof(In);
 };
 
@@ -32,11 +33,10 @@ struct Slot {
 };
 
 struct Problem {
-    CUtensorMap a, b;
-    CUtensorMap input; /* what the epilogue reads, if `input_boxes` */
-    int input_boxes;   /* across a tile */
+    CUtensorMap a, b, bias;
     bt_gemm_args args;
     Schedule schedule;
+    const float *shifts;
     Slot *slots;
 };
 
@@ -45,7 +45,6 @@ constexpr int MULTIPLIERS = 2, MULTIPLIER_ROWS = BLOCK_ROWS / MULTIPLIERS;
 /* A thread of a block of 512 would start with too few registers for one wgmma. So the loader and
  * the finishers share the third warpgroup. */
 constexpr int THREADS = (MULTIPLIERS + 1) * WARPGROUP, FINISHERS = WARPGROUP - WARP;
-constexpr int PREFETCH_ROWS = 16;
 
 /* 128 rows of a, or of b, over one block of k. When k runs down the tile's rows it is a series of
  * square boxes. */
@@ -67,18 +66,33 @@ constexpr int PIECES = TILE / PIECE_COLUMNS<Out>;
 struct Piece {
     uint4 vectors[MULTIPLIER_ROWS][PIECE_VECTORS];
 
-    /* Permuted, so that the rows written at once do not meet in a bank. */
+    /* In bytes. Permuted, so that the rows written at once do not meet in a bank. */
     template <typename Out>
-    BT_DEVICE uint4 *at(int row, int vector)
+    BT_DEVICE static uint32_t offset(uint32_t row, uint32_t vector)
     {
-        return &vectors[row][vector ^ (row * sizeof(Out) / 2 & 7)];
+        return (row * PIECE_VECTORS + (vector ^ row * uint32_t{sizeof(Out) / 2} % 8)) * 16;
+    }
+
+    /* The place of vector v + `further`, from the offset of a v below 2, for an even `further`. */
+    BT_DEVICE unsigned char *at(uint32_t offset, uint32_t further = 0)
+    {
+        return reinterpret_cast<unsigned char *>(vectors) + (offset ^ further % 8 * 16) +
+               further / 8 * 128;
     }
 };
+
+/* Only the loader follows the schedule: its divisions would hold the tensor cores up. */
+constexpr int AGENDA = 16, LOOKAHEAD = 2;
+
+/* A bias is fetched with its work's last block. With this many blocks to a work, the multipliers
+ * have by then finished with the bias two before. */
+constexpr int LEAST_BLOCKS = STAGES / 2 + 1;
 
 struct Shared {
     Stage stages[STAGES];
     Piece pieces[MULTIPLIERS];
-    float bias[MULTIPLIERS][TILE];
+    float bias[2][TILE]; /* of even and odd works */
+    Work works[AGENDA];  /* written by the loader, LOOKAHEAD before it starts them */
     Barrier stage_full[STAGES], stage_empty[STAGES];
     Barrier piece_full[MULTIPLIERS], piece_empty[MULTIPLIERS];
 };
@@ -93,9 +107,9 @@ BT_DEVICE const typename V::In *element_at(const unsigned char *panel, uint32_t 
 }
 
 template <typename V>
-BT_DEVICE Work work_at(const Problem &problem, int index)
+BT_DEVICE void post_work(const Problem &problem, Shared &shared, uint32_t index)
 {
-    return problem.schedule.work<V::MAY_SPLIT>(blockIdx.x / CLUSTER, index);
+    shared.works[index % AGENDA] = problem.schedule.work<V::MAY_SPLIT>(blockIdx.x / CLUSTER, index);
 }
 
 /* This block's place in its cluster. */

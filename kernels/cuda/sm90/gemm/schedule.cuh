@@ -97,8 +97,9 @@ struct Schedule {
     }
 };
 
-/* The time of the busiest cluster, in blocks of k, comes back in `cost`. */
-Schedule plan_schedule(const bt_gemm_args &args, int workers, int64_t *cost);
+/* Only a `linear` epilogue lets tiles be split. The time of the busiest cluster, in blocks of k,
+ * comes back in `cost`. */
+Schedule plan_schedule(const bt_gemm_args &args, bool linear, int workers, int64_t *cost);
 
 } // namespace bt::sm90::gemm
 

@@ -1,0 +1,37 @@
+/* In both passes of a norm, a team of warps takes a row and keeps it in registers, so that it is
+ * read once. What is too wide for them is read again from the cache. */
+#ifndef BT_KERNELS_CUDA_NORM_CUH
+#define BT_KERNELS_CUDA_NORM_CUH
+
+#include "kernels/cuda/reduce.cuh"
+
+namespace bt
+{
+
+constexpr int HELD = 4; /* vectors of a row in a thread's registers */
+constexpr int MAX_TEAM = 256;
+
+/* As many teams as fit in `threads`, or one. */
+inline dim3 block_of_teams(int64_t vectors, int threads)
+{
+    int team = team_threads(bt_ceil_div(vectors, HELD), MAX_TEAM);
+    return dim3(team, max(threads / team, 1));
+}
+
+/* The last rows go first: the product before has just left them in the cache, and the product
+ * after starts with the first. Teams past the end get a negative row. */
+BT_DEVICE int64_t first_row(int64_t rows)
+{
+    return rows - 1 - (int64_t{blockIdx.x} * blockDim.y + threadIdx.y);
+}
+
+/* Of a thread's i-th vector. */
+template <int N>
+BT_DEVICE uint32_t column_of(int i)
+{
+    return (i * blockDim.x + threadIdx.x) * N;
+}
+
+} // namespace bt
+
+#endif

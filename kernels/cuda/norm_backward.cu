@@ -1,0 +1,227 @@
+/* One pass makes dx. Each thread sums the gradients of the gain and the bias for its columns as it
+ * walks over the rows, each block leaves one row of such sums, and a second kernel adds those. */
+#include "kernels/cuda/norm.cuh"
+
+namespace bt
+{
+namespace
+{
+
+template <int N>
+struct ColumnSums {
+    Floats<N> gain, bias;
+
+    BT_DEVICE void operator+=(const ColumnSums &other)
+    {
+        gain += other.gain;
+        bias += other.bias;
+    }
+};
+
+/* A block's row of sums in the workspace. */
+struct Partials {
+    float *gain, *bias; /* the bias may be NULL */
+
+    template <int N>
+    BT_DEVICE ColumnSums<N> read(int64_t column) const
+    {
+        return {load<float, N>(gain, column), load_addend<float, N>(bias, column)};
+    }
+
+    template <int N>
+    BT_DEVICE void write(int64_t column, const ColumnSums<N> &sums) const
+    {
+        store<float>(gain, column, sums.gain);
+        if (bias)
+            store<float>(bias, column, sums.bias);
+    }
+};
+
+struct Moments {
+    float mean = 0.0f, scale = 0.0f;
+
+    BT_DEVICE Moments(const bt_norm_backward_args &args, int64_t row)
+    {
+        if (row >= 0) {
+            mean = args.centred ? args.moments[2 * row] : 0.0f;
+            scale = args.moments[2 * row + 1];
+        }
+    }
+};
+
+/* What is read for N columns of one row. Past the ends it is all zeros. */
+template <typename T, int N>
+struct Piece {
+    Packed<T, N> dy, x, addend;
+
+    BT_DEVICE static Piece read(const bt_norm_backward_args &args, int64_t row, int64_t column)
+    {
+        Piece piece = {};
+        int64_t at = row * args.width + column;
+        bool inside = row >= 0 && column < args.width;
+        if (inside) {
+            piece.dy = load_packed<T, N>(args.dy, at);
+            piece.x = load_packed<T, N>(args.x, at);
+        }
+        if (inside && args.dx_addend)
+            piece.addend = load_packed<T, N>(args.dx_addend, at);
+        return piece;
+    }
+
+    /* The row's sums are those of dy * gain, alone and times the normalised x. */
+    BT_DEVICE void add_to(Floats<2> &row_sums, ColumnSums<N> &sums, Moments moments,
+                          const Floats<N> &gain) const
+    {
+        Floats<N> d = dy.unpack(), values = x.unpack();
+        BT_UNROLL
+        for (int i = 0; i < N; i++) {
+            float product = (values[i] - moments.mean) * moments.scale * d[i];
+            row_sums[0] = fmaf(d[i], gain[i], row_sums[0]);
+            row_sums[1] = fmaf(product, gain[i], row_sums[1]);
+            sums.gain[i] += product;
+            sums.bias[i] += d[i];
+        }
+    }
+
+    BT_DEVICE Floats<N> dx(const Floats<2> &row_means, Moments moments, const Floats<N> &gain) const
+    {
+        Floats<N> d = dy.unpack(), values = x.unpack(), result = addend.unpack();
+        float slope = -moments.scale * row_means[1];
+        BT_UNROLL
+        for (int i = 0; i < N; i++) {
+            float centred = fmaf(d[i], gain[i], -row_means[0]);
+            result[i] =
+                fmaf(moments.scale, fmaf(values[i] - moments.mean, slope, centred), result[i]);
+        }
+        return result;
+    }
+};
+
+/* The columns beyond the registers. Only a team that has its block to itself has any, so their
+ * sums go straight to the workspace. */
+template <typename T, int N>
+struct FarColumns {
+    const bt_norm_backward_args &args;
+    int64_t row;
+    Moments moments;
+
+    BT_DEVICE void add_to(Floats<2> &row_sums, Partials partials, bool first) const
+    {
+#pragma unroll 1
+        for (int64_t at = column_of<N>(HELD); at < args.width; at += blockDim.x * N) {
+            ColumnSums<N> sums = first ? ColumnSums<N>{} : partials.read<N>(at);
+            Piece<T, N>::read(args, row, at)
+                .add_to(row_sums, sums, moments, load<float, N>(args.gain, at));
+            partials.write(at, sums);
+        }
+    }
+
+    BT_DEVICE void write_dx(const Floats<2> &row_means) const
+    {
+#pragma unroll 1
+        for (int64_t at = column_of<N>(HELD); at < args.width; at += blockDim.x * N)
+            store<T>(args.dx, row * args.width + at,
+                     Piece<T, N>::read(args, row, at)
+                         .dx(row_means, moments, load<float, N>(args.gain, at)));
+    }
+};
+
+/* The first team gets the sum of all. */
+template <int N>
+BT_DEVICE ColumnSums<N> sum_of_teams(ColumnSums<N> sums)
+{
+    __shared__ ColumnSums<N> shares[MAX_TEAM];
+    __syncthreads();
+    shares[threadIdx.y * blockDim.x + threadIdx.x] = sums;
+    __syncthreads();
+    for (unsigned team = 1; team < blockDim.y && threadIdx.y == 0; team++)
+        sums += shares[team * blockDim.x + threadIdx.x];
+    return sums;
+}
+
+/* A block takes all the registers of a multiprocessor, and loads one row ahead. */
+template <typename T, int N, bool FAR>
+__global__ __launch_bounds__(MAX_TEAM, 1) void norm_backward_kernel(bt_norm_backward_args args,
+                                                                    float *workspace)
+{
+    __shared__ TeamSlots<2> slots[2];
+    const Partials partials = {workspace + blockIdx.x * args.width,
+                               args.d_bias ? workspace + (gridDim.x + blockIdx.x) * args.width
+                                           : nullptr};
+    const int step = gridDim.x * blockDim.y;
+    const float share = 1.0f / args.width;
+    int64_t row = first_row(args.rows);
+    await_inputs();
+
+    Floats<N> gain[HELD];
+    ColumnSums<N> sums[HELD] = {};
+    Piece<T, N> pieces[HELD];
+    Moments moments(args, row);
+    BT_UNROLL
+    for (int i = 0; i < HELD; i++) {
+        pieces[i] = Piece<T, N>::read(args, row, column_of<N>(i));
+        gain[i] = load_addend<float, N>(column_of<N>(i) < args.width ? args.gain : nullptr,
+                                        column_of<N>(i));
+    }
+
+    for (int lap = 0; row + threadIdx.y >= 0; lap++, row -= step) {
+        Piece<T, N> next[HELD];
+        Moments next_moments(args, row - step);
+        BT_UNROLL
+        for (int i = 0; i < HELD; i++)
+            next[i] = Piece<T, N>::read(args, row - step, column_of<N>(i));
+
+        Floats<2> row_sums = {};
+        BT_UNROLL
+        for (int i = 0; i < HELD; i++) {
+            if (column_of<N>(i) < args.width)
+                pieces[i].add_to(row_sums, sums[i], moments, gain[i]);
+        }
+        if (FAR)
+            FarColumns<T, N>{args, row, moments}.add_to(row_sums, partials, lap == 0);
+        row_sums = team_sum(row_sums, slots[lap % 2]);
+
+        Floats<2> means = {args.centred ? row_sums[0] * share : 0.0f, row_sums[1] * share};
+        BT_UNROLL
+        for (int i = 0; i < HELD; i++) {
+            if (row >= 0 && column_of<N>(i) < args.width)
+                store<T>(args.dx, row * args.width + column_of<N>(i),
+                         pieces[i].dx(means, moments, gain[i]));
+        }
+        if (FAR)
+            FarColumns<T, N>{args, row, moments}.write_dx(means);
+        BT_UNROLL
+        for (int i = 0; i < HELD; i++)
+            pieces[i] = next[i];
+        moments = next_moments;
+    }
+
+    BT_UNROLL
+    for (int i = 0; i < HELD; i++) {
+        ColumnSums<N> total = sum_of_teams(sums[i]);
+        if (threadIdx.y == 0 && column_of<N>(i) < args.width)
+            partials.write(column_of<N>(i), total);
+    }
+}
+
+} // namespace
+} // namespace bt
+
+using namespace bt;
+
+bt_fault bt_cuda_norm_backward(const bt_norm_backward_args *args, const bt_launch *launch)
+{
+    float *partials = static_cast<float *>(launch->workspace);
+    int parts = 0;
+    bool wide = aligned(args->dy, args->x, args->gain, args->dx, args->dx_addend);
+    BT_PASS_FAULT(with_vector(args->type, args->width, wide, [&](auto t, auto n) {
+        using T = decltype(t);
+        dim3 block = block_of_teams(args->width / n, MAX_TEAM);
+        parts = bt_least(bt_ceil_div(args->rows, block.y), BT_NORM_PARTS);
+        bool far = args->width > HELD * block.x * n;
+        launch_early(far ? norm_backward_kernel<T, n, true> : norm_backward_kernel<T, n, false>,
+                     parts, block, 0, launch, *args, partials);
+    }));
+    return finish_sums(parts, args->width, {partials, args->d_gain_addend, args->d_gain},
+                       {partials + parts * args->width, args->d_bias_addend, args->d_bias}, launch);
+}
