@@ -74,8 +74,8 @@ bt_fault ISA(activation)(const bt_activation_args *args, const bt_launch *launch
 #pragma omp parallel for num_threads(threads_for(launch, args->count))
     for (int64_t i = 0; i < args->count; i += RUN)
         ISA(activate)
-        (args->function, reals_at(args->x, args->type, i * spread),
-         reals_at(args->y, args->type, i), lesser(RUN, args->count - i));
+    (args->function, reals_at(args->x, args->type, i * spread), reals_at(args->y, args->type, i),
+     lesser(RUN, args->count - i));
     return NULL;
 }
 
@@ -85,8 +85,7 @@ bt_fault ISA(activation_backward)(const bt_activation_backward_args *args, const
 #pragma omp parallel for num_threads(threads_for(launch, args->count))
     for (int64_t i = 0; i < args->count; i += RUN)
         ISA(differentiate)
-        (args->function, reals_at(args->dy, args->type, i),
-         reals_at(args->x, args->type, i * spread), reals_at(args->dx, args->type, i * spread),
-         lesser(RUN, args->count - i));
+    (args->function, reals_at(args->dy, args->type, i), reals_at(args->x, args->type, i * spread),
+     reals_at(args->dx, args->type, i * spread), lesser(RUN, args->count - i));
     return NULL;
 }

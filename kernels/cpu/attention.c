@@ -37,7 +37,7 @@ void ISA(multiply_tiles)(left_operand a, int64_t rows, const float *b, int64_t b
     for (int64_t i = 0; i < rows; i += TILE_ROWS, a.data += TILE_ROWS * a.row_step)
         for (int64_t j = 0; j < columns; j += TILE_COLUMNS)
             ISA(multiply_tile)
-            (&a, b + j, b_stride, depth, c + i * c_stride + j, c_stride, accumulate);
+    (&a, b + j, b_stride, depth, c + i * c_stride + j, c_stride, accumulate);
 }
 
 void ISA(store_columns)(query_columns from, token_rows spare, const matrix *to)
@@ -122,7 +122,8 @@ bt_fault ISA(attention)(const bt_attention_args *args, const bt_launch *launch)
     {
         /* Tiles reach into the padding, where stale subnormal numbers would be slow. */
         buffers *own = memset(thread_scratch(launch), 0, sizeof *own);
-#pragma omp for schedule(dynamic)
+/* Long runs of tasks keep a head's keys in one core's cache. */
+#pragma omp for schedule(guided) nowait
         for (int64_t task = 0; task < heads * blocks; task++) {
             const int64_t head = task / blocks, first = (blocks - 1 - task % blocks) * QUERIES;
             query_block block;

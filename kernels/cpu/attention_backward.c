@@ -90,7 +90,7 @@ static void run_share(const bt_attention_backward_args *args, const bt_cpu_atten
     }
 }
 
-/* Adds up the shares of one head's dk or dv. */
+/* Adds up the shares of one head's dk, or its dv. */
 static void gather(const bt_attention_args *args, const bt_cpu_attention_plan *plan, int64_t head,
                    const float *sums, bt_heads gradient)
 {
@@ -107,6 +107,14 @@ static void gather(const bt_attention_args *args, const bt_cpu_attention_plan *p
     }
 }
 
+static void finish_head(const bt_attention_backward_args *args, const bt_cpu_attention_plan *plan,
+                        int64_t head, const float *workspace)
+{
+    const float *sums = workspace + head * plan->shares * 2 * plan->floats;
+    gather(&args->forward, plan, head, sums, args->dk);
+    gather(&args->forward, plan, head, sums + plan->floats, args->dv);
+}
+
 bt_fault ISA(attention_backward)(const bt_attention_backward_args *args, const bt_launch *launch)
 {
     const bt_attention_args *forward = &args->forward;
@@ -118,13 +126,15 @@ bt_fault ISA(attention_backward)(const bt_attention_backward_args *args, const b
     {
         buffers *own = memset(thread_scratch(launch), 0, sizeof *own);
 #pragma omp for schedule(dynamic)
-        for (int64_t task = 0; task < heads * plan.shares; task++)
+        for (int64_t task = 0; task < heads * plan.shares; task++) {
             run_share(args, &plan, task, launch->workspace, own);
+            if (plan.shares == 1)
+                finish_head(args, &plan, task, launch->workspace);
+        }
+        if (plan.shares > 1) {
 #pragma omp for nowait
-        for (int64_t head = 0; head < heads; head++) {
-            const float *sums = (float *)launch->workspace + head * plan.shares * 2 * plan.floats;
-            gather(forward, &plan, head, sums, args->dk);
-            gather(forward, &plan, head, sums + plan.floats, args->dv);
+            for (int64_t head = 0; head < heads; head++)
+                finish_head(args, &plan, head, launch->workspace);
         }
     }
     return NULL;

@@ -11,11 +11,14 @@ enum {
     STRIP_PITCH = TILE_ROWS > 4 ? 8 : 4,
     SUM_STRIDE = BLOCK_COLUMNS + 16, /* off a power of two, to spread over the cache's sets */
     FEW_ROWS = 3,
+    CACHE_LINE = 64,
+    ROWS_AHEAD = 4,
+    BAND_ROWS = 96,
 };
 
 typedef struct {
     float b[BLOCK_COLUMNS / TILE_COLUMNS][BLOCK_DEPTH][TILE_COLUMNS];
-    float a[BLOCK_ROWS / TILE_ROWS][BLOCK_DEPTH + 2][STRIP_PITCH];
+    float a[BAND_ROWS / TILE_ROWS][BLOCK_DEPTH + 2][STRIP_PITCH];
     float sums[BLOCK_ROWS][SUM_STRIDE];
 } buffers;
 _Static_assert(sizeof(buffers) <= SCRATCH_FLOATS * sizeof(float), "the buffers must fit");
@@ -24,30 +27,68 @@ typedef struct {
     int64_t first, count;
 } range;
 
+/* The arrays of the epilogue, from one element of the result on. */
+typedef struct {
+    reals out, in,
+        activated;  /* `in` is the addend or the saved input; the last two may be absent */
+    int64_t spread; /* elements of `out` and `in` for each of the result */
+} destination;
+
+INLINE destination destination_of(const bt_gemm_args *args, int64_t row, int64_t column)
+{
+    if (args->epilogue == BT_EPILOGUE_STORE) {
+        const int64_t place = row * args->out_stride + column;
+        return (destination){reals_at(args->out, args->out_type, place),
+                             reals_at(args->addend, args->out_type, place),
+                             {0},
+                             1};
+    }
+    const int64_t place = row * args->n + column, inputs = inputs_per_output(args->function);
+    if (args->epilogue == BT_EPILOGUE_ACTIVATE)
+        return (destination){reals_at(args->out, args->type, place),
+                             {0},
+                             reals_at(args->activated, args->type, inputs == 2 ? place / 2 : place),
+                             1};
+    return (destination){reals_at(args->out, args->type, place * inputs),
+                         reals_at(args->saved, args->type, place * inputs),
+                         {0},
+                         inputs};
+}
+
 /* The epilogue, for part of a row. */
 static void finish(const bt_gemm_args *args, float *sums, int64_t row, range columns)
 {
-    const int64_t count = columns.count, spread = inputs_per_output(args->function);
-    const int64_t dense = row * args->n + columns.first;
+    const int64_t count = columns.count;
+    const destination to = destination_of(args, row, columns.first);
     const reals bias = reals_at(args->bias, BT_REAL_F32, columns.first);
     if (args->epilogue == BT_EPILOGUE_GRADIENT) {
         for (int64_t i = 0; bias.data && i < count; i += LANES)
             put(sums + i, get(sums + i) + load(bias, i, count));
-        ISA(differentiate)
-        (args->function, floats(sums), reals_at(args->saved, args->type, dense * spread),
-         reals_at(args->out, args->type, dense * spread), count);
+        ISA(differentiate)(args->function, floats(sums), to.in, to.out, count);
         return;
     }
-    const int64_t place =
-        args->epilogue == BT_EPILOGUE_STORE ? row * args->out_stride + columns.first : dense;
-    const reals out = reals_at(args->out, args->out_type, place);
-    const reals addend = reals_at(args->addend, args->out_type, place);
     for (int64_t i = 0; i < count; i += LANES)
-        store(out, i, count, plus(plus(get(sums + i), bias, i, count), addend, i, count));
+        store(to.out, i, count, plus(plus(get(sums + i), bias, i, count), to.in, i, count));
     if (args->epilogue == BT_EPILOGUE_ACTIVATE)
         ISA(activate)
-        (args->function, out, reals_at(args->activated, args->type, dense / spread),
-         count / spread);
+    (args->function, to.out, to.activated, count / inputs_per_output(args->function));
+}
+
+/* Asks for elements early, so that they reach the second-level cache under other work. */
+INLINE void prefetch(reals x, int64_t count)
+{
+    for (size_t i = 0; x.data && i < count * bt_real_bytes(x.type); i += CACHE_LINE)
+        __builtin_prefetch(x.data + i, 0, 2);
+}
+
+static void prefetch_destination(const bt_gemm_args *args, range rows, int64_t column)
+{
+    for (int64_t row = rows.first; row < rows.first + rows.count; row++) {
+        const destination to = destination_of(args, row, column);
+        prefetch(to.out, TILE_COLUMNS * to.spread);
+        prefetch(to.in, TILE_COLUMNS * to.spread);
+        prefetch(to.activated, TILE_COLUMNS);
+    }
 }
 
 /* Part of an operand, as it lies in memory. */
@@ -58,14 +99,22 @@ static matrix part_of(const bt_gemm_operand *operand, bt_real type, range lines,
                     operand->stride, rows.count, columns.count};
 }
 
+INLINE void prefetch_row(const matrix *x, int64_t row)
+{
+    if (row < x->rows)
+        prefetch(skip(x->start, row * x->stride), x->columns);
+}
+
 static void pack_b(const bt_gemm_args *args, range columns, range depth, buffers *own)
 {
     if (!args->b.k_major) {
         const matrix b = part_of(&args->b, args->type, columns, depth);
-        for (int64_t p = 0; p < depth.count; p++)
+        for (int64_t p = 0; p < depth.count; p++) {
+            prefetch_row(&b, p + ROWS_AHEAD);
             for (int64_t j = 0; j < bt_round_up(columns.count, TILE_COLUMNS); j += LANES)
                 put(&own->b[j / TILE_COLUMNS][p][j % TILE_COLUMNS],
                     load(skip(b.start, p * b.stride), j, columns.count));
+        }
         return;
     }
     for (int64_t j = 0; j < columns.count; j += TILE_COLUMNS) {
@@ -77,11 +126,12 @@ static void pack_b(const bt_gemm_args *args, range columns, range depth, buffers
     }
 }
 
-/* An `a` that is not k-major is packed a block at a time, to read whole cache lines. */
+/* An `a` that is not k-major is packed a band of strips at a time, to read whole cache lines. */
 static void pack_a(const bt_gemm_args *args, range rows, range depth, buffers *own)
 {
     const matrix a = part_of(&args->a, args->type, rows, depth);
     for (int64_t p = 0; p < depth.count; p++) {
+
         for (int64_t i = 0, strip = 0; i < rows.count; i += TILE_ROWS, strip++) {
             const vector x = load(skip(a.start, p * a.stride), i, rows.count);
             memcpy(own->a[strip][p], &x, sizeof own->a[0][0]);
@@ -102,24 +152,47 @@ static left_operand k_major_strip(const bt_gemm_args *args, range rows, range de
     return (left_operand){copy, BLOCK_DEPTH, 1};
 }
 
-static void multiply_slice(const bt_gemm_args *args, range rows, range columns, range depth,
-                           buffers *own)
+/* `next` is the part of `a` that follows; each tile asks for a few of its rows. */
+static void multiply_band(const bt_gemm_args *args, range rows, range columns, range depth,
+                          const matrix *next, float (*sums)[SUM_STRIDE], buffers *own)
 {
-    pack_b(args, columns, depth, own);
+    const bool last = depth.first + depth.count == args->k;
+    const int64_t tiles =
+        bt_ceil_div(rows.count, TILE_ROWS) * bt_ceil_div(columns.count, TILE_COLUMNS);
+    const int64_t rows_per_tile = bt_ceil_div(next->rows, tiles);
     if (!args->a.k_major)
         pack_a(args, rows, depth, own);
-    for (int64_t i = 0; i < rows.count; i += TILE_ROWS) {
+    for (int64_t i = 0, asked = 0; i < rows.count; i += TILE_ROWS) {
         const range strip = {rows.first + i, lesser(TILE_ROWS, rows.count - i)};
         const left_operand a = args->a.k_major
                                    ? k_major_strip(args, strip, depth, own)
                                    : (left_operand){own->a[i / TILE_ROWS][0], 1, STRIP_PITCH};
-        float(*sums)[SUM_STRIDE] = own->sums + (depth.count == args->k ? 0 : i);
-        for (int64_t j = 0; j < columns.count; j += TILE_COLUMNS)
+        for (int64_t j = 0; j < columns.count; j += TILE_COLUMNS) {
+            for (int64_t row = 0; row < rows_per_tile; row++)
+                prefetch_row(next, asked++);
+            if (last)
+                prefetch_destination(args, strip, columns.first + j);
             ISA(multiply_tile)
-            (&a, own->b[j / TILE_COLUMNS][0], TILE_COLUMNS, depth.count, sums[0] + j, SUM_STRIDE,
+            (&a, own->b[j / TILE_COLUMNS][0], TILE_COLUMNS, depth.count, sums[i] + j, SUM_STRIDE,
              depth.first > 0);
-        for (int64_t row = 0; depth.first + depth.count == args->k && row < strip.count; row++)
-            finish(args, sums[row], strip.first + row, columns);
+        }
+        for (int64_t row = 0; last && row < strip.count; row++)
+            finish(args, sums[i + row], strip.first + row, columns);
+    }
+}
+
+static void multiply_slice(const bt_gemm_args *args, range rows, range columns, range depth,
+                           buffers *own)
+{
+    const int64_t height = args->a.k_major ? TILE_ROWS : BAND_ROWS;
+    pack_b(args, columns, depth, own);
+    for (int64_t i = 0; i < rows.count; i += height) {
+        const range band = {rows.first + i, lesser(height, rows.count - i)};
+        const range below = {band.first + band.count, lesser(height, rows.count - i - band.count)};
+        const matrix next = part_of(&args->a, args->type, below, depth);
+        /* Sums that no later slice adds to can all use the same, warm rows. */
+        multiply_band(args, band, columns, depth, &next,
+                      own->sums + (depth.count == args->k ? 0 : i), own);
     }
 }
 

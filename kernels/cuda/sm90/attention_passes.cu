@@ -15,16 +15,17 @@ constexpr bool HELD = true, IN_PLACE = false;
 template <bool EXTRAS>
 struct Narrow {
     using Forward =
-        Shape<bf16, 64, EXTRAS, EXTRAS ? 3 : 4, EXTRAS ? HELD : IN_PLACE, 2, 8, Order::TOGETHER>;
+        Shape<bf16, 64, EXTRAS, EXTRAS ? 3 : 4, EXTRAS ? HELD : IN_PLACE, 3, 6, Order::TOGETHER>;
     using Queries = Shape<bf16, 64, EXTRAS, 2, HELD, 2, 7, Order::OVERLAPPED>;
-    using Keys = Shape<bf16, 64, EXTRAS, 2, HELD, 2, 7, Order::OVERLAPPED>;
+    using Keys =
+        Shape<bf16, 64, EXTRAS, 2, HELD, 2, 7, EXTRAS ? Order::TOGETHER : Order::OVERLAPPED>;
 };
 
 template <bool EXTRAS>
 struct Wide {
     using Forward =
         Shape<bf16, 128, EXTRAS, EXTRAS ? 2 : 3, EXTRAS ? HELD : IN_PLACE, 1, 4, Order::TOGETHER>;
-    using Queries = Shape<bf16, 128, EXTRAS, 2, HELD, 1, 3, Order::OVERLAPPED>;
+    using Queries = Shape<bf16, 128, EXTRAS, 2, HELD, 1, 3, Order::TOGETHER>;
     using Keys = Shape<bf16, 128, EXTRAS, 2, IN_PLACE, 1, EXTRAS ? 3 : 4, Order::IN_TURNS>;
 };
 

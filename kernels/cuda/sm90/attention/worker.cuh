@@ -122,15 +122,16 @@ class Worker
         wgmma_fence();
         if constexpr (Pass::ORDER == Order::OVERLAPPED) {
             pass.start_scoring(storage.stages[place.stage]);
-            mix(pass);
             pass.prepare(notes, false);
             const bool ready = look_ahead(left);
+            mix(pass);
             wgmma_wait<Pass::SCORINGS>();
             pass.weigh(notes, false);
             move_on(ready); /* its branch also keeps ptxas from moving the wait up */
             end_mix(pass, mixed);
         } else {
             mix(pass);
+            const bool ready = look_ahead(left);
             if constexpr (Pass::ORDER == Order::IN_TURNS) {
                 wgmma_wait<0>();
                 wgmma_fence();
@@ -138,7 +139,6 @@ class Worker
             pass.start_scoring(storage.stages[place.stage]);
             end_turn();
             pass.prepare(notes, false);
-            const bool ready = look_ahead(left);
             wgmma_wait<Pass::SCORINGS - 1>();
             pass.pin_result();
             storage.streamed.release(mixed);
