@@ -11,7 +11,8 @@ namespace
 
 constexpr bool HELD = true, IN_PLACE = false;
 
-/* After the operands' description: warpgroups, resident rows, slots, stages and order. */
+/* After the operands' description: warpgroups, resident rows, slots, stages and order. More
+ * warpgroups hide more latency, so each pass has as many as its registers allow. */
 template <bool EXTRAS>
 struct Narrow {
     using Forward =

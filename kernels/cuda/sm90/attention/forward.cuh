@@ -100,8 +100,8 @@ class ForwardPass : public QueryPass<S>
         out.scale(__fdividef(1, upper), __fdividef(1, lower));
         outbox.send(out, target, head, first);
 
-        const int row = threadIdx.x % QUAD, query = first + thread_row(row),
-                  sequence = args.sequence;
+        const int row = threadIdx.x % QUAD, query = first + thread_row(row);
+        const int sequence = args.sequence;
         const float log_sum = (row == 0 ? bases[0] : bases[1]) + __log2f(row == 0 ? upper : lower);
         if (row < 2 && query < sequence)
             args.log_sums[int64_t(index) * sequence + query] = log_sum * LN_2;

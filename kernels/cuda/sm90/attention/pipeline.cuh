@@ -2,7 +2,10 @@
  *
  * An item keeps some tokens resident, 64 for each working warpgroup, and streams the tokens that
  * they meet in steps of 64. One warp plans items and loads their resident tokens; another loads the
- * steps. No sum is shared between items, so the bits never depend on timing. */
+ * steps. No sum is shared between items, so the bits never depend on timing.
+ *
+ * A Pass's static functions say what an item is (heads, plan, span), and fill a slot (load_slot,
+ * write_notes) or a stage (load_stage, advance). */
 #ifndef BT_KERNELS_CUDA_SM90_ATTENTION_PIPELINE_CUH
 #define BT_KERNELS_CUDA_SM90_ATTENTION_PIPELINE_CUH
 

@@ -85,6 +85,7 @@ struct Channel {
         return ended;
     }
 
+    /* Every reading thread calls this. */
     BT_DEVICE void release(Ring<COUNT> place)
     {
         empty[place.stage].arrive();

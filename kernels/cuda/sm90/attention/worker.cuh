@@ -1,5 +1,12 @@
 /* A working warpgroup scores a step, weighs the scores, and mixes the step's rows into its result.
- * With narrow heads, every cycle between its products shows: hence the care over waits. */
+ * With narrow heads, every cycle between its products shows: hence the care over waits.
+ *
+ * A Pass object lives for one item. For each step it is told, in this order, to:
+ *     start_scoring   start its SCORINGS batches of products
+ *     prepare         do what needs no scores
+ *     weigh           use the first batch
+ *     round_weights   use the second, and write the operands of the mix
+ *     start_mixing    start adding to the result; pin_result follows once that has ended */
 #ifndef BT_KERNELS_CUDA_SM90_ATTENTION_WORKER_CUH
 #define BT_KERNELS_CUDA_SM90_ATTENTION_WORKER_CUH
 
