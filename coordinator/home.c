@@ -36,6 +36,7 @@ static bt_status prepare_socket(bt_home *home, bt_error *err)
                        folder.text);
     home->socket = bt_path_format("%s/%016" PRIx64, folder.text,
                                   XXH64(home->folder.text, strlen(home->folder.text), 0));
+    home->lock = bt_path_format("%s.lock", home->socket.text);
     home->address = bt_path_format("ipc://%s", home->socket.text);
     return BT_OK;
 }
@@ -48,7 +49,6 @@ bt_status bt_home_prepare(bt_home *home, bt_error *err)
                        err->message);
     if (!realpath(folder.text, home->folder.text))
         return BT_FAIL(err, BT_FAILED, "cannot find the folder %s: %m", folder.text);
-    home->lock = bt_path_format("%s/coordinator.lock", home->folder.text);
     return prepare_socket(home, err);
 }
 

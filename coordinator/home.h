@@ -6,7 +6,7 @@
 
 typedef struct {
     bt_path folder;          /* BT_HOME, made absolute */
-    bt_path lock;            /* held by the home's one coordinator */
+    bt_path lock;            /* on local disk, held by the home's coordinator on this machine */
     bt_path socket, address; /* on local disk, and the same for each coordinator of the home */
 } bt_home;
 

@@ -3,7 +3,6 @@
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 #include <utf8proc.h>
 
 #include "base/array.h"
@@ -21,23 +20,8 @@ Bt__Job *bt_job_create(void)
         return NULL;
     bt__job__init(job);
     job->loss = job->validation_loss = job->tokens_per_s = job->step_ms = NAN;
-    job->submitted_at = job->started_at = job->ended_at = NAN;
+    job->submitted_at = job->started_at = job->ended_at = job->reported_at = NAN;
     return job;
-}
-
-Bt__Job *bt_job_copy(const Bt__Job *job)
-{
-    uint8_t *packed = malloc(bt__job__get_packed_size(job));
-    Bt__Job *copy = packed ? bt__job__unpack(NULL, bt__job__pack(job, packed), packed) : NULL;
-    free(packed);
-    return copy;
-}
-
-double bt_job_clock(void)
-{
-    struct timespec now;
-    clock_gettime(CLOCK_REALTIME, &now);
-    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
 }
 
 void bt_job_set_text(char **field, const char *text)
@@ -48,9 +32,14 @@ void bt_job_set_text(char **field, const char *text)
     *field = copy ? copy : (char *)protobuf_c_empty_string;
 }
 
+bool bt_state_is_active(Bt__State state)
+{
+    return state == BT__STATE__QUEUED || state == BT__STATE__RUNNING;
+}
+
 bool bt_job_is_active(const Bt__Job *job)
 {
-    return job->state == BT__STATE__QUEUED || job->state == BT__STATE__RUNNING;
+    return bt_state_is_active(job->state);
 }
 
 const char *bt_state_name(Bt__State state)
@@ -69,16 +58,6 @@ Bt__State bt_state_named(const char *name)
 const char *bt_stop_reason(Bt__State wanted)
 {
     return wanted == BT__STATE__CANCELLED ? "stopped by `bt cancel`" : "stopped by `bt pause`";
-}
-
-bt_path bt_job_spec_path(const Bt__Job *job)
-{
-    return bt_path_format("%s/spec.yaml", job->folder);
-}
-
-bt_path bt_job_log_path(const Bt__Job *job)
-{
-    return bt_path_format("%s/log", job->folder);
 }
 
 void *bt_job_field(const Bt__Job *job, const ProtobufCFieldDescriptor *field)

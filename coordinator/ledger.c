@@ -4,6 +4,7 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "base/clock.h"
 #include "base/log.h"
 #include "coordinator/progress.h"
 
@@ -15,20 +16,14 @@ bt_active_job *bt_ledger_find_active(const bt_ledger *ledger, int64_t id)
     return NULL;
 }
 
-static void release(bt_active_job *job)
-{
-    bt_message_free(job->record);
-    bt_message_free(job->submission);
-}
-
 bt_status bt_ledger_enqueue(bt_ledger *ledger, const Bt__Job *record, bt_error *err)
 {
     bt_active_job job = {0};
     BT_TRY(err, bt_store_load_submission(ledger->store, record->id, &job.submission, err));
-    job.record = bt_job_copy(record);
+    job.record = bt_message_copy(&record->base);
     if (job.record && BT_PUSH(ledger->queue, job))
         return BT_OK;
-    release(&job);
+    bt_active_job_release(&job);
     return BT_OUT_OF_MEMORY(err);
 }
 
@@ -39,23 +34,21 @@ void bt_ledger_drop_stopped(bt_ledger *ledger)
         if (bt_job_is_active(job->record))
             ledger->queue.items[kept++] = *job;
         else
-            release(job);
+            bt_active_job_release(job);
     }
     ledger->queue.count = kept;
 }
 
-bt_status bt_ledger_open(bt_ledger *ledger, const bt_home *home, bt_error *err)
+bt_status bt_ledger_open(bt_ledger *ledger, const bt_home *home, const char *network_address,
+                         bt_error *err)
 {
-    *ledger = (bt_ledger){.home = home};
+    *ledger = (bt_ledger){home, .network_address = network_address};
     BT_TRY(err, bt_store_open(bt_path_format("%s/jobs.sqlite", home->folder.text).text,
                               &ledger->store, err));
     bt_job_list active = {0};
     bt_status status = bt_store_list(ledger->store, 0, &active, err);
-    for (size_t i = 0; i < active.count && status == BT_OK; i++) {
-        if (active.items[i]->state == BT__STATE__RUNNING)
-            bt_progress_read_run(active.items[i]);
+    for (size_t i = 0; i < active.count && status == BT_OK; i++)
         status = bt_ledger_enqueue(ledger, active.items[i], err);
-    }
     bt_job_list_clear(&active);
     return status;
 }
@@ -63,7 +56,7 @@ bt_status bt_ledger_open(bt_ledger *ledger, const bt_home *home, bt_error *err)
 void bt_ledger_close(bt_ledger *ledger)
 {
     BT_EACH(job, ledger->queue)
-        release(job);
+        bt_active_job_release(job);
     free(ledger->queue.items);
     bt_store_close(ledger->store);
 }
@@ -72,13 +65,11 @@ bt_status bt_ledger_move(bt_ledger *ledger, Bt__Job *job, Bt__State state, bt_er
 {
     Bt__Job moved = *job;
     moved.state = state;
-    moved.ended_at = bt_job_is_active(&moved) ? NAN : bt_job_clock();
+    moved.ended_at = bt_job_is_active(&moved) ? NAN : bt_clock_date();
     if (isnan(job->submitted_at))
-        moved.submitted_at = bt_job_clock();
-    if (state == BT__STATE__RUNNING) {
-        moved.attempts++;
-        moved.started_at = bt_job_clock();
-    }
+        moved.submitted_at = bt_clock_date();
+    if (state == BT__STATE__RUNNING)
+        moved.started_at = bt_clock_date();
     BT_TRY(err, bt_store_save(ledger->store, &moved, err));
     *job = moved;
     bt_log(BT_LOG_INFO, "job %" PRId64 ": %s%s%s", job->id, bt_state_name(state),
@@ -86,12 +77,40 @@ bt_status bt_ledger_move(bt_ledger *ledger, Bt__Job *job, Bt__State state, bt_er
     return BT_OK;
 }
 
+bt_status bt_ledger_settle(bt_ledger *ledger, bt_active_job *job, Bt__State state, int exit_status,
+                           const char *reason, bt_error *err)
+{
+    Bt__Job *record = job->record;
+    record->exit_status = exit_status;
+    bt_job_set_text(&record->reason, bt_printable(reason).text);
+    /* A job that was refused may have been refused because the folder is another run's. */
+    if (bt_job_is_own(record) && record->attempts && exit_status != BT_EXIT_BAD_INPUT)
+        bt_progress_read_run(record);
+    if (state == BT__STATE__SUCCEEDED)
+        record->step = BT_MAX(record->step, record->steps);
+    return bt_ledger_move(ledger, record, state, err);
+}
+
+bt_status bt_ledger_grant_wish(bt_ledger *ledger, bt_active_job *job, bt_error *err)
+{
+    Bt__State wanted = job->record->wanted_state;
+    return bt_ledger_settle(ledger, job, wanted, BT_EXIT_STOPPED, bt_stop_reason(wanted), err);
+}
+
+bt_status bt_ledger_accept_ending(bt_ledger *ledger, bt_active_job *job, bt_error *err)
+{
+    const Bt__Standing *last = job->standing;
+    if (job->record->wanted_state == BT__STATE__CANCELLED && last->state != BT__STATE__SUCCEEDED)
+        return bt_ledger_grant_wish(ledger, job, err);
+    return bt_ledger_settle(ledger, job, last->state, (int)last->exit_status, last->reason, err);
+}
+
 static void freshen(const bt_ledger *ledger, bt_job_list *jobs)
 {
     BT_EACH(job, *jobs) {
         const bt_active_job *active =
             bt_job_is_active(*job) ? bt_ledger_find_active(ledger, (*job)->id) : NULL;
-        Bt__Job *fresher = active ? bt_job_copy(active->record) : NULL;
+        Bt__Job *fresher = active ? bt_message_copy(&active->record->base) : NULL;
         if (fresher) {
             bt_message_free(*job);
             *job = fresher;

@@ -3,7 +3,10 @@
 #include <sched.h>
 #include <string.h>
 
-#include "coordinator/attempt.h"
+#include "coordinator/launcher.h"
+#include "coordinator/supervisor/supervisor.h"
+
+enum { FUTILE_STARTS_MAX = 3 };
 
 static const char VISIBLE_GPUS[] = "CUDA_VISIBLE_DEVICES";
 
@@ -28,6 +31,13 @@ static bt_status admit(Bt__Job *job, const bt_spec *spec, const Bt__Submission *
     int64_t seen = (int64_t)submission->n_gpus;
     bool demands_gpus = spec->train.device == BT_SPEC_DEVICE_CUDA || resources->gpus_per_node;
     job->cores = job->gpu_count = 0;
+    job->ranks = resources->ranks;
+    if (resources->nodes > 1)
+        return BT_FAIL(err, BT_BAD_INPUT,
+                       "the job asks for %" PRId64
+                       " nodes, which takes Slurm; submit it on a login "
+                       "node, or leave out resources.nodes",
+                       resources->nodes);
     if (!demands_gpus && (spec->train.device == BT_SPEC_DEVICE_CPU || !seen)) {
         /* Left to itself, the worker takes every core. */
         int64_t asked = resources->ranks * resources->cpus_per_rank;
@@ -110,37 +120,43 @@ static bool place(bt_active_job *job, const bt_queue *queue)
     return true;
 }
 
-static bool sets_variable(const bt_strings *environment, size_t count, const char *assignment)
+/* The move is stored first, so that no coordinator gives the same GPUs to another job. */
+static bt_status start(bt_ledger *ledger, bt_active_job *job, bt_error *err)
 {
-    size_t name_length = strcspn(assignment, "=");
-    for (size_t i = 0; i < count; i++)
-        if (strncmp(environment->list.items[i], assignment, name_length + 1) == 0)
-            return true;
-    return false;
-}
-
-static bt_status start(const bt_active_job *job, const char *address, bt_error *err)
-{
+    Bt__Job *record = job->record;
+    bt_job_set_text(&record->reason, "");
+    BT_TRY(err, bt_ledger_move(ledger, record, BT__STATE__RUNNING, err));
+    job->futile_starts++;
     bt_strings environment = {0};
-    bt_strings_add(&environment, "%s=%s", BT_REPORT_ADDRESS_VARIABLE, address);
-    bt_strings_add(&environment, "%s=%" PRId64, BT_REPORT_JOB_VARIABLE, job->record->id);
-    bt_strings_add(&environment, "%s=%" PRId64, BT_REPORT_ATTEMPT_VARIABLE, job->record->attempts);
-    if (job->record->gpu_count)
-        bt_strings_add(&environment, "%s=%s", VISIBLE_GPUS, job->record->gpus);
-    size_t ours = environment.list.count;
-    for (size_t i = 0; i < job->submission->n_environment; i++)
-        if (!sets_variable(&environment, ours, job->submission->environment[i]))
-            bt_strings_add(&environment, "%s", job->submission->environment[i]);
-    bt_status status = bt_attempt_start(job->record, job->submission, &environment, err);
-    bt_strings_clear(&environment);
-    return status;
+    if (record->gpu_count)
+        bt_strings_add(&environment, "%s=%s", VISIBLE_GPUS, record->gpus);
+    if (bt_active_job_start_helper(job, BT_SUPERVISE_HERE, &environment, err) == BT_OK)
+        return BT_OK;
+    return bt_ledger_settle(ledger, job, BT__STATE__FAILED, BT_EXIT_FAILED, err->message, err);
 }
 
-const bt_launcher bt_local_launcher = {
-    .name = "local",
-    .admit = admit,
-    .place = place,
-    .start = start,
-    .order = bt_attempt_order,
-    .outcome = bt_attempt_outcome,
-};
+/* The job's processes are gone. Without a last word, they were killed or the machine restarted. */
+static bt_status outlive(bt_ledger *ledger, bt_active_job *job, bt_error *err)
+{
+    if (bt_active_job_has_ended(job))
+        return bt_ledger_accept_ending(ledger, job, err);
+    if (job->futile_starts < FUTILE_STARTS_MAX)
+        return bt_ledger_move(ledger, job->record, BT__STATE__QUEUED, err);
+    return bt_ledger_settle(ledger, job, BT__STATE__FAILED, BT_EXIT_FAILED,
+                            "its supervisor cannot start; see `bt logs`", err);
+}
+
+static bt_status advance(bt_ledger *ledger, bt_active_job *job, bt_error *err)
+{
+    const Bt__Job *record = job->record;
+    if (record->state == BT__STATE__QUEUED && record->wanted_state != BT__STATE__RUNNING)
+        return bt_ledger_grant_wish(ledger, job, err);
+    if (record->state == BT__STATE__QUEUED)
+        return place(job, &ledger->queue) ? start(ledger, job, err) : BT_OK;
+    /* The lock comes first: once it is free, nothing in the folder changes. */
+    bool is_alive = bt_job_helper_is_alive(record->folder);
+    bt_active_job_refresh(job);
+    return is_alive ? bt_active_job_pass_on_wish(job, err) : outlive(ledger, job, err);
+}
+
+const bt_launcher bt_local_launcher = {"local", .admit = admit, .advance = advance};

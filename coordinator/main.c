@@ -1,4 +1,4 @@
-/* bt-coordinator: the daemon, and the supervisor of each attempt that it starts. */
+/* bt-coordinator: the daemon, and the helpers that it starts for each job. */
 #include <fcntl.h>
 #include <signal.h>
 #include <stdio.h>
@@ -7,8 +7,9 @@
 #include <unistd.h>
 
 #include "base/log.h"
-#include "coordinator/attempt.h"
 #include "coordinator/server.h"
+#include "coordinator/slurm/commands.h"
+#include "coordinator/supervisor/supervisor.h"
 
 enum { INHERITED_DESCRIPTORS_MAX = 1024 };
 
@@ -57,9 +58,9 @@ static bt_status serve(bt_server *server, bool detach, bt_error *err)
 {
     int ready = detach ? fork_daemon() : -1;
     BT_TRY(err, bt_server_open(server, err));
-    if (server->lock < 0 && detach)
+    if (!server->holds_home && detach)
         return BT_OK; /* another client has just started one, which is as good */
-    if (server->lock < 0)
+    if (!server->holds_home)
         return BT_FAIL(err, BT_FAILED,
                        "%s has a coordinator already; `bt coordinator stop` ends it",
                        server->home.folder.text);
@@ -74,8 +75,13 @@ static bt_status serve(bt_server *server, bool detach, bt_error *err)
 
 int main(int argc, char **argv)
 {
-    if (argc > 3 && strcmp(argv[1], BT_SUPERVISE_FLAG) == 0)
-        return bt_attempt_supervise(argv + 2);
+    bt_error err = {0};
+    const char *role = argc == 3 ? argv[1] : "";
+    if (strcmp(role, BT_SUPERVISE_HERE) == 0 || strcmp(role, BT_SUPERVISE_IN_SLURM) == 0)
+        return bt_supervise(argv[2], strcmp(role, BT_SUPERVISE_IN_SLURM) == 0);
+    if (strcmp(role, BT_SUBMIT_TO_SLURM) == 0)
+        return bt_slurm_submit_folder(argv[2], &err) == BT_OK ? BT_EXIT_DONE
+                                                              : bt_error_report(&err);
     bool detach = argc == 2 && strcmp(argv[1], "--detach") == 0;
     if (argc > 1 && !detach) {
         bool asked = strcmp(argv[1], "--help") == 0 || strcmp(argv[1], "-h") == 0;
@@ -84,7 +90,6 @@ int main(int argc, char **argv)
     }
     signal(SIGCHLD, SIG_DFL);
     bt_server server;
-    bt_error err = {0};
     int exit_status = serve(&server, detach, &err) == BT_OK ? BT_EXIT_DONE : bt_error_report(&err);
     bt_server_close(&server);
     return exit_status;

@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -23,6 +24,12 @@ void bt_strings_add(bt_strings *strings, const char *format, ...)
         strings->incomplete = true;
     }
     va_end(arguments);
+}
+
+void bt_strings_append(bt_strings *strings, const char *const *words)
+{
+    while (*words)
+        bt_strings_add(strings, "%s", *words++);
 }
 
 void bt_strings_clear(bt_strings *strings)
@@ -87,31 +94,38 @@ int bt_process_wait(pid_t pid)
     return WIFSIGNALED(status) ? 128 + WTERMSIG(status) : WEXITSTATUS(status);
 }
 
-bt_status bt_process_read(const char *program, const char *argument, char *output, size_t size,
-                          bt_error *err)
+int bt_capture_open(void)
 {
-    int ends[2];
-    if (pipe2(ends, O_CLOEXEC) != 0)
-        return BT_FAIL(err, BT_FAILED, "cannot make a pipe: %m");
+    return memfd_create("output", MFD_CLOEXEC);
+}
+
+void bt_capture_read(int capture, char *text, size_t size)
+{
+    ssize_t length = pread(capture, text, size - 1, 0);
+    length = BT_MAX(length, 0);
+    text[length - (length > 0 && text[length - 1] == '\n')] = '\0';
+    close(capture);
+}
+
+bt_status bt_process_read(const char *const *words, const bt_strings *environment, char *output,
+                          size_t size, bt_error *err)
+{
     bt_strings arguments = {0};
-    bt_strings_add(&arguments, "%s", program);
-    bt_strings_add(&arguments, "%s", argument);
+    bt_strings_append(&arguments, words);
+    const bt_process process = {&arguments, environment, .output = bt_capture_open(),
+                                .errors = bt_capture_open()};
     pid_t pid;
-    bt_status status =
-        bt_process_start(&(bt_process){.arguments = &arguments, .output = ends[1]}, &pid, err);
+    bt_status status = bt_process_start(&process, &pid, err);
+    int exit_status = status == BT_OK ? bt_process_wait(pid) : 0;
     bt_strings_clear(&arguments);
-    close(ends[1]);
-    size_t length = 0;
-    for (ssize_t got; (got = read(ends[0], output + length, size - 1 - length)) > 0;)
-        length += (size_t)got;
-    output[length] = '\0';
-    close(ends[0]);
-    BT_TRY(err, status);
-    int exit_status = bt_process_wait(pid);
+    char complaint[BT_ERROR_MESSAGE_MAX / 2];
+    bt_capture_read(process.output, output, size);
+    bt_capture_read(process.errors, complaint, sizeof complaint);
+    if (exit_status != 0 && *complaint)
+        return BT_FAIL(err, BT_FAILED, "%s", complaint);
     if (exit_status != 0)
-        return BT_FAIL(err, BT_FAILED, "`%s %s` ended with status %d", program, argument,
-                       exit_status);
-    return BT_OK;
+        return BT_FAIL(err, BT_FAILED, "%s ended with status %d", *words, exit_status);
+    return status;
 }
 
 bt_status bt_process_become(const bt_strings *arguments, bt_error *err)

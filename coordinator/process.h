@@ -14,7 +14,10 @@ typedef struct {
     bool incomplete;
 } bt_strings;
 
+#define BT_WORDS(...) ((const char *const[]){__VA_ARGS__, NULL})
+
 void bt_strings_add(bt_strings *strings, const char *format, ...) BT_PRINTF(2);
+void bt_strings_append(bt_strings *strings, const char *const *words); /* which end with NULL */
 void bt_strings_clear(bt_strings *strings);
 
 typedef struct {
@@ -33,9 +36,14 @@ bt_status bt_process_start(const bt_process *process, pid_t *pid, bt_error *err)
 /* Waits for a child. A death by signal N gives 128 + N. */
 int bt_process_wait(pid_t pid);
 
-/* Runs a program to its end and keeps the start of its standard output. It must exit with 0. */
-bt_status bt_process_read(const char *program, const char *argument, char *output, size_t size,
-                          bt_error *err);
+/* Runs a program to its end and keeps the start of its standard output, less the last line break.
+ * Unless it exits with 0, its complaint becomes the error. `environment` may be NULL. */
+bt_status bt_process_read(const char *const *words, const bt_strings *environment, char *output,
+                          size_t size, bt_error *err);
+
+/* A nameless file for a child's output, or -1. Reading it closes it. */
+int bt_capture_open(void);
+void bt_capture_read(int capture, char *text, size_t size);
 
 /* Replaces this process, and so returns only on failure. */
 bt_status bt_process_become(const bt_strings *arguments, bt_error *err);

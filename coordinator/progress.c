@@ -32,25 +32,6 @@ void bt_progress_apply(Bt__Job *job, const Bt__Report *report)
         apply_step(job, report->step);
     else if (report->kind_case == BT__REPORT__KIND_CHECKPOINT)
         job->checkpoint_step = report->checkpoint;
-    else if (report->kind_case == BT__REPORT__KIND_FAILURE && report->failure)
-        bt_job_set_text(&job->reason, bt_printable(report->failure).text);
-}
-
-/* Visits the lines at the end of a file, of which the first may lack its start. The file is read,
- * not mapped, since a new attempt may cut it short. */
-static void visit_last_lines(const char *path, void (*visit)(Bt__Job *, const char *), Bt__Job *job)
-{
-    int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-    if (descriptor < 0)
-        return;
-    char *tail = calloc(TAIL_BYTES + 1, 1);
-    off_t size = lseek(descriptor, 0, SEEK_END);
-    if (tail && pread(descriptor, tail, TAIL_BYTES, BT_MAX(size - TAIL_BYTES, 0)) > 0)
-        for (char *rest, *line = strtok_r(tail, "\n", &rest); line;
-             line = strtok_r(NULL, "\n", &rest))
-            visit(job, line);
-    free(tail);
-    close(descriptor);
 }
 
 static void apply_metrics(Bt__Job *job, const char *line)
@@ -67,6 +48,23 @@ static void apply_metrics(Bt__Job *job, const char *line)
         apply_step(job, &step);
     }
     json_decref(metrics);
+}
+
+/* Takes the lines at the end of a file, of which the first may lack its start. The file is read,
+ * not mapped, since a new attempt may cut it short. */
+static void apply_last_metrics(Bt__Job *job, const char *path)
+{
+    int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    if (descriptor < 0)
+        return;
+    char *tail = calloc(TAIL_BYTES + 1, 1);
+    off_t size = lseek(descriptor, 0, SEEK_END);
+    if (tail && pread(descriptor, tail, TAIL_BYTES, BT_MAX(size - TAIL_BYTES, 0)) > 0)
+        for (char *rest, *line = strtok_r(tail, "\n", &rest); line;
+             line = strtok_r(NULL, "\n", &rest))
+            apply_metrics(job, line);
+    free(tail);
+    close(descriptor);
 }
 
 int64_t bt_newest_checkpoint(const char *output)
@@ -90,20 +88,6 @@ int64_t bt_newest_checkpoint(const char *output)
 
 void bt_progress_read_run(Bt__Job *job)
 {
-    visit_last_lines(bt_path_format("%s/metrics.jsonl", job->output).text, apply_metrics, job);
+    apply_last_metrics(job, bt_path_format("%s/metrics.jsonl", job->output).text);
     job->checkpoint_step = bt_newest_checkpoint(job->output);
-}
-
-static void apply_log_line(Bt__Job *job, const char *line)
-{
-    static const char label[] = "error: ";
-    if (strncmp(line, label, strlen(label)) == 0)
-        bt_job_set_text(&job->reason, bt_printable(line + strlen(label)).text);
-    else if (strncmp(line, BT_ATTEMPT_HEADING, strlen(BT_ATTEMPT_HEADING)) == 0)
-        bt_job_set_text(&job->reason, "");
-}
-
-void bt_progress_read_failure(Bt__Job *job)
-{
-    visit_last_lines(bt_job_log_path(job).text, apply_log_line, job);
 }

@@ -12,7 +12,4 @@ int64_t bt_newest_checkpoint(const char *output);
 /* Reports are lost while no coordinator listens, but the run folder has it all. */
 void bt_progress_read_run(Bt__Job *job);
 
-/* Takes as the job's reason the error that the end of its log gives, if it gives one. */
-void bt_progress_read_failure(Bt__Job *job);
-
 #endif

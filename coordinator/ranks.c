@@ -1,71 +1,133 @@
 #include "coordinator/ranks.h"
 
+#include <dirent.h>
 #include <inttypes.h>
 #include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/wait.h>
 
 #include "base/clock.h"
 #include "base/log.h"
 
-enum { ASK_EVERY_MS = 100, REPEAT_ORDER_SECONDS = 2, SIGNAL_STATUS = 128 };
+enum {
+    ASK_EVERY_MS = 100,
+    REPEAT_ORDER_SECONDS = 1,
+    KILL_PATIENCE_SECONDS = 6,
+    SIGNAL_STATUS = 128
+};
 
-static const char MPIRUN[] = "mpirun";
+static const int stop_signals[] = {SIGTERM, SIGINT, SIGHUP, SIGUSR1};
+
+void bt_ranks_add_mpirun(bt_strings *command, int64_t ranks)
+{
+    /* The worker shares out the cores itself, and has said what went wrong before it exits. */
+    bt_strings_append(command,
+                      BT_WORDS("mpirun", "--quiet", "--allow-run-as-root", "--oversubscribe"));
+    bt_strings_append(
+        command, BT_WORDS("--bind-to", "none", "--mca", "odls_base_sigkill_timeout", "0", "-n"));
+    bt_strings_add(command, "%" PRId64, ranks);
+}
+
+void bt_ranks_add_worker(bt_strings *command, const char *spec_path)
+{
+    bt_strings_append(command,
+                      BT_WORDS(bt_installed_path("bin/bt-worker").text, "train", spec_path));
+}
 
 void bt_ranks_command(bt_strings *command, int64_t ranks, const char *spec_path)
 {
-    /* The worker shares out the cores itself, and has said what went wrong before it exits. */
-    static const char *const mpirun[] = {
-        MPIRUN,
-        "--quiet",
-        "--allow-run-as-root",
-        "--oversubscribe",
-        "--bind-to",
-        "none",
-        "--mca",
-        "odls_base_sigkill_timeout",
-        "0",
-        "-n",
-    };
-    if (ranks > 1) {
-        for (size_t i = 0; i < BT_COUNT(mpirun); i++)
-            bt_strings_add(command, "%s", mpirun[i]);
-        bt_strings_add(command, "%" PRId64, ranks);
+    if (ranks > 1)
+        bt_ranks_add_mpirun(command, ranks);
+    bt_ranks_add_worker(command, spec_path);
+}
+
+static sigset_t held_signals(void)
+{
+    sigset_t signals;
+    sigemptyset(&signals);
+    sigaddset(&signals, SIGCHLD);
+    for (size_t i = 0; i < BT_COUNT(stop_signals); i++) {
+        struct sigaction inherited;
+        sigaction(stop_signals[i], NULL, &inherited);
+        if (stop_signals[i] != SIGHUP || inherited.sa_handler != SIG_IGN) /* as under nohup */
+            sigaddset(&signals, stop_signals[i]);
     }
-    bt_strings_add(command, "%s", bt_installed_path("bin/bt-worker").text);
-    bt_strings_add(command, "train");
-    bt_strings_add(command, "%s", spec_path);
+    return signals;
+}
+
+void bt_ranks_hold_signals(void)
+{
+    sigset_t signals = held_signals();
+    sigprocmask(SIG_BLOCK, &signals, NULL);
+    /* A batch script ignores USR1 until it gets here, and the ranks would inherit that. */
+    signal(SIGUSR1, SIG_DFL);
+    signal(SIGCHLD, SIG_DFL);
+}
+
+int bt_ranks_await_signal(void)
+{
+    sigset_t signals = held_signals();
+    int received =
+        sigtimedwait(&signals, NULL, &(struct timespec){.tv_nsec = ASK_EVERY_MS * 1000000L});
+    return received < 0 || received == SIGCHLD ? 0 : received;
 }
 
 typedef struct {
     pid_t pid;
-    bool is_mpirun, interrupted;
+    bool has_launcher, is_mpirun, interrupted;
     bt_order order;
-    double repeat_at;
+    double ordered_at, repeat_at;
 } running_ranks;
 
-/* mpirun passes USR1 on, and answers TERM by killing its ranks. It loses a signal that comes
- * before they exist, so the order is repeated. */
-static void give_order(running_ranks *ranks, bt_order order)
+/* Not every mpirun passes USR1 on. One rank's request stops them all, so its own children do. */
+static void stop_ranks_below(pid_t launcher)
 {
-    if (order > ranks->order) {
-        ranks->order = order;
-        ranks->repeat_at = 0;
+    DIR *processes = opendir("/proc");
+    for (const struct dirent *entry; processes && (entry = readdir(processes));) {
+        pid_t pid = (pid_t)strtol(entry->d_name, NULL, 10);
+        FILE *file = pid ? fopen(bt_path_format("/proc/%d/stat", pid).text, "re") : NULL;
+        if (!file)
+            continue;
+        char line[128]; /* PID (NAME) STATE PARENT ... */
+        const char *name_end = fgets(line, sizeof line, file) ? strrchr(line, ')') : NULL;
+        fclose(file);
+        if (name_end && strstr(line, " (bt-") &&
+            strtol(name_end + strlen(") S"), NULL, 10) == launcher)
+            kill(pid, SIGUSR1);
     }
-    if (ranks->order == BT_ORDER_RUN || bt_clock_seconds() < ranks->repeat_at)
-        return;
-    ranks->repeat_at = bt_clock_seconds() + REPEAT_ORDER_SECONDS;
-    kill(ranks->pid, ranks->order == BT_ORDER_STOP ? SIGUSR1
-                     : ranks->is_mpirun            ? SIGTERM
-                                                   : SIGKILL);
+    if (processes)
+        closedir(processes);
 }
 
-static bt_order await_signal(running_ranks *ranks, const sigset_t *signals)
+/* A launcher answers TERM by killing its ranks, but may wait for ever on a dead node. An order that
+ * comes before the ranks exist is lost, so it is repeated. */
+static void give_order(running_ranks *ranks, bt_order order)
 {
-    int received =
-        sigtimedwait(signals, NULL, &(struct timespec){.tv_nsec = ASK_EVERY_MS * 1000000L});
-    if (received < 0 || received == SIGCHLD)
+    double now = bt_clock_seconds();
+    if (order > ranks->order) {
+        ranks->order = order;
+        ranks->ordered_at = ranks->repeat_at = now;
+    }
+    if (ranks->order == BT_ORDER_RUN || now < ranks->repeat_at)
+        return;
+    ranks->repeat_at = now + REPEAT_ORDER_SECONDS;
+    bool is_patient = ranks->has_launcher && now < ranks->ordered_at + KILL_PATIENCE_SECONDS;
+    if (ranks->order == BT_ORDER_KILL)
+        kill(ranks->pid, is_patient ? SIGTERM : SIGKILL);
+    else if (ranks->is_mpirun)
+        stop_ranks_below(ranks->pid);
+    else
+        kill(ranks->pid, SIGUSR1);
+}
+
+static bt_order await_signal(running_ranks *ranks, bt_ranks_control *control)
+{
+    int received = bt_ranks_await_signal();
+    if (!received)
         return BT_ORDER_RUN;
+    control->signal = received;
     if (received != SIGINT)
         return BT_ORDER_STOP;
     if (ranks->interrupted)
@@ -101,30 +163,19 @@ static bt_status interpret(const running_ranks *ranks, int status, int *exit_sta
                    signal_number == SIGKILL ? ", perhaps for lack of memory" : "");
 }
 
-bt_status bt_ranks_run(const bt_strings *command, bt_order (*ask)(const void *context),
-                       const void *context, int *exit_status, bt_error *err)
+bt_status bt_ranks_run(const bt_strings *command, bt_ranks_control *control, int *exit_status,
+                       bt_error *err)
 {
-    static const int awaited[] = {SIGTERM, SIGINT, SIGHUP, SIGUSR1, SIGCHLD};
-    sigset_t signals;
-    sigemptyset(&signals);
-    for (size_t i = 0; i < BT_COUNT(awaited); i++) {
-        struct sigaction inherited;
-        sigaction(awaited[i], NULL, &inherited);
-        if (awaited[i] != SIGHUP || inherited.sa_handler != SIG_IGN) /* as under nohup */
-            sigaddset(&signals, awaited[i]);
-    }
-    signal(SIGCHLD, SIG_DFL);
-    sigprocmask(SIG_BLOCK, &signals, NULL);
-
-    running_ranks ranks = {.is_mpirun =
-                               !command->incomplete && !strcmp(*command->list.items, MPIRUN)};
+    running_ranks ranks = {0};
     const bt_process process = {.arguments = command, .parent_death_signal = SIGUSR1};
     if (bt_process_start(&process, &ranks.pid, err) != BT_OK)
         return BT_FAIL(err, BT_FAILED, "%s; `bt doctor` says what is missing", err->message);
+    ranks.has_launcher = strcmp(basename(*command->list.items), "bt-worker") != 0;
+    ranks.is_mpirun = strcmp(*command->list.items, "mpirun") == 0;
     while (!has_ended(ranks.pid)) {
-        give_order(&ranks, await_signal(&ranks, &signals));
-        if (ask)
-            give_order(&ranks, ask(context));
+        give_order(&ranks, await_signal(&ranks, control));
+        if (control->ask)
+            give_order(&ranks, control->ask(control->context));
     }
     return interpret(&ranks, bt_process_wait(ranks.pid), exit_status, err);
 }

@@ -1,4 +1,4 @@
-/* The ranks of one job on this machine: how they are started, stopped and waited for. */
+/* The ranks of a job: how they are started, stopped and waited for. */
 #ifndef BT_COORDINATOR_RANKS_H
 #define BT_COORDINATOR_RANKS_H
 
@@ -12,12 +12,28 @@ typedef enum {
     BT_ORDER_KILL,
 } bt_order;
 
-/* The command that trains a spec, to which the worker's flags may be added. */
+/* Adds the start of a command that runs this many ranks under mpirun. */
+void bt_ranks_add_mpirun(bt_strings *command, int64_t ranks);
+void bt_ranks_add_worker(bt_strings *command, const char *spec_path);
+
+/* The command that trains a spec on this machine, to which the worker's flags may be added. */
 void bt_ranks_command(bt_strings *command, int64_t ranks, const char *spec_path);
 
-/* Runs such a command to its end and gives an exit status of ours. TERM, INT, HUP and USR1 stop
- * the ranks, and a second INT kills them. So do the orders of `ask`, if it is not NULL. */
-bt_status bt_ranks_run(const bt_strings *command, bt_order (*ask)(const void *context),
-                       const void *context, int *exit_status, bt_error *err);
+/* From now on TERM, INT, HUP and USR1 do not end this process, but wait for the next two calls. */
+void bt_ranks_hold_signals(void);
+
+/* Sleeps for a moment, and gives the signal that cut the sleep short, or 0. */
+int bt_ranks_await_signal(void);
+
+typedef struct {
+    bt_order (*ask)(void *context); /* called often, unless it is NULL */
+    void *context;
+    int signal; /* is set to the last that came */
+} bt_ranks_control;
+
+/* Runs a command to its end and gives an exit status of ours. A held signal stops the ranks, and a
+ * second INT kills them. So do the orders of `ask`. */
+bt_status bt_ranks_run(const bt_strings *command, bt_ranks_control *control, int *exit_status,
+                       bt_error *err);
 
 #endif

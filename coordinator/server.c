@@ -2,20 +2,20 @@
 
 #include <signal.h>
 #include <sys/signalfd.h>
-#include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 #include <zmq.h>
 
 #include "base/clock.h"
 #include "base/log.h"
+#include "coordinator/access.h"
+#include "coordinator/listen.h"
 #include "coordinator/requests.h"
 #include "coordinator/scheduler.h"
 
 enum {
     BUSY_TICK_MS = 100,
     IDLE_TICK_MS = 1000,
-    LINGER_MS = 500,
     MESSAGES_PER_TURN = 256, /* so that a flood of them cannot starve the scheduler */
 };
 
@@ -31,28 +31,75 @@ static bt_status open_signals(bt_server *server, bt_error *err)
     return server->signals >= 0 ? BT_OK : BT_FAIL(err, BT_FAILED, "cannot watch signals: %m");
 }
 
+static bt_status take_home(bt_server *server, bt_error *err)
+{
+    BT_TRY(err, bt_lock_take(server->home.lock.text, &server->lock, err));
+    server->lease = bt_lease_find(&server->home);
+    if (server->lock < 0 || bt_lease_is_held_elsewhere(&server->home, &server->lease))
+        return BT_OK;
+    BT_TRY(err, bt_lease_draft(&server->home, &server->lease, err));
+    BT_TRY(err, bt_listen_on_network(server, err));
+    return bt_lease_take(&server->home, &server->lease, &server->holds_home, err);
+}
+
 bt_status bt_server_open(bt_server *server, bt_error *err)
 {
     *server = (bt_server){.lock = -1, .signals = -1};
+    BT_TRY(err, bt_coordinator_settings_read(&server->settings, err));
     BT_TRY(err, bt_home_prepare(&server->home, err));
-    BT_TRY(err, bt_lock_take(server->home.lock.text, &server->lock, err));
-    if (server->lock < 0)
-        return BT_OK;
     BT_TRY(err, open_signals(server, err));
-    BT_TRY(err, bt_ledger_open(&server->ledger, &server->home, err));
-    return bt_wire_listen(&server->wire, server->home.address.text, LINGER_MS, err);
+    BT_TRY(err, take_home(server, err));
+    if (!server->holds_home)
+        return BT_OK;
+    BT_TRY(err, bt_ledger_open(&server->ledger, &server->home,
+                               server->lease.record->network_address, err));
+    return bt_listen_on_machine(server, true, err);
 }
 
 void bt_server_close(bt_server *server)
 {
-    if (server->wire.socket)
-        unlink(server->home.socket.text);
     bt_wire_close(&server->wire);
     bt_ledger_close(&server->ledger);
+    if (server->holds_home)
+        bt_lease_give_up(&server->home, &server->lease);
+    bt_message_free(server->lease.record);
+    bt_strings_clear(&server->settings.allow);
     if (server->signals >= 0)
         close(server->signals);
     if (server->lock >= 0)
         close(server->lock);
+}
+
+static bt_status answer(bt_server *server, const bt_peer *peer, const Bt__Request *request,
+                        bt_job_list *jobs, bt_error *err)
+{
+    int64_t uid;
+    BT_TRY(err, bt_access_check(&server->settings, server->lease.record, peer, request->credential,
+                                &uid, err));
+    BT_TRY(err, bt_lease_keep(&server->home, &server->lease, err));
+    BT_TRY(err, bt_request_answer(&server->ledger, uid, request, jobs, err));
+    server->stopping |= request->kind_case == BT__REQUEST__KIND_SHUT_DOWN;
+    return BT_OK;
+}
+
+/* `request` is NULL, and `err` says why, if it could not be read. */
+static void reply_to(bt_server *server, const bt_peer *peer, const Bt__Request *request,
+                     bt_error *err)
+{
+    bt_job_list jobs = {0};
+    Bt__Reply reply = BT__REPLY__INIT;
+    reply.status = request ? answer(server, peer, request, &jobs, err) : err->status;
+    if (reply.status == BT_OK) {
+        reply.jobs = jobs.items;
+        reply.n_jobs = jobs.count;
+        reply.pid = getpid();
+        reply.uid = geteuid();
+        reply.network_address = server->lease.record->network_address;
+    } else {
+        reply.error = err->message;
+    }
+    bt_wire_send(&server->wire, peer, &reply.base);
+    bt_job_list_clear(&jobs);
 }
 
 /* Returns whether the message may have given the scheduler something to do. */
@@ -60,56 +107,33 @@ static bool serve_message(bt_server *server)
 {
     bt_peer peer;
     Bt__Request *request;
-    bt_job_list jobs = {0};
     bt_error err = {0};
-    bt_status status =
-        bt_wire_receive(&server->wire, &peer, &bt__request__descriptor, &request, &err);
-    if (status == BT_OK)
-        status = bt_request_answer(&server->ledger, request, &jobs, &err);
+    bt_wire_receive(&server->wire, &peer, &bt__request__descriptor, &request, &err);
     Bt__Request__KindCase kind = request ? request->kind_case : BT__REQUEST__KIND__NOT_SET;
-    if (kind != BT__REQUEST__KIND_REPORT) {
-        Bt__Reply reply = BT__REPLY__INIT;
-        reply.status = status;
-        reply.error = status == BT_OK ? reply.error : err.message;
-        reply.jobs = jobs.items;
-        reply.n_jobs = status == BT_OK ? jobs.count : 0;
-        reply.pid = getpid();
-        bt_wire_send(&server->wire, &peer, &reply.base);
-    }
-    bt_job_list_clear(&jobs);
+    if (kind == BT__REQUEST__KIND_REPORT)
+        bt_request_take_report(&server->ledger, request->report);
+    else
+        reply_to(server, &peer, request, &err);
     bt_message_free(request);
-    server->stopping |= kind == BT__REQUEST__KIND_SHUT_DOWN;
     return kind == BT__REQUEST__KIND_SUBMIT || kind == BT__REQUEST__KIND_STOP;
 }
 
-/* Returns whether a supervisor has ended. */
+/* Returns whether a child has ended. */
 static bool serve_signals(bt_server *server)
 {
     for (struct signalfd_siginfo info; read(server->signals, &info, sizeof info) > 0;)
         server->stopping |= info.ssi_signo != SIGCHLD;
     bool reaped = false;
-    while (waitpid(-1, NULL, WNOHANG) > 0)
-        reaped = true;
+    for (int child, status; (child = waitpid(-1, &status, WNOHANG)) > 0; reaped = true)
+        bt_survey_child_ended(&server->ledger.survey, &server->ledger.queue, child, status);
     return reaped;
-}
-
-static bool still_holds_home(const bt_server *server)
-{
-    struct stat held, named;
-    return fstat(server->lock, &held) == 0 && stat(server->home.lock.text, &named) == 0 &&
-           held.st_dev == named.st_dev && held.st_ino == named.st_ino;
 }
 
 static bt_status tick(bt_server *server, bt_error *err)
 {
-    if (!still_holds_home(server))
-        return BT_FAIL(err, BT_FAILED, "%s has been removed", server->home.lock.text);
+    BT_TRY(err, bt_lease_keep(&server->home, &server->lease, err));
     /* Cleaners of /tmp remove old sockets. */
-    if (!bt_file_exists(server->home.socket.text)) {
-        bt_wire_close(&server->wire);
-        BT_TRY(err, bt_home_prepare(&server->home, err));
-        BT_TRY(err, bt_wire_listen(&server->wire, server->home.address.text, LINGER_MS, err));
-    }
+    BT_TRY(err, bt_listen_on_machine(server, false, err));
     bt_scheduler_advance(&server->ledger);
     return BT_OK;
 }

@@ -2,8 +2,6 @@
 
 #include <stdlib.h>
 
-#include "proto/wire.h"
-
 enum { LINGER_MS = 200 };
 
 struct bt_reporter {
@@ -11,18 +9,16 @@ struct bt_reporter {
     Bt__Report blank; /* says who reports */
 };
 
-bt_reporter *bt_reporter_open(int rank)
+bt_reporter *bt_reporter_open(const Bt__Charter *charter, int64_t attempt)
 {
-    const char *address = getenv(BT_REPORT_ADDRESS_VARIABLE);
-    const char *job = getenv(BT_REPORT_JOB_VARIABLE), *attempt = getenv(BT_REPORT_ATTEMPT_VARIABLE);
-    bt_reporter *reporter = address && job && attempt ? calloc(1, sizeof *reporter) : NULL;
+    bt_reporter *reporter = charter && charter->job ? calloc(1, sizeof *reporter) : NULL;
     if (!reporter)
         return NULL;
     bt__report__init(&reporter->blank);
-    reporter->blank.job = strtoll(job, NULL, 10);
-    reporter->blank.attempt = strtoll(attempt, NULL, 10);
-    reporter->blank.rank = rank;
-    if (bt_wire_connect(&reporter->wire, address, LINGER_MS, &(bt_error){0}) == BT_OK)
+    reporter->blank.job = charter->job;
+    reporter->blank.token = charter->token;
+    reporter->blank.attempt = attempt;
+    if (bt_wire_connect(&reporter->wire, charter->address, LINGER_MS, &(bt_error){0}) == BT_OK)
         return reporter;
     bt_reporter_close(reporter);
     return NULL;
@@ -74,12 +70,13 @@ void bt_reporter_checkpoint(bt_reporter *reporter, int64_t step)
     send_report(reporter, &message);
 }
 
-void bt_reporter_failure(bt_reporter *reporter, const bt_error *failure)
+void bt_reporter_standing(bt_reporter *reporter, const Bt__Standing *standing)
 {
     if (!reporter)
         return;
     Bt__Report message = reporter->blank;
-    message.kind_case = BT__REPORT__KIND_FAILURE;
-    message.failure = (char *)failure->message;
+    message.kind_case = BT__REPORT__KIND_STANDING;
+    message.attempt = standing->attempts;
+    message.standing = (Bt__Standing *)standing;
     send_report(reporter, &message);
 }

@@ -1,4 +1,4 @@
-/* A worker's line to the coordinator. Sending never waits and never fails: training goes on
+/* A job's line to the coordinator. Sending never waits and never fails: training goes on
  * whether or not anyone listens. Every call accepts a NULL reporter. */
 #ifndef BT_PROTO_REPORTER_H
 #define BT_PROTO_REPORTER_H
@@ -6,7 +6,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-#include "base/error.h"
+#include "proto/wire.h"
 
 typedef struct bt_reporter bt_reporter;
 
@@ -17,12 +17,12 @@ typedef struct {
     double validation_loss;
 } bt_step_report;
 
-/* NULL unless a coordinator launched this process, which it says in the environment. */
-bt_reporter *bt_reporter_open(int rank);
+/* Borrows the charter. NULL if there is none, or if no coordinator knows the job. */
+bt_reporter *bt_reporter_open(const Bt__Charter *charter, int64_t attempt);
 void bt_reporter_close(bt_reporter *reporter); /* gives unsent reports a short while */
 
 void bt_reporter_step(bt_reporter *reporter, const bt_step_report *report);
 void bt_reporter_checkpoint(bt_reporter *reporter, int64_t step);
-void bt_reporter_failure(bt_reporter *reporter, const bt_error *failure);
+void bt_reporter_standing(bt_reporter *reporter, const Bt__Standing *standing);
 
 #endif

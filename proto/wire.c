@@ -1,12 +1,14 @@
 #include "proto/wire.h"
 
 #include <errno.h>
+#include <stdlib.h>
 #include <string.h>
 #include <zmq.h>
 
 #include "base/array.h"
+#include "base/files.h"
 
-enum { RECONNECT_MS = 20, RECONNECT_MAX_MS = 1000 };
+enum { RECONNECT_MS = 20, RECONNECT_MAX_MS = 1000, LISTENER_LINGER_MS = 500, QUEUE_LENGTH = 100 };
 
 static const uint8_t header[BT_WIRE_HEADER_BYTES] = {'B', 'T', BT_WIRE_VERSION, 0};
 
@@ -22,22 +24,63 @@ static bool open_socket(bt_wire *wire, int type, int linger_ms)
     return wire->socket && set_option(wire, ZMQ_LINGER, linger_ms);
 }
 
-bt_status bt_wire_listen(bt_wire *wire, const char *address, int linger_ms, bt_error *err)
+static bool set_key(const bt_wire *wire, int option, const char *key)
+{
+    uint8_t bytes[BT_KEY_BYTES];
+    errno = EINVAL;
+    return bt_key_decode(key, bytes) &&
+           zmq_setsockopt(wire->socket, option, bytes, sizeof bytes) == 0;
+}
+
+static int64_t bound_port(const bt_wire *wire)
+{
+    bt_path address = {":0"};
+    zmq_getsockopt(wire->socket, ZMQ_LAST_ENDPOINT, address.text, &(size_t){sizeof address.text});
+    return strtoll(strrchr(address.text, ':') + 1, NULL, 10);
+}
+
+bt_status bt_wire_listen(bt_wire *wire, const char *address, const char *private_key, int64_t *port,
+                         bt_error *err)
 {
     const int64_t limit = BT_WIRE_REQUEST_BYTES_MAX;
-    if (!open_socket(wire, ZMQ_ROUTER, linger_ms) ||
+    /* Each address keeps the options that were set when it was bound. */
+    if ((!wire->socket && !open_socket(wire, ZMQ_ROUTER, LISTENER_LINGER_MS)) ||
         zmq_setsockopt(wire->socket, ZMQ_MAXMSGSIZE, &limit, sizeof limit) != 0 ||
+        !set_option(wire, ZMQ_RCVHWM, QUEUE_LENGTH) ||
+        (private_key && !set_key(wire, ZMQ_CURVE_SECRETKEY, private_key)) ||
+        !set_option(wire, ZMQ_CURVE_SERVER, private_key != NULL) ||
         zmq_bind(wire->socket, address) != 0)
         return BT_FAIL(err, BT_FAILED, "cannot listen at %s: %s", address, zmq_strerror(errno));
+    if (port)
+        *port = bound_port(wire);
     return BT_OK;
+}
+
+const char *bt_address_key(const char *address)
+{
+    static const char scheme[] = "tcp://";
+    return strncmp(address, scheme, strlen(scheme)) == 0 ? strrchr(address, '/') + 1 : NULL;
+}
+
+/* The client's own key pair only serves to encrypt: it says who it is in its messages. */
+static bool trust_server(const bt_wire *wire, const char *server_key)
+{
+    bt_key own;
+    return bt_key_generate(&own, &(bt_error){0}) == BT_OK &&
+           set_key(wire, ZMQ_CURVE_SERVERKEY, server_key) &&
+           set_key(wire, ZMQ_CURVE_SECRETKEY, own.text) &&
+           set_key(wire, ZMQ_CURVE_PUBLICKEY, bt_key_public(own.text).text);
 }
 
 bt_status bt_wire_connect(bt_wire *wire, const char *address, int linger_ms, bt_error *err)
 {
-    if (!open_socket(wire, ZMQ_DEALER, linger_ms) ||
+    const char *key = bt_address_key(address);
+    int length = key ? (int)(key - 1 - address) : (int)strlen(address);
+    if (!open_socket(wire, ZMQ_DEALER, linger_ms) || (key && !trust_server(wire, key)) ||
+        !set_option(wire, ZMQ_SNDHWM, QUEUE_LENGTH) ||
         !set_option(wire, ZMQ_RECONNECT_IVL, RECONNECT_MS) ||
         !set_option(wire, ZMQ_RECONNECT_IVL_MAX, RECONNECT_MAX_MS) ||
-        zmq_connect(wire->socket, address) != 0)
+        zmq_connect(wire->socket, bt_path_format("%.*s", length, address).text) != 0)
         return BT_FAIL(err, BT_FAILED, "cannot connect to %s: %s", address, zmq_strerror(errno));
     return BT_OK;
 }
@@ -51,12 +94,17 @@ void bt_wire_close(bt_wire *wire)
     *wire = (bt_wire){0};
 }
 
+void bt_wire_encode(const ProtobufCMessage *message, void *frame)
+{
+    protobuf_c_message_pack(message, mempcpy(frame, header, sizeof header));
+}
+
 bool bt_wire_send(bt_wire *wire, const bt_peer *peer, const ProtobufCMessage *message)
 {
     zmq_msg_t frame;
     if (zmq_msg_init_size(&frame, sizeof header + protobuf_c_message_get_packed_size(message)) != 0)
         return false;
-    protobuf_c_message_pack(message, mempcpy(zmq_msg_data(&frame), header, sizeof header));
+    bt_wire_encode(message, zmq_msg_data(&frame));
     bool sent = (!peer || zmq_send(wire->socket, peer->bytes, peer->size,
                                    ZMQ_SNDMORE | ZMQ_DONTWAIT) >= 0) &&
                 zmq_msg_send(&frame, wire->socket, ZMQ_DONTWAIT) >= 0;
@@ -90,6 +138,17 @@ bt_status bt_wire_decode(const void *frame, size_t size, const ProtobufCMessageD
                    : BT_FAIL(err, BT_BAD_INPUT, "a message is damaged, or is not BluTrain's");
 }
 
+/* ZeroMQ gives the peer of a Unix socket as localhost:UID:GID:PID, and that of TCP as a number. A
+ * peer may send a property of the same name in its greeting, but ZeroMQ's own comes first. */
+static int64_t sender_uid(const zmq_msg_t *frame)
+{
+    static const char local[] = "localhost:";
+    const char *address = zmq_msg_gets(frame, "Peer-Address");
+    if (!address || strncmp(address, local, strlen(local)) != 0)
+        return -1;
+    return strtoll(address + strlen(local), NULL, 10);
+}
+
 bt_status bt_wire_receive(bt_wire *wire, bt_peer *peer, const ProtobufCMessageDescriptor *type,
                           void *message, bt_error *err)
 {
@@ -102,10 +161,23 @@ bt_status bt_wire_receive(bt_wire *wire, bt_peer *peer, const ProtobufCMessageDe
     zmq_msg_init(&frame);
     while (zmq_msg_recv(&frame, wire->socket, ZMQ_DONTWAIT) >= 0 && zmq_msg_more(&frame))
         continue;
+    if (peer)
+        peer->uid = sender_uid(&frame);
     bt_status status =
         bt_wire_decode(zmq_msg_data(&frame), zmq_msg_size(&frame), type, message, err);
     zmq_msg_close(&frame);
     return status;
+}
+
+void *bt_message_copy(const ProtobufCMessage *message)
+{
+    uint8_t *packed = malloc(protobuf_c_message_get_packed_size(message) + 1);
+    void *copy = packed
+                     ? protobuf_c_message_unpack(message->descriptor, NULL,
+                                                 protobuf_c_message_pack(message, packed), packed)
+                     : NULL;
+    free(packed);
+    return copy;
 }
 
 void bt_message_free(void *message)

@@ -5,14 +5,10 @@
 #include <stdbool.h>
 
 #include "base/error.h"
+#include "proto/keys.h"
 #include "service.pb-c.h"
 
 enum { BT_WIRE_VERSION = 1, BT_WIRE_HEADER_BYTES = 4, BT_WIRE_REQUEST_BYTES_MAX = 20 << 20 };
-
-/* How a coordinator tells the workers that it launches where to report, and as whom. */
-#define BT_REPORT_ADDRESS_VARIABLE "BT_REPORT_TO"
-#define BT_REPORT_JOB_VARIABLE "BT_JOB"
-#define BT_REPORT_ATTEMPT_VARIABLE "BT_JOB_ATTEMPT"
 
 /* A request of one kind, as in BT_REQUEST(STOP, .stop = &stop). */
 #define BT_REQUEST(KIND, ...)                                                                      \
@@ -23,16 +19,25 @@ typedef struct {
     void *context, *socket;
 } bt_wire;
 
-/* The coordinator's end, and the end of a client or worker. Closing waits `linger_ms` at most for
- * unsent messages. The caller closes *wire, even after a failure. */
-bt_status bt_wire_listen(bt_wire *wire, const char *address, int linger_ms, bt_error *err);
+/* Opens the coordinator's end, or adds an address to it. TCP is encrypted with CURVE, and so needs
+ * a private key. Its address may end in "*" for any free port, which goes to *port. The caller
+ * closes *wire, even after a failure. */
+bt_status bt_wire_listen(bt_wire *wire, const char *address, const char *private_key, int64_t *port,
+                         bt_error *err);
+
+/* The end of a client or worker. An address is ipc://PATH or tcp://HOST:PORT/PUBLIC_KEY.
+ * Closing waits `linger_ms` at most for unsent messages. */
 bt_status bt_wire_connect(bt_wire *wire, const char *address, int linger_ms, bt_error *err);
 void bt_wire_close(bt_wire *wire); /* accepts {0} */
+
+/* The public key in an address, or NULL if it is not for TCP. */
+const char *bt_address_key(const char *address);
 
 /* Who sent a message to a listening end, and so where its reply goes. */
 typedef struct {
     unsigned char bytes[255];
     size_t size;
+    int64_t uid; /* as a Unix socket tells it, or -1 */
 } bt_peer;
 
 /* A connecting end passes no peer. Sending never waits: with the queue full, it is false. */
@@ -46,6 +51,10 @@ bt_status bt_wire_receive(bt_wire *wire, bt_peer *peer, const ProtobufCMessageDe
                           void *message, bt_error *err);
 bt_status bt_wire_decode(const void *frame, size_t size, const ProtobufCMessageDescriptor *type,
                          void *message, bt_error *err);
-void bt_message_free(void *message); /* accepts NULL */
+
+/* Writes a message as a frame, of BT_WIRE_HEADER_BYTES more than its packed size. */
+void bt_wire_encode(const ProtobufCMessage *message, void *frame);
+void *bt_message_copy(const ProtobufCMessage *message); /* NULL if memory runs out */
+void bt_message_free(void *message);                    /* accepts NULL */
 
 #endif

@@ -43,6 +43,13 @@ for purpose in "$@"; do
         want_library libcmocka-dev cmocka
         has_python_with pytest numpy xxhash yaml >/dev/null 2>&1 ||
             packages+=(python3-pytest python3-numpy python3-xxhash python3-yaml)
+        # Tests start a cluster of their own, in a temporary folder.
+        want slurmctld env PATH="$PATH:/usr/sbin" which slurmctld
+        want slurmd env PATH="$PATH:/usr/sbin" which slurmd
+        want munge env PATH="$PATH:/usr/sbin" which munged
+        want slurm-client command -v sbatch
+        want procps command -v pgrep
+        want_library libpmix-dev pmix
         ;;
     lint)
         # Each release of clang-format lays code out a little differently, so one is named.
@@ -77,6 +84,12 @@ if [ ${#packages[@]} -gt 0 ]; then
     "${as_root[@]}" apt-get update -qq
     "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
         apt-get install -qq -y --no-install-recommends "${packages[@]}" >/dev/null
+    # Debian starts the daemons that it installs, and the tests need none of them.
+    for daemon in munge slurmctld slurmd; do
+        if [[ " ${packages[*]} " == *" $daemon "* && -d /run/systemd/system ]]; then
+            "${as_root[@]}" systemctl disable --now --quiet "$daemon"
+        fi
+    done
 fi
 
 if [ ${#python_tools[@]} -gt 0 ]; then

@@ -8,24 +8,15 @@ static const struct {
     const char *name;
     int (*run)(char **arguments);
 } commands[] = {
-    {"train", bt_train_command},
-    {"eval", bt_eval_command},
-    {"generate", bt_generate_command},
+    {"train", bt_train_command},       {"eval", bt_eval_command},
+    {"generate", bt_generate_command}, {"checkpoint", bt_checkpoint_command},
     {"probe", bt_probe_command},
 };
 
-static const char help[] = "usage: bt-worker train|eval|generate|probe ...\n\n"
+static const char help[] = "usage: bt-worker train|eval|generate|checkpoint|probe ...\n\n"
                            "One rank of a job. `bt` and the coordinator start it for you.\n"
                            "Each command has its own --help.\n\n"
                            "example:\n  mpirun -n 2 --bind-to none bt-worker train job.yaml\n";
-
-bt_status bt_print_json(json_t *value, bt_error *err)
-{
-    bool printed = json_dumpf(value, stdout, JSON_REAL_PRECISION(9)) == 0 && puts("") != EOF &&
-                   fflush(stdout) == 0;
-    json_decref(value);
-    return printed ? BT_OK : BT_FAIL(err, BT_FAILED, "cannot print the result: %m");
-}
 
 int main(int argc, char **argv)
 {

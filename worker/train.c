@@ -5,6 +5,7 @@
 #include "proto/reporter.h"
 #include "train/run.h"
 #include "worker/commands.h"
+#include "worker/watchdog.h"
 
 typedef struct {
     const char *spec_path;
@@ -12,6 +13,7 @@ typedef struct {
     bool json;
     bt_run_options options;
     bt_world world;
+    bt_watchdog *watchdog;
     bt_reporter *reporter;
     bt_spec *spec;
     bt_run_result result;
@@ -58,6 +60,7 @@ static void report_step(void *listener, const bt_metrics *metrics)
         .validation_loss = metrics->validation_loss,
     };
     bt_reporter_step(c->reporter, &report);
+    bt_watchdog_note_step(c->watchdog);
 }
 
 static void report_checkpoint(void *listener, int64_t step)
@@ -108,11 +111,13 @@ static bt_status train(command *c, bt_error *err)
 
 static int run_rank(command *c)
 {
+    c->watchdog = bt_watchdog_start();
     catch_signals();
     bt_world_join(&c->world);
     if (c->world.rank > 0)
         bt_log_set_threshold(BT_LOG_ERROR);
-    c->reporter = bt_reporter_open(c->world.rank);
+    else
+        c->reporter = bt_watchdog_open_reporter(c->watchdog);
 
     bt_error err = {0};
     bt_status status = train(c, &err);
@@ -121,13 +126,15 @@ static int run_rank(command *c)
         if (c->world.size > 1 && !c->world.failure_is_shared)
             bt_error_prefix(&err, "rank %d", c->world.rank);
         bt_error_report(&err);
-        bt_reporter_failure(c->reporter, &err);
     }
     bool stopped = status == BT_OK && c->result.interrupted;
     int exit_status = stopped ? BT_EXIT_STOPPED : bt_exit_status(status);
     bt_reporter_close(c->reporter);
+    bt_watchdog_record_ending(c->watchdog, exit_status, status == BT_OK ? "" : err.message,
+                              status != BT_OK && c->world.size > 1 && !c->world.failure_is_shared);
     bt_spec_destroy(c->spec);
     bt_world_leave(&c->world, status != BT_OK, exit_status);
+    bt_watchdog_stop(c->watchdog);
     return exit_status;
 }
 

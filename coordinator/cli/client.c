@@ -1,37 +1,67 @@
 #include "coordinator/cli/client.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "base/clock.h"
+#include "coordinator/lease.h"
+#include "coordinator/munge.h"
 #include "coordinator/process.h"
 
-enum { PATIENCE_SECONDS = 20, REPEAT_SECONDS = 3, LIVENESS_MS = 50 };
+/* Patience outlasts the lease of a coordinator that has died on another machine. */
+enum { PATIENCE_SECONDS = BT_LEASE_SECONDS + 10, REPEAT_SECONDS = 3, LIVENESS_MS = 50 };
+
+static const char *named_address(void)
+{
+    const char *named = getenv("BT_COORDINATOR");
+    return named && *named ? named : NULL;
+}
+
+static bt_status find_own(bt_coordinator *coordinator, bt_error *err)
+{
+    BT_TRY(err, bt_home_prepare(&coordinator->home, err));
+    coordinator->address = coordinator->home.address;
+    bt_lease lease = bt_lease_find(&coordinator->home);
+    coordinator->is_elsewhere = bt_lease_is_held_elsewhere(&coordinator->home, &lease);
+    if (coordinator->is_elsewhere) {
+        coordinator->address = bt_path_format("%s", lease.record->network_address);
+        snprintf(coordinator->secret.text, sizeof coordinator->secret.text, "%s",
+                 lease.record->secret);
+    }
+    bt_message_free(lease.record);
+    return BT_OK;
+}
+
+static bool is_usable(const char *address)
+{
+    static const char local[] = "ipc://";
+    if (bt_address_key(address))
+        return bt_key_decode(bt_address_key(address), (uint8_t[BT_KEY_BYTES]){0});
+    return strncmp(address, local, strlen(local)) == 0 &&
+           access(address + strlen(local), W_OK) == 0;
+}
 
 bt_status bt_coordinator_find(bt_coordinator *coordinator, bt_error *err)
 {
-    static const char scheme[] = "ipc://";
-    const char *named = getenv("BT_COORDINATOR");
-    coordinator->is_own = !named || !*named;
-    if (coordinator->is_own) {
-        BT_TRY(err, bt_home_prepare(&coordinator->home, err));
-        coordinator->address = coordinator->home.address;
-        return BT_OK;
-    }
-    /* A submission carries the environment, which must not cross a network in the clear. */
-    if (strncmp(named, scheme, strlen(scheme)) != 0 || !bt_file_exists(named + strlen(scheme)))
-        return BT_FAIL(
-            err, BT_BAD_INPUT,
-            "BT_COORDINATOR is '%s', where no coordinator of this account listens; unset "
-            "it, or give the ipc:// address that `bt coordinator status` prints",
-            named);
+    const char *named = named_address();
+    *coordinator = (bt_coordinator){.is_own = !named};
+    if (coordinator->is_own)
+        return find_own(coordinator, err);
+    if (!is_usable(named))
+        return BT_FAIL(err, BT_BAD_INPUT,
+                       "BT_COORDINATOR is '%s', where no coordinator listens that you can reach; "
+                       "unset it, or give an address that `bt coordinator status` prints",
+                       named);
     coordinator->address = bt_path_format("%s", named);
     return BT_OK;
 }
 
 bool bt_coordinator_is_stopped(const bt_coordinator *coordinator)
 {
-    return coordinator->is_own && !bt_lock_is_held(coordinator->home.lock.text);
+    return coordinator->is_own && !coordinator->is_elsewhere &&
+           !bt_lock_is_held(coordinator->home.lock.text);
 }
 
 static bt_status start_coordinator(bt_error *err)
@@ -44,18 +74,24 @@ static bt_status start_coordinator(bt_error *err)
     bt_strings_clear(&arguments);
     BT_TRY(err, status);
     /* One that a signal kills, like one that dies later, is simply started again. */
-    if (bt_process_wait(pid) == BT_EXIT_FAILED)
+    int exit_status = bt_process_wait(pid);
+    if (exit_status == BT_EXIT_FAILED || exit_status == BT_EXIT_BAD_INPUT)
         return BT_FAIL(err, BT_FAILED, "the coordinator could not start");
     return BT_OK;
 }
 
 /* Leaves *reply NULL if none came. Each try has a new socket, so no old reply can arrive on it. */
-static bt_status try_call(const bt_coordinator *coordinator, const Bt__Request *request,
-                          Bt__Reply **reply, bt_error *err)
+static bt_status try_call(const bt_coordinator *coordinator, Bt__Request request, Bt__Reply **reply,
+                          bt_error *err)
 {
+    bt_path credential = bt_path_format("%s", coordinator->secret.text);
+    const char *server_key = bt_address_key(coordinator->address.text);
+    if (server_key && !coordinator->is_own)
+        BT_TRY(err, bt_munge_sign(server_key, &credential, err));
+    request.credential = credential.text;
     bt_wire wire;
     bt_status status = bt_wire_connect(&wire, coordinator->address.text, 0, err);
-    bool waiting = status == BT_OK && bt_wire_send(&wire, NULL, &request->base);
+    bool waiting = status == BT_OK && bt_wire_send(&wire, NULL, &request.base);
     for (double end = bt_clock_seconds() + REPEAT_SECONDS; waiting && bt_clock_seconds() < end;) {
         waiting = !bt_coordinator_is_stopped(coordinator);
         if (bt_wire_wait(&wire, LIVENESS_MS)) {
@@ -67,7 +103,7 @@ static bt_status try_call(const bt_coordinator *coordinator, const Bt__Request *
     return status;
 }
 
-bt_status bt_client_call(const Bt__Request *request, Bt__Reply **reply, bt_error *err)
+static bt_status call(const Bt__Request *request, bool insists, Bt__Reply **reply, bt_error *err)
 {
     *reply = NULL;
     if (BT_WIRE_HEADER_BYTES + bt__request__get_packed_size(request) > BT_WIRE_REQUEST_BYTES_MAX)
@@ -75,17 +111,19 @@ bt_status bt_client_call(const Bt__Request *request, Bt__Reply **reply, bt_error
                        "the spec and the environment pass the limit of %d MiB; use fewer, larger "
                        "data files",
                        BT_WIRE_REQUEST_BYTES_MAX >> 20);
-    bt_coordinator coordinator;
-    BT_TRY(err, bt_coordinator_find(&coordinator, err));
-    for (double end = bt_clock_seconds() + PATIENCE_SECONDS; !*reply;) {
-        if (bt_clock_seconds() > end)
+    int patience = insists ? PATIENCE_SECONDS : REPEAT_SECONDS;
+    for (double end = bt_clock_seconds() + patience; !*reply;) {
+        bt_coordinator coordinator;
+        BT_TRY(err, bt_coordinator_find(&coordinator, err));
+        bool is_stopped = bt_coordinator_is_stopped(&coordinator);
+        if (bt_clock_seconds() > end || (is_stopped && !insists))
             return BT_FAIL(err, BT_FAILED,
-                           "the coordinator at %s has not answered in %d s; it may be stopped, or "
-                           "run on another machine that shares BT_HOME",
-                           coordinator.address.text, PATIENCE_SECONDS);
-        if (bt_coordinator_is_stopped(&coordinator))
+                           "the coordinator at %s does not answer; it may be "
+                           "stopped, or behind a firewall",
+                           coordinator.address.text);
+        if (is_stopped)
             BT_TRY(err, start_coordinator(err));
-        BT_TRY(err, try_call(&coordinator, request, reply, err));
+        BT_TRY(err, try_call(&coordinator, *request, reply, err));
     }
     if ((*reply)->status == BT_OK)
         return BT_OK;
@@ -96,11 +134,34 @@ bt_status bt_client_call(const Bt__Request *request, Bt__Reply **reply, bt_error
     return status;
 }
 
+bt_status bt_client_call(const Bt__Request *request, Bt__Reply **reply, bt_error *err)
+{
+    return call(request, true, reply, err);
+}
+
+bt_status bt_client_offer(const Bt__Request *request, Bt__Reply **reply, bt_error *err)
+{
+    return call(request, false, reply, err);
+}
+
+bt_status bt_client_is_guest(bool *is_guest, bt_error *err)
+{
+    *is_guest = false;
+    if (!named_address())
+        return BT_OK;
+    Bt__Empty empty = BT__EMPTY__INIT;
+    Bt__Reply *reply;
+    BT_TRY(err, bt_client_call(&BT_REQUEST(DESCRIBE, .describe = &empty), &reply, err));
+    *is_guest = reply->uid != geteuid();
+    bt_message_free(reply);
+    return BT_OK;
+}
+
 bt_status bt_client_call_for_job(const Bt__Request *request, Bt__Job **job, bt_error *err)
 {
     Bt__Reply *reply;
     BT_TRY(err, bt_client_call(request, &reply, err));
-    Bt__Job *received = reply->n_jobs == 1 ? bt_job_copy(reply->jobs[0]) : NULL;
+    Bt__Job *received = reply->n_jobs == 1 ? bt_message_copy(&reply->jobs[0]->base) : NULL;
     bt_message_free(reply);
     if (!received)
         return BT_FAIL(err, BT_FAILED, "the coordinator's answer lacks the job");

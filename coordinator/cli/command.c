@@ -9,6 +9,7 @@
 
 typedef enum {
     SET,
+    SWEEP,
     WAIT,
     DRY_RUN,
     STOP_AT,
@@ -18,6 +19,7 @@ typedef enum {
     FOLLOW,
     ALL,
     REFERENCE,
+    SLURM,
     JSON
 } flag_id;
 
@@ -40,7 +42,8 @@ static const command commands[] = {
      "Prints a commented spec to start from.", "bt init job.yaml", bt_command_init,
      TAKES(REFERENCE)},
     {"submit", A_SPEC, "Queues a job and prints its id. Same as bt-submit.",
-     "bt-submit job.yaml --set optimizer.lr=3e-4 --wait", bt_command_submit, SUBMITS},
+     "bt-submit job.yaml --set optimizer.lr=3e-4 --wait", bt_command_submit,
+     SUBMITS | TAKES(SWEEP)},
     {"jobs", NO_OPERAND, "Lists the jobs.", "bt jobs --all", bt_command_jobs,
      TAKES(ALL) | TAKES(JSON)},
     {"status", A_JOB, "Shows one job.", "bt status 7 --json", bt_command_status, TAKES(JSON)},
@@ -48,7 +51,7 @@ static const command commands[] = {
      TAKES(F) | TAKES(FOLLOW)},
     {"watch", A_JOB, "Shows a job's progress live, and exits as it did.", "bt watch 7",
      bt_command_watch, TAKES(JSON)},
-    {"pause", A_JOB, "Checkpoints a job and frees its cores or GPUs.", "bt pause 7",
+    {"pause", A_JOB, "Checkpoints a job and frees its nodes, cores or GPUs.", "bt pause 7",
      bt_command_pause, TAKES(JSON)},
     {"resume", "ID|RUN", "a stopped job, or a run folder", "Goes on from the newest checkpoint.",
      "bt resume 7 --set resources.ranks=4", bt_command_resume, SUBMITS},
@@ -57,13 +60,18 @@ static const command commands[] = {
     {"train", A_SPEC, "Trains in the foreground, with no coordinator.",
      "bt train job.yaml --stop-at 100", bt_command_train,
      TAKES(SET) | TAKES(STOP_AT) | TAKES(ALLOW_CHANGE) | TAKES(PROFILE) | TAKES(JSON)},
+    {"batch", A_SPEC, "Runs and looks after a job inside a batch script of your own.",
+     "bt batch job.yaml   # as the script's last line, after exec", bt_command_batch,
+     TAKES(SET) | TAKES(ALLOW_CHANGE)},
+    {"checkpoint", .summary = "Lists, verifies or pins a run's checkpoints."},
     {"eval", .summary = "Measures a model's loss on the validation data."},
     {"generate", .summary = "Samples text from a run folder or checkpoint."},
     {"coordinator", "ACTION", "start, stop or status",
      "Controls the daemon. Jobs go on while it is stopped.", "bt coordinator status",
      bt_command_coordinator, TAKES(JSON)},
-    {"doctor", NO_OPERAND, "Says what is found and what is missing, with the fix.", "bt doctor",
-     bt_command_doctor, TAKES(JSON)},
+    {"doctor", NO_OPERAND, "Says what is found and what is missing, with the fix.",
+     "bt doctor --slurm --set resources.partition=debug", bt_command_doctor,
+     TAKES(SLURM) | TAKES(SET) | TAKES(JSON)},
 };
 
 static void print_commands(FILE *out)
@@ -82,6 +90,9 @@ static bt_status parse(const command *c, char **arguments, bt_invocation *call, 
     const bt_flag known[] = {
         [SET] = {"--set", "KEY=VALUE", "overrides a key of the spec; may be repeated",
                  .words = &call->overrides},
+        [SWEEP] = {"--sweep", "KEY=A,B",
+                   "submits a job for each value; repeated, for each combination",
+                   .words = &call->sweeps},
         [WAIT] = {"--wait", NULL, "follows the job and exits as it did; Ctrl-C only detaches",
                   .present = &call->wait},
         [DRY_RUN] = {"--dry-run", NULL, "checks the spec and shows what would run",
@@ -97,6 +108,8 @@ static bt_status parse(const command *c, char **arguments, bt_invocation *call, 
                  .present = &call->all},
         [REFERENCE] = {"--reference", NULL, "gives the tables of all keys instead, in Markdown",
                        .present = &call->reference},
+        [SLURM] = {"--slurm", NULL, "also runs a short job on two nodes, below the working folder",
+                   .present = &call->slurm},
         [JSON] = {"--json", NULL, "prints one JSON value and nothing else", .present = &call->json},
     };
     bt_flag taken[1 + BT_COUNT(known) + 1] = {0}, *next = taken;
@@ -115,8 +128,7 @@ static bt_status hand_to_worker(const command *c, char **arguments, bt_error *er
     bt_strings line = {0};
     bt_strings_add(&line, "%s", bt_installed_path("bin/bt-worker").text);
     bt_strings_add(&line, "%s", c->name);
-    while (*arguments)
-        bt_strings_add(&line, "%s", *arguments++);
+    bt_strings_append(&line, (const char *const *)arguments);
     bt_status status = bt_process_become(&line, err);
     bt_strings_clear(&line);
     return status;
@@ -153,15 +165,6 @@ int bt_command_main(const char *name, char **arguments)
     bt_error err = {0};
     bt_status status = run(name, arguments, &call, &err);
     free(call.overrides.items);
+    free(call.sweeps.items);
     return status == BT_OK ? call.exit_status : bt_error_report(&err);
-}
-
-bt_status bt_print_json(json_t *value, bt_error *err)
-{
-    if (!value)
-        return BT_FAIL(err, BT_FAILED, "cannot make JSON: a name is not UTF-8, or memory ran out");
-    json_dumpf(value, stdout, JSON_INDENT(2) | JSON_REAL_PRECISION(15));
-    putchar('\n');
-    json_decref(value);
-    return BT_OK;
 }

@@ -6,6 +6,7 @@
 #include "base/clock.h"
 #include "coordinator/cli/client.h"
 #include "coordinator/cli/follow.h"
+#include "coordinator/cli/guest.h"
 
 enum { SHUT_DOWN_SECONDS = 3, SHUT_DOWN_POLL_MS = 10 };
 
@@ -15,6 +16,10 @@ static bt_status stop_and_wait(bt_invocation *call, bool for_good, Bt__Job **job
     stop.for_good = for_good;
     BT_TRY(err, bt_parse_job_id(call->operand, &stop.id, err));
     BT_TRY(err, bt_client_call_for_job(&BT_REQUEST(STOP, .stop = &stop), job, err));
+    bool is_guest;
+    BT_TRY(err, bt_client_is_guest(&is_guest, err));
+    if (is_guest)
+        BT_TRY(err, bt_guest_stop(*job, err));
     BT_TRY(err, bt_follow(job, (bt_following){.shows_progress = true}, err));
     BT_TRY(err, bt_conclude(*job, false, call, err));
     /* Here a job that has stopped is what was asked for. */
@@ -40,37 +45,33 @@ bt_status bt_command_cancel(bt_invocation *call, bt_error *err)
     return stop_job(call, true, err);
 }
 
-static bt_status ask_pid(const Bt__Request *request, int64_t *pid, bt_error *err)
-{
-    Bt__Reply *reply;
-    BT_TRY(err, bt_client_call(request, &reply, err));
-    *pid = reply->pid;
-    bt_message_free(reply);
-    return BT_OK;
-}
-
 static bt_status shut_down(const bt_coordinator *coordinator, bt_error *err)
 {
     Bt__Empty empty = BT__EMPTY__INIT;
-    BT_TRY(err, ask_pid(&BT_REQUEST(SHUT_DOWN, .shut_down = &empty), &(int64_t){0}, err));
+    Bt__Reply *reply;
+    BT_TRY(err, bt_client_call(&BT_REQUEST(SHUT_DOWN, .shut_down = &empty), &reply, err));
+    bt_message_free(reply);
     /* The wait is bounded, since a client that follows a job starts another at once. */
     double end = bt_clock_seconds() + SHUT_DOWN_SECONDS;
-    while (coordinator->is_own && !bt_coordinator_is_stopped(coordinator) &&
-           bt_clock_seconds() < end)
+    while (coordinator->is_own && !coordinator->is_elsewhere &&
+           !bt_coordinator_is_stopped(coordinator) && bt_clock_seconds() < end)
         usleep(SHUT_DOWN_POLL_MS * 1000);
     return BT_OK;
 }
 
-static bt_status describe(const bt_coordinator *coordinator, int64_t pid, bool as_json,
+/* `reply` is NULL if it is stopped. */
+static bt_status describe(const bt_coordinator *coordinator, const Bt__Reply *reply, bool as_json,
                           bt_error *err)
 {
     if (as_json)
-        return bt_print_json(json_pack("{sb so ss}", "running", pid != 0, "pid",
-                                       pid ? json_integer(pid) : json_null(), "address",
-                                       coordinator->address.text),
+        return bt_print_json(json_pack("{sb so ss ss?}", "running", reply != NULL, "pid",
+                                       reply ? json_integer(reply->pid) : json_null(), "address",
+                                       coordinator->address.text, "network_address",
+                                       reply ? reply->network_address : NULL),
                              err);
-    if (pid)
-        printf("pid      %" PRId64 "\naddress  %s\n", pid, coordinator->address.text);
+    if (reply)
+        printf("pid      %" PRId64 "\naddress  %s\nnetwork  %s\n", reply->pid,
+               coordinator->address.text, bt_printable(reply->network_address).text);
     else
         puts("the coordinator is stopped; any command that needs it starts it");
     return BT_OK;
@@ -86,11 +87,13 @@ bt_status bt_command_coordinator(bt_invocation *call, bt_error *err)
     BT_TRY(err, bt_coordinator_find(&coordinator, err));
     bool running = !bt_coordinator_is_stopped(&coordinator);
     Bt__Empty empty = BT__EMPTY__INIT;
-    int64_t pid = 0;
+    Bt__Reply *reply = NULL;
     if (stop && running)
         BT_TRY(err, shut_down(&coordinator, err));
     else if (start || running)
-        BT_TRY(err, ask_pid(&BT_REQUEST(DESCRIBE, .describe = &empty), &pid, err));
-    call->exit_status = pid || stop ? BT_EXIT_DONE : BT_EXIT_FAILED;
-    return describe(&coordinator, pid, call->json, err);
+        BT_TRY(err, bt_client_call(&BT_REQUEST(DESCRIBE, .describe = &empty), &reply, err));
+    call->exit_status = reply || stop ? BT_EXIT_DONE : BT_EXIT_FAILED;
+    bt_status status = describe(&coordinator, reply, call->json, err);
+    bt_message_free(reply);
+    return status;
 }

@@ -6,18 +6,15 @@
 #include "coordinator/cli/client.h"
 #include "coordinator/cli/command.h"
 #include "coordinator/cli/probe.h"
-
-typedef struct {
-    bool found;
-    bt_path detail;
-} finding;
+#include "coordinator/cli/trial.h"
+#include "coordinator/slurm/commands.h"
 
 /* `probe` is NULL if the worker cannot run. */
-typedef finding check_function(const json_t *probe);
+typedef bt_finding check_function(const json_t *probe);
 
-static finding from_error(const bt_error *err)
+static bt_finding from_error(const bt_error *err)
 {
-    return (finding){false, bt_printable(err->message)};
+    return (bt_finding){false, bt_printable(err->message)};
 }
 
 static const char *text_of(const json_t *object, const char *key, const char *fallback)
@@ -26,27 +23,27 @@ static const char *text_of(const json_t *object, const char *key, const char *fa
     return text && *text ? text : fallback;
 }
 
-static finding check_worker(const json_t *probe)
+static bt_finding check_worker(const json_t *probe)
 {
     const json_t *cpu = json_object_get(probe, "cpu");
     if (!probe)
-        return (finding){
+        return (bt_finding){
             false, bt_path_format("%s does not run", bt_installed_path("bin/bt-worker").text)};
-    return (finding){true, bt_path_format("%d cores, %s",
-                                          (int)json_integer_value(json_object_get(cpu, "cores")),
-                                          text_of(cpu, "instruction_set", "unknown"))};
+    return (bt_finding){true, bt_path_format("%d cores, %s",
+                                             (int)json_integer_value(json_object_get(cpu, "cores")),
+                                             text_of(cpu, "instruction_set", "unknown"))};
 }
 
-static finding check_part(const json_t *probe, const char *name)
+static bt_finding check_part(const json_t *probe, const char *name)
 {
     const json_t *part = json_object_get(probe, name);
     bool found = json_is_true(json_object_get(part, "available"));
-    return (finding){found, bt_printable(found ? "loads" : text_of(part, "problem", "unknown"))};
+    return (bt_finding){found, bt_printable(found ? "loads" : text_of(part, "problem", "unknown"))};
 }
 
-static finding check_cuda(const json_t *probe)
+static bt_finding check_cuda(const json_t *probe)
 {
-    finding cuda = check_part(probe, "cuda");
+    bt_finding cuda = check_part(probe, "cuda");
     const json_t *device;
     size_t i;
     json_array_foreach(json_object_get(json_object_get(probe, "cuda"), "devices"), i, device)
@@ -57,47 +54,50 @@ static finding check_cuda(const json_t *probe)
     return cuda;
 }
 
-static finding check_nccl(const json_t *probe)
+static bt_finding check_nccl(const json_t *probe)
 {
     return check_part(probe, "nccl");
 }
 
-static finding check_version(const char *program)
+static bt_finding check_version(const char *program)
 {
-    finding version = {.found = true};
+    bt_finding version = {.found = true};
     bt_error err = {0};
-    if (bt_process_read(program, "--version", version.detail.text, BT_PATH_MAX, &err) != BT_OK)
+    if (bt_process_read(BT_WORDS(program, "--version"), NULL, version.detail.text, BT_PATH_MAX,
+                        &err) != BT_OK)
         return from_error(&err);
     version.detail.text[strcspn(version.detail.text, "\n")] = '\0';
     return version;
 }
 
-static finding check_mpi(const json_t *probe)
+static bt_finding check_mpi(const json_t *probe)
 {
     (void)probe;
-    finding mpi = check_version("mpirun");
+    bt_finding mpi = check_version("mpirun");
     mpi.found =
         mpi.found && (strstr(mpi.detail.text, "Open MPI") || strstr(mpi.detail.text, "OpenRTE"));
     return mpi;
 }
 
-static finding check_slurm(const json_t *probe)
+static bt_finding check_slurm(const json_t *probe)
 {
     (void)probe;
+    if (!bt_slurm_is_set_up())
+        return (bt_finding){false, {"no sbatch on the PATH, or no slurm.conf"}};
     return check_version("sbatch");
 }
 
-static finding check_writable(bt_path folder)
+static bt_finding check_writable(bt_path folder)
 {
     bt_error err = {0};
     if (bt_folder_create(folder.text, &err) != BT_OK)
         return from_error(&err);
     if (access(folder.text, W_OK | X_OK) != 0)
-        return (finding){false, bt_path_format("cannot write in %s: %m", folder.text)};
-    return (finding){true, folder};
+        return (bt_finding){false, bt_path_format("cannot write in %s: %m", folder.text)};
+    return (bt_finding){true, folder};
 }
 
-static finding check_state(const json_t *probe)
+static bt_finding check_state(const json_t *probe)
 {
     (void)probe;
     bt_home home;
@@ -105,7 +105,7 @@ static finding check_state(const json_t *probe)
     return bt_home_prepare(&home, &err) == BT_OK ? check_writable(home.folder) : from_error(&err);
 }
 
-static finding check_cache(const json_t *probe)
+static bt_finding check_cache(const json_t *probe)
 {
     (void)probe;
     return check_writable(bt_user_folder("BT_CACHE", "XDG_CACHE_HOME", ".cache"));
@@ -121,32 +121,51 @@ static const struct {
     {"cuda", check_cuda, false, "until then, jobs train on the CPU"},
     {"nccl", check_nccl, false, "until then, a job can use one GPU at most"},
     {"mpi", check_mpi, false, "to train on several ranks, put Open MPI's mpirun on the PATH"},
-    {"slurm", check_slurm, false, "nothing to do: this release runs jobs on this machine"},
+    {"slurm", check_slurm, false, "until then, jobs run on this machine"},
     {"state", check_state, true, "set BT_HOME to a folder that you can write"},
     {"cache", check_cache, true, "set BT_CACHE to a folder that you can write"},
 };
+
+static void add_to_report(json_t *report, const char *name, const bt_finding *result,
+                          const char *fix, bool prints)
+{
+    bt_path detail = bt_printable(result->detail.text);
+    json_object_set_new(report, name,
+                        json_pack("{sb ss ss?}", "found", result->found, "detail", detail.text,
+                                  "fix", result->found ? NULL : fix));
+    if (prints)
+        printf("%-13s%-9s%s\n", name, result->found ? "ok" : "missing", detail.text);
+    if (prints && !result->found)
+        printf("%22s%s\n", "", fix);
+    fflush(stdout);
+}
+
+static bt_status check_cluster(bt_invocation *call, json_t *report, bt_error *err)
+{
+    bt_trial_finding findings[BT_TRIAL_FINDINGS];
+    BT_TRY(err, bt_trial_run(call, findings, err));
+    for (const bt_trial_finding *f = findings; f < findings + BT_TRIAL_FINDINGS; f++) {
+        add_to_report(report, f->name, &f->result, f->fix, !call->json);
+        if (!f->result.found)
+            call->exit_status = BT_EXIT_FAILED;
+    }
+    return BT_OK;
+}
 
 bt_status bt_command_doctor(bt_invocation *call, bt_error *err)
 {
     json_t *probe = NULL, *report = json_object();
     bt_probe_machine(&probe, &(bt_error){0});
     for (size_t i = 0; i < BT_COUNT(checks); i++) {
-        finding result = checks[i].check(probe);
-        bt_path detail = bt_printable(result.detail.text);
+        bt_finding result = checks[i].check(probe);
         if (!result.found && checks[i].required)
             call->exit_status = BT_EXIT_FAILED;
-        json_object_set_new(report, checks[i].name,
-                            json_pack("{sb ss ss?}", "found", result.found, "detail", detail.text,
-                                      "fix", result.found ? NULL : checks[i].fix));
-        if (call->json)
-            continue;
-        printf("%-8s%-9s%s\n", checks[i].name, result.found ? "ok" : "missing", detail.text);
-        if (!result.found)
-            printf("%17s%s\n", "", checks[i].fix);
+        add_to_report(report, checks[i].name, &result, checks[i].fix, !call->json);
     }
     json_decref(probe);
-    if (call->json)
+    bt_status status = call->slurm ? check_cluster(call, report, err) : BT_OK;
+    if (status == BT_OK && call->json)
         return bt_print_json(report, err);
     json_decref(report);
-    return BT_OK;
+    return status;
 }

@@ -11,18 +11,19 @@
 #include "base/log.h"
 #include "base/units.h"
 #include "coordinator/cli/client.h"
+#include "coordinator/job_folder.h"
 
 enum { POLL_MS = 100, PLAIN_PROGRESS_SECONDS = 2 };
 
 off_t bt_log_end(const Bt__Job *job)
 {
     struct stat info;
-    return stat(bt_job_log_path(job).text, &info) == 0 ? info.st_size : 0;
+    return stat(bt_job_log_path(job->folder).text, &info) == 0 ? info.st_size : 0;
 }
 
 void bt_copy_log(const Bt__Job *job, bt_following *following)
 {
-    FILE *log = fopen(bt_job_log_path(job).text, "re");
+    FILE *log = fopen(bt_job_log_path(job->folder).text, "re");
     if (!log)
         return;
     fseeko(log, following->log_offset, SEEK_SET);
@@ -95,7 +96,7 @@ bt_status bt_follow(Bt__Job **job, bt_following following, bt_error *err)
 static bool log_gives_reason(const Bt__Job *job)
 {
     bt_mapping log;
-    bool found = bt_file_map(bt_job_log_path(job).text, &log, &(bt_error){0}) == BT_OK &&
+    bool found = bt_file_map(bt_job_log_path(job->folder).text, &log, &(bt_error){0}) == BT_OK &&
                  log.size && memmem(log.bytes, log.size, job->reason, strlen(job->reason));
     bt_file_unmap(&log);
     return found;

@@ -101,6 +101,11 @@ static bt_status show_status(Bt__Job **shown, bt_invocation *call, bt_error *err
     printf("state       %s\n", bt_state_name(job->state));
     if (*job->reason)
         printf("reason      %s\n", job->reason);
+    if (*job->incident)
+        printf("incident    %s\n", job->incident);
+    if (*job->slurm_id)
+        printf("slurm       job %s%s%s\n", job->slurm_id, *job->nodes ? " on " : "", job->nodes);
+    printf("owner       %s\n", bt_printable(job->owner).text);
     printf("step        %" PRId64 " of %" PRId64 "\n", job->step, job->steps);
     if (job->checkpoint_step)
         printf("checkpoint  step %" PRId64 "\n", job->checkpoint_step);

@@ -9,7 +9,7 @@ bt_status bt_probe_machine(json_t **probe, bt_error *err)
 {
     char output[PROBE_BYTES_MAX];
     bt_path worker = bt_installed_path("bin/bt-worker");
-    BT_TRY(err, bt_process_read(worker.text, "probe", output, sizeof output, err));
+    BT_TRY(err, bt_process_read(BT_WORDS(worker.text, "probe"), NULL, output, sizeof output, err));
     *probe = json_loads(output, 0, NULL);
     return *probe ? BT_OK : BT_FAIL(err, BT_FAILED, "`%s probe` printed no JSON", worker.text);
 }

@@ -32,8 +32,11 @@ bt_status bt_command_train(bt_invocation *call, bt_error *err)
     bt_strings command = {0};
     bt_ranks_command(&command, ranks, call->operand);
     add_flags(&command, call);
-    bt_status status = ranks == 1 ? bt_process_become(&command, err)
-                                  : bt_ranks_run(&command, NULL, NULL, &call->exit_status, err);
+    if (ranks > 1)
+        bt_ranks_hold_signals();
+    bt_status status =
+        ranks == 1 ? bt_process_become(&command, err)
+                   : bt_ranks_run(&command, &(bt_ranks_control){0}, &call->exit_status, err);
     bt_strings_clear(&command);
     return status;
 }

@@ -10,6 +10,9 @@ typedef struct {
     double seconds; /* by bt_clock_seconds(), of the last note */
 } bt_activity;
 
+/* The operation of a rank that has done its part, and so is not the one that holds things up. */
+#define BT_ACTIVITY_WAITING "waiting for the other ranks"
+
 /* `operation` must live as long as the process. */
 void bt_activity_note(const char *operation);
 bt_activity bt_activity_last(void);

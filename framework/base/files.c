@@ -105,6 +105,12 @@ bt_status bt_file_write_all(int descriptor, const void *bytes, size_t size, cons
     return BT_OK;
 }
 
+bool bt_file_claim(const char *path)
+{
+    int descriptor = open(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+    return descriptor >= 0 && close(descriptor) == 0;
+}
+
 bt_status bt_file_replace(const char *path, const void *bytes, size_t size, bt_error *err)
 {
     char host[64] = {0};

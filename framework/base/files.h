@@ -22,6 +22,9 @@ bt_path bt_installed_path(const char *relative);
 /* $variable if set, else "blutrain" under $xdg_variable, else under ~/home_default. */
 bt_path bt_user_folder(const char *variable, const char *xdg_variable, const char *home_default);
 
+/* Names the folder of the submitted job that a rank belongs to. */
+#define BT_JOB_FOLDER_VARIABLE "BT_JOB_FOLDER"
+
 bool bt_file_exists(const char *path);
 bool bt_folder_exists(const char *path);
 
@@ -37,6 +40,9 @@ void bt_file_unmap(bt_mapping *mapping); /* accepts {0} */
 /* Writes every byte to a descriptor; `path` is for the message. */
 bt_status bt_file_write_all(int descriptor, const void *bytes, size_t size, const char *path,
                             bt_error *err);
+
+/* Creates an empty file. Of several that try, one succeeds and the others get EEXIST in errno. */
+bool bt_file_claim(const char *path);
 
 /* Durably replaces the file: a reader sees the old content or the new, never a part. */
 bt_status bt_file_replace(const char *path, const void *bytes, size_t size, bt_error *err);

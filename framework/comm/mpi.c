@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/activity.h"
 #include "base/array.h"
 #include "comm/transport.h"
 
@@ -37,6 +38,7 @@ static bt_fault open_link(const char meeting[BT_MEETING_BYTES], int rank, int si
 static void reduce_round(const mpi_link *link, const float *part, float *sum, int64_t count)
 {
     int slice = (int)bt_ceil_div(count, link->size);
+    bt_activity_note(BT_ACTIVITY_WAITING);
     memcpy(link->outgoing, part, (size_t)count * sizeof *part);
     MPI_Alltoall(link->outgoing, slice, MPI_FLOAT, link->incoming, slice, MPI_FLOAT,
                  MPI_COMM_WORLD);

@@ -39,7 +39,7 @@ void bt_world_leave(const bt_world *world, bool failed, int exit_status)
 
 bt_status bt_world_agree(bt_world *world, bt_status status, bt_error *err)
 {
-    bt_activity_note("waiting for the other ranks");
+    bt_activity_note(BT_ACTIVITY_WAITING);
     int first_failed = (int)bt_world_minimum(world, status == BT_OK ? world->size : world->rank);
     if (first_failed == world->size)
         return BT_OK;

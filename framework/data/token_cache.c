@@ -10,6 +10,7 @@
 #include <unistd.h>
 #include <xxhash.h>
 
+#include "base/activity.h"
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/units.h"
@@ -63,6 +64,7 @@ static bt_status flush_ids(writer *w, bt_error *err)
 
 static void show_progress(writer *w)
 {
+    bt_activity_note("tokenising");
     if (bt_clock_seconds() < w->next_progress)
         return;
     w->next_progress = bt_clock_seconds() + PROGRESS_SECONDS;

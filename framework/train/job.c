@@ -13,6 +13,9 @@ enum { BYTES_VOCAB_MAX = 512 };
 static bt_status find_start(bt_job *job, bt_error *err)
 {
     BT_TRY(err, bt_history_open_newest(job->spec->output, &job->start, err));
+    job->branching = !job->start.manifest && job->spec->train.from;
+    if (job->branching)
+        BT_TRY(err, bt_history_open_model(job->spec->train.from, &job->start, err));
     job->resuming = job->start.manifest != NULL;
     if (job->resuming || !job->spec->model.from)
         return BT_OK;
@@ -27,6 +30,7 @@ static bt_status agree_on_start(bt_job *job, bt_error *err)
     bt_path folder = job->start.folder;
     bt_world_broadcast(job->world, 0, &folder, sizeof folder);
     bt_world_broadcast(job->world, 0, &job->resuming, sizeof job->resuming);
+    bt_world_broadcast(job->world, 0, &job->branching, sizeof job->branching);
     bt_status status = BT_OK;
     if (!first && folder.text[0])
         status = bt_checkpoint_open(folder.text, false, &job->start, err);
@@ -129,6 +133,7 @@ static bt_status open_dataset(bt_job *job, bool allow_change, bt_error *err)
 bt_status bt_job_open_data(bt_job *job, bool allow_change, bt_error *err)
 {
     bool first = job->world->rank == 0;
+    allow_change |= job->branching;
     BT_TRY(err,
            bt_world_agree(job->world, first ? open_dataset(job, allow_change, err) : BT_OK, err));
     return bt_world_agree(job->world, first ? BT_OK : open_dataset(job, allow_change, err), err);

@@ -11,6 +11,7 @@ typedef struct {
     bt_world *world;
     bt_checkpoint start; /* where the weights come from; no manifest for fresh ones */
     bool resuming;       /* `start` is the run's own, not model.from's */
+    bool branching;      /* or train.from's, which is resumed with any change allowed */
     bt_tokenizer *tokenizer;
     bt_dataset *dataset;
     bt_device *device;

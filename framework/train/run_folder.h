@@ -20,8 +20,8 @@ typedef struct {
     FILE *lock, *metrics;
 } bt_run_folder;
 
-/* Creates and locks the folder, takes the next attempt's number, and copies the log there.
- * The caller closes the folder either way. */
+/* Creates and locks the folder, takes the next attempt's number, fences earlier attempts off, and
+ * copies the log there. The caller closes the folder either way. */
 bt_status bt_run_folder_open(const char *path, bt_run_folder *folder, bt_error *err);
 void bt_run_folder_close(bt_run_folder *folder); /* accepts {0} */
 
@@ -35,7 +35,8 @@ bt_status bt_run_folder_record(const bt_run_folder *folder, const bt_metrics *me
 /* Makes the metrics durable: before a checkpoint, so that a resumed run finds no gap in them. */
 bt_status bt_run_folder_sync(const bt_run_folder *folder, bt_error *err);
 
-/* A path in a folder that only this attempt uses, on the checkpoints' file system. */
+/* A path in a folder that only this attempt uses, on the checkpoints' file system. Once a later
+ * attempt has begun, nothing can be made there or moved there. */
 bt_path bt_attempt_path(const char *run, int attempt, const char *name);
 
 #endif

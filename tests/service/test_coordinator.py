@@ -5,7 +5,9 @@ import ctypes
 import ctypes.util
 import os
 import random
+import re
 import shutil
+import signal
 import sqlite3
 import time
 from pathlib import Path
@@ -92,25 +94,38 @@ def test_an_attempt_that_was_stored_but_never_started_is_started(site):
     site.submit_endless("first", {"resources.cpus_per_rank": "auto"})
     job = site.submit("second")
     site.kill_coordinator()
-    change_database(site, f"UPDATE jobs SET state = 'running', attempts = 1 WHERE id = {job}")
+    change_database(site, f"UPDATE jobs SET state = 'running' WHERE id = {job}")
     site.run("cancel", 1)
     site.reach(job, "succeeded")
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_a_killed_rank_fails_the_job(site, ranks):
-    job = site.submit_endless("job", {"resources.ranks": ranks})
-    site.kill(site.processes("bt-worker")[-1])
-    assert "a rank died of signal 9" in site.reach(job, "failed")["reason"]
-    wait_for(lambda: not site.processes("bt-worker"))
+def test_one_coordinator_serves_login_nodes_that_share_a_home(site):
+    """Another login node has the same home, and sockets and locks of its own."""
+    first = site.json("coordinator", "start")
+    job = site.submit("job")
+    site.environment["BT_SOCKETS"] += "/other-node"
+    seen = site.json("coordinator", "start")
+    assert seen["pid"] == first["pid"] and seen["address"] == first["network_address"]
+    assert "has a coordinator already" in site.run(program="bt-coordinator", status=1).stderr
+    site.reach(job, "succeeded")
+
+    os.kill(first["pid"], signal.SIGSTOP)
+    os.utime(site.home / "leases/1", (0, 0))
+    second = site.json("coordinator", "start")
+    assert second["pid"] != first["pid"] and site.status(job)["state"] == "succeeded"
+    os.kill(first["pid"], signal.SIGCONT)
+    wait_for(lambda: site.processes() == [second["pid"]])
 
 
-def test_a_job_lost_with_its_machine_can_be_resumed(site):
-    job = site.submit_endless("job")
+def test_a_restarted_coordinator_keeps_its_network_address(site):
+    before = site.json("coordinator", "start")["network_address"]
     site.kill_coordinator()
-    site.kill(*site.processes("bt-coordinator"), *site.processes("bt-worker"))
-    assert "machine restarted" in site.reach(job, "failed")["reason"]
-    site.run("resume", job, "--wait", settings={"train.steps": 3})
+    assert site.json("coordinator", "start")["network_address"] == before
+
+
+def test_a_wrong_setting_is_named(site):
+    (site.folder / "config.yaml").write_text("coordinator:\n  prot: 1\n")
+    assert "config.yaml:2: the coordinator's settings" in site.run("jobs", status=1).stderr
 
 
 def test_no_submission_is_lost_or_doubled_while_coordinators_are_killed(site):
@@ -140,7 +155,8 @@ def field(number, payload):
     return bytes([number << 3 | 2]) + length + bytes([size]) + payload
 
 
-def exchange(address, frame):
+def exchange(address, *frames):
+    """Sends the frames in order, and returns the first reply."""
     dealer, linger, receive_timeout = 5, 17, 27
     zmq = ctypes.CDLL(ctypes.util.find_library("zmq"))
     zmq.zmq_ctx_new.restype = zmq.zmq_socket.restype = ctypes.c_void_p
@@ -149,7 +165,8 @@ def exchange(address, frame):
     for option, value in ((linger, 0), (receive_timeout, 30_000)):
         zmq.zmq_setsockopt(socket, option, ctypes.byref(ctypes.c_int(value)), ctypes.c_size_t(4))
     zmq.zmq_connect(socket, address.encode())
-    zmq.zmq_send(socket, frame, ctypes.c_size_t(len(frame)), 0)
+    for frame in frames:
+        zmq.zmq_send(socket, frame, ctypes.c_size_t(len(frame)), 0)
     reply = ctypes.create_string_buffer(4096)
     size = zmq.zmq_recv(socket, reply, ctypes.c_size_t(len(reply)), 0)
     zmq.zmq_close(socket)
@@ -173,3 +190,14 @@ def test_version_1_messages_keep_their_meaning(site):
     assert b"damaged" in exchange(address, b"BT\1\0\xff")
     assert b"does not know this request" in exchange(address, b"BT\1\0" + field(15, b""))
     assert b"model is missing" in exchange(address, b"BT\1\0" + field(1, field(1, b"other")))
+
+
+def test_a_report_counts_only_with_its_jobs_token(site):
+    site.submit_endless("first", {"resources.cpus_per_rank": "auto"})
+    job = site.submit("second")
+    address = site.json("coordinator", "status")["address"]
+    for sender, expected in ((1, 0), (job, 5)):
+        token = re.search(rb"[0-9a-f]{64}", (site.home / f"jobs/{sender}/charter").read_bytes())[0]
+        report = bytes([1 << 3, job]) + field(3, token) + field(4, bytes([1 << 3, 5]))
+        exchange(address, b"BT\1\0" + field(6, report), b"BT\1\0" + field(4, b""))
+        assert site.status(job)["step"] == expected

@@ -10,17 +10,13 @@ import pytest
 from tests.support.project import wait_for
 
 
-def losses(site, name):
-    return [line["loss"] for line in site.metrics(name)]
-
-
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_submitted_job_trains_as_bt_train_does(site, ranks):
     settings = {"resources.ranks": ranks}
     result = site.run("job.yaml", "--wait", program="bt-submit", settings=settings)
     assert result.stdout == "1\n"
     site.run("train", "job.yaml", settings={**settings, "name": "direct"})
-    assert len(losses(site, "job")) == 12 and losses(site, "job") == losses(site, "direct")
+    assert len(site.losses("job")) == 12 and site.losses("job") == site.losses("direct")
 
     status, last = site.status(1), site.metrics("job")[-1]
     expected = {"id": 1, "name": "job", "state": "succeeded", "step": 12, "checkpoint_step": 12}
@@ -57,7 +53,7 @@ def test_a_paused_job_resumes_to_the_same_bits(site, ranks):
     settings = {"train.steps": paused["step"] + 5}
     assert "attempt 1" not in site.run("resume", job, "--wait", settings=settings).stderr
     site.run("train", "job.yaml", settings={**settings, "resources.ranks": ranks})
-    assert losses(site, "paused") == losses(site, "job")
+    assert site.losses("paused") == site.losses("job")
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
@@ -120,3 +116,13 @@ def test_a_terminal_gets_a_bar_and_no_escape_codes_of_the_user(site):
     site.finish(process)
     assert b"\r[" in shown and b"succeeded" in shown
     assert "\x1b[31m" not in shown.decode() + site.run("status", 1).stdout
+
+
+def test_a_sweep_gives_each_combination_a_folder(site):
+    sweep = ["--sweep", "optimizer.lr=1e-3,3e-3", "--sweep", "optimizer.betas=[0.8,0.9],[0.9,0.95]"]
+    refused = site.run("submit", "job.yaml", *sweep, "--sweep", "seed=1,x", status=2)
+    assert "seed" in refused.stderr and not site.json("jobs")
+    jobs = site.json("submit", "job.yaml", *sweep, "--wait")
+    assert jobs[1]["name"] == "job-lr=1e-3-betas=_0.9_0.95_"
+    assert [site.metrics(job["name"])[0]["lr"] for job in jobs] == [1e-3, 1e-3, 3e-3, 3e-3]
+    assert len({job["loss"] for job in jobs}) == 4

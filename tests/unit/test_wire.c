@@ -1,37 +1,77 @@
 #include <stdlib.h>
+#include <unistd.h>
 
+#include "base/files.h"
 #include "proto/reporter.h"
 #include "proto/wire.h"
 #include "tests/unit/scratch.h"
 
 enum { PATIENCE_MS = 10000 };
 
-static const char ADDRESS[] = "ipc://socket";
+static Bt__Request *receive(bt_wire *wire, bt_peer *peer)
+{
+    Bt__Request *request;
+    assert_true(bt_wire_wait(wire, PATIENCE_MS));
+    assert_ok(bt_wire_receive(wire, peer, &bt__request__descriptor, &request, &test_error));
+    return request;
+}
+
+static bt_reporter *open_reporter(Bt__Charter *charter, const char *address)
+{
+    bt__charter__init(charter);
+    charter->job = 7;
+    charter->token = "secret";
+    charter->address = (char *)address;
+    return bt_reporter_open(charter, 2);
+}
 
 static void reports_arrive_even_if_the_listener_comes_late(void **state)
 {
     (void)state;
-    assert_null(bt_reporter_open(0));
-    setenv(BT_REPORT_ADDRESS_VARIABLE, ADDRESS, 1);
-    setenv(BT_REPORT_JOB_VARIABLE, "7", 1);
-    setenv(BT_REPORT_ATTEMPT_VARIABLE, "2", 1);
-    bt_reporter *reporter = bt_reporter_open(3);
+    assert_null(bt_reporter_open(NULL, 0));
+    Bt__Charter charter;
+    bt_reporter *reporter = open_reporter(&charter, "ipc://socket");
     /* Far more than the queue holds: none of these may wait. */
     for (int64_t step = 1; step <= 10000; step++)
         bt_reporter_step(reporter, &(bt_step_report){.step = step, .loss = 2.5});
 
-    bt_wire wire;
-    Bt__Request *request;
-    assert_ok(bt_wire_listen(&wire, ADDRESS, 0, &test_error));
-    assert_true(bt_wire_wait(&wire, PATIENCE_MS));
-    assert_ok(
-        bt_wire_receive(&wire, &(bt_peer){0}, &bt__request__descriptor, &request, &test_error));
+    bt_wire wire = {0};
+    bt_peer peer;
+    assert_ok(bt_wire_listen(&wire, charter.address, NULL, NULL, &test_error));
+    Bt__Request *request = receive(&wire, &peer);
     const Bt__Report *report = request->report;
-    assert_true(report->job == 7 && report->attempt == 2 && report->rank == 3);
+    assert_true(report->job == 7 && report->attempt == 2 && peer.uid == geteuid());
+    assert_string_equal(report->token, "secret");
     assert_true(report->step->step == 1 && report->step->loss == 2.5);
     bt_message_free(request);
     bt_wire_close(&wire);
     bt_reporter_close(reporter);
+}
+
+static void tcp_takes_only_those_who_know_the_key(void **state)
+{
+    (void)state;
+    bt_key key, other;
+    assert_ok(bt_key_generate(&key, &test_error));
+    assert_ok(bt_key_generate(&other, &test_error));
+    bt_wire wire = {0};
+    int64_t port;
+    assert_ok(bt_wire_listen(&wire, "tcp://127.0.0.1:*", key.text, &port, &test_error));
+    const char *known[] = {other.text, key.text};
+    for (int64_t step = 0; step < 2; step++) {
+        bt_path address =
+            bt_path_format("tcp://127.0.0.1:%d/%s", (int)port, bt_key_public(known[step]).text);
+        Bt__Charter charter;
+        bt_reporter *reporter = open_reporter(&charter, address.text);
+        bt_reporter_checkpoint(reporter, step);
+        assert_int_equal(bt_wire_wait(&wire, step ? PATIENCE_MS : 300), step);
+        bt_reporter_close(reporter);
+    }
+    bt_peer peer;
+    Bt__Request *request = receive(&wire, &peer);
+    assert_true(request->report->checkpoint == 1 && peer.uid == -1);
+    bt_message_free(request);
+    bt_wire_close(&wire);
 }
 
 static void other_versions_and_strangers_are_refused(void **state)
@@ -85,6 +125,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         SCRATCH_TEST(reports_arrive_even_if_the_listener_comes_late),
+        cmocka_unit_test(tcp_takes_only_those_who_know_the_key),
         cmocka_unit_test(other_versions_and_strangers_are_refused),
         cmocka_unit_test(damaged_requests_are_refused_or_whole),
     };

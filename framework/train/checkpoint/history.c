@@ -9,14 +9,18 @@
 
 #include "base/log.h"
 #include "train/checkpoint/manifest.h"
-
-typedef BT_ARRAY(int64_t) step_list;
+#include "train/run_folder.h"
 
 static const char step_prefix[] = "step-";
 
 bt_path bt_checkpoint_path(const char *run, int64_t step)
 {
     return bt_path_format("%s/checkpoints/%s%08" PRId64, run, step_prefix, step);
+}
+
+bt_path bt_checkpoint_pin_path(const char *run, int64_t step)
+{
+    return bt_path_format("%s/pinned", bt_checkpoint_path(run, step).text);
 }
 
 /* The step of a checkpoint's name, or -1. */
@@ -35,8 +39,7 @@ static int newer_first(const void *left, const void *right)
     return (a < b) - (a > b);
 }
 
-/* The caller frees the list either way. */
-static bt_status list_steps(const char *run, step_list *steps, bt_error *err)
+bt_status bt_history_list(const char *run, bt_step_list *steps, bt_error *err)
 {
     bt_path path = bt_path_format("%s/checkpoints", run);
     DIR *folder = opendir(path.text);
@@ -53,7 +56,7 @@ static bt_status list_steps(const char *run, step_list *steps, bt_error *err)
     return status;
 }
 
-static bt_status open_first_whole(const char *run, const step_list *steps,
+static bt_status open_first_whole(const char *run, const bt_step_list *steps,
                                   bt_checkpoint *checkpoint, bt_error *err)
 {
     for (size_t i = 0; i < steps->count; i++) {
@@ -76,8 +79,8 @@ static bt_status open_first_whole(const char *run, const step_list *steps,
 bt_status bt_history_open_newest(const char *run, bt_checkpoint *checkpoint, bt_error *err)
 {
     *checkpoint = (bt_checkpoint){0};
-    step_list steps = {0};
-    bt_status status = list_steps(run, &steps, err);
+    bt_step_list steps = {0};
+    bt_status status = bt_history_list(run, &steps, err);
     if (status == BT_OK)
         status = open_first_whole(run, &steps, checkpoint, err);
     free(steps.items);
@@ -110,11 +113,16 @@ static bt_status move(const char *from, const char *to, bt_error *err)
 
 bt_status bt_history_set_aside_after(const char *run, int64_t step, int attempt, bt_error *err)
 {
-    step_list steps = {0};
-    bt_status status = list_steps(run, &steps, err);
+    bt_step_list steps = {0};
+    bt_status status = bt_history_list(run, &steps, err);
     for (size_t i = 0; status == BT_OK && i < steps.count && steps.items[i] > step; i++) {
         bt_path path = bt_checkpoint_path(run, steps.items[i]);
-        status = move(path.text, bt_path_format("%s.damaged-%d", path.text, attempt).text, err);
+        /* By way of the attempt's folder, so that an attempt that is fenced off moves nothing. */
+        bt_path passage = bt_attempt_path(run, attempt, "damaged");
+        status = move(path.text, passage.text, err);
+        if (status == BT_OK)
+            status =
+                move(passage.text, bt_path_format("%s.damaged-%d", path.text, attempt).text, err);
     }
     free(steps.items);
     return status;
@@ -123,10 +131,11 @@ bt_status bt_history_set_aside_after(const char *run, int64_t step, int attempt,
 bt_status bt_history_prune(const char *run, const bt_spec_checkpoint *policy, const char *trash,
                            bt_error *err)
 {
-    step_list steps = {0};
-    bt_status status = list_steps(run, &steps, err);
+    bt_step_list steps = {0};
+    bt_status status = bt_history_list(run, &steps, err);
     for (size_t i = (size_t)policy->keep; status == BT_OK && i < steps.count; i++) {
-        if (policy->keep_every > 0 && steps.items[i] % policy->keep_every == 0)
+        if ((policy->keep_every > 0 && steps.items[i] % policy->keep_every == 0) ||
+            bt_file_exists(bt_checkpoint_pin_path(run, steps.items[i]).text))
             continue;
         /* Moved first, so that a crash leaves no half of a checkpoint in sight. */
         status = move(bt_checkpoint_path(run, steps.items[i]).text, trash, err);

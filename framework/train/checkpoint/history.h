@@ -6,6 +6,13 @@
 
 bt_path bt_checkpoint_path(const char *run, int64_t step);
 
+/* The file that keeps a checkpoint for good. */
+bt_path bt_checkpoint_pin_path(const char *run, int64_t step);
+
+/* Newest first, damaged ones included. The caller frees the list either way. */
+typedef BT_ARRAY(int64_t) bt_step_list;
+bt_status bt_history_list(const char *run, bt_step_list *steps, bt_error *err);
+
 /* Opens the newest whole checkpoint, warning of each damaged one on the way. A run with none
  * leaves checkpoint->manifest NULL; a run whose checkpoints are all damaged is an error. */
 bt_status bt_history_open_newest(const char *run, bt_checkpoint *checkpoint, bt_error *err);

@@ -1,0 +1,121 @@
+/* bt batch: the last line of a user's own batch script. It writes the allocation into the spec, so
+ * that from then on the job is like one that bt-submit made, and can submit itself again. */
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/log.h"
+#include "coordinator/cli/client.h"
+#include "coordinator/cli/command.h"
+#include "coordinator/cli/draft.h"
+#include "coordinator/ranks.h"
+#include "coordinator/slurm/commands.h"
+#include "coordinator/supervisor/supervisor.h"
+
+static void adopt(bt_strings *overrides, const char *key, const char *value, const char *unit)
+{
+    if (value && *value && strcmp(value, "(null)") != 0)
+        bt_strings_add(overrides, "resources.%s=%s%s", key, value, unit);
+}
+
+static void adopt_allocation(bt_strings *overrides, bt_slurm_id id)
+{
+    static const char *const variables[][3] = {
+        {"nodes", "SLURM_JOB_NUM_NODES", ""},        {"ranks", "SLURM_NTASKS", ""},
+        {"gpus_per_node", "SLURM_GPUS_ON_NODE", ""}, {"cpus_per_rank", "SLURM_CPUS_PER_TASK", ""},
+        {"memory", "SLURM_MEM_PER_NODE", "M"},       {"partition", "SLURM_JOB_PARTITION", ""},
+        {"account", "SLURM_JOB_ACCOUNT", ""},        {"qos", "SLURM_JOB_QOS", ""},
+    };
+    bt_strings_add(overrides, "resources.launcher=slurm");
+    bt_strings_add(overrides, "resources.ranks=null");
+    for (size_t i = 0; i < BT_COUNT(variables); i++)
+        adopt(overrides, variables[i][0], getenv(variables[i][1]), variables[i][2]);
+    bt_path features = bt_slurm_ask(id, "Feature");
+    if (*features.text && strcmp(features.text, "(null)") != 0)
+        bt_strings_add(overrides, "resources.constraint='%s'", features.text);
+    double limit = bt_slurm_seconds(bt_slurm_ask(id, "TimeLimit").text);
+    if (limit > 0)
+        bt_strings_add(overrides, "resources.time=%.0fs", limit);
+}
+
+static bt_status load(bt_draft *draft, const bt_invocation *call, bt_slurm_id id, bt_error *err)
+{
+    bt_strings words = {0};
+    adopt_allocation(&words, id);
+    BT_EACH(assignment, call->overrides)
+        bt_strings_add(&words, "%s", *assignment);
+    const bt_words overrides = {(const char **)words.list.items, .count = words.list.count};
+    bt_status status =
+        words.incomplete ? BT_OUT_OF_MEMORY(err)
+                         : bt_draft_load(draft, call->operand, &overrides, call->allow_change, err);
+    bt_strings_clear(&words);
+    return status;
+}
+
+/* The log is wherever the script told Slurm to put its output. */
+static bt_status furnish(const bt_draft *draft, const char *folder, bt_slurm_id id, bt_error *err)
+{
+    BT_TRY(err, bt_job_folder_prepare(folder, &draft->message, err));
+    bt_path output;
+    if (realpath("/proc/self/fd/2", output.text) &&
+        symlink(output.text, bt_job_log_path(folder).text) != 0)
+        bt_log(BT_LOG_WARNING, "`bt logs` will not find %s: %m", output.text);
+    bt_slurm_id_claim(folder, id, (bt_slurm_id){""});
+    return bt_job_folder_enrol(folder, &draft->message, 0, "", err);
+}
+
+static bt_status register_job(Bt__Submission submission, bt_error *err)
+{
+    Bt__Empty empty = BT__EMPTY__INIT;
+    Bt__Reply *reply;
+    BT_TRY(err, bt_client_offer(&BT_REQUEST(DESCRIBE, .describe = &empty), &reply, err));
+    if (reply->uid != geteuid())
+        submission.n_environment = 0; /* which may hold secrets */
+    bt_message_free(reply);
+    BT_TRY(err, bt_client_offer(&BT_REQUEST(SUBMIT, .submit = &submission), &reply, err));
+    int64_t id = reply->n_jobs == 1 ? reply->jobs[0]->id : 0;
+    bt_status status =
+        bt_job_folder_enrol(submission.folder, &submission, id, reply->network_address, err);
+    bt_message_free(reply);
+    BT_TRY(err, status);
+    bt_log(BT_LOG_INFO, "`bt jobs` lists this as job %" PRId64, id);
+    return BT_OK;
+}
+
+/* After a requeue the folder is there, and its spec stands whatever has become of the file. */
+static bt_status prepare(bt_draft *draft, const bt_invocation *call, bt_path *folder, bt_error *err)
+{
+    bt_slurm_id id = bt_slurm_own_id();
+    if (!*id.text)
+        return BT_FAIL(
+            err, BT_BAD_INPUT,
+            "`bt batch` belongs in a script for sbatch; here, use bt-submit or `bt train`");
+    BT_TRY(err, load(draft, call, id, err));
+    *folder = bt_path_format("%s/jobs/slurm-%s", draft->spec->output, id.text);
+    if (!bt_file_exists(bt_charter_path(folder->text).text))
+        BT_TRY(err, furnish(draft, folder->text, id, err));
+    Bt__Charter *charter =
+        bt_record_read(bt_charter_path(folder->text).text, &bt__charter__descriptor);
+    if (charter && !charter->job) {
+        Bt__Submission submission = draft->message;
+        submission.folder = folder->text;
+        submission.token = charter->token;
+        if (register_job(submission, err) != BT_OK)
+            bt_log(BT_LOG_INFO, "training without a coordinator: %s", err->message);
+    }
+    bt_message_free(charter);
+    return BT_OK;
+}
+
+bt_status bt_command_batch(bt_invocation *call, bt_error *err)
+{
+    bt_ranks_hold_signals();
+    bt_draft draft = {0};
+    bt_path folder;
+    bt_status status = prepare(&draft, call, &folder, err);
+    bt_draft_release(&draft);
+    if (status == BT_OK)
+        call->exit_status = bt_supervise(folder.text, true);
+    return status;
+}

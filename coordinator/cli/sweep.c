@@ -1,0 +1,93 @@
+#include "coordinator/cli/sweep.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+enum { JOBS_MAX = 1000 };
+
+/* Commas within brackets or braces belong to the value, as in betas=[0.9,0.95],[0.9,0.99]. */
+static size_t value_length(const char *value)
+{
+    size_t length = 0;
+    for (int depth = 0; value[length] && (depth > 0 || value[length] != ','); length++)
+        depth += (strchr("[{", value[length]) != NULL) - (strchr("]}", value[length]) != NULL);
+    return length;
+}
+
+static size_t count_values(const char *sweep)
+{
+    size_t count = 1;
+    for (const char *at = strchr(sweep, '=') + 1; *(at += value_length(at)); at++)
+        count++;
+    return count;
+}
+
+bt_status bt_sweep_count(const bt_words *sweeps, size_t *count, bt_error *err)
+{
+    *count = 1;
+    BT_EACH(sweep, *sweeps) {
+        if (!strchr(*sweep, '='))
+            return BT_FAIL(err, BT_BAD_INPUT,
+                           "--sweep %s: expected KEY=A,B, as in --sweep seed=1,2,3", *sweep);
+        if ((*count *= count_values(*sweep)) > JOBS_MAX)
+            return BT_FAIL(err, BT_BAD_INPUT, "a sweep may have up to %d jobs; split it", JOBS_MAX);
+    }
+    return BT_OK;
+}
+
+static bt_path assignment_of(const char *sweep, size_t index)
+{
+    const char *first = strchr(sweep, '=') + 1, *value = first;
+    while (index-- > 0)
+        value += value_length(value) + 1;
+    return bt_path_format("%.*s%.*s", (int)(first - sweep), sweep, (int)value_length(value), value);
+}
+
+/* "optimizer.lr=3e-4" gives "-lr=3e-4". */
+static bt_path suffix_of(const char *assignment)
+{
+    const char *dot = memchr(assignment, '.', strcspn(assignment, "="));
+    bt_path suffix = bt_path_format("-%s", dot ? dot + 1 : assignment);
+    for (char *c = suffix.text; *c; c++)
+        if (strchr("/ []{},", *c))
+            *c = '_';
+    return suffix;
+}
+
+static bt_status assign(const bt_invocation *call, const char *path, size_t index,
+                        bt_strings *assignments, bt_error *err)
+{
+    size_t stride;
+    BT_TRY(err, bt_sweep_count(&call->sweeps, &stride, err));
+    bt_path suffix = {""};
+    BT_EACH(sweep, call->sweeps) {
+        stride /= count_values(*sweep);
+        bt_path assignment = assignment_of(*sweep, index / stride % count_values(*sweep));
+        bt_strings_add(assignments, "%s", assignment.text);
+        suffix = bt_path_format("%s%s", suffix.text, suffix_of(assignment.text).text);
+    }
+    bt_spec *spec;
+    BT_TRY(err, bt_spec_load(path, (const char *const *)assignments->list.items,
+                             assignments->list.count, &spec, err));
+    bt_strings_add(assignments, "name=%s%s", spec->name, suffix.text);
+    bt_strings_add(assignments, "output=%s%s", spec->output, suffix.text);
+    bt_spec_destroy(spec);
+    return assignments->incomplete ? BT_OUT_OF_MEMORY(err) : BT_OK;
+}
+
+bt_status bt_sweep_load(const bt_invocation *call, const char *path, size_t index, bt_draft *draft,
+                        bt_error *err)
+{
+    if (!call->sweeps.count)
+        return bt_draft_load(draft, path, &call->overrides, call->allow_change, err);
+    bt_strings assignments = {0};
+    BT_EACH(assignment, call->overrides)
+        bt_strings_add(&assignments, "%s", *assignment);
+    bt_status status = assign(call, path, index, &assignments, err);
+    const bt_words overrides = {(const char **)assignments.list.items,
+                                .count = assignments.list.count};
+    if (status == BT_OK)
+        status = bt_draft_load(draft, path, &overrides, call->allow_change, err);
+    bt_strings_clear(&assignments);
+    return status;
+}

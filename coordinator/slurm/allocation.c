@@ -1,0 +1,251 @@
+#include "coordinator/slurm/allocation.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "base/log.h"
+#include "coordinator/ranks.h"
+
+enum { FAILURES_TO_AVOID = 2, SUSPECTS_BYTES_MAX = 2000, HOSTS_BYTES_MAX = 256 << 10 };
+enum { SBATCH_TRIES = 6, SBATCH_PAUSE_SECONDS = 10 };
+
+struct bt_allocation {
+    const char *folder;
+    const bt_spec *spec;
+    bt_slurm_id id;
+    long restarts;
+    double stop_at;
+    const char *mpi;
+};
+
+static long number_in(const char *text)
+{
+    return text ? strtol(text, NULL, 10) : 0;
+}
+
+static double time_to_stop(const bt_allocation *allocation)
+{
+    double left = bt_slurm_seconds(bt_slurm_ask(allocation->id, "TimeLeft").text);
+    if (left <= 0)
+        return INFINITY;
+    return bt_clock_seconds() + left - BT_MIN(allocation->spec->recovery.margin, left / 4);
+}
+
+static const char *choose_mpi(const bt_spec_resources *resources)
+{
+    if (resources->ranks == 1)
+        return "none";
+    if (strcmp(resources->mpi, "auto") != 0)
+        return resources->mpi;
+    /* Releases of Slurm differ in which stream gets the list. */
+    bt_path list = {""};
+    bt_process_read(BT_WORDS("sh", "-c", "srun --mpi=list 2>&1"), NULL, list.text, sizeof list.text,
+                    &(bt_error){0});
+    return strstr(list.text, "pmix") ? "pmix" : "mpirun";
+}
+
+bt_status bt_allocation_open(const char *job_folder, const bt_spec *spec, bt_allocation **out,
+                             bt_error *err)
+{
+    *out = NULL;
+    bt_slurm_id id = bt_slurm_own_id();
+    if (!*id.text)
+        return BT_FAIL(err, BT_BAD_INPUT, "this is not a Slurm job; give the script to sbatch");
+    if (!bt_slurm_id_claim(job_folder, id, bt_slurm_id_of(getenv(BT_PREDECESSOR_VARIABLE))))
+        return BT_OK;
+    if (!(*out = malloc(sizeof **out)))
+        return BT_OUT_OF_MEMORY(err);
+    **out = (bt_allocation){job_folder, spec, id, number_in(getenv("SLURM_RESTART_COUNT")),
+                            .mpi = choose_mpi(&spec->resources)};
+    (*out)->stop_at = time_to_stop(*out);
+    return BT_OK;
+}
+
+void bt_allocation_close(bt_allocation *allocation)
+{
+    free(allocation);
+}
+
+bool bt_allocation_is_running_out(const bt_allocation *allocation)
+{
+    return allocation && bt_clock_seconds() >= allocation->stop_at;
+}
+
+static bool was_requeued(const bt_allocation *allocation)
+{
+    return number_in(bt_slurm_ask(allocation->id, "RestartCnt").text) > allocation->restarts;
+}
+
+/* A controller that does not answer has ended nothing. */
+bool bt_allocation_is_live(const bt_allocation *allocation)
+{
+    bt_path state = bt_slurm_ask(allocation->id, "State");
+    return !*state.text || (strcmp(state.text, "RUNNING") == 0 && !was_requeued(allocation));
+}
+
+/* Lists of nodes have a comma after each name. */
+static int count_in(const char *list, const char *node)
+{
+    int count = 0;
+    for (size_t length; *list; list += length + (list[length] == ',')) {
+        length = strcspn(list, ",");
+        count += length == strlen(node) && strncmp(list, node, length) == 0;
+    }
+    return count;
+}
+
+void bt_allocation_suspect(Bt__Standing *standing, const char *node)
+{
+    if (count_in(standing->suspects, node) < FAILURES_TO_AVOID &&
+        strlen(standing->suspects) < SUSPECTS_BYTES_MAX)
+        bt_job_set_text(&standing->suspects,
+                        bt_path_format("%s%s,", standing->suspects, node).text);
+}
+
+static bt_path bad_nodes(const Bt__Standing *standing)
+{
+    bt_path bad = {""}, suspects = bt_path_format("%s", standing->suspects);
+    for (char *rest, *node = strtok_r(suspects.text, ",", &rest); node;
+         node = strtok_r(NULL, ",", &rest))
+        if (count_in(standing->suspects, node) >= FAILURES_TO_AVOID && !count_in(bad.text, node))
+            bad = bt_path_format("%s%s%s", bad.text, *bad.text ? "," : "", node);
+    return bad;
+}
+
+typedef struct {
+    int64_t all, good;
+} node_count;
+
+/* Slurm takes a failed node out of a job that has --no-kill, but not out of its environment. */
+static node_count count_nodes(const bt_allocation *allocation, const char *bad)
+{
+    bt_path nodes = bt_slurm_ask(allocation->id, "NodeList");
+    char *names = malloc(HOSTS_BYTES_MAX);
+    node_count count = {0};
+    if (names && *nodes.text &&
+        bt_process_read(BT_WORDS("scontrol", "show", "hostnames", nodes.text), NULL, names,
+                        HOSTS_BYTES_MAX, &(bt_error){0}) == BT_OK)
+        for (char *rest, *node = strtok_r(names, "\n", &rest); node;
+             node = strtok_r(NULL, "\n", &rest), count.all++)
+            count.good += !count_in(bad, node);
+    free(names);
+    if (!count.all)
+        count.all = count.good = number_in(getenv("SLURM_JOB_NUM_NODES"));
+    return count;
+}
+
+static int64_t fewest_nodes(const bt_allocation *allocation)
+{
+    const bt_spec_resources *resources = &allocation->spec->resources;
+    return resources->min_nodes ? resources->min_nodes : resources->nodes;
+}
+
+static bool can_do_without(const bt_allocation *allocation, const char *bad)
+{
+    const bt_sbatch trial = {allocation->folder, allocation->spec, .excluded = bad,
+                             .is_trial = true};
+    return *bad && bt_slurm_submit(&trial, &(bt_error){0}) == BT_OK;
+}
+
+bool bt_allocation_should_move(const bt_allocation *allocation, const Bt__Standing *standing)
+{
+    bt_path bad = bad_nodes(standing);
+    node_count count = count_nodes(allocation, bad.text);
+    return count.all < fewest_nodes(allocation) ||
+           (count.good < fewest_nodes(allocation) && can_do_without(allocation, bad.text));
+}
+
+static void add_srun(const bt_allocation *allocation, int64_t nodes, int64_t per_node,
+                     const char *excluded, bt_strings *command)
+{
+    /* --overlap, since the last attempt's step may linger on a node that no longer answers. */
+    bt_strings_append(
+        command, BT_WORDS("srun", "--quiet", "--overlap", "--export=ALL", "--kill-on-bad-exit=1"));
+    bt_strings_add(command, "--mpi=%s", allocation->mpi);
+    bt_strings_add(command, "--nodes=%" PRId64, nodes);
+    bt_strings_add(command, "--ntasks=%" PRId64, nodes * per_node);
+    bt_strings_add(command, "--ntasks-per-node=%" PRId64, per_node);
+    if (allocation->spec->resources.cpus_per_rank != BT_SPEC_AUTO)
+        bt_strings_add(command, "--cpus-per-task=%" PRId64,
+                       allocation->spec->resources.cpus_per_rank);
+    if (*excluded)
+        bt_strings_add(command, "--exclude=%s", excluded);
+}
+
+bt_status bt_allocation_command(const bt_allocation *allocation, Bt__Standing *standing,
+                                const char *spec_path, bt_strings *command, bt_error *err)
+{
+    const bt_spec_resources *resources = &allocation->spec->resources;
+    bool uses_mpirun = strcmp(allocation->mpi, "mpirun") == 0;
+    bt_path bad = bad_nodes(standing);
+    node_count count = count_nodes(allocation, bad.text);
+    bool avoids = !uses_mpirun && count.good < count.all && count.good >= fewest_nodes(allocation);
+    int64_t nodes = BT_MIN(avoids ? count.good : count.all, resources->nodes);
+    if (nodes < fewest_nodes(allocation))
+        return BT_FAIL(err, BT_FAILED,
+                       "the job needs %" PRId64 " nodes, and Slurm gives it %" PRId64,
+                       fewest_nodes(allocation), nodes);
+    int64_t per_node = resources->ranks / resources->nodes;
+    standing->ranks = nodes * per_node;
+    if (uses_mpirun) {
+        bt_ranks_add_mpirun(command, standing->ranks);
+        bt_strings_add(command, "--map-by");
+        bt_strings_add(command, "ppr:%" PRId64 ":node", per_node);
+    } else {
+        add_srun(allocation, nodes, per_node, avoids ? bad.text : "", command);
+    }
+    bt_ranks_add_worker(command, spec_path);
+    if (nodes < resources->nodes) {
+        bt_log(BT_LOG_WARNING, "going on with %" PRId64 " of %" PRId64 " nodes", nodes,
+               resources->nodes);
+        bt_strings_add(command, "--set=resources.nodes=%" PRId64, nodes);
+        bt_strings_add(command, "--set=resources.ranks=%" PRId64, standing->ranks);
+    }
+    return BT_OK;
+}
+
+/* Of the ways in which Slurm ends a job, these two leave it to us to go on. */
+static bool was_cut_short(const bt_allocation *allocation)
+{
+    return strcmp(bt_slurm_ask(allocation->id, "Reason").text, "TimeLimit") == 0 ||
+           number_in(bt_slurm_ask(allocation->id, "PreemptTime").text) > 0;
+}
+
+static bt_status resubmit(const bt_allocation *allocation, const char *excluded, bt_error *err)
+{
+    const bt_sbatch request = {allocation->folder, allocation->spec, allocation->id,
+                               .excluded = excluded};
+    bt_status status = bt_slurm_submit(&request, err);
+    for (int tries = 1; status == BT_FAILED && tries < SBATCH_TRIES; tries++) {
+        sleep(SBATCH_PAUSE_SECONDS);
+        status = bt_slurm_submit(&request, err);
+    }
+    return status == BT_OK ? BT_OK : bt_error_prefix(err, "cannot submit the job again");
+}
+
+bt_status bt_allocation_hand_over(const bt_allocation *allocation, Bt__Standing *standing,
+                                  bt_error *err)
+{
+    bool is_live = bt_allocation_is_live(allocation);
+    if (!is_live && (was_requeued(allocation) || !was_cut_short(allocation)))
+        return BT_OK;
+    bt_path bad = bad_nodes(standing), ignored;
+    bool avoids = can_do_without(allocation, bad.text);
+    /* A requeue keeps the job's age, but cannot exclude a node. Without it, a job that exits in the
+     * grace time of a pre-emption would count as finished. */
+    if (is_live && !avoids) {
+        bt_log(BT_LOG_INFO, "asking Slurm to requeue job %s", allocation->id.text);
+        if (bt_process_read(BT_WORDS("scontrol", "requeue", allocation->id.text), NULL,
+                            ignored.text, sizeof ignored.text, err) == BT_OK)
+            return BT_OK;
+    }
+    BT_TRY(err, resubmit(allocation, avoids ? bad.text : NULL, err));
+    bt_job_set_text(&standing->slurm_id, bt_slurm_id_read(allocation->folder).text);
+    bt_log(BT_LOG_INFO, "going on as Slurm job %s%s%s", standing->slurm_id,
+           avoids ? ", away from " : "", avoids ? bad.text : "");
+    return BT_OK;
+}

@@ -1,0 +1,145 @@
+/* One attempt, from starting its ranks to the verdict on it. */
+#include <inttypes.h>
+#include <math.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+
+#include "base/clock.h"
+#include "base/log.h"
+#include "coordinator/ranks.h"
+#include "coordinator/supervisor/supervision.h"
+
+enum {
+    CANCEL_GRACE_SECONDS = 30, /* then the ranks are killed; a pause may take its time */
+    REPORT_SECONDS = 10,       /* for a coordinator that has started since, and cannot read files */
+};
+
+typedef struct {
+    bt_supervision *supervision;
+    bt_pulses *pulses;
+    double read_at, report_at, kill_at;
+    bool has_verdict;
+    bt_verdict verdict;
+} watch;
+
+bool bt_supervision_is_superseded(const bt_supervision *s)
+{
+    return bt_attempt_is_superseded((bt_attempt){s->folder, s->standing->attempts});
+}
+
+void bt_supervision_publish(const bt_supervision *s)
+{
+    bt_error err = {0};
+    if (bt_supervision_is_superseded(s))
+        return;
+    if (bt_standing_write(s->folder, s->standing, &err) != BT_OK)
+        bt_log(BT_LOG_WARNING, "%s", err.message);
+    bt_reporter_standing(s->reporter, s->standing);
+}
+
+void bt_supervision_note(bt_supervision *s, const char *incident)
+{
+    bt_path line = bt_path_format("attempt %" PRId64 ": %s", s->standing->attempts, incident);
+    bt_log(BT_LOG_WARNING, "%s", line.text);
+    bt_job_set_text(&s->standing->incident, line.text);
+    bt_supervision_publish(s);
+}
+
+static void check_ranks(watch *w)
+{
+    bt_supervision *s = w->supervision;
+    bt_pulses_read(w->pulses);
+    /* The first verdict stands: ranks that die later were killed because of it. */
+    w->has_verdict = w->has_verdict || bt_pulses_find_fault(w->pulses, &w->verdict);
+    if (w->has_verdict || bt_supervision_is_superseded(s))
+        w->kill_at = 0;
+    bt_path straggler;
+    if (bt_pulses_find_straggler(w->pulses, &straggler))
+        bt_supervision_note(s, straggler.text);
+}
+
+static bt_order decide(void *context)
+{
+    watch *w = context;
+    const bt_supervision *s = w->supervision;
+    double now = bt_clock_seconds();
+    if (now >= w->read_at) {
+        w->read_at = now + bt_pulse_seconds(s->spec->recovery.stall);
+        check_ranks(w);
+    }
+    if (now >= w->report_at) {
+        w->report_at = now + REPORT_SECONDS;
+        bt_reporter_standing(s->reporter, s->standing);
+    }
+    Bt__State wish = bt_wish_read(s->folder);
+    if (wish == BT__STATE__CANCELLED)
+        w->kill_at = BT_MIN(w->kill_at, now + CANCEL_GRACE_SECONDS);
+    if (now >= w->kill_at)
+        return BT_ORDER_KILL;
+    bool stops = wish != BT__STATE__RUNNING || bt_allocation_is_running_out(s->allocation);
+    return stops ? BT_ORDER_STOP : BT_ORDER_RUN;
+}
+
+static bt_status compose_command(const bt_supervision *s, bt_strings *command, bt_error *err)
+{
+    bt_path spec_path = bt_job_spec_path(s->folder);
+    s->standing->ranks = s->spec->resources.ranks;
+    if (s->allocation)
+        BT_TRY(err,
+               bt_allocation_command(s->allocation, s->standing, spec_path.text, command, err));
+    else
+        bt_ranks_command(command, s->standing->ranks, spec_path.text);
+    if (s->charter->allow_change)
+        bt_strings_add(command, "--allow-change");
+    return BT_OK;
+}
+
+static bt_status take_number(const bt_supervision *s, bt_attempt *attempt, bt_error *err)
+{
+    *attempt = (bt_attempt){s->folder, s->standing->attempts + 1};
+    if (mkdir(bt_attempt_folder(*attempt).text, 0777) != 0)
+        return BT_FAIL(err, BT_FAILED, "cannot create %s: %m", bt_attempt_folder(*attempt).text);
+    s->standing->attempts = attempt->number;
+    setenv(BT_JOB_FOLDER_VARIABLE, s->folder, 1);
+    setenv(BT_ATTEMPT_VARIABLE, bt_path_format("%" PRId64, attempt->number).text, 1);
+    setenv(BT_PULSE_SECONDS_VARIABLE,
+           bt_path_format("%g", bt_pulse_seconds(s->spec->recovery.stall)).text, 1);
+    bt_log(BT_LOG_INFO, "--- attempt %" PRId64 "%s%s ---", attempt->number,
+           s->allocation ? " in Slurm job " : "", s->standing->slurm_id);
+    return BT_OK;
+}
+
+static bt_status run_ranks(watch *w, bt_strings *command, int *exit_status, bt_error *err)
+{
+    bt_supervision *s = w->supervision;
+    bt_attempt attempt;
+    BT_TRY(err, take_number(s, &attempt, err));
+    BT_TRY(err, compose_command(s, command, err));
+    bt_supervision_publish(s);
+    w->pulses = bt_pulses_create(attempt, (int)s->standing->ranks, s->spec->recovery.stall);
+    if (!w->pulses)
+        return BT_OUT_OF_MEMORY(err);
+    bt_ranks_control control = {decide, w, s->signal};
+    bt_status status = bt_ranks_run(command, &control, exit_status, err);
+    s->signal = control.signal;
+    /* A launcher's status mixes those of all ranks, the ones that it killed included. */
+    bt_pulses_read(w->pulses);
+    w->has_verdict = w->has_verdict || bt_pulses_find_ending(w->pulses, &w->verdict);
+    return status;
+}
+
+bt_verdict bt_supervision_attempt(bt_supervision *s)
+{
+    watch w = {.supervision = s, .kill_at = INFINITY};
+    bt_strings command = {0};
+    bt_error err = {0};
+    int exit_status = BT_EXIT_FAILED;
+    bt_status status = run_ranks(&w, &command, &exit_status, &err);
+    bt_strings_clear(&command);
+    bt_pulses_destroy(w.pulses);
+    if (w.has_verdict)
+        return w.verdict;
+    if (status != BT_OK)
+        return (bt_verdict){BT_EXIT_FAILED, .cause = bt_path_format("%s", err.message)};
+    return (bt_verdict){exit_status, .cause = {"the ranks ended without a word; see `bt logs`"}};
+}

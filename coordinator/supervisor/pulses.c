@@ -1,0 +1,215 @@
+/* Times are this process's own, or differences on one rank's clock: nodes' clocks may disagree. */
+#include "coordinator/supervisor/pulses.h"
+
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/activity.h"
+#include "base/array.h"
+#include "base/clock.h"
+#include "base/units.h"
+
+enum {
+    PULSES_PER_STALL = 10,
+    PULSE_SECONDS_MAX = 5,
+    START_SECONDS_MIN = 60, /* that ranks get to start, however short the stall */
+    PULSES_PER_WINDOW = 24, /* over which ranks' waiting is compared */
+    WINDOWS_TO_PERSIST = 2,
+};
+
+/* The share of its time by which every other rank must outwait a straggler. */
+static const double STRAGGLER_MARGIN = 0.25;
+
+typedef struct {
+    Bt__Pulse *pulse; /* or NULL */
+    Bt__Ending *ending;
+    double heard_at;
+    double window_seconds, window_waiting_seconds; /* the pulse's, when the window began */
+} rank_state;
+
+struct bt_pulses {
+    bt_attempt attempt;
+    double stall_seconds, read_at, moved_at, window_began_at;
+    int straggler, straggling_windows;
+    int count;
+    rank_state ranks[];
+};
+
+double bt_pulse_seconds(double stall_seconds)
+{
+    return BT_MIN(stall_seconds / PULSES_PER_STALL, PULSE_SECONDS_MAX);
+}
+
+bt_pulses *bt_pulses_create(bt_attempt attempt, int ranks, double stall_seconds)
+{
+    bt_pulses *pulses = calloc(1, sizeof *pulses + (size_t)ranks * sizeof(rank_state));
+    double now = bt_clock_seconds();
+    if (pulses)
+        *pulses = (bt_pulses){attempt, stall_seconds, now, now, now, .count = ranks};
+    return pulses;
+}
+
+void bt_pulses_destroy(bt_pulses *pulses)
+{
+    for (int rank = 0; pulses && rank < pulses->count; rank++) {
+        bt_message_free(pulses->ranks[rank].pulse);
+        bt_message_free(pulses->ranks[rank].ending);
+    }
+    free(pulses);
+}
+
+void bt_pulses_read(bt_pulses *pulses)
+{
+    pulses->read_at = bt_clock_seconds();
+    for (int rank = 0; rank < pulses->count; rank++) {
+        rank_state *state = &pulses->ranks[rank];
+        if (!state->ending)
+            state->ending =
+                bt_record_read(bt_ending_path(pulses->attempt, rank).text, &bt__ending__descriptor);
+        Bt__Pulse *pulse =
+            bt_record_read(bt_pulse_path(pulses->attempt, rank).text, &bt__pulse__descriptor);
+        if (!pulse)
+            continue;
+        if (!state->pulse || pulse->beats != state->pulse->beats)
+            state->heard_at = pulses->read_at;
+        if (!state->pulse || pulse->operations != state->pulse->operations)
+            pulses->moved_at = pulses->read_at;
+        bt_message_free(state->pulse);
+        state->pulse = pulse;
+    }
+}
+
+static bt_path name_of(const bt_pulses *pulses, int rank)
+{
+    const Bt__Pulse *pulse = pulses->ranks[rank].pulse;
+    return bt_path_format("rank %d%s%s", rank, pulse ? " on " : "", pulse ? pulse->host : "");
+}
+
+static bt_verdict blame(const bt_pulses *pulses, int rank, const char *what)
+{
+    const Bt__Pulse *pulse = pulses->ranks[rank].pulse;
+    return (bt_verdict){
+        BT_EXIT_FAILED,
+        bt_path_format("%s %s (last operation: %s)", name_of(pulses, rank).text, what,
+                       pulse ? pulse->operation : "none"),
+        bt_path_format("%s", pulse ? pulse->host : ""),
+    };
+}
+
+static int first_to_end(const bt_pulses *pulses)
+{
+    int first = -1;
+    for (int rank = 0; rank < pulses->count; rank++) {
+        const Bt__Ending *ending = pulses->ranks[rank].ending;
+        if (ending && (first < 0 || ending->at < pulses->ranks[first].ending->at))
+            first = rank;
+    }
+    return first;
+}
+
+static bt_path describe_death(const Bt__Ending *ending)
+{
+    int number = (int)ending->signal;
+    if (*ending->failure)
+        return bt_path_format("failed: %s", ending->failure);
+    if (!number)
+        return bt_path_format("ended with status %d", (int)ending->exit_status);
+    return bt_path_format("died of signal %d, %s%s", number, strsignal(number),
+                          number == SIGKILL ? ", perhaps for lack of memory" : "");
+}
+
+bool bt_pulses_find_ending(const bt_pulses *pulses, bt_verdict *verdict)
+{
+    int rank = first_to_end(pulses);
+    if (rank < 0)
+        return false;
+    const Bt__Ending *ending = pulses->ranks[rank].ending;
+    int status = (int)ending->exit_status;
+    if (!ending->is_alone || (*ending->failure && status == BT_EXIT_BAD_INPUT))
+        *verdict = (bt_verdict){status, .cause = bt_path_format("%s", ending->failure)};
+    else
+        *verdict = blame(pulses, rank, describe_death(ending).text);
+    return true;
+}
+
+static bool is_silent(const bt_pulses *pulses, const rank_state *state)
+{
+    return !state->pulse || pulses->read_at - state->heard_at > pulses->stall_seconds / 2;
+}
+
+/* In a hang all ranks stand still. Most to blame is one that is silent, then one that is not
+ * waiting for the others, then the one that has stood still the longest. */
+static bool is_likelier_culprit(const bt_pulses *pulses, const rank_state *a, const rank_state *b)
+{
+    if (is_silent(pulses, a) || is_silent(pulses, b))
+        return !is_silent(pulses, b);
+    bool a_waits = strcmp(a->pulse->operation, BT_ACTIVITY_WAITING) == 0;
+    bool b_waits = strcmp(b->pulse->operation, BT_ACTIVITY_WAITING) == 0;
+    return a_waits != b_waits ? b_waits : a->pulse->idle_seconds > b->pulse->idle_seconds;
+}
+
+static bool is_training(const bt_pulses *pulses)
+{
+    return pulses->ranks[0].pulse && pulses->ranks[0].pulse->is_training;
+}
+
+bool bt_pulses_find_fault(const bt_pulses *pulses, bt_verdict *verdict)
+{
+    int ended = first_to_end(pulses);
+    if (ended >= 0 && pulses->ranks[ended].ending->is_alone)
+        return bt_pulses_find_ending(pulses, verdict);
+    double still = pulses->read_at - pulses->moved_at;
+    if (still < BT_MAX(pulses->stall_seconds, is_training(pulses) ? 0 : START_SECONDS_MIN))
+        return false;
+    if (bt_pulses_find_ending(pulses, verdict))
+        return true;
+    int culprit = 0;
+    for (int rank = 1; rank < pulses->count; rank++)
+        if (is_likelier_culprit(pulses, &pulses->ranks[rank], &pulses->ranks[culprit]))
+            culprit = rank;
+    const rank_state *state = &pulses->ranks[culprit];
+    const char *what = !state->pulse              ? "has not started in"
+                       : is_silent(pulses, state) ? "has been silent for"
+                                                  : "has hung for";
+    *verdict =
+        blame(pulses, culprit, bt_path_format("%s %s", what, bt_seconds_text(still).text).text);
+    return true;
+}
+
+/* The share of the window that a rank spent waiting for others. It starts the next window. */
+static double close_window(rank_state *state)
+{
+    if (!state->pulse || state->pulse->seconds <= state->window_seconds)
+        return 0;
+    double share = (state->pulse->waiting_seconds - state->window_waiting_seconds) /
+                   (state->pulse->seconds - state->window_seconds);
+    state->window_seconds = state->pulse->seconds;
+    state->window_waiting_seconds = state->pulse->waiting_seconds;
+    return share;
+}
+
+bool bt_pulses_find_straggler(bt_pulses *pulses, bt_path *sentence)
+{
+    double window = PULSES_PER_WINDOW * bt_pulse_seconds(pulses->stall_seconds);
+    if (pulses->count < 2 || pulses->read_at < pulses->window_began_at + window)
+        return false;
+    pulses->window_began_at = pulses->read_at;
+    int busiest = 0;
+    double least = 1, second_least = 1;
+    for (int rank = 0; rank < pulses->count; rank++) {
+        double share = close_window(&pulses->ranks[rank]);
+        second_least = BT_MIN(second_least, BT_MAX(least, share));
+        busiest = share < least ? rank : busiest;
+        least = BT_MIN(least, share);
+    }
+    bool straggles = is_training(pulses) && second_least - least >= STRAGGLER_MARGIN;
+    if (!straggles || busiest != pulses->straggler)
+        pulses->straggling_windows = 0;
+    pulses->straggler = busiest;
+    if (!straggles || ++pulses->straggling_windows != WINDOWS_TO_PERSIST)
+        return false;
+    *sentence = bt_path_format("%s is slow: the others wait for it %.0f%% of the time",
+                               name_of(pulses, busiest).text, 100 * (second_least - least));
+    return true;
+}

@@ -1,0 +1,211 @@
+/* What follows each attempt. Every step returns whether this process makes another. */
+#include "coordinator/supervisor/supervisor.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "base/log.h"
+#include "coordinator/progress.h"
+#include "coordinator/ranks.h"
+#include "coordinator/supervisor/supervision.h"
+
+enum { BACK_OFF_FACTOR = 4, BACK_OFF_SECONDS_MAX = 300 };
+
+static bool leave(bt_supervision *s, Bt__State state, int exit_status, const char *reason)
+{
+    s->standing->state = state;
+    s->standing->exit_status = exit_status;
+    bt_job_set_text(&s->standing->reason, reason);
+    bt_supervision_publish(s);
+    return false;
+}
+
+static bool give_up(bt_supervision *s, const char *cause)
+{
+    int64_t barren = s->standing->barren_attempts;
+    bt_path reason = bt_path_format("%s; `bt resume` tries again", cause);
+    if (barren > 1)
+        reason = bt_path_format("%" PRId64 " attempts in a row saved nothing new: %s", barren,
+                                reason.text);
+    bt_log(BT_LOG_ERROR, "%s", reason.text);
+    return leave(s, BT__STATE__FAILED, BT_EXIT_FAILED, reason.text);
+}
+
+static bool is_past_hope(const bt_supervision *s)
+{
+    return s->standing->barren_attempts >= BT_MAX(s->spec->recovery.retries, 1);
+}
+
+static void credit_progress(const bt_supervision *s)
+{
+    int64_t newest = bt_newest_checkpoint(s->spec->output);
+    if (newest > s->standing->checkpoint_step)
+        s->standing->barren_attempts = 0;
+    s->standing->checkpoint_step = newest;
+}
+
+/* The standing comes first, since a requeue kills this process. */
+static bool go_to_next_allocation(bt_supervision *s)
+{
+    leave(s, BT__STATE__QUEUED, BT_EXIT_STOPPED, "waiting for its next allocation");
+    bt_error err = {0};
+    if (bt_allocation_hand_over(s->allocation, s->standing, &err) != BT_OK)
+        return give_up(s, err.message);
+    bt_reporter_standing(s->reporter, s->standing); /* which may now name a successor */
+    return false;
+}
+
+static bool after_interruption(bt_supervision *s)
+{
+    if (!s->allocation)
+        return leave(s, BT__STATE__PAUSED, BT_EXIT_STOPPED,
+                     "stopped by a signal; `bt resume` goes on");
+    /* Being pre-empted is no fault of the job, but a time limit that leaves no room for a step
+     * would go on for ever. */
+    bool ran_out = s->signal == SIGUSR1 || bt_allocation_is_running_out(s->allocation);
+    if (ran_out && is_past_hope(s))
+        return give_up(s, "its time ran out before the first step; raise resources.time");
+    if (!ran_out && s->standing->barren_attempts > 0)
+        s->standing->barren_attempts--;
+    return go_to_next_allocation(s);
+}
+
+/* A fault that comes back at once, such as a full disk, may need time to go away. */
+static void back_off(bt_supervision *s)
+{
+    int64_t barren = s->standing->barren_attempts;
+    double seconds = barren ? pow(BACK_OFF_FACTOR, (double)barren - 1) : 0;
+    double end = bt_clock_seconds() + BT_MIN(seconds, BACK_OFF_SECONDS_MAX);
+    while (bt_clock_seconds() < end && !s->signal && bt_wish_read(s->folder) == BT__STATE__RUNNING)
+        s->signal = bt_ranks_await_signal();
+}
+
+static bool after_failure(bt_supervision *s, const bt_verdict *verdict)
+{
+    if (s->spec->recovery.retries == 0 || is_past_hope(s))
+        return give_up(s, verdict->cause.text);
+    if (s->allocation && *verdict->host.text)
+        bt_allocation_suspect(s->standing, verdict->host.text);
+    bt_supervision_note(s, verdict->cause.text);
+    if (s->allocation && bt_allocation_should_move(s->allocation, s->standing))
+        return go_to_next_allocation(s);
+    back_off(s);
+    return true;
+}
+
+static bool grant_wish(bt_supervision *s)
+{
+    Bt__State wish = bt_wish_read(s->folder);
+    return wish == BT__STATE__RUNNING || leave(s, wish, BT_EXIT_STOPPED, bt_stop_reason(wish));
+}
+
+static bool after_attempt(bt_supervision *s, const bt_verdict *verdict)
+{
+    credit_progress(s);
+    if (bt_supervision_is_superseded(s))
+        return false;
+    if (verdict->exit_status == BT_EXIT_DONE)
+        return leave(s, BT__STATE__SUCCEEDED, BT_EXIT_DONE, "");
+    if (verdict->exit_status == BT_EXIT_BAD_INPUT)
+        return leave(s, BT__STATE__FAILED, BT_EXIT_BAD_INPUT, verdict->cause.text);
+    if (!grant_wish(s))
+        return false;
+    if (verdict->exit_status == BT_EXIT_STOPPED || s->signal ||
+        (s->allocation && !bt_allocation_is_live(s->allocation)))
+        return after_interruption(s);
+    return after_failure(s, verdict);
+}
+
+/* An attempt counts as barren from its start, so that one that takes this process with it does. */
+static bool make_attempt(bt_supervision *s)
+{
+    if (!grant_wish(s))
+        return false;
+    credit_progress(s);
+    if (is_past_hope(s))
+        return give_up(s, "its processes were killed, or their machine failed");
+    s->standing->barren_attempts++;
+    if (s->signal)
+        return after_interruption(s);
+    s->standing->state = BT__STATE__RUNNING;
+    s->standing->exit_status = BT_EXIT_STOPPED;
+    bt_job_set_text(&s->standing->reason, "");
+    bt_verdict verdict = bt_supervision_attempt(s);
+    return after_attempt(s, &verdict);
+}
+
+static bt_status open_job(bt_supervision *s, bt_error *err)
+{
+    s->standing = bt_standing_read(s->folder);
+    if (!s->standing)
+        s->standing = bt__standing__unpack(NULL, 0, NULL);
+    if (!s->standing)
+        return BT_OUT_OF_MEMORY(err);
+    s->standing->attempts = bt_latest_attempt(s->folder, s->standing->attempts);
+    s->charter = bt_record_read(bt_charter_path(s->folder).text, &bt__charter__descriptor);
+    if (!s->charter)
+        return BT_FAIL(
+            err, BT_FAILED,
+            "cannot read %s; under Slurm, BT_HOME must be on storage that the nodes share",
+            bt_charter_path(s->folder).text);
+    s->reporter = bt_reporter_open(s->charter, 0);
+    BT_TRY(err, bt_spec_load_stored(bt_job_spec_path(s->folder).text, &s->spec, err));
+    /* The spec's paths are absolute, so the job can do without a working folder that has gone. */
+    if (chdir(s->charter->working_folder) != 0 && chdir(s->folder) != 0)
+        return BT_FAIL(err, BT_FAILED, "cannot enter %s: %m", s->folder);
+    return BT_OK;
+}
+
+static void export_variables(const bt_spec_texts *assignments)
+{
+    for (size_t i = 0; i < assignments->count; i++) {
+        const char *name = assignments->items[i], *equals = strchr(name, '=');
+        setenv(bt_path_format("%.*s", (int)(equals - name), name).text, equals + 1, 1);
+    }
+}
+
+static bt_status supervise(bt_supervision *s, bool in_slurm, int *exit_status, bt_error *err)
+{
+    BT_TRY(err, open_job(s, err));
+    if (in_slurm) {
+        BT_TRY(err, bt_allocation_open(s->folder, s->spec, &s->allocation, err));
+        if (!s->allocation) {
+            bt_log(BT_LOG_INFO, "another Slurm job looks after %s", s->folder);
+            return BT_OK;
+        }
+        bt_job_set_text(&s->standing->slurm_id, bt_slurm_own_id().text);
+    }
+    export_variables(&s->spec->resources.env);
+    if (s->standing->state == BT__STATE__RUNNING)
+        bt_supervision_note(s, "it was lost with its supervisor or its node");
+    if (bt_state_is_active(s->standing->state))
+        while (make_attempt(s))
+            continue;
+    *exit_status = (int)s->standing->exit_status;
+    return BT_OK;
+}
+
+int bt_supervise(const char *folder, bool in_slurm)
+{
+    bt_ranks_hold_signals();
+    signal(SIGXFSZ, SIG_IGN);
+    bt_supervision s = {.folder = folder};
+    bt_error err = {0};
+    int exit_status = BT_EXIT_STOPPED;
+    if (supervise(&s, in_slurm, &exit_status, &err) != BT_OK) {
+        exit_status = bt_error_report(&err);
+        if (s.standing)
+            leave(&s, BT__STATE__FAILED, exit_status, err.message);
+    }
+    bt_reporter_close(s.reporter);
+    bt_allocation_close(s.allocation);
+    bt_message_free(s.standing);
+    bt_message_free(s.charter);
+    bt_spec_destroy(s.spec);
+    return exit_status;
+}

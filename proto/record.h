@@ -1,0 +1,21 @@
+/* Messages kept as files. They cross between machines on shared storage, and outlive writers. */
+#ifndef BT_PROTO_RECORD_H
+#define BT_PROTO_RECORD_H
+
+#include "base/files.h"
+#include "proto/wire.h"
+
+typedef enum {
+    BT_RECORD_FLEETING, /* it may be lost with the machine */
+    BT_RECORD_DURABLE,
+    BT_RECORD_FIRST, /* durable, and only if the file does not exist yet */
+} bt_record_kind;
+
+/* A reader sees the old record or the new, never a part. Only this account can read it. */
+bt_status bt_record_write(const char *path, const ProtobufCMessage *message, bt_record_kind kind,
+                          bt_error *err);
+
+/* NULL if the file is missing or damaged. The caller frees it with bt_message_free(). */
+void *bt_record_read(const char *path, const ProtobufCMessageDescriptor *type);
+
+#endif

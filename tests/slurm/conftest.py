@@ -1,0 +1,17 @@
+import pytest
+
+from tests.support.cluster import open_cluster
+
+
+@pytest.fixture
+def cluster(request):
+    """Each test has its own, with two nodes unless a `nodes` mark says otherwise."""
+    mark = request.node.get_closest_marker("nodes")
+    with open_cluster(mark.args[0] if mark else 2) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def site(cluster, tmp_path):
+    with cluster.open_site(tmp_path / "Zoë's 100%j $(work)") as site:
+        yield site

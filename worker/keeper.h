@@ -1,0 +1,10 @@
+/* When one rank is killed, its launcher kills the rest, and none of them can say which went first.
+ * So each rank has a parent that only waits, and records the signal and the moment of its death. */
+#ifndef BT_WORKER_KEEPER_H
+#define BT_WORKER_KEEPER_H
+
+/* Returns in the rank, with the signals that stop a run blocked. The keeper passes those on, and
+ * exits as the rank did. */
+void bt_keeper_fork(const char *ending_path);
+
+#endif

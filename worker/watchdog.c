@@ -1,0 +1,141 @@
+#include "worker/watchdog.h"
+
+#include <pthread.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/activity.h"
+#include "base/array.h"
+#include "base/clock.h"
+#include "base/log.h"
+#include "proto/attempt.h"
+#include "worker/keeper.h"
+
+enum { SAMPLE_MS = 20, HOST_BYTES = 256 };
+
+struct bt_watchdog {
+    bt_attempt attempt;
+    int rank;
+    double pulse_seconds;
+    Bt__Charter *charter;
+    pthread_t thread;
+    atomic_bool is_training, is_stopping;
+};
+
+/* MPI would say, but a rank may hang or die before MPI is up. */
+static int launched_rank(void)
+{
+    static const char *const variables[] = {"OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK"};
+    for (size_t i = 0; i < BT_COUNT(variables); i++)
+        if (getenv(variables[i]))
+            return (int)strtol(getenv(variables[i]), NULL, 10);
+    return 0;
+}
+
+static void beat(const bt_watchdog *watchdog, Bt__Pulse *pulse, bt_activity activity)
+{
+    if (bt_attempt_is_superseded(watchdog->attempt))
+        _exit(BT_EXIT_FAILED);
+    pulse->beats++;
+    pulse->operations = (int64_t)activity.count;
+    pulse->operation = (char *)activity.operation;
+    pulse->idle_seconds = bt_clock_seconds() - activity.seconds;
+    pulse->is_training = watchdog->is_training;
+    bt_record_write(bt_pulse_path(watchdog->attempt, watchdog->rank).text, &pulse->base,
+                    BT_RECORD_FLEETING, &(bt_error){0});
+}
+
+static void *watch(void *argument)
+{
+    const bt_watchdog *watchdog = argument;
+    char host[HOST_BYTES] = {0};
+    gethostname(host, sizeof host - 1);
+    Bt__Pulse pulse = BT__PULSE__INIT;
+    pulse.host = getenv("SLURMD_NODENAME") ? getenv("SLURMD_NODENAME") : host;
+    for (double before = bt_clock_seconds(), next_beat = 0; !watchdog->is_stopping;) {
+        bt_activity activity = bt_activity_last();
+        double now = bt_clock_seconds();
+        pulse.seconds += now - before;
+        if (strcmp(activity.operation, BT_ACTIVITY_WAITING) == 0)
+            pulse.waiting_seconds += BT_MIN(now - before, 2e-3 * SAMPLE_MS); /* or it was frozen */
+        before = now;
+        if (now >= next_beat) {
+            beat(watchdog, &pulse, activity);
+            next_beat = now + watchdog->pulse_seconds;
+        }
+        usleep(SAMPLE_MS * 1000);
+    }
+    return NULL;
+}
+
+static bool start_thread(bt_watchdog *watchdog)
+{
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_BLOCK, &all, &before);
+    bool started = pthread_create(&watchdog->thread, NULL, watch, watchdog) == 0;
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    return started;
+}
+
+bt_watchdog *bt_watchdog_start(void)
+{
+    const char *folder = getenv(BT_JOB_FOLDER_VARIABLE), *number = getenv(BT_ATTEMPT_VARIABLE);
+    const char *pulse_seconds = getenv(BT_PULSE_SECONDS_VARIABLE);
+    if (!folder || !number || !pulse_seconds)
+        return NULL;
+    bt_attempt attempt = {folder, strtoll(number, NULL, 10)};
+    if (bt_attempt_is_superseded(attempt))
+        _exit(BT_EXIT_FAILED);
+    bt_keeper_fork(bt_ending_path(attempt, launched_rank()).text);
+    bt_activity_note("starting MPI");
+    bt_watchdog *watchdog = malloc(sizeof *watchdog);
+    if (watchdog)
+        *watchdog =
+            (bt_watchdog){attempt, launched_rank(), .pulse_seconds = strtod(pulse_seconds, NULL)};
+    if (!watchdog || !start_thread(watchdog)) {
+        bt_log(BT_LOG_WARNING, "cannot start the watchdog, so this rank will pass for hung");
+        free(watchdog);
+        return NULL;
+    }
+    watchdog->charter = bt_record_read(bt_charter_path(folder).text, &bt__charter__descriptor);
+    return watchdog;
+}
+
+void bt_watchdog_stop(bt_watchdog *watchdog)
+{
+    if (!watchdog)
+        return;
+    watchdog->is_stopping = true;
+    pthread_join(watchdog->thread, NULL);
+    bt_message_free(watchdog->charter);
+    free(watchdog);
+}
+
+bt_reporter *bt_watchdog_open_reporter(const bt_watchdog *watchdog)
+{
+    return watchdog ? bt_reporter_open(watchdog->charter, watchdog->attempt.number) : NULL;
+}
+
+void bt_watchdog_note_step(bt_watchdog *watchdog)
+{
+    if (watchdog)
+        watchdog->is_training = true;
+}
+
+void bt_watchdog_record_ending(const bt_watchdog *watchdog, int exit_status, const char *failure,
+                               bool is_alone)
+{
+    if (!watchdog)
+        return;
+    Bt__Ending ending = BT__ENDING__INIT;
+    ending.exit_status = exit_status;
+    ending.at = bt_clock_date();
+    ending.failure = (char *)failure;
+    ending.is_alone = is_alone;
+    bt_record_write(bt_ending_path(watchdog->attempt, watchdog->rank).text, &ending.base,
+                    BT_RECORD_FIRST, &(bt_error){0});
+}

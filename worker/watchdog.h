@@ -1,0 +1,24 @@
+/* A rank's side of supervision: a thread that gives signs of life, and ends the process once a
+ * later attempt has begun. Every call accepts NULL, which is the watchdog of an unsupervised rank.
+ */
+#ifndef BT_WORKER_WATCHDOG_H
+#define BT_WORKER_WATCHDOG_H
+
+#include "proto/reporter.h"
+
+typedef struct bt_watchdog bt_watchdog;
+
+/* Call it before MPI starts, and before any thread: it forks. */
+bt_watchdog *bt_watchdog_start(void);
+void bt_watchdog_stop(bt_watchdog *watchdog);
+
+/* The caller closes the reporter, and before it stops the watchdog. */
+bt_reporter *bt_watchdog_open_reporter(const bt_watchdog *watchdog);
+
+void bt_watchdog_note_step(bt_watchdog *watchdog);
+
+/* `is_alone` says that the other ranks know nothing of the failure. */
+void bt_watchdog_record_ending(const bt_watchdog *watchdog, int exit_status, const char *failure,
+                               bool is_alone);
+
+#endif
