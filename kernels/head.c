@@ -79,9 +79,13 @@ static bt_head_steps steps_over(const bt_head_loss_args *args, void *logits)
 size_t bt_head_loss_workspace(const bt_head_loss_args *args, bt_target target)
 {
     bt_head_steps steps = steps_over(args, NULL);
-    size_t for_hidden = args->d_hidden ? bt_gemm_workspace(&steps.d_hidden, target) : 0;
-    size_t for_head = args->d_head ? bt_gemm_workspace(&steps.d_head, target) : 0;
-    return products_offset(args, target) + (for_hidden > for_head ? for_hidden : for_head);
+    const bt_gemm_args *products[] = {&steps.logits, &steps.d_hidden, &steps.d_head};
+    size_t most = 0;
+    for (size_t i = 0; i < sizeof products / sizeof *products; i++) {
+        size_t bytes = i == 0 || products[i]->out ? bt_gemm_workspace(products[i], target) : 0;
+        most = bytes > most ? bytes : most;
+    }
+    return products_offset(args, target) + most;
 }
 
 bt_head_steps bt_head_steps_of(const bt_head_loss_args *args, const bt_launch *launch,

@@ -31,12 +31,11 @@ size_t bt_embedding_backward_workspace(const bt_embedding_backward_args *args, b
     return floats_on_gpu(4 * args->count + pieces * args->width, target);
 }
 
-/* A product that needs separate a_sums is not one that transposes. */
+/* A product that needs separate a_sums is not one that copies b. */
 size_t bt_gemm_workspace(const bt_gemm_args *args, bt_target target)
 {
     bt_column_sum_args sums = bt_gemm_a_sums(args);
     size_t for_sums = args->a_sums ? bt_column_sum_workspace(&sums, target) : 0;
-    int64_t transposed = bt_gemm_transposes_b(args) ? args->n * bt_gemm_transposed_stride(args) : 0;
-    size_t for_b = floats_on_gpu(transposed, target);
+    size_t for_b = floats_on_gpu(bt_gemm_copy_rows(args) * bt_gemm_copy_stride(args), target);
     return for_sums > for_b ? for_sums : for_b;
 }

@@ -32,13 +32,23 @@ BT_INLINE bt_column_sum_args bt_gemm_a_sums(const bt_gemm_args *args)
     return sums;
 }
 
-/* Hopper's tensor cores read a tf32 `b` only when it is k-major. */
-BT_INLINE bool bt_gemm_transposes_b(const bt_gemm_args *args)
+/* Whether Hopper may do an fp32 product as three in tf32. With a shorter k that would be less
+ * exact than plain fp32 sums, and with fewer rows it would not repay the copy of `b`. */
+BT_INLINE bool bt_gemm_is_triple(const bt_gemm_args *args)
 {
-    return args->type == BT_REAL_F32 && args->tf32 && !args->b.k_major;
+    return args->type == BT_REAL_F32 && !args->tf32 && args->k >= 512 && args->m >= 256;
 }
 
-BT_INLINE int64_t bt_gemm_transposed_stride(const bt_gemm_args *args)
+/* The rows of the k-major copy that Hopper makes of an fp32 `b`, or 0 if it makes none. */
+BT_INLINE int64_t bt_gemm_copy_rows(const bt_gemm_args *args)
+{
+    if (bt_gemm_is_triple(args))
+        return 2 * bt_round_up(args->n, 128);
+    return args->type == BT_REAL_F32 && args->tf32 && !args->b.k_major ? bt_round_up(args->n, 64)
+                                                                       : 0;
+}
+
+BT_INLINE int64_t bt_gemm_copy_stride(const bt_gemm_args *args)
 {
     return bt_round_up(args->k, 32);
 }

@@ -171,7 +171,8 @@ bool fusable(const bt_head_steps &steps)
 {
     bt_gemm_args summing = steps.d_hidden;
     summing.a_sums = static_cast<float *>(steps.spare);
-    return steps.launch.hopper && summing.out && hopper_gemm_fits(steps.logits) &&
+    bool rounded = summing.type == BT_REAL_BF16 || summing.tf32; /* the shift costs fp32 digits */
+    return steps.launch.hopper && rounded && summing.out && hopper_gemm_fits(steps.logits) &&
            hopper_gemm_fits(summing) && hopper_gemm_pays(summing, steps.launch.workers);
 }
 

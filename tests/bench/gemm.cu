@@ -4,7 +4,8 @@
  *
  * The groups are `edges` (small awkward sizes, checked only), `table` (bare products), and `gpt2`
  * and `llama` (the calls of a training step). All are in bf16; the first three also come as
- * `edges-tf32` and so on. Each product prints a line of JSON, with the
+ * `edges-tf32`, `table-fp32` and so on. Bare fp32 products also print
+ * their relative errors against float64. Each product prints a line of JSON, with the
  * minimum, median and maximum TFLOP/s of each side. */
 #include "kernels/cuda/gemm.cuh"
 #include "tests/bench/gemm_cases.cuh"
@@ -35,15 +36,15 @@ bt_gemm_operand make_operand(Arena &arena, const Case &c, int64_t size, bool k_m
                              float deviation)
 {
     int64_t stride = bt_round_up(k_major ? c.k : size, c.workers ? 8 : 64);
-    return {arena.random(c.type, stride * (k_major ? size : c.k), deviation), stride, k_major};
+    return {arena.random(c.type(), stride * (k_major ? size : c.k), deviation), stride, k_major};
 }
 
 bt_gemm_args make_inputs(const Case &c, Arena &arena)
 {
     bt_gemm_args args = {};
-    args.type = c.type;
-    args.out_type = c.layout == DW ? BT_REAL_F32 : c.type;
-    args.tf32 = true;
+    args.type = c.type();
+    args.out_type = c.layout == DW ? BT_REAL_F32 : c.type();
+    args.tf32 = c.precision == TF32;
     args.m = c.m;
     args.n = c.n;
     args.k = c.k;
@@ -57,7 +58,7 @@ bt_gemm_args make_inputs(const Case &c, Arena &arena)
         args.out_stride = c.layout == DX && c.function == BT_ACTIVATE_SWIGLU ? 2 * c.n : c.n;
     }
     if (args.epilogue == BT_EPILOGUE_GRADIENT)
-        args.saved = arena.random(c.type, c.m * args.out_stride);
+        args.saved = arena.random(c.type(), c.m * args.out_stride);
     if (c.extras & RESIDUAL)
         args.addend = arena.random(args.out_type, c.m * args.out_stride);
     return args;
@@ -79,7 +80,8 @@ struct Side {
             add_output(outputs, arena, {"out", args.out_type, c.m, args.out_stride, nullptr});
         if (args.epilogue == BT_EPILOGUE_ACTIVATE) {
             int64_t width = c.function == BT_ACTIVATE_SWIGLU ? c.n / 2 : c.n;
-            args.activated = add_output(outputs, arena, {"activated", c.type, c.m, width, nullptr});
+            args.activated =
+                add_output(outputs, arena, {"activated", c.type(), c.m, width, nullptr});
         }
         if (c.extras & A_SUMS)
             args.a_sums = static_cast<float *>(
@@ -124,9 +126,10 @@ float tolerance_of(const Case &c, const Output &output)
 {
     if (output.type == BT_REAL_BF16)
         return c.extras & ACTIVATION ? 0.12f : 0.03f;
-    if (c.type == BT_REAL_BF16)
+    if (c.precision == BF16)
         return 2e-3f;
-    return output.name == std::string("a_sums") ? 2e-3f * sqrtf(c.k) : 0.01f;
+    float scale = c.precision == TF32 ? 1.0f : 4e-3f;
+    return output.name == std::string("a_sums") ? 2e-3f * scale * sqrtf(c.k) : 0.01f * scale;
 }
 
 bool agree(const Case &c, const Output &ours, const Output &theirs, Arena &arena)
@@ -146,12 +149,37 @@ bool agree(const Case &c, const Output &ours, const Output &theirs, Arena &arena
     return found.count == 0;
 }
 
+/* Adds the squares of one sampled element's error, and of its exact value. */
+__global__ void sample_error(bt_gemm_args args, double *squares)
+{
+    uint64_t sample = blockIdx.x * blockDim.x + threadIdx.x;
+    int64_t i = bt_random_key(1, sample) % args.m, j = bt_random_key(2, sample) % args.n;
+    auto element = [](const bt_gemm_operand &x, int64_t row, int64_t p) -> double {
+        return static_cast<const float *>(
+            x.data)[x.k_major ? row * x.stride + p : p * x.stride + row];
+    };
+    double exact = 0;
+    for (int64_t p = 0; p < args.k; p++)
+        exact += element(args.a, i, p) * element(args.b, j, p);
+    double error = static_cast<float *>(args.out)[i * args.out_stride + j] - exact;
+    atomicAdd(&squares[0], error * error);
+    atomicAdd(&squares[1], exact * exact);
+}
+
+void print_error(const char *name, const Side &side, Arena &arena)
+{
+    double found[2], *squares = static_cast<double *>(arena.random(BT_REAL_F32, 4, 0.0f));
+    sample_error<<<64, 32>>>(side.args, squares);
+    require(cudaMemcpy(found, squares, sizeof found, cudaMemcpyDeviceToHost));
+    printf(", \"%s_error\": %.1e", name, sqrt(found[0] / found[1]));
+}
+
 void time_in_turn(const Case &c, const Side &ours, const Side &theirs)
 {
     constexpr int ROUNDS = 5;
-    constexpr double FLOPS_PER_ROUND = 4e12;
+    constexpr double FLOPS_PER_ROUND = 4e12, SLOWDOWNS[] = {1, 2, 10};
     double flops = 2.0 * c.m * c.n * c.k;
-    int repeats = ceil(FLOPS_PER_ROUND / (c.type == BT_REAL_BF16 ? flops : 2 * flops));
+    int repeats = ceil(FLOPS_PER_ROUND / (flops * SLOWDOWNS[c.precision]));
     auto teraflops = [&](const Side &side) {
         return 1e-12 * flops / seconds_of(repeats, [&] { side.run(); });
     };
@@ -175,8 +203,12 @@ bool run_case(const Case &c, Arena arena)
         right &= agree(c, ours.outputs[i], theirs.outputs[i], arena);
     printf("{\"name\": \"%s\", \"type\": \"%s\", \"layout\": \"%s\", \"mnk\": [%ld, %ld, %ld], "
            "\"right\": %s",
-           c.name, c.type == BT_REAL_BF16 ? "bf16" : "tf32", LAYOUT_NAMES[c.layout], c.m, c.n, c.k,
+           c.name, PRECISION_NAMES[c.precision], LAYOUT_NAMES[c.layout], c.m, c.n, c.k,
            right ? "true" : "false");
+    if (c.precision == FP32 && !c.extras) {
+        print_error("our", ours, arena);
+        print_error("cublaslt", theirs, arena);
+    }
     if (!c.workers)
         time_in_turn(c, ours, theirs);
     printf("}\n");

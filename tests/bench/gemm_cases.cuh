@@ -7,6 +7,9 @@
 
 #include "kernels/kernels.h"
 
+enum Precision { BF16, TF32, FP32 };
+constexpr const char *PRECISION_NAMES[] = {"bf16", "tf32", "fp32"};
+
 enum Layout { FORWARD, DX, DW };
 constexpr const char *LAYOUT_NAMES[] = {"forward", "dx", "dw"};
 
@@ -15,12 +18,17 @@ enum Extra { BIAS = 1, RESIDUAL = 2, ACTIVATION = 4, IN_PLACE = 8, A_SUMS = 16 }
 
 struct Case {
     const char *name;
-    bt_real type;
+    Precision precision;
     Layout layout;
     int64_t m, n, k;
     int extras = 0;
     bt_activate function = BT_ACTIVATE_GELU_TANH;
     int workers = 0; /* a limit, which marks the case as one to check only */
+
+    bt_real type() const
+    {
+        return precision == BF16 ? BT_REAL_BF16 : BT_REAL_F32;
+    }
 };
 
 struct Layer {
@@ -30,30 +38,30 @@ struct Layer {
     bt_activate function = BT_ACTIVATE_GELU_TANH;
 };
 
-inline void add_layers(std::vector<Case> &cases, bt_real type, std::vector<Layer> layers)
+inline void add_layers(std::vector<Case> &cases, Precision precision, std::vector<Layer> layers)
 {
     for (const Layer &l : layers) {
-        cases.push_back({l.name, type, FORWARD, l.tokens, l.out, l.in, l.forward, l.function});
-        cases.push_back({l.name, type, DX, l.tokens, l.in, l.out, l.dx, l.function});
-        cases.push_back({l.name, type, DW, l.out, l.in, l.tokens, l.dw, l.function});
+        cases.push_back({l.name, precision, FORWARD, l.tokens, l.out, l.in, l.forward, l.function});
+        cases.push_back({l.name, precision, DX, l.tokens, l.in, l.out, l.dx, l.function});
+        cases.push_back({l.name, precision, DW, l.out, l.in, l.tokens, l.dw, l.function});
     }
 }
 
-inline void add_table(std::vector<Case> &cases, bt_real type)
+inline void add_table(std::vector<Case> &cases, Precision precision)
 {
-    add_layers(cases, type,
+    add_layers(cases, precision,
                {{"table", 32768, 768, 2304},
                 {"table", 32768, 768, 768},
                 {"table", 32768, 768, 3072},
                 {"table", 32768, 3072, 768},
                 {"table", 32768, 768, 50304}});
-    if (type == BT_REAL_BF16)
-        add_layers(cases, type, {{"table", 16384, 2048, 16384}, {"table", 16384, 8192, 2048}});
+    if (precision == BF16)
+        add_layers(cases, precision, {{"table", 16384, 2048, 16384}, {"table", 16384, 8192, 2048}});
 }
 
-inline void add_gpt2(std::vector<Case> &cases, bt_real type)
+inline void add_gpt2(std::vector<Case> &cases, Precision precision)
 {
-    add_layers(cases, type,
+    add_layers(cases, precision,
                {{"gpt2 qkv", 32768, 768, 2304, BIAS, 0, IN_PLACE | A_SUMS},
                 {"gpt2 out", 32768, 768, 768, BIAS | RESIDUAL, 0, IN_PLACE | A_SUMS},
                 {"gpt2 up", 32768, 768, 3072, BIAS | ACTIVATION, 0, IN_PLACE | A_SUMS},
@@ -64,7 +72,7 @@ inline void add_gpt2(std::vector<Case> &cases, bt_real type)
 inline void add_llama(std::vector<Case> &cases)
 {
     add_layers(
-        cases, BT_REAL_BF16,
+        cases, BF16,
         {{"llama qkv", 8192, 2048, 3072, 0, 0, IN_PLACE},
          {"llama out", 8192, 2048, 2048, RESIDUAL, 0, IN_PLACE},
          {"llama up", 8192, 2048, 16384, ACTIVATION, 0, IN_PLACE, BT_ACTIVATE_SWIGLU},
@@ -74,11 +82,15 @@ inline void add_llama(std::vector<Case> &cases)
 
 /* With few workers a cluster takes several tiles. The weight gradients with a long k are split:
  * into slices alone, with spare clusters, and after whole waves. */
-inline void add_edges(std::vector<Case> &cases, bt_real type)
+inline void add_edges(std::vector<Case> &cases, Precision precision)
 {
     auto add = [&](Layout layout, int64_t m, int64_t n, int64_t k, int extras, int workers,
                    bt_activate function = BT_ACTIVATE_GELU_TANH) {
-        cases.push_back({"edge", type, layout, m, n, k, extras, function, workers});
+        if (precision == FP32) { /* smaller ones are left to the library */
+            m += 256;
+            k += 512;
+        }
+        cases.push_back({"edge", precision, layout, m, n, k, extras, function, workers});
     };
     for (Layout layout : {FORWARD, DX, DW}) {
         int sums = layout == DW ? A_SUMS : 0;
@@ -99,18 +111,15 @@ inline void add_edges(std::vector<Case> &cases, bt_real type)
 inline bool add_group(std::vector<Case> &cases, const std::string &name)
 {
     size_t before = cases.size();
-    if (name == "edges")
-        add_edges(cases, BT_REAL_BF16);
-    if (name == "edges-tf32")
-        add_edges(cases, BT_REAL_F32);
-    if (name == "table-tf32")
-        add_table(cases, BT_REAL_F32);
-    if (name == "gpt2-tf32")
-        add_gpt2(cases, BT_REAL_F32);
-    if (name == "table")
-        add_table(cases, BT_REAL_BF16);
-    if (name == "gpt2")
-        add_gpt2(cases, BT_REAL_BF16);
+    for (Precision precision : {BF16, TF32, FP32}) {
+        std::string suffix = precision == BF16 ? "" : std::string("-") + PRECISION_NAMES[precision];
+        if (name == "edges" + suffix)
+            add_edges(cases, precision);
+        if (name == "table" + suffix)
+            add_table(cases, precision);
+        if (name == "gpt2" + suffix)
+            add_gpt2(cases, precision);
+    }
     if (name == "llama")
         add_llama(cases);
     return cases.size() > before;

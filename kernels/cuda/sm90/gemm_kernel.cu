@@ -1,10 +1,11 @@
-/* Products on Hopper: a persistent kernel in which each warp has one job. One loads the operands,
- * eight multiply, and three apply the epilogue. */
+/* Products on Hopper: a persistent kernel in which each warp has one job. One loads the operands
+ * into a ring of stages, eight multiply, and three apply the epilogue. Two blocks form a cluster
+ * and share their loads of b. */
 #include "kernels/cuda/gemm.cuh"
 #include "kernels/cuda/sm90/gemm/finish.cuh"
 #include "kernels/cuda/sm90/gemm/load.cuh"
 #include "kernels/cuda/sm90/gemm/multiply.cuh"
-#include "kernels/cuda/sm90/gemm/transpose.cuh"
+#include "kernels/cuda/sm90/gemm/prepare.cuh"
 
 namespace bt::sm90::gemm
 {
@@ -30,8 +31,6 @@ template <typename V>
 __global__ __launch_bounds__(THREADS, 1)
     __cluster_dims__(CLUSTER) void product_kernel(const __grid_constant__ Problem problem)
 {
-    /* Three warpgroups share 504 registers a lane. Summing a takes a few more. */
-    constexpr int MULTIPLIER_REGISTERS = V::A_K_MAJOR ? 192 : 208;
     extern __shared__ __align__(TILE_ALIGNMENT) unsigned char memory[];
     /* After a shuffle the compiler keeps the address, instead of reading a slow register anew. */
     Shared &shared = *static_cast<Shared *>(
@@ -48,13 +47,13 @@ __global__ __launch_bounds__(THREADS, 1)
     await_inputs();
 
     if (group == MULTIPLIERS) {
-        shrink_registers<504 - 2 * MULTIPLIER_REGISTERS>();
+        shrink_registers<V::FINISHER_REGISTERS>();
         if (warp < FINISHERS / WARP)
             finish_tiles<V>(problem, shared);
         else if (elect_one())
             load_operands<V>(problem, shared);
     } else {
-        grow_registers<MULTIPLIER_REGISTERS>();
+        grow_registers<V::MULTIPLIER_REGISTERS>();
         Multiplier<V>{problem, shared, group}.run();
     }
 }
@@ -92,7 +91,9 @@ Kernel kernel_if_fit(const bt_gemm_args &args)
     bool fit = bt_real_bytes(args.type) == sizeof(typename V::In) &&
                bt_real_bytes(args.out_type) == sizeof(typename V::Out) &&
                args.a.k_major == V::A_K_MAJOR &&
-               (V::TF32 ? args.tf32 : args.b.k_major == V::B_K_MAJOR) &&
+               (V::TRIPLE ? bt_gemm_is_triple(&args)
+                : V::TF32 ? args.tf32
+                          : args.b.k_major == V::B_K_MAJOR) &&
                (V::ACTIVATES || args.epilogue != BT_EPILOGUE_ACTIVATE) &&
                (V::DIFFERENTIATES || args.epilogue != BT_EPILOGUE_GRADIENT);
     return fit ? product_kernel<V> : nullptr;
@@ -104,7 +105,9 @@ Kernel kernel_for(const bt_gemm_args &args)
                           kernel_if_fit<Variant<bf16, bf16, true, false>>(args),
                           kernel_if_fit<Variant<bf16, float, false, false>>(args),
                           kernel_if_fit<Variant<float, float, true, true>>(args),
-                          kernel_if_fit<Variant<float, float, false, true>>(args)}) {
+                          kernel_if_fit<Variant<float, float, false, true>>(args),
+                          kernel_if_fit<Variant<float, float, true, true, true>>(args),
+                          kernel_if_fit<Variant<float, float, false, true, true>>(args)}) {
         if (kernel)
             return kernel;
     }
@@ -117,19 +120,19 @@ bt_fault map_operand(CUtensorMap *map, const bt_gemm_args &args, const bt_gemm_o
     int block_k = ROW_BYTES / bt_real_bytes(args.type);
     if (operand.k_major)
         return make_tensor_map(map, args.type, operand.data,
-                               {{args.k, 1, block_k}, {size, operand.stride, BLOCK_ROWS}}, true);
+                               {{args.k, 1, block_k}, {size, operand.stride, BLOCK_ROWS}},
+                               args.tf32);
     return make_tensor_map(map, args.type, operand.data,
-                           {{size, 1, block_k}, {args.k, operand.stride, block_k}}, true);
+                           {{size, 1, block_k}, {args.k, operand.stride, block_k}}, args.tf32);
 }
 
 bt_fault map_inputs(Problem *problem, const bt_launch *launch)
 {
     const bt_gemm_args &args = problem->args;
-    bt_gemm_operand b = args.b;
-    if (bt_gemm_transposes_b(&args))
-        BT_PASS_FAULT(transpose_b(&b, args, launch));
+    int64_t copied_rows = bt_gemm_copy_rows(&args);
+    bt_gemm_operand b = copied_rows ? prepare_b(args, launch) : args.b;
     BT_PASS_FAULT(map_operand(&problem->a, args, args.a, args.m));
-    BT_PASS_FAULT(map_operand(&problem->b, args, b, args.n));
+    BT_PASS_FAULT(map_operand(&problem->b, args, b, copied_rows ? copied_rows : args.n));
     if (!args.bias)
         return nullptr;
     return make_tensor_map(&problem->bias, BT_REAL_F32, args.bias,
@@ -168,10 +171,11 @@ bool hopper_gemm_pays(const bt_gemm_args &args, int workers)
 {
     int64_t cost;
     Schedule schedule = plan_schedule(args, true, workers, &cost);
-    double useful = double(args.m) * args.n / (TILE * TILE) * schedule.blocks;
-    /* The library has smaller tiles, but pays for each pass that is not fused. */
-    bool fused = args.epilogue != BT_EPILOGUE_STORE || args.a_sums;
-    return useful >= (fused ? 0.5 : 0.75) * cost * schedule.clusters;
+    double useful = double(args.m) * args.n / (TILE * schedule.columns) * schedule.blocks;
+    /* The library has smaller tiles, but it pays for each pass that is not fused, and it does fp32
+     * without the tensor cores. */
+    bool ahead = args.epilogue != BT_EPILOGUE_STORE || args.a_sums || bt_gemm_is_triple(&args);
+    return useful >= (ahead ? 0.5 : 0.75) * cost * schedule.clusters;
 }
 
 bt_fault hopper_gemm(const bt_gemm_args &args, const bt_launch *launch, const float *shifts)
@@ -189,7 +193,7 @@ bt_fault hopper_gemm(const bt_gemm_args &args, const bt_launch *launch, const fl
                  launch, problem);
     if (problem.schedule.split_tiles > 0) {
         dim3 grid(TILE / GATHER_ROWS, problem.schedule.split_tiles),
-            block(TILE / WIDE<float>, GATHER_ROWS);
+            block(problem.schedule.columns / WIDE<float>, GATHER_ROWS);
         launch_early(gather_kernel, grid, block, 0, launch, args, problem.schedule, problem.slots);
     }
     return launch_fault();

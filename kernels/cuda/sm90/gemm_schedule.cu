@@ -2,6 +2,7 @@
 
 #include "kernels/cuda/gemm.cuh"
 #include "kernels/cuda/sm90/gemm/problem.cuh"
+#include "kernels/workspace.h"
 
 namespace bt::sm90::gemm
 {
@@ -59,7 +60,8 @@ Schedule plan_schedule(const bt_gemm_args &args, bool linear, int workers, int64
     Schedule whole = {};
     whole.clusters = std::clamp(workers / CLUSTER, 1, MAX_CLUSTERS);
     whole.tiles_down = bt_ceil_div(args.m, TILE);
-    whole.tiles_across = bt_ceil_div(args.n, TILE);
+    whole.columns = tile_columns(bt_gemm_is_triple(&args));
+    whole.tiles_across = bt_ceil_div(args.n, whole.columns);
     whole.blocks = bt_ceil_div(args.k * bt_real_bytes(args.type), ROW_BYTES);
     if (args.bias)
         whole.blocks = std::max(whole.blocks, LEAST_BLOCKS);

@@ -33,16 +33,18 @@ struct ASums {
         if (!active)
             return;
         const uint32_t share = threadIdx.x % SHARERS;
+        Floats<ROWS> block = {}; /* a short sum first loses fewer digits */
         BT_UNROLL
         for (int i = 0; i < VECTORS; i++) {
             if constexpr (V::A_K_MAJOR)
-                sums[0] +=
+                block[0] +=
                     load<In, N>(stage.a + swizzled_offset(first_row(), share * VECTORS + i), 0)
                         .sum();
             else
-                sums += load<In, N>(element_at<V>(stage.a, first_row(), share),
-                                    i * SHARERS * V::BLOCK_K);
+                block += load<In, N>(element_at<V>(stage.a, first_row(), share),
+                                     i * SHARERS * V::BLOCK_K);
         }
+        sums += block;
     }
 
     BT_DEVICE void finish(const Problem &problem, const Work &work) const

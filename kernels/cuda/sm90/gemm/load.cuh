@@ -37,7 +37,8 @@ BT_DEVICE void load_operands(const Problem &problem, Shared &shared)
                 stage.a, work.row + offset, block,
                 [&](void *to, int x, int y) { load_box(to, &problem.a, full, x, y); });
             each_box<V, V::B_K_MAJOR>(
-                stage.b[block_rank()], work.column + offset, block, [&](void *to, int x, int y) {
+                stage.b[block_rank()], work.column * (TILE / V::COLUMNS) + offset, block,
+                [&](void *to, int x, int y) {
                     multicast_box(to, &problem.b, full, (1 << CLUSTER) - 1, x, y);
                 });
             if (with_bias)

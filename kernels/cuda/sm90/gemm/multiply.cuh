@@ -5,16 +5,25 @@
 #define BT_KERNELS_CUDA_SM90_GEMM_MULTIPLY_CUH
 
 #include "kernels/cuda/sm90/gemm/a_sums.cuh"
-#include "kernels/cuda/sm90/gemm/wgmma.cuh"
+#include "kernels/cuda/sm90/gemm/products.cuh"
 
 namespace bt::sm90::gemm
 {
+
+/* Four 8 x 8 matrices of bf16. Each lane gives the place of one of their rows. */
+BT_DEVICE void store_matrices(void *row, const uint32_t *words)
+{
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                     shared_address(row)),
+                 "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+                 : "memory");
+}
 
 template <typename V>
 struct Multiplier {
     using Out = typename V::Out;
     static constexpr int WORDS = 2 * PIECE_VECTORS; /* a thread's share of a piece */
-    static constexpr int STEPS = ROW_BYTES / STEP_BYTES;
+    static constexpr bool HOLDS = !V::TRIPLE;       /* whether it has registers for one */
 
     const Problem &problem;
     Shared &shared;
@@ -23,7 +32,7 @@ struct Multiplier {
     Ring<STAGES> ring = {};
     uint32_t piece_parity = 1;
     bool holding = false;
-    Sums sums = {};
+    Products<V> products = {};
     uint32_t words[WORDS] = {};
 
     BT_DEVICE void run()
@@ -39,8 +48,7 @@ struct Multiplier {
             if (holding)
                 hand_over();
             shared.piece_empty[group].wait(piece_parity);
-            wgmma_wait<0>();
-            pin_registers(sums);
+            products.finish();
             release(last_stage);
             if (problem.args.bias)
                 add_bias(shared.bias[index % 2]);
@@ -63,58 +71,17 @@ struct Multiplier {
         uint32_t previous = 0;
         for (int block = 0; block < blocks; block++, ring.advance()) {
             shared.stage_full[ring.stage].wait(ring.parity);
-            start_products(shared.stages[ring.stage], block > 0);
+            const Stage &stage = shared.stages[ring.stage];
+            products.start(stage.a + group * MULTIPLIER_ROWS * ROW_BYTES, stage, block > 0);
             wgmma_wait<1>();
             if (block > 0)
                 release(previous);
             previous = ring.stage;
-            a_sums.add(shared.stages[ring.stage]);
+            a_sums.add(stage);
             if (holding && __all_sync(ALL_LANES, shared.piece_empty[group].ended(piece_parity)))
                 write_piece();
         }
         return previous;
-    }
-
-    template <bool K_MAJOR>
-    BT_DEVICE static uint64_t operand(const void *panel, int step)
-    {
-        constexpr int STEP_ROWS = STEP_BYTES / sizeof(typename V::In);
-        uint64_t first =
-            tile_descriptor(shared_address(panel), K_MAJOR ? 16 : V::BLOCK_K * ROW_BYTES);
-        return advance_descriptor(first, step * (K_MAJOR ? STEP_BYTES : STEP_ROWS * ROW_BYTES));
-    }
-
-    /* The row, of its group's 64, that a lane's upper or lower sums belong to. Where `a` comes
-     * through registers, the rows are dealt out so that its loads do not meet in a bank. */
-    BT_DEVICE uint32_t own_row(int lower) const
-    {
-        uint32_t warp = thread / WARP, quad = lane / 4;
-        if constexpr (V::A_IN_REGISTERS)
-            return warp / 2 * 32 + quad / 4 * 16 + warp % 2 * 8 + lower * 4 + quad % 4;
-        return warp * 16 + lower * 8 + quad;
-    }
-
-    BT_DEVICE void start_products(const Stage &stage, bool add)
-    {
-        const unsigned char *a = stage.a + group * MULTIPLIER_ROWS * ROW_BYTES;
-        uint32_t fragments[STEPS][4];
-        if constexpr (V::A_IN_REGISTERS) {
-            wgmma_wait<0>(); /* the other group has the tensor cores meanwhile */
-            BT_UNROLL
-            for (int i = 0; i < STEPS * 4; i++)
-                fragments[i / 4][i % 4] = __float_as_uint(element_at<V>(
-                    a, own_row(i % 2), i / 2 % 2 * 4 + lane % 4)[i / 4 * 8 * V::BLOCK_K]);
-        }
-        wgmma_fence();
-        BT_UNROLL
-        for (int step = 0; step < STEPS; step++) {
-            uint64_t b = operand<V::B_K_MAJOR>(stage.b, step);
-            if constexpr (V::A_IN_REGISTERS)
-                wgmma(sums, fragments[step], b, add || step > 0);
-            else
-                wgmma<V>(sums, operand<V::A_K_MAJOR>(a, step), b, add || step > 0);
-        }
-        wgmma_commit();
     }
 
     /* Both blocks write into a stage, so both must hear that it is free. */
@@ -128,24 +95,24 @@ struct Multiplier {
     BT_DEVICE void add_bias(const float *biases)
     {
         BT_UNROLL
-        for (int pair = 0; pair < TILE / 4; pair++) {
+        for (int pair = 0; pair < V::COLUMNS / 4; pair++) {
             float2 bias = reinterpret_cast<const float2 *>(biases)[pair / 2 * 4 + lane % 4];
-            sums[2 * pair] += bias.x;
-            sums[2 * pair + 1] += bias.y;
+            products.sums[2 * pair] += bias.x;
+            products.sums[2 * pair + 1] += bias.y;
         }
     }
 
     BT_DEVICE void hand_over_tile()
     {
         BT_UNROLL
-        for (int piece = 0; piece < PIECES<Out>; piece++) {
+        for (int piece = 0; piece < PIECES<V>; piece++) {
             round_piece(piece);
             if (piece == 0)
                 write_piece();
-            else if (piece + 1 < PIECES<Out>)
+            else if (piece + 1 < PIECES<V> || !HOLDS)
                 hand_over();
         }
-        holding = true;
+        holding = HOLDS;
     }
 
     BT_DEVICE void round_piece(int piece)
@@ -154,12 +121,12 @@ struct Multiplier {
         BT_UNROLL
         for (int i = 0; i < PAIRS; i++) {
             int pair = piece * PAIRS + i;
-            float2 r = {sums[2 * pair], sums[2 * pair + 1]};
+            float2 r = {products.sums[2 * pair], products.sums[2 * pair + 1]};
             if constexpr (std::is_same_v<Out, bf16>) {
                 words[i] = pack_bf16(r.x, r.y);
             } else {
                 /* The compiler would put a plain copy off until the sums are in use again. */
-                if (piece + 1 == PIECES<Out>)
+                if (HOLDS && piece + 1 == PIECES<V>)
                     r = {r.x + 0.0f, r.y + 0.0f};
                 words[2 * i] = __float_as_uint(r.x);
                 words[2 * i + 1] = __float_as_uint(r.y);
@@ -180,18 +147,13 @@ struct Multiplier {
         for (int vector = 0; vector < PIECE_VECTORS; vector += 2) {
             const uint32_t *w = words + 2 * vector;
             if constexpr (std::is_same_v<Out, bf16>) {
-                asm volatile(
-                    "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                        shared_address(
-                            piece.at(Piece::offset<Out>(thread / WARP * 16 + lane % 16, lane / 16),
-                                     vector))),
-                    "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3])
-                    : "memory");
+                uint32_t offset = Piece::offset<Out>(thread / WARP * 16 + lane % 16, lane / 16);
+                store_matrices(piece.at(offset, vector), w);
             } else {
                 BT_UNROLL
                 for (int lower = 0; lower < 2; lower++) {
                     void *place =
-                        piece.at(Piece::offset<Out>(own_row(lower), lane % 4 / 2), vector);
+                        piece.at(Piece::offset<Out>(own_row<V>(lower), lane % 4 / 2), vector);
                     static_cast<uint2 *>(place)[lane % 2] = {w[2 * lower], w[2 * lower + 1]};
                 }
             }

@@ -11,19 +11,23 @@ namespace bt::sm90::gemm
 {
 
 /* One instance of the kernel. */
-template <typename In_, typename Out_, bool A_K_MAJOR_, bool B_K_MAJOR_>
+template <typename In_, typename Out_, bool A_K_MAJOR_, bool B_K_MAJOR_, bool TRIPLE_ = false>
 struct Variant {
     using In = In_;
     using Out = Out_;
     static constexpr bool A_K_MAJOR = A_K_MAJOR_, B_K_MAJOR = B_K_MAJOR_;
     static constexpr bool TF32 = std::is_same_v<In, float>;
-    static constexpr bool A_IN_REGISTERS = TF32 && !A_K_MAJOR;
+    static constexpr bool TRIPLE = TRIPLE_; /* fp32's accuracy from three tf32 products */
+    static constexpr int COLUMNS = tile_columns(TRIPLE);
     static constexpr bool MAY_SPLIT = std::is_same_v<Out, float>;
     /* Only the layouts that meet these epilogues in training carry their code. */
     static constexpr bool ACTIVATES = A_K_MAJOR && B_K_MAJOR;
     static constexpr bool DIFFERENTIATES = A_K_MAJOR && (TF32 || !B_K_MAJOR);
     static constexpr bool SUMS_A = !A_K_MAJOR || DIFFERENTIATES;
     static constexpr int BLOCK_K = ROW_BYTES / sizeof(In);
+    /* Two multipliers and the third warpgroup share 504 registers a lane. */
+    static constexpr int MULTIPLIER_REGISTERS = !A_K_MAJOR ? 208 : TRIPLE ? 200 : 192;
+    static constexpr int FINISHER_REGISTERS = 504 - 2 * MULTIPLIER_REGISTERS;
 };
 
 /* A part of a split tile. */
@@ -60,8 +64,8 @@ constexpr int PIECE_VECTORS = 16;
 template <typename Out>
 constexpr int PIECE_COLUMNS = PIECE_VECTORS *WIDE<Out>;
 
-template <typename Out>
-constexpr int PIECES = TILE / PIECE_COLUMNS<Out>;
+template <typename V>
+constexpr int PIECES = V::COLUMNS / PIECE_COLUMNS<typename V::Out>;
 
 struct Piece {
     uint4 vectors[MULTIPLIER_ROWS][PIECE_VECTORS];

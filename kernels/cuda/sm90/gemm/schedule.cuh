@@ -13,8 +13,14 @@
 namespace bt::sm90::gemm
 {
 
-/* A cluster's tile is square, and each of its blocks has half of the rows. */
+/* Each block of a cluster has half of its tile's rows. */
 constexpr int TILE = 256, CLUSTER = 2, BLOCK_ROWS = TILE / CLUSTER;
+
+/* In a triple product, the high and low parts of half as many columns fill b's room. */
+constexpr int tile_columns(bool triple)
+{
+    return triple ? TILE / 2 : TILE;
+}
 
 constexpr int NO_SLOT = -1;
 
@@ -31,6 +37,7 @@ struct Work {
 
 struct Schedule {
     int clusters;
+    int columns; /* of a tile */
     int tiles_down, tiles_across, blocks;
     int band; /* rows of tiles that sweep across together, sharing their columns of b */
     int whole_tiles, split_tiles;
@@ -41,7 +48,7 @@ struct Schedule {
     {
         int first = tile / (band * tiles_across) * band, within = tile - first * tiles_across;
         int height = min(band, tiles_down - first);
-        return {(first + within % height) * TILE, within / height * TILE, begin, end, slot};
+        return {(first + within % height) * TILE, within / height * columns, begin, end, slot};
     }
 
     /* A cluster's `index`-th piece of work, or an empty one after its last. */
