@@ -1,4 +1,4 @@
-/* Table look-ups. The caller has checked that every id is within the table. */
+/* Table look-ups. A table holds the `entries` ids from `first`; any other id has a row of zeros. */
 #ifndef BT_KERNELS_EMBEDDING_H
 #define BT_KERNELS_EMBEDDING_H
 
@@ -7,7 +7,7 @@
 /* y[i] = table[ids[i]] + addend[i], for rows of `width`. */
 typedef struct {
     bt_real type;
-    int64_t count, entries, width;
+    int64_t count, first, entries, width;
     const int32_t *ids;
     const void *table, *addend;
     void *y;
@@ -17,12 +17,18 @@ typedef struct {
  * rows that no id names are not touched. */
 typedef struct {
     bt_real type; /* of dy */
-    int64_t count, entries, width;
+    int64_t count, first, entries, width;
     const int32_t *ids;
     const void *dy;
     const float *addend;
     float *d_table;
 } bt_embedding_backward_args;
+
+/* The id's row in the table, or `entries` if it has none. */
+BT_INLINE int64_t bt_table_row(int32_t id, int64_t first, int64_t entries)
+{
+    return id >= first && id - first < entries ? id - first : entries;
+}
 
 size_t bt_embedding_backward_workspace(const bt_embedding_backward_args *args, bt_target target);
 

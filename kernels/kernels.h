@@ -2,6 +2,8 @@
 #ifndef BT_KERNELS_KERNELS_H
 #define BT_KERNELS_KERNELS_H
 
+#include <math.h> /* ahead of the C linkage below, which its C++ form cannot have */
+
 #ifdef __cplusplus
 extern "C" {
 #endif

@@ -59,6 +59,15 @@ typedef struct {
     void *y;
 } bt_dropout_args;
 
+/* Copies `rows` runs of bytes, which do not overlap. The strides are in bytes too. */
+typedef struct {
+    size_t rows, row_bytes;
+    const void *from;
+    size_t from_stride;
+    void *to;
+    size_t to_stride;
+} bt_copy_args;
+
 enum { BT_MAX_HEAD_WIDTH = 256 };
 
 /* Over [tokens, heads, members, width]: in the first `rotated` members of each head, turns

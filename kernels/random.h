@@ -5,10 +5,12 @@
 
 #include "kernels/launch.h"
 
+#define BT_RANDOM_STRIDE 0x9e3779b97f4a7c15u
+
 /* The key of a key's `index`-th independent stream (SplitMix64). */
 BT_INLINE uint64_t bt_random_key(uint64_t key, uint64_t index)
 {
-    uint64_t x = key + (index + 1) * 0x9e3779b97f4a7c15u;
+    uint64_t x = key + (index + 1) * BT_RANDOM_STRIDE;
     x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9u;
     x = (x ^ (x >> 27)) * 0x94d049bb133111ebu;
     return x ^ (x >> 31);
@@ -33,7 +35,13 @@ typedef struct {
  * bt_random_bits(bt_dropout_line_key(...), i) >= bt_dropout_threshold(rate). */
 BT_INLINE uint64_t bt_dropout_line_key(const bt_dropout_mask *mask, int64_t sample, uint64_t line)
 {
-    return bt_random_key(mask->sample_keys[sample] ^ mask->site, line);
+    return bt_random_key(mask->sample_keys[sample] + mask->site, line);
+}
+
+/* The site at which line 0 is the given site's line `first`, for a rank that holds a part. */
+BT_INLINE uint64_t bt_dropout_site_from(uint64_t site, uint64_t first)
+{
+    return site + first * BT_RANDOM_STRIDE;
 }
 
 BT_INLINE uint32_t bt_dropout_threshold(float rate)

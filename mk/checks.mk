@@ -32,7 +32,7 @@ test-sanitizers:
 test-gpu:
 	@scripts/install-dependencies.sh build test
 	@$(BUILD_AGAIN) all c-tests
-	@$(PYTEST) --device=cuda tests/gpu tests/models
+	@$(PYTEST) --device=cuda tests/gpu tests/models tests/parallel
 
 test-peers:
 	@scripts/install-dependencies.sh build peers

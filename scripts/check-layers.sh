@@ -18,11 +18,12 @@ declare -A may_include=(
     [framework/nn]="blutrain"
     [framework/models]="blutrain"
     [framework/optim]="blutrain"
-    [framework/train]="blutrain base spec data device tensor comm graph runtime parallel compiler"
+    [framework/train]="blutrain base spec data device tensor comm graph ops runtime parallel compiler"
+    [framework/planner]="base kernels spec data device comm train"
     [framework/infer]="base spec kernels graph ops compiler train"
     [proto]="base"
     [coordinator]="base spec proto"
-    [worker]="base spec device comm train infer proto"
+    [worker]="base spec device comm train planner infer proto"
 )
 
 status=0

@@ -6,6 +6,7 @@
 #include "base/json.h"
 
 int bt_train_command(char **arguments);
+int bt_plan_command(char **arguments);
 int bt_eval_command(char **arguments);
 int bt_generate_command(char **arguments);
 int bt_checkpoint_command(char **arguments);

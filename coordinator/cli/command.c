@@ -64,6 +64,7 @@ static const command commands[] = {
      "bt batch job.yaml   # as the script's last line, after exec", bt_command_batch,
      TAKES(SET) | TAKES(ALLOW_CHANGE)},
     {"checkpoint", .summary = "Lists, verifies or pins a run's checkpoints."},
+    {"plan", .summary = "Says what a job will need: memory, traffic, disk and time."},
     {"eval", .summary = "Measures a model's loss on the validation data."},
     {"generate", .summary = "Samples text from a run folder or checkpoint."},
     {"coordinator", "ACTION", "start, stop or status",

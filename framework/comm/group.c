@@ -2,6 +2,7 @@
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "device/module.h"
 
@@ -29,34 +30,55 @@ bt_status bt_transport_find(bt_target target, const bt_transport **out, bt_error
     return BT_OK;
 }
 
-static bt_status check(const bt_group *group, bt_fault fault, bt_error *err)
+static bt_status check(const bt_groups *groups, bt_fault fault, bt_error *err)
 {
     if (!fault)
         return BT_OK;
-    return BT_FAIL(err, BT_FAILED, "cannot connect the ranks over %s: %s", group->transport->name,
+    return BT_FAIL(err, BT_FAILED, "cannot connect the ranks over %s: %s", groups->transport->name,
                    fault);
 }
 
-bt_status bt_group_open(bt_world *world, bt_target target, bt_group *group, bt_error *err)
+/* `meetings` has room for one from each rank. */
+static bt_status open_axis(bt_world *world, bt_groups *groups, bt_axis axis, bt_meeting *meetings,
+                           bt_error *err)
 {
-    *group = (bt_group){0};
+    const bt_mesh *mesh = &groups->mesh;
+    bt_meeting mine = {
+        .first_rank = bt_mesh_rank_at(mesh, axis, 0),
+        .index = bt_mesh_index(mesh, axis),
+        .size = bt_mesh_size(mesh, axis),
+    };
+    bt_fault fault = mine.index == 0 && mine.size > 1 ? groups->transport->invite(&mine) : NULL;
+    BT_TRY(err, bt_world_agree(world, check(groups, fault, err), err));
+    bt_world_gather(world, &mine, meetings, sizeof mine);
+    memcpy(mine.token, meetings[mine.first_rank].token, sizeof mine.token);
+    return check(groups, groups->transport->open(&mine, &groups->links[axis]), err);
+}
+
+bt_status bt_groups_open(bt_world *world, bt_mesh mesh, bt_target target, bt_groups *groups,
+                         bt_error *err)
+{
+    *groups = (bt_groups){.mesh = mesh};
     if (world->size == 1)
         return BT_OK;
     if (target == BT_TARGET_CUDA && bt_ranks_may_share_gpu())
         pose_as_own_host(world->rank);
-    BT_TRY(err, bt_world_agree(world, bt_transport_find(target, &group->transport, err), err));
+    BT_TRY(err, bt_world_agree(world, bt_transport_find(target, &groups->transport, err), err));
 
-    char meeting[BT_MEETING_BYTES];
-    bt_fault fault = world->rank == 0 ? group->transport->invite(meeting) : NULL;
-    BT_TRY(err, bt_world_agree(world, check(group, fault, err), err));
-    bt_world_broadcast(world, 0, meeting, sizeof meeting);
-    fault = group->transport->open(meeting, world->rank, world->size, &group->link);
-    return check(group, fault, err);
+    bt_meeting *meetings = calloc((size_t)world->size, sizeof *meetings);
+    bt_status status = meetings ? BT_OK : BT_OUT_OF_MEMORY(err);
+    mesh.rank = 0; /* which has every axis that any rank has */
+    for (bt_axis axis = 0; axis < BT_AXIS_COUNT && status == BT_OK; axis++)
+        if (axis != BT_AXIS_DATA && bt_mesh_size(&mesh, axis) > 1) /* the replicas serve for data */
+            status = open_axis(world, groups, axis, meetings, err);
+    free(meetings);
+    return status;
 }
 
-void bt_group_close(bt_group *group)
+void bt_groups_close(bt_groups *groups)
 {
-    if (group->link)
-        group->transport->close(group->link);
-    *group = (bt_group){0};
+    for (bt_axis axis = 0; axis < BT_AXIS_COUNT; axis++)
+        if (groups->links[axis])
+            groups->transport->close(groups->links[axis]);
+    *groups = (bt_groups){0};
 }

@@ -1,20 +1,27 @@
-/* The devices of a world's ranks, joined for collectives: by MPI on CPUs, by NCCL on GPUs. */
+/* A rank's links along each axis of the mesh: by MPI between CPUs, by NCCL between GPUs. */
 #ifndef BT_COMM_GROUP_H
 #define BT_COMM_GROUP_H
 
+#include "comm/mesh.h"
 #include "comm/transport.h"
 #include "comm/world.h"
 
-typedef struct bt_group {
-    const bt_transport *transport; /* NULL in a world of one */
-    void *link;
-} bt_group;
+typedef struct {
+    bt_mesh mesh;
+    const bt_transport *transport; /* NULL in a mesh of one */
+    void *links[BT_AXIS_COUNT];
+} bt_groups;
+
+/* Calls one of the transport's collectives, with the arguments that follow its link. */
+#define BT_COLLECTIVE(groups, name, axis, ...)                                                     \
+    ((groups)->transport->name((groups)->links[axis], __VA_ARGS__))
 
 bt_status bt_transport_find(bt_target target, const bt_transport **out, bt_error *err);
 
-/* Every rank calls it, with its device open. */
-bt_status bt_group_open(bt_world *world, bt_target target, bt_group *group, bt_error *err);
-void bt_group_close(bt_group *group); /* accepts {0} */
+/* Every rank calls it, with its device open. The caller closes the groups either way. */
+bt_status bt_groups_open(bt_world *world, bt_mesh mesh, bt_target target, bt_groups *groups,
+                         bt_error *err);
+void bt_groups_close(bt_groups *groups); /* accepts {0} */
 
 /* With BT_SHARE_GPU set, several ranks may take turns on one GPU. That tests NCCL on one card. */
 bool bt_ranks_may_share_gpu(void);

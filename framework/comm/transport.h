@@ -1,22 +1,46 @@
-/* What a way of moving device memory between ranks provides. */
+/* What a way of moving device memory among a group of ranks provides. */
 #ifndef BT_COMM_TRANSPORT_H
 #define BT_COMM_TRANSPORT_H
 
 #include "kernels/launch.h"
 
-enum { BT_MEETING_BYTES = 128 };
+/* Who belongs to a group: its first rank makes the token, and each member opens with a copy. */
+typedef struct {
+    char token[128];
+    int first_rank, index, size;
+} bt_meeting;
 
+typedef struct {
+    int peer; /* its index in the group */
+    bool sends;
+    void *data;
+    size_t bytes;
+} bt_transfer;
+
+enum { BT_TRANSFERS_MAX = 4 };
+
+/* Sums give every rank the same bits. `count` and `bytes` are those of one rank's part. */
 typedef struct {
     const char *name;
 
-    /* The first rank makes a meeting point, and every rank opens a link with a copy of it. */
-    bt_fault (*invite)(char meeting[BT_MEETING_BYTES]);
-    bt_fault (*open)(const char meeting[BT_MEETING_BYTES], int rank, int size, void **link);
+    bt_fault (*invite)(bt_meeting *meeting);
+    /* Every rank of the world calls it at once, each for its own group, even one of size 1. */
+    bt_fault (*open)(const bt_meeting *meeting, void **link);
     void (*close)(void *link); /* never waits for the other ranks */
 
-    /* Every rank gets the same bits. `sum` may be `part`. */
-    bt_fault (*all_reduce)(void *link, const bt_launch *launch, const float *part, float *sum,
-                           int64_t count);
+    /* `sum` may be `part`. */
+    bt_fault (*all_reduce)(void *link, const bt_launch *launch, bt_real type, const void *part,
+                           void *sum, int64_t count);
+    bt_fault (*reduce_scatter)(void *link, const bt_launch *launch, bt_real type, const void *parts,
+                               void *sum, int64_t count);
+    /* `part` may be in its own place within `parts`. */
+    bt_fault (*all_gather)(void *link, const bt_launch *launch, const void *part, void *parts,
+                           size_t bytes);
+    bt_fault (*all_to_all)(void *link, const bt_launch *launch, const void *outgoing,
+                           void *incoming, size_t bytes);
+    /* The transfers go on together, so that no order among them can block. */
+    bt_fault (*exchange)(void *link, const bt_launch *launch, const bt_transfer *transfers,
+                         int count);
 } bt_transport;
 
 extern const bt_transport bt_mpi_transport;

@@ -68,6 +68,37 @@ void bt_world_gather(const bt_world *world, const void *mine, void *all, size_t 
         memcpy(all, mine, size);
 }
 
+/* Without memory for a text, its sender would wait for ever. */
+static char *receive_text(int rank)
+{
+    MPI_Status status;
+    int size;
+    MPI_Probe(rank, 0, MPI_COMM_WORLD, &status);
+    MPI_Get_count(&status, MPI_CHAR, &size);
+    char *text = malloc((size_t)size);
+    if (!text)
+        MPI_Abort(MPI_COMM_WORLD, BT_EXIT_FAILED);
+    MPI_Recv(text, size, MPI_CHAR, rank, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+    return text;
+}
+
+bt_status bt_world_collect(const bt_world *world, const char *mine, bt_text_taker *take,
+                           void *context, bt_error *err)
+{
+    bt_activity_note(BT_ACTIVITY_WAITING);
+    if (world->rank > 0) {
+        MPI_Send(mine, (int)strlen(mine) + 1, MPI_CHAR, 0, 0, MPI_COMM_WORLD);
+        return BT_OK;
+    }
+    bt_status status = take(context, mine, err);
+    for (int rank = 1; rank < world->size; rank++) {
+        char *text = receive_text(rank);
+        status = status == BT_OK ? take(context, text, err) : status;
+        free(text);
+    }
+    return status;
+}
+
 double bt_world_sum(const bt_world *world, double number)
 {
     if (world->uses_mpi)

@@ -32,6 +32,11 @@ void bt_world_broadcast(const bt_world *world, int root, void *bytes, size_t siz
 /* `all` gets each rank's `size` bytes in rank order. */
 void bt_world_gather(const bt_world *world, const void *mine, void *all, size_t size);
 
+/* Hands each rank's text to `take` on the first rank, in rank order. Only that rank can fail. */
+typedef bt_status bt_text_taker(void *context, const char *text, bt_error *err);
+bt_status bt_world_collect(const bt_world *world, const char *mine, bt_text_taker *take,
+                           void *context, bt_error *err);
+
 double bt_world_sum(const bt_world *world, double number);
 double bt_world_minimum(const bt_world *world, double number);
 

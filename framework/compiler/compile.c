@@ -5,7 +5,7 @@
 #include "base/files.h"
 #include "compiler/passes.h"
 #include "graph/inspect.h"
-#include "parallel/data_parallel.h"
+#include "parallel/passes.h"
 
 static void keep(bt_graph *g, const bt_compile_options *options)
 {
@@ -18,10 +18,27 @@ static void prune(bt_graph *g, const bt_compile_options *options)
     bt_prune(g);
 }
 
-static void distribute(bt_graph *g, const bt_compile_options *options)
+static bool is_pipelined(const bt_compile_options *options)
 {
-    if (options->ranks > 1)
-        bt_reduce_partials(g);
+    return options->mesh && bt_mesh_chunks(options->mesh) > 1;
+}
+
+static void cut(bt_graph *g, const bt_compile_options *options)
+{
+    if (is_pipelined(options))
+        bt_cut_chunk(g, options->chunk, bt_mesh_chunks(options->mesh));
+}
+
+static void shard(bt_graph *g, const bt_compile_options *options)
+{
+    if (options->mesh && bt_mesh_ranks(options->mesh) > 1)
+        bt_shard(g, options->mesh);
+}
+
+static void share_storage(bt_graph *g, const bt_compile_options *options)
+{
+    if (options->mesh && options->mesh->zero >= 2)
+        bt_share_storage(g, options->mesh);
 }
 
 static void recompute(bt_graph *g, const bt_compile_options *options)
@@ -42,17 +59,18 @@ static const struct {
     const char *name;
     void (*run)(bt_graph *g, const bt_compile_options *options);
 } passes[] = {
-    {"traced", keep},          {"pruned", prune}, {"distributed", distribute},
-    {"recomputed", recompute}, {"fused", fuse},
+    {"traced", keep},          {"pruned", prune},       {"cut", cut},    {"sharded", shard},
+    {"recomputed", recompute}, {"zero", share_storage}, {"fused", fuse},
 };
 
-static void dump(bt_graph *g, const char *program_name, size_t pass)
+static void dump(bt_graph *g, const bt_compile_options *options, size_t pass)
 {
     const char *folder = getenv("BT_DUMP_GRAPHS");
     if (!folder)
         return;
     bt_path path =
-        bt_path_format("%s/%s-%zu-%s.txt", folder, program_name, pass, passes[pass].name);
+        bt_path_format("%s/rank%d-%s%d-%zu-%s.txt", folder, options->mesh ? options->mesh->rank : 0,
+                       options->name, options->chunk, pass, passes[pass].name);
     FILE *file = fopen(path.text, "we");
     if (!file) {
         bt_graph_fail(g, "cannot write %s (%m): set BT_DUMP_GRAPHS to a folder", path.text);
@@ -74,9 +92,13 @@ bt_status bt_compile(bt_graph *g, const bt_compile_options *options, bt_program 
     *program = (bt_program){.graph = g, .target = options->target};
     for (size_t i = 0; i < BT_COUNT(passes) && !bt_graph_failed(g); i++) {
         passes[i].run(g, options);
-        dump(g, options->name, i);
+        dump(g, options, i);
         bt_graph_verify(g);
     }
+    while (
+        program->pause < g->nodes.count &&
+        (!is_pipelined(options) || g->nodes.items[program->pause].origin.phase == BT_PHASE_FORWARD))
+        program->pause++;
     bt_plan_memory(program);
     if (bt_graph_status(g, err) != BT_OK) {
         bt_program_destroy(program);

@@ -2,6 +2,7 @@
 #ifndef BT_COMPILER_COMPILE_H
 #define BT_COMPILER_COMPILE_H
 
+#include "comm/mesh.h"
 #include "runtime/program.h"
 
 /* What the backward pass computes again instead of keeping. */
@@ -10,7 +11,8 @@ typedef enum { BT_RECOMPUTE_NONE, BT_RECOMPUTE_CHEAP, BT_RECOMPUTE_BLOCK } bt_re
 typedef struct {
     const char *name; /* for dumps */
     bt_target target;
-    int ranks;
+    const bt_mesh *mesh; /* NULL for a graph that is already one rank's */
+    int chunk;           /* of the mesh's pipeline */
     bt_recompute recompute;
     bool fuse;
 } bt_compile_options;

@@ -23,7 +23,8 @@ static size_t tightest_gap(bt_buffer *const *by_offset, size_t count, const bt_b
     size_t end = 0, best_offset = 0, best_gap = SIZE_MAX;
     for (size_t i = 0; i < count; i++) {
         const bt_buffer *other = by_offset[i];
-        if (other->last < buffer->first || buffer->last < other->first)
+        if (other->arena != buffer->arena || other->last < buffer->first ||
+            buffer->last < other->first)
             continue;
         if (other->offset >= end + buffer->bytes && other->offset - end < best_gap) {
             best_gap = other->offset - end;
@@ -32,19 +33,6 @@ static size_t tightest_gap(bt_buffer *const *by_offset, size_t count, const bt_b
         end = BT_MAX(end, other->offset + padded_bytes(other));
     }
     return best_gap == SIZE_MAX ? end : best_offset;
-}
-
-/* The most is live at some buffer's first node. */
-static size_t most_live(const bt_program *program)
-{
-    size_t most = 0;
-    BT_EACH(born, program->buffers) {
-        size_t live = 0;
-        BT_EACH(other, program->buffers)
-            live += other->first <= born->first && born->first <= other->last ? other->bytes : 0;
-        most = BT_MAX(most, live);
-    }
-    return most;
 }
 
 bool bt_pack_buffers(bt_program *program)
@@ -60,14 +48,17 @@ bool bt_pack_buffers(bt_program *program)
     /* The front of `order` holds the placed buffers, sorted by offset. */
     for (size_t placed = 0; placed < count; placed++) {
         bt_buffer *buffer = order[placed];
+        bool outlives_pause =
+            (size_t)buffer->first < program->pause && (size_t)buffer->last >= program->pause;
+        buffer->arena = outlives_pause ? BT_ARENA_KEPT : BT_ARENA_SCRATCH;
         buffer->offset = tightest_gap(order, placed, buffer);
-        program->arena_bytes = BT_MAX(program->arena_bytes, buffer->offset + padded_bytes(buffer));
+        size_t *arena_bytes = &program->arena_bytes[buffer->arena];
+        *arena_bytes = BT_MAX(*arena_bytes, buffer->offset + padded_bytes(buffer));
         size_t slot = placed;
         for (; slot > 0 && order[slot - 1]->offset > buffer->offset; slot--)
             order[slot] = order[slot - 1];
         order[slot] = buffer;
     }
     free(order);
-    program->live_bytes = most_live(program);
     return true;
 }

@@ -3,8 +3,8 @@
 
 #include "runtime/program.h"
 
-/* Sets the buffers' offsets so that no two that are live together overlap, and the program's
- * arena_bytes and live_bytes. False when memory runs out. */
+/* Gives the buffers their arenas and offsets, so that no two that are live together overlap.
+ * False when memory runs out. */
 bool bt_pack_buffers(bt_program *program);
 
 #endif

@@ -142,3 +142,16 @@ int64_t bt_node_extent(const bt_node *node, char letter)
             return node->extents[i].elements;
     return 0;
 }
+
+static double bytes_of(const bt_graph *g, const bt_value *values, int count)
+{
+    double bytes = 0;
+    for (int i = 0; i < count; i++)
+        bytes += values[i] ? (double)bt_type_bytes(bt_type_of(g, values[i])) : 0;
+    return bytes;
+}
+
+double bt_node_bytes(const bt_graph *g, const bt_node *node)
+{
+    return bytes_of(g, node->in, BT_INPUT_SLOTS) + bytes_of(g, node->out, BT_MAX_OUTPUTS);
+}

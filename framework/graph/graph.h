@@ -5,7 +5,7 @@
 #include "base/array.h"
 #include "base/error.h"
 #include "graph/op.h"
-#include "tensor/type.h"
+#include "tensor/box.h"
 
 enum { BT_NAME_MAX = 128, BT_SCOPE_DEPTH_MAX = 16 };
 
@@ -15,7 +15,13 @@ typedef struct {
     char text[BT_NAME_MAX];
 } bt_name;
 
-typedef enum { BT_PORT_DATA, BT_PORT_WEIGHT, BT_PORT_COEFFICIENTS, BT_PORT_GRADIENT } bt_port_kind;
+typedef enum {
+    BT_PORT_DATA,
+    BT_PORT_WEIGHT,
+    BT_PORT_COEFFICIENTS,
+    BT_PORT_GRADIENT,
+    BT_PORT_BOUNDARY, /* what one pipeline stage hands to the next, or back */
+} bt_port_kind;
 
 /* Memory that outlives a run of the graph. It holds `in` before and `out` after; either may be
  * BT_NONE. That is how state changes although values do not. A parameter and its gradient are two
@@ -24,9 +30,10 @@ typedef struct {
     bt_name name;
     bt_port_kind kind;
     bt_value in, out;
-    int block;
     double mean, deviation; /* of a parameter's first values */
-    bool partial;           /* each rank holds a part, and `in` stands for their sum */
+    bt_box box;             /* the part of the traced tensor that this rank has */
+    bool partial;           /* a gradient that is still to be summed along the tensor axis */
+    bool tied;              /* a parameter that the first and the last stage both hold */
 } bt_port;
 
 typedef BT_ARRAY(bt_node) bt_node_list;
@@ -62,6 +69,9 @@ const char *bt_precision_name(bt_precision precision);
 
 const bt_type *bt_type_of(const bt_graph *g, bt_value value);
 bt_value bt_value_create(bt_graph *g, bt_type type);
+
+/* Of all its inputs and outputs. */
+double bt_node_bytes(const bt_graph *g, const bt_node *node);
 
 /* Adds a node with that op, inputs and attributes, in the current scope, and returns it with its
  * outputs. They are all BT_NONE if it failed. */

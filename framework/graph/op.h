@@ -34,6 +34,15 @@ typedef struct {
     int64_t elements;
 } bt_extent;
 
+/* The part of one of a node's dims that a rank works on. */
+typedef struct {
+    char letter;
+    int position;         /* of the dim within the letter's run */
+    int64_t inner;        /* elements in the run's later dims */
+    int64_t whole, first; /* the dim's size, and where the part starts */
+    int axis, parts;      /* a mesh axis that splits it, and its size */
+} bt_split;
+
 typedef struct bt_op bt_op;
 typedef struct bt_call bt_call;
 
@@ -43,6 +52,7 @@ typedef struct {
     bt_attribute attributes[BT_MAX_ATTRIBUTES];
     struct bt_origin {
         int scope, block;
+        int blocks_begun; /* places a node that is in no block */
         bt_phase phase;
     } origin;
     /* What the signature left open, filled in when the node joins a graph. */
@@ -56,7 +66,9 @@ struct bt_op {
     /* Such as "Ad, d:f32, d:f32? -> Ad, A2:f32": the operands, then the outputs. A lower-case
      * letter is one dim, a capital any run of dims, and a digit a dim of that size. Tensors with
      * no dtype share a real one. `?` marks an operand that may be BT_NONE, or an output that is
-     * computed only if it is used. This one line gives the checks, the output types and roles. */
+     * computed only if it is used. A letter that only an output has takes its dims from that
+     * output, which a pass has made. This one line gives the checks, the types and the ways to
+     * split the work: an output that lacks a split dim is a partial sum. */
     const char *signature;
 
     /* Such as "epsilon:real causal:integer". "K:rank" gives the number of dims in the run K, and
@@ -67,6 +79,15 @@ struct bt_op {
     unsigned auxiliary;              /* outputs that serve the backward pass, with no gradient */
     unsigned reuses[BT_MAX_OUTPUTS]; /* for each output, the operands that it may overwrite */
     bool cheap;                      /* costs less to compute again than its output does to keep */
+    bool any_dtype;                  /* the shared dtype need not be real */
+
+    const char *unsplit; /* letters whose dims a rank needs whole */
+    bool linear;         /* partial sums in give a partial sum out */
+    unsigned additive;   /* operands that are only added, so that one part takes them */
+    unsigned ignores[BT_MAX_OUTPUTS]; /* for each output, the operands that it does not depend on */
+
+    /* Tells the node which part it has, where indices matter. False if it cannot work on that. */
+    bool (*localise)(bt_node *node, const bt_split *split);
 
     /* Adds nodes that turn the outputs' gradients into the operands'. What it reads from the
      * forward node is what gets kept or recomputed. It may leave any of `d_in` BT_NONE. */

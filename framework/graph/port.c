@@ -43,7 +43,7 @@ static void push_port(bt_graph *g, bt_port port)
 bt_value bt_port_add(bt_graph *g, bt_port port, bt_type type)
 {
     port.in = bt_value_create(g, type);
-    port.block = g->origin.block;
+    port.box = bt_box_whole(type.shape);
     push_port(g, port);
     return bt_graph_failed(g) ? BT_NONE : port.in;
 }

@@ -39,7 +39,7 @@ static void print_node(const bt_graph *g, const bt_node *node, FILE *file)
 
 void bt_graph_print(const bt_graph *g, FILE *file)
 {
-    static const char *const kinds[] = {"input", "weight", "weight", "gradient"};
+    static const char *const kinds[] = {"input", "weight", "weight", "gradient", "boundary"};
     BT_EACH(port, g->ports)
         if (port->in)
             fprintf(file, "%-9s %s -> %%%u:%s\n", kinds[port->kind], port->name.text, port->in,

@@ -24,6 +24,7 @@ static void enter(bt_graph *g, const char *component, int block)
     g->outer[g->depth++] = g->origin;
     g->origin.scope = (int)g->scopes.count - 1;
     g->origin.block = block;
+    g->origin.blocks_begun = g->blocks;
 }
 
 void bt_scope_begin(bt_graph *g, const char *name)
@@ -46,6 +47,8 @@ void bt_scope_end(bt_graph *g)
 {
     if (g->depth == 0)
         bt_graph_fail(g, "bt_scope_end has no scope to end");
-    if (!bt_graph_failed(g))
-        g->origin = g->outer[--g->depth];
+    if (bt_graph_failed(g))
+        return;
+    g->origin = g->outer[--g->depth];
+    g->origin.blocks_begun = g->blocks;
 }

@@ -23,6 +23,7 @@ typedef struct {
 typedef struct {
     binding letters[BT_MAX_LETTERS];
     int shared_dtype;
+    bool any_dtype;
 } bindings;
 
 bool bt_attribute_next(const char **cursor, bt_attribute_field *field)
@@ -85,7 +86,7 @@ static bool bind_dtype(bindings *bound, const term *expected, bt_dtype dtype)
 {
     if (expected->dtype != OPEN)
         return expected->dtype == (int)dtype;
-    if (bound->shared_dtype == OPEN && bt_dtype_is_real(dtype))
+    if (bound->shared_dtype == OPEN && (bound->any_dtype || bt_dtype_is_real(dtype)))
         bound->shared_dtype = (int)dtype;
     return bound->shared_dtype == (int)dtype;
 }
@@ -112,37 +113,50 @@ static bool bind_shape(bindings *bound, const term *expected, const bt_shape *sh
     return next == shape->rank;
 }
 
-static bool bind_operands(bindings *bound, const bt_graph *g, const bt_node *node)
+static void label_dims(bindings *bound, const term *tensor, bt_label *labels)
+{
+    for (int i = 0; i < tensor->length; i++)
+        for (int dim = 0; dim < binding_of(bound, tensor->letters[i])->dims.rank; dim++)
+            *labels++ = (bt_label){tensor->letters[i], (unsigned char)dim};
+}
+
+static bool bind_operands(bindings *bound, const bt_graph *g, const bt_node *node,
+                          bt_inference *out)
 {
     const char *cursor = node->op->signature;
     term expected;
-    for (const bt_value *operand = node->in; next_term(&cursor, &expected); operand++) {
-        const bt_type *type = bt_type_of(g, *operand);
-        bool fits = *operand == BT_NONE
-                        ? expected.optional
-                        : *operand < g->types.count && bind_dtype(bound, &expected, type->dtype) &&
-                              bind_shape(bound, &expected, &type->shape);
-        if (!fits)
+    for (int i = 0; next_term(&cursor, &expected); i++) {
+        const bt_type *type = bt_type_of(g, node->in[i]);
+        if (node->in[i] == BT_NONE && expected.optional)
+            continue;
+        if (node->in[i] == BT_NONE || node->in[i] >= g->types.count ||
+            !bind_dtype(bound, &expected, type->dtype) ||
+            !bind_shape(bound, &expected, &type->shape))
             return false;
+        label_dims(bound, &expected, out->operand_labels[i]);
     }
     return true;
 }
 
-static bool infer_outputs(bindings *bound, const bt_op *op, bt_inference *out)
+static bool infer_outputs(bindings *bound, const bt_graph *g, const bt_node *node,
+                          bt_inference *out)
 {
-    const char *cursor = strstr(op->signature, "->") + 2;
-    *out = (bt_inference){0};
+    const char *cursor = strstr(node->op->signature, "->") + 2;
     for (term made; next_term(&cursor, &made); out->outputs++) {
         bt_type *type = &out->types[out->outputs];
         type->dtype = (bt_dtype)(made.dtype == OPEN ? bound->shared_dtype : made.dtype);
         out->optional |= made.optional ? BT_BIT(out->outputs) : 0;
         for (int i = 0; i < made.length; i++) {
-            const bt_shape *part = &binding_of(bound, made.letters[i])->dims;
-            if (type->shape.rank + part->rank > BT_MAX_RANK)
+            const binding *entry = binding_of(bound, made.letters[i]);
+            if (!entry->known &&
+                !bind_shape(bound, &made, &bt_type_of(g, node->out[out->outputs])->shape))
                 return false;
-            for (int dim = 0; dim < part->rank; dim++)
-                type->shape.dims[type->shape.rank++] = part->dims[dim];
+            if (type->shape.rank + entry->dims.rank > BT_MAX_RANK)
+                return false;
+            for (int dim = 0; dim < entry->dims.rank; dim++)
+                type->shape.dims[type->shape.rank++] = entry->dims.dims[dim];
         }
+        label_dims(bound, &made, out->output_labels[out->outputs]);
     }
     return true;
 }
@@ -162,9 +176,10 @@ static bt_status mismatch(const bt_graph *g, const bt_node *node, bt_error *err)
 
 bt_status bt_signature_infer(const bt_graph *g, bt_node *node, bt_inference *out, bt_error *err)
 {
-    bindings bound = {.shared_dtype = OPEN};
+    bindings bound = {.shared_dtype = OPEN, .any_dtype = node->op->any_dtype};
+    *out = (bt_inference){0};
     bind_attributes(&bound, node);
-    if (!bind_operands(&bound, g, node) || !infer_outputs(&bound, node->op, out))
+    if (!bind_operands(&bound, g, node, out) || !infer_outputs(&bound, g, node, out))
         return mismatch(g, node, err);
     for (int i = 0; i < BT_MAX_LETTERS; i++) {
         const binding *entry = &bound.letters[i];

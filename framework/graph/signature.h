@@ -4,7 +4,15 @@
 
 #include "graph/graph.h"
 
+/* Which of the signature's dims a tensor's dim is. */
 typedef struct {
+    char letter;
+    unsigned char position; /* within the letter's run */
+} bt_label;
+
+typedef struct {
+    bt_label operand_labels[BT_MAX_OPERANDS][BT_MAX_RANK],
+        output_labels[BT_MAX_OUTPUTS][BT_MAX_RANK];
     int outputs;
     bt_type types[BT_MAX_OUTPUTS];
     unsigned optional; /* outputs that need not be computed */

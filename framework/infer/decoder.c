@@ -10,6 +10,7 @@ struct bt_decoder {
     bt_program *program;
     bt_executable *executable;
     bt_weights weights;
+    void *arenas[BT_ARENA_COUNT];
     bt_tensor *ports; /* by port; those of parameters stay empty */
     const bt_tensor *token, *position, *logits;
 };
@@ -26,7 +27,7 @@ static bt_status compile(bt_decoder *d, const bt_spec *spec, bt_precision precis
     bt_output(g, "logits", bt_cast(g, logits, BT_F32));
     if (!bt_graph_failed(g))
         bt_cache_attention(g, bt_port_find(g, "positions", BT_PORT_DATA)->in, capacity);
-    bt_compile_options options = {"decode", d->device->backend->target, .ranks = 1, .fuse = true};
+    bt_compile_options options = {"decode", d->device->backend->target, .fuse = true};
     return bt_compile(g, &options, &d->program, err);
 }
 
@@ -59,10 +60,15 @@ static bt_status decoder_init(bt_decoder *d, const bt_checkpoint *checkpoint,
                               bt_precision precision, int64_t capacity, bt_error *err)
 {
     BT_TRY(err, compile(d, checkpoint->spec, precision, capacity, err));
-    BT_TRY(err, bt_weights_lay_out(&d->weights, d->program->graph, false, err));
+    d->weights = bt_weights_start(BT_MESH_OF_ONE, precision, false);
+    BT_TRY(err, bt_weights_add(&d->weights, d->program->graph, err));
+    bt_weights_lay_out(&d->weights);
     BT_TRY(err, bt_weights_allocate(&d->weights, d->device, err));
     BT_TRY(err, bt_checkpoint_load(checkpoint, &d->weights, false, err));
-    BT_TRY(err, bt_executable_create(d->program, d->device, NULL, NULL, &d->executable, err));
+    BT_TRY(err, bt_weights_refresh(&d->weights, NULL, err));
+    BT_TRY(err, bt_device_allocate(d->device, d->program->arena_bytes[BT_ARENA_SCRATCH],
+                                   &d->arenas[BT_ARENA_SCRATCH], err));
+    BT_TRY(err, bt_executable_create(d->program, d->device, NULL, d->arenas, &d->executable, err));
     BT_TRY(err, bt_weights_bind(&d->weights, d->executable, err));
     return allocate_ports(d, err);
 }
@@ -92,6 +98,7 @@ void bt_decoder_destroy(bt_decoder *decoder)
         bt_tensor_release(&decoder->ports[i]);
     free(decoder->ports);
     bt_executable_destroy(decoder->executable);
+    bt_device_free(decoder->device, decoder->arenas[BT_ARENA_SCRATCH]);
     bt_weights_release(&decoder->weights);
     bt_program_destroy(decoder->program);
     free(decoder);
@@ -101,7 +108,7 @@ bt_status bt_decoder_read(bt_decoder *decoder, int32_t token, int32_t position, 
 {
     BT_TRY(err, bt_tensor_write(decoder->token, &token, err));
     BT_TRY(err, bt_tensor_write(decoder->position, &position, err));
-    return bt_executable_run(decoder->executable, err);
+    return bt_executable_run(decoder->executable, BT_BEFORE_PAUSE, err);
 }
 
 bt_status bt_decoder_logits(const bt_decoder *decoder, float *logits, bt_error *err)

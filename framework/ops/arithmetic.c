@@ -1,4 +1,4 @@
-/* Constants, sums, scaling and casts: all but the first are one kernel. */
+/* Constants, sums, scaling and casts. */
 #include "ops/ops.h"
 
 static bt_fault run_constant(const bt_call *call)
@@ -22,6 +22,24 @@ const bt_op bt_op_constant = {
 bt_value bt_constant(bt_graph *g, double value)
 {
     return bt_emit(g, (bt_node){&bt_op_constant, .attributes = {{.real = value}}}).out[0];
+}
+
+static bt_fault run_clear(const bt_call *call)
+{
+    bt_fill_args args = {.type = call->type, .count = bt_size(call, 'A'), .y = call->out[0]};
+    return BT_LAUNCH(call, fill, &args);
+}
+
+const bt_op bt_op_clear = {
+    .name = "clear",
+    .signature = "A -> A",
+    .reuses = {BT_BIT(0)},
+    .run = run_clear,
+};
+
+bt_value bt_clear(bt_graph *g, bt_value x)
+{
+    return bt_emit(g, (bt_node){&bt_op_clear, .in = {x}}).out[0];
 }
 
 static bt_fault combine(const bt_call *call, bt_real y_type, const float *scale, const void *addend)
@@ -54,6 +72,7 @@ const bt_op bt_op_add = {
     .name = "add",
     .signature = "A, A -> A",
     .reuses = {BT_BIT(0) | BT_BIT(1)},
+    .linear = true,
     .gradient = add_gradient,
     .run = run_add,
 };
@@ -103,6 +122,7 @@ const bt_op bt_op_to_f32 = {
     .signature = "A -> A:f32",
     .accumulates = BT_BIT(0),
     .cheap = true,
+    .linear = true,
     .gradient = cast_gradient,
     .run = run_to_f32,
 };
@@ -111,6 +131,7 @@ const bt_op bt_op_to_bf16 = {
     .name = "to_bf16",
     .signature = "A -> A:bf16",
     .accumulates = BT_BIT(0),
+    .linear = true,
     .gradient = cast_gradient,
     .run = run_to_bf16,
 };

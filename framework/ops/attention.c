@@ -54,6 +54,14 @@ static bt_attention_args attention_args(const bt_call *call, void *y, float *log
     };
 }
 
+static bool localise(bt_node *node, const bt_split *split)
+{
+    if (split->letter == 'h')
+        bt_dropout_start_at(node, (uint64_t)(split->first * node->attributes[GROUP].dim.size)
+                                      << 32);
+    return true;
+}
+
 static double forward_flops(const bt_node *node)
 {
     double flops = bt_attention_is_causal(node) ? 2 : 4;
@@ -95,6 +103,8 @@ const bt_op bt_op_attention_backward = {
     .name = "attention_backward",
     .signature = "bthmd, b:u64?, bthgd, bhgt:f32, bthgd -> bthmd",
     .attributes = "rate:real site:integer causal:integer g:dim",
+    .unsplit = "tmgd",
+    .localise = localise,
     .run = run_backward,
     .workspace = backward_workspace,
     .flops = backward_flops,
@@ -127,6 +137,8 @@ const bt_op bt_op_attention = {
     .signature = "bthmd, b:u64? -> bthgd, bhgt:f32",
     .attributes = "rate:real site:integer causal:integer g:dim",
     .auxiliary = BT_BIT(OUT_LOG_SUMS),
+    .unsplit = "tmgd",
+    .localise = localise,
     .gradient = gradient,
     .run = run_forward,
     .workspace = forward_workspace,

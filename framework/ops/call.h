@@ -16,7 +16,7 @@ struct bt_call {
     bt_target target;
     const bt_kernels *kernels;
     bt_launch launch;
-    const bt_group *group;
+    const bt_groups *groups;
 };
 
 /* All but the pointers and the device. */

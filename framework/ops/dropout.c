@@ -18,6 +18,12 @@ bt_value bt_dropout_prepare(bt_graph *g, bt_node *node, const char *name, double
     return g->sample_keys;
 }
 
+void bt_dropout_start_at(bt_node *node, uint64_t line)
+{
+    int64_t *site = &node->attributes[BT_DROPOUT_SITE].integer;
+    *site = (int64_t)bt_dropout_site_from((uint64_t)*site, line);
+}
+
 bt_dropout_mask bt_dropout_mask_of(const bt_call *call, int keys_operand)
 {
     return (bt_dropout_mask){
@@ -49,12 +55,22 @@ static void gradient(bt_graph *g, const bt_node *node, const bt_value *d_out, bt
     d_in[IN_X] = bt_emit(g, backward).out[0];
 }
 
+/* A part's lines must follow each other in the whole. */
+static bool localise(bt_node *node, const bt_split *split)
+{
+    if (split->letter == 'A')
+        bt_dropout_start_at(node, (uint64_t)(split->first * split->inner));
+    return split->position == 0;
+}
+
 const bt_op bt_op_dropout = {
     .name = "dropout",
     .signature = "bAd, b:u64 -> bAd",
     .attributes = "rate:real site:integer",
     .accumulates = BT_BIT(0),
     .reuses = {BT_BIT(IN_X)},
+    .unsplit = "d",
+    .localise = localise,
     .gradient = gradient,
     .run = run,
 };

@@ -3,12 +3,22 @@
 
 enum { IN_TABLE, IN_IDS };
 enum { BACKWARD_DY, BACKWARD_IDS };
+enum { FIRST, ENTRIES };
+
+/* A part of the table gives zeros for the ids of the other parts. */
+static bool localise(bt_node *node, const bt_split *split)
+{
+    if (split->letter == 'v')
+        node->attributes[FIRST].integer = split->first;
+    return true;
+}
 
 static bt_embedding_backward_args backward_args(const bt_call *call)
 {
     return (bt_embedding_backward_args){
         .type = call->type,
         .count = bt_size(call, 'A'),
+        .first = call->node->attributes[FIRST].integer,
         .entries = bt_size(call, 'v'),
         .width = bt_size(call, 'd'),
         .ids = call->in[BACKWARD_IDS],
@@ -33,8 +43,9 @@ static size_t backward_workspace(const bt_call *call)
 const bt_op bt_op_embedding_backward = {
     .name = "embedding_backward",
     .signature = "Ad, A:i32 -> vd:f32",
-    .attributes = "v:dim",
+    .attributes = "first:integer v:dim",
     .accumulates = BT_BIT(0),
+    .localise = localise,
     .run = run_backward,
     .workspace = backward_workspace,
 };
@@ -44,6 +55,7 @@ static bt_fault run_forward(const bt_call *call)
     bt_embedding_args args = {
         .type = call->type,
         .count = bt_size(call, 'A'),
+        .first = call->node->attributes[FIRST].integer,
         .entries = bt_size(call, 'v'),
         .width = bt_size(call, 'd'),
         .ids = call->in[IN_IDS],
@@ -59,7 +71,7 @@ static void gradient(bt_graph *g, const bt_node *node, const bt_value *d_out, bt
     bt_node backward = {
         &bt_op_embedding_backward,
         .in = {d_out[0], node->in[IN_IDS]},
-        .attributes = {{.dim = bt_shape_of(g, node->in[IN_TABLE]).dims[0]}},
+        .attributes = {[ENTRIES] = {.dim = bt_shape_of(g, node->in[IN_TABLE]).dims[0]}},
     };
     d_in[IN_TABLE] = bt_emit(g, backward).out[0];
 }
@@ -67,7 +79,9 @@ static void gradient(bt_graph *g, const bt_node *node, const bt_value *d_out, bt
 const bt_op bt_op_embedding = {
     .name = "embedding",
     .signature = "vd, A:i32 -> Ad",
+    .attributes = "first:integer",
     .accumulates = BT_BIT(0),
+    .localise = localise,
     .gradient = gradient,
     .run = run_forward,
 };

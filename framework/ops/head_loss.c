@@ -5,18 +5,16 @@
 
 enum { IN_HIDDEN, IN_HEAD, IN_TARGETS, IN_SCALE };
 enum { OUT_LOSS, OUT_D_HIDDEN, OUT_D_HEAD };
-enum { ALIGNMENT = 256, ROW_UNIT = 64 };
+enum { FIRST_CLASS, ALL_CLASSES, AXIS, PARTS }; /* all 0 unless the classes are split */
+enum { ALIGNMENT = 256 };
 
-/* The workspace holds the logits, then every row's loss, then the kernels' own workspace. */
+/* The workspace holds every row's loss, then each part's log sums of a chunk, then the kernels' own
+ * workspace. */
 typedef struct {
     int64_t rows, width, classes;
-    int64_t chunk_rows, stride;
-    size_t losses_offset, kernel_offset;
+    int64_t chunk_rows;
+    size_t log_sums_offset, kernel_offset;
 } layout;
-
-typedef struct {
-    int64_t first, rows;
-} chunk;
 
 /* Every chunk reads and writes the head's whole gradient, so chunks have a least size. On a GPU
  * it also makes the hidden states' gradient whole waves of 66 tiles of 256 x 256. */
@@ -35,68 +33,39 @@ static layout layout_of(const bt_call *call)
 
     layout l = {.rows = bt_size(call, 'A'), .width = bt_size(call, 'd')};
     l.classes = bt_size(call, 'v');
-    l.stride = bt_round_up(l.classes, ROW_UNIT);
-    int64_t row_bytes = l.stride * (int64_t)bt_real_bytes(call->type);
+    /* Parts of unequal size must still cut the rows alike. */
+    const bt_attribute *split = call->node->attributes;
+    int64_t parts = split[PARTS].integer;
+    int64_t widest = parts ? bt_ceil_div(split[ALL_CLASSES].integer, parts) : l.classes;
+    int64_t row_bytes = widest * (int64_t)bt_real_bytes(call->type);
     int64_t rows_in_budget = budget_bytes / row_bytes / least_rows * least_rows;
     l.chunk_rows = BT_MIN(l.rows, BT_MAX(least_rows, rows_in_budget));
-    l.losses_offset = (size_t)bt_round_up(l.chunk_rows * row_bytes, ALIGNMENT);
-    l.kernel_offset = l.losses_offset + (size_t)bt_round_up(l.rows * 4, ALIGNMENT);
+    l.log_sums_offset = (size_t)bt_round_up(l.rows * 4, ALIGNMENT);
+    l.kernel_offset = l.log_sums_offset + (size_t)bt_round_up(parts * l.chunk_rows * 4, ALIGNMENT);
     return l;
 }
 
-static void *rows_from(const bt_call *call, const layout *l, void *matrix, chunk part)
+static void *rows_from(const bt_call *call, const layout *l, void *matrix, int64_t first)
 {
-    size_t offset = (size_t)(part.first * l->width) * bt_real_bytes(call->type);
+    size_t offset = (size_t)(first * l->width) * bt_real_bytes(call->type);
     return matrix ? (char *)matrix + offset : NULL;
 }
 
-enum { LOGITS, D_HIDDEN, D_HEAD, PRODUCTS };
-
-/* A product whose `out` is NULL is not wanted. */
-static void chunk_products(const bt_call *call, const layout *l, chunk part, void *logits,
-                           bt_gemm_args products[PRODUCTS])
+static bt_head_loss_args chunk_args(const bt_call *call, const layout *l, int64_t first)
 {
-    const void *hidden = rows_from(call, l, call->in[IN_HIDDEN], part), *head = call->in[IN_HEAD];
-    products[LOGITS] = (bt_gemm_args){
-        .out_type = call->type,
-        .m = part.rows,
-        .n = l->classes,
-        .k = l->width,
-        .a = {hidden, l->width, true},
-        .b = {head, l->width, true},
-        .out = logits,
-        .out_stride = l->stride,
+    return (bt_head_loss_args){
+        .type = call->type,
+        .tf32 = call->tf32,
+        .rows = BT_MIN(l->chunk_rows, l->rows - first),
+        .width = l->width,
+        .classes = l->classes,
+        .hidden = rows_from(call, l, call->in[IN_HIDDEN], first),
+        .head = call->in[IN_HEAD],
+        .scale = call->in[IN_SCALE],
+        .d_hidden = rows_from(call, l, call->out[OUT_D_HIDDEN], first),
+        .d_head = call->out[OUT_D_HEAD],
+        .d_head_addend = first == 0 ? call->in[BT_ADDEND(OUT_D_HEAD)] : call->out[OUT_D_HEAD],
     };
-    products[D_HIDDEN] = (bt_gemm_args){
-        .out_type = call->type,
-        .m = part.rows,
-        .n = l->width,
-        .k = l->classes,
-        .a = {logits, l->stride, true},
-        .b = {head, l->width, false},
-        .out = rows_from(call, l, call->out[OUT_D_HIDDEN], part),
-        .out_stride = l->width,
-    };
-    products[D_HEAD] = (bt_gemm_args){
-        .out_type = BT_REAL_F32,
-        .m = l->classes,
-        .n = l->width,
-        .k = part.rows,
-        .a = {logits, l->stride, false},
-        .b = {hidden, l->width, false},
-        .addend = part.first == 0 ? call->in[BT_ADDEND(OUT_D_HEAD)] : call->out[OUT_D_HEAD],
-        .out = call->out[OUT_D_HEAD],
-        .out_stride = l->width,
-    };
-    for (int i = 0; i < PRODUCTS; i++) {
-        products[i].type = call->type;
-        products[i].tf32 = call->tf32;
-    }
-}
-
-static chunk chunk_at(const layout *l, int64_t first)
-{
-    return (chunk){first, BT_MIN(l->chunk_rows, l->rows - first)};
 }
 
 static bt_sum_args total_args(const bt_call *call, const layout *l, const float *losses)
@@ -114,53 +83,56 @@ static size_t workspace(const bt_call *call)
 {
     layout l = layout_of(call);
     bt_sum_args total = total_args(call, &l, call->launch.workspace);
-    size_t most = bt_sum_workspace(&total, call->target);
-    for (int64_t first = 0; first < l.rows; first += l.chunk_rows) {
-        bt_gemm_args products[PRODUCTS];
-        chunk_products(call, &l, chunk_at(&l, first), call->launch.workspace, products);
-        for (int i = 0; i < PRODUCTS; i++) {
-            size_t bytes = products[i].out ? bt_gemm_workspace(&products[i], call->target) : 0;
-            most = BT_MAX(most, bytes);
-        }
-    }
-    return l.kernel_offset + most;
+    bt_head_loss_args largest = chunk_args(call, &l, 0);
+    return l.kernel_offset + BT_MAX(bt_sum_workspace(&total, call->target),
+                                    bt_head_loss_workspace(&largest, call->target));
 }
 
-static bt_fault run_chunk(const bt_call *call, const layout *l, chunk part, void *logits,
-                          float *losses)
+/* The ranks need only each other's log sums, a number a row, to finish their own logits. */
+static bt_fault run_split_chunk(const bt_call *call, const bt_head_loss_args *chunk,
+                                float *log_sums)
 {
-    bt_gemm_args products[PRODUCTS];
-    chunk_products(call, l, part, logits, products);
-    bt_cross_entropy_args entropy = {
-        .type = call->type,
-        .rows = part.rows,
-        .classes = l->classes,
-        .stride = l->stride,
-        .gradient = products[D_HIDDEN].out || products[D_HEAD].out,
-        .targets = (const int32_t *)call->in[IN_TARGETS] + part.first,
-        .scale = call->in[IN_SCALE],
-        .logits = logits,
-        .losses = losses + part.first,
-    };
-    bt_fault fault = BT_LAUNCH(call, gemm, &products[LOGITS]);
+    const bt_attribute *split = call->node->attributes;
+    const bt_kernels *kernels = call->kernels;
+    bt_axis axis = (bt_axis)split[AXIS].integer;
+    bt_head_steps steps = bt_head_steps_of(chunk, &call->launch, call->target);
+    float *own = log_sums + bt_mesh_index(&call->groups->mesh, axis) * chunk->rows;
+    bt_log_sum_args summary = {chunk->type,          chunk->rows,          chunk->classes,
+                               steps.entropy.stride, steps.entropy.logits, own};
+    bt_split_cross_entropy_args entropy = {steps.entropy, split[FIRST_CLASS].integer,
+                                           split[PARTS].integer, log_sums};
+
+    bt_fault fault = kernels->gemm(&steps.logits, &steps.launch);
     if (!fault)
-        fault = BT_LAUNCH(call, cross_entropy, &entropy);
-    for (int i = D_HIDDEN; i < PRODUCTS && !fault; i++)
-        fault = products[i].out ? BT_LAUNCH(call, gemm, &products[i]) : NULL;
+        fault = kernels->log_sum(&summary, &steps.launch);
+    if (!fault)
+        fault = BT_COLLECTIVE(call->groups, all_gather, axis, &steps.launch, own, log_sums,
+                              (size_t)chunk->rows * sizeof *own);
+    if (!fault)
+        fault = kernels->split_cross_entropy(&entropy, &steps.launch);
+    if (!fault && chunk->d_hidden)
+        fault = kernels->gemm(&steps.d_hidden, &steps.launch);
+    if (!fault && chunk->d_head)
+        fault = kernels->gemm(&steps.d_head, &steps.launch);
     return fault;
 }
 
 static bt_fault run(const bt_call *outer)
 {
     layout l = layout_of(outer);
-    char *logits = outer->launch.workspace;
-    float *losses = (float *)(logits + l.losses_offset);
+    float *losses = outer->launch.workspace;
     bt_call call = *outer;
-    call.launch.workspace = logits + l.kernel_offset;
+    call.launch.workspace = (char *)losses + l.kernel_offset;
 
     bt_fault fault = NULL;
-    for (int64_t first = 0; first < l.rows && !fault; first += l.chunk_rows)
-        fault = run_chunk(&call, &l, chunk_at(&l, first), logits, losses);
+    for (int64_t first = 0; first < l.rows && !fault; first += l.chunk_rows) {
+        bt_head_loss_args chunk = chunk_args(&call, &l, first);
+        chunk.targets = (const int32_t *)call.in[IN_TARGETS] + first;
+        chunk.losses = losses + first;
+        fault = call.node->attributes[PARTS].integer
+                    ? run_split_chunk(&call, &chunk, losses + l.log_sums_offset / sizeof *losses)
+                    : BT_LAUNCH(&call, head_loss, &chunk);
+    }
     bt_sum_args total = total_args(&call, &l, losses);
     return fault ? fault : BT_LAUNCH(&call, sum, &total);
 }
@@ -172,6 +144,17 @@ static double flops(const bt_node *node)
            bt_node_extent(node, 'v');
 }
 
+static bool localise(bt_node *node, const bt_split *split)
+{
+    if (split->letter == 'v') {
+        node->attributes[FIRST_CLASS].integer = split->first;
+        node->attributes[ALL_CLASSES].integer = split->whole;
+        node->attributes[AXIS].integer = split->axis;
+        node->attributes[PARTS].integer = split->parts;
+    }
+    return true;
+}
+
 static void gradient(bt_graph *g, const bt_node *node, const bt_value *d_out, bt_value *d_in)
 {
     d_in[IN_HIDDEN] = bt_scale(g, node->out[OUT_D_HIDDEN], d_out[OUT_LOSS]);
@@ -181,8 +164,11 @@ static void gradient(bt_graph *g, const bt_node *node, const bt_value *d_out, bt
 const bt_op bt_op_head_loss = {
     .name = "head_loss",
     .signature = "Ad, vd, A:i32, :f32 -> :f32, Ad?, vd:f32?",
+    .attributes = "first:integer classes:integer axis:integer parts:integer",
     .accumulates = BT_BIT(OUT_LOSS) | BT_BIT(OUT_D_HEAD),
     .auxiliary = BT_BIT(OUT_D_HIDDEN) | BT_BIT(OUT_D_HEAD),
+    .unsplit = "d",
+    .localise = localise,
     .gradient = gradient,
     .run = run,
     .workspace = workspace,

@@ -45,6 +45,7 @@ const bt_op bt_op_norm_backward = {
     .attributes = "centred:integer",
     .accumulates = BT_BIT(IN_X) | BT_BIT(IN_GAIN) | BT_BIT(IN_BIAS),
     .reuses = {[IN_X] = BT_BIT(BACKWARD_DY)},
+    .unsplit = "d",
     .run = run_backward,
     .workspace = backward_workspace,
 };
@@ -84,6 +85,7 @@ const bt_op bt_op_norm = {
     .attributes = "centred:integer epsilon:real",
     .auxiliary = BT_BIT(OUT_MOMENTS),
     .cheap = true,
+    .unsplit = "d",
     .gradient = gradient,
     .run = run_forward,
 };

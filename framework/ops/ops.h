@@ -13,6 +13,9 @@
 /* x times an fp32 scalar, for gradient rules. */
 bt_value bt_scale(bt_graph *g, bt_value x, bt_value factor);
 
+/* Zeros in the place of x. */
+bt_value bt_clear(bt_graph *g, bt_value x);
+
 /* What the kernels call an activation. */
 bt_activate bt_activate_of(bt_activation activation);
 

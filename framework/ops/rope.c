@@ -38,6 +38,7 @@ const bt_op bt_op_rope = {
     .signature = "Ahmd, A:i32 -> Ahmd",
     .attributes = "base:real inverse:integer",
     .reuses = {BT_BIT(IN_QKV)},
+    .unsplit = "md",
     .gradient = gradient,
     .run = run,
 };

@@ -45,7 +45,7 @@ static bt_status measure(bench *b, bt_precision precision, bt_ceilings *out, bt_
     bt_type type = {bt_precision_dtype(precision), BT_DIMS({MATRICES * side * side, BT_ROLE_NONE})};
     BT_TRY(err, bt_tensor_create(b->device, type, &b->source, err));
     BT_TRY(err, bt_tensor_create(b->device, type, &b->target, err));
-    BT_TRY(err, bt_tensor_fill(&b->source, 0, 1, 1, err));
+    BT_TRY(err, bt_tensor_fill(&b->source, 0, 1, 1, 0, err));
     b->product = (bt_gemm_args){
         .type = bt_real_of(type.dtype),
         .out_type = bt_real_of(type.dtype),

@@ -8,24 +8,14 @@
 struct bt_executable {
     const bt_program *program;
     bt_device *device;
-    const bt_group *group;
+    const bt_groups *groups;
     void **ports, **buffers; /* the address of each */
-    BT_ARRAY(void *) owned;  /* device memory */
     bt_call *calls;          /* one for each node, once every port is bound */
-    bool has_run;
-    void *capture;
+    bool has_run[BT_PART_COUNT];
+    void *captures[BT_PART_COUNT];
 };
 
-static bt_status take_memory(bt_executable *e, size_t bytes, void **out, bt_error *err)
-{
-    if (!BT_RESERVE(e->owned, e->owned.count + 1))
-        return BT_OUT_OF_MEMORY(err);
-    BT_TRY(err, bt_device_allocate(e->device, bytes, out, err));
-    e->owned.items[e->owned.count++] = *out;
-    return BT_OK;
-}
-
-static bt_status place_buffers(bt_executable *e, void *arena, bt_error *err)
+static bt_status place_buffers(bt_executable *e, void *const arenas[BT_ARENA_COUNT], bt_error *err)
 {
     const bt_program *program = e->program;
     e->ports = calloc(program->graph->ports.count + 1, sizeof *e->ports);
@@ -33,28 +23,26 @@ static bt_status place_buffers(bt_executable *e, void *arena, bt_error *err)
     if (!e->ports || !e->buffers)
         return BT_OUT_OF_MEMORY(err);
 
-    bool apart = e->device->allocator.exact;
-    if (!apart && !arena)
-        BT_TRY(err, take_memory(e, program->arena_bytes, &arena, err));
     for (size_t i = 0; i < program->buffers.count; i++) {
         const bt_buffer *buffer = &program->buffers.items[i];
-        if (apart)
-            BT_TRY(err, take_memory(e, buffer->bytes, &e->buffers[i], err));
+        if (e->device->allocator.exact)
+            BT_TRY(err, bt_device_allocate(e->device, buffer->bytes, &e->buffers[i], err));
         else
-            e->buffers[i] = (char *)arena + buffer->offset;
+            e->buffers[i] = (char *)arenas[buffer->arena] + buffer->offset;
     }
     return BT_OK;
 }
 
-bt_status bt_executable_create(const bt_program *program, bt_device *device, const bt_group *group,
-                               void *arena, bt_executable **out, bt_error *err)
+bt_status bt_executable_create(const bt_program *program, bt_device *device,
+                               const bt_groups *groups, void *const arenas[BT_ARENA_COUNT],
+                               bt_executable **out, bt_error *err)
 {
     *out = NULL;
     bt_executable *e = calloc(1, sizeof *e);
     if (!e)
         return BT_OUT_OF_MEMORY(err);
-    *e = (bt_executable){.program = program, .device = device, .group = group};
-    if (place_buffers(e, arena, err) != BT_OK) {
+    *e = (bt_executable){.program = program, .device = device, .groups = groups};
+    if (place_buffers(e, arenas, err) != BT_OK) {
         bt_executable_destroy(e);
         return err->status;
     }
@@ -66,11 +54,13 @@ void bt_executable_destroy(bt_executable *executable)
 {
     if (!executable)
         return;
-    if (executable->capture)
-        executable->device->backend->capture_free(executable->capture);
-    BT_EACH(memory, executable->owned)
-        bt_device_free(executable->device, *memory);
-    free(executable->owned.items);
+    bt_device *device = executable->device;
+    for (bt_part part = 0; part < BT_PART_COUNT; part++)
+        if (executable->captures[part])
+            device->backend->capture_free(executable->captures[part]);
+    if (device->allocator.exact && executable->buffers)
+        for (size_t i = 0; i < executable->program->buffers.count; i++)
+            bt_device_free(device, executable->buffers[i]);
     free(executable->ports);
     free(executable->buffers);
     free(executable->calls);
@@ -122,7 +112,7 @@ static bt_status prepare_calls(bt_executable *e, bt_error *err)
         bt_call *call = &e->calls[index];
         *call = bt_call_describe(g, node, program->target);
         call->kernels = &e->device->backend->kernels;
-        call->group = e->group;
+        call->groups = e->groups;
         call->launch = e->device->launch;
         call->launch.workspace = address_of(e, program->workspaces[index]);
         for (int i = 0; i < BT_INPUT_SLOTS; i++)
@@ -143,63 +133,64 @@ static bt_status run_node(const bt_executable *e, size_t index, bt_error *err)
                            node->op->name);
 }
 
-static bt_status run_nodes(const bt_executable *e, bt_error *err)
+static bt_status run_nodes(const bt_executable *e, bt_part part, bt_error *err)
 {
-    for (size_t index = 0; index < e->program->graph->nodes.count; index++)
+    bt_node_range nodes = bt_program_part(e->program, part);
+    for (size_t index = nodes.first; index < nodes.end; index++)
         BT_TRY(err, run_node(e, index, err));
     return BT_OK;
 }
 
-static bt_status capture(bt_executable *e, bt_error *err)
+static bt_status capture(bt_executable *e, bt_part part, bt_error *err)
 {
     const bt_device *device = e->device;
     BT_TRY(err, bt_device_check(device, device->backend->capture_begin(&device->launch), err));
-    bt_status status = run_nodes(e, err);
-    bt_fault fault = device->backend->capture_end(&device->launch, &e->capture);
+    bt_status status = run_nodes(e, part, err);
+    bt_fault fault = device->backend->capture_end(&device->launch, &e->captures[part]);
     return status != BT_OK ? status : bt_device_check(device, fault, err);
 }
 
-bt_status bt_executable_run(bt_executable *executable, bt_error *err)
+bt_status bt_executable_run(bt_executable *executable, bt_part part, bt_error *err)
 {
     const bt_device *device = executable->device;
     BT_TRY(err, prepare_calls(executable, err));
-    if (!executable->has_run || !device->backend->replay) {
-        executable->has_run = true;
-        return run_nodes(executable, err);
+    if (!executable->has_run[part] || !device->backend->replay) {
+        executable->has_run[part] = true;
+        return run_nodes(executable, part, err);
     }
-    if (!executable->capture)
-        BT_TRY(err, capture(executable, err));
-    bt_fault fault = device->backend->replay(&device->launch, executable->capture);
+    if (!executable->captures[part])
+        BT_TRY(err, capture(executable, part, err));
+    bt_fault fault = device->backend->replay(&device->launch, executable->captures[part]);
     return bt_device_check(device, fault, err);
 }
 
-static bt_status run_between_marks(const bt_executable *e, void **marks, double *node_seconds,
-                                   bt_error *err)
+static bt_status run_between_marks(const bt_executable *e, bt_node_range nodes, void **marks,
+                                   double *node_seconds, bt_error *err)
 {
     const bt_device *device = e->device;
-    size_t count = e->program->graph->nodes.count;
-    for (size_t i = 0; i <= count; i++) {
+    for (size_t i = nodes.first; i <= nodes.end; i++) {
         BT_TRY(err,
                bt_device_check(device, device->backend->mark(&device->launch, &marks[i]), err));
-        if (i < count)
+        if (i < nodes.end)
             BT_TRY(err, run_node(e, i, err));
     }
-    for (size_t i = 0; i < count; i++) {
+    for (size_t i = nodes.first; i < nodes.end; i++) {
         bt_fault fault = device->backend->seconds_between(marks[i], marks[i + 1], &node_seconds[i]);
         BT_TRY(err, bt_device_check(device, fault, err));
     }
     return BT_OK;
 }
 
-bt_status bt_executable_time(bt_executable *executable, double *node_seconds, bt_error *err)
+bt_status bt_executable_time(bt_executable *executable, bt_part part, double *node_seconds,
+                             bt_error *err)
 {
     BT_TRY(err, prepare_calls(executable, err));
-    size_t mark_count = executable->program->graph->nodes.count + 1;
-    void **marks = calloc(mark_count, sizeof *marks);
+    bt_node_range nodes = bt_program_part(executable->program, part);
+    void **marks = calloc(nodes.end + 1, sizeof *marks);
     if (!marks)
         return BT_OUT_OF_MEMORY(err);
-    bt_status status = run_between_marks(executable, marks, node_seconds, err);
-    for (size_t i = 0; i < mark_count && marks[i]; i++)
+    bt_status status = run_between_marks(executable, nodes, marks, node_seconds, err);
+    for (size_t i = nodes.first; i <= nodes.end && marks[i]; i++)
         executable->device->backend->mark_free(marks[i]);
     free(marks);
     return status;

@@ -8,10 +8,11 @@
 
 typedef struct bt_executable bt_executable;
 
-/* Everything passed in is borrowed. Programs that never run at once may share an arena; with NULL
- * the executable takes its own. `group` may be NULL for a program with no collectives. */
-bt_status bt_executable_create(const bt_program *program, bt_device *device, const bt_group *group,
-                               void *arena, bt_executable **out, bt_error *err);
+/* Everything passed in is borrowed. `arenas` has one of each kind, as large as the program asks.
+ * `groups` may be NULL for a program with no collectives. */
+bt_status bt_executable_create(const bt_program *program, bt_device *device,
+                               const bt_groups *groups, void *const arenas[BT_ARENA_COUNT],
+                               bt_executable **out, bt_error *err);
 void bt_executable_destroy(bt_executable *executable); /* accepts NULL */
 
 const bt_program *bt_executable_program(const bt_executable *executable);
@@ -21,11 +22,12 @@ const bt_program *bt_executable_program(const bt_executable *executable);
 bt_status bt_executable_bind(bt_executable *executable, const char *name, bt_port_kind kind,
                              const bt_tensor *tensor, bt_error *err);
 
-/* Queues the program. On a GPU the second run records a CUDA graph, which later runs replay: the
+/* Queues the part. On a GPU its second run records a CUDA graph, which later runs replay: the
  * first has then loaded the kernels and connected the ranks, which cannot be recorded. */
-bt_status bt_executable_run(bt_executable *executable, bt_error *err);
+bt_status bt_executable_run(bt_executable *executable, bt_part part, bt_error *err);
 
-/* Runs it once, waits, and gives each node's time. */
-bt_status bt_executable_time(bt_executable *executable, double *node_seconds, bt_error *err);
+/* Runs it once, waits, and gives the time of each of its nodes, at that node's index. */
+bt_status bt_executable_time(bt_executable *executable, bt_part part, double *node_seconds,
+                             bt_error *err);
 
 #endif

@@ -19,14 +19,16 @@ typedef struct {
 
 typedef BT_ARRAY(row) table;
 
-bt_status bt_profile_run(bt_profile *profile, bt_executable *executable, bt_error *err)
+bt_status bt_profile_run(bt_profile *profile, bt_executable *executable, bt_part part,
+                         bt_error *err)
 {
     const bt_graph *g = bt_executable_program(executable)->graph;
     double *seconds = calloc(g->nodes.count + 1, sizeof *seconds);
     bt_status status = seconds && BT_RESERVE(*profile, profile->count + g->nodes.count)
-                           ? bt_executable_time(executable, seconds, err)
+                           ? bt_executable_time(executable, part, seconds, err)
                            : BT_OUT_OF_MEMORY(err);
-    for (size_t i = 0; status == BT_OK && i < g->nodes.count; i++)
+    bt_node_range nodes = bt_program_part(bt_executable_program(executable), part);
+    for (size_t i = nodes.first; status == BT_OK && i < nodes.end; i++)
         profile->items[profile->count++] = (bt_profile_event){g, &g->nodes.items[i], seconds[i]};
     free(seconds);
     return status;
@@ -38,20 +40,11 @@ void bt_profile_release(bt_profile *profile)
     *profile = (bt_profile){0};
 }
 
-static double bytes_of(const bt_graph *g, const bt_value *values, int count)
-{
-    double bytes = 0;
-    for (int i = 0; i < count; i++)
-        bytes += values[i] ? (double)bt_type_bytes(bt_type_of(g, values[i])) : 0;
-    return bytes;
-}
-
 /* Its arithmetic or one pass over its operands and outputs, whichever takes longer. */
 static double floor_seconds(const bt_profile_event *event, bt_ceilings ceilings)
 {
     const bt_node *node = event->node;
-    double bytes = bytes_of(event->graph, node->in, BT_INPUT_SLOTS) +
-                   bytes_of(event->graph, node->out, BT_MAX_OUTPUTS);
+    double bytes = bt_node_bytes(event->graph, node);
     double flops = node->op->flops ? node->op->flops(node) : 0;
     return fmax(flops / ceilings.flops_per_second, bytes / ceilings.bytes_per_second);
 }

@@ -13,8 +13,9 @@ typedef struct {
 /* Start it as {0}. It borrows the programs that it has timed. */
 typedef BT_ARRAY(bt_profile_event) bt_profile;
 
-/* Runs the executable once, timing each node. */
-bt_status bt_profile_run(bt_profile *profile, bt_executable *executable, bt_error *err);
+/* Runs the part once, timing each node. */
+bt_status bt_profile_run(bt_profile *profile, bt_executable *executable, bt_part part,
+                         bt_error *err);
 
 /* Logs a table of the ops, slowest first, and writes a trace that Perfetto opens. */
 bt_status bt_profile_report(const bt_profile *profile, bt_device *device, bt_precision precision,

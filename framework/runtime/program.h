@@ -5,8 +5,13 @@
 
 #include "graph/graph.h"
 
-/* A range of the arena, which others may use before node `first` and after node `last`. */
+/* A pipeline's program pauses between its forward and backward pass, while others run. What must
+ * outlive the pause is kept apart from the scratch, which they all share. */
+typedef enum { BT_ARENA_SCRATCH, BT_ARENA_KEPT, BT_ARENA_COUNT } bt_arena;
+
+/* A range of an arena, which others may use before node `first` and after node `last`. */
 typedef struct {
+    bt_arena arena;
     size_t bytes, offset;
     int32_t first, last;
 } bt_buffer;
@@ -22,9 +27,18 @@ typedef struct {
     bt_place *values;     /* by value */
     bt_place *workspaces; /* by node */
     BT_ARRAY(bt_buffer) buffers;
-    size_t arena_bytes;
-    size_t live_bytes; /* the most that is live at once: no arena could be smaller */
+    size_t pause; /* the first node after it; the number of nodes if there is none */
+    size_t arena_bytes[BT_ARENA_COUNT];
 } bt_program;
+
+/* A program with no pause is all BT_BEFORE_PAUSE. */
+typedef enum { BT_BEFORE_PAUSE, BT_AFTER_PAUSE, BT_PART_COUNT } bt_part;
+
+typedef struct {
+    size_t first, end;
+} bt_node_range;
+
+bt_node_range bt_program_part(const bt_program *program, bt_part part);
 
 void bt_program_destroy(bt_program *program); /* with its graph; accepts NULL */
 

@@ -16,9 +16,8 @@
 #define ONE_OF(...) .choices = ((const char *const[]){__VA_ARGS__, NULL})
 #define FIXED .change = BT_CHANGE_REFUSED
 #define GUARDED .change = BT_CHANGE_NEEDS_LEAVE
-#define DEGREE_ONE RANGE(1, 1), .fallback = "1", .limit = DATA_PARALLEL_ONLY
+#define DEGREE RANGE(1, 65536), .fallback = "1"
 
-#define DATA_PARALLEL_ONLY "this release has plain data parallelism only"
 #define STEPS_MAX 1e9
 
 /* Choices that fill an enum are in the enum's order. */
@@ -117,13 +116,16 @@ const bt_spec_key bt_spec_keys[] = {
      .help = "The learning rate at which the schedule ends."},
 
     {FIELD(parallel.data, integer), RANGE(1, 65536), .zero_word = "auto", .fallback = "auto",
-     .help = "Ranks that share the batch, which is all of them."},
-    {FIELD(parallel.zero, integer), RANGE(0, 0), .fallback = "0", .limit = DATA_PARALLEL_ONLY,
-     .help = "The ZeRO stage."},
-    {FIELD(parallel.tensor, integer), DEGREE_ONE, .help = "Ranks that share each layer."},
-    {FIELD(parallel.pipeline, integer), DEGREE_ONE, .help = "Pipeline stages."},
-    {FIELD(parallel.context, integer), DEGREE_ONE, .help = "Ranks that share each sequence."},
-    {FIELD(parallel.expert, integer), DEGREE_ONE, .help = "Ranks that share the experts."},
+     .help = "Ranks that share the batch; auto takes those that the other degrees leave."},
+    {FIELD(parallel.zero, integer), RANGE(0, 3), .fallback = "0",
+     .help = "Replicas share the optimizer state (1), the gradients too (2), and the weights (3)."},
+    {FIELD(parallel.tensor, integer), DEGREE, .help = "Ranks that share each layer."},
+    {FIELD(parallel.pipeline, integer), DEGREE, .help = "Pipeline stages."},
+    {FIELD(parallel.interleave, integer), RANGE(1, BT_SPEC_INTERLEAVE_MAX), .fallback = "1",
+     .help = "Runs of layers that each stage holds. More of them idle less, and send more."},
+    {FIELD(parallel.context, integer), DEGREE, .help = "Ranks that share each sequence."},
+    {FIELD(parallel.expert, integer), RANGE(1, 1), .fallback = "1",
+     .limit = "no architecture has experts", .help = "Ranks that share the experts."},
 
     {.name = "checkpoint.every",
      .type = &bt_spec_interval,
@@ -148,10 +150,12 @@ const bt_spec_key bt_spec_keys[] = {
     {FIELD(resources.min_nodes, integer), RANGE(1, 65536), .zero_word = "all", .fallback = "all",
      .help = "The fewest nodes with which the job may start or go on."},
     {FIELD(resources.ranks, integer), RANGE(1, 65536),
-     .derived = "parallel.data, else nodes x gpus_per_node, else nodes",
+     .derived = "the parallel degrees' product, else nodes x gpus_per_node, else nodes",
      .help = "Worker processes. On GPUs each has its own."},
     {FIELD(resources.gpus_per_node, integer), RANGE(0, 64), .fallback = "0",
      .help = "GPUs to use. Above 0, the job is refused where it cannot have them."},
+    {FIELD(resources.gpu_type, name), .example = "h100",
+     .help = "The kind of GPU, by the cluster's name for it. `bt plan` plans for it."},
     {FIELD(resources.cpus_per_rank, integer), RANGE(1, 4096), .zero_word = "auto",
      .fallback = "auto", .help = "Threads of each rank; auto shares the cores out."},
     {FIELD(resources.memory, label), .help = "Host memory on each node, such as 64G."},

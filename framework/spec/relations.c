@@ -103,22 +103,26 @@ static bt_status relate_optimizer(const checker *c, const bt_spec_optimizer *opt
 static bt_status relate_resources(const checker *c, bt_spec *spec)
 {
     bt_spec_resources *resources = &spec->resources;
-    int64_t data_ranks = spec->parallel.data;
+    const bt_spec_parallel *parallel = &spec->parallel;
+    int64_t replica = parallel->tensor * parallel->context * parallel->pipeline;
+    int64_t offered = resources->nodes * BT_MAX(resources->gpus_per_node, 1);
+    if ((double)replica * (double)BT_MAX(parallel->data, 1) >
+        bt_spec_key_find("resources.ranks")->most)
+        return refuse(c, "parallel.data", "the degrees multiply to more ranks than a job can have");
+    if (!resources->ranks && parallel->data)
+        resources->ranks = parallel->data * replica;
     if (!resources->ranks)
-        resources->ranks =
-            data_ranks ? data_ranks : resources->nodes * BT_MAX(resources->gpus_per_node, 1);
-    if (data_ranks && data_ranks != resources->ranks)
+        resources->ranks = resources->gpus_per_node ? offered : BT_MAX(offered, replica);
+    if (parallel->data && parallel->data * replica != resources->ranks)
         return refuse(c, "parallel.data",
-                      "%" PRId64 " differs from resources.ranks, which is %" PRId64 "; use auto",
-                      data_ranks, resources->ranks);
+                      "with the other degrees it makes %" PRId64
+                      " ranks, which differs from resources.ranks, %" PRId64 "; use auto",
+                      parallel->data * replica, resources->ranks);
     if (resources->gpus_per_node && spec->train.device == BT_SPEC_DEVICE_CPU)
         return refuse(c, "resources.gpus_per_node",
                       "train.device is cpu, so GPUs would stand idle; set it to 0");
-    if (spec->train.batch < resources->ranks)
-        return refuse(c, "train.batch",
-                      "%" PRId64 " sequences are too few for %" PRId64
-                      " ranks; raise it, or use fewer ranks",
-                      spec->train.batch, resources->ranks);
+    if (bt_spec_check_layout(spec, resources->ranks, c->err) != BT_OK)
+        return bt_error_prefix(c->err, "%s: parallel", c->source);
     return BT_OK;
 }
 

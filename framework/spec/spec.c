@@ -89,6 +89,14 @@ bt_status bt_spec_load(const char *path, const char *const *overrides, size_t ov
     return finish(status, &settings, path, true, out, err);
 }
 
+bt_status bt_spec_load_without_data(const char *path, const char *const *overrides,
+                                    size_t override_count, bt_spec **out, bt_error *err)
+{
+    bt_settings settings = {0};
+    bt_status status = gather(&settings, path, overrides, override_count, err);
+    return finish(status, &settings, path, false, out, err);
+}
+
 bt_status bt_spec_load_stored(const char *path, bt_spec **out, bt_error *err)
 {
     bt_settings settings = {0};

@@ -8,6 +8,7 @@
 
 #include "base/error.h"
 
+enum { BT_SPEC_INTERLEAVE_MAX = 16 };
 enum { BT_SPEC_AUTO = 0 }; /* a count left to the worker */
 
 typedef enum {
@@ -84,8 +85,8 @@ typedef struct {
 } bt_spec_optimizer;
 
 typedef struct {
-    int64_t data; /* the number of ranks, or BT_SPEC_AUTO */
-    int64_t zero, tensor, pipeline, context, expert;
+    int64_t data; /* or BT_SPEC_AUTO for the ranks that the other degrees leave */
+    int64_t zero, tensor, pipeline, interleave, context, expert;
 } bt_spec_parallel;
 
 typedef struct {
@@ -107,6 +108,7 @@ typedef struct {
     int64_t nodes, min_nodes;
     double time;                                                  /* seconds, or 0 if not set */
     char *memory, *partition, *account, *qos, *constraint, *mail; /* or NULL */
+    char *gpu_type;                                               /* or NULL */
     char *mpi;
     char *template; /* of the batch script, or NULL */
     bt_spec_texts setup, sbatch_args;
@@ -136,6 +138,13 @@ typedef struct bt_spec {
  * checks that the files it names exist. On success the caller owns *out. */
 bt_status bt_spec_load(const char *path, const char *const *overrides, size_t override_count,
                        bt_spec **out, bt_error *err);
+
+/* The same for planning, where the data files need not exist yet. */
+bt_status bt_spec_load_without_data(const char *path, const char *const *overrides,
+                                    size_t override_count, bt_spec **out, bt_error *err);
+
+/* Refuses a `parallel` section that cannot work on that many ranks, naming the nearest that can. */
+bt_status bt_spec_check_layout(const bt_spec *spec, int64_t ranks, bt_error *err);
 
 /* Reads what bt_spec_format() wrote, with no site defaults and no look at the files it names. */
 bt_status bt_spec_load_stored(const char *path, bt_spec **out, bt_error *err);

@@ -33,7 +33,7 @@ bt_status bt_tensor_read(const bt_tensor *tensor, void *host, bt_error *err)
 }
 
 bt_status bt_tensor_fill(const bt_tensor *tensor, double mean, double deviation, uint64_t key,
-                         bt_error *err)
+                         int64_t first, bt_error *err)
 {
     const bt_device *device = tensor->device;
     bt_fill_args args = {
@@ -42,6 +42,7 @@ bt_status bt_tensor_fill(const bt_tensor *tensor, double mean, double deviation,
         .mean = (float)mean,
         .deviation = (float)deviation,
         .key = key,
+        .first = first,
         .y = tensor->data,
     };
     return bt_device_check(device, device->backend->kernels.fill(&args, &device->launch), err);

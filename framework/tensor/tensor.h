@@ -22,9 +22,9 @@ bt_tensor bt_tensor_view(const bt_tensor *whole, int64_t first, bt_shape shape);
 bt_status bt_tensor_write(const bt_tensor *tensor, const void *host, bt_error *err);
 bt_status bt_tensor_read(const bt_tensor *tensor, void *host, bt_error *err);
 
-/* Normal numbers that depend on `key` and their index alone. */
+/* Normal numbers that depend on `key` and their index alone, counted from `first`. */
 bt_status bt_tensor_fill(const bt_tensor *tensor, double mean, double deviation, uint64_t key,
-                         bt_error *err);
+                         int64_t first, bt_error *err);
 
 /* Copies between real tensors of one size, rounding to the target's dtype. */
 bt_status bt_tensor_convert(const bt_tensor *target, const bt_tensor *source, bt_error *err);

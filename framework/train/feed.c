@@ -1,6 +1,7 @@
 #include "train/feed.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/activity.h"
 #include "train/plan.h"
@@ -13,24 +14,27 @@ static int64_t padded_rows(const bt_feed *feed)
     return feed->micro_batches * feed->micro_batch;
 }
 
-bt_status bt_feed_init(bt_feed *feed, const bt_spec *spec, const bt_world *world, bt_device *device,
+bt_status bt_feed_init(bt_feed *feed, const bt_spec *spec, const bt_mesh *mesh, bt_device *device,
                        bt_error *err)
 {
-    int64_t share = bt_rows_per_rank(spec, world->size);
-    feed->first_row = BT_MIN(share * world->rank, spec->train.batch);
+    int64_t share = bt_rows_per_rank(spec, mesh);
+    feed->first_row = BT_MIN(share * bt_mesh_index(mesh, BT_AXIS_DATA), spec->train.batch);
     feed->rows = BT_MIN(share, spec->train.batch - feed->first_row);
     feed->sequence = spec->data.sequence;
+    feed->columns = feed->sequence / mesh->sizes[BT_AXIS_CONTEXT];
+    feed->first_column = feed->columns * bt_mesh_index(mesh, BT_AXIS_CONTEXT);
     feed->micro_batch = spec->train.micro_batch;
     feed->micro_batches = bt_ceil_div(share, feed->micro_batch);
 
-    size_t rows = (size_t)padded_rows(feed), row_bytes = (size_t)feed->sequence * sizeof(int32_t);
+    size_t rows = (size_t)padded_rows(feed), row_bytes = (size_t)feed->columns * sizeof(int32_t);
+    feed->sample = calloc(2 * (size_t)feed->sequence, sizeof *feed->sample);
     feed->host_tokens = calloc(rows, row_bytes);
     feed->host_targets = calloc(rows, row_bytes);
     feed->host_keys = calloc(rows, sizeof *feed->host_keys);
-    if (!feed->host_tokens || !feed->host_targets || !feed->host_keys)
+    if (!feed->sample || !feed->host_tokens || !feed->host_targets || !feed->host_keys)
         return BT_FAIL(err, BT_NO_MEMORY, "a batch does not fit in host memory: lower train.batch");
 
-    bt_type ids = {BT_I32, bt_token_shape(feed->micro_batch, feed->sequence)};
+    bt_type ids = {BT_I32, bt_token_shape(feed->micro_batch, feed->columns)};
     bt_type keys = {BT_U64, BT_DIMS(ids.shape.dims[0])};
     BT_TRY(err, bt_tensor_create(device, ids, &feed->tokens, err));
     BT_TRY(err, bt_tensor_create(device, ids, &feed->positions, err));
@@ -38,8 +42,8 @@ bt_status bt_feed_init(bt_feed *feed, const bt_spec *spec, const bt_world *world
     BT_TRY(err, bt_tensor_create(device, keys, &feed->sample_keys, err));
 
     int32_t *positions = feed->host_tokens; /* free until the first read */
-    for (int64_t i = 0; i < feed->micro_batch * feed->sequence; i++)
-        positions[i] = (int32_t)(i % feed->sequence);
+    for (int64_t i = 0; i < feed->micro_batch * feed->columns; i++)
+        positions[i] = (int32_t)(feed->first_column + i % feed->columns);
     return bt_tensor_write(&feed->positions, positions, err);
 }
 
@@ -49,6 +53,7 @@ void bt_feed_release(bt_feed *feed)
     bt_tensor_release(&feed->positions);
     bt_tensor_release(&feed->targets);
     bt_tensor_release(&feed->sample_keys);
+    free(feed->sample);
     free(feed->host_tokens);
     free(feed->host_targets);
     free(feed->host_keys);
@@ -69,12 +74,16 @@ static bt_status read_rows(bt_feed *feed, sample_reader *read, const bt_dataset 
     bt_activity_note("reading data");
     int64_t filled = 0, counted = 0;
     first += feed->first_row;
-    for (int64_t row = 0; row < feed->rows && first + row < end; row++, filled += feed->sequence)
-        BT_TRY(err, read(dataset, first + row, feed->host_tokens + filled,
-                         feed->host_targets + filled, err));
+    int32_t *inputs = feed->sample, *targets = inputs + feed->sequence;
+    size_t row_bytes = (size_t)feed->columns * sizeof *inputs;
+    for (int64_t row = 0; row < feed->rows && first + row < end; row++, filled += feed->columns) {
+        BT_TRY(err, read(dataset, first + row, inputs, targets, err));
+        memcpy(feed->host_tokens + filled, inputs + feed->first_column, row_bytes);
+        memcpy(feed->host_targets + filled, targets + feed->first_column, row_bytes);
+    }
     for (int64_t i = 0; i < filled; i++)
         counted += feed->host_targets[i] != BT_NO_TARGET;
-    for (int64_t i = filled; i < padded_rows(feed) * feed->sequence; i++) {
+    for (int64_t i = filled; i < padded_rows(feed) * feed->columns; i++) {
         feed->host_tokens[i] = 0;
         feed->host_targets[i] = BT_NO_TARGET;
     }
@@ -100,7 +109,7 @@ bt_status bt_feed_read_validation(bt_feed *feed, const bt_dataset *dataset, int6
 bt_status bt_feed_upload(const bt_feed *feed, int64_t micro_batch, bt_error *err)
 {
     int64_t row = micro_batch * feed->micro_batch;
-    BT_TRY(err, bt_tensor_write(&feed->tokens, feed->host_tokens + row * feed->sequence, err));
-    BT_TRY(err, bt_tensor_write(&feed->targets, feed->host_targets + row * feed->sequence, err));
+    BT_TRY(err, bt_tensor_write(&feed->tokens, feed->host_tokens + row * feed->columns, err));
+    BT_TRY(err, bt_tensor_write(&feed->targets, feed->host_targets + row * feed->columns, err));
     return bt_tensor_write(&feed->sample_keys, feed->host_keys + row, err);
 }

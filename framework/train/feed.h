@@ -8,8 +8,10 @@
 #include "spec/spec.h"
 
 typedef struct {
-    int64_t first_row, rows; /* of the batch */
+    int64_t first_row, rows;       /* of the batch */
+    int64_t first_column, columns; /* of each sequence */
     int64_t sequence, micro_batch, micro_batches;
+    int32_t *sample; /* one whole sequence's inputs, then its targets */
     int32_t *host_tokens, *host_targets;
     uint64_t *host_keys;
     int64_t counted; /* targets in the rows last read */
@@ -17,7 +19,7 @@ typedef struct {
 } bt_feed;
 
 /* The feed starts as {0}, and the caller releases it either way. */
-bt_status bt_feed_init(bt_feed *feed, const bt_spec *spec, const bt_world *world, bt_device *device,
+bt_status bt_feed_init(bt_feed *feed, const bt_spec *spec, const bt_mesh *mesh, bt_device *device,
                        bt_error *err);
 void bt_feed_release(bt_feed *feed);
 bt_status bt_feed_bind(const bt_feed *feed, bt_executable *executable, bt_error *err);

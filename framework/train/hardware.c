@@ -7,13 +7,27 @@
 #include "base/log.h"
 #include "comm/group.h"
 
-/* Kernels load, and CUDA graphs grow, after a step's memory has been planned. */
-static const size_t gpu_reserve_bytes = (size_t)768 << 20;
+bool bt_spec_needs_gpu(const bt_spec *spec)
+{
+    return spec->train.device == BT_SPEC_DEVICE_CUDA || spec->resources.gpus_per_node > 0;
+}
+
+bt_status bt_settle_device(bt_spec *spec, bool gpu, bt_error *err)
+{
+    bt_spec_train *train = &spec->train;
+    train->device = gpu ? BT_SPEC_DEVICE_CUDA : BT_SPEC_DEVICE_CPU;
+    if (train->precision == BT_SPEC_PRECISION_AUTO)
+        train->precision = gpu ? BT_SPEC_PRECISION_BF16 : BT_SPEC_PRECISION_FP32;
+    if (train->precision == BT_SPEC_PRECISION_TF32 && !gpu)
+        return BT_FAIL(err, BT_BAD_INPUT,
+                       "train.precision tf32 needs a GPU, and this job runs on the CPU: use fp32");
+    return BT_OK;
+}
 
 static bt_status choose_backend(const bt_spec *spec, const bt_backend **backend, int *devices,
                                 bt_error *err)
 {
-    bool required = spec->train.device == BT_SPEC_DEVICE_CUDA || spec->resources.gpus_per_node > 0;
+    bool required = bt_spec_needs_gpu(spec);
     if (required || spec->train.device == BT_SPEC_DEVICE_AUTO) {
         if (bt_backend_find(BT_TARGET_CUDA, backend, devices, err) == BT_OK)
             return BT_OK;
@@ -28,13 +42,13 @@ static bt_status choose_backend(const bt_spec *spec, const bt_backend **backend,
     return bt_backend_find(BT_TARGET_CPU, backend, devices, err);
 }
 
-static int cpu_threads(const bt_spec *spec, const bt_world *world)
+int bt_cpu_threads(const bt_spec *spec, int ranks)
 {
     if (spec->resources.cpus_per_rank != BT_SPEC_AUTO)
         return (int)spec->resources.cpus_per_rank;
     const char *variable = getenv("OMP_NUM_THREADS");
     long asked = variable ? strtol(variable, NULL, 10) : 0;
-    int share = BT_MAX(1, bt_cpu_cores() / world->node_size);
+    int share = BT_MAX(1, bt_cpu_cores() / ranks);
     return asked > 0 && asked < share ? (int)asked : share;
 }
 
@@ -51,14 +65,9 @@ static bt_status open_device(bt_spec *spec, const bt_world *world, bt_device **o
                        "resources.ranks, or set train.device to cpu",
                        world->node_size, devices);
 
-    bt_spec_train *train = &spec->train;
-    train->device = gpu ? BT_SPEC_DEVICE_CUDA : BT_SPEC_DEVICE_CPU;
-    if (train->precision == BT_SPEC_PRECISION_AUTO)
-        train->precision = gpu ? BT_SPEC_PRECISION_BF16 : BT_SPEC_PRECISION_FP32;
-    if (train->precision == BT_SPEC_PRECISION_TF32 && !gpu)
-        return BT_FAIL(err, BT_BAD_INPUT,
-                       "train.precision tf32 needs a GPU, and this job runs on the CPU: use fp32");
-    return bt_device_open(backend, world->node_rank % devices, cpu_threads(spec, world), out, err);
+    BT_TRY(err, bt_settle_device(spec, gpu, err));
+    return bt_device_open(backend, world->node_rank % devices,
+                          bt_cpu_threads(spec, world->node_size), out, err);
 }
 
 bt_status bt_hardware_open(bt_spec *spec, bt_world *world, bt_device **out, bt_error *err)
@@ -77,6 +86,17 @@ bt_precision bt_precision_of(const bt_spec *spec)
     return spec->train.precision == BT_SPEC_PRECISION_TF32 ? BT_PRECISION_TF32 : BT_PRECISION_FP32;
 }
 
+bt_target bt_target_of(const bt_spec *spec)
+{
+    return spec->train.device == BT_SPEC_DEVICE_CUDA ? BT_TARGET_CUDA : BT_TARGET_CPU;
+}
+
+const char *bt_recompute_name(const bt_spec *spec)
+{
+    static const char *const names[] = {"auto", "none", "cheap", "block"};
+    return names[spec->train.recompute];
+}
+
 size_t bt_hardware_room(const bt_device *device, const bt_world *world)
 {
     size_t room = device->backend->free_bytes();
@@ -84,6 +104,6 @@ size_t bt_hardware_room(const bt_device *device, const bt_world *world)
     if (!gpu || bt_ranks_may_share_gpu())
         room /= (size_t)world->node_size;
     if (gpu)
-        room -= BT_MIN(room, gpu_reserve_bytes);
+        room -= BT_MIN(room, BT_GPU_RESERVE_BYTES);
     return (size_t)bt_world_minimum(world, (double)room);
 }

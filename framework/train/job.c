@@ -144,7 +144,8 @@ static void repeat_choices(bt_spec *spec, const bt_spec *stored, int ranks)
 {
     bt_spec_train *train = &spec->train;
     if (stored->resources.ranks != ranks || stored->train.batch != train->batch ||
-        stored->train.device != train->device)
+        stored->train.device != train->device ||
+        memcmp(&stored->parallel, &spec->parallel, sizeof spec->parallel) != 0)
         return;
     if (train->micro_batch == BT_SPEC_AUTO)
         train->micro_batch = stored->train.micro_batch;
@@ -170,7 +171,8 @@ bt_status bt_job_open_trainer(bt_job *job, bool training, bt_error *err)
         repeat_choices(job->spec, job->start.spec, job->world->size);
     BT_TRY(err,
            bt_trainer_create(job->spec, job->world, job->device, training, &job->trainer, err));
-    return bt_world_agree(job->world, load_weights(job, training, err), err);
+    BT_TRY(err, bt_world_agree(job->world, load_weights(job, training, err), err));
+    return bt_weights_refresh(&job->trainer->plan.weights, &job->trainer->groups, err);
 }
 
 void bt_job_close(bt_job *job)

@@ -42,3 +42,19 @@ bt_prediction bt_model_trace(const bt_model *model, bt_graph *g, bt_shape tokens
     bt_value positions = bt_input(g, "positions", BT_I32, tokens);
     return model->build(g, &model->config, ids, positions);
 }
+
+int64_t bt_parameter_count(const bt_spec_model *spec)
+{
+    bt_model model;
+    bt_graph *g;
+    bt_error ignored;
+    if (bt_model_from_spec(spec, &model, &ignored) != BT_OK ||
+        bt_graph_create(BT_PRECISION_FP32, &g, &ignored) != BT_OK)
+        return 0;
+    bt_model_trace(&model, g, bt_token_shape(1, 1));
+    int64_t count = 0;
+    BT_EACH(port, g->ports)
+        count += bt_port_is_parameter(port) ? bt_shape_elements(&port->box.whole) : 0;
+    bt_graph_destroy(g);
+    return count;
+}

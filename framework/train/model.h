@@ -14,6 +14,9 @@ typedef struct {
 /* The spec's vocabulary must be known by now. */
 bt_status bt_model_from_spec(const bt_spec_model *spec, bt_model *out, bt_error *err);
 
+/* Of the whole model, or 0 if it cannot be traced. */
+int64_t bt_parameter_count(const bt_spec_model *spec);
+
 /* The shape of tokens, positions and targets. */
 bt_shape bt_token_shape(int64_t rows, int64_t sequence);
 

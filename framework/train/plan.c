@@ -1,15 +1,11 @@
 #include "train/plan.h"
 
-#include <inttypes.h>
+#include <stdlib.h>
 
-#include "base/units.h"
 #include "compiler/compile.h"
 #include "graph/autodiff.h"
 #include "train/hardware.h"
 #include "train/update.h"
-
-/* Past these sizes, a larger micro-batch takes more memory and is no faster. */
-enum { GPU_MICRO_BATCH_TOKENS = 32768, CPU_MICRO_BATCH_TOKENS = 2048 };
 
 static const bt_recompute recompute_policies[] = {
     [BT_SPEC_RECOMPUTE_NONE] = BT_RECOMPUTE_NONE,
@@ -17,131 +13,141 @@ static const bt_recompute recompute_policies[] = {
     [BT_SPEC_RECOMPUTE_BLOCK] = BT_RECOMPUTE_BLOCK,
 };
 
-int64_t bt_rows_per_rank(const bt_spec *spec, int ranks)
+bt_mesh bt_mesh_of(const bt_spec *spec, int ranks, int rank)
 {
-    return bt_ceil_div(spec->train.batch, ranks);
+    const bt_spec_parallel *parallel = &spec->parallel;
+    bt_mesh mesh = {.rank = rank};
+    mesh.sizes[BT_AXIS_TENSOR] = (int)parallel->tensor;
+    mesh.sizes[BT_AXIS_CONTEXT] = (int)parallel->context;
+    mesh.sizes[BT_AXIS_PIPELINE] = (int)parallel->pipeline;
+    mesh.sizes[BT_AXIS_DATA] =
+        ranks / (int)(parallel->tensor * parallel->context * parallel->pipeline);
+    mesh.zero = bt_mesh_size(&mesh, BT_AXIS_REPLICAS) > 1 ? (int)parallel->zero : 0;
+    mesh.interleave = parallel->pipeline > 1 ? (int)parallel->interleave : 1;
+    return mesh;
 }
 
-static void trace_micro_batch(bt_graph *g, const bt_spec *spec, const bt_model *model, bool learn)
+int64_t bt_rows_per_rank(const bt_spec *spec, const bt_mesh *mesh)
 {
-    bt_shape tokens = bt_token_shape(spec->train.micro_batch, spec->data.sequence);
+    return bt_ceil_div(spec->train.batch, mesh->sizes[BT_AXIS_DATA]);
+}
+
+/* For one device that takes every data rank's micro-batch. */
+static void trace_micro_batch(bt_graph *g, const bt_spec *spec, const bt_mesh *mesh,
+                              const bt_model *model, bt_purpose purpose)
+{
+    bt_shape tokens =
+        bt_token_shape(spec->train.micro_batch * mesh->sizes[BT_AXIS_DATA], spec->data.sequence);
     bt_value targets = bt_input(g, "targets", BT_I32, tokens);
     bt_value loss_scale = bt_input(g, "loss_scale", BT_F32, BT_SCALAR);
     bt_value total = bt_input(g, "loss", BT_F32, BT_SCALAR);
-    if (learn)
+    if (purpose == BT_LEARN)
         g->sample_keys = bt_input(g, "sample_keys", BT_U64, BT_DIMS(tokens.dims[0]));
 
     bt_prediction prediction = bt_model_trace(model, g, tokens);
     bt_value loss = bt_head_loss(g, prediction.hidden, prediction.head, targets, loss_scale);
     bt_overwrite(g, total, bt_add(g, total, loss));
-    if (learn)
+    if (purpose == BT_LEARN)
         bt_differentiate(g, loss, BT_NONE);
 }
 
-static bt_status compile_program(bt_plan *plan, const bt_spec *spec, int ranks,
-                                 bt_program_kind kind, bt_error *err)
+static bt_status compile(bt_plan *plan, const bt_spec *spec, bt_graph *g,
+                         bt_compile_options options, bt_program **out, bt_error *err)
 {
-    static const char *const names[] = {"evaluate", "learn", "update"};
-    bt_model model;
-    bt_graph *g;
-    BT_TRY(err, bt_model_from_spec(&spec->model, &model, err));
-    BT_TRY(err, bt_graph_create(bt_precision_of(spec), &g, err));
-    if (kind == BT_PROGRAM_UPDATE)
-        bt_update_trace(g, &plan->weights, &spec->optimizer);
-    else
-        trace_micro_batch(g, spec, &model, kind == BT_PROGRAM_LEARN);
-
-    bt_compile_options options = {
-        .name = names[kind],
-        .target = spec->train.device == BT_SPEC_DEVICE_CUDA ? BT_TARGET_CUDA : BT_TARGET_CPU,
-        .ranks = ranks,
-        .recompute = recompute_policies[spec->train.recompute],
-        .fuse = spec->train.compile,
-    };
-    BT_TRY(err, bt_compile(g, &options, &plan->programs[kind], err));
-    plan->arena_bytes = BT_MAX(plan->arena_bytes, plan->programs[kind]->arena_bytes);
+    options.target = bt_target_of(spec);
+    options.recompute = recompute_policies[spec->train.recompute];
+    options.fuse = spec->train.compile;
+    BT_TRY(err, bt_compile(g, &options, out, err));
+    for (bt_arena arena = 0; arena < BT_ARENA_COUNT; arena++)
+        plan->arena_bytes[arena] = BT_MAX(plan->arena_bytes[arena], (*out)->arena_bytes[arena]);
     return BT_OK;
 }
 
-static bt_status compile_plan(bt_plan *plan, const bt_spec *spec, bt_plan_request request,
-                              bt_error *err)
+static bt_status note_boundary(bt_plan *plan, const bt_graph *g, bt_error *err)
 {
-    bt_plan_release(plan);
-    BT_TRY(err, compile_program(plan, spec, request.ranks, BT_PROGRAM_EVALUATE, err));
-    const bt_graph *forward = plan->programs[BT_PROGRAM_EVALUATE]->graph;
-    BT_TRY(err, bt_weights_lay_out(&plan->weights, forward, request.training, err));
-    for (int kind = BT_PROGRAM_LEARN; request.training && kind < BT_PROGRAM_COUNT; kind++)
-        BT_TRY(err, compile_program(plan, spec, request.ranks, kind, err));
-    return BT_OK;
-}
-
-/* The size that cuts `rows` into equal micro-batches of at most `limit`, with the least padding. */
-static int64_t even_micro_batch(int64_t rows, int64_t limit)
-{
-    return bt_ceil_div(rows, bt_ceil_div(rows, BT_MAX(limit, 1)));
-}
-
-/* Makes the settings that were left to us lighter, if any still can be. A smaller micro-batch
- * costs less time than recomputing does, so that goes first. */
-static bool lighten(bt_spec_train *train, const bt_spec_train *asked, int64_t rows, int64_t largest)
-{
-    if (asked->micro_batch == BT_SPEC_AUTO && train->micro_batch > 1) {
-        train->micro_batch = even_micro_batch(rows, train->micro_batch / 2);
-        return true;
+    BT_EACH(port, g->ports) {
+        if (port->kind != BT_PORT_BOUNDARY)
+            continue;
+        if (plan->boundary.shape.rank && !bt_type_equal(&plan->boundary, bt_port_type(g, port)))
+            return BT_FAIL(err, BT_BAD_INPUT,
+                           "a pipeline needs blocks that keep their input's type: set "
+                           "parallel.pipeline to 1");
+        plan->boundary = *bt_port_type(g, port);
     }
-    if (asked->recompute != BT_SPEC_RECOMPUTE_AUTO || train->recompute == BT_SPEC_RECOMPUTE_BLOCK)
-        return false;
-    train->recompute++;
-    train->micro_batch = largest;
-    return true;
+    return BT_OK;
 }
 
-static bt_status refuse(const bt_plan *plan, const bt_spec_train *train, size_t room, bt_error *err)
+static bt_status plan_work(bt_plan *plan, const bt_spec *spec, bt_purpose purpose, bt_error *err)
 {
-    size_t state = bt_weights_bytes(&plan->weights);
-    const char *remedy = "shorten data.sequence, or choose a smaller model";
-    if (state > room)
-        remedy = "choose a smaller model, or a device with more memory";
-    else if (train->micro_batch > 1)
-        remedy = "lower train.micro_batch, or set it to auto";
-    else if (train->recompute != BT_SPEC_RECOMPUTE_BLOCK)
-        remedy = "set train.recompute to block or auto";
-    return BT_FAIL(err, BT_NO_MEMORY,
-                   "the job needs %s of memory on each rank and %s is free (%s for the state of %s "
-                   "parameters, %s for a micro-batch of %" PRId64 "): %s",
-                   bt_bytes_text((double)(state + plan->arena_bytes)).text,
-                   bt_bytes_text((double)room).text, bt_bytes_text((double)state).text,
-                   bt_count_text((double)plan->weights.count).text,
-                   bt_bytes_text((double)plan->arena_bytes).text, train->micro_batch, remedy);
+    const bt_mesh *mesh = &plan->mesh;
+    bt_work *work = &plan->work[purpose];
+    int stages = mesh->sizes[BT_AXIS_PIPELINE];
+    bt_model model;
+    BT_TRY(err, bt_model_from_spec(&spec->model, &model, err));
+    for (int turn = 0; turn < mesh->interleave; turn++) {
+        bt_graph *g;
+        BT_TRY(err, bt_graph_create(bt_precision_of(spec), &g, err));
+        trace_micro_batch(g, spec, mesh, &model, purpose);
+        bt_compile_options options = {
+            .name = purpose == BT_LEARN ? "learn" : "evaluate",
+            .mesh = mesh,
+            .chunk = turn * stages + bt_mesh_index(mesh, BT_AXIS_PIPELINE),
+        };
+        BT_TRY(err, compile(plan, spec, g, options, &work->chunks[turn], err));
+        BT_TRY(err, note_boundary(plan, work->chunks[turn]->graph, err));
+    }
+    int64_t micro_batches = bt_ceil_div(bt_rows_per_rank(spec, mesh), spec->train.micro_batch);
+    BT_TRY(err, bt_timetable_create(mesh, micro_batches, purpose == BT_LEARN && stages > 1,
+                                    &work->timetable, err));
+    plan->slots = BT_MAX(plan->slots, work->timetable.slots);
+    return BT_OK;
 }
 
-bt_status bt_plan_create(bt_spec *spec, bt_plan_request request, bt_plan *plan, bt_error *err)
+bt_status bt_plan_create(const bt_spec *spec, bt_mesh mesh, bool training, bt_plan *plan,
+                         bt_error *err)
 {
-    bt_spec_train *train = &spec->train, asked = *train;
-    int64_t rows = bt_rows_per_rank(spec, request.ranks);
-    int64_t tokens =
-        train->device == BT_SPEC_DEVICE_CUDA ? GPU_MICRO_BATCH_TOKENS : CPU_MICRO_BATCH_TOKENS;
-    int64_t largest = asked.micro_batch == BT_SPEC_AUTO
-                          ? even_micro_batch(rows, tokens / spec->data.sequence)
-                          : BT_MIN(asked.micro_batch, rows);
-    train->micro_batch = largest;
-    if (asked.recompute == BT_SPEC_RECOMPUTE_AUTO)
-        train->recompute = BT_SPEC_RECOMPUTE_NONE;
+    *plan = (bt_plan){mesh, .weights = bt_weights_start(mesh, bt_precision_of(spec), training)};
+    bt_purpose last = training ? BT_LEARN : BT_EVALUATE;
+    for (bt_purpose purpose = 0; purpose <= last; purpose++)
+        BT_TRY(err, plan_work(plan, spec, purpose, err));
+    for (int turn = 0; turn < mesh.interleave; turn++)
+        BT_TRY(err, bt_weights_add(&plan->weights, plan->work[last].chunks[turn]->graph, err));
+    bt_weights_lay_out(&plan->weights);
+    if (!training)
+        return BT_OK;
 
-    size_t state;
-    do {
-        BT_TRY(err, compile_plan(plan, spec, request, err));
-        state = bt_weights_bytes(&plan->weights);
-        if (state + plan->arena_bytes <= request.room)
-            return BT_OK;
-    } while (state <= request.room && lighten(train, &asked, rows, largest));
-    return refuse(plan, train, request.room, err);
+    bt_graph *g;
+    BT_TRY(err, bt_graph_create(bt_precision_of(spec), &g, err));
+    bt_update_trace(g, &plan->weights, &spec->optimizer);
+    return compile(plan, spec, g, (bt_compile_options){.name = "update"}, &plan->update, err);
 }
 
 void bt_plan_release(bt_plan *plan)
 {
-    for (int kind = 0; kind < BT_PROGRAM_COUNT; kind++)
-        bt_program_destroy(plan->programs[kind]);
+    for (bt_purpose purpose = 0; purpose < BT_PURPOSE_COUNT; purpose++) {
+        for (int turn = 0; turn < BT_SPEC_INTERLEAVE_MAX; turn++)
+            bt_program_destroy(plan->work[purpose].chunks[turn]);
+        free(plan->work[purpose].timetable.ticks.items);
+    }
+    bt_program_destroy(plan->update);
     bt_weights_release(&plan->weights);
     *plan = (bt_plan){0};
+}
+
+bt_memory bt_plan_memory_use(const bt_plan *plan)
+{
+    const bt_weights *weights = &plan->weights;
+    size_t slot =
+        plan->arena_bytes[BT_ARENA_KEPT] + BT_BOUNDARY_COUNT * bt_type_bytes(&plan->boundary);
+    return (bt_memory){
+        .weights = bt_slot_bytes(weights, BT_SLOT_MASTER) + bt_slot_bytes(weights, BT_SLOT_WORKING),
+        .gradients = bt_slot_bytes(weights, BT_SLOT_GRADIENT),
+        .optimizer = bt_slot_bytes(weights, BT_SLOT_MEAN) + bt_slot_bytes(weights, BT_SLOT_SQUARE),
+        .activations = plan->arena_bytes[BT_ARENA_SCRATCH] + (size_t)plan->slots * slot,
+    };
+}
+
+size_t bt_memory_total(bt_memory memory)
+{
+    return memory.weights + memory.gradients + memory.optimizer + memory.activations;
 }

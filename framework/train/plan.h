@@ -1,35 +1,48 @@
-/* The programs of a job and the memory that they need, made without a device. */
+/* One rank's programs and the memory that they need, made without a device. */
 #ifndef BT_TRAIN_PLAN_H
 #define BT_TRAIN_PLAN_H
 
+#include "parallel/timetable.h"
 #include "train/model.h"
 #include "train/weights.h"
 
 typedef enum {
-    BT_PROGRAM_EVALUATE, /* adds a micro-batch's loss to "loss" */
-    BT_PROGRAM_LEARN,    /* adds its gradients too */
-    BT_PROGRAM_UPDATE,
-    BT_PROGRAM_COUNT,
-} bt_program_kind;
+    BT_EVALUATE, /* adds a micro-batch's loss to "loss" */
+    BT_LEARN,    /* adds its gradients too */
+    BT_PURPOSE_COUNT,
+} bt_purpose;
 
 typedef struct {
-    bt_program *programs[BT_PROGRAM_COUNT]; /* only the first, unless it is for training */
-    bt_weights weights;                     /* laid out, not allocated */
-    size_t arena_bytes;                     /* which the programs share */
+    bt_program *chunks[BT_SPEC_INTERLEAVE_MAX]; /* this stage's */
+    bt_timetable timetable;
+} bt_work;
+
+typedef struct {
+    bt_mesh mesh;
+    bt_work work[BT_PURPOSE_COUNT]; /* only the first, unless it is for training */
+    bt_program *update;
+    bt_weights weights; /* laid out, not allocated */
+    size_t arena_bytes[BT_ARENA_COUNT];
+    int slots;        /* each has a kept arena and the boundaries */
+    bt_type boundary; /* of rank 0 without a pipeline */
 } bt_plan;
 
-typedef struct {
-    int ranks;
-    bool training;
-    size_t room; /* bytes that each rank may take */
-} bt_plan_request;
+/* The spec's arrangement of `ranks` ranks. */
+bt_mesh bt_mesh_of(const bt_spec *spec, int ranks, int rank);
 
-/* Settles the spec's micro_batch and recompute on the fastest that fit, or says what would help.
- * Its device, precision and vocabulary must be settled. The caller releases the plan either way. */
-bt_status bt_plan_create(bt_spec *spec, bt_plan_request request, bt_plan *plan, bt_error *err);
+/* The sequences of a step that fall to each data rank. The last ones may have fewer. */
+int64_t bt_rows_per_rank(const bt_spec *spec, const bt_mesh *mesh);
+
+/* Nothing in the spec may be left to `auto`. The caller releases the plan either way. */
+bt_status bt_plan_create(const bt_spec *spec, bt_mesh mesh, bool training, bt_plan *plan,
+                         bt_error *err);
 void bt_plan_release(bt_plan *plan);
 
-/* The sequences of a step that fall to each rank. The last rank may have fewer. */
-int64_t bt_rows_per_rank(const bt_spec *spec, int ranks);
+typedef struct {
+    size_t weights, gradients, optimizer, activations;
+} bt_memory;
+
+bt_memory bt_plan_memory_use(const bt_plan *plan);
+size_t bt_memory_total(bt_memory memory);
 
 #endif

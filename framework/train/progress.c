@@ -28,23 +28,20 @@ static void announce_resume(const bt_job *job)
 
 bt_progress bt_progress_begin(const bt_job *job)
 {
-    static const char *const recomputing[] = {
-        [BT_SPEC_RECOMPUTE_NONE] = "",
-        [BT_SPEC_RECOMPUTE_CHEAP] = ", recomputing cheap ops",
-        [BT_SPEC_RECOMPUTE_BLOCK] = ", recomputing blocks",
-    };
     const bt_spec *spec = job->spec;
     const bt_trainer *trainer = job->trainer;
     double step_tokens = (double)spec->train.batch * (double)spec->data.sequence;
     double corpus = (double)bt_dataset_train_tokens(job->dataset);
     bt_log(BT_LOG_INFO, "%s: %s with %s parameters, %" PRId64 " steps of %s tokens (%.3g epochs)",
-           spec->name, spec->model.arch, bt_count_text((double)trainer->plan.weights.count).text,
-           spec->train.steps, bt_count_text(step_tokens).text,
-           (double)spec->train.steps * step_tokens / corpus);
-    bt_log(BT_LOG_INFO, "%d x %s in %s, micro-batch %" PRId64 "%s, %s of memory a rank",
+           spec->name, spec->model.arch,
+           bt_count_text((double)bt_parameter_count(&spec->model)).text, spec->train.steps,
+           bt_count_text(step_tokens).text, (double)spec->train.steps * step_tokens / corpus);
+    bt_log(BT_LOG_INFO, "%d x %s in %s, micro-batch %" PRId64 ", recompute %s, %s of memory a rank",
            job->world->size, job->device->info.name, bt_precision_name(bt_precision_of(spec)),
-           spec->train.micro_batch, recomputing[spec->train.recompute],
+           spec->train.micro_batch, bt_recompute_name(spec),
            bt_bytes_text((double)job->device->allocator.statistics.reserved).text);
+    if (job->world->size > 1)
+        bt_log(BT_LOG_INFO, "layout: %s", bt_mesh_text(&trainer->groups.mesh).text);
     if (job->resuming)
         announce_resume(job);
     else if (job->start.manifest)

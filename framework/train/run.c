@@ -97,9 +97,9 @@ static bt_status train_step(const run *r, bt_outcome *outcome, bt_error *err)
         return bt_trainer_step(trainer, job->dataset, outcome, err);
 
     bt_profile profile = {0};
-    trainer->profile = &profile;
+    trainer->stage.profile = &profile;
     bt_status status = bt_trainer_step(trainer, job->dataset, outcome, err);
-    trainer->profile = NULL;
+    trainer->stage.profile = NULL;
     if (status == BT_OK)
         status = bt_profile_report(&profile, job->device, bt_precision_of(job->spec),
                                    bt_path_format("%s/profile.json", job->spec->output).text, err);

@@ -3,9 +3,7 @@
 #ifndef BT_TRAIN_TRAINER_H
 #define BT_TRAIN_TRAINER_H
 
-#include "runtime/profile.h"
-#include "train/feed.h"
-#include "train/plan.h"
+#include "train/stage.h"
 
 /* How far a run has come. With the seed, that is all the state of its data and its dropout. */
 typedef struct {
@@ -15,19 +13,15 @@ typedef struct {
 typedef struct {
     const bt_spec *spec;
     bt_world *world;
-    bt_device *device;
-    bt_group group;
+    bt_groups groups;
     bt_plan plan;
-    bt_executable *executables[BT_PROGRAM_COUNT];
-    void *arena;
-    bt_feed feed;
-    bt_tensor loss, loss_scale, rates, grad_norm;
+    bt_stage stage;
     bt_position position;
-    bt_profile *profile; /* while set, steps are timed into it node by node */
 } bt_trainer;
 
 /* Settles the spec's micro_batch and recompute, and allocates everything. The weights are still
- * zero. The spec, the world and the device are borrowed. */
+ * zero. The spec, the world and the device are borrowed. Without `training` it ignores the layout.
+ */
 bt_status bt_trainer_create(bt_spec *spec, bt_world *world, bt_device *device, bool training,
                             bt_trainer **out, bt_error *err);
 void bt_trainer_destroy(bt_trainer *trainer); /* accepts NULL */

@@ -4,6 +4,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "ops/collective.h"
+
 double bt_learning_rate(const bt_spec *spec, int64_t step)
 {
     const bt_spec_optimizer *optimizer = &spec->optimizer;
@@ -36,68 +38,114 @@ static bt_name port_name(size_t bucket, bt_slot slot)
     return name;
 }
 
-static bt_shape bucket_shape(const bt_bucket *bucket)
-{
-    return BT_DIMS({bucket->elements, BT_ROLE_NONE});
-}
-
 static bt_value bucket_input(bt_graph *g, const bt_weights *weights, size_t index, bt_slot slot)
 {
-    const bt_bucket *bucket = &weights->buckets.items[index];
-    if (!weights->has_slot[slot] || (slot == BT_SLOT_WORKING && bucket->kind != BT_PORT_WEIGHT))
-        return BT_NONE;
-    bt_port port = {.name = port_name(index, slot), .partial = slot == BT_SLOT_GRADIENT};
-    return bt_port_add(g, port, (bt_type){bt_slot_dtype(slot), bucket_shape(bucket)});
+    bt_type type = bt_bucket_view(weights, &weights->buckets.items[index], slot).type;
+    return bt_input(g, port_name(index, slot).text, type.dtype, type.shape);
 }
 
-static void update_bucket(bt_graph *g, const bt_weights *weights, size_t index, bt_value gradient,
-                          bt_value rates, bt_value gradient_scale, bt_adamw_settings settings)
+/* The sum over all ranks, of the part of the bucket that this rank updates. */
+static bt_value summed_gradient(bt_graph *g, const bt_weights *weights, size_t index)
 {
+    const bt_mesh *mesh = &weights->mesh;
+    const bt_bucket *bucket = &weights->buckets.items[index];
+    bt_value stored = bucket_input(g, weights, index, BT_SLOT_GRADIENT), sum = stored;
+    if (!bt_bucket_is_shared(weights, bucket, BT_SLOT_MASTER)) {
+        sum = bt_all_reduce(g, mesh, BT_AXIS_REPLICAS, stored);
+    } else if (!bt_bucket_is_shared(weights, bucket, BT_SLOT_GRADIENT)) {
+        sum = bt_scatter_shares(g, mesh, stored);
+        bt_overwrite(g, stored, bt_clear(g, stored));
+    }
+    if (bucket->partial)
+        sum = bt_all_reduce(g, mesh, BT_AXIS_TENSOR, sum);
+    return bucket->tied ? bt_all_reduce(g, mesh, BT_AXIS_ENDS, sum) : sum;
+}
+
+/* Each number counts once, however many ranks hold it. `counted` is scratch for a value a bucket.
+ */
+static bt_value global_squares(bt_graph *g, const bt_weights *weights, const bt_value *gradients,
+                               bt_value *counted)
+{
+    const bt_mesh *mesh = &weights->mesh;
+    bool counts_whole_buckets = mesh->zero == 0 || bt_mesh_index(mesh, BT_AXIS_REPLICAS) == 0;
+    for (size_t i = 0; i < weights->buckets.count; i++) {
+        const bt_bucket *bucket = &weights->buckets.items[i];
+        bool counts =
+            bt_bucket_is_original(weights, bucket) &&
+            (counts_whole_buckets || bt_bucket_is_shared(weights, bucket, BT_SLOT_MASTER));
+        counted[i] = counts ? gradients[i] : BT_NONE;
+    }
+    bt_value total = bt_total_of_squares(g, counted, weights->buckets.count);
+    if (mesh->zero > 0)
+        total = bt_all_reduce(g, mesh, BT_AXIS_REPLICAS, total);
+    total = bt_all_reduce(g, mesh, BT_AXIS_TENSOR, total);
+    return bt_all_reduce(g, mesh, BT_AXIS_PIPELINE, total);
+}
+
+typedef struct {
+    bt_value rates, gradient_scale;
+    bt_adamw_settings settings;
+} step_inputs;
+
+static void update_bucket(bt_graph *g, const bt_weights *weights, size_t index, bt_value gradient,
+                          step_inputs s)
+{
+    const bt_bucket *bucket = &weights->buckets.items[index];
+    bool has_working = bt_bucket_has(weights, bucket, BT_SLOT_WORKING);
+    bool gathers = bt_bucket_is_shared(weights, bucket, BT_SLOT_MASTER) &&
+                   !bt_bucket_is_shared(weights, bucket, BT_SLOT_WORKING);
     bt_adamw_state before = {.gradient = gradient};
     before.master = bucket_input(g, weights, index, BT_SLOT_MASTER);
-    before.working = bucket_input(g, weights, index, BT_SLOT_WORKING);
     before.mean = bucket_input(g, weights, index, BT_SLOT_MEAN);
     before.square = bucket_input(g, weights, index, BT_SLOT_SQUARE);
-    if (weights->buckets.items[index].kind != BT_PORT_WEIGHT)
-        settings.decay = 0;
+    if (has_working && !gathers)
+        before.working = bucket_input(g, weights, index, BT_SLOT_WORKING);
+    if (!bucket->matrix)
+        s.settings.decay = 0;
 
-    bt_adamw_state after = bt_adamw(g, before, rates, gradient_scale, settings);
+    bt_adamw_state after = bt_adamw(g, before, s.rates, s.gradient_scale, s.settings);
     bt_overwrite(g, before.master, after.master);
-    bt_overwrite(g, before.gradient, after.gradient);
     bt_overwrite(g, before.mean, after.mean);
     bt_overwrite(g, before.square, after.square);
+    bt_port *stored = bt_port_find(g, port_name(index, BT_SLOT_GRADIENT).text, BT_PORT_DATA);
+    if (stored && !stored->out)
+        stored->out = after.gradient;
     if (before.working)
         bt_overwrite(g, before.working, after.working);
+    if (gathers) {
+        bt_type whole = bt_bucket_view(weights, bucket, BT_SLOT_WORKING).type;
+        bt_value share = bt_cast(g, after.master, whole.dtype);
+        bt_output(g, port_name(index, BT_SLOT_WORKING).text,
+                  bt_gather_shares(g, &weights->mesh, share, whole.shape));
+    }
 }
 
 void bt_update_trace(bt_graph *g, const bt_weights *weights, const bt_spec_optimizer *optimizer)
 {
     size_t count = weights->buckets.count;
-    bt_value *gradients = calloc(count, sizeof *gradients);
+    bt_value *gradients = calloc(2 * count + 1, sizeof *gradients);
     if (!gradients) {
         bt_graph_fail_allocation(g);
         return;
     }
     for (size_t i = 0; i < count; i++)
-        gradients[i] = bucket_input(g, weights, i, BT_SLOT_GRADIENT);
-    bt_value rates = bt_input(g, "rates", BT_F32, BT_DIMS({BT_ADAMW_RATES, BT_ROLE_NONE}));
-    bt_clipping clipping = bt_clip_global_norm(g, gradients, count, optimizer->clip);
+        gradients[i] = summed_gradient(g, weights, i);
+    bt_value squares = global_squares(g, weights, gradients, gradients + count);
+    bt_clipping clipping = bt_clip_factor(g, squares, optimizer->clip);
     bt_output(g, "grad_norm", clipping.norm);
+
+    bt_value rates = bt_input(g, "rates", BT_F32, BT_DIMS({BT_ADAMW_RATES, BT_ROLE_NONE}));
     for (size_t i = 0; i < count; i++)
-        update_bucket(g, weights, i, gradients[i], rates, clipping.factor,
-                      bt_adamw_settings_of(optimizer));
+        update_bucket(g, weights, i, gradients[i],
+                      (step_inputs){rates, clipping.factor, bt_adamw_settings_of(optimizer)});
     free(gradients);
 }
 
 bt_status bt_update_bind(bt_executable *update, const bt_weights *weights, bt_error *err)
 {
     for (size_t i = 0; i < weights->buckets.count; i++) {
-        const bt_bucket *bucket = &weights->buckets.items[i];
         for (bt_slot slot = 0; slot < BT_SLOT_COUNT; slot++) {
-            if (!weights->has_slot[slot])
-                continue;
-            bt_tensor view =
-                bt_tensor_view(&weights->slots[slot], bucket->first, bucket_shape(bucket));
+            bt_tensor view = bt_bucket_view(weights, &weights->buckets.items[i], slot);
             BT_TRY(err,
                    bt_executable_bind(update, port_name(i, slot).text, BT_PORT_DATA, &view, err));
         }

@@ -6,36 +6,84 @@
 
 enum { ALIGNED_ELEMENTS = 128 };
 
-static bt_status fill_bucket(bt_weights *weights, const bt_graph *g, int block, bt_port_kind kind,
-                             bt_error *err)
+bt_weights bt_weights_start(bt_mesh mesh, bt_precision precision, bool training)
 {
-    bt_bucket bucket = {block, kind, .first = weights->elements};
+    return (bt_weights){mesh, bt_precision_dtype(precision), .training = training};
+}
+
+static int64_t elements_of(const bt_parameter *parameter)
+{
+    bt_shape shape = bt_box_shape(&parameter->port.box);
+    return bt_shape_elements(&shape);
+}
+
+static size_t find_bucket(const bt_weights *weights, bt_bucket like)
+{
+    BT_EACH(bucket, weights->buckets)
+        if (!like.matrix && !bucket->matrix && bucket->split == like.split &&
+            bucket->partial == like.partial && bucket->tied == like.tied)
+            return (size_t)(bucket - weights->buckets.items);
+    return weights->buckets.count;
+}
+
+bt_status bt_weights_add(bt_weights *weights, const bt_graph *g, bt_error *err)
+{
     BT_EACH(port, g->ports) {
-        if (port->block != block || port->kind != kind)
+        if (!bt_port_is_parameter(port))
             continue;
-        bt_parameter parameter = {*port, bt_shape_of(g, port->in), weights->elements};
+        const bt_port *gradient = bt_port_find(g, port->name.text, BT_PORT_GRADIENT);
+        bt_bucket like = {port->kind == BT_PORT_WEIGHT, !bt_box_is_whole(&port->box),
+                          gradient && gradient->partial, .tied = port->tied};
+        bt_parameter parameter = {*port, .bucket = find_bucket(weights, like)};
+        if (parameter.bucket == weights->buckets.count && !BT_PUSH(weights->buckets, like))
+            return BT_OUT_OF_MEMORY(err);
+        bt_bucket *bucket = &weights->buckets.items[parameter.bucket];
+        parameter.first = bt_round_up(bucket->elements, ALIGNED_ELEMENTS);
+        bucket->elements = parameter.first + elements_of(&parameter);
         if (!BT_PUSH(weights->parameters, parameter))
             return BT_OUT_OF_MEMORY(err);
-        int64_t count = bt_shape_elements(&parameter.shape);
-        weights->count += count;
-        weights->elements += bt_round_up(count, ALIGNED_ELEMENTS);
     }
-    bucket.elements = weights->elements - bucket.first;
-    if (bucket.elements > 0 && !BT_PUSH(weights->buckets, bucket))
-        return BT_OUT_OF_MEMORY(err);
     return BT_OK;
 }
 
-bt_status bt_weights_lay_out(bt_weights *weights, const bt_graph *g, bool training, bt_error *err)
+bool bt_bucket_has(const bt_weights *weights, const bt_bucket *bucket, bt_slot slot)
 {
-    for (bt_slot slot = 0; slot < BT_SLOT_COUNT; slot++)
-        weights->has_slot[slot] = training || slot == BT_SLOT_MASTER;
-    weights->has_slot[BT_SLOT_WORKING] = g->precision == BT_PRECISION_BF16;
-    for (int block = BT_NO_BLOCK; block < g->blocks; block++) {
-        BT_TRY(err, fill_bucket(weights, g, block, BT_PORT_WEIGHT, err));
-        BT_TRY(err, fill_bucket(weights, g, block, BT_PORT_COEFFICIENTS, err));
+    bool gathered_for_good = weights->mesh.zero == 1 || weights->mesh.zero == 2;
+    if (slot == BT_SLOT_WORKING)
+        return bucket->matrix && (weights->working_dtype != BT_F32 || gathered_for_good);
+    return slot == BT_SLOT_MASTER || weights->training;
+}
+
+bool bt_bucket_is_shared(const bt_weights *weights, const bt_bucket *bucket, bt_slot slot)
+{
+    int from_stage = slot == BT_SLOT_WORKING ? 3 : slot == BT_SLOT_GRADIENT ? 2 : 1;
+    return bucket->matrix && weights->mesh.zero >= from_stage;
+}
+
+bool bt_bucket_is_original(const bt_weights *weights, const bt_bucket *bucket)
+{
+    return (bucket->split || bt_mesh_index(&weights->mesh, BT_AXIS_TENSOR) == 0) &&
+           (!bucket->tied || bt_mesh_index(&weights->mesh, BT_AXIS_PIPELINE) == 0);
+}
+
+static int64_t share_of(const bt_weights *weights, const bt_bucket *bucket)
+{
+    return bt_ceil_div(bucket->elements, bt_mesh_size(&weights->mesh, BT_AXIS_REPLICAS));
+}
+
+void bt_weights_lay_out(bt_weights *weights)
+{
+    int replicas = bt_mesh_size(&weights->mesh, BT_AXIS_REPLICAS);
+    BT_EACH(bucket, weights->buckets) {
+        for (bt_slot slot = 0; slot < BT_SLOT_COUNT; slot++) {
+            /* A whole bucket has room for every replica's share, to be gathered in place. */
+            int shares = bt_bucket_is_shared(weights, bucket, slot) ? 1 : replicas;
+            bucket->starts[slot] = weights->elements[slot];
+            if (bt_bucket_has(weights, bucket, slot))
+                weights->elements[slot] +=
+                    bt_round_up(shares * share_of(weights, bucket), ALIGNED_ELEMENTS);
+        }
     }
-    return BT_OK;
 }
 
 void bt_weights_release(bt_weights *weights)
@@ -47,70 +95,131 @@ void bt_weights_release(bt_weights *weights)
     *weights = (bt_weights){0};
 }
 
-bt_dtype bt_slot_dtype(bt_slot slot)
+static bt_type vector_type(const bt_weights *weights, bt_slot slot, int64_t elements)
 {
-    return slot == BT_SLOT_WORKING ? BT_BF16 : BT_F32;
+    return (bt_type){slot == BT_SLOT_WORKING ? weights->working_dtype : BT_F32,
+                     BT_DIMS({elements, BT_ROLE_NONE})};
 }
 
-static bt_type slot_type(const bt_weights *weights, bt_slot slot)
+size_t bt_slot_bytes(const bt_weights *weights, bt_slot slot)
 {
-    return (bt_type){bt_slot_dtype(slot), BT_DIMS({weights->elements, BT_ROLE_NONE})};
-}
-
-size_t bt_weights_bytes(const bt_weights *weights)
-{
-    size_t bytes = 0;
-    for (bt_slot slot = 0; slot < BT_SLOT_COUNT; slot++) {
-        bt_type type = slot_type(weights, slot);
-        bytes += weights->has_slot[slot] ? bt_type_bytes(&type) : 0;
-    }
-    return bytes;
+    bt_type type = vector_type(weights, slot, weights->elements[slot]);
+    return bt_type_bytes(&type);
 }
 
 bt_status bt_weights_allocate(bt_weights *weights, bt_device *device, bt_error *err)
 {
-    for (bt_slot slot = 0; slot < BT_SLOT_COUNT; slot++)
-        if (weights->has_slot[slot])
-            BT_TRY(err,
-                   bt_tensor_create(device, slot_type(weights, slot), &weights->slots[slot], err));
+    for (bt_slot slot = 0; slot < BT_SLOT_COUNT; slot++) {
+        bt_type type = vector_type(weights, slot, weights->elements[slot]);
+        if (weights->elements[slot] > 0)
+            BT_TRY(err, bt_tensor_create(device, type, &weights->slots[slot], err));
+    }
     return BT_OK;
 }
 
-bt_tensor bt_parameter_view(const bt_weights *weights, const bt_parameter *parameter, bt_slot slot)
+bt_tensor bt_bucket_view(const bt_weights *weights, const bt_bucket *bucket, bt_slot slot)
 {
-    return bt_tensor_view(&weights->slots[slot], parameter->first, parameter->shape);
+    bool shared = bt_bucket_is_shared(weights, bucket, slot);
+    bt_type type =
+        vector_type(weights, slot, shared ? share_of(weights, bucket) : bucket->elements);
+    if (!weights->slots[slot].data)
+        return (bt_tensor){.type = type};
+    return bt_tensor_view(&weights->slots[slot], bucket->starts[slot], type.shape);
+}
+
+static const bt_bucket *bucket_of(const bt_weights *weights, const bt_parameter *parameter)
+{
+    return &weights->buckets.items[parameter->bucket];
+}
+
+bt_piece bt_parameter_piece(const bt_weights *weights, const bt_parameter *parameter)
+{
+    const bt_bucket *bucket = bucket_of(weights, parameter);
+    bt_piece piece = {parameter->port.box, 0, elements_of(parameter)};
+    if (bt_bucket_is_shared(weights, bucket, BT_SLOT_MASTER)) {
+        int64_t share = share_of(weights, bucket);
+        piece.first = BT_MIN(share * bt_mesh_index(&weights->mesh, BT_AXIS_REPLICAS), piece.count);
+        piece.count = BT_MIN(share, piece.count - piece.first);
+    }
+    return piece;
+}
+
+/* As a port of the compiled graph has it. */
+static bt_tensor port_view(const bt_weights *weights, const bt_parameter *parameter, bt_slot slot)
+{
+    const bt_bucket *bucket = bucket_of(weights, parameter);
+    bt_tensor view = bt_bucket_view(weights, bucket, slot);
+    if (bt_bucket_is_shared(weights, bucket, slot))
+        return view;
+    return bt_tensor_view(&view, parameter->first, bt_box_shape(&parameter->port.box));
+}
+
+bt_tensor bt_piece_view(const bt_weights *weights, const bt_parameter *parameter, bt_slot slot)
+{
+    bt_tensor view = port_view(weights, parameter, slot);
+    if (bt_bucket_is_shared(weights, bucket_of(weights, parameter), slot))
+        view.type.shape.dims[0].size = bt_parameter_piece(weights, parameter).count;
+    return view;
+}
+
+/* Numbers go by their index in the whole tensor, so no layout changes them. */
+static bt_status initialise(const bt_weights *weights, const bt_parameter *parameter, uint64_t seed,
+                            bt_error *err)
+{
+    const bt_port *port = &parameter->port;
+    uint64_t key = XXH3_64bits_withSeed(port->name.text, strlen(port->name.text), seed);
+    bt_piece piece = bt_parameter_piece(weights, parameter);
+    bt_tensor master = bt_piece_view(weights, parameter, BT_SLOT_MASTER);
+    for (bt_run_of_elements run = {0};
+         (run = bt_piece_run_from(&piece, run.in_whole + run.count)).count > 0;) {
+        bt_tensor part = bt_tensor_view(&master, run.in_piece, BT_DIMS({run.count, BT_ROLE_NONE}));
+        BT_TRY(err, bt_tensor_fill(&part, port->mean, port->deviation, key, run.in_whole, err));
+    }
+    return BT_OK;
 }
 
 bt_status bt_weights_initialise(const bt_weights *weights, uint64_t seed, bt_error *err)
 {
-    BT_EACH(parameter, weights->parameters) {
-        const bt_port *port = &parameter->port;
-        bt_tensor master = bt_parameter_view(weights, parameter, BT_SLOT_MASTER);
-        uint64_t key = XXH3_64bits_withSeed(port->name.text, strlen(port->name.text), seed);
-        BT_TRY(err, bt_tensor_fill(&master, port->mean, port->deviation, key, err));
-    }
-    return bt_weights_refresh(weights, err);
+    BT_EACH(parameter, weights->parameters)
+        BT_TRY(err, initialise(weights, parameter, seed, err));
+    return BT_OK;
 }
 
-bt_status bt_weights_refresh(const bt_weights *weights, bt_error *err)
+static bt_status refresh(const bt_weights *weights, const bt_bucket *bucket,
+                         const bt_groups *groups, bt_error *err)
 {
-    if (!weights->has_slot[BT_SLOT_WORKING])
-        return BT_OK;
-    return bt_tensor_convert(&weights->slots[BT_SLOT_WORKING], &weights->slots[BT_SLOT_MASTER],
-                             err);
+    bt_tensor master = bt_bucket_view(weights, bucket, BT_SLOT_MASTER);
+    bt_tensor working = bt_bucket_view(weights, bucket, BT_SLOT_WORKING);
+    if (bt_bucket_is_shared(weights, bucket, BT_SLOT_MASTER) ==
+        bt_bucket_is_shared(weights, bucket, BT_SLOT_WORKING))
+        return bt_tensor_convert(&working, &master, err);
+
+    int64_t first = share_of(weights, bucket) * bt_mesh_index(&weights->mesh, BT_AXIS_REPLICAS);
+    bt_tensor own = bt_tensor_view(&working, first, master.type.shape);
+    BT_TRY(err, bt_tensor_convert(&own, &master, err));
+    bt_fault fault = BT_COLLECTIVE(groups, all_gather, BT_AXIS_REPLICAS, &own.device->launch,
+                                   own.data, working.data, bt_type_bytes(&own.type));
+    return bt_device_check(own.device, fault, err);
+}
+
+bt_status bt_weights_refresh(const bt_weights *weights, const bt_groups *groups, bt_error *err)
+{
+    BT_EACH(bucket, weights->buckets)
+        if (bt_bucket_has(weights, bucket, BT_SLOT_WORKING))
+            BT_TRY(err, refresh(weights, bucket, groups, err));
+    return BT_OK;
 }
 
 bt_status bt_weights_bind(const bt_weights *weights, bt_executable *executable, bt_error *err)
 {
     BT_EACH(parameter, weights->parameters) {
         const bt_port *port = &parameter->port;
-        bool narrow = port->kind == BT_PORT_WEIGHT && weights->has_slot[BT_SLOT_WORKING];
-        bt_tensor view =
-            bt_parameter_view(weights, parameter, narrow ? BT_SLOT_WORKING : BT_SLOT_MASTER);
+        bool working = bt_bucket_has(weights, bucket_of(weights, parameter), BT_SLOT_WORKING);
+        bt_tensor view = port_view(weights, parameter, working ? BT_SLOT_WORKING : BT_SLOT_MASTER);
         BT_TRY(err, bt_executable_bind(executable, port->name.text, port->kind, &view, err));
-        if (!weights->has_slot[BT_SLOT_GRADIENT])
+        if (!weights->training)
             continue;
-        view = bt_parameter_view(weights, parameter, BT_SLOT_GRADIENT);
+        view = port_view(weights, parameter, BT_SLOT_GRADIENT);
         BT_TRY(err, bt_executable_bind(executable, port->name.text, BT_PORT_GRADIENT, &view, err));
     }
     return BT_OK;

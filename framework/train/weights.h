@@ -1,8 +1,8 @@
-/* A model's parameters, with their gradients and optimizer state.
+/* A rank's parameters, with their gradients and optimizer state.
  *
- * Each kind of state is one flat tensor, and a parameter has the same range in all of them.
- * Parameters of one block and kind lie together in a bucket, which is reduced and updated as one
- * vector. The gaps that align them hold zeros, and stay so. */
+ * Each kind of state is one flat tensor, cut into buckets that are reduced and updated as one
+ * vector. A matrix is a bucket of its own, of which ZeRO keeps only a replica's share. Gains and
+ * biases that are summed alike share one. The gaps that align them hold zeros, and stay so. */
 #ifndef BT_TRAIN_WEIGHTS_H
 #define BT_TRAIN_WEIGHTS_H
 
@@ -10,7 +10,7 @@
 
 typedef enum {
     BT_SLOT_MASTER,
-    BT_SLOT_WORKING, /* the masters in bf16, in that precision only */
+    BT_SLOT_WORKING, /* the matrices as ops read them, where the masters cannot serve */
     BT_SLOT_GRADIENT,
     BT_SLOT_MEAN,
     BT_SLOT_SQUARE,
@@ -19,38 +19,55 @@ typedef enum {
 
 typedef struct {
     bt_port port;
-    bt_shape shape;
-    int64_t first;
+    size_t bucket;
+    int64_t first; /* within the bucket */
 } bt_parameter;
 
 typedef struct {
-    int block;
-    bt_port_kind kind;
-    int64_t first, elements;
+    bool matrix, split, partial,
+        tied; /* `split` along the tensor axis; the last two as in bt_port */
+    int64_t elements;
+    int64_t starts[BT_SLOT_COUNT];
 } bt_bucket;
 
 typedef struct {
-    BT_ARRAY(bt_parameter) parameters; /* in the order of their ranges */
+    bt_mesh mesh;
+    bt_dtype working_dtype;
+    bool training;
+    BT_ARRAY(bt_parameter) parameters;
     BT_ARRAY(bt_bucket) buckets;
-    int64_t count, elements; /* without and with the gaps */
-    bool has_slot[BT_SLOT_COUNT];
+    int64_t elements[BT_SLOT_COUNT];
     bt_tensor slots[BT_SLOT_COUNT];
 } bt_weights;
 
-/* Lays out the graph's parameters in `weights`, which starts as {0}. It takes no device memory. */
-bt_status bt_weights_lay_out(bt_weights *weights, const bt_graph *g, bool training, bt_error *err);
+/* Add the parameters of each compiled graph, then lay them out. That takes no device memory. */
+bt_weights bt_weights_start(bt_mesh mesh, bt_precision precision, bool training);
+bt_status bt_weights_add(bt_weights *weights, const bt_graph *g, bt_error *err);
+void bt_weights_lay_out(bt_weights *weights);
 void bt_weights_release(bt_weights *weights);
 
-size_t bt_weights_bytes(const bt_weights *weights);
+size_t bt_slot_bytes(const bt_weights *weights, bt_slot slot);
 bt_status bt_weights_allocate(bt_weights *weights, bt_device *device, bt_error *err);
 
+bool bt_bucket_has(const bt_weights *weights, const bt_bucket *bucket, bt_slot slot);
+bool bt_bucket_is_shared(const bt_weights *weights, const bt_bucket *bucket, bt_slot slot);
+
+/* What this rank holds of the bucket, as a vector. Before allocation only its type is good. */
+bt_tensor bt_bucket_view(const bt_weights *weights, const bt_bucket *bucket, bt_slot slot);
+
+/* Of the ranks that hold the same part of the bucket along the tensor axis and the pipeline, only
+ * one counts it in a norm or writes it to a checkpoint. */
+bool bt_bucket_is_original(const bt_weights *weights, const bt_bucket *bucket);
+
+/* The part of the parameter whose master and optimizer state this rank holds, and that memory. */
+bt_piece bt_parameter_piece(const bt_weights *weights, const bt_parameter *parameter);
+bt_tensor bt_piece_view(const bt_weights *weights, const bt_parameter *parameter, bt_slot slot);
+
+/* Writes the first masters. */
 bt_status bt_weights_initialise(const bt_weights *weights, uint64_t seed, bt_error *err);
 
-/* Call after writing to the masters. */
-bt_status bt_weights_refresh(const bt_weights *weights, bt_error *err);
-
-bt_dtype bt_slot_dtype(bt_slot slot);
-bt_tensor bt_parameter_view(const bt_weights *weights, const bt_parameter *parameter, bt_slot slot);
+/* Every replica calls it after its masters were written. */
+bt_status bt_weights_refresh(const bt_weights *weights, const bt_groups *groups, bt_error *err);
 
 /* Binds the executable's parameter and gradient ports. */
 bt_status bt_weights_bind(const bt_weights *weights, bt_executable *executable, bt_error *err);

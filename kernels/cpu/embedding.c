@@ -5,11 +5,13 @@ bt_fault ISA(embedding)(const bt_embedding_args *args, const bt_launch *launch)
     const int64_t width = args->width;
 #pragma omp parallel for num_threads(threads_for(launch, args->count *width))
     for (int64_t row = 0; row < args->count; row++) {
-        const reals entry = reals_at(args->table, args->type, args->ids[row] * width);
+        const int64_t found = bt_table_row(args->ids[row], args->first, args->entries);
+        const reals entry = reals_at(args->table, args->type, found * width);
+        const int64_t held = found < args->entries ? width : 0;
         const reals addend = reals_at(args->addend, args->type, row * width);
         const reals y = reals_at(args->y, args->type, row * width);
         for (int64_t i = 0; i < width; i += LANES)
-            store(y, i, width, plus(load(entry, i, width), addend, i, width));
+            store(y, i, width, plus(load(entry, i, held), addend, i, width));
     }
     return NULL;
 }
@@ -32,10 +34,11 @@ bt_fault ISA(embedding_backward)(const bt_embedding_backward_args *args, const b
 #pragma omp parallel for num_threads(owners)
     for (int owner = 0; owner < owners; owner++) {
         for (int64_t row = 0; row < args->count; row++) {
-            if (args->ids[row] % owners != owner)
+            const int64_t found = bt_table_row(args->ids[row], args->first, args->entries);
+            if (found == args->entries || found % owners != owner)
                 continue;
             const reals dy = reals_at(args->dy, args->type, row * width);
-            const reals entry = floats(args->d_table + args->ids[row] * width);
+            const reals entry = floats(args->d_table + found * width);
             for (int64_t i = 0; i < width; i += LANES)
                 store(entry, i, width, load(entry, i, width) + load(dy, i, width));
         }

@@ -107,3 +107,12 @@ bt_fault ISA(rope)(const bt_rope_args *args, const bt_launch *launch)
     }
     return NULL;
 }
+
+bt_fault ISA(copy)(const bt_copy_args *args, const bt_launch *launch)
+{
+    (void)launch;
+    for (size_t row = 0; row < args->rows; row++)
+        memcpy((char *)args->to + row * args->to_stride,
+               (const char *)args->from + row * args->from_stride, args->row_bytes);
+    return NULL;
+}

@@ -13,7 +13,10 @@ __global__ void embedding_kernel(bt_embedding_args args)
     int64_t at = flat_index() * N, row = at / args.width;
     if (row >= args.count)
         return;
-    Floats<N> y = load<T, N>(args.table, at + (args.ids[row] - row) * args.width);
+    int64_t found = bt_table_row(args.ids[row], args.first, args.entries);
+    Floats<N> y = {};
+    if (found < args.entries)
+        y = load<T, N>(args.table, at + (found - row) * args.width);
     if (args.addend)
         y += load<T, N>(args.addend, at);
     store<T>(args.y, at, y);
@@ -45,15 +48,17 @@ BT_DEVICE int count_below(const Key *sorted, int count, Key key)
 constexpr int RUN = 512, MERGE_DEPTH = 8;
 
 /* A key's place in its run is the number of smaller ones. */
-__global__ void sort_runs_kernel(const int32_t *ids, int count, Key *runs)
+__global__ void sort_runs_kernel(bt_embedding_backward_args args, Key *runs)
 {
     __shared__ Key keys[RUN];
     int first = blockIdx.x * RUN, row = first + threadIdx.x, place = first;
-    Key key = keys[threadIdx.x] = row < count ? key_of(ids[row], row) : ~Key{0};
+    bool inside = row < args.count;
+    Key key = keys[threadIdx.x] =
+        inside ? key_of(bt_table_row(args.ids[row], args.first, args.entries), row) : ~Key{0};
     __syncthreads();
     for (Key other : keys)
         place += other < key;
-    if (row < count)
+    if (inside)
         runs[place] = key;
 }
 
@@ -86,6 +91,8 @@ template <int N>
 BT_DEVICE void add_to_table(const bt_embedding_backward_args &args, int64_t id, int64_t column,
                             Floats<N> total)
 {
+    if (id == args.entries)
+        return;
     total += load<float, N>(args.d_table, id * args.width + column);
     store<float>(args.d_table, id * args.width + column, total);
 }
@@ -167,7 +174,7 @@ bt_fault bt_cuda_embedding_backward(const bt_embedding_backward_args *args, cons
     Key *runs = static_cast<Key *>(launch->workspace), *sorted = runs + count;
     float *carries = reinterpret_cast<float *>(sorted + count);
     BT_PASS_FAULT(start_table(args, stream));
-    sort_runs_kernel<<<bt_ceil_div(count, RUN), RUN, 0, stream>>>(args->ids, count, runs);
+    sort_runs_kernel<<<bt_ceil_div(count, RUN), RUN, 0, stream>>>(*args, runs);
     merge_runs_kernel<<<bt_ceil_div(count, WARP), dim3(WARP, MERGE_DEPTH), 0, stream>>>(runs, count,
                                                                                         sorted);
     return with_real(args->type, [&](auto t) {

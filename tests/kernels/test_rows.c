@@ -101,9 +101,10 @@ static void embeddings_gather_and_scatter_repeated_ids(void **state)
         const array addend = random_array(BT_REAL_F32, table.count);
         const array d_table = random_array(BT_REAL_F32, table.count);
         RUN(embedding,
-            (&(bt_embedding_args){type, ROWS, ENTRIES, WIDTH, ids, table.data, x.data, y.data}), 0);
+            (&(bt_embedding_args){type, ROWS, 0, ENTRIES, WIDTH, ids, table.data, x.data, y.data}),
+            0);
         RUN(embedding_backward,
-            (&(bt_embedding_backward_args){type, ROWS, ENTRIES, WIDTH, ids, x.data, addend.data,
+            (&(bt_embedding_backward_args){type, ROWS, 0, ENTRIES, WIDTH, ids, x.data, addend.data,
                                            d_table.data}),
             0);
         for (int i = 0; i < ALL; i++)

@@ -162,9 +162,10 @@ static bt_value update(bt_graph *g, const int64_t *n)
     before.working = data(g, "working", (bt_type){BT_BF16, vector.shape}, 0, 1);
     bt_value rates = data(g, "rates", (bt_type){BT_F32, BT_DIMS(dim(BT_ADAMW_RATES))}, 0.5, 0.05);
 
-    bt_clipping clipping = bt_clip_global_norm(g, &before.gradient, 1, 0.5);
+    bt_clipping clipping = bt_clip_factor(g, bt_total_of_squares(g, &before.gradient, 1), 0.5);
     bt_adamw_state after =
         bt_adamw(g, before, rates, clipping.factor, (bt_adamw_settings){0.9, 0.95, 1e-8, 0.1});
+    bt_output(g, "cleared", bt_clear(g, rates));
     bt_output(g, "norm", clipping.norm);
     bt_overwrite(g, before.master, after.master);
     bt_overwrite(g, before.gradient, after.gradient);

@@ -89,9 +89,10 @@ trial trial_create(const op_case *c, bt_device *device, bt_precision precision,
 {
     options.target = device->backend->target;
     trial t = {.program = compile_case(c, precision, options)};
-    bt_dim arena = {(int64_t)t.program->arena_bytes / 4 + 1, BT_ROLE_NONE};
+    bt_dim arena = {(int64_t)t.program->arena_bytes[BT_ARENA_SCRATCH] / 4 + 1, BT_ROLE_NONE};
     check(bt_tensor_create(device, (bt_type){BT_F32, BT_DIMS(arena)}, &t.arena, &err));
-    check(bt_executable_create(t.program, device, NULL, t.arena.data, &t.executable, &err));
+    check(bt_executable_create(t.program, device, NULL, (void *[BT_ARENA_COUNT]){t.arena.data},
+                               &t.executable, &err));
 
     const bt_graph *g = t.program->graph;
     t.ports = calloc(g->ports.count, sizeof *t.ports);
@@ -160,10 +161,10 @@ static void read_port(const port_values *values, bool is_gradient)
 void trial_run(const trial *t)
 {
     const bt_graph *g = t->program->graph;
-    check(bt_tensor_fill(&t->arena, NAN, 0, 0, &err));
+    check(bt_tensor_fill(&t->arena, NAN, 0, 0, 0, &err));
     for (size_t i = 0; i < g->ports.count; i++)
         write_port(&t->ports[i]);
-    check(bt_executable_run(t->executable, &err));
+    check(bt_executable_run(t->executable, BT_BEFORE_PAUSE, &err));
     BT_EACH(port, g->ports)
         if (port->out)
             read_port(&t->ports[port - g->ports.items], port->kind == BT_PORT_GRADIENT);

@@ -7,8 +7,8 @@
 #include "ops/ops.h"
 #include "tests/ops/harness.h"
 
-static const bt_compile_options plain = {.name = "case", .ranks = 1};
-static const bt_compile_options fused = {.name = "case", .ranks = 1, .fuse = true};
+static const bt_compile_options plain = {.name = "case"};
+static const bt_compile_options fused = {.name = "case", .fuse = true};
 static bt_device *one_thread, *three_threads;
 
 /* y . dy, after moving the parameter by `step` along a seeded direction. */
@@ -101,6 +101,11 @@ static bool some_case_uses(const bt_op *op)
     return used;
 }
 
+static bool is_collective(const bt_op *op)
+{
+    return op->attributes == bt_op_all_reduce.attributes;
+}
+
 static void every_op_has_a_case(void **state)
 {
     (void)state;
@@ -109,9 +114,9 @@ static void every_op_has_a_case(void **state)
 #include "ops/ops.def"
 #undef BT_OP
     };
-    /* A collective needs several ranks, which tests/models has. */
+    /* A collective needs several ranks, which tests/parallel has. */
     for (size_t i = 0; i < BT_COUNT(ops); i++)
-        if (ops[i] != &bt_op_all_reduce && !some_case_uses(ops[i]))
+        if (!is_collective(ops[i]) && !some_case_uses(ops[i]))
             fail_msg("no case uses %s", ops[i]->name);
 }
 

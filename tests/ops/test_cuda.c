@@ -5,7 +5,7 @@
 
 #include "tests/ops/harness.h"
 
-static const bt_compile_options fused = {.name = "case", .ranks = 1, .fuse = true};
+static const bt_compile_options fused = {.name = "case", .fuse = true};
 static bt_device *cpu, *gpu;
 static bool small_only;
 
@@ -36,8 +36,7 @@ static void gpu_matches_cpu(void **state)
     check_on_gpu(c, &reference, BT_PRECISION_TF32, fused, 4e-3);
     check_on_gpu(c, &reference, BT_PRECISION_BF16, fused, 3e-2);
     if (!c->large)
-        check_on_gpu(c, &reference, BT_PRECISION_BF16, (bt_compile_options){"case", .ranks = 1},
-                     3e-2);
+        check_on_gpu(c, &reference, BT_PRECISION_BF16, (bt_compile_options){.name = "case"}, 3e-2);
     trial_destroy(&reference);
 }
 

@@ -37,10 +37,9 @@ def read(folder, kind=""):
     for name, entry in manifest["tensors"].items():
         whole = np.full(entry["shape"], np.nan, np.float32)
         for piece in entry["pieces"]:
-            box = zip(piece["start"], piece["shape"], strict=True)
-            whole[tuple(slice(start, start + size) for start, size in box)] = files[piece["file"]][
-                piece.get("key", name)
-            ]
+            ranges = zip(piece["start"], piece["shape"], strict=True)
+            box = whole[tuple(slice(start, start + size) for start, size in ranges)]
+            box.flat[piece["first"] : piece["first"] + piece["count"]] = files[piece["file"]][name]
         if name.startswith(kind):
             tensors[name[len(kind) :]] = whole
     return tensors

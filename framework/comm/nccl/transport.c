@@ -5,11 +5,16 @@
 
 #include "comm/transport.h"
 
-_Static_assert(sizeof(ncclUniqueId) == BT_MEETING_BYTES, "a meeting point is NCCL's id");
+_Static_assert(sizeof(ncclUniqueId) == sizeof((bt_meeting){0}.token), "the token is NCCL's id");
 
 static bt_fault fault_of(ncclResult_t result)
 {
     return result == ncclSuccess ? NULL : ncclGetErrorString(result);
+}
+
+static ncclDataType_t type_of(bt_real type)
+{
+    return type == BT_REAL_F32 ? ncclFloat32 : ncclBfloat16;
 }
 
 /* Sums made inside an NVLink switch need not repeat bit for bit. Users may still ask for them. */
@@ -18,22 +23,24 @@ static void prefer_repeatable_sums(void)
     setenv("NCCL_NVLS_ENABLE", "0", 0);
 }
 
-static bt_fault invite(char meeting[BT_MEETING_BYTES])
+static bt_fault invite(bt_meeting *meeting)
 {
     prefer_repeatable_sums();
     ncclUniqueId id = {0};
     bt_fault fault = fault_of(ncclGetUniqueId(&id));
-    memcpy(meeting, &id, sizeof id);
+    memcpy(meeting->token, &id, sizeof id);
     return fault;
 }
 
-static bt_fault open_link(const char meeting[BT_MEETING_BYTES], int rank, int size, void **link)
+static bt_fault open_link(const bt_meeting *meeting, void **link)
 {
+    if (meeting->size == 1)
+        return NULL;
     prefer_repeatable_sums();
     ncclUniqueId id;
-    memcpy(&id, meeting, sizeof id);
+    memcpy(&id, meeting->token, sizeof id);
     ncclComm_t communicator = NULL;
-    bt_fault fault = fault_of(ncclCommInitRank(&communicator, size, id, rank));
+    bt_fault fault = fault_of(ncclCommInitRank(&communicator, meeting->size, id, meeting->index));
     *link = fault ? NULL : communicator;
     return fault;
 }
@@ -43,11 +50,59 @@ static void close_link(void *link)
     ncclCommAbort(link);
 }
 
-static bt_fault all_reduce(void *link, const bt_launch *launch, const float *part, float *sum,
-                           int64_t count)
+static bt_fault all_reduce(void *link, const bt_launch *launch, bt_real type, const void *part,
+                           void *sum, int64_t count)
 {
     return fault_of(
-        ncclAllReduce(part, sum, (size_t)count, ncclFloat32, ncclSum, link, launch->stream));
+        ncclAllReduce(part, sum, (size_t)count, type_of(type), ncclSum, link, launch->stream));
 }
 
-const bt_transport bt_nccl_transport = {"NCCL", invite, open_link, close_link, all_reduce};
+static bt_fault reduce_scatter(void *link, const bt_launch *launch, bt_real type, const void *parts,
+                               void *sum, int64_t count)
+{
+    return fault_of(
+        ncclReduceScatter(parts, sum, (size_t)count, type_of(type), ncclSum, link, launch->stream));
+}
+
+static bt_fault all_gather(void *link, const bt_launch *launch, const void *part, void *parts,
+                           size_t bytes)
+{
+    return fault_of(ncclAllGather(part, parts, bytes, ncclChar, link, launch->stream));
+}
+
+static bt_fault end_group(ncclResult_t so_far)
+{
+    ncclResult_t ended = ncclGroupEnd();
+    return fault_of(so_far == ncclSuccess ? ended : so_far);
+}
+
+static bt_fault all_to_all(void *link, const bt_launch *launch, const void *outgoing,
+                           void *incoming, size_t bytes)
+{
+    int size = 0;
+    ncclResult_t result = ncclGroupStart();
+    if (result == ncclSuccess)
+        result = ncclCommCount(link, &size);
+    for (int peer = 0; peer < size && result == ncclSuccess; peer++) {
+        size_t at = (size_t)peer * bytes;
+        result = ncclSend((const char *)outgoing + at, bytes, ncclChar, peer, link, launch->stream);
+        if (result == ncclSuccess)
+            result = ncclRecv((char *)incoming + at, bytes, ncclChar, peer, link, launch->stream);
+    }
+    return end_group(result);
+}
+
+static bt_fault exchange(void *link, const bt_launch *launch, const bt_transfer *transfers,
+                         int count)
+{
+    ncclResult_t result = ncclGroupStart();
+    for (const bt_transfer *t = transfers; t < transfers + count && result == ncclSuccess; t++)
+        result = t->sends ? ncclSend(t->data, t->bytes, ncclChar, t->peer, link, launch->stream)
+                          : ncclRecv(t->data, t->bytes, ncclChar, t->peer, link, launch->stream);
+    return end_group(result);
+}
+
+const bt_transport bt_nccl_transport = {
+    "NCCL",         invite,     open_link,  close_link, all_reduce,
+    reduce_scatter, all_gather, all_to_all, exchange,
+};

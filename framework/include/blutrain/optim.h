@@ -8,15 +8,16 @@
 
 bt_value bt_sum_of_squares(bt_graph *g, bt_value x);
 
+/* Over several vectors as one. BT_NONE among them is passed over. */
+bt_value bt_total_of_squares(bt_graph *g, const bt_value *vectors, size_t count);
+
 typedef struct {
     bt_value norm;   /* before clipping */
     bt_value factor; /* what brings the norm down to the limit */
 } bt_clipping;
 
+/* A limit of 0 only measures. */
 bt_clipping bt_clip_factor(bt_graph *g, bt_value sum_of_squares, double limit);
-
-/* Clips all the gradients as one vector. A limit of 0 only measures. */
-bt_clipping bt_clip_global_norm(bt_graph *g, const bt_value *gradients, size_t count, double limit);
 
 typedef struct {
     bt_value master, gradient, mean, square;

@@ -31,6 +31,7 @@ bt_status bt_checkpoint_open(const char *folder, bool verify, bt_checkpoint *che
                              bt_error *err);
 void bt_checkpoint_close(bt_checkpoint *checkpoint); /* accepts {0} */
 
+/* Fills the pieces that this rank holds, whatever layout wrote them. Refresh the weights after. */
 bt_status bt_checkpoint_load(const bt_checkpoint *checkpoint, const bt_weights *weights,
                              bool with_optimizer, bt_error *err);
 

@@ -12,17 +12,48 @@ static const char *const stored_names[BT_SLOT_COUNT] = {
     [BT_SLOT_SQUARE] = "adamw.square",
 };
 
-bool bt_slot_is_stored(const bt_weights *weights, bt_slot slot)
+bool bt_slot_is_stored(bt_slot slot)
 {
-    return weights->has_slot[slot] && stored_names[slot];
+    return stored_names[slot] != NULL;
 }
 
 bt_named_tensor bt_stored_tensor(const bt_weights *weights, const bt_parameter *parameter,
                                  bt_slot slot)
 {
-    bt_named_tensor named = {.tensor = bt_parameter_view(weights, parameter, slot)};
+    bt_named_tensor named = {.tensor = bt_piece_view(weights, parameter, slot)};
     snprintf(named.name, sizeof named.name, "%s/%s", stored_names[slot], parameter->port.name.text);
     return named;
+}
+
+json_t *bt_piece_json(const bt_piece *piece, const char *file)
+{
+    bt_shape shape = bt_box_shape(&piece->box), start = {.rank = shape.rank};
+    start.dims[piece->box.dim].size = piece->box.start;
+    return json_pack("{s:s, s:o, s:o, s:I, s:I}", "file", file, "start", bt_shape_json(&start),
+                     "shape", bt_shape_json(&shape), "first", (json_int_t)piece->first, "count",
+                     (json_int_t)piece->count);
+}
+
+bool bt_piece_from_json(json_t *entry, const bt_shape *whole, bt_piece *piece, const char **file)
+{
+    json_t *starts, *sizes;
+    json_int_t first, count;
+    if (json_unpack(entry, "{s:s, s:o, s:o, s:I, s:I}", "file", file, "start", &starts, "shape",
+                    &sizes, "first", &first, "count", &count) != 0)
+        return false;
+    *piece = (bt_piece){bt_box_whole(*whole), first, count};
+    for (int dim = 0; dim < whole->rank; dim++) {
+        int64_t start = json_integer_value(json_array_get(starts, (size_t)dim));
+        int64_t size = json_integer_value(json_array_get(sizes, (size_t)dim));
+        int64_t length = whole->dims[dim].size;
+        if (start < 0 || size < 1 || start > length - size ||
+            (size < length && !bt_box_is_whole(&piece->box)))
+            return false;
+        if (size < length)
+            piece->box = (bt_box){*whole, dim, start, size};
+    }
+    bt_shape shape = bt_box_shape(&piece->box);
+    return first >= 0 && count > 0 && first <= bt_shape_elements(&shape) - count;
 }
 
 bt_hex bt_hex_of(uint64_t number)

@@ -12,9 +12,14 @@
 enum { BT_CHECKPOINT_VERSION = 1 };
 
 /* Gradients are zero between steps, and the working weights follow from the masters. */
-bool bt_slot_is_stored(const bt_weights *weights, bt_slot slot);
+bool bt_slot_is_stored(bt_slot slot);
 bt_named_tensor bt_stored_tensor(const bt_weights *weights, const bt_parameter *parameter,
                                  bt_slot slot);
+
+/* A piece's entry in the manifest, or NULL when memory runs out; and back, for a tensor of that
+ * shape. `file` then points into the entry. */
+json_t *bt_piece_json(const bt_piece *piece, const char *file);
+bool bt_piece_from_json(json_t *entry, const bt_shape *whole, bt_piece *piece, const char **file);
 
 typedef struct {
     char text[17];

@@ -84,38 +84,89 @@ void bt_checkpoint_close(bt_checkpoint *checkpoint)
     *checkpoint = (bt_checkpoint){0};
 }
 
-/* `file` is the one last read from, since neighbouring tensors mostly share it. */
-static bt_status load_tensor(const bt_checkpoint *checkpoint, bt_safetensors *file,
-                             const bt_named_tensor *target, bt_error *err)
+typedef struct {
+    const bt_checkpoint *checkpoint;
+    BT_ARRAY(bt_safetensors) files; /* those opened so far */
+    BT_ARRAY(float) staging;
+} loading;
+
+static bt_status open_file(loading *l, const char *name, const bt_safetensors **out, bt_error *err)
+{
+    bt_path path = path_in(l->checkpoint, name);
+    BT_EACH(file, l->files) {
+        *out = file;
+        if (strcmp(file->path.text, path.text) == 0)
+            return BT_OK;
+    }
+    if (!json_object_get(json_object_get(l->checkpoint->manifest, "files"), name))
+        return BT_FAIL(err, BT_BAD_INPUT, "the manifest has no checksum for %s", path.text);
+    if (!BT_RESERVE(l->files, l->files.count + 1))
+        return BT_OUT_OF_MEMORY(err);
+    bt_safetensors *file = &l->files.items[l->files.count++];
+    *out = file;
+    return bt_safetensors_open(path.text, file, err);
+}
+
+static bool may_overlap(const bt_piece *a, const bt_piece *b)
+{
+    return bt_piece_run_from(a, bt_piece_run_from(b, 0).in_whole).count > 0 &&
+           bt_piece_run_from(b, bt_piece_run_from(a, 0).in_whole).count > 0;
+}
+
+/* Puts this rank's piece together from whichever stored pieces overlap it. */
+static bt_status load_piece(loading *l, const bt_piece *wanted, const bt_named_tensor *target,
+                            bt_error *err)
 {
     bt_activity_note("loading a checkpoint");
-    const char *name;
-    json_t *entry = json_object_get(json_object_get(checkpoint->manifest, "tensors"), target->name);
-    if (json_unpack(entry, "{s:[{s:s}!]}", "pieces", "file", &name) != 0 ||
-        !json_object_get(json_object_get(checkpoint->manifest, "files"), name))
-        return BT_FAIL(err, BT_BAD_INPUT, "%s has no tensor %s: is it another model's?",
-                       checkpoint->folder.text, target->name);
-    bt_path path = path_in(checkpoint, name);
-    if (strcmp(file->path.text, path.text) != 0) {
-        bt_safetensors_close(file);
-        BT_TRY(err, bt_safetensors_open(path.text, file, err));
+    const bt_shape *whole = &wanted->box.whole;
+    json_t *entry =
+        json_object_get(json_object_get(l->checkpoint->manifest, "tensors"), target->name);
+    json_t *shape = bt_shape_json(whole), *listed;
+    bool same_shape = json_equal(shape, json_object_get(entry, "shape"));
+    json_decref(shape);
+    if (!same_shape)
+        return BT_FAIL(err, BT_BAD_INPUT, "%s has no tensor %s of type %s: is it another model's?",
+                       l->checkpoint->folder.text, target->name,
+                       bt_type_text(&(bt_type){BT_F32, *whole}).text);
+    if (!BT_RESERVE(l->staging, (size_t)wanted->count))
+        return BT_OUT_OF_MEMORY(err);
+
+    int64_t filled = 0;
+    size_t index;
+    json_array_foreach(json_object_get(entry, "pieces"), index, listed) {
+        bt_piece stored;
+        const char *name;
+        if (!bt_piece_from_json(listed, whole, &stored, &name) || !may_overlap(wanted, &stored))
+            continue;
+        const bt_safetensors *file;
+        const void *numbers;
+        BT_TRY(err, open_file(l, name, &file, err));
+        BT_TRY(err, bt_safetensors_find(file, target->name, stored.count, &numbers, err));
+        filled += bt_piece_copy(wanted, l->staging.items, &stored, numbers);
     }
-    return bt_safetensors_read(file, target, err);
+    if (filled != wanted->count)
+        return BT_FAIL(err, BT_BAD_INPUT, "the pieces of %s in %s do not make up the tensor",
+                       target->name, l->checkpoint->folder.text);
+    return bt_tensor_write(&target->tensor, l->staging.items, err);
 }
 
 bt_status bt_checkpoint_load(const bt_checkpoint *checkpoint, const bt_weights *weights,
                              bool with_optimizer, bt_error *err)
 {
-    bt_safetensors file = {0};
+    loading l = {.checkpoint = checkpoint};
     bt_status status = BT_OK;
     BT_EACH(parameter, weights->parameters) {
-        for (bt_slot slot = 0; slot < BT_SLOT_COUNT && status == BT_OK; slot++) {
-            if (!bt_slot_is_stored(weights, slot) || (slot != BT_SLOT_MASTER && !with_optimizer))
+        bt_piece piece = bt_parameter_piece(weights, parameter);
+        for (bt_slot slot = 0; slot < BT_SLOT_COUNT && piece.count > 0 && status == BT_OK; slot++) {
+            if (!bt_slot_is_stored(slot) || (slot != BT_SLOT_MASTER && !with_optimizer))
                 continue;
             bt_named_tensor target = bt_stored_tensor(weights, parameter, slot);
-            status = load_tensor(checkpoint, &file, &target, err);
+            status = load_piece(&l, &piece, &target, err);
         }
     }
-    bt_safetensors_close(&file);
-    return status == BT_OK ? bt_weights_refresh(weights, err) : status;
+    BT_EACH(file, l.files)
+        bt_safetensors_close(file);
+    free(l.files.items);
+    free(l.staging.items);
+    return status;
 }

@@ -146,24 +146,18 @@ void bt_safetensors_close(bt_safetensors *file)
     *file = (bt_safetensors){0};
 }
 
-bt_status bt_safetensors_read(const bt_safetensors *file, const bt_named_tensor *target,
-                              bt_error *err)
+bt_status bt_safetensors_find(const bt_safetensors *file, const char *name, int64_t count,
+                              const void **numbers, bt_error *err)
 {
-    const bt_type *type = &target->tensor.type;
     const char *dtype;
-    json_t *shape, *wanted_shape = bt_shape_json(&type->shape);
     json_int_t begin, end;
-    bool matches =
-        json_unpack(json_object_get(file->header, target->name), "{s:s, s:o, s:[I, I]}", "dtype",
-                    &dtype, "shape", &shape, "data_offsets", &begin, &end) == 0 &&
-        strcmp(dtype, "F32") == 0 && json_equal(shape, wanted_shape);
-    json_decref(wanted_shape);
-    if (!matches)
-        return BT_FAIL(err, BT_BAD_INPUT, "%s has no tensor %s of type %s: is it another model's?",
-                       file->path.text, target->name, bt_type_text(type).text);
-    if (begin < 0 || end < begin || (size_t)(end - begin) != bt_type_bytes(type) ||
+    if (json_unpack(json_object_get(file->header, name), "{s:s, s:[I, I]}", "dtype", &dtype,
+                    "data_offsets", &begin, &end) != 0 ||
+        strcmp(dtype, "F32") != 0 || begin < 0 || end < begin ||
+        end - begin != count * (json_int_t)sizeof(float) ||
         (size_t)end > file->mapping.size - file->data_offset)
-        return BT_FAIL(err, BT_BAD_INPUT, "%s does not hold all of %s: copy it again",
-                       file->path.text, target->name);
-    return bt_tensor_write(&target->tensor, file->mapping.bytes + file->data_offset + begin, err);
+        return BT_FAIL(err, BT_BAD_INPUT, "%s does not hold %s as the manifest says: copy it again",
+                       file->path.text, name);
+    *numbers = file->mapping.bytes + file->data_offset + begin;
+    return BT_OK;
 }

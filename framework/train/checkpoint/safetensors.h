@@ -32,9 +32,9 @@ typedef struct {
 bt_status bt_safetensors_open(const char *path, bt_safetensors *file, bt_error *err);
 void bt_safetensors_close(bt_safetensors *file); /* accepts {0} */
 
-/* Fills the tensor from the entry of its name, which must have its dtype and sizes. */
-bt_status bt_safetensors_read(const bt_safetensors *file, const bt_named_tensor *target,
-                              bt_error *err);
+/* Finds the numbers of the fp32 tensor `name`, which must be `count`. They may be unaligned. */
+bt_status bt_safetensors_find(const bt_safetensors *file, const char *name, int64_t count,
+                              const void **numbers, bt_error *err);
 
 /* The sizes as a JSON array, or NULL when memory runs out. */
 json_t *bt_shape_json(const bt_shape *shape);

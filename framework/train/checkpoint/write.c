@@ -14,9 +14,8 @@ typedef struct {
     bt_world *world;
     const char *staging;
     BT_ARRAY(bt_named_tensor) share;
-    bt_file_digest *digests; /* of each rank's file */
-    json_t *files, *tensors;
-    char *spec_text, *manifest_text;
+    json_t *files, *tensors; /* this rank's, and then on the first rank everyone's */
+    char *listing, *spec_text, *manifest_text;
 } writing;
 
 static const char rank_prefix[] = "rank-";
@@ -26,23 +25,6 @@ static bt_name rank_file(int rank)
     bt_name name;
     snprintf(name.text, sizeof name.text, "%s%05d.safetensors", rank_prefix, rank);
     return name;
-}
-
-/* Every rank holds every tensor, so they share the writing by position. */
-static int writer_of(const writing *w, const bt_parameter *parameter)
-{
-    return (int)((double)parameter->first / (double)w->weights->elements * w->world->size);
-}
-
-static bt_status write_share(writing *w, bt_file_digest *digest, bt_error *err)
-{
-    BT_EACH(parameter, w->weights->parameters)
-        for (bt_slot slot = 0; slot < BT_SLOT_COUNT; slot++)
-            if (bt_slot_is_stored(w->weights, slot) && writer_of(w, parameter) == w->world->rank &&
-                !BT_PUSH(w->share, bt_stored_tensor(w->weights, parameter, slot)))
-                return BT_OUT_OF_MEMORY(err);
-    bt_path path = bt_path_format("%s/%s", w->staging, rank_file(w->world->rank).text);
-    return bt_safetensors_write(path.text, w->share.items, w->share.count, digest, err);
 }
 
 static bt_status list_file(const writing *w, const char *name, bt_file_digest digest, bt_error *err)
@@ -72,15 +54,61 @@ static bt_status list_small_files(const writing *w, bt_error *err)
     return status;
 }
 
-static bt_status list_tensor(const writing *w, const bt_parameter *parameter, bt_slot slot,
-                             bt_error *err)
+/* Replicas that hold the same piece take turns to write one. */
+static bool writes(const bt_weights *weights, const bt_parameter *parameter)
 {
-    const bt_shape *shape = &parameter->shape, origin = {.rank = shape->rank};
-    json_t *entry = json_pack("{s:o, s:[{s:s, s:o, s:o}]}", "shape", bt_shape_json(shape), "pieces",
-                              "file", rank_file(writer_of(w, parameter)).text, "start",
-                              bt_shape_json(&origin), "shape", bt_shape_json(shape));
+    const bt_bucket *bucket = &weights->buckets.items[parameter->bucket];
+    size_t turn = parameter->bucket % (size_t)bt_mesh_size(&weights->mesh, BT_AXIS_REPLICAS);
+    return bt_bucket_is_original(weights, bucket) &&
+           bt_parameter_piece(weights, parameter).count > 0 &&
+           (bt_bucket_is_shared(weights, bucket, BT_SLOT_MASTER) ||
+            turn == (size_t)bt_mesh_index(&weights->mesh, BT_AXIS_REPLICAS));
+}
+
+static bt_status add_to_share(writing *w, const bt_parameter *parameter, bt_slot slot,
+                              bt_error *err)
+{
+    bt_piece piece = bt_parameter_piece(w->weights, parameter);
     bt_named_tensor stored = bt_stored_tensor(w->weights, parameter, slot);
-    return json_object_set_new(w->tensors, stored.name, entry) == 0 ? BT_OK : BT_OUT_OF_MEMORY(err);
+    json_t *entry = json_pack("{s:o, s:[o]}", "shape", bt_shape_json(&piece.box.whole), "pieces",
+                              bt_piece_json(&piece, rank_file(w->world->rank).text));
+    bool added =
+        json_object_set_new(w->tensors, stored.name, entry) == 0 && BT_PUSH(w->share, stored);
+    return added ? BT_OK : BT_OUT_OF_MEMORY(err);
+}
+
+/* Leaves in `listing` what the manifest is to say of this rank's file. */
+static bt_status write_share(writing *w, bt_error *err)
+{
+    BT_EACH(parameter, w->weights->parameters)
+        for (bt_slot slot = 0; slot < BT_SLOT_COUNT; slot++)
+            if (bt_slot_is_stored(slot) && writes(w->weights, parameter))
+                BT_TRY(err, add_to_share(w, parameter, slot, err));
+    bt_name name = rank_file(w->world->rank);
+    bt_file_digest digest;
+    BT_TRY(err, bt_safetensors_write(bt_path_format("%s/%s", w->staging, name.text).text,
+                                     w->share.items, w->share.count, &digest, err));
+    BT_TRY(err, list_file(w, name.text, digest, err));
+    json_t *both = json_pack("[O, O]", w->files, w->tensors);
+    w->listing = json_dumps(both, JSON_COMPACT);
+    json_decref(both);
+    json_object_clear(w->tensors);
+    return w->listing ? BT_OK : BT_OUT_OF_MEMORY(err);
+}
+
+static bt_status merge_listing(void *context, const char *listing, bt_error *err)
+{
+    const writing *w = context;
+    json_t *both = json_loads(listing, 0, NULL), *entry;
+    int failures = json_object_update(w->files, json_array_get(both, 0)) != 0;
+    const char *name;
+    json_object_foreach(json_array_get(both, 1), name, entry) {
+        json_t *pieces = json_object_get(json_object_get(w->tensors, name), "pieces");
+        failures += 0 != (pieces ? json_array_extend(pieces, json_object_get(entry, "pieces"))
+                                 : json_object_set(w->tensors, name, entry));
+    }
+    json_decref(both);
+    return failures ? BT_OUT_OF_MEMORY(err) : BT_OK;
 }
 
 static bt_status write_text(const writing *w, const char *name, const char *text, bt_error *err)
@@ -91,20 +119,13 @@ static bt_status write_text(const writing *w, const char *name, const char *text
 static bt_status write_manifest(writing *w, bt_error *err)
 {
     BT_TRY(err, list_small_files(w, err));
-    for (int rank = 0; rank < w->world->size; rank++)
-        BT_TRY(err, list_file(w, rank_file(rank).text, w->digests[rank], err));
-    BT_EACH(parameter, w->weights->parameters)
-        for (bt_slot slot = 0; slot < BT_SLOT_COUNT; slot++)
-            if (bt_slot_is_stored(w->weights, slot))
-                BT_TRY(err, list_tensor(w, parameter, slot, err));
-
     bt_position position = w->source->trainer->position;
     json_t *manifest = json_pack("{s:s, s:i, s:I, s:I, s:s, s:O, s:O}", "format",
                                  BT_CHECKPOINT_FORMAT, "version", BT_CHECKPOINT_VERSION, "step",
                                  (json_int_t)position.step, "samples", (json_int_t)position.samples,
                                  "data_fingerprint", bt_hex_of(w->source->data_fingerprint).text,
                                  "files", w->files, "tensors", w->tensors);
-    w->manifest_text = json_dumps(manifest, JSON_INDENT(1) | JSON_SORT_KEYS);
+    w->manifest_text = json_dumps(manifest, JSON_SORT_KEYS);
     json_decref(manifest);
     if (!w->manifest_text)
         return BT_OUT_OF_MEMORY(err);
@@ -129,13 +150,13 @@ static bt_status publish(writing *w, const char *folder, bt_error *err)
 static bt_status write_together(writing *w, const char *folder, bt_error *err)
 {
     bool first = w->world->rank == 0;
-    if (!w->digests || !w->files || !w->tensors)
+    if (!w->files || !w->tensors)
         return BT_OUT_OF_MEMORY(err);
     BT_TRY(err, bt_world_agree(w->world, first ? bt_folder_create(w->staging, err) : BT_OK, err));
-    bt_file_digest digest = {0};
-    BT_TRY(err, bt_world_agree(w->world, write_share(w, &digest, err), err));
-    bt_world_gather(w->world, &digest, w->digests, sizeof digest);
-    return bt_world_agree(w->world, first ? publish(w, folder, err) : BT_OK, err);
+    BT_TRY(err, bt_world_agree(w->world, write_share(w, err), err));
+    bt_status status = bt_world_collect(w->world, w->listing, merge_listing, w, err);
+    return bt_world_agree(w->world, first && status == BT_OK ? publish(w, folder, err) : status,
+                          err);
 }
 
 bt_status bt_checkpoint_write(const bt_checkpoint_source *source, const char *staging,
@@ -147,7 +168,6 @@ bt_status bt_checkpoint_write(const bt_checkpoint_source *source, const char *st
         .weights = &source->trainer->plan.weights,
         .world = world,
         .staging = staging,
-        .digests = calloc((size_t)world->size, sizeof *w.digests),
         .files = json_object(),
         .tensors = json_object(),
     };
@@ -156,7 +176,7 @@ bt_status bt_checkpoint_write(const bt_checkpoint_source *source, const char *st
     if (status != BT_OK && world->rank == 0)
         bt_folder_remove(staging, &ignored);
     free(w.share.items);
-    free(w.digests);
+    free(w.listing);
     json_decref(w.files);
     json_decref(w.tensors);
     free(w.spec_text);

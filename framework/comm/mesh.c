@@ -1,0 +1,79 @@
+#include "comm/mesh.h"
+
+#include <stdbool.h>
+#include <stdio.h>
+
+const char *bt_axis_name(bt_axis axis)
+{
+    static const char *const names[] = {"tensor", "context", "data", "pipeline", "data", "tied"};
+    return names[axis];
+}
+
+/* The ranks in all the axes inside this one. */
+static int stride_of(const bt_mesh *mesh, bt_axis axis)
+{
+    int stride = 1;
+    for (bt_axis inner = 0; inner < axis; inner++)
+        stride *= mesh->sizes[inner];
+    return stride;
+}
+
+int bt_mesh_ranks(const bt_mesh *mesh)
+{
+    return stride_of(mesh, BT_MESH_AXES);
+}
+
+typedef struct {
+    int size, index, stride;
+} line;
+
+static line line_along(const bt_mesh *mesh, bt_axis axis)
+{
+    if (axis == BT_AXIS_ENDS) {
+        line stages = line_along(mesh, BT_AXIS_PIPELINE);
+        int last = stages.size - 1;
+        bool at_an_end = last > 0 && (stages.index == 0 || stages.index == last);
+        return at_an_end ? (line){2, stages.index / last, stages.stride * last} : (line){1, 0, 0};
+    }
+    bool replicas = axis == BT_AXIS_REPLICAS;
+    int stride = stride_of(mesh, replicas ? BT_AXIS_CONTEXT : axis);
+    int size =
+        replicas ? mesh->sizes[BT_AXIS_CONTEXT] * mesh->sizes[BT_AXIS_DATA] : mesh->sizes[axis];
+    return (line){size, mesh->rank / stride % size, stride};
+}
+
+int bt_mesh_size(const bt_mesh *mesh, bt_axis axis)
+{
+    return line_along(mesh, axis).size;
+}
+
+int bt_mesh_index(const bt_mesh *mesh, bt_axis axis)
+{
+    return line_along(mesh, axis).index;
+}
+
+int bt_mesh_rank_at(const bt_mesh *mesh, bt_axis axis, int index)
+{
+    line ranks = line_along(mesh, axis);
+    return mesh->rank + (index - ranks.index) * ranks.stride;
+}
+
+int bt_mesh_chunks(const bt_mesh *mesh)
+{
+    return mesh->sizes[BT_AXIS_PIPELINE] * mesh->interleave;
+}
+
+bt_mesh_name bt_mesh_text(const bt_mesh *mesh)
+{
+    static const bt_axis others[] = {BT_AXIS_TENSOR, BT_AXIS_CONTEXT, BT_AXIS_PIPELINE};
+    bt_mesh_name name;
+    char *end = name.text + sprintf(name.text, "data %d", mesh->sizes[BT_AXIS_DATA]);
+    for (size_t i = 0; i < sizeof others / sizeof *others; i++)
+        if (mesh->sizes[others[i]] > 1)
+            end += sprintf(end, " x %s %d", bt_axis_name(others[i]), mesh->sizes[others[i]]);
+    if (mesh->interleave > 1)
+        end += sprintf(end, ", interleaved %d times", mesh->interleave);
+    if (mesh->zero > 0)
+        sprintf(end, ", ZeRO %d", mesh->zero);
+    return name;
+}

@@ -1,0 +1,29 @@
+/* Collectives. Only passes and the update program add them: no model does. */
+#ifndef BT_OPS_COLLECTIVE_H
+#define BT_OPS_COLLECTIVE_H
+
+#include "ops/ops.h"
+
+enum { BT_NO_DIM = -1 };
+
+/* A collective along one axis of the mesh. Its input is cut along `scattered`, and its output
+ * joined along `gathered`. Along dim 0 the larger side is taken as a vector, which may
+ * lack some elements at its end, which count as zeros. */
+typedef struct {
+    const bt_op *op; /* all_reduce, reduce_scatter, all_gather, all_to_all or own_part */
+    bt_axis axis;
+    int scattered, gathered; /* or BT_NO_DIM */
+} bt_collective;
+
+/* Adds it, giving a value of `shape`. Along an axis of one rank it gives x itself. */
+bt_value bt_communicate(bt_graph *g, const bt_mesh *mesh, bt_collective collective, bt_value x,
+                        bt_shape shape);
+
+bt_value bt_all_reduce(bt_graph *g, const bt_mesh *mesh, bt_axis axis, bt_value x);
+
+/* ZeRO's two: a replica's share of the sum of x, and the tensor that the replicas' shares form. */
+bt_shape bt_share_shape(const bt_mesh *mesh, const bt_shape *shape);
+bt_value bt_scatter_shares(bt_graph *g, const bt_mesh *mesh, bt_value x);
+bt_value bt_gather_shares(bt_graph *g, const bt_mesh *mesh, bt_value share, bt_shape shape);
+
+#endif

@@ -1,0 +1,101 @@
+/* Gains and biases stay whole: they are too small to be worth a collective each. */
+#include <stdlib.h>
+
+#include "ops/collective.h"
+#include "parallel/passes.h"
+#include "parallel/totals.h"
+
+/* A matrix of which only a share is stored. */
+typedef struct {
+    bt_value share, gathered;
+    int blocks_begun; /* where it was last gathered */
+    bool backward;
+} matrix;
+
+typedef struct {
+    bt_graph *g;
+    const bt_mesh *mesh;
+    int *totals;
+    matrix *matrices; /* by value */
+} sharing;
+
+static bt_value new_share(const sharing *s, bt_value whole)
+{
+    bt_type type = *bt_type_of(s->g, whole);
+    return bt_value_create(s->g, (bt_type){type.dtype, bt_share_shape(s->mesh, &type.shape)});
+}
+
+/* Once for each block and direction, so that a matrix is whole only while its block runs. */
+static bt_value gathered(const sharing *s, bt_value whole, struct bt_origin origin)
+{
+    matrix *m = &s->matrices[whole];
+    bool backward = origin.phase != BT_PHASE_FORWARD;
+    if (!m->gathered || m->blocks_begun != origin.blocks_begun || m->backward != backward)
+        *m = (matrix){m->share, bt_gather_shares(s->g, s->mesh, m->share, bt_shape_of(s->g, whole)),
+                      origin.blocks_begun, backward};
+    return m->gathered;
+}
+
+static bt_port *matrix_gradient_of(const sharing *s, const bt_node *node)
+{
+    int index = s->totals[node->out[0]];
+    bt_port *port = index == BT_NO_PORT ? NULL : &s->g->ports.items[index];
+    bool of_matrix = port && port->kind == BT_PORT_GRADIENT &&
+                     bt_port_find(s->g, port->name.text, BT_PORT_WEIGHT);
+    return of_matrix ? port : NULL;
+}
+
+/* The chain now starts at its first contribution, and only its end goes into the stored share. */
+static void add_to_gradient(const sharing *s, bt_port *port, bt_node addition)
+{
+    matrix *sum = &s->matrices[port->in];
+    bt_value end = port->out;
+    if (sum->gathered) {
+        addition.in[0] = sum->gathered;
+        bt_graph_append(s->g, addition);
+    }
+    sum->gathered = sum->gathered ? addition.out[0] : addition.in[1];
+    if (addition.out[0] != end)
+        return;
+    bt_value scattered = bt_scatter_shares(s->g, s->mesh, sum->gathered);
+    port->in = new_share(s, end);
+    port->out = bt_add(s->g, port->in, scattered);
+}
+
+static void rewrite(const sharing *s, bt_node_list nodes)
+{
+    BT_EACH(port, s->g->ports) {
+        if (port->kind != BT_PORT_WEIGHT || s->mesh->zero < 3)
+            continue;
+        matrix *m = &s->matrices[port->in];
+        port->in = m->share = new_share(s, port->in);
+    }
+    BT_EACH(original, nodes) {
+        bt_node node = *original;
+        s->g->origin = node.origin;
+        for (int i = 0; i < BT_INPUT_SLOTS; i++)
+            if (s->matrices[node.in[i]].share)
+                node.in[i] = gathered(s, node.in[i], node.origin);
+        bt_port *gradient = matrix_gradient_of(s, &node);
+        if (gradient)
+            add_to_gradient(s, gradient, node);
+        else
+            bt_graph_append(s->g, node);
+    }
+}
+
+void bt_share_storage(bt_graph *g, const bt_mesh *mesh)
+{
+    sharing s = {g, mesh, bt_totals_find(g), calloc(g->types.count, sizeof(matrix))};
+    if (s.totals && s.matrices) {
+        struct bt_origin outside = g->origin;
+        bt_node_list nodes = bt_graph_take_nodes(g);
+        rewrite(&s, nodes);
+        free(nodes.items);
+        g->origin = outside;
+    } else {
+        bt_graph_fail_allocation(g);
+    }
+    free(s.totals);
+    free(s.matrices);
+}

@@ -1,0 +1,26 @@
+/* The device that a plan is for, and how long a step would take on it. */
+#ifndef BT_PLANNER_MACHINE_H
+#define BT_PLANNER_MACHINE_H
+
+#include "planner/rehearsal.h"
+
+typedef struct {
+    const char *name;
+    double memory_bytes;
+    /* From the maker's data sheets, and 0 for a CPU: dense bf16 FLOP/s, and bytes/s of memory and
+     * of the link between the GPUs of a node, one way. */
+    double flops, memory_rate, link_rate;
+} bt_machine;
+
+/* Takes resources.gpu_type; else this machine's GPU or CPU, as a run here would; else an H100 if
+ * the spec asks for GPUs. Settles the spec's device and precision. */
+bt_status bt_machine_choose(bt_spec *spec, bt_machine *out, bt_error *err);
+
+/* What a rank may allocate. */
+size_t bt_machine_room(const bt_machine *machine, const bt_spec *spec);
+
+/* An estimate, or 0 for a CPU. */
+double bt_step_seconds(const bt_machine *machine, const bt_spec *spec, const bt_mesh *mesh,
+                       const bt_rehearsal *rank);
+
+#endif

@@ -1,0 +1,84 @@
+/* Whether the spec's `parallel` section can work, and if not, the nearest numbers that can. */
+#include <inttypes.h>
+
+#include "base/array.h"
+#include "spec/spec.h"
+
+/* Why the degrees cannot work on that many ranks, into `why`; or true if they can. */
+static bool works(const bt_spec *spec, bt_spec_parallel p, int64_t ranks, bt_error *why)
+{
+    const bt_spec_model *model = &spec->model;
+    int64_t replica = p.tensor * p.context * p.pipeline, sequence_parts = p.tensor * p.context;
+    int64_t chunks = p.pipeline > 1 ? p.pipeline * p.interleave : 1;
+    if (ranks % replica != 0)
+        (void)BT_FAIL(why, BT_BAD_INPUT,
+                      "%" PRId64 " ranks are not a multiple of tensor %" PRId64
+                      " x context %" PRId64 " x pipeline %" PRId64,
+                      ranks, p.tensor, p.context, p.pipeline);
+    else if (model->kv_heads < p.tensor || (p.context > 1 && model->kv_heads % sequence_parts != 0))
+        (void)BT_FAIL(why, BT_BAD_INPUT,
+                      "tensor %" PRId64 " x context %" PRId64 " cannot share %" PRId64
+                      " key/value heads",
+                      p.tensor, p.context, model->kv_heads);
+    else if (spec->data.sequence % sequence_parts != 0)
+        (void)BT_FAIL(why, BT_BAD_INPUT,
+                      "tensor %" PRId64 " x context %" PRId64
+                      " does not divide the sequence of %" PRId64,
+                      p.tensor, p.context, spec->data.sequence);
+    else if (model->layers < chunks)
+        (void)BT_FAIL(why, BT_BAD_INPUT,
+                      "%" PRId64 " layers are too few for %" PRId64 " stages of %" PRId64 " each",
+                      model->layers, p.pipeline, p.interleave);
+    else if (spec->train.batch < ranks / replica)
+        (void)BT_FAIL(why, BT_BAD_INPUT,
+                      "a train.batch of %" PRId64 " sequences is too few for %" PRId64
+                      " data ranks",
+                      spec->train.batch, ranks / replica);
+    else
+        return true;
+    return false;
+}
+
+static double ratio(int64_t a, int64_t b)
+{
+    return (double)BT_MAX(a, b) / (double)BT_MIN(a, b);
+}
+
+/* Among the degrees that divide the ranks, those that differ least from the spec's. */
+static bool find_nearest(const bt_spec *spec, int64_t ranks, bt_spec_parallel *nearest)
+{
+    const bt_spec_parallel *asked = &spec->parallel;
+    bt_spec_parallel p = *asked;
+    bt_error ignored;
+    double least = 0;
+    for (p.tensor = 1; p.tensor <= BT_MIN(ranks, spec->model.kv_heads); p.tensor++) {
+        for (p.context = 1; p.tensor * p.context <= BT_MIN(ranks, spec->model.kv_heads);
+             p.context++) {
+            int64_t rest = ranks % (p.tensor * p.context) ? 0 : ranks / (p.tensor * p.context);
+            for (p.pipeline = 1; p.pipeline <= BT_MIN(rest, spec->model.layers); p.pipeline++) {
+                double distance = ratio(p.tensor, asked->tensor) *
+                                  ratio(p.context, asked->context) *
+                                  ratio(p.pipeline, asked->pipeline);
+                if ((least == 0 || distance < least) && works(spec, p, ranks, &ignored)) {
+                    least = distance;
+                    *nearest = p;
+                }
+            }
+        }
+    }
+    return least > 0;
+}
+
+bt_status bt_spec_check_layout(const bt_spec *spec, int64_t ranks, bt_error *err)
+{
+    if (works(spec, spec->parallel, ranks, err))
+        return BT_OK;
+    bt_spec_parallel p;
+    if (!find_nearest(spec, ranks, &p))
+        return BT_FAIL(err, BT_BAD_INPUT, "%s; no layout works on %" PRId64 " ranks, so use fewer",
+                       err->message, ranks);
+    return BT_FAIL(err, BT_BAD_INPUT,
+                   "%s; the nearest that works is tensor %" PRId64 ", context %" PRId64
+                   " and pipeline %" PRId64,
+                   err->message, p.tensor, p.context, p.pipeline);
+}

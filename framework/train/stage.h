@@ -1,0 +1,41 @@
+/* A rank's programs on its device, run by the timetable. Without a pipeline that is a loop over
+ * the micro-batches. */
+#ifndef BT_TRAIN_STAGE_H
+#define BT_TRAIN_STAGE_H
+
+#include "runtime/profile.h"
+#include "train/feed.h"
+#include "train/plan.h"
+
+/* Where one micro-batch is worked on. */
+typedef struct {
+    void *kept;
+    bt_tensor boundaries[BT_BOUNDARY_COUNT];
+    bt_executable *chunks[BT_PURPOSE_COUNT][BT_SPEC_INTERLEAVE_MAX];
+} bt_work_slot;
+
+/* Start it with the first three, which are borrowed, and release it whether or not it opened. */
+typedef struct {
+    const bt_plan *plan; /* with its weights allocated */
+    bt_device *device;
+    const bt_groups *groups;
+
+    bt_feed feed;
+    bt_tensor loss, loss_scale, rates, grad_norm;
+    void *scratch;
+    bt_work_slot *slots;
+    bt_executable *update;
+    bt_profile *profile; /* while set, programs are timed into it node by node */
+} bt_stage;
+
+bt_status bt_stage_open(bt_stage *stage, const bt_spec *spec, bt_error *err);
+void bt_stage_release(bt_stage *stage);
+
+/* Works through the feed's rows, and leaves in `loss` this rank's part of their sum times `scale`.
+ */
+bt_status bt_stage_run(const bt_stage *stage, bt_purpose purpose, double scale, bt_error *err);
+
+/* Applies the gradients as the spec's step `step`, and leaves their norm in `grad_norm`. */
+bt_status bt_stage_update(const bt_stage *stage, const bt_spec *spec, int64_t step, bt_error *err);
+
+#endif

@@ -1,0 +1,23 @@
+import pytest
+
+from tests.support.project import MODELS, Project
+
+# Five layers do not divide by the stages, nor the vocabulary by the tensor ranks, nor the batch by
+# the data ranks and the micro-batch. The gradient norm starts above the clipping limit.
+SIZES = {"layers": 5, "dropout": 0.1}
+HEADS = {"gpt2": {}, "llama": {"heads": 8, "kv_heads": 4, "hidden": 49}}
+
+
+@pytest.fixture(scope="session", params=MODELS)
+def job(request, tmp_path_factory, device):
+    """A project whose run "one" was trained on one rank."""
+    project = Project(tmp_path_factory.mktemp(request.param), device)
+    project.spec["model"] = MODELS[request.param] | SIZES | HEADS[request.param]
+    project.spec["data"]["validation"] = 0.1
+    project.spec["train"] |= {"steps": 10, "batch": 9, "micro_batch": 2}
+    project.spec["optimizer"] = {"lr": 6e-4, "clip": 0.5}
+    project.spec["eval"] = {"every": 5, "batches": "all"}
+    project.env["ASAN_OPTIONS"] = "detect_leaks=0"  # Open MPI leaks
+    project.train("one")
+    assert project.curve("one", "grad_norm").min() > 0.5
+    return project

@@ -1,0 +1,137 @@
+"""`bt plan` against real runs, and against the formulas of docs/parallel.md."""
+
+import json
+import re
+
+import pytest
+
+LAYERS, WIDTH, HEADS, HIDDEN, VOCAB, SEQUENCE, BATCH = 4, 128, 4, 256, 512, 64, 8
+MATRICES = 2 * VOCAB * WIDTH + LAYERS * (4 * WIDTH * WIDTH + 3 * WIDTH * HIDDEN)
+ACTIVATIONS = 4 * BATCH * SEQUENCE * WIDTH
+MICRO_BATCHES = 2
+
+
+@pytest.fixture
+def llama(project):
+    sizes = {"layers": LAYERS, "width": WIDTH, "heads": HEADS, "hidden": HIDDEN, "vocab": VOCAB}
+    project.spec["model"] = {"arch": "llama", "context": SEQUENCE} | sizes
+    project.spec["train"] |= {"steps": 2, "batch": BATCH, "micro_batch": 2}
+    return project
+
+
+def plan(project, settings, *flags):
+    return json.loads(
+        project.bt("plan", *project.arguments("run", settings), "--json", *flags).stdout
+    )
+
+
+def degrees(ranks, **parallel):
+    return {"resources.ranks": ranks} | {f"parallel.{key}": n for key, n in parallel.items()}
+
+
+# What one of two ranks sends in a step, in fp32.
+TRAFFIC = {
+    "data": (degrees(2), 4 * MATRICES),
+    "zero1": (degrees(2, zero=1), 4 * MATRICES),
+    "zero2": (degrees(2, zero=2), (4 * MICRO_BATCHES + 4) * MATRICES / 2),
+    # The embedding's backward pass reads no weights, and the head has none.
+    "zero3": (degrees(2, zero=3), MICRO_BATCHES * (12 * MATRICES - 8 * VOCAB * WIDTH) / 2),
+    "tensor": (degrees(2, tensor=2), (8 * LAYERS + 4) * ACTIVATIONS / 2),
+    "context": (degrees(2, context=2), 4 * MATRICES + 8 * LAYERS * ACTIVATIONS / 4),
+    "pipeline": (degrees(2, pipeline=2), ACTIVATIONS),
+    "interleaved": (degrees(2, pipeline=2, interleave=2), 3 * ACTIVATIONS),
+}
+
+
+def bytes_that_mpi_carried(project, run, settings):
+    """From the first rank to the second, by Open MPI's own count."""
+    log = project.folder / f"{run}-traffic"
+    project.env |= {
+        "OMPI_MCA_pml_monitoring_enable": "1",
+        "OMPI_MCA_pml_monitoring_enable_output": "3",
+        "OMPI_MCA_pml_monitoring_filename": str(log),
+    }
+    project.train(run, settings)
+    counts = log.with_name(f"{log.name}.0.prof").read_text()
+    return sum(int(count) for count in re.findall(r"^[EI]\t0\t1\t(\d+) bytes", counts, re.M))
+
+
+@pytest.mark.parametrize("mode", TRAFFIC)
+def test_plan_and_run_agree_with_the_formula(llama, device, mode):
+    settings, expected = TRAFFIC[mode]
+    planned = plan(llama, settings, "--check")
+    assert sum(planned["bytes_sent"].values()) == pytest.approx(expected, rel=0.05)
+    short = bytes_that_mpi_carried(llama, "short", settings)
+    assert llama.metrics("short")[0]["memory_bytes"] == pytest.approx(
+        planned["memory_bytes"], rel=0.03
+    )
+    if device == "cpu":
+        long = bytes_that_mpi_carried(llama, "long", settings | {"train.steps": 4})
+        assert (long - short) / 2 == pytest.approx(expected, rel=0.05)
+
+
+@pytest.fixture
+def large(project):
+    """Its data does not exist."""
+    project.spec = {
+        "model": {"preset": "llama-1b"},
+        "data": {"train": "absent-*.npy"},
+        "train": {"steps": 1000, "batch": 512},
+        "resources": {"gpu_type": "h100"},
+    }
+    return project
+
+
+def lasting_bytes(planned):
+    return sum(planned["memory"][kind] for kind in ("weights", "gradients", "optimizer"))
+
+
+def test_zero_3_keeps_a_quarter_and_gathers_a_block_at_a_time(large):
+    tiny = {"train.micro_batch": 1, "data.sequence": 8, "model.vocab": 1000}
+    one, four = plan(large, tiny), plan(large, tiny | degrees(4, zero=3))
+    assert lasting_bytes(four) <= 0.26 * lasting_bytes(one)
+    block_with_gradients = 6 * one["parameters"] / 16
+    assert four["memory"]["activations"] < block_with_gradients
+
+
+def test_parameters_are_those_of_the_published_models(large):
+    assert plan(large, {})["parameters"] == 1_235_814_400
+    assert plan(large, {"model.preset": "gpt2-124m"})["parameters"] == 124_439_808
+
+
+@pytest.mark.parametrize(("interleave", "bubble"), [(1, 3 / 19), (2, 3 / 35)])
+def test_the_bubble_is_that_of_1f1b(large, interleave, bubble):
+    settings = degrees(4, pipeline=4, interleave=interleave) | {"train.batch": 16}
+    assert plan(large, settings)["pipeline_bubble"] == pytest.approx(bubble)
+
+
+def test_a_job_that_does_not_fit_is_told_a_layout_that_does(large):
+    settings = {"model.preset": "llama-8b", "data.sequence": 2048, "resources.ranks": 8}
+    planned = plan(large, settings)
+    assert not planned["fits"]
+    layout = dict(re.findall(r"(zero|tensor|pipeline): (\d+)", planned["advice"]))
+    assert plan(large, settings | degrees(8, **layout))["fits"]
+
+
+def test_no_rank_of_1024_can_wait_for_ever(project):
+    project.spec["model"] |= {"layers": 9, "width": 8}
+    project.spec["train"] |= {"batch": 32 * 7, "micro_batch": 1}
+    layout = degrees(1024, tensor=2, context=2, pipeline=4, interleave=2, zero=3)
+    assert (
+        "none can wait" in project.bt("plan", *project.arguments("run", layout), "--check").stdout
+    )
+
+
+@pytest.mark.parametrize(
+    ("layout", "words"),
+    [
+        (degrees(6, tensor=4), ["6 ranks", "tensor 4", "nearest that works is tensor 2"]),
+        (degrees(8, tensor=8), ["4 key/value heads", "nearest that works is tensor 4"]),
+        (degrees(3, tensor=3), ["sequence of 16", "nearest that works is tensor 1"]),
+        (degrees(3, pipeline=3), ["2 layers", "3 stages"]),
+        (degrees(12), ["6 sequences", "12 data ranks", "nearest"]),
+    ],
+)
+def test_a_layout_that_cannot_work_is_refused(project, layout, words):
+    error = project.train("run", layout, status=2).stderr
+    assert all(word in error for word in words), error
