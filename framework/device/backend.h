@@ -11,6 +11,7 @@ typedef struct {
 } bt_device_info;
 
 typedef struct {
+    size_t size; /* of this struct, which tells a module left over from another build */
     bt_target target;
     bt_kernels kernels;
 

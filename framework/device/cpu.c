@@ -116,6 +116,7 @@ static bt_fault seconds_between(void *earlier, void *later, double *seconds)
 }
 
 const bt_backend bt_cpu_backend = {
+    .size = sizeof(bt_backend),
     .target = BT_TARGET_CPU,
 #define BT_KERNEL(name) .kernels.name = bt_cpu_##name,
 #include "kernels/kernels.def"

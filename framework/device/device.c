@@ -11,6 +11,8 @@ bt_status bt_backend_find(bt_target target, const bt_backend **backend, int *dev
     if (target == BT_TARGET_CUDA)
         BT_TRY(err, bt_module_symbol("cuda", "bt_cuda_backend", &found, err));
     *backend = found;
+    if ((*backend)->size != sizeof(bt_backend))
+        return BT_FAIL(err, BT_BAD_INPUT, "the cuda back end is from another build: run make");
     bt_fault fault = (*backend)->count(devices);
     return fault ? BT_FAIL(err, BT_BAD_INPUT, "%s", fault) : BT_OK;
 }

@@ -152,6 +152,7 @@ static void capture_free(void *capture)
 }
 
 const bt_backend bt_cuda_backend = {
+    .size = sizeof(bt_backend),
     .target = BT_TARGET_CUDA,
 #define BT_KERNEL(name) .kernels.name = bt_cuda_##name,
 #include "kernels/kernels.def"
