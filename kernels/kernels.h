@@ -10,10 +10,12 @@ extern "C" {
 
 #include "kernels/attention.h"
 #include "kernels/embedding.h"
+#include "kernels/experts.h"
 #include "kernels/gemm.h"
 #include "kernels/head.h"
 #include "kernels/launch.h"
 #include "kernels/loss.h"
+#include "kernels/moe.h"
 #include "kernels/norm.h"
 #include "kernels/optim.h"
 #include "kernels/pointwise.h"

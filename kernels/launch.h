@@ -16,6 +16,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <string.h>
 
 #ifdef __CUDACC__
 #define BT_INLINE static inline __host__ __device__
@@ -52,6 +53,13 @@ BT_INLINE int64_t bt_ceil_div(int64_t count, int64_t unit)
 BT_INLINE int64_t bt_round_up(int64_t count, int64_t unit)
 {
     return bt_ceil_div(count, unit) * unit;
+}
+
+BT_INLINE uint32_t bt_float_bits(float x)
+{
+    uint32_t bits;
+    memcpy(&bits, &x, sizeof bits);
+    return bits;
 }
 
 /* Packing buffers of CPU threads; cuBLASLt's workspace and split sums on a GPU. */

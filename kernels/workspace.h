@@ -17,6 +17,27 @@ BT_INLINE int64_t bt_least(int64_t a, int64_t b)
     return a < b ? a : b;
 }
 
+/* Hands out the parts of a workspace. With no `start`, it only counts them. */
+typedef struct {
+    char *start;
+    size_t taken;
+} bt_workspace;
+
+BT_INLINE void *bt_workspace_take(bt_workspace *workspace, int64_t bytes)
+{
+    void *part = workspace->start ? workspace->start + workspace->taken : NULL;
+    workspace->taken += bt_round_up(bytes, 256);
+    return part;
+}
+
+/* The launch whose workspace is what has not been taken. */
+BT_INLINE bt_launch bt_workspace_rest(const bt_workspace *workspace, const bt_launch *launch)
+{
+    bt_launch rest = *launch;
+    rest.workspace = workspace->start + workspace->taken;
+    return rest;
+}
+
 /* Slices of rows: enough to fill a GPU when the rows are narrow. */
 BT_INLINE int64_t bt_column_sum_parts(const bt_column_sum_args *args)
 {

@@ -5,31 +5,6 @@ namespace bt
 namespace
 {
 
-/* SwiGLU's x and dx move as whole vectors, and its y and dy as halves. */
-template <int N>
-constexpr int PAIRS = (N + 1) / 2;
-
-/* A lone pair is aligned only to its elements. */
-template <typename T, int N>
-BT_DEVICE Floats<2 * PAIRS<N>> load_pairs(const void *x, int64_t at)
-{
-    if constexpr (N == 1)
-        return {load<T, 1>(x, at)[0], load<T, 1>(x, at + 1)[0]};
-    else
-        return load<T, N>(x, at);
-}
-
-template <typename T, int N>
-BT_DEVICE void store_pairs(void *x, int64_t at, const Floats<2 * PAIRS<N>> &pairs)
-{
-    if constexpr (N == 1) {
-        store<T, 1>(x, at, {pairs[0]});
-        store<T, 1>(x, at + 1, {pairs[1]});
-    } else {
-        store<T, N>(x, at, pairs);
-    }
-}
-
 template <typename T, int N>
 __global__ void activation_kernel(bt_activation_args args)
 {

@@ -57,15 +57,6 @@ bt_fault plain_gemm(bt_gemm_args args, const bt_launch *launch)
     return library_gemm(args, launch);
 }
 
-bt_fault activated_gemm(const bt_gemm_args &args, const bt_launch *launch)
-{
-    BT_PASS_FAULT(plain_gemm(args, launch));
-    int64_t width = args.function == BT_ACTIVATE_SWIGLU ? args.n / 2 : args.n;
-    bt_activation_args activation = {args.type, args.function, args.m * width, args.out,
-                                     args.activated};
-    return bt_cuda_activation(&activation, launch);
-}
-
 /* The output may be `saved`, so the product passes through scratch memory, some rows at a time. */
 bt_fault gradient_gemm(const bt_gemm_args &args, const bt_launch *launch)
 {
@@ -98,14 +89,22 @@ bt_fault unfused_gemm(const bt_gemm_args &args, const bt_launch *launch)
         bt_column_sum_args sums = bt_gemm_a_sums(&args);
         BT_PASS_FAULT(bt_cuda_column_sum(&sums, launch));
     }
-    if (args.epilogue == BT_EPILOGUE_ACTIVATE)
-        return activated_gemm(args, launch);
     if (args.epilogue == BT_EPILOGUE_GRADIENT)
         return gradient_gemm(args, launch);
-    return plain_gemm(args, launch);
+    BT_PASS_FAULT(plain_gemm(args, launch));
+    return args.epilogue == BT_EPILOGUE_ACTIVATE ? activate_product(args, launch) : nullptr;
 }
 
 } // namespace
+
+bt_fault activate_product(const bt_gemm_args &args, const bt_launch *launch)
+{
+    int64_t width = args.function == BT_ACTIVATE_SWIGLU ? args.n / 2 : args.n;
+    bt_activation_args activation = {args.type, args.function, args.m * width, args.out,
+                                     args.activated};
+    return bt_cuda_activation(&activation, launch);
+}
+
 } // namespace bt
 
 bt_fault bt_cuda_gemm(const bt_gemm_args *args, const bt_launch *launch)

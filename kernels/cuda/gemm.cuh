@@ -22,6 +22,11 @@ inline Scratch *scratch_of(const bt_launch *launch)
 /* Stores r through cuBLASLt, whatever the epilogue, and ignores a_sums. */
 bt_fault library_gemm(const bt_gemm_args &args, const bt_launch *launch);
 
+/* Makes a product's `activated` from its `out`. */
+bt_fault activate_product(const bt_gemm_args &args, const bt_launch *launch);
+
+bt_fault grouped_gemm(const bt_grouped_gemm_args *args, const bt_launch *launch);
+
 /* Whether the Hopper kernel can do this product with its epilogue and a_sums, and whether the
  * product would fill enough of the GPU for that to beat the library. */
 bool hopper_gemm_fits(const bt_gemm_args &args);
@@ -31,6 +36,9 @@ bool hopper_gemm_pays(const bt_gemm_args &args, int workers);
  * `shifts` stores 2^(r / ln 2 - shifts[i]), and may write on to the next 16 bytes of a row. */
 bt_fault hopper_gemm(const bt_gemm_args &args, const bt_launch *launch,
                      const float *shifts = nullptr);
+
+bool hopper_grouped_gemm_fits(const bt_grouped_gemm_args &args);
+bt_fault hopper_grouped_gemm(const bt_grouped_gemm_args &args, const bt_launch *launch);
 
 } // namespace bt
 

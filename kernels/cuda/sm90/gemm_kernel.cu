@@ -41,6 +41,8 @@ __global__ __launch_bounds__(THREADS, 1)
         prefetch_map(&problem.b);
         init_barriers(shared);
     }
+    if (problem.groups.count)
+        await_inputs();
     if (group == 1 && threadIdx.x % WARPGROUP < LOOKAHEAD)
         post_work<V>(problem, shared, threadIdx.x % WARPGROUP);
     cluster_sync();
@@ -126,17 +128,28 @@ bt_fault map_operand(CUtensorMap *map, const bt_gemm_args &args, const bt_gemm_o
                            {{size, 1, block_k}, {args.k, operand.stride, block_k}}, args.tf32);
 }
 
-bt_fault map_inputs(Problem *problem, const bt_launch *launch)
+/* `of_b` is the product itself, unless b holds several groups. */
+bt_fault map_inputs(Problem *problem, const bt_gemm_args &of_b, const bt_launch *launch)
 {
     const bt_gemm_args &args = problem->args;
-    int64_t copied_rows = bt_gemm_copy_rows(&args);
-    bt_gemm_operand b = copied_rows ? prepare_b(args, launch) : args.b;
+    int64_t copied_rows = bt_gemm_copy_rows(&of_b);
+    bt_gemm_operand b = copied_rows ? prepare_b(of_b, launch) : args.b;
     BT_PASS_FAULT(map_operand(&problem->a, args, args.a, args.m));
-    BT_PASS_FAULT(map_operand(&problem->b, args, b, copied_rows ? copied_rows : args.n));
+    BT_PASS_FAULT(map_operand(&problem->b, of_b, b, copied_rows ? copied_rows : of_b.n));
     if (!args.bias)
         return nullptr;
     return make_tensor_map(&problem->bias, BT_REAL_F32, args.bias,
                            {{args.n, 1, TILE}, {1, bt_round_up(args.n, TILE), 1}});
+}
+
+bt_fault start(Problem &problem, const bt_gemm_args &of_b, const bt_launch *launch)
+{
+    Kernel kernel = kernel_for(problem.args);
+    BT_PASS_FAULT(map_inputs(&problem, of_b, launch));
+    BT_PASS_FAULT(allow_shared_bytes(kernel, sizeof(Shared)));
+    launch_early(kernel, problem.schedule.clusters * CLUSTER, THREADS, sizeof(Shared), launch,
+                 problem);
+    return launch_fault();
 }
 
 /* Between the rows of r: only a plain store has a choice. */
@@ -155,8 +168,6 @@ using namespace sm90::gemm;
 
 bool hopper_gemm_fits(const bt_gemm_args &args)
 {
-    /* Keeps the schedule, and the places in a tile, within 32 bits. */
-    constexpr int64_t MAX_SIZE = 1 << 23;
     int64_t strides = (args.a.stride | args.b.stride) * bt_real_bytes(args.type) |
                       result_stride(args) * bt_real_bytes(args.out_type);
     bool fusable = args.epilogue == BT_EPILOGUE_STORE || args.function == BT_ACTIVATE_GELU_TANH ||
@@ -187,16 +198,40 @@ bt_fault hopper_gemm(const bt_gemm_args &args, const bt_launch *launch, const fl
     problem.schedule = plan_schedule(args, !shifts, launch->workers, &cost);
     problem.shifts = shifts;
     problem.slots = static_cast<Slot *>(launch->scratch);
-    BT_PASS_FAULT(map_inputs(&problem, launch));
-    BT_PASS_FAULT(allow_shared_bytes(kernel_for(args), sizeof(Shared)));
-    launch_early(kernel_for(args), problem.schedule.clusters * CLUSTER, THREADS, sizeof(Shared),
-                 launch, problem);
+    BT_PASS_FAULT(start(problem, args, launch));
     if (problem.schedule.split_tiles > 0) {
         dim3 grid(TILE / GATHER_ROWS, problem.schedule.split_tiles),
             block(problem.schedule.columns / WIDE<float>, GATHER_ROWS);
         launch_early(gather_kernel, grid, block, 0, launch, args, problem.schedule, problem.slots);
     }
     return launch_fault();
+}
+
+bool hopper_grouped_gemm_fits(const bt_grouped_gemm_args &args)
+{
+    return !bt_gemm_is_triple(&args.product) && hopper_gemm_fits(args.product);
+}
+
+/* A block of k that runs past one group's b meets the zeros past the end of a. */
+bt_fault hopper_grouped_gemm(const bt_grouped_gemm_args &args, const bt_launch *launch)
+{
+    const bt_gemm_args &product = args.product;
+    int64_t cost;
+    Problem problem = {};
+    problem.args = product;
+    problem.schedule = plan_schedule(product, false, launch->workers, &cost);
+    problem.groups.count = args.groups;
+    problem.groups.offsets = args.offsets;
+    if (product.a.k_major) {
+        Strips *strips = static_cast<Strips *>(launch->scratch);
+        launch_early(cut_strips_kernel, 1, args.groups, 0, launch, args.offsets, strips);
+        problem.groups.strips = strips;
+        problem.groups.b_rows = product.b.k_major ? product.n : 0;
+        problem.groups.b_depth = product.b.k_major ? 0 : product.k;
+    } else {
+        problem.groups.out_elements = product.m * product.n;
+    }
+    return start(problem, bt_grouped_gemm_stacked(&args), launch);
 }
 
 } // namespace bt

@@ -59,6 +59,7 @@ Schedule plan_schedule(const bt_gemm_args &args, bool linear, int workers, int64
 {
     Schedule whole = {};
     whole.clusters = std::clamp(workers / CLUSTER, 1, MAX_CLUSTERS);
+    whole.rows = args.m;
     whole.tiles_down = bt_ceil_div(args.m, TILE);
     whole.columns = tile_columns(bt_gemm_is_triple(&args));
     whole.tiles_across = bt_ceil_div(args.n, whole.columns);

@@ -120,10 +120,11 @@ BT_DEVICE void finish_tile(const Problem &problem, Shared &shared, const Work &w
     using T = typename V::Out;
     const bt_gemm_args &args = problem.args;
     const int down = block_rank() * BLOCK_ROWS, top = work.row + down;
-    const int64_t corner = top * args.out_stride + work.column;
+    const int64_t corner =
+        work.group * problem.groups.out_elements + top * args.out_stride + work.column;
     const bool swiglu = args.function == BT_ACTIVATE_SWIGLU;
     T *out = advanced<T>(args.out, corner);
-    Drain<V> drain = {shared, uint32_t(args.out_stride), int(args.m) - top,
+    Drain<V> drain = {shared, uint32_t(args.out_stride), work.rows_end - top,
                       int(args.n) - work.column};
 
     if constexpr (V::MAY_SPLIT) {

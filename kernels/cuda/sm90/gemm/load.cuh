@@ -9,14 +9,14 @@ namespace bt::sm90::gemm
 
 /* Calls copy(destination, x, y) for each box of a panel. */
 template <typename V, bool K_MAJOR, typename Copy>
-BT_DEVICE void each_box(unsigned char *panel, int first, int block, Copy copy)
+BT_DEVICE void each_box(unsigned char *panel, int first, int depth, Copy copy)
 {
     if constexpr (K_MAJOR) {
-        copy(panel, block * V::BLOCK_K, first);
+        copy(panel, depth, first);
     } else {
         BT_UNROLL
         for (int i = 0; i < BLOCK_ROWS; i += V::BLOCK_K)
-            copy(panel + i * ROW_BYTES, first + i, block * V::BLOCK_K);
+            copy(panel + i * ROW_BYTES, first + i, depth);
     }
 }
 
@@ -27,6 +27,9 @@ BT_DEVICE void load_operands(const Problem &problem, Shared &shared)
     const int offset = block_rank() * BLOCK_ROWS;
     Ring<STAGES> ring;
     for (uint32_t index = 0; Work work = shared.works[index % AGENDA]; index++) {
+        const int b_row =
+            work.column * (TILE / V::COLUMNS) + offset + work.group * problem.groups.b_rows;
+        const int b_depth = work.group * problem.groups.b_depth;
         for (int block = work.begin; block < work.end; block++, ring.advance()) {
             Stage &stage = shared.stages[ring.stage];
             Barrier *full = &shared.stage_full[ring.stage];
@@ -34,13 +37,13 @@ BT_DEVICE void load_operands(const Problem &problem, Shared &shared)
             bool with_bias = problem.args.bias && block + 1 == work.end;
             full->arrive_expecting(sizeof(Stage) + (with_bias ? sizeof shared.bias[0] : 0));
             each_box<V, V::A_K_MAJOR>(
-                stage.a, work.row + offset, block,
+                stage.a, work.row + offset, block * V::BLOCK_K,
                 [&](void *to, int x, int y) { load_box(to, &problem.a, full, x, y); });
-            each_box<V, V::B_K_MAJOR>(
-                stage.b[block_rank()], work.column * (TILE / V::COLUMNS) + offset, block,
-                [&](void *to, int x, int y) {
-                    multicast_box(to, &problem.b, full, (1 << CLUSTER) - 1, x, y);
-                });
+            each_box<V, V::B_K_MAJOR>(stage.b[block_rank()], b_row, b_depth + block * V::BLOCK_K,
+                                      [&](void *to, int x, int y) {
+                                          multicast_box(to, &problem.b, full, (1 << CLUSTER) - 1, x,
+                                                        y);
+                                      });
             if (with_bias)
                 load_box(shared.bias[index % 2], &problem.bias, full, work.column, 0);
             if (block == work.begin)

@@ -3,7 +3,7 @@
 #define BT_KERNELS_CUDA_SM90_GEMM_PROBLEM_CUH
 
 #include "kernels/cuda/sm90/descriptor.cuh"
-#include "kernels/cuda/sm90/gemm/schedule.cuh"
+#include "kernels/cuda/sm90/gemm/groups.cuh"
 #include "kernels/cuda/sm90/tma.cuh"
 #include "kernels/cuda/vector.cuh"
 
@@ -40,6 +40,7 @@ struct Problem {
     CUtensorMap a, b, bias;
     bt_gemm_args args;
     Schedule schedule;
+    Groups groups;
     const float *shifts;
     Slot *slots;
 };
@@ -113,7 +114,10 @@ BT_DEVICE const typename V::In *element_at(const unsigned char *panel, uint32_t 
 template <typename V>
 BT_DEVICE void post_work(const Problem &problem, Shared &shared, uint32_t index)
 {
-    shared.works[index % AGENDA] = problem.schedule.work<V::MAY_SPLIT>(blockIdx.x / CLUSTER, index);
+    const int cluster = blockIdx.x / CLUSTER;
+    shared.works[index % AGENDA] =
+        problem.groups.count ? problem.groups.work<V::BLOCK_K>(problem.schedule, cluster, index)
+                             : problem.schedule.work<V::MAY_SPLIT>(cluster, index);
 }
 
 /* This block's place in its cluster. */

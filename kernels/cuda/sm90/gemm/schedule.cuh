@@ -22,12 +22,16 @@ constexpr int tile_columns(bool triple)
     return triple ? TILE / 2 : TILE;
 }
 
+/* Keeps the schedule, and the places in a tile, within 32 bits. */
+constexpr int MAX_SIZE = 1 << 23;
+
 constexpr int NO_SLOT = -1;
 
 struct Work {
     int row, column; /* of the tile's corner */
     int begin, end;  /* in blocks of k */
     int slot;
+    int rows_end, group;
 
     BT_DEVICE explicit operator bool() const
     {
@@ -37,6 +41,7 @@ struct Work {
 
 struct Schedule {
     int clusters;
+    int rows;    /* of the product */
     int columns; /* of a tile */
     int tiles_down, tiles_across, blocks;
     int band; /* rows of tiles that sweep across together, sharing their columns of b */
@@ -48,7 +53,8 @@ struct Schedule {
     {
         int first = tile / (band * tiles_across) * band, within = tile - first * tiles_across;
         int height = min(band, tiles_down - first);
-        return {(first + within % height) * TILE, within / height * columns, begin, end, slot};
+        return {
+            (first + within % height) * TILE, within / height * columns, begin, end, slot, rows, 0};
     }
 
     /* A cluster's `index`-th piece of work, or an empty one after its last. */

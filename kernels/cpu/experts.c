@@ -1,0 +1,149 @@
+#include "kernels/cpu/activation.h"
+
+enum { RUN = 512 };
+
+static int64_t expert_of(const bt_experts_args *args, int64_t choice)
+{
+    const int64_t expert = args->choices[choice] - args->first;
+    return expert >= 0 && expert < args->experts ? expert : args->experts;
+}
+
+static bt_fault sort(const bt_experts_args *args, const bt_sorting *sorting,
+                     const bt_launch *launch)
+{
+    (void)launch;
+    int32_t tallies[BT_MAX_EXPERTS + 1] = {0}, next[BT_MAX_EXPERTS];
+    for (int64_t choice = 0; choice < sorting->count; choice++)
+        tallies[expert_of(args, choice)]++;
+    sorting->offsets[0] = 0;
+    for (int32_t expert = 0, bare = 0; expert < args->experts; bare += tallies[expert++]) {
+        next[expert] = sorting->offsets[expert];
+        sorting->offsets[expert + 1] = next[expert] + bt_group_rows(sorting, tallies[expert]);
+        sorting->bare_offsets[expert] = bare;
+    }
+    for (int64_t row = 0; row < sorting->capacity; row++)
+        sorting->sources[row] = BT_NO_ROW;
+    for (int32_t choice = 0; choice < sorting->count; choice++) {
+        const int64_t expert = expert_of(args, choice);
+        sorting->places[choice] = expert < args->experts ? next[expert]++ : BT_NO_ROW;
+        if (expert < args->experts)
+            sorting->sources[sorting->places[choice]] = choice;
+    }
+    return NULL;
+}
+
+static bt_fault gather(const bt_rows_args *step, const bt_launch *launch)
+{
+    const bt_experts_args *args = &step->args;
+    const int64_t rows = step->sorting.offsets[args->experts];
+    const size_t bytes = args->width * bt_real_bytes(args->type);
+#pragma omp parallel for num_threads(threads_for(launch, rows * args->width))
+    for (int64_t row = 0; row < rows; row++) {
+        const int32_t choice = step->sorting.sources[row];
+        char *to = (char *)step->to + row * bytes;
+        if (choice == BT_NO_ROW)
+            memset(to, 0, bytes);
+        else
+            memcpy(to, (const char *)step->from + choice / args->top_k * bytes, bytes);
+    }
+    return NULL;
+}
+
+static bt_fault combine(const bt_rows_args *step, const bt_launch *launch)
+{
+    const bt_experts_args *args = &step->args;
+    const int64_t width = args->width;
+#pragma omp parallel for num_threads(threads_for(launch, args->tokens *width))
+    for (int64_t token = 0; token < args->tokens; token++) {
+        const reals addend = reals_at(args->addend, args->type, token * width);
+        for (int64_t i = 0; i < width; i += LANES) {
+            vector sum = splat(0);
+            for (int64_t choice = token * args->top_k; choice < (token + 1) * args->top_k;
+                 choice++) {
+                const int64_t row = step->sorting.places[choice];
+                if (row != BT_NO_ROW)
+                    sum += load(reals_at(step->from, args->type, row * width), i, width) *
+                           (args->gates ? args->gates[choice] : 1);
+            }
+            store(reals_at(step->to, args->type, token * width), i, width,
+                  plus(sum, addend, i, width));
+        }
+    }
+    return NULL;
+}
+
+static bt_gemm_args product_of(const bt_grouped_gemm_args *args, int64_t group)
+{
+    bt_gemm_args p = args->product;
+    const int64_t first = args->offsets[group], rows = args->offsets[group + 1] - first;
+    const int64_t corner = p.a.k_major ? first * p.n : group * p.m * p.n;
+    p.a.data = reals_at(p.a.data, p.type, first * p.a.stride).data;
+    p.b.data = reals_at(p.b.data, p.type, p.a.k_major ? group * p.n * p.k : first * p.n).data;
+    p.out = reals_at(p.out, p.out_type, corner).data;
+    p.addend = reals_at(p.addend, p.out_type, corner).data;
+    p.activated = reals_at(p.activated, p.type, corner / inputs_per_output(p.function)).data;
+    *(p.a.k_major ? &p.m : &p.k) = rows;
+    return p;
+}
+
+static bt_fault multiply(const bt_grouped_gemm_args *args, const bt_launch *launch)
+{
+    bt_fault fault = NULL;
+    for (int64_t group = 0; group < args->groups && !fault; group++) {
+        const bt_gemm_args product = product_of(args, group);
+        fault = product.m > 0 ? ISA(gemm)(&product, launch) : NULL;
+    }
+    return fault;
+}
+
+/* For `count` hidden values of a row. Returns their share of the gate's gradient. */
+static float gate_gradient_run(float gate, reals pairs, reals hidden, reals d_pairs, int64_t count)
+{
+    float values[RUN], gated[RUN];
+    vector total = splat(0);
+    ISA(activate)(BT_ACTIVATE_SWIGLU, pairs, floats(values), count);
+    for (int64_t i = 0; i < count; i += LANES) {
+        const vector h = load(floats(values), i, count), g = load(hidden, i, count);
+        total += g * h;
+        put(gated + i, g * gate);
+        store(hidden, i, count, h * gate);
+    }
+    ISA(differentiate)(BT_ACTIVATE_SWIGLU, floats(gated), pairs, d_pairs, count);
+    return sum_of_lanes(total);
+}
+
+static bt_fault gate_gradient(const bt_gate_gradient_args *step, const bt_launch *launch)
+{
+    const bt_experts_args *args = &step->args;
+    const int64_t rows = step->sorting.offsets[args->experts], width = args->hidden;
+    memset(step->d_gates, 0, step->sorting.count * sizeof(float));
+#pragma omp parallel for num_threads(threads_for(launch, rows *width))
+    for (int64_t row = 0; row < rows; row++) {
+        const int32_t choice = step->sorting.sources[row];
+        const reals hidden = reals_at(step->hidden, args->type, row * width);
+        const reals d_pairs = reals_at(step->d_pairs, args->type, 2 * row * width);
+        if (choice == BT_NO_ROW) {
+            memset(d_pairs.data, 0, 2 * width * bt_real_bytes(args->type));
+            continue;
+        }
+        const reals pairs =
+            reals_at(step->pairs, args->type, 2 * bt_pairs_row(step, row, choice) * width);
+        for (int64_t i = 0; i < width; i += RUN)
+            step->d_gates[choice] +=
+                gate_gradient_run(args->gates[choice], skip(pairs, 2 * i), skip(hidden, i),
+                                  skip(d_pairs, 2 * i), lesser(RUN, width - i));
+    }
+    return NULL;
+}
+
+static const bt_experts_steps STEPS = {sort, gather, combine, multiply, gate_gradient};
+
+bt_fault ISA(experts)(const bt_experts_args *args, const bt_launch *launch)
+{
+    return bt_experts_run(args, &STEPS, launch);
+}
+
+bt_fault ISA(experts_backward)(const bt_experts_backward_args *args, const bt_launch *launch)
+{
+    return bt_experts_run_backward(args, &STEPS, launch);
+}

@@ -1,0 +1,265 @@
+/* Grouped products for any GPU, size and precision. cuBLASLt cannot do them, since it wants the
+ * groups' sizes on the host. A block makes one square of a result. */
+#include <mma.h>
+
+#include "kernels/cuda/gemm.cuh"
+#include "kernels/cuda/vector.cuh"
+
+namespace bt
+{
+namespace
+{
+
+namespace wmma = nvcuda::wmma;
+
+constexpr int SQUARE = 128, THREADS = 256;
+
+/* SQUARE lines of an operand over DEPTH of k, laid out as in memory. */
+template <typename T, bool K_MAJOR>
+struct alignas(32) Panel {
+    static constexpr int N = WIDE<T>, DEPTH = 4 * N;
+    static constexpr int ROWS = K_MAJOR ? SQUARE : DEPTH, COLUMNS = K_MAJOR ? DEPTH : SQUARE;
+    static constexpr int STRIDE = COLUMNS + N, VECTORS = ROWS * COLUMNS / N / THREADS;
+    using Layout = std::bool_constant<K_MAJOR>;
+
+    T items[ROWS][STRIDE];
+
+    /* A thread's part, on its way from global memory. */
+    struct Share {
+        Packed<T, N> vectors[VECTORS];
+    };
+
+    BT_DEVICE static int2 place_of(int i)
+    {
+        int at = (i * THREADS + threadIdx.x) * N;
+        return {at % COLUMNS, at / COLUMNS};
+    }
+
+    /* Zeros stand for what is past the `lines` and `depth` that remain from (line, p). */
+    BT_DEVICE static Share fetch(const T *data, int64_t stride, int64_t line, int64_t p,
+                                 int64_t lines, int64_t depth)
+    {
+        const int64_t rows = K_MAJOR ? lines : depth, columns = K_MAJOR ? depth : lines;
+        Share share;
+        BT_UNROLL
+        for (int i = 0; i < VECTORS; i++) {
+            auto [x, y] = place_of(i);
+            const T *from = data + ((K_MAJOR ? line : p) + y) * stride + (K_MAJOR ? p : line) + x;
+            if (y < rows && x + N <= columns && reinterpret_cast<uintptr_t>(from) % 16 == 0) {
+                share.vectors[i] = load_packed<T, N>(from, 0);
+            } else {
+                Floats<N> values;
+                BT_UNROLL
+                for (int j = 0; j < N; j++)
+                    values[j] = y < rows && x + j < columns ? float(from[j]) : 0.0f;
+                share.vectors[i] = pack<T>(values);
+            }
+        }
+        return share;
+    }
+
+    BT_DEVICE void fill(const Share &share)
+    {
+        BT_UNROLL
+        for (int i = 0; i < VECTORS; i++)
+            reinterpret_cast<Packed<T, N> &>(items[place_of(i).y][place_of(i).x]) =
+                share.vectors[i];
+    }
+
+    BT_DEVICE const T *at(int line, int p) const
+    {
+        return K_MAJOR ? &items[line][p] : &items[p][line];
+    }
+};
+
+/* True fp32. A thread has every 16th row and column. */
+struct PlainSums {
+    static constexpr int STEP = 16, COUNT = SQUARE / STEP;
+    float sums[COUNT][COUNT] = {};
+
+    template <typename A, typename B>
+    BT_DEVICE void add(const A &a, const B &b)
+    {
+#pragma unroll 4
+        for (int p = 0; p < A::DEPTH; p++) {
+            BT_UNROLL
+            for (int i = 0; i < COUNT * COUNT; i++)
+                sums[i / COUNT][i % COUNT] += *a.at(i / COUNT * STEP + threadIdx.x / STEP, p) *
+                                              *b.at(i % COUNT * STEP + threadIdx.x % STEP, p);
+        }
+    }
+
+    template <typename Visit>
+    BT_DEVICE void each(Visit visit) const
+    {
+        BT_UNROLL
+        for (int i = 0; i < COUNT * COUNT; i++)
+            visit(i / COUNT * STEP + threadIdx.x / STEP, i % COUNT * STEP + threadIdx.x % STEP,
+                  sums[i / COUNT][i % COUNT]);
+    }
+};
+
+/* bf16 or tf32 on the tensor cores. A warp has DOWN by ACROSS fragments. */
+template <typename T>
+struct TensorSums {
+    static constexpr bool TF32 = std::is_same_v<T, float>;
+    static constexpr int SIDE = 16, STEP = 2 * WIDE<T>, DOWN = 4, ACROSS = 2;
+
+    template <typename Use, bool ROW_MAJOR>
+    using Operand =
+        wmma::fragment<Use, SIDE, SIDE, STEP, std::conditional_t<TF32, wmma::precision::tf32, T>,
+                       std::conditional_t<ROW_MAJOR, wmma::row_major, wmma::col_major>>;
+
+    const int warp = threadIdx.x / WARP;
+    const int top = warp % 2 * DOWN * SIDE, left = warp / 2 * ACROSS * SIDE;
+    wmma::fragment<wmma::accumulator, SIDE, SIDE, STEP, float> sums[DOWN][ACROSS];
+
+    BT_DEVICE TensorSums()
+    {
+        BT_UNROLL
+        for (int i = 0; i < DOWN * ACROSS; i++)
+            wmma::fill_fragment(sums[i / ACROSS][i % ACROSS], 0.0f);
+    }
+
+    template <typename Fragment, typename P>
+    BT_DEVICE static void read(Fragment &fragment, const P &panel, int line, int p)
+    {
+        wmma::load_matrix_sync(fragment, panel.at(line, p), P::STRIDE);
+        if constexpr (TF32) {
+            BT_UNROLL
+            for (float &x : fragment.x)
+                x = wmma::__float_to_tf32(x);
+        }
+    }
+
+    template <typename A, typename B>
+    BT_DEVICE void add(const A &a, const B &b)
+    {
+        BT_UNROLL
+        for (int p = 0; p < A::DEPTH; p += STEP) {
+            Operand<wmma::matrix_b, !B::Layout::value> columns[ACROSS];
+            BT_UNROLL
+            for (int j = 0; j < ACROSS; j++)
+                read(columns[j], b, left + j * SIDE, p);
+            BT_UNROLL
+            for (int i = 0; i < DOWN; i++) {
+                Operand<wmma::matrix_a, A::Layout::value> rows;
+                read(rows, a, top + i * SIDE, p);
+                BT_UNROLL
+                for (int j = 0; j < ACROSS; j++)
+                    wmma::mma_sync(sums[i][j], rows, columns[j], sums[i][j]);
+            }
+        }
+    }
+
+    template <typename Visit>
+    BT_DEVICE void each(Visit visit) const
+    {
+        __shared__ __align__(32) float squares[THREADS / WARP][SIDE * SIDE];
+        BT_UNROLL
+        for (int i = 0; i < DOWN * ACROSS; i++) {
+            wmma::store_matrix_sync(squares[warp], sums[i / ACROSS][i % ACROSS], SIDE,
+                                    wmma::mem_row_major);
+            __syncwarp();
+#pragma unroll 1
+            for (int at = threadIdx.x % WARP; at < SIDE * SIDE; at += WARP)
+                visit(top + i / ACROSS * SIDE + at / SIDE, left + i % ACROSS * SIDE + at % SIDE,
+                      squares[warp][at]);
+            __syncwarp();
+        }
+    }
+};
+
+/* What a block multiplies. Its strip is the blockIdx.x-th of SQUARE rows, over all groups. */
+struct Part {
+    int64_t row, rows_end, begin, end;
+    int64_t b_offset, out_offset;
+};
+
+template <bool A_K_MAJOR>
+BT_DEVICE Part own_part(const bt_grouped_gemm_args &args)
+{
+    const bt_gemm_args &product = args.product;
+    if constexpr (A_K_MAJOR) {
+        int64_t strip = blockIdx.x;
+        for (int group = 0; group < args.groups; group++) {
+            int first = args.offsets[group], end = args.offsets[group + 1];
+            if (first + strip * SQUARE < end)
+                return {first + strip * SQUARE,        end, 0, product.k,
+                        group * product.n * product.k, 0};
+            strip -= bt_ceil_div(end - first, SQUARE);
+        }
+        return {};
+    } else {
+        int strips = bt_ceil_div(product.m, SQUARE), group = blockIdx.x / strips;
+        return {blockIdx.x % strips * SQUARE, product.m, args.offsets[group],
+                args.offsets[group + 1],      0,         group * product.m * product.n};
+    }
+}
+
+template <typename T, typename Sums, bool A_K_MAJOR, bool B_K_MAJOR>
+__global__ __launch_bounds__(THREADS) void grouped_kernel(bt_grouped_gemm_args args)
+{
+    using Out = std::conditional_t<A_K_MAJOR, T, float>;
+    using A = Panel<T, A_K_MAJOR>;
+    using B = Panel<T, B_K_MAJOR>;
+    __shared__ A a;
+    __shared__ B b;
+    const bt_gemm_args &product = args.product;
+    const Part part = own_part<A_K_MAJOR>(args);
+    const int64_t column = int64_t{blockIdx.y} * SQUARE;
+    const int64_t rows = part.rows_end - part.row, columns = product.n - column;
+    if (rows == 0)
+        return;
+
+    typename A::Share next_a;
+    typename B::Share next_b;
+    auto fetch = [&](int64_t p) {
+        next_a = A::fetch(static_cast<const T *>(product.a.data), product.a.stride, part.row, p,
+                          rows, part.end - p);
+        next_b = B::fetch(static_cast<const T *>(product.b.data) + part.b_offset, product.b.stride,
+                          column, p, columns, part.end - p);
+    };
+    Sums sums;
+    fetch(part.begin);
+    for (int64_t p = part.begin; p < part.end; p += A::DEPTH) {
+        a.fill(next_a);
+        b.fill(next_b);
+        __syncthreads();
+        fetch(p + A::DEPTH);
+        sums.add(a, b);
+        __syncthreads();
+    }
+    sums.each([&](int i, int j, float sum) {
+        int64_t at = part.out_offset + (part.row + i) * product.n + column + j;
+        if (i < rows && j < columns)
+            store<Out, 1>(product.out, at, {sum + load_addend<Out, 1>(product.addend, at)[0]});
+    });
+}
+
+template <typename T, typename Sums>
+auto kernel_for(const bt_gemm_args &product)
+{
+    return product.b.k_major   ? grouped_kernel<T, Sums, true, true>
+           : product.a.k_major ? grouped_kernel<T, Sums, true, false>
+                               : grouped_kernel<T, Sums, false, false>;
+}
+
+} // namespace
+
+bt_fault grouped_gemm(const bt_grouped_gemm_args *args, const bt_launch *launch)
+{
+    const bt_gemm_args &product = args->product;
+    if (launch->hopper && hopper_grouped_gemm_fits(*args))
+        return hopper_grouped_gemm(*args, launch);
+    auto kernel = product.type == BT_REAL_BF16 ? kernel_for<bf16, TensorSums<bf16>>(product)
+                  : product.tf32               ? kernel_for<float, TensorSums<float>>(product)
+                                               : kernel_for<float, PlainSums>(product);
+    int64_t strips = product.a.k_major ? product.m / SQUARE + args->groups
+                                       : bt_ceil_div(product.m, SQUARE) * args->groups;
+    kernel<<<dim3(strips, bt_ceil_div(product.n, SQUARE)), THREADS, 0, stream_of(launch)>>>(*args);
+    BT_PASS_FAULT(launch_fault());
+    return product.epilogue == BT_EPILOGUE_ACTIVATE ? activate_product(product, launch) : nullptr;
+}
+
+} // namespace bt

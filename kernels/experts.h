@@ -1,0 +1,96 @@
+/* For back ends: the steps that the expert kernels are made of. The choices are sorted by expert
+ * into rows, so that each expert's share of a product is one run of rows. */
+#ifndef BT_KERNELS_EXPERTS_H
+#define BT_KERNELS_EXPERTS_H
+
+#include "kernels/gemm.h"
+#include "kernels/moe.h"
+
+enum {
+    BT_GROUP_UNIT = 64,   /* rows, where they are the k of a product */
+    BT_SORT_PIECE = 1024, /* choices that one block of a GPU sorts */
+    BT_NO_ROW = -1,
+};
+
+/* A stable sort. With `padded`, rows of zeros fill each expert up to a positive multiple of
+ * BT_GROUP_UNIT. Rows from offsets[experts] on are unused. */
+typedef struct {
+    int64_t count, capacity; /* of choices, and of rows */
+    bool padded;
+    int32_t *offsets;      /* [experts + 1]: each expert's first row */
+    int32_t *bare_offsets; /* [experts]: the same with no padding */
+    int32_t *places;       /* [count]: a choice's row, or BT_NO_ROW */
+    int32_t *sources;      /* [capacity]: a row's choice, or BT_NO_ROW */
+    int32_t *tallies;      /* [pieces, experts], for the sort's own use */
+} bt_sorting;
+
+BT_INLINE int32_t bt_group_rows(const bt_sorting *sorting, int32_t choices)
+{
+    return sorting->padded ? (int32_t)bt_round_up(choices ? choices : 1, BT_GROUP_UNIT) : choices;
+}
+
+/* A product for each group, over dense arrays. When `a` is k-major the offsets divide m, and each
+ * group has its own b. Otherwise they divide k, in whole units, and each has its own output.
+ * There is no bias, a_sums or gradient epilogue. */
+typedef struct {
+    bt_gemm_args product; /* the divided size is the capacity */
+    int64_t groups;
+    const int32_t *offsets;
+} bt_grouped_gemm_args;
+
+/* The product whose b holds that of every group. */
+BT_INLINE bt_gemm_args bt_grouped_gemm_stacked(const bt_grouped_gemm_args *args)
+{
+    bt_gemm_args stacked = args->product;
+    if (stacked.a.k_major)
+        *(stacked.b.k_major ? &stacked.n : &stacked.k) *= args->groups;
+    return stacked;
+}
+
+typedef struct {
+    bt_experts_args args;
+    bt_sorting sorting;
+    const void *from;
+    void *to;
+} bt_rows_args;
+
+/* With g the gradient of a row's hidden values h before its gate: d_gates = g . h, `d_pairs` is
+ * the gradient of `pairs`, and `hidden`, which held g, becomes gate * h. */
+typedef struct {
+    bt_experts_args args;
+    bt_sorting sorting;
+    const void *pairs; /* `d_pairs` itself, or args.saved, which has no padding */
+    void *hidden, *d_pairs;
+    float *d_gates;
+} bt_gate_gradient_args;
+
+BT_INLINE int64_t bt_pairs_row(const bt_gate_gradient_args *step, int64_t row, int32_t choice)
+{
+    const int64_t expert = step->args.choices[choice] - step->args.first;
+    const bt_sorting *sorting = &step->sorting;
+    return step->args.saved ? row - sorting->offsets[expert] + sorting->bare_offsets[expert] : row;
+}
+
+typedef struct {
+    bt_fault (*sort)(const bt_experts_args *, const bt_sorting *, const bt_launch *);
+    /* Each row is its token's. */
+    bt_fault (*gather)(const bt_rows_args *, const bt_launch *);
+    /* Each token is the addend plus its rows, times their gates if there are any. */
+    bt_fault (*combine)(const bt_rows_args *, const bt_launch *);
+    bt_fault (*multiply)(const bt_grouped_gemm_args *, const bt_launch *);
+    bt_fault (*gate_gradient)(const bt_gate_gradient_args *, const bt_launch *);
+} bt_experts_steps;
+
+bt_fault bt_experts_run(const bt_experts_args *args, const bt_experts_steps *steps,
+                        const bt_launch *launch);
+bt_fault bt_experts_run_backward(const bt_experts_backward_args *args,
+                                 const bt_experts_steps *steps, const bt_launch *launch);
+
+/* A key that grows with a logit, is never 0, and gives NaN a place too. */
+BT_INLINE uint32_t bt_logit_rank(float logit)
+{
+    const uint32_t bits = bt_float_bits(logit == 0 ? 0.0f : logit);
+    return logit != logit ? 1 : bits >> 31 ? ~bits : bits | 1u << 31;
+}
+
+#endif
