@@ -27,7 +27,7 @@ test:
 test-sanitizers:
 	@scripts/install-dependencies.sh build test
 	@$(BUILD_AGAIN) BUILD=$(BUILD)/sanitized SANITIZE=1 CFLAGS='-O1 -g' programs c-tests
-	@BUILD=$(BUILD)/sanitized BT_EXACT_MEMORY=1 $(PYTEST) tests/test_c.py tests/models
+	@BUILD=$(BUILD)/sanitized BT_EXACT_MEMORY=1 $(PYTEST) tests/test_c.py tests/models tests/data
 
 test-gpu:
 	@scripts/install-dependencies.sh build test
@@ -37,7 +37,7 @@ test-gpu:
 test-peers:
 	@scripts/install-dependencies.sh build peers
 	@$(BUILD_AGAIN) all
-	@$(call PYTEST,torch) --device=$(HAS_GPU) tests/peers
+	@$(call PYTEST,torch transformers pyarrow) --device=$(HAS_GPU) tests/peers
 
 .PHONY: bench
 bench:

@@ -1,6 +1,6 @@
 # How C is compiled. SANITIZE=1 adds ASan and UBSan; V=1 shows the commands.
 
-PACKAGES := jansson libprotobuf-c libpcre2-8 libutf8proc libxxhash libzmq sqlite3 yaml-0.1
+PACKAGES := jansson libprotobuf-c libpcre2-8 libutf8proc libxxhash libzmq libzstd sqlite3 yaml-0.1 zlib
 package_libs = $(shell pkg-config --libs $(1) 2>/dev/null)
 as_system = $(patsubst -I%,-isystem %,$(1))
 

@@ -1,7 +1,7 @@
 # The library and the programs.
 
 LIBRARY := $(BUILD)/lib/libblutrain.a
-LIBRARY_LIBS = $(call package_libs,jansson libpcre2-8 libutf8proc libxxhash yaml-0.1) $(MPI_LIBS)
+LIBRARY_LIBS = $(call package_libs,jansson libpcre2-8 libutf8proc libxxhash libzstd yaml-0.1 zlib) $(MPI_LIBS)
 $(LIBRARY): $(call objects,framework/*/*.c framework/train/*/*.c \
     kernels/*.c kernels/cpu/*.c kernels/cpu/*/*.c)
 

@@ -23,7 +23,7 @@ declare -A may_include=(
     [framework/infer]="base spec kernels graph ops compiler train"
     [proto]="base"
     [coordinator]="base spec proto"
-    [worker]="base spec device comm train planner infer proto"
+    [worker]="base spec data device comm train planner infer proto"
 )
 
 status=0

@@ -38,6 +38,8 @@ for purpose in "$@"; do
         want_library libxxhash-dev libxxhash
         want_library libyaml-dev yaml-0.1
         want_library libzmq3-dev libzmq
+        want_library libzstd-dev libzstd
+        want_library zlib1g-dev zlib
         ;;
     test)
         want_library libcmocka-dev cmocka
@@ -48,6 +50,7 @@ for purpose in "$@"; do
         want slurmd env PATH="$PATH:/usr/sbin" which slurmd
         want munge env PATH="$PATH:/usr/sbin" which munged
         want slurm-client command -v sbatch
+        want zstd command -v zstd
         want procps command -v pgrep
         want_library libpmix-dev pmix
         ;;
@@ -59,8 +62,8 @@ for purpose in "$@"; do
         [ -x "$build/venv/bin/ruff" ] || python_tools+=('ruff==0.14.*')
         ;;
     peers)
-        has_python_with torch pytest numpy xxhash yaml >/dev/null 2>&1 ||
-            python_tools+=(torch pytest numpy xxhash pyyaml)
+        has_python_with torch transformers pyarrow pytest numpy xxhash yaml >/dev/null 2>&1 ||
+            python_tools+=(torch transformers pyarrow pytest numpy xxhash pyyaml)
         ;;
     bench)
         want libopenblas0-openmp sh -c '/sbin/ldconfig -p | grep -q libopenblas.so.0'

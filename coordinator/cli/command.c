@@ -67,6 +67,7 @@ static const command commands[] = {
     {"plan", .summary = "Says what a job will need: memory, traffic, disk and time."},
     {"eval", .summary = "Measures a model's loss on the validation data."},
     {"generate", .summary = "Samples text from a run folder or checkpoint."},
+    {"data", .summary = "Tokenises text, or inspects token files."},
     {"coordinator", "ACTION", "start, stop or status",
      "Controls the daemon. Jobs go on while it is stopped.", "bt coordinator status",
      bt_command_coordinator, TAKES(JSON)},

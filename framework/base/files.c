@@ -111,23 +111,48 @@ bool bt_file_claim(const char *path)
     return descriptor >= 0 && close(descriptor) == 0;
 }
 
-bt_status bt_file_replace(const char *path, const void *bytes, size_t size, bt_error *err)
+bt_status bt_new_file_open(const char *path, bt_new_file *file, bt_error *err)
 {
     char host[64] = {0};
     gethostname(host, sizeof host - 1);
-    bt_path draft = bt_path_format("%s.%s.%d.draft", path, host, (int)getpid());
-    int descriptor = open(draft.text, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
-    if (descriptor < 0)
-        return BT_FAIL(err, BT_FAILED, "cannot write %s: %m", path);
-    bt_status status = bt_file_write_all(descriptor, bytes, size, path, err);
-    if (status == BT_OK && (fsync(descriptor) != 0 || rename(draft.text, path) != 0))
-        status = BT_FAIL(err, BT_FAILED, "cannot write %s: %m", path);
-    close(descriptor);
-    if (status != BT_OK) {
-        unlink(draft.text);
-        return status;
+    file->path = bt_path_format("%s", path);
+    file->own_path = bt_path_format("%s.%s.%d.draft", path, host, (int)getpid());
+    file->descriptor = open(file->own_path.text, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
+    return file->descriptor < 0 ? BT_FAIL(err, BT_FAILED, "cannot write %s: %m", path) : BT_OK;
+}
+
+bt_status bt_new_file_append(const bt_new_file *file, const void *bytes, size_t size, bt_error *err)
+{
+    return bt_file_write_all(file->descriptor, bytes, size, file->path.text, err);
+}
+
+bt_status bt_new_file_publish(const bt_new_file *file, bt_error *err)
+{
+    bt_path path = file->path;
+    if (fsync(file->descriptor) != 0 || rename(file->own_path.text, path.text) != 0)
+        return BT_FAIL(err, BT_FAILED, "cannot write %s: %m", path.text);
+    return bt_folder_sync(dirname(path.text), err);
+}
+
+void bt_new_file_close(bt_new_file *file)
+{
+    if (*file->own_path.text && file->descriptor >= 0) {
+        close(file->descriptor);
+        unlink(file->own_path.text);
     }
-    return bt_folder_sync(dirname(draft.text), err);
+    *file->own_path.text = '\0';
+}
+
+bt_status bt_file_replace(const char *path, const void *bytes, size_t size, bt_error *err)
+{
+    bt_new_file file;
+    bt_status status = bt_new_file_open(path, &file, err);
+    if (status == BT_OK)
+        status = bt_new_file_append(&file, bytes, size, err);
+    if (status == BT_OK)
+        status = bt_new_file_publish(&file, err);
+    bt_new_file_close(&file);
+    return status;
 }
 
 bt_status bt_folder_create(const char *path, bt_error *err)

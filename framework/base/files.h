@@ -44,6 +44,20 @@ bt_status bt_file_write_all(int descriptor, const void *bytes, size_t size, cons
 /* Creates an empty file. Of several that try, one succeeds and the others get EEXIST in errno. */
 bool bt_file_claim(const char *path);
 
+/* A file that is written under a name of its own, and takes the place of `path` once it is whole.
+ */
+typedef struct {
+    bt_path path, own_path;
+    int descriptor;
+} bt_new_file;
+
+/* The caller closes the file either way, which removes it unless it was published. */
+bt_status bt_new_file_open(const char *path, bt_new_file *file, bt_error *err);
+bt_status bt_new_file_append(const bt_new_file *file, const void *bytes, size_t size,
+                             bt_error *err);
+bt_status bt_new_file_publish(const bt_new_file *file, bt_error *err); /* durably */
+void bt_new_file_close(bt_new_file *file);                             /* accepts {0} */
+
 /* Durably replaces the file: a reader sees the old content or the new, never a part. */
 bt_status bt_file_replace(const char *path, const void *bytes, size_t size, bt_error *err);
 

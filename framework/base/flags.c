@@ -89,7 +89,7 @@ bt_status bt_flags_parse(const bt_usage_text *usage, char **arguments, bool *hel
                 return BT_FAIL(err, BT_BAD_INPUT, "unexpected '%s': see `%s --help`", word,
                                usage->command);
             BT_TRY(err, store(operand, word, err));
-            operand = next_operand(operand + 1);
+            operand = operand->words ? operand : next_operand(operand + 1);
         } else if (strcmp(word, "--help") == 0 || strcmp(word, "-h") == 0) {
             print_help(usage);
             *helped = true;
@@ -100,7 +100,7 @@ bt_status bt_flags_parse(const bt_usage_text *usage, char **arguments, bool *hel
             BT_TRY(err, parse_flag(usage, &arguments, err));
         }
     }
-    if (operand->name && operand->name[0] != '[')
+    if (operand->name && operand->name[0] != '[' && !(operand->words && operand->words->count))
         return BT_FAIL(err, BT_BAD_INPUT, "%s is missing, as in: %s", operand->name,
                        usage->example);
     return BT_OK;

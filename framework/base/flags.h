@@ -18,7 +18,7 @@ typedef struct {
     const char **text;
     int64_t *count;  /* a whole number, 0 or more */
     double *number;  /* finite, 0 or more */
-    bt_words *words; /* may be repeated; the caller frees the list */
+    bt_words *words; /* may be repeated, as may a last operand; the caller frees the list */
 } bt_flag;
 
 typedef struct {

@@ -4,6 +4,7 @@
 #include <string.h>
 #include <utf8proc.h>
 
+#include "data/corpus.h"
 #include "data/formats.h"
 #include "data/text.h"
 
@@ -21,24 +22,35 @@ bt_status bt_alphabet_define_bytes(char **definition, bt_error *err)
     return dump(json_pack("{si ss}", "version", FORMAT_VERSION, "kind", "bytes"), definition, err);
 }
 
-static bt_status mark_characters(const char *path, bool *present, bt_text *block, bt_error *err)
+/* Under `bytes`, a corpus's ids spell the text that it holds. */
+static bt_status mark_characters(bt_corpus *corpus, bool *present, bt_text *text, bt_error *err)
 {
-    bool is_text;
-    BT_TRY(err, bt_file_holds_text(path, &is_text, err));
-    if (!is_text)
-        return BT_OK;
-    bt_text_reader reader;
-    bt_status status = bt_text_open(path, &reader, err);
-    while (status == BT_OK && reader.position < reader.file.size) {
-        status = bt_text_read(&reader, block, err);
-        for (size_t at = 0; at < block->count;) {
-            int32_t character;
-            at += bt_utf8_next(block->items + at, block->count - at, &character);
-            present[character] = true;
-        }
-        block->count = 0;
+    while (!bt_corpus_has_ended(corpus)) {
+        BT_TRY(err, bt_corpus_read(corpus, err));
+        if (!BT_RESERVE(*text, corpus->block.ids.count))
+            return BT_OUT_OF_MEMORY(err);
+        BT_EACH(id, corpus->block.ids)
+            text->items[text->count++] = (char)*id;
+        int32_t character;
+        for (size_t at = 0; at < text->count; present[character] = true)
+            at += bt_utf8_next(text->items + at, text->count - at, &character);
+        text->count = 0;
     }
-    bt_text_close(&reader);
+    return BT_OK;
+}
+
+static bt_status read_characters(const char *path, bool *present, bt_text *text, bt_error *err)
+{
+    bt_file_kind kind;
+    BT_TRY(err, bt_file_kind_of(path, BT_BARE_UINT16, &kind, err));
+    if (kind == BT_FILE_TOKENS)
+        return BT_OK;
+    bt_tokenizer *bytes;
+    BT_TRY(err, bt_tokenizer_open("bytes", NULL, 0, &bytes, err));
+    bt_corpus corpus = bt_corpus_start((bt_documents){&path, 1, .tokenizer = bytes});
+    bt_status status = mark_characters(&corpus, present, text, err);
+    bt_corpus_close(&corpus);
+    bt_tokenizer_destroy(bytes);
     return status;
 }
 
@@ -46,7 +58,7 @@ static bt_status define_chars(const char *const *paths, size_t count, bool *pres
                               char **definition, bt_error *err)
 {
     for (size_t i = 0; i < count; i++)
-        BT_TRY(err, mark_characters(paths[i], present, text, err));
+        BT_TRY(err, read_characters(paths[i], present, text, err));
     for (int32_t character = 0; character < CHARACTERS; character++) {
         if (!present[character])
             continue;

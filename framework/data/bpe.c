@@ -16,7 +16,7 @@ typedef struct {
 struct bt_bpe {
     const bt_vocabulary *vocabulary;
     added_tokens raw, normalized; /* looked for before the normalizer, and after it */
-    bool added_token_has_space;
+    bool added_token_spans_cut;
     bool composes; /* to NFC */
     bt_splitter *splitter;
     bt_merges *merges;
@@ -69,7 +69,7 @@ static bt_status read_added_token(bt_bpe *bpe, const json_t *token, size_t token
     if (!BT_PUSH(set->ids, id))
         return BT_OUT_OF_MEMORY(err);
     set->starts_with[(unsigned char)*content] = true;
-    bpe->added_token_has_space |= strpbrk(content, " \n") != NULL;
+    bpe->added_token_spans_cut |= strpbrk(content, " \n") || strstr(content, BT_IDEOGRAPHIC_STOP);
     return bt_vocabulary_set(vocabulary, id, content, strlen(content), err);
 }
 
@@ -121,18 +121,13 @@ static size_t match_added(const bt_bpe *bpe, const added_tokens *set, const char
     return longest;
 }
 
-/* A tokenizer.json does not say which token ends a document, so it is known by its name. */
-int32_t bt_bpe_end_token(const bt_bpe *bpe)
+int32_t bt_bpe_added_token(const bt_bpe *bpe, const char *name)
 {
-    static const char *const names[] = {"<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>"};
-    for (size_t i = 0; i < BT_COUNT(names); i++) {
-        size_t length = strlen(names[i]);
-        int32_t id = BT_NO_TOKEN;
-        if (match_added(bpe, &bpe->raw, names[i], length, &id) == length ||
-            match_added(bpe, &bpe->normalized, names[i], length, &id) == length)
-            return id;
-    }
-    return BT_NO_TOKEN;
+    size_t length = strlen(name);
+    int32_t id = BT_NO_TOKEN;
+    bool found = match_added(bpe, &bpe->raw, name, length, &id) == length ||
+                 match_added(bpe, &bpe->normalized, name, length, &id) == length;
+    return found ? id : BT_NO_TOKEN;
 }
 
 typedef struct {
@@ -201,7 +196,7 @@ bt_status bt_bpe_encode(const bt_bpe *bpe, const char *text, size_t length, bt_t
 
 size_t bt_bpe_next_cut(const bt_bpe *bpe, const char *text, size_t length, size_t from)
 {
-    if (bpe->added_token_has_space)
+    if (bpe->added_token_spans_cut)
         return length;
     return bt_splitter_next_cut(bpe->splitter, text, length, from);
 }

@@ -16,7 +16,7 @@ bt_status bt_bpe_read(const json_t *definition, bt_vocabulary *vocabulary, bt_bp
 void bt_bpe_destroy(bt_bpe *bpe); /* accepts NULL */
 
 /* As their bt_tokenizer namesakes, for valid UTF-8 and on one thread. */
-int32_t bt_bpe_end_token(const bt_bpe *bpe);
+int32_t bt_bpe_added_token(const bt_bpe *bpe, const char *name);
 bt_status bt_bpe_encode(const bt_bpe *bpe, const char *text, size_t length, bt_token_list *ids,
                         bt_error *err);
 size_t bt_bpe_next_cut(const bt_bpe *bpe, const char *text, size_t length, size_t from);

@@ -2,199 +2,178 @@
 
 #include <inttypes.h>
 #include <stdlib.h>
-#include <string.h>
 #include <xxhash.h>
 
 #include "base/log.h"
-#include "data/formats.h"
 #include "data/permutation.h"
-#include "data/token_cache.h"
+#include "data/shard.h"
 
 enum {
     CHECKED_TOKENS_MAX = 50 * 1000 * 1000, /* a larger corpus is checked only as it is read */
     WINDOW_TOKENS = 4096,
     FINGERPRINT_WINDOWS = 256,
     ROOMY_SAMPLES = 256, /* a file with this many gives one up, so that any offset fits */
+    FILES_MAX = 60000,   /* Linux allows a process about 65,000 mappings */
 };
-
-/* A token file, or neighbouring text files tokenised as one. No sample crosses from one to the
- * next. */
-typedef struct {
-    bt_token_file file;
-    char *name;
-} shard;
 
 /* The part of a shard that belongs to a split. */
 typedef struct {
     size_t shard;
     int64_t start, tokens;
     int64_t samples, samples_before;
+    bt_packing packing; /* of examples */
 } stretch;
 
 typedef struct {
     BT_ARRAY(stretch) stretches;
     int64_t tokens, samples;
+    uint64_t share; /* of the draws that earlier ingredients leave, as in bt_share_of() */
 } split;
 
 struct bt_dataset {
-    BT_ARRAY(shard) shards;
-    split train, validation;
-    int64_t vocab, sequence;
-    bool shuffle;
+    BT_ARRAY(bt_shard) shards;
+    BT_ARRAY(split) ingredients;
+    split validation;
+    int64_t train_tokens, train_samples, sequence;
+    bool shuffle, packed;
     uint64_t seed;
 };
 
-bt_status bt_files_hold_text(const char *const *paths, size_t count, bool *text, bt_error *err)
+bt_status bt_files_hold_text(const char *const *paths, size_t count, bt_bare_format bare,
+                             bool *text, bt_error *err)
 {
-    *text = false;
-    for (size_t i = 0; i < count && !*text; i++)
-        BT_TRY(err, bt_file_holds_text(paths[i], text, err));
+    bt_file_kind kind = BT_FILE_TOKENS;
+    for (size_t i = 0; i < count && kind == BT_FILE_TOKENS; i++)
+        BT_TRY(err, bt_file_kind_of(paths[i], bare, &kind, err));
+    *text = kind != BT_FILE_TOKENS;
     return BT_OK;
 }
 
-static bt_status open_text(bt_documents documents, shard *opened, bt_error *err)
+static bt_status pack(bt_dataset *dataset, stretch *part, bt_error *err)
 {
-    if (!documents.tokenizer)
-        return BT_FAIL(err, BT_BAD_INPUT,
-                       "%s is text, and no tokenizer is known; set data.tokenizer to bytes, chars "
-                       "or the model's tokenizer.json",
-                       documents.paths[0]);
-    opened->name = strdup(bt_path_format("%s%s, as tokenised", documents.paths[0],
-                                         documents.count > 1 ? " and the files after it" : "")
-                              .text);
-    return bt_token_cache_open(&documents, &opened->file, err);
-}
-
-static bt_status open_tokens(const char *path, int64_t vocab, shard *opened, bt_error *err)
-{
-    opened->name = strdup(path);
-    BT_TRY(err, bt_token_file_open(path, &opened->file, err));
-    if (opened->file.width == 2 && vocab > UINT16_MAX + 1)
+    const bt_shard *shard = &dataset->shards.items[part->shard];
+    dataset->packed = true;
+    if (bt_pack(&shard->file, part->start, part->start + part->tokens, dataset->sequence,
+                &part->packing, err) != BT_OK)
+        return bt_error_prefix(err, "%s", shard->name);
+    if (part->packing.cut_documents)
         bt_log(BT_LOG_WARNING,
-               "%s has 16-bit ids, but the vocabulary has %" PRId64 ": larger ids may have wrapped",
-               path, vocab);
+               "%s: %" PRId64 " examples are longer than data.sequence, and are cut into parts "
+               "that do not see each other: raise it",
+               shard->name, part->packing.cut_documents);
+    part->samples = (int64_t)part->packing.rows.count;
     return BT_OK;
 }
 
-/* Opens the first file, with the text files that follow a text file, and says how many it took. */
-static bt_status open_shard(bt_documents rest, int64_t vocab, shard *opened, size_t *taken,
-                            bt_error *err)
+static bt_status add_stretch(bt_dataset *dataset, split *to, stretch added, bt_error *err)
 {
-    size_t texts = 0;
-    for (bool text = true; text && texts < rest.count; texts += text)
-        BT_TRY(err, bt_file_holds_text(rest.paths[texts], &text, err));
-    *taken = BT_MAX(texts, 1);
-    rest.count = texts;
-    BT_TRY(err,
-           texts ? open_text(rest, opened, err) : open_tokens(rest.paths[0], vocab, opened, err));
-    return opened->name ? BT_OK : BT_OUT_OF_MEMORY(err);
-}
-
-static bt_status add_stretch(split *to, size_t shard_index, int64_t start, int64_t tokens,
-                             bt_error *err)
-{
-    if (tokens && !BT_PUSH(to->stretches, (stretch){shard_index, start, tokens, 0, 0}))
-        return BT_OUT_OF_MEMORY(err);
-    to->tokens += tokens;
-    return BT_OK;
-}
-
-/* Adds shards for the files, and counts their tokens. */
-static bt_status open_shards(bt_dataset *dataset, const bt_tokenizer *tokenizer,
-                             const char *const *paths, size_t count, int64_t *tokens, bt_error *err)
-{
-    int32_t end_token = tokenizer && count > 1 ? bt_tokenizer_end_token(tokenizer) : -1;
-    for (size_t done = 0, taken = 0; done < count; done += taken) {
-        if (!BT_PUSH(dataset->shards, (shard){0}))
-            return BT_OUT_OF_MEMORY(err);
-        shard *opened = &dataset->shards.items[dataset->shards.count - 1];
-        bt_documents rest = {paths + done, count - done, tokenizer, end_token};
-        BT_TRY(err, open_shard(rest, dataset->vocab, opened, &taken, err));
-        *tokens += opened->file.count;
-    }
-    return BT_OK;
-}
-
-/* The first `train_tokens` tokens of the shards train; the rest validate. */
-static bt_status divide(bt_dataset *dataset, int64_t train_tokens, bt_error *err)
-{
-    for (size_t i = 0; i < dataset->shards.count; i++) {
-        int64_t count = dataset->shards.items[i].file.count;
-        int64_t training = BT_MIN(count, train_tokens - dataset->train.tokens);
-        BT_TRY(err, add_stretch(&dataset->train, i, 0, training, err));
-        BT_TRY(err, add_stretch(&dataset->validation, i, training, count - training, err));
-    }
-    return BT_OK;
-}
-
-static void number_samples(bt_dataset *dataset)
-{
-    BT_EACH(part, dataset->train.stretches) {
-        part->samples = (part->tokens - 1) / dataset->sequence;
-        part->samples -= dataset->shuffle && part->samples >= ROOMY_SAMPLES;
-        part->samples_before = dataset->train.samples;
-        dataset->train.samples += part->samples;
-    }
-    BT_EACH(part, dataset->validation.stretches) {
-        part->samples = (part->tokens - 1 + dataset->sequence - 1) / dataset->sequence;
-        part->samples_before = dataset->validation.samples;
-        dataset->validation.samples += part->samples;
-    }
-}
-
-static bt_status read_ids(const bt_dataset *dataset, const shard *from, int64_t first,
-                          int64_t count, int32_t *ids, bt_error *err)
-{
-    int64_t valid = bt_token_file_read(&from->file, first, count, dataset->vocab, ids);
-    if (valid == count)
+    if (!added.tokens)
         return BT_OK;
-    return BT_FAIL(
-        err, BT_BAD_INPUT,
-        "%s: the id %" PRId64 " at position %" PRId64 " is outside the vocabulary of %" PRId64
-        "; raise model.vocab, or tokenise with the model's own tokenizer",
-        from->name, bt_token_file_at(&from->file, first + valid), first + valid, dataset->vocab);
+    if (!BT_PUSH(to->stretches, added))
+        return BT_OUT_OF_MEMORY(err);
+    stretch *part = &to->stretches.items[to->stretches.count - 1];
+    int64_t whole = (part->tokens - 1) / dataset->sequence;
+    if (dataset->shards.items[part->shard].file.span_count)
+        BT_TRY(err, pack(dataset, part, err));
+    else if (to == &dataset->validation)
+        part->samples = whole + ((part->tokens - 1) % dataset->sequence > 0);
+    else
+        part->samples = whole - (dataset->shuffle && whole >= ROOMY_SAMPLES);
+    part->samples_before = to->samples;
+    to->samples += part->samples;
+    to->tokens += part->tokens;
+    return BT_OK;
+}
+
+/* Adds shards for the files. The first `fraction` of their tokens go to `to`, and the rest
+ * validate. */
+static bt_status add_files(bt_dataset *dataset, const bt_dataset_source *source,
+                           const char *const *paths, size_t count, double fraction, split *to,
+                           bt_error *err)
+{
+    size_t first_shard = dataset->shards.count;
+    int64_t tokens = 0;
+    for (size_t done = 0, taken = 0; done < count; done += taken) {
+        if (dataset->shards.count == FILES_MAX)
+            return BT_FAIL(err, BT_BAD_INPUT, "a job reads at most %d token files; join some",
+                           FILES_MAX);
+        if (!BT_PUSH(dataset->shards, (bt_shard){0}))
+            return BT_OUT_OF_MEMORY(err);
+        bt_shard *shard = &dataset->shards.items[dataset->shards.count - 1];
+        bt_documents rest = {paths + done, count - done, source->tokenizer, count > 1};
+        BT_TRY(err, bt_shard_open(rest, source->bare, source->vocab, shard, &taken, err));
+        tokens += shard->file.count;
+    }
+    int64_t left = (int64_t)((double)tokens * fraction);
+    for (size_t i = first_shard; i < dataset->shards.count; i++) {
+        int64_t all = dataset->shards.items[i].file.count, kept = BT_MIN(all, left);
+        BT_TRY(err, add_stretch(dataset, to, (stretch){i, .tokens = kept}, err));
+        BT_TRY(err, add_stretch(dataset, &dataset->validation,
+                                (stretch){i, kept, .tokens = all - kept}, err));
+        left -= kept;
+    }
+    return BT_OK;
+}
+
+static bt_status add_ingredient(bt_dataset *dataset, const bt_dataset_source *source,
+                                const char *const *paths, size_t count, uint64_t share,
+                                bt_error *err)
+{
+    if (!BT_PUSH(dataset->ingredients, (split){.share = share}))
+        return BT_OUT_OF_MEMORY(err);
+    split *added = &dataset->ingredients.items[dataset->ingredients.count - 1];
+    BT_TRY(err,
+           add_files(dataset, source, paths, count, 1 - source->validation_fraction, added, err));
+    if (count && !added->samples)
+        return BT_FAIL(err, BT_BAD_INPUT,
+                       "%s%s: %" PRId64 " training tokens give no sample, which takes %" PRId64
+                       " from one file; add data, or lower data.sequence",
+                       paths[0], count > 1 ? " and the files after it" : "", added->tokens,
+                       dataset->sequence + 1);
+    dataset->train_tokens += added->tokens;
+    dataset->train_samples += added->samples;
+    return BT_OK;
+}
+
+static bt_status add_ingredients(bt_dataset *dataset, const bt_dataset_source *source,
+                                 bt_error *err)
+{
+    const bt_ingredient everything = {source->train_count, 1};
+    const bt_ingredient *mix = source->mix_count ? source->mix : &everything;
+    const char *const *paths = source->train;
+    for (size_t i = 0, count = BT_MAX(source->mix_count, 1); i < count; paths += mix[i++].files) {
+        double rest = 0;
+        for (size_t later = i; later < count; later++)
+            rest += mix[later].weight;
+        BT_TRY(err, add_ingredient(dataset, source, paths, mix[i].files,
+                                   bt_share_of(mix[i].weight / rest), err));
+    }
+    return BT_OK;
 }
 
 static bt_status check_ids(const bt_dataset *dataset, bt_error *err)
 {
     int32_t window[WINDOW_TOKENS];
-    BT_EACH(checked, dataset->shards)
-        for (int64_t at = 0; at < checked->file.count; at += WINDOW_TOKENS)
-            BT_TRY(err, read_ids(dataset, checked, at,
-                                 BT_MIN(WINDOW_TOKENS, checked->file.count - at), window, err));
-    return BT_OK;
-}
-
-static bt_status check_sizes(const bt_dataset *dataset, const bt_dataset_source *source,
-                             bt_error *err)
-{
-    if (source->train_count && !dataset->train.samples)
-        return BT_FAIL(err, BT_BAD_INPUT,
-                       "%s%s: %" PRId64 " training tokens give no sample, which takes %" PRId64
-                       " from one file; add data, or lower data.sequence",
-                       source->train[0], source->train_count > 1 ? " and the files after it" : "",
-                       dataset->train.tokens, dataset->sequence + 1);
-    if ((source->validation_count || source->validation_fraction > 0) &&
-        !dataset->validation.samples)
-        return BT_FAIL(err, BT_BAD_INPUT,
-                       "data.validation gives %" PRId64 " tokens, and validating takes 2 from one "
-                       "file; give it more, or remove the key",
-                       dataset->validation.tokens);
+    BT_EACH(shard, dataset->shards)
+        for (int64_t at = 0; at < shard->file.count; at += WINDOW_TOKENS)
+            BT_TRY(err, bt_shard_read(shard, at, BT_MIN(WINDOW_TOKENS, shard->file.count - at),
+                                      window, err));
     return BT_OK;
 }
 
 static bt_status dataset_init(bt_dataset *dataset, const bt_dataset_source *source, bt_error *err)
 {
-    int64_t tokens = 0;
-    BT_TRY(err, open_shards(dataset, source->tokenizer, source->train, source->train_count, &tokens,
-                            err));
-    int64_t train_tokens = (int64_t)((double)tokens * (1 - source->validation_fraction));
-    BT_TRY(err, open_shards(dataset, source->tokenizer, source->validation,
-                            source->validation_count, &tokens, err));
-    BT_TRY(err, divide(dataset, train_tokens, err));
-    number_samples(dataset);
-    BT_TRY(err, check_sizes(dataset, source, err));
-    return tokens <= CHECKED_TOKENS_MAX ? check_ids(dataset, err) : BT_OK;
+    split *validation = &dataset->validation;
+    BT_TRY(err, add_ingredients(dataset, source, err));
+    BT_TRY(err, add_files(dataset, source, source->validation, source->validation_count, 0,
+                          validation, err));
+    if ((source->validation_count || source->validation_fraction > 0) && !validation->samples)
+        return BT_FAIL(err, BT_BAD_INPUT,
+                       "data.validation gives %" PRId64 " tokens, and validating takes 2 from one "
+                       "file, or a whole example; give it more, or remove the key",
+                       validation->tokens);
+    bool small = dataset->train_tokens + validation->tokens <= CHECKED_TOKENS_MAX;
+    return small ? check_ids(dataset, err) : BT_OK;
 }
 
 bt_status bt_dataset_open(const bt_dataset_source *source, bt_dataset **out, bt_error *err)
@@ -203,10 +182,8 @@ bt_status bt_dataset_open(const bt_dataset_source *source, bt_dataset **out, bt_
     bt_dataset *dataset = malloc(sizeof *dataset);
     if (!dataset)
         return BT_OUT_OF_MEMORY(err);
-    *dataset = (bt_dataset){.vocab = source->vocab,
-                            .sequence = source->sequence,
-                            .shuffle = source->shuffle,
-                            .seed = source->seed};
+    *dataset = (bt_dataset){
+        .sequence = source->sequence, .shuffle = source->shuffle, .seed = source->seed};
     if (dataset_init(dataset, source, err) != BT_OK) {
         bt_dataset_close(dataset);
         return bt_error_trace(err, __FILE__, __LINE__);
@@ -215,23 +192,37 @@ bt_status bt_dataset_open(const bt_dataset_source *source, bt_dataset **out, bt_
     return BT_OK;
 }
 
+static void release_split(split *released)
+{
+    BT_EACH(part, released->stretches) {
+        free(part->packing.passages.items);
+        free(part->packing.rows.items);
+    }
+    free(released->stretches.items);
+}
+
 void bt_dataset_close(bt_dataset *dataset)
 {
     if (!dataset)
         return;
-    BT_EACH(opened, dataset->shards) {
-        bt_file_unmap(&opened->file.mapping);
-        free(opened->name);
-    }
+    BT_EACH(shard, dataset->shards)
+        bt_shard_close(shard);
+    BT_EACH(ingredient, dataset->ingredients)
+        release_split(ingredient);
+    release_split(&dataset->validation);
     free(dataset->shards.items);
-    free(dataset->train.stretches.items);
-    free(dataset->validation.stretches.items);
+    free(dataset->ingredients.items);
     free(dataset);
 }
 
 int64_t bt_dataset_train_tokens(const bt_dataset *dataset)
 {
-    return dataset->train.tokens;
+    return dataset->train_tokens;
+}
+
+int64_t bt_dataset_train_samples(const bt_dataset *dataset)
+{
+    return dataset->train_samples;
 }
 
 int64_t bt_dataset_validation_samples(const bt_dataset *dataset)
@@ -239,20 +230,36 @@ int64_t bt_dataset_validation_samples(const bt_dataset *dataset)
     return dataset->validation.samples;
 }
 
+bool bt_dataset_is_packed(const bt_dataset *dataset)
+{
+    return dataset->packed;
+}
+
+static uint64_t hash_stretch(const bt_token_file *file, const stretch *part, int64_t stride,
+                             uint64_t hash)
+{
+    hash = bt_keyed_hash(hash, (uint64_t)part->tokens);
+    for (int64_t at = 0; at < part->tokens; at += stride) {
+        int32_t window[WINDOW_TOKENS];
+        int64_t count = bt_token_file_read(
+            file, part->start + at, BT_MIN(WINDOW_TOKENS, part->tokens - at), INT32_MAX, window);
+        hash = XXH64(window, count * sizeof *window, hash);
+    }
+    if (file->span_count)
+        hash = XXH64(file->spans, BT_MIN(file->span_count, WINDOW_TOKENS) * sizeof(bt_span), hash);
+    return hash;
+}
+
 /* Hashes evenly spaced windows, which cover the whole of a small corpus. Checkpoints store it. */
 uint64_t bt_dataset_fingerprint(const bt_dataset *dataset)
 {
-    int64_t stride = BT_MAX(WINDOW_TOKENS, dataset->train.tokens / FINGERPRINT_WINDOWS);
+    int64_t stride = BT_MAX(WINDOW_TOKENS, dataset->train_tokens / FINGERPRINT_WINDOWS);
     uint64_t hash = 0;
-    BT_EACH(part, dataset->train.stretches) {
-        hash = bt_keyed_hash(hash, (uint64_t)part->tokens);
-        for (int64_t at = 0; at < part->tokens; at += stride) {
-            int32_t window[WINDOW_TOKENS];
-            int64_t count =
-                bt_token_file_read(&dataset->shards.items[part->shard].file, part->start + at,
-                                   BT_MIN(WINDOW_TOKENS, part->tokens - at), INT32_MAX, window);
-            hash = XXH64(window, count * sizeof *window, hash);
-        }
+    BT_EACH(ingredient, dataset->ingredients) {
+        if (dataset->ingredients.count > 1)
+            hash = bt_keyed_hash(hash, ingredient->share);
+        BT_EACH(part, ingredient->stretches)
+            hash = hash_stretch(&dataset->shards.items[part->shard].file, part, stride, hash);
     }
     return hash;
 }
@@ -264,51 +271,49 @@ static int locate_sample(const void *sample, const void *candidate)
     return within < 0 ? -1 : within >= part->samples;
 }
 
-static const stretch *stretch_of(const split *in, int64_t sample)
+/* `epoch_key` shifts the samples of a run of ids; NULL leaves them at its start. */
+static bt_status read_sample(const bt_dataset *dataset, const split *from, int64_t sample,
+                             const uint64_t *epoch_key, bt_sequence out, bt_error *err)
 {
-    return bsearch(&sample, in->stretches.items, in->stretches.count, sizeof(stretch),
-                   locate_sample);
+    const stretch *part = bsearch(&sample, from->stretches.items, from->stretches.count,
+                                  sizeof(stretch), locate_sample);
+    const bt_shard *shard = &dataset->shards.items[part->shard];
+    int64_t length = dataset->sequence, within = sample - part->samples_before;
+    if (shard->file.span_count)
+        return bt_shard_read_row(shard, &part->packing, within, length, out, err);
+    int64_t at = within * length;
+    if (epoch_key)
+        at += (int64_t)(bt_keyed_hash(*epoch_key, 1 + part->shard) %
+                        (uint64_t)(part->tokens - part->samples * length));
+    return bt_shard_read_run(shard, part->start + at, BT_MIN(length, part->tokens - 1 - at), length,
+                             out, err);
 }
 
-static bt_status read_sample(const bt_dataset *dataset, const stretch *part, int64_t sample,
-                             int64_t offset, int32_t *inputs, int32_t *targets, bt_error *err)
+bt_status bt_dataset_read_train(const bt_dataset *dataset, int64_t draw, bt_sequence out,
+                                bt_error *err)
 {
-    const shard *from = &dataset->shards.items[part->shard];
-    int64_t at = (sample - part->samples_before) * dataset->sequence + offset;
-    int64_t count = BT_MIN(dataset->sequence, part->tokens - 1 - at);
-    BT_TRY(err, read_ids(dataset, from, part->start + at, 1, inputs, err));
-    BT_TRY(err, read_ids(dataset, from, part->start + at + 1, count, targets, err));
-    memcpy(inputs + 1, targets, (count - 1) * sizeof *inputs);
-    for (int64_t i = count; i < dataset->sequence; i++) {
-        inputs[i] = 0;
-        targets[i] = BT_NO_TARGET;
-    }
-    return BT_OK;
-}
-
-bt_status bt_dataset_read_train(const bt_dataset *dataset, int64_t draw, int32_t *inputs,
-                                int32_t *targets, bt_error *err)
-{
-    const split *train = &dataset->train;
-    if (!train->samples || draw < 0)
+    if (!dataset->train_samples || draw < 0)
         return BT_FAIL(err, BT_FAILED, "there is no training sample %" PRId64, draw);
-    int64_t sample = draw % train->samples, offset = 0;
-    uint64_t epoch_key = bt_keyed_hash(dataset->seed, (uint64_t)(draw / train->samples));
-    if (dataset->shuffle)
-        sample = bt_permute(bt_keyed_hash(epoch_key, 0), train->samples, sample);
-    const stretch *part = stretch_of(train, sample);
-    if (dataset->shuffle) {
-        uint64_t offsets = (uint64_t)(part->tokens - part->samples * dataset->sequence);
-        offset = (int64_t)(bt_keyed_hash(epoch_key, 1 + part->shard) % offsets);
-    }
-    return read_sample(dataset, part, sample, offset, inputs, targets, err);
+    const split *from = dataset->ingredients.items;
+    while (!bt_share_takes(from->share, &draw))
+        from++;
+    int64_t sample = draw % from->samples;
+    if (!dataset->shuffle)
+        return read_sample(dataset, from, sample, NULL, out, err);
+    uint64_t epoch_key = bt_keyed_hash(dataset->seed, (uint64_t)(draw / from->samples));
+    uint64_t order_key = bt_keyed_hash(epoch_key, -(uint64_t)(from - dataset->ingredients.items));
+    return read_sample(dataset, from, bt_permute(order_key, from->samples, sample), &epoch_key, out,
+                       err);
 }
 
-bt_status bt_dataset_read_validation(const bt_dataset *dataset, int64_t sample, int32_t *inputs,
-                                     int32_t *targets, bt_error *err)
+bt_status bt_dataset_read_validation(const bt_dataset *dataset, int64_t sample, bt_sequence out,
+                                     bt_error *err)
 {
-    if (sample < 0 || sample >= dataset->validation.samples)
+    int64_t samples = dataset->validation.samples;
+    if (sample < 0 || sample >= samples)
         return BT_FAIL(err, BT_FAILED, "there is no validation sample %" PRId64, sample);
-    return read_sample(dataset, stretch_of(&dataset->validation, sample), sample, 0, inputs,
-                       targets, err);
+    /* So that the first few batches already see every ingredient. */
+    if (dataset->ingredients.count > 1)
+        sample = bt_permute(0, samples, sample);
+    return read_sample(dataset, &dataset->validation, sample, NULL, out, err);
 }

@@ -7,17 +7,26 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#include "base/error.h"
+#include "data/formats.h"
 #include "data/tokenizer.h"
 
 enum { BT_NO_TARGET = -1 };
 
+/* A part of a mix: the next so many of the training files, and its share of the samples. */
+typedef struct {
+    size_t files;
+    double weight;
+} bt_ingredient;
+
 typedef struct {
     const char *const *train, *const *validation; /* text or token files */
     size_t train_count, validation_count;
-    double validation_fraction;    /* holds back the end of the training tokens */
+    const bt_ingredient *mix; /* with none, the training files are one corpus */
+    size_t mix_count;
+    double validation_fraction;    /* holds back the end of each ingredient's tokens */
     const bt_tokenizer *tokenizer; /* borrowed; with NULL, text is refused */
-    int64_t vocab;                 /* the model's: every id must be below it */
+    bt_bare_format bare;
+    int64_t vocab; /* the model's: every id must be below it */
     int64_t sequence;
     bool shuffle;
     uint64_t seed;
@@ -25,27 +34,37 @@ typedef struct {
 
 typedef struct bt_dataset bt_dataset;
 
+/* One sample, as `sequence` of each. In packed examples, the positions start again from 0 in each
+ * document, and in the padding. */
+typedef struct {
+    int32_t *inputs, *targets, *positions;
+} bt_sequence;
+
 /* Does any of these files hold text, and so need a tokenizer? */
-bt_status bt_files_hold_text(const char *const *paths, size_t count, bool *text, bt_error *err);
+bt_status bt_files_hold_text(const char *const *paths, size_t count, bt_bare_format bare,
+                             bool *text, bt_error *err);
 
 /* Text is tokenised once, into the cache under BT_CACHE. On success the caller owns *out. */
 bt_status bt_dataset_open(const bt_dataset_source *source, bt_dataset **out, bt_error *err);
 void bt_dataset_close(bt_dataset *dataset); /* accepts NULL */
 
 int64_t bt_dataset_train_tokens(const bt_dataset *dataset);
+int64_t bt_dataset_train_samples(const bt_dataset *dataset);
 int64_t bt_dataset_validation_samples(const bt_dataset *dataset); /* 0 without validation data */
+
+/* Can a sample hold several documents, which attention must keep apart? */
+bool bt_dataset_is_packed(const bt_dataset *dataset);
 
 /* Tells one training corpus from another by content, not by path, in time that does not grow
  * with the corpus. */
 uint64_t bt_dataset_fingerprint(const bt_dataset *dataset);
 
-/* Each fills `sequence` inputs and targets, and refuses an id beyond the vocabulary with its file
- * and position. `draw` counts samples since the run began, across epochs. Validation samples come
- * in order and cover every target once: a file's last is filled up with input 0 and BT_NO_TARGET.
- */
-bt_status bt_dataset_read_train(const bt_dataset *dataset, int64_t draw, int32_t *inputs,
-                                int32_t *targets, bt_error *err);
-bt_status bt_dataset_read_validation(const bt_dataset *dataset, int64_t sample, int32_t *inputs,
-                                     int32_t *targets, bt_error *err);
+/* Each refuses an id beyond the vocabulary with its file and position. `draw` counts samples since
+ * the run began, across epochs. Validation samples cover every target once: a file's last is filled
+ * up with input 0 and BT_NO_TARGET. */
+bt_status bt_dataset_read_train(const bt_dataset *dataset, int64_t draw, bt_sequence out,
+                                bt_error *err);
+bt_status bt_dataset_read_validation(const bt_dataset *dataset, int64_t sample, bt_sequence out,
+                                     bt_error *err);
 
 #endif

@@ -1,76 +1,199 @@
 #include "data/formats.h"
 
+#include <fnmatch.h>
 #include <string.h>
 
+#include "base/log.h"
+#include "data/megatron.h"
 #include "data/npy.h"
 #include "data/text.h"
 
-enum { SNIFFED_BYTES = 4096 };
+enum { SNIFFED_BYTES = 4096, LLMC_HEADER_BYTES = 1024, LLMC_GPT2 = 20240520, WIDTH_EVIDENCE = 64 };
 
 typedef struct {
-    const char *magic;
+    const char *magic, *name;
     bt_status (*parse)(bt_token_file *file, bt_error *err);
-    const char *refusal; /* in place of `parse`: what it is, and what to do */
+    const char *remedy; /* for a format that we do not read */
 } format;
 
-#define LLMC_REFUSAL(type)                                                                         \
-    "an llm.c shard; convert it with numpy.save(new, numpy.fromfile(old, '" type "', "             \
-                                                                                 "offset=1024))"
-
-static const format formats[] = {
-    {BT_NPY_MAGIC, .parse = bt_npy_parse},
-    {"\x88\xd8\x34\x01", .refusal = LLMC_REFUSAL("uint16")},
-    {"\xa1\xd9\x34\x01", .refusal = LLMC_REFUSAL("uint32")},
-    {"\x1f\x8b", .refusal = "compressed; unpack it with gunzip"},
-    {"\x28\xb5\x2f\xfd", .refusal = "compressed; unpack it with unzstd"},
-    {"PK\x03\x04", .refusal = "a zip or .npz archive; unpack it with unzip"},
-    {"PAR1\x15", .refusal = "a Parquet file; write its text column to a text file"},
-};
-
-static const format headerless = {
-    .refusal = "neither text nor a .npy file; save text as UTF-8, and convert bare token ids with "
-               "numpy.save(new, numpy.fromfile(old, 'uint16'))"};
-
-/* Read as plain text, its keys and quotes would be learnt too. */
-static const format json_lines = {.refusal = "JSON Lines; extract its text with `jq -r .text`"};
-
-/* NULL for text. */
-static const format *format_of(const char *path, const bt_mapping *file)
+static bt_status parse_llmc(bt_token_file *file, bt_error *err)
 {
-    if (file->size == 0)
-        return NULL;
-    for (size_t i = 0; i < BT_COUNT(formats); i++) {
-        size_t length = strlen(formats[i].magic);
-        if (file->size >= length && memcmp(file->bytes, formats[i].magic, length) == 0)
-            return &formats[i];
-    }
-    if (bt_text_encoding_of(file) == BT_TEXT_UTF8 &&
-        memchr(file->bytes, 0, BT_MIN(file->size, SNIFFED_BYTES)))
-        return &headerless;
-    const char *suffix = strrchr(path, '.');
-    return suffix && strcmp(suffix, ".jsonl") == 0 ? &json_lines : NULL;
+    struct {
+        uint32_t magic, version, count;
+    } header;
+    if (file->mapping.size < LLMC_HEADER_BYTES)
+        return BT_FAIL(err, BT_BAD_INPUT, "its llm.c header is cut short; copy the file again");
+    memcpy(&header, file->mapping.bytes, sizeof header);
+    bool gpt2 = header.magic == LLMC_GPT2;
+    if (header.version != (gpt2 ? 1 : 7))
+        return BT_FAIL(err, BT_BAD_INPUT,
+                       "version %u of llm.c's shards is unknown; write the file again",
+                       header.version);
+    file->width = gpt2 ? 2 : 4;
+    file->count = header.count;
+    return bt_token_file_place(file, LLMC_HEADER_BYTES, file->mapping.size, err);
 }
 
-bt_status bt_file_holds_text(const char *path, bool *text, bt_error *err)
+#define PARQUET_TO_JSON_LINES                                                                      \
+    "python3 -c 'import json, sys, pyarrow.parquet as p; sys.stdout.writelines(json.dumps(row, "   \
+    "default=str) + \"\\n\" for rows in p.ParquetFile(sys.argv[1]).iter_batches() for row in "     \
+    "rows.to_pylist())' IN.parquet > OUT.jsonl"
+#define WRONG_LLMC_FILE .remedy = "give llm.c's token shards instead"
+
+static const format megatron = {BT_MEGATRON_MAGIC, .name = "megatron"};
+static const format headerless = {.name = "headerless"};
+static const format formats[] = {
+    {BT_NPY_MAGIC, "npy", .parse = bt_npy_parse},
+    {"\x88\xd8\x34\x01", "llm.c", .parse = parse_llmc},
+    {"\xa1\xd9\x34\x01", "llm.c", .parse = parse_llmc},
+    {"\x8a\xd8\x34\x01", "an llm.c multiple-choice file", WRONG_LLMC_FILE},
+    {"\xc7\xd7\x34\x01", "an llm.c debug state", WRONG_LLMC_FILE},
+    {"\xc8\xd7\x34\x01", "an llm.c tokenizer", WRONG_LLMC_FILE},
+    {"PAR1\x15", "a Parquet file",
+     .remedy = "convert it to JSON Lines with `" PARQUET_TO_JSON_LINES "`"},
+    {"ARROW1", "an Arrow file", .remedy = "write its rows as JSON Lines"},
+    {"PK\x03\x04", "a zip or .npz archive", .remedy = "unpack it with unzip"},
+    {"\xfd\x37zXZ", "packed with xz", .remedy = "unpack it with unxz, or pack it with zstd"},
+    {"BZh91AY&SY", "packed with bzip2", .remedy = "unpack it with bunzip2, or pack it with zstd"},
+    {"version https://git-lfs", "a Git LFS pointer", .remedy = "fetch it with `git lfs pull`"},
+};
+
+/* A file's first bytes, after unpacking. */
+typedef struct {
+    char bytes[SNIFFED_BYTES];
+    size_t size;
+    const char *compression;
+} opening;
+
+static bt_status read_opening(const char *path, opening *out, bt_error *err)
 {
-    bt_mapping file;
-    BT_TRY(err, bt_file_map(path, &file, err));
-    const format *found = format_of(path, &file);
-    bt_file_unmap(&file);
-    *text = !found;
-    if (found && found->refusal)
-        return BT_FAIL(err, BT_BAD_INPUT, "%s is %s", path, found->refusal);
+    bt_stream *stream;
+    bt_status status = bt_stream_open(path, &stream, err);
+    if (status == BT_OK) {
+        out->compression = bt_stream_compression(stream);
+        status = bt_stream_read(stream, out->bytes, sizeof out->bytes, &out->size, err);
+    }
+    bt_stream_close(stream);
+    return status;
+}
+
+static bool is_named(const char *path, const char *pattern)
+{
+    return fnmatch(pattern, path, FNM_EXTMATCH | FNM_CASEFOLD) == 0;
+}
+
+static bool starts_with(const opening *start, const char *magic)
+{
+    return start->size >= strlen(magic) && memcmp(start->bytes, magic, strlen(magic)) == 0;
+}
+
+static bool is_binary(const opening *start)
+{
+    return bt_text_encoding_of(start->bytes, start->size) == BT_TEXT_UTF8 &&
+           memchr(start->bytes, 0, start->size);
+}
+
+/* Do its first two marks, past any byte-order mark and in any encoding, open a JSON object? */
+static bool opens_json_object(const opening *start)
+{
+    const char *expected = "{\"";
+    for (size_t at = 0; at < start->size && *expected; at++)
+        if (!strchr(" \t\r\n\xef\xbb\xbf\xfe\xff", start->bytes[at]) &&
+            start->bytes[at] != *expected++)
+            return false;
+    return !*expected;
+}
+
+static bt_status identify(const char *path, bt_bare_format bare, const format **found,
+                          bt_file_kind *kind, bt_error *err)
+{
+    *kind = BT_FILE_TOKENS;
+    *found = &megatron;
+    if (is_named(path, "*.bin") && bt_file_exists(bt_megatron_partner(path).text))
+        return BT_OK;
+    opening start = {0};
+    BT_TRY(err, read_opening(path, &start, err));
+    *found = starts_with(&start, megatron.magic) ? &megatron : NULL;
+    for (size_t i = 0; i < BT_COUNT(formats); i++)
+        *found = starts_with(&start, formats[i].magic) ? &formats[i] : *found;
+    if (*found && (*found)->remedy)
+        return BT_FAIL(err, BT_BAD_INPUT, "%s is %s; %s", path, (*found)->name, (*found)->remedy);
+    /* Bare ids need not have a zero byte. */
+    if (!*found && (is_binary(&start) || (bare && is_named(path, "*.@(bin|npy)"))))
+        *found = &headerless;
+    if (*found && start.compression)
+        return BT_FAIL(err, BT_BAD_INPUT,
+                       "%s is packed with %s, and does not hold text; unpack it, as token files "
+                       "are read in place",
+                       path, start.compression);
+    if (!*found)
+        *kind =
+            is_named(path, "*.@(jsonl|ndjson|json)?(.gz|.zst|.zstd)") || opens_json_object(&start)
+                ? BT_FILE_JSON_LINES
+                : BT_FILE_TEXT;
+    if (*found == &headerless && !bare)
+        return BT_FAIL(err, BT_BAD_INPUT,
+                       "%s is neither text nor a token file with a header; save text as UTF-8, and "
+                       "for bare token ids set data.format (or --format) to uint16, as nanoGPT "
+                       "writes them, or to uint32",
+                       path);
     return BT_OK;
 }
 
-bt_status bt_token_file_open(const char *path, bt_token_file *file, bt_error *err)
+bt_status bt_file_kind_of(const char *path, bt_bare_format bare, bt_file_kind *kind, bt_error *err)
+{
+    const format *found;
+    return identify(path, bare, &found, kind, err);
+}
+
+/* Read as 16 bits each, 32-bit ids would give a tiny id in every second place. */
+static bool looks_twice_as_wide(const bt_token_file *file)
+{
+    bool has_large = false;
+    for (int64_t i = 0; i + 1 < BT_MIN(file->count, SNIFFED_BYTES); i += 2) {
+        if (bt_token_file_at(file, i + 1) > 3)
+            return false;
+        has_large |= bt_token_file_at(file, i) > 3;
+    }
+    return has_large && file->count >= WIDTH_EVIDENCE;
+}
+
+static bt_status parse_headerless(const char *path, bt_bare_format bare, bt_token_file *file,
+                                  bt_error *err)
+{
+    file->width = bare == BT_BARE_UINT16 ? 2 : 4;
+    file->ids = file->mapping.bytes;
+    file->count = (int64_t)(file->mapping.size / file->width);
+    if (file->mapping.size % file->width)
+        return BT_FAIL(err, BT_BAD_INPUT,
+                       "its %zu bytes are no whole number of %d-byte ids; check data.format, or "
+                       "copy the file again",
+                       file->mapping.size, file->width);
+    if (file->width == 2 && looks_twice_as_wide(file))
+        bt_log(BT_LOG_WARNING, "%s is read as uint16, but looks like uint32: check data.format",
+               path);
+    return BT_OK;
+}
+
+static bt_status parse(const char *path, const format *found, bt_bare_format bare,
+                       bt_token_file *file, bt_error *err)
+{
+    if (!found)
+        return BT_FAIL(err, BT_BAD_INPUT, "it holds no token ids");
+    file->format = found->name;
+    if (found == &megatron)
+        return bt_megatron_open(path, file, err);
+    BT_TRY(err, bt_file_map(path, &file->mapping, err));
+    return found->parse ? found->parse(file, err) : parse_headerless(path, bare, file, err);
+}
+
+bt_status bt_token_file_open(const char *path, bt_bare_format bare, bt_token_file *file,
+                             bt_error *err)
 {
     *file = (bt_token_file){0};
-    BT_TRY(err, bt_file_map(path, &file->mapping, err));
-    const format *found = format_of(path, &file->mapping);
-    bt_status status = found && found->parse ? found->parse(file, err)
-                                             : BT_FAIL(err, BT_BAD_INPUT, "it holds no token ids");
-    if (status == BT_OK)
+    const format *found;
+    BT_TRY(err, identify(path, bare, &found, &(bt_file_kind){0}, err));
+    if (parse(path, found, bare, file, err) == BT_OK)
         return BT_OK;
     bt_file_unmap(&file->mapping);
     return bt_error_prefix(err, "%s", path);

@@ -4,9 +4,15 @@
 
 #include "data/token_file.h"
 
-bt_status bt_file_holds_text(const char *path, bool *text, bt_error *err);
+typedef enum { BT_FILE_TEXT, BT_FILE_JSON_LINES, BT_FILE_TOKENS } bt_file_kind;
+
+/* What the user says of token files that have no header. */
+typedef enum { BT_BARE_UNKNOWN, BT_BARE_UINT16, BT_BARE_UINT32 } bt_bare_format;
+
+bt_status bt_file_kind_of(const char *path, bt_bare_format bare, bt_file_kind *kind, bt_error *err);
 
 /* On success the caller unmaps `file->mapping`. */
-bt_status bt_token_file_open(const char *path, bt_token_file *file, bt_error *err);
+bt_status bt_token_file_open(const char *path, bt_bare_format bare, bt_token_file *file,
+                             bt_error *err);
 
 #endif

@@ -4,6 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/array.h"
+
 enum { VERSION_AT = 6, LENGTH_AT = 8, HEADER_TEXT_MAX = 10000 };
 
 static bt_status refuse_header(bt_error *err)
@@ -53,10 +55,12 @@ static bt_status parse_shape(const char *shape, bool by_columns, int64_t *count,
     return BT_OK;
 }
 
-bt_status bt_npy_parse(bt_token_file *file, bt_error *err)
+/* Describes the array whose header starts at *offset, and moves that to its first element. */
+static bt_status parse_header(const bt_mapping *mapping, size_t *offset, bt_token_file *array,
+                              bt_error *err)
 {
-    const unsigned char *bytes = file->mapping.bytes;
-    size_t size = file->mapping.size;
+    const unsigned char *bytes = mapping->bytes + *offset;
+    size_t size = mapping->size - *offset;
     if (size < LENGTH_AT + 4 || bytes[VERSION_AT] < 1 || bytes[VERSION_AT] > 3)
         return refuse_header(err);
     uint32_t text_length = 0;
@@ -66,28 +70,48 @@ bt_status bt_npy_parse(bt_token_file *file, bt_error *err)
         return refuse_header(err);
     char header[HEADER_TEXT_MAX + 1];
     *(char *)mempcpy(header, bytes + text_at, text_length) = '\0';
+    *offset += text_at + text_length;
 
     const char *type = value_of(header, "descr"), *order = value_of(header, "fortran_order");
     if (!*type || !*order)
         return refuse_header(err);
-    BT_TRY(err, parse_type(type, file, err));
-    BT_TRY(err, parse_shape(value_of(header, "shape"), *order == 'T', &file->count, err));
-    file->ids = bytes + text_at + text_length;
-    size_t held = size - text_at - text_length;
-    if (held % file->width || held / file->width != (size_t)file->count)
+    BT_TRY(err, parse_type(type, array, err));
+    return parse_shape(value_of(header, "shape"), *order == 'T', &array->count, err);
+}
+
+static bt_status parse_spans(bt_token_file *file, size_t offset, bt_error *err)
+{
+    bt_token_file table = {.mapping = file->mapping};
+    BT_TRY(err, parse_header(&file->mapping, &offset, &table, err));
+    BT_TRY(err, bt_token_file_place(&table, offset, file->mapping.size, err));
+    if (table.width != sizeof(int64_t) || table.is_big_endian || table.count % 2 ||
+        table.count < 2 || bt_token_file_at(&table, 0) != BT_SPANS_VERSION)
         return BT_FAIL(err, BT_BAD_INPUT,
-                       "its header promises %lld ids of %d bytes, but %zu bytes follow; copy or "
-                       "write the file again",
-                       (long long)file->count, file->width, held);
+                       "its second array is not a table of spans in version %d; save one array a "
+                       "file, or upgrade if a newer BluTrain wrote it",
+                       BT_SPANS_VERSION);
+    file->spans = table.ids + sizeof(bt_span);
+    file->span_count = table.count / 2 - 1;
     return BT_OK;
 }
 
-void bt_npy_format_header(char header[BT_NPY_HEADER_BYTES], int width, int64_t count)
+bt_status bt_npy_parse(bt_token_file *file, bt_error *err)
 {
-    int used =
-        snprintf(header, BT_NPY_HEADER_BYTES,
-                 "%s\x01%c%c%c{'descr': '<u%d', 'fortran_order': False, 'shape': (%lld,), }",
-                 BT_NPY_MAGIC, 0, BT_NPY_HEADER_BYTES - LENGTH_AT - 2, 0, width, (long long)count);
+    size_t offset = 0, size = file->mapping.size, magic_length = strlen(BT_NPY_MAGIC);
+    BT_TRY(err, parse_header(&file->mapping, &offset, file, err));
+    size_t end = offset + BT_MIN((size_t)file->count, size) * file->width;
+    bool has_spans = end + magic_length <= size &&
+                     memcmp(file->mapping.bytes + end, BT_NPY_MAGIC, magic_length) == 0;
+    BT_TRY(err, bt_token_file_place(file, offset, has_spans ? end : size, err));
+    return has_spans ? parse_spans(file, end, err) : BT_OK;
+}
+
+void bt_npy_format_header(char header[BT_NPY_HEADER_BYTES], int width, int64_t rows, int columns)
+{
+    int used = snprintf(
+        header, BT_NPY_HEADER_BYTES,
+        "%s\x01%c%c%c{'descr': '<u%d', 'fortran_order': False, 'shape': (%lld,%.0d), }",
+        BT_NPY_MAGIC, 0, BT_NPY_HEADER_BYTES - LENGTH_AT - 2, 0, width, (long long)rows, columns);
     memset(header + used, ' ', BT_NPY_HEADER_BYTES - used);
     header[BT_NPY_HEADER_BYTES - 1] = '\n';
 }

@@ -2,7 +2,7 @@
 
 #include <xxhash.h>
 
-enum { ROUNDS = 8, HALF_BITS_MIN = 3 };
+enum { ROUNDS = 8, HALF_BITS_MIN = 3, SHARE_BITS = 62 };
 
 uint64_t bt_keyed_hash(uint64_t key, uint64_t index)
 {
@@ -34,4 +34,23 @@ int64_t bt_permute(uint64_t key, int64_t count, int64_t index)
         number = encipher(key, half_bits, number);
     while (number >= (uint64_t)count);
     return (int64_t)number;
+}
+
+uint64_t bt_share_of(double fraction)
+{
+    return (uint64_t)(fraction * (double)(UINT64_C(1) << SHARE_BITS));
+}
+
+static int64_t taken_before(uint64_t share, int64_t draw)
+{
+    unsigned __int128 half = UINT64_C(1) << (SHARE_BITS - 1);
+    return (int64_t)(((unsigned __int128)share * (uint64_t)draw + half) >> SHARE_BITS);
+}
+
+bool bt_share_takes(uint64_t share, int64_t *draw)
+{
+    int64_t before = taken_before(share, *draw);
+    bool takes = taken_before(share, *draw + 1) > before;
+    *draw = takes ? before : *draw - before;
+    return takes;
 }

@@ -17,8 +17,9 @@ enum { STAGES_MAX = 8, PATTERN_BYTES_MAX = 4096 };
     "(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\\r\\n\\p{L}\\p{N}]?\\p{L}+|" digits                           \
     "| ?[^\\s\\p{L}\\p{N}]+[\\r\\n]*|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+"
 
-/* Under these a word always ends before a space that follows ink, and after a lone line feed
- * between ink. Text under any other pattern is never cut. */
+/* Under these a word always ends before a space that follows ink, after a lone line feed between
+ * ink, and between a letter and a line feed or an ideographic stop. Text under any other pattern is
+ * never cut. */
 static const char *const familiar_patterns[] = {GPT2_PATTERN, LLAMA3_PATTERN_WITH("\\p{N}{1,3}"),
                                                 LLAMA3_PATTERN_WITH("\\p{N}")};
 
@@ -209,16 +210,27 @@ bt_status bt_splitter_split(const bt_splitter *splitter, const char *text, size_
     return status;
 }
 
-/* Is the byte at `at` part of a character other than whitespace? */
-static bool is_ink(const char *text, size_t length, size_t at)
+/* The category of the character that the byte at `at` is part of. Whitespace counts as ZS. */
+static utf8proc_category_t category_at(const char *text, size_t length, size_t at)
 {
     while (at > 0 && (text[at] & 0xc0) == 0x80)
         at--;
     int32_t character;
     if (!bt_utf8_next(text + at, length - at, &character) || character <= ' ' || character == 0x85)
-        return false;
-    utf8proc_category_t category = utf8proc_category(character);
+        return UTF8PROC_CATEGORY_ZS;
+    return utf8proc_category(character);
+}
+
+static bool is_ink(const char *text, size_t length, size_t at)
+{
+    utf8proc_category_t category = category_at(text, length, at);
     return category < UTF8PROC_CATEGORY_ZS || category > UTF8PROC_CATEGORY_ZP;
+}
+
+static bool is_letter(const char *text, size_t length, size_t at)
+{
+    utf8proc_category_t category = category_at(text, length, at);
+    return category >= UTF8PROC_CATEGORY_LU && category <= UTF8PROC_CATEGORY_LO;
 }
 
 size_t bt_splitter_next_cut(const bt_splitter *splitter, const char *text, size_t length,
@@ -226,11 +238,15 @@ size_t bt_splitter_next_cut(const bt_splitter *splitter, const char *text, size_
 {
     if (!splitter->has_familiar_pattern || splitter->has_surprises)
         return length;
-    for (size_t at = from + 1; at + 1 < length; at++) {
+    const size_t stop_length = strlen(BT_IDEOGRAPHIC_STOP);
+    for (size_t at = from + 1; at + stop_length <= length; at++) {
         if (text[at] == ' ' && is_ink(text, length, at - 1))
             return at;
         if (text[at] == '\n' && is_ink(text, length, at - 1) && is_ink(text, length, at + 1))
             return at + 1;
+        if ((text[at] == '\n' || memcmp(text + at, BT_IDEOGRAPHIC_STOP, stop_length) == 0) &&
+            is_letter(text, length, at - 1))
+            return at;
     }
     return length;
 }

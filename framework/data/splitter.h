@@ -18,7 +18,9 @@ void bt_splitter_destroy(bt_splitter *splitter); /* accepts NULL */
 bt_status bt_splitter_split(const bt_splitter *splitter, const char *text, size_t length,
                             bt_word_visitor *visit, void *context, bt_error *err);
 
-/* As bt_tokenizer_next_cut(). */
+#define BT_IDEOGRAPHIC_STOP "\u3002"
+
+/* As bt_tokenizer_next_cut(). A cut touches a space, a line feed or the ideographic stop. */
 size_t bt_splitter_next_cut(const bt_splitter *splitter, const char *text, size_t length,
                             size_t from);
 

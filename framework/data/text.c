@@ -1,26 +1,43 @@
 #include "data/text.h"
 
+#include <stdlib.h>
 #include <string.h>
 #include <utf8proc.h>
 
-enum { BLOCK_BYTES = 4 << 20, BYTE_ORDER_MARK = 0xfeff };
+enum { BLOCK_BYTES = 4 << 20, CHARACTER_BYTES_MAX = 4 };
+
+#define UTF8_MARK "\xef\xbb\xbf"
 
 size_t bt_utf8_next(const char *text, size_t length, int32_t *character)
 {
     *character = (unsigned char)*text;
     if (*character < 0x80)
         return 1;
-    ssize_t used = utf8proc_iterate((const uint8_t *)text, (ssize_t)BT_MIN(length, 4), character);
+    ssize_t used = utf8proc_iterate((const uint8_t *)text,
+                                    (ssize_t)BT_MIN(length, CHARACTER_BYTES_MAX), character);
     return used > 0 ? (size_t)used : 0;
 }
 
-bt_status bt_utf8_check(const char *text, size_t length, bt_error *err)
+size_t bt_utf8_valid_length(const char *text, size_t length)
 {
-    int32_t character;
-    for (size_t at = 0, used; at < length; at += used)
-        if (!(used = bt_utf8_next(text + at, length - at, &character)))
-            return BT_FAIL(err, BT_BAD_INPUT, "the text is not UTF-8 at byte %zu", at);
-    return BT_OK;
+    size_t at = 0;
+    for (size_t used = 1; used && at < length; at += used) {
+        uint64_t eight = UINT64_MAX;
+        if (length - at >= sizeof eight)
+            memcpy(&eight, text + at, sizeof eight);
+        bool ascii = !(eight & 0x8080808080808080u);
+        used = ascii ? sizeof eight : bt_utf8_next(text + at, length - at, &(int32_t){0});
+    }
+    return at;
+}
+
+bool bt_text_append(bt_text *text, const char *bytes, size_t length)
+{
+    if (!BT_RESERVE(*text, text->count + length + 1))
+        return false;
+    memcpy(text->items + text->count, bytes, length);
+    text->count += length;
+    return true;
 }
 
 static size_t utf16_next(const unsigned char *bytes, size_t length, bool big, int32_t *character)
@@ -37,39 +54,87 @@ static size_t utf16_next(const unsigned char *bytes, size_t length, bool big, in
     return 4;
 }
 
-static size_t next_character(const bt_text_reader *reader, int32_t *character)
+bt_text_encoding bt_text_encoding_of(const void *bytes, size_t size)
 {
-    const unsigned char *bytes = reader->file.bytes + reader->position;
-    size_t left = reader->file.size - reader->position;
-    if (reader->encoding == BT_TEXT_UTF8)
-        return bt_utf8_next((const char *)bytes, left, character);
-    return utf16_next(bytes, left, reader->encoding == BT_TEXT_UTF16_BIG, character);
-}
-
-bt_text_encoding bt_text_encoding_of(const bt_mapping *file)
-{
-    if (file->size >= 2 && memcmp(file->bytes, "\xff\xfe", 2) == 0)
+    if (size >= 2 && memcmp(bytes, "\xff\xfe", 2) == 0)
         return BT_TEXT_UTF16_LITTLE;
-    if (file->size >= 2 && memcmp(file->bytes, "\xfe\xff", 2) == 0)
+    if (size >= 2 && memcmp(bytes, "\xfe\xff", 2) == 0)
         return BT_TEXT_UTF16_BIG;
     return BT_TEXT_UTF8;
+}
+
+static bt_status read_raw(bt_text_reader *reader, size_t size, bt_error *err)
+{
+    bt_text *raw = &reader->raw;
+    if (!BT_RESERVE(*raw, raw->count + size))
+        return BT_OUT_OF_MEMORY(err);
+    size_t got;
+    BT_TRY(err, bt_stream_read(reader->stream, raw->items + raw->count, size, &got, err));
+    raw->count += got;
+    return BT_OK;
+}
+
+static void drop_raw(bt_text *raw, size_t count)
+{
+    raw->count -= count;
+    memmove(raw->items, raw->items + count, raw->count);
 }
 
 bt_status bt_text_open(const char *path, bt_text_reader *reader, bt_error *err)
 {
     *reader = (bt_text_reader){.path = path, .line = 1};
-    BT_TRY(err, bt_file_map(path, &reader->file, err));
-    reader->encoding = bt_text_encoding_of(&reader->file);
-    int32_t first = 0;
-    size_t used = reader->file.size ? next_character(reader, &first) : 0;
-    if (first == BYTE_ORDER_MARK)
-        reader->position = used;
+    bt_text *raw = &reader->raw;
+    BT_TRY(err, bt_stream_open(path, &reader->stream, err));
+    BT_TRY(err, read_raw(reader, strlen(UTF8_MARK), err));
+    reader->encoding = bt_text_encoding_of(raw->items, raw->count);
+    if (reader->encoding != BT_TEXT_UTF8)
+        drop_raw(raw, 2);
+    else if (raw->count == strlen(UTF8_MARK) && memcmp(raw->items, UTF8_MARK, raw->count) == 0)
+        drop_raw(raw, raw->count);
     return BT_OK;
 }
 
 void bt_text_close(bt_text_reader *reader)
 {
-    bt_file_unmap(&reader->file);
+    bt_stream_close(reader->stream);
+    free(reader->raw.items);
+    *reader = (bt_text_reader){0};
+}
+
+/* Appends the raw text's valid start as UTF-8, into room that is there. Returns the bytes used. */
+static size_t decode(const bt_text_reader *reader, bt_text *text)
+{
+    const bt_text *raw = &reader->raw;
+    if (reader->encoding == BT_TEXT_UTF8) {
+        size_t valid = bt_utf8_valid_length(raw->items, raw->count);
+        bt_text_append(text, raw->items, valid);
+        return valid;
+    }
+    size_t at = 0;
+    int32_t character;
+    for (size_t used; (used = utf16_next((const unsigned char *)raw->items + at, raw->count - at,
+                                         reader->encoding == BT_TEXT_UTF16_BIG, &character));
+         at += used)
+        text->count += utf8proc_encode_char(character, (uint8_t *)text->items + text->count);
+    return at;
+}
+
+static void unify_line_ends(bt_text_reader *reader, bt_text *text, size_t from)
+{
+    char *start = text->items + from, *end = text->items + text->count;
+    if (reader->after_return || memchr(start, '\r', end - start)) {
+        char *out = start;
+        for (const char *in = start; in < end; in++) {
+            char byte = *in;
+            if (byte != '\n' || !reader->after_return)
+                *out++ = byte == '\r' ? '\n' : byte;
+            reader->after_return = byte == '\r';
+        }
+        end = out;
+        text->count = end - text->items;
+    }
+    for (const char *at = start; (at = memchr(at, '\n', end - at)); at++)
+        reader->line++;
 }
 
 static bt_status refuse_encoding(const bt_text_reader *reader, bt_error *err)
@@ -80,32 +145,32 @@ static bt_status refuse_encoding(const bt_text_reader *reader, bt_error *err)
     return BT_FAIL(err, BT_BAD_INPUT,
                    "%s:%lld: byte 0x%02x is not UTF-8; convert the file, as with "
                    "`iconv -f WINDOWS-1252 -t UTF-8`",
-                   reader->path, (long long)reader->line, reader->file.bytes[reader->position]);
+                   reader->path, (long long)reader->line, (unsigned char)*reader->raw.items);
 }
 
 bt_status bt_text_read(bt_text_reader *reader, bt_text *text, bt_error *err)
 {
-    size_t block = BT_MIN(reader->file.size - reader->position, BLOCK_BYTES);
-    /* Two bytes of UTF-16 become at most three, and the last character may pass the block. */
-    if (!BT_RESERVE(*text, text->count + block / 2 * 3 + 8))
+    size_t carried = reader->raw.count, from = text->count;
+    BT_TRY(err, read_raw(reader, BLOCK_BYTES, err));
+    reader->ended = reader->raw.count - carried < BLOCK_BYTES;
+    /* Two bytes of UTF-16 become at most three. */
+    if (!BT_RESERVE(*text, text->count + reader->raw.count / 2 * 3 + CHARACTER_BYTES_MAX))
         return BT_OUT_OF_MEMORY(err);
-    uint8_t *out = (uint8_t *)text->items + text->count;
-    for (size_t end = reader->position + block; reader->position < end;) {
-        int32_t character;
-        size_t used = next_character(reader, &character);
-        if (!used)
-            return refuse_encoding(reader, err);
-        reader->position += used;
-        if (character >= 0x80) {
-            out += utf8proc_encode_char(character, out);
-        } else if (character != '\r' && character != '\n') {
-            *out++ = (uint8_t)character;
-        } else if (character == '\r' || !reader->after_return) {
-            *out++ = '\n';
-            reader->line++;
-        }
-        reader->after_return = character == '\r';
+    drop_raw(&reader->raw, decode(reader, text));
+    unify_line_ends(reader, text, from);
+    bool valid = reader->raw.count < (reader->ended ? 1 : CHARACTER_BYTES_MAX);
+    return valid ? BT_OK : refuse_encoding(reader, err);
+}
+
+bt_status bt_text_read_file(const char *path, size_t limit_mib, bt_text *text, bt_error *err)
+{
+    bt_text_reader reader;
+    bt_status status = bt_text_open(path, &reader, err);
+    while (status == BT_OK && !reader.ended) {
+        status = bt_text_read(&reader, text, err);
+        if (status == BT_OK && text->count > limit_mib << 20)
+            status = BT_FAIL(err, BT_BAD_INPUT, "%s passes the limit of %zu MiB", path, limit_mib);
     }
-    text->count = (char *)out - text->items;
-    return BT_OK;
+    bt_text_close(&reader);
+    return status;
 }

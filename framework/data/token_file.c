@@ -45,3 +45,23 @@ int64_t bt_token_file_read(const bt_token_file *file, int64_t first, int64_t cou
         return read_with_width(*file, first, count, vocab, out, 8);
     }
 }
+
+bt_span bt_token_file_span(const bt_token_file *file, int64_t index)
+{
+    bt_span span = {file->count, BT_SPAN_BEGINS_DOCUMENT};
+    if (index < file->span_count)
+        memcpy(&span, file->spans + index * sizeof span, sizeof span);
+    return span;
+}
+
+bt_status bt_token_file_place(bt_token_file *file, size_t offset, size_t end, bt_error *err)
+{
+    size_t held = end - offset;
+    if (held % file->width || held / file->width != (size_t)file->count)
+        return BT_FAIL(err, BT_BAD_INPUT,
+                       "its header promises %lld ids of %d bytes, but it holds %zu bytes of them; "
+                       "copy or write the file again",
+                       (long long)file->count, file->width, held);
+    file->ids = held ? file->mapping.bytes + offset : NULL;
+    return BT_OK;
+}

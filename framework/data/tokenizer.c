@@ -9,7 +9,7 @@
 #include "data/bpe.h"
 #include "data/text.h"
 
-enum { DEFINITION_BYTES_MAX = 256 << 20, THREAD_SHARE_BYTES = 64 << 10 };
+enum { DEFINITION_MIB_MAX = 256, THREAD_SHARE_BYTES = 64 << 10 };
 
 static const char BPE_FILE[] = "tokenizer.json", ALPHABET_FILE[] = "alphabet.json";
 
@@ -41,14 +41,7 @@ static bt_status read_definition(bt_tokenizer *tokenizer, bool is_bpe, bt_error 
 
 static bt_status read_file(bt_tokenizer *tokenizer, const char *path, bool is_bpe, bt_error *err)
 {
-    bt_text_reader reader;
-    bt_status status = bt_text_open(path, &reader, err);
-    if (reader.file.size > DEFINITION_BYTES_MAX)
-        status = BT_FAIL(err, BT_BAD_INPUT, "%s passes a tokenizer's limit of 256 MiB", path);
-    while (status == BT_OK && reader.position < reader.file.size)
-        status = bt_text_read(&reader, &tokenizer->definition, err);
-    bt_text_close(&reader);
-    BT_TRY(err, status);
+    BT_TRY(err, bt_text_read_file(path, DEFINITION_MIB_MAX, &tokenizer->definition, err));
     if (read_definition(tokenizer, is_bpe, err) != BT_OK)
         return bt_error_prefix(err, "%s", path);
     return BT_OK;
@@ -62,6 +55,8 @@ static bt_status define(bt_tokenizer *tokenizer, const char *name, const char *c
         BT_TRY(err, bt_alphabet_define_bytes(definition, err));
     else if (strcmp(name, "chars") == 0)
         BT_TRY(err, bt_alphabet_define_chars(text_paths, text_count, definition, err));
+    else if (bt_folder_exists(name))
+        return read_file(tokenizer, bt_path_format("%s/%s", name, BPE_FILE).text, true, err);
     else
         return read_file(tokenizer, name, true, err);
     tokenizer->definition.count = strlen(*definition);
@@ -119,9 +114,24 @@ int64_t bt_tokenizer_vocab(const bt_tokenizer *tokenizer)
     return (int64_t)tokenizer->vocabulary.pieces.count;
 }
 
+int32_t bt_tokenizer_added_token(const bt_tokenizer *tokenizer, const char *name)
+{
+    return tokenizer->bpe ? bt_bpe_added_token(tokenizer->bpe, name) : BT_NO_TOKEN;
+}
+
+/* A tokenizer.json does not say what its tokens are for, so they are known by their names. */
 int32_t bt_tokenizer_end_token(const bt_tokenizer *tokenizer)
 {
-    return tokenizer->bpe ? bt_bpe_end_token(tokenizer->bpe) : BT_NO_TOKEN;
+    static const char *const names[] = {"<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>"};
+    int32_t id = BT_NO_TOKEN;
+    for (size_t i = 0; i < BT_COUNT(names) && id == BT_NO_TOKEN; i++)
+        id = bt_tokenizer_added_token(tokenizer, names[i]);
+    return id;
+}
+
+int32_t bt_tokenizer_start_token(const bt_tokenizer *tokenizer)
+{
+    return bt_tokenizer_added_token(tokenizer, "<|begin_of_text|>");
 }
 
 uint64_t bt_tokenizer_identity(const bt_tokenizer *tokenizer)
@@ -177,8 +187,11 @@ static bt_status collect(const share *part, bt_token_list *ids, bt_error *err)
 bt_status bt_tokenizer_encode(const bt_tokenizer *tokenizer, const char *text, size_t length,
                               bt_token_list *ids, bt_error *err)
 {
-    if (!tokenizer->of_bytes)
-        BT_TRY(err, bt_utf8_check(text, length, err));
+    size_t valid = tokenizer->of_bytes ? length : bt_utf8_valid_length(text, length);
+    if (valid < length)
+        return BT_FAIL(err, BT_BAD_INPUT, "the text is not UTF-8 at byte %zu", valid);
+    if (length <= THREAD_SHARE_BYTES)
+        return encode_serially(tokenizer, text, length, ids, err);
     share *shares = calloc(length / THREAD_SHARE_BYTES + 1, sizeof *shares);
     if (!shares)
         return BT_OUT_OF_MEMORY(err);

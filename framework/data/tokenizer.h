@@ -11,8 +11,8 @@
 typedef struct bt_tokenizer bt_tokenizer;
 typedef BT_ARRAY(int32_t) bt_token_list;
 
-/* `name` is "bytes", the path of a tokenizer.json, or "chars": the sorted characters of the text
- * files. On success the caller owns *out. */
+/* `name` is "bytes", the path of a tokenizer.json or its folder, or "chars": the sorted characters
+ * of the text files. On success the caller owns *out. */
 bt_status bt_tokenizer_open(const char *name, const char *const *text_paths, size_t text_count,
                             bt_tokenizer **out, bt_error *err);
 
@@ -23,8 +23,12 @@ bt_status bt_tokenizer_load(const char *folder, bt_tokenizer **out, bt_error *er
 
 void bt_tokenizer_destroy(bt_tokenizer *tokenizer); /* accepts NULL */
 
-int64_t bt_tokenizer_vocab(const bt_tokenizer *tokenizer);     /* its highest id, plus one */
-int32_t bt_tokenizer_end_token(const bt_tokenizer *tokenizer); /* or -1 */
+int64_t bt_tokenizer_vocab(const bt_tokenizer *tokenizer); /* its highest id, plus one */
+
+/* Each is -1 where the tokenizer has no such token. */
+int32_t bt_tokenizer_added_token(const bt_tokenizer *tokenizer, const char *name);
+int32_t bt_tokenizer_end_token(const bt_tokenizer *tokenizer);   /* follows a document */
+int32_t bt_tokenizer_start_token(const bt_tokenizer *tokenizer); /* comes before a prompt */
 
 /* Appends the text's ids, using threads for a long one. */
 bt_status bt_tokenizer_encode(const bt_tokenizer *tokenizer, const char *text, size_t length,

@@ -106,18 +106,60 @@ static bt_status read_files(const bt_spec_reading *reading, void *field, bt_erro
     return BT_OK;
 }
 
-const bt_spec_type bt_spec_files = {
-    .takes_list = true,
-    .read = read_files,
-    .write = bt_spec_write_texts,
-    .release = bt_spec_release_texts,
-    .accepts = "a path, a glob, or a list of them",
-};
+#define DATA_AROUND(field, member)                                                                 \
+    ((bt_spec_data *)((char *)(field)-offsetof(bt_spec_data, member)))
 
-static bt_spec_data *data_around(const void *validation)
+static bt_status read_mix(const bt_spec_reading *reading, void *field, bt_error *err)
 {
-    return (bt_spec_data *)((char *)validation - offsetof(bt_spec_data, validation));
+    const bt_setting *setting = reading->setting;
+    bt_spec_data *data = DATA_AROUND(field, train);
+    if (!setting->weighted.count)
+        return read_files(reading, field, err);
+    if (!(data->mix = calloc(setting->weighted.count, sizeof *data->mix)))
+        return BT_OUT_OF_MEMORY(err);
+    char **word = setting->words.items;
+    BT_EACH(item, setting->weighted) {
+        size_t before = data->train.count;
+        for (size_t i = 0; i < item->words; i++)
+            BT_TRY(err, add_matches(reading, *word++, field, err));
+        data->mix[data->mix_count++] =
+            (bt_spec_ingredient){data->train.count - before, item->weight};
+    }
+    return BT_OK;
 }
+
+static void write_mix(const bt_spec_key *key, const void *field, FILE *out)
+{
+    const bt_spec_data *data = DATA_AROUND(field, train);
+    if (!data->mix) {
+        bt_spec_write_texts(key, field, out);
+        return;
+    }
+    char **paths = data->train.items;
+    for (size_t i = 0; i < data->mix_count; paths += data->mix[i++].files) {
+        fputs(i ? ",\n    {weight: " : "[{weight: ", out);
+        bt_spec_write_number(data->mix[i].weight, out);
+        fputs(", path: ", out);
+        bt_spec_write_texts(key, &(bt_spec_paths){paths, data->mix[i].files}, out);
+        fputc('}', out);
+    }
+    fputc(']', out);
+}
+
+static void release_mix(void *field)
+{
+    bt_spec_release_texts(field);
+    free(DATA_AROUND(field, train)->mix);
+}
+
+const bt_spec_type bt_spec_mix = {
+    .takes_list = true,
+    .takes_weights = true,
+    .read = read_mix,
+    .write = write_mix,
+    .release = release_mix,
+    .accepts = "a path, a glob, a list of them, or a list of {path, weight}",
+};
 
 static bt_status read_split(const bt_spec_reading *reading, void *field, bt_error *err)
 {
@@ -127,13 +169,13 @@ static bt_status read_split(const bt_spec_reading *reading, void *field, bt_erro
         return read_files(reading, field, err);
     if (fraction < 0 || fraction >= 1)
         return bt_spec_refuse(reading->key, setting->words.items[0], err);
-    data_around(field)->validation_fraction = fraction;
+    DATA_AROUND(field, validation)->validation_fraction = fraction;
     return BT_OK;
 }
 
 static void write_split(const bt_spec_key *key, const void *field, FILE *out)
 {
-    double fraction = data_around(field)->validation_fraction;
+    double fraction = DATA_AROUND(field, validation)->validation_fraction;
     if (fraction > 0)
         bt_spec_write_number(fraction, out);
     else

@@ -9,7 +9,8 @@
 #include "spec/document.h"
 #include "spec/types.h"
 
-enum { LIST_MAX = 100000 };
+enum { LIST_MAX = 100000, WEIGHTS_MAX = 1000 };
+#define WEIGHT_MAX 1e30
 
 typedef struct {
     bt_settings *settings;
@@ -24,6 +25,7 @@ static void setting_clear(bt_setting *setting)
     BT_EACH(word, setting->words)
         free(*word);
     free(setting->words.items);
+    free(setting->weighted.items);
     free(setting->origin);
     free(setting->folder);
     *setting = (bt_setting){0};
@@ -80,6 +82,52 @@ static bt_status add_words(const reader *r, bt_setting *setting, const yaml_node
     return BT_OK;
 }
 
+static const yaml_node_t *value_under(const reader *r, const yaml_node_t *mapping, const char *name)
+{
+    for (const yaml_node_pair_t *pair = mapping->data.mapping.pairs.start;
+         pair < mapping->data.mapping.pairs.top; pair++)
+        if (text_at(r, pair->key) && strcmp(text_at(r, pair->key), name) == 0)
+            return yaml_document_get_node(r->document, pair->value);
+    return NULL;
+}
+
+static bt_status add_weighted_item(const reader *r, bt_setting *setting, const yaml_node_t *item,
+                                   bt_error *err)
+{
+    bool is_pair = item->type == YAML_MAPPING_NODE &&
+                   item->data.mapping.pairs.top - item->data.mapping.pairs.start == 2;
+    const yaml_node_t *paths = is_pair ? value_under(r, item, "path") : NULL;
+    const yaml_node_t *weight = is_pair ? value_under(r, item, "weight") : NULL;
+    const char *number = weight ? bt_document_text(weight) : NULL;
+    bt_weighted_words added = {.words = setting->words.count};
+    if (paths)
+        BT_TRY(err, add_words(r, setting, paths, err));
+    added.words = setting->words.count - added.words;
+    if (!added.words || !number || !bt_spec_parse_number(number, &added.weight) ||
+        added.weight <= 0 || added.weight > WEIGHT_MAX || setting->weighted.count == WEIGHTS_MAX)
+        return BT_FAIL(err, BT_BAD_INPUT,
+                       "item %zu: a mix has up to %d items, each with a path and a weight above 0 "
+                       "and nothing else, as in {path: a.bin, weight: 0.7}",
+                       setting->weighted.count + 1, WEIGHTS_MAX);
+    return BT_PUSH(setting->weighted, added) ? BT_OK : BT_OUT_OF_MEMORY(err);
+}
+
+static bt_status add_weighted(const reader *r, bt_setting *setting, const yaml_node_t *value,
+                              bt_error *err)
+{
+    bool has_weights = false;
+    const yaml_node_item_t *first = value->data.sequence.items.start;
+    const yaml_node_item_t *end = value->data.sequence.items.top;
+    for (const yaml_node_item_t *item = first; item < end; item++)
+        has_weights |= yaml_document_get_node(r->document, *item)->type == YAML_MAPPING_NODE;
+    if (!has_weights)
+        return add_words(r, setting, value, err);
+    for (const yaml_node_item_t *item = first; item < end; item++)
+        BT_TRY(err, add_weighted_item(r, setting, yaml_document_get_node(r->document, *item), err));
+    setting->is_list = true;
+    return BT_OK;
+}
+
 static bt_status read_key(reader *r, const bt_spec_key *key, const char *origin,
                           const yaml_node_t *value, bt_error *err)
 {
@@ -97,7 +145,10 @@ static bt_status read_key(reader *r, const bt_spec_key *key, const char *origin,
     if (!setting->origin || !setting->folder)
         return BT_OUT_OF_MEMORY(err);
     bool has_pairs = key->type->takes_mapping && value->type == YAML_MAPPING_NODE;
-    if ((has_pairs ? add_pairs : add_words)(r, setting, value, err) != BT_OK)
+    bool may_weigh = key->type->takes_weights && value->type == YAML_SEQUENCE_NODE;
+    if ((has_pairs   ? add_pairs
+         : may_weigh ? add_weighted
+                     : add_words)(r, setting, value, err) != BT_OK)
         return bt_error_prefix(err, "%s: %s", origin, key->name);
     return BT_OK;
 }

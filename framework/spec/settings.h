@@ -6,8 +6,15 @@
 #include "base/error.h"
 #include "spec/keys.h"
 
+/* A list's {path, weight} item: so many of the words, and their weight. */
+typedef struct {
+    size_t words;
+    double weight;
+} bt_weighted_words;
+
 typedef struct {
     BT_ARRAY(char *) words; /* one, unless it is a list */
+    BT_ARRAY(bt_weighted_words) weighted;
     bool is_list;
     char *origin; /* for messages, such as "job.yaml:12"; NULL while the key is unset */
     char *folder; /* what its paths are relative to */

@@ -58,8 +58,22 @@ typedef struct {
     bt_spec_activation activation;
 } bt_spec_model;
 
+typedef enum {
+    BT_SPEC_FORMAT_AUTO,
+    BT_SPEC_FORMAT_UINT16,
+    BT_SPEC_FORMAT_UINT32,
+} bt_spec_token_format;
+
+typedef struct {
+    size_t files; /* the next so many of the training files */
+    double weight;
+} bt_spec_ingredient;
+
 typedef struct {
     bt_spec_paths train, validation;
+    bt_spec_ingredient *mix; /* NULL unless `train` has weights */
+    size_t mix_count;
+    bt_spec_token_format format;
     double validation_fraction; /* of the training data's end; 0 when there are files, or none */
     char *tokenizer;            /* "bytes", "chars", the path of a tokenizer.json, or NULL */
     int64_t sequence;

@@ -17,6 +17,7 @@ typedef struct {
 struct bt_spec_type {
     bool takes_list;
     bool takes_mapping; /* whose pairs are read as a list of KEY=VALUE */
+    bool takes_weights; /* a list of {path, weight} */
     bt_status (*read)(const bt_spec_reading *reading, void *field, bt_error *err);
     void (*write)(const bt_spec_key *key, const void *field, FILE *out);
     void (*release)(void *field);                        /* optional */
@@ -26,7 +27,7 @@ struct bt_spec_type {
 
 extern const bt_spec_type bt_spec_integer, bt_spec_real, bt_spec_pair, bt_spec_interval;
 extern const bt_spec_type bt_spec_flag, bt_spec_choice, bt_spec_word, bt_spec_name;
-extern const bt_spec_type bt_spec_path, bt_spec_files, bt_spec_split, bt_spec_tokenizer;
+extern const bt_spec_type bt_spec_path, bt_spec_mix, bt_spec_split, bt_spec_tokenizer;
 extern const bt_spec_type bt_spec_duration, bt_spec_label, bt_spec_lines, bt_spec_options;
 extern const bt_spec_type bt_spec_variables;
 

@@ -6,8 +6,8 @@
 #include "base/activity.h"
 #include "train/plan.h"
 
-typedef bt_status sample_reader(const bt_dataset *dataset, int64_t sample, int32_t *inputs,
-                                int32_t *targets, bt_error *err);
+typedef bt_status sample_reader(const bt_dataset *dataset, int64_t sample, bt_sequence out,
+                                bt_error *err);
 
 static int64_t padded_rows(const bt_feed *feed)
 {
@@ -27,11 +27,13 @@ bt_status bt_feed_init(bt_feed *feed, const bt_spec *spec, const bt_mesh *mesh, 
     feed->micro_batches = bt_ceil_div(share, feed->micro_batch);
 
     size_t rows = (size_t)padded_rows(feed), row_bytes = (size_t)feed->columns * sizeof(int32_t);
-    feed->sample = calloc(2 * (size_t)feed->sequence, sizeof *feed->sample);
+    feed->sample = calloc(3 * (size_t)feed->sequence, sizeof *feed->sample);
     feed->host_tokens = calloc(rows, row_bytes);
     feed->host_targets = calloc(rows, row_bytes);
+    feed->host_positions = calloc(rows, row_bytes);
     feed->host_keys = calloc(rows, sizeof *feed->host_keys);
-    if (!feed->sample || !feed->host_tokens || !feed->host_targets || !feed->host_keys)
+    if (!feed->sample || !feed->host_tokens || !feed->host_targets || !feed->host_positions ||
+        !feed->host_keys)
         return BT_FAIL(err, BT_NO_MEMORY, "a batch does not fit in host memory: lower train.batch");
 
     bt_type ids = {BT_I32, bt_token_shape(feed->micro_batch, feed->columns)};
@@ -41,10 +43,9 @@ bt_status bt_feed_init(bt_feed *feed, const bt_spec *spec, const bt_mesh *mesh, 
     BT_TRY(err, bt_tensor_create(device, ids, &feed->targets, err));
     BT_TRY(err, bt_tensor_create(device, keys, &feed->sample_keys, err));
 
-    int32_t *positions = feed->host_tokens; /* free until the first read */
-    for (int64_t i = 0; i < feed->micro_batch * feed->columns; i++)
-        positions[i] = (int32_t)(feed->first_column + i % feed->columns);
-    return bt_tensor_write(&feed->positions, positions, err);
+    for (int64_t i = 0; i < padded_rows(feed) * feed->columns; i++)
+        feed->host_positions[i] = (int32_t)(feed->first_column + i % feed->columns);
+    return bt_tensor_write(&feed->positions, feed->host_positions, err);
 }
 
 void bt_feed_release(bt_feed *feed)
@@ -56,6 +57,7 @@ void bt_feed_release(bt_feed *feed)
     free(feed->sample);
     free(feed->host_tokens);
     free(feed->host_targets);
+    free(feed->host_positions);
     free(feed->host_keys);
     *feed = (bt_feed){0};
 }
@@ -74,12 +76,15 @@ static bt_status read_rows(bt_feed *feed, sample_reader *read, const bt_dataset 
     bt_activity_note("reading data");
     int64_t filled = 0, counted = 0;
     first += feed->first_row;
-    int32_t *inputs = feed->sample, *targets = inputs + feed->sequence;
-    size_t row_bytes = (size_t)feed->columns * sizeof *inputs;
+    feed->packed = bt_dataset_is_packed(dataset);
+    bt_sequence sample = {feed->sample, feed->sample + feed->sequence,
+                          feed->sample + 2 * feed->sequence};
+    size_t row_bytes = (size_t)feed->columns * sizeof *feed->sample;
     for (int64_t row = 0; row < feed->rows && first + row < end; row++, filled += feed->columns) {
-        BT_TRY(err, read(dataset, first + row, inputs, targets, err));
-        memcpy(feed->host_tokens + filled, inputs + feed->first_column, row_bytes);
-        memcpy(feed->host_targets + filled, targets + feed->first_column, row_bytes);
+        BT_TRY(err, read(dataset, first + row, sample, err));
+        memcpy(feed->host_tokens + filled, sample.inputs + feed->first_column, row_bytes);
+        memcpy(feed->host_targets + filled, sample.targets + feed->first_column, row_bytes);
+        memcpy(feed->host_positions + filled, sample.positions + feed->first_column, row_bytes);
     }
     for (int64_t i = 0; i < filled; i++)
         counted += feed->host_targets[i] != BT_NO_TARGET;
@@ -111,5 +116,8 @@ bt_status bt_feed_upload(const bt_feed *feed, int64_t micro_batch, bt_error *err
     int64_t row = micro_batch * feed->micro_batch;
     BT_TRY(err, bt_tensor_write(&feed->tokens, feed->host_tokens + row * feed->columns, err));
     BT_TRY(err, bt_tensor_write(&feed->targets, feed->host_targets + row * feed->columns, err));
+    if (feed->packed)
+        BT_TRY(err,
+               bt_tensor_write(&feed->positions, feed->host_positions + row * feed->columns, err));
     return bt_tensor_write(&feed->sample_keys, feed->host_keys + row, err);
 }

@@ -11,10 +11,11 @@ typedef struct {
     int64_t first_row, rows;       /* of the batch */
     int64_t first_column, columns; /* of each sequence */
     int64_t sequence, micro_batch, micro_batches;
-    int32_t *sample; /* one whole sequence's inputs, then its targets */
-    int32_t *host_tokens, *host_targets;
+    int32_t *sample; /* one whole sequence's inputs, then its targets and positions */
+    int32_t *host_tokens, *host_targets, *host_positions;
     uint64_t *host_keys;
     int64_t counted; /* targets in the rows last read */
+    bool packed;     /* so positions differ between them */
     bt_tensor tokens, positions, targets, sample_keys;
 } bt_feed;
 

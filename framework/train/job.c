@@ -10,6 +10,12 @@
 
 enum { BYTES_VOCAB_MAX = 512 };
 
+static const bt_bare_format bare_formats[] = {
+    [BT_SPEC_FORMAT_AUTO] = BT_BARE_UNKNOWN,
+    [BT_SPEC_FORMAT_UINT16] = BT_BARE_UINT16,
+    [BT_SPEC_FORMAT_UINT32] = BT_BARE_UINT32,
+};
+
 static bt_status find_start(bt_job *job, bt_error *err)
 {
     BT_TRY(err, bt_history_open_newest(job->spec->output, &job->start, err));
@@ -41,7 +47,8 @@ static bt_status default_tokenizer(const bt_spec *spec, const char **name, bt_er
 {
     bool text;
     const bt_spec_paths *train = &spec->data.train;
-    BT_TRY(err, bt_files_hold_text((const char *const *)train->items, train->count, &text, err));
+    BT_TRY(err, bt_files_hold_text((const char *const *)train->items, train->count,
+                                   bare_formats[spec->data.format], &text, err));
     if (text && spec->model.vocab > BYTES_VOCAB_MAX)
         return BT_FAIL(err, BT_BAD_INPUT,
                        "the data is text, and a vocabulary of %" PRId64 " needs a tokenizer: set "
@@ -107,11 +114,19 @@ static bt_status open_dataset(bt_job *job, bool allow_change, bt_error *err)
     if (job->resuming)
         BT_TRY(err, bt_spec_check_resume(job->start.spec, spec, allow_change, err));
     bt_activity_note("opening the data");
+    bt_ingredient *mix = calloc(spec->data.mix_count + 1, sizeof *mix);
+    if (!mix)
+        return BT_OUT_OF_MEMORY(err);
+    for (size_t i = 0; i < spec->data.mix_count; i++)
+        mix[i] = (bt_ingredient){spec->data.mix[i].files, spec->data.mix[i].weight};
     bt_dataset_source source = {
         .train = (const char *const *)spec->data.train.items,
         .train_count = spec->data.train.count,
         .validation = (const char *const *)spec->data.validation.items,
         .validation_count = spec->data.validation.count,
+        .mix = mix,
+        .mix_count = spec->data.mix_count,
+        .bare = bare_formats[spec->data.format],
         .validation_fraction = spec->data.validation_fraction,
         .tokenizer = job->tokenizer,
         .vocab = spec->model.vocab,
@@ -119,7 +134,9 @@ static bt_status open_dataset(bt_job *job, bool allow_change, bt_error *err)
         .shuffle = spec->data.shuffle,
         .seed = (uint64_t)spec->seed,
     };
-    BT_TRY(err, bt_dataset_open(&source, &job->dataset, err));
+    bt_status status = bt_dataset_open(&source, &job->dataset, err);
+    free(mix);
+    BT_TRY(err, status);
     if (job->resuming && !allow_change &&
         bt_dataset_fingerprint(job->dataset) != job->start.data_fingerprint)
         return BT_FAIL(err, BT_BAD_INPUT,

@@ -31,7 +31,7 @@ bt_progress bt_progress_begin(const bt_job *job)
     const bt_spec *spec = job->spec;
     const bt_trainer *trainer = job->trainer;
     double step_tokens = (double)spec->train.batch * (double)spec->data.sequence;
-    double corpus = (double)bt_dataset_train_tokens(job->dataset);
+    double corpus = (double)(bt_dataset_train_samples(job->dataset) * spec->data.sequence);
     bt_log(BT_LOG_INFO, "%s: %s with %s parameters, %" PRId64 " steps of %s tokens (%.3g epochs)",
            spec->name, spec->model.arch,
            bt_count_text((double)bt_parameter_count(&spec->model)).text, spec->train.steps,

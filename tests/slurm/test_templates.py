@@ -2,6 +2,7 @@
 
 import subprocess
 
+import numpy as np
 import pytest
 
 from tests.support.project import ROOT, wait_for
@@ -68,3 +69,17 @@ def test_with_no_coordinator_and_no_requeue_a_job_submits_itself_again(site, clu
 
 def test_outside_slurm_bt_batch_says_what_to_use(site):
     assert "use bt-submit" in site.run("batch", "job.yaml", status=2).stderr
+
+
+def test_an_array_of_cpu_tasks_tokenises_a_corpus_into_shards(site):
+    texts = {f"part {index}.txt": f"the text of part {index}" for index in range(3)}
+    for name, text in texts.items():
+        (site.folder / name).write_text(text)
+    log = f"--output={site.folder.parent}/slurm-%j.out"
+    command = ["sbatch", "--wait", log, *SMALL, "--array=1-2", ROOT / "slurm/tokenize.sbatch"]
+    flags = ["--tokenizer=bytes", "--output=shards"]
+    subprocess.run([*command, *texts, *flags], cwd=site.folder, env=site.environment, check=True)
+    shards = [np.load(path) for path in sorted(site.folder.glob("shards/*.npy"))]
+    assert len(shards) == 2 and bytes(list(np.concatenate(shards))).decode() == "".join(
+        texts.values()
+    )

@@ -40,6 +40,8 @@ def wait_for(condition, seconds=120):
 
 
 class Project:
+    is_sanitized = BUILD.name == "sanitized"
+
     def __init__(self, folder, device):
         self.folder = folder
         self.env = os.environ | {

@@ -94,3 +94,9 @@ char *damaged_copy(const void *bytes, size_t *size, unsigned *seed)
     assert_non_null(exact);
     return exact;
 }
+
+int fuzz_rounds(void)
+{
+    const char *rounds = getenv("BT_FUZZ_ROUNDS");
+    return rounds ? (int)strtol(rounds, NULL, 10) : 400;
+}

@@ -43,4 +43,7 @@ void assert_contains(const char *text, const char *words);
  * to spare, so a sanitizer sees any read past its end. */
 char *damaged_copy(const void *bytes, size_t *size, unsigned *seed);
 
+/* How many damaged copies to try: BT_FUZZ_ROUNDS, or a few hundred. */
+int fuzz_rounds(void);
+
 #endif

@@ -1,5 +1,6 @@
 #include <glob.h>
 #include <jansson.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -14,8 +15,10 @@ enum { SEQUENCE = 4 };
     .train_count = BT_COUNT(((const char *const[]){__VA_ARGS__}))
 
 typedef struct {
-    int32_t inputs[SEQUENCE], targets[SEQUENCE];
+    int32_t inputs[SEQUENCE], targets[SEQUENCE], positions[SEQUENCE];
 } sample;
+
+#define INTO(s) ((bt_sequence){(s).inputs, (s).targets, (s).positions})
 
 static void write_npy(const char *path, int version, const char *header, const void *ids,
                       size_t size)
@@ -71,7 +74,7 @@ static void expect_refusal(bt_dataset_source source, const char *words)
 static int32_t start_of(const bt_dataset *dataset, int64_t draw)
 {
     sample s;
-    assert_ok(bt_dataset_read_train(dataset, draw, s.inputs, s.targets, &test_error));
+    assert_ok(bt_dataset_read_train(dataset, draw, INTO(s), &test_error));
     for (int i = 0; i < SEQUENCE; i++) {
         assert_int_equal(s.inputs[i], s.inputs[0] + i);
         assert_int_equal(s.targets[i], s.inputs[i] + 1);
@@ -147,14 +150,14 @@ static void validation_covers_each_held_back_target_once(void **state)
     write_counting("a", 0, 28);
     bt_dataset *dataset =
         open_dataset((bt_dataset_source){TRAIN("a"), .validation_fraction = 0.25});
-    const sample expected[] = {{{21, 22, 23, 24}, {22, 23, 24, 25}},
-                               {{25, 26, 0, 0}, {26, 27, BT_NO_TARGET, BT_NO_TARGET}}};
+    const sample expected[] = {
+        {{21, 22, 23, 24}, {22, 23, 24, 25}, {0, 1, 2, 3}},
+        {{25, 26, 0, 0}, {26, 27, BT_NO_TARGET, BT_NO_TARGET}, {0, 1, 2, 3}}};
     assert_int_equal(bt_dataset_train_tokens(dataset), 21);
     assert_int_equal(bt_dataset_validation_samples(dataset), BT_COUNT(expected));
     for (size_t i = 0; i < BT_COUNT(expected); i++) {
         sample s;
-        assert_ok(
-            bt_dataset_read_validation(dataset, (int64_t)i, s.inputs, s.targets, &test_error));
+        assert_ok(bt_dataset_read_validation(dataset, (int64_t)i, INTO(s), &test_error));
         assert_memory_equal(&s, &expected[i], sizeof s);
     }
     bt_dataset_close(dataset);
@@ -202,9 +205,9 @@ static void wrong_token_files_are_refused(void **state)
     write_npy("ids.npy", 1, "{'descr': '|u1', 'fortran_order': True, 'shape': (2, 2)}", "abcd", 4);
     expect_refusal(source, "stored by columns");
     scratch_write("ids.npy", "\1\0\2\0", 4);
-    expect_refusal(source, "neither text nor a .npy file");
-    scratch_write_text("ids.npy", "\x1f\x8b");
-    expect_refusal(source, "gunzip");
+    expect_refusal(source, "set data.format");
+    scratch_write_text("ids.npy", "\x1f\x8b\x08");
+    expect_refusal(source, "gzip data is damaged (it ends too early)");
     scratch_write_text("ids.npy", "plain text");
     expect_refusal(source, "set data.tokenizer");
 }
@@ -219,7 +222,7 @@ static void a_large_corpus_is_checked_as_it_is_read(void **state)
     bt_file_unmap(&file);
     bt_dataset *dataset = open_dataset((bt_dataset_source){TRAIN("ids.npy"), .vocab = 65});
     sample s;
-    assert_refused(bt_dataset_read_train(dataset, 1, s.inputs, s.targets, &test_error),
+    assert_refused(bt_dataset_read_train(dataset, 1, INTO(s), &test_error),
                    "the id 255 at position 5");
     bt_dataset_close(dataset);
 }
@@ -283,8 +286,9 @@ static void text_read_in_blocks_has_the_ids_of_the_whole(void **state)
     int64_t sequence = (int64_t)ids.count - 1;
     bt_dataset *dataset = open_dataset(
         (bt_dataset_source){TRAIN("long", "short"), .tokenizer = tokenizer, .sequence = sequence});
-    int32_t *read = calloc(2 * sequence, sizeof *read);
-    assert_ok(bt_dataset_read_train(dataset, 0, read, read + sequence, &test_error));
+    int32_t *read = calloc(3 * sequence, sizeof *read);
+    assert_ok(bt_dataset_read_train(
+        dataset, 0, (bt_sequence){read, read + sequence, read + 2 * sequence}, &test_error));
     assert_int_equal(memcmp(read + sequence, ids.items + 1, sequence * sizeof *read), 0);
     free(read);
     free(ids.items);
@@ -305,32 +309,53 @@ static void shakespeare_splits_as_in_nanogpt(void **state)
     bt_tokenizer_destroy(chars);
 }
 
-static void damaged_files_are_refused_or_readable(void **state)
+static void a_mix_keeps_its_proportions_and_each_part_its_epochs(void **state)
 {
     (void)state;
-    bt_tokenizer *bytes = open_tokenizer("bytes", NULL);
-    write_counting("0", 0, 9);
-    scratch_write("1",
-                  "\xff\xfe"
-                  "a\0b\0\r\0\n\0\x3e\xd8\x99\xdd\n\0",
-                  16);
-    scratch_write_text("2", "é\r\n🦙 学习");
-    for (unsigned round = 0, seed = 1; round < 900; round++) {
-        bt_mapping whole;
-        assert_ok(bt_file_map(bt_path_format("%u", round % 3).text, &whole, &test_error));
-        size_t size = whole.size;
-        char *damaged = damaged_copy(whole.bytes, &size, &seed);
-        scratch_write("damaged", damaged, size);
-        bt_dataset *dataset;
-        sample s;
-        if (try_open((bt_dataset_source){TRAIN("damaged"), .tokenizer = bytes}, &dataset) == BT_OK)
-            assert_ok(bt_dataset_read_train(dataset, round, s.inputs, s.targets, &test_error));
-        else
-            assert_int_equal(test_error.status, BT_BAD_INPUT);
-        bt_dataset_close(dataset);
-        bt_file_unmap(&whole);
-        free(damaged);
+    const bt_ingredient mix[] = {{1, 0.5}, {2, 7}, {1, 2.5}};
+    const int samples[] = {3, 10, 20};
+    write_counting("a", 0, 3 * SEQUENCE + 1);
+    write_counting("b1", 1000, 4 * SEQUENCE + 1);
+    write_counting("b2", 1000 + 4 * SEQUENCE, 6 * SEQUENCE + 1);
+    write_counting("c", 2000, 20 * SEQUENCE + 1);
+    bt_dataset *dataset = open_dataset((bt_dataset_source){TRAIN("a", "b1", "b2", "c"), .mix = mix,
+                                                           .mix_count = 3, .shuffle = true});
+    int taken[3] = {0}, times[3][20] = {0};
+    for (int draw = 0; draw < 2000; draw++) {
+        int start = start_of(dataset, draw), part = start / 1000;
+        assert_int_equal(times[part][start % 1000 / SEQUENCE]++, taken[part]++ / samples[part]);
+        for (int i = 0; i < 3; i++)
+            assert_true(fabs(taken[i] - (draw + 1) * mix[i].weight / 10) <= 1);
     }
+    start_of(dataset, INT64_MAX - 1);
+    bt_dataset_close(dataset);
+}
+
+#define NO BT_NO_TARGET
+
+static void examples_are_packed_whole_with_their_prompts_uncounted(void **state)
+{
+    (void)state;
+    scratch_write_text("lines", "{\"prompt\": \"ab\", \"completion\": \"c\"}\n\n"
+                                "{\"prompt\": \"d\", \"completion\": \"efg\", \"id\": 1e3}\n"
+                                "{\"prompt\": \"nothing to learn\", \"completion\": \"\"}\n"
+                                "{\"text\": \"hij\"}\n"
+                                "{\"prompt\": \"klmnop\", \"completion\": \"qrst\"}");
+    const sample expected[] = {
+        {{'a', 'b', 'h', 'i'}, {NO, 'c', 'i', 'j'}, {0, 1, 0, 1}},
+        {{'d', 'e', 'f', 's'}, {'e', 'f', 'g', 't'}, {0, 1, 2, 0}},
+        {{'o', 'p', 'q', 'r'}, {NO, 'q', 'r', 's'}, {0, 1, 2, 3}},
+    };
+    bt_tokenizer *bytes = open_tokenizer("bytes", NULL);
+    bt_dataset *dataset = open_dataset((bt_dataset_source){TRAIN("lines"), .tokenizer = bytes});
+    assert_true(bt_dataset_is_packed(dataset));
+    assert_int_equal(bt_dataset_train_samples(dataset), BT_COUNT(expected));
+    for (size_t i = 0; i < BT_COUNT(expected); i++) {
+        sample s;
+        assert_ok(bt_dataset_read_train(dataset, (int64_t)i, INTO(s), &test_error));
+        assert_memory_equal(&s, &expected[i], sizeof s);
+    }
+    bt_dataset_close(dataset);
     bt_tokenizer_destroy(bytes);
 }
 
@@ -347,7 +372,8 @@ int main(void)
         SCRATCH_TEST(text_is_the_same_however_it_was_saved),
         SCRATCH_TEST(text_read_in_blocks_has_the_ids_of_the_whole),
         SCRATCH_TEST(shakespeare_splits_as_in_nanogpt),
-        SCRATCH_TEST(damaged_files_are_refused_or_readable),
+        SCRATCH_TEST(a_mix_keeps_its_proportions_and_each_part_its_epochs),
+        SCRATCH_TEST(examples_are_packed_whole_with_their_prompts_uncounted),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -1,0 +1,189 @@
+#include "data/corpus.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+#include <xxhash.h>
+
+#include "base/activity.h"
+#include "base/clock.h"
+#include "base/log.h"
+#include "base/units.h"
+
+enum {
+    HASHED_BYTES_MAX = 32 << 20,
+    OPENING_BYTES = 4096,
+    CUT_SEARCH_BYTES = 64 << 10,
+    LINE_MIB_MAX = 256,
+};
+
+static double size_of(const char *path)
+{
+    struct stat info;
+    return stat(path, &info) == 0 ? (double)info.st_size : 0;
+}
+
+static double total_size(const bt_documents *documents)
+{
+    double bytes = 0;
+    for (size_t i = 0; i < documents->count; i++)
+        bytes += size_of(documents->paths[i]);
+    return bytes;
+}
+
+/* A file that is not hashed whole is known by its start, its size and its time of change. */
+static bt_status hash_file(const char *path, bool whole, uint64_t *hash, bt_error *err)
+{
+    bt_file_kind kind;
+    BT_TRY(err, bt_file_kind_of(path, BT_BARE_UNKNOWN, &kind, err));
+    struct stat info = {0};
+    if (!whole)
+        stat(path, &info);
+    const int64_t facts[] = {kind, info.st_size, info.st_mtim.tv_sec, info.st_mtim.tv_nsec};
+    *hash = XXH3_64bits_withSeed(facts, sizeof facts, *hash);
+    bt_mapping file;
+    BT_TRY(err, bt_file_map(path, &file, err));
+    *hash = XXH3_64bits_withSeed(file.bytes, whole ? file.size : BT_MIN(file.size, OPENING_BYTES),
+                                 *hash);
+    bt_file_unmap(&file);
+    return BT_OK;
+}
+
+bt_status bt_documents_identity(const bt_documents *documents, uint64_t *identity, bt_error *err)
+{
+    bool whole = total_size(documents) <= HASHED_BYTES_MAX;
+    *identity = bt_tokenizer_identity(documents->tokenizer) + documents->ends_texts;
+    for (size_t i = 0; i < documents->count; i++)
+        BT_TRY(err, hash_file(documents->paths[i], whole, identity, err));
+    return BT_OK;
+}
+
+static double progress_seconds(void)
+{
+    return isatty(STDERR_FILENO) ? 0.5 : 10;
+}
+
+bt_corpus bt_corpus_start(bt_documents documents)
+{
+    return (bt_corpus){documents, .bytes = total_size(&documents),
+                       .next_progress = bt_clock_seconds() + progress_seconds()};
+}
+
+void bt_corpus_close(bt_corpus *corpus)
+{
+    bt_text_close(&corpus->reader);
+    free(corpus->text.items);
+    free(corpus->block.ids.items);
+    free(corpus->block.spans.items);
+}
+
+bool bt_corpus_has_ended(const bt_corpus *corpus)
+{
+    return corpus->place.file >= corpus->documents.count;
+}
+
+static void show_progress(bt_corpus *corpus)
+{
+    bt_activity_note("tokenising");
+    if (bt_clock_seconds() < corpus->next_progress)
+        return;
+    corpus->next_progress = bt_clock_seconds() + progress_seconds();
+    while (corpus->files_counted < corpus->place.file)
+        corpus->bytes_done += size_of(corpus->documents.paths[corpus->files_counted++]);
+    double done = corpus->bytes_done + (double)bt_stream_consumed(corpus->reader.stream);
+    bt_log_progress(done / BT_MAX(corpus->bytes, 1), "tokenising: %s of %s",
+                    bt_bytes_text(done).text, bt_bytes_text(corpus->bytes).text);
+}
+
+/* How much of the text the rest of the file cannot affect; 0 if that is not known of any. */
+static size_t find_cut(const bt_corpus *corpus, size_t searched)
+{
+    const char *text = corpus->text.items;
+    size_t length = corpus->text.count;
+    if (corpus->kind == BT_FILE_JSON_LINES) {
+        const char *feed = memrchr(text + searched, '\n', length - searched);
+        return feed ? (size_t)(feed + 1 - text) : 0;
+    }
+    const bt_tokenizer *tokenizer = corpus->documents.tokenizer;
+    size_t cut =
+        bt_tokenizer_next_cut(tokenizer, text, length, length - BT_MIN(length, CUT_SEARCH_BYTES));
+    return cut < length ? cut : 0;
+}
+
+static bt_status read_text(bt_corpus *corpus, size_t *cut, bt_error *err)
+{
+    bt_text_reader *reader = &corpus->reader;
+    corpus->line = reader->line;
+    for (*cut = 0; !*cut && !reader->ended;) {
+        size_t searched = corpus->text.count;
+        if (corpus->kind == BT_FILE_JSON_LINES && searched > (size_t)LINE_MIB_MAX << 20)
+            return BT_FAIL(err, BT_BAD_INPUT,
+                           "%s:%lld: the line passes the limit of %d MiB; give each document a "
+                           "line of its own, as `jq -c '.[]'` does",
+                           reader->path, (long long)reader->line, LINE_MIB_MAX);
+        BT_TRY(err, bt_text_read(reader, &corpus->text, err));
+        *cut = reader->ended ? corpus->text.count : find_cut(corpus, searched);
+        show_progress(corpus);
+    }
+    return BT_OK;
+}
+
+static void drop_text(bt_text *text, size_t count)
+{
+    text->count -= count;
+    memmove(text->items, text->items + count, text->count);
+}
+
+/* Packed files cannot be entered in the middle, so the blocks before the place are read again. */
+static bt_status open_file(bt_corpus *corpus, bt_error *err)
+{
+    const char *path = corpus->documents.paths[corpus->place.file];
+    BT_TRY(err, bt_file_kind_of(path, BT_BARE_UNKNOWN, &corpus->kind, err));
+    if (corpus->kind == BT_FILE_TOKENS)
+        return BT_FAIL(err, BT_BAD_INPUT, "%s holds token ids already; train on it as it is", path);
+    BT_TRY(err, bt_text_open(path, &corpus->reader, err));
+    for (int64_t block = 0; block < corpus->place.block && !corpus->reader.ended; block++) {
+        size_t cut;
+        BT_TRY(err, read_text(corpus, &cut, err));
+        drop_text(&corpus->text, cut);
+    }
+    return BT_OK;
+}
+
+static bt_status encode_plain_text(bt_corpus *corpus, size_t length, bt_error *err)
+{
+    const bt_documents *documents = &corpus->documents;
+    bt_encoded *block = &corpus->block;
+    if (bt_tokenizer_encode(documents->tokenizer, corpus->text.items, length, &block->ids, err) !=
+        BT_OK)
+        return bt_error_prefix(err, "%s", corpus->reader.path);
+    int32_t end_token = bt_tokenizer_end_token(documents->tokenizer);
+    if (corpus->reader.ended && documents->ends_texts && end_token >= 0 &&
+        !BT_PUSH(block->ids, end_token))
+        return BT_OUT_OF_MEMORY(err);
+    bt_span whole = {0, BT_SPAN_COUNTED | (corpus->place.block ? 0 : BT_SPAN_BEGINS_DOCUMENT)};
+    return !block->ids.count || BT_PUSH(block->spans, whole) ? BT_OK : BT_OUT_OF_MEMORY(err);
+}
+
+bt_status bt_corpus_read(bt_corpus *corpus, bt_error *err)
+{
+    bt_encoded *block = &corpus->block;
+    block->ids.count = block->spans.count = 0;
+    block->has_examples = false;
+    if (!corpus->reader.stream)
+        BT_TRY(err, open_file(corpus, err));
+    size_t cut;
+    BT_TRY(err, read_text(corpus, &cut, err));
+    bt_lines lines = {corpus->reader.path, corpus->line, corpus->text.items, cut};
+    BT_TRY(err, corpus->kind == BT_FILE_JSON_LINES
+                    ? bt_json_lines_encode(corpus->documents.tokenizer, lines, block, err)
+                    : encode_plain_text(corpus, cut, err));
+    drop_text(&corpus->text, cut);
+    corpus->place.block++;
+    if (corpus->reader.ended) {
+        corpus->place = (bt_corpus_place){.file = corpus->place.file + 1};
+        bt_text_close(&corpus->reader);
+    }
+    return BT_OK;
+}

@@ -1,0 +1,46 @@
+/* Files of text and JSON Lines, tokenised a block at a time. */
+#ifndef BT_DATA_CORPUS_H
+#define BT_DATA_CORPUS_H
+
+#include "data/formats.h"
+#include "data/json_lines.h"
+#include "data/text.h"
+
+/* Everything is borrowed. */
+typedef struct {
+    const char *const *paths;
+    size_t count;
+    const bt_tokenizer *tokenizer;
+    bool ends_texts; /* each file of plain text ends with the end token, as each line does */
+} bt_documents;
+
+/* Tells documents that would give other ids apart, in time that does not grow with their size. */
+bt_status bt_documents_identity(const bt_documents *documents, uint64_t *identity, bt_error *err);
+
+/* Blocks depend on the files and the tokenizer alone, so a place means the same to a later run. */
+typedef struct {
+    size_t file;
+    int64_t block;
+} bt_corpus_place;
+
+typedef struct {
+    bt_documents documents;
+    bt_corpus_place place; /* of the next block; set it before the first read to start there */
+    bt_encoded block;      /* the last one read */
+    bt_file_kind kind;
+    bt_text_reader reader;
+    bt_text text; /* read, and not yet encoded */
+    int64_t line; /* on which that starts */
+    size_t files_counted;
+    double bytes, bytes_done, next_progress; /* `bytes_done` is of the files counted */
+} bt_corpus;
+
+bt_corpus bt_corpus_start(bt_documents documents);
+void bt_corpus_close(bt_corpus *corpus);
+
+bool bt_corpus_has_ended(const bt_corpus *corpus);
+
+/* Reads the next block, and shows the progress now and then. */
+bt_status bt_corpus_read(bt_corpus *corpus, bt_error *err);
+
+#endif

@@ -1,0 +1,33 @@
+/* Fine-tuning examples, packed whole into rows of a fixed length. */
+#ifndef BT_DATA_PACKING_H
+#define BT_DATA_PACKING_H
+
+#include "base/array.h"
+#include "data/token_file.h"
+
+enum { BT_ROW_ENDS = -1 };
+
+/* A document, or a part of one that is longer than a row. Its last id is only a target. */
+typedef struct {
+    int64_t start, inputs;
+    int64_t span; /* that holds its first target */
+    int64_t next; /* in its row, or BT_ROW_ENDS */
+} bt_passage;
+
+/* Start it as {0}, and free both lists. */
+typedef struct {
+    BT_ARRAY(bt_passage) passages;
+    BT_ARRAY(int64_t) rows; /* the first passage of each */
+    int64_t cut_documents;  /* those longer than a row */
+} bt_packing;
+
+/* Packs the documents that begin at `first` or later, and before `end`. Every row has a target that
+ * counts. Stored runs rely on this exact order. */
+bt_status bt_pack(const bt_token_file *file, int64_t first, int64_t end, int64_t sequence,
+                  bt_packing *out, bt_error *err);
+
+/* Overwrites those of a passage's targets that do not count. */
+void bt_passage_mask(const bt_token_file *file, const bt_passage *passage, int32_t filler,
+                     int32_t *targets);
+
+#endif

@@ -1,0 +1,122 @@
+#include "data/shard.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/log.h"
+#include "data/megatron.h"
+#include "data/token_cache.h"
+
+static bt_status open_text(bt_documents documents, bt_shard *shard, bt_error *err)
+{
+    if (!documents.tokenizer)
+        return BT_FAIL(err, BT_BAD_INPUT,
+                       "%s is text, and no tokenizer is known; set data.tokenizer to bytes, chars "
+                       "or the model's tokenizer.json",
+                       documents.paths[0]);
+    shard->name = strdup(bt_path_format("%s%s, as tokenised", documents.paths[0],
+                                        documents.count > 1 ? " and the files after it" : "")
+                             .text);
+    return bt_token_cache_open(&documents, &shard->file, err);
+}
+
+static bt_status open_tokens(const char *path, bt_bare_format bare, bt_shard *shard, bt_error *err)
+{
+    shard->name = strdup(path);
+    BT_TRY(err, bt_token_file_open(path, bare, &shard->file, err));
+    if (shard->file.width == 2 && shard->vocab > UINT16_MAX + 1)
+        bt_log(BT_LOG_WARNING,
+               "%s has 16-bit ids, but the vocabulary has %" PRId64 ": larger ids may have wrapped",
+               path, shard->vocab);
+    return BT_OK;
+}
+
+bt_status bt_shard_open(bt_documents files, bt_bare_format bare, int64_t vocab, bt_shard *shard,
+                        size_t *taken, bt_error *err)
+{
+    *shard = (bt_shard){.vocab = vocab};
+    bt_file_kind kind, next;
+    BT_TRY(err, bt_file_kind_of(files.paths[0], bare, &kind, err));
+    for (*taken = 1; kind != BT_FILE_TOKENS && *taken < files.count; ++*taken) {
+        BT_TRY(err, bt_file_kind_of(files.paths[*taken], bare, &next, err));
+        if (next != kind)
+            break;
+    }
+    /* A glob names both files of a Megatron pair. */
+    if (kind == BT_FILE_TOKENS && files.count > 1)
+        *taken += strcmp(files.paths[1], bt_megatron_partner(files.paths[0]).text) == 0;
+    files.count = *taken;
+    BT_TRY(err, kind == BT_FILE_TOKENS ? open_tokens(files.paths[0], bare, shard, err)
+                                       : open_text(files, shard, err));
+    return shard->name ? BT_OK : BT_OUT_OF_MEMORY(err);
+}
+
+void bt_shard_close(bt_shard *shard)
+{
+    bt_file_unmap(&shard->file.mapping);
+    free(shard->name);
+}
+
+bt_status bt_shard_read(const bt_shard *shard, int64_t first, int64_t count, int32_t *ids,
+                        bt_error *err)
+{
+    int64_t valid = bt_token_file_read(&shard->file, first, count, shard->vocab, ids);
+    if (valid == count)
+        return BT_OK;
+    return BT_FAIL(
+        err, BT_BAD_INPUT,
+        "%s: the id %" PRId64 " at position %" PRId64 " is outside the vocabulary of %" PRId64
+        "; raise model.vocab, or tokenise with the model's own tokenizer",
+        shard->name, bt_token_file_at(&shard->file, first + valid), first + valid, shard->vocab);
+}
+
+static bt_status read_inputs(const bt_shard *shard, int64_t first, int64_t count, bt_sequence out,
+                             bt_error *err)
+{
+    BT_TRY(err, bt_shard_read(shard, first, 1, out.inputs, err));
+    BT_TRY(err, bt_shard_read(shard, first + 1, count, out.targets, err));
+    memcpy(out.inputs + 1, out.targets, (count - 1) * sizeof *out.inputs);
+    return BT_OK;
+}
+
+static void number(int32_t *positions, int64_t count)
+{
+#pragma omp simd
+    for (int32_t i = 0; i < count; i++)
+        positions[i] = i;
+}
+
+static void pad(bt_sequence out, int64_t filled, int64_t length)
+{
+    for (int64_t i = filled; i < length; i++) {
+        out.inputs[i] = 0;
+        out.targets[i] = BT_NO_TARGET;
+    }
+}
+
+bt_status bt_shard_read_run(const bt_shard *shard, int64_t first, int64_t inputs, int64_t length,
+                            bt_sequence out, bt_error *err)
+{
+    number(out.positions, length);
+    pad(out, inputs, length);
+    return read_inputs(shard, first, inputs, out, err);
+}
+
+bt_status bt_shard_read_row(const bt_shard *shard, const bt_packing *packing, int64_t row,
+                            int64_t length, bt_sequence out, bt_error *err)
+{
+    int64_t filled = 0;
+    for (int64_t index = packing->rows.items[row]; index != BT_ROW_ENDS;) {
+        const bt_passage *passage = &packing->passages.items[index];
+        bt_sequence part = {out.inputs + filled, out.targets + filled, out.positions + filled};
+        BT_TRY(err, read_inputs(shard, passage->start, passage->inputs, part, err));
+        bt_passage_mask(&shard->file, passage, BT_NO_TARGET, part.targets);
+        number(part.positions, passage->inputs);
+        filled += passage->inputs;
+        index = passage->next;
+    }
+    number(out.positions + filled, length - filled);
+    pad(out, filled, length);
+    return BT_OK;
+}

@@ -1,0 +1,32 @@
+/* A token file, or neighbouring text files tokenised as one, and the samples in a part of it. No
+ * sample crosses from one shard to the next. */
+#ifndef BT_DATA_SHARD_H
+#define BT_DATA_SHARD_H
+
+#include "data/corpus.h"
+#include "data/dataset.h"
+#include "data/packing.h"
+
+typedef struct {
+    bt_token_file file;
+    char *name;
+    int64_t vocab;
+} bt_shard;
+
+/* Opens the first of the files, with any of its kind that follow a text, and says how many it took.
+ * The tokenizer may be NULL. The caller closes the shard, even after a failure. */
+bt_status bt_shard_open(bt_documents files, bt_bare_format bare, int64_t vocab, bt_shard *shard,
+                        size_t *taken, bt_error *err);
+void bt_shard_close(bt_shard *shard);
+
+/* Refuses an id beyond the vocabulary, with its file and position. */
+bt_status bt_shard_read(const bt_shard *shard, int64_t first, int64_t count, int32_t *ids,
+                        bt_error *err);
+
+/* Each fills `length` places, and pads what the ids leave free. */
+bt_status bt_shard_read_run(const bt_shard *shard, int64_t first, int64_t inputs, int64_t length,
+                            bt_sequence out, bt_error *err);
+bt_status bt_shard_read_row(const bt_shard *shard, const bt_packing *packing, int64_t row,
+                            int64_t length, bt_sequence out, bt_error *err);
+
+#endif

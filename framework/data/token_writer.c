@@ -1,0 +1,84 @@
+#include "data/token_writer.h"
+
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "data/npy.h"
+
+typedef struct {
+    bt_new_file ids;
+    bt_new_file spans; /* set aside, until it is known whether any document is an example */
+    int width;
+    int64_t id_count, span_count;
+    bool has_examples;
+} writer;
+
+static bt_status write_block(writer *w, bt_encoded *block, bt_error *err)
+{
+    BT_EACH(span, block->spans)
+        span->start += w->id_count;
+    BT_TRY(err, bt_new_file_append(&w->spans, block->spans.items,
+                                   block->spans.count * sizeof(bt_span), err));
+    /* Narrowed in place: each id lands at or before where it was. */
+    char *bytes = (char *)block->ids.items;
+    for (size_t i = 0; w->width == 2 && i < block->ids.count; i++)
+        memcpy(bytes + 2 * i, &(uint16_t){(uint16_t)block->ids.items[i]}, 2);
+    w->id_count += (int64_t)block->ids.count;
+    w->span_count += (int64_t)block->spans.count;
+    w->has_examples |= block->has_examples;
+    return bt_new_file_append(&w->ids, bytes, block->ids.count * w->width, err);
+}
+
+static bt_status append_spans(writer *w, bt_error *err)
+{
+    char header[BT_NPY_HEADER_BYTES];
+    const int64_t first_row[] = {BT_SPANS_VERSION, 0};
+    bt_npy_format_header(header, sizeof *first_row, 1 + w->span_count, BT_COUNT(first_row));
+    BT_TRY(err, bt_new_file_append(&w->ids, header, sizeof header, err));
+    BT_TRY(err, bt_new_file_append(&w->ids, first_row, sizeof first_row, err));
+    bt_mapping spans;
+    BT_TRY(err, bt_file_map(w->spans.own_path.text, &spans, err));
+    bt_status status = bt_new_file_append(&w->ids, spans.bytes, spans.size, err);
+    bt_file_unmap(&spans);
+    return status;
+}
+
+static bt_status write_file(writer *w, bt_corpus *corpus, int64_t enough, const char *path,
+                            bt_error *err)
+{
+    BT_TRY(err, bt_new_file_open(path, &w->ids, err));
+    BT_TRY(err, bt_new_file_open(bt_path_format("%s.spans", path).text, &w->spans, err));
+    char header[BT_NPY_HEADER_BYTES] = {0};
+    BT_TRY(err, bt_new_file_append(&w->ids, header, sizeof header, err));
+    while (w->id_count < enough && !bt_corpus_has_ended(corpus)) {
+        BT_TRY(err, bt_corpus_read(corpus, err));
+        BT_TRY(err, write_block(w, &corpus->block, err));
+    }
+    if (w->has_examples)
+        BT_TRY(err, append_spans(w, err));
+    bt_npy_format_header(header, w->width, w->id_count, 0);
+    if (pwrite(w->ids.descriptor, header, sizeof header, 0) != sizeof header)
+        return BT_FAIL(err, BT_FAILED, "cannot write %s: %m", path);
+    return bt_new_file_publish(&w->ids, err);
+}
+
+bt_status bt_tokens_write(bt_corpus *corpus, int64_t enough, const char *path, int64_t *tokens,
+                          bt_error *err)
+{
+    writer w = {.width = bt_tokenizer_vocab(corpus->documents.tokenizer) <= UINT16_MAX + 1 ? 2 : 4};
+    bt_status status = write_file(&w, corpus, enough, path, err);
+    bt_new_file_close(&w.ids);
+    bt_new_file_close(&w.spans);
+    *tokens += w.id_count;
+    return status;
+}
+
+bt_status bt_tokens_write_all(bt_documents documents, const char *path, int64_t *tokens,
+                              bt_error *err)
+{
+    bt_corpus corpus = bt_corpus_start(documents);
+    bt_status status = bt_tokens_write(&corpus, INT64_MAX, path, tokens, err);
+    bt_corpus_close(&corpus);
+    return status;
+}

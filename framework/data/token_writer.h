@@ -1,0 +1,16 @@
+/* Writes a corpus's ids as .npy files, which appear whole or not at all. */
+#ifndef BT_DATA_TOKEN_WRITER_H
+#define BT_DATA_TOKEN_WRITER_H
+
+#include "data/corpus.h"
+
+/* Writes blocks until the corpus ends or the file has `enough` ids, and adds their number to
+ * *tokens. A process that is killed leaves a file named `path`, some more, and ".draft". */
+bt_status bt_tokens_write(bt_corpus *corpus, int64_t enough, const char *path, int64_t *tokens,
+                          bt_error *err);
+
+/* All of the documents, into one file. */
+bt_status bt_tokens_write_all(bt_documents documents, const char *path, int64_t *tokens,
+                              bt_error *err);
+
+#endif

@@ -1,0 +1,208 @@
+/* bt data: tokenising ahead of a job, and saying what a file holds. */
+#include <inttypes.h>
+#include <libgen.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "data/sharding.h"
+#include "data/token_writer.h"
+#include "worker/commands.h"
+
+enum { SHARD_TOKENS = 100 * 1000 * 1000, PARTS_MAX = 9999, SHOWN_IDS = 8 };
+
+typedef struct {
+    bt_words files;
+    bool json;
+    bt_tokenizer *tokenizer;
+    json_t *rows;
+} command;
+
+static bt_status write_tokens(bt_sharding *job, bt_sharding_result *result, bt_error *err)
+{
+    const char *suffix = strrchr(job->folder, '.');
+    if (job->part < 1 || job->part > job->parts || job->parts > PARTS_MAX || !job->shard_tokens)
+        return BT_FAIL(err, BT_BAD_INPUT,
+                       "--part runs from 1 to --parts, which is at most %d, and --shard-tokens "
+                       "from 1",
+                       PARTS_MAX);
+    if (!suffix || strcmp(suffix, ".npy") != 0)
+        return bt_shards_write(job, result, err);
+    if (job->parts > 1)
+        return BT_FAIL(err, BT_BAD_INPUT, "parts write shards: give --output a folder");
+    bt_path path = bt_path_format("%s", job->folder);
+    BT_TRY(err, bt_folder_create(dirname(path.text), err));
+    *result = (bt_sharding_result){.shards = 1};
+    return bt_tokens_write_all(job->documents, job->folder, &result->tokens, err);
+}
+
+static bt_status tokenize(command *c, char **arguments, bt_error *err)
+{
+    const char *tokenizer = NULL;
+    bt_sharding job = {.shard_tokens = SHARD_TOKENS, .part = 1, .parts = 1};
+    const bt_flag flags[] = {
+        {"FILE...", NULL, "text or JSON Lines: plain, gzip or zstd", .words = &c->files},
+        {"--tokenizer", "T", "bytes, chars, or a tokenizer.json or its folder", .text = &tokenizer},
+        {"--output", "OUT", "NAME.npy, or else a folder for shards", .text = &job.folder},
+        {"--shard-tokens", "N", "about how many a shard holds (100000000)",
+         .count = &job.shard_tokens},
+        {"--parts", "N", "deals the files out to N commands (1)", .count = &job.parts},
+        {"--part", "I", "the one of them that this is (1)", .count = &job.part},
+        {"--json", NULL, "prints the result as JSON", .present = &c->json},
+        {0},
+    };
+    const bt_usage_text usage = {
+        "bt data tokenize",
+        "Writes token files, using all cores. Into a folder, the same command goes on after the\n"
+        "last whole shard.",
+        "bt data tokenize book.txt --tokenizer gpt2/tokenizer.json --output book.npy", flags};
+    bool helped;
+    BT_TRY(err, bt_flags_parse(&usage, arguments, &helped, err));
+    if (helped)
+        return BT_OK;
+    if (!tokenizer || !job.folder || !*job.folder)
+        return BT_FAIL(err, BT_BAD_INPUT, "give --tokenizer and --output, as in: %s",
+                       usage.example);
+    BT_TRY(err, bt_tokenizer_open(tokenizer, c->files.items, c->files.count, &c->tokenizer, err));
+    job.documents =
+        (bt_documents){c->files.items, c->files.count, c->tokenizer, c->files.count > 1};
+    bt_sharding_result result;
+    BT_TRY(err, write_tokens(&job, &result, err));
+    if (c->json)
+        return bt_print_json(json_pack("{sI sI sI}", "tokens", (json_int_t)result.tokens, "files",
+                                       (json_int_t)result.shards, "vocab",
+                                       (json_int_t)bt_tokenizer_vocab(c->tokenizer)),
+                             err);
+    printf("%s: %" PRId64 " tokens in %" PRId64 " file%s\n", job.folder, result.tokens,
+           result.shards, result.shards == 1 ? "" : "s");
+    return BT_OK;
+}
+
+static void describe_examples(const bt_token_file *file, json_t *row)
+{
+    json_int_t examples = 0, counted = 0;
+    for (int64_t i = 0; i < file->span_count; i++) {
+        bt_span span = bt_token_file_span(file, i);
+        int64_t end = bt_token_file_span(file, i + 1).start;
+        bool begins = span.marks & BT_SPAN_BEGINS_DOCUMENT;
+        examples += begins;
+        if (span.marks & BT_SPAN_COUNTED && span.start >= 0 && span.start < end &&
+            end <= file->count)
+            counted += end - span.start - begins;
+    }
+    json_object_set_new(row, "examples", json_integer(examples));
+    json_object_set_new(row, "counted", json_integer(counted));
+}
+
+static bt_status describe(const char *path, bt_bare_format bare, json_t **row, bt_error *err)
+{
+    bt_file_kind kind;
+    BT_TRY(err, bt_file_kind_of(path, bare, &kind, err));
+    if (kind != BT_FILE_TOKENS) {
+        *row = json_pack("{so? ss sn}", "path", json_string(path), "format",
+                         kind == BT_FILE_TEXT ? "text" : "jsonl", "tokens");
+        return BT_OK;
+    }
+    bt_token_file file;
+    BT_TRY(err, bt_token_file_open(path, bare, &file, err));
+    json_t *first = json_array();
+    for (int64_t i = 0; i < BT_MIN(file.count, SHOWN_IDS); i++)
+        json_array_append_new(first, json_integer(bt_token_file_at(&file, i)));
+    *row = json_pack("{so? ss sI so so}", "path", json_string(path), "format", file.format,
+                     "tokens", (json_int_t)file.count, "dtype",
+                     json_sprintf("%sint%d", file.is_signed ? "" : "u", 8 * file.width), "first",
+                     first);
+    if (file.span_count)
+        describe_examples(&file, *row);
+    bt_file_unmap(&file.mapping);
+    return BT_OK;
+}
+
+static void print_row(const char *path, json_t *row)
+{
+    const char *format = "", *dtype = NULL;
+    json_int_t examples = 0, counted = 0;
+    json_unpack(row, "{ss s?s s?I s?I}", "format", &format, "dtype", &dtype, "examples", &examples,
+                "counted", &counted);
+    printf("%s: %s", path, format);
+    if (dtype)
+        printf(", %lld tokens of %s", json_integer_value(json_object_get(row, "tokens")), dtype);
+    if (examples)
+        printf(", %lld examples with %lld counted targets", examples, counted);
+    size_t index;
+    json_t *id;
+    json_array_foreach(json_object_get(row, "first"), index, id)
+        printf("%s %lld", index ? "" : ", starting", json_integer_value(id));
+    putchar('\n');
+}
+
+static bt_status report(command *c, bt_bare_format bare, bt_error *err)
+{
+    const char *format = NULL;
+    json_int_t tokens = 0;
+    BT_EACH(path, c->files) {
+        json_t *row = NULL;
+        BT_TRY(err, describe(*path, bare, &row, err));
+        if (json_array_append_new(c->rows, row) != 0)
+            return BT_OUT_OF_MEMORY(err);
+        const char *own = json_string_value(json_object_get(row, "format"));
+        format = !format || strcmp(format, own) == 0 ? own : "mixed";
+        tokens += json_integer_value(json_object_get(row, "tokens"));
+        if (!c->json)
+            print_row(*path, row);
+    }
+    if (c->json)
+        return bt_print_json(
+            json_pack("{ss sI sO}", "format", format, "tokens", tokens, "files", c->rows), err);
+    if (c->files.count > 1)
+        printf("%lld tokens in all\n", tokens);
+    return BT_OK;
+}
+
+static bt_status inspect(command *c, char **arguments, bt_error *err)
+{
+    static const char *const formats[] = {
+        [BT_BARE_UNKNOWN] = "auto", [BT_BARE_UINT16] = "uint16", [BT_BARE_UINT32] = "uint32"};
+    const char *format = "auto";
+    const bt_flag flags[] = {
+        {"FILE...", NULL, "token files", .words = &c->files},
+        {"--format", "TYPE", "uint16 or uint32, for files with no header", .text = &format},
+        {"--json", NULL, "prints the result as JSON", .present = &c->json},
+        {0},
+    };
+    const bt_usage_text usage = {"bt data inspect", "Says what each file holds, by its header.",
+                                 "bt data inspect shards/*.npy", flags};
+    bool helped;
+    BT_TRY(err, bt_flags_parse(&usage, arguments, &helped, err));
+    for (bt_bare_format bare = 0; bare < BT_COUNT(formats); bare++)
+        if (strcmp(format, formats[bare]) == 0)
+            return helped ? BT_OK : report(c, bare, err);
+    return BT_FAIL(err, BT_BAD_INPUT, "--format takes uint16 or uint32, not '%s'", format);
+}
+
+static bt_status act(command *c, char **arguments, bt_error *err)
+{
+    const char *action = *arguments ? *arguments : "";
+    if (strcmp(action, "tokenize") == 0)
+        return tokenize(c, arguments + 1, err);
+    if (strcmp(action, "inspect") == 0)
+        return inspect(c, arguments + 1, err);
+    const bt_flag flags[] = {
+        {"ACTION", NULL, "tokenize or inspect, each with its own --help", .text = &action}, {0}};
+    const bt_usage_text usage = {"bt data", "Tokenises text, or inspects token files.",
+                                 "bt data inspect train.npy", flags};
+    bool helped;
+    BT_TRY(err, bt_flags_parse(&usage, (char *[]){*arguments, NULL}, &helped, err));
+    return helped ? BT_OK
+                  : BT_FAIL(err, BT_BAD_INPUT, "expected tokenize or inspect, not '%s'", action);
+}
+
+int bt_data_command(char **arguments)
+{
+    command c = {.rows = json_array()};
+    bt_error err = {0};
+    bt_status status = act(&c, arguments, &err);
+    free(c.files.items);
+    json_decref(c.rows);
+    bt_tokenizer_destroy(c.tokenizer);
+    return status == BT_OK ? BT_EXIT_DONE : bt_error_report(&err);
+}
