@@ -45,7 +45,23 @@ typedef struct {
      * weight gradient. NULL, or [m] when `a` is not k-major. */
     float *a_sums;
     const float *a_sums_addend;
+
+    /* With scales, the operands are k-major copies from bt_quantize_args, and `type` is that of
+     * all else. A GPU keeps only about 14 bits of its running sums. */
+    const float *a_scale, *b_scale;
+    /* NULL, or receives the greatest magnitude in `activated` or in a gradient's `out`. */
+    float *maximum;
 } bt_gemm_args;
+
+BT_INLINE bool bt_gemm_is_fp8(const bt_gemm_args *args)
+{
+    return args->a_scale != NULL;
+}
+
+BT_INLINE size_t bt_gemm_operand_bytes(const bt_gemm_args *args)
+{
+    return bt_gemm_is_fp8(args) ? 1 : bt_real_bytes(args->type);
+}
 
 /* Workspace functions are plain C and test pointers only against NULL, so that a step can be
  * planned with no device. */

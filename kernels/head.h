@@ -18,6 +18,9 @@ typedef struct {
     void *d_hidden; /* or NULL */
     float *d_head;  /* or NULL */
     const float *d_head_addend;
+    /* NULL, or `head` from bt_quantize_args. A back end may then make the logits in fp8. */
+    const uint8_t *head_plain;
+    const float *head_scale;
 } bt_head_loss_args;
 
 /* Mostly the logits. */

@@ -19,6 +19,7 @@ extern "C" {
 #include "kernels/norm.h"
 #include "kernels/optim.h"
 #include "kernels/pointwise.h"
+#include "kernels/quantize.h"
 #include "kernels/reduce.h"
 
 typedef struct bt_kernels {

@@ -62,6 +62,13 @@ BT_INLINE uint32_t bt_float_bits(float x)
     return bits;
 }
 
+BT_INLINE float bt_bits_float(uint32_t bits)
+{
+    float x;
+    memcpy(&x, &bits, sizeof x);
+    return x;
+}
+
 /* Packing buffers of CPU threads; cuBLASLt's workspace and split sums on a GPU. */
 BT_INLINE size_t bt_scratch_bytes(bt_target target, int workers)
 {

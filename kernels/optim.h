@@ -3,6 +3,7 @@
 #define BT_KERNELS_OPTIM_H
 
 #include "kernels/launch.h"
+#include "kernels/random.h"
 
 /* *norm = sqrt(*sum_of_squares); *factor = min(1, limit / (*norm + 1e-6)), or 1 with no limit. */
 typedef struct {
@@ -14,15 +15,25 @@ typedef struct {
 /* One pass that scales the gradient, updates, casts, and clears the gradient for the next step:
  *     g = gradient * *gradient_scale
  *     mean += (1 - beta1) * (g - mean);  square += (1 - beta2) * (g * g - square)
- *     master = master * (1 - lr * decay) - lr * (mean / c1) / (sqrt(square / c2) + epsilon) */
+ *     master = master * (1 - lr * decay) - lr * (mean / c1) / (sqrt(square / c2) + epsilon)
+ *
+ * A bf16 mean and square are stored with stochastic rounding, since most updates are below their
+ * last place. Element i draws r = bt_random_bits(bt_random_key(key, *step), first + i): its low
+ * half is added to the mean's fp32 bits before they are cut, and its high half to the square's. */
 typedef struct {
     int64_t count;
     double beta1, beta2; /* 1 - beta would lose digits in fp32 */
     float epsilon, decay;
     const float *rates; /* lr, c1 = 1 - beta1^step, c2 = 1 - beta2^step */
     const float *gradient_scale;
-    float *master, *gradient, *mean, *square;
+    float *master, *gradient;
+    void *mean, *square;
     void *working; /* the master in bf16, or NULL */
+
+    bt_real state_type;   /* of the mean and square; the rest serves only bf16 */
+    uint64_t key;         /* tells this array from the others */
+    int64_t first;        /* where this rank's part starts in the array */
+    const uint64_t *step; /* any number that differs from step to step */
 } bt_adamw_args;
 
 #endif

@@ -1,4 +1,4 @@
-/* Only the CUDA kernels need workspaces. */
+/* Most workspaces are needed only by the CUDA kernels. */
 #include "kernels/workspace.h"
 
 #include "kernels/kernels.h"
@@ -34,6 +34,8 @@ size_t bt_embedding_backward_workspace(const bt_embedding_backward_args *args, b
 /* A product that needs separate a_sums is not one that copies b. */
 size_t bt_gemm_workspace(const bt_gemm_args *args, bt_target target)
 {
+    if (bt_gemm_is_fp8(args) && target == BT_TARGET_CPU)
+        return (args->m + args->n) * args->k * bt_real_bytes(args->type);
     bt_column_sum_args sums = bt_gemm_a_sums(args);
     size_t for_sums = args->a_sums ? bt_column_sum_workspace(&sums, target) : 0;
     size_t for_b = floats_on_gpu(bt_gemm_copy_rows(args) * bt_gemm_copy_stride(args), target);

@@ -53,11 +53,20 @@ BT_INLINE bt_column_sum_args bt_gemm_a_sums(const bt_gemm_args *args)
     return sums;
 }
 
+/* The array whose `maximum` a product takes, and its length. */
+BT_INLINE const void *bt_gemm_watched(const bt_gemm_args *args, int64_t *count)
+{
+    const bool activates = args->epilogue == BT_EPILOGUE_ACTIVATE;
+    const int64_t spread = args->function == BT_ACTIVATE_SWIGLU ? 2 : 1;
+    *count = activates ? args->m * args->n / spread : args->m * args->n * spread;
+    return activates ? args->activated : args->out;
+}
+
 /* Whether Hopper may do an fp32 product as three in tf32. With a shorter k that would be less
  * exact than plain fp32 sums, and with fewer rows it would not repay the copy of `b`. */
 BT_INLINE bool bt_gemm_is_triple(const bt_gemm_args *args)
 {
-    return args->type == BT_REAL_F32 && !args->tf32 && args->k >= 512 && args->m >= 256;
+    return bt_gemm_operand_bytes(args) == 4 && !args->tf32 && args->k >= 512 && args->m >= 256;
 }
 
 /* The rows of the k-major copy that Hopper makes of an fp32 `b`, or 0 if it makes none. */

@@ -43,6 +43,6 @@ endif
 
 # Benchmarks and checks of single kernels.
 CUDA_BENCHES := $(patsubst tests/bench/%.cu,$(BUILD)/bench/%,$(wildcard tests/bench/*.cu))
-$(CUDA_BENCHES): $(BUILD)/bench/%: $(BUILD)/obj/tests/bench/%.cu.o $(CUDA_KERNELS)
+$(CUDA_BENCHES): $(BUILD)/bench/%: $(BUILD)/obj/tests/bench/%.cu.o $(CUDA_KERNELS) $(LIBRARY)
 	$(call link,$(CUDA_LIBS) -lcublasLt)
 endif

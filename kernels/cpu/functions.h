@@ -85,13 +85,19 @@ INLINE rotation rotation_by(vector turns)
                       (vector)((words)choose(odd, cosine, sine) ^ (quarter & 2) << 30)};
 }
 
-/* The dropout factors of elements, each with the halves of its line's key: bt_random_bits(). */
-INLINE vector dropout_factors(float rate, words key_low, words key_high, words elements)
+/* bt_random_bits(), with the halves of a key for each element. */
+INLINE words random_bits(words key_low, words key_high, words elements)
 {
     words x = key_low + elements * 0x9e3779b9u;
     x = (x ^ (x >> 16)) * 0x7feb352du;
     x = (x ^ (x >> 15) ^ key_high) * 0x846ca68bu;
-    return only((x ^ (x >> 16)) >= bt_dropout_threshold(rate), splat(1 / (1 - rate)));
+    return x ^ (x >> 16);
+}
+
+INLINE vector dropout_factors(float rate, words key_low, words key_high, words elements)
+{
+    return only(random_bits(key_low, key_high, elements) >= bt_dropout_threshold(rate),
+                splat(1 / (1 - rate)));
 }
 
 #endif

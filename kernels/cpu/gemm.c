@@ -1,7 +1,9 @@
 /* Matrix products. A thread owns a block of the result and packs its own operands, so threads
  * never wait for one another, and an element's terms are added in an order that only k decides. */
 #include "kernels/cpu/activation.h"
+#include "kernels/cpu/fp8.h"
 #include "kernels/cpu/tile.h"
+#include "kernels/workspace.h"
 
 /* A block of b stays in the second-level cache while strips of a pass through the first. */
 enum {
@@ -243,7 +245,7 @@ static blocking choose_blocks(int64_t m, int64_t n, int threads)
     return best;
 }
 
-bt_fault ISA(gemm)(const bt_gemm_args *args, const bt_launch *launch)
+static void multiply(const bt_gemm_args *args, const bt_launch *launch)
 {
     const bool few = args->m <= FEW_ROWS && args->a.k_major && args->b.k_major;
     const int threads = threads_for(launch, (args->m + 8) * args->n * args->k / 32);
@@ -256,10 +258,19 @@ bt_fault ISA(gemm)(const bt_gemm_args *args, const bt_launch *launch)
             args, (range){top, lesser(plan.rows, args->m - top)},
             (range){left, lesser(plan.columns, args->n - left)}, thread_scratch(launch));
     }
+}
+
+bt_fault ISA(gemm)(const bt_gemm_args *args, const bt_launch *launch)
+{
+    const bt_gemm_args wide = bt_gemm_is_fp8(args) ? ISA(widen_operands)(args, launch) : *args;
+    multiply(&wide, launch);
+    if (args->maximum) {
+        int64_t count;
+        const reals watched = reals_at(bt_gemm_watched(args, &count), args->type, 0);
+        *args->maximum = ISA(greatest_magnitude)(watched, count, launch);
+    }
     if (!args->a_sums)
         return NULL;
-    const bt_column_sum_args sums = {args->type,     args->k,      args->m,
-                                     args->a.stride, args->a.data, args->a_sums_addend,
-                                     args->a_sums};
+    const bt_column_sum_args sums = bt_gemm_a_sums(args);
     return ISA(column_sum)(&sums, launch);
 }

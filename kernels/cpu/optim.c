@@ -11,6 +11,12 @@ bt_fault ISA(clip)(const bt_clip_args *args, const bt_launch *launch)
     return NULL;
 }
 
+INLINE vector rounded_by(vector x, words noise)
+{
+    const integers finite = ((words)x & 0x7f800000) != 0x7f800000;
+    return choose(finite, (vector)(((words)x + noise) & 0xffff0000), x);
+}
+
 static void update(const bt_adamw_args *args, int64_t first, int64_t end)
 {
     const float rate = args->rates[0], scale = *args->gradient_scale, epsilon = args->epsilon;
@@ -18,7 +24,10 @@ static void update(const bt_adamw_args *args, int64_t first, int64_t end)
     const float mean_pull = (float)(1 - args->beta1), square_pull = (float)(1 - args->beta2);
     const float kept = 1 - rate * args->decay;
     const reals masters = floats(args->master), gradients = floats(args->gradient);
-    const reals means = floats(args->mean), squares = floats(args->square);
+    const reals means = reals_at(args->mean, args->state_type, 0);
+    const reals squares = reals_at(args->square, args->state_type, 0);
+    const bool narrow = args->state_type == BT_REAL_BF16;
+    const uint64_t key = narrow ? bt_random_key(args->key, *args->step) : 0;
     const reals working = reals_at(args->working, BT_REAL_BF16, 0);
     for (int64_t i = first; i < end; i += LANES) {
         const vector g = load(gradients, i, end) * scale;
@@ -27,6 +36,13 @@ static void update(const bt_adamw_args *args, int64_t first, int64_t end)
         square += square_pull * (g * g - square);
         const vector master = load(masters, i, end) * kept -
                               step * mean / (square_root(square * square_gain) + epsilon);
+        if (narrow) {
+            const words noise =
+                random_bits((words){0} + (uint32_t)key, (words){0} + (uint32_t)(key >> 32),
+                            (words)lane_numbers() + (uint32_t)(args->first + i));
+            mean = rounded_by(mean, noise & 0xffff);
+            square = rounded_by(square, noise >> 16);
+        }
         store(gradients, i, end, splat(0));
         store(means, i, end, mean);
         store(squares, i, end, square);

@@ -14,10 +14,11 @@ Pointer advanced(Pointer array, int64_t elements, bt_real type)
 }
 
 /* The place of element (i, p) of an operand. */
-const void *element_of(const bt_gemm_operand &operand, int64_t i, int64_t p, bt_real type)
+const void *element_of(const bt_gemm_operand &operand, int64_t i, int64_t p,
+                       const bt_gemm_args &args)
 {
-    return advanced(operand.data, operand.k_major ? i * operand.stride + p : p * operand.stride + i,
-                    type);
+    int64_t at = operand.k_major ? i * operand.stride + p : p * operand.stride + i;
+    return static_cast<const char *>(operand.data) + at * bt_gemm_operand_bytes(&args);
 }
 
 /* The part of a product from row i, column j and depth p on. */
@@ -27,8 +28,8 @@ bt_gemm_args rest_of(bt_gemm_args args, int64_t i, int64_t j, int64_t p)
     args.m -= i;
     args.n -= j;
     args.k -= p;
-    args.a.data = element_of(args.a, i, p, args.type);
-    args.b.data = element_of(args.b, j, p, args.type);
+    args.a.data = element_of(args.a, i, p, args);
+    args.b.data = element_of(args.b, j, p, args);
     args.bias = advanced(args.bias, j, BT_REAL_F32);
     args.addend = advanced(args.addend, corner, args.out_type);
     args.out = advanced(args.out, corner, args.out_type);
@@ -39,6 +40,9 @@ bt_gemm_args rest_of(bt_gemm_args args, int64_t i, int64_t j, int64_t p)
  * its speed. So the odd end of a long axis becomes a product of its own. */
 bt_fault plain_gemm(bt_gemm_args args, const bt_launch *launch)
 {
+    if (bt_gemm_is_fp8(&args))
+        return library_has_gemm(args, launch) ? library_gemm(args, launch)
+                                              : portable_gemm(args, launch);
     auto even_part = [](int64_t size) { return size > 4096 ? size / 8 * 8 : size; };
     if (int64_t m = even_part(args.m); m < args.m) {
         BT_PASS_FAULT(library_gemm(rest_of(args, m, 0, 0), launch));
@@ -68,7 +72,7 @@ bt_fault gradient_gemm(const bt_gemm_args &args, const bt_launch *launch)
     for (int64_t first = 0; first < args.m; first += rows) {
         bt_gemm_args slice = args;
         slice.m = bt_least(rows, args.m - first);
-        slice.a.data = element_of(args.a, first, 0, args.type);
+        slice.a.data = element_of(args.a, first, 0, args);
         slice.out = scratch_of(launch)->staging;
         slice.out_stride = args.n;
         BT_PASS_FAULT(plain_gemm(slice, launch));
@@ -109,8 +113,13 @@ bt_fault activate_product(const bt_gemm_args &args, const bt_launch *launch)
 
 bt_fault bt_cuda_gemm(const bt_gemm_args *args, const bt_launch *launch)
 {
-    if (launch->hopper && bt::hopper_gemm_fits(*args) &&
-        bt::hopper_gemm_pays(*args, launch->workers))
-        return bt::hopper_gemm(*args, launch);
-    return bt::unfused_gemm(*args, launch);
+    const bool fp8 = bt_gemm_is_fp8(args);
+    const bool own = launch->hopper && bt::hopper_gemm_fits(*args) &&
+                     (fp8 || bt::hopper_gemm_pays(*args, launch->workers));
+    BT_PASS_FAULT(own ? bt::hopper_gemm(*args, launch) : bt::unfused_gemm(*args, launch));
+    if (!args->maximum || (own && fp8))
+        return nullptr;
+    int64_t count;
+    const void *watched = bt_gemm_watched(args, &count);
+    return bt::take_maximum(args->type, watched, count, args->maximum, launch);
 }

@@ -25,7 +25,7 @@ struct Plan {
 };
 
 /* Everything that the choice of an algorithm may depend on. */
-using PlanKey = std::array<int64_t, 16>;
+using PlanKey = std::array<int64_t, 17>;
 
 struct Library {
     cublasLtHandle_t handle = nullptr;
@@ -44,6 +44,7 @@ PlanKey key_of(const bt_gemm_args &args, int workers)
     return {args.type,
             args.out_type,
             args.tf32,
+            bt_gemm_is_fp8(&args),
             args.m,
             args.n,
             args.k,
@@ -82,13 +83,13 @@ bt_fault describe_operand(cublasLtMatrixLayout_t layout, const bt_gemm_args &arg
                           const bt_gemm_operand &operand, int64_t size)
 {
     int64_t inner = operand.k_major ? args.k : size, outer = operand.k_major ? size : args.k;
-    return library_fault(
-        cublasLtMatrixLayoutInit(layout, data_type(args.type), inner, outer, operand.stride));
+    cudaDataType type = bt_gemm_is_fp8(&args) ? CUDA_R_8F_E4M3 : data_type(args.type);
+    return library_fault(cublasLtMatrixLayoutInit(layout, type, inner, outer, operand.stride));
 }
 
 bt_fault describe(Plan *plan, const bt_gemm_args &args, int workers)
 {
-    bool tf32 = args.tf32 && args.type == BT_REAL_F32;
+    bool tf32 = args.tf32 && bt_gemm_operand_bytes(&args) == sizeof(float);
     cublasLtMatmulDesc_t product = &plan->product;
     BT_LT(MatmulDescInit(product, tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F,
                          CUDA_R_32F));
@@ -99,6 +100,8 @@ bt_fault describe(Plan *plan, const bt_gemm_args &args, int workers)
     BT_PASS_FAULT(set(product, CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET, workers));
     if (args.bias)
         BT_PASS_FAULT(set(product, CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS));
+    if (bt_gemm_is_fp8(&args))
+        BT_PASS_FAULT(set(product, CUBLASLT_MATMUL_DESC_FAST_ACCUM, int8_t{1}));
     BT_PASS_FAULT(describe_operand(&plan->a, args, args.a, args.m));
     BT_PASS_FAULT(describe_operand(&plan->b, args, args.b, args.n));
     BT_LT(MatrixLayoutInit(&plan->out, data_type(args.out_type), args.n, args.m, args.out_stride));
@@ -160,6 +163,16 @@ bt_fault attach_bias(Plan *plan, const bt_gemm_args &args, const bt_launch *laun
 
 } // namespace
 
+/* In fp8 it wants everything aligned to 16 bytes, and has no fp32 bias. */
+bool library_has_gemm(const bt_gemm_args &args, const bt_launch *launch)
+{
+    Plan *plan;
+    return (args.n | args.k | args.a.stride | args.b.stride | args.out_stride) % 16 == 0 &&
+           aligned(args.a.data, args.b.data, args.out, args.addend, args.a_scale, args.b_scale) &&
+           !(args.bias && args.out_type == BT_REAL_F32) &&
+           !find_plan(&plan, static_cast<Library *>(launch->library), args, launch->workers);
+}
+
 bt_fault library_gemm(const bt_gemm_args &args, const bt_launch *launch)
 {
     Library *library = static_cast<Library *>(launch->library);
@@ -167,6 +180,10 @@ bt_fault library_gemm(const bt_gemm_args &args, const bt_launch *launch)
     BT_PASS_FAULT(find_plan(&plan, library, args, launch->workers));
     if (args.bias)
         BT_PASS_FAULT(attach_bias(plan, args, launch));
+    if (bt_gemm_is_fp8(&args)) {
+        BT_PASS_FAULT(set(&plan->product, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, args.b_scale));
+        BT_PASS_FAULT(set(&plan->product, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, args.a_scale));
+    }
     const float alpha = 1.0f, beta = args.addend ? 1.0f : 0.0f;
     BT_LT(Matmul(library->handle, &plan->product, &alpha, args.b.data, &plan->b, args.a.data,
                  &plan->a, &beta, args.addend ? args.addend : args.out, &plan->out, args.out,

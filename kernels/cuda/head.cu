@@ -146,6 +146,24 @@ __global__ void normalise_kernel(Head head)
     }
 }
 
+/* Only this product suits fp8: the gradients sum many tiny terms, which its short sums would drop.
+ * The copy of hidden and its scale borrow places that are not yet in use. */
+bt_fault make_exponentials(const Head &head, bt_gemm_args logits, const bt_launch *launch)
+{
+    uint8_t *copy = static_cast<uint8_t *>(head.scaled_hidden);
+    bt_quantize_args hidden = {head.type, head.rows, head.width, head.hidden,
+                               nullptr,   copy,      nullptr,    head.others};
+    bt_gemm_args narrow = logits;
+    narrow.a.data = copy;
+    narrow.a_scale = hidden.scale;
+    narrow.b.data = head.head_plain;
+    narrow.b_scale = head.head_scale;
+    if (!head.head_plain || head.type != BT_REAL_BF16 || !hopper_gemm_fits(narrow))
+        return hopper_gemm(logits, launch, head.shifts);
+    BT_PASS_FAULT(bt_cuda_quantize(&hidden, launch));
+    return hopper_gemm(narrow, launch, head.shifts);
+}
+
 template <typename T>
 bt_fault fused_head_loss(const bt_head_loss_args &args, bt_head_steps steps)
 {
@@ -158,7 +176,7 @@ bt_fault fused_head_loss(const bt_head_loss_args &args, bt_head_steps steps)
     steps.d_head.b.data = scaled_hidden;
 
     launch_early(shift_kernel<T>, bt_ceil_div(args.rows * WARP, THREADS), THREADS, 0, launch, head);
-    BT_PASS_FAULT(hopper_gemm(steps.logits, launch, shifts));
+    BT_PASS_FAULT(make_exponentials(head, steps.logits, launch));
     launch_early(remove_target_kernel<T>, bt_ceil_div(args.rows, THREADS), THREADS, 0, launch,
                  head);
     BT_PASS_FAULT(hopper_gemm(steps.d_hidden, launch));

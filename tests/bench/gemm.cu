@@ -4,7 +4,7 @@
  *
  * The groups are `edges` (small awkward sizes, checked only), `table` (bare products), and `gpt2`
  * and `llama` (the calls of a training step). All are in bf16; the first three also come as
- * `edges-tf32`, `table-fp32` and so on. Bare fp32 products also print
+ * `edges-tf32`, `table-fp32` and so on, and the last as `llama-fp8`. Bare fp32 products print
  * their relative errors against float64. Each product prints a line of JSON, with the
  * minimum, median and maximum TFLOP/s of each side. */
 #include "kernels/cuda/gemm.cuh"
@@ -39,6 +39,17 @@ bt_gemm_operand make_operand(Arena &arena, const Case &c, int64_t size, bool k_m
     return {arena.random(c.type(), stride * (k_major ? size : c.k), deviation), stride, k_major};
 }
 
+void quantize(bt_gemm_operand *operand, const float **scale, int64_t size, int64_t k, Arena &arena)
+{
+    auto *copy = static_cast<uint8_t *>(arena.random(BT_REAL_BF16, size * k / 2));
+    bt_quantize_args args = {
+        BT_REAL_BF16, size, k,       operand->data,
+        nullptr,      copy, nullptr, static_cast<float *>(arena.random(BT_REAL_F32, 1))};
+    require(bt_cuda_quantize(&args, arena.launch));
+    *operand = {copy, k, true};
+    *scale = args.scale;
+}
+
 bt_gemm_args make_inputs(const Case &c, Arena &arena)
 {
     bt_gemm_args args = {};
@@ -50,6 +61,12 @@ bt_gemm_args make_inputs(const Case &c, Arena &arena)
     args.k = c.k;
     args.a = make_operand(arena, c, c.m, c.layout != DW, 1.0f);
     args.b = make_operand(arena, c, c.n, c.layout == FORWARD, 1.0f / sqrtf(c.k));
+    if (c.precision == FP8) {
+        quantize(&args.a, &args.a_scale, c.m, c.k, arena);
+        quantize(&args.b, &args.b_scale, c.n, c.k, arena);
+        args.maximum =
+            c.extras & ACTIVATION ? static_cast<float *>(arena.random(BT_REAL_F32, 1)) : nullptr;
+    }
     args.bias = c.extras & BIAS ? static_cast<float *>(arena.random(BT_REAL_F32, c.n)) : nullptr;
     args.function = c.function;
     args.out_stride = bt_round_up(c.n, c.workers ? 8 : 64);
@@ -126,6 +143,8 @@ float tolerance_of(const Case &c, const Output &output)
 {
     if (output.type == BT_REAL_BF16)
         return c.extras & ACTIVATION ? 0.12f : 0.03f;
+    if (c.precision == FP8)
+        return 0.03f;
     if (c.precision == BF16)
         return 2e-3f;
     float scale = c.precision == TF32 ? 1.0f : 4e-3f;
@@ -177,7 +196,7 @@ void print_error(const char *name, const Side &side, Arena &arena)
 void time_in_turn(const Case &c, const Side &ours, const Side &theirs)
 {
     constexpr int ROUNDS = 5;
-    constexpr double FLOPS_PER_ROUND = 4e12, SLOWDOWNS[] = {1, 2, 10};
+    constexpr double FLOPS_PER_ROUND = 4e12, SLOWDOWNS[] = {1, 2, 10, 0.5};
     double flops = 2.0 * c.m * c.n * c.k;
     int repeats = ceil(FLOPS_PER_ROUND / (flops * SLOWDOWNS[c.precision]));
     auto teraflops = [&](const Side &side) {

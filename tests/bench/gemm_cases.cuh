@@ -7,8 +7,8 @@
 
 #include "kernels/kernels.h"
 
-enum Precision { BF16, TF32, FP32 };
-constexpr const char *PRECISION_NAMES[] = {"bf16", "tf32", "fp32"};
+enum Precision { BF16, TF32, FP32, FP8 };
+constexpr const char *PRECISION_NAMES[] = {"bf16", "tf32", "fp32", "fp8"};
 
 enum Layout { FORWARD, DX, DW };
 constexpr const char *LAYOUT_NAMES[] = {"forward", "dx", "dw"};
@@ -27,7 +27,7 @@ struct Case {
 
     bt_real type() const
     {
-        return precision == BF16 ? BT_REAL_BF16 : BT_REAL_F32;
+        return precision == BF16 || precision == FP8 ? BT_REAL_BF16 : BT_REAL_F32;
     }
 };
 
@@ -69,10 +69,10 @@ inline void add_gpt2(std::vector<Case> &cases, Precision precision)
                 {"gpt2 head", 5632, 768, 50257, 0, 0, IN_PLACE}});
 }
 
-inline void add_llama(std::vector<Case> &cases)
+inline void add_llama(std::vector<Case> &cases, Precision precision)
 {
     add_layers(
-        cases, BF16,
+        cases, precision,
         {{"llama qkv", 8192, 2048, 3072, 0, 0, IN_PLACE},
          {"llama out", 8192, 2048, 2048, RESIDUAL, 0, IN_PLACE},
          {"llama up", 8192, 2048, 16384, ACTIVATION, 0, IN_PLACE, BT_ACTIVATE_SWIGLU},
@@ -120,8 +120,8 @@ inline bool add_group(std::vector<Case> &cases, const std::string &name)
         if (name == "gpt2" + suffix)
             add_gpt2(cases, precision);
     }
-    if (name == "llama")
-        add_llama(cases);
+    if (name == "llama" || name == "llama-fp8")
+        add_llama(cases, name == "llama" ? BF16 : FP8);
     return cases.size() > before;
 }
 

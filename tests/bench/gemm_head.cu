@@ -6,7 +6,6 @@
  *
  * With `edges`, only the small cases run. */
 #include <array>
-#include <cstring>
 
 #include "tests/bench/gemm_tools.cuh"
 
@@ -55,8 +54,8 @@ bt_head_loss_args make_inputs(const Case &c, Arena &arena)
     float *head = floats(arena, c.classes * c.width, c.spread / sqrtf(c.width));
     int32_t *targets = reinterpret_cast<int32_t *>(floats(arena, c.rows));
     aim_kernel<<<c.rows, 32>>>(c, targets, hidden, head);
-    return {BT_REAL_F32, false, c.rows,  c.width, c.classes, hidden, head,
-            targets,     scale, nullptr, nullptr, nullptr,   nullptr};
+    return {BT_REAL_F32, false,   c.rows,  c.width, c.classes, hidden,  head,   targets,
+            scale,       nullptr, nullptr, nullptr, nullptr,   nullptr, nullptr};
 }
 
 bt_head_loss_args in_type(bt_head_loss_args args, bt_real type, Arena &arena)
@@ -133,6 +132,24 @@ void time_in_turn(const Side &fused, const Side &plain)
     print_range("plain", plain_times);
 }
 
+/* Its logits are noisy by about 4% of their spread. */
+bool check_fp8(const Case &c, bt_head_loss_args inputs, const Side &exact, Arena arena)
+{
+    bt_quantize_args head = {
+        inputs.type, c.classes,
+        c.width,     inputs.head,
+        nullptr,     reinterpret_cast<uint8_t *>(floats(arena, c.classes * c.width / 4)),
+        nullptr,     floats(arena, 1)};
+    require(bt_cuda_quantize(&head, arena.launch));
+    inputs.head_plain = head.plain;
+    inputs.head_scale = head.scale;
+    Side narrow(c, inputs, arena, true);
+    auto errors = report_errors("fp8", narrow.args, exact.args, arena);
+    if (!c.workers)
+        print_range("fp8", {1e6 * seconds_of(10, [&] { narrow.run(); })});
+    return *std::max_element(errors.begin(), errors.end()) < 0.05f * c.spread;
+}
+
 bool run_case(const Case &c, bt_real type, Arena arena)
 {
     bt_head_loss_args inputs = in_type(make_inputs(c, arena), type, arena);
@@ -147,6 +164,8 @@ bool run_case(const Case &c, bt_real type, Arena arena)
     bool right = true;
     for (size_t i = 0; i < ours.size(); i++)
         right &= ours[i] <= 1.5f * theirs[i] + rounding;
+    if (type == BT_REAL_BF16)
+        right &= check_fp8(c, inputs, exact, arena);
     printf(", \"right\": %s", right ? "true" : "false");
     if (!c.workers)
         time_in_turn(fused, plain);
@@ -158,8 +177,7 @@ bool run_case(const Case &c, bt_real type, Arena arena)
 
 int main(int count, char **words)
 {
-    bool edges = count == 2 && strcmp(words[1], "edges") == 0;
-    require(count == 1 || edges ? nullptr : "usage: gemm_head [edges]");
+    bool edges = wants_edges_only(count, words);
     bt_launch launch = open_device();
     Arena arena = open_arena(&launch, edges ? size_t{128} << 20 : size_t{24} << 30);
     int wrong = 0;

@@ -36,6 +36,14 @@ struct Arena {
     }
 };
 
+/* Returns whether the only argument is `edges`, which asks for the checks without the timings. */
+inline bool wants_edges_only(int count, char **words)
+{
+    bool edges = count == 2 && strcmp(words[1], "edges") == 0;
+    require(count == 1 || edges ? nullptr : "the only argument is an optional `edges`");
+    return edges;
+}
+
 inline bt_launch open_device()
 {
     cudaDeviceProp device;
@@ -44,6 +52,7 @@ inline bt_launch open_device()
     bt_launch launch = {};
     launch.workers = device.multiProcessorCount;
     require(cudaMalloc(&launch.scratch, bt_scratch_bytes(BT_TARGET_CUDA, launch.workers)));
+    require(cudaMemset(launch.scratch, 0, bt_scratch_bytes(BT_TARGET_CUDA, launch.workers)));
     require(bt_cuda_library_open(&launch));
     return launch;
 }
@@ -81,6 +90,19 @@ inline void print_range(const char *name, std::vector<double> values)
     std::sort(values.begin(), values.end());
     printf(", \"%s\": [%.0f, %.0f, %.0f]", name, values.front(), values[values.size() / 2],
            values.back());
+}
+
+/* Ends a line of JSON with the microseconds of `work`, and its rate in 10^12 units a second. */
+template <typename Work>
+void print_timing(const char *unit, double amount, int repeats, Work work)
+{
+    std::vector<double> times;
+    for (int round = 0; round < 3; round++)
+        times.push_back(1e6 * seconds_of(repeats, work));
+    std::sort(times.begin(), times.end());
+    print_range("microseconds", times);
+    printf(", \"%s\": %.3g}\n", unit, 1e-6 * amount / times[1]);
+    fflush(stdout);
 }
 
 #endif

@@ -121,10 +121,18 @@ static void adamw_updates_casts_and_clears(void **state)
     const array square = copy_of(mean), working = random_array(BT_REAL_BF16, COUNT);
     for (int64_t i = 0; i < COUNT; i++)
         set_element(square, i, 1);
-    const bt_adamw_args args = {COUNT,         .9,          .95,
-                                1e-2f,         .25f,        (const float[]){.125f, .5f, .75f},
-                                &(float){.5f}, master.data, gradient.data,
-                                mean.data,     square.data, working.data};
+    const bt_adamw_args args = {.count = COUNT,
+                                .beta1 = .9,
+                                .beta2 = .95,
+                                .epsilon = 1e-2f,
+                                .decay = .25f,
+                                .rates = (const float[]){.125f, .5f, .75f},
+                                .gradient_scale = &(float){.5f},
+                                .master = master.data,
+                                .gradient = gradient.data,
+                                .mean = mean.data,
+                                .square = square.data,
+                                .working = working.data};
     RUN(adamw, &args, 0);
     for (int64_t i = 0; i < COUNT; i++) {
         const double g = element(old_gradient, i) / 2, m = .9 * element(old_mean, i) + .1 * g;
@@ -137,6 +145,52 @@ static void adamw_updates_casts_and_clears(void **state)
         expect_element(working, i, w, 4e-7);
         expect_element(gradient, i, 0, 0);
     }
+}
+
+/* With no gradient the state only decays, by less than half of its last place in each step. */
+static void decay_narrow_state(array mean, array square, int64_t first, int64_t count)
+{
+    float *master = zeroed(count * sizeof(float)), *gradient = zeroed(count * sizeof(float));
+    for (uint64_t step = 1; step <= 100; step++) {
+        const bt_adamw_args args = {.count = count,
+                                    .beta1 = .9995,
+                                    .beta2 = .999,
+                                    .epsilon = 1,
+                                    .rates = (const float[]){1, 1, 1},
+                                    .gradient_scale = &(float){1},
+                                    .master = master,
+                                    .gradient = gradient,
+                                    .mean = (uint16_t *)mean.data + first,
+                                    .square = (uint16_t *)square.data + first,
+                                    .state_type = BT_REAL_BF16,
+                                    .key = 7,
+                                    .first = first,
+                                    .step = &step};
+        assert_null(bt_cpu_adamw(&args, &(bt_launch){.workers = 1}));
+    }
+}
+
+static void bf16_state_is_right_on_average_however_it_is_split(void **state)
+{
+    (void)state;
+    const array mean = random_array(BT_REAL_BF16, COUNT), square = copy_of(mean);
+    for (int64_t i = 0; i < COUNT; i++) {
+        set_element(mean, i, -1.5f);
+        set_element(square, i, 1.5f);
+    }
+    const array split_mean = copy_of(mean), split_square = copy_of(square);
+    decay_narrow_state(mean, square, 0, COUNT);
+    decay_narrow_state(split_mean, split_square, 0, 13);
+    decay_narrow_state(split_mean, split_square, 13, COUNT - 13);
+    assert_memory_equal(mean.data, split_mean.data, COUNT * sizeof(uint16_t));
+    assert_memory_equal(square.data, split_square.data, COUNT * sizeof(uint16_t));
+    double means = 0, squares = 0;
+    for (int64_t i = 0; i < COUNT; i++) {
+        means += element(mean, i) / COUNT;
+        squares += element(square, i) / COUNT;
+    }
+    assert_true(fabs(means + 1.5 * pow(.9995, 100)) < 1e-3);
+    assert_true(fabs(squares - 1.5 * pow(.999, 100)) < 1e-3);
 }
 
 static void clipping_only_shrinks(void **state)
@@ -163,6 +217,7 @@ int main(int count, char **arguments)
         KERNEL_TEST(dropout_follows_its_mask),
         KERNEL_TEST(rope_turns_only_the_rotated_members),
         KERNEL_TEST(adamw_updates_casts_and_clears),
+        KERNEL_TEST(bf16_state_is_right_on_average_however_it_is_split),
         KERNEL_TEST(clipping_only_shrinks),
     };
     const int failures = cmocka_run_group_tests_name(bt_cpu_instruction_set(), tests, NULL, NULL);

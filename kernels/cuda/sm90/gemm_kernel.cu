@@ -90,7 +90,7 @@ using Kernel = void (*)(Problem);
 template <typename V>
 Kernel kernel_if_fit(const bt_gemm_args &args)
 {
-    bool fit = bt_real_bytes(args.type) == sizeof(typename V::In) &&
+    bool fit = bt_gemm_operand_bytes(&args) == sizeof(typename V::In) &&
                bt_real_bytes(args.out_type) == sizeof(typename V::Out) &&
                args.a.k_major == V::A_K_MAJOR &&
                (V::TRIPLE ? bt_gemm_is_triple(&args)
@@ -106,6 +106,8 @@ Kernel kernel_for(const bt_gemm_args &args)
     for (Kernel kernel : {kernel_if_fit<Variant<bf16, bf16, true, true>>(args),
                           kernel_if_fit<Variant<bf16, bf16, true, false>>(args),
                           kernel_if_fit<Variant<bf16, float, false, false>>(args),
+                          kernel_if_fit<Variant<e4m3, bf16, true, true>>(args),
+                          kernel_if_fit<Variant<e4m3, float, true, true>>(args),
                           kernel_if_fit<Variant<float, float, true, true>>(args),
                           kernel_if_fit<Variant<float, float, false, true>>(args),
                           kernel_if_fit<Variant<float, float, true, true, true>>(args),
@@ -119,12 +121,12 @@ Kernel kernel_for(const bt_gemm_args &args)
 bt_fault map_operand(CUtensorMap *map, const bt_gemm_args &args, const bt_gemm_operand &operand,
                      int64_t size)
 {
-    int block_k = ROW_BYTES / bt_real_bytes(args.type);
+    const int bytes = bt_gemm_operand_bytes(&args), block_k = ROW_BYTES / bytes;
     if (operand.k_major)
-        return make_tensor_map(map, args.type, operand.data,
+        return make_tensor_map(map, bytes, operand.data,
                                {{args.k, 1, block_k}, {size, operand.stride, BLOCK_ROWS}},
                                args.tf32);
-    return make_tensor_map(map, args.type, operand.data,
+    return make_tensor_map(map, bytes, operand.data,
                            {{size, 1, block_k}, {args.k, operand.stride, block_k}}, args.tf32);
 }
 
@@ -138,7 +140,7 @@ bt_fault map_inputs(Problem *problem, const bt_gemm_args &of_b, const bt_launch 
     BT_PASS_FAULT(map_operand(&problem->b, of_b, b, copied_rows ? copied_rows : of_b.n));
     if (!args.bias)
         return nullptr;
-    return make_tensor_map(&problem->bias, BT_REAL_F32, args.bias,
+    return make_tensor_map(&problem->bias, sizeof(float), args.bias,
                            {{args.n, 1, TILE}, {1, bt_round_up(args.n, TILE), 1}});
 }
 
@@ -168,7 +170,7 @@ using namespace sm90::gemm;
 
 bool hopper_gemm_fits(const bt_gemm_args &args)
 {
-    int64_t strides = (args.a.stride | args.b.stride) * bt_real_bytes(args.type) |
+    int64_t strides = (args.a.stride | args.b.stride) * bt_gemm_operand_bytes(&args) |
                       result_stride(args) * bt_real_bytes(args.out_type);
     bool fusable = args.epilogue == BT_EPILOGUE_STORE || args.function == BT_ACTIVATE_GELU_TANH ||
                    args.function == BT_ACTIVATE_SWIGLU;
@@ -197,6 +199,7 @@ bt_fault hopper_gemm(const bt_gemm_args &args, const bt_launch *launch, const fl
     problem.args.out_stride = result_stride(args);
     problem.schedule = plan_schedule(args, !shifts, launch->workers, &cost);
     problem.shifts = shifts;
+    problem.poll = &scratch_of(launch)->poll;
     problem.slots = static_cast<Slot *>(launch->scratch);
     BT_PASS_FAULT(start(problem, args, launch));
     if (problem.schedule.split_tiles > 0) {

@@ -17,7 +17,7 @@ constexpr int SHORTEST_SLICE = 8;
 constexpr int64_t CACHED_BYTES = 12 << 20;
 
 /* There are at most two slots for each cluster. */
-constexpr int MAX_CLUSTERS = sizeof(Scratch) / sizeof(Slot) / 2;
+constexpr int MAX_CLUSTERS = offsetof(Scratch, poll) / sizeof(Slot) / 2;
 
 int band_of(const Schedule &schedule)
 {
@@ -63,7 +63,7 @@ Schedule plan_schedule(const bt_gemm_args &args, bool linear, int workers, int64
     whole.tiles_down = bt_ceil_div(args.m, TILE);
     whole.columns = tile_columns(bt_gemm_is_triple(&args));
     whole.tiles_across = bt_ceil_div(args.n, whole.columns);
-    whole.blocks = bt_ceil_div(args.k * bt_real_bytes(args.type), ROW_BYTES);
+    whole.blocks = bt_ceil_div(args.k * bt_gemm_operand_bytes(&args), ROW_BYTES);
     if (args.bias)
         whole.blocks = std::max(whole.blocks, LEAST_BLOCKS);
     whole.band = band_of(whole);

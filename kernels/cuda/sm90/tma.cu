@@ -15,9 +15,11 @@ Encoder find_encoder()
     return reinterpret_cast<Encoder>(function);
 }
 
-CUtensorMapDataType data_type(bt_real type, bool tf32)
+CUtensorMapDataType data_type(int element_bytes, bool tf32)
 {
-    if (type == BT_REAL_BF16)
+    if (element_bytes == 1)
+        return CU_TENSOR_MAP_DATA_TYPE_UINT8;
+    if (element_bytes == 2)
         return CU_TENSOR_MAP_DATA_TYPE_BFLOAT16;
     return tf32 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : CU_TENSOR_MAP_DATA_TYPE_FLOAT32;
 }
@@ -38,7 +40,7 @@ CUtensorMapSwizzle swizzle_of(size_t row_bytes)
 
 } // namespace
 
-bt_fault make_tensor_map(CUtensorMap *map, bt_real type, const void *data,
+bt_fault make_tensor_map(CUtensorMap *map, int element_bytes, const void *data,
                          std::initializer_list<Axis> axes, bool tf32)
 {
     static const Encoder encode = find_encoder();
@@ -50,13 +52,13 @@ bt_fault make_tensor_map(CUtensorMap *map, bt_real type, const void *data,
     cuuint32_t box[MAX_RANK] = {}, steps[MAX_RANK] = {1, 1, 1, 1, 1}, rank = 0;
     for (const Axis &axis : axes) {
         sizes[rank] = axis.size;
-        strides[rank] = axis.stride * bt_real_bytes(type);
+        strides[rank] = axis.stride * element_bytes;
         box[rank++] = axis.box;
     }
-    CUresult status =
-        encode(map, data_type(type, tf32), rank, const_cast<void *>(data), sizes, strides + 1, box,
-               steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle_of(box[0] * bt_real_bytes(type)),
-               CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    CUresult status = encode(map, data_type(element_bytes, tf32), rank, const_cast<void *>(data),
+                             sizes, strides + 1, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+                             swizzle_of(box[0] * element_bytes), CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     return status == CUDA_SUCCESS ? nullptr : "the driver refused a tensor map";
 }
 

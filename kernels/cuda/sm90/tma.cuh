@@ -16,10 +16,11 @@ struct Axis {
     int box;              /* up to 256 */
 };
 
-/* Describes a 16-byte aligned tensor of up to five axes, innermost first. A box whose rows have
- * 32, 64 or 128 bytes gets the swizzle of that width. Pass the map as a __grid_constant__.
- * With `tf32`, loads round fp32 to nearest; the tensor cores would cut the digits off. */
-bt_fault make_tensor_map(CUtensorMap *map, bt_real type, const void *data,
+/* Describes a 16-byte aligned tensor of fp8, bf16 or fp32, with up to five axes, innermost first. A
+ * box whose rows have 32, 64 or 128 bytes gets the swizzle of that width. Pass the map as a
+ * __grid_constant__. With `tf32`, loads round fp32 to nearest; the tensor cores would cut the
+ * digits off. */
+bt_fault make_tensor_map(CUtensorMap *map, int element_bytes, const void *data,
                          std::initializer_list<Axis> axes, bool tf32 = false);
 
 BT_DEVICE void prefetch_map(const CUtensorMap *map)

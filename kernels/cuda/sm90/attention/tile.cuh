@@ -27,7 +27,7 @@ inline bt_fault map_heads(CUtensorMap *map, const bt_attention_args &args, const
                           int64_t members, Use use = Use::OPERAND)
 {
     return make_tensor_map(
-        map, args.type, heads.data,
+        map, bt_real_bytes(args.type), heads.data,
         {{args.width, 1, int(ROW_BYTES / bt_real_bytes(args.type))},
          {args.sequence, heads.token_stride, use == Use::OPERAND ? TOKENS : WARP_ROWS},
          {members, args.width, 1},

@@ -11,7 +11,7 @@ namespace bt::sm90::gemm
  * vectors cross N rows; otherwise they lie along one. */
 template <typename V>
 struct ASums {
-    using In = typename V::In;
+    using In = std::conditional_t<V::FP8, bf16, typename V::In>; /* fp8 is never active */
     static constexpr int N = WIDE<In>, ROWS = V::A_K_MAJOR ? 1 : N, SHARERS = WARP * ROWS / 16;
     static constexpr int VECTORS = PANEL_BYTES / 16 / (MULTIPLIERS * WARPGROUP);
 

@@ -4,6 +4,7 @@
 #define BT_KERNELS_CUDA_SM90_GEMM_EPILOGUE_CUH
 
 #include "kernels/cuda/activation.cuh"
+#include "kernels/cuda/maximum.cuh"
 
 namespace bt::sm90::gemm
 {
@@ -57,6 +58,23 @@ BT_DEVICE void put(T *to, Place place, Packed<T, N> value)
             reinterpret_cast<Unit *>(to)[i] = reinterpret_cast<Unit *>(&value)[i];
     }
 }
+
+/* Stores what a product may take the maximum of. */
+template <typename T, bool WATCHING>
+struct Watch {
+    Magnitude<T> magnitude;
+
+    template <int N>
+    BT_DEVICE void put(T *to, Place place, Packed<T, N> value)
+    {
+        gemm::put<STREAM>(to, place, value);
+        if constexpr (WATCHING) {
+            Magnitude<T> with_value = magnitude;
+            with_value.see(value);
+            magnitude.bits = place.inside ? with_value.bits : magnitude.bits;
+        }
+    }
+};
 
 struct Nothing {
 };
@@ -134,20 +152,22 @@ struct Ragged : WithoutInput {
     }
 };
 
-template <typename T>
+template <typename T, bool WATCHING>
 struct Gelu : WithoutInput {
+    Watch<T, WATCHING> &watch;
     T *out, *activated;
 
     BT_DEVICE void finish(Place place, Vector<T> r, Nothing) const
     {
         put<STREAM>(out + place.at, place, r);
-        put<STREAM>(activated + place.at, place,
-                    pack<T>(activate<T>(BT_ACTIVATE_GELU_TANH, r.unpack())));
+        watch.put(activated + place.at, place,
+                  pack<T>(activate<T>(BT_ACTIVATE_GELU_TANH, r.unpack())));
     }
 };
 
-template <typename T>
+template <typename T, bool WATCHING>
 struct GeluGradient {
+    Watch<T, WATCHING> &watch;
     T *out;
     const T *saved;
 
@@ -158,25 +178,27 @@ struct GeluGradient {
 
     BT_DEVICE void finish(Place place, Vector<T> r, Vector<T> x) const
     {
-        put<STREAM>(out + place.at, place,
-                    pack<T>(gradient<T>(BT_ACTIVATE_GELU_TANH, x.unpack(), r.unpack())));
+        watch.put(out + place.at, place,
+                  pack<T>(gradient<T>(BT_ACTIVATE_GELU_TANH, x.unpack(), r.unpack())));
     }
 };
 
-template <typename T>
+template <typename T, bool WATCHING>
 struct Swiglu : WithoutInput {
+    Watch<T, WATCHING> &watch;
     T *out, *activated;
 
     BT_DEVICE void finish(Place place, Vector<T> r, Nothing) const
     {
         put<STREAM>(out + place.at, place, r);
-        put<STREAM>(activated + place.at / 2, place, pack<T>(swiglu<T>(r.unpack())));
+        watch.put(activated + place.at / 2, place, pack<T>(swiglu<T>(r.unpack())));
     }
 };
 
-template <typename T>
+template <typename T, bool WATCHING>
 struct SwigluGradient {
     using Pairs = Packed<T, 2 * WIDE<T>>;
+    Watch<T, WATCHING> &watch;
     T *out;
     const T *saved;
 
@@ -187,7 +209,7 @@ struct SwigluGradient {
 
     BT_DEVICE void finish(Place place, Vector<T> r, Pairs x) const
     {
-        put<STREAM>(out + 2 * place.at, place, pack<T>(swiglu_gradient<T>(x.unpack(), r.unpack())));
+        watch.put(out + 2 * place.at, place, pack<T>(swiglu_gradient<T>(x.unpack(), r.unpack())));
     }
 };
 

@@ -19,6 +19,7 @@ struct Drain {
     Shared &shared;
     uint32_t stride;
     int rows, columns; /* from the tile's corner to the product's edges */
+    float scale;
     const uint32_t thread_row = (threadIdx.x - MULTIPLIERS * WARPGROUP) / PIECE_VECTORS;
     const uint32_t thread_vector = threadIdx.x % PIECE_VECTORS;
 
@@ -60,6 +61,20 @@ struct Drain {
                                        (round.top + step / 4 * 4 * ROW_STEP) * PIECE_COLUMNS<T>);
     }
 
+    BT_DEVICE Vector<T> scaled(Vector<T> r) const
+    {
+        if constexpr (V::FP8) {
+            BT_UNROLL
+            for (auto &word : r.words) {
+                if constexpr (std::is_same_v<T, bf16>)
+                    asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(word) : "r"(pack_bf16(scale, scale)));
+                else
+                    word *= scale;
+            }
+        }
+        return r;
+    }
+
     /* The next round's inputs are requested in the first half of this one, so a round is as long as
      * the registers allow. With light inputs they hold a whole piece, which frees its place at
      * once. */
@@ -98,7 +113,8 @@ struct Drain {
                     shared.piece_empty[group].arrive();
                 BT_UNROLL
                 for (int step = first; step < first + BATCH && exists(step); step++)
-                    epilogue.finish(place(round, step), results[step - first], inputs[step]);
+                    epilogue.finish(place(round, step), scaled(results[step - first]),
+                                    inputs[step]);
             }
         }
     }
@@ -115,7 +131,8 @@ BT_DEVICE T *advanced(const void *array, int64_t offset)
 }
 
 template <typename V>
-BT_DEVICE void finish_tile(const Problem &problem, Shared &shared, const Work &work)
+BT_DEVICE void finish_tile(const Problem &problem, Shared &shared, const Work &work, float scale,
+                           Watch<typename V::Out, V::FP8> &watch)
 {
     using T = typename V::Out;
     const bt_gemm_args &args = problem.args;
@@ -125,7 +142,7 @@ BT_DEVICE void finish_tile(const Problem &problem, Shared &shared, const Work &w
     const bool swiglu = args.function == BT_ACTIVATE_SWIGLU;
     T *out = advanced<T>(args.out, corner);
     Drain<V> drain = {shared, uint32_t(args.out_stride), work.rows_end - top,
-                      int(args.n) - work.column};
+                      int(args.n) - work.column, scale};
 
     if constexpr (V::MAY_SPLIT) {
         if (work.slot != NO_SLOT) {
@@ -137,12 +154,15 @@ BT_DEVICE void finish_tile(const Problem &problem, Shared &shared, const Work &w
     if (V::ACTIVATES && !V::TRIPLE && problem.shifts)
         return drain.through(Exponentiate<T>{out, advanced<float>(problem.shifts, top)});
     if (V::ACTIVATES && args.epilogue == BT_EPILOGUE_ACTIVATE)
-        return swiglu ? drain.through(Swiglu<T>{{}, out, advanced<T>(args.activated, corner / 2)})
-                      : drain.through(Gelu<T>{{}, out, advanced<T>(args.activated, corner)});
+        return swiglu ? drain.through(Swiglu<T, V::FP8>{
+                            {}, watch, out, advanced<T>(args.activated, corner / 2)})
+                      : drain.through(
+                            Gelu<T, V::FP8>{{}, watch, out, advanced<T>(args.activated, corner)});
     if (V::DIFFERENTIATES && args.epilogue == BT_EPILOGUE_GRADIENT)
-        return swiglu ? drain.through(SwigluGradient<T>{advanced<T>(out, corner),
-                                                        advanced<T>(args.saved, 2 * corner)})
-                      : drain.through(GeluGradient<T>{out, advanced<T>(args.saved, corner)});
+        return swiglu ? drain.through(SwigluGradient<T, V::FP8>{
+                            watch, advanced<T>(out, corner), advanced<T>(args.saved, 2 * corner)})
+                      : drain.through(
+                            GeluGradient<T, V::FP8>{watch, out, advanced<T>(args.saved, corner)});
     if (drain.columns < V::COLUMNS && drain.columns % WIDE<T>)
         return drain.through(
             Ragged<T>{{}, out, args.addend ? advanced<T>(args.addend, corner) : nullptr});
@@ -158,8 +178,15 @@ BT_DEVICE void finish_tile(const Problem &problem, Shared &shared, const Work &w
 template <typename V>
 BT_DEVICE void finish_tiles(const Problem &problem, Shared &shared)
 {
+    const float scale = problem.args.bias ? 1.0f : scale_of<V>(problem);
+    Watch<typename V::Out, V::FP8> watch;
     for (uint32_t index = 0; Work work = shared.works[index % AGENDA]; index++)
-        finish_tile<V>(problem, shared, work);
+        finish_tile<V>(problem, shared, work, scale, watch);
+    if (V::FP8 && problem.args.maximum) {
+        uint32_t greatest = watch.magnitude.of_warp();
+        if (threadIdx.x % WARP == 0)
+            vote(problem.poll, gridDim.x * (FINISHERS / WARP), greatest, problem.args.maximum);
+    }
 }
 
 } // namespace bt::sm90::gemm

@@ -29,6 +29,7 @@ struct Multiplier {
     Shared &shared;
     const int group;
     const uint32_t lane = threadIdx.x % WARP, thread = threadIdx.x % WARPGROUP;
+    const float scale = scale_of<V>(problem);
     Ring<STAGES> ring = {};
     uint32_t piece_parity = 1;
     bool holding = false;
@@ -92,13 +93,14 @@ struct Multiplier {
             shared.stage_empty[stage].arrive_in(lane);
     }
 
+    /* Without a bias, scaling is left to the epilogue. */
     BT_DEVICE void add_bias(const float *biases)
     {
         BT_UNROLL
         for (int pair = 0; pair < V::COLUMNS / 4; pair++) {
             float2 bias = reinterpret_cast<const float2 *>(biases)[pair / 2 * 4 + lane % 4];
-            products.sums[2 * pair] += bias.x;
-            products.sums[2 * pair + 1] += bias.y;
+            products.sums[2 * pair] = fmaf(products.sums[2 * pair], scale, bias.x);
+            products.sums[2 * pair + 1] = fmaf(products.sums[2 * pair + 1], scale, bias.y);
         }
     }
 

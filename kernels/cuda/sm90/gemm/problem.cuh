@@ -2,6 +2,9 @@
 #ifndef BT_KERNELS_CUDA_SM90_GEMM_PROBLEM_CUH
 #define BT_KERNELS_CUDA_SM90_GEMM_PROBLEM_CUH
 
+#include <cuda_fp8.h>
+
+#include "kernels/cuda/gemm.cuh"
 #include "kernels/cuda/sm90/descriptor.cuh"
 #include "kernels/cuda/sm90/gemm/groups.cuh"
 #include "kernels/cuda/sm90/tma.cuh"
@@ -10,20 +13,23 @@
 namespace bt::sm90::gemm
 {
 
+using e4m3 = __nv_fp8_e4m3;
+
 /* One instance of the kernel. */
 template <typename In_, typename Out_, bool A_K_MAJOR_, bool B_K_MAJOR_, bool TRIPLE_ = false>
 struct Variant {
     using In = In_;
     using Out = Out_;
     static constexpr bool A_K_MAJOR = A_K_MAJOR_, B_K_MAJOR = B_K_MAJOR_;
-    static constexpr bool TF32 = std::is_same_v<In, float>;
+    static constexpr bool TF32 = std::is_same_v<In, float>, FP8 = sizeof(In) == 1;
     static constexpr bool TRIPLE = TRIPLE_; /* fp32's accuracy from three tf32 products */
     static constexpr int COLUMNS = tile_columns(TRIPLE);
     static constexpr bool MAY_SPLIT = std::is_same_v<Out, float>;
     /* Only the layouts that meet these epilogues in training carry their code. */
-    static constexpr bool ACTIVATES = A_K_MAJOR && B_K_MAJOR;
-    static constexpr bool DIFFERENTIATES = A_K_MAJOR && (TF32 || !B_K_MAJOR);
-    static constexpr bool SUMS_A = !A_K_MAJOR || DIFFERENTIATES;
+    static constexpr bool FUSES = FP8 ? std::is_same_v<Out, bf16> : A_K_MAJOR;
+    static constexpr bool ACTIVATES = FUSES && B_K_MAJOR;
+    static constexpr bool DIFFERENTIATES = FUSES && (TF32 || FP8 || !B_K_MAJOR);
+    static constexpr bool SUMS_A = !FP8 && (!A_K_MAJOR || DIFFERENTIATES);
     static constexpr int BLOCK_K = ROW_BYTES / sizeof(In);
     /* Two multipliers and the third warpgroup share 504 registers a lane. */
     static constexpr int MULTIPLIER_REGISTERS = !A_K_MAJOR ? 208 : TRIPLE ? 200 : 192;
@@ -43,6 +49,7 @@ struct Problem {
     Groups groups;
     const float *shifts;
     Slot *slots;
+    Poll *poll;
 };
 
 constexpr int STAGES = 4;
@@ -118,6 +125,13 @@ BT_DEVICE void post_work(const Problem &problem, Shared &shared, uint32_t index)
     shared.works[index % AGENDA] =
         problem.groups.count ? problem.groups.work<V::BLOCK_K>(problem.schedule, cluster, index)
                              : problem.schedule.work<V::MAY_SPLIT>(cluster, index);
+}
+
+/* A power of two, so it may be applied before or after rounding. */
+template <typename V>
+BT_DEVICE float scale_of(const Problem &problem)
+{
+    return V::FP8 ? *problem.args.a_scale * *problem.args.b_scale : 1.0f;
 }
 
 /* This block's place in its cluster. */

@@ -50,7 +50,13 @@ BT_DEVICE float split_off_low(float &x)
 template <typename V>
 BT_DEVICE void wgmma(Sums &sums, uint64_t a, uint64_t b, bool add)
 {
-    if constexpr (V::TF32)
+    if constexpr (V::FP8)
+        asm volatile("{ .reg .pred add; setp.ne.b32 add, %130, 0;\n"
+                     "wgmma.mma_async.sync.aligned.m64n256k32.f32.e4m3.e4m3 " BT_SUM_NAMES
+                     ", %128, %129, add, 1, 1; }"
+                     : BT_SUMS_64(0), BT_SUMS_64(64)
+                     : "l"(a), "l"(b), "r"(int{add}));
+    else if constexpr (V::TF32)
         asm volatile("{ .reg .pred add; setp.ne.b32 add, %130, 0;\n"
                      "wgmma.mma_async.sync.aligned.m64n256k8.f32.tf32.tf32 " BT_SUM_NAMES
                      ", %128, %129, add, 1, 1; }"

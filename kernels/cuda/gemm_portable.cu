@@ -1,5 +1,6 @@
-/* Grouped products for any GPU, size and precision. cuBLASLt cannot do them, since it wants the
- * groups' sizes on the host. A block makes one square of a result. */
+/* The products that cuBLASLt cannot do, for any GPU and size: grouped ones, since it wants their
+ * sizes on the host, and fp8, which is widened to bf16. A block makes one square of a result. */
+#include <cuda_fp8.h>
 #include <mma.h>
 
 #include "kernels/cuda/gemm.cuh"
@@ -36,7 +37,8 @@ struct alignas(32) Panel {
     }
 
     /* Zeros stand for what is past the `lines` and `depth` that remain from (line, p). */
-    BT_DEVICE static Share fetch(const T *data, int64_t stride, int64_t line, int64_t p,
+    template <typename In>
+    BT_DEVICE static Share fetch(const In *data, int64_t stride, int64_t line, int64_t p,
                                  int64_t lines, int64_t depth)
     {
         const int64_t rows = K_MAJOR ? lines : depth, columns = K_MAJOR ? depth : lines;
@@ -44,8 +46,9 @@ struct alignas(32) Panel {
         BT_UNROLL
         for (int i = 0; i < VECTORS; i++) {
             auto [x, y] = place_of(i);
-            const T *from = data + ((K_MAJOR ? line : p) + y) * stride + (K_MAJOR ? p : line) + x;
-            if (y < rows && x + N <= columns && reinterpret_cast<uintptr_t>(from) % 16 == 0) {
+            const In *from = data + ((K_MAJOR ? line : p) + y) * stride + (K_MAJOR ? p : line) + x;
+            if (std::is_same_v<In, T> && y < rows && x + N <= columns &&
+                reinterpret_cast<uintptr_t>(from) % 16 == 0) {
                 share.vectors[i] = load_packed<T, N>(from, 0);
             } else {
                 Floats<N> values;
@@ -180,6 +183,8 @@ template <bool A_K_MAJOR>
 BT_DEVICE Part own_part(const bt_grouped_gemm_args &args)
 {
     const bt_gemm_args &product = args.product;
+    if (!args.offsets)
+        return {blockIdx.x * SQUARE, product.m, 0, product.k, 0, 0};
     if constexpr (A_K_MAJOR) {
         int64_t strip = blockIdx.x;
         for (int group = 0; group < args.groups; group++) {
@@ -197,10 +202,10 @@ BT_DEVICE Part own_part(const bt_grouped_gemm_args &args)
     }
 }
 
-template <typename T, typename Sums, bool A_K_MAJOR, bool B_K_MAJOR>
-__global__ __launch_bounds__(THREADS) void grouped_kernel(bt_grouped_gemm_args args)
+template <typename In, typename Sums, bool A_K_MAJOR, bool B_K_MAJOR>
+__global__ __launch_bounds__(THREADS) void square_kernel(bt_grouped_gemm_args args)
 {
-    using Out = std::conditional_t<A_K_MAJOR, T, float>;
+    using T = std::conditional_t<sizeof(In) == 1, bf16, In>;
     using A = Panel<T, A_K_MAJOR>;
     using B = Panel<T, B_K_MAJOR>;
     __shared__ A a;
@@ -215,9 +220,9 @@ __global__ __launch_bounds__(THREADS) void grouped_kernel(bt_grouped_gemm_args a
     typename A::Share next_a;
     typename B::Share next_b;
     auto fetch = [&](int64_t p) {
-        next_a = A::fetch(static_cast<const T *>(product.a.data), product.a.stride, part.row, p,
+        next_a = A::fetch(static_cast<const In *>(product.a.data), product.a.stride, part.row, p,
                           rows, part.end - p);
-        next_b = B::fetch(static_cast<const T *>(product.b.data) + part.b_offset, product.b.stride,
+        next_b = B::fetch(static_cast<const In *>(product.b.data) + part.b_offset, product.b.stride,
                           column, p, columns, part.end - p);
     };
     Sums sums;
@@ -230,22 +235,36 @@ __global__ __launch_bounds__(THREADS) void grouped_kernel(bt_grouped_gemm_args a
         sums.add(a, b);
         __syncthreads();
     }
+    const float scale = sizeof(In) == 1 ? *product.a_scale * *product.b_scale : 1.0f;
     sums.each([&](int i, int j, float sum) {
-        int64_t at = part.out_offset + (part.row + i) * product.n + column + j;
-        if (i < rows && j < columns)
-            store<Out, 1>(product.out, at, {sum + load_addend<Out, 1>(product.addend, at)[0]});
+        int64_t at = part.out_offset + (part.row + i) * product.out_stride + column + j;
+        if (i >= rows || j >= columns)
+            return;
+        sum = fmaf(sum, scale, load_addend<float, 1>(product.bias, column + j)[0]);
+        if (product.out_type == BT_REAL_F32)
+            store<float, 1>(product.out, at, {sum + load_addend<float, 1>(product.addend, at)[0]});
+        else
+            store<bf16, 1>(product.out, at, {sum + load_addend<bf16, 1>(product.addend, at)[0]});
     });
 }
 
 template <typename T, typename Sums>
 auto kernel_for(const bt_gemm_args &product)
 {
-    return product.b.k_major   ? grouped_kernel<T, Sums, true, true>
-           : product.a.k_major ? grouped_kernel<T, Sums, true, false>
-                               : grouped_kernel<T, Sums, false, false>;
+    return product.b.k_major   ? square_kernel<T, Sums, true, true>
+           : product.a.k_major ? square_kernel<T, Sums, true, false>
+                               : square_kernel<T, Sums, false, false>;
 }
 
 } // namespace
+
+bt_fault portable_gemm(const bt_gemm_args &args, const bt_launch *launch)
+{
+    dim3 grid(bt_ceil_div(args.m, SQUARE), bt_ceil_div(args.n, SQUARE));
+    square_kernel<__nv_fp8_e4m3, TensorSums<bf16>, true, true>
+        <<<grid, THREADS, 0, stream_of(launch)>>>({args, 1, nullptr});
+    return launch_fault();
+}
 
 bt_fault grouped_gemm(const bt_grouped_gemm_args *args, const bt_launch *launch)
 {

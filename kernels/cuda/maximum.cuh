@@ -1,0 +1,52 @@
+/* The greatest magnitude in a tensor, taken by the warps that pass over it. Magnitudes are compared
+ * as integers: no order changes the result, and NaN wins. */
+#ifndef BT_KERNELS_CUDA_MAXIMUM_CUH
+#define BT_KERNELS_CUDA_MAXIMUM_CUH
+
+#include "kernels/cuda/gemm.cuh"
+#include "kernels/cuda/vector.cuh"
+
+namespace bt
+{
+
+/* What one thread has seen. */
+template <typename T>
+struct Magnitude {
+    uint32_t bits = 0; /* of a float, or of two bf16 */
+
+    template <int N>
+    BT_DEVICE void see(const Packed<T, N> &x)
+    {
+        BT_UNROLL
+        for (auto word : x.words) {
+            if constexpr (Packed<T, N>::PAIRS)
+                asm("{ .reg .b32 size; abs.bf16x2 size, %1; max.NaN.bf16x2 %0, %0, size; }"
+                    : "+r"(bits)
+                    : "r"(word));
+            else
+                bits = max(bits, __float_as_uint(word) & 0x7fffffff);
+        }
+    }
+
+    BT_DEVICE uint32_t of_warp() const
+    {
+        uint32_t own =
+            std::is_same_v<T, float> ? bits : max(bits & 0x7fff0000, bits << 16 & 0x7fff0000);
+        return __reduce_max_sync(ALL_LANES, own);
+    }
+};
+
+/* One thread speaks for each of the launch's `voters`. The last leaves the poll clear again. */
+BT_DEVICE void vote(Poll *poll, uint32_t voters, uint32_t magnitude, float *maximum)
+{
+    atomicMax(&poll->greatest, magnitude);
+    __threadfence();
+    if (atomicInc(&poll->votes, voters - 1) == voters - 1) {
+        __threadfence();
+        *maximum = __uint_as_float(atomicExch(&poll->greatest, 0));
+    }
+}
+
+} // namespace bt
+
+#endif

@@ -1,0 +1,31 @@
+/* fp8: the e4m3 format, whose greatest number is 448, with one scale for a whole tensor. */
+#ifndef BT_KERNELS_QUANTIZE_H
+#define BT_KERNELS_QUANTIZE_H
+
+#include "kernels/launch.h"
+
+/* *scale = bt_fp8_scale(the greatest magnitude in x), and the copies hold x / *scale, rounded to
+ * nearest even. */
+typedef struct {
+    bt_real type;
+    int64_t rows, columns;
+    const void *x;
+    const float *maximum; /* that magnitude, if the kernel that made x took it; or NULL */
+    uint8_t *plain;       /* [rows, columns], or NULL */
+    uint8_t *transposed;  /* [columns, rows], or NULL */
+    float *scale;
+} bt_quantize_args;
+
+/* The least power of two, from 2^-60 on, that brings `maximum` within 448. So scaling rounds
+ * nothing, and a rank with a part of a tensor gets the same numbers unless they are tiny. A
+ * maximum that is not finite gives NaN, which then reaches every product. */
+BT_INLINE float bt_fp8_scale(float maximum)
+{
+    const uint32_t bits = bt_float_bits(maximum), exponent = (bits + 0x1fffff) >> 23;
+    const uint32_t least = 127 - 60;
+    return bt_bits_float(bits >= 0x7f800000     ? 0x7fc00000
+                         : exponent < least + 8 ? least << 23
+                                                : (exponent - 8) << 23);
+}
+
+#endif
