@@ -121,8 +121,10 @@ bt_status bt_process_read(const char *const *words, const bt_strings *environmen
     char complaint[BT_ERROR_MESSAGE_MAX / 2];
     bt_capture_read(process.output, output, size);
     bt_capture_read(process.errors, complaint, sizeof complaint);
+    static const char label[] = "error: ";
     if (exit_status != 0 && *complaint)
-        return BT_FAIL(err, BT_FAILED, "%s", complaint);
+        return BT_FAIL(err, exit_status == BT_EXIT_BAD_INPUT ? BT_BAD_INPUT : BT_FAILED, "%s",
+                       complaint + (strncmp(complaint, label, strlen(label)) ? 0 : strlen(label)));
     if (exit_status != 0)
         return BT_FAIL(err, BT_FAILED, "%s ended with status %d", *words, exit_status);
     return status;

@@ -37,7 +37,8 @@ bt_status bt_process_start(const bt_process *process, pid_t *pid, bt_error *err)
 int bt_process_wait(pid_t pid);
 
 /* Runs a program to its end and keeps the start of its standard output, less the last line break.
- * Unless it exits with 0, its complaint becomes the error. `environment` may be NULL. */
+ * Unless it exits with 0, its complaint becomes the error: BT_BAD_INPUT for status 2.
+ * `environment` may be NULL. */
 bt_status bt_process_read(const char *const *words, const bt_strings *environment, char *output,
                           size_t size, bt_error *err);
 

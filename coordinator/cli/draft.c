@@ -7,6 +7,7 @@
 
 #include "coordinator/cli/client.h"
 #include "coordinator/cli/guest.h"
+#include "coordinator/cli/plan.h"
 #include "coordinator/cli/probe.h"
 #include "coordinator/progress.h"
 #include "coordinator/ranks.h"
@@ -45,6 +46,9 @@ bt_status bt_draft_load(bt_draft *draft, const char *path, const bt_words *overr
                         bool allow_change, bt_error *err)
 {
     BT_TRY(err, bt_spec_load(path, overrides->items, overrides->count, &draft->spec, err));
+    bt_strings_add(&draft->source, "%s%s", *path == '-' ? "./" : "", path);
+    BT_EACH(assignment, *overrides)
+        bt_strings_add(&draft->source, "--set=%s", *assignment);
     BT_TRY(err, check_against_run(draft->spec, allow_change, err));
     BT_TRY(err, bt_spec_format(draft->spec, &draft->spec_text, err));
     const bt_launcher *launcher = choose_launcher(draft->spec);
@@ -85,7 +89,9 @@ void bt_draft_release(bt_draft *draft)
 {
     bt_spec_destroy(draft->spec);
     free(draft->spec_text);
+    bt_strings_clear(&draft->source);
     bt_strings_clear(&draft->gpus);
+    json_decref(draft->plan);
     bt_message_free(draft->job);
 }
 
@@ -116,11 +122,11 @@ static json_t *rehearsal_to_json(const bt_draft *draft, const rehearsal *r)
     json_t *words = json_array();
     BT_EACH(word, r->command.list)
         json_array_append_new(words, json_string(*word));
-    return json_pack("{ss ss ss sI sI sI so ss? ss}", "name", draft->spec->name, "output",
+    return json_pack("{ss ss ss sI sI sI so ss? ss sO?}", "name", draft->spec->name, "output",
                      draft->spec->output, "launcher", draft->message.launcher, "ranks",
                      (json_int_t)r->job.ranks, "cores", (json_int_t)r->job.cores, "gpu_count",
                      (json_int_t)r->job.gpu_count, "command", words, "script", r->script, "spec",
-                     draft->spec_text);
+                     draft->spec_text, "plan", draft->plan);
 }
 
 static void print_rehearsal(const bt_draft *draft, const rehearsal *r)
@@ -143,7 +149,7 @@ bt_status bt_draft_rehearse(const bt_draft *draft, json_t *json, bt_error *err)
     bt_status status = rehearse(draft, &r, err);
     if (status == BT_OK && json)
         json_array_append_new(json, rehearsal_to_json(draft, &r));
-    else if (status == BT_OK)
+    else if (status == BT_OK && (status = bt_plan_print(draft, err)) == BT_OK)
         print_rehearsal(draft, &r);
     bt_strings_clear(&r.command);
     free(r.script);

@@ -10,7 +10,9 @@ typedef struct {
     Bt__Submission message;
     bt_spec *spec;
     char *spec_text;
+    bt_strings source; /* the arguments that give a worker this spec */
     bt_strings gpus;
+    json_t *plan; /* or NULL */
     bt_key token;
     bt_path working_folder;
     Bt__Job *job; /* the one that it resumes, and once it is sent the one that it became */

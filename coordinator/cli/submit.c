@@ -1,11 +1,13 @@
 /* The commands that hand specs to the coordinator: submit and resume. */
 #include <inttypes.h>
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 #include "base/log.h"
 #include "coordinator/cli/client.h"
 #include "coordinator/cli/follow.h"
+#include "coordinator/cli/plan.h"
 #include "coordinator/cli/sweep.h"
 
 typedef struct {
@@ -45,8 +47,11 @@ static bt_status send_specs(submitting *s, const char *path, bt_error *err)
 {
     const bt_invocation *call = s->call;
     off_t log_offset = s->drafts->job ? bt_log_end(s->drafts->job) : 0;
-    for (size_t i = 0; i < s->count; i++)
+    for (size_t i = 0; i < s->count; i++) {
         BT_TRY(err, bt_sweep_load(call, path, i, &s->drafts[i], err));
+        BT_TRY(err, bt_plan_make(&s->drafts[i], err));
+        BT_TRY(err, bt_plan_check(&s->drafts[i], err));
+    }
     for (size_t i = 0; i < s->count; i++)
         BT_TRY(err, send_draft(s, &s->drafts[i], err));
     for (size_t i = 0; i < s->count && !call->dry_run; i++) {
@@ -59,6 +64,34 @@ static bt_status send_specs(submitting *s, const char *path, bt_error *err)
         return BT_OK;
     return bt_print_json(json_incref(call->sweeps.count ? s->json : json_array_get(s->json, 0)),
                          err);
+}
+
+static const char *override_of(const bt_words *overrides, const char *start)
+{
+    const char *value = NULL;
+    BT_EACH(assignment, *overrides)
+        if (strncmp(*assignment, start, strlen(start)) == 0)
+            value = *assignment + strlen(start);
+    return value;
+}
+
+/* A stored spec has its ranks filled in, and those should follow a change of nodes or GPUs. */
+static bt_status send_stored_spec(submitting *s, const char *path, bt_error *err)
+{
+    bt_words *overrides = &s->call->overrides;
+    const char *nodes = override_of(overrides, "resources.nodes=");
+    const char *gpus = override_of(overrides, "resources.gpus_per_node=");
+    if ((!nodes && !gpus) || override_of(overrides, "resources.ranks="))
+        return send_specs(s, path, err);
+    bt_spec *spec;
+    BT_TRY(err, bt_spec_load_stored(path, &spec, err));
+    int64_t per_node = gpus ? strtoll(gpus, NULL, 10) : 0;
+    if (per_node <= 0)
+        per_node = spec->resources.ranks / spec->resources.nodes;
+    int64_t count = nodes ? strtoll(nodes, NULL, 10) : spec->resources.nodes;
+    bt_spec_destroy(spec);
+    bt_path ranks = bt_path_format("resources.ranks=%.0f", (double)per_node * (double)count);
+    return BT_PUSH(*overrides, ranks.text) ? send_specs(s, path, err) : BT_OUT_OF_MEMORY(err);
 }
 
 static bt_status submit_file(submitting *s, bt_error *err)
@@ -78,7 +111,7 @@ static bt_status resume_folder(submitting *s, bt_error *err)
     bt_path output = bt_path_format("output=%s", folder.text);
     if (!BT_PUSH(call->overrides, output.text))
         return BT_OUT_OF_MEMORY(err);
-    return send_specs(s, path.text, err);
+    return send_stored_spec(s, path.text, err);
 }
 
 static bt_status resume(submitting *s, bt_error *err)
@@ -87,7 +120,7 @@ static bt_status resume(submitting *s, bt_error *err)
     if (bt_parse_job_id(s->call->operand, &id, &(bt_error){0}) != BT_OK)
         return resume_folder(s, err);
     BT_TRY(err, bt_client_fetch_job(id, &s->drafts->job, err));
-    return send_specs(s, bt_job_spec_path(s->drafts->job->folder).text, err);
+    return send_stored_spec(s, bt_job_spec_path(s->drafts->job->folder).text, err);
 }
 
 static bt_status with_drafts(bt_status (*act)(submitting *, bt_error *), bt_invocation *call,

@@ -90,3 +90,9 @@ def test_ranks_do_not_outlive_a_killed_train(site):
     site.finish(process, status=-signal.SIGKILL)
     wait_for(lambda: not site.processes())
     assert list((site.folder / "runs/job/checkpoints").glob("step-*"))
+
+
+def test_a_job_too_large_for_this_machine_is_not_queued(site):
+    settings = {"model.width": 32768, "model.layers": 64}
+    assert "does not fit" in site.run("submit", "job.yaml", settings=settings, status=2).stderr
+    assert not site.home.exists()

@@ -8,6 +8,7 @@ from tests.support.project import wait_for
 
 WORKER = """#!/bin/sh
 [ "$1" = probe ] && exec echo '{"cuda": {"available": true, "devices": [{}, {}]}}'
+[ "$1" = plan ] && exec echo '{"fits": true}'
 echo "on $CUDA_VISIBLE_DEVICES in $(pwd) with $GREETING"
 exec sleep 600
 """
@@ -53,3 +54,9 @@ def test_more_ranks_than_gpus_are_refused_unless_they_share(gpu_site):
     assert "needs 3 GPUs, and this machine shows 2" in refusal.stderr
     gpu_site.environment["BT_SHARE_GPU"] = "1"
     assert "on 5,GPU-3f in" in log_of(gpu_site, gpu_site.submit("shared", settings))
+
+
+def test_a_launcher_that_exits_with_0_having_trained_nothing_is_no_success(gpu_site):
+    (gpu_site.bin / "bt-worker").write_text("#!/bin/sh\n")
+    job = gpu_site.reach(gpu_site.submit("job", {"recovery.retries": 1}), "failed")
+    assert "did not start" in job["reason"]
