@@ -68,14 +68,13 @@ SelectTypeParameters=CR_CPU
 SchedulerParameters=batch_sched_delay=0,sched_interval=1,bf_interval=1
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
-SlurmdTimeout=10
 ReturnToService=2
 KillWait=3
 GresTypes=gpu
 END
     for ((n = 1; n <= nodes; n++)); do
         echo "NodeName=n$n NodeHostname=$host NodeAddr=127.0.0.1 Port=$((port + n))" \
-            "CPUs=8 RealMemory=4096 Gres=gpu:2"
+            "CPUs=8 RealMemory=4096 Gres=gpu:h100:2"
     done
     echo "PartitionName=main Nodes=ALL Default=YES PriorityTier=1 GraceTime=10"
     echo "PartitionName=urgent Nodes=ALL PriorityTier=2 PreemptMode=OFF"
@@ -97,7 +96,7 @@ start() {
     configure "$nodes" >"$SLURM_CONF"
     # Slurm counts GPUs by their device files, and any device will do.
     ln -s /dev/null "$folder/gpu0" && ln -s /dev/null "$folder/gpu1"
-    echo "Name=gpu File=$folder/gpu[0-1]" >"$folder/gres.conf"
+    echo "Name=gpu Type=h100 File=$folder/gpu[0-1]" >"$folder/gres.conf"
     # Nodes with one host name would clash in Open MPI's shared memory.
     printf 'export %s\n' "SLURM_CONF=$SLURM_CONF" "BT_MUNGE_SOCKET=$folder/munge.socket" \
         OMPI_MCA_btl=self,tcp OMPI_MCA_{btl,oob}_tcp_if_include=lo \

@@ -19,6 +19,16 @@ static void adopt(bt_strings *overrides, const char *key, const char *value, con
         bt_strings_add(overrides, "resources.%s=%s%s", key, value, unit);
 }
 
+/* Slurm gives the request as in gres:gpu:h100:8, or as in gres:gpu:8 for any type. */
+static void adopt_gpu_type(bt_strings *overrides, bt_slurm_id id)
+{
+    bt_path request = bt_slurm_ask(id, "tres-per-node");
+    const char *gpu = strstr(request.text, "gpu:"), *type = gpu ? gpu + strlen("gpu:") : "";
+    int length = (int)strcspn(type, ":,=");
+    if (length > (int)strspn(type, "0123456789") || type[length] == ':')
+        bt_strings_add(overrides, "resources.gpu_type='%.*s'", length, type);
+}
+
 static void adopt_allocation(bt_strings *overrides, bt_slurm_id id)
 {
     static const char *const variables[][3] = {
@@ -31,6 +41,7 @@ static void adopt_allocation(bt_strings *overrides, bt_slurm_id id)
     bt_strings_add(overrides, "resources.ranks=null");
     for (size_t i = 0; i < BT_COUNT(variables); i++)
         adopt(overrides, variables[i][0], getenv(variables[i][1]), variables[i][2]);
+    adopt_gpu_type(overrides, id);
     bt_path features = bt_slurm_ask(id, "Feature");
     if (*features.text && strcmp(features.text, "(null)") != 0)
         bt_strings_add(overrides, "resources.constraint='%s'", features.text);

@@ -74,7 +74,7 @@ static bt_status outlive(bt_ledger *ledger, bt_active_job *job, bt_error *err)
                                 "cancelled in Slurm", err);
     if (is_own && ((was_supervised && job->standing->state == BT__STATE__RUNNING) ||
                    is_among(last->state, BT_WORDS("NODE_FAIL", "BOOT_FAIL", "PREEMPTED")) ||
-                   (was_supervised && !strcmp(last->state, "TIMEOUT"))))
+                   (was_supervised && is_among(last->state, BT_WORDS("TIMEOUT", "FAILED")))))
         return submit_again(ledger, job, err);
     bt_path reason =
         *last->state
@@ -84,14 +84,26 @@ static bt_status outlive(bt_ledger *ledger, bt_active_job *job, bt_error *err)
     return bt_ledger_settle(ledger, job, BT__STATE__FAILED, BT_EXIT_FAILED, reason.text, err);
 }
 
-/* Its outcome is not awaited: a job that is still pending in the next survey gets another. */
-static bt_status cancel_pending(const bt_active_job *job, bt_error *err)
+/* The outcome is not awaited: if the next survey shows no change, the command is given again. */
+static bt_status run_in_background(const char *const *words, bt_error *err)
 {
     bt_strings command = {0};
-    bt_strings_append(&command, BT_WORDS("scancel", "--state=PENDING", job->record->slurm_id));
+    bt_strings_append(&command, words);
     bt_status status = bt_process_start(&(bt_process){.arguments = &command}, &(pid_t){0}, err);
     bt_strings_clear(&command);
     return status;
+}
+
+/* A pending job has no supervisor to act for it. */
+static bt_status tend_pending(const bt_active_job *job, bt_error *err)
+{
+    const char *id = job->record->slurm_id;
+    if (job->record->wanted_state != BT__STATE__RUNNING)
+        return run_in_background(BT_WORDS("scancel", "--state=PENDING", id), err);
+    /* Slurm holds a job that a faulty node could not launch, and drains the node. */
+    if (strcmp(job->sighting.reason, "launch failed requeued held") == 0)
+        return run_in_background(BT_WORDS("scontrol", "release", id), err);
+    return BT_OK;
 }
 
 static bt_status follow(bt_ledger *ledger, bt_active_job *job, bt_error *err)
@@ -109,8 +121,8 @@ static bt_status follow(bt_ledger *ledger, bt_active_job *job, bt_error *err)
         (record->wanted_state != BT__STATE__RUNNING && record->state == BT__STATE__QUEUED))
         bt_survey_hasten(&ledger->survey);
     bool is_pending = is_seen && !strcmp(last->state, "PENDING");
-    if (is_pending && is_new && record->wanted_state != BT__STATE__RUNNING && bt_job_is_own(record))
-        BT_TRY(err, cancel_pending(job, err));
+    if (is_pending && is_new && bt_job_is_own(record))
+        BT_TRY(err, tend_pending(job, err));
     if (is_pending)
         return show(ledger, job, BT__STATE__QUEUED,
                     bt_path_format("waiting in Slurm's queue: %s", last->reason).text, err);

@@ -56,10 +56,13 @@ static void write_nodes(const filling *f)
         write_count(f, "ntasks-per-node", per_node);
         write_count(f, "cpus-per-task", resources->cpus_per_rank);
     }
-    if (!gpus && f->spec->train.device == BT_SPEC_DEVICE_CUDA)
+    const char *type = resources->gpu_type;
+    bt_spec_device device = f->spec->train.device;
+    if (!gpus && (device == BT_SPEC_DEVICE_CUDA || (type && device == BT_SPEC_DEVICE_AUTO)))
         gpus = per_node;
     if (gpus)
-        fprintf(f->out, "#SBATCH --gres=gpu:%" PRId64 "\n", gpus);
+        fprintf(f->out, "#SBATCH --gres=gpu:%s%s%" PRId64 "\n", type ? type : "", type ? ":" : "",
+                gpus);
 }
 
 static void write_directives(const filling *f)

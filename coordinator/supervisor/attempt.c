@@ -141,5 +141,7 @@ bt_verdict bt_supervision_attempt(bt_supervision *s)
         return w.verdict;
     if (status != BT_OK)
         return (bt_verdict){BT_EXIT_FAILED, .cause = bt_path_format("%s", err.message)};
-    return (bt_verdict){exit_status, .cause = {"the ranks ended without a word; see `bt logs`"}};
+    /* Only a rank can say that the job is done or refused: srun may exit with 0 having run none. */
+    return (bt_verdict){exit_status == BT_EXIT_STOPPED ? BT_EXIT_STOPPED : BT_EXIT_FAILED,
+                        .cause = {"the ranks did not start, or ended without a word"}};
 }

@@ -156,8 +156,9 @@ const bt_spec_key bt_spec_keys[] = {
      .help = "Worker processes. On GPUs each has its own."},
     {FIELD(resources.gpus_per_node, integer), RANGE(0, 64), .fallback = "0",
      .help = "GPUs to use. Above 0, the job is refused where it cannot have them."},
-    {FIELD(resources.gpu_type, name), .example = "h100",
-     .help = "The kind of GPU, by the cluster's name for it. `bt plan` plans for it."},
+    {FIELD(resources.gpu_type, label), .example = "h100",
+     .help = "The kind of GPU, by the cluster's name for it: what sbatch asks for, and "
+             "`bt plan` plans for."},
     {FIELD(resources.cpus_per_rank, integer), RANGE(1, 4096), .zero_word = "auto",
      .fallback = "auto", .help = "Threads of each rank; auto shares the cores out."},
     {FIELD(resources.memory, label), .help = "Host memory on each node, such as 64G."},

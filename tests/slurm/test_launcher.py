@@ -1,5 +1,6 @@
 """Jobs that reach Slurm through bt-submit."""
 
+import re
 import signal
 
 import pytest
@@ -27,18 +28,34 @@ def test_the_script_asks_for_what_the_spec_says(site, cluster):
     settings = {"resources.nodes": 2, "resources.gpus_per_node": 2, "train.device": "auto"}
     settings |= {"resources.time": "1-00:00:30", "resources.memory": "1G"}
     settings |= {"resources.partition": "urgent", "resources.sbatch_args": "[--hold]"}
-    assert (
-        "#SBATCH --gres=gpu:2\n"
-        in site.run("submit", "job.yaml", "--dry-run", settings=settings).stdout
-    )
+    shown = site.run("submit", "job.yaml", "--dry-run", settings=settings).stdout
+    assert "#SBATCH --gres=gpu:2\n" in shown and ": it fits.\n" in shown
+    settings["resources.gpu_type"] = "h100"
     site.environment |= {"SBATCH_PARTITION": "main", "SBATCH_TIMELIMIT": "5"}
     job = site.submit("held", settings)
     wait_for(lambda: "JobHeldUser" in site.status(job)["reason"])
     assert "slurm       job 1" in site.run("status", job).stdout
     asked = [cluster.ask(1, field) for field in ("NumTasks", "TimeLimit", "Partition", "MinMemory")]
     assert asked == ["4", "1-00:01:00", "urgent", "1G"]
+    assert cluster.ask(1, "tres-per-node").endswith("gpu:h100:2")
     assert site.json("cancel", job)["state"] == "cancelled"
     assert cluster.ask(1, "State") == "CANCELLED"
+
+
+def test_a_job_that_cannot_fit_is_refused_with_a_layout_that_would(site):
+    (site.folder / "big.yaml").write_text(
+        "model: {preset: llama-8b}\n"
+        "data: {train: input.txt, tokenizer: bytes, sequence: 512}\n"
+        "train: {steps: 1, batch: 8}\n"
+        "resources: {gpus_per_node: 8}\n"
+    )
+    refusal = site.run("submit", "big.yaml", status=2).stderr
+    layout = re.search(r"would with parallel: {(.*)}", refusal)[1]
+    assert "set resources.gpu_type" in refusal and not site.home.exists()
+    settings = {f"parallel.{key}": value for key, value in re.findall(r"(\w+): (\d+)", layout)}
+    assert site.json("submit", "big.yaml", "--dry-run", settings=settings)["plan"]["fits"]
+    unknown = site.run("submit", "big.yaml", "--dry-run", settings={"resources.gpu_type": "x9"})
+    assert "may not fit" in unknown.stderr and "--gres=gpu:x9:8\n" in unknown.stdout
 
 
 @pytest.mark.parametrize(
@@ -60,7 +77,7 @@ def test_a_paused_job_frees_its_nodes_and_resumes_on_fewer(site, cluster):
     paused = site.json("pause", job)
     assert paused["checkpoint_step"] == paused["step"] > 0
     wait_for(lambda: not cluster.run("squeue", "-h"))
-    settings = {"resources.nodes": 1, "resources.ranks": 1, "train.steps": paused["step"] + 3}
+    settings = {"resources.nodes": 1, "train.steps": paused["step"] + 3}
     resumed = site.json("resume", job, "--wait", settings=settings)
     assert (resumed["slurm_id"], resumed["ranks"], resumed["attempts"]) == ("2", 1, 2)
 

@@ -1,9 +1,11 @@
 """Jobs that users start with sbatch themselves."""
 
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
+import yaml
 
 from tests.support.project import ROOT, wait_for
 
@@ -83,3 +85,11 @@ def test_an_array_of_cpu_tasks_tokenises_a_corpus_into_shards(site):
     assert len(shards) == 2 and bytes(list(np.concatenate(shards))).decode() == "".join(
         texts.values()
     )
+
+
+def test_the_spec_learns_the_type_of_gpu_that_the_script_asked_for(site):
+    site.run("coordinator", "start")
+    sbatch(site, "one-node.sbatch", "--gres=gpu:h100:1", settings={"train.device": "auto"})
+    wait_for(lambda: site.json("jobs"))
+    stored = (Path(site.status(1)["folder"]) / "spec.yaml").read_text()
+    assert yaml.safe_load(stored)["resources"]["gpu_type"] == "h100"
