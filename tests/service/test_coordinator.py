@@ -5,7 +5,6 @@ import ctypes
 import ctypes.util
 import os
 import random
-import re
 import shutil
 import signal
 import sqlite3
@@ -14,6 +13,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.messages import HEADER, field, number
 from tests.support.project import wait_for
 
 
@@ -147,14 +147,6 @@ def test_no_submission_is_lost_or_doubled_while_coordinators_are_killed(site):
         assert site.run("logs", job).stdout.count("step 1/1") == 1
 
 
-def field(number, payload):
-    """A length-delimited protobuf field."""
-    length, size = b"", len(payload)
-    while size >= 128:
-        length, size = length + bytes([size & 127 | 128]), size >> 7
-    return bytes([number << 3 | 2]) + length + bytes([size]) + payload
-
-
 def exchange(address, *frames):
     """Sends the frames in order, and returns the first reply."""
     dealer, linger, receive_timeout = 5, 17, 27
@@ -181,15 +173,15 @@ def test_version_1_messages_keep_their_meaning(site):
     submission = field(1, b"token") + field(3, spec) + b"".join(field(6, v) for v in variables)
     address = site.json("coordinator", "start")["address"]
     for _ in range(2):
-        assert b"runs/job" in exchange(address, b"BT\1\0" + field(1, submission))
+        assert b"runs/job" in exchange(address, HEADER + field(1, submission))
         site.reach(1, "succeeded")
         site.kill_coordinator()
         assert len(site.json("jobs")) == 1
 
     assert b"version 2" in exchange(address, b"BT\2\0")
     assert b"damaged" in exchange(address, b"BT\1\0\xff")
-    assert b"does not know this request" in exchange(address, b"BT\1\0" + field(15, b""))
-    assert b"model is missing" in exchange(address, b"BT\1\0" + field(1, field(1, b"other")))
+    assert b"does not know this request" in exchange(address, HEADER + field(15, b""))
+    assert b"model is missing" in exchange(address, HEADER + field(1, field(1, b"other")))
 
 
 def test_a_report_counts_only_with_its_jobs_token(site):
@@ -197,7 +189,6 @@ def test_a_report_counts_only_with_its_jobs_token(site):
     job = site.submit("second")
     address = site.json("coordinator", "status")["address"]
     for sender, expected in ((1, 0), (job, 5)):
-        token = re.search(rb"[0-9a-f]{64}", (site.home / f"jobs/{sender}/charter").read_bytes())[0]
-        report = bytes([1 << 3, job]) + field(3, token) + field(4, bytes([1 << 3, 5]))
-        exchange(address, b"BT\1\0" + field(6, report), b"BT\1\0" + field(4, b""))
+        report = number(1, job) + field(3, site.token(sender)) + field(4, number(1, 5))
+        exchange(address, HEADER + field(6, report), HEADER + field(4, b""))
         assert site.status(job)["step"] == expected

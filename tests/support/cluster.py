@@ -5,9 +5,10 @@ import os
 import signal
 import subprocess
 import tempfile
+import time
 from pathlib import Path
 
-from tests.support.project import ROOT
+from tests.support.project import ROOT, wait_for
 from tests.support.site import open_site
 
 SCRIPT = ROOT / "slurm/test-cluster.sh"
@@ -39,6 +40,7 @@ class Cluster:
         """Skips the wait that Slurm puts after a requeue."""
         with contextlib.suppress(AssertionError):
             if self.ask(slurm_id, "Reason") == "BeginTime":
+                time.sleep(1.1)  # a node refuses a launch in the second that it ended the last in
                 self.run("scontrol", "update", f"job={slurm_id}", "StartTime=now")
 
     def signal_daemon(self, name, number):
@@ -56,6 +58,7 @@ class Cluster:
         self.run(SCRIPT, "revive", self.folder, node)
         with contextlib.suppress(AssertionError):  # it may be back already
             self.run("scontrol", "update", f"nodename={node}", "state=resume")
+        wait_for(lambda: self.run("sinfo", "-h", "-p", "main", "-n", node, "-o", "%t") == "idle")
 
     @contextlib.contextmanager
     def open_site(self, folder):

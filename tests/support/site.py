@@ -36,6 +36,7 @@ class Site:
         self.folder = folder
         self.bin = BUILD / "bin"
         self.home = folder / "state"
+        self.options = {}  # for every process, such as its account
         self.environment = {
             **{
                 name: value
@@ -59,6 +60,7 @@ class Site:
         return subprocess.Popen(
             [self.bin / program, *map(str, arguments), *overrides],
             **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, **options},
+            **self.options,
             cwd=self.folder,
             env=self.environment,
         )
@@ -118,6 +120,9 @@ class Site:
                 if f"{mark}\0" in variables:
                     found[int(rank[1]) if rank else 0] = pid
         return found
+
+    def token(self, job):
+        return re.search(rb"[0-9a-f]{64}", (self.home / f"jobs/{job}/charter").read_bytes())[0]
 
     def losses(self, name):
         return [line["loss"] for line in self.metrics(name)]
