@@ -38,6 +38,7 @@ install: all
 	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/share/doc/blutrain" README.md docs/*.md
 	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/share/doc/blutrain/examples" examples/*.yaml \
 	    examples/README.md
+	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/share/blutrain/slurm" slurm/*.sbatch slurm/*.service
 
 clean:
 	rm -rf $(BUILD)

@@ -1,7 +1,17 @@
 # How C is compiled. SANITIZE=1 adds ASan and UBSan; V=1 shows the commands.
 
+# A prefix made from environment.yml. The programs remember where it is.
+ifneq ($(DEPENDENCIES),)
+DEPENDENCIES_ROOT := $(shell realpath $(DEPENDENCIES))
+PKG_CONFIG := PKG_CONFIG_PATH=$(DEPENDENCIES_ROOT)/lib/pkgconfig $(DEPENDENCIES_ROOT)/bin/pkg-config
+PROTOC_C   := PATH=$(DEPENDENCIES_ROOT)/bin:$$PATH protoc
+override LDFLAGS += -Wl,-rpath,$(DEPENDENCIES_ROOT)/lib
+endif
+PKG_CONFIG ?= pkg-config
+PROTOC_C   ?= protoc-c
+
 PACKAGES := jansson libprotobuf-c libpcre2-8 libutf8proc libxxhash libzmq libzstd sqlite3 yaml-0.1 zlib
-package_libs = $(shell pkg-config --libs $(1) 2>/dev/null)
+package_libs = $(shell $(PKG_CONFIG) --libs $(1) 2>/dev/null)
 as_system = $(patsubst -I%,-isystem %,$(1))
 
 MPICC      ?= mpicc
@@ -10,7 +20,7 @@ MPI_LIBS   ?= $(shell $(MPICC) --showme:link 2>/dev/null)
 
 CFLAGS ?= -O2 -g
 INCLUDES := -D_GNU_SOURCE -I. -Iframework -Iframework/include -isystem $(BUILD)/generated \
-            $(call as_system,$(shell pkg-config --cflags $(PACKAGES) 2>/dev/null)) $(MPI_CFLAGS)
+            $(call as_system,$(shell $(PKG_CONFIG) --cflags $(PACKAGES) 2>/dev/null)) $(MPI_CFLAGS)
 WARNINGS := -Wall -Wextra -Werror -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wvla
 SANITIZERS := $(if $(SANITIZE),-fsanitize=address -fsanitize=undefined -fno-sanitize-recover=all)
 C_OPTIONS = -std=c11 -fPIC -fopenmp $(INCLUDES) $(WARNINGS) $(SANITIZERS) $(CPPFLAGS) $(CFLAGS)

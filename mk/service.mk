@@ -2,7 +2,7 @@
 
 PROTO_HEADER := $(BUILD)/generated/service.pb-c.h
 $(BUILD)/generated/%.pb-c.c $(BUILD)/generated/%.pb-c.h: proto/%.proto
-	$(call show,PROTO,$<) mkdir -p $(@D) && protoc-c --proto_path=proto --c_out=$(@D) $<
+	$(call show,PROTO,$<) mkdir -p $(@D) && $(PROTOC_C) --proto_path=proto --c_out=$(@D) $<
 
 PROTO_LIBRARY := $(BUILD)/lib/libblutrain-proto.a
 PROTO_LIBS = $(call package_libs,libzmq libprotobuf-c)
@@ -35,3 +35,12 @@ soak:
 	@scripts/install-dependencies.sh build test
 	@$(BUILD_AGAIN) programs
 	@$(call python_with,numpy xxhash) -m tests.slurm.faults --faults $(FAULTS) --seed $(SEED)
+
+VERSION    ?= 0.1.0
+DEB_FOLDER ?= $(BUILD)
+
+.PHONY: deb
+deb:
+	@rm -rf $(BUILD)/deb
+	@$(BUILD_AGAIN) install DESTDIR=$(BUILD)/deb PREFIX=/usr
+	@scripts/make-deb.sh $(BUILD)/deb $(VERSION) $(DEB_FOLDER)
