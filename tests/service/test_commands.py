@@ -93,6 +93,6 @@ def test_ranks_do_not_outlive_a_killed_train(site):
 
 
 def test_a_job_too_large_for_this_machine_is_not_queued(site):
-    settings = {"model.width": 32768, "model.layers": 64}
+    settings = {"model.width": 32768, "model.heads": 256, "model.layers": 64}
     assert "does not fit" in site.run("submit", "job.yaml", settings=settings, status=2).stderr
     assert not site.home.exists()
