@@ -9,6 +9,7 @@
 #include <omp.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "kernels/kernels.h"
 
@@ -85,6 +86,9 @@ static bool compare(const char *pass, int m, int n, int k, bool a_k_major, bool 
 
 int main(int count, char **words)
 {
+    /* A new processor, or a site's setting, could leave OpenBLAS narrower vectors than ours. */
+    if (strcmp(bt_cpu_instruction_set(), "avx512") == 0)
+        setenv("OPENBLAS_CORETYPE", "SkylakeX", 1);
     void *library = dlopen(count > 1 ? words[1] : "libopenblas.so.0", RTLD_NOW);
     peer_gemm *peer = library ? (peer_gemm *)dlsym(library, "cblas_sgemm") : NULL;
     if (!peer) {
