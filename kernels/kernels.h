@@ -2,7 +2,9 @@
 #ifndef BT_KERNELS_KERNELS_H
 #define BT_KERNELS_KERNELS_H
 
-#include <math.h> /* ahead of the C linkage below, which its C++ form cannot have */
+/* Ahead of the C linkage below, which their C++ forms cannot have. */
+#include <math.h>
+#include <string.h>
 
 #ifdef __cplusplus
 extern "C" {
@@ -21,6 +23,7 @@ extern "C" {
 #include "kernels/pointwise.h"
 #include "kernels/quantize.h"
 #include "kernels/reduce.h"
+#include "kernels/strided.h"
 
 typedef struct bt_kernels {
 /* NOLINTNEXTLINE(bugprone-macro-parentheses): the argument is a member's name. */

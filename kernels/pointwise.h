@@ -68,6 +68,13 @@ typedef struct {
     size_t to_stride;
 } bt_copy_args;
 
+BT_INLINE bt_copy_args bt_copy_reversed(bt_copy_args copy)
+{
+    bt_copy_args back = {copy.rows,      copy.row_bytes,    copy.to,
+                         copy.to_stride, (void *)copy.from, copy.from_stride};
+    return back;
+}
+
 enum { BT_MAX_HEAD_WIDTH = 256 };
 
 /* Over [tokens, heads, members, width]: in the first `rotated` members of each head, turns

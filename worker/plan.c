@@ -17,8 +17,9 @@ typedef struct {
 } command;
 
 /* The data axis is reported as the replicas, which have its traffic. */
-static const bt_axis talking_axes[] = {BT_AXIS_REPLICAS, BT_AXIS_TENSOR, BT_AXIS_CONTEXT,
-                                       BT_AXIS_PIPELINE, BT_AXIS_ENDS};
+static const bt_axis talking_axes[] = {BT_AXIS_REPLICAS,       BT_AXIS_TENSOR, BT_AXIS_CONTEXT,
+                                       BT_AXIS_PIPELINE,       BT_AXIS_ENDS,   BT_AXIS_EXPERT,
+                                       BT_AXIS_EXPERT_REPLICAS};
 
 static bt_status parse(command *c, char **arguments, bool *helped, bt_error *err)
 {
@@ -50,10 +51,10 @@ static json_t *plan_json(const command *c)
     for (size_t i = 0; i < BT_COUNT(talking_axes); i++)
         json_object_set_new(sent, bt_axis_name(talking_axes[i]),
                             json_integer((json_int_t)f->sent[talking_axes[i]]));
-    json_t *layout =
-        json_pack("{s:i, s:i, s:i, s:i, s:i, s:i}", "data", sizes[BT_AXIS_DATA], "tensor",
-                  sizes[BT_AXIS_TENSOR], "context", sizes[BT_AXIS_CONTEXT], "pipeline",
-                  sizes[BT_AXIS_PIPELINE], "interleave", f->mesh.interleave, "zero", f->mesh.zero);
+    json_t *layout = json_pack("{s:i, s:i, s:i, s:i, s:i, s:i, s:i}", "data", sizes[BT_AXIS_DATA],
+                               "tensor", sizes[BT_AXIS_TENSOR], "context", sizes[BT_AXIS_CONTEXT],
+                               "pipeline", sizes[BT_AXIS_PIPELINE], "interleave",
+                               f->mesh.interleave, "expert", f->mesh.expert, "zero", f->mesh.zero);
     json_t *memory =
         json_pack("{s:I, s:I, s:I, s:I}", "weights", (json_int_t)f->memory.weights, "gradients",
                   (json_int_t)f->memory.gradients, "optimizer", (json_int_t)f->memory.optimizer,

@@ -47,12 +47,20 @@ static bt_status open_axis(bt_world *world, bt_groups *groups, bt_axis axis, bt_
         .first_rank = bt_mesh_rank_at(mesh, axis, 0),
         .index = bt_mesh_index(mesh, axis),
         .size = bt_mesh_size(mesh, axis),
+        .overlaps = bt_axis_is_of_replicas(axis),
     };
     bt_fault fault = mine.index == 0 && mine.size > 1 ? groups->transport->invite(&mine) : NULL;
     BT_TRY(err, bt_world_agree(world, check(groups, fault, err), err));
     bt_world_gather(world, &mine, meetings, sizeof mine);
     memcpy(mine.token, meetings[mine.first_rank].token, sizeof mine.token);
     return check(groups, groups->transport->open(&mine, &groups->links[axis]), err);
+}
+
+/* The replicas' link serves for the data axis, and for experts that are not shared out. */
+static bool needs_link(const bt_mesh *mesh, bt_axis axis)
+{
+    return bt_mesh_size(mesh, axis) > 1 && axis != BT_AXIS_DATA &&
+           (axis != BT_AXIS_EXPERT_REPLICAS || mesh->expert > 1);
 }
 
 bt_status bt_groups_open(bt_world *world, bt_mesh mesh, bt_target target, bt_groups *groups,
@@ -69,7 +77,7 @@ bt_status bt_groups_open(bt_world *world, bt_mesh mesh, bt_target target, bt_gro
     bt_status status = meetings ? BT_OK : BT_OUT_OF_MEMORY(err);
     mesh.rank = 0; /* which has every axis that any rank has */
     for (bt_axis axis = 0; axis < BT_AXIS_COUNT && status == BT_OK; axis++)
-        if (axis != BT_AXIS_DATA && bt_mesh_size(&mesh, axis) > 1) /* the replicas serve for data */
+        if (needs_link(&mesh, axis))
             status = open_axis(world, groups, axis, meetings, err);
     free(meetings);
     return status;

@@ -1,12 +1,17 @@
 #include "comm/mesh.h"
 
-#include <stdbool.h>
 #include <stdio.h>
 
 const char *bt_axis_name(bt_axis axis)
 {
-    static const char *const names[] = {"tensor", "context", "data", "pipeline", "data", "tied"};
+    static const char *const names[] = {"tensor", "context", "data",   "pipeline",
+                                        "data",   "tied",    "expert", "expert_data"};
     return names[axis];
+}
+
+bool bt_axis_is_of_replicas(bt_axis axis)
+{
+    return axis == BT_AXIS_REPLICAS || axis == BT_AXIS_EXPERT_REPLICAS;
 }
 
 /* The ranks in all the axes inside this one. */
@@ -34,6 +39,13 @@ static line line_along(const bt_mesh *mesh, bt_axis axis)
         int last = stages.size - 1;
         bool at_an_end = last > 0 && (stages.index == 0 || stages.index == last);
         return at_an_end ? (line){2, stages.index / last, stages.stride * last} : (line){1, 0, 0};
+    }
+    if (axis == BT_AXIS_EXPERT || axis == BT_AXIS_EXPERT_REPLICAS) {
+        line all = line_along(mesh, BT_AXIS_REPLICAS);
+        int size = mesh->expert > 1 ? mesh->expert : 1;
+        return axis == BT_AXIS_EXPERT
+                   ? (line){size, all.index % size, all.stride}
+                   : (line){all.size / size, all.index / size, all.stride * size};
     }
     bool replicas = axis == BT_AXIS_REPLICAS;
     int stride = stride_of(mesh, replicas ? BT_AXIS_CONTEXT : axis);
@@ -71,6 +83,8 @@ bt_mesh_name bt_mesh_text(const bt_mesh *mesh)
     for (size_t i = 0; i < sizeof others / sizeof *others; i++)
         if (mesh->sizes[others[i]] > 1)
             end += sprintf(end, " x %s %d", bt_axis_name(others[i]), mesh->sizes[others[i]]);
+    if (mesh->expert > 1)
+        end += sprintf(end, ", experts over %d", mesh->expert);
     if (mesh->interleave > 1)
         end += sprintf(end, ", interleaved %d times", mesh->interleave);
     if (mesh->zero > 0)

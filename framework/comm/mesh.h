@@ -4,6 +4,8 @@
 #ifndef BT_COMM_MESH_H
 #define BT_COMM_MESH_H
 
+#include <stdbool.h>
+
 typedef enum {
     BT_AXIS_TENSOR,
     BT_AXIS_CONTEXT,
@@ -12,6 +14,8 @@ typedef enum {
     BT_MESH_AXES,
     BT_AXIS_REPLICAS = BT_MESH_AXES, /* context and data together: they hold the same weights */
     BT_AXIS_ENDS,                    /* the first and last stage, which may share a table */
+    BT_AXIS_EXPERT,                  /* neighbouring replicas that share the experts out */
+    BT_AXIS_EXPERT_REPLICAS,         /* the replicas that hold the same experts */
     BT_AXIS_COUNT,
 } bt_axis;
 
@@ -20,11 +24,13 @@ typedef struct {
     int rank;
     int zero;       /* the ZeRO stage along the replicas; 0 if there is only one */
     int interleave; /* the runs of blocks that each stage holds */
+    int expert;     /* the size of that axis; 0 counts as 1 */
 } bt_mesh;
 
 #define BT_MESH_OF_ONE ((bt_mesh){.sizes = {1, 1, 1, 1}, .interleave = 1})
 
 const char *bt_axis_name(bt_axis axis);
+bool bt_axis_is_of_replicas(bt_axis axis);
 int bt_mesh_ranks(const bt_mesh *mesh);
 
 /* The ranks that lie along `axis` with this one, its place among them, and the rank at a place. */

@@ -8,7 +8,10 @@
 typedef struct {
     char token[128];
     int first_rank, index, size;
+    bool overlaps; /* its collectives run beside kernels, on BT_OVERLAP_WORKERS of a GPU's */
 } bt_meeting;
+
+enum { BT_OVERLAP_WORKERS = 16 };
 
 typedef struct {
     int peer; /* its index in the group */

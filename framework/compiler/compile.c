@@ -35,6 +35,18 @@ static void shard(bt_graph *g, const bt_compile_options *options)
         bt_shard(g, options->mesh);
 }
 
+static void spread_experts(bt_graph *g, const bt_compile_options *options)
+{
+    if (options->mesh && options->mesh->expert > 1)
+        bt_spread_experts(g, options->mesh);
+}
+
+static void overlap(bt_graph *g, const bt_compile_options *options)
+{
+    if (options->mesh && bt_mesh_size(options->mesh, BT_AXIS_REPLICAS) > 1)
+        bt_overlap(g, options->mesh);
+}
+
 static void share_storage(bt_graph *g, const bt_compile_options *options)
 {
     if (options->mesh && options->mesh->zero >= 2)
@@ -59,8 +71,15 @@ static const struct {
     const char *name;
     void (*run)(bt_graph *g, const bt_compile_options *options);
 } passes[] = {
-    {"traced", keep},          {"pruned", prune},       {"cut", cut},    {"sharded", shard},
-    {"recomputed", recompute}, {"zero", share_storage}, {"fused", fuse},
+    {"traced", keep},
+    {"pruned", prune},
+    {"cut", cut},
+    {"sharded", shard},
+    {"experts", spread_experts},
+    {"recomputed", recompute},
+    {"zero", share_storage},
+    {"fused", fuse},
+    {"overlapped", overlap},
 };
 
 static void dump(bt_graph *g, const bt_compile_options *options, size_t pass)

@@ -11,12 +11,16 @@ typedef struct {
     bt_program *program;
     bt_graph *g;
     bt_usage *usage;
-    bool *overwritten; /* by value: another has taken its memory */
+    bool *overwritten; /* by value: another has taken its memory, or shares it */
 } planning;
 
 static unsigned reusable_slots(const bt_node *node, int output)
 {
-    return node->op->reuses[output] | BT_BIT(BT_ADDEND(output));
+    unsigned slots = node->op->reuses[output];
+    for (int i = 0; node->op->may_reuse && i < BT_MAX_OPERANDS; i++)
+        if (!node->in[i] || !node->op->may_reuse(node, output, i))
+            slots &= ~BT_BIT(i);
+    return slots | BT_BIT(BT_ADDEND(output));
 }
 
 /* May the node's output be written over the value in `slot`? */
@@ -82,6 +86,14 @@ static bt_place place_output(const planning *p, int32_t index, int output)
 {
     const bt_node *node = &p->g->nodes.items[index];
     bt_value value = node->out[output];
+    bt_place viewed = p->program->values[node->in[0]];
+    if (node->op->views && viewed.where == BT_IN_BUFFER && !may_overwrite(p, index, output, 0)) {
+        /* Both are read from here on, so neither may be written over. */
+        p->overwritten[node->in[0]] = p->overwritten[value] = true;
+        int32_t *last = &p->program->buffers.items[viewed.index].last;
+        *last = BT_MAX(*last, p->usage[value].last_use);
+        return viewed;
+    }
     for (int slot = 0; slot < BT_INPUT_SLOTS; slot++) {
         bt_place place = p->program->values[node->in[slot]];
         if (place.where == BT_IN_BUFFER && may_overwrite(p, index, output, slot)) {
@@ -114,8 +126,9 @@ static void place_node(const planning *p, int32_t index)
         if (node->out[i] && p->program->values[node->out[i]].where == BT_NOWHERE)
             p->program->values[node->out[i]] = place_output(p, index, i);
     size_t bytes = workspace_bytes(p, node);
+    int32_t end = node->overlap.starts ? p->usage[node->out[0]].last_use : index;
     if (bytes > 0)
-        p->program->workspaces[index] = new_buffer(p, bytes, index, index);
+        p->program->workspaces[index] = new_buffer(p, bytes, index, end);
 }
 
 void bt_plan_memory(bt_program *program)

@@ -1,4 +1,4 @@
-/* What a kind of device provides. Work is queued in order on the launch's one stream. */
+/* What a kind of device provides. Work is queued in order on a launch's stream. */
 #ifndef BT_DEVICE_BACKEND_H
 #define BT_DEVICE_BACKEND_H
 
@@ -20,6 +20,16 @@ typedef struct {
     bt_fault (*open)(int index, bt_launch *launch);
     void (*close)(bt_launch *launch); /* accepts a half-opened launch */
 
+    /* A further stream of an open device, for the calling thread. The rest are NULL on the host. */
+    bt_fault (*stream_open)(int index, void **stream);
+    void (*stream_close)(void *stream);
+    /* What is queued on `later` from now on waits for what `earlier` held at the signal. */
+    bt_fault (*signal)(void *earlier, void **event); /* makes the event if it is NULL */
+    bt_fault (*await)(void *later, void *event);
+    /* Lets the device copy to host memory at its link's full speed. */
+    bt_fault (*pin)(void *host, size_t bytes);
+    void (*unpin)(void *host);
+
     void *(*allocate)(size_t bytes); /* 256-byte aligned, or NULL */
     void (*release)(void *memory);
     size_t (*free_bytes)(void);
@@ -32,7 +42,7 @@ typedef struct {
     /* A mark notes when the stream reached it. Reading waits for the later one. */
     bt_fault (*mark)(const bt_launch *launch, void **mark);
     bt_fault (*seconds_between)(void *earlier, void *later, double *seconds);
-    void (*mark_free)(void *mark);
+    void (*mark_free)(void *mark); /* or an event */
 
     /* Records what is queued between begin and end, to replay at once. NULL where calls are
      * cheap anyway. */

@@ -23,6 +23,10 @@ static bt_status device_init(bt_device *device, int index, int threads, bt_error
     bt_launch *launch = &device->launch;
     BT_TRY(err, bt_device_check(device, backend->describe(index, &device->info), err));
     BT_TRY(err, bt_device_check(device, backend->open(index, launch), err));
+    device->index = index;
+    if (backend->stream_open)
+        BT_TRY(err,
+               bt_device_check(device, backend->stream_open(index, &device->side_stream), err));
     if (backend->target == BT_TARGET_CPU && threads > 0)
         launch->workers = threads;
     size_t scratch_bytes = bt_scratch_bytes(backend->target, launch->workers);
@@ -56,6 +60,8 @@ void bt_device_close(bt_device *device)
     if (!device)
         return;
     bt_allocator_destroy(&device->allocator);
+    if (device->side_stream)
+        device->backend->stream_close(device->side_stream);
     device->backend->close(&device->launch);
     free(device);
 }

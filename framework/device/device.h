@@ -9,7 +9,9 @@
 typedef struct {
     const bt_backend *backend;
     bt_device_info info;
+    int index;
     bt_launch launch;
+    void *side_stream; /* for collectives that run aside; NULL on the host */
     bt_allocator allocator;
 } bt_device;
 

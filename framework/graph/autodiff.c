@@ -14,7 +14,7 @@ static void add_accumulators(bt_graph *g, size_t port_count, adjoint *adjoints)
 {
     for (size_t i = 0; i < port_count; i++) {
         bt_port parameter = g->ports.items[i];
-        if (!bt_port_is_parameter(&parameter))
+        if (!bt_port_is_parameter(&parameter) || parameter.frozen)
             continue;
         bt_type type = {BT_F32, bt_shape_of(g, parameter.in)};
         bt_port accumulator = {.name = parameter.name, .kind = BT_PORT_GRADIENT};
@@ -25,7 +25,7 @@ static void add_accumulators(bt_graph *g, size_t port_count, adjoint *adjoints)
 static void store_accumulators(bt_graph *g, const adjoint *adjoints)
 {
     BT_EACH(parameter, g->ports)
-        if (bt_port_is_parameter(parameter))
+        if (bt_port_is_parameter(parameter) && !parameter->frozen)
             bt_port_find(g, parameter->name.text, BT_PORT_GRADIENT)->out =
                 adjoints[parameter->in].gradient;
 }
@@ -37,7 +37,8 @@ static void mark_wanted(const bt_graph *g, adjoint *adjoints)
         for (int i = 0; i < BT_MAX_OPERANDS; i++)
             wanted |= adjoints[node->in[i]].wanted;
         for (int i = 0; i < BT_MAX_OUTPUTS; i++)
-            if (node->out[i] && !(node->op->auxiliary & BT_BIT(i)))
+            if (node->out[i] && !(node->op->auxiliary & BT_BIT(i)) &&
+                bt_dtype_is_real(bt_dtype_of(g, node->out[i])))
                 adjoints[node->out[i]].wanted = wanted;
     }
 }
@@ -92,6 +93,8 @@ void bt_differentiate(bt_graph *g, bt_value output, bt_value seed)
                       bt_type_text(bt_type_of(g, seed)).text,
                       bt_type_text(bt_type_of(g, output)).text);
     contribute(g, adjoints, output, seed);
+    BT_EACH(penalty, g->penalties)
+        contribute(g, adjoints, penalty->term, penalty->seed);
     for (size_t i = forward_nodes; i-- > 0 && !bt_graph_failed(g);)
         differentiate_node(g, adjoints, g->nodes.items[i]);
 

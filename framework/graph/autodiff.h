@@ -5,7 +5,8 @@
 #include "graph/graph.h"
 
 /* Appends the backward pass of `output`, whose own gradient is `seed`, or 1 for a scalar with
- * BT_NONE. Every parameter gets an fp32 gradient port, which each run adds to. */
+ * BT_NONE. The graph's penalties count too. Every parameter that is not frozen gets an fp32
+ * gradient port, which each run adds to. */
 void bt_differentiate(bt_graph *g, bt_value output, bt_value seed);
 
 #endif

@@ -1,6 +1,7 @@
 #include "graph/graph.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "graph/signature.h"
 
@@ -27,6 +28,7 @@ void bt_graph_destroy(bt_graph *g)
     free(g->nodes.items);
     free(g->ports.items);
     free(g->scopes.items);
+    free(g->penalties.items);
     free(g);
 }
 
@@ -88,13 +90,31 @@ bt_dtype bt_dtype_of(const bt_graph *g, bt_value value)
     return bt_type_of(g, value)->dtype;
 }
 
+bool bt_type_check(bt_graph *g, const bt_type *type)
+{
+    bool known = type->dtype <= BT_BOOL && type->shape.rank >= 0 && type->shape.rank <= BT_MAX_RANK;
+    for (int dim = 0; known && dim < type->shape.rank; dim++)
+        known = type->shape.dims[dim].role <= BT_ROLE_EXPERT;
+    if (!known)
+        bt_graph_fail(g, "a tensor needs a bt_dtype, and up to %d dims with a bt_role each",
+                      BT_MAX_RANK);
+    else if (!bt_shape_is_valid(&type->shape))
+        bt_graph_fail(g, "a tensor %s is empty or has over 2^44 elements: change the sizes",
+                      bt_type_text(type).text);
+    return !bt_graph_failed(g);
+}
+
+bt_value bt_required(bt_graph *g, bt_value value, const char *caller)
+{
+    if (value == BT_NONE || value >= g->types.count)
+        return bt_graph_fail(g, "%s was given no value of this graph", caller);
+    return value;
+}
+
 bt_value bt_value_create(bt_graph *g, bt_type type)
 {
-    if (bt_graph_failed(g))
+    if (!bt_type_check(g, &type))
         return BT_NONE;
-    if (!bt_shape_is_valid(&type.shape))
-        return bt_graph_fail(g, "a tensor %s is empty or has over 2^44 elements: change the sizes",
-                             bt_type_text(&type).text);
     if (!BT_PUSH(g->types, type))
         return bt_graph_fail_allocation(g);
     return (bt_value)(g->types.count - 1);
@@ -121,6 +141,14 @@ bt_node bt_emit(bt_graph *g, bt_node node)
     return bt_graph_failed(g) ? (bt_node){0} : node;
 }
 
+bt_value bt_emit_as(bt_graph *g, bt_node node, bt_type type)
+{
+    node.origin = g->origin;
+    node.out[0] = bt_value_create(g, type);
+    bt_graph_append(g, node);
+    return bt_graph_failed(g) ? BT_NONE : node.out[0];
+}
+
 bt_node_list bt_graph_take_nodes(bt_graph *g)
 {
     bt_node_list nodes = g->nodes;
@@ -135,12 +163,30 @@ void bt_graph_append(bt_graph *g, bt_node node)
         bt_graph_fail_allocation(g);
 }
 
+const char *bt_node_signature(const bt_node *node)
+{
+    return node->op->signature ? node->op->signature : node->form.signature;
+}
+
+bool bt_node_may_split(const bt_node *node, char letter)
+{
+    return !strchr(node->op->unsplit ? node->op->unsplit : node->form.unsplit, letter);
+}
+
 int64_t bt_node_extent(const bt_node *node, char letter)
 {
     for (int i = 0; i < BT_MAX_LETTERS; i++)
         if (node->extents[i].letter == letter)
             return node->extents[i].elements;
     return 0;
+}
+
+double bt_node_volume(const bt_node *node, const char *letters)
+{
+    double volume = 1;
+    for (; *letters; letters++)
+        volume *= (double)bt_node_extent(node, *letters);
+    return volume;
 }
 
 static double bytes_of(const bt_graph *g, const bt_value *values, int count)

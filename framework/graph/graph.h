@@ -32,9 +32,17 @@ typedef struct {
     bt_value in, out;
     double mean, deviation; /* of a parameter's first values */
     bt_box box;             /* the part of the traced tensor that this rank has */
+    int contracted;         /* of a layer's matrix, how many of its last dims count inputs */
+    bool frozen, adapter;   /* a parameter that is not trained, and one that LoRA adds */
+    bool split;             /* along the tensor axis */
     bool partial;           /* a gradient that is still to be summed along the tensor axis */
     bool tied;              /* a parameter that the first and the last stage both hold */
 } bt_port;
+
+/* A term of the loss besides the last, with a 1 made in its own block to seed its gradient. */
+typedef struct {
+    bt_value term, seed;
+} bt_penalty;
 
 typedef BT_ARRAY(bt_node) bt_node_list;
 
@@ -46,8 +54,13 @@ struct bt_graph {
     BT_ARRAY(bt_name) scopes; /* paths, each ending in a dot; the first is empty */
     int blocks;
 
-    bt_value sample_keys; /* u64[batch] that seed dropout; BT_NONE outside training */
-    bt_value unit;        /* the gradient of the loss by itself, which rules need not multiply by */
+    /* What a step gives every layer, without the model passing it along. Each may be BT_NONE. */
+    bt_value sample_keys;        /* i64[batch] that seed dropout, in training */
+    bt_value document_positions; /* i32[batch, seq], where a sample holds several documents */
+    bt_value targets, loss_scale, loss; /* in training; `loss` is the input that the terms add to */
+    BT_ARRAY(bt_penalty) penalties;
+
+    bt_value unit; /* the gradient of the loss by itself, which rules need not multiply by */
 
     struct bt_origin origin; /* given to new nodes */
     struct bt_origin outer[BT_SCOPE_DEPTH_MAX];
@@ -70,12 +83,19 @@ const char *bt_precision_name(bt_precision precision);
 const bt_type *bt_type_of(const bt_graph *g, bt_value value);
 bt_value bt_value_create(bt_graph *g, bt_type type);
 
+/* For what a caller hands to a builder. Each fails the graph if it is no good. */
+bool bt_type_check(bt_graph *g, const bt_type *type);
+bt_value bt_required(bt_graph *g, bt_value value, const char *caller);
+
 /* Of all its inputs and outputs. */
 double bt_node_bytes(const bt_graph *g, const bt_node *node);
 
 /* Adds a node with that op, inputs and attributes, in the current scope, and returns it with its
  * outputs. They are all BT_NONE if it failed. */
 bt_node bt_emit(bt_graph *g, bt_node node);
+
+/* The same for a node of one output, whose operands do not tell all of its type. */
+bt_value bt_emit_as(bt_graph *g, bt_node node, bt_type type);
 
 /* For passes: they take the nodes out, and append nodes whose outputs and origin are already set.
  * Values keep their numbers, so no pass maps old ones to new. The caller frees the list. */

@@ -12,8 +12,8 @@ enum {
     BT_MAX_OPERANDS = 7,
     BT_MAX_OUTPUTS = 5,
     BT_INPUT_SLOTS = BT_MAX_OPERANDS + BT_MAX_OUTPUTS,
-    BT_MAX_ATTRIBUTES = 4,
-    BT_MAX_LETTERS = 8,
+    BT_MAX_ATTRIBUTES = 5,
+    BT_MAX_LETTERS = 12,
     BT_NO_BLOCK = -1,
 };
 
@@ -46,6 +46,11 @@ typedef struct {
 typedef struct bt_op bt_op;
 typedef struct bt_call bt_call;
 
+/* What an op's `signature` and `unsplit` say, for a node whose op leaves them to its builder. */
+typedef struct {
+    char signature[BT_INPUT_SLOTS * (BT_MAX_RANK + 8)], unsplit[BT_MAX_LETTERS + 1];
+} bt_form;
+
 typedef struct {
     const bt_op *op;
     bt_value in[BT_INPUT_SLOTS], out[BT_MAX_OUTPUTS];
@@ -55,6 +60,11 @@ typedef struct {
         int blocks_begun; /* places a node that is in no block */
         bt_phase phase;
     } origin;
+    struct {
+        int starts, awaits; /* a collective that runs aside and its wait share a ticket, from 1 */
+        bool closing;       /* it works in place, and only in a step's last micro-batch */
+    } overlap;
+    bt_form form;
     /* What the signature left open, filled in when the node joins a graph. */
     bt_extent extents[BT_MAX_LETTERS];
     bt_dtype shared_dtype;
@@ -68,7 +78,8 @@ struct bt_op {
      * no dtype share a real one. `?` marks an operand that may be BT_NONE, or an output that is
      * computed only if it is used. A letter that only an output has takes its dims from that
      * output, which a pass has made. This one line gives the checks, the types and the ways to
-     * split the work: an output that lacks a split dim is a partial sum. */
+     * split the work: an output that lacks a split dim is a partial sum. NULL if each node has its
+     * own. */
     const char *signature;
 
     /* Such as "epsilon:real causal:integer". "K:rank" gives the number of dims in the run K, and
@@ -78,12 +89,15 @@ struct bt_op {
     unsigned accumulates;            /* outputs that can take an addend at no cost */
     unsigned auxiliary;              /* outputs that serve the backward pass, with no gradient */
     unsigned reuses[BT_MAX_OUTPUTS]; /* for each output, the operands that it may overwrite */
-    bool cheap;                      /* costs less to compute again than its output does to keep */
-    bool any_dtype;                  /* the shared dtype need not be real */
+    bool (*may_reuse)(const bt_node *node, int output, int operand); /* if not in every node */
+    bool views;     /* the output is the first operand's bytes, so the two may share memory */
+    bool cheap;     /* costs less to compute again than its output does to keep */
+    bool any_dtype; /* the shared dtype need not be real */
 
-    const char *unsplit; /* letters whose dims a rank needs whole */
-    bool linear;         /* partial sums in give a partial sum out */
-    unsigned additive;   /* operands that are only added, so that one part takes them */
+    const char *unsplit;   /* letters whose dims a rank needs whole */
+    bool linear;           /* partial sums in give a partial sum out */
+    unsigned proportional; /* operands of which any one may be a partial sum, and the output so */
+    unsigned additive;     /* operands that are only added, so that one part takes them */
     unsigned ignores[BT_MAX_OUTPUTS]; /* for each output, the operands that it does not depend on */
 
     /* Tells the node which part it has, where indices matter. False if it cannot work on that. */
@@ -98,7 +112,11 @@ struct bt_op {
     double (*flops)(const bt_node *node);     /* NULL where memory sets the pace */
 };
 
+const char *bt_node_signature(const bt_node *node);
+bool bt_node_may_split(const bt_node *node, char letter);
+
 /* The number of elements in the dims that a letter of the signature stands for. */
 int64_t bt_node_extent(const bt_node *node, char letter);
+double bt_node_volume(const bt_node *node, const char *letters); /* the product of several */
 
 #endif

@@ -45,7 +45,7 @@ static bool next_term(const char **cursor, term *out)
     text += out->length;
     if (*text == ':') {
         size_t length = strcspn(++text, "?, ");
-        for (bt_dtype dtype = BT_F32; dtype <= BT_U64; dtype++)
+        for (bt_dtype dtype = BT_F32; dtype <= BT_BOOL; dtype++)
             if (strncmp(text, bt_dtype_name(dtype), length) == 0)
                 out->dtype = (int)dtype;
         text += length;
@@ -86,7 +86,7 @@ static bool bind_dtype(bindings *bound, const term *expected, bt_dtype dtype)
 {
     if (expected->dtype != OPEN)
         return expected->dtype == (int)dtype;
-    if (bound->shared_dtype == OPEN && (bound->any_dtype || bt_dtype_is_real(dtype)))
+    if (bound->shared_dtype == OPEN && (bound->any_dtype || bt_dtype_is_native(dtype)))
         bound->shared_dtype = (int)dtype;
     return bound->shared_dtype == (int)dtype;
 }
@@ -123,7 +123,7 @@ static void label_dims(bindings *bound, const term *tensor, bt_label *labels)
 static bool bind_operands(bindings *bound, const bt_graph *g, const bt_node *node,
                           bt_inference *out)
 {
-    const char *cursor = node->op->signature;
+    const char *cursor = bt_node_signature(node);
     term expected;
     for (int i = 0; next_term(&cursor, &expected); i++) {
         const bt_type *type = bt_type_of(g, node->in[i]);
@@ -141,7 +141,7 @@ static bool bind_operands(bindings *bound, const bt_graph *g, const bt_node *nod
 static bool infer_outputs(bindings *bound, const bt_graph *g, const bt_node *node,
                           bt_inference *out)
 {
-    const char *cursor = strstr(node->op->signature, "->") + 2;
+    const char *cursor = strstr(bt_node_signature(node), "->") + 2;
     for (term made; next_term(&cursor, &made); out->outputs++) {
         bt_type *type = &out->types[out->outputs];
         type->dtype = (bt_dtype)(made.dtype == OPEN ? bound->shared_dtype : made.dtype);
@@ -161,17 +161,45 @@ static bool infer_outputs(bindings *bound, const bt_graph *g, const bt_node *nod
     return true;
 }
 
+bt_term bt_signature_term(const bt_node *node, int slot)
+{
+    const char *cursor = bt_node_signature(node);
+    if (slot >= BT_MAX_OPERANDS)
+        cursor = strstr(cursor, "->") + 2;
+    term found = {.letters = ""};
+    for (int i = slot < BT_MAX_OPERANDS ? 0 : BT_MAX_OPERANDS; i <= slot; i++)
+        if (!next_term(&cursor, &found))
+            found = (term){.letters = ""};
+    bt_term out = {.dtype = found.dtype == OPEN ? node->shared_dtype : (bt_dtype)found.dtype};
+    memcpy(out.letters, found.letters, (size_t)found.length);
+    return out;
+}
+
+void bt_form_add(bt_form *form, const char *letters, bt_dtype dtype)
+{
+    size_t length = strlen(form->signature);
+    bool first = length == 0 || form->signature[length - 1] == '>';
+    snprintf(form->signature + length, sizeof form->signature - length, "%s%s%s:%s",
+             first ? "" : ",", length ? " " : "", letters, bt_dtype_name(dtype));
+}
+
+void bt_form_begin_outputs(bt_form *form)
+{
+    size_t length = strlen(form->signature);
+    snprintf(form->signature + length, sizeof form->signature - length, "%s->", length ? " " : "");
+}
+
 static bt_status mismatch(const bt_graph *g, const bt_node *node, bt_error *err)
 {
     char given[BT_MAX_OPERANDS * (sizeof(bt_type_name) + 2)] = "", *end = given;
-    const char *cursor = node->op->signature;
+    const char *cursor = bt_node_signature(node);
     term expected;
     for (const bt_value *operand = node->in; next_term(&cursor, &expected); operand++) {
         bt_type_name type = bt_type_text(bt_type_of(g, *operand));
         end += sprintf(end, "%s%s", end > given ? ", " : "", *operand ? type.text : "nothing");
     }
-    return BT_FAIL(err, BT_BAD_INPUT, "%s (%s) cannot take %s", node->op->name, node->op->signature,
-                   given);
+    return BT_FAIL(err, BT_BAD_INPUT, "%s (%s) cannot take %s", node->op->name,
+                   bt_node_signature(node), given);
 }
 
 bt_status bt_signature_infer(const bt_graph *g, bt_node *node, bt_inference *out, bt_error *err)

@@ -22,6 +22,18 @@ typedef struct {
 bt_status bt_signature_infer(const bt_graph *g, bt_node *node, bt_inference *out, bt_error *err);
 
 typedef struct {
+    char letters[BT_MAX_RANK + 1];
+    bt_dtype dtype;
+} bt_term;
+
+/* What the signature says of an operand, or of the output BT_ADDEND(output). */
+bt_term bt_signature_term(const bt_node *node, int slot);
+
+/* A builder writes a node's own signature a tensor at a time. */
+void bt_form_add(bt_form *form, const char *letters, bt_dtype dtype);
+void bt_form_begin_outputs(bt_form *form);
+
+typedef struct {
     char name[32], kind[16];
 } bt_attribute_field;
 

@@ -6,11 +6,6 @@
 
 static const double deviation = 0.02;
 
-static bt_linear_options inner(const bt_model_config *c)
-{
-    return (bt_linear_options){deviation, c->bias};
-}
-
 /* Layers that write to the residual stream start smaller, so that its variance does not grow
  * with depth. */
 static bt_linear_options residual(const bt_model_config *c)
@@ -22,7 +17,8 @@ static bt_value attend(bt_graph *g, const bt_model_config *c, bt_value x)
 {
     bt_scope_begin(g, "attention");
     x = bt_layer_norm_layer(g, "norm", x, c->norm_epsilon, c->bias);
-    x = bt_linear(g, "qkv", x, BT_DIMS(c->kv_heads, c->qkv, c->head), inner(c));
+    x = bt_linear(g, "qkv", x, BT_DIMS(c->kv_heads, c->qkv, c->head),
+                  (bt_linear_options){deviation, c->qkv_bias});
     x = bt_attention(g, x, BT_MASK_CAUSAL, c->dropout);
     x = bt_linear(g, "output", x, BT_DIMS(c->embed), residual(c));
     x = bt_dropout(g, "dropout", x, c->dropout);
@@ -34,7 +30,8 @@ static bt_value feed_forward(bt_graph *g, const bt_model_config *c, bt_value x)
 {
     bt_scope_begin(g, "ffn");
     x = bt_layer_norm_layer(g, "norm", x, c->norm_epsilon, c->bias);
-    x = bt_activated_linear(g, "up", x, c->ffn, c->activation, inner(c));
+    x = bt_activated_linear(g, "up", x, c->ffn, c->activation,
+                            (bt_linear_options){deviation, c->bias});
     x = bt_linear(g, "down", x, BT_DIMS(c->embed), residual(c));
     x = bt_dropout(g, "dropout", x, c->dropout);
     bt_scope_end(g);

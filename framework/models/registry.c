@@ -9,6 +9,7 @@ static const struct {
 } architectures[] = {
     {"gpt2", bt_gpt2},
     {"llama", bt_llama},
+    {"moe", bt_llama},
 };
 
 bt_architecture *bt_architecture_find(const char *name)

@@ -1,5 +1,5 @@
-/* Constants, sums, scaling and casts. */
-#include "ops/ops.h"
+/* Constants, sums, scaling and casts in the cases that other ops can absorb. */
+#include "ops/primitive.h"
 
 static bt_fault run_constant(const bt_call *call)
 {
@@ -79,7 +79,15 @@ const bt_op bt_op_add = {
 
 bt_value bt_add(bt_graph *g, bt_value a, bt_value b)
 {
-    return bt_emit(g, (bt_node){&bt_op_add, .in = {a, b}}).out[0];
+    if (bt_type_equal(bt_type_of(g, a), bt_type_of(g, b)) && bt_dtype_is_native(bt_dtype_of(g, a)))
+        return bt_emit(g, (bt_node){&bt_op_add, .in = {a, b}}).out[0];
+    return bt_map(g, BT_FUNCTION_ADD, a, bt_required(g, b, __func__), BT_NONE, 0);
+}
+
+void bt_accumulate(bt_graph *g, bt_value input, bt_value term)
+{
+    const bt_port *port = bt_port_of(g, input);
+    bt_overwrite(g, input, bt_add(g, port && port->out ? port->out : input, term));
 }
 
 static bt_fault run_scale(const bt_call *call)
@@ -138,10 +146,11 @@ const bt_op bt_op_to_bf16 = {
 
 bt_value bt_cast(bt_graph *g, bt_value x, bt_dtype dtype)
 {
-    if (!bt_dtype_is_real(dtype))
-        return bt_graph_fail(g, "bt_cast gives BT_F32 or BT_BF16 only");
-    if (bt_dtype_of(g, x) == dtype)
-        return x;
+    bt_type type = {dtype, bt_shape_of(g, x)};
+    if (!bt_type_check(g, &type) || bt_dtype_of(g, x) == dtype)
+        return bt_graph_failed(g) ? BT_NONE : x;
+    if (!bt_dtype_is_native(dtype) || !bt_dtype_is_native(bt_dtype_of(g, x)))
+        return bt_rearrange(g, x, bt_plain_term(&type).letters, bt_plain_term(&type).letters, type);
     return bt_emit(g, (bt_node){dtype == BT_F32 ? &bt_op_to_f32 : &bt_op_to_bf16, .in = {x}})
         .out[0];
 }

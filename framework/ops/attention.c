@@ -4,7 +4,7 @@
 
 #include "ops/dropout.h"
 
-enum { IN_QKV, IN_KEYS, BACKWARD_Y, BACKWARD_LOG_SUMS, BACKWARD_DY };
+enum { IN_QKV, IN_KEYS, IN_POSITIONS, BACKWARD_Y, BACKWARD_LOG_SUMS, BACKWARD_DY };
 enum { OUT_Y, OUT_LOG_SUMS };
 enum { CAUSAL = BT_DROPOUT_SITE + 1, GROUP };
 
@@ -45,6 +45,7 @@ static bt_attention_args attention_args(const bt_call *call, void *y, float *log
         .width = bt_size(call, 'd'),
         .scale = score_scale(call),
         .causal = bt_attention_is_causal(call->node),
+        .positions = call->in[IN_POSITIONS],
         .dropout = bt_dropout_mask_of(call, IN_KEYS),
         .q = heads.q,
         .k = heads.k,
@@ -64,10 +65,7 @@ static bool localise(bt_node *node, const bt_split *split)
 
 static double forward_flops(const bt_node *node)
 {
-    double flops = bt_attention_is_causal(node) ? 2 : 4;
-    for (const char *letter = "bhgttd"; *letter; letter++)
-        flops *= (double)bt_node_extent(node, *letter);
-    return flops;
+    return (bt_attention_is_causal(node) ? 2 : 4) * bt_node_volume(node, "bhgttd");
 }
 
 static bt_attention_backward_args backward_args(const bt_call *call)
@@ -101,7 +99,7 @@ static double backward_flops(const bt_node *node)
 
 const bt_op bt_op_attention_backward = {
     .name = "attention_backward",
-    .signature = "bthmd, b:u64?, bthgd, bhgt:f32, bthgd -> bthmd",
+    .signature = "bthmd, b:i64?, bt:i32?, bthgd, bhgt:f32, bthgd -> bthmd",
     .attributes = "rate:real site:integer causal:integer g:dim",
     .unsplit = "tmgd",
     .localise = localise,
@@ -134,7 +132,7 @@ static void gradient(bt_graph *g, const bt_node *node, const bt_value *d_out, bt
 
 const bt_op bt_op_attention = {
     .name = "attention",
-    .signature = "bthmd, b:u64? -> bthgd, bhgt:f32",
+    .signature = "bthmd, b:i64?, bt:i32? -> bthgd, bhgt:f32",
     .attributes = "rate:real site:integer causal:integer g:dim",
     .auxiliary = BT_BIT(OUT_LOG_SUMS),
     .unsplit = "tmgd",
@@ -154,6 +152,7 @@ bt_value bt_attention(bt_graph *g, bt_value qkv, bt_mask mask, double dropout)
     bt_node node = {&bt_op_attention, .in = {qkv}};
     node.attributes[CAUSAL].integer = mask == BT_MASK_CAUSAL;
     node.attributes[GROUP].dim = (bt_dim){shape.dims[3].size - 2, BT_ROLE_NONE};
+    node.in[IN_POSITIONS] = mask == BT_MASK_CAUSAL ? g->document_positions : BT_NONE;
     node.in[IN_KEYS] = bt_dropout_prepare(g, &node, "scores", dropout);
     return bt_emit(g, node).out[OUT_Y];
 }

@@ -85,9 +85,8 @@ static bt_fault unpack(const bt_call *call, bt_fault fault)
 {
     side s = gathered_side(call);
     for (size_t part = 0; part < s.parts && packed_bytes(s) && !fault; part++) {
-        bt_copy_args out = extraction(s, call->out[0], part, arrivals(call) + part * s.part_bytes);
-        bt_copy_args back = {out.rows,      out.row_bytes,    out.to,
-                             out.to_stride, (void *)out.from, out.from_stride};
+        bt_copy_args back = bt_copy_reversed(
+            extraction(s, call->out[0], part, arrivals(call) + part * s.part_bytes));
         fault = BT_LAUNCH(call, copy, &back);
     }
     return fault;
@@ -127,8 +126,27 @@ static bt_fault run_all_to_all(const bt_call *call)
 static bt_fault run_own_part(const bt_call *call)
 {
     size_t own = (size_t)bt_mesh_index(&call->groups->mesh, axis_of(call));
-    bt_copy_args copy = extraction(scattered_side(call), call->in[0], own, call->out[0]);
-    return BT_LAUNCH(call, copy, &copy);
+    side s = scattered_side(call);
+    bt_copy_args copy = extraction(s, call->in[0], own, call->out[0]);
+    bt_fill_args zeros = {.type = call->type, .count = bt_size(call, 'B'), .y = call->out[0]};
+    bt_fault fault = s.rows * copy.row_bytes < s.part_bytes ? BT_LAUNCH(call, fill, &zeros) : NULL;
+    return fault ? fault : BT_LAUNCH(call, copy, &copy);
+}
+
+static bt_fault run_reduce_own_share(const bt_call *call)
+{
+    side s = scattered_side(call);
+    size_t own = (size_t)bt_mesh_index(&call->groups->mesh, axis_of(call));
+    if (call->out[0] != call->in[0])
+        return "a gradient must be summed in place";
+    return BT_COLLECTIVE(call->groups, reduce_scatter, axis_of(call), &call->launch, call->type,
+                         call->in[0], (char *)call->out[0] + own * s.part_bytes,
+                         (int64_t)(s.part_bytes / bt_real_bytes(call->type)));
+}
+
+static bt_fault run_wait(const bt_call *call)
+{
+    return call->out[0] == call->in[0] ? NULL : "a collective's result must stay in place";
 }
 
 const bt_op bt_op_all_reduce = {
@@ -174,6 +192,30 @@ const bt_op bt_op_own_part = {
     .run = run_own_part,
 };
 
+/* Leaves the sum in this rank's share only. The tensor must lie in room for every rank's share. */
+const bt_op bt_op_reduce_own_share = {
+    .name = "reduce_own_share",
+    .signature = "A -> A",
+    .attributes = attributes,
+    .reuses = {BT_BIT(0)},
+    .run = run_reduce_own_share,
+};
+
+/* Where a collective that ran aside has ended. Until then its operand, the second, must last. */
+const bt_op bt_op_wait = {
+    .name = "wait",
+    .signature = "A, B? -> A",
+    .attributes = attributes,
+    .reuses = {BT_BIT(0)},
+    .run = run_wait,
+};
+
+bool bt_node_is_collective(const bt_node *node, bt_axis *axis)
+{
+    *axis = (bt_axis)node->attributes[AXIS].integer;
+    return node->op->attributes == attributes;
+}
+
 static int64_t rows_before(bt_shape shape, int dim)
 {
     shape.rank = dim;
@@ -202,20 +244,28 @@ bt_value bt_all_reduce(bt_graph *g, const bt_mesh *mesh, bt_axis axis, bt_value 
     return bt_communicate(g, mesh, sum, x, bt_shape_of(g, x));
 }
 
-bt_shape bt_share_shape(const bt_mesh *mesh, const bt_shape *shape)
+bt_axis bt_replicas_of(const bt_mesh *mesh, const bt_shape *shape)
 {
-    int64_t share = bt_ceil_div(bt_shape_elements(shape), bt_mesh_size(mesh, BT_AXIS_REPLICAS));
-    return BT_DIMS({share, BT_ROLE_NONE});
+    bool shared_out = mesh->expert > 1 && bt_shape_find(shape, BT_ROLE_EXPERT) >= 0;
+    return shared_out ? BT_AXIS_EXPERT_REPLICAS : BT_AXIS_REPLICAS;
 }
 
-bt_value bt_scatter_shares(bt_graph *g, const bt_mesh *mesh, bt_value x)
+bt_shape bt_share_shape(const bt_mesh *mesh, bt_axis replicas, const bt_shape *shape)
 {
-    bt_collective scatter = {&bt_op_reduce_scatter, BT_AXIS_REPLICAS, 0, BT_NO_DIM};
-    return bt_communicate(g, mesh, scatter, x, bt_share_shape(mesh, &bt_type_of(g, x)->shape));
+    return BT_DIMS(
+        {bt_ceil_div(bt_shape_elements(shape), bt_mesh_size(mesh, replicas)), BT_ROLE_NONE});
 }
 
-bt_value bt_gather_shares(bt_graph *g, const bt_mesh *mesh, bt_value share, bt_shape shape)
+bt_value bt_take_share(bt_graph *g, const bt_mesh *mesh, bt_axis replicas, const bt_op *op,
+                       bt_value x)
 {
-    bt_collective gather = {&bt_op_all_gather, BT_AXIS_REPLICAS, BT_NO_DIM, 0};
+    return bt_communicate(g, mesh, (bt_collective){op, replicas, 0, BT_NO_DIM}, x,
+                          bt_share_shape(mesh, replicas, &bt_type_of(g, x)->shape));
+}
+
+bt_value bt_gather_shares(bt_graph *g, const bt_mesh *mesh, bt_axis replicas, bt_value share,
+                          bt_shape shape)
+{
+    bt_collective gather = {&bt_op_all_gather, replicas, BT_NO_DIM, 0};
     return bt_communicate(g, mesh, gather, share, shape);
 }

@@ -21,9 +21,17 @@ bt_value bt_communicate(bt_graph *g, const bt_mesh *mesh, bt_collective collecti
 
 bt_value bt_all_reduce(bt_graph *g, const bt_mesh *mesh, bt_axis axis, bt_value x);
 
-/* ZeRO's two: a replica's share of the sum of x, and the tensor that the replicas' shares form. */
-bt_shape bt_share_shape(const bt_mesh *mesh, const bt_shape *shape);
-bt_value bt_scatter_shares(bt_graph *g, const bt_mesh *mesh, bt_value x);
-bt_value bt_gather_shares(bt_graph *g, const bt_mesh *mesh, bt_value share, bt_shape shape);
+bool bt_node_is_collective(const bt_node *node, bt_axis *axis);
+
+/* The axis along which ranks hold the same part of a parameter of that shape. */
+bt_axis bt_replicas_of(const bt_mesh *mesh, const bt_shape *shape);
+
+/* ZeRO's: a replica's share of x (by own_part) or of its sum (by reduce_scatter), and the tensor
+ * that the replicas' shares form. */
+bt_shape bt_share_shape(const bt_mesh *mesh, bt_axis replicas, const bt_shape *shape);
+bt_value bt_take_share(bt_graph *g, const bt_mesh *mesh, bt_axis replicas, const bt_op *op,
+                       bt_value x);
+bt_value bt_gather_shares(bt_graph *g, const bt_mesh *mesh, bt_axis replicas, bt_value share,
+                          bt_shape shape);
 
 #endif

@@ -65,7 +65,7 @@ static bool localise(bt_node *node, const bt_split *split)
 
 const bt_op bt_op_dropout = {
     .name = "dropout",
-    .signature = "bAd, b:u64 -> bAd",
+    .signature = "bAd, b:i64 -> bAd",
     .attributes = "rate:real site:integer",
     .accumulates = BT_BIT(0),
     .reuses = {BT_BIT(IN_X)},

@@ -138,10 +138,20 @@ const bt_op bt_op_linear = {
     .flops = flops,
 };
 
+void bt_note_matrix(bt_graph *g, bt_value weight, int contracted)
+{
+    bt_port *port = bt_port_of(g, weight);
+    if (port && port->kind == BT_PORT_WEIGHT)
+        port->contracted = contracted;
+}
+
 bt_value bt_affine(bt_graph *g, bt_value x, bt_value weight, bt_value bias, int contracted)
 {
     if (contracted < 1)
         return bt_graph_fail(g, "bt_affine must contract at least one dim");
+    bt_note_matrix(g, weight, contracted);
+    if (bt_dtype_is_real(bt_dtype_of(g, x)))
+        x = bt_cast(g, x, bt_dtype_of(g, weight));
     bt_node node = {&bt_op_linear, .in = {x, weight, bias}, .attributes = {{contracted}}};
     return bt_emit(g, node).out[OUT_Y];
 }

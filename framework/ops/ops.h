@@ -13,8 +13,17 @@
 /* x times an fp32 scalar, for gradient rules. */
 bt_value bt_scale(bt_graph *g, bt_value x, bt_value factor);
 
+/* Adds a term to what the memory of `input` ends up holding. */
+void bt_accumulate(bt_graph *g, bt_value input, bt_value term);
+
+/* If the value is a parameter, notes it as a layer's matrix, whose last dims count inputs. */
+void bt_note_matrix(bt_graph *g, bt_value weight, int contracted);
+
 /* Zeros in the place of x. */
 bt_value bt_clear(bt_graph *g, bt_value x);
+
+/* The angle by which that pair of a head turns from one position to the next. */
+float bt_rope_frequency(bt_rope_settings settings, int index, int64_t width);
 
 /* What the kernels call an activation. */
 bt_activate bt_activate_of(bt_activation activation);

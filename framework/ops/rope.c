@@ -4,7 +4,17 @@
 #include "ops/ops.h"
 
 enum { IN_QKV, IN_POSITIONS };
-enum { BASE, INVERSE };
+enum { INVERSE, BASE, FACTOR, SLOW, FAST };
+
+float bt_rope_frequency(bt_rope_settings s, int index, int64_t width)
+{
+    double frequency = pow(s.base, -2.0 * index / (double)width), wavelength = 2 * M_PI / frequency;
+    if (s.factor == 0 || wavelength <= s.fast)
+        return (float)frequency;
+    double kept =
+        wavelength >= s.slow ? 0 : (1 / wavelength - 1 / s.slow) / (1 / s.fast - 1 / s.slow);
+    return (float)(frequency * (kept + (1 - kept) / s.factor));
+}
 
 static bt_fault run(const bt_call *call)
 {
@@ -20,8 +30,11 @@ static bt_fault run(const bt_call *call)
         .x = call->in[IN_QKV],
         .y = call->out[0],
     };
+    const bt_attribute *given = call->node->attributes;
+    bt_rope_settings settings = {given[BASE].real, given[FACTOR].real, given[SLOW].real,
+                                 given[FAST].real};
     for (int i = 0; i < args.width / 2; i++)
-        args.frequencies[i] = (float)pow(call->node->attributes[BASE].real, -2.0 * i / args.width);
+        args.frequencies[i] = bt_rope_frequency(settings, i, args.width);
     return BT_LAUNCH(call, rope, &args);
 }
 
@@ -36,16 +49,21 @@ static void gradient(bt_graph *g, const bt_node *node, const bt_value *d_out, bt
 const bt_op bt_op_rope = {
     .name = "rope",
     .signature = "Ahmd, A:i32 -> Ahmd",
-    .attributes = "base:real inverse:integer",
+    .attributes = "inverse:integer base:real factor:real slow:real fast:real",
     .reuses = {BT_BIT(IN_QKV)},
     .unsplit = "md",
     .gradient = gradient,
     .run = run,
 };
 
-bt_value bt_rope(bt_graph *g, bt_value qkv, bt_value positions, double base)
+bt_value bt_rope(bt_graph *g, bt_value qkv, bt_value positions, bt_rope_settings settings)
 {
-    bt_node node = {&bt_op_rope, .in = {qkv, positions}, .attributes = {{.real = base}}};
+    bt_node node = {&bt_op_rope, .in = {qkv, positions},
+                    .attributes = {{false},
+                                   {.real = settings.base},
+                                   {.real = settings.factor},
+                                   {.real = settings.slow},
+                                   {.real = settings.fast}}};
     node = bt_emit(g, node);
     int64_t width = bt_node_extent(&node, 'd');
     if (width % 2 != 0 || width > BT_MAX_HEAD_WIDTH)

@@ -34,26 +34,25 @@ static bool applies(const bt_rule *rule, const bt_shape *whole, bt_layout layout
     return layout.along[rule->axis] == dim && whole->dims[dim].role == rule->role;
 }
 
-bt_box bt_layout_box(const bt_mesh *mesh, const bt_shape *whole, bt_layout layout, int dim)
+bt_box bt_layout_box(const bt_mesh *mesh, const bt_shape *whole, bt_layout layout)
 {
-    bt_box box = {*whole, dim, 0, whole->dims[dim].size};
+    bt_box box = bt_box_whole(*whole);
     for (const bt_rule *rule = bt_rules; rule < bt_rules + bt_rule_count; rule++) {
-        if (!applies(rule, whole, layout, dim))
+        int dim = layout.along[rule->axis];
+        if (dim < 0 || !applies(rule, whole, layout, dim))
             continue;
         int64_t parts = mesh->sizes[rule->axis], index = bt_mesh_index(mesh, rule->axis);
-        int64_t each = box.size / parts, larger = box.size % parts;
-        box.start += index * each + BT_MIN(index, larger);
-        box.size = each + (index < larger);
+        int64_t each = box.sizes[dim] / parts, larger = box.sizes[dim] % parts;
+        box.starts[dim] += index * each + BT_MIN(index, larger);
+        box.sizes[dim] = each + (index < larger);
     }
     return box;
 }
 
 bt_shape bt_layout_shape(const bt_mesh *mesh, const bt_shape *whole, bt_layout layout)
 {
-    bt_shape shape = *whole;
-    for (int dim = 0; dim < whole->rank; dim++)
-        shape.dims[dim].size = bt_layout_box(mesh, whole, layout, dim).size;
-    return shape;
+    bt_box box = bt_layout_box(mesh, whole, layout);
+    return bt_box_shape(&box);
 }
 
 /* A collective moves equal parts, and only the innermost cut of a dim. */

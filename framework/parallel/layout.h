@@ -28,8 +28,8 @@ extern const size_t bt_rule_count;
 /* The layout that the rules give a tensor of this shape, along the axes whose bits are set. */
 bt_layout bt_layout_by_roles(const bt_mesh *mesh, const bt_shape *whole, unsigned axes);
 
-/* This rank's part of one dim. Parts differ by at most one, the larger ones first. */
-bt_box bt_layout_box(const bt_mesh *mesh, const bt_shape *whole, bt_layout layout, int dim);
+/* This rank's part. Parts differ by at most one, the larger ones first. */
+bt_box bt_layout_box(const bt_mesh *mesh, const bt_shape *whole, bt_layout layout);
 bt_shape bt_layout_shape(const bt_mesh *mesh, const bt_shape *whole, bt_layout layout);
 
 /* Adds the collectives that take x, a part of a tensor of shape `whole`, to another layout. */

@@ -25,7 +25,14 @@ void bt_cut_chunk(bt_graph *g, int chunk, int chunks);
  * that ops then need. Gradients and other running totals are left as partial sums. */
 void bt_shard(bt_graph *g, const bt_mesh *mesh);
 
+/* Keeps only this rank's experts, and exchanges tokens with the ranks that have the others. */
+void bt_spread_experts(bt_graph *g, const bt_mesh *mesh);
+
 /* ZeRO 2 and 3: keeps only a replica's share of each matrix's gradient, and then of the matrix. */
 void bt_share_storage(bt_graph *g, const bt_mesh *mesh);
+
+/* Sums the matrices' gradients over the replicas, and lets that and ZeRO's collectives run beside
+ * the computation. It comes last, since it fixes the order of the nodes. */
+void bt_overlap(bt_graph *g, const bt_mesh *mesh);
 
 #endif

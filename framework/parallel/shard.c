@@ -85,12 +85,12 @@ static bt_value tensor_of(const partition *p, int index, const bt_label **labels
 
 static bt_label splittable_label(const sharding *s, const partition *p, bt_role role)
 {
-    const char *unsplit = p->node.op->unsplit ? p->node.op->unsplit : "";
+
     for (int i = 0; i < BT_INPUT_SLOTS; i++) {
         const bt_label *labels;
         const bt_shape *shape = whole_shape(s, tensor_of(p, i, &labels));
         for (int dim = 0; dim < shape->rank; dim++)
-            if (shape->dims[dim].role == role && !strchr(unsplit, labels[dim].letter))
+            if (shape->dims[dim].role == role && bt_node_may_split(&p->node, labels[dim].letter))
                 return labels[dim];
     }
     return (bt_label){0};
@@ -105,28 +105,38 @@ static bt_label choose_label(const sharding *s, const partition *p, bt_axis axis
     return label;
 }
 
-static bool stays_partial(const sharding *s, const bt_node *node, bt_axis axis)
+/* The operands whose partial sums the op can carry through to its output. */
+static unsigned carried_operands(const sharding *s, const bt_node *node, bt_axis axis)
 {
-    bool partial = node->op->linear;
-    for (int i = 0; i < BT_MAX_OPERANDS; i++)
-        partial &= !node->in[i] || s->layouts[node->in[i]].along[axis] == BT_PARTIAL;
-    return partial;
+    unsigned present = 0, partial = 0, split = 0;
+    for (int i = 0; i < BT_MAX_OPERANDS; i++) {
+        int along = node->in[i] ? s->layouts[node->in[i]].along[axis] : BT_REPLICATED;
+        present |= node->in[i] ? BT_BIT(i) : 0;
+        partial |= along == BT_PARTIAL ? BT_BIT(i) : 0;
+        split |= along >= 0 ? BT_BIT(i) : 0;
+    }
+    bool just_one = (partial & (partial - 1)) == 0 && !split;
+    return (node->op->linear && partial == present) ||
+                   (just_one && (partial & node->op->proportional))
+               ? partial
+               : 0;
 }
 
 static void partition_axis(const sharding *s, partition *p, bt_axis axis)
 {
     const bt_op *op = p->node.op;
-    bool passes_through = stays_partial(s, &p->node, axis), sums = false;
-    bt_label label = passes_through ? (bt_label){0} : choose_label(s, p, axis);
+    unsigned carried = carried_operands(s, &p->node, axis);
+    bool sums = false;
+    bt_label label = carried ? (bt_label){0} : choose_label(s, p, axis);
     unsigned split_operands = 0;
     for (int i = 0; i < BT_MAX_OPERANDS; i++) {
         int dim = dim_with(p->signature.operand_labels[i], label);
-        p->in[i].along[axis] = passes_through ? BT_PARTIAL : dim;
+        p->in[i].along[axis] = carried & BT_BIT(i) ? BT_PARTIAL : dim;
         split_operands |= dim >= 0 ? BT_BIT(i) : 0;
     }
     for (int i = 0; i < BT_MAX_OUTPUTS; i++) {
         int dim = dim_with(p->signature.output_labels[i], label);
-        bool partial = passes_through || (dim < 0 && (split_operands & ~op->ignores[i]));
+        bool partial = carried || (dim < 0 && (split_operands & ~op->ignores[i]));
         p->out[i].along[axis] = partial ? BT_PARTIAL : dim;
         sums |= partial && p->node.out[i];
     }
@@ -147,16 +157,16 @@ static void resize_attribute(bt_node *node, char letter, int64_t size)
 static void localise_dim(const sharding *s, partition *p, bt_value value, const bt_label *labels,
                          bt_layout layout, int dim)
 {
-    bt_box box = bt_layout_box(s->mesh, whole_shape(s, value), layout, dim);
+    bt_box box = bt_layout_box(s->mesh, whole_shape(s, value), layout);
     bt_split split = {labels[dim].letter, labels[dim].position, 1, box.whole.dims[dim].size,
-                      .first = box.start};
+                      .first = box.starts[dim]};
     for (int later = dim + 1; later < box.whole.rank && labels[later].letter == split.letter;
          later++)
         split.inner *= box.whole.dims[later].size;
     while (layout.along[split.axis] != dim)
         split.axis++;
     split.parts = s->mesh->sizes[split.axis];
-    resize_attribute(&p->node, split.letter, box.size);
+    resize_attribute(&p->node, split.letter, box.sizes[dim]);
     if (p->node.op->localise && !p->node.op->localise(&p->node, &split))
         bt_graph_fail(s->g, "%s cannot be split along dim %d: set parallel.%s to 1",
                       p->node.op->name, dim, bt_axis_name((bt_axis)split.axis));
@@ -223,8 +233,8 @@ static void place_input(const sharding *s, bt_port *port)
                                                    : BT_BIT(BT_AXIS_TENSOR);
     bt_layout layout = bt_layout_by_roles(s->mesh, whole, axes);
     place(s, port->in, layout);
-    if (layout.along[BT_AXIS_TENSOR] >= 0)
-        port->box = bt_layout_box(s->mesh, whole, layout, layout.along[BT_AXIS_TENSOR]);
+    port->box = bt_layout_box(s->mesh, whole, layout);
+    port->split = layout.along[BT_AXIS_TENSOR] >= 0;
 }
 
 /* The trainer sums the loss over every rank, and the update each gradient over the replicas. */

@@ -19,10 +19,22 @@ typedef struct {
     matrix *matrices; /* by value */
 } sharing;
 
+static bt_axis replicas_of(const sharing *s, bt_value whole)
+{
+    return bt_replicas_of(s->mesh, &bt_type_of(s->g, whole)->shape);
+}
+
+static bool is_shared(const sharing *s, const bt_port *port)
+{
+    return port && port->kind == BT_PORT_WEIGHT &&
+           bt_mesh_size(s->mesh, bt_replicas_of(s->mesh, &port->box.whole)) > 1;
+}
+
 static bt_value new_share(const sharing *s, bt_value whole)
 {
     bt_type type = *bt_type_of(s->g, whole);
-    return bt_value_create(s->g, (bt_type){type.dtype, bt_share_shape(s->mesh, &type.shape)});
+    type.shape = bt_share_shape(s->mesh, replicas_of(s, whole), &type.shape);
+    return bt_value_create(s->g, type);
 }
 
 /* Once for each block and direction, so that a matrix is whole only while its block runs. */
@@ -31,7 +43,9 @@ static bt_value gathered(const sharing *s, bt_value whole, struct bt_origin orig
     matrix *m = &s->matrices[whole];
     bool backward = origin.phase != BT_PHASE_FORWARD;
     if (!m->gathered || m->blocks_begun != origin.blocks_begun || m->backward != backward)
-        *m = (matrix){m->share, bt_gather_shares(s->g, s->mesh, m->share, bt_shape_of(s->g, whole)),
+        *m = (matrix){m->share,
+                      bt_gather_shares(s->g, s->mesh, replicas_of(s, whole), m->share,
+                                       bt_shape_of(s->g, whole)),
                       origin.blocks_begun, backward};
     return m->gathered;
 }
@@ -41,7 +55,7 @@ static bt_port *matrix_gradient_of(const sharing *s, const bt_node *node)
     int index = s->totals[node->out[0]];
     bt_port *port = index == BT_NO_PORT ? NULL : &s->g->ports.items[index];
     bool of_matrix = port && port->kind == BT_PORT_GRADIENT &&
-                     bt_port_find(s->g, port->name.text, BT_PORT_WEIGHT);
+                     is_shared(s, bt_port_find(s->g, port->name.text, BT_PORT_WEIGHT));
     return of_matrix ? port : NULL;
 }
 
@@ -57,7 +71,8 @@ static void add_to_gradient(const sharing *s, bt_port *port, bt_node addition)
     sum->gathered = sum->gathered ? addition.out[0] : addition.in[1];
     if (addition.out[0] != end)
         return;
-    bt_value scattered = bt_scatter_shares(s->g, s->mesh, sum->gathered);
+    bt_value scattered =
+        bt_take_share(s->g, s->mesh, replicas_of(s, end), &bt_op_reduce_scatter, sum->gathered);
     port->in = new_share(s, end);
     port->out = bt_add(s->g, port->in, scattered);
 }
@@ -65,7 +80,7 @@ static void add_to_gradient(const sharing *s, bt_port *port, bt_node addition)
 static void rewrite(const sharing *s, bt_node_list nodes)
 {
     BT_EACH(port, s->g->ports) {
-        if (port->kind != BT_PORT_WEIGHT || s->mesh->zero < 3)
+        if (!is_shared(s, port) || s->mesh->zero < 3)
             continue;
         matrix *m = &s->matrices[port->in];
         port->in = m->share = new_share(s, port->in);

@@ -11,8 +11,13 @@ struct bt_executable {
     const bt_groups *groups;
     void **ports, **buffers; /* the address of each */
     bt_call *calls;          /* one for each node, once every port is bound */
-    bool has_run[BT_PART_COUNT];
-    void *captures[BT_PART_COUNT];
+    void **events;           /* by ticket; the first starts every collective */
+    int under_way;           /* collectives that have started aside */
+    bool closing, has_closing_nodes;
+    struct variant {
+        bool has_run;
+        void *capture;
+    } variants[2 * BT_PART_COUNT]; /* each part, and each again when closing */
 };
 
 static bt_status place_buffers(bt_executable *e, void *const arenas[BT_ARENA_COUNT], bt_error *err)
@@ -20,7 +25,8 @@ static bt_status place_buffers(bt_executable *e, void *const arenas[BT_ARENA_COU
     const bt_program *program = e->program;
     e->ports = calloc(program->graph->ports.count + 1, sizeof *e->ports);
     e->buffers = calloc(program->buffers.count + 1, sizeof *e->buffers);
-    if (!e->ports || !e->buffers)
+    e->events = calloc(program->graph->nodes.count + 1, sizeof *e->events);
+    if (!e->ports || !e->buffers || !e->events)
         return BT_OUT_OF_MEMORY(err);
 
     for (size_t i = 0; i < program->buffers.count; i++) {
@@ -55,9 +61,13 @@ void bt_executable_destroy(bt_executable *executable)
     if (!executable)
         return;
     bt_device *device = executable->device;
-    for (bt_part part = 0; part < BT_PART_COUNT; part++)
-        if (executable->captures[part])
-            device->backend->capture_free(executable->captures[part]);
+    for (size_t i = 0; i < BT_COUNT(executable->variants); i++)
+        if (executable->variants[i].capture)
+            device->backend->capture_free(executable->variants[i].capture);
+    for (size_t i = 0; executable->events && i <= executable->program->graph->nodes.count; i++)
+        if (executable->events[i])
+            device->backend->mark_free(executable->events[i]);
+    free(executable->events);
     if (device->allocator.exact && executable->buffers)
         for (size_t i = 0; i < executable->program->buffers.count; i++)
             bt_device_free(device, executable->buffers[i]);
@@ -113,6 +123,7 @@ static bt_status prepare_calls(bt_executable *e, bt_error *err)
         *call = bt_call_describe(g, node, program->target);
         call->kernels = &e->device->backend->kernels;
         call->groups = e->groups;
+        e->has_closing_nodes |= node->overlap.closing;
         call->launch = e->device->launch;
         call->launch.workspace = address_of(e, program->workspaces[index]);
         for (int i = 0; i < BT_INPUT_SLOTS; i++)
@@ -123,17 +134,48 @@ static bt_status prepare_calls(bt_executable *e, bt_error *err)
     return BT_OK;
 }
 
-static bt_status run_node(const bt_executable *e, size_t index, bt_error *err)
+static bt_fault run_aside(const bt_executable *e, bt_call call)
+{
+    const bt_backend *backend = e->device->backend;
+    bt_fault fault = backend->signal(call.launch.stream, &e->events[0]);
+    call.launch.stream = e->device->side_stream;
+    if (!fault)
+        fault = backend->await(call.launch.stream, e->events[0]);
+    if (!fault)
+        fault = call.node->op->run(&call);
+    return fault ? fault
+                 : backend->signal(call.launch.stream, &e->events[call.node->overlap.starts]);
+}
+
+static bt_fault launch(bt_executable *e, const bt_call *call)
+{
+    const bt_node *node = call->node;
+    if (!e->device->side_stream || (!node->overlap.starts && !e->under_way))
+        return node->op->run(call);
+    e->under_way += (node->overlap.starts > 0) - (node->overlap.awaits > 0);
+    if (node->overlap.starts)
+        return run_aside(e, *call);
+    if (node->overlap.awaits)
+        return e->device->backend->await(call->launch.stream, e->events[node->overlap.awaits]);
+    /* A persistent kernel that counted on every multiprocessor would take twice as long. */
+    bt_call narrower = *call;
+    narrower.launch.workers -= BT_MIN(BT_OVERLAP_WORKERS, call->launch.workers / 4);
+    return node->op->run(&narrower);
+}
+
+static bt_status run_node(bt_executable *e, size_t index, bt_error *err)
 {
     const bt_node *node = e->calls[index].node;
+    if (node->overlap.closing && !e->closing)
+        return BT_OK;
     bt_activity_note(node->op->name);
-    if (bt_device_check(e->device, node->op->run(&e->calls[index]), err) == BT_OK)
+    if (bt_device_check(e->device, launch(e, &e->calls[index]), err) == BT_OK)
         return BT_OK;
     return bt_error_prefix(err, "%s%s", e->program->graph->scopes.items[node->origin.scope].text,
                            node->op->name);
 }
 
-static bt_status run_nodes(const bt_executable *e, bt_part part, bt_error *err)
+static bt_status run_nodes(bt_executable *e, bt_part part, bt_error *err)
 {
     bt_node_range nodes = bt_program_part(e->program, part);
     for (size_t index = nodes.first; index < nodes.end; index++)
@@ -141,30 +183,36 @@ static bt_status run_nodes(const bt_executable *e, bt_part part, bt_error *err)
     return BT_OK;
 }
 
-static bt_status capture(bt_executable *e, bt_part part, bt_error *err)
+static bt_status capture(bt_executable *e, bt_part part, void **out, bt_error *err)
 {
     const bt_device *device = e->device;
     BT_TRY(err, bt_device_check(device, device->backend->capture_begin(&device->launch), err));
     bt_status status = run_nodes(e, part, err);
-    bt_fault fault = device->backend->capture_end(&device->launch, &e->captures[part]);
+    bt_fault fault = device->backend->capture_end(&device->launch, out);
     return status != BT_OK ? status : bt_device_check(device, fault, err);
+}
+
+void bt_executable_set_closing(bt_executable *executable, bool closing)
+{
+    executable->closing = closing;
 }
 
 bt_status bt_executable_run(bt_executable *executable, bt_part part, bt_error *err)
 {
     const bt_device *device = executable->device;
     BT_TRY(err, prepare_calls(executable, err));
-    if (!executable->has_run[part] || !device->backend->replay) {
-        executable->has_run[part] = true;
+    bool closes = executable->closing && executable->has_closing_nodes;
+    struct variant *variant = &executable->variants[part + closes * BT_PART_COUNT];
+    if (!variant->has_run || !device->backend->replay) {
+        variant->has_run = true;
         return run_nodes(executable, part, err);
     }
-    if (!executable->captures[part])
-        BT_TRY(err, capture(executable, part, err));
-    bt_fault fault = device->backend->replay(&device->launch, executable->captures[part]);
-    return bt_device_check(device, fault, err);
+    if (!variant->capture)
+        BT_TRY(err, capture(executable, part, &variant->capture, err));
+    return bt_device_check(device, device->backend->replay(&device->launch, variant->capture), err);
 }
 
-static bt_status run_between_marks(const bt_executable *e, bt_node_range nodes, void **marks,
+static bt_status run_between_marks(bt_executable *e, bt_node_range nodes, void **marks,
                                    double *node_seconds, bt_error *err)
 {
     const bt_device *device = e->device;

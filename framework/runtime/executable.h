@@ -22,6 +22,9 @@ const bt_program *bt_executable_program(const bt_executable *executable);
 bt_status bt_executable_bind(bt_executable *executable, const char *name, bt_port_kind kind,
                              const bt_tensor *tensor, bt_error *err);
 
+/* Whether the runs from now on are of a step's last micro-batch, which sums the gradients. */
+void bt_executable_set_closing(bt_executable *executable, bool closing);
+
 /* Queues the part. On a GPU its second run records a CUDA graph, which later runs replay: the
  * first has then loaded the kernels and connected the ranks, which cannot be recorded. */
 bt_status bt_executable_run(bt_executable *executable, bt_part part, bt_error *err);

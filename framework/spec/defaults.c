@@ -24,6 +24,10 @@ static const bundle bundles[] = {
     {"model.preset", "llama-1b",
      LLAMA3 "layers: 16, width: 2048, hidden: 8192, context: 2048, tied: true"},
     {"model.preset", "llama-8b", LLAMA3 "layers: 32, width: 4096, hidden: 14336, context: 8192"},
+    {"model.preset", "moe-small",
+     "arch: moe, vocab: 50257, context: 1024, layers: 12, width: 768, heads: 12, kv_heads: 4, "
+     "hidden: 2048"},
+    {"model.arch", "moe", "activation: swiglu, bias: false, tied: false, experts: 8"},
     {"model.arch", "gpt2", "activation: gelu_tanh, bias: true, tied: true"},
     {"model.arch", "llama", "activation: swiglu, bias: false, tied: false"},
 };

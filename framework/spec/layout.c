@@ -29,6 +29,12 @@ static bool works(const bt_spec *spec, bt_spec_parallel p, int64_t ranks, bt_err
         (void)BT_FAIL(why, BT_BAD_INPUT,
                       "%" PRId64 " layers are too few for %" PRId64 " stages of %" PRId64 " each",
                       model->layers, p.pipeline, p.interleave);
+    else if (p.expert > 1 && (model->experts == 0 || model->experts % p.expert != 0 ||
+                              ranks / (p.tensor * p.pipeline) % p.expert != 0))
+        (void)BT_FAIL(why, BT_BAD_INPUT,
+                      "expert %" PRId64 " must divide both the %" PRId64 " experts and the %" PRId64
+                      " data and context ranks",
+                      p.expert, model->experts, ranks / (p.tensor * p.pipeline));
     else if (spec->train.batch < ranks / replica)
         (void)BT_FAIL(why, BT_BAD_INPUT,
                       "a train.batch of %" PRId64 " sequences is too few for %" PRId64
@@ -56,7 +62,9 @@ static bool find_nearest(const bt_spec *spec, int64_t ranks, bt_spec_parallel *n
              p.context++) {
             int64_t rest = ranks % (p.tensor * p.context) ? 0 : ranks / (p.tensor * p.context);
             for (p.pipeline = 1; p.pipeline <= BT_MIN(rest, spec->model.layers); p.pipeline++) {
-                double distance = ratio(p.tensor, asked->tensor) *
+                for (p.expert = asked->expert; p.expert > 1 && !works(spec, p, ranks, &ignored);)
+                    p.expert--;
+                double distance = ratio(p.expert, asked->expert) * ratio(p.tensor, asked->tensor) *
                                   ratio(p.context, asked->context) *
                                   ratio(p.pipeline, asked->pipeline);
                 if ((least == 0 || distance < least) && works(spec, p, ranks, &ignored)) {
@@ -79,6 +87,6 @@ bt_status bt_spec_check_layout(const bt_spec *spec, int64_t ranks, bt_error *err
                        err->message, ranks);
     return BT_FAIL(err, BT_BAD_INPUT,
                    "%s; the nearest that works is tensor %" PRId64 ", context %" PRId64
-                   " and pipeline %" PRId64,
-                   err->message, p.tensor, p.context, p.pipeline);
+                   ", pipeline %" PRId64 " and expert %" PRId64,
+                   err->message, p.tensor, p.context, p.pipeline, p.expert);
 }

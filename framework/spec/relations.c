@@ -68,9 +68,30 @@ static bt_status relate_heads(const checker *c, bt_spec_model *model, bool rotar
     return BT_OK;
 }
 
+static bt_status relate_variants(const checker *c, bt_spec_model *model, bool llama)
+{
+    bool mixture = strcmp(model->arch, "moe") == 0;
+    if (!bt_settings_get(c->settings, "model.qkv_bias"))
+        model->qkv_bias = model->bias;
+    if (mixture != (model->experts > 0))
+        return refuse(c, "model.experts", "only model.arch moe has experts, and it needs some");
+    if (mixture && model->top_k > model->experts)
+        return refuse(c, "model.top_k", "there are only %" PRId64 " experts; lower it",
+                      model->experts);
+    if (mixture && (model->bias || model->activation != BT_SPEC_ACTIVATION_SWIGLU))
+        return refuse(c, model->bias ? "model.bias" : "model.activation",
+                      "experts use swiglu and have no biases; leave this key out");
+    if (!llama && model->qk_norm)
+        return refuse(c, "model.qk_norm", "only llama and moe have it; leave it out");
+    if (model->rope_high <= model->rope_low)
+        return refuse(c, "model.rope_high", "it must be above model.rope_low");
+    return BT_OK;
+}
+
 static bt_status relate_model(const checker *c, bt_spec_model *model, bt_spec_data *data)
 {
-    bool llama = strcmp(model->arch, "llama") == 0;
+    bool llama = strcmp(model->arch, "gpt2") != 0;
+    BT_TRY(c->err, relate_variants(c, model, llama));
     BT_TRY(c->err, relate_heads(c, model, llama));
     int64_t multiple = LLAMA_HIDDEN_MULTIPLE;
     if (!model->hidden && llama)
@@ -105,6 +126,7 @@ static bt_status relate_resources(const checker *c, bt_spec *spec)
     bt_spec_resources *resources = &spec->resources;
     const bt_spec_parallel *parallel = &spec->parallel;
     int64_t replica = parallel->tensor * parallel->context * parallel->pipeline;
+    int64_t fewest = replica * BT_MAX(parallel->expert / parallel->context, 1);
     int64_t offered = resources->nodes * BT_MAX(resources->gpus_per_node, 1);
     if ((double)replica * (double)BT_MAX(parallel->data, 1) >
         bt_spec_key_find("resources.ranks")->most)
@@ -112,7 +134,7 @@ static bt_status relate_resources(const checker *c, bt_spec *spec)
     if (!resources->ranks && parallel->data)
         resources->ranks = parallel->data * replica;
     if (!resources->ranks)
-        resources->ranks = resources->gpus_per_node ? offered : BT_MAX(offered, replica);
+        resources->ranks = resources->gpus_per_node ? offered : BT_MAX(offered, fewest);
     if (parallel->data && parallel->data * replica != resources->ranks)
         return refuse(c, "parallel.data",
                       "with the other degrees it makes %" PRId64

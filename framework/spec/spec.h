@@ -53,8 +53,10 @@ typedef struct {
     char *from; /* a run folder or a checkpoint, or NULL */
     int64_t layers, width, heads, kv_heads, head_width, hidden, context;
     int64_t vocab; /* BT_SPEC_AUTO takes the tokenizer's */
-    double dropout, norm_eps, rope_base;
-    bool bias, tied;
+    int64_t experts, top_k, lora_rank, rope_context;
+    double dropout, norm_eps, router_loss, lora_alpha;
+    double rope_base, rope_factor, rope_low, rope_high;
+    bool bias, qkv_bias, qk_norm, tied;
     bt_spec_activation activation;
 } bt_spec_model;
 
@@ -78,6 +80,7 @@ typedef struct {
     char *tokenizer;            /* "bytes", "chars", the path of a tokenizer.json, or NULL */
     int64_t sequence;
     bool shuffle;
+    bool packed; /* a sample may hold several documents; the job finds that out */
 } bt_spec_data;
 
 typedef struct {
@@ -90,9 +93,15 @@ typedef struct {
     char *from; /* the checkpoint or run folder that this run branches from, or NULL */
 } bt_spec_train;
 
+typedef enum {
+    BT_SPEC_OPTIMIZER_ADAMW,
+    BT_SPEC_OPTIMIZER_MUON,
+    BT_SPEC_OPTIMIZER_SGD
+} bt_spec_optimizer_name;
+
 typedef struct {
-    char *name;
-    double lr, min_lr, betas[2], eps, weight_decay;
+    bt_spec_optimizer_name name;
+    double momentum, lr, min_lr, betas[2], eps, weight_decay;
     double clip; /* 0 for none */
     bt_spec_schedule schedule;
     int64_t warmup, decay_steps;

@@ -4,46 +4,54 @@
 
 #include "base/array.h"
 
-static int64_t length_of(const bt_shape *shape, int dim)
-{
-    return dim < shape->rank ? shape->dims[dim].size : 1;
-}
-
 bt_box bt_box_whole(bt_shape whole)
 {
-    return (bt_box){whole, .size = length_of(&whole, 0)};
-}
-
-bool bt_box_is_whole(const bt_box *box)
-{
-    return box->size == length_of(&box->whole, box->dim);
+    bt_box box = {.whole = whole};
+    for (int dim = 0; dim < whole.rank; dim++)
+        box.sizes[dim] = whole.dims[dim].size;
+    return box;
 }
 
 bt_shape bt_box_shape(const bt_box *box)
 {
     bt_shape shape = box->whole;
-    shape.dims[box->dim].size = box->size;
+    for (int dim = 0; dim < shape.rank; dim++)
+        shape.dims[dim].size = box->sizes[dim];
     return shape;
+}
+
+/* How many of the box's elements come before that index of the whole. */
+static int64_t elements_before(const bt_box *box, int64_t in_whole)
+{
+    bt_shape shape = bt_box_shape(box);
+    int64_t whole_stride = bt_shape_elements(&box->whole), stride = bt_shape_elements(&shape);
+    int64_t count = 0;
+    for (int dim = 0; dim < shape.rank; dim++) {
+        whole_stride /= box->whole.dims[dim].size;
+        stride /= box->sizes[dim];
+        int64_t along = in_whole / whole_stride - box->starts[dim];
+        count += BT_MIN(BT_MAX(along, 0), box->sizes[dim]) * stride;
+        if (along < 0 || along >= box->sizes[dim])
+            return count;
+        in_whole %= whole_stride;
+    }
+    return count + in_whole;
 }
 
 bt_run_of_elements bt_piece_run_from(const bt_piece *piece, int64_t in_whole)
 {
     const bt_box *box = &piece->box;
-    int64_t inner = 1;
-    for (int dim = box->dim + 1; dim < box->whole.rank; dim++)
-        inner *= box->whole.dims[dim].size;
-    int64_t stride = length_of(&box->whole, box->dim) * inner;
-    int64_t offset = box->start * inner, length = box->size * inner;
-
-    int64_t within = BT_MAX(0, in_whole % stride - offset);
-    int64_t in_box = in_whole / stride * length + BT_MIN(within, length);
-    in_box = BT_MAX(in_box, piece->first);
-    int64_t left = BT_MAX(0, piece->first + piece->count - in_box);
-    return (bt_run_of_elements){
-        .in_piece = in_box - piece->first,
-        .in_whole = in_box / length * stride + offset + in_box % length,
-        .count = BT_MIN(left, length - in_box % length),
-    };
+    const int64_t in_box = BT_MAX(elements_before(box, in_whole), piece->first);
+    bt_run_of_elements run = {.in_piece = in_box - piece->first};
+    int64_t rest = in_box, whole_stride = 1, length = 1;
+    for (int dim = box->whole.rank - 1; dim >= 0; dim--) {
+        run.in_whole += (box->starts[dim] + rest % box->sizes[dim]) * whole_stride;
+        rest /= box->sizes[dim];
+        length *= length == whole_stride ? box->sizes[dim] : 1;
+        whole_stride *= box->whole.dims[dim].size;
+    }
+    run.count = BT_MIN(BT_MAX(0, piece->first + piece->count - in_box), length - in_box % length);
+    return run;
 }
 
 int64_t bt_piece_copy(const bt_piece *target, float *to, const bt_piece *source, const void *from)

@@ -4,15 +4,14 @@
 
 #include "tensor/type.h"
 
-/* The indices `start` to `start + size` along one dim of a tensor, and all of its other dims. */
+/* Along each dim of a tensor, the indices from a start on. */
 typedef struct {
     bt_shape whole;
-    int dim;
-    int64_t start, size;
+    int64_t starts[BT_MAX_RANK], sizes[BT_MAX_RANK];
 } bt_box;
 
 bt_box bt_box_whole(bt_shape whole);
-bool bt_box_is_whole(const bt_box *box);
+
 bt_shape bt_box_shape(const bt_box *box);
 
 /* The elements `first` to `first + count` of a box, in its own row-major order. */

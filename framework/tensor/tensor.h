@@ -35,4 +35,10 @@ static inline bt_real bt_real_of(bt_dtype dtype)
     return dtype == BT_BF16 ? BT_REAL_BF16 : BT_REAL_F32;
 }
 
+static inline bt_element bt_element_of(bt_dtype dtype)
+{
+    _Static_assert((int)BT_BOOL == (int)BT_ELEMENT_BOOL, "the two lists are in one order");
+    return (bt_element)dtype;
+}
+
 #endif

@@ -6,18 +6,15 @@
 static const struct {
     const char *name;
     size_t bytes;
-    bool real;
 } dtypes[] = {
-    [BT_F32] = {"f32", 4, true},
-    [BT_BF16] = {"bf16", 2, true},
-    [BT_I32] = {"i32", 4, false},
-    [BT_U64] = {"u64", 8, false},
+    [BT_F32] = {"f32", 4}, [BT_BF16] = {"bf16", 2}, [BT_F16] = {"f16", 2},
+    [BT_I32] = {"i32", 4}, [BT_I64] = {"i64", 8},   [BT_BOOL] = {"bool", 1},
 };
 
 static const char *const role_labels[] = {
-    [BT_ROLE_NONE] = "",        [BT_ROLE_BATCH] = "batch ", [BT_ROLE_SEQ] = "seq ",
-    [BT_ROLE_EMBED] = "embed ", [BT_ROLE_HEADS] = "heads ", [BT_ROLE_FFN] = "ffn ",
-    [BT_ROLE_VOCAB] = "vocab ",
+    [BT_ROLE_NONE] = "",        [BT_ROLE_BATCH] = "batch ",   [BT_ROLE_SEQ] = "seq ",
+    [BT_ROLE_EMBED] = "embed ", [BT_ROLE_HEADS] = "heads ",   [BT_ROLE_FFN] = "ffn ",
+    [BT_ROLE_VOCAB] = "vocab ", [BT_ROLE_EXPERT] = "expert ",
 };
 
 size_t bt_dtype_bytes(bt_dtype dtype)
@@ -32,7 +29,12 @@ const char *bt_dtype_name(bt_dtype dtype)
 
 bool bt_dtype_is_real(bt_dtype dtype)
 {
-    return dtypes[dtype].real;
+    return dtype <= BT_F16;
+}
+
+bool bt_dtype_is_native(bt_dtype dtype)
+{
+    return dtype == BT_F32 || dtype == BT_BF16;
 }
 
 bool bt_shape_is_valid(const bt_shape *shape)
@@ -52,6 +54,14 @@ int64_t bt_shape_elements(const bt_shape *shape)
     for (int i = 0; i < shape->rank; i++)
         elements *= shape->dims[i].size;
     return elements;
+}
+
+int bt_shape_find(const bt_shape *shape, bt_role role)
+{
+    for (int dim = 0; dim < shape->rank; dim++)
+        if (shape->dims[dim].role == role)
+            return dim;
+    return -1;
 }
 
 bool bt_shape_equal(const bt_shape *a, const bt_shape *b)

@@ -18,10 +18,12 @@ typedef struct {
 size_t bt_dtype_bytes(bt_dtype dtype);
 const char *bt_dtype_name(bt_dtype dtype);
 bool bt_dtype_is_real(bt_dtype dtype);
+bool bt_dtype_is_native(bt_dtype dtype); /* one of the two that the hand-written kernels take */
 
 /* Every size is positive, and there are at most BT_MAX_ELEMENTS. */
 bool bt_shape_is_valid(const bt_shape *shape);
 int64_t bt_shape_elements(const bt_shape *shape);
+int bt_shape_find(const bt_shape *shape, bt_role role);    /* the first such dim, or -1 */
 bool bt_shape_equal(const bt_shape *a, const bt_shape *b); /* in sizes and roles */
 
 size_t bt_type_bytes(const bt_type *type);

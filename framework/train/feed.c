@@ -37,7 +37,7 @@ bt_status bt_feed_init(bt_feed *feed, const bt_spec *spec, const bt_mesh *mesh, 
         return BT_FAIL(err, BT_NO_MEMORY, "a batch does not fit in host memory: lower train.batch");
 
     bt_type ids = {BT_I32, bt_token_shape(feed->micro_batch, feed->columns)};
-    bt_type keys = {BT_U64, BT_DIMS(ids.shape.dims[0])};
+    bt_type keys = {BT_I64, BT_DIMS(ids.shape.dims[0])};
     BT_TRY(err, bt_tensor_create(device, ids, &feed->tokens, err));
     BT_TRY(err, bt_tensor_create(device, ids, &feed->positions, err));
     BT_TRY(err, bt_tensor_create(device, ids, &feed->targets, err));

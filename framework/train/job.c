@@ -173,8 +173,14 @@ static void repeat_choices(bt_spec *spec, const bt_spec *stored, int ranks)
 static bt_status load_weights(const bt_job *job, bool training, bt_error *err)
 {
     const bt_weights *weights = &job->trainer->plan.weights;
+    BT_TRY(err, bt_weights_initialise(weights, (uint64_t)job->spec->seed, err));
     if (!job->start.manifest)
-        return bt_weights_initialise(weights, (uint64_t)job->spec->seed, err);
+        return BT_OK;
+    if (job->start.spec->model.lora_rank && !job->spec->model.lora_rank)
+        return BT_FAIL(err, BT_BAD_INPUT,
+                       "%s has LoRA adapters, which model.lora_rank 0 would drop: start from what "
+                       "`bt export` makes of it",
+                       job->start.folder.text);
     if (job->resuming)
         job->trainer->position = job->start.position;
     return bt_checkpoint_load(&job->start, weights, training && job->resuming, err);

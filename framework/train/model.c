@@ -1,5 +1,7 @@
 #include "train/model.h"
 
+#include "train/lora.h"
+
 static const bt_activation activations[] = {
     [BT_SPEC_ACTIVATION_GELU_TANH] = BT_GELU_TANH,
     [BT_SPEC_ACTIVATION_GELU] = BT_GELU,
@@ -7,9 +9,16 @@ static const bt_activation activations[] = {
     [BT_SPEC_ACTIVATION_SWIGLU] = BT_SWIGLU,
 };
 
+static bt_rope_settings rope_of(const bt_spec_model *spec)
+{
+    double context = (double)spec->rope_context;
+    return (bt_rope_settings){spec->rope_base, spec->rope_factor, context / spec->rope_low,
+                              context / spec->rope_high};
+}
+
 bt_status bt_model_from_spec(const bt_spec_model *spec, bt_model *out, bt_error *err)
 {
-    out->build = bt_architecture_find(spec->arch);
+    *out = (bt_model){.build = bt_architecture_find(spec->arch)};
     if (!out->build)
         return BT_FAIL(err, BT_BAD_INPUT, "this version has no architecture %s", spec->arch);
     out->config = (bt_model_config){
@@ -24,10 +33,17 @@ bt_status bt_model_from_spec(const bt_spec_model *spec, bt_model *out, bt_error 
         .activation = activations[spec->activation],
         .dropout = spec->dropout,
         .norm_epsilon = spec->norm_eps,
-        .rope_base = spec->rope_base,
+        .rope = rope_of(spec),
         .bias = spec->bias,
+        .qkv_bias = spec->qkv_bias,
+        .qk_norm = spec->qk_norm,
         .tied = spec->tied,
+        .experts = {spec->experts, BT_ROLE_EXPERT},
+        .top_k = (int)spec->top_k,
+        .router_loss = spec->router_loss,
     };
+    out->lora_rank = spec->lora_rank;
+    out->lora_alpha = spec->lora_alpha;
     return BT_OK;
 }
 
@@ -40,7 +56,11 @@ bt_prediction bt_model_trace(const bt_model *model, bt_graph *g, bt_shape tokens
 {
     bt_value ids = bt_input(g, "tokens", BT_I32, tokens);
     bt_value positions = bt_input(g, "positions", BT_I32, tokens);
-    return model->build(g, &model->config, ids, positions);
+    g->document_positions = model->within_documents ? positions : BT_NONE;
+    bt_prediction prediction = model->build(g, &model->config, ids, positions);
+    if (model->lora_rank > 0)
+        bt_lora_adapt(g, model->lora_rank, model->lora_alpha);
+    return prediction;
 }
 
 int64_t bt_parameter_count(const bt_spec_model *spec)

@@ -9,6 +9,9 @@
 typedef struct {
     bt_architecture *build;
     bt_model_config config;
+    int64_t lora_rank;
+    double lora_alpha;
+    bool within_documents; /* attention reaches back only to where the positions restart */
 } bt_model;
 
 /* The spec's vocabulary must be known by now. */

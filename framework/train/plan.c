@@ -4,6 +4,7 @@
 
 #include "compiler/compile.h"
 #include "graph/autodiff.h"
+#include "ops/ops.h"
 #include "train/hardware.h"
 #include "train/update.h"
 
@@ -24,6 +25,7 @@ bt_mesh bt_mesh_of(const bt_spec *spec, int ranks, int rank)
         ranks / (int)(parallel->tensor * parallel->context * parallel->pipeline);
     mesh.zero = bt_mesh_size(&mesh, BT_AXIS_REPLICAS) > 1 ? (int)parallel->zero : 0;
     mesh.interleave = parallel->pipeline > 1 ? (int)parallel->interleave : 1;
+    mesh.expert = (int)parallel->expert;
     return mesh;
 }
 
@@ -41,12 +43,16 @@ static void trace_micro_batch(bt_graph *g, const bt_spec *spec, const bt_mesh *m
     bt_value targets = bt_input(g, "targets", BT_I32, tokens);
     bt_value loss_scale = bt_input(g, "loss_scale", BT_F32, BT_SCALAR);
     bt_value total = bt_input(g, "loss", BT_F32, BT_SCALAR);
-    if (purpose == BT_LEARN)
-        g->sample_keys = bt_input(g, "sample_keys", BT_U64, BT_DIMS(tokens.dims[0]));
+    if (purpose == BT_LEARN) {
+        g->sample_keys = bt_input(g, "sample_keys", BT_I64, BT_DIMS(tokens.dims[0]));
+        g->targets = targets;
+        g->loss_scale = loss_scale;
+        g->loss = total;
+    }
 
     bt_prediction prediction = bt_model_trace(model, g, tokens);
     bt_value loss = bt_head_loss(g, prediction.hidden, prediction.head, targets, loss_scale);
-    bt_overwrite(g, total, bt_add(g, total, loss));
+    bt_accumulate(g, total, loss);
     if (purpose == BT_LEARN)
         bt_differentiate(g, loss, BT_NONE);
 }
@@ -84,6 +90,7 @@ static bt_status plan_work(bt_plan *plan, const bt_spec *spec, bt_purpose purpos
     int stages = mesh->sizes[BT_AXIS_PIPELINE];
     bt_model model;
     BT_TRY(err, bt_model_from_spec(&spec->model, &model, err));
+    model.within_documents = spec->data.packed;
     for (int turn = 0; turn < mesh->interleave; turn++) {
         bt_graph *g;
         BT_TRY(err, bt_graph_create(bt_precision_of(spec), &g, err));
@@ -106,7 +113,8 @@ static bt_status plan_work(bt_plan *plan, const bt_spec *spec, bt_purpose purpos
 bt_status bt_plan_create(const bt_spec *spec, bt_mesh mesh, bool training, bt_plan *plan,
                          bt_error *err)
 {
-    *plan = (bt_plan){mesh, .weights = bt_weights_start(mesh, bt_precision_of(spec), training)};
+    *plan = (bt_plan){mesh, .weights = bt_weights_start(mesh, bt_precision_of(spec),
+                                                        training ? &spec->optimizer : NULL)};
     bt_purpose last = training ? BT_LEARN : BT_EVALUATE;
     for (bt_purpose purpose = 0; purpose <= last; purpose++)
         BT_TRY(err, plan_work(plan, spec, purpose, err));

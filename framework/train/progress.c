@@ -8,7 +8,7 @@
 #include "base/log.h"
 #include "base/units.h"
 #include "train/hardware.h"
-#include "train/update.h"
+#include "train/schedule.h"
 
 static void announce_resume(const bt_job *job)
 {

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "base/activity.h"
+#include "train/schedule.h"
 #include "train/update.h"
 
 static bt_status load_chunk(bt_stage *s, bt_work_slot *slot, const bt_program *program,
@@ -124,8 +125,9 @@ bt_status bt_stage_run(const bt_stage *stage, bt_purpose purpose, double scale, 
             continue;
         /* Again for a backward pass, since other micro-batches have come between. */
         BT_TRY(err, bt_feed_upload(&stage->feed, tick->micro_batch, err));
-        BT_TRY(err, run_part(stage, stage->slots[tick->slot].chunks[purpose][tick->turn],
-                             tick->backward ? BT_AFTER_PAUSE : BT_BEFORE_PAUSE, err));
+        bt_executable *chunk = stage->slots[tick->slot].chunks[purpose][tick->turn];
+        bt_executable_set_closing(chunk, tick->micro_batch == stage->feed.micro_batches - 1);
+        BT_TRY(err, run_part(stage, chunk, tick->backward ? BT_AFTER_PAUSE : BT_BEFORE_PAUSE, err));
     }
     return BT_OK;
 }

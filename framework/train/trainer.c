@@ -5,7 +5,7 @@
 #include "base/activity.h"
 #include "train/fit.h"
 #include "train/hardware.h"
-#include "train/update.h"
+#include "train/schedule.h"
 
 /* Keeps dropout's random numbers apart from others that the seed gives. */
 enum { DROPOUT_STREAM = 0xd509 };

@@ -1,28 +1,10 @@
 #include "train/update.h"
 
-#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 
 #include "ops/collective.h"
-
-double bt_learning_rate(const bt_spec *spec, int64_t step)
-{
-    const bt_spec_optimizer *optimizer = &spec->optimizer;
-    int64_t steps = spec->train.steps, steady_until = optimizer->warmup;
-    if (step <= optimizer->warmup)
-        return optimizer->lr * (double)step / (double)optimizer->warmup;
-    if (optimizer->schedule == BT_SPEC_SCHEDULE_WSD)
-        steady_until = BT_MAX(steady_until, steps - optimizer->decay_steps);
-    if (optimizer->schedule == BT_SPEC_SCHEDULE_CONSTANT || step <= steady_until)
-        return optimizer->lr;
-
-    /* Measured at the step's start, so that the last step still learns when min_lr is 0. */
-    double progress = (double)(step - 1 - steady_until) / (double)(steps - steady_until);
-    bool cosine = optimizer->schedule == BT_SPEC_SCHEDULE_COSINE;
-    double height = cosine ? (1 + cos(M_PI * progress)) / 2 : 1 - progress;
-    return optimizer->min_lr + height * (optimizer->lr - optimizer->min_lr);
-}
+#include "parallel/layout.h"
 
 bt_adamw_settings bt_adamw_settings_of(const bt_spec_optimizer *optimizer)
 {
@@ -44,16 +26,20 @@ static bt_value bucket_input(bt_graph *g, const bt_weights *weights, size_t inde
     return bt_input(g, port_name(index, slot).text, type.dtype, type.shape);
 }
 
-/* The sum over all ranks, of the part of the bucket that this rank updates. */
+/* The sum over all ranks, of the part of the bucket that this rank updates. The last micro-batch
+ * has already summed the matrices over the replicas. */
 static bt_value summed_gradient(bt_graph *g, const bt_weights *weights, size_t index)
 {
     const bt_mesh *mesh = &weights->mesh;
     const bt_bucket *bucket = &weights->buckets.items[index];
+    if (bucket->rule == BT_RULE_FROZEN)
+        return BT_NONE;
     bt_value stored = bucket_input(g, weights, index, BT_SLOT_GRADIENT), sum = stored;
-    if (!bt_bucket_is_shared(weights, bucket, BT_SLOT_MASTER)) {
-        sum = bt_all_reduce(g, mesh, BT_AXIS_REPLICAS, stored);
-    } else if (!bt_bucket_is_shared(weights, bucket, BT_SLOT_GRADIENT)) {
-        sum = bt_scatter_shares(g, mesh, stored);
+    if (!bucket->matrix) {
+        sum = bt_all_reduce(g, mesh, bucket->replicas, stored);
+    } else if (bt_bucket_is_shared(weights, bucket, BT_SLOT_MASTER) &&
+               !bt_bucket_is_shared(weights, bucket, BT_SLOT_GRADIENT)) {
+        sum = bt_take_share(g, mesh, bucket->replicas, &bt_op_own_part, stored);
         bt_overwrite(g, stored, bt_clear(g, stored));
     }
     if (bucket->partial)
@@ -61,35 +47,78 @@ static bt_value summed_gradient(bt_graph *g, const bt_weights *weights, size_t i
     return bucket->tied ? bt_all_reduce(g, mesh, BT_AXIS_ENDS, sum) : sum;
 }
 
-/* Each number counts once, however many ranks hold it. `counted` is scratch for a value a bucket.
- */
+/* Each number counts once, however many ranks hold it. `counted` has room for each bucket. */
 static bt_value global_squares(bt_graph *g, const bt_weights *weights, const bt_value *gradients,
                                bt_value *counted)
 {
     const bt_mesh *mesh = &weights->mesh;
-    bool counts_whole_buckets = mesh->zero == 0 || bt_mesh_index(mesh, BT_AXIS_REPLICAS) == 0;
+    bool replicas_differ = mesh->zero > 0 || mesh->expert > 1;
     for (size_t i = 0; i < weights->buckets.count; i++) {
         const bt_bucket *bucket = &weights->buckets.items[i];
-        bool counts =
-            bt_bucket_is_original(weights, bucket) &&
-            (counts_whole_buckets || bt_bucket_is_shared(weights, bucket, BT_SLOT_MASTER));
-        counted[i] = counts ? gradients[i] : BT_NONE;
+        bool counts = !replicas_differ || bt_mesh_index(mesh, bucket->replicas) == 0 ||
+                      bt_bucket_is_shared(weights, bucket, BT_SLOT_MASTER);
+        counted[i] = counts && bt_bucket_is_original(weights, bucket) ? gradients[i] : BT_NONE;
     }
     bt_value total = bt_total_of_squares(g, counted, weights->buckets.count);
-    if (mesh->zero > 0)
+    if (replicas_differ)
         total = bt_all_reduce(g, mesh, BT_AXIS_REPLICAS, total);
     total = bt_all_reduce(g, mesh, BT_AXIS_TENSOR, total);
     return bt_all_reduce(g, mesh, BT_AXIS_PIPELINE, total);
 }
 
-typedef struct {
-    bt_value rates, gradient_scale;
-    bt_adamw_settings settings;
-} step_inputs;
-
-static void update_bucket(bt_graph *g, const bt_weights *weights, size_t index, bt_value gradient,
-                          step_inputs s)
+/* Every rank that has a part of the matrix gathers it, works on all of it, and keeps its part. */
+static bt_value muon_direction(bt_graph *g, const bt_weights *weights, const bt_bucket *bucket,
+                               bt_value part)
 {
+    const bt_mesh *mesh = &weights->mesh;
+    const bt_port *port = &weights->parameters.items[bucket->parameter].port;
+    const bt_shape vector = BT_DIMS({bucket->elements, BT_ROLE_NONE}),
+                   box = bt_box_shape(&port->box);
+    bool shared = bt_bucket_is_shared(weights, bucket, BT_SLOT_MASTER);
+    bt_shape whole = port->box.whole;
+    int experts = bt_shape_find(&whole, BT_ROLE_EXPERT);
+    if (experts >= 0)
+        whole.dims[experts] = box.dims[experts];
+    bt_layout split = bt_layout_by_roles(mesh, &whole, BT_BIT(BT_AXIS_TENSOR));
+
+    bt_value x = bt_cast(g, part, weights->working_dtype);
+    x = shared ? bt_gather_shares(g, mesh, bucket->replicas, x, vector) : x;
+    x = bt_layout_convert(g, mesh, bt_reshape(g, x, box), &whole, split, BT_WHOLE);
+    x = bt_orthogonalise(g, x, port->contracted);
+    x = bt_reshape(g, bt_layout_convert(g, mesh, x, &whole, BT_WHOLE, split), vector);
+    return shared ? bt_take_share(g, mesh, bucket->replicas, &bt_op_own_part, x) : x;
+}
+
+typedef struct {
+    const bt_weights *weights;
+    const bt_spec_optimizer *optimizer;
+    bt_value rates, gradient_scale;
+} step;
+
+static bt_adamw_state descend(bt_graph *g, const step *s, const bt_bucket *bucket,
+                              bt_adamw_state before)
+{
+    bt_adamw_settings settings = bt_adamw_settings_of(s->optimizer);
+    settings.decay = bucket->matrix ? settings.decay : 0;
+    if (bucket->rule == BT_RULE_ADAMW)
+        return bt_adamw(g, before, s->rates, s->gradient_scale, settings);
+
+    bt_value gradient = bt_multiply(g, before.gradient, s->gradient_scale);
+    bt_adamw_state after = {.gradient = bt_clear(g, before.gradient)};
+    after.mean = bt_add(g, bt_times(g, before.mean, s->optimizer->momentum), gradient);
+    bt_value direction = after.mean;
+    if (bucket->rule == BT_RULE_MUON) {
+        bt_value nesterov = bt_add(g, bt_times(g, after.mean, s->optimizer->momentum), gradient);
+        direction = muon_direction(g, s->weights, bucket, nesterov);
+    }
+    after.master =
+        bt_step_along(g, before.master, direction, bt_slice(g, s->rates, 0, 0, 1), settings.decay);
+    return after;
+}
+
+static void update_bucket(bt_graph *g, const step *s, size_t index, bt_value gradient)
+{
+    const bt_weights *weights = s->weights;
     const bt_bucket *bucket = &weights->buckets.items[index];
     bool has_working = bt_bucket_has(weights, bucket, BT_SLOT_WORKING);
     bool gathers = bt_bucket_is_shared(weights, bucket, BT_SLOT_MASTER) &&
@@ -97,26 +126,27 @@ static void update_bucket(bt_graph *g, const bt_weights *weights, size_t index, 
     bt_adamw_state before = {.gradient = gradient};
     before.master = bucket_input(g, weights, index, BT_SLOT_MASTER);
     before.mean = bucket_input(g, weights, index, BT_SLOT_MEAN);
-    before.square = bucket_input(g, weights, index, BT_SLOT_SQUARE);
-    if (has_working && !gathers)
+    if (bucket->rule == BT_RULE_ADAMW)
+        before.square = bucket_input(g, weights, index, BT_SLOT_SQUARE);
+    if (bucket->rule == BT_RULE_ADAMW && has_working && !gathers)
         before.working = bucket_input(g, weights, index, BT_SLOT_WORKING);
-    if (!bucket->matrix)
-        s.settings.decay = 0;
 
-    bt_adamw_state after = bt_adamw(g, before, s.rates, s.gradient_scale, s.settings);
+    bt_adamw_state after = descend(g, s, bucket, before);
     bt_overwrite(g, before.master, after.master);
     bt_overwrite(g, before.mean, after.mean);
-    bt_overwrite(g, before.square, after.square);
+    if (before.square)
+        bt_overwrite(g, before.square, after.square);
     bt_port *stored = bt_port_find(g, port_name(index, BT_SLOT_GRADIENT).text, BT_PORT_DATA);
     if (stored && !stored->out)
         stored->out = after.gradient;
-    if (before.working)
+    if (before.working) {
         bt_overwrite(g, before.working, after.working);
-    if (gathers) {
+    } else if (has_working) {
         bt_type whole = bt_bucket_view(weights, bucket, BT_SLOT_WORKING).type;
-        bt_value share = bt_cast(g, after.master, whole.dtype);
+        bt_value own = bt_cast(g, after.master, whole.dtype);
         bt_output(g, port_name(index, BT_SLOT_WORKING).text,
-                  bt_gather_shares(g, &weights->mesh, share, whole.shape));
+                  gathers ? bt_gather_shares(g, &weights->mesh, bucket->replicas, own, whole.shape)
+                          : own);
     }
 }
 
@@ -134,10 +164,11 @@ void bt_update_trace(bt_graph *g, const bt_weights *weights, const bt_spec_optim
     bt_clipping clipping = bt_clip_factor(g, squares, optimizer->clip);
     bt_output(g, "grad_norm", clipping.norm);
 
-    bt_value rates = bt_input(g, "rates", BT_F32, BT_DIMS({BT_ADAMW_RATES, BT_ROLE_NONE}));
+    step s = {weights, optimizer, .gradient_scale = clipping.factor};
+    s.rates = bt_input(g, "rates", BT_F32, BT_DIMS({BT_ADAMW_RATES, BT_ROLE_NONE}));
     for (size_t i = 0; i < count; i++)
-        update_bucket(g, weights, i, gradients[i],
-                      (step_inputs){rates, clipping.factor, bt_adamw_settings_of(optimizer)});
+        if (gradients[i])
+            update_bucket(g, &s, i, gradients[i]);
     free(gradients);
 }
 

@@ -1,13 +1,11 @@
-/* The update program: sum the gradients over the ranks, clip them, and take an AdamW step. */
+/* The update program: sum the gradients over the ranks, clip them, and take the optimizer's step.
+ */
 #ifndef BT_TRAIN_UPDATE_H
 #define BT_TRAIN_UPDATE_H
 
 #include "blutrain/optim.h"
 #include "spec/spec.h"
 #include "train/weights.h"
-
-/* The learning rate of a step, counted from 1. It depends on nothing else that runs. */
-double bt_learning_rate(const bt_spec *spec, int64_t step);
 
 bt_adamw_settings bt_adamw_settings_of(const bt_spec_optimizer *optimizer);
 

@@ -4,11 +4,26 @@
 #include <string.h>
 #include <xxhash.h>
 
+#include "ops/collective.h"
+
 enum { ALIGNED_ELEMENTS = 128 };
 
-bt_weights bt_weights_start(bt_mesh mesh, bt_precision precision, bool training)
+bt_weights bt_weights_start(bt_mesh mesh, bt_precision precision,
+                            const bt_spec_optimizer *optimizer)
 {
-    return (bt_weights){mesh, bt_precision_dtype(precision), .training = training};
+    static const bt_update_rule rules[] = {[BT_SPEC_OPTIMIZER_ADAMW] = BT_RULE_ADAMW,
+                                           [BT_SPEC_OPTIMIZER_MUON] = BT_RULE_MUON,
+                                           [BT_SPEC_OPTIMIZER_SGD] = BT_RULE_SGD};
+    return (bt_weights){mesh, bt_precision_dtype(precision), BT_F32,
+                        .rule = optimizer ? rules[optimizer->name] : BT_RULE_FROZEN};
+}
+
+/* Muon leaves tables, gains and biases to AdamW. */
+static bt_update_rule rule_for(const bt_weights *weights, const bt_port *port)
+{
+    if (port->frozen)
+        return BT_RULE_FROZEN;
+    return weights->rule == BT_RULE_MUON && !port->contracted ? BT_RULE_ADAMW : weights->rule;
 }
 
 static int64_t elements_of(const bt_parameter *parameter)
@@ -21,7 +36,8 @@ static size_t find_bucket(const bt_weights *weights, bt_bucket like)
 {
     BT_EACH(bucket, weights->buckets)
         if (!like.matrix && !bucket->matrix && bucket->split == like.split &&
-            bucket->partial == like.partial && bucket->tied == like.tied)
+            bucket->partial == like.partial && bucket->tied == like.tied &&
+            bucket->rule == like.rule && bucket->replicas == like.replicas)
             return (size_t)(bucket - weights->buckets.items);
     return weights->buckets.count;
 }
@@ -32,8 +48,15 @@ bt_status bt_weights_add(bt_weights *weights, const bt_graph *g, bt_error *err)
         if (!bt_port_is_parameter(port))
             continue;
         const bt_port *gradient = bt_port_find(g, port->name.text, BT_PORT_GRADIENT);
-        bt_bucket like = {port->kind == BT_PORT_WEIGHT, !bt_box_is_whole(&port->box),
-                          gradient && gradient->partial, .tied = port->tied};
+        bt_bucket like = {
+            .matrix = port->kind == BT_PORT_WEIGHT,
+            .split = port->split,
+            .partial = gradient && gradient->partial,
+            .tied = port->tied,
+            .rule = rule_for(weights, port),
+            .replicas = bt_replicas_of(&weights->mesh, &port->box.whole),
+            .parameter = weights->parameters.count,
+        };
         bt_parameter parameter = {*port, .bucket = find_bucket(weights, like)};
         if (parameter.bucket == weights->buckets.count && !BT_PUSH(weights->buckets, like))
             return BT_OUT_OF_MEMORY(err);
@@ -48,16 +71,20 @@ bt_status bt_weights_add(bt_weights *weights, const bt_graph *g, bt_error *err)
 
 bool bt_bucket_has(const bt_weights *weights, const bt_bucket *bucket, bt_slot slot)
 {
-    bool gathered_for_good = weights->mesh.zero == 1 || weights->mesh.zero == 2;
+    bool gathered_for_good = bt_bucket_is_shared(weights, bucket, BT_SLOT_MASTER) &&
+                             !bt_bucket_is_shared(weights, bucket, BT_SLOT_WORKING);
     if (slot == BT_SLOT_WORKING)
         return bucket->matrix && (weights->working_dtype != BT_F32 || gathered_for_good);
-    return slot == BT_SLOT_MASTER || weights->training;
+    if (slot == BT_SLOT_SQUARE)
+        return bucket->rule == BT_RULE_ADAMW;
+    return slot == BT_SLOT_MASTER || bucket->rule != BT_RULE_FROZEN;
 }
 
 bool bt_bucket_is_shared(const bt_weights *weights, const bt_bucket *bucket, bt_slot slot)
 {
     int from_stage = slot == BT_SLOT_WORKING ? 3 : slot == BT_SLOT_GRADIENT ? 2 : 1;
-    return bucket->matrix && weights->mesh.zero >= from_stage;
+    return bucket->matrix && weights->mesh.zero >= from_stage &&
+           bt_mesh_size(&weights->mesh, bucket->replicas) > 1;
 }
 
 bool bt_bucket_is_original(const bt_weights *weights, const bt_bucket *bucket)
@@ -68,13 +95,13 @@ bool bt_bucket_is_original(const bt_weights *weights, const bt_bucket *bucket)
 
 static int64_t share_of(const bt_weights *weights, const bt_bucket *bucket)
 {
-    return bt_ceil_div(bucket->elements, bt_mesh_size(&weights->mesh, BT_AXIS_REPLICAS));
+    return bt_ceil_div(bucket->elements, bt_mesh_size(&weights->mesh, bucket->replicas));
 }
 
 void bt_weights_lay_out(bt_weights *weights)
 {
-    int replicas = bt_mesh_size(&weights->mesh, BT_AXIS_REPLICAS);
     BT_EACH(bucket, weights->buckets) {
+        int replicas = bt_mesh_size(&weights->mesh, bucket->replicas);
         for (bt_slot slot = 0; slot < BT_SLOT_COUNT; slot++) {
             /* A whole bucket has room for every replica's share, to be gathered in place. */
             int shares = bt_bucket_is_shared(weights, bucket, slot) ? 1 : replicas;
@@ -97,8 +124,10 @@ void bt_weights_release(bt_weights *weights)
 
 static bt_type vector_type(const bt_weights *weights, bt_slot slot, int64_t elements)
 {
-    return (bt_type){slot == BT_SLOT_WORKING ? weights->working_dtype : BT_F32,
-                     BT_DIMS({elements, BT_ROLE_NONE})};
+    bt_dtype dtype = slot == BT_SLOT_WORKING ? weights->working_dtype
+                     : slot >= BT_SLOT_MEAN  ? weights->state_dtype
+                                             : BT_F32;
+    return (bt_type){dtype, BT_DIMS({elements, BT_ROLE_NONE})};
 }
 
 size_t bt_slot_bytes(const bt_weights *weights, bt_slot slot)
@@ -122,7 +151,7 @@ bt_tensor bt_bucket_view(const bt_weights *weights, const bt_bucket *bucket, bt_
     bool shared = bt_bucket_is_shared(weights, bucket, slot);
     bt_type type =
         vector_type(weights, slot, shared ? share_of(weights, bucket) : bucket->elements);
-    if (!weights->slots[slot].data)
+    if (!weights->slots[slot].data || !bt_bucket_has(weights, bucket, slot))
         return (bt_tensor){.type = type};
     return bt_tensor_view(&weights->slots[slot], bucket->starts[slot], type.shape);
 }
@@ -138,7 +167,7 @@ bt_piece bt_parameter_piece(const bt_weights *weights, const bt_parameter *param
     bt_piece piece = {parameter->port.box, 0, elements_of(parameter)};
     if (bt_bucket_is_shared(weights, bucket, BT_SLOT_MASTER)) {
         int64_t share = share_of(weights, bucket);
-        piece.first = BT_MIN(share * bt_mesh_index(&weights->mesh, BT_AXIS_REPLICAS), piece.count);
+        piece.first = BT_MIN(share * bt_mesh_index(&weights->mesh, bucket->replicas), piece.count);
         piece.count = BT_MIN(share, piece.count - piece.first);
     }
     return piece;
@@ -194,10 +223,10 @@ static bt_status refresh(const bt_weights *weights, const bt_bucket *bucket,
         bt_bucket_is_shared(weights, bucket, BT_SLOT_WORKING))
         return bt_tensor_convert(&working, &master, err);
 
-    int64_t first = share_of(weights, bucket) * bt_mesh_index(&weights->mesh, BT_AXIS_REPLICAS);
+    int64_t first = share_of(weights, bucket) * bt_mesh_index(&weights->mesh, bucket->replicas);
     bt_tensor own = bt_tensor_view(&working, first, master.type.shape);
     BT_TRY(err, bt_tensor_convert(&own, &master, err));
-    bt_fault fault = BT_COLLECTIVE(groups, all_gather, BT_AXIS_REPLICAS, &own.device->launch,
+    bt_fault fault = BT_COLLECTIVE(groups, all_gather, bucket->replicas, &own.device->launch,
                                    own.data, working.data, bt_type_bytes(&own.type));
     return bt_device_check(own.device, fault, err);
 }
@@ -217,7 +246,7 @@ bt_status bt_weights_bind(const bt_weights *weights, bt_executable *executable, 
         bool working = bt_bucket_has(weights, bucket_of(weights, parameter), BT_SLOT_WORKING);
         bt_tensor view = port_view(weights, parameter, working ? BT_SLOT_WORKING : BT_SLOT_MASTER);
         BT_TRY(err, bt_executable_bind(executable, port->name.text, port->kind, &view, err));
-        if (!weights->training)
+        if (!bt_bucket_has(weights, bucket_of(weights, parameter), BT_SLOT_GRADIENT))
             continue;
         view = port_view(weights, parameter, BT_SLOT_GRADIENT);
         BT_TRY(err, bt_executable_bind(executable, port->name.text, BT_PORT_GRADIENT, &view, err));

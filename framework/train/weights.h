@@ -7,6 +7,7 @@
 #define BT_TRAIN_WEIGHTS_H
 
 #include "runtime/executable.h"
+#include "spec/spec.h"
 
 typedef enum {
     BT_SLOT_MASTER,
@@ -23,25 +24,31 @@ typedef struct {
     int64_t first; /* within the bucket */
 } bt_parameter;
 
+typedef enum { BT_RULE_ADAMW, BT_RULE_MUON, BT_RULE_SGD, BT_RULE_FROZEN } bt_update_rule;
+
 typedef struct {
-    bool matrix, split, partial,
-        tied; /* `split` along the tensor axis; the last two as in bt_port */
+    bool matrix, split, partial, tied; /* the last three as in bt_port */
+    bt_update_rule rule;
+    bt_axis replicas;
+    size_t parameter; /* its first */
     int64_t elements;
     int64_t starts[BT_SLOT_COUNT];
 } bt_bucket;
 
 typedef struct {
     bt_mesh mesh;
-    bt_dtype working_dtype;
-    bool training;
+    bt_dtype working_dtype, state_dtype;
+    bt_update_rule rule; /* of the layers' matrices */
     BT_ARRAY(bt_parameter) parameters;
     BT_ARRAY(bt_bucket) buckets;
     int64_t elements[BT_SLOT_COUNT];
     bt_tensor slots[BT_SLOT_COUNT];
 } bt_weights;
 
-/* Add the parameters of each compiled graph, then lay them out. That takes no device memory. */
-bt_weights bt_weights_start(bt_mesh mesh, bt_precision precision, bool training);
+/* Add the parameters of each compiled graph, then lay them out. That takes no device memory.
+ * With no optimizer, every parameter is frozen. */
+bt_weights bt_weights_start(bt_mesh mesh, bt_precision precision,
+                            const bt_spec_optimizer *optimizer);
 bt_status bt_weights_add(bt_weights *weights, const bt_graph *g, bt_error *err);
 void bt_weights_lay_out(bt_weights *weights);
 void bt_weights_release(bt_weights *weights);

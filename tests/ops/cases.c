@@ -42,7 +42,7 @@ static bt_value operand(bt_graph *g, const char *name, bt_shape shape)
 
 static void enable_dropout(bt_graph *g, int64_t rows)
 {
-    g->sample_keys = data(g, "keys", (bt_type){BT_U64, BT_DIMS(batch(rows))}, 0, 1e9);
+    g->sample_keys = data(g, "keys", (bt_type){BT_I64, BT_DIMS(batch(rows))}, 0, 1e9);
 }
 
 static bt_linear_options unit_variance(int64_t inputs, bool bias)
@@ -56,6 +56,85 @@ static bt_value arithmetic(bt_graph *g, const int64_t *n)
     bt_value a = operand(g, "a", BT_DIMS(dim(n[0]))), b = operand(g, "b", BT_DIMS(dim(n[0])));
     bt_value sum = bt_add(g, bt_add(g, a, b), a);
     return bt_cast(g, bt_add(g, sum, sum), BT_F32);
+}
+
+/* rows, width */
+static bt_value functions(bt_graph *g, const int64_t *n)
+{
+    bt_value x = bt_cast(g, operand(g, "x", BT_DIMS(batch(n[0]), dim(n[1]))), BT_F32);
+    bt_value row = bt_coefficients(g, "row", BT_DIMS(dim(n[1])), 1);
+    bt_value column = bt_coefficients(g, "column", BT_DIMS(batch(n[0]), dim(1)), 3);
+    bt_value positive = bt_plus(g, bt_power(g, x, 2), 1);
+    const bt_value terms[] = {
+        bt_multiply(g, bt_tanh(g, x), row),
+        bt_divide(g, bt_sigmoid(g, x), column),
+        bt_subtract(g, bt_erf(g, x), row),
+        bt_add(g, bt_sin(g, x), bt_cos(g, column)),
+        bt_exp(g, bt_times(g, bt_abs(g, positive), -0.5)),
+        bt_multiply(g, bt_log_e(g, positive), bt_rsqrt(g, positive)),
+        bt_maximum(g, bt_sqrt(g, positive), bt_times(g, row, 0.1)),
+        bt_minimum(g, bt_power(g, positive, -1.5), column),
+        bt_select(g, bt_less(g, ids(g, "ids", BT_DIMS(dim(n[1])), 0, 2), bt_constant(g, 1)), x,
+                  column),
+    };
+    for (size_t i = 0; i < BT_COUNT(terms); i++)
+        x = bt_add(g, x, terms[i]);
+    return x;
+}
+
+/* three sizes, the dim */
+static bt_value reductions(bt_graph *g, const int64_t *n)
+{
+    bt_value x = operand(g, "x", BT_DIMS(dim(n[0]), dim(n[1]), dim(n[2])));
+    int along = (int)n[3];
+    /* The softmax does not depend on the maximum, so ties and swaps of it cannot show. */
+    bt_value wide = bt_cast(g, x, BT_F32);
+    bt_value powers = bt_exp(g, bt_subtract(g, wide, bt_max(g, wide, along, true)));
+    bt_value softmax = bt_divide(g, powers, bt_sum(g, powers, along, true));
+    bt_output(g, "chosen", bt_argmax(g, x, along));
+    bt_output(g, "total", bt_sum_all(g, bt_abs(g, x)));
+    return bt_add(g, softmax, bt_mean(g, x, along, true));
+}
+
+/* three sizes */
+static bt_value arranging(bt_graph *g, const int64_t *n)
+{
+    bt_value x = operand(g, "x", BT_DIMS(dim(n[0]), dim(n[1]), dim(n[2])));
+    bt_value turned = bt_transpose(g, x, 0, -1);
+    bt_value joined = bt_concatenate(g, bt_slice(g, turned, 1, 1, n[1] - 1), turned, 1);
+    bt_value flat = bt_reshape(g, joined, BT_DIMS(dim(n[2]), dim((2 * n[1] - 2) * n[0])));
+    bt_output(g, "joined", bt_times(g, joined, 2));
+    return bt_broadcast(g, bt_times(g, flat, 3),
+                        BT_DIMS(dim(2), dim(n[2]), bt_shape_of(g, flat).dims[1]));
+}
+
+/* matrices, m, n, k */
+static bt_value products(bt_graph *g, const int64_t *n)
+{
+    bt_value a = operand(g, "a", BT_DIMS(dim(n[0]), dim(n[1]), dim(n[3])));
+    bt_value b = operand(g, "b", BT_DIMS(dim(n[0]), dim(n[3]), dim(n[2])));
+    bt_value y = bt_matmul(g, a, b, BT_PLAIN);
+    bt_value like_a = bt_add(g, a, bt_matmul(g, y, b, BT_SECOND_TRANSPOSED));
+    return bt_matmul(g, like_a, y, BT_FIRST_TRANSPOSED);
+}
+
+/* tokens, width, hidden, experts, top_k */
+static bt_value mixture(bt_graph *g, const int64_t *n)
+{
+    bt_value x = operand(g, "x", BT_DIMS(batch(2), seq(n[0]), dim(n[1])));
+    /* Steps of a quarter part the scores, so that neither rounding nor a probe changes a choice. */
+    bt_shape scores = BT_DIMS(batch(2), seq(n[0]), dim(n[3]));
+    bt_value steps = bt_times(g, ids(g, "steps", scores, 0, 12), 0.25);
+    bt_value nudge =
+        bt_cast(g, bt_weight(g, "nudge", BT_DIMS(batch(2), seq(n[0]), dim(1)), 0.1), BT_F32);
+    bt_value logits = bt_multiply(g, steps, bt_plus(g, nudge, 1));
+    bt_routing routing = bt_route(g, bt_cast(g, logits, bt_dtype_of(g, x)), (int)n[4]);
+    bt_value up = bt_weight(g, "up", BT_DIMS(dim(n[3]), dim(n[2]), dim(2), dim(n[1])),
+                            1 / sqrt((double)n[1]));
+    bt_value down =
+        bt_weight(g, "down", BT_DIMS(dim(n[3]), dim(n[1]), dim(n[2])), 1 / sqrt((double)n[2]));
+    bt_value y = bt_add(g, x, bt_experts(g, x, routing, up, down));
+    return bt_add(g, y, bt_reshape(g, routing.imbalance, BT_DIMS(batch(2), dim(1), dim(1))));
 }
 
 /* count, activation */
@@ -116,7 +195,7 @@ static bt_value packed_heads(bt_graph *g, const int64_t *n)
 static bt_value rope(bt_graph *g, const int64_t *n)
 {
     bt_value positions = ids(g, "positions", BT_DIMS(batch(n[0]), seq(n[1])), 0, 4096);
-    return bt_rope(g, packed_heads(g, n), positions, 10000);
+    return bt_rope(g, packed_heads(g, n), positions, (bt_rope_settings){10000, 8, 512, 64});
 }
 
 /* those of packed_heads, mask, dropout in percent */
@@ -175,7 +254,7 @@ static bt_value update(bt_graph *g, const int64_t *n)
     return BT_NONE;
 }
 
-/* llama, batch, sequence, head width, vocabulary, dropout in percent */
+/* llama, batch, sequence, head width, vocabulary, dropout in percent, norms of queries and keys */
 static bt_value model(bt_graph *g, const int64_t *n)
 {
     bt_model_config config = {
@@ -190,8 +269,10 @@ static bt_value model(bt_graph *g, const int64_t *n)
         .activation = n[0] ? BT_SWIGLU : BT_GELU_TANH,
         .dropout = (double)n[5] / 100,
         .norm_epsilon = 1e-5,
-        .rope_base = 10000,
+        .rope = {.base = 10000},
         .bias = !n[0],
+        .qkv_bias = !n[0],
+        .qk_norm = n[6],
         .tied = !n[0],
     };
     enable_dropout(g, n[1]);
@@ -222,6 +303,18 @@ static bt_value model(bt_graph *g, const int64_t *n)
 const op_case op_cases[] = {
     SMALL(arithmetic, 1),
     SMALL(arithmetic, 4099),
+    SMALL(functions, 1, 1),
+    SMALL(functions, 37, 601),
+    SMALL(reductions, 3, 5, 7, 0),
+    SMALL(reductions, 2, 700, 37, 1),
+    SMALL(reductions, 2, 1, 9001, 2),
+    SMALL(arranging, 5, 4, 67),
+    SMALL(products, 3, 5, 7, 9),
+    SMALL(products, 2, 136, 72, 264),
+    SMALL(mixture, 1, 3, 5, 2, 1),
+    SMALL(mixture, 19, 10, 21, 5, 3),
+    SMALL(mixture, 150, 136, 72, 4, 2),
+    LARGE(mixture, 1500, 768, 1024, 8, 2),
     SMALL(activation, 1031, BT_GELU_TANH),
     SMALL(activation, 1024, BT_GELU),
     SMALL(activation, 3, BT_RELU),
@@ -278,6 +371,7 @@ const op_case op_cases[] = {
     FORWARD(update, 70001),
     SMALL(model, false, 2, 11, 6, 37, 10),
     SMALL(model, true, 3, 9, 6, 37, 10),
+    SMALL(model, true, 2, 23, 16, 37, 0, true),
     LARGE(model, false, 4, 256, 64, 1001, 0),
     LARGE(model, true, 4, 256, 64, 1001, 0),
 };

@@ -49,20 +49,9 @@ double seeded_normal(uint64_t key, size_t index)
     return ((double)sum / 0xffff - 2) * sqrt(3);
 }
 
-static uint16_t leading_bits(double number)
+static double cut_to_bf16(double number)
 {
-    float narrow = (float)number;
-    uint32_t bits;
-    memcpy(&bits, &narrow, sizeof bits);
-    return (uint16_t)(bits >> 16);
-}
-
-static double from_leading_bits(uint16_t leading)
-{
-    uint32_t bits = (uint32_t)leading << 16;
-    float number;
-    memcpy(&number, &bits, sizeof number);
-    return number;
+    return bt_float_of(bt_bits_of((float)number) & 0xffff0000);
 }
 
 /* Reals are exact in bf16, so that every precision starts from the same numbers. Coefficients and
@@ -77,8 +66,7 @@ static void draw(const bt_port *port, port_values *values)
         if (!port->in)
             values->before[i] = NAN;
         else if (real)
-            values->before[i] =
-                from_leading_bits(leading_bits(port->mean + deviation * seeded_normal(key, i)));
+            values->before[i] = cut_to_bf16(port->mean + deviation * seeded_normal(key, i));
         else
             values->before[i] = port->mean + (double)(bt_random_key(key, i) % (uint64_t)deviation);
     }
@@ -124,22 +112,12 @@ void trial_destroy(trial *t)
 static void write_port(const port_values *values)
 {
     void *host = malloc(bt_type_bytes(&values->tensor.type));
-    for (size_t i = 0; i < values->count; i++) {
-        double number = values->before[i];
-        switch (values->tensor.type.dtype) {
-        case BT_F32:
-            ((float *)host)[i] = (float)number;
-            break;
-        case BT_BF16:
-            ((uint16_t *)host)[i] = leading_bits(number);
-            break;
-        case BT_I32:
-            ((int32_t *)host)[i] = (int32_t)number;
-            break;
-        case BT_U64:
-            ((uint64_t *)host)[i] = (uint64_t)number;
-            break;
-        }
+    bt_element type = bt_element_of(values->tensor.type.dtype);
+    for (int64_t i = 0; i < (int64_t)values->count; i++) {
+        if (bt_element_is_real(type))
+            bt_store_real(host, type, i, (float)values->before[i]);
+        else
+            bt_store_integer(host, type, i, (int64_t)values->before[i]);
     }
     check(bt_tensor_write(&values->tensor, host, &err));
     free(host);
@@ -150,9 +128,7 @@ static void read_port(const port_values *values, bool is_gradient)
     void *host = malloc(bt_type_bytes(&values->tensor.type));
     check(bt_tensor_read(&values->tensor, host, &err));
     for (size_t i = 0; i < values->count; i++) {
-        double number = values->tensor.type.dtype == BT_F32
-                            ? ((float *)host)[i]
-                            : from_leading_bits(((uint16_t *)host)[i]);
+        double number = bt_load_real(host, bt_element_of(values->tensor.type.dtype), (int64_t)i);
         values->after[i] = is_gradient ? number - values->before[i] : number;
     }
     free(host);

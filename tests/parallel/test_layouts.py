@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from tests.support import checkpoints
+from tests.support.project import MODELS
 
 # The modes of one family use the same axis.
 FAMILIES = [
@@ -26,16 +27,21 @@ OTHERS = {
     "zero1-over-context": {"context": 2, "zero": 1},
     "four-stages": {"pipeline": 4},
 }
-LAYOUTS = ALONE | PAIRS | OTHERS
+# Experts are shared out among data or context ranks, of which there may be more.
+WITH_EXPERTS = {
+    f"expert-{name}": {"expert": 2} | degrees | ({"data": 4} if "data" in degrees else {})
+    for name, degrees in ALONE.items()
+} | {"expert": {"expert": 2}, "expert-zero3-alone": {"expert": 2, "zero": 3}}
+LAYOUTS = ALONE | PAIRS | OTHERS | WITH_EXPERTS
 
 
 def settings(layout):
     return {f"parallel.{key}": value for key, value in LAYOUTS[layout].items()}
 
 
-def assert_same_curves(job, run, tolerance=1e-4):
+def assert_same_curves(job, run, tolerance=1e-4, one="one"):
     for key in ("step", "loss", "grad_norm", "validation_loss"):
-        np.testing.assert_allclose(job.curve(run, key), job.curve("one", key), tolerance, 0, key)
+        np.testing.assert_allclose(job.curve(run, key), job.curve(one, key), tolerance, 0, key)
 
 
 def assert_same_state(job, run):
@@ -48,19 +54,29 @@ def assert_same_state(job, run):
             assert checkpoints.relative_error(ours[name], expected[name]) < 2e-3, name
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+each_model = pytest.mark.parametrize("job", MODELS, indirect=True)
+
+
+def cases(layouts):
+    pairs = product(MODELS, layouts)
+    chosen = [(model, name) for model, name in pairs if model == "moe" or name not in WITH_EXPERTS]
+    return pytest.mark.parametrize(("job", "layout"), chosen, indirect=["job"])
+
+
+@cases(LAYOUTS)
 def test_layout_matches_one_rank(job, layout):
     job.train(layout, settings(layout))
     assert_same_curves(job, layout)
     assert_same_state(job, layout)
 
 
-@pytest.mark.parametrize("layout", ["zero1-context", "zero3-tensor", "zero2-interleaved"])
+@cases(["zero1-context", "zero3-tensor", "zero2-interleaved", "data-pipeline", "expert"])
 def test_bf16_stays_near_one_rank(job, layout):
     job.train(f"bf16-{layout}", settings(layout) | {"train.precision": "bf16"})
     assert_same_curves(job, f"bf16-{layout}", 2e-2)
 
 
+@each_model
 @pytest.mark.parametrize(
     ("layout", "recompute"), [("zero3-tensor", "block"), ("tensor-pipeline", "cheap")]
 )
@@ -69,8 +85,27 @@ def test_recompute_under_a_layout(job, layout, recompute):
     assert_same_curves(job, recompute)
 
 
+VARIANTS = {
+    "muon": {"optimizer.name": "muon", "model.hidden": 48},
+    "sgd": {"optimizer.name": "sgd", "optimizer.lr": 0.05},
+    "lora": {"model.lora_rank": 3},
+}
+
+
+@each_model
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_other_ways_to_train_match_one_rank(job, variant):
+    job.train(variant, VARIANTS[variant])
+    moe = job.spec["model"]["arch"] == "moe"
+    for layout in ["expert-zero1", "expert-tensor"] if moe else ["zero3-tensor", "zero1-pipeline"]:
+        job.train(f"{variant}-{layout}", VARIANTS[variant] | settings(layout))
+        assert_same_curves(job, f"{variant}-{layout}", one=variant)
+
+
+@each_model
 def test_a_run_goes_on_under_other_layouts(job):
-    for layout, stop in [("zero3-tensor", 2), ("context-pipeline", 4), ("zero3-on-three", 6)]:
+    first = "expert-tensor" if job.spec["model"]["arch"] == "moe" else "zero3-tensor"
+    for layout, stop in [(first, 2), ("context-pipeline", 4), ("zero3-on-three", 6)]:
         job.train("moving", settings(layout), [f"--stop-at={stop}"])
     job.train("moving", flags=["--stop-at=8"])
     job.train("moving", settings("zero1-interleaved"))
@@ -78,6 +113,7 @@ def test_a_run_goes_on_under_other_layouts(job):
     assert_same_state(job, "moving")
 
 
+@each_model
 def test_resuming_under_one_layout_keeps_the_bits(job):
     """Only one copy of a tied or replicated tensor is saved, so copies that drift would show."""
     layout = settings("tensor-pipeline") | {"train.precision": "bf16"}

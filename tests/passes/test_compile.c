@@ -43,7 +43,7 @@ static void the_first_mistake_is_reported_with_its_place(void **state)
     assert_int_equal(bt_rms_norm_layer(g, "norm", y, 1e-5), BT_NONE);
     assert_refused(
         g,
-        "in layer.3.*: add (A, A -> A) cannot take bf16[batch 6, embed 8], bf16[batch 6, ffn 8]");
+        "in layer.3.*: bt_add cannot broadcast bf16[batch 6, embed 8] against bf16[batch 6, ffn 8]");
 }
 
 static void misuse_is_refused(void **state)

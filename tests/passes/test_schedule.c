@@ -134,14 +134,21 @@ static int64_t below(int64_t end, uint64_t key, uint64_t draw)
 static bt_piece random_piece(uint64_t key, float *indices)
 {
     bt_shape whole = BT_DIMS({3, BT_ROLE_NONE}, {4, BT_ROLE_NONE}, {5, BT_ROLE_NONE});
-    bt_box box = {whole, .dim = (int)below(3, key, 0)};
-    box.start = below(whole.dims[box.dim].size, key, 1);
-    box.size = 1 + below(whole.dims[box.dim].size - box.start, key, 2);
-    bt_piece piece = {box, .first = below(12, key, 3)};
+    bt_box box = bt_box_whole(whole);
+    for (int dim = 0; dim < whole.rank; dim++) {
+        if (below(2, key, 10 + dim) == 0)
+            continue;
+        box.starts[dim] = below(whole.dims[dim].size, key, 20 + dim);
+        box.sizes[dim] = 1 + below(whole.dims[dim].size - box.starts[dim], key, 30 + dim);
+    }
+    bt_piece piece = {box, .first = below(4, key, 3)};
     for (int64_t i = 0, in_box = 0; i < ELEMENTS && piece.count <= below(ELEMENTS, key, 4); i++) {
-        const int64_t coordinates[] = {i / 20, i / 5 % 4, i % 5},
-                      along = coordinates[box.dim] - box.start;
-        if (along >= 0 && along < box.size && in_box++ >= piece.first)
+        const int64_t coordinates[] = {i / 20, i / 5 % 4, i % 5};
+        bool inside = true;
+        for (int dim = 0; dim < whole.rank; dim++)
+            inside &= coordinates[dim] >= box.starts[dim] &&
+                      coordinates[dim] < box.starts[dim] + box.sizes[dim];
+        if (inside && in_box++ >= piece.first)
             indices[piece.count++] = (float)i;
     }
     return piece;

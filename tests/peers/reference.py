@@ -1,4 +1,4 @@
-"""GPT-2 and Llama in PyTorch, as the oracle. Run as a module, it writes tests/models/golden."""
+"""Our models in PyTorch, as the oracle. Run as a module, it writes tests/models/golden."""
 
 import json
 
@@ -21,7 +21,7 @@ def rotate(x, base=10000.0):
 
 class Network:
     def __init__(self, model, weights, device):
-        self.model, self.llama = model, model["arch"] == "llama"
+        self.model, self.llama = model, model["arch"] != "gpt2"
         self.weights = {
             name: torch.tensor(array, device=device, requires_grad=True)
             for name, array in weights.items()
@@ -48,13 +48,28 @@ class Network:
         mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
         return self.linear(f"{name}.output", mixed.transpose(1, 2).flatten(2))
 
+    def mixture(self, name, x):
+        """Every expert takes every token, and the gates of those not chosen are zero."""
+        experts, tokens = self.model["experts"], x.shape[1]
+        shares = self.linear(f"{name}.router", x).float().softmax(-1)
+        chosen = F.one_hot(shares.topk(self.model["top_k"]).indices, experts).sum(-2)
+        gates = F.normalize(shares * chosen, 1, -1)
+        balance = experts * (chosen.sum(1) / tokens * shares.mean(1)).sum(-1).mean()
+        self.penalty = self.penalty + self.model["router_loss"] / self.model["layers"] * balance
+        h = torch.einsum("btd,efpd->btefp", x, self.weights[f"{name}.up.weight"])
+        h = F.silu(h[..., 0]) * h[..., 1]
+        y = torch.einsum("btef,edf->bted", h, self.weights[f"{name}.down.weight"])
+        return (gates[..., None] * y).sum(-2).type_as(y)
+
     def feed_forward(self, name, x):
+        if "experts" in self.model:
+            return self.mixture(name, self.norm(f"{name}.norm", x))
         h = self.linear(f"{name}.up", self.norm(f"{name}.norm", x))
         h = F.silu(h[..., 0::2]) * h[..., 1::2] if self.llama else F.gelu(h, approximate="tanh")
         return self.linear(f"{name}.down", h)
 
     def logits(self, tokens):
-        table = self.weights["tokens.weight"]
+        table, self.penalty = self.weights["tokens.weight"], 0
         x = F.embedding(tokens, table)
         if not self.llama:
             x = x + self.weights["positions.weight"][: tokens.shape[1]]
@@ -82,7 +97,7 @@ def train(model, precision, device, seed=0):
     for step in range(parity.STEPS):
         with torch.autocast(device, torch.bfloat16, enabled=precision == "bf16"):
             logits = network.logits(inputs[step])
-            loss = F.cross_entropy(logits.flatten(0, 1), targets[step].flatten())
+            loss = F.cross_entropy(logits.flatten(0, 1), targets[step].flatten()) + network.penalty
         loss.backward()
         if step == 0:
             result |= {name: w.grad.cpu().numpy().copy() for name, w in weights.items()}

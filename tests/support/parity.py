@@ -19,7 +19,7 @@ TOLERANCE = 1e-4
 
 
 def shapes(model):
-    width, llama = model["width"], model["arch"] == "llama"
+    width, llama = model["width"], model["arch"] != "gpt2"
     kv_heads, head = model.get("kv_heads", model["heads"]), width // model["heads"]
     group, hidden = model["heads"] // kv_heads, model.get("hidden", 4 * width)
     linears = {
@@ -28,6 +28,10 @@ def shapes(model):
         "ffn.up": ((hidden, 2) if llama else (hidden,), (width,)),
         "ffn.down": ((width,), (hidden,)),
     }
+    if "experts" in model:
+        linears["ffn.router"] = ((model["experts"],), (width,))
+        for name in ("ffn.up", "ffn.down"):
+            linears[name] = ((model["experts"], *linears[name][0]), linears[name][1])
     found, norms = {"tokens.weight": (model["vocab"], width)}, ["norm"]
     found |= {"head.weight": (model["vocab"], width)} if llama else {}
     found |= {} if llama else {"positions.weight": (model["context"], width)}

@@ -25,6 +25,7 @@ MODELS = {
         "context": 16,
     },
 }
+MODELS["moe"] = MODELS["llama"] | {"arch": "moe", "experts": 4, "top_k": 2, "router_loss": 0.1}
 
 
 def learnable_tokens(count, vocab):

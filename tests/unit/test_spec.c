@@ -105,7 +105,7 @@ static void mistakes_are_named_with_their_line(void **state)
         {MINIMAL "---\nseed: 1\n", "one document"},
         {MINIMAL "version: 2\n", "a newer BluTrain"},
         {MINIMAL "parallel: {pipeline: 8}\n", "4 layers are too few for 8 stages"},
-        {MINIMAL "optimizer: {name: muon}\n", "no other optimizer"},
+        {MINIMAL "optimizer: {name: lion}\n", "muon"},
         {MINIMAL "resources: {launcher: pbs}\n", "expected auto, local or slurm"},
         {MINIMAL "resources: {partition: 'a --time=9'}\n", "without spaces"},
         {MINIMAL "resources: {account: \"a\\nreboot\"}\n", "without spaces"},

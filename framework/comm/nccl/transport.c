@@ -40,7 +40,11 @@ static bt_fault open_link(const bt_meeting *meeting, void **link)
     ncclUniqueId id;
     memcpy(&id, meeting->token, sizeof id);
     ncclComm_t communicator = NULL;
-    bt_fault fault = fault_of(ncclCommInitRank(&communicator, meeting->size, id, meeting->index));
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    if (meeting->overlaps)
+        config.maxCTAs = BT_OVERLAP_WORKERS;
+    bt_fault fault =
+        fault_of(ncclCommInitRankConfig(&communicator, meeting->size, id, meeting->index, &config));
     *link = fault ? NULL : communicator;
     return fault;
 }

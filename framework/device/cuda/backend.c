@@ -60,6 +60,49 @@ static void close_device(bt_launch *launch)
         cudaStreamDestroy(launch->stream);
 }
 
+/* It goes first, so that a collective starts as soon as a kernel leaves it room. */
+static bt_fault stream_open(int index, void **out)
+{
+    cudaStream_t stream = NULL;
+    int lowest, highest;
+    cudaError_t result = cudaSetDevice(index);
+    if (result == cudaSuccess)
+        result = cudaDeviceGetStreamPriorityRange(&lowest, &highest);
+    if (result == cudaSuccess)
+        result = cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, highest);
+    *out = stream;
+    return fault_of(result);
+}
+
+static void stream_close(void *stream)
+{
+    cudaStreamDestroy(stream);
+}
+
+static bt_fault signal_event(void *earlier, void **out)
+{
+    cudaEvent_t event = *out;
+    cudaError_t result =
+        event ? cudaSuccess : cudaEventCreateWithFlags(&event, cudaEventDisableTiming);
+    *out = event;
+    return fault_of(result == cudaSuccess ? cudaEventRecord(event, earlier) : result);
+}
+
+static bt_fault await_event(void *later, void *event)
+{
+    return fault_of(cudaStreamWaitEvent(later, event, 0));
+}
+
+static bt_fault pin(void *host, size_t bytes)
+{
+    return fault_of(cudaHostRegister(host, bytes, cudaHostRegisterDefault));
+}
+
+static void unpin(void *host)
+{
+    cudaHostUnregister(host);
+}
+
 static void *allocate(size_t bytes)
 {
     void *memory;
@@ -134,7 +177,7 @@ static bt_fault capture_end(const bt_launch *launch, void **capture)
     cudaGraphExec_t executable = NULL;
     cudaError_t result = cudaStreamEndCapture(launch->stream, &graph);
     if (result == cudaSuccess) {
-        result = cudaGraphInstantiate(&executable, graph, 0);
+        result = cudaGraphInstantiate(&executable, graph, cudaGraphInstantiateFlagUseNodePriority);
         cudaGraphDestroy(graph);
     }
     *capture = executable;
@@ -161,6 +204,12 @@ const bt_backend bt_cuda_backend = {
     .describe = describe,
     .open = open_device,
     .close = close_device,
+    .stream_open = stream_open,
+    .stream_close = stream_close,
+    .signal = signal_event,
+    .await = await_event,
+    .pin = pin,
+    .unpin = unpin,
     .allocate = allocate,
     .release = release,
     .free_bytes = free_bytes,

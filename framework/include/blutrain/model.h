@@ -12,8 +12,12 @@ typedef struct {
     bt_dim vocab, context, embed, ffn;
     bt_dim kv_heads, qkv, head; /* `qkv` counts a key/value head's queries, plus 2 */
     bt_activation activation;
-    double dropout, norm_epsilon, rope_base;
-    bool bias, tied;
+    bt_rope_settings rope;
+    double dropout, norm_epsilon;
+    bool bias, qkv_bias, qk_norm, tied;
+    bt_dim experts; /* of size 0 for a dense model */
+    int top_k;
+    double router_loss;
 } bt_model_config;
 
 /* The logits are hidden * head^T. Training and sampling each make them in their own way. */

@@ -38,4 +38,12 @@ void bt_adamw_rates(bt_adamw_settings settings, double lr, int64_t step,
 bt_adamw_state bt_adamw(bt_graph *g, bt_adamw_state state, bt_value rates, bt_value gradient_scale,
                         bt_adamw_settings settings);
 
+/* weights * (1 - lr * decay) - lr * direction. */
+bt_value bt_step_along(bt_graph *g, bt_value weights, bt_value direction, bt_value lr,
+                       double decay);
+
+/* Muon's direction: a matrix whose last `contracted` dims count inputs, with its singular values
+ * brought near to one, and then scaled to the size of AdamW's steps. Each expert is a matrix. */
+bt_value bt_orthogonalise(bt_graph *g, bt_value matrix, int contracted);
+
 #endif

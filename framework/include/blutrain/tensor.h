@@ -4,7 +4,8 @@
 
 #include <stdint.h>
 
-typedef enum { BT_F32, BT_BF16, BT_I32, BT_U64 } bt_dtype;
+/* A BT_BOOL is a byte that is 0 or 1. */
+typedef enum { BT_F32, BT_BF16, BT_F16, BT_I32, BT_I64, BT_BOOL } bt_dtype;
 
 typedef enum {
     BT_ROLE_NONE,
@@ -14,6 +15,7 @@ typedef enum {
     BT_ROLE_HEADS,
     BT_ROLE_FFN,
     BT_ROLE_VOCAB,
+    BT_ROLE_EXPERT,
 } bt_role;
 
 typedef struct {

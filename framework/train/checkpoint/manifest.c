@@ -6,29 +6,32 @@
 
 #include "base/activity.h"
 
-static const char *const stored_names[BT_SLOT_COUNT] = {
-    [BT_SLOT_MASTER] = "weights",
-    [BT_SLOT_MEAN] = "adamw.mean",
-    [BT_SLOT_SQUARE] = "adamw.square",
-};
-
-bool bt_slot_is_stored(bt_slot slot)
+bool bt_slot_is_stored(const bt_weights *weights, const bt_parameter *parameter, bt_slot slot)
 {
-    return stored_names[slot] != NULL;
+    return slot != BT_SLOT_WORKING && slot != BT_SLOT_GRADIENT &&
+           bt_bucket_has(weights, &weights->buckets.items[parameter->bucket], slot);
 }
 
 bt_named_tensor bt_stored_tensor(const bt_weights *weights, const bt_parameter *parameter,
                                  bt_slot slot)
 {
+    static const char *const means[] = {[BT_RULE_ADAMW] = "adamw.mean",
+                                        [BT_RULE_MUON] = "muon.momentum",
+                                        [BT_RULE_SGD] = "sgd.momentum"};
+    const char *kind = slot == BT_SLOT_MASTER ? "weights"
+                       : slot == BT_SLOT_SQUARE
+                           ? "adamw.square"
+                           : means[weights->buckets.items[parameter->bucket].rule];
     bt_named_tensor named = {.tensor = bt_piece_view(weights, parameter, slot)};
-    snprintf(named.name, sizeof named.name, "%s/%s", stored_names[slot], parameter->port.name.text);
+    snprintf(named.name, sizeof named.name, "%s/%s", kind, parameter->port.name.text);
     return named;
 }
 
 json_t *bt_piece_json(const bt_piece *piece, const char *file)
 {
     bt_shape shape = bt_box_shape(&piece->box), start = {.rank = shape.rank};
-    start.dims[piece->box.dim].size = piece->box.start;
+    for (int dim = 0; dim < shape.rank; dim++)
+        start.dims[dim].size = piece->box.starts[dim];
     return json_pack("{s:s, s:o, s:o, s:I, s:I}", "file", file, "start", bt_shape_json(&start),
                      "shape", bt_shape_json(&shape), "first", (json_int_t)piece->first, "count",
                      (json_int_t)piece->count);
@@ -45,12 +48,10 @@ bool bt_piece_from_json(json_t *entry, const bt_shape *whole, bt_piece *piece, c
     for (int dim = 0; dim < whole->rank; dim++) {
         int64_t start = json_integer_value(json_array_get(starts, (size_t)dim));
         int64_t size = json_integer_value(json_array_get(sizes, (size_t)dim));
-        int64_t length = whole->dims[dim].size;
-        if (start < 0 || size < 1 || start > length - size ||
-            (size < length && !bt_box_is_whole(&piece->box)))
+        if (start < 0 || size < 1 || start > whole->dims[dim].size - size)
             return false;
-        if (size < length)
-            piece->box = (bt_box){*whole, dim, start, size};
+        piece->box.starts[dim] = start;
+        piece->box.sizes[dim] = size;
     }
     bt_shape shape = bt_box_shape(&piece->box);
     return first >= 0 && count > 0 && first <= bt_shape_elements(&shape) - count;

@@ -12,7 +12,7 @@
 enum { BT_CHECKPOINT_VERSION = 1 };
 
 /* Gradients are zero between steps, and the working weights follow from the masters. */
-bool bt_slot_is_stored(bt_slot slot);
+bool bt_slot_is_stored(const bt_weights *weights, const bt_parameter *parameter, bt_slot slot);
 bt_named_tensor bt_stored_tensor(const bt_weights *weights, const bt_parameter *parameter,
                                  bt_slot slot);
 

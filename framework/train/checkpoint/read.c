@@ -156,9 +156,12 @@ bt_status bt_checkpoint_load(const bt_checkpoint *checkpoint, const bt_weights *
     loading l = {.checkpoint = checkpoint};
     bt_status status = BT_OK;
     BT_EACH(parameter, weights->parameters) {
+        if (parameter->port.adapter && !checkpoint->spec->model.lora_rank)
+            continue;
         bt_piece piece = bt_parameter_piece(weights, parameter);
         for (bt_slot slot = 0; slot < BT_SLOT_COUNT && piece.count > 0 && status == BT_OK; slot++) {
-            if (!bt_slot_is_stored(slot) || (slot != BT_SLOT_MASTER && !with_optimizer))
+            if (!bt_slot_is_stored(weights, parameter, slot) ||
+                (slot != BT_SLOT_MASTER && !with_optimizer))
                 continue;
             bt_named_tensor target = bt_stored_tensor(weights, parameter, slot);
             status = load_piece(&l, &piece, &target, err);

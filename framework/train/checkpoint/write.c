@@ -58,11 +58,11 @@ static bt_status list_small_files(const writing *w, bt_error *err)
 static bool writes(const bt_weights *weights, const bt_parameter *parameter)
 {
     const bt_bucket *bucket = &weights->buckets.items[parameter->bucket];
-    size_t turn = parameter->bucket % (size_t)bt_mesh_size(&weights->mesh, BT_AXIS_REPLICAS);
+    size_t turn = parameter->bucket % (size_t)bt_mesh_size(&weights->mesh, bucket->replicas);
     return bt_bucket_is_original(weights, bucket) &&
            bt_parameter_piece(weights, parameter).count > 0 &&
            (bt_bucket_is_shared(weights, bucket, BT_SLOT_MASTER) ||
-            turn == (size_t)bt_mesh_index(&weights->mesh, BT_AXIS_REPLICAS));
+            turn == (size_t)bt_mesh_index(&weights->mesh, bucket->replicas));
 }
 
 static bt_status add_to_share(writing *w, const bt_parameter *parameter, bt_slot slot,
@@ -82,7 +82,7 @@ static bt_status write_share(writing *w, bt_error *err)
 {
     BT_EACH(parameter, w->weights->parameters)
         for (bt_slot slot = 0; slot < BT_SLOT_COUNT; slot++)
-            if (bt_slot_is_stored(slot) && writes(w->weights, parameter))
+            if (bt_slot_is_stored(w->weights, parameter, slot) && writes(w->weights, parameter))
                 BT_TRY(err, add_to_share(w, parameter, slot, err));
     bt_name name = rank_file(w->world->rank);
     bt_file_digest digest;

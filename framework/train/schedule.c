@@ -1,0 +1,23 @@
+#include "train/schedule.h"
+
+#include <math.h>
+
+#include "base/array.h"
+
+double bt_learning_rate(const bt_spec *spec, int64_t step)
+{
+    const bt_spec_optimizer *optimizer = &spec->optimizer;
+    int64_t steps = spec->train.steps, steady_until = optimizer->warmup;
+    if (step <= optimizer->warmup)
+        return optimizer->lr * (double)step / (double)optimizer->warmup;
+    if (optimizer->schedule == BT_SPEC_SCHEDULE_WSD)
+        steady_until = BT_MAX(steady_until, steps - optimizer->decay_steps);
+    if (optimizer->schedule == BT_SPEC_SCHEDULE_CONSTANT || step <= steady_until)
+        return optimizer->lr;
+
+    /* Measured at the step's start, so that the last step still learns when min_lr is 0. */
+    double progress = (double)(step - 1 - steady_until) / (double)(steps - steady_until);
+    bool cosine = optimizer->schedule == BT_SPEC_SCHEDULE_COSINE;
+    double height = cosine ? (1 + cos(M_PI * progress)) / 2 : 1 - progress;
+    return optimizer->min_lr + height * (optimizer->lr - optimizer->min_lr);
+}

@@ -1,0 +1,133 @@
+#include "kernels/cuda/common.cuh"
+
+namespace bt
+{
+namespace
+{
+
+constexpr int THREADS = 256, PER_THREAD = 4;
+
+/* Index is 32 bits wide where the count allows, since its divisions set the pace. */
+template <typename Index>
+BT_DEVICE void locate(const bt_map_args &args, Index rest, int64_t (&at)[BT_MAP_OPERANDS])
+{
+    for (int dim = args.rank - 1; dim >= 0; dim--) {
+        Index outer = dim > 0 ? rest / (Index)args.sizes[dim] : 0;
+        int64_t index = rest - outer * (Index)args.sizes[dim];
+        rest = outer;
+#pragma unroll
+        for (int i = 0; i < BT_MAP_OPERANDS; i++)
+            at[i] += index * args.operands[i].strides[dim];
+    }
+}
+
+template <typename Index, bool INTEGERS>
+__global__ void map_kernel(const __grid_constant__ bt_map_args args, int64_t count)
+{
+    using Number = std::conditional_t<INTEGERS, int64_t, float>;
+    int64_t first = (int64_t)blockIdx.x * THREADS * PER_THREAD + threadIdx.x;
+    Number x[PER_THREAD][BT_MAP_OPERANDS];
+    /* Every load is under way before the first store, which may be to the same array. */
+#pragma unroll
+    for (int j = 0; j < PER_THREAD; j++) {
+        int64_t at[BT_MAP_OPERANDS] = {}, index = first + j * THREADS;
+        locate(args, (Index)index, at);
+#pragma unroll
+        for (int i = 0; i < BT_MAP_OPERANDS; i++) {
+            const bt_strided &operand = args.operands[i];
+            if (!operand.data || index >= count)
+                x[j][i] = (Number)args.number;
+            else if constexpr (INTEGERS)
+                x[j][i] = bt_load_integer(operand.data, operand.type, at[i]);
+            else
+                x[j][i] = bt_load_real(operand.data, operand.type, at[i]);
+        }
+    }
+#pragma unroll
+    for (int j = 0; j < PER_THREAD; j++) {
+        int64_t index = first + j * THREADS;
+        if (index >= count)
+            return;
+        if constexpr (INTEGERS)
+            bt_store_integer(args.y, args.y_type, index,
+                             bt_apply_to_integers(args.function, x[j][0], x[j][1], x[j][2]));
+        else
+            bt_store_real(args.y, args.y_type, index,
+                          bt_apply_to_reals(args.function, x[j][0], x[j][1], x[j][2]));
+    }
+}
+
+/* A block's x runs along the inner dim, its y along the length, and its z over the lines: each an
+ * outer index and one of `parts` of the length. It reads the elements, or else earlier results. */
+__global__ void fold_kernel(const __grid_constant__ bt_fold_args args, const bt_folded *earlier,
+                            int64_t length, int64_t parts, bt_folded *results)
+{
+    __shared__ bt_folded shared[THREADS];
+    int64_t tiles = bt_ceil_div(args.inner, blockDim.x);
+    int64_t inner = blockIdx.x % tiles * blockDim.x + threadIdx.x;
+    int64_t line = blockIdx.x / tiles * blockDim.z + threadIdx.z, outer = line / parts;
+    int64_t each = bt_ceil_div(length, parts), first = line % parts * each;
+    bool active = inner < args.inner && outer < args.outer;
+
+    bt_folded own = {0, -1};
+    for (int64_t i = first + threadIdx.y; active && i < min(first + each, length); i += blockDim.y)
+        own = bt_fold_together(args.kind, own,
+                               earlier ? earlier[(outer * length + i) * args.inner + inner]
+                                       : bt_fold_element(&args, outer, i, inner));
+    bt_folded *slot = &shared[(threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x];
+    *slot = own;
+    for (unsigned distance = blockDim.y / 2; distance > 0; distance /= 2) {
+        __syncthreads();
+        if (threadIdx.y < distance)
+            *slot = bt_fold_together(args.kind, *slot, slot[distance * blockDim.x]);
+    }
+    if (active && threadIdx.y == 0 && results)
+        results[line * args.inner + inner] = *slot;
+    else if (active && threadIdx.y == 0)
+        bt_fold_store(&args, line * args.inner + inner, *slot);
+}
+
+unsigned power_of_two_for(int64_t count, unsigned most)
+{
+    unsigned power = 1;
+    while (power < count && power < most)
+        power *= 2;
+    return power;
+}
+
+void launch_fold(const bt_fold_args &args, const bt_folded *earlier, int64_t length, int64_t parts,
+                 bt_folded *results, const bt_launch *launch)
+{
+    dim3 block(power_of_two_for(args.inner, WARP));
+    block.y = power_of_two_for(bt_ceil_div(length, parts * PER_THREAD), THREADS / block.x);
+    block.z = min(THREADS / (block.x * block.y), 64u);
+    int64_t blocks = bt_ceil_div(args.inner, block.x) * bt_ceil_div(args.outer * parts, block.z);
+    fold_kernel<<<(unsigned)blocks, block, 0, stream_of(launch)>>>(args, earlier, length, parts,
+                                                                   results);
+}
+
+} // namespace
+} // namespace bt
+
+using namespace bt;
+
+bt_fault bt_cuda_map(const bt_map_args *args, const bt_launch *launch)
+{
+    int64_t count = bt_map_count(args);
+    auto kernel = args->integers       ? map_kernel<uint64_t, true>
+                  : count <= INT32_MAX ? map_kernel<uint32_t, false>
+                                       : map_kernel<uint64_t, false>;
+    unsigned blocks = (unsigned)bt_ceil_div(count, THREADS * PER_THREAD);
+    kernel<<<blocks, THREADS, 0, stream_of(launch)>>>(*args, count);
+    return launch_fault();
+}
+
+bt_fault bt_cuda_fold(const bt_fold_args *args, const bt_launch *launch)
+{
+    int64_t parts = bt_fold_parts(args);
+    bt_folded *halfway = parts > 1 ? static_cast<bt_folded *>(launch->workspace) : nullptr;
+    launch_fold(*args, nullptr, args->length, parts, halfway, launch);
+    if (halfway)
+        launch_fold(*args, halfway, parts, 1, nullptr, launch);
+    return launch_fault();
+}
