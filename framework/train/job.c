@@ -189,6 +189,7 @@ static bt_status load_weights(const bt_job *job, bool training, bt_error *err)
 bt_status bt_job_open_trainer(bt_job *job, bool training, bt_error *err)
 {
     job->spec->resources.ranks = job->world->size;
+    job->spec->data.packed = job->dataset && bt_dataset_is_packed(job->dataset);
     BT_TRY(err, bt_hardware_open(job->spec, job->world, &job->device, err));
     if (job->resuming)
         repeat_choices(job->spec, job->start.spec, job->world->size);
