@@ -67,6 +67,17 @@ static void fuse(bt_graph *g, const bt_compile_options *options)
         bt_fuse(g);
 }
 
+/* Validation and sampling stay in bf16, as an exported model would. */
+static void use_fp8(bt_graph *g, const bt_compile_options *options)
+{
+    bool learns = false;
+    BT_EACH(port, g->ports)
+        learns |= port->kind == BT_PORT_GRADIENT;
+    if (g->precision == BT_PRECISION_FP8 && learns)
+        bt_use_fp8(g, options->recompute == BT_RECOMPUTE_NONE && !is_pipelined(options) &&
+                          (!options->mesh || options->mesh->zero < 3));
+}
+
 static const struct {
     const char *name;
     void (*run)(bt_graph *g, const bt_compile_options *options);
@@ -78,7 +89,7 @@ static const struct {
     {"experts", spread_experts},
     {"recomputed", recompute},
     {"zero", share_storage},
-    {"fused", fuse},
+    {"fused", fuse}, {"fp8", use_fp8},
     {"overlapped", overlap},
 };
 

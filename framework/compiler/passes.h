@@ -13,6 +13,9 @@ void bt_recompute_forward(bt_graph *g, bt_recompute policy);
 /* Moves additions and activations into the kernels that make their operands. */
 void bt_fuse(bt_graph *g);
 
+/* Without `keeps_weights`, the backward pass quantises the weights again instead. */
+void bt_use_fp8(bt_graph *g, bool keeps_weights);
+
 /* Gives each value and workspace a place. */
 void bt_plan_memory(bt_program *program);
 

@@ -66,12 +66,12 @@ bt_value bt_graph_fail_allocation(bt_graph *g)
 
 bt_dtype bt_precision_dtype(bt_precision precision)
 {
-    return precision == BT_PRECISION_BF16 ? BT_BF16 : BT_F32;
+    return precision >= BT_PRECISION_BF16 ? BT_BF16 : BT_F32;
 }
 
 const char *bt_precision_name(bt_precision precision)
 {
-    static const char *const names[] = {"fp32", "tf32", "bf16"};
+    static const char *const names[] = {"fp32", "tf32", "bf16", "fp8"};
     return names[precision];
 }
 
@@ -92,7 +92,7 @@ bt_dtype bt_dtype_of(const bt_graph *g, bt_value value)
 
 bool bt_type_check(bt_graph *g, const bt_type *type)
 {
-    bool known = type->dtype <= BT_BOOL && type->shape.rank >= 0 && type->shape.rank <= BT_MAX_RANK;
+    bool known = type->dtype <= BT_F8 && type->shape.rank >= 0 && type->shape.rank <= BT_MAX_RANK;
     for (int dim = 0; known && dim < type->shape.rank; dim++)
         known = type->shape.dims[dim].role <= BT_ROLE_EXPERT;
     if (!known)
@@ -165,7 +165,7 @@ void bt_graph_append(bt_graph *g, bt_node node)
 
 const char *bt_node_signature(const bt_node *node)
 {
-    return node->op->signature ? node->op->signature : node->form.signature;
+    return node->form.signature[0] ? node->form.signature : node->op->signature;
 }
 
 bool bt_node_may_split(const bt_node *node, char letter)

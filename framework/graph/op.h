@@ -9,7 +9,7 @@
 #include "kernels/launch.h"
 
 enum {
-    BT_MAX_OPERANDS = 7,
+    BT_MAX_OPERANDS = 8,
     BT_MAX_OUTPUTS = 5,
     BT_INPUT_SLOTS = BT_MAX_OPERANDS + BT_MAX_OUTPUTS,
     BT_MAX_ATTRIBUTES = 5,
@@ -46,7 +46,7 @@ typedef struct {
 typedef struct bt_op bt_op;
 typedef struct bt_call bt_call;
 
-/* What an op's `signature` and `unsplit` say, for a node whose op leaves them to its builder. */
+/* What an op's `signature` and `unsplit` say, for a node that a builder or pass gave its own. */
 typedef struct {
     char signature[BT_INPUT_SLOTS * (BT_MAX_RANK + 8)], unsplit[BT_MAX_LETTERS + 1];
 } bt_form;

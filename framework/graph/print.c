@@ -26,7 +26,7 @@ static void print_node(const bt_graph *g, const bt_node *node, FILE *file)
     for (int i = 0; i < BT_MAX_OPERANDS; i++)
         if (node->in[i])
             fprintf(file, " %%%u", node->in[i]);
-    if (!node->op->signature)
+    if (node->form.signature[0])
         fprintf(file, " (%s)", node->form.signature);
     print_attributes(node, file);
     fputs(" ->", file);

@@ -45,7 +45,7 @@ static bool next_term(const char **cursor, term *out)
     text += out->length;
     if (*text == ':') {
         size_t length = strcspn(++text, "?, ");
-        for (bt_dtype dtype = BT_F32; dtype <= BT_BOOL; dtype++)
+        for (bt_dtype dtype = BT_F32; dtype <= BT_F8; dtype++)
             if (strncmp(text, bt_dtype_name(dtype), length) == 0)
                 out->dtype = (int)dtype;
         text += length;

@@ -61,6 +61,8 @@ static bt_head_loss_args chunk_args(const bt_call *call, const layout *l, int64_
         .classes = l->classes,
         .hidden = rows_from(call, l, call->in[IN_HIDDEN], first),
         .head = call->in[IN_HEAD],
+.head_plain = call->in[BT_HEAD_LOSS_FP8],
+.head_scale = call->in[BT_HEAD_LOSS_FP8 + 1],
         .scale = call->in[IN_SCALE],
         .d_hidden = rows_from(call, l, call->out[OUT_D_HIDDEN], first),
         .d_head = call->out[OUT_D_HEAD],
@@ -163,7 +165,7 @@ static void gradient(bt_graph *g, const bt_node *node, const bt_value *d_out, bt
 
 const bt_op bt_op_head_loss = {
     .name = "head_loss",
-    .signature = "Ad, vd, A:i32, :f32 -> :f32, Ad?, vd:f32?",
+    .signature = "Ad, vd, A:i32, :f32, vd:f8?, :f32? -> :f32, Ad?, vd:f32?",
     .attributes = "first:integer classes:integer axis:integer parts:integer",
     .accumulates = BT_BIT(OUT_LOSS) | BT_BIT(OUT_D_HEAD),
     .auxiliary = BT_BIT(OUT_D_HIDDEN) | BT_BIT(OUT_D_HEAD),

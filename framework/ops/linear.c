@@ -16,11 +16,21 @@ static double flops(const bt_node *node)
     return 2.0 * bt_node_extent(node, 'M') * bt_node_extent(node, 'K') * outputs_of(node);
 }
 
+/* Then each operand is a copy with the contracted dims last, and the node's last output may be the
+ * greatest magnitude in the one before. */
+static bool is_fp8(const bt_call *call)
+{
+    return call->in[BT_LINEAR_SCALES] != NULL;
+}
+
 static bt_gemm_args product(const bt_call *call, int64_t m, int64_t n, int64_t k)
 {
+    bt_real type = is_fp8(call) ? BT_REAL_BF16 : call->type;
     return (bt_gemm_args){
-        .type = call->type,
-        .out_type = call->type,
+        .type = type,
+        .out_type = type,
+        .a_scale = call->in[BT_LINEAR_SCALES],
+        .b_scale = call->in[BT_LINEAR_SCALES + 1],
         .tf32 = call->tf32,
         .m = m,
         .n = n,
@@ -42,6 +52,7 @@ static bt_gemm_args forward_args(const bt_call *call)
         args.epilogue = BT_EPILOGUE_ACTIVATE;
         args.function = (bt_activate)call->node->attributes[BT_LINEAR_FUNCTION].integer;
         args.activated = call->out[OUT_ACTIVATED];
+args.maximum = call->out[OUT_ACTIVATED + 1];
     }
     return args;
 }
@@ -51,7 +62,8 @@ static bt_gemm_args input_gradient_args(const bt_call *call)
     int64_t inputs = bt_size(call, 'K'), outputs = bt_size(call, 'N');
     bt_gemm_args args = product(call, bt_size(call, 'M'), inputs, outputs);
     args.a = (bt_gemm_operand){call->in[BT_LINEAR_X], outputs, true};
-    args.b = (bt_gemm_operand){call->in[BT_LINEAR_WEIGHT], inputs, false};
+    args.b = (bt_gemm_operand){call->in[BT_LINEAR_WEIGHT], is_fp8(call) ? outputs : inputs, is_fp8(call)};
+args.maximum = call->out[OUT_Y + 1];
     if (call->in[BT_LINEAR_SAVED]) {
         args.epilogue = BT_EPILOGUE_GRADIENT;
         args.function = (bt_activate)call->node->attributes[BT_LINEAR_FUNCTION].integer;
@@ -66,8 +78,10 @@ static bt_gemm_args weight_gradient_args(const bt_call *call)
     int64_t inputs = bt_size(call, 'K'), outputs = bt_size(call, 'N');
     bt_gemm_args args = product(call, outputs, inputs, bt_size(call, 'M'));
     args.out_type = BT_REAL_F32;
-    args.a = (bt_gemm_operand){call->in[1], outputs, false};
-    args.b = (bt_gemm_operand){call->in[0], inputs, false};
+    args.a = (bt_gemm_operand){call->in[1], is_fp8(call) ? args.k : outputs, is_fp8(call)};
+    args.b = (bt_gemm_operand){call->in[0], is_fp8(call) ? args.k : inputs, is_fp8(call)};
+    args.a_scale = call->in[BT_LINEAR_SCALES + 1];
+    args.b_scale = call->in[BT_LINEAR_SCALES];
     args.a_sums = call->out[OUT_D_BIAS];
     args.a_sums_addend = call->in[BT_ADDEND(OUT_D_BIAS)];
     return args;

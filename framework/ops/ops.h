@@ -30,7 +30,11 @@ bt_activate bt_activate_of(bt_activation activation);
 
 /* Where a node of `linear`'s family keeps its operands. Fusion moves them between these ops. */
 enum { BT_LINEAR_X, BT_LINEAR_WEIGHT, BT_LINEAR_BIAS, BT_LINEAR_SAVED = BT_LINEAR_BIAS };
+enum { BT_LINEAR_SCALES = BT_LINEAR_BIAS + 1 }; /* in fp8, those of the first two operands */
 enum { BT_LINEAR_CONTRACTED, BT_LINEAR_FUNCTION };
+
+/* A node of `head_loss` may have its head in fp8 too, and then that copy's scale. */
+enum { BT_HEAD_LOSS_HEAD = 1, BT_HEAD_LOSS_FP8 = 4 };
 
 /* Whether a node of `attention` hides later tokens. */
 bool bt_attention_is_causal(const bt_node *node);

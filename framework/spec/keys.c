@@ -108,7 +108,7 @@ const bt_spec_key bt_spec_keys[] = {
      .help = "Sequences in a step, over all ranks."},
     {FIELD(train.micro_batch, integer), RANGE(1, 16777216), .zero_word = "auto", .fallback = "auto",
      .help = "Sequences that a rank takes at once; gradients accumulate over them."},
-    {FIELD(train.precision, choice), ONE_OF("auto", "fp32", "tf32", "bf16"), .fallback = "auto",
+    {FIELD(train.precision, choice), ONE_OF("auto", "fp32", "tf32", "bf16", "fp8"), .fallback = "auto",
      .help = "Of the arithmetic; auto is bf16 on a GPU and fp32 on a CPU."},
     {FIELD(train.device, choice), ONE_OF("auto", "cpu", "cuda"), .fallback = "auto",
      .help = "Where to train; auto takes a GPU if there is one."},
@@ -121,6 +121,8 @@ const bt_spec_key bt_spec_keys[] = {
 
     {FIELD(optimizer.name, choice), ONE_OF("adamw", "muon", "sgd"), .fallback = "adamw", FIXED,
      .help = "The update rule. muon takes the layers' matrices, and leaves the rest to adamw."},
+    {FIELD(optimizer.state, choice), ONE_OF("fp32", "bf16"), .fallback = "fp32",
+     .help = "The type of adamw's moments; bf16 halves them, and rounds stochastically."},
     {FIELD(optimizer.lr, real), RANGE(0, INFINITY), .fallback = "6e-4", GUARDED,
      .help = "The peak learning rate."},
     {FIELD(optimizer.betas, pair), FRACTION, .fallback = "[0.9, 0.95]", GUARDED,

@@ -112,6 +112,8 @@ static bt_status relate_model(const checker *c, bt_spec_model *model, bt_spec_da
 
 static bt_status relate_optimizer(const checker *c, const bt_spec_optimizer *optimizer)
 {
+    if (optimizer->state == BT_SPEC_STATE_BF16 && optimizer->name != BT_SPEC_OPTIMIZER_ADAMW)
+        return refuse(c, "optimizer.state", "only adamw can keep its state in bf16; use fp32");
     if (optimizer->min_lr > optimizer->lr)
         return refuse(c, "optimizer.min_lr", "%g is above optimizer.lr, which is %g; lower it",
                       optimizer->min_lr, optimizer->lr);

@@ -16,6 +16,7 @@ typedef enum {
     BT_SPEC_PRECISION_FP32,
     BT_SPEC_PRECISION_TF32,
     BT_SPEC_PRECISION_BF16,
+BT_SPEC_PRECISION_FP8,
 } bt_spec_precision;
 
 typedef enum { BT_SPEC_DEVICE_AUTO, BT_SPEC_DEVICE_CPU, BT_SPEC_DEVICE_CUDA } bt_spec_device;
@@ -101,6 +102,7 @@ typedef enum {
 
 typedef struct {
     bt_spec_optimizer_name name;
+enum { BT_SPEC_STATE_FP32, BT_SPEC_STATE_BF16 } state;
     double momentum, lr, min_lr, betas[2], eps, weight_decay;
     double clip; /* 0 for none */
     bt_spec_schedule schedule;

@@ -22,6 +22,10 @@ bt_tensor bt_tensor_view(const bt_tensor *whole, int64_t first, bt_shape shape);
 bt_status bt_tensor_write(const bt_tensor *tensor, const void *host, bt_error *err);
 bt_status bt_tensor_read(const bt_tensor *tensor, void *host, bt_error *err);
 
+/* The same for a real tensor of any dtype, through fp32 numbers. Writing spoils them. */
+bt_status bt_tensor_write_floats(const bt_tensor *tensor, float *numbers, bt_error *err);
+bt_status bt_tensor_read_floats(const bt_tensor *tensor, float *numbers, bt_error *err);
+
 /* Normal numbers that depend on `key` and their index alone, counted from `first`. */
 bt_status bt_tensor_fill(const bt_tensor *tensor, double mean, double deviation, uint64_t key,
                          int64_t first, bt_error *err);

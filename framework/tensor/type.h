@@ -10,6 +10,9 @@
 /* Far above any device, and far enough below 2^63 that sums of sizes cannot overflow. */
 #define BT_MAX_ELEMENTS ((int64_t)1 << 44)
 
+/* e4m3. Only the fp8 pass makes it, for the products alone. */
+#define BT_F8 ((bt_dtype)(BT_BOOL + 1))
+
 typedef struct {
     bt_dtype dtype;
     bt_shape shape;

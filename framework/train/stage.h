@@ -21,7 +21,7 @@ typedef struct {
     const bt_groups *groups;
 
     bt_feed feed;
-    bt_tensor loss, loss_scale, rates, grad_norm;
+    bt_tensor loss, loss_scale, rates, step, grad_norm;
     void *scratch;
     bt_work_slot *slots;
     bt_executable *update;

@@ -2,6 +2,8 @@
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
+#include <xxhash.h>
 
 #include "ops/collective.h"
 #include "parallel/layout.h"
@@ -9,7 +11,7 @@
 bt_adamw_settings bt_adamw_settings_of(const bt_spec_optimizer *optimizer)
 {
     return (bt_adamw_settings){optimizer->betas[0], optimizer->betas[1], optimizer->eps,
-                               optimizer->weight_decay};
+                               .decay = optimizer->weight_decay};
 }
 
 static bt_name port_name(size_t bucket, bt_slot slot)
@@ -92,7 +94,7 @@ static bt_value muon_direction(bt_graph *g, const bt_weights *weights, const bt_
 typedef struct {
     const bt_weights *weights;
     const bt_spec_optimizer *optimizer;
-    bt_value rates, gradient_scale;
+    bt_value rates, gradient_scale, number;
 } step;
 
 static bt_adamw_state descend(bt_graph *g, const step *s, const bt_bucket *bucket,
@@ -100,6 +102,11 @@ static bt_adamw_state descend(bt_graph *g, const step *s, const bt_bucket *bucke
 {
     bt_adamw_settings settings = bt_adamw_settings_of(s->optimizer);
     settings.decay = bucket->matrix ? settings.decay : 0;
+    /* Ranks that hold the same moments must round them alike. */
+    bool shared = bt_bucket_is_shared(s->weights, bucket, BT_SLOT_MASTER);
+    const char *name = s->weights->parameters.items[bucket->parameter].port.name.text;
+settings.key = (int64_t)XXH3_64bits(name, strlen(name)) ^ (shared ? bt_mesh_index(&s->weights->mesh, bucket->replicas) : 0);
+    before.step = s->number;
     if (bucket->rule == BT_RULE_ADAMW)
         return bt_adamw(g, before, s->rates, s->gradient_scale, settings);
 
@@ -165,7 +172,8 @@ void bt_update_trace(bt_graph *g, const bt_weights *weights, const bt_spec_optim
     bt_output(g, "grad_norm", clipping.norm);
 
     step s = {weights, optimizer, .gradient_scale = clipping.factor};
-    s.rates = bt_input(g, "rates", BT_F32, BT_DIMS({BT_ADAMW_RATES, BT_ROLE_NONE}));
+    s.number = bt_input(g, "step", BT_I64, BT_SCALAR);
+s.rates = bt_input(g, "rates", BT_F32, BT_DIMS({BT_ADAMW_RATES, BT_ROLE_NONE}));
     for (size_t i = 0; i < count; i++)
         if (gradients[i])
             update_bucket(g, &s, i, gradients[i]);

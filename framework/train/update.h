@@ -9,7 +9,7 @@
 
 bt_adamw_settings bt_adamw_settings_of(const bt_spec_optimizer *optimizer);
 
-/* Besides the buckets, it has the input "rates" and the result "grad_norm". */
+/* Besides the buckets, it has the inputs "rates" and "step", and the result "grad_norm". */
 void bt_update_trace(bt_graph *g, const bt_weights *weights, const bt_spec_optimizer *optimizer);
 bt_status bt_update_bind(bt_executable *update, const bt_weights *weights, bt_error *err);
 

@@ -14,7 +14,8 @@ bt_weights bt_weights_start(bt_mesh mesh, bt_precision precision,
     static const bt_update_rule rules[] = {[BT_SPEC_OPTIMIZER_ADAMW] = BT_RULE_ADAMW,
                                            [BT_SPEC_OPTIMIZER_MUON] = BT_RULE_MUON,
                                            [BT_SPEC_OPTIMIZER_SGD] = BT_RULE_SGD};
-    return (bt_weights){mesh, bt_precision_dtype(precision), BT_F32,
+    bool narrow = optimizer && optimizer->state == BT_SPEC_STATE_BF16;
+return (bt_weights){mesh, bt_precision_dtype(precision), narrow ? BT_BF16 : BT_F32,
                         .rule = optimizer ? rules[optimizer->name] : BT_RULE_FROZEN};
 }
 

@@ -153,10 +153,10 @@ static bt_value linear(bt_graph *g, const int64_t *n)
 /* rows, width, hidden, activation, bias */
 static bt_value network(bt_graph *g, const int64_t *n)
 {
-    bt_value x = operand(g, "x", BT_DIMS(batch(n[0]), dim(n[1])));
-    bt_value h =
-        bt_activated_linear(g, "up", x, dim(n[2]), (bt_activation)n[3], unit_variance(n[1], n[4]));
-    return bt_add(g, x, bt_linear(g, "down", h, BT_DIMS(dim(n[1])), unit_variance(n[2], n[4])));
+    const bt_dim embed = {n[1], BT_ROLE_EMBED}, ffn = {n[2], BT_ROLE_FFN};
+    bt_value x = operand(g, "x", BT_DIMS(batch(n[0]), embed));
+    bt_value h = bt_activated_linear(g, "up", x, ffn, (bt_activation)n[3], unit_variance(n[1], n[4]));
+    return bt_add(g, x, bt_linear(g, "down", h, BT_DIMS(embed), unit_variance(n[2], n[4])));
 }
 
 /* rows, width, centred, bias */
@@ -230,20 +230,22 @@ static bt_value head_loss(bt_graph *g, const int64_t *n)
     return loss_of(g, (bt_prediction){hidden, head}, BT_DIMS(batch(n[0])), n[2]);
 }
 
-/* count */
+/* count, the dtype of the moments */
 static bt_value update(bt_graph *g, const int64_t *n)
 {
     bt_type vector = {BT_F32, BT_DIMS(dim(n[0]))};
     bt_adamw_state before = {.master = data(g, "master", vector, 0, 1)};
     before.gradient = data(g, "gradient", vector, 0, 1);
-    before.mean = data(g, "mean", vector, 0, 1);
-    before.square = data(g, "square", vector, 1, 0.1);
+    bt_type moments = {n[1] == BT_BF16 ? bt_precision_dtype(g->precision) : BT_F32, vector.shape};
+    before.mean = data(g, "mean", moments, 0, 1);
+    before.square = data(g, "square", moments, 1, 0.1);
+    before.step = data(g, "step", (bt_type){BT_I64, BT_SCALAR}, 1, 1000);
     before.working = data(g, "working", (bt_type){BT_BF16, vector.shape}, 0, 1);
     bt_value rates = data(g, "rates", (bt_type){BT_F32, BT_DIMS(dim(BT_ADAMW_RATES))}, 0.5, 0.05);
 
     bt_clipping clipping = bt_clip_factor(g, bt_total_of_squares(g, &before.gradient, 1), 0.5);
     bt_adamw_state after =
-        bt_adamw(g, before, rates, clipping.factor, (bt_adamw_settings){0.9, 0.95, 1e-8, 0.1});
+        bt_adamw(g, before, rates, clipping.factor, (bt_adamw_settings){0.9, 0.95, 1e-8, 0.1, 7});
     bt_output(g, "cleared", bt_clear(g, rates));
     bt_output(g, "norm", clipping.norm);
     bt_overwrite(g, before.master, after.master);
@@ -329,6 +331,7 @@ const op_case op_cases[] = {
     SMALL(network, 33, 10, 21, BT_SWIGLU, true),
     SMALL(network, 520, 256, 264, BT_GELU_TANH, true),
     SMALL(network, 257, 264, 136, BT_SWIGLU, false),
+SMALL(network, 272, 256, 144, BT_SWIGLU, false),
     LARGE(network, 4200, 768, 3072, BT_GELU_TANH, true),
     LARGE(network, 3000, 384, 1536, BT_GELU, false),
     LARGE(network, 2050, 1024, 2816, BT_SWIGLU, false),
@@ -369,6 +372,7 @@ const op_case op_cases[] = {
     LARGE(head_loss, 130, 64, 128256),
     FORWARD(update, 1),
     FORWARD(update, 70001),
+FORWARD(update, 4099, BT_BF16),
     SMALL(model, false, 2, 11, 6, 37, 10),
     SMALL(model, true, 3, 9, 6, 37, 10),
     SMALL(model, true, 2, 23, 16, 37, 0, true),

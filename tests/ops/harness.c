@@ -6,6 +6,7 @@
 #include <xxhash.h>
 
 #include "graph/autodiff.h"
+#include "ops/ops.h"
 
 static bt_error err;
 
@@ -28,6 +29,17 @@ bt_program *compile_case(const op_case *c, bt_precision precision, bt_compile_op
     bt_program *program;
     check(bt_compile(g, &options, &program, &err));
     return program;
+}
+
+/* Whole models are left out: their errors compound, and tests/models follows their loss. */
+bool uses_fp8(const op_case *c)
+{
+    bt_program *program = compile_case(c, BT_PRECISION_FP8, (bt_compile_options){.name = "case"});
+    bool used = false;
+    BT_EACH(node, program->graph->nodes)
+        used |= node->op == &bt_op_quantize && program->graph->blocks == 0;
+    bt_program_destroy(program);
+    return used;
 }
 
 bt_device *open_device(bt_target target, int threads)

@@ -78,7 +78,9 @@ static void variants_agree(void **state)
     check_variant(*state, &reference, one_thread, BT_PRECISION_FP32, plain, 1e-5);
     check_variant(*state, &reference, one_thread, BT_PRECISION_BF16, fused, 3e-2);
     check_variant(*state, &reference, one_thread, BT_PRECISION_BF16, plain, 3e-2);
-    check_variant(*state, &reference, three_threads, BT_PRECISION_FP32, fused, 0);
+    if (uses_fp8(*state))
+check_variant(*state, &reference, one_thread, BT_PRECISION_FP8, fused, FP8_TOLERANCE);
+check_variant(*state, &reference, three_threads, BT_PRECISION_FP32, fused, 0);
     bt_compile_options options = fused;
     for (options.recompute = BT_RECOMPUTE_CHEAP; options.recompute <= BT_RECOMPUTE_BLOCK;
          options.recompute++)
@@ -93,7 +95,7 @@ static bool some_case_uses(const bt_op *op)
         if (op_cases[i / 2].large)
             continue;
         bt_program *program =
-            compile_case(&op_cases[i / 2], BT_PRECISION_BF16, i % 2 ? fused : plain);
+            compile_case(&op_cases[i / 2], BT_PRECISION_FP8, i % 2 ? fused : plain);
         BT_EACH(node, program->graph->nodes)
             used |= node->op == op;
         bt_program_destroy(program);

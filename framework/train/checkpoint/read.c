@@ -147,7 +147,7 @@ static bt_status load_piece(loading *l, const bt_piece *wanted, const bt_named_t
     if (filled != wanted->count)
         return BT_FAIL(err, BT_BAD_INPUT, "the pieces of %s in %s do not make up the tensor",
                        target->name, l->checkpoint->folder.text);
-    return bt_tensor_write(&target->tensor, l->staging.items, err);
+    return bt_tensor_write_floats(&target->tensor, l->staging.items, err);
 }
 
 bt_status bt_checkpoint_load(const bt_checkpoint *checkpoint, const bt_weights *weights,

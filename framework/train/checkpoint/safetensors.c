@@ -15,7 +15,7 @@ typedef struct {
     int descriptor;
     XXH3_state_t *hash;
     uint64_t bytes;
-    uint32_t *staging; /* the bits of fp32 numbers */
+    float *staging;
     char *header;
 } writer;
 
@@ -38,7 +38,7 @@ static char *format_header(const bt_named_tensor *tensors, size_t count)
     int failures = 0;
     for (size_t i = 0; i < count; i++) {
         const bt_type *type = &tensors[i].tensor.type;
-        json_int_t end = begin + (json_int_t)bt_type_bytes(type);
+        json_int_t end = begin + bt_shape_elements(&type->shape) * (json_int_t)sizeof(float);
         json_t *entry = json_pack("{s:s, s:o, s:[I, I]}", "dtype", "F32", "shape",
                                   bt_shape_json(&type->shape), "data_offsets", begin, end);
         failures += json_object_set_new(header, tensors[i].name, entry) != 0;
@@ -57,13 +57,13 @@ static bt_status append(writer *w, const void *bytes, size_t size, bt_error *err
     return bt_file_write_all(w->descriptor, bytes, size, w->path, err);
 }
 
-static bool all_finite(const uint32_t *bits, size_t count)
+static bool all_finite(const float *numbers, size_t count)
 {
     const uint32_t exponent = 0x7f800000;
     uint32_t largest = 0;
 #pragma omp simd reduction(max : largest)
     for (size_t i = 0; i < count; i++)
-        largest = BT_MAX(largest, bits[i] & exponent);
+        largest = BT_MAX(largest, bt_bits_of(numbers[i]) & exponent);
     return largest != exponent;
 }
 
@@ -73,10 +73,10 @@ static bt_status append_tensor(writer *w, const bt_named_tensor *named, bt_error
     for (int64_t first = 0; first < elements; first += STAGING_ELEMENTS) {
         int64_t count = BT_MIN(STAGING_ELEMENTS, elements - first);
         bt_tensor part = bt_tensor_view(&named->tensor, first, BT_DIMS({count, BT_ROLE_NONE}));
-        BT_TRY(err, bt_tensor_read(&part, w->staging, err));
+        BT_TRY(err, bt_tensor_read_floats(&part, w->staging, err));
         if (!all_finite(w->staging, (size_t)count))
             return BT_FAIL(err, BT_FAILED, "%s is not finite: lower optimizer.lr", named->name);
-        BT_TRY(err, append(w, w->staging, bt_type_bytes(&part.type), err));
+        BT_TRY(err, append(w, w->staging, (size_t)count * sizeof *w->staging, err));
     }
     return BT_OK;
 }
