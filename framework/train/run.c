@@ -12,6 +12,9 @@
 /* By then the device is warm, and its clock has settled. */
 enum { PROFILED_STEP = 8 };
 
+/* So long before a checkpoint, its host memory is set up. */
+enum { PREPARATION_SECONDS = 45 };
+
 typedef struct {
     const bt_run_options *options;
     bt_run_result *result;
@@ -20,7 +23,8 @@ typedef struct {
     bt_run_folder folder; /* open on the first rank; the others know its attempt */
     int attempt;
     bt_progress progress;
-    int64_t end, saved_step;
+    bt_saver *saver;
+    int64_t end, saved_step, saving_step; /* the last two may be BT_NEVER */
     double saved_at;
     bool has_spare_checkpoints;
 } run;
@@ -38,24 +42,46 @@ static bool is_due(int64_t step, int64_t every)
     return every > 0 && step % every == 0;
 }
 
-static bt_status save(run *r, bt_error *err)
+static bt_status finish_saving(run *r, bt_error *err)
 {
-    const bt_job *job = &r->job;
-    int64_t step = job->trainer->position.step;
-    bt_path staging = bt_attempt_path(job->spec->output, r->attempt, "staging");
-    bt_path folder = bt_checkpoint_path(job->spec->output, step);
-    bt_checkpoint_source source = {job->trainer, job->tokenizer,
-                                   bt_dataset_fingerprint(job->dataset)};
-    BT_TRY(err, ON_FIRST_RANK(r, err, bt_run_folder_sync(&r->folder, err)));
-    if (bt_checkpoint_write(&source, staging.text, folder.text, err) != BT_OK)
+    int64_t step = r->saving_step;
+    if (step == BT_NEVER)
+        return BT_OK;
+    r->saving_step = BT_NEVER;
+    bt_path folder = bt_checkpoint_path(r->job.spec->output, step);
+    if (bt_saver_finish(r->saver, folder.text, err) != BT_OK)
         return bt_error_prefix(err, "cannot save step %" PRId64, step);
     r->saved_step = step;
-    r->saved_at = bt_clock_seconds();
     r->has_spare_checkpoints = true;
     bt_log(BT_LOG_INFO, "saved %s", folder.text);
     if (r->leads)
         r->options->on_checkpoint(r->options->listener, step);
     return BT_OK;
+}
+
+static bt_status begin_saving(run *r, bt_error *err)
+{
+    BT_TRY(err, finish_saving(r, err));
+    BT_TRY(err, ON_FIRST_RANK(r, err, bt_run_folder_sync(&r->folder, err)));
+    int64_t step = r->job.trainer->position.step;
+    bt_path staging = bt_attempt_path(r->job.spec->output, r->attempt, "staging");
+    if (bt_saver_begin(r->saver, staging.text, err) != BT_OK)
+        return bt_error_prefix(err, "cannot save step %" PRId64, step);
+    r->saving_step = step;
+    r->saved_at = bt_clock_seconds();
+    return BT_OK;
+}
+
+/* The run's last checkpoint has no training to go on beside it. */
+static bool checkpoint_is_near(const run *r, const bt_metrics *metrics)
+{
+    const bt_spec_checkpoint *policy = &r->job.spec->checkpoint;
+    double step_seconds = metrics->step_ms / 1e3;
+    double steps = policy->every_steps > 0
+                       ? (double)(bt_round_up(metrics->step, policy->every_steps) - metrics->step)
+                       : (r->saved_at + policy->every_seconds - bt_clock_seconds()) / step_seconds;
+    return (double)metrics->step + steps < (double)r->end &&
+           steps * step_seconds < PREPARATION_SECONDS;
 }
 
 static bt_status prune(run *r, bt_error *err)
@@ -69,10 +95,11 @@ static bt_status prune(run *r, bt_error *err)
                          bt_history_prune(spec->output, &spec->checkpoint, trash.text, err));
 }
 
-static bt_status check_finite(const run *r, const bt_metrics *metrics, bt_error *err)
+static bt_status check_finite(run *r, const bt_metrics *metrics, bt_error *err)
 {
     if (isfinite(metrics->loss + metrics->grad_norm + metrics->validation_loss))
         return BT_OK;
+    BT_TRY(err, finish_saving(r, err));
     const char *what = !isfinite(metrics->loss)        ? "loss"
                        : !isfinite(metrics->grad_norm) ? "gradient"
                                                        : "validation loss";
@@ -107,7 +134,7 @@ static bt_status train_step(const run *r, bt_outcome *outcome, bt_error *err)
     return status;
 }
 
-static bt_status measure_step(const run *r, bt_metrics *metrics, bt_error *err)
+static bt_status measure_step(run *r, bt_metrics *metrics, bt_error *err)
 {
     const bt_job *job = &r->job;
     const bt_spec *spec = job->spec;
@@ -149,12 +176,16 @@ static bt_status advance(run *r, bt_error *err)
     if (r->leads)
         r->options->on_step(r->options->listener, &metrics);
 
+    if (r->saving_step != BT_NEVER && !bt_saver_is_writing(r->saver))
+        BT_TRY(err, finish_saving(r, err));
+    if (checkpoint_is_near(r, &metrics))
+        bt_saver_prepare(r->saver);
     /* Older checkpoints go only now that a step from the newest has stayed finite. */
     BT_TRY(err, prune(r, err));
     bool due = policy->every_steps > 0
                    ? is_due(metrics.step, policy->every_steps)
                    : any_rank(r, bt_clock_seconds() - r->saved_at >= policy->every_seconds);
-    return due ? save(r, err) : BT_OK;
+    return due ? begin_saving(r, err) : BT_OK;
 }
 
 static bt_status begin(run *r, bt_error *err)
@@ -165,6 +196,9 @@ static bt_status begin(run *r, bt_error *err)
     BT_TRY(err, ON_FIRST_RANK(
                     r, err, bt_history_set_aside_after(job->spec->output, step, r->attempt, err)));
     BT_TRY(err, ON_FIRST_RANK(r, err, bt_run_folder_begin(&r->folder, job->spec, step, err)));
+    bt_checkpoint_source source = {job->trainer, job->tokenizer,
+                                   bt_dataset_fingerprint(job->dataset)};
+    BT_TRY(err, bt_world_agree(job->world, bt_saver_create(source, &r->saver, err), err));
     r->progress = bt_progress_begin(job);
     r->saved_at = bt_clock_seconds();
     return BT_OK;
@@ -193,8 +227,9 @@ static bt_status train(run *r, bt_error *err)
     while (result->step < r->end &&
            !(result->interrupted = any_rank(r, *r->options->stop_requested)))
         BT_TRY(err, advance(r, err));
-    if (r->saved_step != result->step)
-        BT_TRY(err, save(r, err));
+    if (r->saved_step != result->step && r->saving_step != result->step)
+        BT_TRY(err, begin_saving(r, err));
+    BT_TRY(err, finish_saving(r, err));
     return prune(r, err);
 }
 
@@ -210,8 +245,10 @@ bt_status bt_run(bt_spec *spec, bt_world *world, const bt_run_options *options,
         .leads = world->rank == 0,
         .end = stops_early ? options->stop_at : spec->train.steps,
         .saved_step = BT_NEVER,
+        .saving_step = BT_NEVER,
     };
     bt_status status = train(&r, err);
+    bt_saver_destroy(r.saver);
     bt_job_close(&r.job);
     bt_run_folder_close(&r.folder);
     return status;

@@ -79,6 +79,8 @@ bt_status bt_trainer_step(bt_trainer *trainer, const bt_dataset *dataset, bt_out
     double targets = targets_of_all_ranks(trainer, (double)trainer->stage.feed.counted);
     double lr = bt_learning_rate(trainer->spec, position->step + 1);
     BT_TRY(err, bt_stage_run(&trainer->stage, BT_LEARN, 1 / targets, err));
+    if (trainer->before_update.call)
+        trainer->before_update.call(trainer->before_update.context);
     BT_TRY(err, bt_stage_update(&trainer->stage, trainer->spec, position->step + 1, err));
 
     bt_activity_note("waiting for the device");

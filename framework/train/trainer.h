@@ -11,12 +11,18 @@ typedef struct {
 } bt_position;
 
 typedef struct {
+    void (*call)(void *context); /* or NULL */
+    void *context;
+} bt_hook;
+
+typedef struct {
     const bt_spec *spec;
     bt_world *world;
     bt_groups groups;
     bt_plan plan;
     bt_stage stage;
     bt_position position;
+    bt_hook before_update;
 } bt_trainer;
 
 /* Settles the spec's micro_batch and recompute, and allocates everything. The weights are still

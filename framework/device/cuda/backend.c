@@ -95,7 +95,9 @@ static bt_fault await_event(void *later, void *event)
 
 static bt_fault pin(void *host, size_t bytes)
 {
-    return fault_of(cudaHostRegister(host, bytes, cudaHostRegisterDefault));
+    bt_fault fault = fault_of(cudaHostRegister(host, bytes, cudaHostRegisterDefault));
+    cudaGetLastError(); /* the caller goes on unpinned */
+    return fault;
 }
 
 static void unpin(void *host)

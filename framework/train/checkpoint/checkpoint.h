@@ -7,14 +7,29 @@
 #include "train/trainer.h"
 
 typedef struct {
-    const bt_trainer *trainer;
+    bt_trainer *trainer;
     const bt_tokenizer *tokenizer; /* or NULL */
     uint64_t data_fingerprint;
 } bt_checkpoint_source;
 
-/* Every rank writes its share into `staging`, which becomes `folder` once all of it is durable. */
-bt_status bt_checkpoint_write(const bt_checkpoint_source *source, const char *staging,
-                              const char *folder, bt_error *err);
+/* Writes a trainer's checkpoints in the background, one at a time. Every rank makes the same calls.
+ */
+typedef struct bt_saver bt_saver;
+
+/* From then on, the trainer's updates wait until a checkpoint has read what they change. */
+bt_status bt_saver_create(bt_checkpoint_source source, bt_saver **out, bt_error *err);
+void bt_saver_destroy(bt_saver *saver); /* before the trainer; accepts NULL */
+
+/* Says that training will go on beside a checkpoint soon. A rank may call it alone. */
+void bt_saver_prepare(bt_saver *saver);
+
+/* Each rank begins to write its share of the present step into `staging`. */
+bt_status bt_saver_begin(bt_saver *saver, const char *staging, bt_error *err);
+
+/* The first tells whether the second would have to wait. Once every share is durable, the staging
+ * folder becomes `folder`. */
+bool bt_saver_is_writing(const bt_saver *saver);
+bt_status bt_saver_finish(bt_saver *saver, const char *folder, bt_error *err);
 
 typedef struct {
     bt_path folder;

@@ -7,14 +7,24 @@
 
 #include "train/checkpoint/checkpoint.h"
 #include "train/checkpoint/manifest.h"
+#include "train/checkpoint/snapshot.h"
 
-typedef struct {
-    const bt_checkpoint_source *source;
+struct bt_saver {
+    bt_checkpoint_source source;
     const bt_weights *weights;
     bt_world *world;
-    const char *staging;
     BT_ARRAY(bt_named_tensor) share;
-    json_t *files, *tensors; /* this rank's, and then on the first rank everyone's */
+    json_t *own_tensors; /* what the manifest is to say of them */
+    bt_snapshot *snapshot;
+    size_t host_room;
+    bt_path staging;
+    bt_position position;
+};
+
+typedef struct {
+    const bt_saver *saver;
+    const char *staging;
+    json_t *files, *tensors; /* this rank's file, and then on the first rank everyone's */
     char *listing, *spec_text, *manifest_text;
 } writing;
 
@@ -65,35 +75,28 @@ static bool writes(const bt_weights *weights, const bt_parameter *parameter)
             turn == (size_t)bt_mesh_index(&weights->mesh, bucket->replicas));
 }
 
-static bt_status add_to_share(writing *w, const bt_parameter *parameter, bt_slot slot,
+static bt_status add_to_share(bt_saver *s, const bt_parameter *parameter, bt_slot slot,
                               bt_error *err)
 {
-    bt_piece piece = bt_parameter_piece(w->weights, parameter);
-    bt_named_tensor stored = bt_stored_tensor(w->weights, parameter, slot);
+    bt_piece piece = bt_parameter_piece(s->weights, parameter);
+    bt_named_tensor stored = bt_stored_tensor(s->weights, parameter, slot);
     json_t *entry = json_pack("{s:o, s:[o]}", "shape", bt_shape_json(&piece.box.whole), "pieces",
-                              bt_piece_json(&piece, rank_file(w->world->rank).text));
+                              bt_piece_json(&piece, rank_file(s->world->rank).text));
     bool added =
-        json_object_set_new(w->tensors, stored.name, entry) == 0 && BT_PUSH(w->share, stored);
+        json_object_set_new(s->own_tensors, stored.name, entry) == 0 && BT_PUSH(s->share, stored);
     return added ? BT_OK : BT_OUT_OF_MEMORY(err);
 }
 
 /* Leaves in `listing` what the manifest is to say of this rank's file. */
-static bt_status write_share(writing *w, bt_error *err)
+static bt_status finish_share(writing *w, bt_error *err)
 {
-    BT_EACH(parameter, w->weights->parameters)
-        for (bt_slot slot = 0; slot < BT_SLOT_COUNT; slot++)
-            if (bt_slot_is_stored(w->weights, parameter, slot) && writes(w->weights, parameter))
-                BT_TRY(err, add_to_share(w, parameter, slot, err));
-    bt_name name = rank_file(w->world->rank);
     bt_file_digest digest;
-    BT_TRY(err, bt_safetensors_write(bt_path_format("%s/%s", w->staging, name.text).text,
-                                     w->share.items, w->share.count, &digest, err));
-    BT_TRY(err, list_file(w, name.text, digest, err));
-    json_t *both = json_pack("[O, O]", w->files, w->tensors);
+    BT_TRY(err, bt_snapshot_finish(w->saver->snapshot, &digest, err));
+    BT_TRY(err, list_file(w, rank_file(w->saver->world->rank).text, digest, err));
+    json_t *both = json_pack("[O, O]", w->files, w->saver->own_tensors);
     w->listing = json_dumps(both, JSON_COMPACT);
     json_decref(both);
-    json_object_clear(w->tensors);
-    return w->listing ? BT_OK : BT_OUT_OF_MEMORY(err);
+    return w->listing && w->tensors ? BT_OK : BT_OUT_OF_MEMORY(err);
 }
 
 static bt_status merge_listing(void *context, const char *listing, bt_error *err)
@@ -119,12 +122,13 @@ static bt_status write_text(const writing *w, const char *name, const char *text
 static bt_status write_manifest(writing *w, bt_error *err)
 {
     BT_TRY(err, list_small_files(w, err));
-    bt_position position = w->source->trainer->position;
-    json_t *manifest = json_pack("{s:s, s:i, s:I, s:I, s:s, s:O, s:O}", "format",
-                                 BT_CHECKPOINT_FORMAT, "version", BT_CHECKPOINT_VERSION, "step",
-                                 (json_int_t)position.step, "samples", (json_int_t)position.samples,
-                                 "data_fingerprint", bt_hex_of(w->source->data_fingerprint).text,
-                                 "files", w->files, "tensors", w->tensors);
+    bt_position position = w->saver->position;
+    json_t *manifest =
+        json_pack("{s:s, s:i, s:I, s:I, s:s, s:O, s:O}", "format", BT_CHECKPOINT_FORMAT, "version",
+                  BT_CHECKPOINT_VERSION, "step", (json_int_t)position.step, "samples",
+                  (json_int_t)position.samples, "data_fingerprint",
+                  bt_hex_of(w->saver->source.data_fingerprint).text, "files", w->files, "tensors",
+                  w->tensors);
     w->manifest_text = json_dumps(manifest, JSON_SORT_KEYS);
     json_decref(manifest);
     if (!w->manifest_text)
@@ -136,10 +140,10 @@ static bt_status write_manifest(writing *w, bt_error *err)
 
 static bt_status publish(writing *w, const char *folder, bt_error *err)
 {
-    BT_TRY(err, bt_spec_format(w->source->trainer->spec, &w->spec_text, err));
+    BT_TRY(err, bt_spec_format(w->saver->source.trainer->spec, &w->spec_text, err));
     BT_TRY(err, write_text(w, "spec.yaml", w->spec_text, err));
-    if (w->source->tokenizer)
-        BT_TRY(err, bt_tokenizer_save(w->source->tokenizer, w->staging, err));
+    if (w->saver->source.tokenizer)
+        BT_TRY(err, bt_tokenizer_save(w->saver->source.tokenizer, w->staging, err));
     BT_TRY(err, write_manifest(w, err));
     if (rename(w->staging, folder) != 0)
         return BT_FAIL(err, BT_FAILED, "cannot move %s to %s: %m", w->staging, folder);
@@ -147,35 +151,90 @@ static bt_status publish(writing *w, const char *folder, bt_error *err)
     return bt_folder_sync(dirname(parent.text), err);
 }
 
-static bt_status write_together(writing *w, const char *folder, bt_error *err)
+static void await_copy(void *snapshot)
 {
-    bool first = w->world->rank == 0;
-    if (!w->files || !w->tensors)
-        return BT_OUT_OF_MEMORY(err);
-    BT_TRY(err, bt_world_agree(w->world, first ? bt_folder_create(w->staging, err) : BT_OK, err));
-    BT_TRY(err, bt_world_agree(w->world, write_share(w, err), err));
-    bt_status status = bt_world_collect(w->world, w->listing, merge_listing, w, err);
-    return bt_world_agree(w->world, first && status == BT_OK ? publish(w, folder, err) : status,
-                          err);
+    bt_snapshot_await_copy(snapshot);
 }
 
-bt_status bt_checkpoint_write(const bt_checkpoint_source *source, const char *staging,
-                              const char *folder, bt_error *err)
+static bt_status saver_init(bt_saver *s, bt_error *err)
 {
-    bt_world *world = source->trainer->world;
-    writing w = {
-        .source = source,
-        .weights = &source->trainer->plan.weights,
-        .world = world,
-        .staging = staging,
-        .files = json_object(),
-        .tensors = json_object(),
-    };
-    bt_status status = write_together(&w, folder, err);
+    bt_trainer *trainer = s->source.trainer;
+    BT_EACH(parameter, s->weights->parameters)
+        for (bt_slot slot = 0; slot < BT_SLOT_COUNT; slot++)
+            if (bt_slot_is_stored(s->weights, parameter, slot) && writes(s->weights, parameter))
+                BT_TRY(err, add_to_share(s, parameter, slot, err));
+    BT_TRY(err, bt_snapshot_create(trainer->stage.device, s->share.items, s->share.count,
+                                   &s->snapshot, err));
+    /* Half, so that the data's pages and the file's have room too. */
+    s->host_room = bt_cpu_backend.free_bytes() / 2 / (size_t)s->world->node_size;
+    trainer->before_update = (bt_hook){await_copy, s->snapshot};
+    return BT_OK;
+}
+
+bt_status bt_saver_create(bt_checkpoint_source source, bt_saver **out, bt_error *err)
+{
+    *out = NULL;
+    bt_saver *saver = calloc(1, sizeof *saver);
+    if (!saver)
+        return BT_OUT_OF_MEMORY(err);
+    *saver = (bt_saver){source, &source.trainer->plan.weights, source.trainer->world,
+                        .own_tensors = json_object()};
+    if (saver_init(saver, err) != BT_OK) {
+        bt_saver_destroy(saver);
+        return err->status;
+    }
+    *out = saver;
+    return BT_OK;
+}
+
+void bt_saver_destroy(bt_saver *saver)
+{
+    if (!saver)
+        return;
+    saver->source.trainer->before_update = (bt_hook){0};
+    bt_snapshot_destroy(saver->snapshot);
+    free(saver->share.items);
+    json_decref(saver->own_tensors);
+    free(saver);
+}
+
+void bt_saver_prepare(bt_saver *saver)
+{
+    bt_snapshot_prepare(saver->snapshot, saver->host_room);
+}
+
+bt_status bt_saver_begin(bt_saver *saver, const char *staging, bt_error *err)
+{
+    bt_world *world = saver->world;
+    saver->staging = bt_path_format("%s", staging);
+    saver->position = saver->source.trainer->position;
+    bt_path file = bt_path_format("%s/%s", staging, rank_file(world->rank).text);
+    BT_TRY(err,
+           bt_world_agree(world, world->rank == 0 ? bt_folder_create(staging, err) : BT_OK, err));
+    return bt_world_agree(world, bt_snapshot_start(saver->snapshot, file.text, err), err);
+}
+
+bool bt_saver_is_writing(const bt_saver *saver)
+{
+    return bt_world_sum(saver->world, !bt_snapshot_has_ended(saver->snapshot)) > 0;
+}
+
+static bt_status finish_together(writing *w, const char *folder, bt_error *err)
+{
+    bt_world *world = w->saver->world;
+    BT_TRY(err, bt_world_agree(world, finish_share(w, err), err));
+    bt_status status = bt_world_collect(world, w->listing, merge_listing, w, err);
+    return bt_world_agree(
+        world, world->rank == 0 && status == BT_OK ? publish(w, folder, err) : status, err);
+}
+
+bt_status bt_saver_finish(bt_saver *saver, const char *folder, bt_error *err)
+{
+    writing w = {saver, saver->staging.text, json_object(), .tensors = json_object()};
+    bt_status status = finish_together(&w, folder, err);
     bt_error ignored;
-    if (status != BT_OK && world->rank == 0)
-        bt_folder_remove(staging, &ignored);
-    free(w.share.items);
+    if (status != BT_OK && saver->world->rank == 0)
+        bt_folder_remove(w.staging, &ignored);
     free(w.listing);
     json_decref(w.files);
     json_decref(w.tensors);

@@ -1,0 +1,195 @@
+#include "train/checkpoint/snapshot.h"
+
+#include <pthread.h>
+#include <semaphore.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/activity.h"
+#include "base/array.h"
+
+/* Smaller tensors share pages with others, and gain little from being pinned. */
+enum { PINNED_BYTES_MIN = 2 << 20 };
+
+typedef struct {
+    pthread_t id;
+    bool joinable;
+} thread;
+
+struct bt_snapshot {
+    const bt_named_tensor *tensors;
+    size_t count;
+    bt_device lane, host; /* the device with a stream of our own, and one that only copies */
+    bt_named_tensor *sources, *copies;
+    bool *pinned;
+    bool asked_to_prepare, prepared;
+    thread preparer, writer;
+    sem_t tensors_free;
+    atomic_bool ended, abandoned;
+    bt_path path;
+    bt_file_digest digest;
+    bt_error error;
+};
+
+static void join(thread *t)
+{
+    if (t->joinable)
+        pthread_join(t->id, NULL);
+    t->joinable = false;
+}
+
+/* A thread needs it before any other call to the device. */
+static bt_status open_stream(const bt_snapshot *s, void **stream, bt_error *err)
+{
+    const bt_backend *backend = s->lane.backend;
+    *stream = NULL;
+    return bt_device_check(
+        &s->lane, backend->stream_open ? backend->stream_open(s->lane.index, stream) : NULL, err);
+}
+
+static void close_stream(const bt_snapshot *s, void *stream)
+{
+    if (stream)
+        s->lane.backend->stream_close(stream);
+}
+
+static void *prepare(void *argument)
+{
+    bt_snapshot *s = argument;
+    void *stream;
+    bool ready = open_stream(s, &stream, &(bt_error){0}) == BT_OK;
+    for (size_t i = 0; i < s->count && ready && !s->abandoned; i++) {
+        bt_tensor *copy = &s->copies[i].tensor;
+        size_t bytes = bt_type_bytes(&copy->type);
+        copy->data = bt_cpu_backend.allocate(bytes);
+        ready = copy->data != NULL;
+        if (ready)
+            memset(copy->data, 0, bytes);
+        if (ready && stream && bytes >= PINNED_BYTES_MIN)
+            s->pinned[i] = s->lane.backend->pin(copy->data, bytes) == NULL;
+    }
+    s->prepared = ready && !s->abandoned;
+    close_stream(s, stream);
+    return NULL;
+}
+
+static bt_status copy_to_host(const bt_snapshot *s, bt_error *err)
+{
+    for (size_t i = 0; i < s->count; i++)
+        BT_TRY(err, bt_tensor_read(&s->sources[i].tensor, s->copies[i].tensor.data, err));
+    return BT_OK;
+}
+
+static void *write_file(void *argument)
+{
+    bt_snapshot *s = argument;
+    join(&s->preparer);
+    bt_status status = open_stream(s, &s->lane.launch.stream, &s->error);
+    if (status == BT_OK)
+        status = s->prepared ? copy_to_host(s, &s->error)
+                             : bt_safetensors_write(s->path.text, s->sources, s->count, &s->digest,
+                                                    &s->error);
+    close_stream(s, s->lane.launch.stream);
+    sem_post(&s->tensors_free);
+    if (status == BT_OK && s->prepared)
+        (void)bt_safetensors_write(s->path.text, s->copies, s->count, &s->digest, &s->error);
+    s->ended = true;
+    return NULL;
+}
+
+bt_status bt_snapshot_create(bt_device *device, const bt_named_tensor *tensors, size_t count,
+                             bt_snapshot **out, bt_error *err)
+{
+    bt_snapshot *s = *out = calloc(1, sizeof *s);
+    if (!s)
+        return BT_OUT_OF_MEMORY(err);
+    *s = (bt_snapshot){.tensors = tensors, .lane = *device, .host = {.backend = &bt_cpu_backend}};
+    sem_init(&s->tensors_free, 0, 1);
+    s->sources = calloc(count + 1, sizeof *s->sources);
+    s->copies = calloc(count + 1, sizeof *s->copies);
+    s->pinned = calloc(count + 1, sizeof *s->pinned);
+    if (!s->sources || !s->copies || !s->pinned) {
+        bt_snapshot_destroy(s);
+        *out = NULL;
+        return BT_OUT_OF_MEMORY(err);
+    }
+    for (; s->count < count; s->count++) {
+        s->sources[s->count] = s->copies[s->count] = tensors[s->count];
+        s->sources[s->count].tensor.device = &s->lane;
+        s->copies[s->count].tensor = (bt_tensor){tensors[s->count].tensor.type, &s->host, NULL};
+    }
+    return BT_OK;
+}
+
+void bt_snapshot_destroy(bt_snapshot *snapshot)
+{
+    if (!snapshot)
+        return;
+    snapshot->abandoned = true;
+    join(&snapshot->writer);
+    join(&snapshot->preparer);
+    for (size_t i = 0; i < snapshot->count; i++) {
+        if (snapshot->pinned[i])
+            snapshot->lane.backend->unpin(snapshot->copies[i].tensor.data);
+        bt_cpu_backend.release(snapshot->copies[i].tensor.data);
+    }
+    sem_destroy(&snapshot->tensors_free);
+    free(snapshot->sources);
+    free(snapshot->copies);
+    free(snapshot->pinned);
+    free(snapshot);
+}
+
+void bt_snapshot_prepare(bt_snapshot *snapshot, size_t room)
+{
+    if (snapshot->asked_to_prepare || snapshot->writer.joinable)
+        return;
+    snapshot->asked_to_prepare = true;
+    size_t bytes = 0;
+    for (size_t i = 0; i < snapshot->count; i++)
+        bytes += bt_type_bytes(&snapshot->tensors[i].tensor.type);
+    snapshot->preparer.joinable =
+        bytes <= room && pthread_create(&snapshot->preparer.id, NULL, prepare, snapshot) == 0;
+}
+
+bt_status bt_snapshot_start(bt_snapshot *snapshot, const char *path, bt_error *err)
+{
+    /* Reading from the device waits for what is still queued there. */
+    const bt_tensor *any = snapshot->count ? &snapshot->tensors[0].tensor : NULL;
+    char byte;
+    if (any)
+        BT_TRY(err, bt_device_download(any->device, &byte, any->data, 1, err));
+    snapshot->path = bt_path_format("%s", path);
+    snapshot->error = (bt_error){0};
+    snapshot->ended = false;
+    sem_trywait(&snapshot->tensors_free);
+    snapshot->writer.joinable =
+        pthread_create(&snapshot->writer.id, NULL, write_file, snapshot) == 0;
+    if (snapshot->writer.joinable)
+        return BT_OK;
+    sem_post(&snapshot->tensors_free);
+    return BT_FAIL(err, BT_FAILED, "cannot start a thread to write %s", path);
+}
+
+void bt_snapshot_await_copy(bt_snapshot *snapshot)
+{
+    while (sem_wait(&snapshot->tensors_free) != 0) /* a signal */
+        continue;
+    sem_post(&snapshot->tensors_free);
+}
+
+bool bt_snapshot_has_ended(const bt_snapshot *snapshot)
+{
+    return snapshot->ended;
+}
+
+bt_status bt_snapshot_finish(bt_snapshot *snapshot, bt_file_digest *digest, bt_error *err)
+{
+    bt_activity_note("writing a checkpoint");
+    join(&snapshot->writer);
+    *digest = snapshot->digest;
+    if (snapshot->error.status != BT_OK)
+        *err = snapshot->error;
+    return snapshot->error.status;
+}
