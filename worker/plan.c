@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 #include "base/units.h"
-#include "planner/forecast.h"
+#include "planner/choice.h"
 #include "train/hardware.h"
 #include "worker/commands.h"
 
@@ -13,7 +13,7 @@ typedef struct {
     bool json, check;
     bt_spec *spec;
     bt_forecast forecast;
-    char advice[256]; /* for a job that does not fit */
+    char advice[320]; /* for a job that does not fit */
 } command;
 
 /* The data axis is reported as the replicas, which have its traffic. */
@@ -60,16 +60,17 @@ static json_t *plan_json(const command *c)
                   (json_int_t)f->memory.gradients, "optimizer", (json_int_t)f->memory.optimizer,
                   "activations", (json_int_t)f->memory.activations);
     json_t *estimates =
-        f->step_seconds == 0
+        f->machine.flops == 0
             ? NULL
             : json_pack("{s:f, s:f}", "step_seconds", f->step_seconds, "gpu_hours", gpu_hours(c));
     return json_pack(
-        "{s:I, s:s, s:s, s:o, s:I, s:s, s:b, s:s?, s:I, s:o, s:o, s:f, s:I, s:I, s:o?}",
+        "{s:I, s:s, s:s, s:o, s:s?, s:I, s:s, s:b, s:s?, s:I, s:o, s:o, s:f, s:I, s:I, s:o?}",
         "parameters", (json_int_t)f->parameters, "device", f->machine.name, "precision",
-        bt_precision_name(bt_precision_of(c->spec)), "layout", layout, "micro_batch",
-        (json_int_t)c->spec->train.micro_batch, "recompute", bt_recompute_name(c->spec), "fits",
-        f->fits, "advice", f->fits ? NULL : c->advice, "memory_bytes", (json_int_t)f->memory_bytes,
-        "memory", memory, "bytes_sent", sent, "pipeline_bubble", f->bubble, "checkpoint_bytes",
+        bt_precision_name(bt_precision_of(c->spec)), "layout", layout, "reason",
+        f->reason[0] ? f->reason : NULL, "micro_batch", (json_int_t)c->spec->train.micro_batch,
+        "recompute", bt_recompute_name(c->spec), "fits", f->fits, "advice",
+        f->fits ? NULL : c->advice, "memory_bytes", (json_int_t)f->memory_bytes, "memory", memory,
+        "bytes_sent", sent, "pipeline_bubble", f->bubble, "checkpoint_bytes",
         (json_int_t)f->checkpoint_bytes, "peak_disk_bytes", (json_int_t)f->peak_disk_bytes,
         "estimates", estimates);
 }
@@ -87,6 +88,8 @@ static void print_plan(const command *c)
            c->spec->resources.ranks, f->machine.name);
     printf("%s; micro-batch %" PRId64 ", recompute %s\n\n", bt_mesh_text(&f->mesh).text,
            c->spec->train.micro_batch, bt_recompute_name(c->spec));
+    if (f->reason[0])
+        printf("Why: %s.\n", f->reason);
     printf("The fullest rank needs %s of %s: %s.\n", bt_bytes_text((double)f->memory_bytes).text,
            bt_bytes_text((double)bt_machine_room(&f->machine, c->spec)).text,
            f->fits ? "it fits" : c->advice);
@@ -103,7 +106,7 @@ static void print_plan(const command *c)
         printf("The pipeline idles for %.1f%% of a step.\n", 100 * f->bubble);
     printf("A checkpoint takes %s, and the run at most %s of disk.\n",
            bt_bytes_text(f->checkpoint_bytes).text, bt_bytes_text(f->peak_disk_bytes).text);
-    if (f->step_seconds > 0)
+    if (f->machine.flops > 0)
         printf("Estimated, not measured: %.3g s a step, %s in all, %.3g GPU-hours.\n",
                f->step_seconds,
                bt_seconds_text(f->step_seconds * (double)c->spec->train.steps).text, gpu_hours(c));
@@ -113,12 +116,17 @@ static void print_plan(const command *c)
 
 static void advise(command *c)
 {
-    bt_spec_parallel p;
-    if (bt_find_fitting_layout(c->spec, &c->forecast.machine, &p))
+    bt_spec free_to_choose = *c->spec;
+    free_to_choose.train.micro_batch = BT_SPEC_AUTO;
+    free_to_choose.train.recompute = BT_SPEC_RECOMPUTE_AUTO;
+    bt_choice choice = bt_choose_layout(&free_to_choose, &c->forecast.machine);
+    const bt_spec_parallel *p = &choice.parallel;
+    if (choice.found)
         snprintf(c->advice, sizeof c->advice,
                  "it does not fit, but would with parallel: {zero: %" PRId64 ", tensor: %" PRId64
-                 ", pipeline: %" PRId64 "} and micro_batch and recompute on auto",
-                 p.zero, p.tensor, p.pipeline);
+                 ", context: %" PRId64 ", pipeline: %" PRId64 ", expert: %" PRId64
+                 "} and micro_batch and recompute on auto",
+                 p->zero, p->tensor, p->context, p->pipeline, p->expert);
     else
         snprintf(c->advice, sizeof c->advice,
                  "it does not fit, so use more ranks, a shorter data.sequence or a smaller model");

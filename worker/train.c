@@ -2,6 +2,7 @@
 #include <stdlib.h>
 
 #include "base/log.h"
+#include "planner/forecast.h"
 #include "proto/reporter.h"
 #include "train/run.h"
 #include "worker/commands.h"
@@ -67,6 +68,18 @@ static void report_checkpoint(void *listener, int64_t step)
 {
     const command *c = listener;
     bt_reporter_checkpoint(c->reporter, step);
+}
+
+/* For the GPU that this rank has, whatever the cluster calls it. */
+static bt_status choose_layout(bt_spec *spec, bt_error *err)
+{
+    bt_spec planned = *spec;
+    bt_forecast forecast;
+    planned.resources.gpu_type = NULL;
+    BT_TRY(err, bt_forecast_job(&planned, &forecast, err));
+    spec->parallel = planned.parallel;
+    bt_log(BT_LOG_INFO, "chose %s: %s", bt_mesh_text(&forecast.mesh).text, forecast.reason);
+    return BT_OK;
 }
 
 static bt_status parse(command *c, char **arguments, bool *helped, bt_error *err)
@@ -140,7 +153,8 @@ static int run_rank(command *c)
 
 int bt_train_command(char **arguments)
 {
-    command c = {.options = {BT_NEVER, .stop_requested = &stop_requested, .on_step = report_step,
+    command c = {.options = {BT_NEVER, .stop_requested = &stop_requested,
+                             .choose_layout = choose_layout, .on_step = report_step,
                              .on_checkpoint = report_checkpoint, .listener = &c}};
     bt_error err = {0};
     bool helped;

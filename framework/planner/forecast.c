@@ -1,14 +1,13 @@
 #include "planner/forecast.h"
 
 #include <math.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 #include "data/tokenizer.h"
+#include "planner/choice.h"
 #include "train/fit.h"
 #include "train/hardware.h"
-
-/* Masters and Adam's two moments. */
-enum { STORED_BYTES_PER_PARAMETER = 12 };
 
 static bt_status settle_vocab(bt_spec *spec, bt_error *err)
 {
@@ -55,11 +54,30 @@ static double most_checkpoints(const bt_spec *spec)
     return (double)BT_MIN(saved, policy->keep + 1 + spared);
 }
 
-bt_status bt_forecast_job(bt_spec *spec, bt_forecast *out, bt_error *err)
+/* A checkpoint has the masters and the optimizer's state, all in fp32. */
+static bt_status measure_checkpoint(const bt_spec *spec, bt_forecast *out, bt_error *err)
 {
-    *out = (bt_forecast){.mesh = bt_mesh_of(spec, (int)spec->resources.ranks, 0)};
-    BT_TRY(err, bt_machine_choose(spec, &out->machine, err));
-    BT_TRY(err, settle_vocab(spec, err));
+    bt_model model;
+    bt_graph *g;
+    BT_TRY(err, bt_model_from_spec(&spec->model, &model, err));
+    BT_TRY(err, bt_graph_create(BT_PRECISION_FP32, &g, err));
+    bt_model_trace(&model, g, bt_token_shape(1, 1));
+    bt_weights weights = bt_weights_start(BT_MESH_OF_ONE, BT_PRECISION_FP32, &spec->optimizer);
+    bt_status status = bt_weights_add(&weights, g, err);
+    bt_weights_lay_out(&weights);
+    const int64_t *elements = weights.elements;
+    out->checkpoint_bytes =
+        sizeof(float) *
+        (double)(elements[BT_SLOT_MASTER] + elements[BT_SLOT_MEAN] + elements[BT_SLOT_SQUARE]);
+    out->peak_disk_bytes = out->checkpoint_bytes * most_checkpoints(spec);
+    bt_weights_release(&weights);
+    bt_graph_destroy(g);
+    return status;
+}
+
+bt_status bt_forecast_layout(bt_spec *spec, bool only_if_fits, bt_forecast *out, bt_error *err)
+{
+    out->mesh = bt_mesh_of(spec, (int)spec->resources.ranks, 0);
     bt_status fitted = bt_fit(spec, out->mesh, true, bt_machine_room(&out->machine, spec), err);
     if (fitted != BT_OK && fitted != BT_NO_MEMORY)
         return fitted;
@@ -67,45 +85,26 @@ bt_status bt_forecast_job(bt_spec *spec, bt_forecast *out, bt_error *err)
 
     /* The stages between the second and the last do no more than the second. */
     int stages = out->mesh.sizes[BT_AXIS_PIPELINE];
-    for (int stage = 0; stage < stages; stage++)
+    for (int stage = 0; stage < stages && (out->fits || !only_if_fits); stage++)
         if (stage < 2 || stage == stages - 1)
             BT_TRY(err, add_stage(spec, stage, out, err));
-    out->parameters = bt_parameter_count(&spec->model);
-    out->checkpoint_bytes = (double)out->parameters * STORED_BYTES_PER_PARAMETER;
-    out->peak_disk_bytes = out->checkpoint_bytes * most_checkpoints(spec);
     return BT_OK;
 }
 
-static bool fits_with(bt_spec spec, const bt_machine *machine, bt_spec_parallel parallel)
+bt_status bt_forecast_job(bt_spec *spec, bt_forecast *out, bt_error *err)
 {
-    bt_error ignored;
-    spec.parallel = parallel;
-    spec.train.micro_batch = 1;
-    spec.train.recompute = BT_SPEC_RECOMPUTE_BLOCK;
-    return bt_spec_check_layout(&spec, spec.resources.ranks, &ignored) == BT_OK &&
-           bt_fit(&spec, bt_mesh_of(&spec, (int)spec.resources.ranks, 0), true,
-                  bt_machine_room(machine, &spec), &ignored) == BT_OK;
-}
-
-/* ZeRO 1 sends no more than plain data parallelism does. Tensor ranks stay within a node. */
-bool bt_find_fitting_layout(const bt_spec *spec, const bt_machine *machine, bt_spec_parallel *out)
-{
-    static const int zero_stages[] = {1, 3};
-    int64_t ranks = spec->resources.ranks, per_node = ranks / spec->resources.nodes;
-    for (int64_t replica = 1; replica <= ranks; replica++) {
-        int64_t tensor = BT_MIN(replica, BT_MIN(per_node, spec->model.kv_heads));
-        while (replica % tensor != 0)
-            tensor--;
-        for (size_t i = 0; ranks % replica == 0 && i < BT_COUNT(zero_stages); i++) {
-            *out = (bt_spec_parallel){.zero = replica < ranks ? zero_stages[i] : 0,
-                                      .tensor = tensor,
-                                      .pipeline = replica / tensor,
-                                      .interleave = 1,
-                                      .context = 1,
-                                      .expert = 1};
-            if (fits_with(*spec, machine, *out))
-                return true;
-        }
+    *out = (bt_forecast){0};
+    BT_TRY(err, bt_machine_choose(spec, &out->machine, err));
+    BT_TRY(err, settle_vocab(spec, err));
+    if (spec->layout == BT_SPEC_LAYOUT_AUTO) {
+        bt_choice choice = bt_choose_layout(spec, &out->machine);
+        if (choice.found)
+            spec->parallel = choice.parallel;
+        else if (!bt_spec_layout_works(spec, spec->parallel, spec->resources.ranks, err))
+            return bt_error_prefix(err, "%s", choice.reason);
+        snprintf(out->reason, sizeof out->reason, "%s", choice.reason);
     }
-    return false;
+    BT_TRY(err, bt_forecast_layout(spec, false, out, err));
+    out->parameters = bt_parameter_count(&spec->model);
+    return measure_checkpoint(spec, out, err);
 }

@@ -14,14 +14,15 @@ typedef struct {
     double sent[BT_AXIS_COUNT]; /* in a step, by the rank that sends most along each axis */
     double bubble;
     double checkpoint_bytes, peak_disk_bytes;
-    double step_seconds; /* an estimate, or 0 where there is none */
+    double step_seconds; /* an estimate; on a CPU it serves only to compare layouts */
+    char reason[400];    /* for a layout that was left to us */
 } bt_forecast;
 
 /* Settles what the spec left to `auto`, as a run would. */
 bt_status bt_forecast_job(bt_spec *spec, bt_forecast *out, bt_error *err);
 
-/* For a job that does not fit: the layout of the same ranks that does and shares least, with the
- * micro-batch and recompute left to `auto`. False if there is none. */
-bool bt_find_fitting_layout(const bt_spec *spec, const bt_machine *machine, bt_spec_parallel *out);
+/* The part of that which depends on the layout, for the machine in `out`. With `only_if_fits`, it
+ * stops at finding that the job does not. */
+bt_status bt_forecast_layout(bt_spec *spec, bool only_if_fits, bt_forecast *out, bt_error *err);
 
 #endif

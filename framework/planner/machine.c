@@ -68,24 +68,34 @@ size_t bt_machine_room(const bt_machine *machine, const bt_spec *spec)
     return (size_t)machine->memory_bytes / (size_t)(spec->resources.ranks / spec->resources.nodes);
 }
 
-/* A stage's work and its transfers follow each other, and the bubble stretches both. */
+/* A stage's work and its transfers follow each other, and the bubble stretches both. What is sent
+ * aside hides under the whole step from ZeRO 2 on, and before that under one backward pass. */
 double bt_step_seconds(const bt_machine *machine, const bt_spec *spec, const bt_mesh *mesh,
                        const bt_rehearsal *rank)
 {
-    static const double slowdown[] = {
-        [BT_PRECISION_BF16] = 1, [BT_PRECISION_TF32] = 2, [BT_PRECISION_FP32] = 12};
-    if (machine->flops == 0)
-        return 0;
-    double seconds =
+    static const double slowdown[] = {[BT_PRECISION_FP8] = 0.7,
+                                      [BT_PRECISION_BF16] = 1,
+                                      [BT_PRECISION_TF32] = 2,
+                                      [BT_PRECISION_FP32] = 7};
+    static const bt_machine any_cpu = {.flops = 2e12, .memory_rate = 20e9, .link_rate = 2e9};
+    machine = machine->flops > 0 ? machine : &any_cpu;
+    double work =
         rank->flops * slowdown[bt_precision_of(spec)] / (arithmetic_share * machine->flops) +
         rank->bytes_moved / (transfer_share * machine->memory_rate);
+    double transfers = 0, aside = 0;
     int64_t per_node = spec->resources.gpus_per_node ? spec->resources.gpus_per_node : 8;
     bt_mesh first = *mesh;
     first.rank = 0;
     for (bt_axis axis = 0; axis < BT_AXIS_COUNT; axis++) {
         bool within_node = bt_mesh_rank_at(&first, axis, bt_mesh_size(&first, axis) - 1) < per_node;
         double rate = within_node ? machine->link_rate : BT_MIN(machine->link_rate, network_rate);
-        seconds += rank->sent[axis] / (transfer_share * rate);
+        transfers += rank->sent[axis] / (transfer_share * rate);
+        aside += rank->sent_aside[axis] / (transfer_share * rate);
     }
-    return seconds / (1 - rank->bubble);
+    double cover = machine == &any_cpu ? 0
+                   : mesh->zero >= 2   ? work
+                                       : work * 2 / 3 / (double)rank->micro_batches;
+    /* Kernels leave an eighth of the multiprocessors to the collectives meanwhile. */
+    double narrowing = aside > 0 ? cover / 8 : 0;
+    return (work + narrowing + transfers - BT_MIN(aside, cover)) / (1 - rank->bubble);
 }

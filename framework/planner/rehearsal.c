@@ -15,6 +15,8 @@ typedef struct {
 static void count_work(const bt_program *program, double runs, bt_rehearsal *out)
 {
     BT_EACH(node, program->graph->nodes) {
+        if (node->overlap.starts || node->overlap.awaits)
+            continue;
         if (node->op->flops)
             out->flops += runs * node->op->flops(node);
         else
@@ -31,11 +33,15 @@ static bt_status perform(theatre *t, const bt_spec *spec, bt_mesh mesh, int thre
     BT_TRY(err, bt_weights_allocate(&t->plan.weights, t->stage.device, err));
     BT_TRY(err, bt_stage_open(&t->stage, spec, err));
     BT_TRY(err, bt_stage_run(&t->stage, BT_LEARN, 1, err));
+    BT_EACH(message, out->messages)
+        if (bt_axis_is_of_replicas(message->axis))
+            out->sent_aside[message->axis] += bt_message_bytes_sent(message, &mesh);
     BT_TRY(err, bt_stage_update(&t->stage, spec, 1, err));
 
     const bt_work *work = &t->plan.work[BT_LEARN];
     out->memory = bt_plan_memory_use(&t->plan);
     out->memory_bytes = t->stage.device->allocator.statistics.reserved;
+    out->micro_batches = t->stage.feed.micro_batches;
     out->bubble = bt_timetable_bubble(&work->timetable);
     for (int turn = 0; turn < mesh.interleave; turn++)
         count_work(work->chunks[turn], (double)t->stage.feed.micro_batches, out);

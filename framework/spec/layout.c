@@ -4,8 +4,7 @@
 #include "base/array.h"
 #include "spec/spec.h"
 
-/* Why the degrees cannot work on that many ranks, into `why`; or true if they can. */
-static bool works(const bt_spec *spec, bt_spec_parallel p, int64_t ranks, bt_error *why)
+bool bt_spec_layout_works(const bt_spec *spec, bt_spec_parallel p, int64_t ranks, bt_error *why)
 {
     const bt_spec_model *model = &spec->model;
     int64_t replica = p.tensor * p.context * p.pipeline, sequence_parts = p.tensor * p.context;
@@ -62,12 +61,14 @@ static bool find_nearest(const bt_spec *spec, int64_t ranks, bt_spec_parallel *n
              p.context++) {
             int64_t rest = ranks % (p.tensor * p.context) ? 0 : ranks / (p.tensor * p.context);
             for (p.pipeline = 1; p.pipeline <= BT_MIN(rest, spec->model.layers); p.pipeline++) {
-                for (p.expert = asked->expert; p.expert > 1 && !works(spec, p, ranks, &ignored);)
+                for (p.expert = asked->expert;
+                     p.expert > 1 && !bt_spec_layout_works(spec, p, ranks, &ignored);)
                     p.expert--;
                 double distance = ratio(p.expert, asked->expert) * ratio(p.tensor, asked->tensor) *
                                   ratio(p.context, asked->context) *
                                   ratio(p.pipeline, asked->pipeline);
-                if ((least == 0 || distance < least) && works(spec, p, ranks, &ignored)) {
+                if ((least == 0 || distance < least) &&
+                    bt_spec_layout_works(spec, p, ranks, &ignored)) {
                     least = distance;
                     *nearest = p;
                 }
@@ -79,7 +80,8 @@ static bool find_nearest(const bt_spec *spec, int64_t ranks, bt_spec_parallel *n
 
 bt_status bt_spec_check_layout(const bt_spec *spec, int64_t ranks, bt_error *err)
 {
-    if (works(spec, spec->parallel, ranks, err))
+    if (spec->layout == BT_SPEC_LAYOUT_AUTO ||
+        bt_spec_layout_works(spec, spec->parallel, ranks, err))
         return BT_OK;
     bt_spec_parallel p;
     if (!find_nearest(spec, ranks, &p))

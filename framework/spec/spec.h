@@ -16,7 +16,7 @@ typedef enum {
     BT_SPEC_PRECISION_FP32,
     BT_SPEC_PRECISION_TF32,
     BT_SPEC_PRECISION_BF16,
-BT_SPEC_PRECISION_FP8,
+    BT_SPEC_PRECISION_FP8,
 } bt_spec_precision;
 
 typedef enum { BT_SPEC_DEVICE_AUTO, BT_SPEC_DEVICE_CPU, BT_SPEC_DEVICE_CUDA } bt_spec_device;
@@ -102,7 +102,7 @@ typedef enum {
 
 typedef struct {
     bt_spec_optimizer_name name;
-enum { BT_SPEC_STATE_FP32, BT_SPEC_STATE_BF16 } state;
+    enum { BT_SPEC_STATE_FP32, BT_SPEC_STATE_BF16 } state;
     double momentum, lr, min_lr, betas[2], eps, weight_decay;
     double clip; /* 0 for none */
     bt_spec_schedule schedule;
@@ -153,6 +153,7 @@ typedef struct bt_spec {
     bt_spec_train train;
     bt_spec_optimizer optimizer;
     bt_spec_parallel parallel;
+    enum { BT_SPEC_LAYOUT_GIVEN, BT_SPEC_LAYOUT_AUTO } layout; /* who chooses `parallel` */
     bt_spec_checkpoint checkpoint;
     bt_spec_eval eval;
     bt_spec_resources resources;
@@ -167,6 +168,9 @@ bt_status bt_spec_load(const char *path, const char *const *overrides, size_t ov
 /* The same for planning, where the data files need not exist yet. */
 bt_status bt_spec_load_without_data(const char *path, const char *const *overrides,
                                     size_t override_count, bt_spec **out, bt_error *err);
+
+/* Whether the degrees can work on that many ranks. If not, `why` says so. */
+bool bt_spec_layout_works(const bt_spec *spec, bt_spec_parallel p, int64_t ranks, bt_error *why);
 
 /* Refuses a `parallel` section that cannot work on that many ranks, naming the nearest that can. */
 bt_status bt_spec_check_layout(const bt_spec *spec, int64_t ranks, bt_error *err);

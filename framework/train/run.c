@@ -188,9 +188,28 @@ static bt_status advance(run *r, bt_error *err)
     return due ? begin_saving(r, err) : BT_OK;
 }
 
+/* What was chosen before stays while the ranks do, so that the run keeps its bits. */
+static bt_status settle_layout(run *r, bt_error *err)
+{
+    bt_spec *spec = r->job.spec;
+    const bt_spec *stored = r->job.resuming ? r->job.start.spec : NULL;
+    if (spec->layout != BT_SPEC_LAYOUT_AUTO)
+        return BT_OK;
+    spec->resources.ranks = r->job.world->size;
+    if (stored && stored->layout == BT_SPEC_LAYOUT_AUTO &&
+        stored->resources.ranks == spec->resources.ranks &&
+        stored->train.batch == spec->train.batch)
+        spec->parallel = stored->parallel;
+    else
+        BT_TRY(err, ON_FIRST_RANK(r, err, r->options->choose_layout(spec, err)));
+    bt_world_broadcast(r->job.world, 0, &spec->parallel, sizeof spec->parallel);
+    return BT_OK;
+}
+
 static bt_status begin(run *r, bt_error *err)
 {
     bt_job *job = &r->job;
+    BT_TRY(err, settle_layout(r, err));
     BT_TRY(err, bt_job_open_trainer(job, true, err));
     int64_t step = r->result->step;
     BT_TRY(err, ON_FIRST_RANK(

@@ -15,6 +15,9 @@ typedef struct {
     /* When any rank's is set, all finish the same step, save it, and return. */
     const volatile sig_atomic_t *stop_requested;
 
+    /* Fills in spec->parallel, on the first rank, where that is left to the planner. */
+    bt_status (*choose_layout)(bt_spec *spec, bt_error *err);
+
     /* Called on the first rank. */
     void (*on_step)(void *listener, const bt_metrics *metrics);
     void (*on_checkpoint)(void *listener, int64_t step);

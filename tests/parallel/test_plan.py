@@ -3,7 +3,10 @@
 import json
 import re
 
+import numpy as np
 import pytest
+
+from tests.support.project import MODELS
 
 LAYERS, WIDTH, HEADS, HIDDEN, VOCAB, SEQUENCE, BATCH = 4, 128, 4, 256, 512, 64, 8
 MATRICES = 2 * VOCAB * WIDTH + LAYERS * (4 * WIDTH * WIDTH + 3 * WIDTH * HIDDEN)
@@ -40,6 +43,11 @@ TRAFFIC = {
     "context": (degrees(2, context=2), 4 * MATRICES + 8 * LAYERS * ACTIVATIONS / 4),
     "pipeline": (degrees(2, pipeline=2), ACTIVATIONS),
     "interleaved": (degrees(2, pipeline=2, interleave=2), 3 * ACTIVATIONS),
+    # The experts' gradients stay where they are.
+    "expert": (
+        degrees(2, expert=2) | {"model.arch": "moe", "model.experts": 2, "model.top_k": 1},
+        4 * (MATRICES - 3 * LAYERS * WIDTH * HIDDEN) + 5 * LAYERS * ACTIVATIONS / 2,
+    ),
 }
 
 
@@ -109,14 +117,32 @@ def test_a_job_that_does_not_fit_is_told_a_layout_that_does(large):
     settings = {"model.preset": "llama-8b", "data.sequence": 2048, "resources.ranks": 8}
     planned = plan(large, settings)
     assert not planned["fits"]
-    layout = dict(re.findall(r"(zero|tensor|pipeline): (\d+)", planned["advice"]))
+    layout = dict(re.findall(r"(zero|tensor|context|pipeline|expert): (\d+)", planned["advice"]))
     assert plan(large, settings | degrees(8, **layout))["fits"]
 
 
+def test_auto_shares_the_model_only_as_far_as_it_must(large):
+    settings = {"parallel": "auto", "resources.ranks": 8}
+    small = plan(large, settings)
+    assert small["layout"]["data"] == 8 and "shortest estimated step" in small["reason"]
+    few = plan(large, settings | {"train.batch": 2})
+    assert few["fits"] and few["layout"]["data"] <= 2
+    tight = plan(large, settings | {"model.preset": "llama-8b", "resources.gpu_type": "a100-40"})
+    assert tight["fits"] and (tight["layout"]["zero"] == 3 or tight["layout"]["data"] < 8)
+
+
+def test_auto_trains_and_keeps_its_choice(project):
+    settings = {"parallel": "auto", "resources.ranks": 2, "train.batch": 1}
+    assert "chose data 1 x" in project.train("run", settings, ["--stop-at=4"]).stderr
+    assert "chose" not in project.train("run", settings).stderr
+    project.train("one", {"train.batch": 1})
+    np.testing.assert_allclose(project.curve("run", "loss"), project.curve("one", "loss"), 1e-4)
+
+
 def test_no_rank_of_1024_can_wait_for_ever(project):
-    project.spec["model"] |= {"layers": 9, "width": 8}
+    project.spec["model"] = MODELS["moe"] | {"layers": 9, "width": 8, "kv_heads": 4}
     project.spec["train"] |= {"batch": 32 * 7, "micro_batch": 1}
-    layout = degrees(1024, tensor=2, context=2, pipeline=4, interleave=2, zero=3)
+    layout = degrees(1024, tensor=2, context=2, pipeline=4, interleave=2, zero=3, expert=4)
     assert (
         "none can wait" in project.bt("plan", *project.arguments("run", layout), "--check").stdout
     )
@@ -129,6 +155,7 @@ def test_no_rank_of_1024_can_wait_for_ever(project):
         (degrees(8, tensor=8), ["4 key/value heads", "nearest that works is tensor 4"]),
         (degrees(3, tensor=3), ["sequence of 16", "nearest that works is tensor 1"]),
         (degrees(3, pipeline=3), ["2 layers", "3 stages"]),
+        (degrees(2, expert=2), ["expert 2", "0 experts", "expert 1"]),
         (degrees(12), ["6 sequences", "12 data ranks", "nearest"]),
     ],
 )
