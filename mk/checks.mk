@@ -31,7 +31,7 @@ test-sanitizers:
 
 test-gpu:
 	@scripts/install-dependencies.sh build test
-	@$(BUILD_AGAIN) all c-tests
+	@$(BUILD_AGAIN) all c-tests $(CUDA_BENCHES)
 	@$(PYTEST) --device=cuda tests/gpu tests/models tests/parallel
 
 test-peers:

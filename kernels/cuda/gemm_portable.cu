@@ -203,7 +203,8 @@ BT_DEVICE Part own_part(const bt_grouped_gemm_args &args)
 }
 
 template <typename In, typename Sums, bool A_K_MAJOR, bool B_K_MAJOR>
-__global__ __launch_bounds__(THREADS) void square_kernel(bt_grouped_gemm_args args)
+__global__ __launch_bounds__(THREADS,
+                             sizeof(In) == 2 ? 2 : 1) void square_kernel(bt_grouped_gemm_args args)
 {
     using T = std::conditional_t<sizeof(In) == 1, bf16, In>;
     using A = Panel<T, A_K_MAJOR>;
