@@ -39,11 +39,14 @@ test-peers:
 	@$(BUILD_AGAIN) all
 	@$(call PYTEST,torch transformers pyarrow) --device=$(HAS_GPU) tests/peers
 
+$(BUILD)/bench/data_loader: $(call objects,tests/bench/data_loader.c) $(LIBRARY)
+	$(call link,$(LIBRARY_LIBS))
+
 .PHONY: bench
 bench:
 	@scripts/install-dependencies.sh build peers bench
-	@$(BUILD_AGAIN) all $(BUILD)/bench/cpu_gemm $(CUDA_BENCHES)
-	@$(call python_with,torch numpy) -m tests.bench.run $(BENCH_OPTIONS)
+	@$(BUILD_AGAIN) all $(BUILD)/bench/cpu_gemm $(BUILD)/bench/data_loader $(CUDA_BENCHES)
+	@$(call python_with,torch numpy pytest tokenizers) -m tests.bench.run $(BENCH_OPTIONS)
 
 SOURCE_FOLDERS := coordinator framework kernels proto tests worker
 sources = $(shell find $(SOURCE_FOLDERS) -regex '.*\.\($(1)\)' | sort)

@@ -87,10 +87,15 @@ static bool starts_with(const opening *start, const char *magic)
     return start->size >= strlen(magic) && memcmp(start->bytes, magic, strlen(magic)) == 0;
 }
 
+/* Real text has a stray zero byte now and then. Ids have many, or are no UTF-8. */
 static bool is_binary(const opening *start)
 {
-    return bt_text_encoding_of(start->bytes, start->size) == BT_TEXT_UTF8 &&
-           memchr(start->bytes, 0, start->size);
+    size_t zeros = 0;
+    for (size_t at = 0; at < start->size; at++)
+        zeros += !start->bytes[at];
+    bool valid = bt_utf8_valid_length(start->bytes, start->size) + 3 >= start->size;
+    return bt_text_encoding_of(start->bytes, start->size) == BT_TEXT_UTF8 && zeros &&
+           (!valid || zeros > start->size / 8);
 }
 
 /* Do its first two marks, past any byte-order mark and in any encoding, open a JSON object? */

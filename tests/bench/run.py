@@ -6,13 +6,15 @@ import subprocess
 from functools import partial
 from pathlib import Path
 
-from tests.bench import kernels, report, training
+from tests.bench import data, kernels, report, training
 from tests.support.project import BUILD
 
 BENCHMARKS = {name: partial(training.measure, w) for name, w in training.WORKLOADS.items()} | {
     "gemm": kernels.gemm,
     "attention": kernels.attention,
     "gemm-cpu": kernels.cpu_gemm,
+    "tokenize-cpu": data.tokenize,
+    "loader-cpu": data.load,
 }
 
 

@@ -8,6 +8,7 @@ import pytest
 
 from tests.support.project import ROOT
 
+TEST_DATA = Path(os.environ.get("BT_TEST_DATA", ROOT / "../shared/data")).resolve()
 CHAT_TOKENS = {
     "gpt2": [],
     "qwen": ["<|im_start|>", "<|im_end|>"],
@@ -32,7 +33,7 @@ def write_tokenizer(folder, form):
 
 
 def shared_file(name):
-    path = Path(os.environ.get("BT_TEST_DATA", ROOT / "../shared/data"), name).resolve()
+    path = TEST_DATA / name
     if not path.exists():
         pytest.skip(f"{name} is not under BT_TEST_DATA")
     return path

@@ -1,0 +1,27 @@
+"""What `bt data tokenize` does, with the tokenizers library. Prints its seconds after imports."""
+
+import itertools
+import json
+import sys
+import time
+
+import numpy as np
+from tokenizers import Tokenizer
+
+BATCH = 1000
+
+
+def main(source, definition, output):
+    started, parts = time.perf_counter(), []
+    tokenizer = Tokenizer.from_file(definition)
+    end = tokenizer.token_to_id("<|endoftext|>")
+    with open(source) as lines:
+        while texts := [json.loads(line)["text"] for line in itertools.islice(lines, BATCH)]:
+            for encoding in tokenizer.encode_batch_fast(texts, add_special_tokens=False):
+                parts.append(np.array([*encoding.ids, end], np.uint16))
+    np.save(output, np.concatenate(parts))
+    print(time.perf_counter() - started)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,76 @@
+"""Live against the tokenizers library, and the conversion that a Parquet file's message gives."""
+
+import json
+import random
+import re
+import subprocess
+import sys
+import unicodedata
+
+import numpy as np
+import pyarrow
+import pyarrow.parquet
+import pytest
+from tokenizers import Tokenizer
+
+from tests.data.make_tokenizer_vectors import FRAGMENTS
+from tests.support.tokenizers import shared_file, write_tokenizer
+
+# Unicode 3.2 is known to every PCRE2 and to the library alike; later characters come from blocks
+# that were whole by Unicode 12.
+CHARACTERS = [
+    chr(code)
+    for code in range(0x30000)
+    if unicodedata.ucd_3_2_0.category(chr(code)) not in ("Cn", "Cs") or 0x1F300 <= code < 0x1F650
+]
+
+
+def random_texts(count):
+    rng = random.Random(2)
+    for _ in range(count):
+        centre = rng.choice([rng.randrange(len(CHARACTERS)), rng.randrange(12_000)])
+        pools = [FRAGMENTS, CHARACTERS[max(0, centre - 40) : centre + 40], CHARACTERS]
+        yield "".join(rng.choice(rng.choice(pools)) for _ in range(rng.randrange(60)))
+
+
+def ours(project, source, definition):
+    project.bt("data", "tokenize", source, "--tokenizer", definition, "--output=out.npy")
+    return np.load(project.folder / "out.npy").tolist()
+
+
+@pytest.fixture(params=["gpt2", "smollm2", "llama3", "qwen"])
+def definition(project, request):
+    """Llama 3's and Qwen's pipelines are tried around GPT-2's vocabulary."""
+    name = request.param
+    real = shared_file(f"tokenizers/{'smollm2' if name == 'smollm2' else 'gpt2'}/tokenizer.json")
+    if name in ("gpt2", "smollm2"):
+        return real
+    write_tokenizer(project.folder, name)
+    path, large = project.folder / "tokenizer.json", json.loads(real.read_text())
+    small = json.loads(path.read_text())
+    large["model"]["ignore_merges"] = small["model"]["ignore_merges"]
+    path.write_text(json.dumps(large | {key: small[key] for key in ("normalizer", "pre_tokenizer")}))
+    return path
+
+
+def test_seeded_unicode_and_real_text(project, definition):
+    tokenizer, texts = Tokenizer.from_file(str(definition)), list(random_texts(20_000))
+    (project.folder / "a.jsonl").write_text("".join(json.dumps({"text": t}) + "\n" for t in texts))
+    ids, at = ours(project, "a.jsonl", definition), 0
+    for text, encoding in zip(texts, tokenizer.encode_batch_fast(texts), strict=True):
+        assert ids[at : at + len(encoding)] == encoding.ids, ascii(text)
+        at += len(encoding) + 1
+    assert at == len(ids)
+
+    whole = "".join(texts).replace("\r", "") + shared_file("text/wikitext2-valid.txt").read_text()
+    (project.folder / "a.txt").write_text(whole)
+    assert ours(project, "a.txt", definition) == tokenizer.encode(whole).ids
+
+
+def test_the_message_for_parquet_gives_a_conversion_that_works(project):
+    table = pyarrow.table({"text": ["café\n", "b"], "id": [2**63 - 1, None], "raw": [b"\xff", b""]})
+    pyarrow.parquet.write_table(table, project.folder / "IN.parquet")
+    message = project.bt("data", "inspect", "IN.parquet", status=2).stderr
+    command = re.search("`python3 (.*)`", message)[1]
+    subprocess.run(f"{sys.executable} {command}", shell=True, cwd=project.folder, check=True)
+    assert bytes(ours(project, "OUT.jsonl", "bytes")).decode() == "café\nb"
