@@ -6,6 +6,7 @@
 
 #include "data/sharding.h"
 #include "data/token_writer.h"
+#include "spec/hub.h"
 #include "worker/commands.h"
 
 enum { SHARD_TOKENS = 100 * 1000 * 1000, PARTS_MAX = 9999, SHOWN_IDS = 8 };
@@ -41,7 +42,8 @@ static bt_status tokenize(command *c, char **arguments, bt_error *err)
     bt_sharding job = {.shard_tokens = SHARD_TOKENS, .part = 1, .parts = 1};
     const bt_flag flags[] = {
         {"FILE...", NULL, "text or JSON Lines: plain, gzip or zstd", .words = &c->files},
-        {"--tokenizer", "T", "bytes, chars, or a tokenizer.json or its folder", .text = &tokenizer},
+        {"--tokenizer", "T", "bytes, chars, a tokenizer.json, or a Hugging Face model",
+         .text = &tokenizer},
         {"--output", "OUT", "NAME.npy, or else a folder for shards", .text = &job.folder},
         {"--shard-tokens", "N", "about how many a shard holds (100000000)",
          .count = &job.shard_tokens},
@@ -54,7 +56,7 @@ static bt_status tokenize(command *c, char **arguments, bt_error *err)
         "bt data tokenize",
         "Writes token files, using all cores. Into a folder, the same command goes on after the\n"
         "last whole shard.",
-        "bt data tokenize book.txt --tokenizer gpt2/tokenizer.json --output book.npy", flags};
+        "bt data tokenize book.txt --tokenizer openai-community/gpt2 --output book.npy", flags};
     bool helped;
     BT_TRY(err, bt_flags_parse(&usage, arguments, &helped, err));
     if (helped)
@@ -62,7 +64,10 @@ static bt_status tokenize(command *c, char **arguments, bt_error *err)
     if (!tokenizer || !job.folder || !*job.folder)
         return BT_FAIL(err, BT_BAD_INPUT, "give --tokenizer and --output, as in: %s",
                        usage.example);
-    BT_TRY(err, bt_tokenizer_open(tokenizer, c->files.items, c->files.count, &c->tokenizer, err));
+    bt_path path = bt_hub_resolve(tokenizer, tokenizer);
+    if (strcmp(tokenizer, "bytes") != 0 && strcmp(tokenizer, "chars") != 0)
+        BT_TRY(err, bt_hub_check(path.text, tokenizer, err));
+    BT_TRY(err, bt_tokenizer_open(path.text, c->files.items, c->files.count, &c->tokenizer, err));
     job.documents =
         (bt_documents){c->files.items, c->files.count, c->tokenizer, c->files.count > 1};
     bt_sharding_result result;

@@ -26,12 +26,18 @@ static bt_status parse(command *c, char **arguments, bool *helped, bt_error *err
     const char *device = "auto";
     int64_t seed = 1;
     const bt_flag flags[] = {
-        {"MODEL", NULL, "a run folder or a checkpoint", .text = &request->model},
+        {"MODEL", NULL, "a run folder, a checkpoint or a Hugging Face model",
+         .text = &request->model},
         {"--prompt", "TEXT", "the text to continue", .text = &request->prompt},
+        {"--chat", NULL, "answers the prompt, as the user's turn of a chat",
+         .present = &request->chat},
+        {"--system", "TEXT", "the same, after this system message", .text = &request->system},
         {"--max-tokens", "N", "the most to add (200)", .count = &request->max_tokens},
         {"--temperature", "T", "0 takes the likeliest token (0.8)",
          .number = &request->sampling.temperature},
         {"--top-k", "K", "draws from the K likeliest (all)", .count = &request->sampling.top_k},
+        {"--top-p", "P", "and from the likeliest that add up to P (1)",
+         .number = &request->sampling.top_p},
         {"--seed", "S", "the same seed gives the same text (1)", .count = &seed},
         {"--device", "NAME", "auto, cpu or cuda (auto)", .text = &device},
         {"--json", NULL, "prints the prompt, the new text and its tokens", .present = &c->json},
@@ -40,6 +46,9 @@ static bt_status parse(command *c, char **arguments, bool *helped, bt_error *err
     const bt_usage_text usage = {"bt generate", "Continues a text with a trained model.",
                                  "bt generate runs/shakespeare --prompt 'ROMEO:'", flags};
     BT_TRY(err, bt_flags_parse(&usage, arguments, helped, err));
+    if (request->sampling.top_p > 1)
+        return BT_FAIL(err, BT_BAD_INPUT, "--top-p takes a number from 0 to 1");
+    request->chat |= request->system != NULL;
     request->sampling.seed = (uint64_t)seed;
     for (request->device = 0; request->device < BT_COUNT(devices); request->device++)
         if (strcmp(device, devices[request->device]) == 0)
@@ -83,7 +92,7 @@ static bt_status show_token(void *listener, int32_t token, const char *bytes, si
                             bt_error *err)
 {
     command *c = listener;
-    if (!c->json && json_array_size(c->tokens) == 0)
+    if (!c->json && !c->request.chat && json_array_size(c->tokens) == 0)
         fputs(c->request.prompt, stdout);
     if (json_array_append_new(c->tokens, json_integer(token)) != 0)
         return BT_OUT_OF_MEMORY(err);
@@ -106,7 +115,7 @@ static bt_status generate(command *c, char **arguments, bt_error *err)
             json_pack("{s:o?, s:s%, s:O}", "prompt", json_string(c->request.prompt), "text",
                       c->text.count ? c->text.items : "", c->text.count, "tokens", c->tokens),
             err);
-    puts(json_array_size(c->tokens) == 0 ? c->request.prompt : "");
+    puts(json_array_size(c->tokens) == 0 && !c->request.chat ? c->request.prompt : "");
     return BT_OK;
 }
 
@@ -115,7 +124,7 @@ int bt_generate_command(char **arguments)
     command c = {
         .request = {.prompt = "",
                     .max_tokens = 200,
-                    .sampling.temperature = 0.8,
+                    .sampling = {.temperature = 0.8, .top_p = 1},
                     .on_token = show_token,
                     .listener = &c},
         .tokens = json_array(),

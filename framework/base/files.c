@@ -1,5 +1,6 @@
 #include "base/files.h"
 
+#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <ftw.h>
@@ -61,6 +62,18 @@ bool bt_folder_exists(const char *path)
     return stat(path, &info) == 0 && S_ISDIR(info.st_mode);
 }
 
+int bt_folder_count(const char *path)
+{
+    DIR *folder = opendir(path);
+    if (!folder)
+        return -1;
+    int count = 0;
+    for (const struct dirent *entry; (entry = readdir(folder));)
+        count += strcmp(entry->d_name, ".") != 0 && strcmp(entry->d_name, "..") != 0;
+    closedir(folder);
+    return count;
+}
+
 static bt_status map_descriptor(int descriptor, const char *path, bt_mapping *out, bt_error *err)
 {
     struct stat info;
@@ -91,6 +104,11 @@ void bt_file_unmap(bt_mapping *mapping)
     if (mapping->bytes)
         munmap((void *)mapping->bytes, mapping->size);
     *mapping = (bt_mapping){0};
+}
+
+void bt_file_forget(const bt_mapping *mapping)
+{
+    madvise((void *)mapping->bytes, mapping->size, MADV_DONTNEED);
 }
 
 bt_status bt_file_write_all(int descriptor, const void *bytes, size_t size, const char *path,

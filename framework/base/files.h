@@ -27,6 +27,7 @@ bt_path bt_user_folder(const char *variable, const char *xdg_variable, const cha
 
 bool bt_file_exists(const char *path);
 bool bt_folder_exists(const char *path);
+int bt_folder_count(const char *path); /* of its entries; -1 if it cannot be listed */
 
 /* A regular file mapped for reading. An empty one has no bytes. */
 typedef struct {
@@ -36,6 +37,9 @@ typedef struct {
 
 bt_status bt_file_map(const char *path, bt_mapping *out, bt_error *err);
 void bt_file_unmap(bt_mapping *mapping); /* accepts {0} */
+
+/* Takes the pages that were read out of this process's memory. The mapping stays valid. */
+void bt_file_forget(const bt_mapping *mapping);
 
 /* Writes every byte to a descriptor; `path` is for the message. */
 bt_status bt_file_write_all(int descriptor, const void *bytes, size_t size, const char *path,

@@ -1,4 +1,4 @@
-/* The output of --json. */
+/* JSON files, and the output of --json. */
 #ifndef BT_BASE_JSON_H
 #define BT_BASE_JSON_H
 
@@ -8,5 +8,11 @@
 
 /* Prints a value as one line of standard output, and releases it. NULL is an error. */
 bt_status bt_print_json(json_t *value, bt_error *err);
+
+/* Reads a file that holds an object, of up to 64 MiB. On success the caller releases *out. */
+bt_status bt_json_read(const char *path, json_t **out, bt_error *err);
+
+/* Durably replaces a file with the value, and releases it. NULL is an error. */
+bt_status bt_json_write(const char *path, json_t *value, bt_error *err);
 
 #endif

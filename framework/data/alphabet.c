@@ -6,6 +6,7 @@
 
 #include "data/corpus.h"
 #include "data/formats.h"
+#include "data/merges.h"
 #include "data/text.h"
 
 enum { FORMAT_VERSION = 1, CHARACTERS = 0x110000 };
@@ -108,6 +109,29 @@ bt_status bt_alphabet_read(const json_t *definition, bt_vocabulary *vocabulary, 
                                       characters + at, used, err));
     }
     return bt_vocabulary_index(vocabulary, err);
+}
+
+json_t *bt_alphabet_as_bpe(const bt_vocabulary *vocabulary, bool of_bytes)
+{
+    json_t *ids = json_object();
+    for (int32_t character = 0; of_bytes && character < BT_BYTE_CHARACTERS_END; character++) {
+        uint8_t spelt[4];
+        if (bt_byte_of_character(character) >= 0)
+            json_object_setn_new(ids, (const char *)spelt, utf8proc_encode_char(character, spelt),
+                                 json_integer(bt_byte_of_character(character)));
+    }
+    for (size_t id = 0; !of_bytes && id < vocabulary->pieces.count; id++) {
+        bt_spelling piece = vocabulary->pieces.items[id];
+        json_object_setn_new(ids, vocabulary->bytes.items + piece.offset, piece.length,
+                             json_integer((json_int_t)id));
+    }
+    json_t *bytes = of_bytes ? json_pack("{ss sb sb sb}", "type", "ByteLevel", "add_prefix_space",
+                                         false, "trim_offsets", false, "use_regex", false)
+                             : NULL;
+    return json_pack("{ss s[] so? so s{ss so s[]}}", "version", "1.0", "added_tokens",
+                     "pre_tokenizer", bytes, "decoder",
+                     bytes ? json_incref(bytes) : json_pack("{ss}", "type", "Fuse"), "model",
+                     "type", "BPE", "vocab", ids, "merges");
 }
 
 bt_status bt_alphabet_encode(const bt_vocabulary *vocabulary, bool of_bytes, const char *text,

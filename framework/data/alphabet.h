@@ -16,6 +16,9 @@ bt_status bt_alphabet_define_chars(const char *const *paths, size_t count, char 
 bt_status bt_alphabet_read(const json_t *definition, bt_vocabulary *vocabulary, bool *of_bytes,
                            bt_error *err);
 
+/* A tokenizer.json with no merges that gives the same ids, or NULL when memory runs out. */
+json_t *bt_alphabet_as_bpe(const bt_vocabulary *vocabulary, bool of_bytes);
+
 /* Appends an id for each byte, or for each character of valid UTF-8. */
 bt_status bt_alphabet_encode(const bt_vocabulary *vocabulary, bool of_bytes, const char *text,
                              size_t length, bt_token_list *ids, bt_error *err);

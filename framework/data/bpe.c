@@ -111,7 +111,7 @@ static size_t match_added(const bt_bpe *bpe, const added_tokens *set, const char
 {
     size_t longest = 0;
     BT_EACH(candidate, set->ids) {
-        bt_piece piece = bpe->vocabulary->pieces.items[*candidate];
+        bt_spelling piece = bpe->vocabulary->pieces.items[*candidate];
         if (piece.length > longest && piece.length <= length &&
             memcmp(text, bpe->vocabulary->bytes.items + piece.offset, piece.length) == 0) {
             longest = piece.length;

@@ -16,9 +16,23 @@ const bt_chat_layout *bt_chat_layout_of(const bt_tokenizer *tokenizer)
     return NULL;
 }
 
+int32_t bt_chat_end_of_turn(const bt_tokenizer *tokenizer)
+{
+    const bt_chat_layout *layout = bt_chat_layout_of(tokenizer);
+    return layout ? bt_tokenizer_added_token(tokenizer, layout->end_of_turn) : -1;
+}
+
 static bool add(bt_text *text, const char *words)
 {
     return bt_text_append(text, words, strlen(words));
+}
+
+bool bt_chat_add_turn(const bt_chat_layout *layout, const char *role, const char *message,
+                      bt_text *text)
+{
+    return bt_chat_add_heading(layout, role, text) &&
+           bt_chat_add_message(layout, message, strlen(message), text) &&
+           add(text, layout->between_turns);
 }
 
 bool bt_chat_add_heading(const bt_chat_layout *layout, const char *role, bt_text *text)

@@ -52,6 +52,7 @@ static bt_status hash_file(const char *path, bool whole, uint64_t *hash, bt_erro
 
 bt_status bt_documents_identity(const bt_documents *documents, uint64_t *identity, bt_error *err)
 {
+    BT_TRY(err, bt_tokenizer_check(documents->tokenizer, err));
     bool whole = total_size(documents) <= HASHED_BYTES_MAX;
     *identity = bt_tokenizer_identity(documents->tokenizer) + documents->ends_texts;
     for (size_t i = 0; i < documents->count; i++)

@@ -40,7 +40,7 @@ int32_t bt_json_token_id(const json_t *value, size_t token_count)
 }
 
 /* Printable Latin-1 characters stand for themselves; U+0100 onward for the other bytes in order. */
-static int byte_of_character(int32_t character)
+int bt_byte_of_character(int32_t character)
 {
     if ((character > 0x20 && character < 0x7f) ||
         (character > 0xa0 && character < 0x100 && character != 0xad))
@@ -61,7 +61,7 @@ static bt_status read_token(bt_vocabulary *vocabulary, const char *token, int32_
     for (size_t at = 0; at < length;) {
         int32_t character;
         at += bt_utf8_next(token + at, length - at, &character);
-        int byte = byte_of_character(character);
+        int byte = bt_byte_of_character(character);
         if (byte < 0)
             return BT_OK; /* no text can reach it */
         bytes[count++] = (char)byte;

@@ -34,4 +34,8 @@ bt_status bt_merges_encode(const bt_merges *merges, const char *word, size_t len
 /* The id in `value`, or BT_NO_TOKEN if a file of `token_count` tokens cannot plausibly hold it. */
 int32_t bt_json_token_id(const json_t *value, size_t token_count);
 
+/* The byte for which a character of a token's name stands, or -1. */
+enum { BT_BYTE_CHARACTERS_END = 0x144 };
+int bt_byte_of_character(int32_t character);
+
 #endif

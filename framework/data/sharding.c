@@ -3,11 +3,10 @@
 #include <dirent.h>
 #include <fnmatch.h>
 #include <inttypes.h>
-#include <jansson.h>
-#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
+#include "base/json.h"
 #include "base/log.h"
 #include "data/permutation.h"
 #include "data/token_writer.h"
@@ -40,12 +39,7 @@ static bt_status save_progress(const work *w, bt_error *err)
         json_pack(PROGRESS_FIELDS, "version", PROGRESS_VERSION, "identity", w->identity, "shards",
                   (json_int_t)w->result->shards, "tokens", (json_int_t)w->result->tokens, "file",
                   (json_int_t)w->corpus.place.file, "block", (json_int_t)w->corpus.place.block);
-    char *text = json_dumps(json, JSON_INDENT(2));
-    json_decref(json);
-    bt_status status = text ? bt_file_replace(progress_path(w->job).text, text, strlen(text), err)
-                            : BT_OUT_OF_MEMORY(err);
-    free(text);
-    return status;
+    return bt_json_write(progress_path(w->job).text, json, err);
 }
 
 /* Every part's record must be of the same work, or the folder would mix two corpora. */

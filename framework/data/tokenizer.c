@@ -5,6 +5,7 @@
 #include <xxhash.h>
 
 #include "base/files.h"
+#include "base/json.h"
 #include "data/alphabet.h"
 #include "data/bpe.h"
 #include "data/text.h"
@@ -13,7 +14,13 @@ enum { DEFINITION_MIB_MAX = 256, THREAD_SHARE_BYTES = 64 << 10 };
 
 static const char BPE_FILE[] = "tokenizer.json", ALPHABET_FILE[] = "alphabet.json";
 
+/* What comes with a tokenizer.json, and is kept for other tools. */
+static const char *const companion_files[] = {"tokenizer_config.json", "special_tokens_map.json",
+                                              "chat_template.jinja", "generation_config.json"};
+
 struct bt_tokenizer {
+    bt_text companions[BT_COUNT(companion_files)];
+    bt_error refusal;   /* why one that was loaded can only be saved again */
     bt_text definition; /* the JSON that it was made from, and is saved as */
     bt_vocabulary vocabulary;
     bt_bpe *bpe;   /* NULL for an alphabet, */
@@ -39,12 +46,27 @@ static bt_status read_definition(bt_tokenizer *tokenizer, bool is_bpe, bt_error 
     return status;
 }
 
+static bt_status read_companions(bt_tokenizer *tokenizer, const char *path, bt_error *err)
+{
+    const char *slash = strrchr(path, '/'), *name = slash ? slash + 1 : path;
+    for (size_t i = 0; i < BT_COUNT(companion_files) && strcmp(name, BPE_FILE) == 0; i++) {
+        bt_path file = bt_path_format("%.*s%s", (int)(name - path), path, companion_files[i]);
+        if (bt_file_exists(file.text))
+            BT_TRY(err, bt_text_read_file(file.text, DEFINITION_MIB_MAX, &tokenizer->companions[i],
+                                          err));
+    }
+    return BT_OK;
+}
+
 static bt_status read_file(bt_tokenizer *tokenizer, const char *path, bool is_bpe, bt_error *err)
 {
     BT_TRY(err, bt_text_read_file(path, DEFINITION_MIB_MAX, &tokenizer->definition, err));
-    if (read_definition(tokenizer, is_bpe, err) != BT_OK)
-        return bt_error_prefix(err, "%s", path);
-    return BT_OK;
+    BT_TRY(err, read_companions(tokenizer, path, err));
+    if (read_definition(tokenizer, is_bpe, err) == BT_OK)
+        return BT_OK;
+    bt_error_prefix(err, "%s", path);
+    tokenizer->refusal = *err;
+    return err->status;
 }
 
 static bt_status define(bt_tokenizer *tokenizer, const char *name, const char *const *text_paths,
@@ -80,23 +102,55 @@ bt_status bt_tokenizer_open(const char *name, const char *const *text_paths, siz
     return keep_if_made(define(*out, name, text_paths, text_count, err), out);
 }
 
+static bool is_alphabet(const bt_tokenizer *tokenizer)
+{
+    return !tokenizer->bpe && tokenizer->refusal.status == BT_OK;
+}
+
 bt_status bt_tokenizer_save(const bt_tokenizer *tokenizer, const char *folder, bt_error *err)
 {
-    bt_path path = bt_path_format("%s/%s", folder, tokenizer->bpe ? BPE_FILE : ALPHABET_FILE);
+    for (size_t i = 0; i < BT_COUNT(companion_files); i++) {
+        const bt_text *text = &tokenizer->companions[i];
+        if (text->count)
+            BT_TRY(err, bt_file_replace(bt_path_format("%s/%s", folder, companion_files[i]).text,
+                                        text->items, text->count, err));
+    }
+    bt_path path =
+        bt_path_format("%s/%s", folder, is_alphabet(tokenizer) ? ALPHABET_FILE : BPE_FILE);
     return bt_file_replace(path.text, tokenizer->definition.items, tokenizer->definition.count,
                            err);
+}
+
+bt_status bt_tokenizer_export(const bt_tokenizer *tokenizer, const char *folder, bt_error *err)
+{
+    BT_TRY(err, bt_tokenizer_save(tokenizer, folder, err));
+    if (!is_alphabet(tokenizer))
+        return BT_OK;
+    return bt_json_write(bt_path_format("%s/%s", folder, BPE_FILE).text,
+                         bt_alphabet_as_bpe(&tokenizer->vocabulary, tokenizer->of_bytes), err);
 }
 
 bt_status bt_tokenizer_load(const char *folder, bt_tokenizer **out, bt_error *err)
 {
     *out = NULL;
-    bool is_bpe = bt_file_exists(bt_path_format("%s/%s", folder, BPE_FILE).text);
+    bool is_bpe = !bt_file_exists(bt_path_format("%s/%s", folder, ALPHABET_FILE).text);
     bt_path path = bt_path_format("%s/%s", folder, is_bpe ? BPE_FILE : ALPHABET_FILE);
     if (!bt_file_exists(path.text))
         return BT_OK;
     if (!(*out = calloc(1, sizeof **out)))
         return BT_OUT_OF_MEMORY(err);
-    return keep_if_made(read_file(*out, path.text, is_bpe, err), out);
+    bt_status status = read_file(*out, path.text, is_bpe, err);
+    if (!is_bpe || (*out)->refusal.status != BT_BAD_INPUT)
+        return keep_if_made(status, out);
+    bt_bpe_destroy((*out)->bpe);
+    (*out)->bpe = NULL;
+    bt_vocabulary_clear(&(*out)->vocabulary);
+    return BT_OK;
+}
+
+bt_status bt_tokenizer_check(const bt_tokenizer *tokenizer, bt_error *err)
+{
+    return tokenizer->refusal.status == BT_OK ? BT_OK : (*err = tokenizer->refusal).status;
 }
 
 void bt_tokenizer_destroy(bt_tokenizer *tokenizer)
@@ -105,6 +159,8 @@ void bt_tokenizer_destroy(bt_tokenizer *tokenizer)
         return;
     bt_bpe_destroy(tokenizer->bpe);
     bt_vocabulary_clear(&tokenizer->vocabulary);
+    for (size_t i = 0; i < BT_COUNT(companion_files); i++)
+        free(tokenizer->companions[i].items);
     free(tokenizer->definition.items);
     free(tokenizer);
 }
@@ -187,6 +243,7 @@ static bt_status collect(const share *part, bt_token_list *ids, bt_error *err)
 bt_status bt_tokenizer_encode(const bt_tokenizer *tokenizer, const char *text, size_t length,
                               bt_token_list *ids, bt_error *err)
 {
+    BT_TRY(err, bt_tokenizer_check(tokenizer, err));
     size_t valid = tokenizer->of_bytes ? length : bt_utf8_valid_length(text, length);
     if (valid < length)
         return BT_FAIL(err, BT_BAD_INPUT, "the text is not UTF-8 at byte %zu", valid);

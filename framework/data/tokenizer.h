@@ -21,6 +21,13 @@ bt_status bt_tokenizer_open(const char *name, const char *const *text_paths, siz
 bt_status bt_tokenizer_save(const bt_tokenizer *tokenizer, const char *folder, bt_error *err);
 bt_status bt_tokenizer_load(const char *folder, bt_tokenizer **out, bt_error *err);
 
+/* One of a kind that we cannot run loads too, since a model trained on token files only hands it
+ * on. This refuses such a one, as encoding does. */
+bt_status bt_tokenizer_check(const bt_tokenizer *tokenizer, bt_error *err);
+
+/* Saves it with a tokenizer.json for other tools, whatever its kind. */
+bt_status bt_tokenizer_export(const bt_tokenizer *tokenizer, const char *folder, bt_error *err);
+
 void bt_tokenizer_destroy(bt_tokenizer *tokenizer); /* accepts NULL */
 
 int64_t bt_tokenizer_vocab(const bt_tokenizer *tokenizer); /* its highest id, plus one */

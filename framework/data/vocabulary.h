@@ -11,13 +11,13 @@ enum { BT_NO_TOKEN = -1 };
 
 typedef struct {
     uint32_t offset, length;
-} bt_piece;
+} bt_spelling;
 
 /* Start it as {0}. */
 typedef struct {
     BT_ARRAY(char) bytes;
-    BT_ARRAY(bt_piece) pieces; /* by id */
-    int32_t *slots;            /* a hash table of ids */
+    BT_ARRAY(bt_spelling) pieces; /* by id */
+    int32_t *slots;               /* a hash table of ids */
     size_t slot_mask;
 } bt_vocabulary;
 

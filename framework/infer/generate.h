@@ -7,8 +7,10 @@
 #include "spec/spec.h"
 
 typedef struct {
-    const char *model; /* a run folder or a checkpoint */
+    const char *model; /* as bt_history_open_model() takes it */
     const char *prompt;
+    bool chat;          /* the prompt is the user's turn, */
+    const char *system; /* after this one, unless it is NULL */
     int64_t max_tokens;
     bt_sampling sampling;
     bt_spec_device device;
@@ -19,8 +21,8 @@ typedef struct {
     void *listener;
 } bt_generation;
 
-/* Stops after max_tokens, or at the tokenizer's end token. When the text outgrows the length that
- * the model was trained on, it goes on from the later half. */
+/* Stops after max_tokens, or at the end of a document or a turn. When the text outgrows the length
+ * that the model was trained on, it goes on from the later half. */
 bt_status bt_generate(const bt_generation *request, bt_error *err);
 
 #endif

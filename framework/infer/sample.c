@@ -25,13 +25,16 @@ int32_t bt_sample(const float *logits, int64_t count, const bt_sampling *samplin
     for (int32_t token = 0; token < count; token++)
         scratch[token] =
             (bt_candidate){exp((logits[token] - logits[best]) / sampling->temperature), token};
-    if (sampling->top_k > 0 && sampling->top_k < count) {
+    bool keeps_k = sampling->top_k > 0 && sampling->top_k < count;
+    if (keeps_k || sampling->top_p < 1)
         qsort(scratch, (size_t)count, sizeof *scratch, likelier_first);
-        count = sampling->top_k;
-    }
+    count = keeps_k ? sampling->top_k : count;
     double total = 0;
     for (int64_t i = 0; i < count; i++)
         total += scratch[i].weight;
+    double wanted = sampling->top_p * total;
+    while (sampling->top_p < 1 && count > 1 && total - scratch[count - 1].weight >= wanted)
+        total -= scratch[--count].weight;
     double mark = total * 0x1p-53 * (double)(bt_random_key(sampling->seed, (uint64_t)draw) >> 11);
     for (int64_t i = 0; i < count; i++)
         if ((mark -= scratch[i].weight) < 0)

@@ -7,6 +7,7 @@
 typedef struct {
     double temperature; /* 0 always takes the likeliest */
     int64_t top_k;      /* 0 for no limit */
+    double top_p;       /* the fewest tokens, of those left, with this much of the probability */
     uint64_t seed;
 } bt_sampling;
 

@@ -5,6 +5,8 @@
 #include <string.h>
 #include <strings.h>
 
+#include "spec/pretrained.h"
+
 typedef struct {
     const char *key, *value; /* when this key has this value, */
     const char *model;       /* these model keys follow */
@@ -71,9 +73,14 @@ bt_status bt_defaults_read_configs(bt_settings *settings, bt_error *err)
 bt_status bt_defaults_inherit_model(bt_settings *settings, const char *folder, bt_error *err)
 {
     bt_path path = bt_path_format("%s/spec.yaml", folder);
+    bt_path config = bt_path_format("%s%s", folder, bt_folder_exists(folder) ? "/config.json" : "");
+    if (!bt_file_exists(path.text) && bt_file_exists(config.text))
+        return bt_pretrained_inherit(settings, config.text, err);
     if (!bt_file_exists(path.text))
         return BT_FAIL(err, BT_BAD_INPUT,
-                       "expected a run folder or a checkpoint, but %s does not exist", path.text);
+                       "expected a run folder, a checkpoint or a Hugging Face model, but %s has no "
+                       "spec.yaml or config.json",
+                       folder);
     bt_settings lower = {0};
     bt_status status = bt_settings_read_file(&lower, path.text, err);
     bt_settings_unset(&lower, "model.preset");

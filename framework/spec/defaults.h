@@ -13,7 +13,7 @@ bt_path bt_config_path(bt_config config);
 /* Reads the site's config.yaml and then the user's, where they exist. */
 bt_status bt_defaults_read_configs(bt_settings *settings, bt_error *err);
 
-/* Fills unset model keys from the spec that a run folder or checkpoint keeps. */
+/* Fills unset model keys from the spec that a run folder or checkpoint keeps, or a config.json. */
 bt_status bt_defaults_inherit_model(bt_settings *settings, const char *folder, bt_error *err);
 
 /* Fills unset keys from the preset, then the architecture, then the table of keys. */

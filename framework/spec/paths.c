@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/files.h"
+#include "spec/hub.h"
 #include "spec/spec.h"
 #include "spec/types.h"
 
@@ -68,6 +69,22 @@ const bt_spec_type bt_spec_path = {
     .write = bt_spec_write_text,
     .release = bt_spec_release_text,
     .accepts = "a path",
+};
+
+static bt_status read_model_path(const bt_spec_reading *reading, void *field, bt_error *err)
+{
+    const char *word = reading->setting->words.items[0];
+    if (!*word)
+        return bt_spec_refuse(reading->key, word, err);
+    return bt_spec_keep_text(bt_hub_resolve(absolute(reading->setting, word).text, word).text,
+                             field, err);
+}
+
+const bt_spec_type bt_spec_model_path = {
+    .read = read_model_path,
+    .write = bt_spec_write_text,
+    .release = bt_spec_release_text,
+    .accepts = "a path, or the name of a model in your Hugging Face cache",
 };
 
 static int compare_paths(const void *a, const void *b)
@@ -195,12 +212,12 @@ static bt_status read_tokenizer(const bt_spec_reading *reading, void *field, bt_
     const char *word = reading->setting->words.items[0];
     if (strcmp(word, "bytes") == 0 || strcmp(word, "chars") == 0)
         return bt_spec_keep_text(word, field, err);
-    bt_path path = absolute(reading->setting, word);
+    bt_path path = bt_hub_resolve(absolute(reading->setting, word).text, word);
     if (reading->looks_at_files && bt_folder_exists(path.text))
         path = bt_path_format("%s/tokenizer.json", path.text);
-    if (reading->looks_at_files && !bt_file_exists(path.text))
-        return BT_FAIL(err, BT_BAD_INPUT, "expected %s, but %s does not exist",
-                       reading->key->type->accepts, path.text);
+    if (reading->looks_at_files && bt_hub_check(path.text, word, err) != BT_OK)
+        return BT_FAIL(err, BT_BAD_INPUT, "expected %s, but %s", reading->key->type->accepts,
+                       err->message);
     return bt_spec_keep_text(path.text, field, err);
 }
 
@@ -208,5 +225,5 @@ const bt_spec_type bt_spec_tokenizer = {
     .read = read_tokenizer,
     .write = bt_spec_write_text,
     .release = bt_spec_release_text,
-    .accepts = "bytes, chars, or the path of a tokenizer.json or its folder",
+    .accepts = "bytes, chars, a tokenizer.json or its folder, or a Hugging Face model",
 };

@@ -3,7 +3,7 @@
 #include <inttypes.h>
 #include <string.h>
 
-enum { CONTEXT_DEFAULT = 1024, LLAMA_HIDDEN_MULTIPLE = 64 };
+enum { CONTEXT_DEFAULT = 1024, TUNING_SEQUENCE = 2048, LLAMA_HIDDEN_MULTIPLE = 64 };
 
 typedef struct {
     const bt_settings *settings;
@@ -101,7 +101,7 @@ static bt_status relate_model(const checker *c, bt_spec_model *model, bt_spec_da
     if (!model->context)
         model->context = data->sequence ? data->sequence : CONTEXT_DEFAULT;
     if (!data->sequence)
-        data->sequence = model->context;
+        data->sequence = model->from ? BT_MIN(model->context, TUNING_SEQUENCE) : model->context;
     if (data->sequence > model->context)
         return refuse(c, "data.sequence",
                       "%" PRId64 " is beyond the model's context of %" PRId64

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "spec/defaults.h"
+#include "spec/hub.h"
 #include "spec/relations.h"
 #include "spec/types.h"
 
@@ -64,7 +65,9 @@ static bt_status inherit_model(bt_settings *settings, const char *name, bt_error
         return BT_OK;
     char *folder = NULL;
     BT_TRY(err, read_field(settings, bt_spec_key_find(name), true, &folder, err));
-    bt_status status = bt_defaults_inherit_model(settings, folder, err);
+    bt_status status = bt_hub_check(folder, from->words.items[0], err);
+    if (status == BT_OK)
+        status = bt_defaults_inherit_model(settings, folder, err);
     free(folder);
     return status == BT_OK ? BT_OK : bt_error_prefix(err, "%s: %s", from->origin, name);
 }
@@ -109,6 +112,17 @@ bt_status bt_spec_parse_stored(const char *text, size_t length, bt_spec **out, b
     bt_settings settings = {0};
     bt_status status = bt_settings_read_text(&settings, "the spec", text, length, err);
     return finish(status, &settings, "the spec", false, out, err);
+}
+
+bt_status bt_spec_load_pretrained(const char *folder, bt_spec **out, bt_error *err)
+{
+    static const char rest[] =
+        "{name: pretrained, output: /, model: {dropout: 0}, data: {train: /}, train: {steps: 1}}";
+    bt_settings settings = {0};
+    bt_status status = bt_settings_read_text(&settings, folder, rest, sizeof rest - 1, err);
+    if (status == BT_OK)
+        status = bt_defaults_inherit_model(&settings, folder, err);
+    return finish(status, &settings, folder, false, out, err);
 }
 
 void bt_spec_destroy(bt_spec *spec)

@@ -51,7 +51,7 @@ typedef bt_spec_texts bt_spec_paths; /* absolute, with globs expanded and sorted
 
 typedef struct {
     char *preset, *arch;
-    char *from; /* a run folder or a checkpoint, or NULL */
+    char *from; /* a run folder, a checkpoint, a Hugging Face folder or its config.json, or NULL */
     int64_t layers, width, heads, kv_heads, head_width, hidden, context;
     int64_t vocab; /* BT_SPEC_AUTO takes the tokenizer's */
     int64_t experts, top_k, lora_rank, rope_context;
@@ -178,6 +178,9 @@ bt_status bt_spec_check_layout(const bt_spec *spec, int64_t ranks, bt_error *err
 /* Reads what bt_spec_format() wrote, with no site defaults and no look at the files it names. */
 bt_status bt_spec_load_stored(const char *path, bt_spec **out, bt_error *err);
 bt_status bt_spec_parse_stored(const char *text, size_t length, bt_spec **out, bt_error *err);
+
+/* A spec in which only the model means anything: that of a Hugging Face folder, without dropout. */
+bt_status bt_spec_load_pretrained(const char *folder, bt_spec **out, bt_error *err);
 
 void bt_spec_destroy(bt_spec *spec); /* accepts NULL */
 

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/activity.h"
+#include "base/log.h"
 #include "train/checkpoint/history.h"
 #include "train/hardware.h"
 
@@ -23,9 +24,22 @@ static bt_status find_start(bt_job *job, bt_error *err)
     if (job->branching)
         BT_TRY(err, bt_history_open_model(job->spec->train.from, &job->start, err));
     job->resuming = job->start.manifest != NULL;
-    if (job->resuming || !job->spec->model.from)
+    if (job->resuming && job->start.pretrained)
+        return BT_FAIL(
+            err, BT_BAD_INPUT,
+            "%s has no optimizer state to branch from: name it in model.from, not train.from",
+            job->start.folder.text);
+    const char *from = job->spec->model.from;
+    if (job->resuming || !from)
         return BT_OK;
-    return bt_history_open_model(job->spec->model.from, &job->start, err);
+    if (bt_pretrained_is_config_alone(from)) {
+        bt_log(BT_LOG_INFO, "%s gives only a config, so the weights are fresh", from);
+        return BT_OK;
+    }
+    BT_TRY(err, bt_history_open_model(from, &job->start, err));
+    return job->start.pretrained
+               ? bt_pretrained_check(job->start.pretrained, &job->spec->model, err)
+               : BT_OK;
 }
 
 /* The first rank verifies and chooses, so that all start from the same checkpoint. */

@@ -113,10 +113,15 @@ def main():
     letters = random.Random(1)
     inputs = {
         "JSON Lines": ([10, 40, 160], lambda path, mb: write_lines(path, round(mb / 3.6))),
-        "plain text": ([10, 40, 160], lambda path, mb: path.write_text(real_text() * round(mb / 3.5))),
+        "plain text": (
+            [10, 40, 160],
+            lambda path, mb: path.write_text(real_text() * round(mb / 3.5)),
+        ),
         "one word": (
             [2.5, 10, 40],
-            lambda path, mb: path.write_text("".join(letters.choices("etaoinshr", k=int(mb * 1e6)))),
+            lambda path, mb: path.write_text(
+                "".join(letters.choices("etaoinshr", k=int(mb * 1e6)))
+            ),
         ),
         "one letter": ([2.5, 10, 40], lambda path, mb: path.write_text("a" * int(mb * 1e6))),
     }

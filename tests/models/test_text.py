@@ -29,6 +29,7 @@ def test_a_model_recites_its_text_beyond_its_context(trained):
 
     hot = ["--temperature=5", "--max-tokens=70"]
     assert generate(trained, *hot, "--top-k=1")["text"] == text
+    assert generate(trained, *hot, "--top-p=0.001")["text"] == text
     assert generate(trained, *hot, "--seed=3") == generate(trained, *hot, "--seed=3")
     assert generate(trained, *hot, "--seed=3") != generate(trained, *hot, "--seed=4")
 

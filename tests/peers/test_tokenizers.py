@@ -49,7 +49,9 @@ def definition(project, request):
     path, large = project.folder / "tokenizer.json", json.loads(real.read_text())
     small = json.loads(path.read_text())
     large["model"]["ignore_merges"] = small["model"]["ignore_merges"]
-    path.write_text(json.dumps(large | {key: small[key] for key in ("normalizer", "pre_tokenizer")}))
+    path.write_text(
+        json.dumps(large | {key: small[key] for key in ("normalizer", "pre_tokenizer")})
+    )
     return path
 
 

@@ -7,6 +7,12 @@ import numpy as np
 import xxhash
 
 
+def widen(data, dtype):
+    if dtype == "BF16":
+        return (np.frombuffer(data, "<u2").astype("<u4") << 16).view("<f4")
+    return np.frombuffer(data, {"F32": "<f4", "F16": "<f2"}[dtype]).astype("<f4")
+
+
 def read_safetensors(path):
     data = path.read_bytes()
     (length,) = struct.unpack_from("<Q", data)
@@ -14,7 +20,7 @@ def read_safetensors(path):
     header.pop("__metadata__", None)
     body = data[8 + length :]
     return {
-        name: np.frombuffer(body[slice(*entry["data_offsets"])], "<f4").reshape(entry["shape"])
+        name: widen(body[slice(*entry["data_offsets"])], entry["dtype"]).reshape(entry["shape"])
         for name, entry in header.items()
     }
 

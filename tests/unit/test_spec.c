@@ -205,7 +205,7 @@ static void model_from_gives_the_model_alone(void **state)
     expect_lines(load("model: {from: base, dropout: 0.1}\n" DATA_AND_STEPS, NULL),
                  SET("layers: 3", "bias: false", "dropout: 0.1", "seed: 1", "preset: null"));
     expect_lines(load(text, SET("model.from=pruned")), SET("layers: 3"));
-    expect_refusal("model: {from: nowhere}\n" DATA_AND_STEPS, NULL, "a run folder or a checkpoint");
+    expect_refusal("model: {from: nowhere}\n" DATA_AND_STEPS, NULL, "nowhere does not exist");
     free(text);
     bt_spec_destroy(base);
 }

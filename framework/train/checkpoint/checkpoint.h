@@ -4,6 +4,8 @@
 #define BT_TRAIN_CHECKPOINT_CHECKPOINT_H
 
 #include "base/files.h"
+#include "train/checkpoint/safetensors.h"
+#include "train/huggingface/import.h"
 #include "train/trainer.h"
 
 typedef struct {
@@ -37,11 +39,12 @@ typedef struct {
     bt_position position;
     uint64_t data_fingerprint;
     bt_spec *spec;
-    bool too_new; /* set when opening fails because a later release wrote it */
+    bt_pretrained *pretrained; /* for a Hugging Face folder, whose manifest is empty */
+    bool too_new;              /* set when opening fails because a later release wrote it */
 } bt_checkpoint;
 
 /* Reads the manifest and the spec. With `verify`, first checks every file's checksum.
- * The caller closes the checkpoint either way. */
+ * A Hugging Face folder opens as weights alone. The caller closes the checkpoint either way. */
 bt_status bt_checkpoint_open(const char *folder, bool verify, bt_checkpoint *checkpoint,
                              bt_error *err);
 void bt_checkpoint_close(bt_checkpoint *checkpoint); /* accepts {0} */
@@ -49,5 +52,17 @@ void bt_checkpoint_close(bt_checkpoint *checkpoint); /* accepts {0} */
 /* Fills the pieces that this rank holds, whatever layout wrote them. Refresh the weights after. */
 bt_status bt_checkpoint_load(const bt_checkpoint *checkpoint, const bt_weights *weights,
                              bool with_optimizer, bt_error *err);
+
+/* Start it with the checkpoint, which is borrowed. */
+typedef struct {
+    const bt_checkpoint *checkpoint;
+    BT_ARRAY(bt_safetensors) files; /* those opened so far */
+    BT_ARRAY(float) staging;
+} bt_checkpoint_reader;
+
+/* A piece of a parameter's master weights, into host memory. */
+bt_status bt_checkpoint_read(bt_checkpoint_reader *reader, const char *parameter,
+                             const bt_piece *wanted, float *numbers, bt_error *err);
+void bt_checkpoint_reader_close(bt_checkpoint_reader *reader);
 
 #endif

@@ -8,6 +8,7 @@
 #include <string.h>
 
 #include "base/log.h"
+#include "spec/hub.h"
 #include "train/checkpoint/manifest.h"
 #include "train/run_folder.h"
 
@@ -87,8 +88,15 @@ bt_status bt_history_open_newest(const char *run, bt_checkpoint *checkpoint, bt_
     return status;
 }
 
-bt_status bt_history_open_model(const char *path, bt_checkpoint *checkpoint, bt_error *err)
+bt_status bt_history_open_model(const char *name, bt_checkpoint *checkpoint, bt_error *err)
 {
+    bt_path resolved = bt_hub_resolve(name, name);
+    const char *path = resolved.text;
+    if (bt_hub_check(path, name, err) != BT_OK)
+        return bt_error_prefix(err, "there is no checkpoint");
+    if (bt_file_exists(bt_path_format("%s/config.json", path).text) &&
+        !bt_file_exists(bt_path_format("%s/spec.yaml", path).text))
+        return bt_checkpoint_open(path, false, checkpoint, err);
     if (bt_file_exists(bt_path_format("%s/" BT_MANIFEST_FILE, path).text)) {
         bt_status status = bt_checkpoint_open(path, true, checkpoint, err);
         if (status != BT_BAD_INPUT || checkpoint->too_new)

@@ -17,8 +17,8 @@ bt_status bt_history_list(const char *run, bt_step_list *steps, bt_error *err);
  * leaves checkpoint->manifest NULL; a run whose checkpoints are all damaged is an error. */
 bt_status bt_history_open_newest(const char *run, bt_checkpoint *checkpoint, bt_error *err);
 
-/* `path` is a checkpoint, or a run folder that has one. */
-bt_status bt_history_open_model(const char *path, bt_checkpoint *checkpoint, bt_error *err);
+/* `name` is a checkpoint, a run folder that has one, or a Hugging Face folder or model. */
+bt_status bt_history_open_model(const char *name, bt_checkpoint *checkpoint, bt_error *err);
 
 /* Renames the checkpoints after `step`, which are damaged, so that the run can write those again.
  */

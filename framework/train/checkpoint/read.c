@@ -65,10 +65,23 @@ static bt_status verify_file(const bt_checkpoint *checkpoint, const char *name, 
     return BT_OK;
 }
 
+static bt_status open_pretrained(bt_checkpoint *checkpoint, bt_error *err)
+{
+    if (!(checkpoint->manifest = json_object()))
+        return BT_OUT_OF_MEMORY(err);
+    const char *folder = checkpoint->folder.text;
+    BT_TRY(err, bt_spec_load_pretrained(folder, &checkpoint->spec, err));
+    BT_TRY(err, bt_pretrained_open(folder, &checkpoint->spec->model, &checkpoint->pretrained, err));
+    return bt_pretrained_check(checkpoint->pretrained, &checkpoint->spec->model, err);
+}
+
 bt_status bt_checkpoint_open(const char *folder, bool verify, bt_checkpoint *checkpoint,
                              bt_error *err)
 {
     *checkpoint = (bt_checkpoint){.folder = bt_path_format("%s", folder)};
+    if (bt_file_exists(path_in(checkpoint, "config.json").text) &&
+        !bt_file_exists(path_in(checkpoint, "spec.yaml").text))
+        return open_pretrained(checkpoint, err);
     BT_TRY(err, read_manifest(checkpoint, err));
     const char *name;
     json_t *entry, *files = verify ? json_object_get(checkpoint->manifest, "files") : NULL;
@@ -80,17 +93,13 @@ bt_status bt_checkpoint_open(const char *folder, bool verify, bt_checkpoint *che
 void bt_checkpoint_close(bt_checkpoint *checkpoint)
 {
     json_decref(checkpoint->manifest);
+    bt_pretrained_close(checkpoint->pretrained);
     bt_spec_destroy(checkpoint->spec);
     *checkpoint = (bt_checkpoint){0};
 }
 
-typedef struct {
-    const bt_checkpoint *checkpoint;
-    BT_ARRAY(bt_safetensors) files; /* those opened so far */
-    BT_ARRAY(float) staging;
-} loading;
-
-static bt_status open_file(loading *l, const char *name, const bt_safetensors **out, bt_error *err)
+static bt_status open_file(bt_checkpoint_reader *l, const char *name, const bt_safetensors **out,
+                           bt_error *err)
 {
     bt_path path = path_in(l->checkpoint, name);
     BT_EACH(file, l->files) {
@@ -113,23 +122,19 @@ static bool may_overlap(const bt_piece *a, const bt_piece *b)
            bt_piece_run_from(b, bt_piece_run_from(a, 0).in_whole).count > 0;
 }
 
-/* Puts this rank's piece together from whichever stored pieces overlap it. */
-static bt_status load_piece(loading *l, const bt_piece *wanted, const bt_named_tensor *target,
-                            bt_error *err)
+/* Puts a piece together from whichever stored pieces overlap it. */
+static bt_status read_piece(bt_checkpoint_reader *l, const char *tensor, const bt_piece *wanted,
+                            float *out, bt_error *err)
 {
-    bt_activity_note("loading a checkpoint");
     const bt_shape *whole = &wanted->box.whole;
-    json_t *entry =
-        json_object_get(json_object_get(l->checkpoint->manifest, "tensors"), target->name);
+    json_t *entry = json_object_get(json_object_get(l->checkpoint->manifest, "tensors"), tensor);
     json_t *shape = bt_shape_json(whole), *listed;
     bool same_shape = json_equal(shape, json_object_get(entry, "shape"));
     json_decref(shape);
     if (!same_shape)
         return BT_FAIL(err, BT_BAD_INPUT, "%s has no tensor %s of type %s: is it another model's?",
-                       l->checkpoint->folder.text, target->name,
+                       l->checkpoint->folder.text, tensor,
                        bt_type_text(&(bt_type){BT_F32, *whole}).text);
-    if (!BT_RESERVE(l->staging, (size_t)wanted->count))
-        return BT_OUT_OF_MEMORY(err);
 
     int64_t filled = 0;
     size_t index;
@@ -141,35 +146,60 @@ static bt_status load_piece(loading *l, const bt_piece *wanted, const bt_named_t
         const bt_safetensors *file;
         const void *numbers;
         BT_TRY(err, open_file(l, name, &file, err));
-        BT_TRY(err, bt_safetensors_find(file, target->name, stored.count, &numbers, err));
-        filled += bt_piece_copy(wanted, l->staging.items, &stored, numbers);
+        BT_TRY(err, bt_safetensors_find(file, tensor, stored.count, &numbers, err));
+        filled += bt_piece_copy(wanted, out, &stored, numbers);
+        bt_file_forget(&file->mapping);
     }
     if (filled != wanted->count)
         return BT_FAIL(err, BT_BAD_INPUT, "the pieces of %s in %s do not make up the tensor",
-                       target->name, l->checkpoint->folder.text);
-    return bt_tensor_write_floats(&target->tensor, l->staging.items, err);
+                       tensor, l->checkpoint->folder.text);
+    return BT_OK;
+}
+
+bt_status bt_checkpoint_read(bt_checkpoint_reader *reader, const char *parameter,
+                             const bt_piece *wanted, float *numbers, bt_error *err)
+{
+    if (reader->checkpoint->pretrained)
+        return bt_pretrained_read(reader->checkpoint->pretrained, parameter, wanted, numbers, err);
+    return read_piece(reader, bt_path_format("weights/%s", parameter).text, wanted, numbers, err);
+}
+
+void bt_checkpoint_reader_close(bt_checkpoint_reader *reader)
+{
+    BT_EACH(file, reader->files)
+        bt_safetensors_close(file);
+    free(reader->files.items);
+    free(reader->staging.items);
+}
+
+static bt_status load_piece(bt_checkpoint_reader *l, const bt_weights *weights,
+                            const bt_parameter *parameter, bt_slot slot, bt_error *err)
+{
+    bt_activity_note("loading a checkpoint");
+    bt_piece piece = bt_parameter_piece(weights, parameter);
+    bt_named_tensor target = bt_stored_tensor(weights, parameter, slot);
+    if (!piece.count)
+        return BT_OK;
+    if (!BT_RESERVE(l->staging, (size_t)piece.count))
+        return BT_OUT_OF_MEMORY(err);
+    float *numbers = l->staging.items;
+    BT_TRY(err, slot == BT_SLOT_MASTER
+                    ? bt_checkpoint_read(l, parameter->port.name.text, &piece, numbers, err)
+                    : read_piece(l, target.name, &piece, numbers, err));
+    return bt_tensor_write_floats(&target.tensor, numbers, err);
 }
 
 bt_status bt_checkpoint_load(const bt_checkpoint *checkpoint, const bt_weights *weights,
                              bool with_optimizer, bt_error *err)
 {
-    loading l = {.checkpoint = checkpoint};
+    bt_checkpoint_reader l = {.checkpoint = checkpoint};
     bt_status status = BT_OK;
-    BT_EACH(parameter, weights->parameters) {
-        if (parameter->port.adapter && !checkpoint->spec->model.lora_rank)
-            continue;
-        bt_piece piece = bt_parameter_piece(weights, parameter);
-        for (bt_slot slot = 0; slot < BT_SLOT_COUNT && piece.count > 0 && status == BT_OK; slot++) {
-            if (!bt_slot_is_stored(weights, parameter, slot) ||
-                (slot != BT_SLOT_MASTER && !with_optimizer))
-                continue;
-            bt_named_tensor target = bt_stored_tensor(weights, parameter, slot);
-            status = load_piece(&l, &piece, &target, err);
-        }
-    }
-    BT_EACH(file, l.files)
-        bt_safetensors_close(file);
-    free(l.files.items);
-    free(l.staging.items);
+    BT_EACH(parameter, weights->parameters)
+        for (bt_slot slot = 0; slot < BT_SLOT_COUNT && status == BT_OK; slot++)
+            if (bt_slot_is_stored(weights, parameter, slot) &&
+                (slot == BT_SLOT_MASTER || with_optimizer) &&
+                (!parameter->port.adapter || checkpoint->spec->model.lora_rank))
+                status = load_piece(&l, weights, parameter, slot, err);
+    bt_checkpoint_reader_close(&l);
     return status;
 }
