@@ -39,6 +39,7 @@ install: all
 	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/share/doc/blutrain/examples" examples/*.yaml \
 	    examples/README.md
 	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/share/blutrain/slurm" slurm/*.sbatch slurm/*.service
+	cp -r dashboards/grafana dashboards/prometheus "$(DESTDIR)$(PREFIX)/share/blutrain"
 
 clean:
 	rm -rf $(BUILD)

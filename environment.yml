@@ -6,6 +6,7 @@ channels:
   - nodefaults
 dependencies:
   - jansson
+  - libmicrohttpd
   - libsqlite
   - libutf8proc
   - pcre2

@@ -9,7 +9,9 @@
 
 bt_path bt_account_name(int64_t uid)
 {
-    const struct passwd *account = getpwuid((uid_t)uid);
+    struct passwd entry, *account = NULL;
+    char texts[16 << 10];
+    getpwuid_r((uid_t)uid, &entry, texts, sizeof texts, &account);
     return account ? bt_path_format("%s", account->pw_name) : bt_path_format("%" PRId64, uid);
 }
 

@@ -21,6 +21,8 @@ Bt__Job *bt_job_create(void)
     bt__job__init(job);
     job->loss = job->validation_loss = job->tokens_per_s = job->step_ms = NAN;
     job->submitted_at = job->started_at = job->ended_at = job->reported_at = NAN;
+    job->grad_norm = job->lr = job->utilisation = job->straggling = NAN;
+    job->advanced_at = job->checkpointed_at = NAN;
     return job;
 }
 

@@ -8,6 +8,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "base/array.h"
 #include "base/clock.h"
 #include "coordinator/job.h"
 
@@ -77,16 +78,18 @@ bool bt_lease_is_held_elsewhere(const bt_home *home, const bt_lease *lease)
 
 bt_status bt_lease_draft(const bt_home *home, bt_lease *lease, bt_error *err)
 {
-    if (!lease->record) {
-        bt_key private_key, secret;
-        BT_TRY(err, bt_key_generate(&private_key, err));
-        BT_TRY(err, bt_key_generate(&secret, err));
-        if (!(lease->record = bt__lease__unpack(NULL, 0, NULL)))
-            return BT_OUT_OF_MEMORY(err);
-        bt_job_set_text(&lease->record->private_key, private_key.text);
-        bt_job_set_text(&lease->record->secret, secret.text);
+    if (!lease->record && !(lease->record = bt__lease__unpack(NULL, 0, NULL)))
+        return BT_OUT_OF_MEMORY(err);
+    Bt__Lease *record = lease->record;
+    char **keys[] = {&record->private_key, &record->secret, &record->page_token,
+                     &record->metrics_token};
+    for (size_t i = 0; i < BT_COUNT(keys); i++) {
+        bt_key key;
+        BT_TRY(err, bt_key_generate(&key, err));
+        if (!**keys[i])
+            bt_job_set_text(keys[i], key.text);
     }
-    bt_job_set_text(&lease->record->place, own_place(home).text);
+    bt_job_set_text(&record->place, own_place(home).text);
     lease->number++;
     return BT_OK;
 }

@@ -1,5 +1,6 @@
 #include "coordinator/listen.h"
 
+#include <arpa/inet.h>
 #include <inttypes.h>
 #include <netdb.h>
 #include <sys/stat.h>
@@ -7,15 +8,15 @@
 #include "base/log.h"
 
 /* A machine whose own name does not resolve can still run jobs by itself. */
-static bt_path numeric_address(const char *host)
+static bt_path numeric_address(const char *host, const char *key)
 {
     bt_path numeric = {"127.0.0.1"};
     struct addrinfo *found;
     if (getaddrinfo(host, NULL, &(struct addrinfo){.ai_family = AF_INET}, &found) != 0) {
         bt_log(BT_LOG_WARNING,
                "'%s' has no address, so other machines cannot reach the coordinator; "
-               "set coordinator.host",
-               host);
+               "set coordinator.%s",
+               host, key);
         return numeric;
     }
     getnameinfo(found->ai_addr, found->ai_addrlen, numeric.text, sizeof numeric.text, NULL, 0,
@@ -36,7 +37,7 @@ bt_status bt_listen_on_network(bt_server *server, bt_error *err)
 {
     const bt_coordinator_settings *settings = &server->settings;
     Bt__Lease *lease = server->lease.record;
-    bt_path numeric = numeric_address(settings->host.text);
+    bt_path numeric = numeric_address(settings->host.text, "host");
     if ((settings->port || bind_port(server, numeric.text, lease->port, err) != BT_OK) &&
         bind_port(server, numeric.text, settings->port, err) != BT_OK)
         return BT_FAIL(err, BT_FAILED, "%s; see coordinator.host and coordinator.port",
@@ -45,6 +46,35 @@ bt_status bt_listen_on_network(bt_server *server, bt_error *err)
                     bt_path_format("tcp://%s:%" PRId64 "/%s", settings->host.text, lease->port,
                                    bt_key_public(lease->private_key).text)
                         .text);
+    return BT_OK;
+}
+
+static bool bind_page(int descriptor, struct sockaddr_in address, int64_t port)
+{
+    address.sin_port = htons((uint16_t)port);
+    return bind(descriptor, (const struct sockaddr *)&address, sizeof address) == 0;
+}
+
+bt_status bt_listen_for_page(bt_server *server, bt_error *err)
+{
+    const bt_coordinator_settings *settings = &server->settings;
+    Bt__Lease *lease = server->lease.record;
+    struct sockaddr_in address = {.sin_family = AF_INET};
+    inet_pton(AF_INET, numeric_address(settings->page_host.text, "page_host").text,
+              &address.sin_addr);
+    int listener = server->page_socket =
+        socket(AF_INET, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    if (listener < 0 ||
+        setsockopt(listener, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)) != 0 ||
+        ((settings->page_port || !bind_page(listener, address, lease->page_port)) &&
+         !bind_page(listener, address, settings->page_port)) ||
+        listen(listener, SOMAXCONN) != 0 ||
+        getsockname(listener, (struct sockaddr *)&address, &(socklen_t){sizeof address}) != 0)
+        return BT_FAIL(err, BT_FAILED,
+                       "cannot serve the dashboard at %s:%" PRId64
+                       ": %m; see coordinator.page_host and coordinator.page_port",
+                       settings->page_host.text, settings->page_port);
+    lease->page_port = ntohs(address.sin_port);
     return BT_OK;
 }
 

@@ -103,16 +103,9 @@ static bt_status find_subject(bt_ledger *ledger, int64_t uid, int64_t resumes, b
     return BT_OK;
 }
 
-static bt_status submit(bt_ledger *ledger, int64_t uid, const Bt__Submission *submission,
-                        bt_job_list *jobs, bt_error *err)
+static bt_status queue(bt_ledger *ledger, Bt__Job *job, const Bt__Submission *submission,
+                       bt_error *err)
 {
-    if (!*submission->token)
-        return BT_FAIL(err, BT_BAD_INPUT, "a submission needs a token");
-    BT_TRY(err, bt_store_find_by_token(ledger->store, submission->token, jobs, err));
-    if (jobs->count)
-        return BT_OK;
-    BT_TRY(err, find_subject(ledger, uid, submission->resumes, jobs, err));
-    Bt__Job *job = jobs->items[0];
     bt_spec *spec;
     BT_TRY(err, bt_spec_parse_stored(submission->spec, strlen(submission->spec), &spec, err));
     bt_status status = admit(ledger, job, spec, submission, err);
@@ -122,6 +115,37 @@ static bt_status submit(bt_ledger *ledger, int64_t uid, const Bt__Submission *su
     status = store_submission(ledger, job, submission, err);
     BT_TRY(err, bt_store_finish(ledger->store, status, err));
     return bt_ledger_enqueue(ledger, job, err);
+}
+
+/* Whoever ran sbatch the last time, now the coordinator does. */
+static bt_status queue_as_before(bt_ledger *ledger, Bt__Job *job, const char *token, bt_error *err)
+{
+    if (job->state == BT__STATE__SUCCEEDED)
+        return BT_FAIL(err, BT_BAD_INPUT,
+                       "job %" PRId64
+                       " has succeeded; to extend it, give `bt resume` more train.steps",
+                       job->id);
+    Bt__Submission *before;
+    BT_TRY(err, bt_store_load_submission(ledger->store, job->id, &before, err));
+    bt_job_set_text(&before->token, token);
+    bt_job_set_text(&before->folder, "");
+    bt_status status = queue(ledger, job, before, err);
+    bt_message_free(before);
+    return status;
+}
+
+static bt_status submit(bt_ledger *ledger, int64_t uid, const Bt__Submission *submission,
+                        bt_job_list *jobs, bt_error *err)
+{
+    if (!*submission->token)
+        return BT_FAIL(err, BT_BAD_INPUT, "a submission needs a token");
+    BT_TRY(err, bt_store_find_by_token(ledger->store, submission->token, jobs, err));
+    if (jobs->count)
+        return BT_OK;
+    BT_TRY(err, find_subject(ledger, uid, submission->resumes, jobs, err));
+    if (submission->resumes && !*submission->spec)
+        return queue_as_before(ledger, jobs->items[0], submission->token, err);
+    return queue(ledger, jobs->items[0], submission, err);
 }
 
 static bt_status want(bt_ledger *ledger, Bt__Job *job, Bt__State wanted, bt_error *err)

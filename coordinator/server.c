@@ -12,6 +12,7 @@
 #include "coordinator/listen.h"
 #include "coordinator/requests.h"
 #include "coordinator/scheduler.h"
+#include "coordinator/web/page.h"
 
 enum {
     BUSY_TICK_MS = 100,
@@ -39,12 +40,14 @@ static bt_status take_home(bt_server *server, bt_error *err)
         return BT_OK;
     BT_TRY(err, bt_lease_draft(&server->home, &server->lease, err));
     BT_TRY(err, bt_listen_on_network(server, err));
+    BT_TRY(err, bt_listen_for_page(server, err));
     return bt_lease_take(&server->home, &server->lease, &server->holds_home, err);
 }
 
 bt_status bt_server_open(bt_server *server, bt_error *err)
 {
-    *server = (bt_server){.lock = -1, .signals = -1};
+    *server = (bt_server){
+        .lock = -1, .signals = -1, .page_socket = -1, .turn = PTHREAD_MUTEX_INITIALIZER};
     BT_TRY(err, bt_coordinator_settings_read(&server->settings, err));
     BT_TRY(err, bt_home_prepare(&server->home, err));
     BT_TRY(err, open_signals(server, err));
@@ -64,22 +67,42 @@ void bt_server_close(bt_server *server)
         bt_lease_give_up(&server->home, &server->lease);
     bt_message_free(server->lease.record);
     bt_strings_clear(&server->settings.allow);
+    if (server->page_socket >= 0)
+        close(server->page_socket);
     if (server->signals >= 0)
         close(server->signals);
     if (server->lock >= 0)
         close(server->lock);
 }
 
-static bt_status answer(bt_server *server, const bt_peer *peer, const Bt__Request *request,
+static bt_status answer(bt_server *server, int64_t uid, const Bt__Request *request,
                         bt_job_list *jobs, bt_error *err)
 {
-    int64_t uid;
-    BT_TRY(err, bt_access_check(&server->settings, server->lease.record, peer, request->credential,
-                                &uid, err));
     BT_TRY(err, bt_lease_keep(&server->home, &server->lease, err));
     BT_TRY(err, bt_request_answer(&server->ledger, uid, request, jobs, err));
     server->stopping |= request->kind_case == BT__REQUEST__KIND_SHUT_DOWN;
     return BT_OK;
+}
+
+bt_status bt_server_ask(bt_server *server, const Bt__Request *request, bt_job_list *jobs,
+                        bt_error *err)
+{
+    pthread_mutex_lock(&server->turn);
+    bt_status status = answer(server, geteuid(), request, jobs, err);
+    pthread_mutex_unlock(&server->turn);
+    return status;
+}
+
+static Bt__Page describe_page(const bt_server *server, int64_t uid)
+{
+    const Bt__Lease *lease = server->lease.record;
+    Bt__Page page = BT__PAGE__INIT;
+    page.machine = (char *)server->settings.machine.text;
+    page.host = (char *)server->settings.page_host.text;
+    page.port = lease->page_port;
+    page.token = uid == geteuid() ? lease->page_token : lease->metrics_token;
+    page.metrics_token = lease->metrics_token;
+    return page;
 }
 
 /* `request` is NULL, and `err` says why, if it could not be read. */
@@ -88,8 +111,13 @@ static void reply_to(bt_server *server, const bt_peer *peer, const Bt__Request *
 {
     bt_job_list jobs = {0};
     Bt__Reply reply = BT__REPLY__INIT;
-    reply.status = request ? answer(server, peer, request, &jobs, err) : err->status;
-    if (reply.status == BT_OK) {
+    int64_t uid = -1;
+    bool may_ask = request && bt_access_check(&server->settings, server->lease.record, peer,
+                                              request->credential, &uid, err) == BT_OK;
+    reply.status = may_ask ? answer(server, uid, request, &jobs, err) : err->status;
+    Bt__Page page = describe_page(server, uid);
+    if (may_ask && reply.status == BT_OK) {
+        reply.page = request->kind_case == BT__REQUEST__KIND_DESCRIBE ? &page : NULL;
         reply.jobs = jobs.items;
         reply.n_jobs = jobs.count;
         reply.pid = getpid();
@@ -138,9 +166,8 @@ static bt_status tick(bt_server *server, bt_error *err)
     return BT_OK;
 }
 
-bt_status bt_server_run(bt_server *server, bt_error *err)
+static bt_status loop(bt_server *server, bt_error *err)
 {
-    bt_log(BT_LOG_INFO, "coordinator %d listens at %s", (int)getpid(), server->home.address.text);
     double next_tick = 0;
     for (bool due = true; !server->stopping;) {
         if (due || bt_clock_seconds() >= next_tick) {
@@ -151,11 +178,25 @@ bt_status bt_server_run(bt_server *server, bt_error *err)
         zmq_pollitem_t sources[] = {{.socket = server->wire.socket, .events = ZMQ_POLLIN},
                                     {.fd = server->signals, .events = ZMQ_POLLIN}};
         double wait_ms = 1e3 * (next_tick - bt_clock_seconds());
+        pthread_mutex_unlock(&server->turn);
         zmq_poll(sources, BT_COUNT(sources), 1 + (long)BT_MAX(wait_ms, 0));
+        pthread_mutex_lock(&server->turn);
         due = serve_signals(server);
         for (int i = 0; i < MESSAGES_PER_TURN && bt_wire_wait(&server->wire, 0); i++)
             due |= serve_message(server);
     }
     bt_log(BT_LOG_INFO, "coordinator %d stops; running jobs go on", (int)getpid());
     return BT_OK;
+}
+
+bt_status bt_server_run(bt_server *server, bt_error *err)
+{
+    bt_log(BT_LOG_INFO, "coordinator %d listens at %s", (int)getpid(), server->home.address.text);
+    bt_page *page;
+    BT_TRY(err, bt_page_start(server, &page, err));
+    pthread_mutex_lock(&server->turn);
+    bt_status status = loop(server, err);
+    pthread_mutex_unlock(&server->turn);
+    bt_page_stop(page);
+    return status;
 }

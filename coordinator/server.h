@@ -2,6 +2,8 @@
 #ifndef BT_COORDINATOR_SERVER_H
 #define BT_COORDINATOR_SERVER_H
 
+#include <pthread.h>
+
 #include "coordinator/lease.h"
 #include "coordinator/ledger.h"
 #include "coordinator/settings.h"
@@ -9,11 +11,12 @@
 typedef struct {
     bt_home home;
     bt_coordinator_settings settings;
-    int lock, signals; /* descriptors */
+    int lock, signals, page_socket; /* descriptors */
     bt_lease lease;
     bool holds_home;
     bt_ledger ledger;
     bt_wire wire;
+    pthread_mutex_t turn; /* the loop's, except while it waits */
     bool stopping;
 } bt_server;
 
@@ -24,5 +27,10 @@ void bt_server_close(bt_server *server);
 
 /* Returns when asked to, by a request, TERM or INT, or when its home is removed or taken over. */
 bt_status bt_server_run(bt_server *server, bt_error *err);
+
+/* For the page's thread: answers a request of the coordinator's own account, between two turns of
+ * the loop. The caller clears the list either way. */
+bt_status bt_server_ask(bt_server *server, const Bt__Request *request, bt_job_list *jobs,
+                        bt_error *err);
 
 #endif

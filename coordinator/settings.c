@@ -35,8 +35,9 @@ static bool read_pair(yaml_document_t *document, const yaml_node_pair_t *pair,
                              &settings->allow);
     if (!key || !value || !*value)
         return false;
-    if (strcmp(key, "host") == 0) {
-        settings->host = bt_path_format("%s", value);
+    if (strcmp(key, "host") == 0 || strcmp(key, "page_host") == 0) {
+        *(strcmp(key, "host") == 0 ? &settings->host : &settings->page_host) =
+            bt_path_format("%s", value);
         return true;
     }
     if (strcmp(key, "socket") == 0) {
@@ -44,8 +45,10 @@ static bool read_pair(yaml_document_t *document, const yaml_node_pair_t *pair,
         return *value == '/';
     }
     char *end;
-    settings->port = strtoll(value, &end, 10);
-    return strcmp(key, "port") == 0 && !*end && settings->port >= 0 && settings->port <= UINT16_MAX;
+    bool is_for_page = strcmp(key, "page_port") == 0;
+    int64_t *port = is_for_page ? &settings->page_port : &settings->port;
+    *port = strtoll(value, &end, 10);
+    return (is_for_page || strcmp(key, "port") == 0) && !*end && *port >= 0 && *port <= UINT16_MAX;
 }
 
 static const yaml_node_t *find_section(yaml_document_t *document)
@@ -87,18 +90,20 @@ static bt_status read_file(const char *path, bt_coordinator_settings *settings, 
     BT_TRY(err, status);
     const yaml_node_t *wrong = read_section(&document, settings);
     if (wrong)
-        status = BT_FAIL(err, BT_BAD_INPUT,
-                         "%s:%zu: the coordinator's settings are host (a name), port (a number), "
-                         "socket (an absolute path) and allow (a list of accounts)",
-                         path, wrong->start_mark.line + 1);
+        status =
+            BT_FAIL(err, BT_BAD_INPUT,
+                    "%s:%zu: the coordinator's settings are host and page_host (names), port and "
+                    "page_port (numbers), socket (an absolute path) and allow (a list of accounts)",
+                    path, wrong->start_mark.line + 1);
     yaml_document_delete(&document);
     return status;
 }
 
 bt_status bt_coordinator_settings_read(bt_coordinator_settings *settings, bt_error *err)
 {
-    *settings = (bt_coordinator_settings){0};
-    gethostname(settings->host.text, BT_PATH_MAX - 1);
+    *settings = (bt_coordinator_settings){.page_host = {"127.0.0.1"}};
+    gethostname(settings->machine.text, BT_PATH_MAX - 1);
+    settings->host = settings->machine;
     for (bt_config config = 0; config < BT_CONFIG_COUNT; config++)
         if (bt_file_exists(bt_config_path(config).text))
             BT_TRY(err, read_file(bt_config_path(config).text, settings, err));

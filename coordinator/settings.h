@@ -7,10 +7,13 @@
 #include "coordinator/process.h"
 
 typedef struct {
-    bt_path host;     /* the name by which other machines reach this one */
-    int64_t port;     /* or 0 for the last one used, else any */
-    bt_path socket;   /* a Unix socket for other accounts, or empty */
-    bt_strings allow; /* their names */
+    bt_path machine;   /* its own name, which is no setting */
+    bt_path host;      /* the name by which other machines reach this one */
+    int64_t port;      /* or 0 for the last one used, else any */
+    bt_path page_host; /* where HTTP is served */
+    int64_t page_port; /* as `port` */
+    bt_path socket;    /* a Unix socket for other accounts, or empty */
+    bt_strings allow;  /* their names */
 } bt_coordinator_settings;
 
 /* The caller clears `allow`, even after a failure. */

@@ -17,13 +17,16 @@ static const char *const migrations[] = {
     "  loss REAL, validation_loss REAL, tokens_per_s REAL, step_ms REAL,"
     "  launcher TEXT, ranks INTEGER, cores INTEGER, gpu_count INTEGER, gpus TEXT,"
     "  submitted_at REAL, started_at REAL, ended_at REAL,"
-    "  owner_uid INTEGER, owner TEXT, slurm_id TEXT, nodes TEXT, incident TEXT, reported_at REAL);"
+    "  owner_uid INTEGER, owner TEXT, slurm_id TEXT, nodes TEXT, incident TEXT, reported_at REAL,"
+    "  grad_norm REAL, lr REAL, memory_bytes INTEGER, utilisation REAL, straggling REAL,"
+    "  advanced_at REAL, checkpointed_at REAL);"
+    "CREATE INDEX jobs_by_end ON jobs (ended_at);"
     "CREATE INDEX jobs_by_state ON jobs (state);"
     "CREATE TABLE tokens (token TEXT PRIMARY KEY, job INTEGER NOT NULL);"
     "CREATE TABLE submissions (job INTEGER PRIMARY KEY, message BLOB NOT NULL);"
-    /* An environment may hold secrets, so it is kept no longer than it is needed. */
+    /* An environment may hold secrets, so it is kept only while the job may go on. */
     "CREATE TRIGGER forget_submission AFTER INSERT ON jobs"
-    "  WHEN NEW.state NOT IN ('queued', 'running')"
+    "  WHEN NEW.state IN ('succeeded', 'cancelled')"
     "  BEGIN DELETE FROM submissions WHERE job = NEW.id; END;",
 };
 
@@ -212,7 +215,7 @@ bt_status bt_store_list(bt_store *store, int64_t limit, bt_job_list *jobs, bt_er
 {
     sqlite3_stmt *query =
         select_jobs(store, "state IN ('queued', 'running') OR id IN (SELECT id FROM jobs"
-                           "  WHERE state NOT IN ('queued', 'running') ORDER BY id DESC LIMIT ?)");
+                           "  WHERE ended_at IS NOT NULL ORDER BY ended_at DESC LIMIT ?)");
     sqlite3_bind_int64(query, 1, limit);
     return read_jobs(store, query, jobs, err);
 }

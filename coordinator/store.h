@@ -19,7 +19,7 @@ bt_status bt_store_finish(bt_store *store, bt_status work, bt_error *err);
 /* Gives an id to a job that has none. */
 bt_status bt_store_save(bt_store *store, Bt__Job *job, bt_error *err);
 
-/* Each appends to the list. The second takes the active jobs and the newest `limit` others (all
+/* Each appends to the list. The second takes the active jobs and the last `limit` to stop (all
  * of them if it is negative), by rising id. */
 bt_status bt_store_find(bt_store *store, int64_t id, bt_job_list *jobs, bt_error *err);
 bt_status bt_store_list(bt_store *store, int64_t limit, bt_job_list *jobs, bt_error *err);
@@ -27,7 +27,7 @@ bt_status bt_store_find_by_token(bt_store *store, const char *token, bt_job_list
                                  bt_error *err);
 void bt_job_list_clear(bt_job_list *jobs);
 
-/* A job's latest submission is kept while the job is active; its token for good. */
+/* A job's latest submission is kept until it succeeds or is cancelled; its token for good. */
 bt_status bt_store_save_submission(bt_store *store, int64_t id, const Bt__Submission *submission,
                                    bt_error *err);
 bt_status bt_store_load_submission(bt_store *store, int64_t id, Bt__Submission **out,

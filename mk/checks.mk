@@ -19,9 +19,9 @@ HAS_GPU = $$($(BUILD)/bin/bt-worker probe | grep -q '"capability"' && echo cuda 
 
 .PHONY: test test-sanitizers test-gpu test-peers
 test:
-	@scripts/install-dependencies.sh build test
+	@scripts/install-dependencies.sh build test dashboards
 	@$(BUILD_AGAIN) programs c-tests
-	@$(PYTEST) tests --ignore=tests/gpu --ignore=tests/peers --ignore=tests/bench
+	@$(call PYTEST,playwright tensorboard) tests --ignore=tests/gpu --ignore=tests/peers --ignore=tests/bench
 
 # The C tests and whole runs again, each tensor in memory of its own.
 test-sanitizers:

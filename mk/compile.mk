@@ -10,7 +10,8 @@ endif
 PKG_CONFIG ?= pkg-config
 PROTOC_C   ?= protoc-c
 
-PACKAGES := jansson libprotobuf-c libpcre2-8 libutf8proc libxxhash libzmq libzstd sqlite3 yaml-0.1 zlib
+PACKAGES := jansson libmicrohttpd libprotobuf-c libpcre2-8 libutf8proc libxxhash libzmq libzstd \
+            sqlite3 yaml-0.1 zlib
 package_libs = $(shell $(PKG_CONFIG) --libs $(1) 2>/dev/null)
 as_system = $(patsubst -I%,-isystem %,$(1))
 

@@ -1,21 +1,26 @@
 # The messages, the coordinator and its clients. None of them needs MPI or the framework.
 
-PROTO_HEADER := $(BUILD)/generated/service.pb-c.h
+PROTO_HEADERS := $(patsubst proto/%.proto,$(BUILD)/generated/%.pb-c.h,$(wildcard proto/*.proto))
 $(BUILD)/generated/%.pb-c.c $(BUILD)/generated/%.pb-c.h: proto/%.proto
 	$(call show,PROTO,$<) mkdir -p $(@D) && $(PROTOC_C) --proto_path=proto --c_out=$(@D) $<
 
 PROTO_LIBRARY := $(BUILD)/lib/libblutrain-proto.a
 PROTO_LIBS = $(call package_libs,libzmq libprotobuf-c)
-$(PROTO_LIBRARY): $(call objects,proto/*.c) $(BUILD)/obj/$(PROTO_HEADER:.h=.c.o)
+$(PROTO_LIBRARY): $(call objects,proto/*.c) $(PROTO_HEADERS:%.h=$(BUILD)/obj/%.c.o)
 
 SERVICE_MAINS := coordinator/main.c coordinator/cli/bt.c coordinator/cli/bt_submit.c
 SERVICE_SOURCES := $(filter-out $(SERVICE_MAINS),$(wildcard coordinator/*.c coordinator/*/*.c))
 SERVICE_LIBRARY := $(BUILD)/lib/libblutrain-service.a
-SERVICE_LIBS = $(call package_libs,jansson libutf8proc libxxhash sqlite3 yaml-0.1) $(PROTO_LIBS)
+SERVICE_LIBS = $(call package_libs,jansson libmicrohttpd libutf8proc libxxhash sqlite3 yaml-0.1) $(PROTO_LIBS)
 $(SERVICE_LIBRARY): $(call objects,$(SERVICE_SOURCES) framework/base/*.c framework/spec/*.c)
 
 # The compiler lists no system header as a dependency, and generated ones count as such.
-$(call objects,proto/*.c worker/*.c $(SERVICE_MAINS) $(SERVICE_SOURCES) tests/unit/test_wire.c): $(PROTO_HEADER)
+$(call objects,proto/*.c worker/*.c $(SERVICE_MAINS) $(SERVICE_SOURCES) tests/unit/test_wire.c): $(PROTO_HEADERS)
+
+# The page is built into the coordinator. Without Chart.js it has all but its charts.
+CHART_JS ?= $(wildcard /usr/share/javascript/chart.js/chart.min.js)
+$(call objects,coordinator/web/assets.c): $(wildcard dashboards/page/*) $(CHART_JS)
+$(call objects,coordinator/web/assets.c): FILE_OPTIONS = $(if $(CHART_JS),-DCHART_JS='"$(CHART_JS)"')
 
 SERVICE_PROGRAMS := $(addprefix $(BUILD)/bin/,bt bt-submit bt-coordinator)
 $(BUILD)/bin/bt: $(call objects,coordinator/cli/bt.c)

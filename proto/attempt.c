@@ -1,6 +1,9 @@
 #include "proto/attempt.h"
 
 #include <inttypes.h>
+#include <math.h>
+#include <stdlib.h>
+#include <unistd.h>
 
 bt_path bt_charter_path(const char *job_folder)
 {
@@ -26,4 +29,19 @@ bool bt_attempt_is_superseded(bt_attempt attempt)
 {
     attempt.number++;
     return bt_folder_exists(bt_attempt_folder(attempt).text);
+}
+
+bt_path bt_node_name(void)
+{
+    bt_path host = {""};
+    gethostname(host.text, sizeof host.text - 1);
+    const char *node = getenv("SLURMD_NODENAME");
+    return node ? bt_path_format("%s", node) : host;
+}
+
+void bt_waits_add(bt_waits *waits, int rank, double share)
+{
+    waits->second_least = fmin(waits->second_least, fmax(waits->least, share));
+    waits->busiest = share < waits->least ? rank : waits->busiest;
+    waits->least = fmin(waits->least, share);
 }

@@ -28,4 +28,19 @@ bt_path bt_ending_path(bt_attempt attempt, int rank);
 /* Whoever finds this true must leave at once, and write nothing more. */
 bool bt_attempt_is_superseded(bt_attempt attempt);
 
+/* This machine, by Slurm's name for it if it has one. */
+bt_path bt_node_name(void);
+
+/* The shares of their time that ranks spent waiting for each other. The one that waited least is a
+ * straggler if every other outwaited it by the margin. */
+typedef struct {
+    int busiest;
+    double least, second_least;
+} bt_waits;
+
+#define BT_NO_WAITS ((bt_waits){0, 1, 1})
+#define BT_STRAGGLER_MARGIN 0.25
+
+void bt_waits_add(bt_waits *waits, int rank, double share);
+
 #endif

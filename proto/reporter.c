@@ -53,6 +53,8 @@ void bt_reporter_step(bt_reporter *reporter, const bt_step_report *report)
         .tokens_per_s = report->tokens_per_s,
         .validated = report->validated,
         .validation_loss = report->validation_loss,
+        .utilisation = report->utilisation,
+        .straggling = report->straggling,
     };
     Bt__Report message = reporter->blank;
     message.kind_case = BT__REPORT__KIND_STEP;

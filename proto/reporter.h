@@ -15,6 +15,7 @@ typedef struct {
     double loss, grad_norm, lr, step_ms, tokens_per_s;
     bool validated;
     double validation_loss;
+    double utilisation, straggling;
 } bt_step_report;
 
 /* Borrows the charter. NULL if there is none, or if no coordinator knows the job. */

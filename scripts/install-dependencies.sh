@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Installs what is missing for each named purpose, on Debian or Ubuntu, and says so first.
 #
-#     install-dependencies.sh build|test|lint|peers|bench...
+#     install-dependencies.sh build|test|dashboards|lint|peers|bench...
 #
 # System packages come from apt. Python tools that Debian lacks go into $BUILD/venv.
 set -euo pipefail
@@ -31,6 +31,8 @@ for purpose in "$@"; do
         want libopenmpi-dev "${MPICC:-mpicc}" -fsyntax-only -include mpi.h -x c /dev/null
         want protobuf-c-compiler command -v protoc-c
         want_library libjansson-dev jansson
+        want_library libmicrohttpd-dev libmicrohttpd
+        [ -n "${CHART_JS+set}" ] || want libjs-chart.js test -e /usr/share/javascript/chart.js/chart.min.js
         want_library libpcre2-dev libpcre2-8
         want_library libprotobuf-c-dev libprotobuf-c
         want_library libsqlite3-dev sqlite3
@@ -54,6 +56,12 @@ for purpose in "$@"; do
         want procps command -v pgrep
         want_library libpmix-dev pmix
         ;;
+    dashboards)
+        want chromium command -v "${CHROMIUM:-chromium}"
+        want prometheus command -v prometheus promtool
+        has_python_with playwright tensorboard pytest numpy xxhash yaml >/dev/null 2>&1 ||
+            python_tools+=(playwright tensorboard pytest numpy xxhash pyyaml)
+        ;;
     lint)
         # Each release of clang-format lays code out a little differently, so one is named.
         want clang-tidy command -v clang-tidy
@@ -69,7 +77,7 @@ for purpose in "$@"; do
         want libopenblas0-openmp sh -c '/sbin/ldconfig -p | grep -q libopenblas.so.0'
         ;;
     *)
-        echo "unknown purpose '$purpose': use build, test, lint, peers or bench" >&2
+        echo "unknown purpose '$purpose': use build, test, dashboards, lint, peers or bench" >&2
         exit 2
         ;;
     esac
@@ -88,7 +96,7 @@ if [ ${#packages[@]} -gt 0 ]; then
     "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
         apt-get install -qq -y --no-install-recommends "${packages[@]}" >/dev/null
     # Debian starts the daemons that it installs, and the tests need none of them.
-    for daemon in munge slurmctld slurmd; do
+    for daemon in munge prometheus slurmctld slurmd; do
         if [[ " ${packages[*]} " == *" $daemon "* && -d /run/systemd/system ]]; then
             "${as_root[@]}" systemctl disable --now --quiet "$daemon"
         fi

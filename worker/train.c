@@ -1,11 +1,13 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
+#include "base/clock.h"
 #include "base/log.h"
 #include "planner/forecast.h"
 #include "proto/reporter.h"
 #include "train/run.h"
 #include "worker/commands.h"
+#include "worker/journal.h"
 #include "worker/watchdog.h"
 
 typedef struct {
@@ -16,6 +18,7 @@ typedef struct {
     bt_world world;
     bt_watchdog *watchdog;
     bt_reporter *reporter;
+    bt_journal journal;
     bt_spec *spec;
     bt_run_result result;
 } command;
@@ -44,9 +47,16 @@ static void catch_signals(void)
     signal(SIGXFSZ, SIG_IGN); /* so that a file size limit is an error with a message */
 }
 
+static bt_status report_beginning(void *listener, const bt_job *job, int attempt, bt_error *err)
+{
+    command *c = listener;
+    return bt_journal_begin(&c->journal, job, attempt, err);
+}
+
 static void report_step(void *listener, const bt_metrics *metrics)
 {
-    const command *c = listener;
+    command *c = listener;
+    bt_journal_step(&c->journal, metrics);
     bt_step_report report = {
         .step = metrics->step,
         .steps = c->spec->train.steps,
@@ -59,6 +69,8 @@ static void report_step(void *listener, const bt_metrics *metrics)
         .tokens_per_s = metrics->tokens_per_s,
         .validated = metrics->validated,
         .validation_loss = metrics->validation_loss,
+        .utilisation = bt_journal_utilisation(&c->journal, metrics),
+        .straggling = c->journal.straggling,
     };
     bt_reporter_step(c->reporter, &report);
     bt_watchdog_note_step(c->watchdog);
@@ -67,6 +79,7 @@ static void report_step(void *listener, const bt_metrics *metrics)
 static void report_checkpoint(void *listener, int64_t step)
 {
     const command *c = listener;
+    bt_tensorboard_sync(&c->journal.board);
     bt_reporter_checkpoint(c->reporter, step);
 }
 
@@ -124,6 +137,7 @@ static bt_status train(command *c, bt_error *err)
 
 static int run_rank(command *c)
 {
+    c->journal.started_at = bt_clock_date();
     c->watchdog = bt_watchdog_start();
     catch_signals();
     bt_world_join(&c->world);
@@ -142,8 +156,10 @@ static int run_rank(command *c)
     }
     bool stopped = status == BT_OK && c->result.interrupted;
     int exit_status = stopped ? BT_EXIT_STOPPED : bt_exit_status(status);
+    const char *failure = status == BT_OK ? "" : err.message;
+    bt_journal_end(&c->journal, c->result.step, exit_status, failure);
     bt_reporter_close(c->reporter);
-    bt_watchdog_record_ending(c->watchdog, exit_status, status == BT_OK ? "" : err.message,
+    bt_watchdog_record_ending(c->watchdog, exit_status, failure,
                               status != BT_OK && c->world.size > 1 && !c->world.failure_is_shared);
     bt_spec_destroy(c->spec);
     bt_world_leave(&c->world, status != BT_OK, exit_status);
@@ -154,8 +170,9 @@ static int run_rank(command *c)
 int bt_train_command(char **arguments)
 {
     command c = {.options = {BT_NEVER, .stop_requested = &stop_requested,
-                             .choose_layout = choose_layout, .on_step = report_step,
-                             .on_checkpoint = report_checkpoint, .listener = &c}};
+                             .choose_layout = choose_layout, .on_begin = report_beginning,
+                             .on_step = report_step, .on_checkpoint = report_checkpoint,
+                             .listener = &c}};
     bt_error err = {0};
     bool helped;
     int exit_status = BT_EXIT_DONE;

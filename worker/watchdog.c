@@ -14,7 +14,7 @@
 #include "proto/attempt.h"
 #include "worker/keeper.h"
 
-enum { SAMPLE_MS = 20, HOST_BYTES = 256 };
+enum { SAMPLE_MS = 20 };
 
 struct bt_watchdog {
     bt_attempt attempt;
@@ -51,10 +51,9 @@ static void beat(const bt_watchdog *watchdog, Bt__Pulse *pulse, bt_activity acti
 static void *watch(void *argument)
 {
     const bt_watchdog *watchdog = argument;
-    char host[HOST_BYTES] = {0};
-    gethostname(host, sizeof host - 1);
+    bt_path host = bt_node_name();
     Bt__Pulse pulse = BT__PULSE__INIT;
-    pulse.host = getenv("SLURMD_NODENAME") ? getenv("SLURMD_NODENAME") : host;
+    pulse.host = host.text;
     for (double before = bt_clock_seconds(), next_beat = 0; !watchdog->is_stopping;) {
         bt_activity activity = bt_activity_last();
         double now = bt_clock_seconds();

@@ -51,6 +51,9 @@ static const command commands[] = {
      TAKES(F) | TAKES(FOLLOW)},
     {"watch", A_JOB, "Shows a job's progress live, and exits as it did.", "bt watch 7",
      bt_command_watch, TAKES(JSON)},
+    {"dashboard", "[RUN]...", "jobs' ids or run folders to open; a folder stays in the list",
+     "Prints the address of the live page, and the ssh line that reaches it.",
+     "bt dashboard runs/first runs/second", bt_command_dashboard, TAKES(JSON)},
     {"pause", A_JOB, "Checkpoints a job and frees its nodes, cores or GPUs.", "bt pause 7",
      bt_command_pause, TAKES(JSON)},
     {"resume", "ID|RUN", "a stopped job, or a run folder", "Goes on from the newest checkpoint.",
@@ -116,7 +119,9 @@ static bt_status parse(const command *c, char **arguments, bt_invocation *call, 
         [JSON] = {"--json", NULL, "prints one JSON value and nothing else", .present = &call->json},
     };
     bt_flag taken[1 + BT_COUNT(known) + 1] = {0}, *next = taken;
-    if (c->operand)
+    if (c->operand && strstr(c->operand, "..."))
+        *next++ = (bt_flag){c->operand, NULL, c->operand_help, .words = &call->operands};
+    else if (c->operand)
         *next++ = (bt_flag){c->operand, NULL, c->operand_help, .text = &call->operand};
     for (size_t i = 0; i < BT_COUNT(known); i++)
         if (c->flags & TAKES(i))
@@ -167,6 +172,7 @@ int bt_command_main(const char *name, char **arguments)
     bt_invocation call = {0};
     bt_error err = {0};
     bt_status status = run(name, arguments, &call, &err);
+    free(call.operands.items);
     free(call.overrides.items);
     free(call.sweeps.items);
     return status == BT_OK ? call.exit_status : bt_error_report(&err);

@@ -7,7 +7,7 @@
 
 typedef struct {
     const char *operand, *stop_at; /* or NULL */
-    bt_words overrides, sweeps;
+    bt_words operands, overrides, sweeps;
     bool wait, dry_run, allow_change, profile, follow, all, reference, slurm, json;
     int exit_status; /* what the command leaves, if it does not fail */
 } bt_invocation;
@@ -17,7 +17,7 @@ typedef bt_status bt_command_function(bt_invocation *call, bt_error *err);
 bt_command_function bt_command_submit, bt_command_resume, bt_command_train, bt_command_batch;
 bt_command_function bt_command_jobs, bt_command_status, bt_command_logs, bt_command_watch;
 bt_command_function bt_command_pause, bt_command_cancel, bt_command_coordinator;
-bt_command_function bt_command_doctor, bt_command_init;
+bt_command_function bt_command_dashboard, bt_command_doctor, bt_command_init;
 
 /* Runs the command `name` and returns the exit status. `arguments` ends with NULL. */
 int bt_command_main(const char *name, char **arguments);

@@ -12,6 +12,7 @@
 #include "base/units.h"
 #include "coordinator/cli/client.h"
 #include "coordinator/job_folder.h"
+#include "coordinator/progress.h"
 
 enum { POLL_MS = 100, PLAIN_PROGRESS_SECONDS = 2 };
 
@@ -51,12 +52,11 @@ static bt_path describe_progress(const Bt__Job *job)
         return bt_path_format("queued%s%s", *job->reason ? ", " : "", job->reason);
     if (job->wanted_state != BT__STATE__RUNNING)
         return bt_path_format("stopping after a checkpoint");
-    if (isnan(job->step_ms))
+    if (isnan(bt_seconds_left(job)))
         return bt_path_format("starting");
-    return bt_path_format(
-        "%" PRId64 "/%" PRId64 "  loss %.4f  %s tokens/s  %s left", job->step, job->steps,
-        job->loss, bt_count_text(job->tokens_per_s).text,
-        bt_seconds_text(1e-3 * job->step_ms * (double)(job->steps - job->step)).text);
+    return bt_path_format("%" PRId64 "/%" PRId64 "  loss %.4f  %s tokens/s  %s left", job->step,
+                          job->steps, job->loss, bt_count_text(job->tokens_per_s).text,
+                          bt_seconds_text(bt_seconds_left(job)).text);
 }
 
 typedef struct {
@@ -64,19 +64,21 @@ typedef struct {
     double at;
 } shown_progress;
 
-static void show_progress(const Bt__Job *job, bool beside_log, shown_progress *last)
+static void show_progress(const Bt__Job *job, const bt_following *following, shown_progress *last)
 {
     bt_path line = describe_progress(job);
     if (!isatty(STDERR_FILENO)) {
         /* A running job's log has lines of progress already. */
-        if ((beside_log && (job->state == BT__STATE__RUNNING || !*job->reason)) ||
+        if ((following->log_to && (job->state == BT__STATE__RUNNING || !*job->reason)) ||
             strcmp(line.text, last->line.text) == 0 ||
             bt_clock_seconds() < last->at + PLAIN_PROGRESS_SECONDS)
             return;
         *last = (shown_progress){line, bt_clock_seconds()};
     }
+    const char *sparkline = following->watch ? bt_watch_sparkline(following->watch, job) : "";
     /* A full bar would end its line, and the job has yet to end. */
-    bt_log_progress((double)job->step / ((double)job->steps + 1), "%s", line.text);
+    bt_log_progress((double)job->step / ((double)job->steps + 1), "%s%s%s", line.text,
+                    *sparkline ? "  " : "", sparkline);
 }
 
 bt_status bt_follow(Bt__Job **job, bt_following following, bt_error *err)
@@ -84,10 +86,12 @@ bt_status bt_follow(Bt__Job **job, bt_following following, bt_error *err)
     for (shown_progress last = {.at = -INFINITY};;) {
         if (following.log_to)
             bt_copy_log(*job, &following);
+        if (following.watch && isatty(STDERR_FILENO))
+            bt_watch_draw(following.watch, *job, describe_progress(*job).text);
+        else if (following.shows_progress && bt_job_is_active(*job))
+            show_progress(*job, &following, &last);
         if (!bt_job_is_active(*job))
             return BT_OK;
-        if (following.shows_progress)
-            show_progress(*job, following.log_to, &last);
         usleep(POLL_MS * 1000);
         BT_TRY(err, bt_client_fetch_job((*job)->id, job, err));
     }

@@ -5,12 +5,13 @@
 #include <stdio.h>
 
 #include "coordinator/cli/command.h"
-#include "coordinator/job.h"
+#include "coordinator/cli/watch.h"
 
 typedef struct {
     FILE *log_to;     /* where the job's log is copied, or NULL */
     off_t log_offset; /* of the first byte to copy */
     bool shows_progress;
+    bt_watch *watch; /* for a fuller picture of it, or NULL */
 } bt_following;
 
 /* Copies the log's new lines. An unfinished last line waits while the job is active. */

@@ -133,7 +133,8 @@ static bt_status show_log(Bt__Job **job, bt_invocation *call, bt_error *err)
 
 static bt_status watch(Bt__Job **job, bt_invocation *call, bt_error *err)
 {
-    BT_TRY(err, bt_follow(job, (bt_following){.shows_progress = true}, err));
+    bt_watch shown = {0};
+    BT_TRY(err, bt_follow(job, (bt_following){.shows_progress = true, .watch = &shown}, err));
     return bt_conclude(*job, false, call, err);
 }
 

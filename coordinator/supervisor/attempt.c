@@ -1,11 +1,13 @@
 /* One attempt, from starting its ranks to the verdict on it. */
 #include <inttypes.h>
 #include <math.h>
+#include <signal.h>
 #include <stdlib.h>
 #include <sys/stat.h>
 
 #include "base/clock.h"
 #include "base/log.h"
+#include "coordinator/attempts.h"
 #include "coordinator/ranks.h"
 #include "coordinator/supervisor/supervision.h"
 
@@ -18,6 +20,7 @@ typedef struct {
     bt_supervision *supervision;
     bt_pulses *pulses;
     double read_at, report_at, kill_at;
+    json_t *summary; /* once the attempt has its number */
     bool has_verdict;
     bt_verdict verdict;
 } watch;
@@ -114,6 +117,9 @@ static bt_status run_ranks(watch *w, bt_strings *command, int *exit_status, bt_e
     bt_supervision *s = w->supervision;
     bt_attempt attempt;
     BT_TRY(err, take_number(s, &attempt, err));
+    w->summary =
+        json_pack("{sf ss}", "started_at", bt_clock_date(), "slurm_id", s->standing->slurm_id);
+    bt_attempt_summary_write(attempt, w->summary);
     BT_TRY(err, compose_command(s, command, err));
     bt_supervision_publish(s);
     w->pulses = bt_pulses_create(attempt, (int)s->standing->ranks, s->spec->recovery.stall);
@@ -128,6 +134,29 @@ static bt_status run_ranks(watch *w, bt_strings *command, int *exit_status, bt_e
     return status;
 }
 
+static const char *cause_of_stop(const bt_supervision *s)
+{
+    Bt__State wish = bt_wish_read(s->folder);
+    if (wish != BT__STATE__RUNNING)
+        return bt_stop_reason(wish);
+    if (s->allocation && (s->signal == SIGUSR1 || bt_allocation_is_running_out(s->allocation)))
+        return "stopped before the time limit";
+    return s->allocation ? "stopped by a pre-emption, a requeue or a signal"
+                         : "stopped by a signal";
+}
+
+static void sum_up(const watch *w)
+{
+    const bt_supervision *s = w->supervision;
+    int exit_status = w->verdict.exit_status;
+    const char *cause = exit_status == BT_EXIT_STOPPED ? cause_of_stop(s) : w->verdict.cause.text;
+    json_object_set_new(w->summary, "ended_at", json_real(bt_clock_date()));
+    json_object_set_new(w->summary, "exit_status", json_integer(exit_status));
+    json_object_set_new(w->summary, "cause", json_string(bt_printable(cause).text));
+    bt_attempt_summary_write((bt_attempt){s->folder, s->standing->attempts}, w->summary);
+    json_decref(w->summary);
+}
+
 bt_verdict bt_supervision_attempt(bt_supervision *s)
 {
     watch w = {.supervision = s, .kill_at = INFINITY};
@@ -137,11 +166,12 @@ bt_verdict bt_supervision_attempt(bt_supervision *s)
     bt_status status = run_ranks(&w, &command, &exit_status, &err);
     bt_strings_clear(&command);
     bt_pulses_destroy(w.pulses);
-    if (w.has_verdict)
-        return w.verdict;
-    if (status != BT_OK)
-        return (bt_verdict){BT_EXIT_FAILED, .cause = bt_path_format("%s", err.message)};
     /* Only a rank can say that the job is done or refused: srun may exit with 0 having run none. */
-    return (bt_verdict){exit_status == BT_EXIT_STOPPED ? BT_EXIT_STOPPED : BT_EXIT_FAILED,
-                        .cause = {"the ranks did not start, or ended without a word"}};
+    if (!w.has_verdict && status != BT_OK)
+        w.verdict = (bt_verdict){BT_EXIT_FAILED, .cause = bt_path_format("%s", err.message)};
+    else if (!w.has_verdict)
+        w.verdict = (bt_verdict){exit_status == BT_EXIT_STOPPED ? BT_EXIT_STOPPED : BT_EXIT_FAILED,
+                                 .cause = {"the ranks did not start, or ended without a word"}};
+    sum_up(&w);
+    return w.verdict;
 }

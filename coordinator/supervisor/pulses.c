@@ -18,9 +18,6 @@ enum {
     WINDOWS_TO_PERSIST = 2,
 };
 
-/* The share of its time by which every other rank must outwait a straggler. */
-static const double STRAGGLER_MARGIN = 0.25;
-
 typedef struct {
     Bt__Pulse *pulse; /* or NULL */
     Bt__Ending *ending;
@@ -195,21 +192,18 @@ bool bt_pulses_find_straggler(bt_pulses *pulses, bt_path *sentence)
     if (pulses->count < 2 || pulses->read_at < pulses->window_began_at + window)
         return false;
     pulses->window_began_at = pulses->read_at;
-    int busiest = 0;
-    double least = 1, second_least = 1;
-    for (int rank = 0; rank < pulses->count; rank++) {
-        double share = close_window(&pulses->ranks[rank]);
-        second_least = BT_MIN(second_least, BT_MAX(least, share));
-        busiest = share < least ? rank : busiest;
-        least = BT_MIN(least, share);
-    }
-    bool straggles = is_training(pulses) && second_least - least >= STRAGGLER_MARGIN;
+    bt_waits waits = BT_NO_WAITS;
+    for (int rank = 0; rank < pulses->count; rank++)
+        bt_waits_add(&waits, rank, close_window(&pulses->ranks[rank]));
+    int busiest = waits.busiest;
+    double margin = waits.second_least - waits.least;
+    bool straggles = is_training(pulses) && margin >= BT_STRAGGLER_MARGIN;
     if (!straggles || busiest != pulses->straggler)
         pulses->straggling_windows = 0;
     pulses->straggler = busiest;
     if (!straggles || ++pulses->straggling_windows != WINDOWS_TO_PERSIST)
         return false;
     *sentence = bt_path_format("%s is slow: the others wait for it %.0f%% of the time",
-                               name_of(pulses, busiest).text, 100 * (second_least - least));
+                               name_of(pulses, busiest).text, 100 * margin);
     return true;
 }

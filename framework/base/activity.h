@@ -11,10 +11,18 @@ typedef struct {
 } bt_activity;
 
 /* The operation of a rank that has done its part, and so is not the one that holds things up. */
-#define BT_ACTIVITY_WAITING "waiting for the other ranks"
+extern const char BT_ACTIVITY_WAITING[];
+extern const char BT_ACTIVITY_READING[]; /* a step's data */
 
 /* `operation` must live as long as the process. */
 void bt_activity_note(const char *operation);
 bt_activity bt_activity_last(void);
+
+/* The seconds that this thread has spent on those two, each up to the note that followed it. */
+typedef struct {
+    double waiting, reading;
+} bt_time_spent;
+
+bt_time_spent bt_activity_time_spent(void);
 
 #endif

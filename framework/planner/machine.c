@@ -20,7 +20,7 @@ static const double arithmetic_share = 0.62, transfer_share = 0.8, network_rate 
 /* The CUDA context, which the allocator does not count. */
 static const double context_bytes = 0.6 * GIB;
 
-static const bt_machine *gpu_named(const char *type)
+const bt_machine *bt_gpu_named(const char *type)
 {
     for (size_t i = 0; i < BT_COUNT(gpus); i++)
         if (strcasestr(type, gpus[i].name))
@@ -36,7 +36,7 @@ static bool find_local_gpu(bt_machine *out)
     if (bt_backend_find(BT_TARGET_CUDA, &backend, &count, &(bt_error){0}) != BT_OK ||
         backend->describe(0, &info))
         return false;
-    const bt_machine *known = gpu_named(info.name);
+    const bt_machine *known = bt_gpu_named(info.name);
     *out = known ? *known : (bt_machine){.name = "GPU of this machine"};
     out->memory_bytes = (double)info.memory_bytes;
     return true;
@@ -46,13 +46,13 @@ bt_status bt_machine_choose(bt_spec *spec, bt_machine *out, bt_error *err)
 {
     const char *type = spec->resources.gpu_type;
     bool gpu = spec->train.device != BT_SPEC_DEVICE_CPU;
-    if (gpu && type && !gpu_named(type))
+    if (gpu && type && !bt_gpu_named(type))
         return BT_FAIL(err, BT_BAD_INPUT,
                        "the planner does not know the GPU '%s': set resources.gpu_type to the "
                        "nearest of h100, h200, a100, a100-40, l40s and 4090",
                        type);
     if (gpu && type)
-        *out = *gpu_named(type);
+        *out = *bt_gpu_named(type);
     else if (gpu && !find_local_gpu(out) && (gpu = bt_spec_needs_gpu(spec)))
         *out = gpus[0];
     if (!gpu)

@@ -12,6 +12,9 @@ typedef struct {
     double flops, memory_rate, link_rate;
 } bt_machine;
 
+/* By a cluster's name for it, or the driver's. NULL if it is not known. */
+const bt_machine *bt_gpu_named(const char *type);
+
 /* Takes resources.gpu_type; else this machine's GPU or CPU, as a run here would; else an H100 if
  * the spec asks for GPUs. Settles the spec's device and precision. */
 bt_status bt_machine_choose(bt_spec *spec, bt_machine *out, bt_error *err);

@@ -73,7 +73,7 @@ bt_status bt_feed_bind(const bt_feed *feed, bt_executable *executable, bt_error 
 static bt_status read_rows(bt_feed *feed, sample_reader *read, const bt_dataset *dataset,
                            int64_t first, int64_t end, bt_error *err)
 {
-    bt_activity_note("reading data");
+    bt_activity_note(BT_ACTIVITY_READING);
     int64_t filled = 0, counted = 0;
     first += feed->first_row;
     feed->packed = bt_dataset_is_packed(dataset);

@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <math.h>
 
+#include "base/activity.h"
 #include "base/clock.h"
 #include "base/log.h"
 #include "train/checkpoint/history.h"
@@ -139,8 +140,11 @@ static bt_status measure_step(run *r, bt_metrics *metrics, bt_error *err)
     const bt_job *job = &r->job;
     const bt_spec *spec = job->spec;
     bt_outcome outcome;
+    bt_activity_note("beginning a step");
+    bt_time_spent before = bt_activity_time_spent();
     double started = bt_clock_seconds();
     BT_TRY(err, train_step(r, &outcome, err));
+    bt_activity_note("recording a step");
     double seconds = bt_clock_seconds() - started;
     bt_position position = job->trainer->position;
     *metrics = (bt_metrics){
@@ -152,6 +156,8 @@ static bt_status measure_step(run *r, bt_metrics *metrics, bt_error *err)
         .lr = outcome.lr,
         .step_ms = 1e3 * seconds,
         .tokens_per_s = (double)(spec->train.batch * spec->data.sequence) / seconds,
+        .waiting_ms = 1e3 * (bt_activity_time_spent().waiting - before.waiting),
+        .data_ms = 1e3 * (bt_activity_time_spent().reading - before.reading),
         .validated =
             bt_dataset_validation_samples(job->dataset) > 0 &&
             (is_due(position.step, spec->eval.every) || position.step == spec->train.steps),
@@ -173,8 +179,7 @@ static bt_status advance(run *r, bt_error *err)
     r->result->last = metrics;
     r->result->step = metrics.step;
     bt_progress_step(&r->progress, &metrics);
-    if (r->leads)
-        r->options->on_step(r->options->listener, &metrics);
+    r->options->on_step(r->options->listener, &metrics);
 
     if (r->saving_step != BT_NEVER && !bt_saver_is_writing(r->saver))
         BT_TRY(err, finish_saving(r, err));
@@ -220,7 +225,7 @@ static bt_status begin(run *r, bt_error *err)
     BT_TRY(err, bt_world_agree(job->world, bt_saver_create(source, &r->saver, err), err));
     r->progress = bt_progress_begin(job);
     r->saved_at = bt_clock_seconds();
-    return BT_OK;
+    return r->options->on_begin(r->options->listener, job, r->attempt, err);
 }
 
 static bt_status train(run *r, bt_error *err)

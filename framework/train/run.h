@@ -4,7 +4,7 @@
 
 #include <signal.h>
 
-#include "comm/world.h"
+#include "train/job.h"
 #include "train/run_folder.h"
 
 enum { BT_NEVER = -1 };
@@ -18,7 +18,8 @@ typedef struct {
     /* Fills in spec->parallel, on the first rank, where that is left to the planner. */
     bt_status (*choose_layout)(bt_spec *spec, bt_error *err);
 
-    /* Called on the first rank. */
+    /* Called on every rank, but for the last, which only the first rank hears. */
+    bt_status (*on_begin)(void *listener, const bt_job *job, int attempt, bt_error *err);
     void (*on_step)(void *listener, const bt_metrics *metrics);
     void (*on_checkpoint)(void *listener, int64_t step);
     void *listener;

@@ -12,6 +12,7 @@ typedef struct {
     double loss, grad_norm, lr, step_ms, tokens_per_s;
     bool validated;
     double validation_loss;
+    double waiting_ms, data_ms; /* this rank's, within step_ms */
 } bt_metrics;
 
 typedef struct {

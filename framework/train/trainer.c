@@ -78,6 +78,7 @@ bt_status bt_trainer_step(bt_trainer *trainer, const bt_dataset *dataset, bt_out
     /* Dividing by the whole step's count makes the sum of micro-batches and ranks the mean. */
     double targets = targets_of_all_ranks(trainer, (double)trainer->stage.feed.counted);
     double lr = bt_learning_rate(trainer->spec, position->step + 1);
+    bt_activity_note("launching a step");
     BT_TRY(err, bt_stage_run(&trainer->stage, BT_LEARN, 1 / targets, err));
     if (trainer->before_update.call)
         trainer->before_update.call(trainer->before_update.context);
@@ -87,6 +88,7 @@ bt_status bt_trainer_step(bt_trainer *trainer, const bt_dataset *dataset, bt_out
     float loss, grad_norm;
     BT_TRY(err, bt_tensor_read(&trainer->stage.loss, &loss, err));
     BT_TRY(err, bt_tensor_read(&trainer->stage.grad_norm, &grad_norm, err));
+    bt_activity_note(BT_ACTIVITY_WAITING);
     *out = (bt_outcome){bt_world_sum(trainer->world, loss), (int64_t)targets, grad_norm, lr};
     position->step++;
     position->samples += trainer->spec->train.batch;

@@ -1,8 +1,6 @@
 """The coordinator, and what happens when it or a job's processes die."""
 
 import contextlib
-import ctypes
-import ctypes.util
 import os
 import random
 import shutil
@@ -13,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.messages import HEADER, field, number
+from tests.support.messages import HEADER, exchange, field, number
 from tests.support.project import wait_for
 
 
@@ -145,26 +143,6 @@ def test_no_submission_is_lost_or_doubled_while_coordinators_are_killed(site):
     for job in names:
         site.reach(job, "succeeded")
         assert site.run("logs", job).stdout.count("step 1/1") == 1
-
-
-def exchange(address, *frames):
-    """Sends the frames in order, and returns the first reply."""
-    dealer, linger, receive_timeout = 5, 17, 27
-    zmq = ctypes.CDLL(ctypes.util.find_library("zmq"))
-    zmq.zmq_ctx_new.restype = zmq.zmq_socket.restype = ctypes.c_void_p
-    context = ctypes.c_void_p(zmq.zmq_ctx_new())
-    socket = ctypes.c_void_p(zmq.zmq_socket(context, dealer))
-    for option, value in ((linger, 0), (receive_timeout, 30_000)):
-        zmq.zmq_setsockopt(socket, option, ctypes.byref(ctypes.c_int(value)), ctypes.c_size_t(4))
-    zmq.zmq_connect(socket, address.encode())
-    for frame in frames:
-        zmq.zmq_send(socket, frame, ctypes.c_size_t(len(frame)), 0)
-    reply = ctypes.create_string_buffer(4096)
-    size = zmq.zmq_recv(socket, reply, ctypes.c_size_t(len(reply)), 0)
-    zmq.zmq_close(socket)
-    zmq.zmq_ctx_term(context)
-    assert size > 0
-    return reply.raw[:size]
 
 
 def test_version_1_messages_keep_their_meaning(site):

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.page import Dashboard
 from tests.support.project import BUILD, ROOT, wait_for
 
 pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as other accounts")
@@ -80,8 +81,16 @@ def test_a_guests_job_runs_as_the_guest_who_alone_controls_it(accounts, cluster,
     local = guest.run("submit", "job.yaml", settings={"resources.launcher": "local"}, status=2)
     assert "only for its own account" in local.stderr
 
+    hosts_page, guests_page = Dashboard(accounts[HOST]), Dashboard(guest)
+    assert guests_page.token == hosts_page.addresses["metrics_token"]
+    assert "spec" not in hosts_page.json(f"api/runs/{job}")
+    hosts_page.fetch(f"api/runs/{job}/log", status=403)
+    hosts_page.fetch(f"api/runs/{job}/cancel", "POST", status=403)
+    own_page = Dashboard(guest, "runs/job")
+    assert own_page.json(f"api/runs/{own_page.runs}/curves")["last_step"] > 0
+
     stranger = accounts[STRANGER]
-    for command in (["jobs"], ["submit", "job.yaml"], ["cancel", job]):
+    for command in (["jobs"], ["dashboard"], ["submit", "job.yaml"], ["cancel", job]):
         assert f"{STRANGER} may not use" in stranger.run(*command, status=2).stderr
     stranger.environment["BT_COORDINATOR"] = started["address"]
     assert "no coordinator listens that you can reach" in stranger.run("jobs", status=2).stderr

@@ -1,0 +1,198 @@
+// One chart over steps: Chart.js, with marks, a cursor, and zooming by drag or keyboard.
+
+import { h, themeColour } from "./dom.js";
+import * as format from "./format.js";
+
+const { Chart } = globalThis;
+const DRAG_PIXELS_MIN = 6;
+const TOOLTIP_REACH_PIXELS = 24;
+
+export const canDraw = Boolean(Chart);
+
+if (canDraw) {
+  // Lines have their points at different steps, so each offers its nearest.
+  Chart.Interaction.modes.eachLine = (chart, event) =>
+    chart.data.datasets.flatMap((dataset, datasetIndex) => {
+      const elements = dataset.isFaint ? [] : chart.getDatasetMeta(datasetIndex).data;
+      const distances = elements.map((element) => Math.abs(element.x - event.x));
+      const index = distances.indexOf(Math.min(...distances));
+      const isNear = distances[index] <= TOOLTIP_REACH_PIXELS;
+      return isNear ? [{ element: elements[index], datasetIndex, index }] : [];
+    });
+}
+
+function drawUpright(chart, x, colour, dashes) {
+  const { ctx, chartArea } = chart;
+  ctx.strokeStyle = colour;
+  ctx.setLineDash(dashes);
+  ctx.beginPath();
+  ctx.moveTo(x, chartArea.top);
+  ctx.lineTo(x, chartArea.bottom);
+  ctx.stroke();
+}
+
+function drawOverlay(chart) {
+  const { ctx, chartArea, scales, marks, drag } = chart;
+  const pixels = (steps) =>
+    steps
+      .filter((step) => step >= scales.x.min - 1 && step <= scales.x.max)
+      .map((step) => Math.round(scales.x.getPixelForValue(Math.max(step, scales.x.min))));
+  ctx.save();
+  ctx.lineWidth = 2;
+  for (const x of pixels(marks?.restarts ?? [])) {
+    drawUpright(chart, x, themeColour("restart"), [4, 4]);
+  }
+  ctx.fillStyle = themeColour("checkpoint");
+  for (const x of pixels(marks?.checkpoints ?? [])) {
+    ctx.fill(new Path2D(`M${x - 5} ${chartArea.bottom}h10l-5 -8z`));
+  }
+  ctx.lineWidth = 1;
+  const [hovered] = chart.getActiveElements();
+  if (hovered && !drag) drawUpright(chart, hovered.element.x, themeColour("muted"), []);
+  if (drag) {
+    ctx.fillStyle = `${themeColour("line-0")}26`;
+    ctx.fillRect(drag.from, chartArea.top, drag.to - drag.from, chartArea.height);
+  }
+  ctx.restore();
+}
+
+// Chart.js labels only round multiples of powers of ten, and a loss may lie between two of them.
+function spreadLogTicks(scale) {
+  if (scale.type !== "logarithmic") return;
+  const ratio = scale.max / scale.min;
+  const at = (share) => Number((scale.min * ratio ** share).toPrecision(ratio > 2 ? 2 : 3));
+  const values = [...new Set([0.1, 0.3, 0.5, 0.7, 0.9].map(at))];
+  scale.ticks = values.filter((v) => v >= scale.min && v <= scale.max).map((value) => ({ value }));
+}
+
+function datasetOf(line) {
+  const isSparse = line.points.length < (line.hasDots ? 60 : 2);
+  return {
+    label: line.name,
+    data: line.points,
+    isFaint: line.isFaint,
+    order: line.isFaint ? 2 : line.hasDots ? 0 : 1,
+    borderColor: line.colour + (line.isFaint ? "38" : ""),
+    backgroundColor: line.colour,
+    borderWidth: line.isFaint || (line.hasDots && isSparse) ? 1 : 1.8,
+    clip: 4,
+    borderJoinStyle: "round",
+    pointRadius: isSparse && !line.isFaint ? 2.5 : 0,
+    pointHoverRadius: 4,
+  };
+}
+
+function optionsOf({ range, formatValue, isLog, fromZero, stepSize }) {
+  const font = { family: getComputedStyle(document.body).fontFamily, size: 11 };
+  const ticks = { color: themeColour("muted"), font, maxRotation: 0, padding: 6 };
+  const grid = { color: themeColour("grid"), drawBorder: false, drawTicks: false };
+  const [min, max] = range;
+  const formatStep = max - min > max / 10 ? format.count : format.whole;
+  const callbacks = {
+    title: ([item]) => `Step ${format.whole(item?.raw.x)}`,
+    label: (item) => ` ${item.dataset.label}: ${formatValue(item.raw.y)}`,
+  };
+  return {
+    animation: false,
+    parsing: false,
+    maintainAspectRatio: false,
+    interaction: { mode: "eachLine" },
+    plugins: { legend: { display: false }, tooltip: { callbacks, bodyFont: font, boxWidth: 8 } },
+    scales: {
+      x: {
+        type: "linear",
+        min,
+        max,
+        grid: { ...grid, drawOnChartArea: false },
+        ticks: {
+          ...ticks,
+          maxTicksLimit: 8,
+          precision: 0,
+          includeBounds: false,
+          callback: formatStep,
+        },
+      },
+      y: {
+        type: isLog ? "logarithmic" : "linear",
+        bounds: fromZero ? "ticks" : "data",
+        grace: isLog || fromZero ? 0 : "6%",
+        beginAtZero: fromZero,
+        grid,
+        afterBuildTicks: spreadLogTicks,
+        ticks: {
+          ...ticks,
+          maxTicksLimit: 6,
+          includeBounds: false,
+          stepSize,
+          callback: formatValue,
+        },
+      },
+    },
+  };
+}
+
+function zoomByDrag(chart, onZoom) {
+  const { canvas } = chart;
+  const xOf = (event) =>
+    Math.min(Math.max(event.offsetX, chart.chartArea.left), chart.chartArea.right);
+  canvas.addEventListener("pointerdown", (event) => {
+    if (event.button !== 0) return;
+    chart.drag = { from: xOf(event), to: xOf(event) };
+    canvas.setPointerCapture(event.pointerId);
+  });
+  canvas.addEventListener("pointermove", (event) => {
+    if (!chart.drag) return;
+    chart.drag.to = xOf(event);
+    chart.draw();
+  });
+  canvas.addEventListener("pointercancel", () => (chart.drag = null));
+  canvas.addEventListener("pointerup", () => {
+    const ends = Object.values(chart.drag ?? {}).sort((a, b) => a - b);
+    chart.drag = null;
+    if (ends[1] - ends[0] >= DRAG_PIXELS_MIN) {
+      onZoom(ends.map((x) => chart.scales.x.getValueForPixel(x)));
+    }
+  });
+  canvas.addEventListener("dblclick", () => onZoom(null));
+}
+
+function zoomByKeys(chart, onZoom) {
+  chart.canvas.addEventListener("keydown", (event) => {
+    const { min, max } = chart.scales.x;
+    const quarter = (max - min) / 4;
+    const ranges = {
+      "+": [min + quarter, max - quarter],
+      "=": [min + quarter, max - quarter],
+      "-": [min - 2 * quarter, max + 2 * quarter],
+      ArrowLeft: [min - quarter, max - quarter],
+      ArrowRight: [min + quarter, max + quarter],
+      Escape: null,
+    };
+    if (!(event.key in ranges) || event.ctrlKey || event.metaKey || event.altKey) return;
+    event.preventDefault();
+    onZoom(ranges[event.key]);
+  });
+}
+
+// `onZoom` gets [from, to] in steps, or null for the whole run.
+export function createChart(title, onZoom) {
+  const canvas = h("canvas", { tabindex: 0, role: "img", "aria-label": title });
+  const element = h("div.plot", canvas);
+  let chart;
+  return {
+    element,
+    draw(lines, marks, view) {
+      const data = { datasets: lines.map(datasetOf) };
+      const options = optionsOf(view);
+      if (!chart) {
+        const overlay = { id: "overlay", afterDatasetsDraw: drawOverlay };
+        chart = new Chart(canvas, { type: "line", options, plugins: [overlay] });
+        zoomByDrag(chart, onZoom);
+        zoomByKeys(chart, onZoom);
+      }
+      Object.assign(chart, { data, options, marks });
+      chart.update();
+    },
+    destroy: () => chart?.destroy(),
+  };
+}

@@ -1,0 +1,1 @@
+from tests.service.conftest import site  # noqa: F401
