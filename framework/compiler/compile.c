@@ -89,7 +89,8 @@ static const struct {
     {"experts", spread_experts},
     {"recomputed", recompute},
     {"zero", share_storage},
-    {"fused", fuse}, {"fp8", use_fp8},
+    {"fused", fuse},
+    {"fp8", use_fp8},
     {"overlapped", overlap},
 };
 

@@ -14,20 +14,44 @@ enum { NO_MAXIMUM = 0 };
 typedef struct {
     const bt_op *op;
     const char *signature;
-    int copies[2];  /* which of each operand it reads */
+    int copies[2];   /* which of each operand it reads */
     char columns[2]; /* the letter of each operand's last dims */
-    int maximum;    /* the output that gives the greatest magnitude in the one before it */
+    int maximum;     /* the output that gives the greatest magnitude in the one before it */
 } product;
 
 #define SCALES ", :f32, :f32 -> "
 static const product products[] = {
     {&bt_op_linear, "MK:f8, NK:f8, N:f32?" SCALES "MN:bf16", {PLAIN, PLAIN}, "KK", NO_MAXIMUM},
-    {&bt_op_linear_activation, "MK:f8, NK:f8, N:f32?" SCALES "MN:bf16, MN:bf16, :f32?", {PLAIN, PLAIN}, "KK", 2},
-    {&bt_op_linear_gated, "MK:f8, N2K:f8, N2:f32?" SCALES "MN2:bf16, MN:bf16, :f32?", {PLAIN, PLAIN}, "KK", 2},
-    {&bt_op_linear_input_gradient, "MN:f8, KN:f8, MK?" SCALES "MK:bf16", {PLAIN, TRANSPOSED}, "NK", NO_MAXIMUM},
-    {&bt_op_linear_activation_backward, "MN:f8, KN:f8, MK" SCALES "MK, :f32?", {PLAIN, TRANSPOSED}, "NK", 1},
-    {&bt_op_linear_gated_backward, "MN:f8, KN:f8, MK2" SCALES "MK2, :f32?", {PLAIN, TRANSPOSED}, "NK", 1},
-    {&bt_op_linear_weight_gradient, "KM:f8, NM:f8, N?" SCALES "NK:f32", {TRANSPOSED, TRANSPOSED}, "KN", NO_MAXIMUM},
+    {&bt_op_linear_activation,
+     "MK:f8, NK:f8, N:f32?" SCALES "MN:bf16, MN:bf16, :f32?",
+     {PLAIN, PLAIN},
+     "KK",
+     2},
+    {&bt_op_linear_gated,
+     "MK:f8, N2K:f8, N2:f32?" SCALES "MN2:bf16, MN:bf16, :f32?",
+     {PLAIN, PLAIN},
+     "KK",
+     2},
+    {&bt_op_linear_input_gradient,
+     "MN:f8, KN:f8, MK?" SCALES "MK:bf16",
+     {PLAIN, TRANSPOSED},
+     "NK",
+     NO_MAXIMUM},
+    {&bt_op_linear_activation_backward,
+     "MN:f8, KN:f8, MK" SCALES "MK, :f32?",
+     {PLAIN, TRANSPOSED},
+     "NK",
+     1},
+    {&bt_op_linear_gated_backward,
+     "MN:f8, KN:f8, MK2" SCALES "MK2, :f32?",
+     {PLAIN, TRANSPOSED},
+     "NK",
+     1},
+    {&bt_op_linear_weight_gradient,
+     "KM:f8, NM:f8, N?" SCALES "NK:f32",
+     {TRANSPOSED, TRANSPOSED},
+     "KN",
+     NO_MAXIMUM},
 };
 
 typedef struct {
@@ -51,7 +75,8 @@ static const quantised *quantise(const conversion *c, bt_value value, int column
         return q;
     bt_node node = {&bt_op_quantize, .in = {value, q->maximum}, .attributes = {{columns}}};
     node = bt_emit(c->g, node);
-    *q = (quantised){{node.out[PLAIN], node.out[TRANSPOSED], node.out[SCALE]}, q->maximum, columns, forward};
+    *q = (quantised){
+        {node.out[PLAIN], node.out[TRANSPOSED], node.out[SCALE]}, q->maximum, columns, forward};
     return q;
 }
 
@@ -69,7 +94,8 @@ static void append_bias_gradient(bt_graph *g, bt_node *node)
     bt_value dy = node->in[1], sum = node->out[1], addend = node->in[BT_ADDEND(1)];
     bt_term all = bt_plain_term(bt_type_of(g, dy));
     bt_shape shape = bt_shape_of(g, sum);
-    bt_value own = bt_sum_to(g, dy, all.letters, all.letters + bt_shape_of(g, dy).rank - shape.rank, shape);
+    bt_value own =
+        bt_sum_to(g, dy, all.letters, all.letters + bt_shape_of(g, dy).rank - shape.rank, shape);
     if (addend)
         own = bt_add(g, addend, own);
     if (own)
@@ -84,7 +110,8 @@ static void convert(const conversion *c, const product *form, bt_node *node)
     if (node->op == &bt_op_linear_weight_gradient && node->out[1])
         append_bias_gradient(c->g, node);
     for (int i = 0; i < 2; i++) {
-        const quantised *q = quantise(c, node->in[i], rank_of(before.operand_labels[i], form->columns[i]));
+        const quantised *q =
+            quantise(c, node->in[i], rank_of(before.operand_labels[i], form->columns[i]));
         node->in[i] = q->copies[form->copies[i]];
         node->in[BT_LINEAR_SCALES + i] = q->copies[SCALE];
     }

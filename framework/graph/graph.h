@@ -9,7 +9,12 @@
 
 enum { BT_NAME_MAX = 128, BT_SCOPE_DEPTH_MAX = 16 };
 
-typedef enum { BT_PRECISION_FP32, BT_PRECISION_TF32, BT_PRECISION_BF16, BT_PRECISION_FP8 } bt_precision;
+typedef enum {
+    BT_PRECISION_FP32,
+    BT_PRECISION_TF32,
+    BT_PRECISION_BF16,
+    BT_PRECISION_FP8
+} bt_precision;
 
 typedef struct {
     char text[BT_NAME_MAX];

@@ -27,18 +27,18 @@ static bt_fault run(const bt_call *call)
         .mean = call->out[MEAN],
         .square = call->out[SQUARE],
         .working = call->out[WORKING],
-.state_type = call->type,
-.key = (uint64_t)settings[KEY].integer,
-.step = call->in[IN_STEP],
+        .state_type = call->type,
+        .key = (uint64_t)settings[KEY].integer,
+        .step = call->in[IN_STEP],
     };
     return BT_LAUNCH(call, adamw, &args);
 }
 
 const bt_op bt_op_adamw = {
     .name = "adamw",
-        .signature = "A:f32, A:f32, A, A, A:bf16?, 3:f32, :f32, :i64? -> A:f32, A:f32, A, A, A:bf16?",
+    .signature = "A:f32, A:f32, A, A, A:bf16?, 3:f32, :f32, :i64? -> A:f32, A:f32, A, A, A:bf16?",
     .attributes = "beta1:real beta2:real epsilon:real decay:real key:integer",
-.reuses = {BT_BIT(MASTER), BT_BIT(GRADIENT), BT_BIT(MEAN), BT_BIT(SQUARE), BT_BIT(WORKING)},
+    .reuses = {BT_BIT(MASTER), BT_BIT(GRADIENT), BT_BIT(MEAN), BT_BIT(SQUARE), BT_BIT(WORKING)},
     .run = run,
 };
 
@@ -54,15 +54,22 @@ bt_adamw_state bt_adamw(bt_graph *g, bt_adamw_state state, bt_value rates, bt_va
                         bt_adamw_settings settings)
 {
     if (bt_dtype_of(g, state.mean) == BT_BF16)
-bt_required(g, state.step, __func__);
-bt_node node = { &bt_op_adamw,
-        .in = {state.master, state.gradient, state.mean, state.square, state.working, rates, gradient_scale, state.step},
+        bt_required(g, state.step, __func__);
+    bt_node node = {
+        &bt_op_adamw,
+        .in = {state.master, state.gradient, state.mean, state.square, state.working, rates,
+               gradient_scale, state.step},
         .attributes = {{.real = settings.beta1},
                        {.real = settings.beta2},
                        {.real = settings.epsilon},
-                       {.real = settings.decay}, {settings.key}},
+                       {.real = settings.decay},
+                       {settings.key}},
     };
     node = bt_emit(g, node);
-    return (bt_adamw_state){node.out[MASTER], node.out[GRADIENT], node.out[MEAN], node.out[SQUARE],
-                            state.working ? node.out[WORKING] : BT_NONE, state.step};
+    return (bt_adamw_state){node.out[MASTER],
+                            node.out[GRADIENT],
+                            node.out[MEAN],
+                            node.out[SQUARE],
+                            state.working ? node.out[WORKING] : BT_NONE,
+                            state.step};
 }

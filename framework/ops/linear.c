@@ -52,7 +52,7 @@ static bt_gemm_args forward_args(const bt_call *call)
         args.epilogue = BT_EPILOGUE_ACTIVATE;
         args.function = (bt_activate)call->node->attributes[BT_LINEAR_FUNCTION].integer;
         args.activated = call->out[OUT_ACTIVATED];
-args.maximum = call->out[OUT_ACTIVATED + 1];
+        args.maximum = call->out[OUT_ACTIVATED + 1];
     }
     return args;
 }
@@ -62,8 +62,9 @@ static bt_gemm_args input_gradient_args(const bt_call *call)
     int64_t inputs = bt_size(call, 'K'), outputs = bt_size(call, 'N');
     bt_gemm_args args = product(call, bt_size(call, 'M'), inputs, outputs);
     args.a = (bt_gemm_operand){call->in[BT_LINEAR_X], outputs, true};
-    args.b = (bt_gemm_operand){call->in[BT_LINEAR_WEIGHT], is_fp8(call) ? outputs : inputs, is_fp8(call)};
-args.maximum = call->out[OUT_Y + 1];
+    args.b = (bt_gemm_operand){call->in[BT_LINEAR_WEIGHT], is_fp8(call) ? outputs : inputs,
+                               is_fp8(call)};
+    args.maximum = call->out[OUT_Y + 1];
     if (call->in[BT_LINEAR_SAVED]) {
         args.epilogue = BT_EPILOGUE_GRADIENT;
         args.function = (bt_activate)call->node->attributes[BT_LINEAR_FUNCTION].integer;

@@ -38,7 +38,8 @@ bt_status bt_tensor_write_floats(const bt_tensor *tensor, float *numbers, bt_err
     int64_t count = tensor->type.dtype == BT_F32 ? 0 : bt_shape_elements(&tensor->type.shape);
     for (int64_t i = 0; i < count; i++) {
         uint16_t narrow;
-        bt_store_real(&narrow, tensor->type.dtype == BT_F16 ? BT_ELEMENT_F16 : BT_ELEMENT_BF16, 0, numbers[i]);
+        bt_store_real(&narrow, tensor->type.dtype == BT_F16 ? BT_ELEMENT_F16 : BT_ELEMENT_BF16, 0,
+                      numbers[i]);
         memcpy((char *)numbers + i * sizeof narrow, &narrow, sizeof narrow);
     }
     return bt_tensor_write(tensor, numbers, err);
@@ -47,10 +48,12 @@ bt_status bt_tensor_write_floats(const bt_tensor *tensor, float *numbers, bt_err
 bt_status bt_tensor_read_floats(const bt_tensor *tensor, float *numbers, bt_error *err)
 {
     BT_TRY(err, bt_tensor_read(tensor, numbers, err));
-    for (int64_t i = tensor->type.dtype == BT_F32 ? 0 : bt_shape_elements(&tensor->type.shape); i-- > 0;) {
+    for (int64_t i = tensor->type.dtype == BT_F32 ? 0 : bt_shape_elements(&tensor->type.shape);
+         i-- > 0;) {
         uint16_t narrow;
         memcpy(&narrow, (char *)numbers + i * sizeof narrow, sizeof narrow);
-        numbers[i] = bt_load_real(&narrow, tensor->type.dtype == BT_F16 ? BT_ELEMENT_F16 : BT_ELEMENT_BF16, 0);
+        numbers[i] = bt_load_real(
+            &narrow, tensor->type.dtype == BT_F16 ? BT_ELEMENT_F16 : BT_ELEMENT_BF16, 0);
     }
     return BT_OK;
 }

@@ -7,8 +7,8 @@ static const struct {
     const char *name;
     size_t bytes;
 } dtypes[] = {
-    [BT_F32] = {"f32", 4}, [BT_BF16] = {"bf16", 2}, [BT_F16] = {"f16", 2},
-    [BT_I32] = {"i32", 4}, [BT_I64] = {"i64", 8},   [BT_BOOL] = {"bool", 1}, [BT_F8] = {"f8", 1},
+    [BT_F32] = {"f32", 4}, [BT_BF16] = {"bf16", 2}, [BT_F16] = {"f16", 2}, [BT_I32] = {"i32", 4},
+    [BT_I64] = {"i64", 8}, [BT_BOOL] = {"bool", 1}, [BT_F8] = {"f8", 1},
 };
 
 static const char *const role_labels[] = {

@@ -81,9 +81,10 @@ bt_status bt_hardware_open(bt_spec *spec, bt_world *world, bt_device **out, bt_e
 
 bt_precision bt_precision_of(const bt_spec *spec)
 {
-    static const bt_precision precisions[] = {
-        [BT_SPEC_PRECISION_FP32] = BT_PRECISION_FP32, [BT_SPEC_PRECISION_TF32] = BT_PRECISION_TF32,
-        [BT_SPEC_PRECISION_BF16] = BT_PRECISION_BF16, [BT_SPEC_PRECISION_FP8] = BT_PRECISION_FP8};
+    static const bt_precision precisions[] = {[BT_SPEC_PRECISION_FP32] = BT_PRECISION_FP32,
+                                              [BT_SPEC_PRECISION_TF32] = BT_PRECISION_TF32,
+                                              [BT_SPEC_PRECISION_BF16] = BT_PRECISION_BF16,
+                                              [BT_SPEC_PRECISION_FP8] = BT_PRECISION_FP8};
     return precisions[spec->train.precision];
 }
 

@@ -40,12 +40,12 @@ static bt_status load_update(bt_stage *s, bt_error *err)
     const bt_type rates = {BT_F32, BT_DIMS({BT_ADAMW_RATES, BT_ROLE_NONE})};
     void *arenas[BT_ARENA_COUNT] = {[BT_ARENA_SCRATCH] = s->scratch};
     BT_TRY(err, bt_tensor_create(s->device, rates, &s->rates, err));
-BT_TRY(err, bt_tensor_create(s->device, (bt_type){BT_I64, BT_SCALAR}, &s->step, err));
+    BT_TRY(err, bt_tensor_create(s->device, (bt_type){BT_I64, BT_SCALAR}, &s->step, err));
     BT_TRY(err, bt_tensor_create(s->device, s->loss.type, &s->grad_norm, err));
     BT_TRY(err,
            bt_executable_create(s->plan->update, s->device, s->groups, arenas, &s->update, err));
     BT_TRY(err, bt_executable_bind(s->update, "rates", BT_PORT_DATA, &s->rates, err));
-BT_TRY(err, bt_executable_bind(s->update, "step", BT_PORT_DATA, &s->step, err));
+    BT_TRY(err, bt_executable_bind(s->update, "step", BT_PORT_DATA, &s->step, err));
     BT_TRY(err, bt_executable_bind(s->update, "grad_norm", BT_PORT_DATA, &s->grad_norm, err));
     return bt_update_bind(s->update, &s->plan->weights, err);
 }
@@ -87,7 +87,7 @@ void bt_stage_release(bt_stage *stage)
     bt_tensor_release(&stage->loss);
     bt_tensor_release(&stage->loss_scale);
     bt_tensor_release(&stage->rates);
-bt_tensor_release(&stage->step);
+    bt_tensor_release(&stage->step);
     bt_tensor_release(&stage->grad_norm);
     if (stage->scratch)
         bt_device_free(stage->device, stage->scratch);
@@ -141,6 +141,6 @@ bt_status bt_stage_update(const bt_stage *stage, const bt_spec *spec, int64_t st
     bt_adamw_rates(bt_adamw_settings_of(&spec->optimizer), bt_learning_rate(spec, step), step,
                    rates);
     BT_TRY(err, bt_tensor_write(&stage->rates, rates, err));
-BT_TRY(err, bt_tensor_write(&stage->step, &step, err));
+    BT_TRY(err, bt_tensor_write(&stage->step, &step, err));
     return run_part(stage, stage->update, BT_BEFORE_PAUSE, err);
 }

@@ -105,7 +105,8 @@ static bt_adamw_state descend(bt_graph *g, const step *s, const bt_bucket *bucke
     /* Ranks that hold the same moments must round them alike. */
     bool shared = bt_bucket_is_shared(s->weights, bucket, BT_SLOT_MASTER);
     const char *name = s->weights->parameters.items[bucket->parameter].port.name.text;
-settings.key = (int64_t)XXH3_64bits(name, strlen(name)) ^ (shared ? bt_mesh_index(&s->weights->mesh, bucket->replicas) : 0);
+    settings.key = (int64_t)XXH3_64bits(name, strlen(name)) ^
+                   (shared ? bt_mesh_index(&s->weights->mesh, bucket->replicas) : 0);
     before.step = s->number;
     if (bucket->rule == BT_RULE_ADAMW)
         return bt_adamw(g, before, s->rates, s->gradient_scale, settings);
@@ -173,7 +174,7 @@ void bt_update_trace(bt_graph *g, const bt_weights *weights, const bt_spec_optim
 
     step s = {weights, optimizer, .gradient_scale = clipping.factor};
     s.number = bt_input(g, "step", BT_I64, BT_SCALAR);
-s.rates = bt_input(g, "rates", BT_F32, BT_DIMS({BT_ADAMW_RATES, BT_ROLE_NONE}));
+    s.rates = bt_input(g, "rates", BT_F32, BT_DIMS({BT_ADAMW_RATES, BT_ROLE_NONE}));
     for (size_t i = 0; i < count; i++)
         if (gradients[i])
             update_bucket(g, &s, i, gradients[i]);

@@ -15,7 +15,7 @@ bt_weights bt_weights_start(bt_mesh mesh, bt_precision precision,
                                            [BT_SPEC_OPTIMIZER_MUON] = BT_RULE_MUON,
                                            [BT_SPEC_OPTIMIZER_SGD] = BT_RULE_SGD};
     bool narrow = optimizer && optimizer->state == BT_SPEC_STATE_BF16;
-return (bt_weights){mesh, bt_precision_dtype(precision), narrow ? BT_BF16 : BT_F32,
+    return (bt_weights){mesh, bt_precision_dtype(precision), narrow ? BT_BF16 : BT_F32,
                         .rule = optimizer ? rules[optimizer->name] : BT_RULE_FROZEN};
 }
 

@@ -9,7 +9,6 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 HEADLINE = ("gpt2-124m bf16", "gpt2-124m tf32", "llama-1b bf16")
-MARKED = re.compile(r"(?<=<!-- figures -->\n).*?(?=<!-- end -->)", re.S)
 
 
 def span(values, form):
@@ -25,6 +24,14 @@ def rates(runs, side):
 
 
 def cells(runs):
+    if "figure" in runs[0]:
+        figure = span((run["figure"] for run in runs), runs[0]["form"])
+        return {
+            "work": runs[0]["work"],
+            "figure": figure,
+            "runs": str(len(runs)),
+            "hardware": runs[0]["hardware"],
+        }
     memory = [run["mib"] for run in runs if run.get("mib", [None])[0]]
     starts = [run["first_step_s"][0] for run in runs if "first_step_s" in run]
     return {
@@ -51,6 +58,11 @@ def table(rows, columns=None):
     return "".join(f"| {' | '.join(line)} |\n" for line in text)
 
 
+def tables(rows):
+    """Ratios of speed, and single figures."""
+    return [table([row for row in rows if key in row]) for key in ("peer", "figure")]
+
+
 def main():
     cli = argparse.ArgumentParser(description=__doc__)
     cli.add_argument("--check", action="store_true")
@@ -59,15 +71,18 @@ def main():
     saved = (ROOT / "tests/bench/results.jsonl").read_text().splitlines()
     rows = [json.loads(line) for line in saved]
     headline = [row for row in rows if row["work"] in HEADLINE]
-    pages = {
-        "README.md": table(headline, ["work", "against", "speed", "memory"]),
-        "docs/performance.md": table(rows),
-    }
-    for name, figures in pages.items():
+    ratios, others = tables(rows)
+    places = [
+        ("README.md", "figures", table(headline, ["work", "against", "speed", "memory"])),
+        ("docs/performance.md", "figures", ratios),
+        ("docs/performance.md", "other figures", others),
+    ]
+    for name, mark, figures in places:
         text = (ROOT / name).read_text()
+        marked = re.compile(rf"(?<=<!-- {mark} -->\n).*?(?=<!-- end -->)", re.S)
         if not check:
-            (ROOT / name).write_text(MARKED.sub(figures, text))
-        elif MARKED.findall(text) != [figures]:
+            (ROOT / name).write_text(marked.sub(figures, text))
+        elif marked.findall(text) != [figures]:
             sys.exit(f"{name} disagrees with the saved results: run python3 -m tests.bench.report")
 
 

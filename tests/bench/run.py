@@ -6,10 +6,13 @@ import subprocess
 from functools import partial
 from pathlib import Path
 
-from tests.bench import data, kernels, report, training
+from tests.bench import data, fidelity, kernels, report, training
 from tests.support.project import BUILD
 
 BENCHMARKS = {name: partial(training.measure, w) for name, w in training.WORKLOADS.items()} | {
+    "checkpoint": training.checkpoint_stall,
+    "fidelity-gpt2": fidelity.gpt2,
+    "fidelity-llama": fidelity.llama,
     "gemm": kernels.gemm,
     "attention": kernels.attention,
     "gemm-cpu": kernels.cpu_gemm,
@@ -45,7 +48,7 @@ def main():
                 rows.append(row | {"hardware": hardware})
                 with args.output.open("a") as output:
                     print(json.dumps(rows[-1]), file=output)
-    print(report.table(rows))
+    print(*report.tables(rows), sep="\n")
 
 
 if __name__ == "__main__":

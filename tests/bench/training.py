@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -37,7 +38,9 @@ WORKLOADS = {
     "gpt2-bf16": Workload("gpt2-124m", "bf16", 32, 4, 20, RECOMPUTING),
     "gpt2-tf32": Workload("gpt2-124m", "tf32", 32, 4, 8),
     "gpt2-fp32": Workload("gpt2-124m", "fp32", 32, 2, 4, peers=("PyTorch eager", "torch.compile")),
-    "llama-bf16": Workload("llama-1b", "bf16", 4, 8, 6),
+    "llama-bf16": Workload(
+        "llama-1b", "bf16", 4, 8, 6, {"": {}, " in the peer, fp8 in ours": {"precision": "fp8"}}
+    ),
     "gpt2-cpu": Workload("gpt2-tiny", "fp32", 8, 2, 20, peers=("PyTorch eager",), device="cpu"),
 }
 # The peer pads GPT-2's vocabulary, so we take its size too.
@@ -50,44 +53,80 @@ def device_used_mib():
     return int(subprocess.check_output(query))
 
 
-def read_rates(path):
+def read_lines(path):
     lines = path.read_text().split("\n")[:-1] if path.exists() else []
-    return [json.loads(line)["tokens_per_s"] for line in lines]
+    return [json.loads(line) for line in lines]
 
 
-def run_ours(work, settings, folder):
+@contextmanager
+def running(spec, folder):
+    """Gives a function that waits for more steps and returns all so far, each with the seconds at
+    which it was seen. The run is then killed: its last checkpoint is no part of what is measured.
+    """
+    (folder / "job.yaml").write_text(json.dumps(spec | {"output": "run"}))
+    started, steps = time.monotonic(), []
+
+    def next_steps():
+        while len(lines := read_lines(folder / "run/metrics.jsonl")) == len(steps):
+            if process.poll() is not None:
+                sys.exit((folder / "errors").read_text())
+            time.sleep(0.01)
+        steps.extend(line | {"seen": time.monotonic() - started} for line in lines[len(steps) :])
+        return steps
+
+    with (folder / "errors").open("w") as errors:
+        process = subprocess.Popen([BUILD / "bin/bt", "train", folder / "job.yaml"], stderr=errors)
+    try:
+        yield next_steps
+    finally:
+        process.kill()
+        process.wait()
+
+
+def spec_of(work, settings, folder):
     vocab = VOCABS[work.model]
     tokens = np.random.default_rng(1).integers(min(vocab, 50257), size=4_000_000, dtype=np.uint16)
     np.save(folder / "tokens.npy", tokens)
     train = {"steps": 10**6, "batch": work.micro_batch * work.micro_batches, "recompute": "none"}
     train |= {"micro_batch": work.micro_batch, "precision": work.precision, "device": work.device}
-    spec = {
-        "output": "run",
+    return {
         "model": {"preset": work.model, "vocab": vocab},
         "data": {"train": "tokens.npy"},
         "train": train | settings,
         "optimizer": {"lr": 3e-4, "schedule": "constant"},
         "resources": {"cpus_per_rank": CPU_THREADS},
     }
-    (folder / "job.yaml").write_text(json.dumps(spec))
 
-    started, first_step = time.monotonic(), None
-    command = [BUILD / "bin/bt", "train", folder / "job.yaml"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        while len(rates := read_rates(folder / "run/metrics.jsonl")) < WARM_STEPS + work.steps:
-            if process.poll() is not None:
-                sys.exit(process.stderr.read())
-            if rates and first_step is None:
-                first_step = time.monotonic() - started
-            time.sleep(0.02)
+
+def run_ours(work, settings, folder):
+    with running(spec_of(work, settings, folder), folder) as next_steps:
+        while len(steps := next_steps()) < WARM_STEPS + work.steps:
+            pass
         mib = device_used_mib() if work.device == "cuda" else None
-        process.kill()  # a checkpoint is no part of either side's work
-    rates = rates[WARM_STEPS:]
+    rates = [step["tokens_per_s"] for step in steps[WARM_STEPS:]]
     return {
         "tokens_per_s": [round(f(rates)) for f in (min, statistics.median, max)],
         "mib": mib,
-        "first_step_s": round(first_step, 1),
+        "first_step_s": round(steps[0]["seen"], 1),
     }
+
+
+def checkpoint_stall(saved_step=14):
+    """What the steps take beyond their usual time, from a checkpoint's start until it is whole."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        spec = spec_of(WORKLOADS["llama-bf16"], {}, folder) | {"checkpoint": {"every": saved_step}}
+        with running(spec, folder) as next_steps:
+            while not (folder / f"run/checkpoints/step-{saved_step:08d}").exists():
+                next_steps()
+            intervals = np.diff([step["seen"] for step in next_steps()])
+    print("seconds between steps:", intervals.round(2))
+    delays = intervals - np.median(intervals)
+    for what, steps in (
+        ("a checkpoint", delays[saved_step - 1 : 2 * saved_step - 1]),
+        ("setting up the first checkpoint's host memory", delays[WARM_STEPS - 1 : saved_step - 1]),
+    ):
+        yield {"work": f"llama-1b: delay from {what}", "figure": steps.sum(), "form": "{:.2f} s"}
 
 
 def run_peer(work, peer):

@@ -1,23 +1,15 @@
 """The example specs on real text, submitted as a user would."""
 
-import os
-
 import pytest
 
 from tests.support.project import ROOT
-
-
-def shared_data(relative):
-    path = ROOT / os.environ.get("BT_TEST_DATA", "../shared/data") / relative
-    if not path.exists():
-        pytest.skip(f"{path} is missing: set BT_TEST_DATA")
-    return path.resolve()
+from tests.support.tokenizers import shared_file
 
 
 @pytest.fixture
 def submit(project):
     def submit_example(name, **settings):
-        settings = {"data.train": shared_data("text/tinyshakespeare.txt"), **settings}
+        settings = {"data.train": shared_file("text/tinyshakespeare.txt"), **settings}
         flags = [f"--set={key}={value}" for key, value in settings.items()]
         project.bt("submit", ROOT / f"examples/{name}.yaml", "--set=output=run", *flags, "--wait")
         losses = project.curve("run", "validation_loss")
@@ -29,7 +21,7 @@ def submit(project):
 
 
 def test_gpt2_124m_learns_real_text(project, submit):
-    tokenizer = shared_data("tokenizers/gpt2/tokenizer.json")
+    tokenizer = shared_file("tokenizers/gpt2/tokenizer.json")
     losses = submit("gpt2-124m", **{"data.tokenizer": tokenizer})
     assert project.curve("run", "loss")[0] > 10.5
     assert losses[-1] < min(losses[0], 6)

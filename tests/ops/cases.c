@@ -155,7 +155,8 @@ static bt_value network(bt_graph *g, const int64_t *n)
 {
     const bt_dim embed = {n[1], BT_ROLE_EMBED}, ffn = {n[2], BT_ROLE_FFN};
     bt_value x = operand(g, "x", BT_DIMS(batch(n[0]), embed));
-    bt_value h = bt_activated_linear(g, "up", x, ffn, (bt_activation)n[3], unit_variance(n[1], n[4]));
+    bt_value h =
+        bt_activated_linear(g, "up", x, ffn, (bt_activation)n[3], unit_variance(n[1], n[4]));
     return bt_add(g, x, bt_linear(g, "down", h, BT_DIMS(embed), unit_variance(n[2], n[4])));
 }
 
@@ -331,7 +332,7 @@ const op_case op_cases[] = {
     SMALL(network, 33, 10, 21, BT_SWIGLU, true),
     SMALL(network, 520, 256, 264, BT_GELU_TANH, true),
     SMALL(network, 257, 264, 136, BT_SWIGLU, false),
-SMALL(network, 272, 256, 144, BT_SWIGLU, false),
+    SMALL(network, 272, 256, 144, BT_SWIGLU, false),
     LARGE(network, 4200, 768, 3072, BT_GELU_TANH, true),
     LARGE(network, 3000, 384, 1536, BT_GELU, false),
     LARGE(network, 2050, 1024, 2816, BT_SWIGLU, false),
@@ -372,7 +373,7 @@ SMALL(network, 272, 256, 144, BT_SWIGLU, false),
     LARGE(head_loss, 130, 64, 128256),
     FORWARD(update, 1),
     FORWARD(update, 70001),
-FORWARD(update, 4099, BT_BF16),
+    FORWARD(update, 4099, BT_BF16),
     SMALL(model, false, 2, 11, 6, 37, 10),
     SMALL(model, true, 3, 9, 6, 37, 10),
     SMALL(model, true, 2, 23, 16, 37, 0, true),

@@ -79,8 +79,8 @@ static void variants_agree(void **state)
     check_variant(*state, &reference, one_thread, BT_PRECISION_BF16, fused, 3e-2);
     check_variant(*state, &reference, one_thread, BT_PRECISION_BF16, plain, 3e-2);
     if (uses_fp8(*state))
-check_variant(*state, &reference, one_thread, BT_PRECISION_FP8, fused, FP8_TOLERANCE);
-check_variant(*state, &reference, three_threads, BT_PRECISION_FP32, fused, 0);
+        check_variant(*state, &reference, one_thread, BT_PRECISION_FP8, fused, FP8_TOLERANCE);
+    check_variant(*state, &reference, three_threads, BT_PRECISION_FP32, fused, 0);
     bt_compile_options options = fused;
     for (options.recompute = BT_RECOMPUTE_CHEAP; options.recompute <= BT_RECOMPUTE_BLOCK;
          options.recompute++)

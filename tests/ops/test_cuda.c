@@ -36,9 +36,9 @@ static void gpu_matches_cpu(void **state)
     check_on_gpu(c, &reference, BT_PRECISION_TF32, fused, 4e-3);
     check_on_gpu(c, &reference, BT_PRECISION_BF16, fused, 3e-2);
     if (uses_fp8(c))
-check_on_gpu(c, &reference, BT_PRECISION_FP8, fused, FP8_TOLERANCE);
-if (!c->large)
-check_on_gpu(c, &reference, BT_PRECISION_BF16, (bt_compile_options){.name = "case"}, 3e-2);
+        check_on_gpu(c, &reference, BT_PRECISION_FP8, fused, FP8_TOLERANCE);
+    if (!c->large)
+        check_on_gpu(c, &reference, BT_PRECISION_BF16, (bt_compile_options){.name = "case"}, 3e-2);
     trial_destroy(&reference);
 }
 

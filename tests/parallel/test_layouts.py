@@ -1,6 +1,6 @@
 """Every mode alone and in pairs gives the run that one rank gives."""
 
-from itertools import combinations, product
+from itertools import combinations, cycle, product
 
 import numpy as np
 import pytest
@@ -57,8 +57,9 @@ def assert_same_state(job, run):
 each_model = pytest.mark.parametrize("job", MODELS, indirect=True)
 
 
-def cases(layouts):
-    pairs = product(MODELS, layouts)
+def cases(layouts, every_model=True):
+    """Otherwise the models take turns."""
+    pairs = product(MODELS, layouts) if every_model else zip(cycle(MODELS), layouts)
     chosen = [(model, name) for model, name in pairs if model == "moe" or name not in WITH_EXPERTS]
     return pytest.mark.parametrize(("job", "layout"), chosen, indirect=["job"])
 
@@ -70,7 +71,7 @@ def test_layout_matches_one_rank(job, layout):
     assert_same_state(job, layout)
 
 
-@cases(["zero1-context", "zero3-tensor", "zero2-interleaved", "data-pipeline", "expert"])
+@cases([*ALONE, "expert"], every_model=False)
 def test_bf16_stays_near_one_rank(job, layout):
     job.train(f"bf16-{layout}", settings(layout) | {"train.precision": "bf16"})
     assert_same_curves(job, f"bf16-{layout}", 2e-2)

@@ -41,9 +41,8 @@ static void the_first_mistake_is_reported_with_its_place(void **state)
     bt_value y = bt_linear(g, "wider", x, BT_DIMS({8, BT_ROLE_FFN}), (bt_linear_options){1, true});
     y = bt_add(g, x, y);
     assert_int_equal(bt_rms_norm_layer(g, "norm", y, 1e-5), BT_NONE);
-    assert_refused(
-        g,
-        "in layer.3.*: bt_add cannot broadcast bf16[batch 6, embed 8] against bf16[batch 6, ffn 8]");
+    assert_refused(g, "in layer.3.*: bt_add cannot broadcast bf16[batch 6, embed 8] against "
+                      "bf16[batch 6, ffn 8]");
 }
 
 static void misuse_is_refused(void **state)

@@ -79,17 +79,20 @@ class Network:
         return F.linear(self.norm("norm", x), self.weights.get("head.weight", table))
 
 
+def adamw(weights, **options):
+    decayed = [w for name, w in weights.items() if name.endswith("weight")]
+    others = [w for name, w in weights.items() if not name.endswith("weight")]
+    options |= {key: parity.OPTIMIZER[key] for key in ("lr", "betas", "eps", "weight_decay")}
+    return torch.optim.AdamW(
+        [{"params": decayed}, {"params": others, "weight_decay": 0}], **options
+    )
+
+
 def train(model, precision, device, seed=0):
     """The counterpart of parity.train."""
     torch.set_float32_matmul_precision("high" if precision == "tf32" else "highest")
     network = Network(model, parity.first_weights(model, seed), device)
-    weights, settings = network.weights, parity.OPTIMIZER
-    decayed = [w for name, w in weights.items() if name.endswith("weight")]
-    others = [w for name, w in weights.items() if not name.endswith("weight")]
-    optimizer = torch.optim.AdamW(
-        [{"params": decayed}, {"params": others, "weight_decay": 0}],
-        **{key: settings[key] for key in ("lr", "betas", "eps", "weight_decay")},
-    )
+    weights, optimizer = network.weights, adamw(network.weights)
     tokens = torch.tensor(parity.tokens(model), device=device).long()
     inputs, targets = (t.view(parity.STEPS, parity.BATCH, -1) for t in (tokens[:-1], tokens[1:]))
 
@@ -101,7 +104,7 @@ def train(model, precision, device, seed=0):
         loss.backward()
         if step == 0:
             result |= {name: w.grad.cpu().numpy().copy() for name, w in weights.items()}
-        norm = torch.nn.utils.clip_grad_norm_(weights.values(), settings["clip"])
+        norm = torch.nn.utils.clip_grad_norm_(weights.values(), parity.OPTIMIZER["clip"])
         result["loss"].append(loss.item())
         result["grad_norm"].append(norm.item())
         optimizer.step()

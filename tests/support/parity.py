@@ -69,14 +69,18 @@ def start_from_first_weights(project, model, seed=0):
     project.spec["model"]["from"] = "start"
 
 
+def first_gradients(checkpoint):
+    """After one step with no clipping, Adam's mean is the gradient times 1 - beta1."""
+    means = checkpoints.read(checkpoint, "adamw.mean/")
+    return {name: mean / (1 - OPTIMIZER["betas"][0]) for name, mean in means.items()}
+
+
 def train(project, precision):
     """The curves, and the first gradients under their parameters' names."""
     project.train(precision, {"train.precision": precision})
-    # After one step with no clipping, Adam's mean is the gradient times 1 - beta1.
     first = f"{precision}-first"
     project.train(first, {"train.precision": precision, "optimizer.clip": 0}, ["--stop-at=1"])
-    means = checkpoints.read(project.checkpoint(first, 1), "adamw.mean/")
-    gradients = {name: mean / (1 - OPTIMIZER["betas"][0]) for name, mean in means.items()}
+    gradients = first_gradients(project.checkpoint(first, 1))
     return gradients | {key: project.curve(precision, key) for key in ("loss", "grad_norm")}
 
 

@@ -22,12 +22,12 @@ bt_clipping bt_clip_factor(bt_graph *g, bt_value sum_of_squares, double limit);
 typedef struct {
     bt_value master, gradient, mean, square;
     bt_value working; /* the master in bf16, or BT_NONE */
-bt_value step; /* a BT_I64 scalar, which with the key seeds the rounding of bf16 moments */
+    bt_value step;    /* a BT_I64 scalar, which with the key seeds the rounding of bf16 moments */
 } bt_adamw_state;
 
 typedef struct {
     double beta1, beta2, epsilon, decay;
-int64_t key;
+    int64_t key;
 } bt_adamw_settings;
 
 enum { BT_ADAMW_RATES = 3 };
