@@ -70,8 +70,8 @@ for purpose in "$@"; do
         [ -x "$build/venv/bin/ruff" ] || python_tools+=('ruff==0.14.*')
         ;;
     peers)
-        has_python_with torch transformers pyarrow pytest numpy xxhash yaml >/dev/null 2>&1 ||
-            python_tools+=(torch transformers pyarrow pytest numpy xxhash pyyaml)
+        has_python_with torch transformers peft pyarrow pytest numpy xxhash yaml >/dev/null 2>&1 ||
+            python_tools+=(torch transformers peft pyarrow pytest numpy xxhash pyyaml)
         ;;
     bench)
         want libopenblas0-openmp sh -c '/sbin/ldconfig -p | grep -q libopenblas.so.0'

@@ -92,7 +92,7 @@ static bt_status read_vocabulary(bt_merges *merges, const json_t *model, bt_voca
         return BT_OUT_OF_MEMORY(err);
     bool ignore_merges = json_is_true(json_object_get(model, "ignore_merges"));
     for (size_t i = 0; i < vocabulary->pieces.count; i++)
-        atomic_init(&merges->merges_whole[i], ignore_merges);
+        merges->merges_whole[i] = ignore_merges;
     return BT_OK;
 }
 

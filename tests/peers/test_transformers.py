@@ -1,0 +1,154 @@
+"""Live against transformers: tiny random models of each type, and real ones from the Hub."""
+
+import hashlib
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import huggingface_hub
+import numpy as np
+import pytest
+import torch
+from transformers import AutoTokenizer
+
+from tests.peers import pretrained as oracle
+from tests.support import pretrained
+from tests.support.project import BUILD, ROOT
+from tests.support.tokenizers import shared_file
+
+GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+# From test_gpt2.cu of llm.c at f1e2ace: ten steps on the first 4 x 64 validation tokens.
+LLMC_LOSSES = [5.270009, 4.060681, 3.320085, 2.717550, 2.181066]
+LLMC_LOSSES += [1.653923, 1.168050, 0.736873, 0.401021, 0.187493]
+LLMC_OPTIMIZER = {"lr": 1e-4, "betas": [0.9, 0.95], "eps": 1e-8, "weight_decay": 0}
+
+
+def download(name):
+    try:
+        return huggingface_hub.snapshot_download(
+            name, allow_patterns=["*.json", "model.safetensors"]
+        )
+    except OSError as error:
+        pytest.skip(f"{name} cannot be had: {error}")
+
+
+def largest_difference(ours, theirs, ids):
+    with torch.no_grad():
+        return float((ours(ids).logits - theirs(ids).logits).abs().max())
+
+
+@pytest.mark.parametrize("experiment", pretrained.EXPERIMENTS)
+def test_training_and_the_exported_logits(project, experiment):
+    name, way = pretrained.EXPERIMENTS[experiment]
+    oracle.save_random(name, project.folder / "model")
+    trained, curves = oracle.train(oracle.load(project.folder / "model"), way)
+    pretrained.assert_same_curves(pretrained.train(project, "model", way), curves)
+    project.bt("export", "run", "exported", "--shard-gb=2e-5")
+    ids = torch.tensor(pretrained.tokens()[None, : pretrained.SEQUENCE]).long()
+    difference = largest_difference(oracle.load(project.folder / "exported"), trained, ids)
+    print("logits differ by", difference)
+    assert difference < pretrained.TOLERANCE
+
+
+@pytest.mark.parametrize("tokenizer", ["bytes", "chars"])
+@pytest.mark.parametrize(
+    "model", [{"arch": "gpt2", "bias": False}, {"arch": "llama", "bias": True}]
+)
+def test_a_model_of_our_own_has_its_loss_and_its_ids_there(project, model, tokenizer):
+    text = "naïve foxes jump.\n" * 2
+    (project.folder / "text.txt").write_text(text)
+    ids = (
+        list(text.encode()) if tokenizer == "bytes" else [sorted(set(text)).index(c) for c in text]
+    )
+    project.spec["model"] = model | {"layers": 1, "width": 16, "heads": 2, "context": len(ids) - 1}
+    project.spec["data"] = {"train": "text.txt", "validation": "text.txt", "tokenizer": tokenizer}
+    project.train("run")
+    project.bt("export", "run", "exported")
+    theirs = AutoTokenizer.from_pretrained(project.folder / "exported")
+    assert theirs.encode(text) == ids and theirs.decode(ids) == text
+    loss = oracle.load(project.folder / "exported")(torch.tensor([ids]), labels=torch.tensor([ids]))
+    assert project.curve("run", "validation_loss")[-1] == pytest.approx(loss.loss.item(), abs=1e-5)
+
+
+def llmc_tokens(name):
+    """As llm.c's dev/data/tinyshakespeare.py makes its validation file."""
+    tokenizer = AutoTokenizer.from_pretrained(download(name))
+    parts = shared_file("text/tinyshakespeare.txt").read_text().split("\n\n")
+    start = tokenizer.convert_tokens_to_ids("<|endoftext|>")
+    return [i for part in parts[:-1] for i in [start, *tokenizer.encode(part + "\n\n")]][:32768]
+
+
+def write_shard(path, ids):
+    header = np.array([20240520, 1, len(ids)] + [0] * 253, "<i4")
+    path.write_bytes(header.tobytes() + np.array(ids, "<u2").tobytes())
+
+
+def fine_tune_as_llmc(project, name, ids):
+    write_shard(project.folder / "batch.bin", ids[:257])
+    project.spec["model"] = {"from": name, "dropout": 0}
+    project.spec["data"] = {"train": "batch.bin", "sequence": 64, "shuffle": False}
+    project.spec["train"] |= {"steps": 10, "batch": 4}
+    project.spec["optimizer"] = LLMC_OPTIMIZER | {"schedule": "constant", "clip": 1}
+    project.train("run")
+    return project.curve("run", "loss")
+
+
+def test_gpt2_has_the_losses_that_llmc_published(project):
+    ids = llmc_tokens(GPT2)
+    write_shard(project.folder / "val.bin", ids)
+    assert hashlib.sha256((project.folder / "val.bin").read_bytes()).hexdigest()[:8] == "fe99db72"
+    losses = fine_tune_as_llmc(project, GPT2, ids)
+    print("largest difference:", np.abs(losses - LLMC_LOSSES).max())
+    np.testing.assert_allclose(losses, LLMC_LOSSES, rtol=0, atol=1e-3)
+
+
+def test_smollm2_has_the_losses_of_transformers(project):
+    ids = llmc_tokens(SMOL)
+    model, tokens, expected = oracle.load(download(SMOL)), torch.tensor(ids[:257]), []
+    optimizer = torch.optim.AdamW(model.parameters(), **LLMC_OPTIMIZER)
+    for _ in range(10):
+        logits = model(tokens[:-1].view(4, 64)).logits.flatten(0, 1)
+        loss = torch.nn.functional.cross_entropy(logits, tokens[1:])
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+        optimizer.step()
+        optimizer.zero_grad()
+        expected.append(loss.item())
+    del model, optimizer
+    losses = fine_tune_as_llmc(project, SMOL, ids)
+    print("largest difference:", np.abs(losses - expected).max(), "in", expected)
+    np.testing.assert_allclose(losses, expected, rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize(("name", "system"), [(GPT2, None), (SMOL, None), (SMOL, "Be brief.")])
+def test_greedy_text_is_that_of_transformers(project, name, system):
+    folder, prompt = download(name), "Why is the sky blue?"
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    chat = [{"role": "system", "content": system}, {"role": "user", "content": prompt}]
+    options = {"add_generation_prompt": True, "tokenize": False}
+    text = tokenizer.apply_chat_template(chat, **options) if system else prompt
+    expected = oracle.greedy(oracle.load(folder), tokenizer.encode(text), 48)
+    flags = [f"--prompt={prompt}", "--temperature=0", "--max-tokens=48", "--device=cpu", "--json"]
+    flags += [f"--system={system}"] if system else []
+    ours = json.loads(project.bt("generate", name, *flags).stdout)["text"]
+    print(repr(ours))
+    assert ours == tokenizer.decode(expected, skip_special_tokens=True)
+
+
+def test_the_tutorial_works_as_it_is_written(project):
+    download(SMOL)
+    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/fine-tuning.md").read_text(), re.S)
+    path = f"{BUILD / 'bin'}:{Path(sys.executable).parent}:{project.env['PATH']}"
+    printed = subprocess.check_output(
+        ["bash", "-euc", "".join(blocks)],
+        cwd=project.folder,
+        env=project.env | {"PATH": path},
+        text=True,
+    )
+    print(printed)
+    before, after = map(float, re.findall(r": loss ([\d.]+)", printed))
+    assert after < before / 10
+    assert printed.count("I am Petrel, the helper of this cluster.") == 2
