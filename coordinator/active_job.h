@@ -21,7 +21,7 @@ typedef struct {
     bt_sighting sighting;
     Bt__State passed_wish;
     int futile_starts; /* by this coordinator, since the last attempt began */
-    double look_at, start_at, read_run_at;
+    double look_at, start_at, read_run_at, readmit_at;
 } bt_active_job;
 
 typedef BT_ARRAY(bt_active_job) bt_queue;

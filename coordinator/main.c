@@ -8,7 +8,7 @@
 
 #include "base/log.h"
 #include "coordinator/server.h"
-#include "coordinator/slurm/commands.h"
+#include "coordinator/slurm/suspects.h"
 #include "coordinator/supervisor/supervisor.h"
 
 enum { INHERITED_DESCRIPTORS_MAX = 1024 };
@@ -82,6 +82,8 @@ int main(int argc, char **argv)
     if (strcmp(role, BT_SUBMIT_TO_SLURM) == 0)
         return bt_slurm_submit_folder(argv[2], &err) == BT_OK ? BT_EXIT_DONE
                                                               : bt_error_report(&err);
+    if (strcmp(role, BT_READMIT_SUSPECTS) == 0)
+        return bt_suspects_readmit(argv[2], &err) == BT_OK ? BT_EXIT_DONE : bt_error_report(&err);
     bool detach = argc == 2 && strcmp(argv[1], "--detach") == 0;
     if (argc > 1 && !detach) {
         bool asked = strcmp(argv[1], "--help") == 0 || strcmp(argv[1], "-h") == 0;

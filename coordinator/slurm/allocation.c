@@ -9,8 +9,9 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "coordinator/ranks.h"
+#include "coordinator/slurm/suspects.h"
 
-enum { FAILURES_TO_AVOID = 2, SUSPECTS_BYTES_MAX = 2000, HOSTS_BYTES_MAX = 256 << 10 };
+enum { HOSTS_BYTES_MAX = 256 << 10 };
 enum { SBATCH_TRIES = 6, SBATCH_PAUSE_SECONDS = 10 };
 
 struct bt_allocation {
@@ -87,35 +88,6 @@ bool bt_allocation_is_live(const bt_allocation *allocation)
     return !*state.text || (strcmp(state.text, "RUNNING") == 0 && !was_requeued(allocation));
 }
 
-/* Lists of nodes have a comma after each name. */
-static int count_in(const char *list, const char *node)
-{
-    int count = 0;
-    for (size_t length; *list; list += length + (list[length] == ',')) {
-        length = strcspn(list, ",");
-        count += length == strlen(node) && strncmp(list, node, length) == 0;
-    }
-    return count;
-}
-
-void bt_allocation_suspect(Bt__Standing *standing, const char *node)
-{
-    if (count_in(standing->suspects, node) < FAILURES_TO_AVOID &&
-        strlen(standing->suspects) < SUSPECTS_BYTES_MAX)
-        bt_job_set_text(&standing->suspects,
-                        bt_path_format("%s%s,", standing->suspects, node).text);
-}
-
-static bt_path bad_nodes(const Bt__Standing *standing)
-{
-    bt_path bad = {""}, suspects = bt_path_format("%s", standing->suspects);
-    for (char *rest, *node = strtok_r(suspects.text, ",", &rest); node;
-         node = strtok_r(NULL, ",", &rest))
-        if (count_in(standing->suspects, node) >= FAILURES_TO_AVOID && !count_in(bad.text, node))
-            bad = bt_path_format("%s%s%s", bad.text, *bad.text ? "," : "", node);
-    return bad;
-}
-
 typedef struct {
     int64_t all, good;
 } node_count;
@@ -131,7 +103,7 @@ static node_count count_nodes(const bt_allocation *allocation, const char *bad)
                         HOSTS_BYTES_MAX, &(bt_error){0}) == BT_OK)
         for (char *rest, *node = strtok_r(names, "\n", &rest); node;
              node = strtok_r(NULL, "\n", &rest), count.all++)
-            count.good += !count_in(bad, node);
+            count.good += !bt_nodes_count_in(bad, node);
     free(names);
     if (!count.all)
         count.all = count.good = number_in(getenv("SLURM_JOB_NUM_NODES"));
@@ -144,19 +116,13 @@ static int64_t fewest_nodes(const bt_allocation *allocation)
     return resources->min_nodes ? resources->min_nodes : resources->nodes;
 }
 
-static bool can_do_without(const bt_allocation *allocation, const char *bad)
-{
-    const bt_sbatch trial = {allocation->folder, allocation->spec, .excluded = bad,
-                             .is_trial = true};
-    return *bad && bt_slurm_submit(&trial, &(bt_error){0}) == BT_OK;
-}
-
 bool bt_allocation_should_move(const bt_allocation *allocation, const Bt__Standing *standing)
 {
-    bt_path bad = bad_nodes(standing);
-    node_count count = count_nodes(allocation, bad.text);
-    return count.all < fewest_nodes(allocation) ||
-           (count.good < fewest_nodes(allocation) && can_do_without(allocation, bad.text));
+    node_count count = count_nodes(allocation, bt_suspects_to_avoid(standing).text);
+    bool avoids = false;
+    if (count.good < fewest_nodes(allocation))
+        bt_suspects_exclusion(allocation->folder, allocation->spec, standing, &avoids);
+    return avoids || count.all < fewest_nodes(allocation);
 }
 
 static void add_srun(const bt_allocation *allocation, int64_t nodes, int64_t per_node,
@@ -181,7 +147,7 @@ bt_status bt_allocation_command(const bt_allocation *allocation, Bt__Standing *s
 {
     const bt_spec_resources *resources = &allocation->spec->resources;
     bool uses_mpirun = strcmp(allocation->mpi, "mpirun") == 0;
-    bt_path bad = bad_nodes(standing);
+    bt_path bad = bt_suspects_to_avoid(standing);
     node_count count = count_nodes(allocation, bad.text);
     bool avoids = !uses_mpirun && count.good < count.all && count.good >= fewest_nodes(allocation);
     int64_t nodes = BT_MIN(avoids ? count.good : count.all, resources->nodes);
@@ -233,19 +199,21 @@ bt_status bt_allocation_hand_over(const bt_allocation *allocation, Bt__Standing 
     bool is_live = bt_allocation_is_live(allocation);
     if (!is_live && (was_requeued(allocation) || !was_cut_short(allocation)))
         return BT_OK;
-    bt_path bad = bad_nodes(standing), ignored;
-    bool avoids = can_do_without(allocation, bad.text);
-    /* A requeue keeps the job's age, but cannot exclude a node. Without it, a job that exits in the
-     * grace time of a pre-emption would count as finished. */
-    if (is_live && !avoids) {
+    bool avoids;
+    bt_path excluded =
+        bt_suspects_exclusion(allocation->folder, allocation->spec, standing, &avoids);
+    /* A requeue keeps the job's age, but also the nodes that it excludes. Without it, a job that
+     * exits in the grace time of a pre-emption would count as finished. */
+    if (is_live && strcmp(excluded.text, bt_slurm_excluded(allocation->id).text) == 0) {
+        bt_path ignored;
         bt_log(BT_LOG_INFO, "asking Slurm to requeue job %s", allocation->id.text);
         if (bt_process_read(BT_WORDS("scontrol", "requeue", allocation->id.text), NULL,
                             ignored.text, sizeof ignored.text, err) == BT_OK)
             return BT_OK;
     }
-    BT_TRY(err, resubmit(allocation, avoids ? bad.text : NULL, err));
+    BT_TRY(err, resubmit(allocation, excluded.text, err));
     bt_job_set_text(&standing->slurm_id, bt_slurm_id_read(allocation->folder).text);
     bt_log(BT_LOG_INFO, "going on as Slurm job %s%s%s", standing->slurm_id,
-           avoids ? ", away from " : "", avoids ? bad.text : "");
+           avoids ? ", away from " : "", avoids ? bt_suspects_to_avoid(standing).text : "");
     return BT_OK;
 }

@@ -17,9 +17,6 @@ bool bt_allocation_is_running_out(const bt_allocation *allocation);
 /* False once Slurm has ended or requeued it, of which a node that is cut off hears nothing. */
 bool bt_allocation_is_live(const bt_allocation *allocation);
 
-/* Counts a failure against a node. From the second on, the job keeps away from it if it can. */
-void bt_allocation_suspect(Bt__Standing *standing, const char *node);
-
 /* True if too few good nodes are left here, and another allocation could do better. */
 bool bt_allocation_should_move(const bt_allocation *allocation, const Bt__Standing *standing);
 

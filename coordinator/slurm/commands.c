@@ -36,15 +36,24 @@ bt_slurm_id bt_slurm_own_id(void)
                                         : getenv("SLURM_JOB_ID"));
 }
 
-bt_path bt_slurm_ask(bt_slurm_id id, const char *field)
+static bt_path ask_squeue(bt_slurm_id id, const char *format)
 {
-    bt_path answer, format = bt_path_format("--Format=%s:", field);
-    if (bt_process_read(
-            BT_WORDS("squeue", "--noheader", "--states=all", "--jobs", id.text, format.text), NULL,
-            answer.text, sizeof answer.text, &(bt_error){0}) != BT_OK)
+    bt_path answer;
+    if (bt_process_read(BT_WORDS("squeue", "--noheader", "--states=all", "--jobs", id.text, format),
+                        NULL, answer.text, sizeof answer.text, &(bt_error){0}) != BT_OK)
         return (bt_path){""};
     answer.text[strcspn(answer.text, " \n")] = '\0';
     return answer;
+}
+
+bt_path bt_slurm_ask(bt_slurm_id id, const char *field)
+{
+    return ask_squeue(id, bt_path_format("--Format=%s:", field).text);
+}
+
+bt_path bt_slurm_excluded(bt_slurm_id id)
+{
+    return ask_squeue(id, "--format=%x");
 }
 
 double bt_slurm_seconds(const char *time)
@@ -169,15 +178,20 @@ bt_status bt_slurm_submit(const bt_sbatch *request, bt_error *err)
     return BT_OK;
 }
 
-static bt_status submit_as_chartered(const char *folder, bt_error *err)
+bt_status bt_slurm_enter_job(const char *folder, bt_spec **spec, bt_error *err)
 {
     Bt__Charter *charter = bt_record_read(bt_charter_path(folder).text, &bt__charter__descriptor);
     bool entered = (charter && chdir(charter->working_folder) == 0) || chdir(folder) == 0;
     bt_message_free(charter);
     if (!entered)
         return BT_FAIL(err, BT_FAILED, "cannot enter %s: %m", folder);
+    return bt_spec_load_stored(bt_job_spec_path(folder).text, spec, err);
+}
+
+static bt_status submit_as_chartered(const char *folder, bt_error *err)
+{
     bt_spec *spec;
-    BT_TRY(err, bt_spec_load_stored(bt_job_spec_path(folder).text, &spec, err));
+    BT_TRY(err, bt_slurm_enter_job(folder, &spec, err));
     bt_status status = bt_slurm_submit(&(bt_sbatch){.folder = folder, .spec = spec}, err);
     bt_spec_destroy(spec);
     return status;

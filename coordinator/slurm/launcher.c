@@ -4,9 +4,9 @@
 
 #include "base/clock.h"
 #include "coordinator/launcher.h"
-#include "coordinator/slurm/commands.h"
+#include "coordinator/slurm/suspects.h"
 
-enum { LOOK_SECONDS = 2, SBATCH_RETRY_SECONDS = 30 };
+enum { LOOK_SECONDS = 2, SBATCH_RETRY_SECONDS = 30, READMIT_SECONDS = 30 };
 
 static bt_status admit(Bt__Job *job, const bt_spec *spec, const Bt__Submission *submission,
                        bt_error *err)
@@ -95,7 +95,7 @@ static bt_status run_in_background(const char *const *words, bt_error *err)
 }
 
 /* A pending job has no supervisor to act for it. */
-static bt_status tend_pending(const bt_active_job *job, bt_error *err)
+static bt_status tend_pending(bt_active_job *job, bt_error *err)
 {
     const char *id = job->record->slurm_id;
     if (job->record->wanted_state != BT__STATE__RUNNING)
@@ -103,7 +103,11 @@ static bt_status tend_pending(const bt_active_job *job, bt_error *err)
     /* Slurm holds a job that a faulty node could not launch, and drains the node. */
     if (strcmp(job->sighting.reason, "launch failed requeued held") == 0)
         return run_in_background(BT_WORDS("scontrol", "release", id), err);
-    return BT_OK;
+    if (!strstr(job->sighting.reason, "ReqNodeNotAvail") || !job->standing ||
+        !*bt_suspects_to_avoid(job->standing).text || bt_clock_seconds() < job->readmit_at)
+        return BT_OK;
+    job->readmit_at = bt_clock_seconds() + READMIT_SECONDS;
+    return bt_active_job_start_helper(job, BT_READMIT_SUSPECTS, &(bt_strings){0}, err);
 }
 
 static bt_status follow(bt_ledger *ledger, bt_active_job *job, bt_error *err)

@@ -12,6 +12,7 @@
 #include "base/log.h"
 #include "coordinator/progress.h"
 #include "coordinator/ranks.h"
+#include "coordinator/slurm/suspects.h"
 #include "coordinator/supervisor/supervision.h"
 
 enum { BACK_OFF_FACTOR = 4, BACK_OFF_SECONDS_MAX = 300 };
@@ -90,7 +91,7 @@ static bool after_failure(bt_supervision *s, const bt_verdict *verdict)
     if (s->spec->recovery.retries == 0 || is_past_hope(s))
         return give_up(s, verdict->cause.text);
     if (s->allocation && *verdict->host.text)
-        bt_allocation_suspect(s->standing, verdict->host.text);
+        bt_suspects_add(s->standing, verdict->host.text);
     bt_supervision_note(s, verdict->cause.text);
     if (s->allocation && bt_allocation_should_move(s->allocation, s->standing))
         return go_to_next_allocation(s);

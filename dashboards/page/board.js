@@ -5,7 +5,7 @@ import { canDraw, createChart } from "./chart.js";
 import * as curves from "./curves.js";
 import { fill, h, themeColour } from "./dom.js";
 import * as format from "./format.js";
-import { card, emptyState, isJob, key } from "./widgets.js";
+import { card, emptyState, isActive, isJob, key } from "./widgets.js";
 
 export const COLOURS = 10;
 const POINTS = 600;
@@ -212,10 +212,11 @@ export class Board {
   draw() {
     const runs = this.#runs;
     const hasSteps = runs.some((run) => run.thinned.last_step);
+    const why = runs.some(isActive) ? "Charts appear with the first step." : "None was taken.";
     this.#body.hidden = !hasSteps || !canDraw;
     fill(
       this.#nothing,
-      !hasSteps && emptyState("No steps to chart", "Charts appear with the first step."),
+      !hasSteps && emptyState("No steps to chart", why),
       hasSteps &&
         !canDraw &&
         emptyState(

@@ -6,6 +6,7 @@ import * as format from "./format.js";
 const { Chart } = globalThis;
 const DRAG_PIXELS_MIN = 6;
 const TOOLTIP_REACH_PIXELS = 24;
+const TICKS_MAX = 6;
 
 export const canDraw = Boolean(Chart);
 
@@ -56,13 +57,26 @@ function drawOverlay(chart) {
   ctx.restore();
 }
 
-// Chart.js labels only round multiples of powers of ten, and a loss may lie between two of them.
-function spreadLogTicks(scale) {
-  if (scale.type !== "logarithmic") return;
-  const ratio = scale.max / scale.min;
-  const at = (share) => Number((scale.min * ratio ** share).toPrecision(ratio > 2 ? 2 : 3));
-  const values = [...new Set([0.1, 0.3, 0.5, 0.7, 0.9].map(at))];
-  scale.ticks = values.filter((v) => v >= scale.min && v <= scale.max).map((value) => ({ value }));
+// An axis that hugs its data gets labels from Chart.js that start at its ragged end, and on a log
+// scale only powers of ten, between two of which a loss may lie.
+function chooseTicks(scale) {
+  const { min, max } = scale;
+  if (scale.options.beginAtZero) return;
+  const values = [];
+  if (scale.type === "logarithmic" && max > 4 * min) {
+    const decades = Math.log10(max / min);
+    const digits = decades > 3 ? [1] : decades > 1.7 ? [1, 3] : [1, 2, 5];
+    for (let power = Math.floor(Math.log10(min)); 10 ** power <= max; ) {
+      values.push(...digits.map((digit) => digit * 10 ** power));
+      power += Math.ceil(decades / TICKS_MAX);
+    }
+  } else {
+    const least = (max - min) / TICKS_MAX;
+    const unit = 10 ** Math.floor(Math.log10(least));
+    const step = unit * [1, 2, 5, 10].find((digit) => digit * unit >= least);
+    for (let i = 0; i <= TICKS_MAX; i++) values.push((Math.ceil(min / step) + i) * step);
+  }
+  scale.ticks = values.filter((value) => value >= min && value <= max).map((value) => ({ value }));
 }
 
 function datasetOf(line) {
@@ -118,10 +132,10 @@ function optionsOf({ range, formatValue, isLog, fromZero, stepSize }) {
         grace: isLog || fromZero ? 0 : "6%",
         beginAtZero: fromZero,
         grid,
-        afterBuildTicks: spreadLogTicks,
+        afterBuildTicks: chooseTicks,
         ticks: {
           ...ticks,
-          maxTicksLimit: 6,
+          maxTicksLimit: TICKS_MAX,
           includeBounds: false,
           stepSize,
           callback: formatValue,

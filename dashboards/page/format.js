@@ -21,7 +21,7 @@ export const whole = orDash((value) => Math.round(value).toLocaleString("en"));
 export const loss = orDash((value) => value.toFixed(4));
 export const percent = orDash((share) => `${threeDigits(100 * share)}%`);
 export const milliseconds = orDash((ms) =>
-  ms < 999.5 ? `${threeDigits(ms)} ms` : `${threeDigits(ms / 1000)} s`,
+  ms < 999.5 ? `${threeDigits(Math.round(100 * ms) / 100)} ms` : `${threeDigits(ms / 1000)} s`,
 );
 
 export const number = orDash((value) => {

@@ -79,9 +79,9 @@ class Row {
         widgets.progressBar(run),
         h("small", `${format.whole(run.step)} / ${format.whole(run.steps)}`),
       ],
-      format.duration(run.seconds_left),
-      h("div.beside", format.loss(run.loss), widgets.sparkline(this.#losses)),
-      format.count(run.state === "running" ? run.tokens_per_s : null),
+      run.seconds_left != null && format.duration(run.seconds_left),
+      run.loss != null && h("div.beside", format.loss(run.loss), widgets.sparkline(this.#losses)),
+      run.state === "running" && format.count(run.tokens_per_s),
       run.owner,
       format.date(run.submitted_at),
     ];

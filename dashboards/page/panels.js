@@ -42,8 +42,9 @@ export function ranksPanel({ rank_times: times }) {
   const rows = shown
     .sort((a, b) => a.number - b.number)
     .map((rank) => rankRow(rank, longest, rank.number === times.straggler));
+  const [first, last] = [times.first_step, times.last_step].map(format.whole);
   const notes = [
-    `The mean of steps ${format.whole(times.first_step)} to ${format.whole(times.last_step)}.`,
+    first === last ? `Step ${last}.` : `The mean of steps ${first} to ${last}.`,
     all.length > shown.length && ` Of ${all.length} ranks, the ${shown.length} that wait least.`,
     times.straggler != null &&
       ` The others wait for rank ${times.straggler} for ${format.percent(times.straggling)} of a step.`,

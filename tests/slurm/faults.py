@@ -82,9 +82,13 @@ class Victim:
         """Strikes at a random moment, and returns once the job has saved new work."""
         time.sleep(self.random.uniform(0, 0.3))
         attempt, logged = self.attempt(), len(self.log())
-        words = fault(self)
-        self.await_progress(attempt + (fault is not kill_coordinator))
-        assert words in self.log()[logged:], self.log()[logged:]
+        try:
+            words = fault(self)
+            self.await_progress(attempt + (fault is not kill_coordinator))
+            assert words in self.log()[logged:], f"the log lacks '{words}'"
+        except Exception as failure:
+            story = f"{self.log()[logged:][-4000:]}\n{self.cluster.describe()}"
+            raise AssertionError(f"{self.name} after {fault.__name__}:\n{story}") from failure
 
     def assert_ends_as_undisturbed(self):
         site = self.site

@@ -123,12 +123,21 @@ def fail_twice_on(site, job, rank):
     return site.status(job)
 
 
-@pytest.mark.nodes(3)
-def test_a_job_moves_away_from_a_node_that_failed_twice(site, cluster):
-    job = site.submit_endless("job", {"resources.nodes": 2, "checkpoint.every": 10})
+@pytest.mark.nodes(4)
+def test_a_job_avoids_a_node_that_failed_twice_while_there_are_others(site, cluster):
+    settings = {"resources.nodes": 2, "resources.sbatch_args": "[--exclude=n3]"}
+    job = site.submit_endless("job", settings | {"checkpoint.every": 10})
     status = fail_twice_on(site, job, rank=1)
+    slurm_id = status["slurm_id"]
     assert "rank 1 on n2 died" in status["incident"]
-    assert cluster.ask(status["slurm_id"], "NodeList") == "n[1,3]"
+    assert cluster.ask(slurm_id, "NodeList") == "n[1,4]"
+
+    cluster.kill_node("n4")
+    cluster.declare_down("n4")
+    wait_for(lambda: cluster.hurry(slurm_id) or site.status(job)["attempts"] == 4)
+    assert cluster.ask(slurm_id, "NodeList") == "n[1-2]"
+    assert cluster.run("squeue", "-h", "-j", slurm_id, "-o", "%x") == "n3"
+    assert "may run on n2 again" in site.run("logs", job).stdout
 
 
 def test_with_min_nodes_it_goes_on_without_that_node(site):

@@ -36,6 +36,11 @@ class Cluster:
     def ask(self, slurm_id, field):
         return self.run("squeue", "-h", "-t", "all", "-j", slurm_id, "-O", f"{field}:")
 
+    def describe(self):
+        """For a failed test, since the cluster's folder goes with it."""
+        log = (self.folder / "logs/slurmctld.log").read_text().splitlines()
+        return "\n".join([self.run("squeue", "-t", "all"), self.run("sinfo", "-N"), *log[-40:]])
+
     def hurry(self, slurm_id):
         """Skips the wait that Slurm puts after a requeue."""
         with contextlib.suppress(AssertionError):
