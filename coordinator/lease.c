@@ -81,8 +81,7 @@ bt_status bt_lease_draft(const bt_home *home, bt_lease *lease, bt_error *err)
     if (!lease->record && !(lease->record = bt__lease__unpack(NULL, 0, NULL)))
         return BT_OUT_OF_MEMORY(err);
     Bt__Lease *record = lease->record;
-    char **keys[] = {&record->private_key, &record->secret, &record->page_token,
-                     &record->metrics_token};
+    char **keys[] = {&record->private_key, &record->secret, &record->metrics_token};
     for (size_t i = 0; i < BT_COUNT(keys); i++) {
         bt_key key;
         BT_TRY(err, bt_key_generate(&key, err));

@@ -41,6 +41,7 @@ static bt_status take_home(bt_server *server, bt_error *err)
     BT_TRY(err, bt_lease_draft(&server->home, &server->lease, err));
     BT_TRY(err, bt_listen_on_network(server, err));
     BT_TRY(err, bt_listen_for_page(server, err));
+    BT_TRY(err, bt_key_generate(&server->page_token, err));
     return bt_lease_take(&server->home, &server->lease, &server->holds_home, err);
 }
 
@@ -100,7 +101,7 @@ static Bt__Page describe_page(const bt_server *server, int64_t uid)
     page.machine = (char *)server->settings.machine.text;
     page.host = (char *)server->settings.page_host.text;
     page.port = lease->page_port;
-    page.token = uid == geteuid() ? lease->page_token : lease->metrics_token;
+    page.token = uid == geteuid() ? (char *)server->page_token.text : lease->metrics_token;
     page.metrics_token = lease->metrics_token;
     return page;
 }

@@ -13,6 +13,8 @@ typedef struct {
     bt_coordinator_settings settings;
     int lock, signals, page_socket; /* descriptors */
     bt_lease lease;
+    /* It ends with this process, since an open page goes on sending it to whoever has the port. */
+    bt_key page_token;
     bool holds_home;
     bt_ledger ledger;
     bt_wire wire;

@@ -26,13 +26,14 @@ static bool read_accounts(yaml_document_t *document, const yaml_node_t *list, bt
     return true;
 }
 
-static bool read_pair(yaml_document_t *document, const yaml_node_pair_t *pair,
-                      bt_coordinator_settings *settings)
+static bool read_setting(yaml_document_t *document, const char *key, const yaml_node_t *node,
+                         bt_coordinator_settings *settings)
 {
-    const char *key = text_at(document, pair->key), *value = text_at(document, pair->value);
+    const char *value = bt_document_text(node);
+    if (bt_document_is_null(node))
+        return true;
     if (key && strcmp(key, "allow") == 0)
-        return read_accounts(document, yaml_document_get_node(document, pair->value),
-                             &settings->allow);
+        return read_accounts(document, node, &settings->allow);
     if (!key || !value || !*value)
         return false;
     if (strcmp(key, "host") == 0 || strcmp(key, "page_host") == 0) {
@@ -75,7 +76,8 @@ static const yaml_node_t *read_section(yaml_document_t *document, bt_coordinator
         return section;
     for (const yaml_node_pair_t *pair = section->data.mapping.pairs.start;
          pair < section->data.mapping.pairs.top; pair++)
-        if (!read_pair(document, pair, settings))
+        if (!read_setting(document, text_at(document, pair->key),
+                          yaml_document_get_node(document, pair->value), settings))
             return yaml_document_get_node(document, pair->key);
     return NULL;
 }

@@ -1,6 +1,7 @@
 #include "worker/keeper.h"
 
 #include <signal.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -21,8 +22,11 @@ static int await_rank(pid_t rank, const sigset_t *signals)
     return status;
 }
 
-void bt_keeper_fork(const char *ending_path)
+char *bt_keeper_fork(const char *ending_path)
 {
+    char *last_words =
+        mmap(NULL, BT_LAST_WORDS_BYTES, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    last_words = last_words == MAP_FAILED ? NULL : last_words;
     sigset_t signals;
     sigemptyset(&signals);
     sigaddset(&signals, SIGTERM);
@@ -34,7 +38,7 @@ void bt_keeper_fork(const char *ending_path)
     if (rank == 0)
         prctl(PR_SET_PDEATHSIG, SIGKILL);
     if (rank <= 0)
-        return;
+        return last_words;
 
     prctl(PR_SET_NAME, "bt-keeper");
     sigaddset(&signals, SIGCHLD);
@@ -45,6 +49,7 @@ void bt_keeper_fork(const char *ending_path)
     ending.exit_status = ending.signal ? SIGNAL_STATUS + ending.signal : WEXITSTATUS(status);
     ending.at = bt_clock_date();
     ending.is_alone = true;
+    ending.operation = last_words;
     /* What the rank has recorded itself stands. */
     bt_record_write(ending_path, &ending.base, BT_RECORD_FIRST, &(bt_error){0});
     _exit((int)ending.exit_status);

@@ -3,8 +3,11 @@
 #ifndef BT_WORKER_KEEPER_H
 #define BT_WORKER_KEEPER_H
 
+enum { BT_LAST_WORDS_BYTES = 64 };
+
 /* Returns in the rank, with the signals that stop a run blocked. The keeper passes those on, and
- * exits as the rank did. */
-void bt_keeper_fork(const char *ending_path);
+ * exits as the rank did. What the rank last left in the result, unless that is NULL, is recorded as
+ * its operation. */
+char *bt_keeper_fork(const char *ending_path);
 
 #endif

@@ -20,6 +20,7 @@ struct bt_watchdog {
     bt_attempt attempt;
     int rank;
     double pulse_seconds;
+    char *last_words; /* or NULL */
     Bt__Charter *charter;
     pthread_t thread;
     atomic_bool is_training, is_stopping;
@@ -56,6 +57,8 @@ static void *watch(void *argument)
     pulse.host = host.text;
     for (double before = bt_clock_seconds(), next_beat = 0; !watchdog->is_stopping;) {
         bt_activity activity = bt_activity_last();
+        if (watchdog->last_words)
+            strncpy(watchdog->last_words, activity.operation, BT_LAST_WORDS_BYTES - 1);
         double now = bt_clock_seconds();
         pulse.seconds += now - before;
         if (strcmp(activity.operation, BT_ACTIVITY_WAITING) == 0)
@@ -89,12 +92,13 @@ bt_watchdog *bt_watchdog_start(void)
     bt_attempt attempt = {folder, strtoll(number, NULL, 10)};
     if (bt_attempt_is_superseded(attempt))
         _exit(BT_EXIT_FAILED);
-    bt_keeper_fork(bt_ending_path(attempt, launched_rank()).text);
+    char *last_words = bt_keeper_fork(bt_ending_path(attempt, launched_rank()).text);
     bt_activity_note("starting MPI");
     bt_watchdog *watchdog = malloc(sizeof *watchdog);
     if (watchdog)
         *watchdog =
-            (bt_watchdog){attempt, launched_rank(), .pulse_seconds = strtod(pulse_seconds, NULL)};
+            (bt_watchdog){attempt, launched_rank(), .pulse_seconds = strtod(pulse_seconds, NULL),
+                          .last_words = last_words};
     if (!watchdog || !start_thread(watchdog)) {
         bt_log(BT_LOG_WARNING, "cannot start the watchdog, so this rank will pass for hung");
         free(watchdog);
@@ -135,6 +139,7 @@ void bt_watchdog_record_ending(const bt_watchdog *watchdog, int exit_status, con
     ending.at = bt_clock_date();
     ending.failure = (char *)failure;
     ending.is_alone = is_alone;
+    ending.operation = (char *)bt_activity_last().operation;
     bt_record_write(bt_ending_path(watchdog->attempt, watchdog->rank).text, &ending.base,
                     BT_RECORD_FIRST, &(bt_error){0});
 }

@@ -8,6 +8,7 @@
 #include "coordinator/cli/probe.h"
 #include "coordinator/cli/trial.h"
 #include "coordinator/slurm/commands.h"
+#include "coordinator/web/assets.h"
 
 /* `probe` is NULL if the worker cannot run. */
 typedef bt_finding check_function(const json_t *probe);
@@ -87,6 +88,14 @@ static bt_finding check_slurm(const json_t *probe)
     return check_version("sbatch");
 }
 
+static bt_finding check_charts(const json_t *probe)
+{
+    (void)probe;
+    const bt_asset *library = bt_asset_find("/chart.min.js");
+    return library->end > library->start ? (bt_finding){true, {"Chart.js is built in"}}
+                                         : (bt_finding){false, {"built without Chart.js"}};
+}
+
 static bt_finding check_writable(bt_path folder)
 {
     bt_error err = {0};
@@ -122,6 +131,7 @@ static const struct {
     {"nccl", check_nccl, false, "until then, a job can use one GPU at most"},
     {"mpi", check_mpi, false, "to train on several ranks, put Open MPI's mpirun on the PATH"},
     {"slurm", check_slurm, false, "until then, jobs run on this machine"},
+    {"charts", check_charts, false, "for the page's charts, build with CHART_JS=PATH/chart.min.js"},
     {"state", check_state, true, "set BT_HOME to a folder that you can write"},
     {"cache", check_cache, true, "set BT_CACHE to a folder that you can write"},
 };

@@ -86,10 +86,13 @@ static bt_path name_of(const bt_pulses *pulses, int rank)
 static bt_verdict blame(const bt_pulses *pulses, int rank, const char *what)
 {
     const Bt__Pulse *pulse = pulses->ranks[rank].pulse;
+    const Bt__Ending *ending = pulses->ranks[rank].ending;
+    const char *operation = pulse ? pulse->operation : "none";
+    if (ending && *ending->operation)
+        operation = ending->operation;
     return (bt_verdict){
         BT_EXIT_FAILED,
-        bt_path_format("%s %s (last operation: %s)", name_of(pulses, rank).text, what,
-                       pulse ? pulse->operation : "none"),
+        bt_path_format("%s %s (last operation: %s)", name_of(pulses, rank).text, what, operation),
         bt_path_format("%s", pulse ? pulse->host : ""),
     };
 }

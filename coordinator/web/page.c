@@ -121,7 +121,7 @@ static unsigned answer(bt_web_call *call, const char *method, const char *path, 
         return MHD_HTTP_OK;
     }
     const Bt__Lease *lease = call->server->lease.record;
-    call->is_owner = shows_token(call, lease->page_token);
+    call->is_owner = shows_token(call, call->server->page_token.text);
     if (!call->is_owner && !shows_token(call, lease->metrics_token))
         return refuse(call, MHD_HTTP_UNAUTHORIZED, "this needs the token from `bt dashboard`");
     for (const route *r = routes; r < routes + BT_COUNT(routes); r++)

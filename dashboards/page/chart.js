@@ -45,7 +45,7 @@ function drawOverlay(chart) {
   }
   ctx.fillStyle = themeColour("checkpoint");
   for (const x of pixels(marks?.checkpoints ?? [])) {
-    ctx.fill(new Path2D(`M${x - 5} ${chartArea.bottom}h10l-5 -8z`));
+    ctx.fill(new Path2D(`M${x - 4} ${chartArea.bottom + 7}h8l-4 -7z`));
   }
   ctx.lineWidth = 1;
   const [hovered] = chart.getActiveElements();
@@ -110,6 +110,7 @@ function optionsOf({ range, formatValue, isLog, fromZero, stepSize }) {
     animation: false,
     parsing: false,
     maintainAspectRatio: false,
+    layout: { padding: { right: 5 } },
     interaction: { mode: "eachLine" },
     plugins: { legend: { display: false }, tooltip: { callbacks, bodyFont: font, boxWidth: 8 } },
     scales: {
@@ -120,6 +121,7 @@ function optionsOf({ range, formatValue, isLog, fromZero, stepSize }) {
         grid: { ...grid, drawOnChartArea: false },
         ticks: {
           ...ticks,
+          padding: 10,
           maxTicksLimit: 8,
           precision: 0,
           includeBounds: false,

@@ -36,7 +36,8 @@ function readAddress() {
 }
 
 function showRefusal({ status, message }) {
-  const needsToken = "Run `bt dashboard`, and open the address that it prints.";
+  const needsToken =
+    "Run `bt dashboard`, and open the address that it prints. Each start of the coordinator makes a new one.";
   main.replaceChildren(
     status === 401
       ? emptyState("This page needs its token", needsToken)

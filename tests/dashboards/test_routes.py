@@ -35,13 +35,16 @@ def test_no_token_no_data_and_no_action(site):
     assert site.status(job)["wanted_state"] == "running"
 
 
-def test_the_address_is_loopback_and_outlasts_the_coordinator(site):
+def test_the_address_is_loopback_and_only_the_lesser_token_outlasts_the_coordinator(site):
     page = Dashboard(site)
     port = int(page.root.split(":")[2].strip("/"))
     assert f"0100007F:{port:04X} 00000000:0000 0A" in Path("/proc/net/tcp").read_text()
     assert f"ssh -N -L {port}:127.0.0.1:{port} " in site.run("dashboard").stdout
     site.kill_coordinator()
-    assert Dashboard(site).url == page.url and page.json("api/runs") == []
+    again = Dashboard(site)
+    assert again.root == page.root and again.json("api/runs") == []
+    page.fetch("metrics", token=page.addresses["metrics_token"])
+    page.fetch("api/runs", status=401)
 
 
 def test_a_port_that_is_asked_for_and_taken_is_named(site):

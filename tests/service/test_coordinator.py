@@ -126,6 +126,13 @@ def test_a_wrong_setting_is_named(site):
     assert "config.yaml:2: the coordinator's settings" in site.run("jobs", status=1).stderr
 
 
+def test_an_empty_setting_keeps_its_default(site):
+    (site.folder / "config.yaml").write_bytes(
+        b"\xef\xbb\xbfcoordinator:\r\n  host: null\r\n  port:\r\n"
+    )
+    assert site.json("coordinator", "start")["network_address"].startswith("tcp://127.0.0.1:")
+
+
 def test_no_submission_is_lost_or_doubled_while_coordinators_are_killed(site):
     rng = random.Random(1)
     names = {}

@@ -37,7 +37,7 @@ def test_a_dead_rank_is_named_and_the_job_goes_on(site, ranks):
     site.kill(site.ranks()[ranks - 1])
     incident = await_attempt(site, job, 2)["incident"]
     assert f"rank {ranks - 1} on {socket.gethostname()} died of signal 9" in incident
-    assert "last operation: " in incident
+    assert "last operation: " in incident and "starting" not in incident
     assert_same_as_undisturbed(site, job, ranks)
 
 

@@ -9,6 +9,7 @@ import collections
 import contextlib
 import os
 import random
+import re
 import resource
 import signal
 import tempfile
@@ -87,7 +88,8 @@ class Victim:
             self.await_progress(attempt + (fault is not kill_coordinator))
             assert words in self.log()[logged:], f"the log lacks '{words}'"
         except Exception as failure:
-            story = f"{self.log()[logged:][-4000:]}\n{self.cluster.describe()}"
+            events = re.sub(r"(?m)^(saved|step) .*\n", "", self.log()[logged:])
+            story = f"{events[-4000:]}\n{self.cluster.describe()}"
             raise AssertionError(f"{self.name} after {fault.__name__}:\n{story}") from failure
 
     def assert_ends_as_undisturbed(self):

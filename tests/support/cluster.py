@@ -63,7 +63,7 @@ class Cluster:
         self.run(SCRIPT, "revive", self.folder, node)
         with contextlib.suppress(AssertionError):  # it may be back already
             self.run("scontrol", "update", f"nodename={node}", "state=resume")
-        wait_for(lambda: self.run("sinfo", "-h", "-p", "main", "-n", node, "-o", "%t") == "idle")
+        wait_for(lambda: "DOWN" not in self.run("scontrol", "show", "node", node))
 
     @contextlib.contextmanager
     def open_site(self, folder):

@@ -277,6 +277,40 @@ static void damaged_specs_are_refused_or_read_back(void **state)
     free(text);
 }
 
+/* What users write has more forms than what is stored, and comes in layers. */
+static void damaged_files_and_overrides_are_refused_or_read_back(void **state)
+{
+    (void)state;
+    static const char *const layers[] = {
+        "model: {arch: moe, layers: &n 2, width: 64, heads: *n, experts: 4}\n"
+        "data:\n  train: [{path: input.txt, weight: 2}, {path: 'i*.txt', weight: 0.5}]\n"
+        "  tokenizer: bytes\n  sequence: 16\ntrain.steps: 1e3\nparallel: auto\n"
+        "resources:\n  time: 1-12:00:00\n  env: {A: \"\\u00e9\"}\n  setup:\n    - |\n      true\n",
+        "coordinator: {port: 1}\nresources: {memory: 4G, sbatch_args: [--hold]}\n",
+        "optimizer={betas: [0.9, 0.99], lr: 3e-4}",
+    };
+    int accepted = 0;
+    for (unsigned round = 0, seed = 1; round < 3000; round++) {
+        bt_path texts[BT_COUNT(layers)];
+        for (size_t i = 0; i < BT_COUNT(layers); i++) {
+            size_t size = strlen(layers[i]);
+            char *damaged = damaged_copy(layers[i], &size, &seed);
+            texts[i] = i == round % BT_COUNT(layers) ? bt_path_format("%.*s", (int)size, damaged)
+                                                     : bt_path_format("%s", layers[i]);
+            free(damaged);
+        }
+        scratch_write_text("job.yaml", texts[0].text);
+        scratch_write_text("config.yaml", texts[1].text);
+        bt_spec *spec;
+        bt_status status = load_file("job.yaml", SET(texts[2].text), &spec);
+        assert_true(status == BT_OK || status == BT_BAD_INPUT);
+        if (status == BT_OK)
+            expect_lines(spec, SET("version: 1"));
+        accepted += status == BT_OK;
+    }
+    assert_in_range(accepted, 100, 1500);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -291,6 +325,7 @@ int main(void)
         SCRATCH_TEST(resuming_guards_what_changes_the_run),
         SCRATCH_TEST(the_template_loads_and_the_page_is_current),
         SCRATCH_TEST(damaged_specs_are_refused_or_read_back),
+        SCRATCH_TEST(damaged_files_and_overrides_are_refused_or_read_back),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
