@@ -88,23 +88,32 @@ bool bt_allocation_is_live(const bt_allocation *allocation)
     return !*state.text || (strcmp(state.text, "RUNNING") == 0 && !was_requeued(allocation));
 }
 
+/* Slurm takes a failed node out of a job that has --no-kill, but not out of its environment. */
+void bt_allocation_list_nodes(const bt_allocation *allocation, bt_strings *nodes)
+{
+    bt_path ranges = bt_slurm_ask(allocation->id, "NodeList");
+    char *names = malloc(HOSTS_BYTES_MAX);
+    if (names && *ranges.text &&
+        bt_process_read(BT_WORDS("scontrol", "show", "hostnames", ranges.text), NULL, names,
+                        HOSTS_BYTES_MAX, &(bt_error){0}) == BT_OK)
+        for (char *rest, *node = strtok_r(names, "\n", &rest); node;
+             node = strtok_r(NULL, "\n", &rest))
+            bt_strings_add(nodes, "%s", node);
+    free(names);
+}
+
 typedef struct {
     int64_t all, good;
 } node_count;
 
-/* Slurm takes a failed node out of a job that has --no-kill, but not out of its environment. */
 static node_count count_nodes(const bt_allocation *allocation, const char *bad)
 {
-    bt_path nodes = bt_slurm_ask(allocation->id, "NodeList");
-    char *names = malloc(HOSTS_BYTES_MAX);
-    node_count count = {0};
-    if (names && *nodes.text &&
-        bt_process_read(BT_WORDS("scontrol", "show", "hostnames", nodes.text), NULL, names,
-                        HOSTS_BYTES_MAX, &(bt_error){0}) == BT_OK)
-        for (char *rest, *node = strtok_r(names, "\n", &rest); node;
-             node = strtok_r(NULL, "\n", &rest), count.all++)
-            count.good += !bt_nodes_count_in(bad, node);
-    free(names);
+    bt_strings nodes = {0};
+    bt_allocation_list_nodes(allocation, &nodes);
+    node_count count = {.all = (int64_t)nodes.list.count};
+    BT_EACH(node, nodes.list)
+        count.good += !bt_nodes_count_in(bad, *node);
+    bt_strings_clear(&nodes);
     if (!count.all)
         count.all = count.good = number_in(getenv("SLURM_JOB_NUM_NODES"));
     return count;
@@ -114,6 +123,11 @@ static int64_t fewest_nodes(const bt_allocation *allocation)
 {
     const bt_spec_resources *resources = &allocation->spec->resources;
     return resources->min_nodes ? resources->min_nodes : resources->nodes;
+}
+
+bool bt_allocation_can_spare_a_node(const bt_allocation *allocation)
+{
+    return count_nodes(allocation, "").all > fewest_nodes(allocation);
 }
 
 bool bt_allocation_should_move(const bt_allocation *allocation, const Bt__Standing *standing)

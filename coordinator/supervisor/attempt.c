@@ -9,6 +9,7 @@
 #include "base/log.h"
 #include "coordinator/attempts.h"
 #include "coordinator/ranks.h"
+#include "coordinator/slurm/suspects.h"
 #include "coordinator/supervisor/supervision.h"
 
 enum {
@@ -112,6 +113,34 @@ static bt_status take_number(const bt_supervision *s, bt_attempt *attempt, bt_er
     return BT_OK;
 }
 
+/* Ranks that never started cannot name their node. One that the job avoids may not have been asked
+ * to start any, so it comes last. */
+static void blame_absent_node(watch *w)
+{
+    const bt_supervision *s = w->supervision;
+    int started = bt_pulses_count_on(w->pulses, NULL);
+    if (!s->allocation || !started || started == s->standing->ranks ||
+        (w->has_verdict && (w->verdict.exit_status != BT_EXIT_FAILED || *w->verdict.host.text)))
+        return;
+    bt_strings nodes = {0};
+    bt_allocation_list_nodes(s->allocation, &nodes);
+    bt_path avoided = bt_suspects_to_avoid(s->standing);
+    const char *absent = NULL;
+    BT_EACH(node, nodes.list)
+        if (!bt_pulses_count_on(w->pulses, *node) &&
+            (!absent || bt_nodes_count_in(avoided.text, absent)))
+            absent = *node;
+    if (absent) {
+        w->has_verdict = true;
+        w->verdict = (bt_verdict){
+            BT_EXIT_FAILED,
+            bt_path_format("%s started none of its ranks: it is down, or cannot run %s", absent,
+                           bt_installed_path("bin/bt-worker").text),
+            bt_path_format("%s", absent), .is_host_absent = true};
+    }
+    bt_strings_clear(&nodes);
+}
+
 static bt_status run_ranks(watch *w, bt_strings *command, int *exit_status, bt_error *err)
 {
     bt_supervision *s = w->supervision;
@@ -131,6 +160,7 @@ static bt_status run_ranks(watch *w, bt_strings *command, int *exit_status, bt_e
     /* A launcher's status mixes those of all ranks, the ones that it killed included. */
     bt_pulses_read(w->pulses);
     w->has_verdict = w->has_verdict || bt_pulses_find_ending(w->pulses, &w->verdict);
+    blame_absent_node(w);
     return status;
 }
 

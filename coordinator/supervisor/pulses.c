@@ -77,6 +77,14 @@ void bt_pulses_read(bt_pulses *pulses)
     }
 }
 
+int bt_pulses_count_on(const bt_pulses *pulses, const char *host)
+{
+    int count = 0;
+    for (const rank_state *state = pulses->ranks; state < pulses->ranks + pulses->count; state++)
+        count += state->pulse && (!host || strcmp(state->pulse->host, host) == 0);
+    return count;
+}
+
 static bt_path name_of(const bt_pulses *pulses, int rank)
 {
     const Bt__Pulse *pulse = pulses->ranks[rank].pulse;
@@ -92,8 +100,9 @@ static bt_verdict blame(const bt_pulses *pulses, int rank, const char *what)
         operation = ending->operation;
     return (bt_verdict){
         BT_EXIT_FAILED,
-        bt_path_format("%s %s (last operation: %s)", name_of(pulses, rank).text, what, operation),
-        bt_path_format("%s", pulse ? pulse->host : ""),
+        .cause = bt_path_format("%s %s (last operation: %s)", name_of(pulses, rank).text, what,
+                                operation),
+        .host = bt_path_format("%s", pulse ? pulse->host : ""),
     };
 }
 

@@ -5,9 +5,10 @@
 #include "proto/attempt.h"
 
 typedef struct {
-    int exit_status; /* one of ours */
-    bt_path cause;   /* of a failure */
-    bt_path host;    /* that the failure began on, if it was one rank's */
+    int exit_status;     /* one of ours */
+    bt_path cause;       /* of a failure */
+    bt_path host;        /* that the failure began on, if it was one rank's */
+    bool is_host_absent; /* it started none of its ranks */
 } bt_verdict;
 
 typedef struct bt_pulses bt_pulses;
@@ -27,6 +28,9 @@ bool bt_pulses_find_fault(const bt_pulses *pulses, bt_verdict *verdict);
 
 /* True, with a verdict, if any rank has ended. The first to end decides. */
 bool bt_pulses_find_ending(const bt_pulses *pulses, bt_verdict *verdict);
+
+/* How many ranks have shown life on a host, or with NULL anywhere. */
+int bt_pulses_count_on(const bt_pulses *pulses, const char *host);
 
 /* True, with a sentence that names it, if the others have long been waiting for one rank. */
 bool bt_pulses_find_straggler(bt_pulses *pulses, bt_path *sentence);

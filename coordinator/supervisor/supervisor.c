@@ -77,17 +77,26 @@ static bool after_interruption(bt_supervision *s)
 }
 
 /* A fault that comes back at once, such as a full disk, may need time to go away. */
-static void back_off(bt_supervision *s)
+static double seconds_to_back_off(const bt_supervision *s)
 {
     int64_t barren = s->standing->barren_attempts;
-    double seconds = barren ? pow(BACK_OFF_FACTOR, (double)barren - 1) : 0;
-    double end = bt_clock_seconds() + BT_MIN(seconds, BACK_OFF_SECONDS_MAX);
+    return barren ? BT_MIN(pow(BACK_OFF_FACTOR, (double)barren - 1), BACK_OFF_SECONDS_MAX) : 0;
+}
+
+static void back_off(bt_supervision *s, double seconds)
+{
+    double end = bt_clock_seconds() + seconds;
     while (bt_clock_seconds() < end && !s->signal && bt_wish_read(s->folder) == BT__STATE__RUNNING)
         s->signal = bt_ranks_await_signal();
 }
 
+/* Slurm takes minutes to give a dead node up, and until then neither requeues the job nor lets a
+ * successor start. Waiting for that costs no retry, until the node has failed twice. */
 static bool after_failure(bt_supervision *s, const bt_verdict *verdict)
 {
+    if (verdict->is_host_absent && s->standing->barren_attempts > 0 &&
+        !bt_nodes_count_in(bt_suspects_to_avoid(s->standing).text, verdict->host.text))
+        s->standing->barren_attempts--;
     if (s->spec->recovery.retries == 0 || is_past_hope(s))
         return give_up(s, verdict->cause.text);
     if (s->allocation && *verdict->host.text)
@@ -95,7 +104,8 @@ static bool after_failure(bt_supervision *s, const bt_verdict *verdict)
     bt_supervision_note(s, verdict->cause.text);
     if (s->allocation && bt_allocation_should_move(s->allocation, s->standing))
         return go_to_next_allocation(s);
-    back_off(s);
+    bool awaits_slurm = verdict->is_host_absent && !bt_allocation_can_spare_a_node(s->allocation);
+    back_off(s, awaits_slurm ? BACK_OFF_SECONDS_MAX : seconds_to_back_off(s));
     return true;
 }
 

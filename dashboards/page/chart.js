@@ -90,7 +90,7 @@ function datasetOf(line) {
     backgroundColor: line.colour,
     borderWidth: line.isFaint || (line.hasDots && isSparse) ? 1 : 1.8,
     clip: 4,
-    borderJoinStyle: "round",
+    borderJoinStyle: "bevel", // a round one costs more, and a mitre overshoots a spike
     pointRadius: isSparse && !line.isFaint ? 2.5 : 0,
     pointHoverRadius: 4,
   };
@@ -109,6 +109,7 @@ function optionsOf({ range, formatValue, isLog, fromZero, stepSize }) {
   return {
     animation: false,
     parsing: false,
+    spanGaps: true,
     maintainAspectRatio: false,
     layout: { padding: { right: 5 } },
     interaction: { mode: "eachLine" },
@@ -200,14 +201,18 @@ export function createChart(title, onZoom) {
     draw(lines, marks, view) {
       const data = { datasets: lines.map(datasetOf) };
       const options = optionsOf(view);
-      if (!chart) {
-        const overlay = { id: "overlay", afterDatasetsDraw: drawOverlay };
-        chart = new Chart(canvas, { type: "line", options, plugins: [overlay] });
-        zoomByDrag(chart, onZoom);
-        zoomByKeys(chart, onZoom);
+      if (chart) {
+        Object.assign(chart, { data, options, marks }).update();
+        return;
       }
-      Object.assign(chart, { data, options, marks });
-      chart.update();
+      const overlay = {
+        id: "overlay",
+        beforeInit: (created) => void (created.marks = marks),
+        afterDatasetsDraw: drawOverlay,
+      };
+      chart = new Chart(canvas, { type: "line", data, options, plugins: [overlay] });
+      zoomByDrag(chart, onZoom);
+      zoomByKeys(chart, onZoom);
     },
     destroy: () => chart?.destroy(),
   };

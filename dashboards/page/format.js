@@ -17,7 +17,7 @@ export const flops = scaled(
   1000,
   ["", "k", "M", "G", "T", "P", "E"].map((u) => ` ${u}FLOP/s`),
 );
-export const whole = orDash((value) => Math.round(value).toLocaleString("en"));
+export const whole = orDash((value) => `${Math.round(value)}`.replace(/\B(?=(\d{3})+$)/g, ","));
 export const loss = orDash((value) => value.toFixed(4));
 export const percent = orDash((share) => `${threeDigits(100 * share)}%`);
 export const milliseconds = orDash((ms) =>

@@ -175,10 +175,11 @@ export class RunView {
 
   async refresh() {
     const run = await api.getJson(this.#id);
+    const charted = run.is_yours && this.#board.show([run]); // fetches while the rest is built
     this.#showRecord(run);
     if (!this.#tiles.hasChildNodes()) fill(this.#tiles, tilesOf(run));
     if (run.is_yours) {
-      await this.#board.show([run]);
+      await charted;
       fill(this.#parts.ranks, ranksPanel(run));
       fill(this.#parts.attempts, attemptsPanel(run));
       if (this.#spec !== run.spec) fill(this.#parts.spec, specPanel(run));

@@ -58,9 +58,13 @@ def main():
             later.append(visit(browser, url))
             site.run("coordinator", "stop")
     print("| what | least / median / most | rounds |\n|---|---|---|")
-    show("the first visit, for which the coordinator reads the file", [t for t, _ in first], "ms")
-    show("a later visit", [t for t, _ in later], "ms")
-    show("zooming in", [t for _, t in first + later], "ms")
+    show(
+        "the first visit, for which the coordinator reads the file",
+        [t / 1e3 for t, _ in first],
+        "s",
+    )
+    show("a later visit", [t / 1e3 for t, _ in later], "s")
+    show("zooming in", [t / 1e3 for _, t in first + later], "s")
 
 
 if __name__ == "__main__":

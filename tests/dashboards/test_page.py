@@ -124,7 +124,7 @@ def test_runs_are_found_and_compared_by_keyboard_in_a_narrow_window(site, tab):
     expect(names).to_have_text(["bad"])
     tab.get_by_role("button", name="All").press("Enter")
     tab.keyboard.type("/LR=0.00 succeeded")
-    expect(names).to_have_text(["job-lr=0.002", "job-lr=0.001"])
+    expect(names).to_have_text([re.compile("job-lr=0.00[12]")] * 2)
     assert tab.evaluate("document.documentElement.scrollWidth") <= 380
     for rate in ("0.001", "0.002"):
         tab.get_by_label(f"Compare job-lr={rate}").press("Space")

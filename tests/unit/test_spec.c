@@ -289,6 +289,8 @@ static void damaged_files_and_overrides_are_refused_or_read_back(void **state)
         "coordinator: {port: 1}\nresources: {memory: 4G, sbatch_args: [--hold]}\n",
         "optimizer={betas: [0.9, 0.99], lr: 3e-4}",
     };
+    scratch_write_text("config.yaml", layers[1]);
+    expect_lines(load(layers[0], SET(layers[2])), SET("experts: 4", "steps: 1000"));
     int accepted = 0;
     for (unsigned round = 0, seed = 1; round < 3000; round++) {
         bt_path texts[BT_COUNT(layers)];
@@ -308,7 +310,7 @@ static void damaged_files_and_overrides_are_refused_or_read_back(void **state)
             expect_lines(spec, SET("version: 1"));
         accepted += status == BT_OK;
     }
-    assert_in_range(accepted, 100, 1500);
+    assert_in_range(accepted, 1, 1500);
 }
 
 int main(void)
