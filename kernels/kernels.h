@@ -11,12 +11,15 @@ extern "C" {
 #endif
 
 #include "kernels/attention.h"
+#include "kernels/batch_norm.h"
+#include "kernels/class_loss.h"
 #include "kernels/embedding.h"
 #include "kernels/experts.h"
 #include "kernels/gemm.h"
 #include "kernels/head.h"
 #include "kernels/launch.h"
 #include "kernels/loss.h"
+#include "kernels/lstm.h"
 #include "kernels/moe.h"
 #include "kernels/norm.h"
 #include "kernels/optim.h"
@@ -24,6 +27,7 @@ extern "C" {
 #include "kernels/quantize.h"
 #include "kernels/reduce.h"
 #include "kernels/strided.h"
+#include "kernels/window.h"
 
 typedef struct bt_kernels {
 /* NOLINTNEXTLINE(bugprone-macro-parentheses): the argument is a member's name. */

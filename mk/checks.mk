@@ -37,7 +37,7 @@ test-gpu:
 test-peers:
 	@scripts/install-dependencies.sh build peers
 	@$(BUILD_AGAIN) all
-	@$(call PYTEST,torch transformers peft pyarrow) --device=$(HAS_GPU) tests/peers
+	@$(call PYTEST,torch transformers peft sklearn pyarrow) --device=$(HAS_GPU) tests/peers
 
 $(BUILD)/bench/data_loader: $(call objects,tests/bench/data_loader.c) $(LIBRARY)
 	$(call link,$(LIBRARY_LIBS))

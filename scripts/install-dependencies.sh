@@ -30,6 +30,7 @@ for purpose in "$@"; do
         want openmpi-bin command -v mpirun
         want libopenmpi-dev "${MPICC:-mpicc}" -fsyntax-only -include mpi.h -x c /dev/null
         want protobuf-c-compiler command -v protoc-c
+        want libcsv-dev "${CC:-cc}" -fsyntax-only -include csv.h -x c /dev/null
         want_library libjansson-dev jansson
         want_library libmicrohttpd-dev libmicrohttpd
         [ -n "${CHART_JS+set}" ] || want libjs-chart.js test -e /usr/share/javascript/chart.js/chart.min.js
@@ -70,8 +71,8 @@ for purpose in "$@"; do
         [ -x "$build/venv/bin/ruff" ] || python_tools+=('ruff==0.14.*')
         ;;
     peers)
-        has_python_with torch transformers peft pyarrow pytest numpy xxhash yaml >/dev/null 2>&1 ||
-            python_tools+=(torch transformers peft pyarrow pytest numpy xxhash pyyaml)
+        has_python_with torch transformers peft sklearn pyarrow pytest numpy xxhash yaml >/dev/null 2>&1 ||
+            python_tools+=(torch transformers peft scikit-learn pyarrow pytest numpy xxhash pyyaml)
         ;;
     bench)
         want libopenblas0-openmp sh -c '/sbin/ldconfig -p | grep -q libopenblas.so.0'

@@ -5,6 +5,7 @@
 
 #include "train/job.h"
 #include "worker/commands.h"
+#include "worker/scores.h"
 
 typedef struct {
     const char *spec_path;
@@ -25,7 +26,7 @@ static bt_status parse(command *c, char **arguments, bool *helped, bt_error *err
     const bt_usage_text usage = {
         "bt eval",
         "Measures the loss over all of data.validation, on one device, with the run's newest\n"
-        "checkpoint or else model.from.",
+        "checkpoint or else model.from. A classifier also gets its macro-F1 and confusion matrix.",
         "bt eval job.yaml --set data.validation=held-out.txt", flags};
     return bt_flags_parse(&usage, arguments, helped, err);
 }
@@ -54,6 +55,8 @@ static bt_status evaluate(command *c, char **arguments, bt_error *err)
     bt_outcome outcome;
     BT_TRY(err, measure(&c->job, &outcome, err));
 
+    if (c->job.encoding)
+        return bt_scores_report(&c->job, outcome.loss, c->json, err);
     int64_t step = c->job.start.position.step;
     if (c->json)
         return bt_print_json(json_pack("{s:o?, s:o?, s:I, s:I}", "loss", json_real(outcome.loss),

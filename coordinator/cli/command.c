@@ -70,6 +70,7 @@ static const command commands[] = {
     {"plan", .summary = "Says what a job will need: memory, traffic, disk and time."},
     {"eval", .summary = "Measures a model's loss on the validation data."},
     {"generate", .summary = "Samples text from a run, a checkpoint or a Hugging Face model."},
+    {"predict", .summary = "Labels the rows of a table with a trained classifier."},
     {"export", .summary = "Writes a model as a Hugging Face folder."},
     {"data", .summary = "Tokenises text, or inspects token files."},
     {"coordinator", "ACTION", "start, stop or status",

@@ -37,6 +37,7 @@ struct bt_dataset {
     int64_t train_tokens, train_samples, sequence;
     bool shuffle, packed;
     uint64_t seed;
+    bt_row_table *table;
 };
 
 bt_status bt_files_hold_text(const char *const *paths, size_t count, bt_bare_format bare,
@@ -192,6 +193,18 @@ bt_status bt_dataset_open(const bt_dataset_source *source, bt_dataset **out, bt_
     return BT_OK;
 }
 
+bt_status bt_dataset_of_table(bt_dataset **out, bt_row_table **table, bt_error *err)
+{
+    *out = calloc(1, sizeof **out);
+    return *out && (*table = (*out)->table = calloc(1, sizeof **table)) ? BT_OK
+                                                                        : BT_OUT_OF_MEMORY(err);
+}
+
+const bt_row_table *bt_dataset_table(const bt_dataset *dataset)
+{
+    return dataset->table;
+}
+
 static void release_split(split *released)
 {
     BT_EACH(part, released->stretches) {
@@ -210,6 +223,9 @@ void bt_dataset_close(bt_dataset *dataset)
     BT_EACH(ingredient, dataset->ingredients)
         release_split(ingredient);
     release_split(&dataset->validation);
+    if (dataset->table)
+        bt_row_table_release(dataset->table);
+    free(dataset->table);
     free(dataset->shards.items);
     free(dataset->ingredients.items);
     free(dataset);
@@ -222,12 +238,12 @@ int64_t bt_dataset_train_tokens(const bt_dataset *dataset)
 
 int64_t bt_dataset_train_samples(const bt_dataset *dataset)
 {
-    return dataset->train_samples;
+    return dataset->table ? dataset->table->train_rows : dataset->train_samples;
 }
 
 int64_t bt_dataset_validation_samples(const bt_dataset *dataset)
 {
-    return dataset->validation.samples;
+    return dataset->table ? dataset->table->validation_rows : dataset->validation.samples;
 }
 
 bool bt_dataset_is_packed(const bt_dataset *dataset)
@@ -254,7 +270,7 @@ static uint64_t hash_stretch(const bt_token_file *file, const stretch *part, int
 uint64_t bt_dataset_fingerprint(const bt_dataset *dataset)
 {
     int64_t stride = BT_MAX(WINDOW_TOKENS, dataset->train_tokens / FINGERPRINT_WINDOWS);
-    uint64_t hash = 0;
+    uint64_t hash = dataset->table ? dataset->table->fingerprint : 0;
     BT_EACH(ingredient, dataset->ingredients) {
         if (dataset->ingredients.count > 1)
             hash = bt_keyed_hash(hash, ingredient->share);

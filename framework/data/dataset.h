@@ -8,6 +8,7 @@
 #include <stdint.h>
 
 #include "data/formats.h"
+#include "data/table/table.h"
 #include "data/tokenizer.h"
 
 enum { BT_NO_TARGET = -1 };
@@ -47,6 +48,11 @@ bt_status bt_files_hold_text(const char *const *paths, size_t count, bt_bare_for
 /* Text is tokenised once, into the cache under BT_CACHE. On success the caller owns *out. */
 bt_status bt_dataset_open(const bt_dataset_source *source, bt_dataset **out, bt_error *err);
 void bt_dataset_close(bt_dataset *dataset); /* accepts NULL */
+
+/* A dataset whose samples are the rows of *table, which the caller fills. The caller closes *out
+ * either way. Its rows are read from the table, which is NULL for any other dataset. */
+bt_status bt_dataset_of_table(bt_dataset **out, bt_row_table **table, bt_error *err);
+const bt_row_table *bt_dataset_table(const bt_dataset *dataset);
 
 int64_t bt_dataset_train_tokens(const bt_dataset *dataset);
 int64_t bt_dataset_train_samples(const bt_dataset *dataset);

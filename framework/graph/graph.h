@@ -39,6 +39,7 @@ typedef struct {
     bt_box box;             /* the part of the traced tensor that this rank has */
     int contracted;         /* of a layer's matrix, how many of its last dims count inputs */
     bool frozen, adapter;   /* a parameter that is not trained, and one that LoRA adds */
+    bool averaged;          /* coefficients that are a running average */
     bool split;             /* along the tensor axis */
     bool partial;           /* a gradient that is still to be summed along the tensor axis */
     bool tied;              /* a parameter that the first and the last stage both hold */

@@ -78,3 +78,14 @@ bt_value bt_coefficients(bt_graph *g, const char *name, bt_shape shape, double v
     bt_port port = {bt_scoped_name(g, name), BT_PORT_COEFFICIENTS, .mean = value};
     return bt_port_add(g, port, (bt_type){BT_F32, shape});
 }
+
+bt_value bt_running_average(bt_graph *g, const char *name, bt_shape shape, double value)
+{
+    bt_port port = {bt_scoped_name(g, name), BT_PORT_COEFFICIENTS, .mean = value, .averaged = true};
+    return bt_port_add(g, port, (bt_type){BT_F32, shape});
+}
+
+bool bt_is_training(const bt_graph *g)
+{
+    return g->sample_keys != BT_NONE;
+}

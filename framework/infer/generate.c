@@ -40,6 +40,8 @@ static bt_status spell_prompt(generator *g, bt_error *err)
 
 static bt_status encode_prompt(generator *g, bt_error *err)
 {
+    if (bt_spec_classifies(&g->checkpoint.spec->model))
+        return BT_FAIL(err, BT_BAD_INPUT, "this model classifies tables: use `bt predict`");
     BT_TRY(err, bt_tokenizer_load(g->checkpoint.folder.text, &g->tokenizer, err));
     if (!g->tokenizer)
         return BT_FAIL(err, BT_BAD_INPUT,

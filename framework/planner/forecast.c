@@ -8,6 +8,7 @@
 #include "planner/choice.h"
 #include "train/fit.h"
 #include "train/hardware.h"
+#include "train/tables.h"
 
 static bt_status settle_vocab(bt_spec *spec, bt_error *err)
 {
@@ -21,6 +22,16 @@ static bt_status settle_vocab(bt_spec *spec, bt_error *err)
     spec->model.vocab = bt_tokenizer_vocab(tokenizer);
     bt_tokenizer_destroy(tokenizer);
     return BT_OK;
+}
+
+static bt_status settle_table(bt_spec *spec, bt_error *err)
+{
+    if (spec->model.features != BT_SPEC_AUTO && spec->model.classes != BT_SPEC_AUTO)
+        return BT_OK;
+    bt_encoding *encoding;
+    bt_status status = bt_tables_open_encoding(spec, NULL, &encoding, err);
+    bt_encoding_destroy(encoding);
+    return status;
 }
 
 static bt_status add_stage(const bt_spec *spec, int stage, bt_forecast *out, bt_error *err)
@@ -95,7 +106,7 @@ bt_status bt_forecast_job(bt_spec *spec, bt_forecast *out, bt_error *err)
 {
     *out = (bt_forecast){0};
     BT_TRY(err, bt_machine_choose(spec, &out->machine, err));
-    BT_TRY(err, settle_vocab(spec, err));
+    BT_TRY(err, (bt_spec_classifies(&spec->model) ? settle_table : settle_vocab)(spec, err));
     if (spec->layout == BT_SPEC_LAYOUT_AUTO) {
         bt_choice choice = bt_choose_layout(spec, &out->machine);
         if (choice.found)

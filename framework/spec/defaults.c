@@ -32,6 +32,9 @@ static const bundle bundles[] = {
     {"model.arch", "moe", "activation: swiglu, bias: false, tied: false, experts: 8"},
     {"model.arch", "gpt2", "activation: gelu_tanh, bias: true, tied: true"},
     {"model.arch", "llama", "activation: swiglu, bias: false, tied: false"},
+    {"model.arch", "cnn-bilstm",
+     "layers: 1, width: 64, hidden: 64, activation: relu, bias: true, tied: false, heads: 1, "
+     "head_width: 1, context: 1"},
 };
 
 /* The key's one word; NULL if it is unset or a list. */

@@ -90,7 +90,7 @@ static bt_status relate_variants(const checker *c, bt_spec_model *model, bool ll
 
 static bt_status relate_model(const checker *c, bt_spec_model *model, bt_spec_data *data)
 {
-    bool llama = strcmp(model->arch, "gpt2") != 0;
+    bool llama = strcmp(model->arch, "gpt2") != 0 && !bt_spec_classifies(model);
     BT_TRY(c->err, relate_variants(c, model, llama));
     BT_TRY(c->err, relate_heads(c, model, llama));
     int64_t multiple = LLAMA_HIDDEN_MULTIPLE;
@@ -107,6 +107,36 @@ static bt_status relate_model(const checker *c, bt_spec_model *model, bt_spec_da
                       "%" PRId64 " is beyond the model's context of %" PRId64
                       "; lower it, or raise model.context",
                       data->sequence, model->context);
+    return BT_OK;
+}
+
+/* A row counts as a sequence of one token, which leaves nothing for heads or context to split. */
+static bt_status relate_table(const checker *c, bt_spec *spec)
+{
+    const bt_spec_model *model = &spec->model;
+    const bt_spec_data *data = &spec->data;
+    if (!bt_spec_classifies(model))
+        return data->label ? refuse(c, "data.label",
+                                    "only model.arch cnn-bilstm reads tables; choose it, or leave "
+                                    "this key out")
+                           : BT_OK;
+    if (!data->label)
+        return refuse(c, "data.label", "this key is missing; name the column to predict");
+    const char *foreign = model->heads != 1                                ? "model.heads"
+                          : model->context != 1                            ? "model.context"
+                          : model->lora_rank                               ? "model.lora_rank"
+                          : !model->bias                                   ? "model.bias"
+                          : model->activation == BT_SPEC_ACTIVATION_SWIGLU ? "model.activation"
+                          : data->tokenizer                                ? "data.tokenizer"
+                          : spec->parallel.tensor > 1                      ? "parallel.tensor"
+                          : spec->parallel.context > 1                     ? "parallel.context"
+                                                                           : NULL;
+    if (foreign)
+        return refuse(c, foreign, "cnn-bilstm cannot use this setting; leave it out");
+    if (data->mix_count)
+        return refuse(c, "data.train", "tables cannot be mixed by weight; use data.class_weights");
+    if (spec->train.precision == BT_SPEC_PRECISION_AUTO)
+        spec->train.precision = BT_SPEC_PRECISION_FP32;
     return BT_OK;
 }
 
@@ -171,6 +201,7 @@ bt_status bt_spec_relate(bt_spec *spec, const bt_settings *settings, const char 
 {
     const checker c = {settings, source, err};
     BT_TRY(err, check_presence(&c, spec));
+    BT_TRY(err, relate_table(&c, spec));
     BT_TRY(err, relate_model(&c, &spec->model, &spec->data));
     BT_TRY(err, relate_optimizer(&c, &spec->optimizer));
     BT_TRY(err, relate_resources(&c, spec));

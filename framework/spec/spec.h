@@ -53,7 +53,9 @@ typedef struct {
     char *preset, *arch;
     char *from; /* a run folder, a checkpoint, a Hugging Face folder or its config.json, or NULL */
     int64_t layers, width, heads, kv_heads, head_width, hidden, context;
-    int64_t vocab; /* BT_SPEC_AUTO takes the tokenizer's */
+    int64_t vocab;             /* BT_SPEC_AUTO takes the tokenizer's */
+    int64_t features, classes; /* of a classifier; BT_SPEC_AUTO takes the table's */
+    int64_t kernel, pool;
     int64_t experts, top_k, lora_rank, rope_context;
     double dropout, norm_eps, router_loss, lora_alpha;
     double rope_base, rope_factor, rope_low, rope_high;
@@ -82,6 +84,9 @@ typedef struct {
     int64_t sequence;
     bool shuffle;
     bool packed; /* a sample may hold several documents; the job finds that out */
+    char *label; /* this and the rest are of a table */
+    bt_spec_texts ignore, categorical, class_weights;
+    enum { BT_SPEC_SCALING_STANDARD, BT_SPEC_SCALING_LOG } scaling;
 } bt_spec_data;
 
 typedef struct {
@@ -159,6 +164,9 @@ typedef struct bt_spec {
     bt_spec_resources resources;
     bt_spec_recovery recovery;
 } bt_spec;
+
+/* Is it a model of tables, not of text? */
+bool bt_spec_classifies(const bt_spec_model *model);
 
 /* Reads a user's spec over the site's and the user's defaults, applies KEY=VALUE overrides, and
  * checks that the files it names exist. On success the caller owns *out. */

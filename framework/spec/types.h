@@ -30,6 +30,7 @@ extern const bt_spec_type bt_spec_flag, bt_spec_choice, bt_spec_word, bt_spec_na
 extern const bt_spec_type bt_spec_path, bt_spec_mix, bt_spec_split, bt_spec_tokenizer;
 extern const bt_spec_type bt_spec_duration, bt_spec_label, bt_spec_lines, bt_spec_options;
 extern const bt_spec_type bt_spec_model_path, bt_spec_variables;
+extern const bt_spec_type bt_spec_column, bt_spec_class_weights;
 
 /* Writes what the key accepts, such as "a whole number from 1 to 64". */
 void bt_spec_describe(const bt_spec_key *key, FILE *out);

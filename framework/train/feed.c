@@ -14,6 +14,23 @@ static int64_t padded_rows(const bt_feed *feed)
     return feed->micro_batches * feed->micro_batch;
 }
 
+static bt_status init_table(bt_feed *feed, const bt_spec_model *model, bt_device *device,
+                            bt_error *err)
+{
+    bt_type rows = {BT_F32,
+                    BT_DIMS({feed->micro_batch, BT_ROLE_BATCH}, {model->features, BT_ROLE_NONE})};
+    bt_type classes = {BT_F32, BT_DIMS({model->classes, BT_ROLE_NONE})};
+    if (!(feed->host_features = calloc((size_t)feed->micro_batches, bt_type_bytes(&rows))))
+        return BT_OUT_OF_MEMORY(err);
+    BT_TRY(err, bt_tensor_create(device, rows, &feed->features, err));
+    return bt_tensor_create(device, classes, &feed->class_weights, err);
+}
+
+static float *features_of(const bt_feed *feed, int64_t row)
+{
+    return feed->host_features + row * feed->features.type.shape.dims[1].size;
+}
+
 bt_status bt_feed_init(bt_feed *feed, const bt_spec *spec, const bt_mesh *mesh, bt_device *device,
                        bt_error *err)
 {
@@ -42,6 +59,8 @@ bt_status bt_feed_init(bt_feed *feed, const bt_spec *spec, const bt_mesh *mesh, 
     BT_TRY(err, bt_tensor_create(device, ids, &feed->positions, err));
     BT_TRY(err, bt_tensor_create(device, ids, &feed->targets, err));
     BT_TRY(err, bt_tensor_create(device, keys, &feed->sample_keys, err));
+    if (bt_spec_classifies(&spec->model))
+        return init_table(feed, &spec->model, device, err);
 
     for (int64_t i = 0; i < padded_rows(feed) * feed->columns; i++)
         feed->host_positions[i] = (int32_t)(feed->first_column + i % feed->columns);
@@ -54,6 +73,9 @@ void bt_feed_release(bt_feed *feed)
     bt_tensor_release(&feed->positions);
     bt_tensor_release(&feed->targets);
     bt_tensor_release(&feed->sample_keys);
+    bt_tensor_release(&feed->features);
+    bt_tensor_release(&feed->class_weights);
+    free(feed->host_features);
     free(feed->sample);
     free(feed->host_tokens);
     free(feed->host_targets);
@@ -67,6 +89,9 @@ bt_status bt_feed_bind(const bt_feed *feed, bt_executable *executable, bt_error 
     BT_TRY(err, bt_executable_bind(executable, "tokens", BT_PORT_DATA, &feed->tokens, err));
     BT_TRY(err, bt_executable_bind(executable, "positions", BT_PORT_DATA, &feed->positions, err));
     BT_TRY(err, bt_executable_bind(executable, "targets", BT_PORT_DATA, &feed->targets, err));
+    BT_TRY(err, bt_executable_bind(executable, "features", BT_PORT_DATA, &feed->features, err));
+    BT_TRY(err, bt_executable_bind(executable, "class_weights", BT_PORT_DATA, &feed->class_weights,
+                                   err));
     return bt_executable_bind(executable, "sample_keys", BT_PORT_DATA, &feed->sample_keys, err);
 }
 
@@ -92,8 +117,28 @@ static bt_status read_rows(bt_feed *feed, sample_reader *read, const bt_dataset 
         feed->host_tokens[i] = 0;
         feed->host_targets[i] = BT_NO_TARGET;
     }
-    feed->counted = counted;
+    feed->counted = (double)counted;
     return BT_OK;
+}
+
+/* The padding is real rows with no target, since batch norm sees it. */
+static bt_status read_table(bt_feed *feed, const bt_row_table *table, bool training, int64_t first,
+                            int64_t end, bt_error *err)
+{
+    feed->counted = 0;
+    for (int64_t row = 0, sample = first + feed->first_row; row < padded_rows(feed);
+         row++, sample++) {
+        int64_t source =
+            training ? bt_row_table_draw(table, sample) : table->train_rows + sample % end;
+        int32_t class = bt_row_table_get(table, source, features_of(feed, row));
+        bool counts = row < feed->rows && sample < end;
+        feed->host_targets[row] = counts ? class : BT_NO_TARGET;
+        feed->counted += counts ? table->class_weights[class] : 0;
+    }
+    if (feed->has_class_weights)
+        return BT_OK;
+    feed->has_class_weights = true;
+    return bt_tensor_write(&feed->class_weights, table->class_weights, err);
 }
 
 bt_status bt_feed_read_train(bt_feed *feed, const bt_dataset *dataset, int64_t first,
@@ -102,19 +147,25 @@ bt_status bt_feed_read_train(bt_feed *feed, const bt_dataset *dataset, int64_t f
     for (int64_t row = 0; row < feed->rows; row++)
         feed->host_keys[row] =
             bt_random_key(dropout_key, (uint64_t)(first + feed->first_row + row));
+    if (feed->host_features)
+        return read_table(feed, bt_dataset_table(dataset), true, first, INT64_MAX, err);
     return read_rows(feed, bt_dataset_read_train, dataset, first, INT64_MAX, err);
 }
 
 bt_status bt_feed_read_validation(bt_feed *feed, const bt_dataset *dataset, int64_t first,
                                   int64_t end, bt_error *err)
 {
+    if (feed->host_features)
+        return read_table(feed, bt_dataset_table(dataset), false, first, end, err);
     return read_rows(feed, bt_dataset_read_validation, dataset, first, end, err);
 }
 
 bt_status bt_feed_upload(const bt_feed *feed, int64_t micro_batch, bt_error *err)
 {
     int64_t row = micro_batch * feed->micro_batch;
-    BT_TRY(err, bt_tensor_write(&feed->tokens, feed->host_tokens + row * feed->columns, err));
+    BT_TRY(err, feed->host_features
+                    ? bt_tensor_write(&feed->features, features_of(feed, row), err)
+                    : bt_tensor_write(&feed->tokens, feed->host_tokens + row * feed->columns, err));
     BT_TRY(err, bt_tensor_write(&feed->targets, feed->host_targets + row * feed->columns, err));
     if (feed->packed)
         BT_TRY(err,

@@ -14,9 +14,14 @@ typedef struct {
     int32_t *sample; /* one whole sequence's inputs, then its targets and positions */
     int32_t *host_tokens, *host_targets, *host_positions;
     uint64_t *host_keys;
-    int64_t counted; /* targets in the rows last read */
-    bool packed;     /* so positions differ between them */
+    double counted; /* targets in the rows last read, each by the weight of its class */
+    bool packed;    /* so positions differ between them */
     bt_tensor tokens, positions, targets, sample_keys;
+
+    /* A table has these in the place of tokens and positions. */
+    float *host_features;
+    bt_tensor features, class_weights;
+    bool has_class_weights;
 } bt_feed;
 
 /* The feed starts as {0}, and the caller releases it either way. */

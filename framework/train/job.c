@@ -8,6 +8,7 @@
 #include "base/log.h"
 #include "train/checkpoint/history.h"
 #include "train/hardware.h"
+#include "train/tables.h"
 
 enum { BYTES_VOCAB_MAX = 512 };
 
@@ -118,16 +119,17 @@ static bt_status settle_vocab(const bt_job *job, bt_error *err)
 bt_status bt_job_open_model(bt_job *job, bt_error *err)
 {
     BT_TRY(err, agree_on_start(job, err));
+    const char *stored = job->start.manifest ? job->start.folder.text : NULL;
+    if (bt_spec_classifies(&job->spec->model))
+        return bt_world_agree(job->world,
+                              bt_tables_open_encoding(job->spec, stored, &job->encoding, err), err);
     BT_TRY(err, bt_world_agree(job->world, open_tokenizer(job, err), err));
     return bt_world_agree(job->world, settle_vocab(job, err), err);
 }
 
-static bt_status open_dataset(bt_job *job, bool allow_change, bt_error *err)
+static bt_status open_tokens(bt_job *job, bt_error *err)
 {
     const bt_spec *spec = job->spec;
-    if (job->resuming)
-        BT_TRY(err, bt_spec_check_resume(job->start.spec, spec, allow_change, err));
-    bt_activity_note("opening the data");
     bt_ingredient *mix = calloc(spec->data.mix_count + 1, sizeof *mix);
     if (!mix)
         return BT_OUT_OF_MEMORY(err);
@@ -150,7 +152,16 @@ static bt_status open_dataset(bt_job *job, bool allow_change, bt_error *err)
     };
     bt_status status = bt_dataset_open(&source, &job->dataset, err);
     free(mix);
-    BT_TRY(err, status);
+    return status;
+}
+
+static bt_status open_dataset(bt_job *job, bool allow_change, bt_error *err)
+{
+    if (job->resuming)
+        BT_TRY(err, bt_spec_check_resume(job->start.spec, job->spec, allow_change, err));
+    bt_activity_note("opening the data");
+    BT_TRY(err, job->encoding ? bt_tables_open_dataset(job->spec, job->encoding, &job->dataset, err)
+                              : open_tokens(job, err));
     if (job->resuming && !allow_change &&
         bt_dataset_fingerprint(job->dataset) != job->start.data_fingerprint)
         return BT_FAIL(err, BT_BAD_INPUT,
@@ -219,5 +230,6 @@ void bt_job_close(bt_job *job)
     bt_device_close(job->device);
     bt_dataset_close(job->dataset);
     bt_tokenizer_destroy(job->tokenizer);
+    bt_encoding_destroy(job->encoding);
     bt_checkpoint_close(&job->start);
 }

@@ -13,6 +13,7 @@ typedef struct {
     bool resuming;       /* `start` is the run's own, not model.from's */
     bool branching;      /* or train.from's, which is resumed with any change allowed */
     bt_tokenizer *tokenizer;
+    bt_encoding *encoding; /* in its place, for a table */
     bt_dataset *dataset;
     bt_device *device;
     bt_trainer *trainer;

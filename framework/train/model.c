@@ -16,8 +16,27 @@ static bt_rope_settings rope_of(const bt_spec_model *spec)
                               context / spec->rope_high};
 }
 
+static bt_classifier_config classifier_of(const bt_spec_model *spec)
+{
+    return (bt_classifier_config){
+        .layers = (int)spec->layers,
+        .kernel = (int)spec->kernel,
+        .pool = (int)spec->pool,
+        .hidden = spec->hidden,
+        .channels = {spec->width, BT_ROLE_NONE},
+        .classes = {spec->classes, BT_ROLE_NONE},
+        .activation = activations[spec->activation],
+        .dropout = spec->dropout,
+        .norm_epsilon = spec->norm_eps,
+    };
+}
+
 bt_status bt_model_from_spec(const bt_spec_model *spec, bt_model *out, bt_error *err)
 {
+    if (bt_spec_classifies(spec)) {
+        *out = (bt_model){.features = spec->features, .classifier = classifier_of(spec)};
+        return BT_OK;
+    }
     *out = (bt_model){.build = bt_architecture_find(spec->arch)};
     if (!out->build)
         return BT_FAIL(err, BT_BAD_INPUT, "this version has no architecture %s", spec->arch);
@@ -54,6 +73,11 @@ bt_shape bt_token_shape(int64_t rows, int64_t sequence)
 
 bt_prediction bt_model_trace(const bt_model *model, bt_graph *g, bt_shape tokens)
 {
+    if (model->features) {
+        bt_value rows = bt_input(g, "features", BT_F32,
+                                 BT_DIMS(tokens.dims[0], {model->features, BT_ROLE_NONE}));
+        return (bt_prediction){bt_cnn_bilstm(g, &model->classifier, rows), BT_NONE};
+    }
     bt_value ids = bt_input(g, "tokens", BT_I32, tokens);
     bt_value positions = bt_input(g, "positions", BT_I32, tokens);
     g->document_positions = model->within_documents ? positions : BT_NONE;
@@ -74,7 +98,8 @@ int64_t bt_parameter_count(const bt_spec_model *spec)
     bt_model_trace(&model, g, bt_token_shape(1, 1));
     int64_t count = 0;
     BT_EACH(port, g->ports)
-        count += bt_port_is_parameter(port) ? bt_shape_elements(&port->box.whole) : 0;
+        count +=
+            bt_port_is_parameter(port) && !port->averaged ? bt_shape_elements(&port->box.whole) : 0;
     bt_graph_destroy(g);
     return count;
 }

@@ -9,6 +9,8 @@
 typedef struct {
     bt_architecture *build;
     bt_model_config config;
+    int64_t features; /* above 0 for a classifier, which has a config of its own */
+    bt_classifier_config classifier;
     int64_t lora_rank;
     double lora_alpha;
     bool within_documents; /* attention reaches back only to where the positions restart */
@@ -23,7 +25,8 @@ int64_t bt_parameter_count(const bt_spec_model *spec);
 /* The shape of tokens, positions and targets. */
 bt_shape bt_token_shape(int64_t rows, int64_t sequence);
 
-/* Adds the inputs "tokens" and "positions", and the model. */
+/* Adds the inputs "tokens" and "positions", and the model. A classifier has the input "features"
+ * instead, and gives its logits as `hidden`, with no head. */
 bt_prediction bt_model_trace(const bt_model *model, bt_graph *g, bt_shape tokens);
 
 #endif

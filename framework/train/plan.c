@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "blutrain/signals.h"
 #include "compiler/compile.h"
 #include "graph/autodiff.h"
 #include "ops/ops.h"
@@ -34,6 +35,14 @@ int64_t bt_rows_per_rank(const bt_spec *spec, const bt_mesh *mesh)
     return bt_ceil_div(spec->train.batch, mesh->sizes[BT_AXIS_DATA]);
 }
 
+static bt_value classifier_loss(bt_graph *g, const bt_model *model, bt_value logits,
+                                bt_value targets, bt_value scale)
+{
+    bt_value weights = bt_input(g, "class_weights", BT_F32, BT_DIMS(model->classifier.classes));
+    bt_value classes = bt_reshape(g, targets, BT_DIMS(bt_shape_of(g, targets).dims[0]));
+    return bt_multiply(g, bt_sum_all(g, bt_cross_entropy(g, logits, classes, weights)), scale);
+}
+
 /* For one device that takes every data rank's micro-batch. */
 static void trace_micro_batch(bt_graph *g, const bt_spec *spec, const bt_mesh *mesh,
                               const bt_model *model, bt_purpose purpose)
@@ -51,7 +60,9 @@ static void trace_micro_batch(bt_graph *g, const bt_spec *spec, const bt_mesh *m
     }
 
     bt_prediction prediction = bt_model_trace(model, g, tokens);
-    bt_value loss = bt_head_loss(g, prediction.hidden, prediction.head, targets, loss_scale);
+    bt_value loss = model->features
+                        ? classifier_loss(g, model, prediction.hidden, targets, loss_scale)
+                        : bt_head_loss(g, prediction.hidden, prediction.head, targets, loss_scale);
     bt_accumulate(g, total, loss);
     if (purpose == BT_LEARN)
         bt_differentiate(g, loss, BT_NONE);
@@ -121,6 +132,9 @@ bt_status bt_plan_create(const bt_spec *spec, bt_mesh mesh, bool training, bt_pl
     for (int turn = 0; turn < mesh.interleave; turn++)
         BT_TRY(err, bt_weights_add(&plan->weights, plan->work[last].chunks[turn]->graph, err));
     bt_weights_lay_out(&plan->weights);
+    plan->weights.micro_batches =
+        mesh.sizes[BT_AXIS_DATA] *
+        bt_ceil_div(bt_rows_per_rank(spec, &mesh), spec->train.micro_batch);
     if (!training)
         return BT_OK;
 

@@ -9,6 +9,7 @@
 #include "base/units.h"
 #include "train/hardware.h"
 #include "train/schedule.h"
+#include "train/tables.h"
 
 static void announce_resume(const bt_job *job)
 {
@@ -32,10 +33,13 @@ bt_progress bt_progress_begin(const bt_job *job)
     const bt_trainer *trainer = job->trainer;
     double step_tokens = (double)spec->train.batch * (double)spec->data.sequence;
     double corpus = (double)(bt_dataset_train_samples(job->dataset) * spec->data.sequence);
-    bt_log(BT_LOG_INFO, "%s: %s with %s parameters, %" PRId64 " steps of %s tokens (%.3g epochs)",
+    const char *unit = job->encoding ? "rows" : "tokens";
+    if (job->encoding)
+        bt_tables_announce(job->encoding);
+    bt_log(BT_LOG_INFO, "%s: %s with %s parameters, %" PRId64 " steps of %s %s (%.3g epochs)",
            spec->name, spec->model.arch,
            bt_count_text((double)bt_parameter_count(&spec->model)).text, spec->train.steps,
-           bt_count_text(step_tokens).text, (double)spec->train.steps * step_tokens / corpus);
+           bt_count_text(step_tokens).text, unit, (double)spec->train.steps * step_tokens / corpus);
     bt_log(BT_LOG_INFO, "%d x %s in %s, micro-batch %" PRId64 ", recompute %s, %s of memory a rank",
            job->world->size, job->device->info.name, bt_precision_name(bt_precision_of(spec)),
            spec->train.micro_batch, bt_recompute_name(spec),
@@ -46,7 +50,7 @@ bt_progress bt_progress_begin(const bt_job *job)
         announce_resume(job);
     else if (job->start.manifest)
         bt_log(BT_LOG_INFO, "starting from the weights in %s", job->start.folder.text);
-    return (bt_progress){bt_clock_seconds(), 0, trainer->position.step, spec->train.steps};
+    return (bt_progress){bt_clock_seconds(), 0, trainer->position.step, spec->train.steps, unit};
 }
 
 void bt_progress_step(bt_progress *progress, const bt_metrics *metrics)
@@ -58,10 +62,9 @@ void bt_progress_step(bt_progress *progress, const bt_metrics *metrics)
         double seconds_left = elapsed / (double)(metrics->step - progress->first_step) *
                               (double)(progress->steps - metrics->step);
         bt_log_progress((double)metrics->step / (double)progress->steps,
-                        "step %" PRId64 "/%" PRId64 "  loss %.4f  %s tokens/s  %s left",
-                        metrics->step, progress->steps, metrics->loss,
-                        bt_count_text(metrics->tokens_per_s).text,
-                        bt_seconds_text(seconds_left).text);
+                        "step %" PRId64 "/%" PRId64 "  loss %.4f  %s %s/s  %s left", metrics->step,
+                        progress->steps, metrics->loss, bt_count_text(metrics->tokens_per_s).text,
+                        progress->unit, bt_seconds_text(seconds_left).text);
         progress->shown = now;
     }
     if (metrics->validated)

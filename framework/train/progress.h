@@ -8,6 +8,7 @@
 typedef struct {
     double started, shown; /* by the clock */
     int64_t first_step, steps;
+    const char *unit;
 } bt_progress;
 
 /* Says what is about to be trained, and on what. */

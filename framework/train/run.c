@@ -221,7 +221,7 @@ static bt_status begin(run *r, bt_error *err)
                     r, err, bt_history_set_aside_after(job->spec->output, step, r->attempt, err)));
     BT_TRY(err, ON_FIRST_RANK(r, err, bt_run_folder_begin(&r->folder, job->spec, step, err)));
     bt_checkpoint_source source = {job->trainer, job->tokenizer,
-                                   bt_dataset_fingerprint(job->dataset)};
+                                   bt_dataset_fingerprint(job->dataset), job->encoding};
     BT_TRY(err, bt_world_agree(job->world, bt_saver_create(source, &r->saver, err), err));
     r->progress = bt_progress_begin(job);
     r->saved_at = bt_clock_seconds();

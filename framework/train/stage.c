@@ -116,11 +116,16 @@ static bt_status hand_over(const bt_stage *s, const bt_tick *tick, bt_error *err
     return bt_device_check(s->device, fault, err);
 }
 
-bt_status bt_stage_run(const bt_stage *stage, bt_purpose purpose, double scale, bt_error *err)
+static bt_status start_loss(const bt_stage *stage, double scale, bt_error *err)
 {
     const float zero = 0, loss_scale = (float)scale;
     BT_TRY(err, bt_tensor_write(&stage->loss, &zero, err));
-    BT_TRY(err, bt_tensor_write(&stage->loss_scale, &loss_scale, err));
+    return bt_tensor_write(&stage->loss_scale, &loss_scale, err);
+}
+
+bt_status bt_stage_run(const bt_stage *stage, bt_purpose purpose, double scale, bt_error *err)
+{
+    BT_TRY(err, start_loss(stage, scale, err));
     BT_EACH(tick, stage->plan->work[purpose].timetable.ticks) {
         if (tick->hand_over_count > 0)
             BT_TRY(err, hand_over(stage, tick, err));
@@ -135,12 +140,36 @@ bt_status bt_stage_run(const bt_stage *stage, bt_purpose purpose, double scale, 
     return BT_OK;
 }
 
-bt_status bt_stage_update(const bt_stage *stage, const bt_spec *spec, int64_t step, bt_error *err)
+static bt_status write_rates(const bt_stage *stage, const bt_spec *spec, int64_t step,
+                             bt_error *err)
 {
     float rates[BT_ADAMW_RATES];
     bt_adamw_rates(bt_adamw_settings_of(&spec->optimizer), bt_learning_rate(spec, step), step,
                    rates);
     BT_TRY(err, bt_tensor_write(&stage->rates, rates, err));
-    BT_TRY(err, bt_tensor_write(&stage->step, &step, err));
+    return bt_tensor_write(&stage->step, &step, err);
+}
+
+bt_status bt_stage_update(const bt_stage *stage, const bt_spec *spec, int64_t step, bt_error *err)
+{
+    BT_TRY(err, write_rates(stage, spec, step, err));
     return run_part(stage, stage->update, BT_BEFORE_PAUSE, err);
+}
+
+bool bt_stage_steps_at_once(const bt_stage *stage)
+{
+    return stage->feed.host_features && stage->feed.micro_batches == 1 && !stage->profile &&
+           stage->plan->mesh.sizes[BT_AXIS_PIPELINE] == 1;
+}
+
+bt_status bt_stage_step(const bt_stage *stage, const bt_spec *spec, int64_t step, double scale,
+                        bt_error *err)
+{
+    bt_executable *learn = stage->slots[0].chunks[BT_LEARN][0];
+    BT_TRY(err, start_loss(stage, scale, err));
+    BT_TRY(err, write_rates(stage, spec, step, err));
+    BT_TRY(err, bt_feed_upload(&stage->feed, 0, err));
+    bt_executable_set_closing(learn, true);
+    bt_executable_set_sequel(learn, stage->update);
+    return bt_executable_run(learn, BT_BEFORE_PAUSE, err);
 }

@@ -38,4 +38,10 @@ bt_status bt_stage_run(const bt_stage *stage, bt_purpose purpose, double scale, 
 /* Applies the gradients as the spec's step `step`, and leaves their norm in `grad_norm`. */
 bt_status bt_stage_update(const bt_stage *stage, const bt_spec *spec, int64_t step, bt_error *err);
 
+/* A classifier's step is so short that launches set its pace. With one micro-batch and no pipeline,
+ * it can do both of the above as one CUDA graph. */
+bool bt_stage_steps_at_once(const bt_stage *stage);
+bt_status bt_stage_step(const bt_stage *stage, const bt_spec *spec, int64_t step, double scale,
+                        bt_error *err);
+
 #endif

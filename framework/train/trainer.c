@@ -76,13 +76,16 @@ bt_status bt_trainer_step(bt_trainer *trainer, const bt_dataset *dataset, bt_out
     BT_TRY(err, bt_world_agree(trainer->world, read, err));
 
     /* Dividing by the whole step's count makes the sum of micro-batches and ranks the mean. */
-    double targets = targets_of_all_ranks(trainer, (double)trainer->stage.feed.counted);
+    double targets = targets_of_all_ranks(trainer, trainer->stage.feed.counted);
     double lr = bt_learning_rate(trainer->spec, position->step + 1);
     bt_activity_note("launching a step");
-    BT_TRY(err, bt_stage_run(&trainer->stage, BT_LEARN, 1 / targets, err));
+    bool at_once = bt_stage_steps_at_once(&trainer->stage);
+    BT_TRY(err, at_once ? BT_OK : bt_stage_run(&trainer->stage, BT_LEARN, 1 / targets, err));
     if (trainer->before_update.call)
         trainer->before_update.call(trainer->before_update.context);
-    BT_TRY(err, bt_stage_update(&trainer->stage, trainer->spec, position->step + 1, err));
+    BT_TRY(err, at_once ? bt_stage_step(&trainer->stage, trainer->spec, position->step + 1,
+                                        1 / targets, err)
+                        : bt_stage_update(&trainer->stage, trainer->spec, position->step + 1, err));
 
     bt_activity_note("waiting for the device");
     float loss, grad_norm;
@@ -109,7 +112,7 @@ bt_status bt_trainer_validate(bt_trainer *trainer, const bt_dataset *dataset, in
         BT_TRY(err, bt_stage_run(&trainer->stage, BT_EVALUATE, 1, err));
         BT_TRY(err, bt_tensor_read(&trainer->stage.loss, &loss, err));
         loss_sum += loss;
-        targets += (double)trainer->stage.feed.counted;
+        targets += trainer->stage.feed.counted;
     }
     loss_sum = bt_world_sum(trainer->world, loss_sum);
     targets = targets_of_all_ranks(trainer, targets);

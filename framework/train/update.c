@@ -59,6 +59,7 @@ static bt_value global_squares(bt_graph *g, const bt_weights *weights, const bt_
         const bt_bucket *bucket = &weights->buckets.items[i];
         bool counts = !replicas_differ || bt_mesh_index(mesh, bucket->replicas) == 0 ||
                       bt_bucket_is_shared(weights, bucket, BT_SLOT_MASTER);
+        counts &= bucket->rule != BT_RULE_AVERAGE;
         counted[i] = counts && bt_bucket_is_original(weights, bucket) ? gradients[i] : BT_NONE;
     }
     bt_value total = bt_total_of_squares(g, counted, weights->buckets.count);
@@ -111,6 +112,13 @@ static bt_adamw_state descend(bt_graph *g, const step *s, const bt_bucket *bucke
     if (bucket->rule == BT_RULE_ADAMW)
         return bt_adamw(g, before, s->rates, s->gradient_scale, settings);
 
+    if (bucket->rule == BT_RULE_AVERAGE) {
+        const double pace = 0.1;
+        bt_value seen = bt_times(g, before.gradient, pace / (double)s->weights->micro_batches);
+        bt_value average = bt_add(g, bt_times(g, before.master, 1 - pace), seen);
+        return (bt_adamw_state){average, .gradient = bt_clear(g, before.gradient)};
+    }
+
     bt_value gradient = bt_multiply(g, before.gradient, s->gradient_scale);
     bt_adamw_state after = {.gradient = bt_clear(g, before.gradient)};
     after.mean = bt_add(g, bt_times(g, before.mean, s->optimizer->momentum), gradient);
@@ -133,7 +141,8 @@ static void update_bucket(bt_graph *g, const step *s, size_t index, bt_value gra
                    !bt_bucket_is_shared(weights, bucket, BT_SLOT_WORKING);
     bt_adamw_state before = {.gradient = gradient};
     before.master = bucket_input(g, weights, index, BT_SLOT_MASTER);
-    before.mean = bucket_input(g, weights, index, BT_SLOT_MEAN);
+    if (bt_bucket_has(weights, bucket, BT_SLOT_MEAN))
+        before.mean = bucket_input(g, weights, index, BT_SLOT_MEAN);
     if (bucket->rule == BT_RULE_ADAMW)
         before.square = bucket_input(g, weights, index, BT_SLOT_SQUARE);
     if (bucket->rule == BT_RULE_ADAMW && has_working && !gathers)
@@ -141,7 +150,8 @@ static void update_bucket(bt_graph *g, const step *s, size_t index, bt_value gra
 
     bt_adamw_state after = descend(g, s, bucket, before);
     bt_overwrite(g, before.master, after.master);
-    bt_overwrite(g, before.mean, after.mean);
+    if (before.mean)
+        bt_overwrite(g, before.mean, after.mean);
     if (before.square)
         bt_overwrite(g, before.square, after.square);
     bt_port *stored = bt_port_find(g, port_name(index, BT_SLOT_GRADIENT).text, BT_PORT_DATA);

@@ -22,8 +22,10 @@ bt_weights bt_weights_start(bt_mesh mesh, bt_precision precision,
 /* Muon leaves tables, gains and biases to AdamW. */
 static bt_update_rule rule_for(const bt_weights *weights, const bt_port *port)
 {
-    if (port->frozen)
+    if (port->frozen || weights->rule == BT_RULE_FROZEN)
         return BT_RULE_FROZEN;
+    if (port->averaged)
+        return BT_RULE_AVERAGE;
     return weights->rule == BT_RULE_MUON && !port->contracted ? BT_RULE_ADAMW : weights->rule;
 }
 
@@ -78,6 +80,8 @@ bool bt_bucket_has(const bt_weights *weights, const bt_bucket *bucket, bt_slot s
         return bucket->matrix && (weights->working_dtype != BT_F32 || gathered_for_good);
     if (slot == BT_SLOT_SQUARE)
         return bucket->rule == BT_RULE_ADAMW;
+    if (slot == BT_SLOT_MEAN && bucket->rule == BT_RULE_AVERAGE)
+        return false;
     return slot == BT_SLOT_MASTER || bucket->rule != BT_RULE_FROZEN;
 }
 

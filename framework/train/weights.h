@@ -24,7 +24,13 @@ typedef struct {
     int64_t first; /* within the bucket */
 } bt_parameter;
 
-typedef enum { BT_RULE_ADAMW, BT_RULE_MUON, BT_RULE_SGD, BT_RULE_FROZEN } bt_update_rule;
+typedef enum {
+    BT_RULE_ADAMW,
+    BT_RULE_MUON,
+    BT_RULE_SGD,
+    BT_RULE_AVERAGE,
+    BT_RULE_FROZEN
+} bt_update_rule;
 
 typedef struct {
     bool matrix, split, partial, tied; /* the last three as in bt_port */
@@ -38,7 +44,8 @@ typedef struct {
 typedef struct {
     bt_mesh mesh;
     bt_dtype working_dtype, state_dtype;
-    bt_update_rule rule; /* of the layers' matrices */
+    bt_update_rule rule;   /* of the layers' matrices */
+    int64_t micro_batches; /* of a step, on all data ranks */
     BT_ARRAY(bt_parameter) parameters;
     BT_ARRAY(bt_bucket) buckets;
     int64_t elements[BT_SLOT_COUNT];

@@ -6,7 +6,7 @@ import subprocess
 from functools import partial
 from pathlib import Path
 
-from tests.bench import data, fidelity, kernels, report, training
+from tests.bench import classifier, data, fidelity, kernels, report, training
 from tests.support.project import BUILD
 
 BENCHMARKS = {name: partial(training.measure, w) for name, w in training.WORKLOADS.items()} | {
@@ -15,6 +15,7 @@ BENCHMARKS = {name: partial(training.measure, w) for name, w in training.WORKLOA
     "fidelity-llama": fidelity.llama,
     "gemm": kernels.gemm,
     "attention": kernels.attention,
+    "cnn-bilstm": classifier.speed,
     "gemm-cpu": kernels.cpu_gemm,
     "tokenize-cpu": data.tokenize,
     "loader-cpu": data.load,

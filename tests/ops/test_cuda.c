@@ -1,5 +1,6 @@
 /* Every op on a GPU, against the CPU. With the argument "small" it leaves out the large cases and
  * the repeats, for compute-sanitizer. */
+#include <fnmatch.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -42,11 +43,15 @@ static void gpu_matches_cpu(void **state)
     trial_destroy(&reference);
 }
 
-/* BT_TEST_SHARD=I/N takes every Nth case, so that several processes can share the work. */
+/* BT_TEST_SHARD=I/N takes every Nth case, so that several processes can share the work.
+ * BT_TEST_CASES is a shell pattern for their names. */
 static bool is_chosen(const op_case *c)
 {
     char *rest = getenv("BT_TEST_SHARD");
     long shard = rest ? strtol(rest, &rest, 10) : 0, shards = rest ? strtol(rest + 1, NULL, 10) : 1;
+    const char *pattern = getenv("BT_TEST_CASES");
+    if (pattern && fnmatch(pattern, c->name, FNM_EXTMATCH) != 0)
+        return false;
     return (c - op_cases) % shards == shard && !(small_only && c->large);
 }
 

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from tests.peers import reference
-from tests.support import parity
+from tests.peers import classifier, reference
+from tests.support import parity, tables
 from tests.support.project import Project
 
 # A GPU's sizes reach its fast kernels. PyTorch's bf16 is very slow on most CPUs.
@@ -41,3 +41,7 @@ def test_bf16_is_as_close_to_fp32_as_pytorch(tmp_path_factory, device, name):
         theirs.append(parity.errors(reference.train(model, "bf16", device, seed), fp32))
         print(seed, {key: ours[-1][key] / theirs[-1][key] for key in ("loss", "grad_norm")})
     parity.assert_as_close_as_pytorch(root_mean_square(ours), root_mean_square(theirs))
+
+
+def test_the_classifier_matches_pytorch(project):
+    tables.assert_matches(tables.train_and_score(project), classifier.train_and_score())

@@ -63,8 +63,9 @@ def test_a_model_of_our_own_has_its_loss_and_its_ids_there(project, model, token
     ids = (
         list(text.encode()) if tokenizer == "bytes" else [sorted(set(text)).index(c) for c in text]
     )
-    project.spec["model"] = model | {"layers": 1, "width": 16, "heads": 2, "context": len(ids) - 1}
+    project.spec["model"] = model | {"layers": 1, "width": 16, "heads": 2, "context": len(ids)}
     project.spec["data"] = {"train": "text.txt", "validation": "text.txt", "tokenizer": tokenizer}
+    project.spec["data"]["sequence"] = len(ids) - 1
     project.train("run")
     project.bt("export", "run", "exported")
     theirs = AutoTokenizer.from_pretrained(project.folder / "exported")
@@ -125,7 +126,7 @@ def test_smollm2_has_the_losses_of_transformers(project):
 
 @pytest.mark.parametrize(("name", "system"), [(GPT2, None), (SMOL, None), (SMOL, "Be brief.")])
 def test_greedy_text_is_that_of_transformers(project, name, system):
-    folder, prompt = download(name), "Why is the sky blue?"
+    folder, prompt = download(name), "The sky is blue because"
     tokenizer = AutoTokenizer.from_pretrained(folder)
     chat = [{"role": "system", "content": system}, {"role": "user", "content": prompt}]
     options = {"add_generation_prompt": True, "tokenize": False}
@@ -135,7 +136,7 @@ def test_greedy_text_is_that_of_transformers(project, name, system):
     flags += [f"--system={system}"] if system else []
     ours = json.loads(project.bt("generate", name, *flags).stdout)["text"]
     print(repr(ours))
-    assert ours == tokenizer.decode(expected, skip_special_tokens=True)
+    assert ours == tokenizer.decode(expected, skip_special_tokens=True) and len(ours) > 40
 
 
 def test_the_tutorial_works_as_it_is_written(project):

@@ -5,6 +5,7 @@
 #ifndef BLUTRAIN_GRAPH_H
 #define BLUTRAIN_GRAPH_H
 
+#include <stdbool.h>
 #include <stdint.h>
 
 #include "blutrain/tensor.h"
@@ -29,6 +30,13 @@ bt_value bt_weight(bt_graph *g, const char *name, bt_shape shape, double deviati
 
 /* A bias or gain: `value` everywhere at first, never decayed, and read in fp32. */
 bt_value bt_coefficients(bt_graph *g, const char *name, bt_shape shape, double value);
+
+/* An fp32 statistic, `value` at first, that is kept with the parameters but not trained. Each step
+ * moves it a tenth of the way to what ops give as its gradient, averaged over the micro-batches. */
+bt_value bt_running_average(bt_graph *g, const char *name, bt_shape shape, double value);
+
+/* False while a model is validated or used. */
+bool bt_is_training(const bt_graph *g);
 
 void bt_scope_begin(bt_graph *g, const char *name);
 

@@ -1,4 +1,4 @@
-/* Language models. */
+/* Language models, and a classifier. */
 #ifndef BLUTRAIN_MODEL_H
 #define BLUTRAIN_MODEL_H
 
@@ -34,5 +34,16 @@ bt_architecture bt_gpt2, bt_llama;
 
 /* The built-in architecture of that name, or NULL. */
 bt_architecture *bt_architecture_find(const char *name);
+
+typedef struct {
+    int layers, kernel, pool;
+    int64_t hidden;
+    bt_dim channels, classes;
+    bt_activation activation;
+    double dropout, norm_epsilon;
+} bt_classifier_config;
+
+/* From features [batch, count] to logits [batch, classes]. */
+bt_value bt_cnn_bilstm(bt_graph *g, const bt_classifier_config *config, bt_value features);
 
 #endif

@@ -12,6 +12,7 @@ typedef struct {
     bt_trainer *trainer;
     const bt_tokenizer *tokenizer; /* or NULL */
     uint64_t data_fingerprint;
+    const bt_encoding *encoding; /* or NULL */
 } bt_checkpoint_source;
 
 /* Writes a trainer's checkpoints in the background, one at a time. Every rank makes the same calls.

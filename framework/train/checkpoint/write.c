@@ -144,6 +144,8 @@ static bt_status publish(writing *w, const char *folder, bt_error *err)
     BT_TRY(err, write_text(w, "spec.yaml", w->spec_text, err));
     if (w->saver->source.tokenizer)
         BT_TRY(err, bt_tokenizer_save(w->saver->source.tokenizer, w->staging, err));
+    if (w->saver->source.encoding)
+        BT_TRY(err, bt_encoding_save(w->saver->source.encoding, w->staging, err));
     BT_TRY(err, write_manifest(w, err));
     if (rename(w->staging, folder) != 0)
         return BT_FAIL(err, BT_FAILED, "cannot move %s to %s: %m", w->staging, folder);

@@ -1,0 +1,34 @@
+/* A trained classifier on one device. */
+#ifndef BT_TRAIN_CLASSIFIER_H
+#define BT_TRAIN_CLASSIFIER_H
+
+#include "train/checkpoint/checkpoint.h"
+
+typedef struct {
+    int64_t rows, features, classes;
+    float *inputs;        /* [rows, features], which the caller fills */
+    float *probabilities; /* [rows, classes] */
+
+    bt_device *device;
+    bt_program *program;
+    bt_executable *executable;
+    bt_weights weights;
+    void *arenas[BT_ARENA_COUNT];
+    bt_tensor device_inputs, logits;
+} bt_classifier;
+
+/* For `rows` at a time, in fp32. The device is borrowed. The caller closes it either way. */
+bt_status bt_classifier_open(const bt_checkpoint *checkpoint, bt_device *device, int64_t rows,
+                             bt_classifier *classifier, bt_error *err);
+void bt_classifier_close(bt_classifier *classifier); /* accepts {0} */
+
+bt_status bt_classifier_run(const bt_classifier *classifier, bt_error *err);
+
+/* The likeliest class of a row that was run. */
+int64_t bt_classifier_choice(const bt_classifier *classifier, int64_t row);
+
+/* Adds each validation row to confusion[its class][the chosen one]. */
+bt_status bt_classifier_confuse(const bt_classifier *classifier, const bt_row_table *table,
+                                int64_t *confusion, bt_error *err);
+
+#endif

@@ -1,0 +1,67 @@
+#include "train/tables.h"
+
+#include "base/files.h"
+#include "base/log.h"
+
+static bt_names names_of(bt_spec_texts texts)
+{
+    return (bt_names){(const char *const *)texts.items, texts.count};
+}
+
+static bt_table_source source_of(const bt_spec_data *data)
+{
+    return (bt_table_source){
+        .train = names_of(data->train),
+        .validation = names_of(data->validation),
+        .validation_fraction = data->validation_fraction,
+        .label = data->label,
+        .ignored = names_of(data->ignore),
+        .categorical = names_of(data->categorical),
+        .logarithmic = data->scaling == BT_SPEC_SCALING_LOG,
+    };
+}
+
+static bt_status settle(int64_t *size, const char *key, int64_t found, bt_error *err)
+{
+    if (*size != BT_SPEC_AUTO && *size != found)
+        return BT_FAIL(err, BT_BAD_INPUT,
+                       "model.%s is %lld, but the table has %lld: set it to auto", key,
+                       (long long)*size, (long long)found);
+    *size = found;
+    return BT_OK;
+}
+
+bt_status bt_tables_open_encoding(bt_spec *spec, const char *checkpoint, bt_encoding **out,
+                                  bt_error *err)
+{
+    const bt_table_source source = source_of(&spec->data);
+    BT_TRY(err, checkpoint ? bt_encoding_load(checkpoint, out, err) : bt_survey(&source, out, err));
+    BT_TRY(err, settle(&spec->model.features, "features", (*out)->features, err));
+    return settle(&spec->model.classes, "classes", (*out)->classes, err);
+}
+
+bt_status bt_tables_open_dataset(const bt_spec *spec, const bt_encoding *encoding, bt_dataset **out,
+                                 bt_error *err)
+{
+    const bt_table_source source = source_of(&spec->data);
+    bt_row_table *table;
+    BT_TRY(err, bt_dataset_of_table(out, &table, err));
+    *table = (bt_row_table){encoding, spec->data.shuffle, .seed = (uint64_t)spec->seed};
+    BT_TRY(err, bt_row_table_read(table, &source, err));
+    return bt_row_table_weigh(table, names_of(spec->data.class_weights), err);
+}
+
+void bt_tables_announce(const bt_encoding *encoding)
+{
+    bt_path texts = {""};
+    size_t numeric = 0;
+    BT_EACH(column, encoding->columns) {
+        numeric += !column->categories;
+        if (column->categories)
+            texts = bt_path_format("%.400s, %.60s (%zu categories)", texts.text, column->name,
+                                   json_array_size(column->categories));
+    }
+    bt_log(BT_LOG_INFO, "%lld classes in column %s, from %lld features: %zu columns of numbers%s",
+           (long long)encoding->classes, encoding->label.name, (long long)encoding->features,
+           numeric, texts.text);
+}
