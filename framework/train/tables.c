@@ -1,5 +1,9 @@
 #include "train/tables.h"
 
+#include <stdlib.h>
+#include <string.h>
+#include <utf8proc.h>
+
 #include "base/files.h"
 #include "base/log.h"
 
@@ -51,11 +55,37 @@ bt_status bt_tables_open_dataset(const bt_spec *spec, const bt_encoding *encodin
     return bt_row_table_weigh(table, names_of(spec->data.class_weights), err);
 }
 
+/* They may well differ, as Argus's flags r and R do, so they are not joined. */
+static void warn_of_near_twins(const bt_column *column)
+{
+    json_t *seen = json_object(), *category;
+    size_t index;
+    json_array_foreach(column->categories, index, category) {
+        const char *text = json_string_value(category);
+        char *key = (char *)utf8proc_NFKC_Casefold((const uint8_t *)text);
+        size_t length = key ? strlen(key) : 0;
+        length -= length > 1 && key[length - 1] == '.';
+        const char *twin = json_string_value(json_object_getn(seen, key, length));
+        json_object_setn(seen, key, length, category);
+        free(key);
+        if (twin) {
+            bt_log(BT_LOG_WARNING,
+                   "'%.60s' and '%.60s' in column %s count as different; spell them alike if they "
+                   "are one",
+                   twin, text, column->name);
+            break;
+        }
+    }
+    json_decref(seen);
+}
+
 void bt_tables_announce(const bt_encoding *encoding)
 {
     bt_path texts = {""};
     size_t numeric = 0;
+    warn_of_near_twins(&encoding->label);
     BT_EACH(column, encoding->columns) {
+        warn_of_near_twins(column);
         numeric += !column->categories;
         if (column->categories)
             texts = bt_path_format("%.400s, %.60s (%zu categories)", texts.text, column->name,

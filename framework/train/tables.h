@@ -14,7 +14,7 @@ bt_status bt_tables_open_encoding(bt_spec *spec, const char *checkpoint, bt_enco
 bt_status bt_tables_open_dataset(const bt_spec *spec, const bt_encoding *encoding, bt_dataset **out,
                                  bt_error *err);
 
-/* One line on how the columns were understood. */
+/* Logs how the columns were understood. */
 void bt_tables_announce(const bt_encoding *encoding);
 
 #endif

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import unicodedata
 
 import numpy as np
 import pytest
@@ -21,6 +22,7 @@ VARIANTS = {
     "mark and CRLF": "\ufeff" + as_csv(WHOLE, lineterminator="\r\n"),
     "CR and no last": as_csv(WHOLE, lineterminator="\r").rstrip(),
     "UTF-16": as_csv(WHOLE).encode("utf-16"),
+    "accents apart": unicodedata.normalize("NFD", as_csv(WHOLE)),
     "gzip": gzip.compress(as_csv(WHOLE).encode()),
     "quotes": as_csv(WHOLE, quoting=1),
     "empty rows": "\n" + as_csv(WHOLE, lineterminator="\n\n,,,,,,,\n"),
@@ -110,6 +112,11 @@ def test_rows_that_are_left_out_or_seen_twice_get_a_warning(trained):
     assert "1 rows have no label" in warnings and "none of the model's classes" in warnings
     scores = json.loads(trained.bt("eval", *trained.arguments("run", settings), "--json").stdout)
     assert (scores["rows"], scores["rows_left_out"]) == (6, 1)
+
+
+def test_categories_that_nearly_match_get_a_warning(trained):
+    settings = {"data.train": save(trained, changed("kind", "Scan."))}
+    assert "'Scan.' and 'scan' in column kind" in trained.train("twins", settings).stderr
 
 
 REFUSALS = {

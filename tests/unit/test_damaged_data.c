@@ -1,5 +1,6 @@
 /* Seeded fuzzing of every reader of data. `make test-sanitizers` runs it under ASan, and
  * BT_FUZZ_ROUNDS makes it longer. */
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 #include <zlib.h>
@@ -118,6 +119,69 @@ static void llmc_and_megatron_files_survive(void **state)
     fuzz("megatron.idx", index, sizeof index - 1);
 }
 
+static bt_status read_table(const bt_table_source *source, const char *stored)
+{
+    bt_encoding *encoding;
+    bt_status status = stored ? bt_encoding_load(stored, &encoding, &test_error)
+                              : bt_survey(source, &encoding, &test_error);
+    bt_row_table table = {.encoding = encoding};
+    if (status == BT_OK)
+        status = bt_row_table_read(&table, source, &test_error);
+    for (size_t row = 0; status == BT_OK && row < table.rows.count; row++) {
+        float *features = malloc((size_t)encoding->features * sizeof *features);
+        assert_in_range(bt_row_table_get(&table, (int64_t)row, features), 0, encoding->classes - 1);
+        for (int64_t i = 0; i < encoding->features; i++)
+            assert_true(fabsf(features[i]) <= 10);
+        free(features);
+    }
+    bt_row_table_release(&table);
+    bt_encoding_destroy(encoding);
+    return status;
+}
+
+static void fuzz_table(const char *path, const void *whole, size_t whole_size,
+                       const bt_table_source *source, const char *stored)
+{
+    int refused = 0;
+    unsigned seed = 1;
+    for (int round = 0; round < fuzz_rounds(); round++) {
+        size_t size = whole_size;
+        char *damaged = damaged_copy(whole, &size, &seed);
+        scratch_write(path, damaged, size);
+        bt_status status = read_table(source, stored);
+        assert_true(status == BT_OK || status == BT_BAD_INPUT);
+        refused += status != BT_OK;
+        free(damaged);
+    }
+    assert_in_range(refused, 1, fuzz_rounds() - 1);
+    scratch_write(path, whole, whole_size);
+    assert_ok(read_table(source, stored));
+}
+
+static void tables_and_their_encodings_survive(void **state)
+{
+    (void)state;
+    static const char headed[] =
+        "Title\r\nx;\"y;é\";kind\r\n1,5;a;p\n;\"b\n\"\"\";q\n\n-inf;a;p\n2e3;c;q\n";
+    static const char bare[] = "1.5,a,p\n2,\"b,\",q,\nNA,a,p";
+    const char *paths[] = {"headed", "bare"};
+    scratch_write_text("headed", headed);
+    scratch_write_text("bare", bare);
+    const bt_table_source named = {{paths, 2}, .validation_fraction = 0.2, .label = "kind"};
+    const bt_table_source numbered = {
+        {paths + 1, 1}, {paths, 1}, .label = "3", .logarithmic = true};
+    fuzz_table("headed", headed, strlen(headed), &named, NULL);
+    fuzz_table("headed", headed, strlen(headed), &numbered, NULL);
+    fuzz_table("bare", bare, strlen(bare), &numbered, NULL);
+
+    bt_encoding *encoding;
+    assert_ok(bt_survey(&named, &encoding, &test_error));
+    char *text = json_dumps(encoding->definition, JSON_COMPACT);
+    fuzz_table("table.json", text, strlen(text), &named, ".");
+    free(text);
+    bt_encoding_destroy(encoding);
+}
+
 int main(void)
 {
     bt_log_set_threshold(BT_LOG_ERROR);
@@ -126,6 +190,7 @@ int main(void)
         SCRATCH_TEST(packed_text_survives),
         SCRATCH_TEST(npy_files_and_their_spans_survive),
         SCRATCH_TEST(llmc_and_megatron_files_survive),
+        SCRATCH_TEST(tables_and_their_encodings_survive),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -115,6 +115,8 @@ static void smollm2_matches_its_vectors(void **state)
     bt_path path = test_data_path("tokenizers/smollm2/tokenizer.json");
     json_t *cases = load_json(test_data_path("tokenizers/vectors/smollm2-generated.json")), *one;
     json_array_append_new(cases, json_pack("{ss s[ii]}", "text", "a\004b", "ids", 81, 82));
+    json_array_append_new(
+        cases, json_pack("{ss s[iiiiii]}", "text", "abc 2024", "ids", 25276, 216, 34, 32, 34, 36));
     bt_tokenizer *tokenizer = open_tokenizer(path.text);
     size_t i;
     json_array_foreach(cases, i, one) {

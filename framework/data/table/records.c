@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <utf8proc.h>
 
 #if __has_include(<csv.h>)
 #include <csv.h>
@@ -36,6 +37,22 @@ static size_t space_bytes(const char *text, size_t length)
     return *text == ' ' ? 1 : length > 1 && memcmp(text, "\u00a0", 2) == 0 ? 2 : 0;
 }
 
+/* Accents may be saved within their letters or after them, and look alike. */
+static bool append_composed(bt_text *bytes, const char *text, size_t length)
+{
+    size_t plain = 0;
+    while (plain < length && (unsigned char)text[plain] < 0x80)
+        plain++;
+    if (plain == length)
+        return bt_text_append(bytes, text, length);
+    uint8_t *composed;
+    ssize_t size = utf8proc_map((const uint8_t *)text, (ssize_t)length, &composed,
+                                UTF8PROC_STABLE | UTF8PROC_COMPOSE);
+    bool appended = size >= 0 && bt_text_append(bytes, (const char *)composed, (size_t)size);
+    free(composed);
+    return appended;
+}
+
 static void add_cell(void *cell, size_t length, void *context)
 {
     bt_records *r = context;
@@ -47,7 +64,7 @@ static void add_cell(void *cell, size_t length, void *context)
         end = space ? end : at + 1;
     }
     r->filled += end > 0;
-    r->lacks_memory |= !bt_text_append(&r->bytes, text + start, end ? end - start : 0) ||
+    r->lacks_memory |= !append_composed(&r->bytes, text + start, end ? end - start : 0) ||
                        !BT_PUSH(r->bytes, '\0') || !BT_PUSH(r->cells, NULL);
 }
 

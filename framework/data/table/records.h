@@ -12,7 +12,8 @@ typedef struct {
     int64_t lines_done;
     bool whole, lacks_memory;
 
-    /* The record that was read last: where it begins, and its cells, trimmed. None at the end. */
+    /* The record that was read last: where it begins, and its cells, trimmed and in NFC. None at
+     * the end. */
     int64_t line;
     BT_ARRAY(const char *) cells;
     size_t filled; /* of them, those that are not empty */
