@@ -69,7 +69,7 @@ SchedulerParameters=batch_sched_delay=0,sched_interval=1,bf_interval=1
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 ReturnToService=2
-SlurmdTimeout=45
+SlurmdTimeout=60
 KillWait=3
 GresTypes=gpu
 END

@@ -20,8 +20,8 @@ bool bt_allocation_is_live(const bt_allocation *allocation);
 /* Adds the names of the nodes that it still has, or none if Slurm does not answer. */
 void bt_allocation_list_nodes(const bt_allocation *allocation, bt_strings *nodes);
 
-/* True if it has more nodes than the job's least. */
-bool bt_allocation_can_spare_a_node(const bt_allocation *allocation);
+/* True if the job cannot do without a node that Slurm still trusts and that starts no process. */
+bool bt_allocation_is_held_up_by(const bt_allocation *allocation, const char *node);
 
 /* True if too few good nodes are left here, and another allocation could do better. */
 bool bt_allocation_should_move(const bt_allocation *allocation, const Bt__Standing *standing);

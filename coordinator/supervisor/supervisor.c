@@ -16,6 +16,7 @@
 #include "coordinator/supervisor/supervision.h"
 
 enum { BACK_OFF_FACTOR = 4, BACK_OFF_SECONDS_MAX = 300 };
+enum { NODE_PATIENCE_SECONDS = 450, NODE_PROBE_SECONDS = 5 }; /* SlurmdTimeout is 300 by default */
 
 static bool leave(bt_supervision *s, Bt__State state, int exit_status, const char *reason)
 {
@@ -83,17 +84,28 @@ static double seconds_to_back_off(const bt_supervision *s)
     return barren ? BT_MIN(pow(BACK_OFF_FACTOR, (double)barren - 1), BACK_OFF_SECONDS_MAX) : 0;
 }
 
-static void back_off(bt_supervision *s, double seconds)
+/* Returns false if a signal or a wish cut it short. */
+static bool back_off(bt_supervision *s, double seconds)
 {
     double end = bt_clock_seconds() + seconds;
     while (bt_clock_seconds() < end && !s->signal && bt_wish_read(s->folder) == BT__STATE__RUNNING)
         s->signal = bt_ranks_await_signal();
+    return !s->signal && bt_clock_seconds() >= end;
 }
 
 /* Slurm takes minutes to give a dead node up, and until then neither requeues the job nor lets a
- * successor start. Waiting for that costs no retry, until the node has failed twice. */
+ * successor start. */
+static void await_node(bt_supervision *s, const char *node)
+{
+    double end = bt_clock_seconds() + NODE_PATIENCE_SECONDS;
+    while (bt_clock_seconds() < end && bt_allocation_is_held_up_by(s->allocation, node) &&
+           back_off(s, NODE_PROBE_SECONDS))
+        continue;
+}
+
 static bool after_failure(bt_supervision *s, const bt_verdict *verdict)
 {
+    /* A launch that a node misses costs no retry, until that node has failed twice. */
     if (verdict->is_host_absent && s->standing->barren_attempts > 0 &&
         !bt_nodes_count_in(bt_suspects_to_avoid(s->standing).text, verdict->host.text))
         s->standing->barren_attempts--;
@@ -104,8 +116,9 @@ static bool after_failure(bt_supervision *s, const bt_verdict *verdict)
     bt_supervision_note(s, verdict->cause.text);
     if (s->allocation && bt_allocation_should_move(s->allocation, s->standing))
         return go_to_next_allocation(s);
-    bool awaits_slurm = verdict->is_host_absent && !bt_allocation_can_spare_a_node(s->allocation);
-    back_off(s, awaits_slurm ? BACK_OFF_SECONDS_MAX : seconds_to_back_off(s));
+    if (verdict->is_host_absent)
+        await_node(s, verdict->host.text);
+    back_off(s, seconds_to_back_off(s));
     return true;
 }
 

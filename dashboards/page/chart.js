@@ -86,7 +86,7 @@ function datasetOf(line) {
     data: line.points,
     isFaint: line.isFaint,
     order: line.isFaint ? 2 : line.hasDots ? 0 : 1,
-    borderColor: line.colour + (line.isFaint ? "38" : ""),
+    borderColor: line.colour + (line.isFaint ? "4d" : ""),
     backgroundColor: line.colour,
     borderWidth: line.isFaint || (line.hasDots && isSparse) ? 1 : 1.8,
     clip: 4,
