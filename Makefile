@@ -35,7 +35,7 @@ demo: dependencies
 install: all
 	install -D -t "$(DESTDIR)$(PREFIX)/bin" $(PROGRAMS)
 	$(if $(MODULES),install -D -m 644 -t "$(DESTDIR)$(PREFIX)/lib/blutrain" $(MODULES))
-	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/share/doc/blutrain" README.md docs/*.md
+	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/share/doc/blutrain" README.md docs/*
 	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/share/doc/blutrain/examples" examples/*.yaml \
 	    examples/README.md
 	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/share/blutrain/slurm" slurm/*.sbatch slurm/*.service

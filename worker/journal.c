@@ -34,6 +34,8 @@ static void write_summary(const bt_journal *journal, int64_t step)
  * again in the backward pass. Of the experts, a token meets only those that it is routed to. */
 static double flops_per_token(const bt_spec *spec)
 {
+    if (bt_spec_classifies(&spec->model))
+        return NAN; /* it uses a weight many times a row */
     bt_spec_model model = spec->model;
     model.experts = BT_MIN(model.experts, model.top_k);
     return 6 * (double)bt_parameter_count(&model) +
@@ -59,9 +61,9 @@ static void open_files(bt_journal *journal, const bt_job *job)
     journal->peak_tokens_per_s = peak / per_token;
     journal->board = bt_tensorboard_open(journal->run, journal->attempt, step);
     journal->summary = json_pack(
-        "{si sf sI si so? sf so? so? si}", "version", 1, "started_at", journal->started_at,
+        "{si sf sI si so? so? so? so? si}", "version", 1, "started_at", journal->started_at,
         "first_step", (json_int_t)step, "ranks", job->world->size, "device",
-        json_string(job->device->info.name), "flops_per_token", per_token, "peak_flops",
+        json_string(job->device->info.name), "flops_per_token", json_real(per_token), "peak_flops",
         json_real(peak), "job_folder", json_string(getenv(BT_JOB_FOLDER_VARIABLE)), "job_attempt",
         job_attempt ? (int)strtol(job_attempt, NULL, 10) : 0);
     write_summary(journal, step);

@@ -12,6 +12,7 @@ const POINTS = 600;
 const ZOOMED_STEPS_MIN = 4;
 
 const plotted = (metric) => (run) => run.thinned.curves[metric];
+const hasFlops = (run) => curves.trainedAttempts(run).some((attempt) => attempt.flops_per_token);
 const peakOf = (run) => curves.trainedAttempts(run).at(-1)?.peak_flops;
 
 function describeCharts(runs) {
@@ -38,7 +39,7 @@ function describeCharts(runs) {
       fromZero: true,
       formatValue: format.count,
     },
-    {
+    runs.some(hasFlops) && {
       title: "Utilisation",
       points: (run) => curves.arithmetic(run, plotted("tokens_per_s")(run), hasPeak),
       ...noisy,
@@ -226,7 +227,7 @@ export class Board {
     );
     if (this.#body.hidden) return;
     fill(this.#legend, legendOf(runs));
-    fill(this.#formula, explainUtilisation(runs));
+    fill(this.#formula, runs.some(hasFlops) && explainUtilisation(runs));
     const range = this.#zoom ?? this.#wholeRange();
     const charts = describeCharts(runs);
     const plots = charts.map((chart) => this.#chartFor(chart));

@@ -34,7 +34,7 @@ export function attemptsOf(run) {
 
 // Those that came as far as training.
 export function trainedAttempts(run) {
-  return attemptsOf(run).filter((attempt) => attempt.flops_per_token);
+  return attemptsOf(run).filter((attempt) => attempt.first_step != null);
 }
 
 export function restartSteps(run) {
@@ -49,7 +49,9 @@ export function arithmetic(run, tokensPerSecond, asShare) {
   return tokensPerSecond.flatMap((point) => {
     const attempt = attempts.findLast((candidate) => candidate.first_step < point[0]);
     const factor = attempt?.flops_per_token / (asShare ? attempt?.peak_flops : 1);
-    return Number.isFinite(factor) ? [point.map((n, i) => (i % 2 ? n * factor : n))] : [];
+    return factor > 0 && Number.isFinite(factor)
+      ? [point.map((n, i) => (i % 2 ? n * factor : n))]
+      : [];
   });
 }
 
