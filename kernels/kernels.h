@@ -13,6 +13,7 @@ extern "C" {
 #include "kernels/attention.h"
 #include "kernels/batch_norm.h"
 #include "kernels/class_loss.h"
+#include "kernels/decoding.h"
 #include "kernels/embedding.h"
 #include "kernels/experts.h"
 #include "kernels/gemm.h"

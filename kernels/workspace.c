@@ -41,3 +41,12 @@ size_t bt_gemm_workspace(const bt_gemm_args *args, bt_target target)
     size_t for_b = floats_on_gpu(bt_gemm_copy_rows(args) * bt_gemm_copy_stride(args), target);
     return for_sums > for_b ? for_sums : for_b;
 }
+
+size_t bt_thin_gemm_workspace(const bt_thin_gemm_args *args, bt_target target)
+{
+    const bt_gemm_args *product = &args->product;
+    bt_workspace unpacked = {0};
+    if (args->exponents && !bt_thin_gemm_unpacks_in_registers(product, target))
+        bt_workspace_take(&unpacked, product->n * product->k * bt_real_bytes(product->type));
+    return unpacked.taken + bt_gemm_workspace(product, target);
+}

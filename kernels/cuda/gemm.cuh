@@ -19,6 +19,9 @@ struct Scratch {
     unsigned char bias[3 << 20];     /* the bias in the output's type */
     Poll poll;
     float maximum; /* on its way to a quantising kernel */
+
+    static constexpr int ARRIVALS = 1024;
+    uint32_t arrivals[ARRIVALS]; /* counters for arrives_last(), all zeros between kernels */
 };
 
 inline Scratch *scratch_of(const bt_launch *launch)

@@ -63,6 +63,7 @@ __global__ void dropout_kernel(bt_dropout_args args)
 template <typename T, int N>
 __global__ void rope_kernel(const __grid_constant__ bt_rope_args args)
 {
+    await_inputs();
     int half = args.width / 2, first = flat_index() * N % half;
     int64_t head = flat_index() * N / half;
     if (head >= args.tokens * args.heads)
@@ -127,7 +128,7 @@ bt_fault bt_cuda_rope(const bt_rope_args *args, const bt_launch *launch)
 {
     int64_t half = args->width / 2;
     return with_vector(args->type, half, aligned(args->x, args->y), [&](auto t, auto n) {
-        launch_flat(rope_kernel<decltype(t), n>, args->tokens * args->heads * half / n, args,
-                    launch);
+        const int64_t blocks = bt_ceil_div(args->tokens * args->heads * half / n, FLAT_THREADS);
+        launch_early(rope_kernel<decltype(t), n>, blocks, FLAT_THREADS, 0, launch, *args);
     });
 }

@@ -13,6 +13,7 @@ CHECKS = [
     "attention check",
     "experts edges",
     "narrow edges",
+    "decoding edges",
 ]
 
 

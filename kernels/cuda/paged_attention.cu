@@ -1,0 +1,250 @@
+/* Attention over a paged cache. A block serves up to four queries of one key/value head, so that
+ * they share its reads. With few tokens, several blocks split the sequence. */
+#include <cfloat>
+
+#include "kernels/cuda/arrival.cuh"
+#include "kernels/cuda/vector.cuh"
+#include "kernels/workspace.h"
+
+namespace bt
+{
+namespace
+{
+
+constexpr int THREADS = 128, WARPS = THREADS / WARP;
+constexpr int SLICE = 8;   /* the elements of a head that one lane has */
+constexpr int QUERIES = 4; /* of a block */
+constexpr int AHEAD = 4;   /* entries that a team of lanes loads at once */
+constexpr int LEAST_SHARE = 128, MOST_SPLITS = 32;
+
+/* A softmax over some of the entries, not yet divided by its sum. */
+struct Share {
+    float maximum, sum, mixed[BT_MAX_HEAD_WIDTH];
+};
+
+struct Problem : bt_paged_attention_args {
+    bool wide; /* slices may be read as vectors */
+    Share (*shares)[QUERIES];
+    uint32_t *arrivals;
+};
+
+template <typename T>
+BT_DEVICE const T *head_at(const bt_heads &heads, int64_t token, int head)
+{
+    return static_cast<const T *>(heads.data) + token * heads.token_stride +
+           head * heads.head_stride;
+}
+
+template <typename T>
+__global__ void append_kernel(const __grid_constant__ bt_paged_attention_args args)
+{
+    await_inputs();
+    const int token = blockIdx.x, head = blockIdx.y, start = args.starts[token];
+    if (start < 0)
+        return;
+    T *entry = static_cast<T *>(args.cache) +
+               bt_paged_entry(&args, args.pages + start, head, args.positions[token]);
+    for (int i = threadIdx.x; i < args.width; i += blockDim.x) {
+        const T key = head_at<T>(args.k, token, head)[i], value = head_at<T>(args.v, token, head)[i];
+        entry[i] = key;
+        entry[args.width + i] = value;
+    }
+}
+
+/* Zeros from the head's width on. */
+template <typename T>
+BT_DEVICE Packed<T, SLICE> load_slice(const Problem &p, const T *row, int first)
+{
+    if (p.wide)
+        return first < p.width ? load_packed<T, SLICE>(row, first) : Packed<T, SLICE>{};
+    Floats<SLICE> x;
+    BT_UNROLL
+    for (int i = 0; i < SLICE; i++)
+        x[i] = first + i < p.width ? float(row[first + i]) : 0.0f;
+    return pack<T>(x);
+}
+
+/* One query's softmax in base 2, as a lane sees it. */
+struct Running {
+    float maximum = -FLT_MAX, sum = 0;
+    Floats<SLICE> mixed = {};
+
+    BT_DEVICE void raise_to(float larger)
+    {
+        const float shrink = fast_exp2(maximum - larger);
+        maximum = larger;
+        sum *= shrink;
+        BT_UNROLL
+        for (int i = 0; i < SLICE; i++)
+            mixed[i] *= shrink;
+    }
+
+    template <int LANES, typename T>
+    BT_DEVICE void take(const Floats<SLICE> &query, const Packed<T, SLICE> (&keys)[AHEAD],
+                        const Packed<T, SLICE> (&values)[AHEAD], int count)
+    {
+        float scores[AHEAD], larger = maximum;
+        BT_UNROLL
+        for (int j = 0; j < AHEAD; j++) {
+            const Floats<SLICE> key = keys[j].unpack();
+            float score = 0;
+            BT_UNROLL
+            for (int i = 0; i < SLICE; i++)
+                score += query[i] * key[i];
+            score = warp_sum<LANES>(score);
+            scores[j] = j < count ? score : -INFINITY;
+            larger = fmaxf(larger, scores[j]);
+        }
+        raise_to(larger);
+        BT_UNROLL
+        for (int j = 0; j < AHEAD; j++) {
+            const Floats<SLICE> value = values[j].unpack();
+            const float weight = fast_exp2(scores[j] - maximum);
+            sum += weight;
+            BT_UNROLL
+            for (int i = 0; i < SLICE; i++)
+                mixed[i] += weight * value[i];
+        }
+    }
+
+    template <int LANES>
+    BT_DEVICE void join_teams_of_warp()
+    {
+        raise_to(warp_max(maximum));
+        BT_UNROLL
+        for (int distance = LANES; distance < WARP; distance *= 2) {
+            sum += __shfl_xor_sync(ALL_LANES, sum, distance);
+            BT_UNROLL
+            for (int i = 0; i < SLICE; i++)
+                mixed[i] += __shfl_xor_sync(ALL_LANES, mixed[i], distance);
+        }
+    }
+};
+
+struct Joined {
+    float maximum = -FLT_MAX, sum = 0, mixed = 0;
+};
+
+template <typename Read>
+BT_DEVICE Joined join(const Share (*shares)[QUERIES], int count, int query, int column, Read read)
+{
+    Joined all;
+#pragma unroll 4
+    for (int i = 0; i < count; i++) {
+        const Share &share = shares[i][query];
+        const float maximum = read(&share.maximum), larger = fmaxf(all.maximum, maximum);
+        const float shrink = fast_exp2(all.maximum - larger), weight = fast_exp2(maximum - larger);
+        all = {larger, all.sum * shrink + read(&share.sum) * weight,
+               all.mixed * shrink + read(&share.mixed[column]) * weight};
+    }
+    return all;
+}
+
+/* A team of LANES lanes reads an entry. The grid is [tokens, heads * sets of queries, splits]. */
+template <typename T, int LANES>
+__global__ __launch_bounds__(THREADS, 3) void attend_kernel(const __grid_constant__ Problem p)
+{
+    __shared__ Share of_warps[WARPS][QUERIES];
+    await_inputs();
+    const int token = blockIdx.x, head = blockIdx.y % p.heads, width = p.width;
+    const int member = blockIdx.y / p.heads * QUERIES, members = min(QUERIES, int(p.group) - member);
+    const int start = p.starts[token], length = start < 0 ? 0 : p.positions[token] + 1;
+    const int share = max((length + gridDim.z - 1) / gridDim.z, LEAST_SHARE);
+    const int splits = max((length + share - 1) / share, 1), split = blockIdx.z;
+    if (split >= splits)
+        return;
+
+    const int column = threadIdx.x % LANES * SLICE, end = min(length, (split + 1) * share);
+    Floats<SLICE> queries[QUERIES];
+    Running running[QUERIES];
+    BT_UNROLL
+    for (int q = 0; q < QUERIES; q++) {
+        const T *query = head_at<T>(p.q, token, head) + (member + min(q, members - 1)) * width;
+        queries[q] = load_slice(p, query, column).unpack();
+        BT_UNROLL
+        for (int i = 0; i < SLICE; i++)
+            queries[q][i] *= p.scale * LOG2_E;
+    }
+    for (int first = split * share; first < end; first += THREADS / LANES * AHEAD) {
+        const int own = first + threadIdx.x / LANES * AHEAD;
+        Packed<T, SLICE> keys[AHEAD], values[AHEAD];
+        BT_UNROLL
+        for (int j = 0; j < AHEAD; j++) {
+            const T *entry = static_cast<const T *>(p.cache) +
+                             bt_paged_entry(&p, p.pages + start, head, min(own + j, end - 1));
+            keys[j] = load_slice(p, entry, column);
+            values[j] = load_slice(p, entry + width, column);
+        }
+        BT_UNROLL
+        for (int q = 0; q < QUERIES; q++)
+            running[q].template take<LANES>(queries[q], keys, values, end - own);
+    }
+    BT_UNROLL
+    for (int q = 0; q < QUERIES; q++) {
+        running[q].template join_teams_of_warp<LANES>();
+        Share &own = of_warps[threadIdx.x / WARP][q];
+        if (threadIdx.x % WARP == 0)
+            own.maximum = running[q].maximum, own.sum = running[q].sum;
+        BT_UNROLL
+        for (int i = 0; i < SLICE && threadIdx.x % WARP < LANES; i++)
+            own.mixed[column + i] = running[q].mixed[i];
+    }
+    __syncthreads();
+
+    const int line = blockIdx.x * gridDim.y + blockIdx.y;
+    Share(*of_blocks)[QUERIES] = p.shares + line * gridDim.z;
+    T *out = static_cast<T *>(p.out) + ((token * p.heads + head) * p.group + member) * width;
+    for (int i = threadIdx.x; i < members * width; i += THREADS) {
+        const Joined all = join(of_warps, WARPS, i / width, i % width, [](auto x) { return *x; });
+        if (splits == 1) {
+            out[i] = length > 0 ? all.mixed / all.sum : 0.0f;
+            continue;
+        }
+        Share &own = of_blocks[split][i / width];
+        own.mixed[i % width] = all.mixed;
+        if (i % width == 0)
+            own.maximum = all.maximum, own.sum = all.sum;
+    }
+    if (splits == 1 || !arrives_last(&p.arrivals[line], splits))
+        return;
+    for (int i = threadIdx.x; i < members * width; i += THREADS) {
+        const Joined all =
+            join(of_blocks, splits, i / width, i % width, [](auto x) { return __ldcg(x); });
+        out[i] = all.mixed / all.sum;
+    }
+}
+
+bool allows_vectors(const bt_paged_attention_args &args)
+{
+    return aligned(args.q.data, args.cache) &&
+           (args.width | args.q.token_stride | args.q.head_stride) % SLICE == 0;
+}
+
+} // namespace
+} // namespace bt
+
+using namespace bt;
+
+bt_fault bt_cuda_paged_attention(const bt_paged_attention_args *args, const bt_launch *launch)
+{
+    if (args->width > BT_MAX_HEAD_WIDTH)
+        return "attention heads are at most 256 wide";
+    constexpr int BLOCKS = Scratch::ARRIVALS / 2;
+    static_assert(BLOCKS * QUERIES * sizeof(Share) <= sizeof(Scratch::staging));
+    const int64_t sets = args->heads * bt_ceil_div(args->group, QUERIES);
+    const int64_t splits = bt_least(BLOCKS / (args->tokens * sets), MOST_SPLITS);
+    const dim3 grid(args->tokens, sets, splits > 1 ? splits : 1);
+    Scratch *scratch = scratch_of(launch);
+    const Problem problem = {*args, allows_vectors(*args),
+                             reinterpret_cast<Share(*)[QUERIES]>(scratch->staging),
+                             scratch->arrivals};
+    with_real(args->type, [&](auto t) {
+        using T = decltype(t);
+        launch_early(append_kernel<T>, dim3(args->tokens, args->heads), 64, 0, launch, *args);
+        launch_early(args->width <= 8 * SLICE    ? attend_kernel<T, 8>
+                     : args->width <= 16 * SLICE ? attend_kernel<T, 16>
+                                                 : attend_kernel<T, 32>,
+                     grid, THREADS, 0, launch, problem);
+    });
+    return launch_fault();
+}

@@ -1,0 +1,95 @@
+/* The kernels of a model that writes text: products of a few rows, attention over a paged cache,
+ * and the choice of a token. */
+#ifndef BT_KERNELS_DECODING_H
+#define BT_KERNELS_DECODING_H
+
+#include "kernels/attention.h"
+#include "kernels/gemm.h"
+#include "kernels/mxfp4.h"
+
+/* A layer's forward product, whose weights `b` the kernel queued before it does not write: a GPU
+ * reads them while that one still runs. Every array is dense and k-major, and has one type. */
+typedef struct {
+    bt_gemm_args product;
+    /* NULL, or [n, k / 32]: then b.data holds MXFP4 codes, [n, k / 2], and 32 divides k. */
+    const uint8_t *exponents;
+} bt_thin_gemm_args;
+
+/* Whether MXFP4 weights are unpacked in registers. Otherwise they pass through the workspace. */
+BT_INLINE bool bt_thin_gemm_unpacks_in_registers(const bt_gemm_args *product, bt_target target)
+{
+    if (target == BT_TARGET_CPU)
+        return product->m <= 4;
+    return product->type == BT_REAL_BF16 && product->m <= 128 && product->k % 128 == 0;
+}
+
+size_t bt_thin_gemm_workspace(const bt_thin_gemm_args *args, bt_target target);
+
+enum { BT_PAGE_TOKENS = 16 };
+
+/* Stores each token's key and value at its position in its sequence's pages, then lets its queries
+ * see that sequence from position 0 to there. Several tokens may be of one sequence. */
+typedef struct {
+    bt_real type;
+    int64_t tokens, heads, group, width; /* key/value heads; width up to 256 */
+    float scale;
+    const int32_t *positions; /* [tokens] */
+    /* [tokens]: where its sequence's pages begin in `pages`. Below 0, the token only pads the
+     * batch: it stores nothing, and gets zeros. */
+    const int32_t *starts;
+    const int32_t *pages;
+    bt_heads q, k, v;
+    void *cache; /* [page, heads, BT_PAGE_TOKENS, 2, width]: a key, then its value */
+    void *out;   /* [tokens, heads, group, width] */
+} bt_paged_attention_args;
+
+/* The element of the cache at which the key of a position begins. */
+BT_INLINE int64_t bt_paged_entry(const bt_paged_attention_args *args, const int32_t *pages,
+                                 int64_t head, uint32_t position)
+{
+    const int64_t line = pages[position / BT_PAGE_TOKENS] * args->heads + head;
+    return (line * BT_PAGE_TOKENS + position % BT_PAGE_TOKENS) * 2 * args->width;
+}
+
+enum { BT_MAX_ALTERNATIVES = 20 };
+
+/* How one token is chosen. top_k and then top_p narrow the field; tokens that tie with the last
+ * one in stay in. */
+typedef struct {
+    uint64_t key;         /* of the random numbers */
+    float temperature;    /* 0 takes the likeliest token, the first of equals */
+    float top_p;          /* 1 for no limit */
+    int32_t top_k;        /* 0 for no limit */
+    int32_t given;        /* from 0 on, this token is taken */
+    int32_t alternatives; /* how many of the likeliest tokens are listed */
+    int32_t scored;       /* whether log-probabilities are wanted */
+} bt_draw;
+
+/* The log-probability is the model's own, before temperature and limits. */
+typedef struct {
+    int32_t token;
+    float log_probability;
+} bt_scored_token;
+
+/* What a draw does not ask for is left as it was. */
+typedef struct {
+    bt_scored_token chosen, alternatives[BT_MAX_ALTERNATIVES];
+} bt_drawn;
+
+typedef struct {
+    bt_real type;
+    int64_t rows, count, stride; /* only the first `count` logits of a row take part */
+    const void *logits;
+    const bt_draw *draws; /* [rows], with no more alternatives than `count` */
+    bt_drawn *choices;   /* [rows] */
+} bt_sample_args;
+
+/* Each token runs a race, in an exponential time over its weight, and the first one wins. This
+ * gives the uniform number behind that time, -ln(1 - u), finest where the time is short. */
+BT_INLINE float bt_race_uniform(uint64_t key, int64_t token)
+{
+    const float u = ((float)(uint32_t)(bt_random_key(key, (uint64_t)token) >> 32) + 0.5f) * 0x1p-32f;
+    return u < 1 ? u : 1 - 0x1p-24f;
+}
+
+#endif
