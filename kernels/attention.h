@@ -36,18 +36,6 @@ typedef struct {
     bt_heads dq, dk, dv; /* overwritten */
 } bt_attention_backward_args;
 
-/* Decoding: stores the k and v of `sequence` new tokens at their positions in the cache, and
- * lets each query see cache entries 0 to its position. */
-typedef struct {
-    bt_real type;
-    int64_t batch, sequence, heads, group, width, capacity;
-    float scale;
-    const int32_t *positions; /* [batch, sequence], distinct within a sample, below `capacity` */
-    bt_heads q, k, v;
-    void *cache; /* [batch, heads, capacity, 2, width]: a key, then its value */
-    void *out;   /* [batch, sequence, heads, group, width] */
-} bt_cached_attention_args;
-
 size_t bt_attention_workspace(const bt_attention_args *args, bt_target target);
 size_t bt_attention_backward_workspace(const bt_attention_backward_args *args, bt_target target);
 

@@ -81,14 +81,15 @@ typedef struct {
     int64_t rows, count, stride; /* only the first `count` logits of a row take part */
     const void *logits;
     const bt_draw *draws; /* [rows], with no more alternatives than `count` */
-    bt_drawn *choices;   /* [rows] */
+    bt_drawn *choices;    /* [rows] */
 } bt_sample_args;
 
 /* Each token runs a race, in an exponential time over its weight, and the first one wins. This
  * gives the uniform number behind that time, -ln(1 - u), finest where the time is short. */
 BT_INLINE float bt_race_uniform(uint64_t key, int64_t token)
 {
-    const float u = ((float)(uint32_t)(bt_random_key(key, (uint64_t)token) >> 32) + 0.5f) * 0x1p-32f;
+    const float u =
+        ((float)(uint32_t)(bt_random_key(key, (uint64_t)token) >> 32) + 0.5f) * 0x1p-32f;
     return u < 1 ? u : 1 - 0x1p-24f;
 }
 

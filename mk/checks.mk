@@ -21,23 +21,24 @@ HAS_GPU = $$($(BUILD)/bin/bt-worker probe | grep -q '"capability"' && echo cuda 
 test:
 	@scripts/install-dependencies.sh build test dashboards
 	@$(BUILD_AGAIN) programs c-tests
-	@$(call PYTEST,playwright tensorboard) tests --ignore=tests/gpu --ignore=tests/peers --ignore=tests/bench
+	@$(call PYTEST,playwright tensorboard openai) tests --ignore=tests/gpu --ignore=tests/peers --ignore=tests/bench
 
 # The C tests and whole runs again, each tensor in memory of its own.
 test-sanitizers:
 	@scripts/install-dependencies.sh build test
 	@$(BUILD_AGAIN) BUILD=$(BUILD)/sanitized SANITIZE=1 CFLAGS='-O1 -g' programs c-tests
-	@BUILD=$(BUILD)/sanitized BT_EXACT_MEMORY=1 $(PYTEST) tests/test_c.py tests/models tests/data
+	@BUILD=$(BUILD)/sanitized BT_EXACT_MEMORY=1 $(PYTEST) tests/test_c.py tests/models tests/data \
+	    tests/serving/test_engine.py tests/serving/test_server.py
 
 test-gpu:
 	@scripts/install-dependencies.sh build test
 	@$(BUILD_AGAIN) all c-tests $(CUDA_BENCHES)
-	@$(PYTEST) --device=cuda tests/gpu tests/models tests/parallel
+	@$(PYTEST) --device=cuda tests/gpu tests/models tests/parallel tests/serving/test_engine.py
 
 test-peers:
 	@scripts/install-dependencies.sh build peers
 	@$(BUILD_AGAIN) all
-	@$(call PYTEST,torch transformers peft sklearn pyarrow) --device=$(HAS_GPU) tests/peers
+	@$(call PYTEST,torch transformers peft ml_dtypes sklearn pyarrow) --device=$(HAS_GPU) tests/peers
 
 $(BUILD)/bench/data_loader: $(call objects,tests/bench/data_loader.c) $(LIBRARY)
 	$(call link,$(LIBRARY_LIBS))
@@ -46,7 +47,7 @@ $(BUILD)/bench/data_loader: $(call objects,tests/bench/data_loader.c) $(LIBRARY)
 bench:
 	@scripts/install-dependencies.sh build peers bench
 	@$(BUILD_AGAIN) all $(BUILD)/bench/cpu_gemm $(BUILD)/bench/data_loader $(CUDA_BENCHES)
-	@$(call python_with,torch numpy pytest tokenizers) -m tests.bench.run $(BENCH_OPTIONS)
+	@$(call python_with,torch transformers numpy pytest tokenizers) -m tests.bench.run $(BENCH_OPTIONS)
 
 SOURCE_FOLDERS := coordinator framework kernels proto tests worker
 sources = $(shell find $(SOURCE_FOLDERS) -regex '.*\.\($(1)\)' | sort)

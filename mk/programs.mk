@@ -8,7 +8,7 @@ $(LIBRARY): $(call objects,framework/*/*.c framework/data/*/*.c framework/train/
 
 include mk/service.mk
 
-$(BUILD)/bin/bt-worker: $(call objects,worker/*.c) $(PROTO_LIBRARY) $(LIBRARY)
-	$(call link,$(LIBRARY_LIBS) $(PROTO_LIBS))
+$(BUILD)/bin/bt-worker: $(call objects,worker/*.c worker/*/*.c) $(PROTO_LIBRARY) $(LIBRARY)
+	$(call link,$(LIBRARY_LIBS) $(PROTO_LIBS) $(call package_libs,libmicrohttpd))
 
 PROGRAMS := $(SERVICE_PROGRAMS) $(BUILD)/bin/bt-worker

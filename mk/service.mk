@@ -15,7 +15,7 @@ SERVICE_LIBS = $(call package_libs,jansson libmicrohttpd libutf8proc libxxhash s
 $(SERVICE_LIBRARY): $(call objects,$(SERVICE_SOURCES) framework/base/*.c framework/spec/*.c)
 
 # The compiler lists no system header as a dependency, and generated ones count as such.
-$(call objects,proto/*.c worker/*.c $(SERVICE_MAINS) $(SERVICE_SOURCES) tests/unit/test_wire.c): $(PROTO_HEADERS)
+$(call objects,proto/*.c worker/*.c worker/*/*.c $(SERVICE_MAINS) $(SERVICE_SOURCES) tests/unit/test_wire.c): $(PROTO_HEADERS)
 
 # The page is built into the coordinator. Without Chart.js it has all but its charts.
 CHART_JS ?= $(wildcard /usr/share/javascript/chart.js/chart.min.js)

@@ -60,8 +60,8 @@ for purpose in "$@"; do
     dashboards)
         want chromium command -v "${CHROMIUM:-chromium}"
         want prometheus command -v prometheus promtool
-        has_python_with playwright tensorboard pytest numpy xxhash yaml >/dev/null 2>&1 ||
-            python_tools+=(playwright tensorboard pytest numpy xxhash pyyaml)
+        has_python_with playwright tensorboard openai pytest numpy xxhash yaml >/dev/null 2>&1 ||
+            python_tools+=(playwright tensorboard openai pytest numpy xxhash pyyaml)
         ;;
     lint)
         # Each release of clang-format lays code out a little differently, so one is named.
@@ -71,8 +71,8 @@ for purpose in "$@"; do
         [ -x "$build/venv/bin/ruff" ] || python_tools+=('ruff==0.14.*')
         ;;
     peers)
-        has_python_with torch transformers peft sklearn pyarrow pytest numpy xxhash yaml >/dev/null 2>&1 ||
-            python_tools+=(torch transformers peft scikit-learn pyarrow pytest numpy xxhash pyyaml)
+        has_python_with torch transformers peft ml_dtypes sklearn pyarrow pytest numpy xxhash yaml >/dev/null 2>&1 ||
+            python_tools+=(torch transformers peft ml_dtypes scikit-learn pyarrow pytest numpy xxhash pyyaml)
         ;;
     bench)
         want libopenblas0-openmp sh -c '/sbin/ldconfig -p | grep -q libopenblas.so.0'

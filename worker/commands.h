@@ -10,6 +10,7 @@ int bt_plan_command(char **arguments);
 int bt_eval_command(char **arguments);
 int bt_generate_command(char **arguments);
 int bt_predict_command(char **arguments);
+int bt_serve_command(char **arguments);
 int bt_export_command(char **arguments);
 int bt_data_command(char **arguments);
 int bt_checkpoint_command(char **arguments);

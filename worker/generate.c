@@ -1,105 +1,156 @@
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 #include <unistd.h>
 #include <utf8proc.h>
 
-#include "infer/generate.h"
+#include "infer/prompt.h"
+#include "infer/reply.h"
 #include "worker/commands.h"
-
-enum { LONGEST_CHARACTER = 4 };
+#include "worker/engine_flags.h"
+#include "worker/generate_many.h"
 
 typedef struct {
-    bt_generation request;
+    const char *model, *prompt, *prompts, *system;
     bool json;
-    BT_ARRAY(char) pending; /* bytes that are not yet a whole character */
-    BT_ARRAY(char) text;
-    json_t *tokens;
+    bt_request defaults;
+    bt_engine_flags flags;
+    bt_engine engine;
+    bt_token_list tokens; /* the prompt's, and the new ones */
+    bt_completion window;
+    bt_transcript transcript;
+    json_t *made;
 } command;
 
 static bt_status parse(command *c, char **arguments, bool *helped, bt_error *err)
 {
-    static const char *const devices[] = {[BT_SPEC_DEVICE_AUTO] = "auto",
-                                          [BT_SPEC_DEVICE_CPU] = "cpu",
-                                          [BT_SPEC_DEVICE_CUDA] = "cuda"};
-    bt_generation *request = &c->request;
-    const char *device = "auto";
+    bt_sampling *sampling = &c->defaults.sampling;
     int64_t seed = 1;
     const bt_flag flags[] = {
-        {"MODEL", NULL, "a run folder, a checkpoint or a Hugging Face model",
-         .text = &request->model},
-        {"--prompt", "TEXT", "the text to continue", .text = &request->prompt},
+        {"MODEL", NULL, "a run folder, a checkpoint or a Hugging Face model", .text = &c->model},
+        {"--prompt", "TEXT", "the text to continue", .text = &c->prompt},
+        {"--prompts", "FILE", "JSON Lines of requests, answered line for line",
+         .text = &c->prompts},
         {"--chat", NULL, "answers the prompt, as the user's turn of a chat",
-         .present = &request->chat},
-        {"--system", "TEXT", "the same, after this system message", .text = &request->system},
-        {"--max-tokens", "N", "the most to add (200)", .count = &request->max_tokens},
+         .present = &c->defaults.chat},
+        {"--system", "TEXT", "the same, after this system message", .text = &c->system},
+        {"--max-tokens", "N", "the most to add (200)", .count = &c->defaults.max_tokens},
         {"--temperature", "T", "0 takes the likeliest token (0.8)",
-         .number = &request->sampling.temperature},
-        {"--top-k", "K", "draws from the K likeliest (all)", .count = &request->sampling.top_k},
-        {"--top-p", "P", "and from the likeliest that add up to P (1)",
-         .number = &request->sampling.top_p},
+         .number = &sampling->temperature},
+        {"--top-k", "K", "draws from the K likeliest (all)", .count = &sampling->top_k},
+        {"--top-p", "P", "and from the likeliest that add up to P (1)", .number = &sampling->top_p},
         {"--seed", "S", "the same seed gives the same text (1)", .count = &seed},
-        {"--device", "NAME", "auto, cpu or cuda (auto)", .text = &device},
-        {"--json", NULL, "prints the prompt, the new text and its tokens", .present = &c->json},
+        BT_ENGINE_FLAGS(&c->flags, "fp32"),
+        {"--json", NULL, "prints the prompt, the new text and its tokens; or a list of the replies",
+         .present = &c->json},
         {0},
     };
     const bt_usage_text usage = {"bt generate", "Continues a text with a trained model.",
                                  "bt generate runs/shakespeare --prompt 'ROMEO:'", flags};
     BT_TRY(err, bt_flags_parse(&usage, arguments, helped, err));
-    if (request->sampling.top_p > 1)
+    if (sampling->top_p > 1)
         return BT_FAIL(err, BT_BAD_INPUT, "--top-p takes a number from 0 to 1");
-    request->chat |= request->system != NULL;
-    request->sampling.seed = (uint64_t)seed;
-    for (request->device = 0; request->device < BT_COUNT(devices); request->device++)
-        if (strcmp(device, devices[request->device]) == 0)
-            return BT_OK;
-    return BT_FAIL(err, BT_BAD_INPUT, "--device takes auto, cpu or cuda, not '%s'", device);
+    c->defaults.chat |= c->system != NULL;
+    if (c->prompts && (c->prompt || c->defaults.chat))
+        return BT_FAIL(err, BT_BAD_INPUT,
+                       "--prompts goes without --prompt, --chat and --system: each line has its "
+                       "own \"prompt\" or \"messages\"");
+    c->prompt = c->prompt ? c->prompt : "";
+    sampling->seed = (uint64_t)seed;
+    return bt_engine_flags_settle(&c->flags, err);
+}
+
+static json_t *turn(const char *role, const char *text)
+{
+    return json_pack("{ss so}", "role", role, "content", json_string_nocheck(text));
+}
+
+static bt_status encode_prompt(command *c, bt_error *err)
+{
+    bool chat = c->defaults.chat;
+    json_t *prompt = chat ? json_pack("[o* o]", c->system ? turn("system", c->system) : NULL,
+                                      turn("user", c->prompt))
+                          : json_string_nocheck(c->prompt);
+    bt_status status =
+        (chat ? bt_prompt_encode_chat : bt_prompt_encode)(&c->engine, prompt, &c->tokens, err);
+    json_decref(prompt);
+    return status;
 }
 
 /* A model can learn any bytes, a terminal's escape sequences among them. */
-static bool would_steer_terminal(const command *c, utf8proc_int32_t character)
+static void show_text(const command *c, size_t from)
 {
-    return !c->json && isatty(STDOUT_FILENO) && character != '\n' && character != '\t' &&
-           utf8proc_category(character) == UTF8PROC_CATEGORY_CC;
-}
-
-/* Moves the whole characters from `pending` to `text`, with U+FFFD for bytes that form none. */
-static bt_status take_characters(command *c, bool at_end, bt_error *err)
-{
-    while (c->pending.count > 0) {
-        utf8proc_int32_t character;
-        utf8proc_ssize_t length = utf8proc_iterate((const utf8proc_uint8_t *)c->pending.items,
-                                                   (utf8proc_ssize_t)c->pending.count, &character);
-        if (length < 0 && !at_end && c->pending.count < LONGEST_CHARACTER)
-            break;
-        if (length < 0 || would_steer_terminal(c, character))
-            character = 0xfffd;
-        if (!BT_RESERVE(c->text, c->text.count + LONGEST_CHARACTER))
-            return BT_OUT_OF_MEMORY(err);
-        char *end = c->text.items + c->text.count;
-        size_t added = (size_t)utf8proc_encode_char(character, (utf8proc_uint8_t *)end);
-        c->text.count += added;
-        if (!c->json)
-            fwrite(end, 1, added, stdout);
-        c->pending.count -= (size_t)BT_MAX(length, 1);
-        memmove(c->pending.items, c->pending.items + BT_MAX(length, 1), c->pending.count);
+    const bt_text *text = &c->transcript.text;
+    bool terminal = isatty(STDOUT_FILENO);
+    for (size_t length; !c->json && from < text->count; from += length) {
+        int32_t character;
+        length = bt_utf8_next(text->items + from, text->count - from, &character);
+        if (terminal && character != '\n' && character != '\t' &&
+            utf8proc_category(character) == UTF8PROC_CATEGORY_CC)
+            fputs("\xef\xbf\xbd", stdout);
+        else
+            fwrite(text->items + from, 1, length, stdout);
     }
     fflush(stdout);
+}
+
+static bt_status take_token(command *c, int32_t token, bt_error *err)
+{
+    size_t length, shown = c->transcript.text.count;
+    const char *bytes = bt_tokenizer_piece(c->engine.tokenizer, token, &length);
+    if (!BT_PUSH(c->tokens, token) || json_array_append_new(c->made, json_integer(token)) != 0 ||
+        !bt_transcript_add(&c->transcript, bytes, length, &(bt_stops){0}))
+        return BT_OUT_OF_MEMORY(err);
+    show_text(c, shown);
     return BT_OK;
 }
 
-static bt_status show_token(void *listener, int32_t token, const char *bytes, size_t length,
-                            bt_error *err)
+/* Positions are part of what is cached, so a text that outgrows the context is read again from its
+ * later half. */
+static bt_status fill_window(command *c, bt_error *err)
 {
-    command *c = listener;
-    if (!c->json && !c->request.chat && json_array_size(c->tokens) == 0)
-        fputs(c->request.prompt, stdout);
-    if (json_array_append_new(c->tokens, json_integer(token)) != 0)
-        return BT_OUT_OF_MEMORY(err);
-    for (size_t i = 0; i < length; i++)
-        if (!BT_PUSH(c->pending, bytes[i]))
+    size_t context = (size_t)c->engine.context, made = json_array_size(c->made);
+    size_t kept = c->tokens.count > context ? (context + 1) / 2 : c->tokens.count;
+    bt_claim *sequence = &c->window.sequence;
+    bt_engine_release(&c->engine, &c->window);
+    c->window.sampling = c->defaults.sampling;
+    c->window.sampling.seed += made * BT_RANDOM_STRIDE;
+    sequence->max_tokens =
+        (int32_t)BT_MIN((size_t)c->defaults.max_tokens - made, context + 1 - kept);
+    for (size_t i = c->tokens.count - kept; i < c->tokens.count; i++)
+        if (!BT_PUSH(sequence->tokens, c->tokens.items[i]))
             return BT_OUT_OF_MEMORY(err);
-    return take_characters(c, false, err);
+    BT_TRY(err, bt_engine_submit(&c->engine, &c->window, err));
+    while (c->window.finish == BT_FINISH_NONE) {
+        BT_TRY(err, bt_engine_begin_step(&c->engine, err));
+        BT_TRY(err, bt_engine_end_step(&c->engine, err));
+        if (kept < sequence->tokens.count)
+            BT_TRY(err, take_token(c, sequence->tokens.items[kept++], err));
+    }
+    return BT_OK;
+}
+
+static bt_status continue_prompt(command *c, bt_error *err)
+{
+    BT_TRY(err, encode_prompt(c, err));
+    int64_t context = c->engine.context, max_tokens = c->defaults.max_tokens;
+    c->engine.context = BT_MIN(context, (int64_t)c->tokens.count + BT_MIN(context, max_tokens));
+    c->flags.options.streams = 1;
+    BT_TRY(err, bt_engine_start(&c->engine, &c->flags.options, err));
+    if (!c->json && !c->defaults.chat)
+        fputs(c->prompt, stdout);
+    while (json_array_size(c->made) < (size_t)max_tokens && c->window.finish != BT_FINISH_STOP)
+        BT_TRY(err, fill_window(c, err));
+    const bt_text *text = &c->transcript.text;
+    size_t shown = text->count;
+    if (!bt_transcript_end(&c->transcript))
+        return BT_OUT_OF_MEMORY(err);
+    show_text(c, shown);
+    if (c->json)
+        return bt_print_json(json_pack("{s:o?, s:o, s:O}", "prompt", json_string(c->prompt), "text",
+                                       bt_reply_text(text->items, text->count), "tokens", c->made),
+                             err);
+    puts("");
+    return BT_OK;
 }
 
 static bt_status generate(command *c, char **arguments, bt_error *err)
@@ -108,31 +159,26 @@ static bt_status generate(command *c, char **arguments, bt_error *err)
     BT_TRY(err, parse(c, arguments, &helped, err));
     if (helped)
         return BT_OK;
-    BT_TRY(err, bt_generate(&c->request, err));
-    BT_TRY(err, take_characters(c, true, err));
-    if (c->json)
-        return bt_print_json(
-            json_pack("{s:o?, s:s%, s:O}", "prompt", json_string(c->request.prompt), "text",
-                      c->text.count ? c->text.items : "", c->text.count, "tokens", c->tokens),
-            err);
-    puts(json_array_size(c->tokens) == 0 && !c->request.chat ? c->request.prompt : "");
-    return BT_OK;
+    BT_TRY(err, bt_engine_open(&c->engine, c->model, err));
+    if (c->prompts)
+        return bt_generate_many(&c->engine, &c->flags.options, &c->defaults, c->prompts, c->json,
+                                err);
+    return continue_prompt(c, err);
 }
 
 int bt_generate_command(char **arguments)
 {
     command c = {
-        .request = {.prompt = "",
-                    .max_tokens = 200,
-                    .sampling = {.temperature = 0.8, .top_p = 1},
-                    .on_token = show_token,
-                    .listener = &c},
-        .tokens = json_array(),
+        .defaults = {.max_tokens = 200, .sampling = {.temperature = 0.8, .top_p = 1}},
+        .flags = BT_ENGINE_DEFAULTS("fp32"),
+        .made = json_array(),
     };
     bt_error err = {0};
     bt_status status = generate(&c, arguments, &err);
-    free(c.pending.items);
-    free(c.text.items);
-    json_decref(c.tokens);
+    bt_engine_release(&c.engine, &c.window);
+    bt_engine_close(&c.engine);
+    free(c.tokens.items);
+    free(c.transcript.text.items);
+    json_decref(c.made);
     return status == BT_OK ? BT_EXIT_DONE : bt_error_report(&err);
 }

@@ -8,15 +8,20 @@ static const struct {
     const char *name;
     int (*run)(char **arguments);
 } commands[] = {
-    {"train", bt_train_command},     {"plan", bt_plan_command},
-    {"eval", bt_eval_command},       {"generate", bt_generate_command},
-    {"predict", bt_predict_command}, {"export", bt_export_command},
-    {"data", bt_data_command},       {"checkpoint", bt_checkpoint_command},
+    {"train", bt_train_command},
+    {"plan", bt_plan_command},
+    {"eval", bt_eval_command},
+    {"generate", bt_generate_command},
+    {"predict", bt_predict_command},
+    {"serve", bt_serve_command},
+    {"export", bt_export_command},
+    {"data", bt_data_command},
+    {"checkpoint", bt_checkpoint_command},
     {"probe", bt_probe_command},
 };
 
 static const char help[] =
-    "usage: bt-worker train|plan|eval|generate|predict|export|data|checkpoint|probe ...\n\n"
+    "usage: bt-worker train|plan|eval|generate|predict|serve|export|data|checkpoint|probe ...\n\n"
     "One rank of a job. `bt` and the coordinator start it for you.\n"
     "Each command has its own --help.\n\n"
     "example:\n  mpirun -n 2 --bind-to none bt-worker train job.yaml\n";

@@ -71,6 +71,7 @@ static const command commands[] = {
     {"eval", .summary = "Measures a model's loss on the validation data."},
     {"generate", .summary = "Samples text from a run, a checkpoint or a Hugging Face model."},
     {"predict", .summary = "Labels the rows of a table with a trained classifier."},
+    {"serve", .summary = "Serves a model to OpenAI's clients."},
     {"export", .summary = "Writes a model as a Hugging Face folder."},
     {"data", .summary = "Tokenises text, or inspects token files."},
     {"coordinator", "ACTION", "start, stop or status",

@@ -1,21 +1,42 @@
-/* A stored model that reads one token at a time and predicts the next. */
+/* A stored model on a device. In a step it reads tokens of many sequences, and draws what follows
+ * some of them. A step runs the smallest of a few compiled programs that has room for it. */
 #ifndef BT_INFER_DECODER_H
 #define BT_INFER_DECODER_H
 
 #include "train/checkpoint/checkpoint.h"
 
+typedef struct {
+    int32_t tokens, draws; /* the most in a step */
+    int32_t pages;         /* of the cache */
+    bool may_shrink;       /* to fewer pages, where the device has no room for them */
+    int64_t vocab;         /* the ids that may be drawn */
+} bt_decoder_sizes;
+
+/* The arrays are the decoder's. The first four are those of bt_paged_attention_args. */
+typedef struct {
+    int32_t token_count, page_count, draw_count;
+    int32_t *tokens, *positions, *starts, *pages;
+    int32_t *rows; /* for each draw, the index of the token that it follows */
+    bt_draw *draws;
+    bt_drawn *choices;
+} bt_step;
+
 typedef struct bt_decoder bt_decoder;
 
-/* The device is borrowed. `capacity` is the most tokens that the model sees at once. */
+/* Settles sizes->pages. The device is borrowed. The caller destroys *out either way. */
 bt_status bt_decoder_create(const bt_checkpoint *checkpoint, bt_device *device,
-                            bt_precision precision, int64_t capacity, bt_decoder **out,
+                            bt_precision precision, bt_decoder_sizes *sizes, bt_decoder **out,
                             bt_error *err);
 void bt_decoder_destroy(bt_decoder *decoder); /* accepts NULL */
 
-/* Reads a token. The model sees it and those last read at each earlier position. */
-bt_status bt_decoder_read(bt_decoder *decoder, int32_t token, int32_t position, bt_error *err);
+size_t bt_decoder_parameter_bytes(const bt_decoder *decoder);
 
-/* The logits of the token after the one last read: one for each id of the vocabulary. */
-bt_status bt_decoder_logits(const bt_decoder *decoder, float *logits, bt_error *err);
+/* Records every program's CUDA graph, which its first two steps would otherwise wait for. */
+bt_status bt_decoder_warm_up(bt_decoder *decoder, bt_error *err);
+
+/* Fill the empty step, start it, and await its choices. A GPU works in between. */
+bt_step *bt_decoder_new_step(bt_decoder *decoder);
+bt_status bt_decoder_start(bt_decoder *decoder, bt_error *err);
+bt_status bt_decoder_await(bt_decoder *decoder, bt_error *err);
 
 #endif

@@ -156,39 +156,3 @@ bt_value bt_attention(bt_graph *g, bt_value qkv, bt_mask mask, double dropout)
     node.in[IN_KEYS] = bt_dropout_prepare(g, &node, "scores", dropout);
     return bt_emit(g, node).out[OUT_Y];
 }
-
-enum { CACHED_POSITIONS = 1, CACHED_CACHE };
-enum { OUT_CACHE = 1 };
-
-static bt_fault run_cached(const bt_call *call)
-{
-    if (call->out[OUT_CACHE] != call->in[CACHED_CACHE])
-        return "the cache must be updated in place";
-    unpacked heads = unpack(call, call->in[IN_QKV]);
-    bt_cached_attention_args args = {
-        .type = call->type,
-        .batch = bt_size(call, 'b'),
-        .sequence = bt_size(call, 't'),
-        .heads = bt_size(call, 'h'),
-        .group = bt_size(call, 'g'),
-        .width = bt_size(call, 'd'),
-        .capacity = bt_size(call, 'c'),
-        .scale = score_scale(call),
-        .positions = call->in[CACHED_POSITIONS],
-        .q = heads.q,
-        .k = heads.k,
-        .v = heads.v,
-        .cache = call->out[OUT_CACHE],
-        .out = call->out[OUT_Y],
-    };
-    return BT_LAUNCH(call, cached_attention, &args);
-}
-
-/* Causal attention for decoding, over the keys and values that earlier runs left in a [c]ache. */
-const bt_op bt_op_cached_attention = {
-    .name = "cached_attention",
-    .signature = "bthmd, bt:i32, bhc2d -> bthgd, bhc2d",
-    .attributes = "g:dim",
-    .reuses = {[OUT_CACHE] = BT_BIT(CACHED_CACHE)},
-    .run = run_cached,
-};

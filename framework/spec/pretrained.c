@@ -142,6 +142,15 @@ static bt_status read_type(reading *r)
                    : refuse(r, "model_type", type, "use gpt2, llama, qwen2, qwen3 or mixtral");
 }
 
+/* It changes how the weights are stored, and nothing in the model. */
+static void pass_own_quantization(const reading *r)
+{
+    json_t *own = json_loads(BT_MXFP4_CONFIG, 0, NULL);
+    if (json_equal(own, json_object_get(r->config, "quantization_config")))
+        json_object_del(r->config, "quantization_config");
+    json_decref(own);
+}
+
 static bt_status check_fixed(const reading *r)
 {
     for (size_t i = 0; i < BT_COUNT(fixed); i++) {
@@ -239,6 +248,7 @@ static bt_status read_config(reading *r)
 {
     BT_TRY(r->err, bt_json_read(r->path, &r->config, r->err));
     BT_TRY(r->err, read_type(r));
+    pass_own_quantization(r);
     BT_TRY(r->err, check_fixed(r));
     BT_TRY(r->err, check_dropout(r));
     BT_TRY(r->err, read_activation(r));

@@ -9,8 +9,8 @@ INLINE vector numbers_of(const uint8_t *block, int index)
     uint32_t pair[2] = {0};
     memcpy(pair, block + index * LANES / 2, LANES / 2);
     const integers lanes = lane_numbers();
-    const words own = (words)choose(lanes < 8, (vector)(pair[0] + (words){0}),
-                                    (vector)(pair[1] + (words){0}));
+    const words own =
+        (words)choose(lanes < 8, (vector)(pair[0] + (words){0}), (vector)(pair[1] + (words){0}));
     const words codes = own >> (words)(lanes % 8 * 4);
     const integers magnitudes = (integers)(codes & 7);
     const vector size = choose(magnitudes < 2, only(magnitudes == 1, splat(0.5f)),
@@ -47,21 +47,23 @@ static void multiply_strip(const bt_thin_gemm_args *args, int64_t row, int64_t f
     float sums[STRIP] = {0};
     for (int64_t j = 0; j < count; j++)
         sums[j] = dot(args, reals_at(p->a.data, p->type, row * p->k), first + j);
-    const reals out = reals_at(p->out, p->type, place), bias = reals_at(p->bias, BT_REAL_F32, first);
+    const reals out = reals_at(p->out, p->type, place),
+                bias = reals_at(p->bias, BT_REAL_F32, first);
     const reals addend = reals_at(p->addend, p->type, place);
     for (int64_t j = 0; j < count; j += LANES)
         store(out, j, count, plus(plus(get(sums + j), bias, j, count), addend, j, count));
     if (p->epilogue != BT_EPILOGUE_ACTIVATE)
         return;
     const int64_t inputs = inputs_per_output(p->function);
-    ISA(activate)(p->function, out, reals_at(p->activated, p->type, place / inputs), count / inputs);
+    ISA(activate)
+    (p->function, out, reals_at(p->activated, p->type, place / inputs), count / inputs);
 }
 
 static bt_fault unpack_and_multiply(const bt_thin_gemm_args *args, const bt_launch *launch)
 {
     bt_gemm_args wide = args->product;
     wide.b.data = launch->workspace;
-#pragma omp parallel for num_threads(threads_for(launch, wide.n * wide.k))
+#pragma omp parallel for num_threads(threads_for(launch, wide.n *wide.k))
     for (int64_t block = 0; block < wide.n * wide.k / BT_MXFP4_BLOCK; block++) {
         vector weights[VECTORS];
         unpack_block(args, block, weights);

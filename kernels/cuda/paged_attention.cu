@@ -45,7 +45,8 @@ __global__ void append_kernel(const __grid_constant__ bt_paged_attention_args ar
     T *entry = static_cast<T *>(args.cache) +
                bt_paged_entry(&args, args.pages + start, head, args.positions[token]);
     for (int i = threadIdx.x; i < args.width; i += blockDim.x) {
-        const T key = head_at<T>(args.k, token, head)[i], value = head_at<T>(args.v, token, head)[i];
+        const T key = head_at<T>(args.k, token, head)[i],
+                value = head_at<T>(args.v, token, head)[i];
         entry[i] = key;
         entry[args.width + i] = value;
     }
@@ -147,7 +148,8 @@ __global__ __launch_bounds__(THREADS, 3) void attend_kernel(const __grid_constan
     __shared__ Share of_warps[WARPS][QUERIES];
     await_inputs();
     const int token = blockIdx.x, head = blockIdx.y % p.heads, width = p.width;
-    const int member = blockIdx.y / p.heads * QUERIES, members = min(QUERIES, int(p.group) - member);
+    const int member = blockIdx.y / p.heads * QUERIES,
+              members = min(QUERIES, int(p.group) - member);
     const int start = p.starts[token], length = start < 0 ? 0 : p.positions[token] + 1;
     const int share = max((length + gridDim.z - 1) / gridDim.z, LEAST_SHARE);
     const int splits = max((length + share - 1) / share, 1), split = blockIdx.z;

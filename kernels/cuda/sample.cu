@@ -114,7 +114,8 @@ struct Field {
         least = fminf(least, 1);
         Entrant own = {0, NOBODY};
         each([&](int token, float logit) {
-            const float weight = weight_of(logit, temperature), u = bt_race_uniform(draw.key, token);
+            const float weight = weight_of(logit, temperature),
+                        u = bt_race_uniform(draw.key, token);
             if (weight >= least && weight > own.score * u) /* the time is above u */
                 own.meet({weight / -log1pf(-u), token});
         });

@@ -48,7 +48,8 @@ BT_DEVICE void finish(const Problem &p, int row, int64_t column, float2 sums)
 }
 
 template <typename S>
-BT_DEVICE void stream(const Source<S> &source, typename S::Stage *stages, Warp<S> &warp, int prefetched)
+BT_DEVICE void stream(const Source<S> &source, typename S::Stage *stages, Warp<S> &warp,
+                      int prefetched)
 {
     const int count = (source.pieces + S::PIECES - 1) / S::PIECES, early = min(count, S::STAGES);
     for (int i = 0; i < early; i++)
@@ -155,12 +156,14 @@ bt_fault start(const Problem &p, const bt_launch *launch)
     static_assert(S::STAGES >= 3);
     const int64_t workers = bt_least(launch->workers, Scratch::ARRIVALS);
     const int64_t least = bt_ceil_div(p.n, S::ROWS), stages = bt_ceil_div(p.k, S::DEPTH);
-    const int64_t splits = S::MXFP4 ? std::max<int64_t>(bt_least(workers / least, stages / 2), 1) : 1;
+    const int64_t splits =
+        S::MXFP4 ? std::max<int64_t>(bt_least(workers / least, stages / 2), 1) : 1;
     const int64_t shares = bt_least(bt_round_up(least * splits, workers) / splits, (p.n + 1) / 2);
     const size_t bytes = S::STAGES * sizeof(typename S::Stage);
     BT_PASS_FAULT(allow_shared_bytes(thin_kernel<S>, bytes));
-    BT_PASS_FAULT(fault_of(cudaFuncSetAttribute(
-        thin_kernel<S>, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared)));
+    BT_PASS_FAULT(fault_of(cudaFuncSetAttribute(thin_kernel<S>,
+                                                cudaFuncAttributePreferredSharedMemoryCarveout,
+                                                cudaSharedmemCarveoutMaxShared)));
     launch_early(thin_kernel<S>, dim3(shares, splits), THREADS, bytes, launch, p);
     return launch_fault();
 }

@@ -27,19 +27,22 @@ bt_gemm_args product_of(bt_real type, int64_t m, int64_t n, int64_t k, const voi
     return args;
 }
 
-void check_product(Mirror &m, bt_real type, bool mxfp4, int kind, int64_t rows, int64_t n, int64_t k)
+void check_product(Mirror &m, bt_real type, bool mxfp4, int kind, int64_t rows, int64_t n,
+                   int64_t k)
 {
     const double tolerance = type == BF16 ? 1.6e-2 : 1e-5;
     const Array x = m.add("x", type, rows * k), bias = m.add("bias", F32, n);
     const Array weights = m.add("weights", mxfp4 ? F32 : type, n * k, EXACT, 1 / sqrtf(k));
-    const Array codes = m.add_bytes("codes", n * k / 2), exponents = m.add_bytes("scales", n * k / 32);
+    const Array codes = m.add_bytes("codes", n * k / 2),
+                exponents = m.add_bytes("scales", n * k / 32);
     const Array out = m.add("out", type, rows * n, tolerance),
                 activated = m.add("activated", type, rows * n, tolerance);
     if (mxfp4)
         bt_mxfp4_pack(m.initial(weights), n * k / 32, m.initial(codes), m.initial(exponents));
     m.check(title_of("product", {type, mxfp4, kind, rows, n, k}), [&](const Copy &c) {
-        bt_thin_gemm_args args = {product_of(type, rows, n, k, c(x), c(mxfp4 ? codes : weights), c(out)),
-                                  c(exponents, mxfp4)};
+        bt_thin_gemm_args args = {
+            product_of(type, rows, n, k, c(x), c(mxfp4 ? codes : weights), c(out)),
+            c(exponents, mxfp4)};
         args.product.bias = c(bias, kind == BIASED || kind == GELU);
         args.product.addend = c(out, kind == RESIDUAL);
         args.product.epilogue = kind < GELU ? BT_EPILOGUE_STORE : BT_EPILOGUE_ACTIVATE;
@@ -55,7 +58,8 @@ void check_unpacking(Mirror &m, int64_t k)
 {
     constexpr int64_t N = 16 * 251;
     const Array x = m.add("x", BF16, k * k, EXACT, 0.0f), out = m.add("out", BF16, k * N);
-    const Array codes = m.add_bytes("codes", N * k / 2), exponents = m.add_bytes("scales", N * k / 32);
+    const Array codes = m.add_bytes("codes", N * k / 2),
+                exponents = m.add_bytes("scales", N * k / 32);
     uint8_t *code = m.initial(codes), *exponent = m.initial(exponents);
     for (int64_t i = 0; i < k; i++)
         static_cast<bt::bf16 *>(m.initial(x))[i * k + i] = 1.0f;
@@ -90,7 +94,8 @@ void check_attention(Mirror &m, bt_real type, int64_t heads, int64_t group, int6
     const int64_t tokens = lengths.size() * fresh + 1;
     const Array qkv = m.add("qkv", type, tokens * heads * (group + 2) * width, EXACT, 2.0f),
                 cache = m.add("cache", type, PAGES * heads * BT_PAGE_TOKENS * 2 * width),
-                out = m.add("out", type, tokens * heads * group * width, type == BF16 ? 8e-3 : 1e-5);
+                out =
+                    m.add("out", type, tokens * heads * group * width, type == BF16 ? 8e-3 : 1e-5);
     const Array positions = m.add("positions", F32, tokens, EXACT, 0.0f),
                 starts = m.add("starts", F32, tokens), pages = m.add("pages", F32, PAGES);
     int32_t *position = m.initial(positions), *start = m.initial(starts), taken = 0;
@@ -119,9 +124,13 @@ void check_sample(Mirror &m, bt_real type, int64_t count, int64_t stride)
     const Array tokens = m.add("tokens", F32, choices.count / 2),
                 scores = m.add("scores", F32, choices.count / 2, 1e-5);
     for (int row = 0; row < ROWS; row++)
-        static_cast<bt_draw *>(m.initial(draws))[row] = {
-            uint64_t(row), row % 4 * 0.5f, row % 3 ? 1.0f : row / 24.0f, row % 5 ? 0 : 1 + row,
-            row % 7 ? -1 : int(count - 1), int(std::min<int64_t>(row % 21, count)), row % 2};
+        static_cast<bt_draw *>(m.initial(draws))[row] = {uint64_t(row),
+                                                         row % 4 * 0.5f,
+                                                         row % 3 ? 1.0f : row / 24.0f,
+                                                         row % 5 ? 0 : 1 + row,
+                                                         row % 7 ? -1 : int(count - 1),
+                                                         int(std::min<int64_t>(row % 21, count)),
+                                                         row % 2};
     m.check(title_of("sample", {type, count, stride}), [&](const Copy &c) {
         bt_sample_args args = {type, ROWS, count, stride, c(logits), c(draws), c(choices)};
         RUN(c, sample, args);
@@ -134,7 +143,8 @@ void check_sample(Mirror &m, bt_real type, int64_t count, int64_t stride)
 void check(Mirror &m)
 {
     int kind = 0;
-    for (auto [n, k] : {int2{2, 128}, {77, 384}, {530, 2176}, {2310, 640}, {6000, 128}, {9002, 256}})
+    for (auto [n, k] :
+         {int2{2, 128}, {77, 384}, {530, 2176}, {2310, 640}, {6000, 128}, {9002, 256}})
         for (int64_t rows : {1, 7, 9, 16, 37})
             for (bool mxfp4 : {false, true}) {
                 kind = (kind + 1 + mxfp4) % KINDS;
@@ -195,7 +205,8 @@ void time_in_turn(std::vector<std::pair<const char *, Replay>> sides)
             times[i].push_back(sides[i].second.microseconds());
     for (size_t i = 0; i < sides.size(); i++) {
         std::sort(times[i].begin(), times[i].end());
-        printf(", \"%s\": [%.1f, %.1f, %.1f]", sides[i].first, times[i][0], times[i][2], times[i][4]);
+        printf(", \"%s\": [%.1f, %.1f, %.1f]", sides[i].first, times[i][0], times[i][2],
+               times[i][4]);
     }
     printf("}\n");
     fflush(stdout);
@@ -213,7 +224,8 @@ void time_product(const char *name, int64_t m, int64_t n, int64_t k, Arena arena
         return bt::library_gemm(product_of(BF16, m, n, k, x, weights + turn * size, out), launch);
     };
     const auto wide = [&](int turn, const bt_launch *launch) {
-        bt_thin_gemm_args args = {product_of(BF16, m, n, k, x, weights + turn * size, out), nullptr};
+        bt_thin_gemm_args args = {product_of(BF16, m, n, k, x, weights + turn * size, out),
+                                  nullptr};
         return bt_cuda_thin_gemm(&args, launch);
     };
     const auto narrow = [&](int turn, const bt_launch *launch) {
@@ -259,8 +271,13 @@ void time_sample(const char *name, bt_draw draw, Arena arena)
     constexpr int64_t COUNT = 128256;
     bt_draw *draws = Pointer{arena.random(F32, sizeof draw)};
     require(cudaMemcpy(draws, &draw, sizeof draw, cudaMemcpyHostToDevice));
-    const bt_sample_args args = {BF16,  1, COUNT, COUNT, arena.random(BF16, COUNT, 3.0f),
-                                 draws, Pointer{arena.random(F32, sizeof(bt_drawn))}};
+    const bt_sample_args args = {BF16,
+                                 1,
+                                 COUNT,
+                                 COUNT,
+                                 arena.random(BF16, COUNT, 3.0f),
+                                 draws,
+                                 Pointer{arena.random(F32, sizeof(bt_drawn))}};
     const auto work = [&](int, const bt_launch *launch) { return bt_cuda_sample(&args, launch); };
     printf("{\"name\": \"%s\"", name);
     time_in_turn({{"ours", {*arena.launch, true, 4, work}}});
@@ -283,7 +300,8 @@ int main(int count, char **words)
         time_product("8b gate and up", rows, 28672, 4096, arena);
         time_product("8b down", rows, 4096, 14336, arena);
     }
-    for (auto [n, k] : {int2{3072, 2048}, {2048, 2048}, {16384, 2048}, {2048, 8192}, {128256, 2048}})
+    for (auto [n, k] :
+         {int2{3072, 2048}, {2048, 2048}, {16384, 2048}, {2048, 8192}, {128256, 2048}})
         time_product("1b", 1, n, k, arena);
     for (auto [streams, length] : {int2{1, 128}, {1, 512}, {1, 8192}, {64, 256}, {64, 2048}})
         time_attention(streams, length, arena);

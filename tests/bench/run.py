@@ -6,7 +6,7 @@ import subprocess
 from functools import partial
 from pathlib import Path
 
-from tests.bench import classifier, data, fidelity, kernels, report, training
+from tests.bench import classifier, data, fidelity, kernels, report, scheduling, serving, training
 from tests.support.project import BUILD
 
 BENCHMARKS = {name: partial(training.measure, w) for name, w in training.WORKLOADS.items()} | {
@@ -16,6 +16,9 @@ BENCHMARKS = {name: partial(training.measure, w) for name, w in training.WORKLOA
     "gemm": kernels.gemm,
     "attention": kernels.attention,
     "cnn-bilstm": classifier.speed,
+    "serving": serving.llama,
+    "mxfp4": serving.mxfp4,
+    "scheduling-cpu": scheduling.measure,
     "gemm-cpu": kernels.cpu_gemm,
     "tokenize-cpu": data.tokenize,
     "loader-cpu": data.load,

@@ -149,36 +149,36 @@ static void decoding_in_two_calls_matches_causal_attention(void **state)
 {
     (void)state;
     enum { TOKENS = 41, FIRST_CALL = 38, HEADS = 2, GROUP = 3, WIDTH = 21 };
-    int32_t positions[TOKENS];
+    int32_t positions[TOKENS], starts[TOKENS], pages[] = {1, 4, 0, 3};
     for (int i = 0; i < TOKENS; i++)
-        positions[i] = i;
+        positions[i] = i, starts[i] = 1;
     EACH_TYPE(type) {
         const problem p = check(sized(type, 1, TOKENS, HEADS, GROUP, WIDTH));
         const bt_attention_args *a = &p.args.forward;
-        bt_cached_attention_args args = {
+        bt_paged_attention_args args = {
             type,
-            1,
             FIRST_CALL,
             HEADS,
             GROUP,
             WIDTH,
-            TOKENS,
             a->scale,
             positions,
+            starts,
+            pages,
             a->q,
             a->k,
             a->v,
-            random_array(type, HEADS * TOKENS * 2 * WIDTH).data,
+            random_array(type, 5 * HEADS * BT_PAGE_TOKENS * 2 * WIDTH).data,
             memset(p.out.data, 0xff, p.out.count * bt_real_bytes(type))};
-        RUN(cached_attention, &args, 0);
+        RUN(paged_attention, &args, 0);
 
         const int64_t done = FIRST_CALL * bt_real_bytes(type);
         const array rest = {.data = (char *)p.packed.data + done * a->q.token_stride};
         unpack(a, rest, &args.q, &args.k, &args.v);
-        args.sequence = TOKENS - FIRST_CALL;
+        args.tokens = TOKENS - FIRST_CALL;
         args.positions += FIRST_CALL;
         args.out = (char *)args.out + done * HEADS * GROUP * WIDTH;
-        RUN(cached_attention, &args, 0);
+        RUN(paged_attention, &args, 0);
         expect_all(p.out, p.expected_out, 4e-6);
     }
 }

@@ -6,7 +6,7 @@
 #include "blutrain/nn.h"
 #include "blutrain/optim.h"
 #include "blutrain/signals.h"
-#include "infer/kv_cache.h"
+#include "infer/rewrite.h"
 #include "ops/ops.h"
 
 static bt_dim dim(int64_t size)
@@ -207,13 +207,24 @@ static bt_value attention(bt_graph *g, const int64_t *n)
     return bt_attention(g, packed_heads(g, n), (bt_mask)n[5], (double)n[6] / 100);
 }
 
-/* those of packed_heads, capacity */
+/* those of packed_heads, pages. It has one token, as random pages would make several collide. */
 static bt_value decoding(bt_graph *g, const int64_t *n)
 {
-    bt_value positions = ids(g, "positions", BT_DIMS(batch(n[0]), seq(n[1])), 0, n[5]);
+    ids(g, "positions", BT_DIMS(batch(n[0]), seq(n[1])), n[5] * 15, n[5] * BT_PAGE_TOKENS);
     bt_output(g, "y", bt_attention(g, packed_heads(g, n), BT_MASK_CAUSAL, 0));
-    bt_cache_attention(g, positions, n[5]);
-    g->ports.items[g->ports.count - 1].deviation = 1;
+    bt_page_attention(g, n[5]);
+    bt_port_find(g, "starts", BT_PORT_DATA)->deviation = 1;
+    bt_port_find(g, "pages", BT_PORT_DATA)->deviation = (double)n[5];
+    bt_port_find(g, "cache.0", BT_PORT_DATA)->deviation = 1;
+    return BT_NONE;
+}
+
+/* rows, inputs, outputs */
+static bt_value thin_layer(bt_graph *g, const int64_t *n)
+{
+    bt_value x = operand(g, "x", BT_DIMS(batch(n[0]), (bt_dim){n[1], BT_ROLE_EMBED}));
+    bt_output(g, "y", bt_linear(g, "layer", x, BT_DIMS(dim(n[2])), unit_variance(n[1], true)));
+    bt_thin_layers(g, &(bt_checkpoint){0});
     return BT_NONE;
 }
 
@@ -419,8 +430,9 @@ const op_case op_cases[] = {
     LARGE(attention, 12, 520, 12, 1, 64, BT_MASK_CAUSAL),
     LARGE(attention, 1, 2048, 4, 4, 64, BT_MASK_CAUSAL),
     LARGE(attention, 2, 1000, 2, 4, 128, BT_MASK_CAUSAL),
-    FORWARD(decoding, 3, 1, 2, 3, 10, 37),
-    FORWARD(decoding, 2, 1, 3, 1, 64, 700),
+    FORWARD(decoding, 1, 1, 2, 3, 10, 3),
+    FORWARD(decoding, 1, 1, 3, 1, 64, 44),
+    FORWARD(thin_layer, 3, 72, 37),
     SMALL(head_loss, 1, 4, 2),
     SMALL(head_loss, 29, 13, 65),
     SMALL(head_loss, 300, 16, 9001),

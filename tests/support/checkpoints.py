@@ -8,6 +8,8 @@ import xxhash
 
 
 def widen(data, dtype):
+    if dtype == "U8":
+        return np.frombuffer(data, "u1")
     if dtype == "BF16":
         return (np.frombuffer(data, "<u2").astype("<u4") << 16).view("<f4")
     return np.frombuffer(data, {"F32": "<f4", "F16": "<f2"}[dtype]).astype("<f4")

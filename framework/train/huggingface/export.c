@@ -9,6 +9,8 @@
 #include "base/json.h"
 #include "base/log.h"
 #include "base/units.h"
+#include "kernels/mxfp4.h"
+#include "spec/pretrained.h"
 #include "train/checkpoint/safetensors.h"
 #include "train/huggingface/config.h"
 #include "train/huggingface/gather.h"
@@ -18,6 +20,7 @@ enum { CHUNK_ELEMENTS = 1 << 20, PROGRESS_SECONDS = 2 };
 typedef struct {
     const bt_port *ours;
     bt_counterpart theirs;
+    bool packed;
     int64_t shard;
 } planned_tensor;
 
@@ -31,13 +34,23 @@ typedef struct {
     BT_ARRAY(planned_tensor) tensors;
     bt_gatherer gatherer;
     bt_floats theirs;
+    BT_ARRAY(uint8_t) codes, scales;
     bt_new_file file;
     double written, next_progress;
 } exporter;
 
-static int64_t bytes_of(const exporter *e, const bt_counterpart *theirs)
+static int64_t bytes_of(const exporter *e, const planned_tensor *t)
 {
-    return (int64_t)bt_type_bytes(&(bt_type){e->request->dtype, theirs->shape});
+    int64_t count = bt_shape_elements(&t->theirs.shape);
+    return t->packed ? count / 2 + count / BT_MXFP4_BLOCK
+                     : count * (int64_t)bt_dtype_bytes(e->request->dtype);
+}
+
+/* Embeddings, the head and routers lose too much, and experts have no product that unpacks. */
+static bool is_dense_layer(const bt_port *port)
+{
+    return port->contracted > 0 && strncmp(port->name.text, "layer.", strlen("layer.")) == 0 &&
+           port->box.whole.dims[0].role != BT_ROLE_EXPERT && !strstr(port->name.text, ".router.");
 }
 
 static bt_status plan(exporter *e, bt_error *err)
@@ -56,15 +69,26 @@ static bt_status plan(exporter *e, bt_error *err)
         BT_TRY(err, bt_counterparts_of(bt_naming_of(&model), port->name.text, &port->box.whole,
                                        &e->counterparts, err));
         BT_EACH(theirs, e->counterparts) {
-            int64_t bytes = bytes_of(e, theirs);
+            bool packed =
+                e->request->mxfp4 && is_dense_layer(port) && bt_counterpart_can_pack(theirs);
+            theirs->transposed &= !packed;
+            planned_tensor t = {port, *theirs, packed, 0};
+            int64_t bytes = bytes_of(e, &t);
             result->shards += bytes > room;
             room = (bytes > room ? e->request->shard_bytes : room) - bytes;
             result->bytes += bytes;
             result->parameters += theirs->rows * theirs->columns;
-            if (!BT_PUSH(e->tensors, (planned_tensor){port, *theirs, result->shards}))
+            result->packed_parameters += packed ? theirs->rows * theirs->columns : 0;
+            t.shard = result->shards;
+            if (!BT_PUSH(e->tensors, t))
                 return BT_OUT_OF_MEMORY(err);
         }
     }
+    if (e->request->mxfp4 && result->packed_parameters == 0)
+        return BT_FAIL(err, BT_BAD_INPUT,
+                       "MXFP4 needs layers with a multiple of %d inputs, and this model has none: "
+                       "leave --quantize out",
+                       BT_MXFP4_BLOCK);
     return BT_OK;
 }
 
@@ -79,6 +103,25 @@ static void narrow(float *numbers, int64_t count)
     }
 }
 
+/* The scales of a packed tensor are kept, to follow its last codes. */
+static bt_status write_numbers(exporter *e, bool packed, int64_t count, bt_error *err)
+{
+    if (!packed) {
+        if (e->request->dtype == BT_BF16)
+            narrow(e->theirs.items, count);
+        return bt_new_file_append(&e->file, e->theirs.items,
+                                  (size_t)count * bt_dtype_bytes(e->request->dtype), err);
+    }
+    size_t blocks = (size_t)count / BT_MXFP4_BLOCK;
+    if (!BT_RESERVE(e->codes, (size_t)count / 2) ||
+        !BT_RESERVE(e->scales, e->scales.count + blocks))
+        return BT_OUT_OF_MEMORY(err);
+    bt_mxfp4_pack(e->theirs.items, (int64_t)blocks, e->codes.items,
+                  e->scales.items + e->scales.count);
+    e->scales.count += blocks;
+    return bt_new_file_append(&e->file, e->codes.items, (size_t)count / 2, err);
+}
+
 static bt_status write_tensor(exporter *e, const planned_tensor *t, bt_error *err)
 {
     const bt_counterpart *theirs = &t->theirs;
@@ -90,12 +133,11 @@ static bt_status write_tensor(exporter *e, const planned_tensor *t, bt_error *er
             return BT_OUT_OF_MEMORY(err);
         BT_TRY(err, bt_gather_rows(&e->gatherer, t->ours->name.text, theirs, first, rows,
                                    e->theirs.items, err));
-        if (e->request->dtype == BT_BF16)
-            narrow(e->theirs.items, rows * theirs->columns);
-        BT_TRY(err, bt_new_file_append(&e->file, e->theirs.items,
-                                       (size_t)(bytes_of(e, theirs) / theirs->rows * rows), err));
+        BT_TRY(err, write_numbers(e, t->packed, rows * theirs->columns, err));
     }
-    e->written += (double)bytes_of(e, theirs);
+    BT_TRY(err, bt_new_file_append(&e->file, e->scales.items, e->scales.count, err));
+    e->scales.count = 0;
+    e->written += (double)bytes_of(e, t);
     if (bt_clock_seconds() >= e->next_progress) {
         e->next_progress = bt_clock_seconds() + PROGRESS_SECONDS;
         bt_log_progress(e->written / (double)e->result->bytes, "exporting: %s of %s",
@@ -112,15 +154,16 @@ static bt_status write_header(exporter *e, int64_t shard, const char *file, bt_e
     json_int_t begin = 0;
     int failures = 0;
     BT_EACH(t, e->tensors) {
-        if (t->shard != shard)
-            continue;
-        json_int_t end = begin + bytes_of(e, &t->theirs);
-        json_t *entry =
-            json_pack("{ss so s[II]}", "dtype", e->request->dtype == BT_F32 ? "F32" : "BF16",
-                      "shape", bt_shape_json(&t->theirs.shape), "data_offsets", begin, end);
-        failures += json_object_set_new(e->header, t->theirs.name, entry) != 0;
-        failures += json_object_set_new(e->index, t->theirs.name, json_string(file)) != 0;
-        begin = end;
+        for (int i = 0; t->shard == shard && i <= t->packed; i++) {
+            bt_counterpart part = t->packed ? bt_counterpart_packed(&t->theirs, i) : t->theirs;
+            json_int_t end = begin + (t->packed ? bt_shape_elements(&part.shape) : bytes_of(e, t));
+            const char *dtype = t->packed ? "U8" : e->request->dtype == BT_F32 ? "F32" : "BF16";
+            json_t *entry = json_pack("{ss so s[II]}", "dtype", dtype, "shape",
+                                      bt_shape_json(&part.shape), "data_offsets", begin, end);
+            failures += json_object_set_new(e->header, part.name, entry) != 0;
+            failures += json_object_set_new(e->index, part.name, json_string(file)) != 0;
+            begin = end;
+        }
     }
     uint64_t length = json_dumpb(e->header, NULL, 0, JSON_COMPACT);
     length = (uint64_t)bt_round_up((int64_t)length, sizeof length);
@@ -158,6 +201,9 @@ static bt_status write_folder(exporter *e, bt_error *err)
     BT_TRY(err, bt_tokenizer_load(request->model->folder.text, &e->tokenizer, err));
     BT_TRY(err, bt_config_of(model, e->tokenizer, request->dtype == BT_F32 ? "float32" : "bfloat16",
                              &e->config, err));
+    if (request->mxfp4 && json_object_set_new(e->config, "quantization_config",
+                                              json_loads(BT_MXFP4_CONFIG, 0, NULL)) != 0)
+        return BT_OUT_OF_MEMORY(err);
     BT_TRY(err, plan(e, err));
     BT_TRY(err, bt_gatherer_open(request->model, &e->gatherer, err));
     BT_TRY(err, bt_folder_create(request->folder, err));
@@ -196,5 +242,7 @@ bt_status bt_export_write(const bt_export *request, bt_export_result *result, bt
     free(e.counterparts.items);
     free(e.tensors.items);
     free(e.theirs.items);
+    free(e.codes.items);
+    free(e.scales.items);
     return status;
 }

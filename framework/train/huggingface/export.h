@@ -8,11 +8,12 @@ typedef struct {
     const bt_checkpoint *model;
     const char *folder; /* new or empty */
     bt_dtype dtype;     /* BT_F32 or BT_BF16 */
+    bool mxfp4;         /* for the matrices of the blocks' dense layers */
     int64_t shard_bytes;
 } bt_export;
 
 typedef struct {
-    int64_t parameters, bytes, shards;
+    int64_t parameters, packed_parameters, bytes, shards;
     bool has_tokenizer;
 } bt_export_result;
 

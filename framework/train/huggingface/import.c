@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "base/json.h"
+#include "kernels/mxfp4.h"
 #include "train/checkpoint/safetensors.h"
 #include "train/huggingface/names.h"
 
@@ -18,9 +19,10 @@ struct bt_pretrained {
     BT_ARRAY(bt_safetensors) files;
     json_t *tensors; /* by name without prefix: the header's entry, with its "file" added */
     bt_counterparts counterparts;
+    BT_ARRAY(float) unpacked;
 };
 
-typedef enum { F32, F16, BF16 } number_type;
+typedef enum { F32, F16, BF16, U8 } number_type;
 
 typedef struct {
     const bt_safetensors *file;
@@ -112,6 +114,7 @@ void bt_pretrained_close(bt_pretrained *files)
         bt_safetensors_close(file);
     free(files->files.items);
     free(files->counterparts.items);
+    free(files->unpacked.items);
     json_decref(files->tensors);
     free(files);
 }
@@ -132,10 +135,10 @@ static json_t *find_entry(const bt_pretrained *p, const char *name)
     return strcmp(name, embedding_name(p)) == 0 ? json_object_get(p->tensors, HEAD) : NULL;
 }
 
-static bt_status find(const bt_pretrained *p, const char *name, const bt_shape *shape,
+static bt_status find(const bt_pretrained *p, const char *name, const bt_shape *shape, bool packed,
                       stored_tensor *out, bt_error *err)
 {
-    static const char *const types[] = {[F32] = "F32", [F16] = "F16", [BF16] = "BF16"};
+    static const char *const types[] = {[F32] = "F32", [F16] = "F16", [BF16] = "BF16", [U8] = "U8"};
     json_t *entry = find_entry(p, bt_without_prefix(name)), *wanted = bt_shape_json(shape);
     bool fits = json_equal(wanted, json_object_get(entry, "shape"));
     json_decref(wanted);
@@ -147,12 +150,12 @@ static bt_status find(const bt_pretrained *p, const char *name, const bt_shape *
     const char *dtype = "";
     json_int_t begin = -1, end = 0, index = json_integer_value(json_object_get(entry, "file"));
     json_unpack(entry, "{ss s[II]}", "dtype", &dtype, "data_offsets", &begin, &end);
-    *out = (stored_tensor){&p->files.items[index], .entry = entry};
+    *out = (stored_tensor){&p->files.items[index], .entry = entry, .type = packed ? U8 : F32};
     while (strcmp(dtype, types[out->type]) != 0)
-        if (++out->type == BT_COUNT(types))
-            return BT_FAIL(err, BT_BAD_INPUT, "%s: %s is stored as '%.20s': use F32, F16 or BF16",
-                           out->file->path.text, name, dtype);
-    out->bytes = (size_t)bt_shape_elements(shape) * (out->type == F32 ? 4 : 2);
+        if (++out->type >= U8)
+            return BT_FAIL(err, BT_BAD_INPUT, "%s: %s is stored as '%.20s': use %s",
+                           out->file->path.text, name, dtype, packed ? "U8" : "F32, F16 or BF16");
+    out->bytes = (size_t)bt_shape_elements(shape) * (packed ? 1 : out->type == F32 ? 4 : 2);
     if (begin < 0 || end < begin || (size_t)(end - begin) != out->bytes ||
         (size_t)end > out->file->mapping.size - out->file->data_offset)
         return BT_FAIL(err, BT_BAD_INPUT, "%s is cut short or damaged at %s: fetch it again",
@@ -161,11 +164,29 @@ static bt_status find(const bt_pretrained *p, const char *name, const bt_shape *
     return BT_OK;
 }
 
+static bool is_packed(const bt_pretrained *p, const bt_counterpart *theirs)
+{
+    return bt_counterpart_can_pack(theirs) &&
+           find_entry(p, bt_without_prefix(bt_counterpart_packed(theirs, false).name));
+}
+
+/* The codes and then the scales of a packed one. Otherwise both are the tensor itself. */
+static bt_status find_parts(const bt_pretrained *p, const bt_counterpart *theirs,
+                            stored_tensor parts[2], bt_error *err)
+{
+    bool packed = is_packed(p, theirs);
+    for (int i = 0; i < 2; i++) {
+        bt_counterpart part = packed ? bt_counterpart_packed(theirs, i) : *theirs;
+        BT_TRY(err, find(p, part.name, &part.shape, packed, &parts[i], err));
+    }
+    return BT_OK;
+}
+
 static bt_status check_tie(bt_pretrained *p, const bt_shape *shape, bt_error *err)
 {
     stored_tensor table, head;
-    BT_TRY(err, find(p, embedding_name(p), shape, &table, err));
-    BT_TRY(err, find(p, HEAD, shape, &head, err));
+    BT_TRY(err, find(p, embedding_name(p), shape, false, &table, err));
+    BT_TRY(err, find(p, HEAD, shape, false, &head, err));
     if (table.entry != head.entry &&
         (table.type != head.type || memcmp(table.numbers, head.numbers, head.bytes) != 0))
         return BT_FAIL(err, BT_BAD_INPUT,
@@ -188,9 +209,10 @@ static bt_status check_parameters(bt_pretrained *p, const bt_graph *g, bool tied
         BT_TRY(err, bt_counterparts_of(p->naming, port->name.text, &port->box.whole,
                                        &p->counterparts, err));
         BT_EACH(theirs, p->counterparts) {
-            stored_tensor stored;
-            BT_TRY(err, find(p, theirs->name, &theirs->shape, &stored, err));
-            json_object_set(stored.entry, "used", json_true());
+            stored_tensor parts[2];
+            BT_TRY(err, find_parts(p, theirs, parts, err));
+            json_object_set(parts[0].entry, "used", json_true());
+            json_object_set(parts[1].entry, "used", json_true());
         }
         if (tied && strcmp(port->name.text, "tokens.weight") == 0)
             BT_TRY(err, check_tie(p, &port->box.whole, err));
@@ -256,16 +278,41 @@ static void copy_rows(const bt_counterpart *theirs, const stored_tensor *stored,
     }
 }
 
+/* Makes the first part stand for the numbers themselves. */
+static bt_status unpack(bt_pretrained *p, bt_counterpart *theirs, stored_tensor parts[2],
+                        bt_error *err)
+{
+    if (!BT_RESERVE(p->unpacked, parts[1].bytes * BT_MXFP4_BLOCK))
+        return BT_OUT_OF_MEMORY(err);
+    bt_mxfp4_unpack(parts[0].numbers, parts[1].numbers, (int64_t)parts[1].bytes, p->unpacked.items);
+    parts[0].numbers = (const unsigned char *)p->unpacked.items;
+    parts[0].type = F32;
+    theirs->transposed = false;
+    return BT_OK;
+}
+
 bt_status bt_pretrained_read(bt_pretrained *files, const char *parameter, const bt_piece *wanted,
                              float *numbers, bt_error *err)
 {
     BT_TRY(err, bt_counterparts_of(files->naming, parameter, &wanted->box.whole,
                                    &files->counterparts, err));
     BT_EACH(theirs, files->counterparts) {
-        stored_tensor stored;
-        BT_TRY(err, find(files, theirs->name, &theirs->shape, &stored, err));
-        copy_rows(theirs, &stored, wanted, numbers);
-        bt_file_forget(&stored.file->mapping);
+        stored_tensor parts[2];
+        BT_TRY(err, find_parts(files, theirs, parts, err));
+        if (parts[0].type == U8)
+            BT_TRY(err, unpack(files, theirs, parts, err));
+        copy_rows(theirs, &parts[0], wanted, numbers);
+        bt_file_forget(&parts[0].file->mapping);
     }
     return BT_OK;
+}
+
+bool bt_pretrained_is_mxfp4(bt_pretrained *files, const char *parameter, const bt_shape *shape)
+{
+    bt_error ignored;
+    bool packed = bt_counterparts_of(files->naming, parameter, shape, &files->counterparts,
+                                     &ignored) == BT_OK;
+    BT_EACH(theirs, files->counterparts)
+        packed &= is_packed(files, theirs);
+    return packed;
 }

@@ -22,4 +22,7 @@ bt_status bt_pretrained_check(bt_pretrained *files, const bt_spec_model *model, 
 bt_status bt_pretrained_read(bt_pretrained *files, const char *parameter, const bt_piece *wanted,
                              float *numbers, bt_error *err);
 
+/* Whether `bt export --quantize mxfp4` packed the parameter. Reading unpacks it. */
+bool bt_pretrained_is_mxfp4(bt_pretrained *files, const char *parameter, const bt_shape *shape);
+
 #endif

@@ -4,6 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "kernels/mxfp4.h"
+
 typedef enum { WHOLE, QUERIES, KEYS, VALUES, ALL_THREE, GATES, GATED, BOTH_HALVES } part;
 
 enum { GPT2 = 1 << BT_NAMING_GPT2, DENSE = 1 << BT_NAMING_LLAMA, APART = 1 << BT_NAMING_MIXTRAL };
@@ -155,6 +157,23 @@ bt_status bt_counterparts_of(bt_naming naming, const char *parameter, const bt_s
                        "Hugging Face's models have nothing like %s; use a built-in architecture",
                        parameter);
     return BT_OK;
+}
+
+bool bt_counterpart_can_pack(const bt_counterpart *theirs)
+{
+    return theirs->shape.rank == 2 && theirs->columns % BT_MXFP4_BLOCK == 0;
+}
+
+bt_counterpart bt_counterpart_packed(const bt_counterpart *theirs, bool scales)
+{
+    bt_counterpart packed = *theirs;
+    snprintf(packed.name, sizeof packed.name, "%.150s_%s", theirs->name,
+             scales ? "scales" : "blocks");
+    packed.shape =
+        BT_DIMS({theirs->rows, BT_ROLE_NONE}, {theirs->columns / BT_MXFP4_BLOCK, BT_ROLE_NONE},
+                {BT_MXFP4_BLOCK_BYTES, BT_ROLE_NONE});
+    packed.shape.rank -= scales;
+    return packed;
 }
 
 int64_t bt_counterpart_row(const bt_counterpart *theirs, int64_t row)

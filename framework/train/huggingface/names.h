@@ -39,6 +39,11 @@ bt_status bt_counterparts_of(bt_naming naming, const char *parameter, const bt_s
 /* Our row that a row of theirs is. */
 int64_t bt_counterpart_row(const bt_counterpart *theirs, int64_t row);
 
+/* A matrix in MXFP4 is two tensors of bytes, with a row for each output whatever the model:
+ * NAME_blocks [rows, columns / 32, 16] and NAME_scales [rows, columns / 32]. */
+bool bt_counterpart_can_pack(const bt_counterpart *theirs);
+bt_counterpart bt_counterpart_packed(const bt_counterpart *theirs, bool scales);
+
 /* Without the "model." or "transformer." that only some files have. */
 const char *bt_without_prefix(const char *name);
 

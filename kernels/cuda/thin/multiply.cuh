@@ -35,7 +35,8 @@ template <bool USUAL>
 BT_DEVICE Piece unpack_codes(uint32_t codes, uint32_t exponent)
 {
     constexpr uint32_t BOTH_HALVES = 0x10001 << 7;
-    const uint32_t factor = ((USUAL ? exponent : min(exponent, USUAL_EXPONENTS)) + 126) * BOTH_HALVES;
+    const uint32_t factor =
+        ((USUAL ? exponent : min(exponent, USUAL_EXPONENTS)) + 126) * BOTH_HALVES;
     const uint32_t rest =
         exponent == BT_MXFP4_NAN ? ~0u : (max(exponent, USUAL_EXPONENTS) - 1) * BOTH_HALVES;
     Piece pairs;
@@ -95,7 +96,8 @@ struct Warp {
             for (int i = 0; i < 4; i += 2) {
                 BT_UNROLL
                 for (int tile = 0; tile < S::WARP_TILES; tile++) {
-                    const uint32_t *upper = weights[2 * tile].word, *lower = weights[2 * tile + 1].word;
+                    const uint32_t *upper = weights[2 * tile].word,
+                                   *lower = weights[2 * tile + 1].word;
                     Bf16Math::multiply_add(sums[tile][group],
                                            {upper[i], lower[i], upper[i + 1], lower[i + 1]},
                                            {x.word[i], x.word[i + 1]});

@@ -1,0 +1,205 @@
+#include "infer/engine.h"
+
+#include <stdlib.h>
+
+#include "data/chat.h"
+#include "train/checkpoint/history.h"
+#include "train/hardware.h"
+
+/* A long prompt is read in parts, so that the other streams wait only so long for a token. */
+enum { GPU_STEP_TOKENS = 1024, CPU_STEP_TOKENS = 256, LEAST_DRAWS = 8 };
+
+bt_status bt_engine_open(bt_engine *engine, const char *model, bt_error *err)
+{
+    *engine = (bt_engine){.end_tokens = {-1, -1}};
+    BT_TRY(err, bt_history_open_model(model, &engine->checkpoint, err));
+    const bt_spec *spec = engine->checkpoint.spec;
+    if (bt_spec_classifies(&spec->model))
+        return BT_FAIL(err, BT_BAD_INPUT, "this model classifies tables: use `bt predict`");
+    BT_TRY(err, bt_tokenizer_load(engine->checkpoint.folder.text, &engine->tokenizer, err));
+    /* A model that was trained before this run may have seen longer texts than it did here. */
+    engine->context = spec->model.from ? spec->model.context : spec->data.sequence;
+    engine->sizes.vocab = spec->model.vocab;
+    if (!engine->tokenizer)
+        return BT_OK;
+    BT_TRY(err, bt_tokenizer_check(engine->tokenizer, err));
+    /* A model may have more ids than its tokenizer can spell. */
+    engine->sizes.vocab = BT_MIN(spec->model.vocab, bt_tokenizer_vocab(engine->tokenizer));
+    engine->end_tokens[0] = bt_tokenizer_end_token(engine->tokenizer);
+    engine->end_tokens[1] = bt_chat_end_of_turn(engine->tokenizer);
+    return BT_OK;
+}
+
+void bt_engine_close(bt_engine *engine)
+{
+    free(engine->drawers);
+    bt_scheduler_release(&engine->scheduler);
+    bt_decoder_destroy(engine->decoder);
+    bt_device_close(engine->device);
+    bt_tokenizer_destroy(engine->tokenizer);
+    bt_checkpoint_close(&engine->checkpoint);
+}
+
+bt_status bt_engine_start(bt_engine *engine, const bt_engine_options *options, bt_error *err)
+{
+    /* The stored spec says where the model was trained, which need not be where it runs. */
+    bt_spec *spec = engine->checkpoint.spec;
+    spec->train.device = options->device;
+    spec->train.precision = options->precision;
+    spec->resources.gpus_per_node = 0;
+    spec->resources.cpus_per_rank = BT_SPEC_AUTO;
+    bt_world alone = BT_WORLD_OF_ONE;
+    BT_TRY(err, bt_hardware_open(spec, &alone, &engine->device, err));
+
+    bt_decoder_sizes *sizes = &engine->sizes;
+    int64_t streams = options->streams, tokens = options->cache_tokens;
+    int64_t pages = tokens ? bt_ceil_div(tokens, BT_PAGE_TOKENS)
+                           : streams * bt_ceil_div(engine->context, BT_PAGE_TOKENS);
+    int64_t usual = bt_target_of(spec) == BT_TARGET_CUDA ? GPU_STEP_TOKENS : CPU_STEP_TOKENS;
+    sizes->tokens = (int32_t)BT_MAX(BT_MIN(usual, streams * engine->context), 2 * streams);
+    sizes->draws = (int32_t)BT_MIN(BT_MAX(streams, LEAST_DRAWS), sizes->tokens);
+    sizes->pages = (int32_t)BT_MIN(pages, INT32_MAX / BT_PAGE_TOKENS);
+    sizes->may_shrink = tokens == 0;
+    BT_TRY(err, bt_decoder_create(&engine->checkpoint, engine->device, bt_precision_of(spec), sizes,
+                                  &engine->decoder, err));
+    engine->context = BT_MIN(engine->context, (int64_t)sizes->pages * BT_PAGE_TOKENS);
+    if (!(engine->drawers = calloc((size_t)sizes->draws, sizeof(bt_completion *))))
+        return BT_OUT_OF_MEMORY(err);
+    return bt_scheduler_init(&engine->scheduler, options->policy, (int32_t)streams, sizes->pages,
+                             err);
+}
+
+static bool spell(const bt_engine *engine, bt_completion *c, int32_t token, const bt_stops *stops)
+{
+    size_t length = 0;
+    const char *bytes =
+        engine->tokenizer ? bt_tokenizer_piece(engine->tokenizer, token, &length) : "";
+    return bt_transcript_add(&c->transcript, bytes, length, stops);
+}
+
+bt_status bt_engine_submit(bt_engine *engine, bt_completion *completion, bt_error *err)
+{
+    bt_claim *sequence = &completion->sequence;
+    bt_sampling *sampling = &completion->sampling;
+    sequence->prompt_length = (int32_t)sequence->tokens.count;
+    sampling->alternatives = BT_MIN(sampling->alternatives, engine->sizes.vocab);
+    completion->known = sampling->echoes && sampling->scored ? 1 : sequence->prompt_length;
+    int32_t start = engine->tokenizer ? bt_tokenizer_start_token(engine->tokenizer) : -1;
+    for (int32_t i = 0; sampling->echoes && i < sequence->prompt_length; i++)
+        if ((i > 0 || sequence->tokens.items[i] != start) &&
+            !spell(engine, completion, sequence->tokens.items[i], &(bt_stops){0}))
+            return BT_OUT_OF_MEMORY(err);
+    BT_TRY(err, bt_scheduler_add(&engine->scheduler, sequence, err));
+    completion->submitted = true;
+    engine->prompt_tokens += sequence->prompt_length;
+    return BT_OK;
+}
+
+static void withdraw(bt_engine *engine, bt_completion *c)
+{
+    bt_scheduler_remove(&engine->scheduler, &c->sequence, c->finish != BT_FINISH_NONE);
+    for (int32_t i = 0; i < engine->sizes.draws; i++)
+        engine->drawers[i] = engine->drawers[i] == c ? NULL : engine->drawers[i];
+}
+
+void bt_engine_release(bt_engine *engine, bt_completion *completion)
+{
+    if (completion->submitted && completion->finish == BT_FINISH_NONE)
+        withdraw(engine, completion);
+    free(completion->sequence.tokens.items);
+    free(completion->transcript.text.items);
+    free(completion->scores.items);
+    *completion = (bt_completion){0};
+}
+
+size_t bt_engine_load(const bt_engine *engine)
+{
+    return engine->scheduler.running.count + engine->scheduler.waiting.count;
+}
+
+/* For the token at `index`, which an echoed prompt already has. */
+static bt_draw draw_of(const bt_completion *c, int32_t index)
+{
+    const bt_sampling *sampling = &c->sampling;
+    const bt_claim *sequence = &c->sequence;
+    return (bt_draw){
+        .key = bt_random_key(sampling->seed, (uint64_t)(index - sequence->prompt_length)),
+        .temperature = sampling->temperature < 1e-6 ? 0 : (float)sampling->temperature,
+        .top_p = sampling->top_p > 0 ? (float)sampling->top_p : 1e-9f,
+        .top_k = (int32_t)BT_MIN(sampling->top_k, INT32_MAX),
+        .given = index < sequence->prompt_length ? sequence->tokens.items[index] : -1,
+        .alternatives = (int32_t)sampling->alternatives,
+        .scored = sampling->scored,
+    };
+}
+
+/* Adds what the sequence has not read yet, as far as that leaves a place for each of the `later`.
+ */
+static void add_to_step(bt_engine *engine, bt_completion *c, int32_t later)
+{
+    bt_step *step = engine->step;
+    bt_claim *sequence = &c->sequence;
+    while (sequence->cached < (int32_t)sequence->tokens.count &&
+           step->token_count + later < engine->sizes.tokens &&
+           step->draw_count + later < engine->sizes.draws) {
+        int32_t row = step->token_count++, position = sequence->cached++;
+        step->tokens[row] = sequence->tokens.items[position];
+        step->positions[row] = position;
+        step->starts[row] = step->page_count;
+        if (position + 1 < c->known)
+            continue;
+        step->rows[step->draw_count] = row;
+        step->draws[step->draw_count] = draw_of(c, position + 1);
+        engine->drawers[step->draw_count++] = c;
+    }
+    BT_EACH(page, sequence->pages)
+        step->pages[step->page_count++] = *page;
+}
+
+bt_status bt_engine_begin_step(bt_engine *engine, bt_error *err)
+{
+    bt_scheduler_plan(&engine->scheduler);
+    engine->step = bt_decoder_new_step(engine->decoder);
+    int32_t later = (int32_t)engine->scheduler.running.count;
+    BT_EACH(sequence, engine->scheduler.running)
+        add_to_step(engine, (bt_completion *)*sequence, --later);
+    return bt_decoder_start(engine->decoder, err);
+}
+
+static bool finish(bt_engine *engine, bt_completion *c, bt_finish why)
+{
+    c->finish = why;
+    withdraw(engine, c);
+    return bt_transcript_end(&c->transcript);
+}
+
+/* False when memory runs out. */
+static bool take_choice(bt_engine *engine, bt_completion *c, const bt_drawn *choice)
+{
+    bt_claim *sequence = &c->sequence;
+    int32_t token = choice->chosen.token;
+    if (c->known++ < sequence->prompt_length)
+        return BT_PUSH(c->scores, *choice);
+    if (sequence->max_tokens == 0)
+        return finish(engine, c, BT_FINISH_LENGTH);
+    if (!c->sampling.ignores_end &&
+        (token == engine->end_tokens[0] || token == engine->end_tokens[1]))
+        return finish(engine, c, BT_FINISH_STOP);
+    if (!BT_PUSH(sequence->tokens, token) || (c->sampling.scored && !BT_PUSH(c->scores, *choice)) ||
+        !spell(engine, c, token, &c->sampling.stops))
+        return false;
+    engine->generated_tokens++;
+    if (c->transcript.stopped)
+        return finish(engine, c, BT_FINISH_STOP);
+    return bt_claim_made(sequence) < sequence->max_tokens || finish(engine, c, BT_FINISH_LENGTH);
+}
+
+bt_status bt_engine_end_step(bt_engine *engine, bt_error *err)
+{
+    BT_TRY(err, bt_decoder_await(engine->decoder, err));
+    for (int32_t i = 0; i < engine->step->draw_count; i++)
+        if (engine->drawers[i] &&
+            !take_choice(engine, engine->drawers[i], &engine->step->choices[i]))
+            return BT_OUT_OF_MEMORY(err);
+    return BT_OK;
+}

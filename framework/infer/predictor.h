@@ -1,0 +1,27 @@
+/* Predicts how many tokens a request will get, from those that have finished: a linear model of the
+ * logarithm, over hashed features of the request, that learns one example at a time. */
+#ifndef BT_INFER_PREDICTOR_H
+#define BT_INFER_PREDICTOR_H
+
+#include <stdint.h>
+
+enum { BT_FEATURE_TOKENS = 64 };
+
+/* The pairs of adjacent tokens at each end of the prompt, its rough length, and the limit. */
+typedef struct {
+    int count;
+    uint16_t indices[2 * BT_FEATURE_TOKENS + 2];
+} bt_features;
+
+/* Start it as {0}. */
+typedef struct {
+    int64_t examples;
+    float mean, weights[UINT16_MAX + 1];
+} bt_predictor;
+
+bt_features bt_features_of(const int32_t *prompt, int32_t length, int32_t max_tokens);
+
+double bt_predictor_predict(const bt_predictor *predictor, const bt_features *features);
+void bt_predictor_learn(bt_predictor *predictor, const bt_features *features, int32_t length);
+
+#endif

@@ -1,0 +1,168 @@
+#include "infer/scheduler.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+#include "kernels/decoding.h"
+
+/* For each token predicted, later arrivals may go first for this many steps. */
+enum { PATIENCE = 16 };
+
+bt_status bt_scheduler_init(bt_scheduler *s, bt_policy policy, int32_t streams, int32_t pages,
+                            bt_error *err)
+{
+    *s = (bt_scheduler){policy, streams, pages, .predictor = calloc(1, sizeof *s->predictor)};
+    if (!s->predictor || !BT_RESERVE(s->free_pages, (size_t)pages) ||
+        !BT_RESERVE(s->running, (size_t)streams))
+        return BT_OUT_OF_MEMORY(err);
+    while (pages > 0)
+        s->free_pages.items[s->free_pages.count++] = --pages;
+    return BT_OK;
+}
+
+void bt_scheduler_release(bt_scheduler *s)
+{
+    free(s->running.items);
+    free(s->waiting.items);
+    free(s->free_pages.items);
+    free(s->predictor);
+}
+
+static int64_t pages_for(int64_t tokens)
+{
+    return bt_ceil_div(tokens, BT_PAGE_TOKENS);
+}
+
+static void predict(const bt_scheduler *s, bt_claim *sequence)
+{
+    double length = bt_predictor_predict(s->predictor, &sequence->features);
+    sequence->predicted = (int32_t)fmin(ceil(length), sequence->max_tokens);
+}
+
+/* One that has outlived its prediction is expected to go on in proportion. */
+static int64_t expected_length(const bt_scheduler *s, const bt_claim *sequence)
+{
+    int64_t made = bt_claim_made(sequence);
+    int64_t length = s->policy == BT_POLICY_FCFS ? made + BT_PAGE_TOKENS
+                                                 : BT_MAX(sequence->predicted, made + made / 4 + 1);
+    return BT_MIN(length, sequence->max_tokens);
+}
+
+static int64_t deadline_of(const bt_scheduler *s, const bt_claim *sequence)
+{
+    return sequence->arrival +
+           (s->policy == BT_POLICY_FCFS ? 0 : PATIENCE * expected_length(s, sequence));
+}
+
+static bool is_earlier(const bt_scheduler *s, const bt_claim *a, const bt_claim *b)
+{
+    int64_t lead = deadline_of(s, b) - deadline_of(s, a);
+    return lead != 0 ? lead > 0 : a->number < b->number;
+}
+
+static bt_claim *by_deadline(const bt_scheduler *s, const bt_claims *list, bool earliest)
+{
+    bt_claim *found = list->items[0];
+    BT_EACH(other, *list)
+        if (is_earlier(s, *other, found) == earliest)
+            found = *other;
+    return found;
+}
+
+static void take_out(bt_claims *list, const bt_claim *sequence)
+{
+    size_t kept = 0;
+    BT_EACH(other, *list)
+        if (*other != sequence)
+            list->items[kept++] = *other;
+    list->count = kept;
+}
+
+bt_status bt_scheduler_add(bt_scheduler *s, bt_claim *sequence, bt_error *err)
+{
+    int64_t pages = pages_for((int64_t)sequence->prompt_length + sequence->max_tokens);
+    if (!BT_RESERVE(s->waiting, s->waiting.count + s->running.count + 1) ||
+        !BT_RESERVE(sequence->pages, (size_t)pages))
+        return BT_OUT_OF_MEMORY(err);
+    sequence->features =
+        bt_features_of(sequence->tokens.items, sequence->prompt_length, sequence->max_tokens);
+    sequence->arrival = s->steps;
+    sequence->number = s->arrivals++;
+    predict(s, sequence);
+    s->waiting.items[s->waiting.count++] = sequence;
+    return BT_OK;
+}
+
+static void stop_running(bt_scheduler *s, bt_claim *sequence)
+{
+    take_out(&s->running, sequence);
+    while (sequence->pages.count > 0)
+        s->free_pages.items[s->free_pages.count++] = sequence->pages.items[--sequence->pages.count];
+    sequence->cached = 0;
+}
+
+void bt_scheduler_remove(bt_scheduler *s, bt_claim *sequence, bool finished)
+{
+    stop_running(s, sequence);
+    take_out(&s->waiting, sequence);
+    free(sequence->pages.items);
+    sequence->pages = (bt_token_list){0};
+    if (finished)
+        bt_predictor_learn(s->predictor, &sequence->features, bt_claim_made(sequence));
+    s->has_learned |= finished;
+}
+
+/* The pages that the running will hold that many steps from now, if they end as expected. */
+static int64_t demand_after(const bt_scheduler *s, int64_t steps)
+{
+    int64_t pages = 0;
+    BT_EACH(each, s->running)
+        if (steps == 0 || bt_claim_made(*each) + steps < expected_length(s, *each))
+            pages += pages_for((int64_t)(*each)->tokens.count + steps);
+    return pages;
+}
+
+/* The demand peaks in some sequence's last step. */
+static bool is_expected_to_fit(const bt_scheduler *s)
+{
+    BT_EACH(each, s->running) {
+        int64_t last = BT_MAX(expected_length(s, *each) - bt_claim_made(*each) - 1, 0);
+        if (demand_after(s, last) > s->pages)
+            return false;
+    }
+    return demand_after(s, 0) <= s->pages;
+}
+
+static void admit(bt_scheduler *s)
+{
+    while (s->waiting.count > 0 && s->running.count < (size_t)s->streams) {
+        bt_claim *next = by_deadline(s, &s->waiting, true);
+        s->running.items[s->running.count++] = next;
+        if (!is_expected_to_fit(s)) {
+            s->running.count--;
+            return;
+        }
+        take_out(&s->waiting, next);
+    }
+}
+
+void bt_scheduler_plan(bt_scheduler *s)
+{
+    s->steps++;
+    if (s->has_learned)
+        BT_EACH(each, s->waiting)
+            predict(s, *each);
+    s->has_learned = false;
+    while (demand_after(s, 0) > s->pages) {
+        bt_claim *latest = by_deadline(s, &s->running, false);
+        stop_running(s, latest);
+        s->waiting.items[s->waiting.count++] = latest;
+        s->preemptions++;
+    }
+    admit(s);
+    BT_EACH(each, s->running) {
+        bt_token_list *pages = &(*each)->pages;
+        while ((int64_t)pages->count < pages_for((int64_t)(*each)->tokens.count))
+            pages->items[pages->count++] = s->free_pages.items[--s->free_pages.count];
+    }
+}

@@ -1,0 +1,61 @@
+/* Decides which sequences run, and hands them the cache's pages. It knows no model and no clock but
+ * its own steps.
+ *
+ * Every sequence has a deadline: its arrival, plus a multiple of its predicted output length. The
+ * earliest one waiting is admitted once the predicted lengths leave room for it, and none passes
+ * it. When pages run out anyway, the latest one running gives its pages up, to be computed again.
+ * A deadline is bounded, so only so many can arrive with an earlier one: nothing starves. */
+#ifndef BT_INFER_SCHEDULER_H
+#define BT_INFER_SCHEDULER_H
+
+#include "data/tokenizer.h"
+#include "infer/predictor.h"
+
+/* First come, first served: the deadline is the arrival, and each is expected to grow by a page. */
+typedef enum { BT_POLICY_PREDICTED, BT_POLICY_FCFS } bt_policy;
+
+/* A sequence, and its claim on the cache. The owner sets the first two lines, appends to `tokens`
+ * and advances `cached`. */
+typedef struct {
+    bt_token_list tokens;
+    int32_t prompt_length, max_tokens;
+    int32_t cached; /* tokens whose keys and values are in its pages */
+
+    bt_token_list pages;
+    bt_features features;
+    int32_t predicted;
+    int64_t arrival, number;
+} bt_claim;
+
+typedef BT_ARRAY(bt_claim *) bt_claims;
+
+typedef struct {
+    bt_policy policy;
+    int32_t streams, pages;
+    bt_claims running, waiting; /* the running, in the order of their admission */
+    bt_token_list free_pages;
+    bt_predictor *predictor;
+    bool has_learned; /* since the waiting were predicted */
+    int64_t steps, arrivals, preemptions;
+} bt_scheduler;
+
+/* The caller releases it either way. */
+bt_status bt_scheduler_init(bt_scheduler *s, bt_policy policy, int32_t streams, int32_t pages,
+                            bt_error *err);
+void bt_scheduler_release(bt_scheduler *s); /* accepts {0} */
+
+/* The sequence is borrowed until it is removed. All but its last token must fit in the cache. */
+bt_status bt_scheduler_add(bt_scheduler *s, bt_claim *sequence, bt_error *err);
+
+/* Frees its pages. One that `finished` teaches the predictor. */
+void bt_scheduler_remove(bt_scheduler *s, bt_claim *sequence, bool finished);
+
+/* Begins a step: afterwards each running sequence has pages for all its tokens. */
+void bt_scheduler_plan(bt_scheduler *s);
+
+static inline int32_t bt_claim_made(const bt_claim *sequence)
+{
+    return (int32_t)sequence->tokens.count - sequence->prompt_length;
+}
+
+#endif

@@ -1,0 +1,151 @@
+/* The ops that decoding puts into a model's graph. They have no gradients. */
+#include "ops/decoding.h"
+
+#include <math.h>
+#include <stdio.h>
+
+enum { IN_QKV, IN_POSITIONS, IN_STARTS, IN_PAGES, IN_CACHE };
+enum { OUT_Y, OUT_CACHE };
+
+static bt_fault run_attention(const bt_call *call)
+{
+    if (call->out[OUT_CACHE] != call->in[IN_CACHE])
+        return "the cache must be updated in place";
+    int64_t width = bt_size(call, 'd'), head_stride = bt_size(call, 'm') * width;
+    size_t member_bytes = (size_t)width * bt_real_bytes(call->type);
+    bt_paged_attention_args args = {
+        .type = call->type,
+        .tokens = bt_size(call, 'T'),
+        .heads = bt_size(call, 'h'),
+        .group = bt_size(call, 'g'),
+        .width = width,
+        .scale = (float)(1 / sqrt((double)width)),
+        .positions = call->in[IN_POSITIONS],
+        .starts = call->in[IN_STARTS],
+        .pages = call->in[IN_PAGES],
+        .q = {call->in[IN_QKV], bt_size(call, 'h') * head_stride, head_stride},
+        .cache = call->out[OUT_CACHE],
+        .out = call->out[OUT_Y],
+    };
+    args.k = args.v = args.q;
+    args.k.data = (char *)args.q.data + (size_t)args.group * member_bytes;
+    args.v.data = (char *)args.k.data + member_bytes;
+    return BT_LAUNCH(call, paged_attention, &args);
+}
+
+/* As `attention`, over the keys and values that earlier runs left in [p]ages of [e]ntries. */
+const bt_op bt_op_paged_attention = {
+    .name = "paged_attention",
+    .signature = "Thmd, T:i32, T:i32, p:i32, phe2d -> Thgd, phe2d",
+    .attributes = "g:dim",
+    .reuses = {[OUT_CACHE] = BT_BIT(IN_CACHE)},
+    .run = run_attention,
+};
+
+static bt_fault run_sample(const bt_call *call)
+{
+    bt_sample_args args = {
+        .type = call->type,
+        .rows = bt_size(call, 'r'),
+        .count = call->node->attributes[0].integer,
+        .stride = bt_size(call, 'v'),
+        .logits = call->in[0],
+        .draws = call->in[1],
+        .choices = call->out[0],
+    };
+    return BT_LAUNCH(call, sample, &args);
+}
+
+/* A row of [d] words is a bt_draw, and one of [c] words a bt_drawn. */
+const bt_op bt_op_sample = {
+    .name = "sample",
+    .signature = "rv, rd:i32 -> rc:i32",
+    .attributes = "count:integer c:dim",
+    .run = run_sample,
+};
+
+bt_value bt_sample(bt_graph *g, bt_value logits, bt_value draws, int64_t count)
+{
+    bt_dim words = {sizeof(bt_drawn) / sizeof(int32_t), BT_ROLE_NONE};
+    bt_node node = {&bt_op_sample, .in = {logits, draws}, .attributes = {{count}, {.dim = words}}};
+    return bt_emit(g, node).out[0];
+}
+
+enum { OUT_ACTIVATED = 1, PACKED = BT_LINEAR_FUNCTION + 1 };
+
+static bt_thin_gemm_args thin_args(const bt_call *call)
+{
+    bt_activate function = (bt_activate)call->node->attributes[BT_LINEAR_FUNCTION].integer;
+    bool activates = call->out[OUT_ACTIVATED] != NULL;
+    int64_t k = bt_size(call, 'K');
+    int64_t n = bt_size(call, 'N') * (activates && function == BT_ACTIVATE_SWIGLU ? 2 : 1);
+    const uint8_t *weights = call->in[BT_LINEAR_WEIGHT];
+    bt_gemm_args product = {
+        .type = call->type,
+        .out_type = call->type,
+        .tf32 = call->tf32,
+        .m = bt_size(call, 'M'),
+        .n = n,
+        .k = k,
+        .a = {call->in[BT_LINEAR_X], k, true},
+        .b = {weights, k, true},
+        .bias = call->in[BT_LINEAR_BIAS],
+        .addend = call->in[BT_ADDEND(0)],
+        .out = call->out[OUT_Y],
+        .out_stride = n,
+        .epilogue = activates ? BT_EPILOGUE_ACTIVATE : BT_EPILOGUE_STORE,
+        .function = function,
+        .activated = call->out[OUT_ACTIVATED],
+    };
+    bool packed = call->node->attributes[PACKED].integer;
+    return (bt_thin_gemm_args){product, packed ? weights + n * k / 2 : NULL};
+}
+
+static bt_fault run_thin(const bt_call *call)
+{
+    bt_thin_gemm_args args = thin_args(call);
+    return BT_LAUNCH(call, thin_gemm, &args);
+}
+
+static size_t thin_workspace(const bt_call *call)
+{
+    bt_thin_gemm_args args = thin_args(call);
+    return bt_thin_gemm_workspace(&args, call->target);
+}
+
+/* Each node has the signature of the layer that it stands for. */
+const bt_op bt_op_thin_linear = {
+    .name = "thin_linear",
+    .attributes = "K:rank function:integer packed:integer",
+    .accumulates = BT_BIT(OUT_Y),
+    .run = run_thin,
+    .workspace = thin_workspace,
+};
+
+bool bt_make_thin(bt_node *node, bool packed)
+{
+    static const struct {
+        const bt_op *op;
+        const char *packed;
+    } layers[] = {
+        {&bt_op_linear, "MK, w:i32, N:f32? -> MN"},
+        {&bt_op_linear_activation, "MK, w:i32, N:f32? -> MN, MN"},
+        {&bt_op_linear_gated, "MK, w:i32, N2:f32? -> MN2, MN"},
+    };
+    for (size_t i = 0; i < BT_COUNT(layers); i++) {
+        if (node->op != layers[i].op)
+            continue;
+        snprintf(node->form.signature, sizeof node->form.signature, "%s",
+                 packed ? layers[i].packed : node->op->signature);
+        node->op = &bt_op_thin_linear;
+        node->attributes[PACKED].integer = packed;
+        return true;
+    }
+    return false;
+}
+
+bt_type bt_packed_type(int64_t elements)
+{
+    int64_t bytes = elements / 2 + elements / BT_MXFP4_BLOCK;
+    return (bt_type){BT_I32, BT_DIMS({bt_ceil_div(bytes, sizeof(int32_t)), BT_ROLE_NONE})};
+}

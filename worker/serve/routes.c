@@ -1,0 +1,134 @@
+/* The daemon: who may ask, how much, and at which paths. */
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+#include <sys/resource.h>
+
+#include "proto/keys.h"
+#include "worker/serve/server.h"
+
+enum { BODY_MIB = 8, IDLE_SECONDS = 120, SPARE_CONNECTIONS = 512, SPARE_FILES = 128 };
+
+static const char *header(const bt_exchange *x, const char *name)
+{
+    const char *value = MHD_lookup_connection_value(x->connection, MHD_HEADER_KIND, name);
+    return value ? value : "";
+}
+
+static bool has_key(const bt_exchange *x)
+{
+    static const char scheme[] = "Bearer ";
+    const char *given = header(x, MHD_HTTP_HEADER_AUTHORIZATION);
+    return !*x->server->key.text ||
+           (strncasecmp(given, scheme, strlen(scheme)) == 0 &&
+            bt_secret_matches(x->server->key.text, given + strlen(scheme)));
+}
+
+static json_t *model_json(const bt_model_server *server)
+{
+    return json_pack("{ss ss sI ss sI}", "id", server->name, "object", "model", "created",
+                     (json_int_t)server->created, "owned_by", "blutrain", "max_model_len",
+                     (json_int_t)server->engine.context);
+}
+
+static enum MHD_Result respond_metrics(bt_exchange *x)
+{
+    char *text = bt_serving_metrics_text(&x->server->metrics, &x->server->engine);
+    struct MHD_Response *response =
+        text ? MHD_create_response_from_buffer(strlen(text), text, MHD_RESPMEM_MUST_COPY) : NULL;
+    free(text);
+    return bt_exchange_respond(x, MHD_HTTP_OK, "text/plain; version=0.0.4", response);
+}
+
+static enum MHD_Result route(bt_exchange *x, const char *method, const char *path)
+{
+    static const char one_model[] = "/v1/models/";
+    if (!has_key(x))
+        return bt_exchange_refuse(
+            x, MHD_HTTP_UNAUTHORIZED, "invalid_api_key",
+            "give the server's key as 'Authorization: Bearer KEY'; `bt serve` "
+            "says where it is kept when it starts");
+    if (x->too_large)
+        return bt_exchange_refuse(x, MHD_HTTP_CONTENT_TOO_LARGE, "too_large",
+                                  "a request may have up to %d MiB: send less at once", BODY_MIB);
+    bool chat = strcmp(path, "/v1/chat/completions") == 0;
+    bool completes = chat || strcmp(path, "/v1/completions") == 0;
+    bool metrics = strcmp(path, "/metrics") == 0, list = strcmp(path, "/v1/models") == 0;
+    bool model = strncmp(path, one_model, strlen(one_model)) == 0 &&
+                 strcmp(path + strlen(one_model), x->server->name) == 0;
+    const char *wanted = completes ? MHD_HTTP_METHOD_POST : MHD_HTTP_METHOD_GET;
+    if (!completes && !metrics && !list && !model)
+        return bt_exchange_refuse(x, MHD_HTTP_NOT_FOUND, "not_found",
+                                  "there is nothing at %.200s: the paths are /v1/models, "
+                                  "/v1/completions, /v1/chat/completions and /metrics",
+                                  path);
+    if (strcmp(method, wanted) != 0)
+        return bt_exchange_refuse(x, MHD_HTTP_METHOD_NOT_ALLOWED, "wrong_method", "%s takes %s",
+                                  path, wanted);
+    if (completes)
+        return bt_exchange_complete(x, chat);
+    if (metrics)
+        return respond_metrics(x);
+    json_t *entry = model_json(x->server);
+    return bt_exchange_respond_json(
+        x, MHD_HTTP_OK, list ? json_pack("{ss s[o]}", "object", "list", "data", entry) : entry);
+}
+
+/* A body that will be refused is read and dropped, as clients listen only after sending. */
+static enum MHD_Result receive(void *opaque, struct MHD_Connection *connection, const char *path,
+                               const char *method, const char *version, const char *bytes,
+                               size_t *length, void **state)
+{
+    (void)version;
+    bt_model_server *server = opaque;
+    bt_exchange *x = *state;
+    server->calls++;
+    if (!x) {
+        if ((*state = x = calloc(1, sizeof *x)))
+            *x = (bt_exchange){.server = server, .connection = connection};
+        return x ? MHD_YES : MHD_NO;
+    }
+    if (*length == 0)
+        return route(x, method, path);
+    x->too_large |= x->body.count + *length > (size_t)BODY_MIB << 20;
+    bool taken = x->too_large || !has_key(x) || bt_text_append(&x->body, bytes, *length);
+    *length = 0;
+    return taken ? MHD_YES : MHD_NO;
+}
+
+static void end_request(void *opaque, struct MHD_Connection *connection, void **state,
+                        enum MHD_RequestTerminationCode why)
+{
+    (void)opaque, (void)connection, (void)why;
+    if (*state)
+        bt_exchange_destroy(*state);
+    *state = NULL;
+}
+
+static enum MHD_Result note_connection(void *opaque, const struct sockaddr *address, socklen_t size)
+{
+    (void)address, (void)size;
+    ((bt_model_server *)opaque)->calls++;
+    return MHD_YES;
+}
+
+/* More than the requests that it holds, so that the rest can be told so. */
+static unsigned connection_limit(const bt_model_server *server)
+{
+    struct rlimit files = {0};
+    getrlimit(RLIMIT_NOFILE, &files);
+    files.rlim_cur = files.rlim_max;
+    setrlimit(RLIMIT_NOFILE, &files);
+    return (unsigned)BT_MIN((rlim_t)server->max_requests + SPARE_CONNECTIONS,
+                            files.rlim_cur - SPARE_FILES);
+}
+
+bt_status bt_routes_start(bt_model_server *server, int listener, bt_error *err)
+{
+    server->daemon = MHD_start_daemon(
+        MHD_USE_EPOLL | MHD_ALLOW_SUSPEND_RESUME, 0, note_connection, server, receive, server,
+        MHD_OPTION_LISTEN_SOCKET, listener, MHD_OPTION_CONNECTION_LIMIT, connection_limit(server),
+        MHD_OPTION_CONNECTION_TIMEOUT, IDLE_SECONDS, MHD_OPTION_NOTIFY_COMPLETED, end_request, NULL,
+        MHD_OPTION_END);
+    return server->daemon ? BT_OK : BT_FAIL(err, BT_FAILED, "cannot start the HTTP server: %m");
+}
