@@ -54,6 +54,8 @@ for purpose in "$@"; do
         want munge env PATH="$PATH:/usr/sbin" which munged
         want slurm-client command -v sbatch
         want zstd command -v zstd
+        want curl command -v curl
+        want jq command -v jq
         want procps command -v pgrep
         want_library libpmix-dev pmix
         ;;

@@ -6,7 +6,17 @@ import subprocess
 from functools import partial
 from pathlib import Path
 
-from tests.bench import classifier, data, fidelity, kernels, report, scheduling, serving, training
+from tests.bench import (
+    classifier,
+    data,
+    fidelity,
+    kernels,
+    real_model,
+    report,
+    scheduling,
+    serving,
+    training,
+)
 from tests.support.project import BUILD
 
 BENCHMARKS = {name: partial(training.measure, w) for name, w in training.WORKLOADS.items()} | {
@@ -19,6 +29,8 @@ BENCHMARKS = {name: partial(training.measure, w) for name, w in training.WORKLOA
     "serving": serving.llama,
     "mxfp4": serving.mxfp4,
     "scheduling-cpu": scheduling.measure,
+    "perplexity-cpu": real_model.perplexity,
+    "alerts-cpu": real_model.explanations,
     "gemm-cpu": kernels.cpu_gemm,
     "tokenize-cpu": data.tokenize,
     "loader-cpu": data.load,

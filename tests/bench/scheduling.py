@@ -17,7 +17,7 @@ import numpy as np
 
 from tests.support.serving import serving, write_llama
 
-WIDTH, LAYERS, CONTEXT, CACHE, BURSTS, BURST = 256, 4, 512, 1024, 4, 100
+WIDTH, LAYERS, CONTEXT, CACHE, BURST = 256, 4, 512, 1024, 100
 # A kind's prompt, its share, its mean length, and the letters that its answer goes through.
 KINDS = [
     ("Is host {} up?", 0.5, 6, "abc"),
@@ -25,12 +25,18 @@ KINDS = [
     ("Write a report on incident {}.", 0.2, 150, "ghi"),
 ]
 BLIND = "Ticket {}!"  # the model itself draws the kind
+# The prompt that stands in for every kind's own, and the number of bursts.
+LOADS = {
+    "prompts that tell the length": (None, 4),
+    "the same lengths, but prompts that tell nothing": (BLIND, 4),
+    "long answers only": (KINDS[2][0], 1),
+}
 
 
 def write_chain(folder):
     def edit(tensors):
         definition = json.loads((folder / "tokenizer.json").read_text())
-        ids = definition["model"]["vocab"] | {"$": definition["added_tokens"][0]["id"]}
+        ids = definition["model"]["vocab"] | {"$": definition["model"]["vocab"]["<|endoftext|>"]}
         moves = {BLIND[-1]: {letters[0]: share for _, share, _, letters in KINDS}}
         for prompt, _, mean, letters in KINDS:
             moves[prompt[-1]] = {letters[0]: 1}
@@ -64,10 +70,10 @@ def burst(server, bodies):
     return [results[index] for index in range(len(bodies))]
 
 
-def run_load(model, scheduler, blind):
+def run_load(model, scheduler, prompt, bursts):
     rng = random.Random(1)
-    kinds = rng.choices(KINDS, [kind[1] for kind in KINDS], k=BURSTS * BURST)
-    prompts = [(BLIND if blind else kind[0]).format(rng.randrange(10**5)) for kind in kinds]
+    kinds = rng.choices(KINDS, [kind[1] for kind in KINDS], k=bursts * BURST)
+    prompts = [(prompt or kind[0]).format(rng.randrange(10**5)) for kind in kinds]
     bodies = [{"prompt": text, "seed": i, "max_tokens": 448} for i, text in enumerate(prompts)]
     flags = ["--no-key", "--device=cpu", f"--cache-tokens={CACHE}", f"--scheduler={scheduler}"]
     with serving(model, *flags, env=os.environ | {"OMP_NUM_THREADS": "1"}) as server:
@@ -89,12 +95,12 @@ def run_load(model, scheduler, blind):
 def measure():
     with tempfile.TemporaryDirectory() as scratch:
         model = write_chain(Path(scratch) / "chain")
-        for blind, load in ((False, "telling prompts"), (True, "prompts that tell nothing")):
-            ours, theirs = (run_load(model, name, blind) for name in ("predicted", "fcfs"))
+        for load, settings in LOADS.items():
+            ours, theirs = (run_load(model, name, *settings) for name in ("predicted", "fcfs"))
             assert ours.pop("lengths") == theirs.pop("lengths")
             for what in ("mean", "slowest"):
                 yield {
-                    "work": f"{what} completion time against first come, first served: {load}",
+                    "work": f"{what} completion time against FCFS: {load}",
                     "figure": ours[what] / theirs[what],
                     "form": "{:.2f}x",
                     "sides": {"predicted": ours, "fcfs": theirs},

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import yaml
 
+from tests.support import serving
 from tests.support.project import ROOT, wait_for
 
 # The test cluster's nodes are small, and its GPUs are not real.
@@ -93,3 +94,17 @@ def test_the_spec_learns_the_type_of_gpu_that_the_script_asked_for(site):
     wait_for(lambda: site.json("jobs"))
     stored = (Path(site.status(1)["folder"]) / "spec.yaml").read_text()
     assert yaml.safe_load(stored)["resources"]["gpu_type"] == "h100"
+
+
+def test_a_model_is_served_from_an_allocation(site):
+    model = serving.write_llama(site.folder / "model")
+    log = f"--output={site.folder.parent}/slurm-%j.out"
+    command = ["sbatch", "--parsable", log, *SMALL, ROOT / "slurm/serve.sbatch", model]
+    job = subprocess.check_output(
+        [*command, "--host=127.0.0.1"], cwd=site.folder, env=site.environment, text=True
+    ).strip()
+    announcement = site.folder / f"serve-{job}.json"
+    wait_for(lambda: announcement.exists() and announcement.read_text().endswith("\n"))
+    reply = serving.Server(announcement.read_text()).complete(prompt="The", temperature=0)
+    subprocess.run(["scancel", job], env=site.environment, check=True)
+    assert reply["usage"]["completion_tokens"] == 16

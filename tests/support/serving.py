@@ -58,9 +58,8 @@ def unpack(blocks, scales):
 
 
 class Server:
-    def __init__(self, process):
-        self.process = process
-        self.info = json.loads(process.stdout.readline())
+    def __init__(self, announcement, process=None):
+        self.info, self.process = json.loads(announcement), process
         self.url = self.info["url"]
         self.key = Path(self.info["key_file"]).read_text().strip() if self.info["key_file"] else ""
         self.address = (urlsplit(self.url).hostname, urlsplit(self.url).port)
@@ -103,7 +102,7 @@ def serving(model, *flags, env):
     command = [BUILD / "bin/bt", "serve", model, "--port=0", "--name=tiny", "--json", *flags]
     with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True) as process:
         try:
-            yield Server(process)
+            yield Server(process.stdout.readline(), process)
         finally:
             process.terminate()
     assert process.returncode == 0
