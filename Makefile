@@ -18,26 +18,31 @@ BUILD_AGAIN = $(MAKE) --no-print-directory --silent -j$(JOBS)
 
 include mk/compile.mk
 include mk/programs.mk
+include mk/library.mk
+include mk/mlir.mk
 include mk/cuda.mk
 include mk/checks.mk
 
 .PHONY: all programs clean demo dependencies install
 all: programs $(MODULES)
-programs: $(PROGRAMS)
+programs: $(PROGRAMS) $(SHARED_LIBRARY)
 
 dependencies:
-	@scripts/install-dependencies.sh build
+	@scripts/install-dependencies.sh build compiler
 
-demo: dependencies
+demo:
+	@scripts/install-dependencies.sh build
 	@$(BUILD_AGAIN) programs
 	@examples/demo.sh $(BUILD)
 
-install: all
+install: all install-library
 	install -D -t "$(DESTDIR)$(PREFIX)/bin" $(PROGRAMS)
 	$(if $(MODULES),install -D -m 644 -t "$(DESTDIR)$(PREFIX)/lib/blutrain" $(MODULES))
 	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/share/doc/blutrain" README.md docs/*
 	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/share/doc/blutrain/examples" examples/*.yaml \
 	    examples/README.md
+	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/share/doc/blutrain/examples/library" \
+	    examples/library/*.c examples/library/*.yaml
 	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/share/blutrain/slurm" slurm/*.sbatch slurm/*.service
 	cp -r dashboards/grafana dashboards/prometheus "$(DESTDIR)$(PREFIX)/share/blutrain"
 

@@ -17,6 +17,7 @@ extern "C" {
 #include "kernels/embedding.h"
 #include "kernels/experts.h"
 #include "kernels/gemm.h"
+#include "kernels/generated.h"
 #include "kernels/head.h"
 #include "kernels/launch.h"
 #include "kernels/loss.h"

@@ -31,6 +31,7 @@ typedef enum {
     BT_FUNCTION_SIN,
     BT_FUNCTION_COS,
     BT_FUNCTION_FLOOR,
+    BT_FUNCTION_INDEX, /* of the element, as an integer */
 } bt_function;
 
 enum { BT_STRIDED_RANK_MAX = 8, BT_MAP_OPERANDS = 3 };

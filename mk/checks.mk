@@ -11,7 +11,7 @@ endef
 $(foreach folder,unit kernels ops passes,$(eval $(call c_tests_of,$(folder))))
 
 .PHONY: c-tests
-c-tests: $(C_TESTS)
+c-tests: $(C_TESTS) $(BUILD)/examples/swish.so
 
 python_with = $$(scripts/python-with.sh $(1))
 PYTEST = $(call python_with,pytest numpy xxhash yaml $(1)) -m pytest $(PYTEST_OPTIONS)
@@ -19,7 +19,7 @@ HAS_GPU = $$($(BUILD)/bin/bt-worker probe | grep -q '"capability"' && echo cuda 
 
 .PHONY: test test-sanitizers test-gpu test-peers
 test:
-	@scripts/install-dependencies.sh build test dashboards
+	@scripts/install-dependencies.sh build compiler test dashboards
 	@$(BUILD_AGAIN) programs c-tests
 	@$(call PYTEST,playwright tensorboard openai) tests --ignore=tests/gpu --ignore=tests/peers --ignore=tests/bench
 
@@ -31,9 +31,10 @@ test-sanitizers:
 	    tests/serving/test_engine.py tests/serving/test_server.py
 
 test-gpu:
-	@scripts/install-dependencies.sh build test
+	@scripts/install-dependencies.sh build compiler test
 	@$(BUILD_AGAIN) all c-tests $(CUDA_BENCHES)
-	@$(PYTEST) --device=cuda tests/gpu tests/models tests/parallel tests/serving/test_engine.py
+	@$(PYTEST) --device=cuda tests/gpu tests/models tests/parallel tests/library \
+	    tests/serving/test_engine.py
 
 test-peers:
 	@scripts/install-dependencies.sh build peers
@@ -45,14 +46,16 @@ $(BUILD)/bench/data_loader: $(call objects,tests/bench/data_loader.c) $(LIBRARY)
 
 .PHONY: bench
 bench:
-	@scripts/install-dependencies.sh build peers bench
-	@$(BUILD_AGAIN) all $(BUILD)/bench/cpu_gemm $(BUILD)/bench/data_loader $(CUDA_BENCHES)
+	@scripts/install-dependencies.sh build compiler peers bench
+	@$(BUILD_AGAIN) all $(BUILD)/bench/cpu_gemm $(BUILD)/bench/data_loader $(CUDA_BENCHES) \
+	    $(BUILD)/bench/generated $(BUILD)/examples/swish.so
 	@$(call python_with,torch transformers numpy pytest tokenizers) -m tests.bench.run $(BENCH_OPTIONS)
 
-SOURCE_FOLDERS := coordinator framework kernels proto tests worker
+SOURCE_FOLDERS := coordinator examples framework kernels proto tests worker
 sources = $(shell find $(SOURCE_FOLDERS) -regex '.*\.\($(1)\)' | sort)
 NEEDS_CUDA := framework/device/cuda/% framework/comm/nccl/%
-TIDY_SOURCES = $(filter-out $(if $(NCCL_HOME),,$(NEEDS_CUDA)),$(call sources,c))
+NEEDS_MLIR := framework/compiler/mlir/tool/%
+TIDY_SOURCES = $(filter-out $(if $(NCCL_HOME),,$(NEEDS_CUDA)) $(if $(MLIR_HOME),,$(NEEDS_MLIR)),$(call sources,c))
 
 .PHONY: lint format tidy
 lint:

@@ -26,6 +26,7 @@ WARNINGS := -Wall -Wextra -Werror -Wshadow -Wstrict-prototypes -Wmissing-prototy
 SANITIZERS := $(if $(SANITIZE),-fsanitize=address -fsanitize=undefined -fno-sanitize-recover=all)
 C_OPTIONS = -std=c11 -fPIC -fopenmp $(INCLUDES) $(WARNINGS) $(SANITIZERS) $(CPPFLAGS) $(CFLAGS)
 
+comma := ,
 show = $(if $(V),,@printf '  %-5s %s\n' $(1) $(2);)
 objects = $(patsubst %,$(BUILD)/obj/%.o,$(wildcard $(1)))
 link = $(call show,LINK,$@) mkdir -p $(@D) && \

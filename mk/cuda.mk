@@ -17,7 +17,6 @@ AMPERE_ARCHS := $(filter 80 86 89,$(CUDA_ARCHS))
 CUDA_TARGETS = $(call machine_code,$(filter-out $(AMPERE_ARCHS),$(CUDA_ARCHS))) \
                $(foreach arch,$(AMPERE_ARCHS),-gencode arch=compute_80,code=sm_$(arch)) \
                $(if $(AMPERE_ARCHS),-gencode arch=compute_80$(comma)code=compute_80)
-comma := ,
 $(BUILD)/obj/kernels/cuda/sm90/%.o: CUDA_TARGETS = $(call machine_code,90a)
 
 NVCCFLAGS ?= -O3 -lineinfo

@@ -4,11 +4,9 @@ LIBRARY := $(BUILD)/lib/libblutrain.a
 LIBRARY_LIBS = $(call package_libs,jansson libpcre2-8 libutf8proc libxxhash libzstd yaml-0.1 zlib) $(MPI_LIBS) \
     $(shell $(CC) $(INCLUDES) $(CPPFLAGS) -E -include csv.h -x c /dev/null >/dev/null 2>&1 && echo -lcsv)
 $(LIBRARY): $(call objects,framework/*/*.c framework/data/*/*.c framework/train/*/*.c \
+    framework/compiler/mlir/*.c \
     kernels/*.c kernels/cpu/*.c kernels/cpu/*/*.c)
 
 include mk/service.mk
-
-$(BUILD)/bin/bt-worker: $(call objects,worker/*.c worker/*/*.c) $(PROTO_LIBRARY) $(LIBRARY)
-	$(call link,$(LIBRARY_LIBS) $(PROTO_LIBS) $(call package_libs,libmicrohttpd))
 
 PROGRAMS := $(SERVICE_PROGRAMS) $(BUILD)/bin/bt-worker

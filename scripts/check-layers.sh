@@ -12,7 +12,7 @@ declare -A may_include=(
     [framework/comm]="base kernels device"
     [framework/graph]="blutrain base kernels tensor"
     [framework/ops]="blutrain base kernels tensor comm graph"
-    [framework/runtime]="base tensor comm graph ops"
+    [framework/runtime]="blutrain base tensor comm graph ops"
     [framework/parallel]="blutrain base comm graph ops"
     [framework/compiler]="base comm graph ops runtime parallel"
     [framework/nn]="blutrain"
@@ -23,7 +23,7 @@ declare -A may_include=(
     [framework/infer]="base spec data kernels graph ops compiler train"
     [proto]="base"
     [coordinator]="base spec proto"
-    [worker]="base spec data device comm train planner infer proto"
+    [worker]="base spec data device comm runtime train planner infer proto"
 )
 
 status=0

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Installs what is missing for each named purpose, on Debian or Ubuntu, and says so first.
 #
-#     install-dependencies.sh build|test|dashboards|lint|peers|bench...
+#     install-dependencies.sh build|compiler|test|dashboards|lint|peers|bench...
 #
 # System packages come from apt. Python tools that Debian lacks go into $BUILD/venv.
 set -euo pipefail
@@ -16,6 +16,11 @@ want() {
 
 want_library() {
     want "$1" pkg-config --exists "$2"
+}
+
+# Before its first update, apt knows of no package that can be fetched, so it may have any.
+apt_lacks() {
+    ! command -v apt-cache >/dev/null || { apt-cache show hello && ! apt-cache show "$1"; } &>/dev/null
 }
 
 has_python_with() {
@@ -43,6 +48,13 @@ for purpose in "$@"; do
         want_library libzmq3-dev libzmq
         want_library libzstd-dev libzstd
         want_library zlib1g-dev zlib
+        ;;
+    compiler)
+        # It is optional, and releases before Debian 12 and Ubuntu 24.04 do not have it.
+        if [ -z "${MLIR_HOME+set}" ] && ! apt_lacks libmlir-19-dev; then
+            want libmlir-19-dev test -e /usr/lib/llvm-19/lib/libMLIRCAPIIR.a
+            want llvm-19-dev test -e /usr/lib/llvm-19/include/llvm-c/Core.h
+        fi
         ;;
     test)
         want_library libcmocka-dev cmocka
@@ -80,7 +92,7 @@ for purpose in "$@"; do
         want libopenblas0-openmp sh -c '/sbin/ldconfig -p | grep -q libopenblas.so.0'
         ;;
     *)
-        echo "unknown purpose '$purpose': use build, test, dashboards, lint, peers or bench" >&2
+        echo "unknown purpose '$purpose': use build, compiler, test, dashboards, lint, peers or bench" >&2
         exit 2
         ;;
     esac

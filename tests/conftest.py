@@ -1,6 +1,10 @@
+import os
+
 import pytest
 
-from tests.support.project import Project
+from tests.support.project import BUILD, Project
+
+os.environ.setdefault("BT_KERNEL_CACHE", str(BUILD / "kernel-cache"))
 
 
 def pytest_addoption(parser):

@@ -7,6 +7,7 @@
 
 int bt_train_command(char **arguments);
 int bt_plan_command(char **arguments);
+int bt_compile_command(char **arguments);
 int bt_eval_command(char **arguments);
 int bt_generate_command(char **arguments);
 int bt_predict_command(char **arguments);

@@ -17,11 +17,13 @@ static const struct {
     {"export", bt_export_command},
     {"data", bt_data_command},
     {"checkpoint", bt_checkpoint_command},
+    {"compile", bt_compile_command},
     {"probe", bt_probe_command},
 };
 
 static const char help[] =
-    "usage: bt-worker train|plan|eval|generate|predict|serve|export|data|checkpoint|probe ...\n\n"
+    "usage: bt-worker "
+    "train|plan|compile|eval|generate|predict|serve|export|data|checkpoint|probe\n\n"
     "One rank of a job. `bt` and the coordinator start it for you.\n"
     "Each command has its own --help.\n\n"
     "example:\n  mpirun -n 2 --bind-to none bt-worker train job.yaml\n";

@@ -68,6 +68,7 @@ static const command commands[] = {
      TAKES(SET) | TAKES(ALLOW_CHANGE)},
     {"checkpoint", .summary = "Lists, verifies or pins a run's checkpoints."},
     {"plan", .summary = "Says what a job will need: memory, traffic, disk and time."},
+    {"compile", .summary = "Makes a job's generated kernels ahead of time, or dumps its graphs."},
     {"eval", .summary = "Measures a model's loss on the validation data."},
     {"generate", .summary = "Samples text from a run, a checkpoint or a Hugging Face model."},
     {"predict", .summary = "Labels the rows of a table with a trained classifier."},

@@ -71,6 +71,16 @@ static bt_finding check_version(const char *program)
     return version;
 }
 
+static bt_finding check_compiler(const json_t *probe)
+{
+    (void)probe;
+    bt_path program = bt_installed_path("bin/bt-compile"), help;
+    if (bt_process_read(BT_WORDS(program.text, "--help"), NULL, help.text, BT_PATH_MAX,
+                        &(bt_error){0}) != BT_OK)
+        return (bt_finding){false, bt_path_format("%s does not run", program.text)};
+    return (bt_finding){true, program};
+}
+
 static bt_finding check_mpi(const json_t *probe)
 {
     (void)probe;
@@ -129,6 +139,7 @@ static const struct {
     {"worker", check_worker, true, "build and install BluTrain again"},
     {"cuda", check_cuda, false, "until then, jobs train on the CPU"},
     {"nccl", check_nccl, false, "until then, a job can use one GPU at most"},
+    {"compiler", check_compiler, false, "to fuse layers of your own, build with MLIR 19"},
     {"mpi", check_mpi, false, "to train on several ranks, put Open MPI's mpirun on the PATH"},
     {"slurm", check_slurm, false, "until then, jobs run on this machine"},
     {"charts", check_charts, false, "for the page's charts, build with CHART_JS=PATH/chart.min.js"},

@@ -1,10 +1,12 @@
 #include "base/files.h"
 
 #include <dirent.h>
+#include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <ftw.h>
 #include <libgen.h>
+#include <link.h>
 #include <pwd.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -28,12 +30,16 @@ bt_path bt_path_format(const char *format, ...)
     return path;
 }
 
+/* Programs are in bin/, and the shared library in lib/. */
 bt_path bt_installed_path(const char *relative)
 {
-    char program[BT_PATH_MAX] = {0};
-    if (readlink("/proc/self/exe", program, sizeof program - 1) < 0)
+    char own[BT_PATH_MAX];
+    Dl_info info;
+    struct link_map *object = NULL;
+    dladdr1((void *)bt_installed_path, &info, (void **)&object, RTLD_DL_LINKMAP);
+    if (!realpath(object && *object->l_name ? object->l_name : "/proc/self/exe", own))
         return bt_path_format("%s", relative);
-    return bt_path_format("%s/%s", dirname(dirname(program)), relative);
+    return bt_path_format("%s/%s", dirname(dirname(own)), relative);
 }
 
 bt_path bt_user_folder(const char *variable, const char *xdg_variable, const char *home_default)

@@ -6,6 +6,7 @@
 #include "compiler/passes.h"
 #include "graph/inspect.h"
 #include "parallel/passes.h"
+#include "runtime/kernel_cache.h"
 
 static void keep(bt_graph *g, const bt_compile_options *options)
 {
@@ -64,7 +65,7 @@ static void recompute(bt_graph *g, const bt_compile_options *options)
 static void fuse(bt_graph *g, const bt_compile_options *options)
 {
     if (options->fuse)
-        bt_fuse(g);
+        bt_fuse(g, false);
 }
 
 /* Validation and sampling stay in bf16, as an exported model would. */
@@ -76,6 +77,30 @@ static void use_fp8(bt_graph *g, const bt_compile_options *options)
     if (g->precision == BT_PRECISION_FP8 && learns)
         bt_use_fp8(g, options->recompute == BT_RECOMPUTE_NONE && !is_pipelined(options) &&
                           (!options->mesh || options->mesh->zero < 3));
+}
+
+/* Where its kernels can be neither found nor made, the graph stays as it was. */
+static void generate(bt_graph *g, const bt_compile_options *options)
+{
+    if (!options->generate)
+        return;
+    bt_node_list unfused = bt_graph_take_nodes(g);
+    BT_EACH(node, unfused)
+        if (!BT_PUSH(g->nodes, *node))
+            bt_graph_fail_allocation(g);
+    bt_recompute_in_regions(g);
+    bt_prune(g);
+    bt_find_regions(g, options->target);
+    if (g->generated.count > 0 && bt_kernels_are_obtainable(g, options->target)) {
+        bt_prune(g);
+        bt_fuse(g, true);
+        free(unfused.items);
+        return;
+    }
+    free(g->nodes.items);
+    g->nodes = unfused;
+    while (g->generated.count > 0)
+        free(g->generated.items[--g->generated.count].source);
 }
 
 static const struct {
@@ -91,24 +116,43 @@ static const struct {
     {"zero", share_storage},
     {"fused", fuse},
     {"fp8", use_fp8},
+    {"generated", generate},
     {"overlapped", overlap},
 };
 
-static void dump(bt_graph *g, const bt_compile_options *options, size_t pass)
+/* NULL unless dumps are asked for. */
+static FILE *open_dump(bt_graph *g, const bt_compile_options *options, bt_path ending)
 {
     const char *folder = getenv("BT_DUMP_GRAPHS");
     if (!folder)
-        return;
+        return NULL;
     bt_path path =
-        bt_path_format("%s/rank%d-%s%d-%zu-%s.txt", folder, options->mesh ? options->mesh->rank : 0,
-                       options->name, options->chunk, pass, passes[pass].name);
-    FILE *file = fopen(path.text, "we");
-    if (!file) {
-        bt_graph_fail(g, "cannot write %s (%m): set BT_DUMP_GRAPHS to a folder", path.text);
-        return;
+        bt_path_format("%s/rank%d-%s%d-%s", folder, options->mesh ? options->mesh->rank : 0,
+                       options->name, options->chunk, ending.text);
+    FILE *file = bt_folder_create(folder, &(bt_error){0}) == BT_OK ? fopen(path.text, "we") : NULL;
+    if (!file)
+        bt_graph_fail(g, "cannot write %s (%m): choose another folder for the dumps", path.text);
+    return file;
+}
+
+static void dump(bt_graph *g, const bt_compile_options *options, size_t pass)
+{
+    FILE *file = open_dump(g, options, bt_path_format("%02zu-%s.txt", pass, passes[pass].name));
+    if (file) {
+        bt_graph_print(g, file);
+        fclose(file);
     }
-    bt_graph_print(g, file);
-    fclose(file);
+}
+
+static void dump_kernels(bt_graph *g, const bt_compile_options *options)
+{
+    for (size_t i = 0; i < g->generated.count; i++) {
+        FILE *file = open_dump(g, options, bt_path_format("kernel%zu.mlir", i));
+        if (file) {
+            fputs(g->generated.items[i].source, file);
+            fclose(file);
+        }
+    }
 }
 
 bt_status bt_compile(bt_graph *g, const bt_compile_options *options, bt_program **out,
@@ -126,6 +170,7 @@ bt_status bt_compile(bt_graph *g, const bt_compile_options *options, bt_program 
         dump(g, options, i);
         bt_graph_verify(g);
     }
+    dump_kernels(g, options);
     while (
         program->pause < g->nodes.count &&
         (!is_pipelined(options) || g->nodes.items[program->pause].origin.phase == BT_PHASE_FORWARD))

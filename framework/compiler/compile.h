@@ -14,11 +14,11 @@ typedef struct {
     const bt_mesh *mesh; /* NULL for a graph that is already one rank's */
     int chunk;           /* of the mesh's pipeline */
     bt_recompute recompute;
-    bool fuse;
+    bool fuse, generate; /* into hand-written kernels, and into new ones */
 } bt_compile_options;
 
 /* Takes the graph, whether it succeeds or not, and reports an error made while tracing it. With
- * BT_DUMP_GRAPHS set to a folder, writes the graph there after every pass. */
+ * BT_DUMP_GRAPHS set to a folder, writes the graph there after every pass, and the MLIR. */
 bt_status bt_compile(bt_graph *g, const bt_compile_options *options, bt_program **out,
                      bt_error *err);
 

@@ -91,15 +91,15 @@ static bool fold_activation_backward(const fusion *f, const bt_node *node)
     return true;
 }
 
-void bt_fuse(bt_graph *g)
+void bt_fuse(bt_graph *g, bool additions_only)
 {
     fusion f = {.usage = bt_usage_find(g)};
     if (!f.usage)
         return;
     f.nodes = bt_graph_take_nodes(g);
     BT_EACH(node, f.nodes)
-        if (fold_addition(&f, node) || fold_activation(&f, node) ||
-            fold_activation_backward(&f, node))
+        if (fold_addition(&f, node) ||
+            (!additions_only && (fold_activation(&f, node) || fold_activation_backward(&f, node))))
             node->op = NULL;
     BT_EACH(node, f.nodes)
         if (node->op)

@@ -11,7 +11,13 @@ void bt_prune(bt_graph *g);
 void bt_recompute_forward(bt_graph *g, bt_recompute policy);
 
 /* Moves additions and activations into the kernels that make their operands. */
-void bt_fuse(bt_graph *g);
+void bt_fuse(bt_graph *g, bool additions_only);
+
+/* Has the backward pass repeat the element-wise work that costs a generated kernel nothing. */
+void bt_recompute_in_regions(bt_graph *g);
+
+/* Replaces element-wise nodes and folds by generated kernels. */
+void bt_find_regions(bt_graph *g, bt_target target);
 
 /* Without `keeps_weights`, the backward pass quantises the weights again instead. */
 void bt_use_fp8(bt_graph *g, bool keeps_weights);

@@ -64,12 +64,15 @@ static void place_ports(const planning *p)
         const bt_port *port = &p->g->ports.items[i];
         if (!port->out)
             continue;
-        if (!port->in && places[port->out].where == BT_NOWHERE)
+        if (port->in && chain_to_port(p, port->out, i))
+            continue;
+        bool is_free = !port->in || p->usage[port->in].last_use < p->usage[port->out].producer;
+        if (is_free && places[port->out].where == BT_NOWHERE)
             places[port->out] = (bt_place){BT_IN_PORT, i};
         else if (!port->in)
             bt_graph_fail(p->g, "the result %s is also an input or another result",
                           port->name.text);
-        else if (!chain_to_port(p, port->out, i))
+        else
             bt_graph_fail(p->g, "%s cannot be updated in place", port->name.text);
     }
 }
@@ -105,27 +108,13 @@ static bt_place place_output(const planning *p, int32_t index, int output)
     return new_buffer(p, bt_type_bytes(bt_type_of(p->g, value)), index, p->usage[value].last_use);
 }
 
-static size_t workspace_bytes(const planning *p, const bt_node *node)
-{
-    static _Alignas(256) char somewhere[1];
-    if (!node->op->workspace)
-        return 0;
-    bt_call call = bt_call_describe(p->g, node, p->program->target);
-    call.launch.workspace = somewhere;
-    for (int i = 0; i < BT_INPUT_SLOTS; i++)
-        call.in[i] = node->in[i] ? somewhere : NULL;
-    for (int i = 0; i < BT_MAX_OUTPUTS; i++)
-        call.out[i] = node->out[i] ? somewhere : NULL;
-    return node->op->workspace(&call);
-}
-
 static void place_node(const planning *p, int32_t index)
 {
     const bt_node *node = &p->g->nodes.items[index];
     for (int i = 0; i < BT_MAX_OUTPUTS; i++)
         if (node->out[i] && p->program->values[node->out[i]].where == BT_NOWHERE)
             p->program->values[node->out[i]] = place_output(p, index, i);
-    size_t bytes = workspace_bytes(p, node);
+    size_t bytes = bt_call_workspace(bt_call_describe(p->g, node, p->program->target));
     int32_t end = node->overlap.starts ? p->usage[node->out[0]].last_use : index;
     if (bytes > 0)
         p->program->workspaces[index] = new_buffer(p, bytes, index, end);

@@ -39,6 +39,10 @@ typedef struct {
     bt_fault (*download)(const bt_launch *launch, void *host, const void *memory, size_t bytes);
     bt_fault (*clear)(const bt_launch *launch, void *memory, size_t bytes);
 
+    /* Loads a generated kernel: a shared object, or PTX. NULL on a stand-in that runs nothing. */
+    bt_fault (*code_load)(const char *path, void **code, void **entry);
+    void (*code_free)(void *code);
+
     /* A mark notes when the stream reached it. Reading waits for the later one. */
     bt_fault (*mark)(const bt_launch *launch, void **mark);
     bt_fault (*seconds_between)(void *earlier, void *later, double *seconds);

@@ -1,4 +1,5 @@
 /* The host as a device. Its "stream" does the work before each call returns. */
+#include <dlfcn.h>
 #include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -98,6 +99,18 @@ static bt_fault clear(const bt_launch *launch, void *memory, size_t bytes)
     return NULL;
 }
 
+static bt_fault code_load(const char *path, void **code, void **entry)
+{
+    *code = dlopen(path, RTLD_NOW | RTLD_LOCAL);
+    *entry = *code ? dlsym(*code, "kernel") : NULL;
+    return *entry ? NULL : dlerror();
+}
+
+static void code_free(void *code)
+{
+    dlclose(code);
+}
+
 static bt_fault place_mark(const bt_launch *launch, void **mark)
 {
     (void)launch;
@@ -131,6 +144,8 @@ const bt_backend bt_cpu_backend = {
     .upload = copy,
     .download = copy,
     .clear = clear,
+    .code_load = code_load,
+    .code_free = code_free,
     .mark = place_mark,
     .seconds_between = seconds_between,
     .mark_free = free,

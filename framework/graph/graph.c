@@ -29,7 +29,25 @@ void bt_graph_destroy(bt_graph *g)
     free(g->ports.items);
     free(g->scopes.items);
     free(g->penalties.items);
+    BT_EACH(kernel, g->generated)
+        free(kernel->source);
+    free(g->generated.items);
     free(g);
+}
+
+void bt_graph_clear(bt_graph *g)
+{
+    *g = (bt_graph){g->precision,
+                    g->types,
+                    g->nodes,
+                    g->ports,
+                    g->scopes,
+                    g->generated,
+                    .penalties = g->penalties,
+                    .origin.block = BT_NO_BLOCK,
+                    .observer = g->observer};
+    g->types.count = g->scopes.count = 1;
+    g->nodes.count = g->ports.count = g->penalties.count = 0;
 }
 
 bool bt_graph_failed(const bt_graph *g)
@@ -128,6 +146,14 @@ static bool infer(bt_graph *g, bt_node *node, bt_inference *inference)
     return !bt_graph_failed(g);
 }
 
+static void push_node(bt_graph *g, const bt_node *node)
+{
+    if (!BT_PUSH(g->nodes, *node))
+        bt_graph_fail_allocation(g);
+    if (g->observer && !bt_graph_failed(g))
+        g->observer->on_node(g, node);
+}
+
 bt_node bt_emit(bt_graph *g, bt_node node)
 {
     bt_inference inference;
@@ -136,8 +162,7 @@ bt_node bt_emit(bt_graph *g, bt_node node)
     node.origin = g->origin;
     for (int i = 0; i < BT_MAX_OUTPUTS; i++)
         node.out[i] = i < inference.outputs ? bt_value_create(g, inference.types[i]) : BT_NONE;
-    if (!BT_PUSH(g->nodes, node))
-        bt_graph_fail_allocation(g);
+    push_node(g, &node);
     return bt_graph_failed(g) ? (bt_node){0} : node;
 }
 
@@ -159,8 +184,8 @@ bt_node_list bt_graph_take_nodes(bt_graph *g)
 void bt_graph_append(bt_graph *g, bt_node node)
 {
     bt_inference inference;
-    if (infer(g, &node, &inference) && !BT_PUSH(g->nodes, node))
-        bt_graph_fail_allocation(g);
+    if (infer(g, &node, &inference))
+        push_node(g, &node);
 }
 
 const char *bt_node_signature(const bt_node *node)

@@ -5,6 +5,7 @@
 #include "base/array.h"
 #include "base/error.h"
 #include "graph/op.h"
+#include "kernels/generated.h"
 #include "tensor/box.h"
 
 enum { BT_NAME_MAX = 128, BT_SCOPE_DEPTH_MAX = 16 };
@@ -50,6 +51,12 @@ typedef struct {
     bt_value term, seed;
 } bt_penalty;
 
+/* What `generated` nodes run. The graph owns the source, which is MLIR. */
+typedef struct {
+    char *source;
+    bt_tiling tiling;
+} bt_generated;
+
 typedef BT_ARRAY(bt_node) bt_node_list;
 
 struct bt_graph {
@@ -58,6 +65,7 @@ struct bt_graph {
     bt_node_list nodes;
     BT_ARRAY(bt_port) ports;
     BT_ARRAY(bt_name) scopes; /* paths, each ending in a dot; the first is empty */
+    BT_ARRAY(bt_generated) generated;
     int blocks;
 
     /* What a step gives every layer, without the model passing it along. Each may be BT_NONE. */
@@ -72,10 +80,19 @@ struct bt_graph {
     struct bt_origin outer[BT_SCOPE_DEPTH_MAX];
     int depth;
     bt_error error; /* the first failure */
+
+    /* In eager mode, told of each new port and node. */
+    struct bt_observer {
+        void (*on_port)(bt_graph *g, const bt_port *port);
+        void (*on_node)(bt_graph *g, const bt_node *node);
+    } * observer;
 };
 
 bt_status bt_graph_create(bt_precision precision, bt_graph **out, bt_error *err);
 void bt_graph_destroy(bt_graph *g); /* accepts NULL */
+
+/* Leaves it as new, but for its observer. */
+void bt_graph_clear(bt_graph *g);
 
 /* Hands over the graph's first failure, if it has one. */
 bt_status bt_graph_status(const bt_graph *g, bt_error *err);
@@ -108,7 +125,8 @@ bt_value bt_emit_as(bt_graph *g, bt_node node, bt_type type);
 bt_node_list bt_graph_take_nodes(bt_graph *g);
 void bt_graph_append(bt_graph *g, bt_node node);
 
-/* `name` within the current scope. */
+/* Both fail the graph if the name is too long. The second is within the current scope. */
+bt_name bt_name_format(bt_graph *g, const char *format, ...) BT_PRINTF(2);
 bt_name bt_scoped_name(bt_graph *g, const char *name);
 
 /* Adds a port whose `in` is a new value of that type, and returns the value. */
@@ -117,6 +135,7 @@ bt_port *bt_port_find(const bt_graph *g, const char *name, bt_port_kind kind);
 bt_port *bt_port_of(const bt_graph *g, bt_value in); /* or NULL */
 const bt_type *bt_port_type(const bt_graph *g, const bt_port *port);
 bool bt_port_is_parameter(const bt_port *port);
+uint64_t bt_port_key(const bt_port *port, uint64_t seed); /* of its first values */
 
 bt_value bt_input(bt_graph *g, const char *name, bt_dtype dtype, bt_shape shape);
 void bt_output(bt_graph *g, const char *name, bt_value value);

@@ -6,14 +6,14 @@
 #include <stdbool.h>
 
 #include "blutrain/graph.h"
-#include "kernels/launch.h"
+#include "graph/formula.h"
 
 enum {
     BT_MAX_OPERANDS = 8,
     BT_MAX_OUTPUTS = 5,
     BT_INPUT_SLOTS = BT_MAX_OPERANDS + BT_MAX_OUTPUTS,
     BT_MAX_ATTRIBUTES = 5,
-    BT_MAX_LETTERS = 12,
+    BT_MAX_LETTERS = BT_INPUT_SLOTS + 1,
     BT_NO_BLOCK = -1,
 };
 
@@ -90,9 +90,10 @@ struct bt_op {
     unsigned auxiliary;              /* outputs that serve the backward pass, with no gradient */
     unsigned reuses[BT_MAX_OUTPUTS]; /* for each output, the operands that it may overwrite */
     bool (*may_reuse)(const bt_node *node, int output, int operand); /* if not in every node */
-    bool views;     /* the output is the first operand's bytes, so the two may share memory */
-    bool cheap;     /* costs less to compute again than its output does to keep */
-    bool any_dtype; /* the shared dtype need not be real */
+    unsigned in_place; /* outputs that must overwrite the operand of the same index */
+    bool views;        /* the output is the first operand's bytes, so the two may share memory */
+    bool cheap;        /* costs less to compute again than its output does to keep */
+    bool any_dtype;    /* the shared dtype need not be real */
 
     const char *unsplit;   /* letters whose dims a rank needs whole */
     bool linear;           /* partial sums in give a partial sum out */
@@ -106,6 +107,10 @@ struct bt_op {
     /* Adds nodes that turn the outputs' gradients into the operands'. What it reads from the
      * forward node is what gets kept or recomputed. It may leave any of `d_in` BT_NONE. */
     void (*gradient)(bt_graph *g, const bt_node *node, const bt_value *d_out, bt_value *d_in);
+
+    /* For an op that works on each element alone, or that folds: gives its result from its
+     * operands', so that it can be part of a generated kernel. */
+    bt_step_id (*formula)(bt_formula *f, const bt_node *node, const bt_step_id *in);
 
     bt_fault (*run)(const bt_call *call);
     size_t (*workspace)(const bt_call *call); /* NULL for none */

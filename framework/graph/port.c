@@ -1,5 +1,6 @@
 /* Inputs, outputs and parameters. */
 #include <string.h>
+#include <xxhash.h>
 
 #include "graph/graph.h"
 
@@ -11,6 +12,11 @@ const bt_type *bt_port_type(const bt_graph *g, const bt_port *port)
 bool bt_port_is_parameter(const bt_port *port)
 {
     return port->kind == BT_PORT_WEIGHT || port->kind == BT_PORT_COEFFICIENTS;
+}
+
+uint64_t bt_port_key(const bt_port *port, uint64_t seed)
+{
+    return XXH3_64bits_withSeed(port->name.text, strlen(port->name.text), seed);
 }
 
 bt_port *bt_port_find(const bt_graph *g, const char *name, bt_port_kind kind)
@@ -43,8 +49,12 @@ static void push_port(bt_graph *g, bt_port port)
 bt_value bt_port_add(bt_graph *g, bt_port port, bt_type type)
 {
     port.in = bt_value_create(g, type);
+    if (!port.in)
+        return BT_NONE;
     port.box = bt_box_whole(type.shape);
     push_port(g, port);
+    if (g->observer && !bt_graph_failed(g))
+        g->observer->on_port(g, &port);
     return bt_graph_failed(g) ? BT_NONE : port.in;
 }
 

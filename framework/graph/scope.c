@@ -3,13 +3,27 @@
 
 #include "graph/graph.h"
 
+bt_name bt_name_format(bt_graph *g, const char *format, ...)
+{
+    bt_name name;
+    va_list arguments;
+    va_start(arguments, format);
+    if (vsnprintf(name.text, sizeof name.text, format, arguments) >= BT_NAME_MAX)
+        bt_graph_fail(g, "the name %s... is over %d bytes: shorten it", name.text, BT_NAME_MAX - 1);
+    va_end(arguments);
+    return name;
+}
+
+static const char *required(bt_graph *g, const char *name)
+{
+    if (!name)
+        bt_graph_fail(g, "a name is NULL");
+    return name ? name : "";
+}
+
 bt_name bt_scoped_name(bt_graph *g, const char *name)
 {
-    bt_name full;
-    const char *path = g->scopes.items[g->origin.scope].text;
-    if (snprintf(full.text, sizeof full.text, "%s%s", path, name) >= BT_NAME_MAX)
-        bt_graph_fail(g, "the name %s... is over %d bytes: shorten it", full.text, BT_NAME_MAX - 1);
-    return full;
+    return bt_name_format(g, "%s%s", g->scopes.items[g->origin.scope].text, required(g, name));
 }
 
 static void enter(bt_graph *g, const char *component, int block)
@@ -29,18 +43,14 @@ static void enter(bt_graph *g, const char *component, int block)
 
 void bt_scope_begin(bt_graph *g, const char *name)
 {
-    char component[BT_NAME_MAX + 1];
-    snprintf(component, sizeof component, "%s.", name);
-    enter(g, component, g->origin.block);
+    enter(g, bt_name_format(g, "%s.", required(g, name)).text, g->origin.block);
 }
 
 void bt_block_begin(bt_graph *g, const char *name, int index)
 {
     if (g->origin.block != BT_NO_BLOCK)
         bt_graph_fail(g, "the block %s begins inside another: make it a scope", name);
-    char component[BT_NAME_MAX + 1];
-    snprintf(component, sizeof component, "%s.%d.", name, index);
-    enter(g, component, g->blocks++);
+    enter(g, bt_name_format(g, "%s.%d.", required(g, name), index).text, g->blocks++);
 }
 
 void bt_scope_end(bt_graph *g)

@@ -24,7 +24,7 @@ struct bt_decoder {
     BT_ARRAY(bucket) buckets; /* smallest first */
     bt_residents residents;
     void *arenas[BT_ARENA_COUNT];
-    bt_step step;
+    bt_decoding_step step;
     char *inputs, *device_inputs; /* the step's arrays, which one copy takes there */
     void *device_choices;
 };
@@ -45,7 +45,7 @@ static bt_status compile(const bt_decoder *d, bucket *b, int32_t pages, bt_error
     x = bt_sample(g, x, bt_input(g, "draws", BT_I32, BT_DIMS(draws, words)), d->sizes.vocab);
     bt_output(g, "choices", x);
     bt_prune(g);
-    bt_fuse(g);
+    bt_fuse(g, false);
     bt_page_attention(g, pages);
     bt_thin_layers(g, d->checkpoint);
     bt_compile_options options = {"decode", d->device->backend->target, .fuse = true};
@@ -92,7 +92,7 @@ static bt_status allocate_step(bt_decoder *d, bt_error *err)
     size_t tokens = (size_t)d->sizes.tokens, draws = (size_t)d->sizes.draws;
     size_t bytes =
         draws * sizeof(bt_draw) + (draws + 3 * tokens + d->sizes.pages) * sizeof(int32_t);
-    bt_step *step = &d->step;
+    bt_decoding_step *step = &d->step;
     step->draws = calloc(1, bytes);
     step->choices = calloc(draws, sizeof *step->choices);
     d->inputs = (char *)step->draws;
@@ -197,16 +197,16 @@ size_t bt_decoder_parameter_bytes(const bt_decoder *decoder)
     return decoder->residents.parameter_bytes;
 }
 
-bt_step *bt_decoder_new_step(bt_decoder *decoder)
+bt_decoding_step *bt_decoder_new_step(bt_decoder *decoder)
 {
-    bt_step *step = &decoder->step;
+    bt_decoding_step *step = &decoder->step;
     step->token_count = step->page_count = step->draw_count = 0;
     return step;
 }
 
 static bt_status run(const bt_decoder *d, const bucket *b, bt_error *err)
 {
-    const bt_step *step = &d->step;
+    const bt_decoding_step *step = &d->step;
     for (int32_t i = step->token_count; i < b->tokens; i++)
         step->tokens[i] = step->positions[i] = 0, step->starts[i] = -1;
     for (int32_t i = step->draw_count; i < b->draws; i++)

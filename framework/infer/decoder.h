@@ -19,7 +19,7 @@ typedef struct {
     int32_t *rows; /* for each draw, the index of the token that it follows */
     bt_draw *draws;
     bt_drawn *choices;
-} bt_step;
+} bt_decoding_step;
 
 typedef struct bt_decoder bt_decoder;
 
@@ -35,7 +35,7 @@ size_t bt_decoder_parameter_bytes(const bt_decoder *decoder);
 bt_status bt_decoder_warm_up(bt_decoder *decoder, bt_error *err);
 
 /* Fill the empty step, start it, and await its choices. A GPU works in between. */
-bt_step *bt_decoder_new_step(bt_decoder *decoder);
+bt_decoding_step *bt_decoder_new_step(bt_decoder *decoder);
 bt_status bt_decoder_start(bt_decoder *decoder, bt_error *err);
 bt_status bt_decoder_await(bt_decoder *decoder, bt_error *err);
 

@@ -137,7 +137,7 @@ static bt_draw draw_of(const bt_completion *c, int32_t index)
  */
 static void add_to_step(bt_engine *engine, bt_completion *c, int32_t later)
 {
-    bt_step *step = engine->step;
+    bt_decoding_step *step = engine->step;
     bt_claim *sequence = &c->sequence;
     while (sequence->cached < (int32_t)sequence->tokens.count &&
            step->token_count + later < engine->sizes.tokens &&

@@ -52,7 +52,7 @@ typedef struct {
     bt_decoder *decoder;
     bt_decoder_sizes sizes;
     bt_scheduler scheduler;
-    bt_step *step;
+    bt_decoding_step *step;
     bt_completion **drawers; /* whose each draw of the step is */
     int64_t prompt_tokens, generated_tokens;
 } bt_engine;

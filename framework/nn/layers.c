@@ -19,7 +19,7 @@ bt_value bt_linear(bt_graph *g, const char *name, bt_value x, bt_shape features,
     while (rows < input.rank && counts_rows(input.dims[rows]))
         rows++;
     int contracted = input.rank - rows;
-    if (features.rank + contracted > BT_MAX_RANK)
+    if (features.rank < 0 || features.rank > BT_MAX_RANK - contracted)
         return bt_graph_fail(g, "the weight of %s would have over %d dims", name, BT_MAX_RANK);
     for (int i = rows; i < input.rank; i++)
         matrix.dims[matrix.rank++] = input.dims[i];

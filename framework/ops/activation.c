@@ -12,6 +12,44 @@ bt_activate bt_activate_of(bt_activation activation)
     return functions[activation];
 }
 
+/* Each ungated activation is x times a gate between 0 and 1. */
+typedef struct {
+    bt_step_id gate, slope;
+} gating;
+
+static gating gating_of(bt_formula *f, const bt_node *node, bt_step_id x)
+{
+    const double root_2_over_pi = M_2_SQRTPI * M_SQRT1_2, cubic = 0.044715;
+    bt_step_id zero = bt_formula_number(f, 0), square = BT_APPLY(f, MULTIPLY, x, x);
+    if (node->attributes[0].integer == BT_ACTIVATE_RELU)
+        return (gating){BT_APPLY(f, LESS, zero, x), zero};
+    if (node->attributes[0].integer == BT_ACTIVATE_GELU_ERF) {
+        bt_step_id erf = BT_APPLY(f, ERF, bt_formula_times(f, x, M_SQRT1_2));
+        bt_step_id bell = BT_APPLY(f, EXP, bt_formula_times(f, square, -0.5));
+        bt_step_id gate = bt_formula_plus(f, bt_formula_times(f, erf, 0.5), 0.5);
+        return (gating){gate, bt_formula_times(f, bell, root_2_over_pi / 2)};
+    }
+    /* (1 + tanh(u)) / 2 is sigmoid(2u). */
+    const double a = 2 * root_2_over_pi, b = a * cubic;
+    bt_step_id ratio = bt_formula_plus(f, bt_formula_times(f, square, b), a);
+    bt_step_id gate = BT_APPLY(f, SIGMOID, BT_APPLY(f, MULTIPLY, x, ratio));
+    bt_step_id rise = bt_formula_plus(f, bt_formula_times(f, square, 3 * b), a);
+    bt_step_id bump = BT_APPLY(f, SUBTRACT, gate, BT_APPLY(f, MULTIPLY, gate, gate));
+    return (gating){gate, BT_APPLY(f, MULTIPLY, bump, rise)};
+}
+
+static bt_step_id forward_formula(bt_formula *f, const bt_node *node, const bt_step_id *in)
+{
+    return BT_APPLY(f, MULTIPLY, in[0], gating_of(f, node, in[0]).gate);
+}
+
+static bt_step_id backward_formula(bt_formula *f, const bt_node *node, const bt_step_id *in)
+{
+    gating y = gating_of(f, node, in[1]);
+    return BT_APPLY(f, MULTIPLY, in[0],
+                    BT_APPLY(f, ADD, y.gate, BT_APPLY(f, MULTIPLY, in[1], y.slope)));
+}
+
 static bt_fault run_backward(const bt_call *call)
 {
     bt_activation_backward_args args = {
@@ -30,6 +68,7 @@ const bt_op bt_op_activation_backward = {
     .signature = "A, A -> A",
     .attributes = "function:integer",
     .reuses = {BT_BIT(0) | BT_BIT(1)},
+    .formula = backward_formula,
     .run = run_backward,
 };
 
@@ -65,6 +104,7 @@ const bt_op bt_op_activation = {
     .signature = "A -> A",
     .attributes = "function:integer",
     .reuses = {BT_BIT(0)},
+    .formula = forward_formula,
     .cheap = true,
     .gradient = gradient,
     .run = run_forward,

@@ -39,6 +39,7 @@ const bt_op bt_op_adamw = {
     .signature = "A:f32, A:f32, A, A, A:bf16?, 3:f32, :f32, :i64? -> A:f32, A:f32, A, A, A:bf16?",
     .attributes = "beta1:real beta2:real epsilon:real decay:real key:integer",
     .reuses = {BT_BIT(MASTER), BT_BIT(GRADIENT), BT_BIT(MEAN), BT_BIT(SQUARE), BT_BIT(WORKING)},
+    .in_place = BT_BIT(MASTER) | BT_BIT(GRADIENT) | BT_BIT(MEAN) | BT_BIT(SQUARE),
     .run = run,
 };
 

@@ -12,10 +12,17 @@ static bt_fault run_constant(const bt_call *call)
     return BT_LAUNCH(call, fill, &args);
 }
 
+static bt_step_id constant_formula(bt_formula *f, const bt_node *node, const bt_step_id *in)
+{
+    (void)in;
+    return bt_formula_number(f, node->attributes[0].real);
+}
+
 const bt_op bt_op_constant = {
     .name = "constant",
     .signature = "-> :f32",
     .attributes = "value:real",
+    .formula = constant_formula,
     .run = run_constant,
 };
 
@@ -30,10 +37,17 @@ static bt_fault run_clear(const bt_call *call)
     return BT_LAUNCH(call, fill, &args);
 }
 
+static bt_step_id clear_formula(bt_formula *f, const bt_node *node, const bt_step_id *in)
+{
+    (void)node, (void)in;
+    return bt_formula_number(f, 0);
+}
+
 const bt_op bt_op_clear = {
     .name = "clear",
     .signature = "A -> A",
     .reuses = {BT_BIT(0)},
+    .formula = clear_formula,
     .run = run_clear,
 };
 
@@ -68,12 +82,19 @@ static void add_gradient(bt_graph *g, const bt_node *node, const bt_value *d_out
     d_in[0] = d_in[1] = d_out[0];
 }
 
+static bt_step_id add_formula(bt_formula *f, const bt_node *node, const bt_step_id *in)
+{
+    (void)node;
+    return BT_APPLY(f, ADD, in[0], in[1]);
+}
+
 const bt_op bt_op_add = {
     .name = "add",
     .signature = "A, A -> A",
     .reuses = {BT_BIT(0) | BT_BIT(1)},
     .linear = true,
     .gradient = add_gradient,
+    .formula = add_formula,
     .run = run_add,
 };
 
@@ -95,11 +116,18 @@ static bt_fault run_scale(const bt_call *call)
     return combine(call, call->type, call->in[1], call->in[BT_ADDEND(0)]);
 }
 
+static bt_step_id scale_formula(bt_formula *f, const bt_node *node, const bt_step_id *in)
+{
+    (void)node;
+    return BT_APPLY(f, MULTIPLY, in[0], in[1]);
+}
+
 const bt_op bt_op_scale = {
     .name = "scale",
     .signature = "A, :f32 -> A",
     .accumulates = BT_BIT(0),
     .reuses = {BT_BIT(0)},
+    .formula = scale_formula,
     .run = run_scale,
 };
 
@@ -125,6 +153,11 @@ static void cast_gradient(bt_graph *g, const bt_node *node, const bt_value *d_ou
     d_in[0] = d_out[0];
 }
 
+static bt_step_id cast_formula(bt_formula *f, const bt_node *node, const bt_step_id *in)
+{
+    return node->op == &bt_op_to_f32 ? in[0] : bt_formula_round(f, in[0], BT_BF16);
+}
+
 const bt_op bt_op_to_f32 = {
     .name = "to_f32",
     .signature = "A -> A:f32",
@@ -132,6 +165,7 @@ const bt_op bt_op_to_f32 = {
     .cheap = true,
     .linear = true,
     .gradient = cast_gradient,
+    .formula = cast_formula,
     .run = run_to_f32,
 };
 
@@ -141,6 +175,7 @@ const bt_op bt_op_to_bf16 = {
     .accumulates = BT_BIT(0),
     .linear = true,
     .gradient = cast_gradient,
+    .formula = cast_formula,
     .run = run_to_bf16,
 };
 

@@ -17,10 +17,15 @@ struct bt_call {
     const bt_kernels *kernels;
     bt_launch launch;
     const bt_groups *groups;
+    const bt_generated *generated; /* the graph's, and where each is loaded */
+    void *const *entries;
 };
 
 /* All but the pointers and the device. */
 bt_call bt_call_describe(const bt_graph *g, const bt_node *node, bt_target target);
+
+/* The bytes that the op asks for. */
+size_t bt_call_workspace(bt_call call);
 
 #define BT_LAUNCH(call, kernel, args) ((call)->kernels->kernel((args), &(call)->launch))
 

@@ -37,6 +37,12 @@ static size_t workspace(const bt_call *call)
     return bt_fold_workspace(&args, call->target);
 }
 
+static bt_step_id formula(bt_formula *f, const bt_node *node, const bt_step_id *in)
+{
+    bt_function function = node->op == &bt_op_sum ? BT_FUNCTION_ADD : BT_FUNCTION_MAXIMUM;
+    return bt_formula_add(f, (bt_step){BT_STEP_FOLD, function, .operands = {in[0]}});
+}
+
 /* A tensor like the node's result, repeated to the shape of its operand. */
 static bt_value spread(bt_graph *g, const bt_node *node, bt_value like_result)
 {
@@ -50,10 +56,11 @@ static void sum_gradient(bt_graph *g, const bt_node *node, const bt_value *d_out
     d_in[0] = spread(g, node, d_out[0]);
 }
 
+/* It finds the maximum again: an operand that is recomputed may differ in its last bits. */
 static void maximum_gradient(bt_graph *g, const bt_node *node, const bt_value *d_out,
                              bt_value *d_in)
 {
-    bt_value chosen = bt_equal(g, node->in[0], spread(g, node, node->out[0]));
+    bt_value chosen = bt_equal(g, node->in[0], spread(g, node, bt_emit(g, *node).out[0]));
     bt_value ties =
         bt_sum_to(g, chosen, bt_signature_term(node, 0).letters,
                   bt_signature_term(node, BT_ADDEND(0)).letters, bt_shape_of(g, node->out[0]));
@@ -66,6 +73,7 @@ const bt_op bt_op_sum = {
     .attributes = "kind:integer",
     .linear = true,
     .gradient = sum_gradient,
+    .formula = formula,
     .run = run,
     .workspace = workspace,
 };
@@ -74,6 +82,7 @@ const bt_op bt_op_maximum = {
     .name = "maximum",
     .attributes = "kind:integer",
     .gradient = maximum_gradient,
+    .formula = formula,
     .run = run,
     .workspace = workspace,
 };

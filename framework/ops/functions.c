@@ -4,17 +4,19 @@
 #define UNARY(name, function)                                                                      \
     bt_value name(bt_graph *g, bt_value x)                                                         \
     {                                                                                              \
-        return bt_map(g, BT_FUNCTION_##function, x, BT_NONE, BT_NONE, 0);                          \
+        return bt_map(g, BT_FUNCTION_##function, bt_required(g, x, #name), BT_NONE, BT_NONE, 0);   \
     }
 #define BINARY(name, function)                                                                     \
     bt_value name(bt_graph *g, bt_value a, bt_value b)                                             \
     {                                                                                              \
+        bt_required(g, a, #name);                                                                  \
         return bt_map(g, BT_FUNCTION_##function, a, bt_required(g, b, #name), BT_NONE, 0);         \
     }
 #define WITH_NUMBER(name, function)                                                                \
     bt_value name(bt_graph *g, bt_value x, double number)                                          \
     {                                                                                              \
-        return bt_map(g, BT_FUNCTION_##function, x, BT_NONE, BT_NONE, number);                     \
+        return bt_map(g, BT_FUNCTION_##function, bt_required(g, x, #name), BT_NONE, BT_NONE,       \
+                      number);                                                                     \
     }
 
 UNARY(bt_abs, ABS)

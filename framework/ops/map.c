@@ -62,6 +62,34 @@ static bool may_reuse(const bt_node *node, int output, int operand)
     return from.dtype == to.dtype && strcmp(from.letters, to.letters) == 0;
 }
 
+/* A negative base has a power only where the exponent is whole. */
+static bt_step_id power_formula(bt_formula *f, bt_step_id x, double exponent)
+{
+    if (exponent == 0)
+        return bt_formula_number(f, 1);
+    bt_step_id base = exponent == trunc(exponent) ? BT_APPLY(f, ABS, x) : x;
+    bt_step_id y = BT_APPLY(f, EXP, bt_formula_times(f, BT_APPLY(f, LOG, base), exponent));
+    if (fabs(fmod(exponent, 2)) != 1)
+        return y;
+    bt_step_id negative = BT_APPLY(f, LESS, x, bt_formula_number(f, 0));
+    return BT_APPLY(f, SELECT, negative, bt_formula_times(f, y, -1), y);
+}
+
+static bt_step_id formula(bt_formula *f, const bt_node *node, const bt_step_id *in)
+{
+    bt_function function = (bt_function)node->attributes[BT_MAP_FUNCTION].integer;
+    double number = node->attributes[BT_MAP_NUMBER].real;
+    if (function == BT_FUNCTION_POWER)
+        return power_formula(f, in[0], number);
+    bt_step step = {BT_STEP_APPLY, .function = function};
+    for (int i = 0; i < BT_MAP_OPERANDS; i++)
+        step.operands[i] = in[i] || i == BT_MAP_OPERANDS - 1 ? in[i] : bt_formula_number(f, number);
+    bt_step_id y = bt_formula_add(f, step);
+    bt_dtype dtype = bt_signature_term(node, BT_ADDEND(0)).dtype;
+    bool casts = function == BT_FUNCTION_COPY && dtype != bt_signature_term(node, 0).dtype;
+    return casts || dtype == BT_BOOL ? bt_formula_round(f, y, dtype) : y;
+}
+
 #define MAP_OP(op_name, ...)                                                                       \
     const bt_op bt_op_##op_name = {                                                                \
         .name = #op_name,                                                                          \
@@ -70,6 +98,7 @@ static bool may_reuse(const bt_node *node, int output, int operand)
         .may_reuse = may_reuse,                                                                    \
         .cheap = true,                                                                             \
         .gradient = bt_map_gradient,                                                               \
+        .formula = formula,                                                                        \
         .run = run,                                                                                \
         __VA_ARGS__,                                                                               \
     }

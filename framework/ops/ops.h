@@ -36,6 +36,10 @@ enum { BT_LINEAR_CONTRACTED, BT_LINEAR_FUNCTION };
 /* A node of `head_loss` may have its head in fp8 too, and then that copy's scale. */
 enum { BT_HEAD_LOSS_HEAD = 1, BT_HEAD_LOSS_FP8 = 4 };
 
+/* A node of `generated` has a bit for each operand that each output may overwrite. */
+enum { BT_GENERATED_KERNEL, BT_GENERATED_REUSES };
+#define BT_REUSE_BIT(output, operand) ((int64_t)1 << ((output)*BT_MAX_OPERANDS + (operand)))
+
 /* Whether a node of `attention` hides later tokens. */
 bool bt_attention_is_causal(const bt_node *node);
 

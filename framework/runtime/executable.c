@@ -4,12 +4,14 @@
 
 #include "base/activity.h"
 #include "ops/call.h"
+#include "runtime/kernel_cache.h"
 
 struct bt_executable {
     const bt_program *program;
     bt_device *device;
     const bt_groups *groups;
     void **ports, **buffers; /* the address of each */
+    void **code, **entries;  /* of each generated kernel */
     bt_call *calls;          /* one for each node, once every port is bound */
     void **events;           /* by ticket; the first starts every collective */
     int under_way;           /* collectives that have started aside */
@@ -40,6 +42,27 @@ static bt_status place_buffers(bt_executable *e, void *const arenas[BT_ARENA_COU
     return BT_OK;
 }
 
+static bt_status load_kernels(bt_executable *e, bt_error *err)
+{
+    const bt_graph *g = e->program->graph;
+    const char *flavour = bt_kernel_flavour(e->program->target);
+    e->code = calloc(g->generated.count + 1, sizeof *e->code);
+    e->entries = calloc(g->generated.count + 1, sizeof *e->entries);
+    if (!e->code || !e->entries)
+        return BT_OUT_OF_MEMORY(err);
+    if (!e->device->backend->code_load)
+        return BT_OK;
+    BT_TRY(err, bt_kernels_build(g, flavour, err));
+    for (size_t i = 0; i < g->generated.count; i++) {
+        bt_path path = bt_kernel_path(&g->generated.items[i], flavour);
+        bt_fault fault = e->device->backend->code_load(path.text, &e->code[i], &e->entries[i]);
+        if (fault)
+            return BT_FAIL(err, BT_FAILED, "cannot load the kernel %s (%s): remove it", path.text,
+                           fault);
+    }
+    return BT_OK;
+}
+
 bt_status bt_executable_create(const bt_program *program, bt_device *device,
                                const bt_groups *groups, void *const arenas[BT_ARENA_COUNT],
                                bt_executable **out, bt_error *err)
@@ -49,7 +72,7 @@ bt_status bt_executable_create(const bt_program *program, bt_device *device,
     if (!e)
         return BT_OUT_OF_MEMORY(err);
     *e = (bt_executable){.program = program, .device = device, .groups = groups};
-    if (place_buffers(e, arenas, err) != BT_OK) {
+    if (place_buffers(e, arenas, err) != BT_OK || load_kernels(e, err) != BT_OK) {
         bt_executable_destroy(e);
         return err->status;
     }
@@ -69,6 +92,10 @@ void bt_executable_destroy(bt_executable *executable)
         if (executable->events[i])
             device->backend->mark_free(executable->events[i]);
     free(executable->events);
+    for (void **code = executable->code; code && *code; code++)
+        device->backend->code_free(*code);
+    free(executable->code);
+    free(executable->entries);
     if (device->allocator.exact && executable->buffers)
         for (size_t i = 0; i < executable->program->buffers.count; i++)
             bt_device_free(device, executable->buffers[i]);
@@ -124,6 +151,7 @@ static bt_status prepare_calls(bt_executable *e, bt_error *err)
         *call = bt_call_describe(g, node, program->target);
         call->kernels = &e->device->backend->kernels;
         call->groups = e->groups;
+        call->entries = e->entries;
         e->has_closing_nodes |= node->overlap.closing;
         call->launch = e->device->launch;
         call->launch.workspace = address_of(e, program->workspaces[index]);

@@ -72,5 +72,5 @@ const bt_spec_type bt_spec_variables = {
     .read = read_variables,
     .write = bt_spec_write_texts,
     .release = bt_spec_release_texts,
-    .accepts = "a mapping such as {NCCL_DEBUG: WARN}, or a list of NAME=VALUE",
+    .accepts = "a mapping such as {NAME: VALUE}, or a list of NAME=VALUE",
 };

@@ -35,6 +35,7 @@ static const bundle bundles[] = {
     {"model.arch", "cnn-bilstm",
      "layers: 1, width: 64, hidden: 64, activation: relu, bias: true, tied: false, heads: 1, "
      "head_width: 1, context: 1"},
+    {"model.arch", "library", "activation: swiglu, bias: false, tied: false"},
 };
 
 /* The key's one word; NULL if it is unset or a list. */
@@ -94,6 +95,8 @@ bt_status bt_defaults_inherit_model(bt_settings *settings, const char *folder, b
 
 bt_status bt_defaults_fill(bt_settings *settings, bt_error *err)
 {
+    if (word_of(settings, "model.library"))
+        BT_TRY(err, fill_from_text(settings, "model.library", "model.arch: library", err));
     for (const bundle *b = bundles; b < bundles + BT_COUNT(bundles); b++) {
         const char *value = word_of(settings, b->key);
         if (value && strcasecmp(value, b->value) == 0)

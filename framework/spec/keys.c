@@ -36,8 +36,10 @@ const bt_spec_key bt_spec_keys[] = {
      .help = "A ready-made set of sizes, which the other model keys override."},
     {FIELD(model.from, model_path), .help = "The run, checkpoint or Hugging Face model to start "
                                             "from; a config.json gives fresh weights."},
-    {FIELD(model.arch, word), ONE_OF("gpt2", "llama", "moe", "cnn-bilstm"), FIXED,
-     .help = "The architecture."},
+    {FIELD(model.arch, word), ONE_OF("gpt2", "llama", "moe", "cnn-bilstm", "library"), FIXED,
+     .help = "The architecture; model.library implies library, with llama's defaults."},
+    {FIELD(model.library, path), .help = "A shared object with an architecture of your own."},
+    {FIELD(model.options, variables), FIXED, .help = "That library's own numbers, by name."},
     {FIELD(model.layers, integer), RANGE(1, 1024), FIXED, .help = "Transformer blocks, or LSTMs."},
     {FIELD(model.width, integer), RANGE(1, 131072), FIXED,
      .help = "The embedding's size, or the convolution's channels."},

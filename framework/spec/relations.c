@@ -73,7 +73,12 @@ static bt_status relate_variants(const checker *c, bt_spec_model *model, bool ll
     bool mixture = strcmp(model->arch, "moe") == 0;
     if (!bt_settings_get(c->settings, "model.qkv_bias"))
         model->qkv_bias = model->bias;
-    if (mixture != (model->experts > 0))
+    if ((strcmp(model->arch, "library") == 0) != (model->library != NULL))
+        return refuse(c, "model.arch",
+                      "it is library exactly where model.library is set; change one");
+    if (model->options.count > 0 && !model->library)
+        return refuse(c, "model.options", "only a model.library has options; leave them out");
+    if (!model->library && mixture != (model->experts > 0))
         return refuse(c, "model.experts", "only model.arch moe has experts, and it needs some");
     if (mixture && model->top_k > model->experts)
         return refuse(c, "model.top_k", "there are only %" PRId64 " experts; lower it",

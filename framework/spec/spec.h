@@ -52,6 +52,8 @@ typedef bt_spec_texts bt_spec_paths; /* absolute, with globs expanded and sorted
 typedef struct {
     char *preset, *arch;
     char *from; /* a run folder, a checkpoint, a Hugging Face folder or its config.json, or NULL */
+    char *library;         /* the shared object of a user's architecture, or NULL */
+    bt_spec_texts options; /* its own, as NAME=VALUE */
     int64_t layers, width, heads, kv_heads, head_width, hidden, context;
     int64_t vocab;             /* BT_SPEC_AUTO takes the tokenizer's */
     int64_t features, classes; /* of a classifier; BT_SPEC_AUTO takes the table's */

@@ -1,5 +1,6 @@
 #include "train/model.h"
 
+#include "train/library.h"
 #include "train/lora.h"
 
 static const bt_activation activations[] = {
@@ -38,7 +39,7 @@ bt_status bt_model_from_spec(const bt_spec_model *spec, bt_model *out, bt_error 
         return BT_OK;
     }
     *out = (bt_model){.build = bt_architecture_find(spec->arch)};
-    if (!out->build)
+    if (!out->build && !spec->library)
         return BT_FAIL(err, BT_BAD_INPUT, "this version has no architecture %s", spec->arch);
     out->config = (bt_model_config){
         .layers = (int)spec->layers,
@@ -63,7 +64,7 @@ bt_status bt_model_from_spec(const bt_spec_model *spec, bt_model *out, bt_error 
     };
     out->lora_rank = spec->lora_rank;
     out->lora_alpha = spec->lora_alpha;
-    return BT_OK;
+    return spec->library ? bt_model_library_open(spec, out, err) : BT_OK;
 }
 
 bt_shape bt_token_shape(int64_t rows, int64_t sequence)
@@ -82,6 +83,9 @@ bt_prediction bt_model_trace(const bt_model *model, bt_graph *g, bt_shape tokens
     bt_value positions = bt_input(g, "positions", BT_I32, tokens);
     g->document_positions = model->within_documents ? positions : BT_NONE;
     bt_prediction prediction = model->build(g, &model->config, ids, positions);
+    bt_required(g, prediction.hidden, "the prediction's hidden state");
+    bt_required(g, prediction.head, "the prediction's head");
+    prediction.hidden = bt_cast(g, prediction.hidden, bt_dtype_of(g, prediction.head));
     if (model->lora_rank > 0)
         bt_lora_adapt(g, model->lora_rank, model->lora_alpha);
     return prediction;

@@ -73,7 +73,7 @@ static bt_status compile(bt_plan *plan, const bt_spec *spec, bt_graph *g,
 {
     options.target = bt_target_of(spec);
     options.recompute = recompute_policies[spec->train.recompute];
-    options.fuse = spec->train.compile;
+    options.fuse = options.generate = spec->train.compile;
     BT_TRY(err, bt_compile(g, &options, out, err));
     for (bt_arena arena = 0; arena < BT_ARENA_COUNT; arena++)
         plan->arena_bytes[arena] = BT_MAX(plan->arena_bytes[arena], (*out)->arena_bytes[arena]);

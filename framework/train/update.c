@@ -95,7 +95,7 @@ static bt_value muon_direction(bt_graph *g, const bt_weights *weights, const bt_
 typedef struct {
     const bt_weights *weights;
     const bt_spec_optimizer *optimizer;
-    bt_value rates, gradient_scale, number;
+    bt_value rates, lr, gradient_scale, number;
 } step;
 
 static bt_adamw_state descend(bt_graph *g, const step *s, const bt_bucket *bucket,
@@ -127,8 +127,7 @@ static bt_adamw_state descend(bt_graph *g, const step *s, const bt_bucket *bucke
         bt_value nesterov = bt_add(g, bt_times(g, after.mean, s->optimizer->momentum), gradient);
         direction = muon_direction(g, s->weights, bucket, nesterov);
     }
-    after.master =
-        bt_step_along(g, before.master, direction, bt_slice(g, s->rates, 0, 0, 1), settings.decay);
+    after.master = bt_step_along(g, before.master, direction, s->lr, settings.decay);
     return after;
 }
 
@@ -185,6 +184,7 @@ void bt_update_trace(bt_graph *g, const bt_weights *weights, const bt_spec_optim
     step s = {weights, optimizer, .gradient_scale = clipping.factor};
     s.number = bt_input(g, "step", BT_I64, BT_SCALAR);
     s.rates = bt_input(g, "rates", BT_F32, BT_DIMS({BT_ADAMW_RATES, BT_ROLE_NONE}));
+    s.lr = bt_slice(g, s.rates, 0, 0, 1);
     for (size_t i = 0; i < count; i++)
         if (gradients[i])
             update_bucket(g, &s, i, gradients[i]);

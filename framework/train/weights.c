@@ -2,7 +2,6 @@
 
 #include <stdlib.h>
 #include <string.h>
-#include <xxhash.h>
 
 #include "ops/collective.h"
 
@@ -201,7 +200,7 @@ static bt_status initialise(const bt_weights *weights, const bt_parameter *param
                             bt_error *err)
 {
     const bt_port *port = &parameter->port;
-    uint64_t key = XXH3_64bits_withSeed(port->name.text, strlen(port->name.text), seed);
+    uint64_t key = bt_port_key(port, seed);
     bt_piece piece = bt_parameter_piece(weights, parameter);
     bt_tensor master = bt_piece_view(weights, parameter, BT_SLOT_MASTER);
     for (bt_run_of_elements run = {0};

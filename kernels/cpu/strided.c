@@ -32,6 +32,7 @@ static void map_integers(const bt_map_args *args, strip s)
             x[i] = operand->data ? bt_load_integer(operand->data, operand->type, at)
                                  : (int64_t)args->number;
         }
+        x[0] = args->function == BT_FUNCTION_INDEX ? s.y_first + j : x[0];
         bt_store_integer(args->y, args->y_type, s.y_first + j,
                          bt_apply_to_integers(args->function, x[0], x[1], x[2]));
     }

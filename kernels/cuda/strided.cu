@@ -36,7 +36,7 @@ __global__ void map_kernel(const __grid_constant__ bt_map_args args, int64_t cou
         for (int i = 0; i < BT_MAP_OPERANDS; i++) {
             const bt_strided &operand = args.operands[i];
             if (!operand.data || index >= count)
-                x[j][i] = (Number)args.number;
+                x[j][i] = args.function == BT_FUNCTION_INDEX ? (Number)index : (Number)args.number;
             else if constexpr (INTEGERS)
                 x[j][i] = bt_load_integer(operand.data, operand.type, at[i]);
             else

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from tests.bench import (
     classifier,
+    compiling,
     data,
     fidelity,
     kernels,
@@ -25,12 +26,15 @@ BENCHMARKS = {name: partial(training.measure, w) for name, w in training.WORKLOA
     "fidelity-llama": fidelity.llama,
     "gemm": kernels.gemm,
     "attention": kernels.attention,
+    "generated": compiling.generated,
     "cnn-bilstm": classifier.speed,
     "serving": serving.llama,
     "mxfp4": serving.mxfp4,
     "scheduling-cpu": scheduling.measure,
     "perplexity-cpu": real_model.perplexity,
     "alerts-cpu": real_model.explanations,
+    "compile-cpu": compiling.compile_times,
+    "plan-cpu": compiling.planning,
     "gemm-cpu": kernels.cpu_gemm,
     "tokenize-cpu": data.tokenize,
     "loader-cpu": data.load,
@@ -61,7 +65,7 @@ def main():
             continue
         for _ in range(args.rounds):
             for row in BENCHMARKS[name]():
-                rows.append(row | {"hardware": hardware})
+                rows.append(row | {"benchmark": name, "hardware": hardware})
                 with args.output.open("a") as output:
                     print(json.dumps(rows[-1]), file=output)
     print(*report.tables(rows), sep="\n")

@@ -41,10 +41,19 @@ WORKLOADS = {
     "llama-bf16": Workload(
         "llama-1b", "bf16", 4, 8, 6, {"": {}, " in the peer, fp8 in ours": {"precision": "fp8"}}
     ),
+    "own-model": Workload(
+        "swish-124m", "bf16", 32, 4, 6, {"": {}, ", compile: false": {"compile": False}}
+    ),
     "gpt2-cpu": Workload("gpt2-tiny", "fp32", 8, 2, 20, peers=("PyTorch eager",), device="cpu"),
 }
 # The peer pads GPT-2's vocabulary, so we take its size too.
-VOCABS = {"gpt2-124m": 50304, "llama-1b": 128256, "gpt2-tiny": 512}
+MODELS = {
+    "gpt2-124m": {"preset": "gpt2-124m", "vocab": 50304},
+    "llama-1b": {"preset": "llama-1b", "vocab": 128256},
+    "gpt2-tiny": {"preset": "gpt2-tiny", "vocab": 512},
+    "swish-124m": {"library": str(BUILD / "examples/swish.so"), "vocab": 50304, "context": 1024}
+    | {"layers": 12, "width": 768, "heads": 12, "hidden": 3072},
+}
 
 
 def device_used_mib():
@@ -84,13 +93,13 @@ def running(spec, folder):
 
 
 def spec_of(work, settings, folder):
-    vocab = VOCABS[work.model]
+    vocab = MODELS[work.model]["vocab"]
     tokens = np.random.default_rng(1).integers(min(vocab, 50257), size=4_000_000, dtype=np.uint16)
     np.save(folder / "tokens.npy", tokens)
     train = {"steps": 10**6, "batch": work.micro_batch * work.micro_batches, "recompute": "none"}
     train |= {"micro_batch": work.micro_batch, "precision": work.precision, "device": work.device}
     return {
-        "model": {"preset": work.model, "vocab": vocab},
+        "model": MODELS[work.model],
         "data": {"train": "tokens.npy"},
         "train": train | settings,
         "optimizer": {"lr": 3e-4, "schedule": "constant"},

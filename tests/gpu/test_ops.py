@@ -26,6 +26,10 @@ def test_every_op_matches_the_cpu(kernels):
     run_sharded([HARNESS], KERNELS[kernels])
 
 
+def test_random_graphs_agree_eager_planned_and_compiled():
+    subprocess.run([BUILD / "tests/ops_random", "cuda"], check=True)
+
+
 @pytest.mark.parametrize("kernels", KERNELS)
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 def test_compute_sanitizer_is_clean(tool, kernels):

@@ -109,6 +109,26 @@ static bt_value arranging(bt_graph *g, const int64_t *n)
                         BT_DIMS(dim(2), dim(n[2]), bt_shape_of(g, flat).dims[1]));
 }
 
+/* rows, width */
+static bt_value own_layers(bt_graph *g, const int64_t *n)
+{
+    const bt_shape row = BT_DIMS({n[1], BT_ROLE_EMBED}), all = BT_DIMS(batch(n[0]), row.dims[0]);
+    bt_value x = operand(g, "x", all), wide = bt_cast(g, x, BT_F32);
+    bt_value centred = bt_subtract(g, wide, bt_mean(g, wide, -1, true));
+    bt_value scale = bt_rsqrt(g, bt_plus(g, bt_mean(g, bt_power(g, centred, 2), -1, true), 0.1));
+    bt_value y = bt_multiply(g, bt_multiply(g, centred, scale), bt_coefficients(g, "gain", row, 1));
+    y = bt_nonlinearity(g, bt_add(g, y, bt_coefficients(g, "bias", row, 0)), BT_GELU_TANH);
+    return bt_cast(g, bt_add(g, y, x), bt_dtype_of(g, x));
+}
+
+/* three sizes */
+static bt_value indexing(bt_graph *g, const int64_t *n)
+{
+    bt_value x = operand(g, "x", BT_DIMS(dim(n[0]), dim(n[1]), dim(n[2])));
+    x = bt_take(g, bt_log_softmax(g, x, -1), 1, ids(g, "rows", BT_DIMS(dim(7)), -1, n[1]));
+    return bt_pick(g, x, -1, ids(g, "places", BT_DIMS(dim(n[0]), dim(7)), 0, n[2]));
+}
+
 /* matrices, m, n, k */
 static bt_value products(bt_graph *g, const int64_t *n)
 {
@@ -378,6 +398,11 @@ const op_case op_cases[] = {
     SMALL(reductions, 3, 5, 7, 0),
     SMALL(reductions, 2, 700, 37, 1),
     SMALL(reductions, 2, 1, 9001, 2),
+    SMALL(own_layers, 19, 37),
+    SMALL(own_layers, 70, 768),
+    SMALL(own_layers, 5, 5000),
+    LARGE(own_layers, 9001, 256),
+    SMALL(indexing, 3, 5, 70),
     SMALL(arranging, 5, 4, 67),
     SMALL(products, 3, 5, 7, 9),
     SMALL(products, 2, 136, 72, 264),

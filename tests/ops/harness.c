@@ -7,6 +7,7 @@
 
 #include "graph/autodiff.h"
 #include "ops/ops.h"
+#include "runtime/kernel_cache.h"
 
 static bt_error err;
 
@@ -29,6 +30,14 @@ bt_program *compile_case(const op_case *c, bt_precision precision, bt_compile_op
     bt_program *program;
     check(bt_compile(g, &options, &program, &err));
     return program;
+}
+
+void generate_ptx(const op_case *c, bt_precision precision, bt_compile_options options)
+{
+    options.target = BT_TARGET_CUDA;
+    bt_program *program = compile_case(c, precision, options);
+    check(bt_kernels_build(program->graph, "ptx", &err));
+    bt_program_destroy(program);
 }
 
 /* Whole models are left out: their errors compound, and tests/models follows their loss. */

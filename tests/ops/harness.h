@@ -29,6 +29,9 @@ typedef struct {
 /* The result is the port "y", and its gradient the port "dy". */
 bt_program *compile_case(const op_case *c, bt_precision precision, bt_compile_options options);
 
+/* Puts the case's GPU kernels into the cache. */
+void generate_ptx(const op_case *c, bt_precision precision, bt_compile_options options);
+
 /* e4m3 rounds by up to a sixteenth, and a gradient has been through several products. */
 #define FP8_TOLERANCE 0.15
 bool uses_fp8(const op_case *c);

@@ -5,10 +5,11 @@
 #include <string.h>
 
 #include "ops/ops.h"
+#include "runtime/kernel_cache.h"
 #include "tests/ops/harness.h"
 
 static const bt_compile_options plain = {.name = "case"};
-static const bt_compile_options fused = {.name = "case", .fuse = true};
+static const bt_compile_options fused = {.name = "case", .fuse = true, .generate = true};
 static bt_device *one_thread, *three_threads;
 
 /* y . dy, after moving the parameter by `step` along a seeded direction. */
@@ -117,8 +118,11 @@ static void every_op_has_a_case(void **state)
 #undef BT_OP
     };
     /* A collective needs several ranks, which tests/parallel has. And tests/serving samples. */
+    const bool generates = bt_compiler_runs();
     for (size_t i = 0; i < BT_COUNT(ops); i++)
-        if (!is_collective(ops[i]) && ops[i] != &bt_op_sample && !some_case_uses(ops[i]))
+        if (!is_collective(ops[i]) && ops[i] != &bt_op_sample &&
+            (generates || (ops[i] != &bt_op_generated && ops[i] != &bt_op_column_sum)) &&
+            !some_case_uses(ops[i]))
             fail_msg("no case uses %s", ops[i]->name);
 }
 

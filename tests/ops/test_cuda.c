@@ -1,12 +1,13 @@
 /* Every op on a GPU, against the CPU. With the argument "small" it leaves out the large cases and
- * the repeats, for compute-sanitizer. */
+ * the repeats, for compute-sanitizer. With "ptx" it only generates its kernels, and needs no GPU.
+ */
 #include <fnmatch.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "tests/ops/harness.h"
 
-static const bt_compile_options fused = {.name = "case", .fuse = true};
+static const bt_compile_options fused = {.name = "case", .fuse = true, .generate = true};
 static bt_device *cpu, *gpu;
 static bool small_only;
 
@@ -31,7 +32,8 @@ static void check_on_gpu(const op_case *c, const trial *reference, bt_precision 
 static void gpu_matches_cpu(void **state)
 {
     const op_case *c = *state;
-    trial reference = trial_create(c, cpu, BT_PRECISION_FP32, fused);
+    trial reference =
+        trial_create(c, cpu, BT_PRECISION_FP32, (bt_compile_options){.name = "case", .fuse = true});
     trial_run(&reference);
     check_on_gpu(c, &reference, BT_PRECISION_FP32, fused, 2e-5);
     check_on_gpu(c, &reference, BT_PRECISION_TF32, fused, 4e-3);
@@ -41,6 +43,12 @@ static void gpu_matches_cpu(void **state)
     if (!c->large)
         check_on_gpu(c, &reference, BT_PRECISION_BF16, (bt_compile_options){.name = "case"}, 3e-2);
     trial_destroy(&reference);
+}
+
+static void lowers_to_ptx(void **state)
+{
+    for (bt_precision precision = 0; precision <= BT_PRECISION_FP8; precision++)
+        generate_ptx(*state, precision, fused);
 }
 
 /* BT_TEST_SHARD=I/N takes every Nth case, so that several processes can share the work.
@@ -57,6 +65,8 @@ static bool is_chosen(const op_case *c)
 
 int main(int argc, char **argv)
 {
+    if (argc > 1 && strcmp(argv[1], "ptx") == 0)
+        return run_on_cases("ptx", lowers_to_ptx, is_chosen) != 0;
     small_only = argc > 1 && strcmp(argv[1], "small") == 0;
     cpu = open_device(BT_TARGET_CPU, 4);
     gpu = open_device(BT_TARGET_CUDA, 0);

@@ -144,6 +144,23 @@ static bt_fault clear(const bt_launch *launch, void *memory, size_t bytes)
     return fault_of(cudaMemsetAsync(memory, 0, bytes, launch->stream));
 }
 
+static bt_fault code_load(const char *path, void **code, void **entry)
+{
+    cudaLibrary_t library = NULL;
+    cudaKernel_t kernel = NULL;
+    cudaError_t result = cudaLibraryLoadFromFile(&library, path, NULL, NULL, 0, NULL, NULL, 0);
+    if (result == cudaSuccess)
+        result = cudaLibraryGetKernel(&kernel, library, "kernel");
+    *code = library;
+    *entry = kernel;
+    return fault_of(result);
+}
+
+static void code_free(void *code)
+{
+    cudaLibraryUnload(code);
+}
+
 static bt_fault place_mark(const bt_launch *launch, void **mark)
 {
     cudaEvent_t event = NULL;
@@ -218,6 +235,8 @@ const bt_backend bt_cuda_backend = {
     .upload = upload,
     .download = download,
     .clear = clear,
+    .code_load = code_load,
+    .code_free = code_free,
     .mark = place_mark,
     .seconds_between = seconds_between,
     .mark_free = mark_free,

@@ -72,6 +72,13 @@ bt_parts bt_cut(bt_graph *g, bt_value x, int dim, int64_t size);
 bt_value bt_concatenate(bt_graph *g, bt_value a, bt_value b, int dim);
 bt_value bt_slice(bt_graph *g, bt_value x, int dim, int64_t start, int64_t end);
 
+bt_value bt_indices(bt_graph *g, bt_dim dim); /* 0, 1, 2... as BT_I32 */
+
+/* The slices of a real x that a vector of ids names along the dim; and one element along it for
+ * each id, where the ids have the other dims of x. An id that is out of range gives zeros. */
+bt_value bt_take(bt_graph *g, bt_value x, int dim, bt_value ids);
+bt_value bt_pick(bt_graph *g, bt_value x, int dim, bt_value ids);
+
 /* [..., m, k] times [..., k, n], with the same leading dims; either may come transposed. */
 typedef enum { BT_PLAIN, BT_FIRST_TRANSPOSED, BT_SECOND_TRANSPOSED } bt_transposition;
 bt_value bt_matmul(bt_graph *g, bt_value a, bt_value b, bt_transposition transposition);

@@ -6,7 +6,9 @@
 
 #include "blutrain/ops.h"
 
-/* The spec's `model` section, with sizes as dims. */
+enum { BT_MODEL_OPTIONS_MAX = 16 };
+
+/* The spec's `model` section, with sizes as dims. Later versions only add to its end. */
 typedef struct {
     int layers;
     bt_dim vocab, context, embed, ffn;
@@ -18,6 +20,7 @@ typedef struct {
     bt_dim experts; /* of size 0 for a dense model */
     int top_k;
     double router_loss;
+    double options[BT_MODEL_OPTIONS_MAX]; /* a library's own, in the order of its list */
 } bt_model_config;
 
 /* The logits are hidden * head^T. Training and sampling each make them in their own way. */
@@ -45,5 +48,20 @@ typedef struct {
 
 /* From features [batch, count] to logits [batch, classes]. */
 bt_value bt_cnn_bilstm(bt_graph *g, const bt_classifier_config *config, bt_value features);
+
+enum { BT_LIBRARY_VERSION = 1 };
+
+/* A shared object for `model.library` defines bt_library. The spec sets its options by name, in
+ * `model.options`. */
+typedef struct {
+    int version; /* BT_LIBRARY_VERSION */
+    bt_architecture *build;
+    struct {
+        const char *name;
+        double fallback;
+    } options[BT_MODEL_OPTIONS_MAX];
+} bt_model_library;
+
+extern const bt_model_library bt_library;
 
 #endif

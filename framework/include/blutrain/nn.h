@@ -25,4 +25,14 @@ bt_value bt_rms_norm_layer(bt_graph *g, const char *name, bt_value x, double eps
 bt_value bt_activated_linear(bt_graph *g, const char *name, bt_value x, bt_dim features,
                              bt_activation activation, bt_linear_options options);
 
+/* These have no parameters. They compute in fp32, and each loss is the mean over all elements. */
+bt_value bt_softmax(bt_graph *g, bt_value x, int dim);
+bt_value bt_log_softmax(bt_graph *g, bt_value x, int dim); /* fp32 */
+bt_value bt_squared_error(bt_graph *g, bt_value predicted, bt_value target);
+bt_value bt_absolute_error(bt_graph *g, bt_value predicted, bt_value target);
+bt_value bt_binary_cross_entropy(bt_graph *g, bt_value logits, bt_value probabilities);
+
+/* Of logits [..., classes] and integer targets [...]. Negative targets do not count. */
+bt_value bt_mean_cross_entropy(bt_graph *g, bt_value logits, bt_value targets);
+
 #endif

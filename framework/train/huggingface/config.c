@@ -96,6 +96,8 @@ bt_status bt_config_of(const bt_spec_model *model, const bt_tokenizer *tokenizer
     *out = NULL;
     if (bt_spec_classifies(model))
         return BT_FAIL(err, BT_BAD_INPUT, "transformers has no cnn-bilstm model; use `bt predict`");
+    if (model->library)
+        return refuse("an architecture of your own", model, err);
     bool gpt2 = strcmp(model->arch, "gpt2") == 0;
     BT_TRY(err, (gpt2 ? describe_gpt2 : describe_rotary)(model, out, err));
     json_t *common = json_pack(

@@ -1,0 +1,62 @@
+"""The kernel cache, and runs on nodes where bt-compile is missing."""
+
+import json
+
+import numpy as np
+import pytest
+
+from tests.support.project import BUILD, VOCAB
+
+pytestmark = pytest.mark.skipif(
+    not (BUILD / "bin/bt-compile").exists(), reason="built without MLIR"
+)
+
+
+@pytest.fixture
+def job(project):
+    sizes = {"layers": 2, "width": 32, "heads": 4, "context": 16, "vocab": VOCAB}
+    project.spec["model"] = {"library": str(BUILD / "examples/swish.so")} | sizes
+    del project.env["BT_KERNEL_CACHE"]
+    return project
+
+
+def without_compiler(job, run, settings=None):
+    job.env["BT_COMPILER"] = "absent"
+    said = job.train(run, settings).stderr
+    del job.env["BT_COMPILER"]
+    return said
+
+
+def test_a_run_without_the_compiler_says_so_and_goes_on(job):
+    assert without_compiler(job, "bare").count("goes on unfused") == 1
+    assert "unfused" not in job.train("fused").stderr
+    np.testing.assert_allclose(job.curve("bare", "loss"), job.curve("fused", "loss"), 1e-5)
+
+
+@pytest.mark.parametrize("settings", [{}, {"parallel.tensor": 2}])
+def test_kernels_made_ahead_of_time_give_the_same_bits(job, settings):
+    made = json.loads(job.bt("compile", *job.arguments("ahead", settings), "--json").stdout)
+    assert made["kernels"] > 0 and made["cache"] == str(job.folder / "cache/kernels")
+    assert "unfused" not in without_compiler(job, "ahead", settings)
+    job.env["BT_CACHE"] = str(job.folder / "cold")
+    job.train("cold", settings)
+    np.testing.assert_array_equal(job.curve("ahead", "loss"), job.curve("cold", "loss"))
+
+
+def test_a_damaged_kernel_is_named(job):
+    job.train("first")
+    for kernel in (job.folder / "cache/kernels").iterdir():
+        kernel.write_text("damaged")
+    error = job.train("second", status=1).stderr
+    assert "cache/kernels/" in error and "remove it" in error
+
+
+def test_a_gpu_job_compiles_with_no_gpu_and_dumps_every_pass(job):
+    settings = {"train.device": "cuda", "train.precision": "bf16", "resources.gpu_type": "h100"}
+    job.bt("compile", *job.arguments("run", settings), "--dump=dump")
+    kernels = [path.read_bytes() for path in (job.folder / "cache/kernels").glob("*.ptx")]
+    assert kernels and all(b".entry kernel" in kernel for kernel in kernels)
+    dump = job.folder / "dump"
+    traced, generated = (next(dump.glob(f"*learn*{name}.txt")) for name in ("traced", "generated"))
+    assert "generated" not in traced.read_text() and "generated" in generated.read_text()
+    assert "llvm.func @kernel" in next(dump.glob("*.mlir")).read_text()
