@@ -5,13 +5,13 @@
 set -euo pipefail
 stage=$(realpath "$1") version=$2 output=$(realpath "$3")
 install -D -m 644 -t "$stage/lib/systemd/system" "$(dirname "$0")/../slurm/blutrain.service"
-strip --strip-debug "$stage"/usr/bin/*
+strip --strip-debug "$stage"/usr/bin/* "$stage"/usr/lib/libblutrain.so.*
 
-# Only the programs count: the GPU modules are loaded if the machine has CUDA, from wherever.
+# The GPU modules and bt-compile do not count: each is used if the machine has what it needs.
 scratch=$(mktemp -d)
 trap 'rm -r "$scratch"' EXIT
 mkdir "$scratch/debian" && touch "$scratch/debian/control"
-libraries=$(cd "$scratch" && dpkg-shlibdeps -O "$stage"/usr/bin/*)
+libraries=$(cd "$scratch" && dpkg-shlibdeps -O "$stage"/usr/bin/bt{,-submit,-coordinator,-worker})
 
 mkdir -p "$stage/DEBIAN"
 cat >"$stage/DEBIAN/control" <<END
@@ -23,6 +23,7 @@ Section: science
 Priority: optional
 Installed-Size: $(du -sk "$stage" | cut -f1)
 Depends: ${libraries#shlibs:Depends=}, openmpi-bin
+Recommends: libmlir-19, binutils
 Suggests: slurm-client, munge
 Description: training service for Slurm clusters
  Trains language models from a short spec, on one machine or under Slurm,

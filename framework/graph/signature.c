@@ -26,12 +26,21 @@ typedef struct {
     bool any_dtype;
 } bindings;
 
+/* Every pass comes here for every node, and sscanf would take a third of a plan's time. */
+static void take_word(const char **cursor, char end, char *word, size_t room)
+{
+    size_t length = (size_t)(strchrnul(*cursor, end) - *cursor), kept = BT_MIN(length, room - 1);
+    memcpy(word, *cursor, kept);
+    word[kept] = '\0';
+    *cursor += length + ((*cursor)[length] == end);
+}
+
 bool bt_attribute_next(const char **cursor, bt_attribute_field *field)
 {
-    int length;
-    if (!*cursor || sscanf(*cursor, " %31[^:]:%15s%n", field->name, field->kind, &length) != 2)
+    if (!*cursor || !**cursor)
         return false;
-    *cursor += length;
+    take_word(cursor, ':', field->name, sizeof field->name);
+    take_word(cursor, ' ', field->kind, sizeof field->kind);
     return true;
 }
 
