@@ -20,7 +20,8 @@ BT_INLINE bool bt_thin_gemm_unpacks_in_registers(const bt_gemm_args *product, bt
 {
     if (target == BT_TARGET_CPU)
         return product->m <= 4;
-    return product->type == BT_REAL_BF16 && product->m <= 128 && product->k % 128 == 0;
+    return product->type == BT_REAL_BF16 && product->m <= 128 && product->k % 128 == 0 &&
+           product->k <= 32768;
 }
 
 size_t bt_thin_gemm_workspace(const bt_thin_gemm_args *args, bt_target target);

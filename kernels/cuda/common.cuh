@@ -51,19 +51,38 @@ bt_fault allow_shared_bytes(Kernel kernel, size_t bytes)
         cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, (int)bytes));
 }
 
+/* Whether the GPU is a Hopper, and this file was built for one. */
+[[maybe_unused]] static bool runs_hopper_code(const bt_launch *launch)
+{
+    bool built = false;
+    for (int architecture : {__CUDA_ARCH_LIST__})
+        built |= architecture == 900;
+    return built && launch->hopper;
+}
+
 /* Lets a kernel set itself up while the one before it ends, where the GPU and the build allow.
  * It must call await_inputs() before it touches global memory. */
+template <typename... Parameters, typename... Arguments>
+static void launch_clusters_early(void (*kernel)(Parameters...), dim3 grid, dim3 cluster,
+                                  dim3 block, size_t shared_bytes, const bt_launch *launch,
+                                  const Arguments &...arguments)
+{
+    cudaLaunchAttribute attributes[2] = {};
+    attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[0].val.programmaticStreamSerializationAllowed = 1;
+    attributes[1].id = cudaLaunchAttributeClusterDimension;
+    attributes[1].val.clusterDim = {cluster.x, cluster.y, cluster.z};
+    cudaLaunchConfig_t config = {grid, block, shared_bytes, stream_of(launch), attributes, 0};
+    if (runs_hopper_code(launch))
+        config.numAttrs = cluster.x * cluster.y * cluster.z > 1 ? 2 : 1;
+    cudaLaunchKernelEx(&config, kernel, arguments...);
+}
+
 template <typename... Parameters, typename... Arguments>
 static void launch_early(void (*kernel)(Parameters...), dim3 grid, dim3 block, size_t shared_bytes,
                          const bt_launch *launch, const Arguments &...arguments)
 {
-    cudaLaunchAttribute early = {};
-    early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    early.val.programmaticStreamSerializationAllowed = 1;
-    cudaLaunchConfig_t config = {grid, block, shared_bytes, stream_of(launch), &early, 0};
-    for (int architecture : {__CUDA_ARCH_LIST__})
-        config.numAttrs |= architecture == 900 && launch->hopper;
-    cudaLaunchKernelEx(&config, kernel, arguments...);
+    launch_clusters_early(kernel, grid, 1, block, shared_bytes, launch, arguments...);
 }
 
 BT_DEVICE void await_inputs()
