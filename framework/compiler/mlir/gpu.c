@@ -2,8 +2,6 @@
  * `block_rows` rows at a time. A thread stays with its columns, so its sums over the rows stay in
  * registers too. Threads past an edge read the last row or vector again, count for nothing, and
  * store nothing. */
-#include <stdlib.h>
-
 #include "compiler/mlir/writer.h"
 
 enum {
@@ -11,8 +9,8 @@ enum {
     WARP = 32,
     BLOCK_THREADS = 256,
     ROW_THREADS_MAX = 512,
-    THREAD_ELEMENTS = 24,     /* of each tensor; more would leave room for too few threads */
-    SUMMING_BLOCKS = 6 * 132, /* fixed, since the order of the sums follows from it */
+    THREAD_ELEMENTS = 24,  /* of each tensor; more would leave room for too few threads */
+    MULTIPROCESSORS = 132, /* fixed, since the order of the sums follows from it */
     VECTORS_MAX = 32,
 };
 
@@ -43,10 +41,10 @@ bt_tiling bt_gpu_tiling(const bt_region *region)
     t.block_rows = BT_MAX(1, BLOCK_THREADS / t.row_threads);
     t.tiles = (int)bt_ceil_div(vectors, (int64_t)t.row_threads * t.vectors);
     t.parts = bt_ceil_div(t.rows, t.block_rows);
+    /* A kernel that folds rows fills the registers with two blocks. */
+    int blocks = MULTIPROCESSORS * (bt_region_folds(region) ? 2 : 6);
     if (bt_region_sums_rows(region))
-        t.parts = bt_ceil_div(t.parts,
-                              bt_ceil_div(t.parts * t.tiles, getenv("BT_SB") ? atoi(getenv("BT_SB"))
-                                                                             : SUMMING_BLOCKS));
+        t.parts = bt_ceil_div(t.parts, bt_ceil_div(t.parts * t.tiles, blocks));
     return t;
 }
 
