@@ -261,7 +261,11 @@ void print_rates(const char *name, double operations, Run run)
 bool examine(const Shape &s, const Precision &precision, const bt_launch &launch, bool timed)
 {
     Problem problem(s, precision, launch);
-    const bool repeats = problem.run() == problem.run();
+    /* A race at full size may show in one run of many. */
+    const uint64_t first = problem.run();
+    bool repeats = true;
+    for (int run = 0; run < (timed ? 200 : 1); run++)
+        repeats &= problem.run() == first;
     double errors[OUTPUTS];
     problem.measure_errors(timed ? 1 : 6, errors);
     const bool right = repeats && std::all_of(errors, errors + OUTPUTS, [&](double error) {

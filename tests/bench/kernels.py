@@ -10,8 +10,10 @@ from tests.support.project import BUILD, ROOT
 
 
 def json_lines(*command):
-    output = subprocess.check_output(command, env=SAME_THREADS, text=True)
-    return [json.loads(line) for line in output.splitlines()]
+    result = subprocess.run(command, env=SAME_THREADS, text=True, stdout=subprocess.PIPE)
+    if result.returncode != 0:
+        sys.exit(f"{command[0]} failed:\n{result.stdout}")
+    return [json.loads(line) for line in result.stdout.splitlines()]
 
 
 def row(work, peer, unit, ours, theirs):

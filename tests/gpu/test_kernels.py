@@ -11,6 +11,7 @@ CHECKS = [
     "gemm edges edges-tf32 edges-fp32",
     "gemm_head edges",
     "attention check",
+    "attention time bf16 tf32",
     "experts edges",
     "narrow edges",
     "decoding edges",

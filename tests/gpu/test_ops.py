@@ -33,5 +33,7 @@ def test_random_graphs_agree_eager_planned_and_compiled():
 @pytest.mark.parametrize("kernels", KERNELS)
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 def test_compute_sanitizer_is_clean(tool, kernels):
-    command = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", HARNESS, "small"]
-    run_sharded(command, KERNELS[kernels] | {"BT_EXACT_MEMORY": "1"})
+    command = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1"]
+    # racecheck reports hazards inside one of cuBLAS's own kernels for Hopper.
+    command += ["--kernel-name-exclude", "kns=nvjet"] * (tool == "racecheck")
+    run_sharded([*command, HARNESS, "small"], KERNELS[kernels] | {"BT_EXACT_MEMORY": "1"})

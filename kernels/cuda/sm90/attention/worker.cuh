@@ -77,8 +77,10 @@ class Worker
         const Span span = Pass::span(parameters.args, item, first);
         Pass pass(parameters, item, part, storage.slots[slot.stage],
                   storage.slot_notes[slot.stage]);
-        if constexpr (Pass::HELD)
+        if constexpr (Pass::HELD) {
+            fence_async_shared();
             storage.resident.release(slot);
+        }
         skip(span.begin);
         int left = span.end - span.begin;
         first_step(pass, left);
@@ -147,8 +149,7 @@ class Worker
             end_turn();
             pass.prepare(notes, false);
             wgmma_wait<Pass::SCORINGS - 1>();
-            pass.pin_result();
-            storage.streamed.release(mixed);
+            release_mixed(pass, mixed);
             pass.weigh(notes, false);
             move_on(ready);
             if constexpr (Pass::SCORINGS > 1)
@@ -176,7 +177,15 @@ class Worker
     BT_DEVICE void end_mix(Pass &pass, Ring<Pass::STAGES> mixed)
     {
         wgmma_wait<0>();
+        release_mixed(pass, mixed);
+    }
+
+    /* In tf32 the mix reads its stage with ordinary loads. */
+    BT_DEVICE void release_mixed(Pass &pass, Ring<Pass::STAGES> mixed)
+    {
         pass.pin_result();
+        if constexpr (!is_bf16<typename Pass::T>)
+            fence_async_shared();
         storage.streamed.release(mixed);
     }
 
