@@ -154,6 +154,7 @@ void check(Mirror &m)
         check_product(m, BF16, false, kind, 3, 98, 72);
         check_product(m, BF16, true, kind, 3, 98, 96);
         check_product(m, BF16, true, kind, 13, 300, 4096);
+        check_product(m, BF16, true, kind, 3 * kind + 4, 2200 + 2 * kind, 4224);
         check_product(m, F32, true, kind, 5, 98, 128);
     }
     check_unpacking(m, 128);

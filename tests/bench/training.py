@@ -120,30 +120,39 @@ def run_ours(work, settings, folder):
     }
 
 
-def checkpoint_stall(saved_step=14):
-    """What the steps take beyond their usual time, from a checkpoint's start until it is whole."""
+def checkpoint_stall(every=28):
+    """What the steps take beyond their usual time, from a checkpoint's start to the next one's.
+    The first has to set up the host's memory, so all that comes before it counts too.
+    """
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        spec = spec_of(WORKLOADS["llama-bf16"], {}, folder) | {"checkpoint": {"every": saved_step}}
+        spec = spec_of(WORKLOADS["llama-bf16"], {}, folder) | {"checkpoint": {"every": every}}
         with running(spec, folder) as next_steps:
-            while not (folder / f"run/checkpoints/step-{saved_step:08d}").exists():
-                next_steps()
-            intervals = np.diff([step["seen"] for step in next_steps()])
+            while len(steps := next_steps()) < 3 * every:
+                pass
+        print(*(line for line in (folder / "errors").open() if "checkpoint" in line), sep="")
+    intervals = np.diff([step["seen"] for step in steps])
     print("seconds between steps:", intervals.round(2))
     delays = intervals - np.median(intervals)
-    for what, steps in (
-        ("a checkpoint", delays[saved_step - 1 : 2 * saved_step - 1]),
-        ("setting up the first checkpoint's host memory", delays[WARM_STEPS - 1 : saved_step - 1]),
+    for what, span in (
+        (f"the first checkpoint, at step {every}", delays[WARM_STEPS - 1 : 2 * every - 1]),
+        ("the second checkpoint", delays[2 * every - 1 : 3 * every - 1]),
     ):
-        yield {"work": f"llama-1b: delay from {what}", "figure": steps.sum(), "form": "{:.2f} s"}
+        yield {"work": f"llama-1b: delay from {what}", "figure": span.sum(), "form": "{:.2f} s"}
 
 
-def run_peer(work, peer):
+def start_peer(work, peer):
+    """Beside a GPU's work it may load Python's modules, and then waits for its turn."""
     command = [sys.executable, ROOT / "tests/bench/torch_train.py", f"--model={work.model}"]
     command += [f"--precision={work.precision}", f"--device={work.device}", f"--steps={work.steps}"]
     command += [f"--batch={work.micro_batch}", f"--accum={work.micro_batches}"]
     command += ["--compile"] * (peer == "torch.compile")
-    result = json.loads(subprocess.check_output(command, env=SAME_THREADS))
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    return subprocess.Popen([*command, "--wait"], env=SAME_THREADS, **pipes)
+
+
+def run_peer(process):
+    result = json.loads(process.communicate()[0])
     return {
         "tokens_per_s": result["tokens_per_s"],
         "mib": result.get("device_used_mib"),
@@ -155,10 +164,11 @@ def run_peer(work, peer):
 def measure(work):
     """One round: each of our rows beside the fastest peer."""
     ours = {}
+    started = {peer: start_peer(work, peer) for peer in work.peers if work.device == "cuda"}
     for label, settings in work.ours.items():
         with tempfile.TemporaryDirectory() as folder:
             ours[label] = run_ours(work, settings, Path(folder))
-    peers = {peer: run_peer(work, peer) for peer in work.peers}
+    peers = {peer: run_peer(started.get(peer) or start_peer(work, peer)) for peer in work.peers}
     peer = max(peers, key=lambda name: peers[name]["tokens_per_s"][1])
     for label, result in ours.items():
         yield {

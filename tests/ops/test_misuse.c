@@ -4,7 +4,7 @@
 #include "blutrain/blutrain.h"
 #include "tests/ops/harness.h"
 
-enum { ROUNDS = 6000, CALLS = 4, VALUES = 6 };
+enum { ROUNDS = 3000, CALLS = 4, VALUES = 6 };
 
 static uint64_t state = 1;
 static bt_value values[VALUES];

@@ -8,9 +8,13 @@
 
 #include "base/activity.h"
 #include "base/array.h"
+#include "base/clock.h"
+#include "base/log.h"
 
 /* Smaller tensors share pages with others, and gain little from being pinned. */
 enum { PINNED_BYTES_MIN = 2 << 20 };
+
+enum { NOTABLE_WAIT_SECONDS = 1 };
 
 typedef struct {
     pthread_t id;
@@ -23,7 +27,8 @@ struct bt_snapshot {
     bt_device lane, host; /* the device with a stream of our own, and one that only copies */
     bt_named_tensor *sources, *copies;
     bool *pinned;
-    bool asked_to_prepare, prepared;
+    bool asked_to_prepare;
+    atomic_bool prepared, pageable;
     thread preparer, writer;
     sem_t tensors_free;
     atomic_bool ended, abandoned;
@@ -66,8 +71,10 @@ static void *prepare(void *argument)
         ready = copy->data != NULL;
         if (ready)
             memset(copy->data, 0, bytes);
-        if (ready && stream && bytes >= PINNED_BYTES_MIN)
+        if (ready && stream && bytes >= PINNED_BYTES_MIN) {
             s->pinned[i] = s->lane.backend->pin(copy->data, bytes) == NULL;
+            s->pageable |= !s->pinned[i];
+        }
     }
     s->prepared = ready && !s->abandoned;
     close_stream(s, stream);
@@ -172,11 +179,27 @@ bt_status bt_snapshot_start(bt_snapshot *snapshot, const char *path, bt_error *e
     return BT_FAIL(err, BT_FAILED, "cannot start a thread to write %s", path);
 }
 
+static const char *cause_of_wait(const bt_snapshot *s, bool was_prepared)
+{
+    if (!s->prepared)
+        return "it went straight to the disk, as the host had no room or no time for a copy";
+    if (!was_prepared)
+        return "the host's memory for its copy was still being set up";
+    return s->pageable ? "its copy to the host is slow, as that memory could not be pinned"
+                       : "its copy to the host takes longer than a step";
+}
+
 void bt_snapshot_await_copy(bt_snapshot *snapshot)
 {
+    const bool was_prepared = snapshot->prepared;
+    const double started = bt_clock_seconds();
     while (sem_wait(&snapshot->tensors_free) != 0) /* a signal */
         continue;
     sem_post(&snapshot->tensors_free);
+    const double waited = bt_clock_seconds() - started;
+    if (waited >= NOTABLE_WAIT_SECONDS)
+        bt_log(BT_LOG_INFO, "the update waited %.1f s for the checkpoint: %s", waited,
+               cause_of_wait(snapshot, was_prepared));
 }
 
 bool bt_snapshot_has_ended(const bt_snapshot *snapshot)
