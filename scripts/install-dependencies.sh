@@ -6,6 +6,7 @@
 # System packages come from apt. Python tools that Debian lacks go into $BUILD/venv.
 set -euo pipefail
 build=${BUILD:-build}
+read -ra compiler <<<"${CC:-cc}"
 packages=()
 python_tools=()
 
@@ -30,12 +31,12 @@ has_python_with() {
 for purpose in "$@"; do
     case $purpose in
     build)
-        want build-essential command -v "${CC:-cc}"
+        want build-essential command -v "${compiler[0]}"
         want pkg-config command -v pkg-config
         want openmpi-bin command -v mpirun
         want libopenmpi-dev "${MPICC:-mpicc}" -fsyntax-only -include mpi.h -x c /dev/null
         want protobuf-c-compiler command -v protoc-c
-        want libcsv-dev "${CC:-cc}" -fsyntax-only -include csv.h -x c /dev/null
+        want libcsv-dev "${compiler[@]}" -fsyntax-only -include csv.h -x c /dev/null
         want_library libjansson-dev jansson
         want_library libmicrohttpd-dev libmicrohttpd
         [ -n "${CHART_JS+set}" ] || want libjs-chart.js test -e /usr/share/javascript/chart.js/chart.min.js

@@ -8,7 +8,9 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-HEADLINE = ("gpt2-124m bf16", "gpt2-124m tf32", "llama-1b bf16")
+# A page names the benchmarks whose rows it wants.
+MARKED = re.compile(r"(<!-- figures: (.*?) -->\n).*?(?=<!-- end -->)", re.S)
+PAGES = {"README.md": ["work", "against", "speed", "memory"], "docs/performance.md": None}
 
 
 def span(values, form):
@@ -30,7 +32,6 @@ def cells(runs):
             "work": runs[0]["work"],
             "figure": figure,
             "runs": str(len(runs)),
-            "hardware": runs[0]["hardware"],
         }
     memory = [run["mib"] for run in runs if run.get("mib", [None])[0]]
     starts = [run["first_step_s"][0] for run in runs if "first_step_s" in run]
@@ -44,23 +45,33 @@ def cells(runs):
         "our MiB": span((ours for ours, _ in memory), "{:,}"),
         "our first step": span(starts, "{:.1f} s"),
         "runs": str(len(runs)),
-        "hardware": runs[0]["hardware"],
     }
 
 
-def table(rows, columns=None):
+def table(rows, columns):
     groups = {}
     for row in rows:
-        groups.setdefault((row["work"], row["hardware"]), []).append(row)
+        groups.setdefault(row["work"], []).append(row)
     lines = [cells(runs) for runs in groups.values()]
-    columns = columns or list(lines[0] if lines else [])
+    columns = columns or [c for c in lines[0] if any(line[c] for line in lines)]
     text = [columns, ["---"] * len(columns), *([line[c] for c in columns] for line in lines)]
     return "".join(f"| {' | '.join(line)} |\n" for line in text)
 
 
-def tables(rows):
-    """Ratios of speed, and single figures."""
-    return [table([row for row in rows if key in row]) for key in ("peer", "figure")]
+def tables(rows, columns=None):
+    """For each machine, its ratios of speed and its single figures."""
+    groups = {}
+    for row in rows:
+        groups.setdefault((row["hardware"], "peer" in row), []).append(row)
+    return "\n".join(f"{table(g, columns)}\nOn {where}.\n" for (where, _), g in groups.items())
+
+
+def filled(text, rows, columns):
+    def fill(mark):
+        chosen = [row for name in mark[2].split() for row in rows if row["benchmark"] == name]
+        return mark[1] + tables(chosen, columns)
+
+    return MARKED.sub(fill, text)
 
 
 def main():
@@ -70,19 +81,11 @@ def main():
 
     saved = (ROOT / "tests/bench/results.jsonl").read_text().splitlines()
     rows = [json.loads(line) for line in saved]
-    headline = [row for row in rows if row["work"] in HEADLINE]
-    ratios, others = tables(rows)
-    places = [
-        ("README.md", "figures", table(headline, ["work", "against", "speed", "memory"])),
-        ("docs/performance.md", "figures", ratios),
-        ("docs/performance.md", "other figures", others),
-    ]
-    for name, mark, figures in places:
+    for name, columns in PAGES.items():
         text = (ROOT / name).read_text()
-        marked = re.compile(rf"(?<=<!-- {mark} -->\n).*?(?=<!-- end -->)", re.S)
         if not check:
-            (ROOT / name).write_text(marked.sub(figures, text))
-        elif marked.findall(text) != [figures]:
+            (ROOT / name).write_text(filled(text, rows, columns))
+        elif not MARKED.search(text) or filled(text, rows, columns) != text:
             sys.exit(f"{name} disagrees with the saved results: run python3 -m tests.bench.report")
 
 

@@ -68,7 +68,7 @@ def main():
                 rows.append(row | {"benchmark": name, "hardware": hardware})
                 with args.output.open("a") as output:
                     print(json.dumps(rows[-1]), file=output)
-    print(*report.tables(rows), sep="\n")
+    print(report.tables(rows))
 
 
 if __name__ == "__main__":
