@@ -96,13 +96,18 @@ static bt_status add_matches(const bt_spec_reading *reading, const char *word, b
                              bt_error *err)
 {
     bt_path path = absolute(reading->setting, word);
-    if (!reading->looks_at_files || bt_file_exists(path.text))
+    if ((!reading->looks_at_files && !strpbrk(word, "*?[{")) || bt_file_exists(path.text))
         return bt_spec_keep_texts(paths, (char *[]){path.text}, 1, err);
-    if (bt_folder_exists(path.text))
+    if (reading->looks_at_files && bt_folder_exists(path.text))
         return BT_FAIL(err, BT_BAD_INPUT, "%s is a folder; name its files, as in '%s/*.txt'",
                        path.text, word);
     glob_t found;
-    if (glob(pattern_of(reading->setting, word).text, GLOB_NOSORT | GLOB_BRACE, NULL, &found) != 0)
+    int missed =
+        glob(pattern_of(reading->setting, word).text, GLOB_NOSORT | GLOB_BRACE, NULL, &found);
+    /* A plan needs no data, but takes an alphabet or a table's columns from what there is. */
+    if (missed && !reading->looks_at_files)
+        return bt_spec_keep_texts(paths, (char *[]){path.text}, 1, err);
+    if (missed)
         return BT_FAIL(err, BT_BAD_INPUT,
                        "no file matches %s; paths are relative to the spec file, and in --set to "
                        "the working folder",

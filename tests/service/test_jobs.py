@@ -30,6 +30,15 @@ def test_a_submitted_job_trains_as_bt_train_does(site, ranks):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
+def test_a_glob_gives_the_plan_its_alphabet(site):
+    (site.folder / "input2.txt").write_text("Z" * 400)
+    settings = {"data.train": "input*.txt", "data.tokenizer": "chars"}
+    site.run("submit", "job.yaml", "--wait", settings=settings)
+    letters = set((site.folder / "input.txt").read_text() + "Z")
+    by_hand = site.json("plan", "job.yaml", settings={"model.vocab": len(letters)})
+    assert site.json("plan", "job.yaml", settings=settings)["parameters"] == by_hand["parameters"]
+
+
 def test_bad_data_fails_the_job_with_one_message(site, ranks):
     settings = {"model.vocab": 100, "resources.ranks": ranks}
     result = site.run("submit", "job.yaml", "--wait", settings=settings, status=2)
