@@ -125,14 +125,19 @@ static int64_t fewest_nodes(const bt_allocation *allocation)
     return resources->min_nodes ? resources->min_nodes : resources->nodes;
 }
 
+bool bt_node_answers(const char *node)
+{
+    bt_path ignored, only = bt_path_format("--nodelist=%s", node);
+    return bt_process_read(BT_WORDS("srun", "--quiet", "--overlap", "--mpi=none", "--nodes=1",
+                                    "--ntasks=1", only.text, "/bin/true"),
+                           NULL, ignored.text, sizeof ignored.text, &(bt_error){0}) == BT_OK;
+}
+
 bool bt_allocation_is_held_up_by(const bt_allocation *allocation, const char *node)
 {
     node_count count = count_nodes(allocation, node);
-    bt_path ignored, only = bt_path_format("--nodelist=%s", node);
     return count.good < count.all && count.good < fewest_nodes(allocation) &&
-           bt_process_read(BT_WORDS("srun", "--quiet", "--overlap", "--mpi=none", "--nodes=1",
-                                    "--ntasks=1", only.text, "/bin/true"),
-                           NULL, ignored.text, sizeof ignored.text, &(bt_error){0}) != BT_OK;
+           !bt_node_answers(node);
 }
 
 bool bt_allocation_should_move(const bt_allocation *allocation, const Bt__Standing *standing)

@@ -20,6 +20,9 @@ bool bt_allocation_is_live(const bt_allocation *allocation);
 /* Adds the names of the nodes that it still has, or none if Slurm does not answer. */
 void bt_allocation_list_nodes(const bt_allocation *allocation, bt_strings *nodes);
 
+/* Whether a node of this process's allocation can start a task. */
+bool bt_node_answers(const char *node);
+
 /* True if the job cannot do without a node that Slurm still trusts and that starts no process. */
 bool bt_allocation_is_held_up_by(const bt_allocation *allocation, const char *node);
 

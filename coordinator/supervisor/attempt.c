@@ -15,6 +15,7 @@
 enum {
     CANCEL_GRACE_SECONDS = 30, /* then the ranks are killed; a pause may take its time */
     REPORT_SECONDS = 10,       /* for a coordinator that has started since, and cannot read files */
+    PROBED_NODES_MAX = 64,
 };
 
 typedef struct {
@@ -114,13 +115,16 @@ static bt_status take_number(const bt_supervision *s, bt_attempt *attempt, bt_er
 }
 
 /* Ranks that never started cannot name their node. One that the job avoids may not have been asked
- * to start any, so it comes last. */
+ * to start any, so it comes last. After a failed launch Slurm kills the other nodes' ranks, which
+ * may then seem to be at fault, or be gone before their first pulse: so nodes are asked. */
 static void blame_absent_node(watch *w)
 {
     const bt_supervision *s = w->supervision;
-    int started = bt_pulses_count_on(w->pulses, NULL);
-    if (!s->allocation || !started || started == s->standing->ranks ||
-        (w->has_verdict && (w->verdict.exit_status != BT_EXIT_FAILED || *w->verdict.host.text)))
+    int started = bt_pulses_count_on(w->pulses, NULL), probes = 0;
+    bool is_plain = started > 0 && !(w->has_verdict && *w->verdict.host.text);
+    bool is_ending = s->signal || bt_wish_read(s->folder) != BT__STATE__RUNNING;
+    if (!s->allocation || started == s->standing->ranks || (!is_plain && is_ending) ||
+        (w->has_verdict && w->verdict.exit_status != BT_EXIT_FAILED))
         return;
     bt_strings nodes = {0};
     bt_allocation_list_nodes(s->allocation, &nodes);
@@ -128,7 +132,8 @@ static void blame_absent_node(watch *w)
     const char *absent = NULL;
     BT_EACH(node, nodes.list)
         if (!bt_pulses_count_on(w->pulses, *node) &&
-            (!absent || bt_nodes_count_in(avoided.text, absent)))
+            (!absent || bt_nodes_count_in(avoided.text, absent)) &&
+            (is_plain || (probes++ < PROBED_NODES_MAX && !bt_node_answers(*node))))
             absent = *node;
     if (absent) {
         w->has_verdict = true;
