@@ -118,7 +118,7 @@ static bt_value fold(bt_graph *g, bt_folding kind, bt_value x, int first, int en
 bt_value bt_sum_to(bt_graph *g, bt_value x, const char *from, const char *to, bt_shape shape)
 {
     char left[BT_MAX_RANK + 1] = "";
-    memcpy(left, from, strlen(from));
+    memcpy(left, from, strlen(from) + 1);
     for (int end = (int)strlen(from), first; end > 0; end = first < end ? first : end - 1) {
         for (first = end; first > 0 && (left[first - 1] == '1' || !strchr(to, left[first - 1]));)
             first--;

@@ -1,6 +1,5 @@
 #include "planner/dry.h"
 
-#include <stdatomic.h>
 #include <stdio.h>
 
 #define BT_KERNEL(name)                                                                            \
@@ -35,8 +34,9 @@ static void close_device(bt_launch *launch)
 static void *allocate(size_t bytes)
 {
     static _Atomic uintptr_t next = 1 << 20;
+    const uintptr_t size = (uintptr_t)bt_round_up((int64_t)bytes, 256);
     /* NOLINTNEXTLINE(performance-no-int-to-ptr): nothing is ever read there. */
-    return (void *)atomic_fetch_add(&next, (uintptr_t)bt_round_up((int64_t)bytes, 256));
+    return (void *)((next += size) - size);
 }
 
 static void release(void *memory)

@@ -196,7 +196,7 @@ int main(int argc, char **argv)
 {
     device_name = argc > 1 ? argv[1] : device_name;
     bool only_lowers = strcmp(device_name, "ptx") == 0;
-    static char names[GRAPHS][16];
+    static char names[GRAPHS][32];
     op_case cases[GRAPHS];
     struct CMUnitTest tests[GRAPHS];
     for (int i = 0; i < GRAPHS; i++) {
