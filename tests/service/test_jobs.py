@@ -29,7 +29,6 @@ def test_a_submitted_job_trains_as_bt_train_does(site, ranks):
     assert "12/12" in log and log in result.stderr
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
 def test_a_glob_gives_the_plan_its_alphabet(site):
     (site.folder / "input2.txt").write_text("Z" * 400)
     settings = {"data.train": "input*.txt", "data.tokenizer": "chars"}
@@ -39,6 +38,7 @@ def test_a_glob_gives_the_plan_its_alphabet(site):
     assert site.json("plan", "job.yaml", settings=settings)["parameters"] == by_hand["parameters"]
 
 
+@pytest.mark.parametrize("ranks", [1, 2])
 def test_bad_data_fails_the_job_with_one_message(site, ranks):
     settings = {"model.vocab": 100, "resources.ranks": ranks}
     result = site.run("submit", "job.yaml", "--wait", settings=settings, status=2)
