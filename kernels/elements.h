@@ -21,34 +21,20 @@ BT_INLINE bool bt_element_is_real(bt_element type)
     return type <= BT_ELEMENT_F16;
 }
 
-BT_INLINE uint32_t bt_bits_of(float x)
-{
-    uint32_t bits;
-    memcpy(&bits, &x, sizeof bits);
-    return bits;
-}
-
-BT_INLINE float bt_float_of(uint32_t bits)
-{
-    float x;
-    memcpy(&x, &bits, sizeof x);
-    return x;
-}
-
 /* Both narrowings round to the nearest, ties to even. */
 BT_INLINE uint16_t bt_to_bf16(float x)
 {
-    uint32_t bits = bt_bits_of(x);
+    uint32_t bits = bt_float_bits(x);
     return (uint16_t)(isnan(x) ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16);
 }
 
 BT_INLINE uint16_t bt_to_f16(float x)
 {
-    uint32_t sign = bt_bits_of(x) >> 16 & 0x8000, size = bt_bits_of(x) & 0x7fffffff;
+    uint32_t sign = bt_float_bits(x) >> 16 & 0x8000, size = bt_float_bits(x) & 0x7fffffff;
     if (size >= 0x47800000) /* 2^16 */
         return (uint16_t)(sign | (isnan(x) ? 0x7e00 : 0x7c00));
     if (size < 0x38800000) /* 2^-14: next to 0.5, an fp32 has the spacing of f16's subnormals */
-        return (uint16_t)(sign | (bt_bits_of(bt_float_of(size) + 0.5f) - bt_bits_of(0.5f)));
+        return (uint16_t)(sign | (bt_float_bits(bt_bits_float(size) + 0.5f) - bt_float_bits(0.5f)));
     return (uint16_t)(sign | (size - (112u << 23) + 0xfff + (size >> 13 & 1)) >> 13);
 }
 
@@ -56,8 +42,8 @@ BT_INLINE float bt_from_f16(uint16_t half)
 {
     uint32_t sign = (uint32_t)(half & 0x8000) << 16, size = half & 0x7fffu;
     if (size < 0x400)
-        return bt_float_of(sign | bt_bits_of((float)size / (1 << 24)));
-    return bt_float_of(sign | ((size << 13) + ((size >= 0x7c00 ? 224u : 112u) << 23)));
+        return bt_bits_float(sign | bt_float_bits((float)size / (1 << 24)));
+    return bt_bits_float(sign | ((size << 13) + ((size >= 0x7c00 ? 224u : 112u) << 23)));
 }
 
 BT_INLINE int64_t bt_load_integer(const void *array, bt_element type, int64_t index)
@@ -73,7 +59,7 @@ BT_INLINE float bt_load_real(const void *array, bt_element type, int64_t index)
     if (type == BT_ELEMENT_F32)
         return ((const float *)array)[index];
     if (type == BT_ELEMENT_BF16)
-        return bt_float_of((uint32_t)((const uint16_t *)array)[index] << 16);
+        return bt_bits_float((uint32_t)((const uint16_t *)array)[index] << 16);
     if (type == BT_ELEMENT_F16)
         return bt_from_f16(((const uint16_t *)array)[index]);
     return (float)bt_load_integer(array, type, index);

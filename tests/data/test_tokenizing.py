@@ -11,7 +11,7 @@ import subprocess
 import numpy as np
 import pytest
 
-from tests.support.tokenizers import vectors, write_tokenizer
+from tests.support.tokenizers import shared_file, vectors, write_tokenizer
 
 COUNTED, BEGINS = 1, 2
 
@@ -182,3 +182,14 @@ def test_shards_go_on_after_a_kill_and_hold_the_whole_corpus(project):
         b"\r", b""
     )
     assert "other settings" in run("--parts=3", status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "ids"),
+    [("gpt2", "Hello world", [15496, 995]), ("smollm2", "abc 2024", [25276, 216, 34, 32, 34, 36])],
+)
+def test_merges_may_be_strings_or_pairs(project, name, text, ids):
+    (project.folder / "a.txt").write_text(text)
+    definition = shared_file(f"tokenizers/{name}/tokenizer.json")
+    project.bt("data", "tokenize", "a.txt", "--tokenizer", definition, "--output", "a.npy")
+    assert np.load(project.folder / "a.npy").tolist() == ids

@@ -72,7 +72,7 @@ double seeded_normal(uint64_t key, size_t index)
 
 static double cut_to_bf16(double number)
 {
-    return bt_float_of(bt_bits_of((float)number) & 0xffff0000);
+    return bt_bits_float(bt_float_bits((float)number) & 0xffff0000);
 }
 
 /* Reals are exact in bf16, so that every precision starts from the same numbers. Coefficients and

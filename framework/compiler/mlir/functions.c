@@ -110,7 +110,7 @@ static bt_ssa exponential(bt_writer *w, bt_ssa x, double factor)
     bt_ssa r = arithmetic(w, "subf", x, with_number(w, "mulf", n, ln2_high));
     r = arithmetic(w, "subf", r, with_number(w, "mulf", n, M_LN2 - ln2_high));
     bt_ssa y = POLYNOMIAL(w, r, 1, 1, 1. / 2, 1. / 6, 1. / 24, 1. / 120, 1. / 720, 1. / 5040);
-    bt_ssa whole = on_bits(w, "subi", bits_of(w, shifted), (int32_t)bt_bits_of((float)ROUNDER));
+    bt_ssa whole = on_bits(w, "subi", bits_of(w, shifted), (int32_t)bt_float_bits((float)ROUNDER));
     bt_ssa half = on_bits(w, "shrsi", whole, 1);
     y = arithmetic(w, "mulf", y, power_of_two(w, half));
     return arithmetic(w, "mulf", y,
@@ -120,7 +120,7 @@ static bt_ssa exponential(bt_writer *w, bt_ssa x, double factor)
 /* x is 2^n m with m near 1, and log m is 2 atanh((m - 1) / (m + 1)). */
 static bt_ssa logarithm(bt_writer *w, bt_ssa x)
 {
-    const int32_t root_half = (int32_t)bt_bits_of((float)M_SQRT1_2);
+    const int32_t root_half = (int32_t)bt_float_bits((float)M_SQRT1_2);
     bt_ssa tiny = is(w, x, "olt", 0x1p-126);
     bt_ssa normal = choose(w, tiny, with_number(w, "mulf", x, 0x1p24), x);
     bt_ssa bits = on_bits(w, "subi", bits_of(w, normal), root_half);

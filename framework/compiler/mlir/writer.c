@@ -43,7 +43,7 @@ bt_ssa bt_index_at(bt_writer *w, bt_ssa major, int64_t stride, bt_ssa minor)
 
 bt_ssa bt_real_number(bt_writer *w, double number)
 {
-    return bt_define(w, "arith.constant dense<0x%08X> : !real // %g", bt_bits_of((float)number),
+    return bt_define(w, "arith.constant dense<0x%08X> : !real // %g", bt_float_bits((float)number),
                      number);
 }
 

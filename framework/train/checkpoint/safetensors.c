@@ -63,7 +63,7 @@ static bool all_finite(const float *numbers, size_t count)
     uint32_t largest = 0;
 #pragma omp simd reduction(max : largest)
     for (size_t i = 0; i < count; i++)
-        largest = BT_MAX(largest, bt_bits_of(numbers[i]) & exponent);
+        largest = BT_MAX(largest, bt_float_bits(numbers[i]) & exponent);
     return largest != exponent;
 }
 
