@@ -76,11 +76,9 @@ static unsigned refuse(bt_web_call *call, unsigned status, const char *reason)
 /* A header, unlike a cookie, goes neither to other ports of the host nor with a forged request. */
 static bool shows_token(const bt_web_call *call, const char *token)
 {
-    static const char scheme[] = "Bearer ";
     const char *header = MHD_lookup_connection_value(call->connection, MHD_HEADER_KIND,
                                                      MHD_HTTP_HEADER_AUTHORIZATION);
-    return header && strncasecmp(header, scheme, strlen(scheme)) == 0 &&
-           bt_secret_matches(token, header + strlen(scheme));
+    return bt_bearer_matches(token, header);
 }
 
 static bool matches(const char *pattern, const char *path, bt_path *id)

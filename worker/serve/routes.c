@@ -1,7 +1,6 @@
 /* The daemon: who may ask, how much, and at which paths. */
 #include <stdlib.h>
 #include <string.h>
-#include <strings.h>
 #include <sys/resource.h>
 
 #include "proto/keys.h"
@@ -9,19 +8,11 @@
 
 enum { BODY_MIB = 8, IDLE_SECONDS = 120, SPARE_CONNECTIONS = 512, SPARE_FILES = 128 };
 
-static const char *header(const bt_exchange *x, const char *name)
-{
-    const char *value = MHD_lookup_connection_value(x->connection, MHD_HEADER_KIND, name);
-    return value ? value : "";
-}
-
 static bool has_key(const bt_exchange *x)
 {
-    static const char scheme[] = "Bearer ";
-    const char *given = header(x, MHD_HTTP_HEADER_AUTHORIZATION);
-    return !*x->server->key.text ||
-           (strncasecmp(given, scheme, strlen(scheme)) == 0 &&
-            bt_secret_matches(x->server->key.text, given + strlen(scheme)));
+    const char *header =
+        MHD_lookup_connection_value(x->connection, MHD_HEADER_KIND, MHD_HTTP_HEADER_AUTHORIZATION);
+    return !*x->server->key.text || bt_bearer_matches(x->server->key.text, header);
 }
 
 static json_t *model_json(const bt_model_server *server)
