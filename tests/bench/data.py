@@ -6,7 +6,6 @@ Run as a module, it shows how our time and memory grow with the input.
 import json
 import random
 import re
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -15,16 +14,13 @@ from pathlib import Path
 
 import numpy as np
 
+from tests.bench.report import spread
 from tests.bench.training import CPU_THREADS, SAME_THREADS
 from tests.support.project import BUILD, ROOT
 from tests.support.tokenizers import TEST_DATA
 
 CORPORA = ["tinyshakespeare.txt", "wikitext2-test.txt", "wikitext2-valid.txt"]
 DOCUMENT_CHARACTERS, REPEATS, SEQUENCE = 4000, 3, 1024
-
-
-def spread(values):
-    return [round(f(values), 1) for f in (min, statistics.median, max)]
 
 
 def run(*command):

@@ -13,6 +13,10 @@ MARKED = re.compile(r"(<!-- figures: (.*?) -->\n).*?(?=<!-- end -->)", re.S)
 PAGES = {"README.md": ["work", "against", "speed", "memory"], "docs/performance.md": None}
 
 
+def spread(values):
+    return [round(f(values), 1) for f in (min, statistics.median, max)]
+
+
 def span(values, form):
     values = list(values)
     ends = [form.format(f(values)) for f in (min, max)] if values else [""]

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import statistics
 import subprocess
 import tempfile
 import time
@@ -10,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tests.bench.kernels import json_lines
+from tests.bench.report import spread
 from tests.support.project import BUILD
 from tests.support.serving import serving
 
@@ -18,10 +18,6 @@ LLAMA_1B = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers":
 LLAMA_1B |= {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128256}
 LLAMA_1B |= {"tie_word_embeddings": True, "max_position_embeddings": 2048}
 CACHE_BYTES_PER_TOKEN = 16 * 8 * 2 * 64 * 2
-
-
-def spread(values):
-    return [round(f(values), 1) for f in (min, statistics.median, max)]
 
 
 def seconds_of(work):
