@@ -42,6 +42,12 @@ bt_path bt_installed_path(const char *relative)
     return bt_path_format("%s/%s", dirname(dirname(own)), relative);
 }
 
+bt_path bt_compiler_path(void)
+{
+    const char *chosen = getenv("BT_COMPILER");
+    return chosen ? bt_path_format("%s", chosen) : bt_installed_path("bin/bt-compile");
+}
+
 bt_path bt_user_folder(const char *variable, const char *xdg_variable, const char *home_default)
 {
     const char *own = getenv(variable), *xdg = getenv(xdg_variable), *home = getenv("HOME");
@@ -126,6 +132,13 @@ bt_status bt_file_write_all(int descriptor, const void *bytes, size_t size, cons
             return BT_FAIL(err, BT_FAILED, "cannot write %s: %m", path);
         done += written > 0 ? (size_t)written : 0;
     }
+    return BT_OK;
+}
+
+bt_status bt_file_move(const char *from, const char *to, bt_error *err)
+{
+    if (rename(from, to) != 0)
+        return BT_FAIL(err, BT_FAILED, "cannot move %s to %s: %m", from, to);
     return BT_OK;
 }
 

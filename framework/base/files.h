@@ -19,6 +19,9 @@ bt_path bt_path_format(const char *format, ...) BT_PRINTF(1);
 /* A path within this installation or build, such as "bin/bt-worker". */
 bt_path bt_installed_path(const char *relative);
 
+/* $BT_COMPILER if set, else this installation's bt-compile. */
+bt_path bt_compiler_path(void);
+
 /* $variable if set, else "blutrain" under $xdg_variable, else under ~/home_default. */
 bt_path bt_user_folder(const char *variable, const char *xdg_variable, const char *home_default);
 
@@ -44,6 +47,9 @@ void bt_file_forget(const bt_mapping *mapping);
 /* Writes every byte to a descriptor; `path` is for the message. */
 bt_status bt_file_write_all(int descriptor, const void *bytes, size_t size, const char *path,
                             bt_error *err);
+
+/* Also a folder, within its file system. */
+bt_status bt_file_move(const char *from, const char *to, bt_error *err);
 
 /* Creates an empty file. Of several that try, one succeeds and the others get EEXIST in errno. */
 bool bt_file_claim(const char *path);

@@ -25,6 +25,7 @@ typedef struct {
     int attempt;
     bt_progress progress;
     bt_saver *saver;
+    bt_trash trash;
     int64_t end, saved_step, saving_step; /* the last two may be BT_NEVER */
     double saved_at;
     bool has_spare_checkpoints;
@@ -60,9 +61,15 @@ static bt_status finish_saving(run *r, bt_error *err)
     return BT_OK;
 }
 
+static bt_status await_room(run *r, bt_error *err)
+{
+    return ON_FIRST_RANK(r, err, bt_trash_await_empty(&r->trash, err));
+}
+
 static bt_status begin_saving(run *r, bt_error *err)
 {
     BT_TRY(err, finish_saving(r, err));
+    BT_TRY(err, await_room(r, err));
     BT_TRY(err, ON_FIRST_RANK(r, err, bt_run_folder_sync(&r->folder, err)));
     int64_t step = r->job.trainer->position.step;
     bt_path staging = bt_attempt_path(r->job.spec->output, r->attempt, "staging");
@@ -91,9 +98,7 @@ static bt_status prune(run *r, bt_error *err)
     if (!r->has_spare_checkpoints)
         return BT_OK;
     r->has_spare_checkpoints = false;
-    bt_path trash = bt_attempt_path(spec->output, r->attempt, "trash");
-    return ON_FIRST_RANK(r, err,
-                         bt_history_prune(spec->output, &spec->checkpoint, trash.text, err));
+    return ON_FIRST_RANK(r, err, bt_history_prune(spec->output, &spec->checkpoint, &r->trash, err));
 }
 
 static bt_status check_finite(run *r, const bt_metrics *metrics, bt_error *err)
@@ -235,6 +240,7 @@ static bt_status train(run *r, bt_error *err)
     BT_TRY(err, ON_FIRST_RANK(r, err, bt_run_folder_open(job->spec->output, &r->folder, err)));
     r->attempt = r->folder.attempt;
     bt_world_broadcast(job->world, 0, &r->attempt, sizeof r->attempt);
+    r->trash.path = bt_attempt_path(job->spec->output, r->attempt, "trash");
     BT_TRY(err, bt_job_open_model(job, err));
     BT_TRY(err, bt_job_open_data(job, r->options->allow_change, err));
 
@@ -254,7 +260,8 @@ static bt_status train(run *r, bt_error *err)
     if (r->saved_step != result->step && r->saving_step != result->step)
         BT_TRY(err, begin_saving(r, err));
     BT_TRY(err, finish_saving(r, err));
-    return prune(r, err);
+    BT_TRY(err, prune(r, err));
+    return await_room(r, err);
 }
 
 bt_status bt_run(bt_spec *spec, bt_world *world, const bt_run_options *options,
@@ -272,6 +279,10 @@ bt_status bt_run(bt_spec *spec, bt_world *world, const bt_run_options *options,
         .saving_step = BT_NEVER,
     };
     bt_status status = train(&r, err);
+    /* A job that has made a step does fit, so another attempt may find the memory. */
+    if (status == BT_NO_MEMORY && result->last.step > 0)
+        status = err->status = BT_FAILED;
+    (void)bt_trash_await_empty(&r.trash, &(bt_error){0});
     bt_saver_destroy(r.saver);
     bt_job_close(&r.job);
     bt_run_folder_close(&r.folder);

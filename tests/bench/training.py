@@ -120,17 +120,21 @@ def run_ours(work, settings, folder):
     }
 
 
-def checkpoint_stall(every=28):
+def checkpoint_stall(every=32):
     """What the steps take beyond their usual time, from a checkpoint's start to the next one's.
-    The first has to set up the host's memory, so all that comes before it counts too.
+    The first has to set up the host's memory, so all that comes before it counts too. The second
+    has to remove the first.
     """
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        spec = spec_of(WORKLOADS["llama-bf16"], {}, folder) | {"checkpoint": {"every": every}}
+        spec = spec_of(WORKLOADS["llama-bf16"], {}, folder)
+        spec["checkpoint"] = {"every": every, "keep": 1}
         with running(spec, folder) as next_steps:
             while len(steps := next_steps()) < 3 * every:
                 pass
         print(*(line for line in (folder / "errors").open() if "checkpoint" in line), sep="")
+        if (folder / f"run/checkpoints/step-{every:08d}").exists() or any(folder.rglob("trash")):
+            print("the disk is slow: the first checkpoint's removal is not all in the figure")
     intervals = np.diff([step["seen"] for step in steps])
     print("seconds between steps:", intervals.round(2))
     delays = intervals - np.median(intervals)

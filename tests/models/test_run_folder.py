@@ -7,6 +7,7 @@ import shutil
 
 import numpy as np
 import pytest
+import xxhash
 
 from tests.support import checkpoints
 from tests.support.project import VOCAB, wait_for
@@ -61,6 +62,22 @@ def test_old_checkpoints_go_and_spared_ones_stay(project):
     project.train("run")
     assert project.saved_steps("run") == [3, 6, 7, 8]
     assert len(list((project.folder / "run/checkpoints").iterdir())) == 4
+
+
+def test_a_checkpoint_of_many_blocks_holds_what_its_manifest_says(project):
+    """Whole blocks of 8 MiB go past the page cache, and the rest through it."""
+    project.spec["model"]["width"] = 256
+    project.train("run", {"checkpoint.every": 1}, ["--stop-at=2"])
+    for step in (1, 2):
+        folder = project.checkpoint("run", step)
+        data = (folder / "rank-00000.safetensors").read_bytes()
+        listed = json.loads((folder / "manifest.json").read_text())["files"]
+        assert len(data) > 16 << 20
+        digest = {"bytes": len(data), "xxh3": xxhash.xxh3_64_hexdigest(data)}
+        assert listed["rank-00000.safetensors"] == digest
+    project.train("run", flags=["--stop-at=3"])
+    project.train("unbroken", flags=["--stop-at=3"])
+    np.testing.assert_array_equal(project.curve("run", "loss"), project.curve("unbroken", "loss"))
 
 
 def test_a_finished_run_does_nothing_until_it_is_extended(project):

@@ -132,10 +132,12 @@ static bt_fault upload(const bt_launch *launch, void *memory, const void *host, 
     return fault_of(cudaMemcpyAsync(memory, host, bytes, cudaMemcpyHostToDevice, launch->stream));
 }
 
+/* A copy to pageable memory waits for the stream too, but keeps other threads out of CUDA. */
 static bt_fault download(const bt_launch *launch, void *host, const void *memory, size_t bytes)
 {
-    cudaError_t result =
-        cudaMemcpyAsync(host, memory, bytes, cudaMemcpyDeviceToHost, launch->stream);
+    cudaError_t result = cudaStreamSynchronize(launch->stream);
+    if (result == cudaSuccess)
+        result = cudaMemcpyAsync(host, memory, bytes, cudaMemcpyDeviceToHost, launch->stream);
     return fault_of(result == cudaSuccess ? cudaStreamSynchronize(launch->stream) : result);
 }
 

@@ -112,13 +112,6 @@ bt_status bt_history_open_model(const char *name, bt_checkpoint *checkpoint, bt_
     return BT_OK;
 }
 
-static bt_status move(const char *from, const char *to, bt_error *err)
-{
-    if (rename(from, to) != 0)
-        return BT_FAIL(err, BT_FAILED, "cannot move %s to %s: %m", from, to);
-    return BT_OK;
-}
-
 bt_status bt_history_set_aside_after(const char *run, int64_t step, int attempt, bt_error *err)
 {
     bt_step_list steps = {0};
@@ -127,16 +120,16 @@ bt_status bt_history_set_aside_after(const char *run, int64_t step, int attempt,
         bt_path path = bt_checkpoint_path(run, steps.items[i]);
         /* By way of the attempt's folder, so that an attempt that is fenced off moves nothing. */
         bt_path passage = bt_attempt_path(run, attempt, "damaged");
-        status = move(path.text, passage.text, err);
+        status = bt_file_move(path.text, passage.text, err);
         if (status == BT_OK)
-            status =
-                move(passage.text, bt_path_format("%s.damaged-%d", path.text, attempt).text, err);
+            status = bt_file_move(passage.text,
+                                  bt_path_format("%s.damaged-%d", path.text, attempt).text, err);
     }
     free(steps.items);
     return status;
 }
 
-bt_status bt_history_prune(const char *run, const bt_spec_checkpoint *policy, const char *trash,
+bt_status bt_history_prune(const char *run, const bt_spec_checkpoint *policy, bt_trash *trash,
                            bt_error *err)
 {
     bt_step_list steps = {0};
@@ -145,10 +138,7 @@ bt_status bt_history_prune(const char *run, const bt_spec_checkpoint *policy, co
         if ((policy->keep_every > 0 && steps.items[i] % policy->keep_every == 0) ||
             bt_file_exists(bt_checkpoint_pin_path(run, steps.items[i]).text))
             continue;
-        /* Moved first, so that a crash leaves no half of a checkpoint in sight. */
-        status = move(bt_checkpoint_path(run, steps.items[i]).text, trash, err);
-        if (status == BT_OK)
-            status = bt_folder_remove(trash, err);
+        status = bt_trash_put(trash, bt_checkpoint_path(run, steps.items[i]).text, err);
     }
     free(steps.items);
     return status;

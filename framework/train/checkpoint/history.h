@@ -3,6 +3,7 @@
 #define BT_TRAIN_CHECKPOINT_HISTORY_H
 
 #include "train/checkpoint/checkpoint.h"
+#include "train/checkpoint/trash.h"
 
 bt_path bt_checkpoint_path(const char *run, int64_t step);
 
@@ -24,8 +25,8 @@ bt_status bt_history_open_model(const char *name, bt_checkpoint *checkpoint, bt_
  */
 bt_status bt_history_set_aside_after(const char *run, int64_t step, int attempt, bt_error *err);
 
-/* Removes the checkpoints that the policy does not keep, by way of the folder `trash`. */
-bt_status bt_history_prune(const char *run, const bt_spec_checkpoint *policy, const char *trash,
+/* Throws away the checkpoints that the policy does not keep. */
+bt_status bt_history_prune(const char *run, const bt_spec_checkpoint *policy, bt_trash *trash,
                            bt_error *err);
 
 #endif

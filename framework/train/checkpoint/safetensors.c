@@ -1,20 +1,12 @@
 #include "train/checkpoint/safetensors.h"
 
-#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
-#include <xxhash.h>
 
-#include "base/activity.h"
-
-enum { STAGING_ELEMENTS = 2 << 20, HEADER_BYTES_MAX = 100000000, LENGTH_BYTES = 8 };
+enum { STAGING_ELEMENTS = 256 << 10, HEADER_BYTES_MAX = 100000000, LENGTH_BYTES = 8 };
 
 typedef struct {
-    const char *path;
-    int descriptor;
-    XXH3_state_t *hash;
-    uint64_t bytes;
+    bt_sink sink;
     float *staging;
     char *header;
 } writer;
@@ -49,14 +41,6 @@ static char *format_header(const bt_named_tensor *tensors, size_t count)
     return text;
 }
 
-static bt_status append(writer *w, const void *bytes, size_t size, bt_error *err)
-{
-    bt_activity_note("writing a checkpoint");
-    XXH3_64bits_update(w->hash, bytes, size);
-    w->bytes += size;
-    return bt_file_write_all(w->descriptor, bytes, size, w->path, err);
-}
-
 static bool all_finite(const float *numbers, size_t count)
 {
     const uint32_t exponent = 0x7f800000;
@@ -76,29 +60,22 @@ static bt_status append_tensor(writer *w, const bt_named_tensor *named, bt_error
         BT_TRY(err, bt_tensor_read_floats(&part, w->staging, err));
         if (!all_finite(w->staging, (size_t)count))
             return BT_FAIL(err, BT_FAILED, "%s is not finite: lower optimizer.lr", named->name);
-        BT_TRY(err, append(w, w->staging, (size_t)count * sizeof *w->staging, err));
+        BT_TRY(err, bt_sink_append(&w->sink, w->staging, (size_t)count * sizeof *w->staging, err));
     }
     return BT_OK;
 }
 
 static bt_status write_file(writer *w, const bt_named_tensor *tensors, size_t count, bt_error *err)
 {
-    if (!w->hash || !w->staging || !w->header)
+    if (!w->staging || !w->header)
         return BT_OUT_OF_MEMORY(err);
-    w->descriptor = open(w->path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
-    if (w->descriptor < 0)
-        return BT_FAIL(err, BT_FAILED, "cannot write %s: %m", w->path);
-    XXH3_64bits_reset(w->hash);
-
     size_t length = strlen(w->header);
     uint64_t padded = (uint64_t)bt_round_up((int64_t)length, LENGTH_BYTES);
-    BT_TRY(err, append(w, &padded, LENGTH_BYTES, err));
-    BT_TRY(err, append(w, w->header, length, err));
-    BT_TRY(err, append(w, "        ", padded - length, err));
+    BT_TRY(err, bt_sink_append(&w->sink, &padded, LENGTH_BYTES, err));
+    BT_TRY(err, bt_sink_append(&w->sink, w->header, length, err));
+    BT_TRY(err, bt_sink_append(&w->sink, "        ", padded - length, err));
     for (size_t i = 0; i < count; i++)
         BT_TRY(err, append_tensor(w, &tensors[i], err));
-    if (fsync(w->descriptor) != 0)
-        return BT_FAIL(err, BT_FAILED, "cannot write %s: %m", w->path);
     return BT_OK;
 }
 
@@ -106,18 +83,15 @@ bt_status bt_safetensors_write(const char *path, const bt_named_tensor *tensors,
                                bt_file_digest *digest, bt_error *err)
 {
     writer w = {
-        .path = path,
-        .descriptor = -1,
-        .hash = XXH3_createState(),
         .staging = malloc(STAGING_ELEMENTS * sizeof *w.staging),
         .header = format_header(tensors, count),
     };
-    bt_status status = write_file(&w, tensors, count, err);
+    bt_status status = bt_sink_open(path, &w.sink, err);
     if (status == BT_OK)
-        *digest = (bt_file_digest){w.bytes, XXH3_64bits_digest(w.hash)};
-    if (w.descriptor >= 0)
-        close(w.descriptor);
-    XXH3_freeState(w.hash);
+        status = write_file(&w, tensors, count, err);
+    if (status == BT_OK)
+        status = bt_sink_finish(&w.sink, digest, err);
+    bt_sink_close(&w.sink);
     free(w.staging);
     free(w.header);
     return status;

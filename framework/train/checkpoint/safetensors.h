@@ -6,15 +6,12 @@
 
 #include "base/files.h"
 #include "tensor/tensor.h"
+#include "train/checkpoint/sink.h"
 
 typedef struct {
     char name[160];
     bt_tensor tensor;
 } bt_named_tensor;
-
-typedef struct {
-    uint64_t bytes, checksum; /* XXH3, 64 bits */
-} bt_file_digest;
 
 /* Streams the tensors from their device into a new file, durably. Refuses a number that is not
  * finite, so that a diverged run cannot pass for a good checkpoint. */

@@ -1,6 +1,5 @@
 #include "train/checkpoint/snapshot.h"
 
-#include <pthread.h>
 #include <semaphore.h>
 #include <stdatomic.h>
 #include <stdlib.h>
@@ -10,39 +9,33 @@
 #include "base/array.h"
 #include "base/clock.h"
 #include "base/log.h"
+#include "base/thread.h"
 
-/* Smaller tensors share pages with others, and gain little from being pinned. */
-enum { PINNED_BYTES_MIN = 2 << 20 };
+/* Tensors share slabs of at least this size, since pinning any memory may wait for the device. */
+enum { SLAB_BYTES = 1 << 30 };
 
 enum { NOTABLE_WAIT_SECONDS = 1 };
 
 typedef struct {
-    pthread_t id;
-    bool joinable;
-} thread;
+    char *memory;
+    bool pinned;
+} slab;
 
 struct bt_snapshot {
     const bt_named_tensor *tensors;
     size_t count;
     bt_device lane, host; /* the device with a stream of our own, and one that only copies */
     bt_named_tensor *sources, *copies;
-    bool *pinned;
+    BT_ARRAY(slab) slabs;
     bool asked_to_prepare;
     atomic_bool prepared, pageable;
-    thread preparer, writer;
+    bt_thread preparer, writer;
     sem_t tensors_free;
     atomic_bool ended, abandoned;
     bt_path path;
     bt_file_digest digest;
     bt_error error;
 };
-
-static void join(thread *t)
-{
-    if (t->joinable)
-        pthread_join(t->id, NULL);
-    t->joinable = false;
-}
 
 /* A thread needs it before any other call to the device. */
 static bt_status open_stream(const bt_snapshot *s, void **stream, bt_error *err)
@@ -59,23 +52,38 @@ static void close_stream(const bt_snapshot *s, void *stream)
         s->lane.backend->stream_close(stream);
 }
 
+static size_t room_for(const bt_named_tensor *copy)
+{
+    return (size_t)bt_round_up((int64_t)bt_type_bytes(&copy->tensor.type), sizeof(max_align_t));
+}
+
+/* Gives memory to the copies from *next on, as far as one slab goes. */
+static bool add_slab(bt_snapshot *s, size_t *next, bool pin)
+{
+    size_t bytes = 0, end = *next;
+    while (end < s->count && bytes < SLAB_BYTES)
+        bytes += room_for(&s->copies[end++]);
+    char *memory = bt_cpu_backend.allocate(bytes);
+    if (!memory || !BT_RESERVE(s->slabs, s->slabs.count + 1)) {
+        bt_cpu_backend.release(memory);
+        return false;
+    }
+    memset(memory, 0, bytes); /* here, where it holds none of the driver's locks */
+    slab *added = &s->slabs.items[s->slabs.count++];
+    *added = (slab){memory, pin && s->lane.backend->pin(memory, bytes) == NULL};
+    s->pageable |= pin && !added->pinned;
+    for (; *next < end; memory += room_for(&s->copies[(*next)++]))
+        s->copies[*next].tensor.data = memory;
+    return true;
+}
+
 static void *prepare(void *argument)
 {
     bt_snapshot *s = argument;
     void *stream;
     bool ready = open_stream(s, &stream, &(bt_error){0}) == BT_OK;
-    for (size_t i = 0; i < s->count && ready && !s->abandoned; i++) {
-        bt_tensor *copy = &s->copies[i].tensor;
-        size_t bytes = bt_type_bytes(&copy->type);
-        copy->data = bt_cpu_backend.allocate(bytes);
-        ready = copy->data != NULL;
-        if (ready)
-            memset(copy->data, 0, bytes);
-        if (ready && stream && bytes >= PINNED_BYTES_MIN) {
-            s->pinned[i] = s->lane.backend->pin(copy->data, bytes) == NULL;
-            s->pageable |= !s->pinned[i];
-        }
-    }
+    for (size_t next = 0; next < s->count && ready && !s->abandoned;)
+        ready = add_slab(s, &next, stream != NULL);
     s->prepared = ready && !s->abandoned;
     close_stream(s, stream);
     return NULL;
@@ -91,7 +99,7 @@ static bt_status copy_to_host(const bt_snapshot *s, bt_error *err)
 static void *write_file(void *argument)
 {
     bt_snapshot *s = argument;
-    join(&s->preparer);
+    bt_thread_join(&s->preparer);
     bt_status status = open_stream(s, &s->lane.launch.stream, &s->error);
     if (status == BT_OK)
         status = s->prepared ? copy_to_host(s, &s->error)
@@ -115,8 +123,7 @@ bt_status bt_snapshot_create(bt_device *device, const bt_named_tensor *tensors, 
     sem_init(&s->tensors_free, 0, 1);
     s->sources = calloc(count + 1, sizeof *s->sources);
     s->copies = calloc(count + 1, sizeof *s->copies);
-    s->pinned = calloc(count + 1, sizeof *s->pinned);
-    if (!s->sources || !s->copies || !s->pinned) {
+    if (!s->sources || !s->copies) {
         bt_snapshot_destroy(s);
         *out = NULL;
         return BT_OUT_OF_MEMORY(err);
@@ -134,17 +141,17 @@ void bt_snapshot_destroy(bt_snapshot *snapshot)
     if (!snapshot)
         return;
     snapshot->abandoned = true;
-    join(&snapshot->writer);
-    join(&snapshot->preparer);
-    for (size_t i = 0; i < snapshot->count; i++) {
-        if (snapshot->pinned[i])
-            snapshot->lane.backend->unpin(snapshot->copies[i].tensor.data);
-        bt_cpu_backend.release(snapshot->copies[i].tensor.data);
+    bt_thread_join(&snapshot->writer);
+    bt_thread_join(&snapshot->preparer);
+    BT_EACH(each, snapshot->slabs) {
+        if (each->pinned)
+            snapshot->lane.backend->unpin(each->memory);
+        bt_cpu_backend.release(each->memory);
     }
     sem_destroy(&snapshot->tensors_free);
     free(snapshot->sources);
     free(snapshot->copies);
-    free(snapshot->pinned);
+    free(snapshot->slabs.items);
     free(snapshot);
 }
 
@@ -156,8 +163,8 @@ void bt_snapshot_prepare(bt_snapshot *snapshot, size_t room)
     size_t bytes = 0;
     for (size_t i = 0; i < snapshot->count; i++)
         bytes += bt_type_bytes(&snapshot->tensors[i].tensor.type);
-    snapshot->preparer.joinable =
-        bytes <= room && pthread_create(&snapshot->preparer.id, NULL, prepare, snapshot) == 0;
+    if (bytes <= room)
+        bt_thread_start(&snapshot->preparer, prepare, snapshot);
 }
 
 bt_status bt_snapshot_start(bt_snapshot *snapshot, const char *path, bt_error *err)
@@ -171,9 +178,7 @@ bt_status bt_snapshot_start(bt_snapshot *snapshot, const char *path, bt_error *e
     snapshot->error = (bt_error){0};
     snapshot->ended = false;
     sem_trywait(&snapshot->tensors_free);
-    snapshot->writer.joinable =
-        pthread_create(&snapshot->writer.id, NULL, write_file, snapshot) == 0;
-    if (snapshot->writer.joinable)
+    if (bt_thread_start(&snapshot->writer, write_file, snapshot))
         return BT_OK;
     sem_post(&snapshot->tensors_free);
     return BT_FAIL(err, BT_FAILED, "cannot start a thread to write %s", path);
@@ -210,7 +215,7 @@ bool bt_snapshot_has_ended(const bt_snapshot *snapshot)
 bt_status bt_snapshot_finish(bt_snapshot *snapshot, bt_file_digest *digest, bt_error *err)
 {
     bt_activity_note("writing a checkpoint");
-    join(&snapshot->writer);
+    bt_thread_join(&snapshot->writer);
     *digest = snapshot->digest;
     if (snapshot->error.status != BT_OK)
         *err = snapshot->error;

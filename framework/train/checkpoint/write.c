@@ -147,8 +147,7 @@ static bt_status publish(writing *w, const char *folder, bt_error *err)
     if (w->saver->source.encoding)
         BT_TRY(err, bt_encoding_save(w->saver->source.encoding, w->staging, err));
     BT_TRY(err, write_manifest(w, err));
-    if (rename(w->staging, folder) != 0)
-        return BT_FAIL(err, BT_FAILED, "cannot move %s to %s: %m", w->staging, folder);
+    BT_TRY(err, bt_file_move(w->staging, folder, err));
     bt_path parent = bt_path_format("%s", folder);
     return bt_folder_sync(dirname(parent.text), err);
 }
