@@ -74,7 +74,7 @@ static bt_finding check_version(const char *program)
 static bt_finding check_compiler(const json_t *probe)
 {
     (void)probe;
-    bt_path program = bt_installed_path("bin/bt-compile"), help;
+    bt_path program = bt_compiler_path(), help;
     if (bt_process_read(BT_WORDS(program.text, "--help"), NULL, help.text, BT_PATH_MAX,
                         &(bt_error){0}) != BT_OK)
         return (bt_finding){false, bt_path_format("%s does not run", program.text)};

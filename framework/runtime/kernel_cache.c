@@ -56,8 +56,7 @@ bt_path bt_kernel_path(const bt_generated *kernel, const char *flavour)
 /* `arguments` has room for the program's name at its start. */
 static bool run_compiler(char **arguments, bool quietly)
 {
-    const char *chosen = getenv("BT_COMPILER");
-    bt_path program = chosen ? bt_path_format("%s", chosen) : bt_installed_path("bin/bt-compile");
+    bt_path program = bt_compiler_path();
     arguments[0] = program.text;
     posix_spawn_file_actions_t actions;
     posix_spawn_file_actions_init(&actions);

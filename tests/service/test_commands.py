@@ -56,7 +56,9 @@ def test_doctor_names_what_is_missing(site):
     assert site.json("doctor")["mpi"]["found"]
     site.environment["PATH"] = str(site.folder)
     site.environment["BT_CACHE"] = str(site.folder / "input.txt" / "cache")
+    site.environment["BT_COMPILER"] = "/no/bt-compile"
     report = site.json("doctor", status=1)
+    assert report["compiler"]["detail"] == "/no/bt-compile does not run"
     assert report["worker"]["found"] and not report["mpi"]["found"]
     assert "BT_CACHE" in report["cache"]["fix"]
     result = site.run("train", "job.yaml", settings={"resources.ranks": 2}, status=1)
