@@ -1,6 +1,7 @@
 """A job on one machine looks after itself."""
 
 import os
+import resource
 import signal
 import socket
 import time
@@ -47,6 +48,17 @@ def test_a_hang_is_pinned_on_the_stopped_rank(site):
     os.kill(site.ranks()[1], signal.SIGSTOP)
     incident = await_attempt(site, job, 2)["incident"]
     assert f"rank 1 on {socket.gethostname()} has been silent" in incident
+
+
+def test_a_rank_out_of_memory_ends_the_job_and_is_named(site):
+    site.environment["MALLOC_MMAP_THRESHOLD_"] = "4096"  # so that the heap has nothing to spare
+    settings = {**OFTEN, "train.steps": site.ENDLESS, "resources.ranks": 2}
+    job = site.start("train", "job.yaml", settings=settings)
+    wait_for(lambda: site.saved_steps("job"))
+    resource.prlimit(site.ranks()[1], resource.RLIMIT_DATA, (1, 1))
+    (error,) = [x for x in site.finish(job, status=1).stderr.splitlines() if "error: " in x]
+    assert "rank 1: " in error and "memory" in error
+    wait_for(lambda: not site.ranks())
 
 
 def test_a_slow_rank_is_named(site):
