@@ -7,8 +7,8 @@
 #include "kernels/gemm.h"
 #include "kernels/mxfp4.h"
 
-/* A layer's forward product, whose weights `b` the kernel queued before it does not write: a GPU
- * reads them while that one still runs. Every array is dense and k-major, and has one type. */
+/* A layer's forward product, whose weights `b` no kernel still queued writes: a GPU reads them
+ * while earlier kernels run. Every array is dense and k-major, and has one type. */
 typedef struct {
     bt_gemm_args product;
     /* NULL, or [n, k / 32]: then b.data holds MXFP4 codes, [n, k / 2], and 32 divides k. */

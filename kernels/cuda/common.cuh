@@ -92,6 +92,15 @@ BT_DEVICE void await_inputs()
 #endif
 }
 
+/* As await_inputs(), but the next kernel may start before the one ahead of this has ended. In a
+ * chain of short kernels, products can then read their weights while memory would be idle. */
+BT_DEVICE void await_inputs_in_chain()
+{
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 /* Whether every pointer allows 16-byte accesses. NULL does. */
 template <typename... Pointers>
 bool aligned(Pointers... pointers)

@@ -50,7 +50,7 @@ template <typename T, int N>
 __global__ __launch_bounds__(MAX_TEAM, 4) void norm_kernel(bt_norm_args args)
 {
     __shared__ TeamSlots<1> slots[2];
-    await_inputs();
+    await_inputs_in_chain();
     int64_t row = first_row(args.rows);
     /* A team past the end has no columns, but still meets the block's barriers. */
     HeldRow<T, N> x(static_cast<const T *>(args.x) + row * args.width, row >= 0 ? args.width : 0);

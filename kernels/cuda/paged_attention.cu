@@ -15,7 +15,7 @@ constexpr int THREADS = 128, WARPS = THREADS / WARP;
 constexpr int SLICE = 8;   /* the elements of a head that one lane has */
 constexpr int QUERIES = 4; /* of a block */
 constexpr int AHEAD = 4;   /* entries that a team of lanes loads at once */
-constexpr int LEAST_SHARE = 128, MOST_SPLITS = 32;
+constexpr int LEAST_SHARE = 64, MOST_SPLITS = 32;
 
 /* A softmax over some of the entries, not yet divided by its sum. */
 struct Share {
@@ -38,7 +38,7 @@ BT_DEVICE const T *head_at(const bt_heads &heads, int64_t token, int head)
 template <typename T>
 __global__ void append_kernel(const __grid_constant__ bt_paged_attention_args args)
 {
-    await_inputs();
+    await_inputs_in_chain();
     const int token = blockIdx.x, head = blockIdx.y, start = args.starts[token];
     if (start < 0)
         return;
@@ -146,7 +146,7 @@ template <typename T, int LANES>
 __global__ __launch_bounds__(THREADS, 3) void attend_kernel(const __grid_constant__ Problem p)
 {
     __shared__ Share of_warps[WARPS][QUERIES];
-    await_inputs();
+    await_inputs_in_chain();
     const int token = blockIdx.x, head = blockIdx.y % p.heads, width = p.width;
     const int member = blockIdx.y / p.heads * QUERIES,
               members = min(QUERIES, int(p.group) - member);

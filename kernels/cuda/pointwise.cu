@@ -63,7 +63,7 @@ __global__ void dropout_kernel(bt_dropout_args args)
 template <typename T, int N>
 __global__ void rope_kernel(const __grid_constant__ bt_rope_args args)
 {
-    await_inputs();
+    await_inputs_in_chain();
     int half = args.width / 2, first = flat_index() * N % half;
     int64_t head = flat_index() * N / half;
     if (head >= args.tokens * args.heads)
@@ -77,7 +77,7 @@ __global__ void rope_kernel(const __grid_constant__ bt_rope_args args)
     }
 
     int members = args.x == args.y ? args.rotated : args.members;
-    for (int member = 0; member < members; member++) {
+    for (int member = blockIdx.y; member < members; member += gridDim.y) {
         int64_t at = (head * args.members + member) * args.width + first;
         Floats<N> low = load<T, N>(args.x, at), high = load<T, N>(args.x, at + half);
         if (member < args.rotated) {
@@ -127,8 +127,11 @@ bt_fault bt_cuda_dropout(const bt_dropout_args *args, const bt_launch *launch)
 bt_fault bt_cuda_rope(const bt_rope_args *args, const bt_launch *launch)
 {
     int64_t half = args->width / 2;
-    return with_vector(args->type, half, aligned(args->x, args->y), [&](auto t, auto n) {
-        const int64_t blocks = bt_ceil_div(args->tokens * args->heads * half / n, FLAT_THREADS);
-        launch_early(rope_kernel<decltype(t), n>, blocks, FLAT_THREADS, 0, launch, *args);
+    const int64_t pairs = args->tokens * args->heads * half;
+    /* A few tokens take as long as one thread does, so each pair of each member gets its own. */
+    const bool few = pairs <= FLAT_THREADS * launch->workers;
+    return with_vector(args->type, half, !few && aligned(args->x, args->y), [&](auto t, auto n) {
+        const dim3 grid(bt_ceil_div(pairs / n, FLAT_THREADS), few ? args->members : 1);
+        launch_early(rope_kernel<decltype(t), n>, grid, FLAT_THREADS, 0, launch, *args);
     });
 }

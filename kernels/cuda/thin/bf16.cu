@@ -8,7 +8,7 @@ namespace
 
 /* Leaves room for a block of the next kernel, which fills its stages while this one works. */
 constexpr int SHARED_BYTES = 99 << 10;
-constexpr int PREFETCHED_STAGES = 4, MOST_TILES = 8;
+constexpr int MOST_TILES = 8;
 
 /* A block has up to TILES tiles of weight rows, and x has up to X_ROWS rows. In a step, a warp
  * takes four pieces of each of its rows. */
@@ -59,19 +59,6 @@ struct Source {
                            at < pieces);
         }
     }
-
-    /* Asks for the weights of later stages to be brought to the second-level cache. */
-    BT_DEVICE void prefetch([[maybe_unused]] int index, [[maybe_unused]] int count) const
-    {
-#if __CUDA_ARCH__ >= 900
-        const int first = index * S::PIECES, bytes = min(count * S::PIECES, pieces - first) * PIECE;
-        if (threadIdx.x < rows && bytes > 0)
-            asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(
-                             weights + (threadIdx.x * pieces + first)),
-                         "r"(bytes)
-                         : "memory");
-#endif
-    }
 };
 
 template <typename S>
@@ -107,8 +94,7 @@ BT_DEVICE void stream(const Source<S> &source, typename S::Stage *stages, Warp<S
     const int count = (source.pieces + S::PIECES - 1) / S::PIECES, early = min(count, S::STAGES);
     for (int i = 0; i < early; i++)
         source.copy_weights(stages[i], i);
-    source.prefetch(S::STAGES, PREFETCHED_STAGES);
-    await_inputs();
+    await_inputs_in_chain();
     for (int i = 0; i < S::STAGES; i++) {
         if (i < early)
             source.copy_x(stages[i], i);

@@ -51,11 +51,12 @@ BT_DEVICE Piece interleave(const Piece &x)
             __byte_perm(x.word[1], x.word[3], 0x5410), __byte_perm(x.word[1], x.word[3], 0x7632)};
 }
 
-/* Weights are read once, and leave the first-level cache to x. */
+/* Weights are read once, and leave the first-level cache to x. As `.nc`, the first loads would be
+ * free to move behind the wait for the inputs, and ptxas does move them. */
 BT_DEVICE Piece load_codes(const uint4 *from)
 {
     Piece p;
-    asm volatile("ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+    asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(p.word[0]), "=r"(p.word[1]), "=r"(p.word[2]), "=r"(p.word[3])
                  : "l"(from));
     return p;
