@@ -1,7 +1,9 @@
 """The op harness on the GPU: with each set of kernels, and under compute-sanitizer."""
 
 import os
+import re
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -13,12 +15,24 @@ HARNESS = BUILD / "tests/ops_cuda"
 
 
 def run_sharded(command, env):
-    env = os.environ | env | {"OMP_WAIT_POLICY": "passive"}
-    shards = [
-        subprocess.Popen(command, env=env | {"BT_TEST_SHARD": f"{shard}/{SHARDS}"})
-        for shard in range(SHARDS)
-    ]
-    assert [shard.wait() for shard in shards] == [0] * SHARDS
+    """Returns each shard's output."""
+
+    def run(shard):
+        own = {"OMP_WAIT_POLICY": "passive", "BT_TEST_SHARD": f"{shard}/{SHARDS}"}
+        return subprocess.run(
+            command, env=os.environ | env | own, stdout=subprocess.PIPE, text=True
+        )
+
+    with ThreadPoolExecutor(SHARDS) as pool:
+        shards = list(pool.map(run, range(SHARDS)))
+    print(*(shard.stdout for shard in shards))
+    assert [shard.returncode for shard in shards] == [0] * SHARDS
+    return [shard.stdout for shard in shards]
+
+
+def sanitize(kernels, *flags):
+    command = ["compute-sanitizer", *flags, HARNESS, "small"]
+    return run_sharded(command, KERNELS[kernels] | {"BT_EXACT_MEMORY": "1"})
 
 
 @pytest.mark.parametrize("kernels", KERNELS)
@@ -31,9 +45,16 @@ def test_random_graphs_agree_eager_planned_and_compiled():
 
 
 @pytest.mark.parametrize("kernels", KERNELS)
-@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
-def test_compute_sanitizer_is_clean(tool, kernels):
-    command = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1"]
-    # racecheck reports hazards inside one of cuBLAS's own kernels for Hopper.
-    command += ["--kernel-name-exclude", "kns=nvjet"] * (tool == "racecheck")
-    run_sharded([*command, HARNESS, "small"], KERNELS[kernels] | {"BT_EXACT_MEMORY": "1"})
+def test_memcheck_is_clean(kernels):
+    sanitize(kernels, "--tool=memcheck", "--error-exitcode=1")
+
+
+@pytest.mark.parametrize("kernels", KERNELS)
+def test_racecheck_finds_nothing_in_our_kernels(kernels):
+    """It reports hazards inside cuBLAS's `nvjet` kernels, and crashes if told to exclude them."""
+    for output in sanitize(kernels, "--tool=racecheck", "--print-limit=0"):
+        assert [
+            access for access in re.findall(" access at .*", output) if "nvjet" not in access
+        ] == []
+        displayed = re.search(r"RACECHECK SUMMARY: (\d+) hazard", output)[1]
+        assert int(displayed) == output.count("Race reported")
