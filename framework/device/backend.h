@@ -33,6 +33,8 @@ typedef struct {
     void *(*allocate)(size_t bytes); /* 256-byte aligned, or NULL */
     void (*release)(void *memory);
     size_t (*free_bytes)(void);
+    /* What has broken the device for this process, and now fails every call. NULL on the host. */
+    bt_fault (*lasting_fault)(void);
 
     /* Once these return, the host's memory is free to reuse, or ready to read. */
     bt_fault (*upload)(const bt_launch *launch, void *memory, const void *host, size_t bytes);

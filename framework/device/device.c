@@ -71,6 +71,8 @@ bt_status bt_device_allocate(bt_device *device, size_t bytes, void **out, bt_err
     *out = bt_allocator_take(&device->allocator, bytes);
     if (*out)
         return BT_OK;
+    if (device->backend->lasting_fault)
+        BT_TRY(err, bt_device_check(device, device->backend->lasting_fault(), err));
     return BT_FAIL(err, BT_NO_MEMORY,
                    "%s has no room for %s beside the %s in use: lower train.micro_batch, set "
                    "train.recompute, or stop what else runs there",

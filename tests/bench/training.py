@@ -9,6 +9,7 @@ import tempfile
 import time
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -120,7 +121,7 @@ def run_ours(work, settings, folder):
     }
 
 
-def checkpoint_stall(every=32):
+def checkpoint_delays(every, count):
     """What the steps take beyond their usual time, from a checkpoint's start to the next one's.
     The first has to set up the host's memory, so all that comes before it counts too. The second
     has to remove the first.
@@ -130,19 +131,28 @@ def checkpoint_stall(every=32):
         spec = spec_of(WORKLOADS["llama-bf16"], {}, folder)
         spec["checkpoint"] = {"every": every, "keep": 1}
         with running(spec, folder) as next_steps:
-            while len(steps := next_steps()) < 3 * every:
+            while len(steps := next_steps()) < (count + 1) * every:
                 pass
         print(*(line for line in (folder / "errors").open() if "checkpoint" in line), sep="")
-        if (folder / f"run/checkpoints/step-{every:08d}").exists() or any(folder.rglob("trash")):
+        first = folder / f"run/checkpoints/step-{every:08d}"
+        if count > 1 and (first.exists() or any(folder.rglob("trash"))):
             print("the disk is slow: the first checkpoint's removal is not all in the figure")
     intervals = np.diff([step["seen"] for step in steps])
     print("seconds between steps:", intervals.round(2))
     delays = intervals - np.median(intervals)
-    for what, span in (
-        (f"the first checkpoint, at step {every}", delays[WARM_STEPS - 1 : 2 * every - 1]),
-        ("the second checkpoint", delays[2 * every - 1 : 3 * every - 1]),
-    ):
-        yield {"work": f"llama-1b: delay from {what}", "figure": span.sum(), "form": "{:.2f} s"}
+    edges = [WARM_STEPS - 1, *((n + 2) * every - 1 for n in range(count))]
+    return [delays[start:end].sum() for start, end in pairwise(edges)]
+
+
+def checkpoint_stall():
+    first, second = checkpoint_delays(every=32, count=2)
+    (early,) = checkpoint_delays(every=12, count=1)
+    for what, delay in {
+        "the first checkpoint, at step 32": first,
+        "the second checkpoint": second,
+        "a first checkpoint at step 12": early,
+    }.items():
+        yield {"work": f"llama-1b: delay from {what}", "figure": delay, "form": "{:.2f} s"}
 
 
 def start_peer(work, peer):

@@ -44,6 +44,10 @@ def test_random_graphs_agree_eager_planned_and_compiled():
     subprocess.run([BUILD / "tests/ops_random", "cuda"], check=True)
 
 
+def test_a_fault_is_not_taken_for_a_lack_of_memory():
+    subprocess.run([HARNESS, "fault"], check=True)
+
+
 @pytest.mark.parametrize("kernels", KERNELS)
 def test_memcheck_is_clean(kernels):
     sanitize(kernels, "--tool=memcheck", "--error-exitcode=1")

@@ -1,5 +1,6 @@
 /* Every op on a GPU, against the CPU. With the argument "small" it leaves out the large cases and
  * the repeats, for compute-sanitizer. With "ptx" it only generates its kernels, and needs no GPU.
+ * With "fault" it checks what a failed allocation is blamed on, which spoils the process's context.
  */
 #include <fnmatch.h>
 #include <stdlib.h>
@@ -45,6 +46,24 @@ static void gpu_matches_cpu(void **state)
     trial_destroy(&reference);
 }
 
+static void a_fault_is_not_taken_for_a_lack_of_memory(void **state)
+{
+    (void)state;
+    bt_device *device = open_device(BT_TARGET_CUDA, 0);
+    bt_error err = {0};
+    void *memory;
+    assert_int_equal(bt_device_allocate(device, 2 * device->info.memory_bytes, &memory, &err),
+                     BT_NO_MEMORY);
+
+    const bt_fill_args nowhere = {.type = BT_REAL_F32, .count = 1, .y = NULL};
+    assert_null(device->backend->kernels.fill(&nowhere, &device->launch));
+    char byte;
+    assert_int_equal(bt_device_download(device, &byte, device->launch.scratch, 1, &err), BT_FAILED);
+    assert_int_equal(bt_device_allocate(device, (size_t)1 << 30, &memory, &err), BT_FAILED);
+    assert_non_null(strstr(err.message, "illegal memory access"));
+    bt_device_close(device);
+}
+
 static void lowers_to_ptx(void **state)
 {
     for (bt_precision precision = 0; precision <= BT_PRECISION_FP8; precision++)
@@ -67,6 +86,11 @@ int main(int argc, char **argv)
 {
     if (argc > 1 && strcmp(argv[1], "ptx") == 0)
         return run_on_cases("ptx", lowers_to_ptx, is_chosen) != 0;
+    if (argc > 1 && strcmp(argv[1], "fault") == 0) {
+        const struct CMUnitTest tests[] = {
+            cmocka_unit_test(a_fault_is_not_taken_for_a_lack_of_memory)};
+        return cmocka_run_group_tests(tests, NULL, NULL);
+    }
     small_only = argc > 1 && strcmp(argv[1], "small") == 0;
     cpu = open_device(BT_TARGET_CPU, 4);
     gpu = open_device(BT_TARGET_CUDA, 0);

@@ -126,6 +126,13 @@ static size_t free_bytes(void)
     return available;
 }
 
+static bt_fault lasting_fault(void)
+{
+    size_t available, total;
+    cudaError_t result = cudaMemGetInfo(&available, &total);
+    return result == cudaErrorMemoryAllocation ? NULL : fault_of(result);
+}
+
 /* CUDA stages pageable memory before it returns, so there is nothing to wait for. */
 static bt_fault upload(const bt_launch *launch, void *memory, const void *host, size_t bytes)
 {
@@ -234,6 +241,7 @@ const bt_backend bt_cuda_backend = {
     .allocate = allocate,
     .release = release,
     .free_bytes = free_bytes,
+    .lasting_fault = lasting_fault,
     .upload = upload,
     .download = download,
     .clear = clear,
