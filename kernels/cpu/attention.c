@@ -95,12 +95,12 @@ static void attend(const query_block *block, float *log_sums, buffers *own)
     }
     for (int64_t key = block->first_key; key < block->end_key; key += KEYS) {
         const int64_t count = lesser(KEYS, block->end_key - key);
-        score_step(block, args->k, key, count, own->tokens, own->queries, own->scores);
+        const left_operand keys = step_rows(block, args->k, key, count, own->tokens);
+        score_step(block, keys, count, own->queries, own->scores);
         for (int part = 0; part < QUERY_VECTORS; part++)
             advance_softmax(block, part, key, count, own);
-        const matrix values = tokens_of(block, args->v, key, count);
-        ISA(copy_rows)(&values, own->tokens[0], PADDED_WIDTH);
-        mix_step(block, own->tokens, own->scores, count, own->out, key > block->first_key);
+        const left_operand values = step_rows(block, args->v, key, count, own->tokens);
+        mix_step(block, values, own->scores, count, own->out, key > block->first_key);
     }
     for (int lane = 0; lane < QUERIES; lane += LANES) {
         const vector sums = get(own->sums + lane);

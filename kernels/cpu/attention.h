@@ -72,23 +72,31 @@ static inline void load_columns(const query_block *block, bt_heads heads, query_
     ISA(copy_transposed)(&rows, to[0], QUERIES);
 }
 
-/* Loads `count` keys or values, and multiplies each with each query's column. */
-static inline void score_step(const query_block *block, bt_heads heads, int64_t key, int64_t count,
-                              token_rows rows, query_columns columns, score_tile scores)
+/* `count` keys or values as floats. They are read where they lie if whole tiles cover them. */
+static inline left_operand step_rows(const query_block *block, bt_heads heads, int64_t key,
+                                     int64_t count, token_rows copy)
 {
-    const matrix tokens = tokens_of(block, heads, key, count);
-    ISA(copy_rows)(&tokens, rows[0], PADDED_WIDTH);
+    const matrix x = tokens_of(block, heads, key, count);
+    if (x.start.type == BT_REAL_F32 && x.rows % TILE_ROWS == 0 && x.columns % TILE_ROWS == 0)
+        return (left_operand){(const float *)x.start.data, x.stride, 1};
+    ISA(copy_rows)(&x, copy[0], PADDED_WIDTH);
+    return (left_operand){copy[0], PADDED_WIDTH, 1};
+}
+
+/* Multiplies each of `count` rows with each query's column. */
+static inline void score_step(const query_block *block, left_operand rows, int64_t count,
+                              query_columns columns, score_tile scores)
+{
     ISA(multiply_tiles)
-    ((left_operand){rows[0], PADDED_WIDTH, 1}, count, columns[0], QUERIES, QUERIES, tokens.columns,
-     scores[0], QUERIES, false);
+    (rows, count, columns[0], QUERIES, QUERIES, block->args->width, scores[0], QUERIES, false);
 }
 
 /* Adds `count` rows to each query's column, in the proportions of its weights. */
-static inline void mix_step(const query_block *block, token_rows rows, score_tile weights,
+static inline void mix_step(const query_block *block, left_operand rows, score_tile weights,
                             int64_t count, query_columns sums, bool accumulate)
 {
     ISA(multiply_tiles)
-    ((left_operand){rows[0], 1, PADDED_WIDTH}, block->args->width, weights[0], QUERIES, QUERIES,
+    ((left_operand){rows.data, 1, rows.row_step}, block->args->width, weights[0], QUERIES, QUERIES,
      count, sums[0], QUERIES, accumulate);
 }
 

@@ -64,10 +64,12 @@ static void differentiate_block(const bt_attention_backward_args *args, const qu
 {
     for (int64_t key = block->first_key; key < block->end_key; key += KEYS) {
         const int64_t count = lesser(KEYS, block->end_key - key), place = key * sums.stride;
-        score_step(block, args->forward.k, key, count, own->keys, own->queries, own->weights);
-        score_step(block, args->forward.v, key, count, own->values, own->d_out, own->d_scores);
+        const left_operand keys = step_rows(block, args->forward.k, key, count, own->keys);
+        const left_operand values = step_rows(block, args->forward.v, key, count, own->values);
+        score_step(block, keys, count, own->queries, own->weights);
+        score_step(block, values, count, own->d_out, own->d_scores);
         differentiate_softmax(block, key, count, own);
-        mix_step(block, own->keys, own->d_scores, count, own->dq, key > block->first_key);
+        mix_step(block, keys, own->d_scores, count, own->dq, key > block->first_key);
         add_to_keys(block, own->d_scores, count, own->query_rows, sums.dk + place, sums.stride);
         add_to_keys(block, own->weights, count, own->d_out_rows, sums.dv + place, sums.stride);
     }

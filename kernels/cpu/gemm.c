@@ -10,18 +10,19 @@ enum {
     BLOCK_ROWS = 1536,
     BLOCK_COLUMNS = 256,
     BLOCK_DEPTH = 256,
-    STRIP_PITCH = TILE_ROWS > 4 ? 8 : 4,
     SUM_STRIDE = BLOCK_COLUMNS + 16, /* off a power of two, to spread over the cache's sets */
     FEW_ROWS = 3,
-    CACHE_LINE = 64,
     ROWS_AHEAD = 4,
-    BAND_ROWS = 96,
+    BAND_ROWS = 48,
+    MOST_WISHES = 3 * WIDE_ROWS + BLOCK_DEPTH, /* a strip's destination, and the next band */
 };
 
 typedef struct {
-    float b[BLOCK_COLUMNS / TILE_COLUMNS][BLOCK_DEPTH][TILE_COLUMNS];
-    float a[BAND_ROWS / TILE_ROWS][BLOCK_DEPTH + 2][STRIP_PITCH];
+    float b[BLOCK_COLUMNS / WIDE_COLUMNS][BLOCK_DEPTH][WIDE_COLUMNS];
+    float strip[WIDE_ROWS][BLOCK_DEPTH]; /* of a k-major `a` */
+    float band[BLOCK_DEPTH][BAND_ROWS];  /* of any other */
     float sums[BLOCK_ROWS][SUM_STRIDE];
+    wish wishes[MOST_WISHES];
 } buffers;
 _Static_assert(sizeof(buffers) <= SCRATCH_FLOATS * sizeof(float), "the buffers must fit");
 
@@ -76,20 +77,22 @@ static void finish(const bt_gemm_args *args, float *sums, int64_t row, range col
     (args->function, to.out, to.activated, count / inputs_per_output(args->function));
 }
 
-/* Asks for elements early, so that they reach the second-level cache under other work. */
-INLINE void prefetch(reals x, int64_t count)
+INLINE wish wish_for(reals x, int64_t count)
 {
-    for (size_t i = 0; x.data && i < count * bt_real_bytes(x.type); i += CACHE_LINE)
-        __builtin_prefetch(x.data + i, 0, 2);
+    return (wish){x.data, bt_ceil_div(count * (int64_t)bt_real_bytes(x.type), CACHE_LINE)};
 }
 
-static void prefetch_destination(const bt_gemm_args *args, range rows, int64_t column)
+static void wish_for_destination(const bt_gemm_args *args, range rows, range columns,
+                                 wish_list *wishes)
 {
     for (int64_t row = rows.first; row < rows.first + rows.count; row++) {
-        const destination to = destination_of(args, row, column);
-        prefetch(to.out, TILE_COLUMNS * to.spread);
-        prefetch(to.in, TILE_COLUMNS * to.spread);
-        prefetch(to.activated, TILE_COLUMNS);
+        const destination to = destination_of(args, row, columns.first);
+        *wishes->end++ = wish_for(to.out, columns.count * to.spread);
+        if (to.in.data && to.in.data != to.out.data)
+            *wishes->end++ = wish_for(to.in, columns.count * to.spread);
+        if (to.activated.data)
+            *wishes->end++ =
+                wish_for(to.activated, columns.count / inputs_per_output(args->function));
     }
 }
 
@@ -103,8 +106,11 @@ static matrix part_of(const bt_gemm_operand *operand, bt_real type, range lines,
 
 INLINE void prefetch_row(const matrix *x, int64_t row)
 {
-    if (row < x->rows)
-        prefetch(skip(x->start, row * x->stride), x->columns);
+    if (row >= x->rows)
+        return;
+    const wish wanted = wish_for(skip(x->start, row * x->stride), x->columns);
+    for (int64_t i = 0; i < wanted.lines; i++)
+        __builtin_prefetch(wanted.start + i * CACHE_LINE, 0, 2);
 }
 
 static void pack_b(const bt_gemm_args *args, range columns, range depth, buffers *own)
@@ -113,70 +119,79 @@ static void pack_b(const bt_gemm_args *args, range columns, range depth, buffers
         const matrix b = part_of(&args->b, args->type, columns, depth);
         for (int64_t p = 0; p < depth.count; p++) {
             prefetch_row(&b, p + ROWS_AHEAD);
-            for (int64_t j = 0; j < bt_round_up(columns.count, TILE_COLUMNS); j += LANES)
-                put(&own->b[j / TILE_COLUMNS][p][j % TILE_COLUMNS],
+            for (int64_t j = 0; j < bt_round_up(columns.count, WIDE_COLUMNS); j += LANES)
+                put(&own->b[j / WIDE_COLUMNS][p][j % WIDE_COLUMNS],
                     load(skip(b.start, p * b.stride), j, columns.count));
         }
         return;
     }
-    for (int64_t j = 0; j < columns.count; j += TILE_COLUMNS) {
-        const range panel = {columns.first + j, lesser(TILE_COLUMNS, columns.count - j)};
+    for (int64_t j = 0; j < columns.count; j += WIDE_COLUMNS) {
+        const range panel = {columns.first + j, lesser(WIDE_COLUMNS, columns.count - j)};
         const matrix b = part_of(&args->b, args->type, panel, depth);
-        if (panel.count < TILE_COLUMNS) /* stale subnormal numbers would be slow */
-            memset(own->b[j / TILE_COLUMNS], 0, sizeof own->b[0]);
-        ISA(copy_transposed)(&b, own->b[j / TILE_COLUMNS][0], TILE_COLUMNS);
+        if (panel.count < WIDE_COLUMNS) /* stale subnormal numbers would be slow */
+            memset(own->b[j / WIDE_COLUMNS], 0, sizeof own->b[0]);
+        ISA(copy_transposed)(&b, own->b[j / WIDE_COLUMNS][0], WIDE_COLUMNS);
     }
 }
 
-/* An `a` that is not k-major is packed a band of strips at a time, to read whole cache lines. */
-static void pack_a(const bt_gemm_args *args, range rows, range depth, buffers *own)
+/* An `a` that is not k-major is copied a band of strips at a time, to read whole cache lines. */
+static void copy_band(const bt_gemm_args *args, range rows, range depth, buffers *own)
 {
     const matrix a = part_of(&args->a, args->type, rows, depth);
-    for (int64_t p = 0; p < depth.count; p++) {
+    if (rows.count < BAND_ROWS)
+        memset(own->band, 0, depth.count * sizeof own->band[0]);
+    ISA(copy_rows)(&a, own->band[0], BAND_ROWS);
+}
 
-        for (int64_t i = 0, strip = 0; i < rows.count; i += TILE_ROWS, strip++) {
-            const vector x = load(skip(a.start, p * a.stride), i, rows.count);
-            memcpy(own->a[strip][p], &x, sizeof own->a[0][0]);
-        }
-    }
+static void add_band_to_a_sums(const bt_gemm_args *args, range rows, range depth, buffers *own)
+{
+    const float *before = depth.first > 0 ? args->a_sums : args->a_sums_addend;
+    const reals addend = reals_at(before, BT_REAL_F32, rows.first);
+    vector sums[BAND_ROWS / LANES] = {0};
+    for (int64_t p = 0; p < depth.count; p++)
+        for (int i = 0; i < BAND_ROWS; i += LANES)
+            sums[i / LANES] += get(own->band[p] + i);
+    for (int64_t i = 0; i < rows.count; i += LANES)
+        store(floats(args->a_sums + rows.first), i, rows.count,
+              plus(sums[i / LANES], addend, i, rows.count));
 }
 
 /* A k-major `a` is read where it lies, unless it must be widened or padded. */
 static left_operand k_major_strip(const bt_gemm_args *args, range rows, range depth, buffers *own)
 {
     const matrix a = part_of(&args->a, args->type, rows, depth);
-    if (args->type == BT_REAL_F32 && rows.count == TILE_ROWS)
+    if (args->type == BT_REAL_F32 && rows.count == WIDE_ROWS)
         return (left_operand){(const float *)a.start.data, a.stride, 1};
-    float *copy = (float *)own->a;
-    if (rows.count < TILE_ROWS)
-        memset(copy, 0, sizeof(float) * TILE_ROWS * BLOCK_DEPTH);
-    ISA(copy_rows)(&a, copy, BLOCK_DEPTH);
-    return (left_operand){copy, BLOCK_DEPTH, 1};
+    if (rows.count < WIDE_ROWS)
+        memset(own->strip, 0, sizeof own->strip);
+    ISA(copy_rows)(&a, own->strip[0], BLOCK_DEPTH);
+    return (left_operand){own->strip[0], BLOCK_DEPTH, 1};
 }
 
-/* `next` is the part of `a` that follows; each tile asks for a few of its rows. */
+/* `next` is the part of `a` that follows; each strip asks for its share of that. */
 static void multiply_band(const bt_gemm_args *args, range rows, range columns, range depth,
                           const matrix *next, float (*sums)[SUM_STRIDE], buffers *own)
 {
     const bool last = depth.first + depth.count == args->k;
-    const int64_t tiles =
-        bt_ceil_div(rows.count, TILE_ROWS) * bt_ceil_div(columns.count, TILE_COLUMNS);
-    const int64_t rows_per_tile = bt_ceil_div(next->rows, tiles);
+    const int64_t share = bt_ceil_div(next->rows, bt_ceil_div(rows.count, WIDE_ROWS));
     if (!args->a.k_major)
-        pack_a(args, rows, depth, own);
-    for (int64_t i = 0, asked = 0; i < rows.count; i += TILE_ROWS) {
-        const range strip = {rows.first + i, lesser(TILE_ROWS, rows.count - i)};
-        const left_operand a = args->a.k_major
-                                   ? k_major_strip(args, strip, depth, own)
-                                   : (left_operand){own->a[i / TILE_ROWS][0], 1, STRIP_PITCH};
-        for (int64_t j = 0; j < columns.count; j += TILE_COLUMNS) {
-            for (int64_t row = 0; row < rows_per_tile; row++)
-                prefetch_row(next, asked++);
-            if (last)
-                prefetch_destination(args, strip, columns.first + j);
-            ISA(multiply_tile)
-            (&a, own->b[j / TILE_COLUMNS][0], TILE_COLUMNS, depth.count, sums[i] + j, SUM_STRIDE,
-             depth.first > 0);
+        copy_band(args, rows, depth, own);
+    if (args->a_sums && columns.first == 0)
+        add_band_to_a_sums(args, rows, depth, own);
+    for (int64_t i = 0, asked = 0; i < rows.count; i += WIDE_ROWS) {
+        const range strip = {rows.first + i, lesser(WIDE_ROWS, rows.count - i)};
+        const left_operand a = args->a.k_major ? k_major_strip(args, strip, depth, own)
+                                               : (left_operand){own->band[0] + i, 1, BAND_ROWS};
+        wish_list wishes = {own->wishes, own->wishes};
+        if (last)
+            wish_for_destination(args, strip, columns, &wishes);
+        for (const int64_t end = lesser(asked + share, next->rows); asked < end; asked++)
+            *wishes.end++ = wish_for(skip(next->start, asked * next->stride), next->columns);
+        for (int64_t j = 0; j < columns.count; j += WIDE_COLUMNS) {
+            const float *b = own->b[j / WIDE_COLUMNS][0];
+            ISA(multiply_wide_tile)
+            (&a, b, columns.count - j, depth.count, sums[i] + j, SUM_STRIDE, depth.first > 0,
+             &wishes);
         }
         for (int64_t row = 0; last && row < strip.count; row++)
             finish(args, sums[i + row], strip.first + row, columns);
@@ -186,7 +201,7 @@ static void multiply_band(const bt_gemm_args *args, range rows, range columns, r
 static void multiply_slice(const bt_gemm_args *args, range rows, range columns, range depth,
                            buffers *own)
 {
-    const int64_t height = args->a.k_major ? TILE_ROWS : BAND_ROWS;
+    const int64_t height = args->a.k_major ? WIDE_ROWS : BAND_ROWS;
     pack_b(args, columns, depth, own);
     for (int64_t i = 0; i < rows.count; i += height) {
         const range band = {rows.first + i, lesser(height, rows.count - i)};
@@ -230,10 +245,10 @@ static blocking choose_blocks(int64_t m, int64_t n, int threads)
     for (int extra = 0; extra < threads; extra++) {
         blocking plan;
         plan.columns =
-            bt_round_up(bt_ceil_div(n, bt_ceil_div(n, BLOCK_COLUMNS) + extra), TILE_COLUMNS);
+            bt_round_up(bt_ceil_div(n, bt_ceil_div(n, BLOCK_COLUMNS) + extra), WIDE_COLUMNS);
         plan.across = bt_ceil_div(n, plan.columns);
         const int64_t rounds = bt_ceil_div(plan.across * bt_ceil_div(m, BLOCK_ROWS), threads);
-        plan.rows = bt_round_up(bt_ceil_div(m, rounds * threads / plan.across), TILE_ROWS);
+        plan.rows = bt_round_up(bt_ceil_div(m, rounds * threads / plan.across), WIDE_ROWS);
         plan.count = plan.across * bt_ceil_div(m, plan.rows);
         const int64_t cost =
             bt_ceil_div(plan.count, threads) * (plan.rows + PACKING) * (plan.columns + PACKING / 2);
@@ -269,8 +284,5 @@ bt_fault ISA(gemm)(const bt_gemm_args *args, const bt_launch *launch)
         const reals watched = reals_at(bt_gemm_watched(args, &count), args->type, 0);
         *args->maximum = ISA(greatest_magnitude)(watched, count, launch);
     }
-    if (!args->a_sums)
-        return NULL;
-    const bt_column_sum_args sums = bt_gemm_a_sums(args);
-    return ISA(column_sum)(&sums, launch);
+    return NULL;
 }

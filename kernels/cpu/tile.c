@@ -1,31 +1,78 @@
 #include "kernels/cpu/tile.h"
 
+enum { MOST_VECTORS = WIDE_COLUMNS / LANES, TERMS_PER_LINE = 2 };
+
+/* The sizes are constants wherever this is used, so the sums stay in registers. */
+typedef struct {
+    int rows, vectors;
+    left_operand a;
+    const float *b;
+    int64_t b_stride;
+} operands;
+
+typedef vector tile_sums[TILE_ROWS][MOST_VECTORS];
+
+INLINE void add_term(operands *x, tile_sums sums)
+{
+#pragma GCC unroll 8
+    for (int i = 0; i < x->rows; i++) {
+        const vector element = splat(x->a.data[i * x->a.row_step]);
+#pragma GCC unroll 4
+        for (int j = 0; j < x->vectors; j++)
+            sums[i][j] += element * get(x->b + j * LANES);
+    }
+    x->a.data += x->a.depth_step;
+    x->b += x->b_stride;
+}
+
+INLINE void multiply(operands x, int64_t depth, float *c, int64_t c_stride, bool accumulate,
+                     wish_list *wishes)
+{
+    tile_sums sums;
+#pragma GCC unroll 8
+    for (int i = 0; i < x.rows; i++) {
+#pragma GCC unroll 4
+        for (int j = 0; j < x.vectors; j++) {
+            sums[i][j] = splat(0);
+            __builtin_prefetch(c + i * c_stride + j * LANES);
+        }
+    }
+    while (wishes && wishes->next < wishes->end && wishes->next->lines * TERMS_PER_LINE <= depth) {
+        const wish wanted = *wishes->next++;
+        depth -= wanted.lines * TERMS_PER_LINE;
+        for (int64_t i = 0; i < wanted.lines; i++) {
+            __builtin_prefetch(wanted.start + i * CACHE_LINE, 0, 2);
+#pragma GCC unroll 2
+            for (int term = 0; term < TERMS_PER_LINE; term++)
+                add_term(&x, sums);
+        }
+    }
+#pragma GCC unroll 2
+    for (; depth > 0; depth--)
+        add_term(&x, sums);
+#pragma GCC unroll 8
+    for (int i = 0; i < x.rows; i++, c += c_stride) {
+#pragma GCC unroll 4
+        for (int j = 0; j < x.vectors; j++)
+            put(c + j * LANES, accumulate ? get(c + j * LANES) + sums[i][j] : sums[i][j]);
+    }
+}
+
 void ISA(multiply_tile)(const left_operand *a, const float *b, int64_t b_stride, int64_t depth,
                         float *c, int64_t c_stride, bool accumulate)
 {
-    vector sums[TILE_ROWS][2];
-#pragma GCC unroll 8
-    for (int i = 0; i < TILE_ROWS; i++) {
-        sums[i][0] = sums[i][1] = splat(0);
-        __builtin_prefetch(c + i * c_stride);
-        __builtin_prefetch(c + i * c_stride + LANES);
-    }
-    const float *column = a->data;
-#pragma GCC unroll 2
-    for (; depth > 0; depth--, column += a->depth_step, b += b_stride) {
-        const vector low = get(b), high = get(b + LANES);
-#pragma GCC unroll 8
-        for (int i = 0; i < TILE_ROWS; i++) {
-            const vector element = splat(column[i * a->row_step]);
-            sums[i][0] += element * low;
-            sums[i][1] += element * high;
-        }
-    }
-#pragma GCC unroll 8
-    for (int i = 0; i < TILE_ROWS; i++, c += c_stride) {
-        put(c, accumulate ? get(c) + sums[i][0] : sums[i][0]);
-        put(c + LANES, accumulate ? get(c + LANES) + sums[i][1] : sums[i][1]);
-    }
+    multiply((operands){TILE_ROWS, 2, *a, b, b_stride}, depth, c, c_stride, accumulate, NULL);
+}
+
+void ISA(multiply_wide_tile)(const left_operand *a, const float *b, int64_t columns, int64_t depth,
+                             float *c, int64_t c_stride, bool accumulate, wish_list *wishes)
+{
+    const operands whole = {WIDE_ROWS, MOST_VECTORS, *a, b, WIDE_COLUMNS};
+    const operands narrow = {WIDE_ROWS, 2, *a, b, WIDE_COLUMNS};
+    if (columns > TILE_COLUMNS)
+        multiply(whole, depth, c, c_stride, accumulate, wishes);
+    else
+        multiply(narrow, depth, c, c_stride, accumulate, wishes);
 }
 
 void ISA(copy_rows)(const matrix *from, float *to, int64_t stride)

@@ -1,4 +1,4 @@
-/* The register tile under every product, and the copies that lay its operands out. */
+/* The register tiles under every product, and the copies that lay their operands out. */
 #ifndef BT_KERNELS_CPU_TILE_H
 #define BT_KERNELS_CPU_TILE_H
 
@@ -6,6 +6,11 @@
 
 /* As many sums as leave registers for a row of one operand and an element of the other. */
 enum { TILE_ROWS = LANES == 16 ? 8 : LANES == 8 ? 6 : 4, TILE_COLUMNS = 2 * LANES };
+
+/* With 32 registers there is room for a wider tile, which loads less for each term. */
+enum { WIDE_ROWS = LANES == 16 ? 6 : TILE_ROWS, WIDE_COLUMNS = (LANES == 16 ? 4 : 2) * LANES };
+
+enum { CACHE_LINE = 64 };
 
 /* Element (i, p) is data[i * row_step + p * depth_step]. */
 typedef struct {
@@ -16,6 +21,21 @@ typedef struct {
 /* c[i, j] is set to, or grows by, the sum over p < depth of a(i, p) * b[p, j], for a whole tile. */
 void ISA(multiply_tile)(const left_operand *a, const float *b, int64_t b_stride, int64_t depth,
                         float *c, int64_t c_stride, bool accumulate);
+
+/* Memory that later work needs. Asked for all at once, it would stall the core. */
+typedef struct {
+    const char *start;
+    int64_t lines;
+} wish;
+
+typedef struct {
+    wish *next, *end;
+} wish_list;
+
+/* The same for at least `columns` of a wide tile, whose b is packed. Between its terms it brings
+ * as many wishes as it has time for into the second-level cache. */
+void ISA(multiply_wide_tile)(const left_operand *a, const float *b, int64_t columns, int64_t depth,
+                             float *c, int64_t c_stride, bool accumulate, wish_list *wishes);
 
 float ISA(dot)(reals a, reals b, int64_t count);
 

@@ -72,8 +72,8 @@ static void every_layout_adds_to_a_strided_output(void **state)
 static void a_weight_gradient_is_fp32_and_brings_its_bias_gradient(void **state)
 {
     (void)state;
-    product p = random_product(BT_REAL_BF16, (shape){45, 50, 301}, false, false);
-    const array sums = random_array(BT_REAL_F32, 45), before = copy_of(sums);
+    product p = random_product(BT_REAL_BF16, (shape){101, 270, 301}, false, false);
+    const array sums = random_array(BT_REAL_F32, p.args.m), before = copy_of(sums);
     p.args.out_type = BT_REAL_F32;
     p.args.bias = NULL;
     p.args.a_sums_addend = p.args.a_sums = sums.data;
