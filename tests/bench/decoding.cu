@@ -1,7 +1,7 @@
 /* Checks the kernels of decoding against the CPU's. Then times the thin products, in bf16 and in
  * MXFP4, in turn with cuBLASLt in bf16; and the paged attention and the choice of a token.
  *
- *     decoding [edges]
+ *     decoding [edges | small]
  *
  * Each side is a CUDA graph that goes through 1 GiB of weights, so that the cache holds none when
  * their turn comes again. `mxfp4_apart` may not start before the product ahead of it has ended. */
@@ -171,6 +171,20 @@ void check(Mirror &m)
     }
 }
 
+/* Each kernel at a size that a sanitizer gets through. */
+void check_small(Mirror &m)
+{
+    for (bool mxfp4 : {false, true}) {
+        check_product(m, BF16, mxfp4, RESIDUAL, 1, 77, 384);
+        check_product(m, BF16, mxfp4, SWIGLU, 7, 330, 640);
+        check_product(m, BF16, mxfp4, GELU, 13, 100, 4096);
+    }
+    check_attention(m, BF16, 2, 4, 64, {1200}, 1);
+    check_attention(m, BF16, 1, 7, 128, {1, 17, 129}, 1);
+    check_attention(m, F32, 2, 3, 20, {9, 70}, 9);
+    check_sample(m, BF16, 5003, 5056);
+}
+
 /* The microseconds of one of `turns` calls, replayed from a graph. */
 struct Replay {
     cudaGraphExec_t executable;
@@ -288,10 +302,11 @@ void time_sample(const char *name, bt_draw draw, Arena arena)
 
 int main(int count, char **words)
 {
-    const bool edges = wants_edges_only(count, words);
+    const bool small = count == 2 && strcmp(words[1], "small") == 0;
+    const bool edges = small || wants_edges_only(count, words);
     bt_launch launch = open_device();
     Mirror mirror(launch);
-    check(mirror);
+    (small ? check_small : check)(mirror);
     const int status = mirror.report();
     if (edges)
         return status;

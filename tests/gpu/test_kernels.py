@@ -6,6 +6,7 @@ import subprocess
 import pytest
 
 from tests.support.project import BUILD
+from tests.support.sanitizer import RACECHECK, assert_no_race_of_ours
 
 CHECKS = [
     "gemm edges edges-tf32 edges-fp32",
@@ -16,12 +17,32 @@ CHECKS = [
     "narrow edges",
     "decoding edges",
 ]
+SMALL_CHECKS = [
+    "gemm edges",
+    "gemm_head edges",
+    "attention check small bf16",
+    "experts edges",
+    "narrow edges",
+    "decoding small",
+]
 
 
-@pytest.mark.parametrize("check", CHECKS)
-def test_hopper_kernels_match_their_references(check):
+def command_of(check):
     probe = json.loads(subprocess.check_output([BUILD / "bin/bt-worker", "probe"]))
     if not str(probe["cuda"]["devices"][0]["capability"]).startswith("9"):
         pytest.skip("these kernels need a Hopper GPU")
     program, *arguments = check.split()
-    subprocess.run([BUILD / "bench" / program, *arguments], check=True)
+    return [BUILD / "bench" / program, *arguments]
+
+
+@pytest.mark.parametrize("check", CHECKS)
+def test_hopper_kernels_match_their_references(check):
+    subprocess.run(command_of(check), check=True)
+
+
+@pytest.mark.parametrize("check", SMALL_CHECKS)
+def test_racecheck_finds_nothing_in_hopper_kernels(check):
+    run = subprocess.run([*RACECHECK, *command_of(check)], stdout=subprocess.PIPE, text=True)
+    print(run.stdout)
+    assert run.returncode == 0
+    assert_no_race_of_ours(run.stdout)

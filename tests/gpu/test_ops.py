@@ -1,13 +1,13 @@
 """The op harness on the GPU: with each set of kernels, and under compute-sanitizer."""
 
 import os
-import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.support.project import BUILD
+from tests.support.sanitizer import RACECHECK, assert_no_race_of_ours
 
 SHARDS = max(1, min(8, len(os.sched_getaffinity(0)) // 2))
 KERNELS = {"fastest": {}, "portable": {"BT_PORTABLE_KERNELS": "1"}}
@@ -30,9 +30,8 @@ def run_sharded(command, env):
     return [shard.stdout for shard in shards]
 
 
-def sanitize(kernels, *flags):
-    command = ["compute-sanitizer", *flags, HARNESS, "small"]
-    return run_sharded(command, KERNELS[kernels] | {"BT_EXACT_MEMORY": "1"})
+def sanitize(kernels, sanitizer):
+    return run_sharded([*sanitizer, HARNESS, "small"], KERNELS[kernels] | {"BT_EXACT_MEMORY": "1"})
 
 
 @pytest.mark.parametrize("kernels", KERNELS)
@@ -50,15 +49,10 @@ def test_a_fault_is_not_taken_for_a_lack_of_memory():
 
 @pytest.mark.parametrize("kernels", KERNELS)
 def test_memcheck_is_clean(kernels):
-    sanitize(kernels, "--tool=memcheck", "--error-exitcode=1")
+    sanitize(kernels, ["compute-sanitizer", "--tool=memcheck", "--error-exitcode=1"])
 
 
 @pytest.mark.parametrize("kernels", KERNELS)
 def test_racecheck_finds_nothing_in_our_kernels(kernels):
-    """It reports hazards inside cuBLAS's `nvjet` kernels, and crashes if told to exclude them."""
-    for output in sanitize(kernels, "--tool=racecheck", "--print-limit=0"):
-        assert [
-            access for access in re.findall(" access at .*", output) if "nvjet" not in access
-        ] == []
-        displayed = re.search(r"RACECHECK SUMMARY: (\d+) hazard", output)[1]
-        assert int(displayed) == output.count("Race reported")
+    for report in sanitize(kernels, RACECHECK):
+        assert_no_race_of_ours(report)
