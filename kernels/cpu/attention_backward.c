@@ -50,12 +50,12 @@ static void differentiate_softmax(const query_block *block, int64_t key, int64_t
 }
 
 static void add_to_keys(const query_block *block, score_tile weights, int64_t count,
-                        token_rows rows, float *sums, int64_t stride)
+                        const float *rows, float *sums, int64_t stride)
 {
     /* The last tile adds its spare rows to later keys. */
     memset(weights + count, 0, (bt_round_up(count, TILE_ROWS) - count) * sizeof weights[0]);
     ISA(multiply_tiles)
-    ((left_operand){weights[0], QUERIES, 1}, count, rows[0], PADDED_WIDTH, block->args->width,
+    ((left_operand){weights[0], QUERIES, 1}, count, rows, PADDED_WIDTH, block->args->width,
      block->count, sums, stride, true);
 }
 
@@ -70,8 +70,8 @@ static void differentiate_block(const bt_attention_backward_args *args, const qu
         score_step(block, values, count, own->d_out, own->d_scores);
         differentiate_softmax(block, key, count, own);
         mix_step(block, keys, own->d_scores, count, own->dq, key > block->first_key);
-        add_to_keys(block, own->d_scores, count, own->query_rows, sums.dk + place, sums.stride);
-        add_to_keys(block, own->weights, count, own->d_out_rows, sums.dv + place, sums.stride);
+        add_to_keys(block, own->d_scores, count, own->query_rows[0], sums.dk + place, sums.stride);
+        add_to_keys(block, own->weights, count, own->d_out_rows[0], sums.dv + place, sums.stride);
     }
     const matrix dq = queries_of(block, args->dq);
     ISA(store_columns)(own->dq, own->keys, &dq);
