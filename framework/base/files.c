@@ -62,6 +62,35 @@ bt_path bt_user_folder(const char *variable, const char *xdg_variable, const cha
     return bt_path_format("%s/%s/blutrain", home, home_default);
 }
 
+bool bt_errno_is_lasting(int number)
+{
+    switch (number) {
+    case ENOENT:
+    case ENOTDIR:
+    case EISDIR:
+    case EACCES:
+    case EPERM:
+    case EROFS:
+    case ELOOP:
+    case ENAMETOOLONG:
+    case ENXIO: /* a socket */
+        return true;
+    default:
+        return false;
+    }
+}
+
+bt_status bt_path_probe(const char *path, bt_path_kind *kind, bt_error *err)
+{
+    struct stat info;
+    *kind = BT_PATH_MISSING;
+    if (stat(path, &info) == 0)
+        *kind = S_ISDIR(info.st_mode) ? BT_PATH_FOLDER : BT_PATH_FILE;
+    else if (errno != ENOENT && errno != ENOTDIR)
+        return BT_FAIL_ERRNO(err, "cannot read %s: %m", path);
+    return BT_OK;
+}
+
 bool bt_file_exists(const char *path)
 {
     struct stat info;
@@ -89,7 +118,9 @@ int bt_folder_count(const char *path)
 static bt_status map_descriptor(int descriptor, const char *path, bt_mapping *out, bt_error *err)
 {
     struct stat info;
-    if (fstat(descriptor, &info) != 0 || !S_ISREG(info.st_mode))
+    if (fstat(descriptor, &info) != 0)
+        return BT_FAIL_ERRNO(err, "cannot read %s: %m", path);
+    if (!S_ISREG(info.st_mode))
         return BT_FAIL(err, BT_BAD_INPUT, "%s is not a regular file", path);
     if (info.st_size == 0)
         return BT_OK;
@@ -105,7 +136,7 @@ bt_status bt_file_map(const char *path, bt_mapping *out, bt_error *err)
     *out = (bt_mapping){0};
     int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
     if (descriptor < 0)
-        return BT_FAIL(err, BT_BAD_INPUT, "cannot read %s: %m", path);
+        return BT_FAIL_ERRNO(err, "cannot read %s: %m", path);
     bt_status status = map_descriptor(descriptor, path, out, err);
     close(descriptor);
     return status;

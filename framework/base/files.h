@@ -1,7 +1,9 @@
-/* Paths, whole files and folders. Failing to read is BT_BAD_INPUT; failing to write BT_FAILED. */
+/* Paths, whole files and folders. Failing to write is BT_FAILED. Failing to read is BT_BAD_INPUT
+ * where the cause is lasting, and BT_FAILED where another attempt may succeed. */
 #ifndef BT_BASE_FILES_H
 #define BT_BASE_FILES_H
 
+#include <errno.h>
 #include <stdbool.h>
 #include <stddef.h>
 
@@ -28,6 +30,22 @@ bt_path bt_user_folder(const char *variable, const char *xdg_variable, const cha
 /* Names the folder of the submitted job that a rank belongs to. */
 #define BT_JOB_FOLDER_VARIABLE "BT_JOB_FOLDER"
 
+/* Is this errno a fact about the path (ENOENT, EACCES, EISDIR ...)? Any other, such as EIO, ESTALE,
+ * EMFILE or ENOMEM, is transient: it says nothing of the file, which must not be judged by it. */
+bool bt_errno_is_lasting(int number);
+
+/* BT_FAIL after a system call, with BT_BAD_INPUT for a lasting errno and BT_FAILED for another. */
+#define BT_FAIL_ERRNO(err, ...)                                                                    \
+    (bt_errno_is_lasting(errno) ? BT_FAIL((err), BT_BAD_INPUT, __VA_ARGS__)                        \
+                                : BT_FAIL((err), BT_FAILED, __VA_ARGS__))
+
+typedef enum { BT_PATH_MISSING, BT_PATH_FILE, BT_PATH_FOLDER } bt_path_kind;
+
+/* Fails where the answer is unknown. Use it wherever "missing" leads to a write or a fresh start.
+ */
+bt_status bt_path_probe(const char *path, bt_path_kind *kind, bt_error *err);
+
+/* Both are also false where the answer is unknown. */
 bool bt_file_exists(const char *path);
 bool bt_folder_exists(const char *path);
 int bt_folder_count(const char *path); /* of its entries; -1 if it cannot be listed */
