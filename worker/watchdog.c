@@ -24,6 +24,8 @@ struct bt_watchdog {
     Bt__Charter *charter;
     pthread_t thread;
     atomic_bool is_training, is_stopping;
+    bool has_diverged, has_culprit;
+    int culprit;
 };
 
 /* MPI would say, but a rank may hang or die before MPI is up. */
@@ -129,6 +131,20 @@ void bt_watchdog_note_step(bt_watchdog *watchdog)
         watchdog->is_training = true;
 }
 
+void bt_watchdog_note_divergence(bt_watchdog *watchdog)
+{
+    if (watchdog)
+        watchdog->has_diverged = true;
+}
+
+void bt_watchdog_note_culprit(bt_watchdog *watchdog, int rank)
+{
+    if (!watchdog)
+        return;
+    watchdog->has_culprit = true;
+    watchdog->culprit = rank;
+}
+
 void bt_watchdog_record_ending(const bt_watchdog *watchdog, int exit_status, const char *failure,
                                bool is_alone)
 {
@@ -139,6 +155,9 @@ void bt_watchdog_record_ending(const bt_watchdog *watchdog, int exit_status, con
     ending.at = bt_clock_date();
     ending.failure = (char *)failure;
     ending.is_alone = is_alone;
+    ending.has_diverged = watchdog->has_diverged;
+    ending.has_culprit = watchdog->has_culprit;
+    ending.culprit = watchdog->culprit;
     ending.operation = (char *)bt_activity_last().operation;
     bt_record_write(bt_ending_path(watchdog->attempt, watchdog->rank).text, &ending.base,
                     BT_RECORD_FIRST, &(bt_error){0});

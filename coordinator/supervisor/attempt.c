@@ -124,7 +124,7 @@ static void blame_absent_node(watch *w)
     bool is_plain = started > 0 && !(w->has_verdict && *w->verdict.host.text);
     bool is_ending = s->signal || bt_wish_read(s->folder) != BT__STATE__RUNNING;
     if (!s->allocation || started == s->standing->ranks || (!is_plain && is_ending) ||
-        (w->has_verdict && w->verdict.exit_status != BT_EXIT_FAILED))
+        (w->has_verdict && (w->verdict.exit_status != BT_EXIT_FAILED || w->verdict.has_diverged)))
         return;
     bt_strings nodes = {0};
     bt_allocation_list_nodes(s->allocation, &nodes);

@@ -106,6 +106,14 @@ static bt_verdict blame(const bt_pulses *pulses, int rank, const char *what)
     };
 }
 
+static bt_verdict blame_hardware(const bt_pulses *pulses, int rank, const char *evidence)
+{
+    bt_verdict verdict = blame(pulses, rank, "");
+    verdict.cause =
+        bt_path_format("%s may have faulty hardware: %s", name_of(pulses, rank).text, evidence);
+    return verdict;
+}
+
 static int first_to_end(const bt_pulses *pulses)
 {
     int first = -1;
@@ -135,8 +143,12 @@ bool bt_pulses_find_ending(const bt_pulses *pulses, bt_verdict *verdict)
         return false;
     const Bt__Ending *ending = pulses->ranks[rank].ending;
     int status = (int)ending->exit_status;
-    if (!ending->is_alone || (*ending->failure && status == BT_EXIT_BAD_INPUT))
-        *verdict = (bt_verdict){status, .cause = bt_path_format("%s", ending->failure)};
+    if (ending->has_culprit && ending->culprit >= 0 && ending->culprit < pulses->count)
+        *verdict = blame_hardware(pulses, (int)ending->culprit, ending->failure);
+    else if (!ending->is_alone || ending->has_diverged ||
+             (*ending->failure && status == BT_EXIT_BAD_INPUT))
+        *verdict = (bt_verdict){status, .cause = bt_path_format("%s", ending->failure),
+                                .has_diverged = ending->has_diverged};
     else
         *verdict = blame(pulses, rank, describe_death(ending).text);
     return true;

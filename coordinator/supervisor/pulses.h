@@ -9,6 +9,7 @@ typedef struct {
     bt_path cause;       /* of a failure */
     bt_path host;        /* that the failure began on, if it was one rank's */
     bool is_host_absent; /* it started none of its ranks */
+    bool has_diverged;   /* so another attempt would fail in the same way */
 } bt_verdict;
 
 typedef struct bt_pulses bt_pulses;

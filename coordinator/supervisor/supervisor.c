@@ -137,6 +137,8 @@ static bool after_attempt(bt_supervision *s, const bt_verdict *verdict)
         return leave(s, BT__STATE__SUCCEEDED, BT_EXIT_DONE, "");
     if (verdict->exit_status == BT_EXIT_BAD_INPUT)
         return leave(s, BT__STATE__FAILED, BT_EXIT_BAD_INPUT, verdict->cause.text);
+    if (verdict->has_diverged)
+        return leave(s, BT__STATE__FAILED, BT_EXIT_FAILED, verdict->cause.text);
     if (!grant_wish(s))
         return false;
     if (verdict->exit_status == BT_EXIT_STOPPED || s->signal ||
