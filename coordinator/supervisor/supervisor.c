@@ -191,7 +191,8 @@ static void export_variables(const bt_spec_texts *assignments)
 {
     for (size_t i = 0; i < assignments->count; i++) {
         const char *name = assignments->items[i], *equals = strchr(name, '=');
-        setenv(bt_path_format("%.*s", (int)(equals - name), name).text, equals + 1, 1);
+        if (equals) /* a bare name has its value in the submitter's environment */
+            setenv(bt_path_format("%.*s", (int)(equals - name), name).text, equals + 1, 1);
     }
 }
 
