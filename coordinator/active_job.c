@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "base/nfs.h"
 #include "coordinator/progress.h"
 
 enum { QUIET_SECONDS = 10 }; /* without a report, after which the run folder is read instead */
@@ -61,6 +62,7 @@ void bt_active_job_refresh(bt_active_job *job)
     Bt__Job *record = job->record;
     if (!bt_job_is_own(record))
         return;
+    bt_nfs_revalidate(record->folder);
     bt_job_set_text(&record->slurm_id, bt_slurm_id_read(record->folder).text);
     adopt_standing(job, bt_standing_read(record->folder));
     if (job->standing && job->standing->state == BT__STATE__RUNNING &&

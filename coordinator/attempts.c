@@ -3,6 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/nfs.h"
+
 static bt_path summary_path(bt_attempt attempt)
 {
     return bt_path_format("%s/summary.json", bt_attempt_folder(attempt).text);
@@ -24,6 +26,7 @@ static bt_path log_path(const char *run, const char *name, int attempt, const ch
 static int count_attempts(const char *run)
 {
     int count = 0;
+    bt_nfs_revalidate_parent(log_path(run, "attempt", 1, "log").text);
     while (bt_file_exists(log_path(run, "attempt", count + 1, "log").text))
         count++;
     return count;
@@ -37,8 +40,10 @@ bt_path bt_latest_log_path(const char *run, const char *name, const char *ending
 json_t *bt_attempts_to_json(const char *run, const char *job_folder)
 {
     json_t *list = json_array();
+    bt_nfs_revalidate(job_folder);
     for (bt_attempt attempt = {job_folder, 1};
          *job_folder && bt_folder_exists(bt_attempt_folder(attempt).text); attempt.number++) {
+        bt_nfs_revalidate(bt_attempt_folder(attempt).text);
         json_t *summary = json_load_file(summary_path(attempt).text, 0, NULL);
         json_array_append_new(list, summary ? summary : json_object());
     }

@@ -5,6 +5,8 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "base/nfs.h"
+
 bt_path bt_charter_path(const char *job_folder)
 {
     return bt_path_format("%s/charter", job_folder);
@@ -28,6 +30,7 @@ bt_path bt_ending_path(bt_attempt attempt, int rank)
 bool bt_attempt_is_superseded(bt_attempt attempt)
 {
     attempt.number++;
+    bt_nfs_revalidate(attempt.job_folder);
     return bt_folder_exists(bt_attempt_folder(attempt).text);
 }
 

@@ -15,7 +15,8 @@ typedef enum {
 bt_status bt_record_write(const char *path, const ProtobufCMessage *message, bt_record_kind kind,
                           bt_error *err);
 
-/* NULL if the file is missing or damaged. The caller frees it with bt_message_free(). */
+/* Sees what another host has just written. NULL, with errno, if the file is missing, unreadable or
+ * damaged (EINVAL). The caller frees it with bt_message_free(). */
 void *bt_record_read(const char *path, const ProtobufCMessageDescriptor *type);
 
 #endif

@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "base/log.h"
+#include "base/nfs.h"
 #include "coordinator/cli/draft.h"
 #include "coordinator/cli/follow.h"
 
@@ -35,6 +36,7 @@ static bt_status run_job(const bt_invocation *call, const char *folder, bt_draft
 static int64_t count_pulses(const Bt__Job *job)
 {
     int64_t count = 0;
+    bt_nfs_revalidate(bt_attempt_folder((bt_attempt){job->folder, job->attempts}).text);
     for (int rank = 0; rank < job->ranks; rank++)
         count += bt_file_exists(bt_pulse_path((bt_attempt){job->folder, job->attempts}, rank).text);
     return count;

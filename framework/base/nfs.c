@@ -1,0 +1,24 @@
+#include "base/nfs.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <libgen.h>
+#include <unistd.h>
+
+#include "base/files.h"
+
+/* Close-to-open consistency: opening a folder fetches its attributes, and if they have changed the
+ * client drops the names that it has cached. See nfs(5). */
+void bt_nfs_revalidate(const char *folder)
+{
+    int saved = errno, descriptor = open(folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (descriptor >= 0)
+        close(descriptor);
+    errno = saved;
+}
+
+void bt_nfs_revalidate_parent(const char *path)
+{
+    bt_path copy = bt_path_format("%s", path);
+    bt_nfs_revalidate(dirname(copy.text));
+}
