@@ -32,6 +32,14 @@ $(SERVICE_PROGRAMS): $(SERVICE_LIBRARY) $(PROTO_LIBRARY)
 $(BUILD)/tests/unit_wire: $(PROTO_LIBRARY)
 $(BUILD)/tests/unit_wire: LIBRARY_LIBS += $(LIBRARY) $(PROTO_LIBS)
 
+# Stand-ins for what the test cluster lacks.
+$(BUILD)/tools/nfs-client: $(call objects,tests/slurm/nfs_client.c)
+	$(call link,$(call package_libs,fuse3))
+
+.PHONY: test-tools
+test-tools: $(BUILD)/tools/nfs-client
+c-tests: test-tools
+
 FAULTS ?= 100
 SEED   ?= 1
 

@@ -71,6 +71,7 @@ for purpose in "$@"; do
         want jq command -v jq
         want procps command -v pgrep
         want_library libpmix-dev pmix
+        want_library libfuse3-dev fuse3
         ;;
     dashboards)
         want chromium command -v "${CHROMIUM:-chromium}"
@@ -82,6 +83,7 @@ for purpose in "$@"; do
         # Each release of clang-format lays code out a little differently, so one is named.
         want clang-tidy command -v clang-tidy
         want_library libcmocka-dev cmocka
+        want_library libfuse3-dev fuse3
         [ -x "$build/venv/bin/clang-format" ] || python_tools+=(clang-format==14.0.6)
         [ -x "$build/venv/bin/ruff" ] || python_tools+=('ruff==0.14.*')
         ;;

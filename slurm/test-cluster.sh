@@ -1,19 +1,26 @@
 #!/usr/bin/env bash
-# A real Slurm cluster to throw away. It lives in one folder, listens on 127.0.0.1 alone, and needs
-# no root. Its nodes n1, n2, ... are all this machine, and the partition `urgent` pre-empts `main`.
+# A real Slurm cluster to throw away. It lives in one folder and listens on 127.0.0.1 alone. Its
+# nodes n1, n2, ... are all this machine, and the partition `urgent` pre-empts `main`.
 #
-#     test-cluster.sh start FOLDER [NODES]    then: . FOLDER/environment
-#     test-cluster.sh revive FOLDER NODE      starts a node's slurmd again
-#     test-cluster.sh stop FOLDER             ends its daemons and its jobs
+#     test-cluster.sh start FOLDER [NODES [SHARED]]    then: . FOLDER/environment
+#     test-cluster.sh on FOLDER NODE COMMAND...        runs it on n1, n2, ... or login
+#     test-cluster.sh revive FOLDER NODE               starts a node's slurmd again
+#     test-cluster.sh stop FOLDER                      ends its daemons and its jobs
+#
+# Jobs are held to their cores and memory. Each node sees the folder SHARED (FOLDER/shared) through
+# a mount of its own that caches names as NFS does. The memory limits and the mounts take root:
+# what cannot be had is printed, and listed in FOLDER/lacks.
 #
 # munged wants FOLDER's path short, open to all, and writable by its owner alone.
 set -euo pipefail
 PATH=$PATH:/usr/sbin
 action=${1:-} folder=$(realpath -m "${2:-}" 2>/dev/null || true)
-if [[ ! $action =~ ^(start|revive|stop)$ || ! $folder =~ ^[A-Za-z0-9/._-]{2,60}$ ]]; then
-    sed -n '2,9s/^# \?//p' "$0" >&2
+if [[ ! $action =~ ^(start|on|revive|stop)$ || ! $folder =~ ^[A-Za-z0-9/._-]{2,60}$ ]]; then
+    sed -n '2,14s/^# \?//p' "$0" >&2
     exit 2
 fi
+here=$(dirname "$(realpath "$0")")
+nfs_client=$(cd "$here/.." && realpath -m "${BUILD:-build}/tools/nfs-client")
 export SLURM_CONF=$folder/slurm.conf
 
 within() {
@@ -62,9 +69,11 @@ MailProg=/bin/true
 
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
+TaskProlog=$folder/task-prolog
 SlurmdParameters=config_overrides
 SelectType=select/cons_tres
-SelectTypeParameters=CR_CPU
+SelectTypeParameters=CR_CPU_Memory
+DefMemPerCPU=256
 SchedulerParameters=batch_sched_delay=0,sched_interval=1,bf_interval=1
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
@@ -75,7 +84,7 @@ GresTypes=gpu
 END
     for ((n = 1; n <= nodes; n++)); do
         echo "NodeName=n$n NodeHostname=$host NodeAddr=127.0.0.1 Port=$((port + n))" \
-            "CPUs=8 RealMemory=4096 Gres=gpu:h100:2"
+            "CPUs=8 RealMemory=16384 Gres=gpu:h100:2"
     done
     echo "PartitionName=main Nodes=ALL Default=YES PriorityTier=1 GraceTime=10"
     echo "PartitionName=urgent Nodes=ALL PriorityTier=2 PreemptMode=OFF"
@@ -85,15 +94,53 @@ is_idle() {
     [ "$(sinfo --noheader --partition=main --format='%D %t' 2>/dev/null)" = "$1 idle" ]
 }
 
+lacks() {
+    echo "$1" | tee -a "$folder/lacks" | sed 's/^/warning: the test cluster lacks /' >&2
+}
+
+# cgroup v2 lets no cgroup that holds processes, as ours does, have children with limits.
+limit_memory() {
+    local own cgroup
+    own=$(awk -F: '$2 == "memory" { print $3 }' /proc/self/cgroup)
+    [ -d "/sys/fs/cgroup/memory$own" ] || own=/ # a container's mount starts at its own cgroup
+    cgroup=/sys/fs/cgroup/memory$own/bt-slurm-$$
+    if [ -n "$own" ] && mkdir "$cgroup" 2>/dev/null; then
+        ln -s "$cgroup" "$folder/cgroup"
+    else
+        lacks "memory limits, which take root and cgroup v1"
+    fi
+}
+
+mount_shared() {
+    local problem
+    for node in "${@:2}"; do
+        if ! problem=$("$nfs_client" "$1" "$folder/nfs-$node.pid" 2>&1); then
+            rm -f "$folder/nfs-$node.pid"
+            lacks "NFS mounts, which take root, FUSE and 'make test-tools' (${problem//$'\n'/; })"
+            return
+        fi
+    done
+}
+
+on() {
+    [ -e "$folder/nfs-$1.pid" ] || exec "${@:2}"
+    exec nsenter --mount --target "$(<"$folder/nfs-$1.pid")" env --chdir="$PWD" "${@:2}"
+}
+
 revive() {
-    slurmd -f "$SLURM_CONF" -N "$1"
+    (on "$1" slurmd -f "$SLURM_CONF" -N "$1")
 }
 
 start() {
-    local nodes=${1:-2}
+    local nodes=${1:-2} shared=${2:-$folder/shared}
     [ ! -e "$SLURM_CONF" ] || { echo "$folder has held a cluster; use a new one" >&2 && exit 1; }
     umask 022
-    mkdir -p "$folder"/{state,logs}
+    mkdir -p "$folder"/{state,logs} "$shared"
+    touch "$folder/lacks"
+    install "$here/test-task-prolog.sh" "$folder/task-prolog"
+    for range in $(awk '/^Cpus_allowed_list/ { gsub(",", " "); $1 = ""; print }' /proc/self/status); do
+        seq "${range%-*}" "${range#*-}"
+    done >"$folder/cores"
     configure "$nodes" >"$SLURM_CONF"
     # Slurm counts GPUs by their device files, and any device will do.
     ln -s /dev/null "$folder/gpu0" && ln -s /dev/null "$folder/gpu1"
@@ -104,6 +151,8 @@ start() {
         OMPI_MCA_mpi_yield_when_idle=1 >"$folder/environment"
 
     trap 'echo "the cluster did not start; see $folder/logs" >&2; stop' EXIT
+    limit_memory
+    mount_shared "$shared" login $(seq -f n%g "$nodes")
     mungekey --create --keyfile="$folder/munge.key"
     munged --key-file="$folder/munge.key" --socket="$folder/munge.socket" \
         --pid-file="$folder/munged.pid" --log-file="$folder/logs/munged.log" \
@@ -124,6 +173,13 @@ kill_with_descendants() {
     for child in $children; do kill_with_descendants "$child"; done
 }
 
+remove_cgroups() {
+    local cgroup
+    cgroup=$(readlink "$folder/cgroup") && [ -d "$cgroup" ] || return 0
+    find "$cgroup" -name cgroup.procs -exec cat {} + | xargs -r kill -KILL 2>/dev/null || true
+    find "$cgroup" -depth -type d -delete 2>/dev/null
+}
+
 # An id may have been reused, so a daemon must name this folder, and a job's step work in it.
 stop() {
     for pid in $(cat "$folder"/*.pid 2>/dev/null); do
@@ -132,6 +188,7 @@ stop() {
     for pid in $(pgrep -x slurmstepd); do
         [ ! "/proc/$pid/cwd" -ef "$folder/logs" ] || kill_with_descendants "$pid"
     done
+    within 30 remove_cgroups
 }
 
 "$action" "${@:3}"

@@ -221,7 +221,7 @@ def main():
     times = collections.defaultdict(list)
     with (
         tempfile.TemporaryDirectory() as folder,
-        open_cluster(NODES) as cluster,
+        open_cluster(NODES, Path(folder)) as cluster,
         cluster.open_site(Path(folder) / "site") as site,
     ):
         for number, done in enumerate(range(0, options.faults, len(FAULTS))):

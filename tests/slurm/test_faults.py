@@ -13,7 +13,7 @@ def outlast_a_time_limit_alone(folder):
     """Slurm's shortest limit is a minute. Most of the first is slept away before training."""
     setup = '["test -e slept || sleep 35", "touch slept"]'
     settings = {"resources.time": "1m", "resources.sbatch_args": "[--no-requeue]"}
-    with open_cluster() as cluster, cluster.open_site(folder) as site:
+    with open_cluster(2, folder.parent) as cluster, cluster.open_site(folder) as site:
         victim = faults.Victim(site, cluster, "alone", 2, settings | {"resources.setup": setup})
         site.kill_coordinator()
         wait_for(lambda: "going on as Slurm job" in victim.log())
@@ -27,7 +27,7 @@ def outlast_a_time_limit_alone(folder):
 
 def outlast_a_node_that_slurm_still_trusts(folder):
     """The job has one retry, which the launch on the dead node must not use up."""
-    with open_cluster(faults.NODES) as cluster, cluster.open_site(folder) as site:
+    with open_cluster(faults.NODES, folder.parent) as cluster, cluster.open_site(folder) as site:
         victim = faults.Victim(site, cluster, "early", 3, {"recovery.retries": 1})
         cluster.kill_node("n2")
         site.kill(victim.ranks()[0])

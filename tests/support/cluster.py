@@ -6,6 +6,7 @@ import signal
 import subprocess
 import tempfile
 import time
+import warnings
 from pathlib import Path
 
 from tests.support.project import ROOT, wait_for
@@ -15,10 +16,15 @@ SCRIPT = ROOT / "slurm/test-cluster.sh"
 
 
 class Cluster:
-    def __init__(self, folder):
-        self.folder = folder
+    def __init__(self, folder, shared):
+        self.folder, self.shared = folder, shared
+        self.lacks = (folder / "lacks").read_text().splitlines()
         lines = (folder / "environment").read_text().splitlines()
         self.environment = dict(line.removeprefix("export ").split("=", 1) for line in lines)
+
+    def on(self, node):
+        """The start of a command that runs on a node, or on "login", and so through its mount."""
+        return [SCRIPT, "on", self.folder, node]
 
     def run(self, *command):
         """One of Slurm's programs, as the cluster's administrator."""
@@ -68,6 +74,8 @@ class Cluster:
     @contextlib.contextmanager
     def open_site(self, folder):
         with open_site(folder) as site:
+            if folder.is_relative_to(self.shared):
+                site.prefix = self.on("login")
             site.environment |= self.environment
             site.environment["PATH"] = f"{site.bin}:{site.environment['PATH']}"
             (site.folder / "config.yaml").write_text("resources: {launcher: auto}\n")
@@ -75,12 +83,17 @@ class Cluster:
 
 
 @contextlib.contextmanager
-def open_cluster(nodes=2):
+def open_cluster(nodes=2, shared=None):
+    """Tests themselves see the folder `shared` as its file server does, with no cache."""
     with tempfile.TemporaryDirectory(prefix="bt-slurm-", dir="/tmp") as name:
         folder = Path(name)
         folder.chmod(0o755)
+        shared = shared or folder / "shared"
         try:
-            subprocess.run([SCRIPT, "start", folder, str(nodes)], check=True, timeout=120)
-            yield Cluster(folder)
+            subprocess.run([SCRIPT, "start", folder, str(nodes), shared], check=True, timeout=120)
+            cluster = Cluster(folder, shared)
+            for lack in cluster.lacks:
+                warnings.warn(f"the test cluster lacks {lack}", stacklevel=1)
+            yield cluster
         finally:
             subprocess.run([SCRIPT, "stop", folder], check=True, timeout=120)

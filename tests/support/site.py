@@ -37,6 +37,7 @@ class Site:
         self.bin = BUILD / "bin"
         self.home = folder / "state"
         self.options = {}  # for every process, such as its account
+        self.prefix = []  # of every command
         self.environment = {
             **{
                 name: value
@@ -58,7 +59,7 @@ class Site:
     def start(self, *arguments, program="bt", settings=None, **options):
         overrides = [f"--set={key}={value}" for key, value in (settings or {}).items()]
         return subprocess.Popen(
-            [self.bin / program, *map(str, arguments), *overrides],
+            [*self.prefix, self.bin / program, *map(str, arguments), *overrides],
             **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, **options},
             **self.options,
             cwd=self.folder,
@@ -116,7 +117,7 @@ class Site:
         for pid in self.processes("bt-worker"):
             with contextlib.suppress(OSError):
                 variables = Path(f"/proc/{pid}/environ").read_text()
-                rank = re.search(r"\0PMIX_RANK=(\d+)", variables)
+                rank = re.search(r"\0PMIX?_RANK=(\d+)", variables)
                 if f"{mark}\0" in variables:
                     found[int(rank[1]) if rank else 0] = pid
         return found
