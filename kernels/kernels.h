@@ -51,6 +51,9 @@ const char *bt_cpu_instruction_set(void);
 bt_fault bt_cuda_library_open(bt_launch *launch);
 void bt_cuda_library_close(bt_launch *launch);
 
+/* The CUDA back end's `increment`. */
+bt_fault bt_cuda_increment(const bt_launch *launch, volatile uint64_t *counter);
+
 #ifdef __cplusplus
 }
 #endif

@@ -4,7 +4,24 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/activity.h"
+#include "base/array.h"
+#include "comm/monitor.h"
 #include "device/module.h"
+#include "device/progress.h"
+
+_Static_assert((int)BT_AXIS_COUNT <= (int)BT_PROGRESS_AXES_MAX, "each axis has a counter");
+
+/* A failure of the first mark is a failure of the stream, which the collective then reports. */
+void bt_collective_begin(bt_axis axis, const bt_launch *launch)
+{
+    (void)bt_progress_mark_collective(launch, (int)axis, bt_axis_name(axis));
+}
+
+bt_fault bt_collective_end(bt_axis axis, const bt_launch *launch, bt_fault fault)
+{
+    return fault ? fault : bt_progress_mark_collective(launch, (int)axis, bt_axis_name(axis));
+}
 
 bool bt_ranks_may_share_gpu(void)
 {
@@ -38,6 +55,11 @@ static bt_status check(const bt_groups *groups, bt_fault fault, bt_error *err)
                    fault);
 }
 
+static bool uses_all_to_all(bt_axis axis)
+{
+    return axis == BT_AXIS_CONTEXT;
+}
+
 /* `meetings` has room for one from each rank. */
 static bt_status open_axis(bt_world *world, bt_groups *groups, bt_axis axis, bt_meeting *meetings,
                            bt_error *err)
@@ -48,6 +70,9 @@ static bt_status open_axis(bt_world *world, bt_groups *groups, bt_axis axis, bt_
         .index = bt_mesh_index(mesh, axis),
         .size = bt_mesh_size(mesh, axis),
         .overlaps = bt_axis_is_of_replicas(axis),
+        .peers = axis == BT_AXIS_PIPELINE ? BT_PEERS_NEIGHBOURS
+                 : uses_all_to_all(axis)  ? BT_PEERS_ALL
+                                          : BT_PEERS_NONE,
     };
     bt_fault fault = mine.index == 0 && mine.size > 1 ? groups->transport->invite(&mine) : NULL;
     BT_TRY(err, bt_world_agree(world, check(groups, fault, err), err));
@@ -63,6 +88,22 @@ static bool needs_link(const bt_mesh *mesh, bt_axis axis)
            (axis != BT_AXIS_EXPERT_REPLICAS || mesh->expert > 1);
 }
 
+/* An all-to-all among 8 H100s is reported to take 3 GB. Peers past a node share buffers. */
+size_t bt_groups_device_bytes(const bt_mesh *mesh)
+{
+    enum { COMMUNICATOR_MIB = 384, PEER_MIB = 400, NODE_PEERS = 7 };
+    bt_mesh first = *mesh;
+    first.rank = 0;
+    size_t mib = 0;
+    for (bt_axis axis = 0; axis < BT_AXIS_COUNT; axis++) {
+        int most = uses_all_to_all(axis) ? NODE_PEERS : axis == BT_AXIS_PIPELINE ? 2 : 0;
+        if (needs_link(&first, axis))
+            mib +=
+                COMMUNICATOR_MIB + PEER_MIB * (size_t)BT_MIN(bt_mesh_size(&first, axis) - 1, most);
+    }
+    return mib << 20;
+}
+
 bt_status bt_groups_open(bt_world *world, bt_mesh mesh, bt_target target, bt_groups *groups,
                          bt_error *err)
 {
@@ -74,17 +115,25 @@ bt_status bt_groups_open(bt_world *world, bt_mesh mesh, bt_target target, bt_gro
     BT_TRY(err, bt_world_agree(world, bt_transport_find(target, &groups->transport, err), err));
 
     bt_meeting *meetings = calloc((size_t)world->size, sizeof *meetings);
-    bt_status status = meetings ? BT_OK : BT_OUT_OF_MEMORY(err);
+    bt_status status = bt_world_agree(world, meetings ? BT_OK : BT_OUT_OF_MEMORY(err), err);
+    int links = 0;
     mesh.rank = 0; /* which has every axis that any rank has */
     for (bt_axis axis = 0; axis < BT_AXIS_COUNT && status == BT_OK; axis++)
-        if (needs_link(&mesh, axis))
+        if (needs_link(&mesh, axis)) {
             status = open_axis(world, groups, axis, meetings, err);
+            links++;
+        }
     free(meetings);
-    return status;
+    BT_TRY(err, status);
+    const bt_transport *transport = groups->transport;
+    groups->is_serial =
+        links > 1 && transport->orders_communicators && !transport->orders_communicators();
+    return transport->asynchronous_fault ? bt_monitor_start(groups, &groups->monitor, err) : BT_OK;
 }
 
 void bt_groups_close(bt_groups *groups)
 {
+    bt_monitor_stop(groups->monitor);
     for (bt_axis axis = 0; axis < BT_AXIS_COUNT; axis++)
         if (groups->links[axis])
             groups->transport->close(groups->links[axis]);

@@ -141,5 +141,7 @@ static bt_fault exchange(void *opaque, const bt_launch *launch, const bt_transfe
 
 /* Freeing a communicator may wait for the other ranks, so that is left to MPI_Finalize. */
 const bt_transport bt_mpi_transport = {
-    "MPI", invite, open_link, free, all_reduce, reduce_scatter, all_gather, all_to_all, exchange,
+    "MPI",      invite,     open_link,
+    free,       all_reduce, reduce_scatter,
+    all_gather, all_to_all, .exchange = exchange,
 };

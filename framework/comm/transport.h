@@ -9,6 +9,7 @@ typedef struct {
     char token[128];
     int first_rank, index, size;
     bool overlaps; /* its collectives run beside kernels, on BT_OVERLAP_WORKERS of a GPU's */
+    enum { BT_PEERS_NONE, BT_PEERS_NEIGHBOURS, BT_PEERS_ALL } peers; /* of its sends and receives */
 } bt_meeting;
 
 enum { BT_OVERLAP_WORKERS = 16 };
@@ -27,7 +28,8 @@ typedef struct {
     const char *name;
 
     bt_fault (*invite)(bt_meeting *meeting);
-    /* Every rank of the world calls it at once, each for its own group, even one of size 1. */
+    /* Every rank of the world calls it at once, each for its own group, even one of size 1.
+     * It makes every connection, so that no collective allocates after memory was planned. */
     bt_fault (*open)(const bt_meeting *meeting, void **link);
     void (*close)(void *link); /* never waits for the other ranks */
 
@@ -44,6 +46,13 @@ typedef struct {
     /* The transfers go on together, so that no order among them can block. */
     bt_fault (*exchange)(void *link, const bt_launch *launch, const bt_transfer *transfers,
                          int count);
+
+    /* The rest are NULL where a call returns only once it is done. */
+
+    /* What has gone wrong in a collective that was queued. Any thread may ask. */
+    bt_fault (*asynchronous_fault)(void *link);
+    /* Whether collectives of different communicators may be in flight at once without deadlock. */
+    bool (*orders_communicators)(void);
 } bt_transport;
 
 extern const bt_transport bt_mpi_transport;

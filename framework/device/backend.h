@@ -8,6 +8,7 @@ typedef struct {
     char name[256];
     size_t memory_bytes;
     int capability; /* of a GPU: 90 for sm_90 */
+    char uuid[48];  /* of a GPU, as nvidia-smi prints it; a MIG slice has its own */
 } bt_device_info;
 
 typedef struct {
@@ -29,6 +30,8 @@ typedef struct {
     /* Lets the device copy to host memory at its link's full speed. */
     bt_fault (*pin)(void *host, size_t bytes);
     void (*unpin)(void *host);
+    /* Adds one to a counter in pinned memory when the stream gets there. It can be captured. */
+    bt_fault (*increment)(const bt_launch *launch, volatile uint64_t *counter);
 
     void *(*allocate)(size_t bytes); /* 256-byte aligned, or NULL */
     void (*release)(void *memory);

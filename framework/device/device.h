@@ -34,6 +34,9 @@ bt_status bt_device_download(const bt_device *device, void *host, const void *me
                              bt_error *err);
 bt_status bt_device_clear(const bt_device *device, void *memory, size_t bytes, bt_error *err);
 
+/* Runs a small GEMM and checks every element: proof that this build's kernels run there. */
+bt_status bt_device_self_test(bt_device *device, bt_error *err);
+
 /* Turns what a kernel or the back end returned into an error that names the device. */
 bt_status bt_device_check(const bt_device *device, bt_fault fault, bt_error *err);
 

@@ -89,7 +89,10 @@ static bt_status measure_checkpoint(const bt_spec *spec, bt_forecast *out, bt_er
 bt_status bt_forecast_layout(bt_spec *spec, bool only_if_fits, bt_forecast *out, bt_error *err)
 {
     out->mesh = bt_mesh_of(spec, (int)spec->resources.ranks, 0);
-    bt_status fitted = bt_fit(spec, out->mesh, true, bt_machine_room(&out->machine, spec), err);
+    size_t room = bt_machine_room(&out->machine, spec);
+    if (bt_target_of(spec) == BT_TARGET_CUDA)
+        room -= BT_MIN(room, bt_groups_device_bytes(&out->mesh));
+    bt_status fitted = bt_fit(spec, out->mesh, true, room, err);
     if (fitted != BT_OK && fitted != BT_NO_MEMORY)
         return fitted;
     out->fits = fitted == BT_OK;

@@ -179,7 +179,7 @@ static bt_fault run_aside(const bt_executable *e, bt_call call)
 static bt_fault launch(bt_executable *e, const bt_call *call)
 {
     const bt_node *node = call->node;
-    if (!e->device->side_stream || (!node->overlap.starts && !e->under_way))
+    if (!e->device->side_stream || (!node->overlap.starts && !e->under_way) || e->groups->is_serial)
         return node->op->run(call);
     e->under_way += (node->overlap.starts > 0) - (node->overlap.awaits > 0);
     if (node->overlap.starts)

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "base/activity.h"
+#include "device/progress.h"
 #include "train/schedule.h"
 #include "train/update.h"
 
@@ -54,6 +55,7 @@ bt_status bt_stage_open(bt_stage *stage, const bt_spec *spec, bt_error *err)
 {
     const bt_plan *plan = stage->plan;
     const bt_type scalar = {BT_F32, BT_SCALAR};
+    bt_progress_enable(stage->device->backend);
     BT_TRY(err, bt_feed_init(&stage->feed, spec, &plan->mesh, stage->device, err));
     BT_TRY(err, bt_tensor_create(stage->device, scalar, &stage->loss, err));
     BT_TRY(err, bt_tensor_create(stage->device, scalar, &stage->loss_scale, err));
@@ -98,7 +100,8 @@ static bt_status run_part(const bt_stage *s, bt_executable *executable, bt_part 
 {
     if (s->profile)
         return bt_profile_run(s->profile, executable, part, err);
-    return bt_executable_run(executable, part, err);
+    BT_TRY(err, bt_executable_run(executable, part, err));
+    return bt_device_check(s->device, bt_progress_mark_program(&s->device->launch), err);
 }
 
 static bt_status hand_over(const bt_stage *s, const bt_tick *tick, bt_error *err)
@@ -171,5 +174,5 @@ bt_status bt_stage_step(const bt_stage *stage, const bt_spec *spec, int64_t step
     BT_TRY(err, bt_feed_upload(&stage->feed, 0, err));
     bt_executable_set_closing(learn, true);
     bt_executable_set_sequel(learn, stage->update);
-    return bt_executable_run(learn, BT_BEFORE_PAUSE, err);
+    return run_part(stage, learn, BT_BEFORE_PAUSE, err);
 }

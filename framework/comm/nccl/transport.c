@@ -1,5 +1,6 @@
 /* Collectives between GPUs, as the module nccl.so. */
 #include <nccl.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -9,7 +10,12 @@ _Static_assert(sizeof(ncclUniqueId) == sizeof((bt_meeting){0}.token), "the token
 
 static bt_fault fault_of(ncclResult_t result)
 {
-    return result == ncclSuccess ? NULL : ncclGetErrorString(result);
+    static _Thread_local char text[512];
+    if (result == ncclSuccess)
+        return NULL;
+    const char *detail = ncclGetLastError(NULL);
+    snprintf(text, sizeof text, "%s%s%s", ncclGetErrorString(result), *detail ? ": " : "", detail);
+    return text;
 }
 
 static ncclDataType_t type_of(bt_real type)
@@ -17,15 +23,52 @@ static ncclDataType_t type_of(bt_real type)
     return type == BT_REAL_F32 ? ncclFloat32 : ncclBfloat16;
 }
 
-/* Sums made inside an NVLink switch need not repeat bit for bit. Users may still ask for them. */
-static void prefer_repeatable_sums(void)
+/* NCCL reads these once. A user's own values stand. */
+static void set_defaults(void)
 {
-    setenv("NCCL_NVLS_ENABLE", "0", 0);
+    setenv("NCCL_NVLS_ENABLE", "0", 0);     /* sums made in an NVLink switch need not repeat */
+    setenv("NCCL_RUNTIME_CONNECT", "0", 0); /* rings and trees connect when a communicator opens */
+    setenv("NCCL_LAUNCH_ORDER_IMPLICIT", "1", 0);
+}
+
+static bool orders_communicators(void)
+{
+    int version = 0;
+    const char *setting = getenv("NCCL_LAUNCH_ORDER_IMPLICIT");
+    return ncclGetVersion(&version) == ncclSuccess && version >= NCCL_VERSION(2, 26, 0) &&
+           setting && strcmp(setting, "0") != 0;
+}
+
+static bt_fault end_group(ncclResult_t so_far)
+{
+    ncclResult_t ended = ncclGroupEnd();
+    return fault_of(so_far == ncclSuccess ? ended : so_far);
+}
+
+/* Sends and receives connect at their first use, whatever NCCL_RUNTIME_CONNECT says. */
+static bt_fault connect_peers(const bt_meeting *meeting, ncclComm_t communicator)
+{
+    char *bytes;
+    if (cudaMalloc((void **)&bytes, (size_t)meeting->size + 1) != cudaSuccess)
+        return cudaGetErrorString(cudaGetLastError());
+    ncclResult_t result = ncclGroupStart();
+    for (int peer = 0; peer < meeting->size && result == ncclSuccess; peer++) {
+        int distance = (peer - meeting->index + meeting->size) % meeting->size;
+        if (meeting->peers != BT_PEERS_ALL && distance != 1 && distance != meeting->size - 1)
+            continue;
+        result = ncclSend(bytes + meeting->size, 1, ncclChar, peer, communicator, NULL);
+        if (result == ncclSuccess)
+            result = ncclRecv(bytes + peer, 1, ncclChar, peer, communicator, NULL);
+    }
+    bt_fault fault = end_group(result);
+    cudaError_t finished = fault ? cudaSuccess : cudaStreamSynchronize(NULL);
+    cudaFree(bytes);
+    return finished == cudaSuccess ? fault : cudaGetErrorString(finished);
 }
 
 static bt_fault invite(bt_meeting *meeting)
 {
-    prefer_repeatable_sums();
+    set_defaults();
     ncclUniqueId id = {0};
     bt_fault fault = fault_of(ncclGetUniqueId(&id));
     memcpy(meeting->token, &id, sizeof id);
@@ -36,7 +79,7 @@ static bt_fault open_link(const bt_meeting *meeting, void **link)
 {
     if (meeting->size == 1)
         return NULL;
-    prefer_repeatable_sums();
+    set_defaults();
     ncclUniqueId id;
     memcpy(&id, meeting->token, sizeof id);
     ncclComm_t communicator = NULL;
@@ -46,7 +89,13 @@ static bt_fault open_link(const bt_meeting *meeting, void **link)
     bt_fault fault =
         fault_of(ncclCommInitRankConfig(&communicator, meeting->size, id, meeting->index, &config));
     *link = fault ? NULL : communicator;
-    return fault;
+    return fault || meeting->peers == BT_PEERS_NONE ? fault : connect_peers(meeting, communicator);
+}
+
+static bt_fault asynchronous_fault(void *link)
+{
+    ncclResult_t state = ncclSuccess, asked = ncclCommGetAsyncError(link, &state);
+    return fault_of(asked != ncclSuccess ? asked : state == ncclInProgress ? ncclSuccess : state);
 }
 
 static void close_link(void *link)
@@ -72,12 +121,6 @@ static bt_fault all_gather(void *link, const bt_launch *launch, const void *part
                            size_t bytes)
 {
     return fault_of(ncclAllGather(part, parts, bytes, ncclChar, link, launch->stream));
-}
-
-static bt_fault end_group(ncclResult_t so_far)
-{
-    ncclResult_t ended = ncclGroupEnd();
-    return fault_of(so_far == ncclSuccess ? ended : so_far);
 }
 
 static bt_fault all_to_all(void *link, const bt_launch *launch, const void *outgoing,
@@ -107,6 +150,6 @@ static bt_fault exchange(void *link, const bt_launch *launch, const bt_transfer 
 }
 
 const bt_transport bt_nccl_transport = {
-    "NCCL",         invite,     open_link,  close_link, all_reduce,
-    reduce_scatter, all_gather, all_to_all, exchange,
+    "NCCL",     invite,     open_link, close_link,         all_reduce,           reduce_scatter,
+    all_gather, all_to_all, exchange,  asynchronous_fault, orders_communicators,
 };

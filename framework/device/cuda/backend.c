@@ -29,6 +29,10 @@ static bt_fault describe(int index, bt_device_info *info)
     info->memory_bytes = properties.totalGlobalMem;
     info->capability = 10 * properties.major + properties.minor;
     snprintf(info->name, sizeof info->name, "%s", properties.name);
+    char *end = info->uuid + sprintf(info->uuid, "GPU");
+    for (int i = 0; i < (int)sizeof properties.uuid.bytes; i++)
+        end += sprintf(end, "%s%02x", i == 0 || (i >= 4 && i <= 10 && i % 2 == 0) ? "-" : "",
+                       (unsigned char)properties.uuid.bytes[i]);
     return NULL;
 }
 
@@ -238,6 +242,7 @@ const bt_backend bt_cuda_backend = {
     .await = await_event,
     .pin = pin,
     .unpin = unpin,
+    .increment = bt_cuda_increment,
     .allocate = allocate,
     .release = release,
     .free_bytes = free_bytes,
