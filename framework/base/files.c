@@ -91,6 +91,20 @@ bt_status bt_path_probe(const char *path, bt_path_kind *kind, bt_error *err)
     return BT_OK;
 }
 
+/* Opening a folder revalidates it, by NFS's close-to-open rule. A lookup with intent to create also
+ * passes FUSE's cache of names, and linking the root, which always fails, makes one harmlessly. */
+void bt_path_refresh(const char *path)
+{
+    bt_path copy = bt_path_format("%s", path);
+    const char *parent = dirname(copy.text);
+    if (strlen(parent) < strlen(path))
+        bt_path_refresh(parent);
+    (void)!link("/", path);
+    int folder = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (folder >= 0)
+        close(folder);
+}
+
 bool bt_file_exists(const char *path)
 {
     struct stat info;
@@ -115,6 +129,38 @@ int bt_folder_count(const char *path)
     return count;
 }
 
+static bt_status read_names(DIR *folder, const char *path, bt_names_list *names, bt_error *err)
+{
+    for (const struct dirent *entry; (errno = 0, entry = readdir(folder));) {
+        if (strcmp(entry->d_name, ".") == 0 || strcmp(entry->d_name, "..") == 0)
+            continue;
+        char *name = strdup(entry->d_name);
+        if (!name || !BT_PUSH(*names, name)) {
+            free(name);
+            return BT_OUT_OF_MEMORY(err);
+        }
+    }
+    return errno ? BT_FAIL_ERRNO(err, "cannot read %s: %m", path) : BT_OK;
+}
+
+bt_status bt_folder_list(const char *path, bt_names_list *names, bt_error *err)
+{
+    DIR *folder = opendir(path);
+    if (!folder)
+        return BT_FAIL_ERRNO(err, "cannot read %s: %m", path);
+    bt_status status = read_names(folder, path, names, err);
+    closedir(folder);
+    return status;
+}
+
+void bt_names_list_release(bt_names_list *names)
+{
+    BT_EACH(name, *names)
+        free(*name);
+    free(names->items);
+    *names = (bt_names_list){0};
+}
+
 static bt_status map_descriptor(int descriptor, const char *path, bt_mapping *out, bt_error *err)
 {
     struct stat info;
@@ -127,7 +173,7 @@ static bt_status map_descriptor(int descriptor, const char *path, bt_mapping *ou
     void *bytes = mmap(NULL, (size_t)info.st_size, PROT_READ, MAP_PRIVATE, descriptor, 0);
     if (bytes == MAP_FAILED)
         return BT_FAIL(err, BT_FAILED, "cannot map %s: %m", path);
-    *out = (bt_mapping){bytes, (size_t)info.st_size};
+    *out = (bt_mapping){bytes, (size_t)info.st_size, info.st_ino, info.st_mtim};
     return BT_OK;
 }
 

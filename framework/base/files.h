@@ -6,7 +6,10 @@
 #include <errno.h>
 #include <stdbool.h>
 #include <stddef.h>
+#include <sys/types.h>
+#include <time.h>
 
+#include "base/array.h"
 #include "base/error.h"
 
 enum { BT_PATH_MAX = 4096 };
@@ -45,15 +48,28 @@ typedef enum { BT_PATH_MISSING, BT_PATH_FILE, BT_PATH_FOLDER } bt_path_kind;
  */
 bt_status bt_path_probe(const char *path, bt_path_kind *kind, bt_error *err);
 
+/* Makes this host look every name of the path up afresh. An NFS client remembers present and
+ * missing names for up to a minute, so call it before reading what another host may have made or
+ * replaced. */
+void bt_path_refresh(const char *path);
+
 /* Both are also false where the answer is unknown. */
 bool bt_file_exists(const char *path);
 bool bt_folder_exists(const char *path);
 int bt_folder_count(const char *path); /* of its entries; -1 if it cannot be listed */
 
+/* The names in a folder, but for . and .., in any order. Start the list as {0}, and release it
+ * either way. */
+typedef BT_ARRAY(char *) bt_names_list;
+bt_status bt_folder_list(const char *path, bt_names_list *names, bt_error *err);
+void bt_names_list_release(bt_names_list *names);
+
 /* A regular file mapped for reading. An empty one has no bytes. */
 typedef struct {
     const unsigned char *bytes;
     size_t size;
+    ino_t inode;
+    struct timespec modified;
 } bt_mapping;
 
 bt_status bt_file_map(const char *path, bt_mapping *out, bt_error *err);

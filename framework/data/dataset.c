@@ -4,14 +4,18 @@
 #include <stdlib.h>
 #include <xxhash.h>
 
+#include "base/clock.h"
 #include "base/log.h"
+#include "base/mapped_reads.h"
 #include "data/permutation.h"
-#include "data/shard.h"
+#include "data/shard_watch.h"
 
 enum {
     CHECKED_TOKENS_MAX = 50 * 1000 * 1000, /* a larger corpus is checked only as it is read */
     WINDOW_TOKENS = 4096,
     FINGERPRINT_WINDOWS = 256,
+    SOURCE_HASHED_TOKENS = 1 << 16, /* identify a source of a mix */
+    WATCHED_TOKENS = 1 << 20,       /* of a corpus that is not checked whole */
     ROOMY_SAMPLES = 256, /* a file with this many gives one up, so that any offset fits */
     FILES_MAX = 60000,   /* Linux allows a process about 65,000 mappings */
 };
@@ -27,13 +31,15 @@ typedef struct {
 typedef struct {
     BT_ARRAY(stretch) stretches;
     int64_t tokens, samples;
-    uint64_t share; /* of the draws that earlier ingredients leave, as in bt_share_of() */
+    size_t first_shard;
 } split;
 
 struct bt_dataset {
     BT_ARRAY(bt_shard) shards;
     BT_ARRAY(split) ingredients;
+    bt_mix mix; /* with a source for each ingredient */
     split validation;
+    double next_check; /* by the clock */
     int64_t train_tokens, train_samples, sequence;
     bool shuffle, packed;
     uint64_t seed;
@@ -120,7 +126,7 @@ static bt_status add_ingredient(bt_dataset *dataset, const bt_dataset_source *so
                                 const char *const *paths, size_t count, uint64_t share,
                                 bt_error *err)
 {
-    if (!BT_PUSH(dataset->ingredients, (split){.share = share}))
+    if (!BT_PUSH(dataset->ingredients, (split){.first_shard = dataset->shards.count}))
         return BT_OUT_OF_MEMORY(err);
     split *added = &dataset->ingredients.items[dataset->ingredients.count - 1];
     BT_TRY(err,
@@ -133,7 +139,25 @@ static bt_status add_ingredient(bt_dataset *dataset, const bt_dataset_source *so
                        dataset->sequence + 1);
     dataset->train_tokens += added->tokens;
     dataset->train_samples += added->samples;
-    return BT_OK;
+
+    bt_mix_source mixed = {.share = share,
+                           .sequence = dataset->sequence,
+                           .order = (int64_t)dataset->mix.active++,
+                           .first_shard = (int64_t)added->first_shard};
+    int64_t shards = (int64_t)(dataset->shards.count - added->first_shard);
+    for (size_t i = added->first_shard; i < dataset->shards.count; i++)
+        mixed.fingerprint =
+            bt_keyed_hash(mixed.fingerprint, bt_shard_sample_hash(&dataset->shards.items[i],
+                                                                  SOURCE_HASHED_TOKENS / shards));
+    return BT_PUSH(dataset->mix.sources, mixed) ? BT_OK : BT_OUT_OF_MEMORY(err);
+}
+
+uint64_t bt_ingredient_share(const bt_ingredient *mix, size_t count, size_t index)
+{
+    double rest = 0;
+    for (size_t later = index; later < count; later++)
+        rest += mix[later].weight;
+    return bt_share_of(mix[index].weight / rest);
 }
 
 static bt_status add_ingredients(bt_dataset *dataset, const bt_dataset_source *source,
@@ -142,13 +166,9 @@ static bt_status add_ingredients(bt_dataset *dataset, const bt_dataset_source *s
     const bt_ingredient everything = {source->train_count, 1};
     const bt_ingredient *mix = source->mix_count ? source->mix : &everything;
     const char *const *paths = source->train;
-    for (size_t i = 0, count = BT_MAX(source->mix_count, 1); i < count; paths += mix[i++].files) {
-        double rest = 0;
-        for (size_t later = i; later < count; later++)
-            rest += mix[later].weight;
+    for (size_t i = 0, count = BT_MAX(source->mix_count, 1); i < count; paths += mix[i++].files)
         BT_TRY(err, add_ingredient(dataset, source, paths, mix[i].files,
-                                   bt_share_of(mix[i].weight / rest), err));
-    }
+                                   bt_ingredient_share(mix, count, i), err));
     return BT_OK;
 }
 
@@ -174,6 +194,9 @@ static bt_status dataset_init(bt_dataset *dataset, const bt_dataset_source *sour
                        "file, or a whole example; give it more, or remove the key",
                        validation->tokens);
     bool small = dataset->train_tokens + validation->tokens <= CHECKED_TOKENS_MAX;
+    BT_EACH(shard, dataset->shards)
+        bt_shard_watch(shard,
+                       small ? shard->file.count : WATCHED_TOKENS / (int64_t)dataset->shards.count);
     return small ? check_ids(dataset, err) : BT_OK;
 }
 
@@ -228,6 +251,7 @@ void bt_dataset_close(bt_dataset *dataset)
     free(dataset->table);
     free(dataset->shards.items);
     free(dataset->ingredients.items);
+    free(dataset->mix.sources.items);
     free(dataset);
 }
 
@@ -271,10 +295,10 @@ uint64_t bt_dataset_fingerprint(const bt_dataset *dataset)
 {
     int64_t stride = BT_MAX(WINDOW_TOKENS, dataset->train_tokens / FINGERPRINT_WINDOWS);
     uint64_t hash = dataset->table ? dataset->table->fingerprint : 0;
-    BT_EACH(ingredient, dataset->ingredients) {
+    for (size_t i = 0; i < dataset->ingredients.count; i++) {
         if (dataset->ingredients.count > 1)
-            hash = bt_keyed_hash(hash, ingredient->share);
-        BT_EACH(part, ingredient->stretches)
+            hash = bt_keyed_hash(hash, dataset->mix.sources.items[i].share);
+        BT_EACH(part, dataset->ingredients.items[i].stretches)
             hash = hash_stretch(&dataset->shards.items[part->shard].file, part, stride, hash);
     }
     return hash;
@@ -287,38 +311,96 @@ static int locate_sample(const void *sample, const void *candidate)
     return within < 0 ? -1 : within >= part->samples;
 }
 
-/* `epoch_key` shifts the samples of a run of ids; NULL leaves them at its start. */
+bt_mix *bt_dataset_mix(bt_dataset *dataset)
+{
+    return &dataset->mix;
+}
+
+bt_status bt_dataset_check_unchanged(bt_dataset *dataset, bool always, bt_error *err)
+{
+    double started = bt_clock_seconds();
+    if (!always && started < dataset->next_check)
+        return BT_OK;
+    BT_EACH(shard, dataset->shards) {
+        if (shard->was_read)
+            BT_TRY(err, bt_shard_check_unchanged(shard, err));
+        shard->was_read = false;
+    }
+    dataset->next_check = started + 100 * (bt_clock_seconds() - started);
+    return BT_OK;
+}
+
+typedef struct {
+    const bt_shard *shard;
+    const stretch *part;
+    int64_t within, length;
+    uint64_t shift; /* of the samples of a run of ids, modulo what they leave over */
+    bt_sequence out;
+    bt_status status;
+    bt_error *err;
+} reading;
+
+static void read_from_shard(void *context)
+{
+    reading *r = context;
+    const stretch *part = r->part;
+    if (r->shard->file.span_count) {
+        r->status =
+            bt_shard_read_row(r->shard, &part->packing, r->within, r->length, r->out, r->err);
+        return;
+    }
+    int64_t at = r->within * r->length;
+    if (r->shift)
+        at += (int64_t)(r->shift % (uint64_t)(part->tokens - part->samples * r->length));
+    r->status =
+        bt_shard_read_run(r->shard, part->start + at, BT_MIN(r->length, part->tokens - 1 - at),
+                          r->length, r->out, r->err);
+}
+
+/* How an epoch shifts the samples within each shard of a source. */
+typedef struct {
+    uint64_t key;
+    int64_t first_shard;
+} epoch;
+
 static bt_status read_sample(const bt_dataset *dataset, const split *from, int64_t sample,
-                             const uint64_t *epoch_key, bt_sequence out, bt_error *err)
+                             const epoch *shuffled, bt_sequence out, bt_error *err)
 {
     const stretch *part = bsearch(&sample, from->stretches.items, from->stretches.count,
                                   sizeof(stretch), locate_sample);
-    const bt_shard *shard = &dataset->shards.items[part->shard];
-    int64_t length = dataset->sequence, within = sample - part->samples_before;
-    if (shard->file.span_count)
-        return bt_shard_read_row(shard, &part->packing, within, length, out, err);
-    int64_t at = within * length;
-    if (epoch_key)
-        at += (int64_t)(bt_keyed_hash(*epoch_key, 1 + part->shard) %
-                        (uint64_t)(part->tokens - part->samples * length));
-    return bt_shard_read_run(shard, part->start + at, BT_MIN(length, part->tokens - 1 - at), length,
-                             out, err);
+    bt_shard *shard = &dataset->shards.items[part->shard];
+    reading r = {shard,      part,      sample - part->samples_before, dataset->sequence,
+                 .out = out, .err = err};
+    if (shuffled)
+        r.shift = bt_keyed_hash(shuffled->key, 1 + (uint64_t)shuffled->first_shard + part->shard -
+                                                   from->first_shard);
+    shard->was_read = true;
+    bool was_readable = bt_read_mapped(read_from_shard, &r);
+    if (was_readable && r.status == BT_OK)
+        return BT_OK;
+    BT_TRY(err, bt_shard_check_unchanged(shard, err));
+    return was_readable
+               ? r.status
+               : BT_FAIL(err, BT_FAILED,
+                         "cannot read %s: it has been cut short, or its storage has failed",
+                         shard->name);
 }
 
 bt_status bt_dataset_read_train(const bt_dataset *dataset, int64_t draw, bt_sequence out,
                                 bt_error *err)
 {
-    if (!dataset->train_samples || draw < 0)
+    if (!dataset->train_samples || draw < dataset->mix.start)
         return BT_FAIL(err, BT_FAILED, "there is no training sample %" PRId64, draw);
-    const split *from = dataset->ingredients.items;
-    while (!bt_share_takes(from->share, &draw))
-        from++;
+    size_t index = bt_mix_locate(&dataset->mix, &draw);
+    const split *from = &dataset->ingredients.items[index];
+    const bt_mix_source *source = &dataset->mix.sources.items[index];
     int64_t sample = draw % from->samples;
     if (!dataset->shuffle)
         return read_sample(dataset, from, sample, NULL, out, err);
-    uint64_t epoch_key = bt_keyed_hash(dataset->seed, (uint64_t)(draw / from->samples));
-    uint64_t order_key = bt_keyed_hash(epoch_key, -(uint64_t)(from - dataset->ingredients.items));
-    return read_sample(dataset, from, bt_permute(order_key, from->samples, sample), &epoch_key, out,
+    const epoch shuffled = {bt_keyed_hash(dataset->seed, (uint64_t)(draw / from->samples)),
+                            source->first_shard};
+    uint64_t order_key = bt_keyed_hash(shuffled.key, -(uint64_t)source->order);
+    return read_sample(dataset, from, bt_permute(order_key, from->samples, sample), &shuffled, out,
                        err);
 }
 

@@ -1,5 +1,6 @@
 /* A job's training and validation samples. Reading has no position of its own: a sample depends
- * on the seed and its number alone, so any rank can read any of them, and resuming replays none. */
+ * on the seed, its number and the mix alone, so any rank can read any, and resuming replays none.
+ */
 #ifndef BT_DATA_DATASET_H
 #define BT_DATA_DATASET_H
 
@@ -8,6 +9,7 @@
 #include <stdint.h>
 
 #include "data/formats.h"
+#include "data/mix.h"
 #include "data/table/table.h"
 #include "data/tokenizer.h"
 
@@ -64,6 +66,17 @@ bool bt_dataset_is_packed(const bt_dataset *dataset);
 /* Tells one training corpus from another by content, not by path, in time that does not grow
  * with the corpus. */
 uint64_t bt_dataset_fingerprint(const bt_dataset *dataset);
+
+/* A resumed run continues the checkpoint's mix in this one before it reads. A table has no sources.
+ */
+bt_mix *bt_dataset_mix(bt_dataset *dataset);
+
+/* The `share` in a mix of the item `index` of `count`. */
+uint64_t bt_ingredient_share(const bt_ingredient *mix, size_t count, size_t index);
+
+/* Refuses a token file that was read since the last check and has been written since it was opened.
+ * Unless `always`, it passes where checking would take over 1% of the time. */
+bt_status bt_dataset_check_unchanged(bt_dataset *dataset, bool always, bt_error *err);
 
 /* Each refuses an id beyond the vocabulary with its file and position. `draw` counts samples since
  * the run began, across epochs. Validation samples cover every target once: a file's last is filled

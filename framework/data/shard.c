@@ -25,6 +25,10 @@ static bt_status open_tokens(const char *path, bt_bare_format bare, bt_shard *sh
 {
     shard->name = strdup(path);
     BT_TRY(err, bt_token_file_open(path, bare, &shard->file, err));
+    const char *suffix = strrchr(path, '.');
+    bool is_index = suffix && !strcmp(suffix, ".idx") && !strcmp(shard->file.format, "megatron");
+    if (!(shard->path = strdup(is_index ? bt_megatron_partner(path).text : path)))
+        return BT_OUT_OF_MEMORY(err);
     if (shard->file.width == 2 && shard->vocab > UINT16_MAX + 1)
         bt_log(BT_LOG_WARNING,
                "%s has 16-bit ids, but the vocabulary has %" PRId64 ": larger ids may have wrapped",
@@ -56,6 +60,7 @@ void bt_shard_close(bt_shard *shard)
 {
     bt_file_unmap(&shard->file.mapping);
     free(shard->name);
+    free(shard->path);
 }
 
 bt_status bt_shard_read(const bt_shard *shard, int64_t first, int64_t count, int32_t *ids,

@@ -11,6 +11,12 @@ typedef struct {
     bt_token_file file;
     char *name;
     int64_t vocab;
+
+    /* For data/shard_watch.h. */
+    char *path; /* of the mapped file; NULL for text, whose ids lie in the cache */
+    int64_t hashed_tokens;
+    uint64_t hash;
+    bool was_read; /* since it was last checked */
 } bt_shard;
 
 /* Opens the first of the files, with any of its kind that follow a text, and says how many it took.

@@ -9,6 +9,7 @@
 #include "base/json.h"
 #include "base/log.h"
 #include "data/permutation.h"
+#include "data/shard_records.h"
 #include "data/token_writer.h"
 
 enum { PROGRESS_VERSION = 1 };
@@ -18,6 +19,7 @@ enum { PROGRESS_VERSION = 1 };
 typedef struct {
     const bt_sharding *job;
     char identity[17]; /* of all that decides what the shards hold */
+    char vocabulary_hash[17];
     bt_corpus corpus;
     bt_sharding_result *result;
 } work;
@@ -39,13 +41,23 @@ static bt_status save_progress(const work *w, bt_error *err)
         json_pack(PROGRESS_FIELDS, "version", PROGRESS_VERSION, "identity", w->identity, "shards",
                   (json_int_t)w->result->shards, "tokens", (json_int_t)w->result->tokens, "file",
                   (json_int_t)w->corpus.place.file, "block", (json_int_t)w->corpus.place.block);
+    json_t *for_jobs = json_pack("{sI sb sI ss}", "parts", (json_int_t)w->job->parts, "ended",
+                                 bt_corpus_has_ended(&w->corpus), "vocab",
+                                 (json_int_t)bt_tokenizer_vocab(w->job->documents.tokenizer),
+                                 "vocabulary_hash", w->vocabulary_hash);
+    if (json_object_update_new(json, for_jobs) != 0) {
+        json_decref(json);
+        return BT_OUT_OF_MEMORY(err);
+    }
     return bt_json_write(progress_path(w->job).text, json, err);
 }
 
 /* Every part's record must be of the same work, or the folder would mix two corpora. */
 static bt_status read_progress(work *w, const char *path, bt_error *err)
 {
-    json_t *json = json_load_file(path, 0, NULL);
+    json_t *json = NULL;
+    if (bt_json_read(path, &json, err) == BT_FAILED)
+        return BT_FAILED;
     int version;
     const char *identity;
     json_int_t shards, tokens, file, block;
@@ -94,6 +106,9 @@ static bt_status write_shards(work *w, bt_error *err)
     BT_TRY(err, bt_documents_identity(&job->documents, &identity, err));
     identity = bt_keyed_hash(bt_keyed_hash(identity, job->shard_tokens), job->parts);
     snprintf(w->identity, sizeof w->identity, "%016" PRIx64, identity);
+    const bt_tokenizer *tokenizer = job->documents.tokenizer;
+    snprintf(w->vocabulary_hash, sizeof w->vocabulary_hash, "%016" PRIx64,
+             bt_vocabulary_hash(tokenizer, bt_tokenizer_vocab(tokenizer)));
     BT_TRY(err, bt_folder_create(job->folder, err));
     BT_TRY(err, survey_folder(w, err));
     for (int64_t shard = 0; shard < result->shards; shard++)
