@@ -214,9 +214,21 @@ const bt_spec_key bt_spec_keys[] = {
     {FIELD(resources.gpu_type, label), .example = "h100",
      .help = "The kind of GPU, by the cluster's name for it: what sbatch asks for, and "
              "`bt plan` plans for."},
+    {FIELD(resources.gpu_memory, real), RANGE(0, 1e5), .fallback = "0",
+     .help = "GiB of each GPU, to describe one that `bt plan` does not know; 0 takes gpu_type's."},
+    {FIELD(resources.gpu_tflops, real), RANGE(0, 1e7), .fallback = "0",
+     .help = "That GPU's dense bf16 TFLOP/s."},
+    {FIELD(resources.gpu_bandwidth, real), RANGE(0, 1e7), .fallback = "0",
+     .help = "Its memory bandwidth in GB/s."},
+    {FIELD(resources.gpu_link_bandwidth, real), RANGE(0, 1e7), .fallback = "0",
+     .help = "GB/s between the GPUs of a node, one way."},
     {FIELD(resources.cpus_per_rank, integer), RANGE(1, 4096), .zero_word = "auto",
-     .fallback = "auto", .help = "Threads of each rank; auto shares the cores out."},
-    {FIELD(resources.memory, label), .help = "Host memory on each node, such as 64G."},
+     .fallback = "auto",
+     .help = "Cores of each rank. With auto, Slurm is asked for what the plan needs, and "
+             "ranks share out what they get."},
+    {FIELD(resources.memory, label),
+     .help = "Host memory on each node, such as 64G. Without it, Slurm is asked for what the "
+             "plan needs."},
     {FIELD(resources.time, duration), .derived = "the partition's",
      .help = "The time limit of one allocation. A longer job goes on in the next."},
     {FIELD(resources.partition, label), .help = "Slurm's partition."},
@@ -225,10 +237,12 @@ const bt_spec_key bt_spec_keys[] = {
     {FIELD(resources.constraint, label), .help = "Features that the nodes must have."},
     {FIELD(resources.mail, label), .help = "An address that Slurm tells when an allocation ends."},
     {FIELD(resources.mpi, word), ONE_OF("auto", "pmix", "pmi2", "mpirun"), .fallback = "auto",
-     .help = "How ranks start under Slurm; auto is pmix if srun has it, else mpirun."},
+     .help = "How ranks start under Slurm; auto goes by the MPI library and by what srun has."},
     {FIELD(resources.setup, lines),
      .help = "Shell lines for the batch script, such as module load."},
-    {FIELD(resources.env, variables), .help = "Variables for the ranks of a submitted job."},
+    {FIELD(resources.env, variables),
+     .help = "Variables for the ranks of a submitted job. Run folders and checkpoints hold only "
+             "their names."},
     {FIELD(resources.template, path),
      .help = "A batch script to fill in, instead of the usual one."},
     {FIELD(resources.sbatch_args, options), .help = "More options for sbatch, which prevail."},
@@ -239,6 +253,8 @@ const bt_spec_key bt_spec_keys[] = {
      .help = "How long every rank may stand still before that counts as a hang."},
     {FIELD(recovery.margin, duration), .fallback = "3m",
      .help = "Time kept for a checkpoint before the time limit, up to a quarter of that."},
+    {FIELD(recovery.on_divergence, choice), ONE_OF("fail", "skip"), .fallback = "fail",
+     .help = "When a replay repeats a loss that is not finite: stop, or pass over that batch."},
 };
 
 const size_t bt_spec_key_count = BT_COUNT(bt_spec_keys);

@@ -16,8 +16,9 @@ typedef struct {
     BT_ARRAY(char *) words; /* one, unless it is a list */
     BT_ARRAY(bt_weighted_words) weighted;
     bool is_list;
-    char *origin; /* for messages, such as "job.yaml:12"; NULL while the key is unset */
-    char *folder; /* what its paths are relative to */
+    bool may_be_missing; /* the file that it names, of which the run has a copy */
+    char *origin;        /* for messages, such as "job.yaml:12"; NULL while the key is unset */
+    char *folder;        /* what its paths are relative to */
 } bt_setting;
 
 /* Start it as {0}. */

@@ -5,15 +5,17 @@
 
 #include "spec/defaults.h"
 #include "spec/hub.h"
+#include "spec/origin.h"
 #include "spec/relations.h"
 #include "spec/types.h"
 
 static bt_status read_field(const bt_settings *settings, const bt_spec_key *key,
                             bool looks_at_files, void *field, bt_error *err)
 {
-    const bt_spec_reading reading = {key, bt_settings_get(settings, key->name), looks_at_files};
-    if (!reading.setting)
+    const bt_setting *setting = bt_settings_get(settings, key->name);
+    if (!setting)
         return BT_OK;
+    const bt_spec_reading reading = {key, setting, looks_at_files && !setting->may_be_missing};
     bt_status status = reading.setting->is_list && !key->type->takes_list
                            ? bt_spec_refuse(key, NULL, err)
                            : key->type->read(&reading, field, err);
@@ -61,7 +63,7 @@ static bool model_is_complete(const bt_settings *settings)
 static bt_status inherit_model(bt_settings *settings, const char *name, bt_error *err)
 {
     const bt_setting *from = bt_settings_get(settings, name);
-    if (!from || model_is_complete(settings))
+    if (!from || from->may_be_missing || model_is_complete(settings))
         return BT_OK;
     char *folder = NULL;
     BT_TRY(err, read_field(settings, bt_spec_key_find(name), true, &folder, err));
@@ -79,9 +81,10 @@ static bt_status gather(bt_settings *settings, const char *path, const char *con
     BT_TRY(err, bt_settings_read_file(settings, path, err));
     for (size_t i = 0; i < override_count; i++)
         BT_TRY(err, bt_settings_assign(settings, overrides[i], err));
+    BT_TRY(err, bt_defaults_name_run(settings, path, err));
+    BT_TRY(err, bt_origin_recall(settings, err));
     BT_TRY(err, inherit_model(settings, "train.from", err));
-    BT_TRY(err, inherit_model(settings, "model.from", err));
-    return bt_defaults_name_run(settings, path, err);
+    return inherit_model(settings, "model.from", err);
 }
 
 bt_status bt_spec_load(const char *path, const char *const *overrides, size_t override_count,

@@ -138,9 +138,10 @@ typedef struct {
     int64_t gpus_per_node; /* above 0 the job must run on GPUs */
     int64_t cpus_per_rank; /* or BT_SPEC_AUTO */
     int64_t nodes, min_nodes;
-    double time;                                                  /* seconds, or 0 if not set */
-    char *memory, *partition, *account, *qos, *constraint, *mail; /* or NULL */
-    char *gpu_type;                                               /* or NULL */
+    double time;                                                      /* seconds, or 0 if not set */
+    char *memory, *partition, *account, *qos, *constraint, *mail;     /* or NULL */
+    char *gpu_type;                                                   /* or NULL */
+    double gpu_memory, gpu_tflops, gpu_bandwidth, gpu_link_bandwidth; /* or 0 */
     char *mpi;
     char *template; /* of the batch script, or NULL */
     bt_spec_texts setup, sbatch_args;
@@ -150,6 +151,7 @@ typedef struct {
 typedef struct {
     int64_t retries;
     double stall, margin; /* seconds */
+    enum { BT_SPEC_DIVERGENCE_FAIL, BT_SPEC_DIVERGENCE_SKIP } on_divergence;
 } bt_spec_recovery;
 
 typedef struct bt_spec {
