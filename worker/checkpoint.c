@@ -34,6 +34,7 @@ static void examine(command *c, int64_t step, bool verifies)
     bt_error damage = {0};
     bool whole = bt_checkpoint_open(path.text, verifies, &checkpoint, &damage) == BT_OK;
     json_int_t bytes = bytes_of(&checkpoint);
+    const char *fault = checkpoint.is_damaged ? "  damaged" : "  unreadable";
     bt_checkpoint_close(&checkpoint);
     bool pinned = bt_file_exists(bt_checkpoint_pin_path(c->run, step).text);
     c->has_damage |= verifies && !whole;
@@ -45,7 +46,7 @@ static void examine(command *c, int64_t step, bool verifies)
                                                  pinned, "damage", whole ? NULL : damage.message));
     else
         printf("step %-10" PRId64 " %10s%s%s\n", step, bt_bytes_text((double)bytes).text,
-               !whole     ? "  damaged"
+               !whole     ? fault
                : verifies ? "  whole"
                           : "",
                pinned ? "  pinned" : "");

@@ -1,7 +1,10 @@
 #include "worker/journal.h"
 
+#include <fcntl.h>
 #include <math.h>
 #include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
 
 #include "base/clock.h"
 #include "planner/machine.h"
@@ -16,11 +19,17 @@ enum { STEPS_APART_MAX = 1000 };
 /* Not durably, since every rank would wait for the disk. */
 static void write_entry(const bt_journal *journal, const char *name, const json_t *entry)
 {
-    bt_path path = bt_path_format("%s/logs/%s-%d.json", journal->run, name, journal->attempt);
-    bt_path draft = bt_path_format("%s.new", path.text);
-    if (json_dump_file(entry, draft.text, JSON_REAL_PRECISION(14)) != 0 ||
-        rename(draft.text, path.text) != 0)
-        remove(draft.text);
+    bt_path file = bt_path_format("%s-%d.json", name, journal->attempt);
+    bt_path draft = bt_path_format("%s.new", file.text);
+    int out = openat(journal->logs, draft.text, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
+    if (out < 0)
+        return;
+    char *text = json_dumps(entry, JSON_REAL_PRECISION(14));
+    bool written = text && bt_file_write_all(out, text, strlen(text), "", &(bt_error){0}) == BT_OK;
+    free(text);
+    if (close(out) != 0 || !written ||
+        renameat(journal->logs, draft.text, journal->logs, file.text) != 0)
+        unlinkat(journal->logs, draft.text, 0);
 }
 
 static void write_summary(const bt_journal *journal, int64_t step)
@@ -66,6 +75,10 @@ static void open_files(bt_journal *journal, const bt_job *job)
         json_string(job->device->info.name), "flops_per_token", json_real(per_token), "peak_flops",
         json_real(peak), "job_folder", json_string(getenv(BT_JOB_FOLDER_VARIABLE)), "job_attempt",
         job_attempt ? (int)strtol(job_attempt, NULL, 10) : 0);
+    if (!journal->summary)
+        return;
+    journal->logs =
+        open(bt_path_format("%s/logs", journal->run).text, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     write_summary(journal, step);
 }
 
@@ -148,6 +161,7 @@ void bt_journal_end(bt_journal *journal, int64_t step, int exit_status, const ch
         json_object_set_new(journal->summary, "cause", json_string(failure));
         json_object_set_new(journal->summary, "ended_at", json_real(bt_clock_date()));
         write_summary(journal, step);
+        close(journal->logs);
     }
     json_decref(journal->summary);
     bt_tensorboard_close(&journal->board);

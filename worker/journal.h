@@ -27,6 +27,7 @@ typedef struct {
     const char *run;
     int attempt;
     json_t *summary;
+    int logs; /* with a summary: a handle, since another run may take the folder's path */
     bt_tensorboard board;
     double peak_tokens_per_s; /* or NaN */
 

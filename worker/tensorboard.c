@@ -55,7 +55,7 @@ bt_tensorboard bt_tensorboard_open(const char *run, int attempt, int64_t step)
     bt_path path = bt_path_format("%s/events.out.tfevents.attempt-%06d", folder.text, attempt);
     bt_tensorboard board = {0};
     if (bt_folder_create(folder.text, &(bt_error){0}) != BT_OK ||
-        !(board.file = fopen(path.text, "we")))
+        !(board.file = fopen(path.text, "ae")))
         give_up(&board);
     write_event(&board, (Tb__Event){.kind_case = TB__EVENT__KIND_FILE_VERSION,
                                     .file_version = "brain.Event:2"});

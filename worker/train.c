@@ -159,6 +159,10 @@ static int run_rank(command *c)
     const char *failure = status == BT_OK ? "" : err.message;
     bt_journal_end(&c->journal, c->result.step, exit_status, failure);
     bt_reporter_close(c->reporter);
+    if (c->result.diverged)
+        bt_watchdog_note_divergence(c->watchdog);
+    if (c->result.culprit >= 0)
+        bt_watchdog_note_culprit(c->watchdog, c->result.culprit);
     bt_watchdog_record_ending(c->watchdog, exit_status, failure,
                               status != BT_OK && c->world.size > 1 && !c->world.failure_is_shared);
     bt_spec_destroy(c->spec);
@@ -172,7 +176,8 @@ int bt_train_command(char **arguments)
     command c = {.options = {BT_NEVER, .stop_requested = &stop_requested,
                              .choose_layout = choose_layout, .on_begin = report_beginning,
                              .on_step = report_step, .on_checkpoint = report_checkpoint,
-                             .listener = &c}};
+                             .listener = &c},
+                 .result.culprit = -1};
     bt_error err = {0};
     bool helped;
     int exit_status = BT_EXIT_DONE;

@@ -6,7 +6,9 @@
 
 #include "base/activity.h"
 #include "base/log.h"
+#include "data/shard_records.h"
 #include "train/checkpoint/history.h"
+#include "train/data_position.h"
 #include "train/hardware.h"
 #include "train/tables.h"
 
@@ -18,9 +20,36 @@ static const bt_bare_format bare_formats[] = {
     [BT_SPEC_FORMAT_UINT32] = BT_BARE_UINT32,
 };
 
+static bt_status open_chosen(bt_job *job, bt_error *err)
+{
+    BT_TRY(err, bt_history_open_model(job->chosen, &job->start, err));
+    if (job->start.pretrained)
+        return bt_pretrained_check(job->start.pretrained, &job->spec->model, err);
+    bt_spec as_its_run = *job->spec;
+    as_its_run.output = job->start.folder.text;
+    return bt_spec_check_resume(job->start.spec, &as_its_run, true, err);
+}
+
+static void warn_of_unused_origin(const bt_job *job, const char *key, const char *origin,
+                                  const char *stored)
+{
+    if (origin && (!stored || strcmp(origin, stored) != 0))
+        bt_log(BT_LOG_WARNING,
+               "%s is not read, as %s has checkpoints of its own: to start from %s, choose another "
+               "output",
+               key, job->spec->output, origin);
+}
+
 static bt_status find_start(bt_job *job, bt_error *err)
 {
+    if (job->chosen)
+        return open_chosen(job, err);
     BT_TRY(err, bt_history_open_newest(job->spec->output, &job->start, err));
+    if (job->start.manifest) {
+        const bt_spec *stored = job->start.spec;
+        warn_of_unused_origin(job, "train.from", job->spec->train.from, stored->train.from);
+        warn_of_unused_origin(job, "model.from", job->spec->model.from, stored->model.from);
+    }
     job->branching = !job->start.manifest && job->spec->train.from;
     if (job->branching)
         BT_TRY(err, bt_history_open_model(job->spec->train.from, &job->start, err));
@@ -43,19 +72,34 @@ static bt_status find_start(bt_job *job, bt_error *err)
                : BT_OK;
 }
 
+/* The other ranks open what the first has verified, and make sure that their hosts see the same. */
+static bt_status share_checkpoint(bt_world *world, bt_checkpoint *checkpoint, bt_error *err)
+{
+    bt_path folder = checkpoint->folder;
+    uint64_t checksum = checkpoint->manifest_checksum;
+    bt_world_broadcast(world, 0, &folder, sizeof folder);
+    bt_world_broadcast(world, 0, &checksum, sizeof checksum);
+    bt_status status = BT_OK;
+    if (world->rank > 0 && folder.text[0])
+        status = bt_checkpoint_open(folder.text, false, checkpoint, err);
+    if (checkpoint->is_damaged || (status == BT_OK && checkpoint->manifest_checksum != checksum))
+        status =
+            BT_FAIL(err, BT_FAILED,
+                    "this host does not see %s as the first rank does: is it on shared storage?",
+                    folder.text);
+    return bt_world_agree(world, status, err);
+}
+
 /* The first rank verifies and chooses, so that all start from the same checkpoint. */
 static bt_status agree_on_start(bt_job *job, bt_error *err)
 {
-    bool first = job->world->rank == 0;
-    BT_TRY(err, bt_world_agree(job->world, first ? find_start(job, err) : BT_OK, err));
-    bt_path folder = job->start.folder;
-    bt_world_broadcast(job->world, 0, &folder, sizeof folder);
+    BT_TRY(err, BT_ON_FIRST_RANK(job->world, err, find_start(job, err)));
     bt_world_broadcast(job->world, 0, &job->resuming, sizeof job->resuming);
     bt_world_broadcast(job->world, 0, &job->branching, sizeof job->branching);
-    bt_status status = BT_OK;
-    if (!first && folder.text[0])
-        status = bt_checkpoint_open(folder.text, false, &job->start, err);
-    return bt_world_agree(job->world, status, err);
+    BT_TRY(err, share_checkpoint(job->world, &job->start, err));
+    job->skipped =
+        job->resuming ? json_incref(json_object_get(job->start.manifest, "skipped")) : NULL;
+    return BT_OK;
 }
 
 static bt_status default_tokenizer(const bt_spec *spec, const char **name, bt_error *err)
@@ -89,6 +133,22 @@ static bt_status open_named_tokenizer(const char *name, const bt_spec_data *data
     return status;
 }
 
+/* Tokens that only one of the two has, such as added ones, do no harm. */
+static void warn_of_other_tokenizer(const bt_job *job)
+{
+    bt_tokenizer *own;
+    bt_error ignored = {0};
+    if (bt_tokenizer_load(job->start.folder.text, &own, &ignored) != BT_OK || !own)
+        return;
+    int64_t common = BT_MIN(bt_tokenizer_vocab(own), bt_tokenizer_vocab(job->tokenizer));
+    if (bt_vocabulary_hash(own, common) != bt_vocabulary_hash(job->tokenizer, common))
+        bt_log(BT_LOG_WARNING,
+               "data.tokenizer is not the tokenizer that %s was trained with, so its ids stand for "
+               "other text: leave the key out to use the model's own",
+               job->start.folder.text);
+    bt_tokenizer_destroy(own);
+}
+
 /* A checkpoint's own comes first: `chars` made anew from other text would number them otherwise. */
 static bt_status open_tokenizer(bt_job *job, bt_error *err)
 {
@@ -100,7 +160,11 @@ static bt_status open_tokenizer(bt_job *job, bt_error *err)
         return BT_OK;
     if (!name)
         BT_TRY(err, default_tokenizer(spec, &name, err));
-    return name ? open_named_tokenizer(name, &spec->data, &job->tokenizer, err) : BT_OK;
+    if (name)
+        BT_TRY(err, open_named_tokenizer(name, &spec->data, &job->tokenizer, err));
+    if (name && stored && job->world->rank == 0)
+        warn_of_other_tokenizer(job);
+    return BT_OK;
 }
 
 static bt_status settle_vocab(const bt_job *job, bt_error *err)
@@ -150,6 +214,10 @@ static bt_status open_tokens(bt_job *job, bt_error *err)
         .shuffle = spec->data.shuffle,
         .seed = (uint64_t)spec->seed,
     };
+    if (job->world->rank == 0) {
+        bt_shard_records_check(source.train, source.train_count, job->tokenizer);
+        bt_shard_records_check(source.validation, source.validation_count, job->tokenizer);
+    }
     bt_status status = bt_dataset_open(&source, &job->dataset, err);
     free(mix);
     return status;
@@ -168,6 +236,18 @@ static bt_status open_dataset(bt_job *job, bool allow_change, bt_error *err)
                        "the training data has changed since %s was saved: pass --allow-change to "
                        "go on with it, or train into another output folder",
                        job->start.folder.text);
+    return job->resuming ? bt_data_position_resume(job->dataset, job->spec, &job->start, err)
+                         : BT_OK;
+}
+
+static bt_status open_same_dataset(bt_job *job, bool allow_change, uint64_t fingerprint,
+                                   bt_error *err)
+{
+    BT_TRY(err, open_dataset(job, allow_change, err));
+    if (bt_dataset_fingerprint(job->dataset) != fingerprint)
+        return BT_FAIL(err, BT_FAILED,
+                       "the training data is not what the first rank read: it is being written, or "
+                       "differs between hosts");
     return BT_OK;
 }
 
@@ -178,7 +258,10 @@ bt_status bt_job_open_data(bt_job *job, bool allow_change, bt_error *err)
     allow_change |= job->branching;
     BT_TRY(err,
            bt_world_agree(job->world, first ? open_dataset(job, allow_change, err) : BT_OK, err));
-    return bt_world_agree(job->world, first ? BT_OK : open_dataset(job, allow_change, err), err);
+    uint64_t fingerprint = first ? bt_dataset_fingerprint(job->dataset) : 0;
+    bt_world_broadcast(job->world, 0, &fingerprint, sizeof fingerprint);
+    return bt_world_agree(
+        job->world, first ? BT_OK : open_same_dataset(job, allow_change, fingerprint, err), err);
 }
 
 /* What `auto` chose before gives the same bits again, if it is chosen again. */
@@ -224,8 +307,29 @@ bt_status bt_job_open_trainer(bt_job *job, bool training, bt_error *err)
     return bt_weights_refresh(&job->trainer->plan.weights, &job->trainer->groups, err);
 }
 
+static bt_status load_own(bt_job *job, const char *folder, bt_checkpoint *checkpoint, bt_error *err)
+{
+    BT_TRY(err,
+           BT_ON_FIRST_RANK(job->world, err, bt_checkpoint_open(folder, true, checkpoint, err)));
+    BT_TRY(err, share_checkpoint(job->world, checkpoint, err));
+    return bt_world_agree(
+        job->world, bt_checkpoint_load(checkpoint, &job->trainer->plan.weights, true, err), err);
+}
+
+bt_status bt_job_restore(bt_job *job, const char *checkpoint, bt_error *err)
+{
+    const bt_weights *weights = &job->trainer->plan.weights;
+    BT_TRY(err, bt_world_agree(job->world, bt_weights_clear(weights, err), err));
+    bt_checkpoint own = {0};
+    bt_status status = checkpoint ? load_own(job, checkpoint, &own, err)
+                                  : bt_world_agree(job->world, load_weights(job, true, err), err);
+    bt_checkpoint_close(&own);
+    return status == BT_OK ? bt_weights_refresh(weights, &job->trainer->groups, err) : status;
+}
+
 void bt_job_close(bt_job *job)
 {
+    json_decref(job->skipped);
     bt_trainer_destroy(job->trainer);
     bt_device_close(job->device);
     bt_dataset_close(job->dataset);

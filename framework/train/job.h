@@ -5,10 +5,15 @@
 
 #include "train/checkpoint/checkpoint.h"
 
-/* Start it with the spec and the world, which are borrowed. */
+/* Evaluates `call` on the first rank alone, and gives every rank its status. */
+#define BT_ON_FIRST_RANK(world, err, call)                                                         \
+    bt_world_agree((world), (world)->rank == 0 ? (call) : BT_OK, (err))
+
+/* Start it with the spec, the world and perhaps `chosen`, which are borrowed. */
 typedef struct {
     bt_spec *spec;
     bt_world *world;
+    const char *chosen;  /* a model to open, whatever the run folder and the spec hold; or NULL */
     bt_checkpoint start; /* where the weights come from; no manifest for fresh ones */
     bool resuming;       /* `start` is the run's own, not model.from's */
     bool branching;      /* or train.from's, which is resumed with any change allowed */
@@ -17,6 +22,7 @@ typedef struct {
     bt_dataset *dataset;
     bt_device *device;
     bt_trainer *trainer;
+    json_t *skipped; /* the batches that the run has passed over, as manifests list them; or NULL */
 } bt_job;
 
 /* Finds the checkpoint to start from, opens the tokenizer, and settles the vocabulary. */
@@ -27,6 +33,10 @@ bt_status bt_job_open_data(bt_job *job, bool allow_change, bt_error *err);
 
 /* Makes the trainer, with the weights that the job starts from. */
 bt_status bt_job_open_trainer(bt_job *job, bool training, bt_error *err);
+
+/* Takes the weights and the optimizer state back to a checkpoint that this job has written, or with
+ * NULL to those that it began with. */
+bt_status bt_job_restore(bt_job *job, const char *checkpoint, bt_error *err);
 
 void bt_job_close(bt_job *job);
 

@@ -6,9 +6,10 @@
 #include "base/activity.h"
 #include "base/clock.h"
 #include "base/log.h"
-#include "train/checkpoint/history.h"
 #include "train/hardware.h"
 #include "train/progress.h"
+#include "train/recovery.h"
+#include "train/run_files.h"
 
 /* By then the device is warm, and its clock has settled. */
 enum { PROFILED_STEP = 8 };
@@ -20,19 +21,15 @@ typedef struct {
     const bt_run_options *options;
     bt_run_result *result;
     bt_job job;
-    bool leads;           /* this is the first rank */
-    bt_run_folder folder; /* open on the first rank; the others know its attempt */
-    int attempt;
+    bt_run_folder folder; /* open on the first rank; the others know its place */
     bt_progress progress;
-    bt_saver *saver;
-    bt_trash trash;
-    int64_t end, saved_step, saving_step; /* the last two may be BT_NEVER */
-    double saved_at;
-    bool has_spare_checkpoints;
+    bt_replay replay;
+    bt_checkpointer checkpointer;
+    int64_t end;
+    bool can_be_saved; /* the trainer stands between two steps, with nothing suspect about it */
 } run;
 
-/* Evaluates `call` on the first rank alone, and gives every rank its status. */
-#define ON_FIRST_RANK(r, err, call) bt_world_agree((r)->job.world, (r)->leads ? (call) : BT_OK, err)
+#define ON_FIRST_RANK(r, err, call) BT_ON_FIRST_RANK((r)->job.world, err, call)
 
 static bool any_rank(const run *r, bool condition)
 {
@@ -44,40 +41,30 @@ static bool is_due(int64_t step, int64_t every)
     return every > 0 && step % every == 0;
 }
 
-static bt_status finish_saving(run *r, bt_error *err)
+static bt_status recover(run *r, bt_incident incident, int skips, bt_error *err)
 {
-    int64_t step = r->saving_step;
-    if (step == BT_NEVER)
-        return BT_OK;
-    r->saving_step = BT_NEVER;
-    bt_path folder = bt_checkpoint_path(r->job.spec->output, step);
-    if (bt_saver_finish(r->saver, folder.text, err) != BT_OK)
-        return bt_error_prefix(err, "cannot save step %" PRId64, step);
-    r->saved_step = step;
-    r->has_spare_checkpoints = true;
-    bt_log(BT_LOG_INFO, "saved %s", folder.text);
-    if (r->leads)
-        r->options->on_checkpoint(r->options->listener, step);
-    return BT_OK;
+    bt_recovery recovery;
+    r->can_be_saved = false;
+    bt_status status = bt_recover(&r->checkpointer, incident, skips, &recovery, err);
+    r->result->diverged = recovery.diverged;
+    r->result->culprit = recovery.culprit;
+    if ((r->result->interrupted = recovery.interrupted))
+        r->result->step = BT_MAX(r->checkpointer.saved_step, r->progress.first_step);
+    return status;
 }
 
-static bt_status await_room(run *r, bt_error *err)
+/* This and the next leave `can_be_saved` false if a request to stop has cut a replay short. */
+static bt_status finish_saving(run *r, bt_error *err)
 {
-    return ON_FIRST_RANK(r, err, bt_trash_await_empty(&r->trash, err));
+    bt_incident incident;
+    BT_TRY(err, bt_checkpointer_finish(&r->checkpointer, &incident, err));
+    return incident.kind ? recover(r, incident, 0, err) : BT_OK;
 }
 
 static bt_status begin_saving(run *r, bt_error *err)
 {
     BT_TRY(err, finish_saving(r, err));
-    BT_TRY(err, await_room(r, err));
-    BT_TRY(err, ON_FIRST_RANK(r, err, bt_run_folder_sync(&r->folder, err)));
-    int64_t step = r->job.trainer->position.step;
-    bt_path staging = bt_attempt_path(r->job.spec->output, r->attempt, "staging");
-    if (bt_saver_begin(r->saver, staging.text, err) != BT_OK)
-        return bt_error_prefix(err, "cannot save step %" PRId64, step);
-    r->saving_step = step;
-    r->saved_at = bt_clock_seconds();
-    return BT_OK;
+    return r->can_be_saved ? bt_checkpointer_begin(&r->checkpointer, err) : BT_OK;
 }
 
 /* The run's last checkpoint has no training to go on beside it. */
@@ -85,62 +72,54 @@ static bool checkpoint_is_near(const run *r, const bt_metrics *metrics)
 {
     const bt_spec_checkpoint *policy = &r->job.spec->checkpoint;
     double step_seconds = metrics->step_ms / 1e3;
+    double seconds_left = r->checkpointer.begun_at + policy->every_seconds - bt_clock_seconds();
     double steps = policy->every_steps > 0
                        ? (double)(bt_round_up(metrics->step, policy->every_steps) - metrics->step)
-                       : (r->saved_at + policy->every_seconds - bt_clock_seconds()) / step_seconds;
+                       : seconds_left / step_seconds;
     return (double)metrics->step + steps < (double)r->end &&
            steps * step_seconds < PREPARATION_SECONDS;
 }
 
-static bt_status prune(run *r, bt_error *err)
-{
-    const bt_spec *spec = r->job.spec;
-    if (!r->has_spare_checkpoints)
-        return BT_OK;
-    r->has_spare_checkpoints = false;
-    return ON_FIRST_RANK(r, err, bt_history_prune(spec->output, &spec->checkpoint, &r->trash, err));
-}
-
-static bt_status check_finite(run *r, const bt_metrics *metrics, bt_error *err)
-{
-    if (isfinite(metrics->loss + metrics->grad_norm + metrics->validation_loss))
-        return BT_OK;
-    BT_TRY(err, finish_saving(r, err));
-    const char *what = !isfinite(metrics->loss)        ? "loss"
-                       : !isfinite(metrics->grad_norm) ? "gradient"
-                                                       : "validation loss";
-    bt_path kept =
-        r->saved_step == BT_NEVER
-            ? bt_path_format("nothing was saved")
-            : bt_path_format("the checkpoint of step %" PRId64 " is kept", r->saved_step);
-    bt_status status =
-        BT_FAIL(err, BT_FAILED,
-                "the %s is not finite at step %" PRId64 ", so the run has stopped and "
-                "%s: lower optimizer.lr, or raise optimizer.warmup",
-                what, metrics->step, kept.text);
-    return bt_world_agree(r->job.world, status, err);
-}
-
+/* Every rank runs the profiled step uncaptured, as NCCL needs all of them or none in CUDA graphs.
+ */
 static bt_status train_step(const run *r, bt_outcome *outcome, bt_error *err)
 {
     const bt_job *job = &r->job;
     bt_trainer *trainer = job->trainer;
     int64_t profiled = BT_MIN(r->end, r->progress.first_step + PROFILED_STEP);
-    if (!r->options->profile || !r->leads || trainer->position.step + 1 != profiled)
+    if (!r->options->profile || trainer->position.step + 1 != profiled)
         return bt_trainer_step(trainer, job->dataset, outcome, err);
 
     bt_profile profile = {0};
     trainer->stage.profile = &profile;
     bt_status status = bt_trainer_step(trainer, job->dataset, outcome, err);
     trainer->stage.profile = NULL;
+    bt_path trace = bt_path_format("%s/" BT_RUN_PROFILE_FILE, job->spec->output);
     if (status == BT_OK)
-        status = bt_profile_report(&profile, job->device, bt_precision_of(job->spec),
-                                   bt_path_format("%s/profile.json", job->spec->output).text, err);
+        status = ON_FIRST_RANK(
+            r, err,
+            bt_profile_report(&profile, job->device, bt_precision_of(job->spec), trace.text, err));
     bt_profile_release(&profile);
     return status;
 }
 
-static bt_status measure_step(run *r, bt_metrics *metrics, bt_error *err)
+static bt_status check_finite(const run *r, const bt_metrics *metrics, bool updated,
+                              bt_incident *incident, bt_error *err)
+{
+    incident->kind = !isfinite(metrics->loss)              ? BT_INCIDENT_LOSS
+                     : !isfinite(metrics->grad_norm)       ? BT_INCIDENT_GRADIENT
+                     : !isfinite(metrics->validation_loss) ? BT_INCIDENT_VALIDATION
+                                                           : BT_INCIDENT_NONE;
+    incident->step = metrics->step;
+    incident->checksums_step = metrics->step - !updated;
+    incident->has_checksums = !updated || incident->kind == BT_INCIDENT_VALIDATION;
+    if (!incident->has_checksums)
+        return BT_OK;
+    return bt_world_agree(r->job.world,
+                          bt_trainer_checksums(r->job.trainer, &incident->checksums, err), err);
+}
+
+static bt_status measure_step(run *r, bt_metrics *metrics, bt_incident *incident, bt_error *err)
 {
     const bt_job *job = &r->job;
     const bt_spec *spec = job->spec;
@@ -151,10 +130,11 @@ static bt_status measure_step(run *r, bt_metrics *metrics, bt_error *err)
     BT_TRY(err, train_step(r, &outcome, err));
     bt_activity_note("recording a step");
     double seconds = bt_clock_seconds() - started;
+    bt_replay_record(&r->replay, &outcome);
     bt_position position = job->trainer->position;
     *metrics = (bt_metrics){
         .step = position.step,
-        .tokens = position.samples * spec->data.sequence,
+        .tokens = position.tokens,
         .memory_bytes = (int64_t)job->device->allocator.statistics.reserved,
         .loss = outcome.loss,
         .grad_norm = outcome.grad_norm,
@@ -164,37 +144,58 @@ static bt_status measure_step(run *r, bt_metrics *metrics, bt_error *err)
         .waiting_ms = 1e3 * (bt_activity_time_spent().waiting - before.waiting),
         .data_ms = 1e3 * (bt_activity_time_spent().reading - before.reading),
         .validated =
+            isfinite(outcome.loss + outcome.grad_norm) &&
             bt_dataset_validation_samples(job->dataset) > 0 &&
             (is_due(position.step, spec->eval.every) || position.step == spec->train.steps),
     };
     if (metrics->validated) {
-        BT_TRY(err,
-               bt_trainer_validate(job->trainer, job->dataset, spec->eval.batches, &outcome, err));
-        metrics->validation_loss = outcome.loss;
+        bt_outcome validation;
+        BT_TRY(err, bt_trainer_validate(job->trainer, job->dataset, spec->eval.batches, &validation,
+                                        err));
+        metrics->validation_loss = validation.loss;
     }
-    return check_finite(r, metrics, err);
+    return check_finite(r, metrics, outcome.updated, incident, err);
+}
+
+/* Takes the next step, with one batch after another if the spec says to skip those that diverge. */
+static bt_status take_finite_step(run *r, bt_metrics *metrics, bt_error *err)
+{
+    r->can_be_saved = false;
+    for (int skips = 0; !r->result->interrupted; skips++) {
+        bt_incident incident = {0};
+        BT_TRY(err, measure_step(r, metrics, &incident, err));
+        metrics->skipped_batches = skips;
+        if ((r->can_be_saved = !incident.kind))
+            break;
+        BT_TRY(err, recover(r, incident, skips, err));
+    }
+    return BT_OK;
 }
 
 static bt_status advance(run *r, bt_error *err)
 {
     const bt_spec_checkpoint *policy = &r->job.spec->checkpoint;
+    bt_checkpointer *checkpointer = &r->checkpointer;
     bt_metrics metrics;
-    BT_TRY(err, measure_step(r, &metrics, err));
-    BT_TRY(err, ON_FIRST_RANK(r, err, bt_run_folder_record(&r->folder, &metrics, err)));
+    BT_TRY(err, take_finite_step(r, &metrics, err));
+    if (!r->can_be_saved)
+        return BT_OK;
     r->result->last = metrics;
     r->result->step = metrics.step;
+    BT_TRY(err, ON_FIRST_RANK(r, err, bt_run_folder_record(&r->folder, &metrics, err)));
     bt_progress_step(&r->progress, &metrics);
     r->options->on_step(r->options->listener, &metrics);
 
-    if (r->saving_step != BT_NEVER && !bt_saver_is_writing(r->saver))
+    if (checkpointer->saving_step != BT_NEVER && !bt_saver_is_writing(checkpointer->saver))
         BT_TRY(err, finish_saving(r, err));
     if (checkpoint_is_near(r, &metrics))
-        bt_saver_prepare(r->saver);
+        bt_saver_prepare(checkpointer->saver);
     /* Older checkpoints go only now that a step from the newest has stayed finite. */
-    BT_TRY(err, prune(r, err));
-    bool due = policy->every_steps > 0
-                   ? is_due(metrics.step, policy->every_steps)
-                   : any_rank(r, bt_clock_seconds() - r->saved_at >= policy->every_seconds);
+    BT_TRY(err, bt_checkpointer_prune(checkpointer, true, err));
+    bool due =
+        policy->every_steps > 0
+            ? is_due(metrics.step, policy->every_steps)
+            : any_rank(r, bt_clock_seconds() - checkpointer->begun_at >= policy->every_seconds);
     return due ? begin_saving(r, err) : BT_OK;
 }
 
@@ -222,68 +223,150 @@ static bt_status begin(run *r, bt_error *err)
     BT_TRY(err, settle_layout(r, err));
     BT_TRY(err, bt_job_open_trainer(job, true, err));
     int64_t step = r->result->step;
-    BT_TRY(err, ON_FIRST_RANK(
-                    r, err, bt_history_set_aside_after(job->spec->output, step, r->attempt, err)));
+    BT_TRY(err, ON_FIRST_RANK(r, err, bt_history_clear_after(&r->folder.place, step, r->end, err)));
     BT_TRY(err, ON_FIRST_RANK(r, err, bt_run_folder_begin(&r->folder, job->spec, step, err)));
-    bt_checkpoint_source source = {job->trainer, job->tokenizer,
-                                   bt_dataset_fingerprint(job->dataset), job->encoding};
-    BT_TRY(err, bt_world_agree(job->world, bt_saver_create(source, &r->saver, err), err));
+    BT_TRY(err, bt_replay_init(&r->replay, job, r->options->stop_requested, err));
+    BT_TRY(err, bt_checkpointer_open(&r->checkpointer, err));
     r->progress = bt_progress_begin(job);
-    r->saved_at = bt_clock_seconds();
-    return r->options->on_begin(r->options->listener, job, r->attempt, err);
+    r->can_be_saved = true;
+    return r->options->on_begin(r->options->listener, job, r->folder.place.attempt, err);
+}
+
+static bt_status check_for_vanished_checkpoints(const run *r, bt_error *err)
+{
+    const bt_job *job = &r->job;
+    const char *output = job->spec->output;
+    int64_t saved;
+    BT_TRY(err, bt_run_folder_last_saved(&r->folder, &saved, err));
+    if (saved >= 0 && (!job->resuming || job->branching))
+        return BT_FAIL(
+            err, BT_BAD_INPUT,
+            "%s had reached a checkpoint at step %" PRId64 ", and now has none: restore "
+            "its checkpoints, or to start over remove the folder or choose another output",
+            output, saved);
+    if (saved > job->start.position.step &&
+        !bt_folder_exists(bt_checkpoint_path(output, saved).text))
+        bt_log(BT_LOG_WARNING,
+               "the checkpoint of step %" PRId64 " has gone, so the run goes back to step %" PRId64,
+               saved, job->start.position.step);
+    return BT_OK;
+}
+
+static bt_status report_nothing_to_do(const run *r, bt_error *err)
+{
+    const char *limit = r->end == r->options->stop_at ? "--stop-at" : "train.steps";
+    if (r->job.branching)
+        return BT_FAIL(err, BT_BAD_INPUT,
+                       "train.from is at step %" PRId64 ", and a branch counts on from there, so a "
+                       "%s of %" PRId64 " leaves it no step: raise that, or name the run in "
+                       "model.from to count from 0",
+                       r->result->step, limit, r->end);
+    bt_log(BT_LOG_INFO, "%s is already at step %" PRId64 ": raise %s to go on", r->job.spec->output,
+           r->result->step, limit);
+    return BT_OK;
+}
+
+/* No step follows a finished run's last checkpoint, so the next batch's loss has to vouch for it.
+ */
+static bt_status prune_at_end(run *r, bt_error *err)
+{
+    bt_job *job = &r->job;
+    double loss = NAN;
+    if (job->spec->checkpoint.keep == 1 && r->result->step >= job->spec->train.steps &&
+        bt_trainer_peek(job->trainer, job->dataset, &loss, err) != BT_OK) {
+        if (!job->world->failure_is_shared)
+            return err->status;
+        job->world->failure_is_shared = false; /* a bad sample that the run never needed */
+    }
+    BT_TRY(err, bt_checkpointer_prune(&r->checkpointer, isfinite(loss), err));
+    return bt_checkpointer_await_pruning(&r->checkpointer, err);
+}
+
+static bt_status save_present_step(run *r, bt_error *err)
+{
+    const bt_checkpointer *checkpointer = &r->checkpointer;
+    int64_t step = r->result->step;
+    if (r->can_be_saved && checkpointer->saved_step != step && checkpointer->saving_step != step)
+        BT_TRY(err, begin_saving(r, err));
+    return finish_saving(r, err);
 }
 
 static bt_status train(run *r, bt_error *err)
 {
     bt_job *job = &r->job;
     bt_run_result *result = r->result;
-    BT_TRY(err, ON_FIRST_RANK(r, err, bt_run_folder_open(job->spec->output, &r->folder, err)));
-    r->attempt = r->folder.attempt;
-    bt_world_broadcast(job->world, 0, &r->attempt, sizeof r->attempt);
-    r->trash.path = bt_attempt_path(job->spec->output, r->attempt, "trash");
+    BT_TRY(err, ON_FIRST_RANK(
+                    r, err,
+                    bt_run_folder_open(job->spec->output, r->options->profile, &r->folder, err)));
+    bt_world_broadcast(job->world, 0, &r->folder.place, sizeof r->folder.place);
     BT_TRY(err, bt_job_open_model(job, err));
+    BT_TRY(err, ON_FIRST_RANK(r, err, check_for_vanished_checkpoints(r, err)));
     BT_TRY(err, bt_job_open_data(job, r->options->allow_change, err));
 
-    if (job->resuming)
-        r->saved_step = result->step = job->start.position.step;
-    if (r->saved_step >= r->end) {
-        bt_log(BT_LOG_INFO, "%s is already at step %" PRId64 ": raise %s to go on",
-               job->spec->output, result->step,
-               r->end == r->options->stop_at ? "--stop-at" : "train.steps");
-        return BT_OK;
-    }
+    result->step = job->resuming ? job->start.position.step : 0;
+    if (job->resuming && result->step >= r->end)
+        return ON_FIRST_RANK(r, err, report_nothing_to_do(r, err));
 
     BT_TRY(err, begin(r, err));
-    while (result->step < r->end &&
+    while (result->step < r->end && !result->interrupted &&
            !(result->interrupted = any_rank(r, *r->options->stop_requested)))
         BT_TRY(err, advance(r, err));
-    if (r->saved_step != result->step && r->saving_step != result->step)
-        BT_TRY(err, begin_saving(r, err));
-    BT_TRY(err, finish_saving(r, err));
-    BT_TRY(err, prune(r, err));
-    return await_room(r, err);
+    BT_TRY(err, save_present_step(r, err));
+    return r->can_be_saved ? prune_at_end(r, err) : BT_OK;
+}
+
+/* A run whose folder has left its path stops for good, since its spec, and so any later attempt,
+ * still names that path. If the folder can be found, the present step is saved there first. */
+static bt_status check_for_lost_folder(run *r, bt_error *err)
+{
+    bt_world *world = r->job.world;
+    const char *output = r->job.spec->output;
+    bt_folder_fate fate = bt_run_folder_follow(&r->folder);
+    bt_world_broadcast(world, 0, &fate, sizeof fate);
+    if (fate == BT_FOLDER_IN_PLACE)
+        return err->status;
+    if (fate == BT_FOLDER_GONE)
+        return BT_FAIL(err, BT_BAD_INPUT,
+                       "%s has been removed or moved while the run was using it, so the run has "
+                       "stopped: if it was moved, set output to its new path to go on",
+                       output);
+    bt_world_broadcast(world, 0, &r->folder.place, sizeof r->folder.place);
+    world->failure_is_shared = false;
+    if (r->can_be_saved) {
+        bt_checkpointer_discard(&r->checkpointer);
+        if (save_present_step(r, err) != BT_OK && !world->failure_is_shared)
+            return err->status;
+    }
+    world->failure_is_shared = true;
+    bool saved = r->can_be_saved && r->checkpointer.saved_step == r->result->step;
+    return BT_FAIL(err, BT_BAD_INPUT,
+                   "%s has been moved to %s while the run was using it, so the run has %s: set "
+                   "output to that path to go on",
+                   output, r->folder.place.path.text,
+                   saved ? "saved its step there and stopped" : "stopped");
 }
 
 bt_status bt_run(bt_spec *spec, bt_world *world, const bt_run_options *options,
                  bt_run_result *result, bt_error *err)
 {
-    *result = (bt_run_result){0};
+    *result = (bt_run_result){.culprit = -1};
     bool stops_early = options->stop_at != BT_NEVER && options->stop_at < spec->train.steps;
     run r = {
         .options = options,
         .result = result,
         .job = {.spec = spec, .world = world},
-        .leads = world->rank == 0,
+        .checkpointer = {&r.job, &r.folder, &r.replay, options->on_checkpoint,
+                         .listener = options->listener},
         .end = stops_early ? options->stop_at : spec->train.steps,
-        .saved_step = BT_NEVER,
-        .saving_step = BT_NEVER,
     };
     bt_status status = train(&r, err);
+    if (status != BT_OK && (world->failure_is_shared || world->size == 1))
+        status = check_for_lost_folder(&r, err);
     /* A job that has made a step does fit, so another attempt may find the memory. */
     if (status == BT_NO_MEMORY && result->last.step > 0)
         status = err->status = BT_FAILED;
-    (void)bt_trash_await_empty(&r.trash, &(bt_error){0});
-    bt_saver_destroy(r.saver);
+    bt_checkpointer_close(&r.checkpointer);
+    bt_replay_release(&r.replay);
     bt_job_close(&r.job);
     bt_run_folder_close(&r.folder);
     return status;

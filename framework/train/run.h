@@ -4,10 +4,7 @@
 
 #include <signal.h>
 
-#include "train/job.h"
-#include "train/run_folder.h"
-
-enum { BT_NEVER = -1 };
+#include "train/checkpointer.h"
 
 typedef struct {
     int64_t stop_at; /* a step, or BT_NEVER */
@@ -29,6 +26,8 @@ typedef struct {
     int64_t step;
     bool interrupted; /* by a request, before its end */
     bt_metrics last;  /* of this attempt; its step is 0 if it took none */
+    bool diverged;    /* it failed, and would fail alike on any hardware */
+    int culprit;      /* the rank whose hardware made it fail, or -1 */
 } bt_run_result;
 
 /* Resumes if the spec's folder has a checkpoint. It settles what the spec left to `auto`. */

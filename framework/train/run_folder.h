@@ -7,37 +7,59 @@
 #include "base/files.h"
 #include "spec/spec.h"
 
+/* Comes before a checkpoint's path in the log, which is how a later attempt knows of it. */
+#define BT_SAVED_LOG_WORD "saved "
+
 typedef struct {
     int64_t step, tokens, memory_bytes;
     double loss, grad_norm, lr, step_ms, tokens_per_s;
     bool validated;
     double validation_loss;
     double waiting_ms, data_ms; /* this rank's, within step_ms */
+    int skipped_batches;        /* that this step diverged on, before the one that it trained on */
 } bt_metrics;
 
+/* What every rank knows of the folder. */
 typedef struct {
-    const char *path; /* borrowed */
+    bt_path path;
     int attempt;
+    uint64_t nonce; /* random, so that no other run's attempt has this one's paths */
+} bt_run_place;
+
+typedef struct {
+    bt_run_place place;
+    int handle; /* on the folder, wherever it is moved; open while `lock` is */
     FILE *lock, *metrics;
 } bt_run_folder;
 
-/* Creates and locks the folder, takes the next attempt's number, fences earlier attempts off, and
- * copies the log there. The caller closes the folder either way. */
-bt_status bt_run_folder_open(const char *path, bt_run_folder *folder, bt_error *err);
+/* Refuses a folder where a run would replace files that no run wrote. Otherwise creates and locks
+ * it, takes the next attempt's number, fences earlier attempts off, and copies the log there.
+ * The caller closes the folder either way. */
+bt_status bt_run_folder_open(const char *path, bool profiles, bt_run_folder *folder, bt_error *err);
 void bt_run_folder_close(bt_run_folder *folder); /* accepts {0} */
+
+/* The last step that the logs of earlier attempts say was saved, or -1. */
+bt_status bt_run_folder_last_saved(const bt_run_folder *folder, int64_t *step, bt_error *err);
 
 /* Stores the spec, and takes the metrics back to `step`, where this attempt starts. */
 bt_status bt_run_folder_begin(bt_run_folder *folder, const bt_spec *spec, int64_t step,
                               bt_error *err);
 
+/* Also fails once the folder is no longer at its path. */
 bt_status bt_run_folder_record(const bt_run_folder *folder, const bt_metrics *metrics,
                                bt_error *err);
 
-/* Makes the metrics durable: before a checkpoint, so that a resumed run finds no gap in them. */
-bt_status bt_run_folder_sync(const bt_run_folder *folder, bt_error *err);
+/* Makes the metrics durable, so that a resumed run finds no gap in them. */
+bt_status bt_run_folder_prepare_save(const bt_run_folder *folder, bt_error *err);
 
-/* A path in a folder that only this attempt uses, on the checkpoints' file system. Once a later
- * attempt has begun, nothing can be made there or moved there. */
-bt_path bt_attempt_path(const char *run, int attempt, const char *name);
+typedef enum { BT_FOLDER_IN_PLACE, BT_FOLDER_MOVED, BT_FOLDER_GONE } bt_folder_fate;
+
+/* If the folder has been moved, changes its path to the new one. */
+bt_folder_fate bt_run_folder_follow(bt_run_folder *folder);
+
+/* A path in a folder that only this attempt uses, on the checkpoints' file system. All that an
+ * attempt publishes or prunes is renamed from or to there. That fails once a later attempt has
+ * begun, or another folder has taken the run's path. */
+bt_path bt_attempt_path(const bt_run_place *place, const char *name);
 
 #endif

@@ -1,5 +1,6 @@
 #include "train/trainer.h"
 
+#include <math.h>
 #include <stdlib.h>
 
 #include "base/activity.h"
@@ -15,6 +16,10 @@ static bt_status prepare(bt_trainer *t, bt_spec *spec, bool training, size_t roo
     BT_TRY(err, bt_fit(spec, t->groups.mesh, training, room, err));
     BT_TRY(err, bt_plan_create(spec, t->groups.mesh, training, &t->plan, err));
     BT_TRY(err, bt_weights_allocate(&t->plan.weights, t->stage.device, err));
+    const bt_type sums = {BT_I64, BT_DIMS({BT_CHECKSUM_CLASSES, BT_ROLE_NONE})};
+    BT_TRY(err, bt_tensor_create(t->stage.device, sums, &t->checksums, err));
+    BT_TRY(err,
+           bt_tensor_create(t->stage.device, (bt_type){BT_I64, BT_SCALAR}, &t->gradient_sum, err));
     return bt_stage_open(&t->stage, spec, err);
 }
 
@@ -55,6 +60,8 @@ void bt_trainer_destroy(bt_trainer *trainer)
     /* NCCL waits for the CUDA graphs that use it, so they go first. */
     bt_stage_release(&trainer->stage);
     bt_groups_close(&trainer->groups);
+    bt_tensor_release(&trainer->checksums);
+    bt_tensor_release(&trainer->gradient_sum);
     bt_plan_release(&trainer->plan);
     free(trainer);
 }
@@ -66,36 +73,101 @@ static double targets_of_all_ranks(const bt_trainer *t, double own)
     return bt_world_sum(t->world, own) / sizes[BT_AXIS_TENSOR] / sizes[BT_AXIS_PIPELINE];
 }
 
-bt_status bt_trainer_step(bt_trainer *trainer, const bt_dataset *dataset, bt_outcome *out,
-                          bt_error *err)
+static bt_status read_batch(bt_trainer *t, const bt_dataset *dataset, bt_error *err)
+{
+    uint64_t dropout_key = bt_random_key((uint64_t)t->spec->seed, DROPOUT_STREAM);
+    return bt_feed_read_train(&t->stage.feed, dataset, t->position.samples, dropout_key, err);
+}
+
+static bt_status sum_loss(bt_trainer *t, bt_outcome *out, bt_error *err)
+{
+    bt_activity_note("waiting for the device");
+    float loss;
+    uint64_t sum = t->last_gradient_sum;
+    BT_TRY(err, bt_tensor_read(&t->stage.loss, &loss, err));
+    if (t->world->size > 1)
+        BT_TRY(err, bt_tensor_read(&t->gradient_sum, &sum, err));
+    out->fingerprint = bt_float_bits(loss) + (uint32_t)(sum - t->last_gradient_sum);
+    t->last_gradient_sum = sum;
+    bt_activity_note(BT_ACTIVITY_WAITING);
+    out->loss = bt_world_sum(t->world, loss);
+    return BT_OK;
+}
+
+/* Where ranks share one copy of the model, their losses cannot say which of them is at fault, but
+ * their state can, until an update spreads NaN over all of it. So they sum the loss first. */
+static bool sums_loss_before_update(const bt_trainer *t)
+{
+    const bt_mesh *mesh = &t->groups.mesh;
+    return mesh->sizes[BT_AXIS_DATA] < t->world->size || mesh->zero > 0 || mesh->expert > 1;
+}
+
+static bt_status launch_step(bt_trainer *t, double scale, bt_outcome *out, bool *has_loss,
+                             bt_error *err)
+{
+    const bt_hook *hook = &t->before_update;
+    int64_t step = t->position.step + 1;
+    bool at_once = bt_stage_steps_at_once(&t->stage);
+    bt_activity_note("launching a step");
+    if (!at_once)
+        BT_TRY(err, bt_stage_run(&t->stage, BT_LEARN, scale, err));
+    if (!at_once && t->world->size > 1)
+        BT_TRY(err, bt_checksums_add_local_gradients(&t->plan.weights, &t->gradient_sum, err));
+    if (hook->call)
+        BT_TRY(err, hook->call(hook->context, err));
+    if ((*has_loss = !at_once && sums_loss_before_update(t)))
+        BT_TRY(err, sum_loss(t, out, err));
+    if (!(out->updated = isfinite(out->loss)))
+        return BT_OK;
+    bt_activity_note("launching a step");
+    return at_once ? bt_stage_step(&t->stage, t->spec, step, scale, err)
+                   : bt_stage_update(&t->stage, t->spec, step, err);
+}
+
+bt_status bt_trainer_step(bt_trainer *trainer, bt_dataset *dataset, bt_outcome *out, bt_error *err)
 {
     bt_position *position = &trainer->position;
-    uint64_t dropout_key = bt_random_key((uint64_t)trainer->spec->seed, DROPOUT_STREAM);
-    bt_status read =
-        bt_feed_read_train(&trainer->stage.feed, dataset, position->samples, dropout_key, err);
+    bt_status read = read_batch(trainer, dataset, err);
+    if (read == BT_OK)
+        read = bt_dataset_check_unchanged(dataset, false, err);
     BT_TRY(err, bt_world_agree(trainer->world, read, err));
 
     /* Dividing by the whole step's count makes the sum of micro-batches and ranks the mean. */
     double targets = targets_of_all_ranks(trainer, trainer->stage.feed.counted);
-    double lr = bt_learning_rate(trainer->spec, position->step + 1);
-    bt_activity_note("launching a step");
-    bool at_once = bt_stage_steps_at_once(&trainer->stage);
-    BT_TRY(err, at_once ? BT_OK : bt_stage_run(&trainer->stage, BT_LEARN, 1 / targets, err));
-    if (trainer->before_update.call)
-        trainer->before_update.call(trainer->before_update.context);
-    BT_TRY(err, at_once ? bt_stage_step(&trainer->stage, trainer->spec, position->step + 1,
-                                        1 / targets, err)
-                        : bt_stage_update(&trainer->stage, trainer->spec, position->step + 1, err));
+    *out = (bt_outcome){.targets = (int64_t)targets,
+                        .lr = bt_learning_rate(trainer->spec, position->step + 1)};
+    bool has_loss = false;
+    BT_TRY(err, launch_step(trainer, 1 / targets, out, &has_loss, err));
 
     bt_activity_note("waiting for the device");
-    float loss, grad_norm;
-    BT_TRY(err, bt_tensor_read(&trainer->stage.loss, &loss, err));
-    BT_TRY(err, bt_tensor_read(&trainer->stage.grad_norm, &grad_norm, err));
-    bt_activity_note(BT_ACTIVITY_WAITING);
-    *out = (bt_outcome){bt_world_sum(trainer->world, loss), (int64_t)targets, grad_norm, lr};
+    float grad_norm = NAN;
+    if (out->updated)
+        BT_TRY(err, bt_tensor_read(&trainer->stage.grad_norm, &grad_norm, err));
+    out->grad_norm = grad_norm;
+    if (!has_loss)
+        BT_TRY(err, sum_loss(trainer, out, err));
     position->step++;
     position->samples += trainer->spec->train.batch;
+    position->tokens += trainer->spec->train.batch * trainer->spec->data.sequence;
     return BT_OK;
+}
+
+bt_status bt_trainer_peek(bt_trainer *trainer, const bt_dataset *dataset, double *loss,
+                          bt_error *err)
+{
+    BT_TRY(err, bt_world_agree(trainer->world, read_batch(trainer, dataset, err), err));
+    double targets = targets_of_all_ranks(trainer, trainer->stage.feed.counted);
+    bt_outcome outcome;
+    BT_TRY(err, bt_stage_run(&trainer->stage, BT_EVALUATE, 1 / targets, err));
+    BT_TRY(err, sum_loss(trainer, &outcome, err));
+    *loss = outcome.loss;
+    return BT_OK;
+}
+
+bt_status bt_trainer_checksums(const bt_trainer *trainer, bt_checksums *out, bt_error *err)
+{
+    bt_activity_note("taking checksums");
+    return bt_checksums_take(&trainer->plan.weights, &trainer->checksums, out, err);
 }
 
 bt_status bt_trainer_validate(bt_trainer *trainer, const bt_dataset *dataset, int64_t batches,

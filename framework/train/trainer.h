@@ -3,15 +3,17 @@
 #ifndef BT_TRAIN_TRAINER_H
 #define BT_TRAIN_TRAINER_H
 
+#include "train/checksums.h"
 #include "train/stage.h"
 
-/* How far a run has come. With the seed, that is all the state of its data and its dropout. */
+/* How far a run has come. With the seed and the mix, that is all the state of its data and its
+ * dropout. */
 typedef struct {
-    int64_t step, samples;
+    int64_t step, samples, tokens;
 } bt_position;
 
 typedef struct {
-    void (*call)(void *context); /* or NULL */
+    bt_status (*call)(void *context, bt_error *err); /* or NULL */
     void *context;
 } bt_hook;
 
@@ -23,6 +25,9 @@ typedef struct {
     bt_stage stage;
     bt_position position;
     bt_hook before_update;
+    bt_tensor checksums;        /* scratch for bt_trainer_checksums() */
+    bt_tensor gradient_sum;     /* a running checksum of this rank's own gradients, */
+    uint64_t last_gradient_sum; /* and its value after the last step */
 } bt_trainer;
 
 /* Settles the spec's micro_batch and recompute, and allocates everything. The weights are still
@@ -36,10 +41,19 @@ typedef struct {
     double loss;     /* the mean over every rank's targets */
     int64_t targets; /* that were counted */
     double grad_norm, lr;
+    uint32_t fingerprint; /* of this rank's own part of the loss and the gradients */
+    bool updated;         /* it may not have, where the loss is not finite */
 } bt_outcome;
 
-bt_status bt_trainer_step(bt_trainer *trainer, const bt_dataset *dataset, bt_outcome *out,
+/* After a loss or gradient that is not finite, the state must be restored before another step. */
+bt_status bt_trainer_step(bt_trainer *trainer, bt_dataset *dataset, bt_outcome *out, bt_error *err);
+
+/* The mean loss of the next step's batch, without a step. */
+bt_status bt_trainer_peek(bt_trainer *trainer, const bt_dataset *dataset, double *loss,
                           bt_error *err);
+
+/* A rank may call it alone. */
+bt_status bt_trainer_checksums(const bt_trainer *trainer, bt_checksums *out, bt_error *err);
 
 /* Over the first `batches` batches of the validation data, or all of it for 0. */
 bt_status bt_trainer_validate(bt_trainer *trainer, const bt_dataset *dataset, int64_t batches,

@@ -150,6 +150,14 @@ bt_status bt_weights_allocate(bt_weights *weights, bt_device *device, bt_error *
     return BT_OK;
 }
 
+bt_status bt_weights_clear(const bt_weights *weights, bt_error *err)
+{
+    for (const bt_tensor *slot = weights->slots; slot < weights->slots + BT_SLOT_COUNT; slot++)
+        if (slot->data)
+            BT_TRY(err, bt_device_clear(slot->device, slot->data, bt_type_bytes(&slot->type), err));
+    return BT_OK;
+}
+
 bt_tensor bt_bucket_view(const bt_weights *weights, const bt_bucket *bucket, bt_slot slot)
 {
     bool shared = bt_bucket_is_shared(weights, bucket, slot);

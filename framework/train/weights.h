@@ -77,6 +77,9 @@ bool bt_bucket_is_original(const bt_weights *weights, const bt_bucket *bucket);
 bt_piece bt_parameter_piece(const bt_weights *weights, const bt_parameter *parameter);
 bt_tensor bt_piece_view(const bt_weights *weights, const bt_parameter *parameter, bt_slot slot);
 
+/* Zeroes every slot, as allocation does. */
+bt_status bt_weights_clear(const bt_weights *weights, bt_error *err);
+
 /* Writes the first masters. */
 bt_status bt_weights_initialise(const bt_weights *weights, uint64_t seed, bt_error *err);
 

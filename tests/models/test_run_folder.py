@@ -10,14 +10,7 @@ import pytest
 import xxhash
 
 from tests.support import checkpoints
-from tests.support.project import VOCAB, wait_for
-
-
-def the_error(result):
-    errors = [line for line in result.stderr.splitlines() if line.startswith("error: ")]
-    assert len(errors) == 1, result.stderr
-    assert result.stderr.splitlines()[-1] == errors[0]
-    return errors[0]
+from tests.support.project import VOCAB, the_error, wait_for
 
 
 @pytest.mark.parametrize(

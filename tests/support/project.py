@@ -40,6 +40,13 @@ def wait_for(condition, seconds=120):
         time.sleep(0.01)
 
 
+def the_error(result):
+    errors = [line for line in result.stderr.splitlines() if line.startswith("error: ")]
+    assert len(errors) == 1, result.stderr
+    assert result.stderr.splitlines()[-1] == errors[0]
+    return errors[0]
+
+
 class Project:
     is_sanitized = BUILD.name == "sanitized"
 

@@ -5,6 +5,7 @@
 #include <xxhash.h>
 
 #include "base/activity.h"
+#include "base/mapped_reads.h"
 
 bool bt_slot_is_stored(const bt_weights *weights, const bt_parameter *parameter, bt_slot slot)
 {
@@ -64,12 +65,24 @@ bt_hex bt_hex_of(uint64_t number)
     return hex;
 }
 
+typedef struct {
+    bt_mapping mapping;
+    uint64_t checksum;
+} hashing;
+
+static void hash_mapping(void *context)
+{
+    hashing *h = context;
+    h->checksum = XXH3_64bits(h->mapping.bytes, h->mapping.size);
+}
+
 bt_status bt_file_digest_of(const char *path, bt_file_digest *digest, bt_error *err)
 {
     bt_activity_note("verifying a checkpoint");
-    bt_mapping mapping;
-    BT_TRY(err, bt_file_map(path, &mapping, err));
-    *digest = (bt_file_digest){mapping.size, XXH3_64bits(mapping.bytes, mapping.size)};
-    bt_file_unmap(&mapping);
-    return BT_OK;
+    hashing h = {0};
+    BT_TRY(err, bt_file_map(path, &h.mapping, err));
+    bool was_readable = bt_read_mapped(hash_mapping, &h);
+    *digest = (bt_file_digest){h.mapping.size, h.checksum};
+    bt_file_unmap(&h.mapping);
+    return was_readable ? BT_OK : BT_FAIL(err, BT_FAILED, "cannot read %s: an I/O error", path);
 }

@@ -10,58 +10,114 @@ static bt_path path_in(const bt_checkpoint *checkpoint, const char *name)
     return bt_path_format("%s/%s", checkpoint->folder.text, name);
 }
 
-static bt_status check_manifest_checksum(const bt_checkpoint *checkpoint, bt_error *err)
+/* Only what is known of a checkpoint's content counts as damage: a file that cannot be read, for
+ * want of permission or by a fault of the storage, may be whole. */
+#define DAMAGE(checkpoint, err, ...)                                                               \
+    ((checkpoint)->is_damaged = true, BT_FAIL((err), BT_BAD_INPUT, __VA_ARGS__))
+
+static bt_status check_present(bt_checkpoint *checkpoint, const char *path, bt_error *err)
+{
+    bt_path_kind kind;
+    BT_TRY(err, bt_path_probe(path, &kind, err));
+    if (kind == BT_PATH_MISSING) {
+        bt_path_refresh(path);
+        BT_TRY(err, bt_path_probe(path, &kind, err));
+    }
+    return kind == BT_PATH_FILE ? BT_OK : DAMAGE(checkpoint, err, "%s is missing", path);
+}
+
+static bt_status check_manifest_checksum(bt_checkpoint *checkpoint, bt_error *err)
 {
     bt_path path = path_in(checkpoint, BT_MANIFEST_FILE);
+    bt_path stored_path = path_in(checkpoint, BT_MANIFEST_CHECKSUM_FILE);
     bt_file_digest digest;
     bt_mapping stored;
+    BT_TRY(err, check_present(checkpoint, path.text, err));
+    BT_TRY(err, check_present(checkpoint, stored_path.text, err));
     BT_TRY(err, bt_file_digest_of(path.text, &digest, err));
-    BT_TRY(err, bt_file_map(path_in(checkpoint, BT_MANIFEST_CHECKSUM_FILE).text, &stored, err));
+    BT_TRY(err, bt_file_map(stored_path.text, &stored, err));
+    checkpoint->manifest_checksum = digest.checksum;
     bt_hex actual = bt_hex_of(digest.checksum);
     size_t length = strlen(actual.text);
     bool same = stored.size >= length && memcmp(stored.bytes, actual.text, length) == 0;
     bt_file_unmap(&stored);
-    return same ? BT_OK : BT_FAIL(err, BT_BAD_INPUT, "%s fails its checksum", path.text);
+    return same ? BT_OK : DAMAGE(checkpoint, err, "%s fails its checksum", path.text);
+}
+
+static bt_status parse_manifest(bt_checkpoint *checkpoint, const char *path, bt_error *err)
+{
+    bt_mapping file;
+    BT_TRY(err, bt_file_map(path, &file, err));
+    errno = 0;
+    checkpoint->manifest = json_loadb((const char *)file.bytes, file.size, 0, NULL);
+    bool lacks_memory = errno == ENOMEM;
+    bt_file_unmap(&file);
+    return lacks_memory ? BT_OUT_OF_MEMORY(err) : BT_OK;
 }
 
 static bt_status read_manifest(bt_checkpoint *checkpoint, bt_error *err)
 {
-    BT_TRY(err, check_manifest_checksum(checkpoint, err));
     bt_path path = path_in(checkpoint, BT_MANIFEST_FILE);
-    json_t *manifest = checkpoint->manifest = json_load_file(path.text, 0, NULL);
-    const char *format = "", *fingerprint;
-    json_int_t version = 0, step, samples;
-    json_unpack(manifest, "{s:s, s:I}", "format", &format, "version", &version);
-    checkpoint->too_new = version > BT_CHECKPOINT_VERSION;
-    if (checkpoint->too_new)
+    BT_TRY(err, check_manifest_checksum(checkpoint, err));
+    BT_TRY(err, parse_manifest(checkpoint, path.text, err));
+    const json_t *manifest = checkpoint->manifest;
+    json_int_t version = json_integer_value(json_object_get(manifest, "version"));
+    if (version > BT_CHECKPOINT_VERSION)
         return BT_FAIL(err, BT_BAD_INPUT,
                        "%s has format version %lld, and this release reads up to %d: upgrade",
                        path.text, version, BT_CHECKPOINT_VERSION);
-    if (strcmp(format, BT_CHECKPOINT_FORMAT) != 0 ||
-        json_unpack(manifest, "{s:I, s:I, s:s, s:{}, s:{}}", "step", &step, "samples", &samples,
-                    "data_fingerprint", &fingerprint, "files", "tensors") != 0 ||
-        step < 0 || samples < 0)
-        return BT_FAIL(err, BT_BAD_INPUT, "%s is not a checkpoint's manifest", path.text);
-    checkpoint->position = (bt_position){step, samples};
+    const char *format, *fingerprint, *run_id = "0";
+    json_int_t step, samples, tokens = -1;
+    errno = 0;
+    if (json_unpack(checkpoint->manifest, "{s:s, s:I, s:I, s:s, s:{}, s:{}, s?s, s?I}", "format",
+                    &format, "step", &step, "samples", &samples, "data_fingerprint", &fingerprint,
+                    "files", "tensors", "run_id", &run_id, "tokens", &tokens) != 0 ||
+        strcmp(format, BT_CHECKPOINT_FORMAT) != 0 || step < 0 || samples < 0)
+        return errno == ENOMEM
+                   ? BT_OUT_OF_MEMORY(err)
+                   : DAMAGE(checkpoint, err, "%s is not a checkpoint's manifest", path.text);
+    checkpoint->position = (bt_position){step, samples, tokens};
     checkpoint->data_fingerprint = strtoull(fingerprint, NULL, 16);
+    checkpoint->run_id = strtoull(run_id, NULL, 16);
     return BT_OK;
 }
 
-static bt_status verify_file(const bt_checkpoint *checkpoint, const char *name, json_t *entry,
+static bt_status verify_file(bt_checkpoint *checkpoint, const char *name, const json_t *entry,
                              bt_error *err)
 {
     bt_path path = path_in(checkpoint, name);
-    json_int_t bytes;
-    const char *checksum;
-    if (strchr(name, '/') || json_unpack(entry, "{s:I, s:s}", "bytes", &bytes, "xxh3", &checksum))
-        return BT_FAIL(err, BT_BAD_INPUT, "the manifest's entry for %s is malformed", path.text);
+    const json_t *bytes = json_object_get(entry, "bytes");
+    const char *checksum = json_string_value(json_object_get(entry, "xxh3"));
+    if (strchr(name, '/') || !json_is_integer(bytes) || !checksum)
+        return DAMAGE(checkpoint, err, "the manifest's entry for %s is malformed", path.text);
     bt_file_digest digest;
+    BT_TRY(err, check_present(checkpoint, path.text, err));
     BT_TRY(err, bt_file_digest_of(path.text, &digest, err));
-    if (digest.bytes != (uint64_t)bytes)
-        return BT_FAIL(err, BT_BAD_INPUT, "%s has %llu bytes instead of %lld", path.text,
-                       (unsigned long long)digest.bytes, bytes);
+    if (digest.bytes != (uint64_t)json_integer_value(bytes))
+        return DAMAGE(checkpoint, err, "%s has %llu bytes instead of %lld", path.text,
+                      (unsigned long long)digest.bytes, json_integer_value(bytes));
     if (strcmp(bt_hex_of(digest.checksum).text, checksum) != 0)
-        return BT_FAIL(err, BT_BAD_INPUT, "%s fails its checksum", path.text);
+        return DAMAGE(checkpoint, err, "%s fails its checksum", path.text);
+    return BT_OK;
+}
+
+/* A spec that passes its checksum and is still refused has a key or value of a later release. */
+static bt_status read_spec(bt_checkpoint *checkpoint, bt_error *err)
+{
+    bt_path path = path_in(checkpoint, "spec.yaml");
+    bt_status status = bt_spec_load_stored(path.text, &checkpoint->spec, err);
+    if (status == BT_BAD_INPUT) {
+        const json_t *files = json_object_get(checkpoint->manifest, "files");
+        BT_TRY(err, verify_file(checkpoint, "spec.yaml", json_object_get(files, "spec.yaml"), err));
+        return BT_FAIL(
+            err, BT_BAD_INPUT,
+            "%s; the checkpoint is whole, so a later release may have written it: upgrade",
+            err->message);
+    }
+    BT_TRY(err, status);
+    bt_position *position = &checkpoint->position;
+    if (position->tokens < 0)
+        position->tokens = position->samples * checkpoint->spec->data.sequence;
     return BT_OK;
 }
 
@@ -75,19 +131,28 @@ static bt_status open_pretrained(bt_checkpoint *checkpoint, bt_error *err)
     return bt_pretrained_check(checkpoint->pretrained, &checkpoint->spec->model, err);
 }
 
+bt_status bt_checkpoint_open_manifest(const char *folder, bt_checkpoint *checkpoint, bt_error *err)
+{
+    *checkpoint = (bt_checkpoint){.folder = bt_path_format("%s", folder)};
+    return read_manifest(checkpoint, err);
+}
+
 bt_status bt_checkpoint_open(const char *folder, bool verify, bt_checkpoint *checkpoint,
                              bt_error *err)
 {
     *checkpoint = (bt_checkpoint){.folder = bt_path_format("%s", folder)};
-    if (bt_file_exists(path_in(checkpoint, "config.json").text) &&
-        !bt_file_exists(path_in(checkpoint, "spec.yaml").text))
+    bt_path_refresh(folder);
+    bt_path_kind config, spec;
+    BT_TRY(err, bt_path_probe(path_in(checkpoint, "config.json").text, &config, err));
+    BT_TRY(err, bt_path_probe(path_in(checkpoint, "spec.yaml").text, &spec, err));
+    if (config == BT_PATH_FILE && spec == BT_PATH_MISSING)
         return open_pretrained(checkpoint, err);
     BT_TRY(err, read_manifest(checkpoint, err));
     const char *name;
     json_t *entry, *files = verify ? json_object_get(checkpoint->manifest, "files") : NULL;
     json_object_foreach(files, name, entry)
         BT_TRY(err, verify_file(checkpoint, name, entry, err));
-    return bt_spec_load_stored(path_in(checkpoint, "spec.yaml").text, &checkpoint->spec, err);
+    return read_spec(checkpoint, err);
 }
 
 void bt_checkpoint_close(bt_checkpoint *checkpoint)
@@ -129,6 +194,8 @@ static bt_status read_piece(bt_checkpoint_reader *l, const char *tensor, const b
     const bt_shape *whole = &wanted->box.whole;
     json_t *entry = json_object_get(json_object_get(l->checkpoint->manifest, "tensors"), tensor);
     json_t *shape = bt_shape_json(whole), *listed;
+    if (!shape)
+        return BT_OUT_OF_MEMORY(err);
     bool same_shape = json_equal(shape, json_object_get(entry, "shape"));
     json_decref(shape);
     if (!same_shape)

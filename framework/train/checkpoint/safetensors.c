@@ -59,7 +59,7 @@ static bt_status append_tensor(writer *w, const bt_named_tensor *named, bt_error
         bt_tensor part = bt_tensor_view(&named->tensor, first, BT_DIMS({count, BT_ROLE_NONE}));
         BT_TRY(err, bt_tensor_read_floats(&part, w->staging, err));
         if (!all_finite(w->staging, (size_t)count))
-            return BT_FAIL(err, BT_FAILED, "%s is not finite: lower optimizer.lr", named->name);
+            return BT_FAIL(err, BT_BAD_INPUT, "%s is not finite", named->name);
         BT_TRY(err, bt_sink_append(&w->sink, w->staging, (size_t)count * sizeof *w->staging, err));
     }
     return BT_OK;
@@ -104,9 +104,12 @@ bt_status bt_safetensors_open(const char *path, bt_safetensors *file, bt_error *
     uint64_t length = UINT64_MAX;
     if (file->mapping.size >= LENGTH_BYTES)
         memcpy(&length, file->mapping.bytes, LENGTH_BYTES);
+    errno = 0;
     if (length <= HEADER_BYTES_MAX && LENGTH_BYTES + length <= file->mapping.size)
         file->header = json_loadb((const char *)file->mapping.bytes + LENGTH_BYTES, length,
                                   JSON_REJECT_DUPLICATES, NULL);
+    if (!file->header && errno == ENOMEM)
+        return BT_OUT_OF_MEMORY(err);
     if (!json_is_object(file->header))
         return BT_FAIL(err, BT_BAD_INPUT, "%s has no safetensors header: copy it again", path);
     file->data_offset = LENGTH_BYTES + length;

@@ -13,8 +13,8 @@ typedef struct {
     bt_tensor tensor;
 } bt_named_tensor;
 
-/* Streams the tensors from their device into a new file, durably. Refuses a number that is not
- * finite, so that a diverged run cannot pass for a good checkpoint. */
+/* Streams the tensors from their device into a new file, durably. A number that is not finite, and
+ * nothing else, is BT_BAD_INPUT: a diverged run must not pass for a good checkpoint. */
 bt_status bt_safetensors_write(const char *path, const bt_named_tensor *tensors, size_t count,
                                bt_file_digest *digest, bt_error *err);
 

@@ -1,8 +1,8 @@
-#include <dirent.h>
 #include <libgen.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <xxhash.h>
 
 #include "train/checkpoint/checkpoint.h"
@@ -19,6 +19,10 @@ struct bt_saver {
     size_t host_room;
     bt_path staging;
     bt_position position;
+    json_t *fields;
+    bt_file_digest digest; /* of this rank's file */
+    bool awaits_checksums;
+    bt_checksums checksums;
 };
 
 typedef struct {
@@ -47,20 +51,17 @@ static bt_status list_file(const writing *w, const char *name, bt_file_digest di
 /* The spec, and whatever the tokenizer saved. */
 static bt_status list_small_files(const writing *w, bt_error *err)
 {
-    DIR *folder = opendir(w->staging);
-    if (!folder)
-        return BT_FAIL(err, BT_FAILED, "cannot read %s: %m", w->staging);
-    bt_status status = BT_OK;
-    for (const struct dirent *entry; status == BT_OK && (entry = readdir(folder));) {
-        const char *name = entry->d_name;
-        if (name[0] == '.' || strncmp(name, rank_prefix, strlen(rank_prefix)) == 0)
+    bt_names_list names = {0};
+    bt_status status = bt_folder_list(w->staging, &names, err);
+    BT_EACH(name, names) {
+        if (status != BT_OK || **name == '.' || !strncmp(*name, rank_prefix, strlen(rank_prefix)))
             continue;
         bt_file_digest digest;
-        status = bt_file_digest_of(bt_path_format("%s/%s", w->staging, name).text, &digest, err);
+        status = bt_file_digest_of(bt_path_format("%s/%s", w->staging, *name).text, &digest, err);
         if (status == BT_OK)
-            status = list_file(w, name, digest, err);
+            status = list_file(w, *name, digest, err);
     }
-    closedir(folder);
+    bt_names_list_release(&names);
     return status;
 }
 
@@ -90,9 +91,7 @@ static bt_status add_to_share(bt_saver *s, const bt_parameter *parameter, bt_slo
 /* Leaves in `listing` what the manifest is to say of this rank's file. */
 static bt_status finish_share(writing *w, bt_error *err)
 {
-    bt_file_digest digest;
-    BT_TRY(err, bt_snapshot_finish(w->saver->snapshot, &digest, err));
-    BT_TRY(err, list_file(w, rank_file(w->saver->world->rank).text, digest, err));
+    BT_TRY(err, list_file(w, rank_file(w->saver->world->rank).text, w->saver->digest, err));
     json_t *both = json_pack("[O, O]", w->files, w->saver->own_tensors);
     w->listing = json_dumps(both, JSON_COMPACT);
     json_decref(both);
@@ -129,7 +128,8 @@ static bt_status write_manifest(writing *w, bt_error *err)
                   (json_int_t)position.samples, "data_fingerprint",
                   bt_hex_of(w->saver->source.data_fingerprint).text, "files", w->files, "tensors",
                   w->tensors);
-    w->manifest_text = json_dumps(manifest, JSON_SORT_KEYS);
+    if (json_object_update(manifest, w->saver->fields) == 0)
+        w->manifest_text = json_dumps(manifest, JSON_SORT_KEYS);
     json_decref(manifest);
     if (!w->manifest_text)
         return BT_OUT_OF_MEMORY(err);
@@ -152,9 +152,15 @@ static bt_status publish(writing *w, const char *folder, bt_error *err)
     return bt_folder_sync(dirname(parent.text), err);
 }
 
-static void await_copy(void *snapshot)
+/* Checksums come after the copy, so that a bit that flipped before it was saved shows in them. */
+static bt_status await_copy(void *context, bt_error *err)
 {
-    bt_snapshot_await_copy(snapshot);
+    bt_saver *saver = context;
+    bt_snapshot_await_copy(saver->snapshot);
+    if (!saver->awaits_checksums)
+        return BT_OK;
+    saver->awaits_checksums = false;
+    return bt_trainer_checksums(saver->source.trainer, &saver->checksums, err);
 }
 
 static bt_status saver_init(bt_saver *s, bt_error *err)
@@ -168,7 +174,7 @@ static bt_status saver_init(bt_saver *s, bt_error *err)
                                    &s->snapshot, err));
     /* Half, so that the data's pages and the file's have room too. */
     s->host_room = bt_cpu_backend.free_bytes() / 2 / (size_t)s->world->node_size;
-    trainer->before_update = (bt_hook){await_copy, s->snapshot};
+    trainer->before_update = (bt_hook){await_copy, s};
     return BT_OK;
 }
 
@@ -196,6 +202,7 @@ void bt_saver_destroy(bt_saver *saver)
     bt_snapshot_destroy(saver->snapshot);
     free(saver->share.items);
     json_decref(saver->own_tensors);
+    json_decref(saver->fields);
     free(saver);
 }
 
@@ -204,20 +211,58 @@ void bt_saver_prepare(bt_saver *saver)
     bt_snapshot_prepare(saver->snapshot, saver->host_room);
 }
 
-bt_status bt_saver_begin(bt_saver *saver, const char *staging, bt_error *err)
+/* Without its parents: if they have gone, the path is no longer this run's. */
+static bt_status make_staging(const bt_saver *saver, bt_error *err)
+{
+    if (!saver->fields)
+        return BT_OUT_OF_MEMORY(err);
+    if (saver->world->rank == 0 && mkdir(saver->staging.text, 0777) != 0)
+        return BT_FAIL(err, BT_FAILED, "cannot create the folder %s: %m", saver->staging.text);
+    return BT_OK;
+}
+
+bt_status bt_saver_begin(bt_saver *saver, const char *staging, json_t *fields, bt_error *err)
 {
     bt_world *world = saver->world;
+    json_decref(saver->fields);
+    saver->fields = fields;
     saver->staging = bt_path_format("%s", staging);
     saver->position = saver->source.trainer->position;
+    BT_TRY(err, bt_world_agree(world, make_staging(saver, err), err));
+    if (!bt_folder_exists(staging))
+        bt_path_refresh(staging);
+    saver->awaits_checksums = true;
     bt_path file = bt_path_format("%s/%s", staging, rank_file(world->rank).text);
-    BT_TRY(err,
-           bt_world_agree(world, world->rank == 0 ? bt_folder_create(staging, err) : BT_OK, err));
-    return bt_world_agree(world, bt_snapshot_start(saver->snapshot, file.text, err), err);
+    if (bt_world_agree(world, bt_snapshot_start(saver->snapshot, file.text, err), err) == BT_OK)
+        return BT_OK;
+    bt_saver_discard(saver);
+    return err->status;
 }
 
 bool bt_saver_is_writing(const bt_saver *saver)
 {
     return bt_world_sum(saver->world, !bt_snapshot_has_ended(saver->snapshot)) > 0;
+}
+
+bt_status bt_saver_await(bt_saver *saver, bool *is_finite, bt_checksums *checksums, bt_error *err)
+{
+    bt_status status = bt_snapshot_finish(saver->snapshot, &saver->digest, err);
+    bool has_nan = status == BT_BAD_INPUT;
+    if (status == BT_OK || has_nan)
+        status = await_copy(saver, err);
+    BT_TRY(err, bt_world_agree(saver->world, status, err));
+    *is_finite = bt_world_sum(saver->world, has_nan) == 0;
+    *checksums = saver->checksums;
+    return BT_OK;
+}
+
+void bt_saver_discard(bt_saver *saver)
+{
+    (void)bt_snapshot_finish(saver->snapshot, &saver->digest, &(bt_error){0});
+    saver->awaits_checksums = false;
+    bt_world_sum(saver->world, 0); /* until no rank writes there any more */
+    if (saver->world->rank == 0)
+        bt_folder_remove(saver->staging.text, &(bt_error){0});
 }
 
 static bt_status finish_together(writing *w, const char *folder, bt_error *err)
@@ -229,13 +274,10 @@ static bt_status finish_together(writing *w, const char *folder, bt_error *err)
         world, world->rank == 0 && status == BT_OK ? publish(w, folder, err) : status, err);
 }
 
-bt_status bt_saver_finish(bt_saver *saver, const char *folder, bt_error *err)
+bt_status bt_saver_publish(bt_saver *saver, const char *folder, bt_error *err)
 {
     writing w = {saver, saver->staging.text, json_object(), .tensors = json_object()};
     bt_status status = finish_together(&w, folder, err);
-    bt_error ignored;
-    if (status != BT_OK && saver->world->rank == 0)
-        bt_folder_remove(w.staging, &ignored);
     free(w.listing);
     json_decref(w.files);
     json_decref(w.tensors);

@@ -1,0 +1,154 @@
+#include "train/checkpointer.h"
+
+#include <inttypes.h>
+
+#include "base/clock.h"
+#include "base/log.h"
+#include "train/checkpoint/manifest.h"
+
+bt_status bt_checkpointer_open(bt_checkpointer *c, bt_error *err)
+{
+    const bt_job *job = c->job;
+    bool has_own = job->resuming && !job->branching;
+    c->pruner.run_id = has_own ? job->start.run_id : c->folder->place.nonce;
+    c->saved_step = has_own ? job->start.position.step : BT_NEVER;
+    c->saving_step = BT_NEVER;
+    c->begun_at = bt_clock_seconds();
+    bt_checkpoint_source source = {job->trainer, job->tokenizer,
+                                   bt_dataset_fingerprint(job->dataset), job->encoding};
+    return bt_world_agree(job->world, bt_saver_create(source, &c->saver, err), err);
+}
+
+void bt_checkpointer_close(bt_checkpointer *c)
+{
+    bt_pruner_release(&c->pruner);
+    bt_saver_destroy(c->saver);
+    c->saver = NULL;
+}
+
+bt_status bt_checkpointer_await_pruning(bt_checkpointer *c, bt_error *err)
+{
+    return BT_ON_FIRST_RANK(c->job->world, err, bt_trash_await_empty(&c->pruner.trash, err));
+}
+
+/* The manifest's optional fields. */
+static json_t *describe_run(const bt_checkpointer *c)
+{
+    const bt_job *job = c->job;
+    bt_position position = job->trainer->position;
+    json_t *fields = json_pack("{s:s, s:I, s:o, s:o}", "run_id", bt_hex_of(c->pruner.run_id).text,
+                               "tokens", (json_int_t)position.tokens, "mix",
+                               bt_mix_json(bt_dataset_mix(job->dataset), position.samples),
+                               "skipped", json_array());
+    if (job->skipped && json_array_extend(json_object_get(fields, "skipped"), job->skipped) != 0) {
+        json_decref(fields);
+        return NULL;
+    }
+    return fields;
+}
+
+bt_status bt_checkpointer_begin(bt_checkpointer *c, bt_error *err)
+{
+    const bt_job *job = c->job;
+    bt_status unchanged = bt_dataset_check_unchanged(job->dataset, true, err);
+    BT_TRY(err, bt_world_agree(job->world, unchanged, err));
+    BT_TRY(err, bt_checkpointer_await_pruning(c, err));
+    BT_TRY(err, BT_ON_FIRST_RANK(job->world, err, bt_run_folder_prepare_save(c->folder, err)));
+    bt_position position = job->trainer->position;
+    /* Never the same name twice: other hosts' NFS clients remember what it held. */
+    bt_path staging =
+        bt_attempt_path(&c->folder->place, bt_path_format("staging-%" PRId64, ++c->begun).text);
+    if (bt_saver_begin(c->saver, staging.text, describe_run(c), err) != BT_OK)
+        return bt_error_prefix(err, "cannot save step %" PRId64, position.step);
+    c->saving_step = position.step;
+    c->saving_position = position;
+    c->begun_at = bt_clock_seconds();
+    return BT_OK;
+}
+
+static bt_status publish_if_sound(bt_checkpointer *c, const char *folder, bt_incident *incident,
+                                  bt_error *err)
+{
+    int64_t step = c->saving_position.step;
+    *incident = (bt_incident){.step = step, .has_checksums = true, .checksums_step = step};
+    bool is_finite;
+    BT_TRY(err, bt_saver_await(c->saver, &is_finite, &incident->checksums, err));
+    if (!is_finite)
+        incident->kind = BT_INCIDENT_STATE;
+    else if (!bt_replay_replicas_agree(c->replay, &incident->checksums))
+        incident->kind = BT_INCIDENT_REPLICAS;
+    return incident->kind ? BT_OK : bt_saver_publish(c->saver, folder, err);
+}
+
+static bt_status throw_away(bt_checkpointer *c, const char *folder, bt_error *err)
+{
+    c->pruner.trash.path = bt_attempt_path(&c->folder->place, "trash");
+    return bt_folder_exists(folder) ? bt_trash_put(&c->pruner.trash, folder, err) : BT_OK;
+}
+
+static bt_status finish(bt_checkpointer *c, const char *folder, bt_incident *incident,
+                        bt_error *err)
+{
+    bt_status status = publish_if_sound(c, folder, incident, err);
+    if (status != BT_OK || incident->kind) {
+        bt_checkpointer_discard(c);
+        return status == BT_OK ? BT_OK
+                               : bt_error_prefix(err, "cannot save step %" PRId64, incident->step);
+    }
+    c->saving_step = BT_NEVER;
+    bt_replay_start_from(c->replay, folder, c->saving_position);
+    if (*c->restore_point.text)
+        BT_TRY(err,
+               BT_ON_FIRST_RANK(c->job->world, err, throw_away(c, c->restore_point.text, err)));
+    *c->restore_point.text = '\0';
+    return BT_OK;
+}
+
+bt_status bt_checkpointer_finish(bt_checkpointer *c, bt_incident *incident, bt_error *err)
+{
+    int64_t step = c->saving_step;
+    incident->kind = BT_INCIDENT_NONE;
+    if (step == BT_NEVER)
+        return BT_OK;
+    bt_path folder = bt_checkpoint_path(c->folder->place.path.text, step);
+    BT_TRY(err, finish(c, folder.text, incident, err));
+    if (incident->kind)
+        return BT_OK;
+    c->saved_step = step;
+    c->has_spare = true;
+    bt_log(BT_LOG_INFO, BT_SAVED_LOG_WORD "%s", folder.text);
+    if (c->job->world->rank == 0)
+        c->on_saved(c->listener, step);
+    return BT_OK;
+}
+
+bt_status bt_checkpointer_finish_restore_point(bt_checkpointer *c, bt_incident *incident,
+                                               bt_error *err)
+{
+    bt_path folder =
+        bt_attempt_path(&c->folder->place, bt_path_format("restore-%" PRId64, c->begun).text);
+    BT_TRY(err, finish(c, folder.text, incident, err));
+    if (!incident->kind)
+        c->restore_point = folder;
+    return BT_OK;
+}
+
+void bt_checkpointer_discard(bt_checkpointer *c)
+{
+    if (c->saving_step != BT_NEVER)
+        bt_saver_discard(c->saver);
+    c->saving_step = BT_NEVER;
+}
+
+bt_status bt_checkpointer_prune(bt_checkpointer *c, bool newest_trains, bt_error *err)
+{
+    if (!c->has_spare)
+        return BT_OK;
+    c->has_spare = false;
+    bt_spec_checkpoint policy = c->job->spec->checkpoint;
+    policy.keep = BT_MAX(policy.keep, newest_trains ? 1 : 2);
+    c->pruner.trash.path = bt_attempt_path(&c->folder->place, "trash");
+    return BT_ON_FIRST_RANK(
+        c->job->world, err,
+        bt_history_prune(c->folder->place.path.text, &policy, c->saved_step, &c->pruner, err));
+}

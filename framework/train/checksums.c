@@ -1,0 +1,110 @@
+#include "train/checksums.h"
+
+#include <string.h>
+#include <xxhash.h>
+
+enum { COMPUTE_COPY = 1, ZERO_SHARDED = 2, TENSOR_SHARDED = 4, EXPERT_SHARDED = 8, TIED = 16 };
+
+static bt_status add_checksum(const bt_tensor *tensor, const bt_tensor *sum, bt_error *err)
+{
+    char block[64 << 10];
+    uint64_t total, hash = 0;
+    size_t bytes = bt_type_bytes(&tensor->type);
+    for (size_t at = 0; at < bytes; at += sizeof block) {
+        size_t size = BT_MIN(sizeof block, bytes - at);
+        BT_TRY(err,
+               bt_device_download(tensor->device, block, (char *)tensor->data + at, size, err));
+        hash = XXH3_64bits_withSeed(block, size, hash);
+    }
+    BT_TRY(err, bt_tensor_read(sum, &total, err));
+    total += hash;
+    return bt_tensor_write(sum, &total, err);
+}
+
+static bool is_checked(const bt_weights *weights, const bt_bucket *bucket, bt_slot slot)
+{
+    return slot != BT_SLOT_GRADIENT && bt_bucket_has(weights, bucket, slot);
+}
+
+static int class_of(const bt_weights *weights, const bt_bucket *bucket, bt_slot slot)
+{
+    return (slot == BT_SLOT_WORKING ? COMPUTE_COPY : 0) |
+           (bt_bucket_is_shared(weights, bucket, slot) ? ZERO_SHARDED : 0) |
+           (bucket->split ? TENSOR_SHARDED : 0) |
+           (bucket->replicas == BT_AXIS_EXPERT_REPLICAS ? EXPERT_SHARDED : 0) |
+           (bucket->tied ? TIED : 0);
+}
+
+static uint64_t key_of(const bt_weights *weights, const bt_parameter *parameter, bt_slot slot,
+                       uint64_t seed)
+{
+    const bt_bucket *bucket = &weights->buckets.items[parameter->bucket];
+    const bt_port *port = &parameter->port;
+    const int64_t facts[] = {slot, parameter->first,
+                             bt_bucket_is_shared(weights, bucket, slot)
+                                 ? bt_mesh_index(&weights->mesh, bucket->replicas)
+                                 : 0};
+    size_t extent_bytes = (size_t)port->box.whole.rank * sizeof *port->box.starts;
+    uint64_t key = XXH3_64bits_withSeed(port->name.text, strlen(port->name.text), seed);
+    key = XXH3_64bits_withSeed(port->box.starts, extent_bytes, key);
+    key = XXH3_64bits_withSeed(port->box.sizes, extent_bytes, key);
+    return XXH3_64bits_withSeed(facts, sizeof facts, key);
+}
+
+bt_status bt_checksums_take(const bt_weights *weights, const bt_tensor *scratch, bt_checksums *out,
+                            bt_error *err)
+{
+    const char *model = scratch->device->info.name;
+    uint64_t seed = XXH3_64bits(model, strlen(model));
+    *out = (bt_checksums){0};
+    BT_TRY(err, bt_tensor_write(scratch, out->sums, err));
+    for (bt_slot slot = 0; slot < BT_SLOT_COUNT; slot++) {
+        BT_EACH(bucket, weights->buckets) {
+            if (!is_checked(weights, bucket, slot))
+                continue;
+            bt_tensor view = bt_bucket_view(weights, bucket, slot);
+            bt_tensor sum = bt_tensor_view(scratch, class_of(weights, bucket, slot), BT_SCALAR);
+            BT_TRY(err, add_checksum(&view, &sum, err));
+        }
+        BT_EACH(parameter, weights->parameters) {
+            const bt_bucket *bucket = &weights->buckets.items[parameter->bucket];
+            if (is_checked(weights, bucket, slot))
+                out->keys[class_of(weights, bucket, slot)] +=
+                    key_of(weights, parameter, slot, seed);
+        }
+    }
+    return bt_tensor_read(scratch, out->sums, err);
+}
+
+bool bt_checksums_are_outvoted(const bt_checksums *own, const bt_checksums *all, int ranks)
+{
+    for (int kind = 0; kind < BT_CHECKSUM_CLASSES; kind++) {
+        int lead = 0;
+        for (int rank = 0; rank < ranks; rank++)
+            if (all[rank].keys[kind] == own->keys[kind])
+                lead += all[rank].sums[kind] == own->sums[kind] ? 1 : -1;
+        if (lead <= 0)
+            return true;
+    }
+    return false;
+}
+
+bool bt_checksums_differ(const bt_checksums *a, const bt_checksums *b, bool of_compute_copy)
+{
+    for (int kind = 0; kind < BT_CHECKSUM_CLASSES; kind++)
+        if ((bool)(kind & COMPUTE_COPY) == of_compute_copy && a->sums[kind] != b->sums[kind])
+            return true;
+    return false;
+}
+
+bt_status bt_checksums_add_local_gradients(const bt_weights *weights, const bt_tensor *sum,
+                                           bt_error *err)
+{
+    BT_EACH(bucket, weights->buckets) {
+        if (bucket->matrix || !bt_bucket_has(weights, bucket, BT_SLOT_GRADIENT))
+            continue;
+        bt_tensor view = bt_bucket_view(weights, bucket, BT_SLOT_GRADIENT);
+        BT_TRY(err, add_checksum(&view, sum, err));
+    }
+    return BT_OK;
+}
