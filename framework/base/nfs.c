@@ -21,4 +21,7 @@ void bt_nfs_revalidate_parent(const char *path)
 {
     bt_path copy = bt_path_format("%s", path);
     bt_nfs_revalidate(dirname(copy.text));
+    int saved = errno;
+    (void)!link("/", path); /* fails, after a lookup that FUSE too does not answer from its cache */
+    errno = saved;
 }
