@@ -125,6 +125,7 @@ static bt_status print_outcome(const command *c, bt_error *err)
 
 static bt_status train(command *c, bt_error *err)
 {
+    BT_TRY(err, bt_world_check_size(&c->world, err));
     bt_status loaded =
         bt_spec_load(c->spec_path, c->overrides.items, c->overrides.count, &c->spec, err);
     BT_TRY(err, bt_world_agree(&c->world, loaded, err));

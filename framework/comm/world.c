@@ -1,19 +1,33 @@
 #include "comm/world.h"
 
+#include <ctype.h>
 #include <mpi.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/activity.h"
+#include "base/launch.h"
+#include "base/limits.h"
 
 static bool launched_by_mpi(void)
 {
+    if (bt_launch_size() > 0)
+        return bt_launch_size() > 1;
     return getenv("OMPI_COMM_WORLD_SIZE") || getenv("PMIX_RANK") || getenv("PMI_RANK");
+}
+
+/* The caller frees the communicator. */
+static MPI_Comm split_by_node(const bt_world *world)
+{
+    MPI_Comm node;
+    MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, world->rank, MPI_INFO_NULL, &node);
+    return node;
 }
 
 void bt_world_join(bt_world *world)
 {
     *world = (bt_world){.size = 1, .node_size = 1, .uses_mpi = launched_by_mpi()};
+    bt_memlock_raise();
     if (!world->uses_mpi)
         return;
     int provided;
@@ -21,11 +35,35 @@ void bt_world_join(bt_world *world)
     MPI_Comm_rank(MPI_COMM_WORLD, &world->rank);
     MPI_Comm_size(MPI_COMM_WORLD, &world->size);
 
-    MPI_Comm node;
-    MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, world->rank, MPI_INFO_NULL, &node);
+    MPI_Comm node = split_by_node(world);
     MPI_Comm_rank(node, &world->node_rank);
     MPI_Comm_size(node, &world->node_size);
     MPI_Comm_free(&node);
+}
+
+bt_mpi_name bt_mpi_library(void)
+{
+    char version[MPI_MAX_LIBRARY_VERSION_STRING] = "";
+    int length;
+    MPI_Get_library_version(version, &length);
+    bt_mpi_name name = {""};
+    size_t kept = 0;
+    for (const char *c = version; *c && !strchr(",\n", *c) && kept + 1 < sizeof name.text; c++)
+        if (!isspace((unsigned char)*c) || (kept > 0 && name.text[kept - 1] != ' '))
+            name.text[kept++] = isspace((unsigned char)*c) ? ' ' : *c;
+    return name;
+}
+
+bt_status bt_world_check_size(bt_world *world, bt_error *err)
+{
+    if (bt_launch_size() == 0 || bt_launch_size() == world->size)
+        return BT_OK;
+    world->failure_is_shared = true;
+    return BT_FAIL(err, BT_BAD_INPUT,
+                   "%d ranks were launched, but MPI joined this one to a world of %d, so the "
+                   "launcher does not suit %s: put that library's mpirun first on the PATH, or "
+                   "under Slurm set resources.mpi to pmix for Open MPI, pmi2 for MPICH, or mpirun",
+                   bt_launch_size(), world->size, bt_mpi_library().text);
 }
 
 void bt_world_leave(const bt_world *world, bool failed, int exit_status)
@@ -66,6 +104,17 @@ void bt_world_gather(const bt_world *world, const void *mine, void *all, size_t 
         MPI_Allgather(mine, (int)size, MPI_BYTE, all, (int)size, MPI_BYTE, MPI_COMM_WORLD);
     else
         memcpy(all, mine, size);
+}
+
+void bt_world_gather_on_node(const bt_world *world, const void *mine, void *all, size_t size)
+{
+    if (!world->uses_mpi) {
+        memcpy(all, mine, size);
+        return;
+    }
+    MPI_Comm node = split_by_node(world);
+    MPI_Allgather(mine, (int)size, MPI_BYTE, all, (int)size, MPI_BYTE, node);
+    MPI_Comm_free(&node);
 }
 
 /* Without memory for a text, its sender would wait for ever. */

@@ -19,6 +19,17 @@ typedef struct {
 
 void bt_world_join(bt_world *world);
 
+/* Refuses a world of another size than the one that was launched. A launcher that does not suit
+ * the MPI library starts each rank as rank 0 of 1, so check before touching any file. */
+bt_status bt_world_check_size(bt_world *world, bt_error *err);
+
+typedef struct {
+    char text[96];
+} bt_mpi_name;
+
+/* Such as "Open MPI v5.0.7" or "MPICH Version: 4.3.0". It does not start MPI. */
+bt_mpi_name bt_mpi_library(void);
+
 /* Leaves quietly. After a failure that only this rank knows, ends the other ranks too. */
 void bt_world_leave(const bt_world *world, bool failed, int exit_status);
 
@@ -31,6 +42,9 @@ void bt_world_broadcast(const bt_world *world, int root, void *bytes, size_t siz
 
 /* `all` gets each rank's `size` bytes in rank order. */
 void bt_world_gather(const bt_world *world, const void *mine, void *all, size_t size);
+
+/* The same among the ranks of this machine, in the order of node_rank. */
+void bt_world_gather_on_node(const bt_world *world, const void *mine, void *all, size_t size);
 
 /* Hands each rank's text to `take` on the first rank, in rank order. Only that rank can fail. */
 typedef bt_status bt_text_taker(void *context, const char *text, bt_error *err);

@@ -1,49 +1,20 @@
 /* The host as a device. Its "stream" does the work before each call returns. */
 #include <dlfcn.h>
-#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "base/array.h"
 #include "base/clock.h"
+#include "base/limits.h"
 #include "device/backend.h"
 
 enum { ALIGNMENT = 256, HUGE_PAGE = 2 << 20 };
 
 int bt_cpu_cores(void)
 {
-    cpu_set_t allowed;
-    if (sched_getaffinity(0, sizeof allowed, &allowed) == 0)
-        return CPU_COUNT(&allowed);
-    return (int)sysconf(_SC_NPROCESSORS_ONLN);
-}
-
-/* The number that follows `label` at the start of a line, or SIZE_MAX. */
-static size_t read_number(const char *path, const char *label)
-{
-    size_t number = SIZE_MAX, label_length = strlen(label);
-    FILE *file = fopen(path, "re");
-    if (!file)
-        return number;
-    for (char line[256], *end; number == SIZE_MAX && fgets(line, sizeof line, file);) {
-        if (strncmp(line, label, label_length) != 0)
-            continue;
-        size_t parsed = strtoull(line + label_length, &end, 10);
-        number = end > line + label_length ? parsed : SIZE_MAX;
-    }
-    fclose(file);
-    return number;
-}
-
-static size_t free_bytes(void)
-{
-    size_t kibibytes = read_number("/proc/meminfo", "MemAvailable:");
-    size_t available = kibibytes == SIZE_MAX ? SIZE_MAX : kibibytes << 10;
-    size_t container_limit = read_number("/sys/fs/cgroup/memory.max", "");
-    return BT_MIN(available, container_limit);
+    return bt_host_cores_per_rank(1);
 }
 
 static bt_fault count(int *devices)
@@ -140,7 +111,7 @@ const bt_backend bt_cpu_backend = {
     .close = close_device,
     .allocate = allocate,
     .release = free,
-    .free_bytes = free_bytes,
+    .free_bytes = bt_host_memory_free,
     .upload = copy,
     .download = copy,
     .clear = clear,

@@ -1,17 +1,8 @@
 #include "planner/machine.h"
 
-#include <string.h>
-
 #include "train/hardware.h"
 
 #define GIB 0x1p30
-
-/* A name matches where it occurs in the type, so longer names come before those that they hold. */
-static const bt_machine gpus[] = {
-    {"h100", 79.1 * GIB, 989e12, 3.35e12, 450e9},    {"h200", 139.8 * GIB, 989e12, 4.8e12, 450e9},
-    {"a100-40", 39.4 * GIB, 312e12, 1.55e12, 300e9}, {"a100", 79.1 * GIB, 312e12, 2.0e12, 300e9},
-    {"l40s", 44.4 * GIB, 362e12, 0.86e12, 32e9},     {"4090", 23.5 * GIB, 165e12, 1.0e12, 32e9},
-};
 
 /* The shares of the data sheets' rates that whole steps reach on an H100, and a network of
  * 400 Gbit/s for each GPU. */
@@ -19,14 +10,6 @@ static const double arithmetic_share = 0.62, transfer_share = 0.8, network_rate 
 
 /* The CUDA context, which the allocator does not count. */
 static const double context_bytes = 0.6 * GIB;
-
-const bt_machine *bt_gpu_named(const char *type)
-{
-    for (size_t i = 0; i < BT_COUNT(gpus); i++)
-        if (strcasestr(type, gpus[i].name))
-            return &gpus[i];
-    return NULL;
-}
 
 static bool find_local_gpu(bt_machine *out)
 {
@@ -42,19 +25,48 @@ static bool find_local_gpu(bt_machine *out)
     return true;
 }
 
+/* The spec's own figures describe a GPU that is not known, or correct one that is. */
+static void apply_description(const bt_spec_resources *resources, bt_machine *gpu)
+{
+    if (resources->gpu_tflops > 0)
+        gpu->flops = resources->gpu_tflops * 1e12;
+    if (resources->gpu_bandwidth > 0)
+        gpu->memory_rate = resources->gpu_bandwidth * 1e9;
+    if (resources->gpu_link_bandwidth > 0)
+        gpu->link_rate = resources->gpu_link_bandwidth * 1e9;
+    if (gpu->memory_rate == 0 || gpu->link_rate == 0)
+        gpu->flops = 0; /* so that no time is estimated from a part of the rates */
+}
+
+static bt_status find_gpu(const bt_spec *spec, bt_machine *out, bool *found, bt_error *err)
+{
+    const bt_spec_resources *resources = &spec->resources;
+    const bt_machine *known = resources->gpu_type ? bt_gpu_named(resources->gpu_type) : NULL;
+    *found = true;
+    if (resources->gpu_memory > 0) {
+        *out = known ? *known : (bt_machine){.name = "described GPU"};
+        out->memory_bytes = resources->gpu_memory * GIB;
+    } else if (known) {
+        *out = *known;
+    } else if (resources->gpu_type) {
+        return BT_FAIL(err, BT_BAD_INPUT,
+                       "the planner does not know the GPU '%s' of resources.gpu_type: describe it "
+                       "with resources.gpu_memory, and for estimates of time with gpu_tflops, "
+                       "gpu_bandwidth and gpu_link_bandwidth. It knows %s",
+                       resources->gpu_type, bt_gpu_names().text);
+    } else if (!find_local_gpu(out) && (*found = bt_spec_needs_gpu(spec))) {
+        *out = *bt_gpu_named("h100");
+    }
+    if (*found)
+        apply_description(resources, out);
+    return BT_OK;
+}
+
 bt_status bt_machine_choose(bt_spec *spec, bt_machine *out, bt_error *err)
 {
-    const char *type = spec->resources.gpu_type;
-    bool gpu = spec->train.device != BT_SPEC_DEVICE_CPU;
-    if (gpu && type && !bt_gpu_named(type))
-        return BT_FAIL(err, BT_BAD_INPUT,
-                       "the planner does not know the GPU '%s': set resources.gpu_type to the "
-                       "nearest of h100, h200, a100, a100-40, l40s and 4090",
-                       type);
-    if (gpu && type)
-        *out = *bt_gpu_named(type);
-    else if (gpu && !find_local_gpu(out) && (gpu = bt_spec_needs_gpu(spec)))
-        *out = gpus[0];
+    bool gpu = false;
+    if (spec->train.device != BT_SPEC_DEVICE_CPU)
+        BT_TRY(err, find_gpu(spec, out, &gpu, err));
     if (!gpu)
         *out = (bt_machine){"CPU of this machine",
                             .memory_bytes = (double)bt_cpu_backend.free_bytes()};

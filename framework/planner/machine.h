@@ -3,17 +3,7 @@
 #define BT_PLANNER_MACHINE_H
 
 #include "planner/rehearsal.h"
-
-typedef struct {
-    const char *name;
-    double memory_bytes;
-    /* From the maker's data sheets, and 0 for a CPU: dense bf16 FLOP/s, and bytes/s of memory and
-     * of the link between the GPUs of a node, one way. */
-    double flops, memory_rate, link_rate;
-} bt_machine;
-
-/* By a cluster's name for it, or the driver's. NULL if it is not known. */
-const bt_machine *bt_gpu_named(const char *type);
+#include "spec/gpus.h"
 
 /* Takes resources.gpu_type; else this machine's GPU or CPU, as a run here would; else an H100 if
  * the spec asks for GPUs. Settles the spec's device and precision. */

@@ -1,11 +1,14 @@
 #include "train/hardware.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/activity.h"
 #include "base/files.h"
+#include "base/limits.h"
 #include "base/log.h"
 #include "comm/group.h"
+#include "train/gpu_choice.h"
 
 bool bt_spec_needs_gpu(const bt_spec *spec)
 {
@@ -48,35 +51,68 @@ int bt_cpu_threads(const bt_spec *spec, int ranks)
         return (int)spec->resources.cpus_per_rank;
     const char *variable = getenv("OMP_NUM_THREADS");
     long asked = variable ? strtol(variable, NULL, 10) : 0;
-    int share = BT_MAX(1, bt_cpu_cores() / ranks);
+    int share = bt_host_cores_per_rank(ranks);
     return asked > 0 && asked < share ? (int)asked : share;
 }
 
-static bt_status open_device(bt_spec *spec, const bt_world *world, bt_device **out, bt_error *err)
+_Static_assert(sizeof(((bt_device_info *)0)->uuid) <= BT_UUID_BYTES, "a UUID fits");
+
+typedef struct {
+    const bt_backend *backend;
+    bt_visible_gpus visible;
+    bt_visible_gpus *on_node; /* by node_rank, like the next */
+    int *choices;
+} device_search;
+
+static bt_status find_devices(bt_spec *spec, const bt_world *world, device_search *search,
+                              bt_error *err)
 {
     bt_activity_note("opening the device");
-    const bt_backend *backend;
     int devices;
-    BT_TRY(err, choose_backend(spec, &backend, &devices, err));
-    bool gpu = backend->target == BT_TARGET_CUDA;
-    if (gpu && devices < world->node_size && !bt_ranks_may_share_gpu())
-        return BT_FAIL(err, BT_BAD_INPUT,
-                       "%d ranks on this machine need a GPU each, and it has %d: lower "
-                       "resources.ranks, or set train.device to cpu",
-                       world->node_size, devices);
+    BT_TRY(err, choose_backend(spec, &search->backend, &devices, err));
+    bool gpu = search->backend->target == BT_TARGET_CUDA;
+    search->visible.count = gpu ? BT_MIN(devices, BT_VISIBLE_GPUS_MAX) : 0;
+    for (int index = 0; index < search->visible.count; index++) {
+        bt_device_info info;
+        bt_fault fault = search->backend->describe(index, &info);
+        if (fault)
+            return BT_FAIL(err, BT_FAILED, "GPU %d does not answer: %s", index, fault);
+        memcpy(search->visible.uuids[index], info.uuid, sizeof info.uuid);
+    }
+    search->on_node = calloc((size_t)world->node_size, sizeof *search->on_node);
+    search->choices = calloc((size_t)world->node_size, sizeof *search->choices);
+    if (!search->on_node || !search->choices)
+        return BT_OUT_OF_MEMORY(err);
+    return bt_settle_device(spec, gpu, err);
+}
 
-    BT_TRY(err, bt_settle_device(spec, gpu, err));
-    return bt_device_open(backend, world->node_rank % devices,
-                          bt_cpu_threads(spec, world->node_size), out, err);
+static bt_status open_device(bt_spec *spec, bt_world *world, device_search *search, bt_device **out,
+                             bt_error *err)
+{
+    BT_TRY(err, bt_world_agree(world, find_devices(spec, world, search, err), err));
+    bt_status status = BT_OK;
+    if (bt_world_minimum(world, spec->train.device) != spec->train.device)
+        status = BT_FAIL(err, BT_BAD_INPUT, "only some ranks found a GPU: set train.device");
+    BT_TRY(err, bt_world_agree(world, status, err));
+    if (bt_target_of(spec) == BT_TARGET_CUDA) {
+        bt_world_gather_on_node(world, &search->visible, search->on_node, sizeof search->visible);
+        status = bt_gpus_choose(search->on_node, world->node_size, bt_ranks_may_share_gpu(),
+                                search->choices, err);
+        BT_TRY(err, bt_world_agree(world, status, err));
+    }
+    bt_activity_note("opening the device");
+    status = bt_device_open(search->backend, search->choices[world->node_rank],
+                            bt_cpu_threads(spec, world->node_size), out, err);
+    return bt_world_agree(world, status, err);
 }
 
 bt_status bt_hardware_open(bt_spec *spec, bt_world *world, bt_device **out, bt_error *err)
 {
-    BT_TRY(err, bt_world_agree(world, open_device(spec, world, out, err), err));
-    bt_status status = BT_OK;
-    if (bt_world_minimum(world, spec->train.device) != spec->train.device)
-        status = BT_FAIL(err, BT_BAD_INPUT, "only some ranks found a GPU: set train.device");
-    return bt_world_agree(world, status, err);
+    device_search search = {0};
+    bt_status status = open_device(spec, world, &search, out, err);
+    free(search.on_node);
+    free(search.choices);
+    return status;
 }
 
 bt_precision bt_precision_of(const bt_spec *spec)
