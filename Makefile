@@ -5,7 +5,7 @@
 
 BUILD      ?= build
 PREFIX     ?= /usr/local
-CUDA_ARCHS ?= 80 86 89 90a
+CUDA_ARCHS ?= 80 86 89 90a 100 120
 JOBS       ?= $(shell nproc)
 export BUILD
 

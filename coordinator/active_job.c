@@ -6,6 +6,7 @@
 #include "base/clock.h"
 #include "base/nfs.h"
 #include "coordinator/progress.h"
+#include "coordinator/slurm/programs.h"
 
 enum { QUIET_SECONDS = 10 }; /* without a report, after which the run folder is read instead */
 
@@ -35,7 +36,7 @@ static void adopt_standing(bt_active_job *job, Bt__Standing *standing)
     if (standing->ranks)
         record->ranks = standing->ranks;
     bt_job_set_text(&record->incident, bt_printable(standing->incident).text);
-    if (!bt_job_is_own(record))
+    if (!bt_job_is_own(record) && !bt_slurm_is_same_job(record->slurm_id, standing->slurm_id))
         bt_job_set_text(&record->slurm_id, bt_slurm_id_of(standing->slurm_id).text);
 }
 

@@ -12,6 +12,7 @@ typedef struct {
     char reason[96];
     int exit_status;
     bool is_new;
+    bool is_due; /* the round of questions under way has yet to ask about it */
 } bt_sighting;
 
 typedef struct {

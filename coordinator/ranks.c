@@ -20,13 +20,38 @@ enum {
 
 static const int stop_signals[] = {SIGTERM, SIGINT, SIGHUP, SIGUSR1};
 
-void bt_ranks_add_mpirun(bt_strings *command, int64_t ranks)
+typedef enum { UNASKED, OPEN_MPI_4, OPEN_MPI_5, OTHER_MPI } mpirun_kind;
+
+/* Open MPI says "mpirun (Open MPI) 4.1.4", or "(OpenRTE)" under another name. */
+static mpirun_kind identify_mpirun(void)
 {
-    /* The worker shares out the cores itself, and has said what went wrong before it exits. */
-    bt_strings_append(command,
-                      BT_WORDS("mpirun", "--quiet", "--allow-run-as-root", "--oversubscribe"));
-    bt_strings_append(
-        command, BT_WORDS("--bind-to", "none", "--mca", "odls_base_sigkill_timeout", "0", "-n"));
+    static mpirun_kind kind;
+    if (kind != UNASKED)
+        return kind;
+    char version[256] = "";
+    bt_process_read(BT_WORDS("mpirun", "--version"), NULL, version, sizeof version, &(bt_error){0});
+    const char *name_end = strstr(version, "(Open") ? strchr(version, ')') : NULL;
+    if (name_end)
+        return kind = strtol(name_end + 1, NULL, 10) >= 5 ? OPEN_MPI_5 : OPEN_MPI_4;
+    return kind = OTHER_MPI;
+}
+
+/* The worker shares out the cores itself, and has said what went wrong before it exits. MPICH's
+ * Hydra, like its relatives from Intel and MVAPICH, needs to be told neither. */
+void bt_ranks_add_mpirun(bt_strings *command, int64_t ranks, int64_t per_node)
+{
+    mpirun_kind kind = identify_mpirun();
+    bt_strings_add(command, "mpirun");
+    if (kind != OTHER_MPI)
+        bt_strings_append(command,
+                          BT_WORDS("--allow-run-as-root", "--oversubscribe", "--bind-to", "none"));
+    if (kind == OPEN_MPI_4)
+        bt_strings_append(command, BT_WORDS("--quiet", "--mca", "odls_base_sigkill_timeout", "0"));
+    if (per_node) {
+        bt_strings_add(command, kind == OTHER_MPI ? "-ppn" : "--map-by");
+        bt_strings_add(command, kind == OTHER_MPI ? "%" PRId64 : "ppr:%" PRId64 ":node", per_node);
+    }
+    bt_strings_add(command, "-n");
     bt_strings_add(command, "%" PRId64, ranks);
 }
 
@@ -39,7 +64,7 @@ void bt_ranks_add_worker(bt_strings *command, const char *spec_path)
 void bt_ranks_command(bt_strings *command, int64_t ranks, const char *spec_path)
 {
     if (ranks > 1)
-        bt_ranks_add_mpirun(command, ranks);
+        bt_ranks_add_mpirun(command, ranks, 0);
     bt_ranks_add_worker(command, spec_path);
 }
 
@@ -81,24 +106,43 @@ typedef struct {
     double ordered_at, repeat_at;
 } running_ranks;
 
-/* Not every mpirun passes USR1 on. One rank's request stops them all, so its own children do. */
-static void stop_ranks_below(pid_t launcher)
+typedef struct {
+    pid_t parent; /* 0 for a process that has gone */
+    bool is_ours; /* bt-worker, or its reaper */
+} process_entry;
+
+static process_entry describe_process(pid_t pid)
 {
+    FILE *file = fopen(bt_path_format("/proc/%d/stat", pid).text, "re");
+    if (!file)
+        return (process_entry){0};
+    char line[128]; /* PID (NAME) STATE PARENT ... */
+    const char *name_end = fgets(line, sizeof line, file) ? strrchr(line, ')') : NULL;
+    fclose(file);
+    if (!name_end)
+        return (process_entry){0};
+    return (process_entry){(pid_t)strtol(name_end + strlen(") S"), NULL, 10),
+                           strstr(line, " (bt-")};
+}
+
+/* Not every mpirun passes USR1 on. One rank's request stops them all, so the ranks on this machine
+ * get it: Open MPI's children, or the children of Hydra's proxy. Returns how many there were. */
+static int stop_ranks_below(pid_t launcher)
+{
+    int count = 0;
     DIR *processes = opendir("/proc");
     for (const struct dirent *entry; processes && (entry = readdir(processes));) {
         pid_t pid = (pid_t)strtol(entry->d_name, NULL, 10);
-        FILE *file = pid ? fopen(bt_path_format("/proc/%d/stat", pid).text, "re") : NULL;
-        if (!file)
+        process_entry process = pid ? describe_process(pid) : (process_entry){0};
+        if (!process.is_ours)
             continue;
-        char line[128]; /* PID (NAME) STATE PARENT ... */
-        const char *name_end = fgets(line, sizeof line, file) ? strrchr(line, ')') : NULL;
-        fclose(file);
-        if (name_end && strstr(line, " (bt-") &&
-            strtol(name_end + strlen(") S"), NULL, 10) == launcher)
-            kill(pid, SIGUSR1);
+        process_entry parent = describe_process(process.parent);
+        if (process.parent == launcher || (parent.parent == launcher && !parent.is_ours))
+            count += kill(pid, SIGUSR1) == 0;
     }
     if (processes)
         closedir(processes);
+    return count;
 }
 
 /* A launcher answers TERM by killing its ranks, but may wait for ever on a dead node. An order that
@@ -116,10 +160,8 @@ static void give_order(running_ranks *ranks, bt_order order)
     bool is_patient = ranks->has_launcher && now < ranks->ordered_at + KILL_PATIENCE_SECONDS;
     if (ranks->order == BT_ORDER_KILL)
         kill(ranks->pid, is_patient ? SIGTERM : SIGKILL);
-    else if (ranks->is_mpirun)
-        stop_ranks_below(ranks->pid);
-    else
-        kill(ranks->pid, SIGUSR1);
+    else if (!ranks->is_mpirun || (!stop_ranks_below(ranks->pid) && identify_mpirun() == OTHER_MPI))
+        kill(ranks->pid, SIGUSR1); /* under Slurm, Hydra starts even this node's ranks by srun */
 }
 
 static bt_order await_signal(running_ranks *ranks, bt_ranks_control *control)

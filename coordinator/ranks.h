@@ -12,8 +12,9 @@ typedef enum {
     BT_ORDER_KILL,
 } bt_order;
 
-/* Adds the start of a command that runs this many ranks under mpirun. */
-void bt_ranks_add_mpirun(bt_strings *command, int64_t ranks);
+/* Adds the start of a command that runs this many ranks under the mpirun on the PATH, be it Open
+ * MPI's or MPICH's. `per_node` is 0 for ranks on this machine. */
+void bt_ranks_add_mpirun(bt_strings *command, int64_t ranks, int64_t per_node);
 void bt_ranks_add_worker(bt_strings *command, const char *spec_path);
 
 /* The command that trains a spec on this machine, to which the worker's flags may be added. */

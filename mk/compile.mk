@@ -7,6 +7,7 @@ PKG_CONFIG := PKG_CONFIG_PATH=$(DEPENDENCIES_ROOT)/lib/pkgconfig $(DEPENDENCIES_
 PROTOC_C   := PATH=$(DEPENDENCIES_ROOT)/bin:$$PATH protoc
 override LDFLAGS += -Wl,-rpath,$(DEPENDENCIES_ROOT)/lib
 endif
+comma := ,
 PKG_CONFIG ?= pkg-config
 PROTOC_C   ?= protoc-c
 
@@ -15,9 +16,14 @@ PACKAGES := jansson libmicrohttpd libprotobuf-c libpcre2-8 libutf8proc libxxhash
 package_libs = $(shell $(PKG_CONFIG) --libs $(1) 2>/dev/null)
 as_system = $(patsubst -I%,-isystem %,$(1))
 
-MPICC      ?= mpicc
-MPI_CFLAGS ?= $(call as_system,$(shell $(MPICC) --showme:compile 2>/dev/null))
-MPI_LIBS   ?= $(shell $(MPICC) --showme:link 2>/dev/null)
+# The wrappers of Open MPI and of MPICH both print their command for -show. Cray's `cc` adds the
+# flags itself, so there CC=cc MPICC=cc needs none. A launcher need not tell ranks where the library is.
+MPICC       ?= mpicc
+MPI_COMMAND := $(shell $(MPICC) -show 2>/dev/null)
+MPI_FOLDERS := $(patsubst -L%,%,$(filter-out -L/usr/lib% -L/lib%,$(filter -L%,$(MPI_COMMAND))))
+MPI_CFLAGS  ?= $(call as_system,$(filter -I% -D%,$(MPI_COMMAND)))
+MPI_LIBS    ?= $(filter -L% -l% -Wl$(comma)% -pthread,$(subst -Xlinker ,-Wl$(comma),$(MPI_COMMAND))) \
+               $(MPI_FOLDERS:%=-Wl$(comma)-rpath$(comma)%)
 
 CFLAGS ?= -O2 -g
 INCLUDES := -D_GNU_SOURCE -I. -Iframework -Iframework/include -isystem $(BUILD)/generated \
@@ -26,7 +32,6 @@ WARNINGS := -Wall -Wextra -Werror -Wshadow -Wstrict-prototypes -Wmissing-prototy
 SANITIZERS := $(if $(SANITIZE),-fsanitize=address -fsanitize=undefined -fno-sanitize-recover=all)
 C_OPTIONS = -std=c11 -fPIC -fopenmp $(INCLUDES) $(WARNINGS) $(SANITIZERS) $(CPPFLAGS) $(CFLAGS)
 
-comma := ,
 show = $(if $(V),,@printf '  %-5s %s\n' $(1) $(2);)
 objects = $(patsubst %,$(BUILD)/obj/%.o,$(wildcard $(1)))
 link = $(call show,LINK,$@) mkdir -p $(@D) && \
@@ -34,6 +39,13 @@ link = $(call show,LINK,$@) mkdir -p $(@D) && \
 
 $(BUILD)/obj/%.c.o: %.c
 	$(call show,CC,$<) mkdir -p $(@D) && $(CC) $(C_OPTIONS) $(FILE_OPTIONS) -MMD -MP -c $< -o $@
+
+# Only these include mpi.h, so only they are compiled again for another MPI.
+$(call objects,framework/comm/world.c framework/comm/mpi.c): $(BUILD)/generated/mpi-flags
+.PHONY: always
+$(BUILD)/generated/mpi-flags: always
+	@mkdir -p $(@D) && echo '$(MPI_CFLAGS) $(MPI_LIBS)' >$@.new && \
+	    if cmp -s $@.new $@; then rm $@.new; else mv $@.new $@; fi
 
 $(BUILD)/lib/%.a:
 	$(call show,AR,$@) mkdir -p $(@D) && rm -f $@ && $(AR) rcs $@ $^

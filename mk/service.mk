@@ -15,7 +15,7 @@ SERVICE_LIBS = $(call package_libs,jansson libmicrohttpd libutf8proc libxxhash s
 $(SERVICE_LIBRARY): $(call objects,$(SERVICE_SOURCES) framework/base/*.c framework/spec/*.c)
 
 # The compiler lists no system header as a dependency, and generated ones count as such.
-$(call objects,proto/*.c worker/*.c worker/*/*.c $(SERVICE_MAINS) $(SERVICE_SOURCES) tests/unit/test_wire.c): $(PROTO_HEADERS)
+$(call objects,proto/*.c worker/*.c worker/*/*.c $(SERVICE_MAINS) $(SERVICE_SOURCES) tests/unit/test_wire.c tests/unit/test_verdicts.c): $(PROTO_HEADERS)
 
 # The page is built into the coordinator. Without Chart.js it has all but its charts.
 CHART_JS ?= $(wildcard /usr/share/javascript/chart.js/chart.min.js)
@@ -29,25 +29,35 @@ $(BUILD)/bin/bt-coordinator: $(call objects,coordinator/main.c)
 $(SERVICE_PROGRAMS): $(SERVICE_LIBRARY) $(PROTO_LIBRARY)
 	$(call link,$(SERVICE_LIBRARY) $(PROTO_LIBRARY) $(SERVICE_LIBS))
 
-$(BUILD)/tests/unit_wire: $(PROTO_LIBRARY)
-$(BUILD)/tests/unit_wire: LIBRARY_LIBS += $(LIBRARY) $(PROTO_LIBS)
+$(BUILD)/tests/unit_verdicts: $(call objects,coordinator/supervisor/pulses.c)
+$(BUILD)/tests/unit_wire $(BUILD)/tests/unit_verdicts: $(PROTO_LIBRARY)
+$(BUILD)/tests/unit_wire $(BUILD)/tests/unit_verdicts: LIBRARY_LIBS += $(LIBRARY) $(PROTO_LIBS)
 
 # Stand-ins for what the test cluster lacks.
 $(BUILD)/tools/nfs-client: $(call objects,tests/slurm/nfs_client.c)
 	$(call link,$(call package_libs,fuse3))
+$(BUILD)/tools/stand-in-cuda.so: $(call objects,tests/slurm/stand_in_cuda.c)
+	$(call link,-shared)
 
 .PHONY: test-tools
-test-tools: $(BUILD)/tools/nfs-client
+test-tools: $(BUILD)/tools/nfs-client $(BUILD)/tools/stand-in-cuda.so
 c-tests: test-tools
 
-FAULTS ?= 100
+FAULTS ?= 300
 SEED   ?= 1
+LANES  ?= 3
 
-.PHONY: soak
+.PHONY: soak test-mpi
 soak:
 	@scripts/install-dependencies.sh build test
-	@$(BUILD_AGAIN) programs
-	@$(call python_with,numpy xxhash) -m tests.slurm.faults --faults $(FAULTS) --seed $(SEED)
+	@$(BUILD_AGAIN) programs test-tools
+	@$(call python_with,numpy xxhash) -m tests.slurm.faults --faults $(FAULTS) --seed $(SEED) \
+	    --lanes $(LANES)
+
+test-mpi:
+	@scripts/install-dependencies.sh build test
+	@$(BUILD_AGAIN) programs test-tools
+	@scripts/test-other-mpis.sh
 
 VERSION    ?= 0.1.0
 DEB_FOLDER ?= $(BUILD)

@@ -27,10 +27,15 @@ bt_path bt_ending_path(bt_attempt attempt, int rank)
     return bt_path_format("%s/ending-%d", bt_attempt_folder(attempt).text, rank);
 }
 
+bt_path bt_stop_path(bt_attempt attempt)
+{
+    return bt_path_format("%s/stop", bt_attempt_folder(attempt).text);
+}
+
 bool bt_attempt_is_superseded(bt_attempt attempt)
 {
     attempt.number++;
-    bt_nfs_revalidate(attempt.job_folder);
+    bt_nfs_revalidate_parent(bt_attempt_folder(attempt).text);
     return bt_folder_exists(bt_attempt_folder(attempt).text);
 }
 

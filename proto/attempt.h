@@ -5,6 +5,7 @@
  *   JOB_FOLDER/attempt-N/           making it claims the number, and ends attempt N - 1
  *   JOB_FOLDER/attempt-N/pulse-R    rank R's last sign of life
  *   JOB_FOLDER/attempt-N/ending-R   how it ended
+ *   JOB_FOLDER/attempt-N/stop       asks the ranks to save and end, where no signal reaches them
  */
 #ifndef BT_PROTO_ATTEMPT_H
 #define BT_PROTO_ATTEMPT_H
@@ -24,6 +25,7 @@ bt_path bt_charter_path(const char *job_folder);
 bt_path bt_attempt_folder(bt_attempt attempt);
 bt_path bt_pulse_path(bt_attempt attempt, int rank);
 bt_path bt_ending_path(bt_attempt attempt, int rank);
+bt_path bt_stop_path(bt_attempt attempt);
 
 /* Whoever finds this true must leave at once, and write nothing more. */
 bool bt_attempt_is_superseded(bt_attempt attempt);

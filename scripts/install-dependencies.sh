@@ -34,7 +34,8 @@ for purpose in "$@"; do
         want build-essential command -v "${compiler[0]}"
         want pkg-config command -v pkg-config
         want openmpi-bin command -v mpirun
-        want libopenmpi-dev "${MPICC:-mpicc}" -fsyntax-only -include mpi.h -x c /dev/null
+        want libopenmpi-dev env OMPI_CC="${compiler[0]}" MPICH_CC="${compiler[0]}" \
+            "${MPICC:-mpicc}" -fsyntax-only -include mpi.h -x c /dev/null
         want protobuf-c-compiler command -v protoc-c
         want libcsv-dev "${compiler[@]}" -fsyntax-only -include csv.h -x c /dev/null
         want_library libjansson-dev jansson

@@ -10,7 +10,10 @@
 #include "base/activity.h"
 #include "base/array.h"
 #include "base/clock.h"
+#include "base/launch.h"
+#include "base/limits.h"
 #include "base/log.h"
+#include "base/nfs.h"
 #include "proto/attempt.h"
 #include "worker/keeper.h"
 
@@ -24,19 +27,9 @@ struct bt_watchdog {
     Bt__Charter *charter;
     pthread_t thread;
     atomic_bool is_training, is_stopping;
-    bool has_diverged, has_culprit;
+    bool has_diverged, has_culprit, has_lost_link;
     int culprit;
 };
-
-/* MPI would say, but a rank may hang or die before MPI is up. */
-static int launched_rank(void)
-{
-    static const char *const variables[] = {"OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK"};
-    for (size_t i = 0; i < BT_COUNT(variables); i++)
-        if (getenv(variables[i]))
-            return (int)strtol(getenv(variables[i]), NULL, 10);
-    return 0;
-}
 
 static void beat(const bt_watchdog *watchdog, Bt__Pulse *pulse, bt_activity activity)
 {
@@ -46,17 +39,26 @@ static void beat(const bt_watchdog *watchdog, Bt__Pulse *pulse, bt_activity acti
     pulse->operations = (int64_t)activity.count;
     pulse->operation = (char *)activity.operation;
     pulse->idle_seconds = bt_clock_seconds() - activity.seconds;
+    pulse->device_operations = (int64_t)activity.device_count;
+    pulse->device_is_busy = activity.device_is_busy;
+    pulse->device_operation = activity.device_operation ? (char *)activity.device_operation : "";
     pulse->is_training = watchdog->is_training;
     bt_record_write(bt_pulse_path(watchdog->attempt, watchdog->rank).text, &pulse->base,
                     BT_RECORD_FLEETING, &(bt_error){0});
+    if (watchdog->rank > 0) /* one rank's request stops them all */
+        return;
+    bt_nfs_revalidate_parent(bt_stop_path(watchdog->attempt).text);
+    if (bt_file_exists(bt_stop_path(watchdog->attempt).text))
+        kill(getpid(), SIGUSR1);
 }
 
 static void *watch(void *argument)
 {
     const bt_watchdog *watchdog = argument;
-    bt_path host = bt_node_name();
+    bt_path host = bt_node_name(), limits = bt_limits_text();
     Bt__Pulse pulse = BT__PULSE__INIT;
     pulse.host = host.text;
+    pulse.limits = limits.text;
     for (double before = bt_clock_seconds(), next_beat = 0; !watchdog->is_stopping;) {
         bt_activity activity = bt_activity_last();
         if (watchdog->last_words)
@@ -85,6 +87,13 @@ static bool start_thread(bt_watchdog *watchdog)
     return started;
 }
 
+static void record_abort(void *context, const char *cause)
+{
+    bt_watchdog *watchdog = context;
+    watchdog->has_lost_link = true;
+    bt_watchdog_record_ending(watchdog, BT_EXIT_FAILED, cause, true);
+}
+
 bt_watchdog *bt_watchdog_start(void)
 {
     const char *folder = getenv(BT_JOB_FOLDER_VARIABLE), *number = getenv(BT_ATTEMPT_VARIABLE);
@@ -92,14 +101,15 @@ bt_watchdog *bt_watchdog_start(void)
     if (!folder || !number || !pulse_seconds)
         return NULL;
     bt_attempt attempt = {folder, strtoll(number, NULL, 10)};
+    bt_path_refresh(bt_attempt_folder(attempt).text);
     if (bt_attempt_is_superseded(attempt))
         _exit(BT_EXIT_FAILED);
-    char *last_words = bt_keeper_fork(bt_ending_path(attempt, launched_rank()).text);
+    char *last_words = bt_keeper_fork(bt_ending_path(attempt, bt_launch_rank()).text);
     bt_activity_note("starting MPI");
     bt_watchdog *watchdog = malloc(sizeof *watchdog);
     if (watchdog)
         *watchdog =
-            (bt_watchdog){attempt, launched_rank(), .pulse_seconds = strtod(pulse_seconds, NULL),
+            (bt_watchdog){attempt, bt_launch_rank(), .pulse_seconds = strtod(pulse_seconds, NULL),
                           .last_words = last_words};
     if (!watchdog || !start_thread(watchdog)) {
         bt_log(BT_LOG_WARNING, "cannot start the watchdog, so this rank will pass for hung");
@@ -107,6 +117,7 @@ bt_watchdog *bt_watchdog_start(void)
         return NULL;
     }
     watchdog->charter = bt_record_read(bt_charter_path(folder).text, &bt__charter__descriptor);
+    bt_activity_on_abort(record_abort, watchdog);
     return watchdog;
 }
 
@@ -114,6 +125,7 @@ void bt_watchdog_stop(bt_watchdog *watchdog)
 {
     if (!watchdog)
         return;
+    bt_activity_on_abort(NULL, NULL);
     watchdog->is_stopping = true;
     pthread_join(watchdog->thread, NULL);
     bt_message_free(watchdog->charter);
@@ -156,6 +168,7 @@ void bt_watchdog_record_ending(const bt_watchdog *watchdog, int exit_status, con
     ending.failure = (char *)failure;
     ending.is_alone = is_alone;
     ending.has_diverged = watchdog->has_diverged;
+    ending.has_lost_link = watchdog->has_lost_link;
     ending.has_culprit = watchdog->has_culprit;
     ending.culprit = watchdog->culprit;
     ending.operation = (char *)bt_activity_last().operation;

@@ -19,14 +19,20 @@ static void adopt(bt_strings *overrides, const char *key, const char *value, con
         bt_strings_add(overrides, "resources.%s=%s%s", key, value, unit);
 }
 
-/* Slurm gives the request as in gres:gpu:h100:8, or as in gres:gpu:8 for any type. */
+/* Slurm gives the request as in gres:gpu:h100:8, or as in gres:gpu:8 for any type. Later releases
+ * write gres/gpu:h100=8. */
 static void adopt_gpu_type(bt_strings *overrides, bt_slurm_id id)
 {
-    bt_path request = bt_slurm_ask(id, "tres-per-node");
-    const char *gpu = strstr(request.text, "gpu:"), *type = gpu ? gpu + strlen("gpu:") : "";
-    int length = (int)strcspn(type, ":,=");
-    if (length > (int)strspn(type, "0123456789") || type[length] == ':')
-        bt_strings_add(overrides, "resources.gpu_type='%.*s'", length, type);
+    static const char *const fields[] = {"tres-per-node", "tres-per-job", "tres-per-task"};
+    for (size_t i = 0; i < BT_COUNT(fields) && getenv("SLURM_GPUS_ON_NODE"); i++) {
+        bt_path request = bt_slurm_ask(id, fields[i]);
+        const char *gpu = strstr(request.text, "gpu:"), *type = gpu ? gpu + strlen("gpu:") : "";
+        int length = (int)strcspn(type, ":,=");
+        if (length > (int)strspn(type, "0123456789") || type[length] == ':' || type[length] == '=')
+            bt_strings_add(overrides, "resources.gpu_type='%.*s'", length, type);
+        if (gpu)
+            return;
+    }
 }
 
 static void adopt_allocation(bt_strings *overrides, bt_slurm_id id)
@@ -39,6 +45,7 @@ static void adopt_allocation(bt_strings *overrides, bt_slurm_id id)
     };
     bt_strings_add(overrides, "resources.launcher=slurm");
     bt_strings_add(overrides, "resources.ranks=null");
+    bt_strings_add(overrides, "resources.memory=null");
     for (size_t i = 0; i < BT_COUNT(variables); i++)
         adopt(overrides, variables[i][0], getenv(variables[i][1]), variables[i][2]);
     adopt_gpu_type(overrides, id);
@@ -50,16 +57,54 @@ static void adopt_allocation(bt_strings *overrides, bt_slurm_id id)
         bt_strings_add(overrides, "resources.time=%.0fs", limit);
 }
 
+static void write_item(FILE *list, const char *option, const char *value)
+{
+    fputs(ftell(list) > 0 ? ", '" : "'", list);
+    bt_path item = bt_path_format("%s%s", option, value);
+    for (const char *c = item.text; *c; c++)
+        fprintf(list, *c == '\'' ? "''" : "%c", *c);
+    fputc('\'', list);
+}
+
+/* Options that have no key of their own join the spec's sbatch_args. */
+static bt_status adopt_options(bt_strings *words, const char *spec_path, bt_error *err)
+{
+    static const char *const options[][2] = {{"--mem-per-cpu=", "SLURM_MEM_PER_CPU"},
+                                             {"--mem-per-gpu=", "SLURM_MEM_PER_GPU"},
+                                             {"--cpus-per-gpu=", "SLURM_CPUS_PER_GPU"},
+                                             {"--gpu-bind=", "SLURM_GPU_BIND"}};
+    if (words->incomplete)
+        return BT_OUT_OF_MEMORY(err);
+    bt_spec *spec;
+    BT_TRY(err, bt_spec_load(spec_path, (const char *const *)words->list.items, words->list.count,
+                             &spec, err));
+    char *items = NULL;
+    size_t size;
+    FILE *list = open_memstream(&items, &size);
+    for (size_t i = 0; list && i < spec->resources.sbatch_args.count; i++)
+        write_item(list, spec->resources.sbatch_args.items[i], "");
+    for (size_t i = 0; list && i < BT_COUNT(options); i++)
+        if (getenv(options[i][1]))
+            write_item(list, options[i][0], getenv(options[i][1]));
+    bt_spec_destroy(spec);
+    if (!list || fclose(list) != 0)
+        words->incomplete = true;
+    else if (size > 0)
+        bt_strings_add(words, "resources.sbatch_args=[%s]", items);
+    free(items);
+    return words->incomplete ? BT_OUT_OF_MEMORY(err) : BT_OK;
+}
+
 static bt_status load(bt_draft *draft, const bt_invocation *call, bt_slurm_id id, bt_error *err)
 {
     bt_strings words = {0};
     adopt_allocation(&words, id);
     BT_EACH(assignment, call->overrides)
         bt_strings_add(&words, "%s", *assignment);
+    bt_status status = adopt_options(&words, call->operand, err);
     const bt_words overrides = {(const char **)words.list.items, .count = words.list.count};
-    bt_status status =
-        words.incomplete ? BT_OUT_OF_MEMORY(err)
-                         : bt_draft_load(draft, call->operand, &overrides, call->allow_change, err);
+    if (status == BT_OK)
+        status = bt_draft_load(draft, call->operand, &overrides, call->allow_change, err);
     bt_strings_clear(&words);
     return status;
 }
@@ -103,7 +148,7 @@ static bt_status prepare(bt_draft *draft, const bt_invocation *call, bt_path *fo
             err, BT_BAD_INPUT,
             "`bt batch` belongs in a script for sbatch; here, use bt-submit or `bt train`");
     BT_TRY(err, load(draft, call, id, err));
-    *folder = bt_path_format("%s/jobs/slurm-%s", draft->spec->output, id.text);
+    *folder = bt_path_format("%s/jobs/slurm-%s", draft->spec->output, bt_slurm_id_number(id).text);
     if (!bt_file_exists(bt_charter_path(folder->text).text))
         BT_TRY(err, furnish(draft, folder->text, id, err));
     Bt__Charter *charter =

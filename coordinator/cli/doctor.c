@@ -2,13 +2,19 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/launch.h"
+#include "base/limits.h"
 #include "base/units.h"
 #include "coordinator/cli/client.h"
 #include "coordinator/cli/command.h"
 #include "coordinator/cli/probe.h"
 #include "coordinator/cli/trial.h"
+#include "coordinator/ranks.h"
 #include "coordinator/slurm/commands.h"
 #include "coordinator/web/assets.h"
+
+/* InfiniBand pins buffers for each connection, which the usual 8 MiB or less cannot hold. */
+enum { MEMLOCK_BYTES_MIN = 1 << 30 };
 
 /* `probe` is NULL if the worker cannot run. */
 typedef bt_finding check_function(const json_t *probe);
@@ -55,6 +61,19 @@ static bt_finding check_cuda(const json_t *probe)
     return cuda;
 }
 
+static bt_finding check_kernel(const json_t *probe)
+{
+    const json_t *devices = json_object_get(json_object_get(probe, "cuda"), "devices"), *device;
+    size_t i;
+    json_array_foreach(devices, i, device)
+        if (text_of(device, "problem", NULL))
+            return (bt_finding){false, bt_path_format("GPU %zu (%s): %s", i,
+                                                      text_of(device, "uuid", "no UUID"),
+                                                      text_of(device, "problem", NULL))};
+    return (bt_finding){true, bt_path_format("a kernel ran and gave the right result on %zu GPU%s",
+                                             i, i == 1 ? "" : "s")};
+}
+
 static bt_finding check_nccl(const json_t *probe)
 {
     return check_part(probe, "nccl");
@@ -81,13 +100,47 @@ static bt_finding check_compiler(const json_t *probe)
     return (bt_finding){true, program};
 }
 
+/* By the command that starts a job's ranks. A launcher that does not suit the library may hang. */
 static bt_finding check_mpi(const json_t *probe)
 {
     (void)probe;
     bt_finding mpi = check_version("mpirun");
-    mpi.found =
-        mpi.found && (strstr(mpi.detail.text, "Open MPI") || strstr(mpi.detail.text, "OpenRTE"));
-    return mpi;
+    if (!mpi.found)
+        return mpi;
+    bt_strings command = {0};
+    bt_strings_append(&command, BT_WORDS("timeout", "--verbose", "--kill-after=5", "60"));
+    bt_ranks_add_mpirun(&command, 2, 0);
+    bt_strings_append(&command,
+                      BT_WORDS(bt_installed_path("bin/bt-worker").text, "probe", "--join"));
+    bt_launch_announce(2);
+    bt_error err = {0};
+    bt_status status = command.incomplete
+                           ? BT_OUT_OF_MEMORY(&err)
+                           : bt_process_read((const char *const *)command.list.items, NULL,
+                                             mpi.detail.text, BT_PATH_MAX, &err);
+    bt_launch_announce(0);
+    bt_strings_clear(&command);
+    if (status != BT_OK)
+        return from_error(&err);
+    const char *met = strstr(mpi.detail.text, "2 ranks met");
+    return met ? (bt_finding){true, bt_printable(met)}
+               : (bt_finding){false, {"mpirun ended without starting two ranks"}};
+}
+
+static bt_finding check_memlock(const json_t *probe)
+{
+    (void)probe;
+    size_t limit = bt_memlock_raise();
+    if (limit == SIZE_MAX)
+        return (bt_finding){true, {"unlimited"}};
+    return (bt_finding){limit >= MEMLOCK_BYTES_MIN,
+                        bt_path_format("at most %s", bt_bytes_text((double)limit).text)};
+}
+
+static bt_finding check_limits(const json_t *probe)
+{
+    (void)probe;
+    return (bt_finding){true, bt_limits_text()};
 }
 
 static bt_finding check_slurm(const json_t *probe)
@@ -138,9 +191,15 @@ static const struct {
 } checks[] = {
     {"worker", check_worker, true, "build and install BluTrain again"},
     {"cuda", check_cuda, false, "until then, jobs train on the CPU"},
+    {"kernel", check_kernel, true,
+     "build with this GPU in CUDA_ARCHS, use a driver as new as the toolkit, or report the GPU"},
     {"nccl", check_nccl, false, "until then, a job can use one GPU at most"},
     {"compiler", check_compiler, false, "to fuse layers of your own, build with MLIR 19"},
-    {"mpi", check_mpi, false, "to train on several ranks, put Open MPI's mpirun on the PATH"},
+    {"mpi", check_mpi, false,
+     "for several ranks, put the mpirun of the MPI that BluTrain was built with on the PATH"},
+    {"memlock", check_memlock, false,
+     "only InfiniBand needs more: ask for a hard limit of unlimited on the nodes"},
+    {"limits", check_limits, false, ""},
     {"slurm", check_slurm, false, "until then, jobs run on this machine"},
     {"charts", check_charts, false, "for the page's charts, build with CHART_JS=PATH/chart.min.js"},
     {"state", check_state, true, "set BT_HOME to a folder that you can write"},
@@ -178,6 +237,8 @@ bt_status bt_command_doctor(bt_invocation *call, bt_error *err)
     json_t *probe = NULL, *report = json_object();
     bt_probe_machine(&probe, &(bt_error){0});
     for (size_t i = 0; i < BT_COUNT(checks); i++) {
+        if (checks[i].check == check_kernel && !check_part(probe, "cuda").found)
+            continue;
         bt_finding result = checks[i].check(probe);
         if (!result.found && checks[i].required)
             call->exit_status = BT_EXIT_FAILED;

@@ -6,7 +6,7 @@
 
 #include "coordinator/process.h"
 
-/* The output of `bt-worker probe`. On success the caller releases *probe. */
+/* The output of `bt-worker probe --kernel`. On success the caller releases *probe. */
 bt_status bt_probe_machine(json_t **probe, bt_error *err);
 
 /* Adds the visible GPUs, named as CUDA_VISIBLE_DEVICES would name them. */

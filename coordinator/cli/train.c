@@ -1,4 +1,5 @@
 /* bt train: a run in the foreground. */
+#include "base/launch.h"
 #include "coordinator/cli/command.h"
 #include "coordinator/ranks.h"
 #include "spec/spec.h"
@@ -32,8 +33,10 @@ bt_status bt_command_train(bt_invocation *call, bt_error *err)
     bt_strings command = {0};
     bt_ranks_command(&command, ranks, call->operand);
     add_flags(&command, call);
-    if (ranks > 1)
+    if (ranks > 1) {
+        bt_launch_announce((int)ranks);
         bt_ranks_hold_signals();
+    }
     bt_status status =
         ranks == 1 ? bt_process_become(&command, err)
                    : bt_ranks_run(&command, &(bt_ranks_control){0}, &call->exit_status, err);

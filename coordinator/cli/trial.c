@@ -42,6 +42,17 @@ static int64_t count_pulses(const Bt__Job *job)
     return count;
 }
 
+static bt_finding find_limits(const Bt__Job *job)
+{
+    Bt__Pulse *pulse = bt_record_read(
+        bt_pulse_path((bt_attempt){job->folder, job->attempts}, 0).text, &bt__pulse__descriptor);
+    bt_finding limits = {false, {"no rank has started"}};
+    if (pulse)
+        limits = (bt_finding){true, bt_path_format("on %s: %s", pulse->host, pulse->limits)};
+    bt_message_free(pulse);
+    return limits;
+}
+
 static void judge(const Bt__Job *job, bt_trial_finding findings[BT_TRIAL_FINDINGS])
 {
     int64_t pulses = count_pulses(job);
@@ -70,6 +81,7 @@ static void judge(const Bt__Job *job, bt_trial_finding findings[BT_TRIAL_FINDING
         "set coordinator.host, and coordinator.port for a firewall; until then progress shows late",
         {reported,
          bt_path_format("%s the coordinator", reported ? "they reached" : "none reached")}};
+    findings[4] = (bt_trial_finding){"job_limits", "mend the launch first", find_limits(job)};
 }
 
 bt_status bt_trial_run(const bt_invocation *call, bt_trial_finding findings[BT_TRIAL_FINDINGS],

@@ -15,7 +15,7 @@ typedef struct {
     bt_finding result;
 } bt_trial_finding;
 
-enum { BT_TRIAL_FINDINGS = 4 };
+enum { BT_TRIAL_FINDINGS = 5 };
 
 /* Waits for the job. Its folder, below the working folder, stays only if it fails. */
 bt_status bt_trial_run(const bt_invocation *call, bt_trial_finding findings[BT_TRIAL_FINDINGS],

@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "base/limits.h"
 #include "base/log.h"
 #include "coordinator/ranks.h"
 #include "coordinator/slurm/suspects.h"
@@ -43,10 +44,44 @@ static const char *choose_mpi(const bt_spec_resources *resources)
     if (strcmp(resources->mpi, "auto") != 0)
         return resources->mpi;
     /* Releases of Slurm differ in which stream gets the list. */
-    bt_path list = {""};
+    bt_path list = {""}, library = {""};
     bt_process_read(BT_WORDS("sh", "-c", "srun --mpi=list 2>&1"), NULL, list.text, sizeof list.text,
                     &(bt_error){0});
-    return strstr(list.text, "pmix") ? "pmix" : "mpirun";
+    bt_process_read(BT_WORDS(bt_installed_path("bin/bt-worker").text, "probe", "--mpi"), NULL,
+                    library.text, sizeof library.text, &(bt_error){0});
+    static const char *const plugins[][2] = {
+        {"Open MPI", "pmix"}, {"CRAY", "cray_shasta"}, {"MPICH", "pmi2"}};
+    for (size_t i = 0; i < BT_COUNT(plugins); i++)
+        if (strstr(library.text, plugins[i][0]))
+            return strstr(list.text, plugins[i][1]) ? plugins[i][1] : "mpirun";
+    return "mpirun";
+}
+
+/* A step inherits the job's way of asking for GPUs, and two of those ways harm it. --gpus=N may
+ * give a step fewer on a node than the job has there, and cannot be met by a step on fewer nodes.
+ * --gpus-per-task hides the other ranks' GPUs, which NCCL needs to see for NVLink. So each step
+ * asks for the node's GPUs by count. A --gpu-bind of the user's stands, where srun starts the
+ * ranks. */
+static void give_steps_all_gpus(const bt_allocation *allocation)
+{
+    const char *total = getenv("SLURM_GPUS"), *type_end = total ? strrchr(total, ':') : NULL;
+    long here = number_in(getenv("SLURM_GPUS_ON_NODE"));
+    bool is_even = !total || number_in(type_end ? type_end + 1 : total) ==
+                                 here * number_in(getenv("SLURM_JOB_NUM_NODES"));
+    if (here <= 0 || !is_even)
+        return;
+    static const char *const requests[] = {
+        "SLURM_GPUS",          "SLURM_GPUS_PER_NODE",  "SLURM_GPUS_PER_SOCKET",
+        "SLURM_GPUS_PER_TASK", "SLURM_NTASKS_PER_GPU", "SLURM_TRES_PER_TASK"};
+    for (size_t i = 0; i < BT_COUNT(requests); i++)
+        unsetenv(requests[i]);
+    setenv("SLURM_GRES", bt_path_format("gpu:%ld", here).text, 1);
+    static const char *const bindings[] = {"SLURM_GPU_BIND", "SLURM_TRES_BIND"};
+    for (size_t i = 0; i < BT_COUNT(bindings); i++) {
+        const char *binding = getenv(bindings[i]);
+        if (binding && (strstr(binding, "per_task") || strcmp(allocation->mpi, "mpirun") == 0))
+            unsetenv(bindings[i]);
+    }
 }
 
 bt_status bt_allocation_open(const char *job_folder, const bt_spec *spec, bt_allocation **out,
@@ -60,8 +95,11 @@ bt_status bt_allocation_open(const char *job_folder, const bt_spec *spec, bt_all
         return BT_OK;
     if (!(*out = malloc(sizeof **out)))
         return BT_OUT_OF_MEMORY(err);
+    unsetenv("SLURM_CLUSTERS"); /* which srun obeys too */
     **out = (bt_allocation){job_folder, spec, id, number_in(getenv("SLURM_RESTART_COUNT")),
                             .mpi = choose_mpi(&spec->resources)};
+    give_steps_all_gpus(*out);
+    bt_memlock_raise(); /* srun hands the limit on to the ranks */
     (*out)->stop_at = time_to_stop(*out);
     return BT_OK;
 }
@@ -94,8 +132,8 @@ void bt_allocation_list_nodes(const bt_allocation *allocation, bt_strings *nodes
     bt_path ranges = bt_slurm_ask(allocation->id, "NodeList");
     char *names = malloc(HOSTS_BYTES_MAX);
     if (names && *ranges.text &&
-        bt_process_read(BT_WORDS("scontrol", "show", "hostnames", ranges.text), NULL, names,
-                        HOSTS_BYTES_MAX, &(bt_error){0}) == BT_OK)
+        bt_slurm_run(allocation->id, BT_WORDS("scontrol", "show", "hostnames", ranges.text), names,
+                     HOSTS_BYTES_MAX, &(bt_error){0}) == BT_OK)
         for (char *rest, *node = strtok_r(names, "\n", &rest); node;
              node = strtok_r(NULL, "\n", &rest))
             bt_strings_add(nodes, "%s", node);
@@ -125,12 +163,23 @@ static int64_t fewest_nodes(const bt_allocation *allocation)
     return resources->min_nodes ? resources->min_nodes : resources->nodes;
 }
 
+/* The step asks for no GPU, so that no way of asking for them can make a healthy node fail. */
 bool bt_node_answers(const char *node)
 {
+    bt_strings environment = {0};
+    for (char **variable = environ; *variable; variable++) {
+        bt_path name = bt_path_format("%.*s", (int)strcspn(*variable, "="), *variable);
+        if (strncmp(name.text, "SLURM_", strlen("SLURM_")) != 0 ||
+            (!strstr(name.text, "GPU") && !strstr(name.text, "TRES")))
+            bt_strings_add(&environment, "%s", *variable);
+    }
     bt_path ignored, only = bt_path_format("--nodelist=%s", node);
-    return bt_process_read(BT_WORDS("srun", "--quiet", "--overlap", "--mpi=none", "--nodes=1",
-                                    "--ntasks=1", only.text, "/bin/true"),
-                           NULL, ignored.text, sizeof ignored.text, &(bt_error){0}) == BT_OK;
+    bt_status status =
+        bt_process_read(BT_WORDS("srun", "--quiet", "--overlap", "--mpi=none", "--gres=none",
+                                 "--nodes=1", "--ntasks=1", only.text, "/bin/true"),
+                        &environment, ignored.text, sizeof ignored.text, &(bt_error){0});
+    bt_strings_clear(&environment);
+    return status == BT_OK;
 }
 
 bool bt_allocation_is_held_up_by(const bt_allocation *allocation, const char *node)
@@ -159,9 +208,12 @@ static void add_srun(const bt_allocation *allocation, int64_t nodes, int64_t per
     bt_strings_add(command, "--nodes=%" PRId64, nodes);
     bt_strings_add(command, "--ntasks=%" PRId64, nodes * per_node);
     bt_strings_add(command, "--ntasks-per-node=%" PRId64, per_node);
-    if (allocation->spec->resources.cpus_per_rank != BT_SPEC_AUTO)
-        bt_strings_add(command, "--cpus-per-task=%" PRId64,
-                       allocation->spec->resources.cpus_per_rank);
+    /* Some releases of srun do not inherit it from the job. */
+    int64_t cores = number_in(getenv("SLURM_CPUS_PER_TASK"));
+    if (!cores && !getenv("SLURM_CPUS_PER_GPU"))
+        cores = allocation->spec->resources.cpus_per_rank;
+    if (cores > 0)
+        bt_strings_add(command, "--cpus-per-task=%" PRId64, cores);
     if (*excluded)
         bt_strings_add(command, "--exclude=%s", excluded);
 }
@@ -182,9 +234,7 @@ bt_status bt_allocation_command(const bt_allocation *allocation, Bt__Standing *s
     int64_t per_node = resources->ranks / resources->nodes;
     standing->ranks = nodes * per_node;
     if (uses_mpirun) {
-        bt_ranks_add_mpirun(command, standing->ranks);
-        bt_strings_add(command, "--map-by");
-        bt_strings_add(command, "ppr:%" PRId64 ":node", per_node);
+        bt_ranks_add_mpirun(command, standing->ranks, per_node);
     } else {
         add_srun(allocation, nodes, per_node, avoids ? bad.text : "", command);
     }
@@ -231,8 +281,9 @@ bt_status bt_allocation_hand_over(const bt_allocation *allocation, Bt__Standing 
     if (is_live && strcmp(excluded.text, bt_slurm_excluded(allocation->id).text) == 0) {
         bt_path ignored;
         bt_log(BT_LOG_INFO, "asking Slurm to requeue job %s", allocation->id.text);
-        if (bt_process_read(BT_WORDS("scontrol", "requeue", allocation->id.text), NULL,
-                            ignored.text, sizeof ignored.text, err) == BT_OK)
+        if (bt_slurm_run(allocation->id,
+                         BT_WORDS("scontrol", "requeue", bt_slurm_id_number(allocation->id).text),
+                         ignored.text, sizeof ignored.text, err) == BT_OK)
             return BT_OK;
     }
     BT_TRY(err, resubmit(allocation, excluded.text, err));

@@ -4,7 +4,11 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/log.h"
+#include "coordinator/slurm/request.h"
 #include "coordinator/slurm/script.h"
+
+enum { PLAN_BYTES_MAX = 16 << 10 };
 
 static bt_path folder_of_sbatch(void)
 {
@@ -32,15 +36,21 @@ bool bt_slurm_is_set_up(void)
 bt_slurm_id bt_slurm_own_id(void)
 {
     const char *array = getenv("SLURM_ARRAY_JOB_ID"), *task = getenv("SLURM_ARRAY_TASK_ID");
-    return bt_slurm_id_of(array && task ? bt_path_format("%s_%s", array, task).text
-                                        : getenv("SLURM_JOB_ID"));
+    bt_slurm_id id = bt_slurm_id_of(array && task ? bt_path_format("%s_%s", array, task).text
+                                                  : getenv("SLURM_JOB_ID"));
+    const char *cluster = getenv("SLURM_CLUSTER_NAME");
+    if (*id.text && cluster && (getenv("SLURM_CLUSTERS") || getenv("SBATCH_CLUSTERS")))
+        return bt_slurm_id_of(bt_path_format("%s;%s", id.text, cluster).text);
+    return id;
 }
 
 static bt_path ask_squeue(bt_slurm_id id, const char *format)
 {
     bt_path answer;
-    if (bt_process_read(BT_WORDS("squeue", "--noheader", "--states=all", "--jobs", id.text, format),
-                        NULL, answer.text, sizeof answer.text, &(bt_error){0}) != BT_OK)
+    if (bt_slurm_run(id,
+                     BT_WORDS("squeue", "--noheader", "--states=all", "--jobs",
+                              bt_slurm_id_number(id).text, format),
+                     answer.text, sizeof answer.text, &(bt_error){0}) != BT_OK)
         return (bt_path){""};
     answer.text[strcspn(answer.text, " \n")] = '\0';
     return answer;
@@ -85,8 +95,10 @@ static bool is_passed_on(const char *variable, const bt_spec_resources *resource
         {"SBATCH_QOS=", !resources->qos},
         {"SBATCH_CONSTRAINT=", !resources->constraint},
         {"SBATCH_RESERVATION=", true},
+        {"SBATCH_CLUSTERS=", true},
         {"SBATCH_", false},
         {"SLURM_CONF", true},
+        {"SLURM_CLUSTERS=", true},
         {"SLURM", false},
         {BT_PREDECESSOR_VARIABLE "=", false},
     };
@@ -119,8 +131,13 @@ static void compose(const bt_sbatch *request, const char *script_path, bt_string
         bt_strings_add(command, "%s", resources->sbatch_args.items[i]);
     if (request->excluded && *request->excluded)
         bt_strings_add(command, "--exclude=%s", request->excluded);
+    /* A dependency, and the names of nodes, hold on one cluster alone. */
+    bt_slurm_id current = bt_slurm_id_read(request->folder);
+    if (*bt_slurm_id_cluster(current.text))
+        bt_strings_add(command, "--clusters=%s", bt_slurm_id_cluster(current.text));
     if (*request->predecessor.text) {
-        bt_strings_add(command, "--dependency=afterany:%s", request->predecessor.text);
+        bt_strings_add(command, "--dependency=afterany:%s",
+                       bt_slurm_id_number(request->predecessor).text);
         bt_strings_add(environment, BT_PREDECESSOR_VARIABLE "=%s", request->predecessor.text);
     }
     bt_strings_add(command, "%s", script_path);
@@ -157,24 +174,101 @@ static bt_status run_sbatch(const bt_sbatch *request, const char *script_path, b
     return status == BT_FAILED ? classify(err) : status;
 }
 
-bt_status bt_slurm_submit(const bt_sbatch *request, bt_error *err)
+static bt_status submit_script(const bt_sbatch *request, const bt_spec *asked, bt_slurm_id *id,
+                               bt_error *err)
 {
     bt_path path = bt_path_format("%s/batch.sh", request->folder);
     char *script;
-    bt_status status = bt_slurm_script(request->spec, request->folder, &script, err);
+    bt_status status = bt_slurm_script(asked, request->folder, &script, err);
     if (status == BT_OK)
         status = bt_file_replace(path.text, script, strlen(script), err);
     free(script);
     BT_TRY(err, status);
-    bt_slurm_id id;
-    BT_TRY(err, run_sbatch(request, path.text, &id, err));
+    return run_sbatch(request, path.text, id, err);
+}
+
+/* NULL if the planner cannot tell, as for a GPU that it does not know. */
+static json_t *make_plan(const char *folder)
+{
+    char output[PLAN_BYTES_MAX];
+    if (bt_process_read(BT_WORDS(bt_installed_path("bin/bt-worker").text, "plan",
+                                 bt_job_spec_path(folder).text, "--json"),
+                        NULL, output, sizeof output, &(bt_error){0}) != BT_OK)
+        return NULL;
+    return json_loads(output, 0, NULL);
+}
+
+/* sbatch accepts more cores than any node has, and the job then waits for ever. Its trial refuses
+ * them, but also refuses any job while nodes are down, so it is asked both ways. */
+static bool has_too_many_cores(const bt_sbatch *request, const bt_spec *derived)
+{
+    bt_sbatch trial = *request;
+    trial.is_trial = true;
+    bt_spec modest = *derived;
+    modest.resources.cpus_per_rank = BT_SPEC_AUTO;
+    modest.resources.memory = request->spec->resources.memory;
+    bt_spec eager = modest;
+    eager.resources.cpus_per_rank = derived->resources.cpus_per_rank;
+    return eager.resources.cpus_per_rank > 1 &&
+           submit_script(&trial, &eager, &(bt_slurm_id){""}, &(bt_error){0}) == BT_BAD_INPUT &&
+           submit_script(&trial, &modest, &(bt_slurm_id){""}, &(bt_error){0}) == BT_OK;
+}
+
+/* Cores and memory that we chose are a wish: a site may have smaller nodes, or forbid the options.
+ * If Slurm refuses the job, it is offered without the cores, without the memory, and without both.
+ */
+static bt_status submit_derived(const bt_sbatch *request, bt_slurm_id *id, bt_error *err)
+{
+    const bt_spec_resources *given = &request->spec->resources;
+    bool needs_plan = !given->memory || given->cpus_per_rank == BT_SPEC_AUTO;
+    json_t *plan = needs_plan && !request->is_trial ? make_plan(request->folder) : NULL;
+    bt_slurm_request derived;
+    bt_slurm_request_make(&derived, request->spec, plan);
+    json_decref(plan);
+    enum { CORES = 1, MEMORY = 2 };
+    const bt_spec_resources *wished = &derived.spec.resources;
+    int ours = (wished->cpus_per_rank != given->cpus_per_rank ? CORES : 0) |
+               (wished->memory != given->memory ? MEMORY : 0);
+    bool must_drop_cores = (ours & CORES) && has_too_many_cores(request, &derived.spec);
+    bt_status status = BT_BAD_INPUT;
+    for (int dropped = 0; dropped <= ours && status == BT_BAD_INPUT; dropped++) {
+        if ((dropped & ~ours) || (must_drop_cores && !(dropped & CORES)))
+            continue;
+        bt_spec asked = derived.spec;
+        asked.resources.cpus_per_rank = (dropped & CORES ? given : wished)->cpus_per_rank;
+        asked.resources.memory = (dropped & MEMORY ? given : wished)->memory;
+        status = submit_script(request, &asked, id, err);
+        if (status != BT_OK || request->is_trial)
+            continue;
+        if (dropped & CORES)
+            bt_log(BT_LOG_WARNING,
+                   "Slurm refused %d cores a rank, so the job has the site's default; set "
+                   "resources.cpus_per_rank",
+                   (int)wished->cpus_per_rank);
+        if (dropped & MEMORY)
+            bt_log(BT_LOG_WARNING,
+                   "Slurm refused %s of memory a node, so the job has the site's default; set "
+                   "resources.memory",
+                   wished->memory);
+    }
+    return status;
+}
+
+bt_status bt_slurm_submit(const bt_sbatch *request, bt_error *err)
+{
+    bt_slurm_id id = {""};
+    BT_TRY(err, submit_derived(request, &id, err));
     if (request->is_trial)
         return BT_OK;
     if (!*id.text)
         return BT_FAIL(err, BT_BAD_INPUT, "sbatch gave no job id; see resources.sbatch_args");
+    bt_path ignored;
     if (!bt_slurm_id_claim(request->folder, id, request->predecessor))
-        return bt_process_read(BT_WORDS("scancel", id.text), NULL, path.text, sizeof path.text,
-                               err);
+        return bt_slurm_run(id, BT_WORDS("scancel", bt_slurm_id_number(id).text), ignored.text,
+                            sizeof ignored.text, err);
+    /* A job that started at once has claimed the folder itself, perhaps without its cluster. */
+    if (*bt_slurm_id_cluster(id.text))
+        bt_slurm_id_claim(request->folder, id, id);
     return BT_OK;
 }
 

@@ -2,7 +2,7 @@
 #ifndef BT_SLURM_COMMANDS_H
 #define BT_SLURM_COMMANDS_H
 
-#include "coordinator/job_folder.h"
+#include "coordinator/slurm/programs.h"
 #include "spec/spec.h"
 
 /* Tells a resubmitted job which one it takes over from. */
@@ -11,7 +11,8 @@
 /* True if sbatch is on the PATH and has a configuration. It asks no daemon. */
 bool bt_slurm_is_set_up(void);
 
-/* That of the Slurm job that this process runs in. */
+/* That of the Slurm job that this process runs in. It names its cluster if SLURM_CLUSTERS sent it
+ * there. */
 bt_slurm_id bt_slurm_own_id(void);
 
 /* One of squeue's --Format fields, such as "State". Empty if Slurm cannot or will not say. */

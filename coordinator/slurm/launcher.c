@@ -64,7 +64,8 @@ static bt_status outlive(bt_ledger *ledger, bt_active_job *job, bt_error *err)
     const Bt__Job *record = job->record;
     const bt_sighting *last = &job->sighting;
     bool is_own = bt_job_is_own(record);
-    bool was_supervised = job->standing && !strcmp(job->standing->slurm_id, record->slurm_id);
+    bool was_supervised =
+        job->standing && bt_slurm_is_same_job(job->standing->slurm_id, record->slurm_id);
     if (!is_own && !strcmp(last->state, "COMPLETED"))
         return bt_ledger_settle(ledger, job, BT__STATE__SUCCEEDED, BT_EXIT_DONE, "", err);
     if (record->wanted_state != BT__STATE__RUNNING)
@@ -85,24 +86,22 @@ static bt_status outlive(bt_ledger *ledger, bt_active_job *job, bt_error *err)
 }
 
 /* The outcome is not awaited: if the next survey shows no change, the command is given again. */
-static bt_status run_in_background(const char *const *words, bt_error *err)
+static bt_status run_in_background(bt_slurm_id id, const char *program, const char *action,
+                                   bt_error *err)
 {
-    bt_strings command = {0};
-    bt_strings_append(&command, words);
-    bt_status status = bt_process_start(&(bt_process){.arguments = &command}, &(pid_t){0}, err);
-    bt_strings_clear(&command);
-    return status;
+    return bt_slurm_start(id, BT_WORDS(program, action, bt_slurm_id_number(id).text), 0,
+                          &(pid_t){0}, err);
 }
 
 /* A pending job has no supervisor to act for it. */
 static bt_status tend_pending(bt_active_job *job, bt_error *err)
 {
-    const char *id = job->record->slurm_id;
+    bt_slurm_id id = bt_slurm_id_of(job->record->slurm_id);
     if (job->record->wanted_state != BT__STATE__RUNNING)
-        return run_in_background(BT_WORDS("scancel", "--state=PENDING", id), err);
+        return run_in_background(id, "scancel", "--state=PENDING", err);
     /* Slurm holds a job that a faulty node could not launch, and drains the node. */
     if (strcmp(job->sighting.reason, "launch failed requeued held") == 0)
-        return run_in_background(BT_WORDS("scontrol", "release", id), err);
+        return run_in_background(id, "scontrol", "release", err);
     if (!strstr(job->sighting.reason, "ReqNodeNotAvail") || !job->standing ||
         !*bt_suspects_to_avoid(job->standing).text || bt_clock_seconds() < job->readmit_at)
         return BT_OK;

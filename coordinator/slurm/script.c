@@ -8,6 +8,7 @@
 
 #include "base/array.h"
 #include "base/files.h"
+#include "coordinator/slurm/request.h"
 #include "coordinator/supervisor/supervisor.h"
 
 #define COMMAND_MARK "{{command}}"
@@ -42,27 +43,38 @@ static bt_path plain_name(const char *name)
     return plain;
 }
 
+int64_t bt_slurm_gpus_per_node(const bt_spec *spec)
+{
+    const bt_spec_resources *resources = &spec->resources;
+    bt_spec_device device = spec->train.device;
+    if (!resources->gpus_per_node &&
+        (device == BT_SPEC_DEVICE_CUDA || (resources->gpu_type && device == BT_SPEC_DEVICE_AUTO)))
+        return resources->ranks / resources->nodes;
+    return resources->gpus_per_node;
+}
+
+/* sbatch refuses two ways of asking for one thing, so ours gives way to the user's. */
 static void write_nodes(const filling *f)
 {
     const bt_spec_resources *resources = &f->spec->resources;
-    int64_t per_node = resources->ranks / resources->nodes, gpus = resources->gpus_per_node;
+    int64_t per_node = resources->ranks / resources->nodes, gpus = bt_slurm_gpus_per_node(f->spec);
+    int64_t cores = bt_slurm_user_gives(f->spec, "--cpus-per-gpu") ? 0 : resources->cpus_per_rank;
     if (resources->min_nodes) {
         /* From a count of tasks a node, sbatch would infer a total that keeps the job small. */
         fprintf(f->out, "#SBATCH --nodes=%" PRId64 "-%" PRId64 "\n#SBATCH --no-kill\n",
                 resources->min_nodes, resources->nodes);
-        write_count(f, "mincpus", per_node * BT_MAX(resources->cpus_per_rank, 1));
+        write_count(f, "mincpus", per_node * BT_MAX(cores, 1));
     } else {
         write_count(f, "nodes", resources->nodes);
         write_count(f, "ntasks-per-node", per_node);
-        write_count(f, "cpus-per-task", resources->cpus_per_rank);
+        write_count(f, "cpus-per-task", cores);
     }
     const char *type = resources->gpu_type;
-    bt_spec_device device = f->spec->train.device;
-    if (!gpus && (device == BT_SPEC_DEVICE_CUDA || (type && device == BT_SPEC_DEVICE_AUTO)))
-        gpus = per_node;
-    if (gpus)
+    if (gpus && !bt_slurm_user_gives(f->spec, "--gpus") && !bt_slurm_user_gives(f->spec, "-G"))
         fprintf(f->out, "#SBATCH --gres=gpu:%s%s%" PRId64 "\n", type ? type : "", type ? ":" : "",
                 gpus);
+    if (!bt_slurm_user_gives(f->spec, "--mem-per-") && !bt_slurm_user_gives(f->spec, "--mem="))
+        write_option(f, "mem", resources->memory);
 }
 
 static void write_directives(const filling *f)
@@ -70,7 +82,6 @@ static void write_directives(const filling *f)
     const bt_spec_resources *resources = &f->spec->resources;
     write_option(f, "job-name", plain_name(f->spec->name).text);
     write_nodes(f);
-    write_option(f, "mem", resources->memory);
     write_count(f, "time", (int64_t)ceil(resources->time / 60));
     write_option(f, "partition", resources->partition);
     write_option(f, "account", resources->account);

@@ -1,4 +1,4 @@
-/* Asks Slurm about all active jobs at once, in the background. It asks often just after something
+/* Asks Slurm about all active jobs, in the background. It asks often just after something
  * has changed, and ever more rarely while nothing does, to spare a busy controller. */
 #ifndef BT_SLURM_SURVEY_H
 #define BT_SLURM_SURVEY_H

@@ -75,9 +75,11 @@ static bt_status readmit(const char *folder, const bt_spec *spec, const Bt__Stan
         return BT_OK;
     bt_log(BT_LOG_WARNING, "too few other nodes are up, so the job may run on %s again",
            bt_suspects_to_avoid(standing).text);
-    return bt_process_read(BT_WORDS("scontrol", "update", bt_path_format("JobId=%s", id.text).text,
-                                    bt_path_format("ExcNodeList=%s", usual.text).text),
-                           NULL, excluded.text, sizeof excluded.text, err);
+    return bt_slurm_run(id,
+                        BT_WORDS("scontrol", "update",
+                                 bt_path_format("JobId=%s", bt_slurm_id_number(id).text).text,
+                                 bt_path_format("ExcNodeList=%s", usual.text).text),
+                        excluded.text, sizeof excluded.text, err);
 }
 
 bt_status bt_suspects_readmit(const char *folder, bt_error *err)

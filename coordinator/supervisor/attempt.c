@@ -6,6 +6,7 @@
 #include <sys/stat.h>
 
 #include "base/clock.h"
+#include "base/launch.h"
 #include "base/log.h"
 #include "coordinator/attempts.h"
 #include "coordinator/ranks.h"
@@ -23,7 +24,8 @@ typedef struct {
     bt_pulses *pulses;
     double read_at, report_at, kill_at;
     json_t *summary; /* once the attempt has its number */
-    bool has_verdict;
+    bt_ranks_control control;
+    bool has_verdict, has_asked_to_stop;
     bt_verdict verdict;
 } watch;
 
@@ -82,6 +84,10 @@ static bt_order decide(void *context)
     if (now >= w->kill_at)
         return BT_ORDER_KILL;
     bool stops = wish != BT__STATE__RUNNING || bt_allocation_is_running_out(s->allocation);
+    /* mpirun may have no rank on this machine, and need not pass a signal on. */
+    if ((stops || w->control.signal) && !w->has_asked_to_stop)
+        w->has_asked_to_stop =
+            bt_file_claim(bt_stop_path((bt_attempt){s->folder, s->standing->attempts}).text);
     return stops ? BT_ORDER_STOP : BT_ORDER_RUN;
 }
 
@@ -94,6 +100,7 @@ static bt_status compose_command(const bt_supervision *s, bt_strings *command, b
                bt_allocation_command(s->allocation, s->standing, spec_path.text, command, err));
     else
         bt_ranks_command(command, s->standing->ranks, spec_path.text);
+    bt_launch_announce((int)s->standing->ranks);
     if (s->charter->allow_change)
         bt_strings_add(command, "--allow-change");
     return BT_OK;
@@ -159,9 +166,9 @@ static bt_status run_ranks(watch *w, bt_strings *command, int *exit_status, bt_e
     w->pulses = bt_pulses_create(attempt, (int)s->standing->ranks, s->spec->recovery.stall);
     if (!w->pulses)
         return BT_OUT_OF_MEMORY(err);
-    bt_ranks_control control = {decide, w, s->signal};
-    bt_status status = bt_ranks_run(command, &control, exit_status, err);
-    s->signal = control.signal;
+    w->control = (bt_ranks_control){decide, w, s->signal};
+    bt_status status = bt_ranks_run(command, &w->control, exit_status, err);
+    s->signal = w->control.signal;
     /* A launcher's status mixes those of all ranks, the ones that it killed included. */
     bt_pulses_read(w->pulses);
     w->has_verdict = w->has_verdict || bt_pulses_find_ending(w->pulses, &w->verdict);

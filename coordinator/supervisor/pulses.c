@@ -70,7 +70,8 @@ void bt_pulses_read(bt_pulses *pulses)
             continue;
         if (!state->pulse || pulse->beats != state->pulse->beats)
             state->heard_at = pulses->read_at;
-        if (!state->pulse || pulse->operations != state->pulse->operations)
+        if (!state->pulse || pulse->operations != state->pulse->operations ||
+            pulse->device_operations != state->pulse->device_operations)
             pulses->moved_at = pulses->read_at;
         bt_message_free(state->pulse);
         state->pulse = pulse;
@@ -114,12 +115,18 @@ static bt_verdict blame_hardware(const bt_pulses *pulses, int rank, const char *
     return verdict;
 }
 
+/* A lost link follows from any other rank's death, whatever the nodes' clocks say. */
+static bool ended_before(const Bt__Ending *a, const Bt__Ending *b)
+{
+    return a->has_lost_link != b->has_lost_link ? b->has_lost_link : a->at < b->at;
+}
+
 static int first_to_end(const bt_pulses *pulses)
 {
     int first = -1;
     for (int rank = 0; rank < pulses->count; rank++) {
         const Bt__Ending *ending = pulses->ranks[rank].ending;
-        if (ending && (first < 0 || ending->at < pulses->ranks[first].ending->at))
+        if (ending && (first < 0 || ended_before(ending, pulses->ranks[first].ending)))
             first = rank;
     }
     return first;
@@ -145,6 +152,10 @@ bool bt_pulses_find_ending(const bt_pulses *pulses, bt_verdict *verdict)
     int status = (int)ending->exit_status;
     if (ending->has_culprit && ending->culprit >= 0 && ending->culprit < pulses->count)
         *verdict = blame_hardware(pulses, (int)ending->culprit, ending->failure);
+    else if (ending->has_lost_link)
+        *verdict = (bt_verdict){
+            BT_EXIT_FAILED, .cause = bt_path_format("%s lost its link to another rank: %s",
+                                                    name_of(pulses, rank).text, ending->failure)};
     else if (!ending->is_alone || ending->has_diverged ||
              (*ending->failure && status == BT_EXIT_BAD_INPUT))
         *verdict = (bt_verdict){status, .cause = bt_path_format("%s", ending->failure),
@@ -159,15 +170,83 @@ static bool is_silent(const bt_pulses *pulses, const rank_state *state)
     return !state->pulse || pulses->read_at - state->heard_at > pulses->stall_seconds / 2;
 }
 
+static bool is_waiting(const Bt__Pulse *pulse)
+{
+    return pulse->device_is_busy || strcmp(pulse->operation, BT_ACTIVITY_WAITING) == 0;
+}
+
 /* In a hang all ranks stand still. Most to blame is one that is silent, then one that is not
- * waiting for the others, then the one that has stood still the longest. */
+ * waiting for the others or for its GPU, then the one that has stood still the longest. */
 static bool is_likelier_culprit(const bt_pulses *pulses, const rank_state *a, const rank_state *b)
 {
     if (is_silent(pulses, a) || is_silent(pulses, b))
         return !is_silent(pulses, b);
-    bool a_waits = strcmp(a->pulse->operation, BT_ACTIVITY_WAITING) == 0;
-    bool b_waits = strcmp(b->pulse->operation, BT_ACTIVITY_WAITING) == 0;
+    bool a_waits = is_waiting(a->pulse), b_waits = is_waiting(b->pulse);
     return a_waits != b_waits ? b_waits : a->pulse->idle_seconds > b->pulse->idle_seconds;
+}
+
+static bool is_in_collective(const Bt__Pulse *pulse)
+{
+    return *pulse->device_operation;
+}
+
+/* A GPU that is busy outside any collective waits for nobody. Among equals, the one behind. */
+static bool is_further_behind(const Bt__Pulse *a, const Bt__Pulse *b)
+{
+    if (is_in_collective(a) != is_in_collective(b))
+        return is_in_collective(b);
+    return a->device_operations < b->device_operations;
+}
+
+/* The rank whose GPU holds up the others, or -1 if a host does. A host that waits for its GPU shows
+ * only the last thing that it queued, so the hosts' own operations cannot tell. */
+static int find_device_behind(const bt_pulses *pulses)
+{
+    int behind = -1;
+    bool is_host_stuck = false;
+    for (int rank = 0; rank < pulses->count; rank++) {
+        const Bt__Pulse *pulse = pulses->ranks[rank].pulse;
+        if (is_silent(pulses, &pulses->ranks[rank]))
+            return -1;
+        if (!pulse->device_is_busy)
+            is_host_stuck |= !is_waiting(pulse);
+        else if (behind < 0 || is_further_behind(pulse, pulses->ranks[behind].pulse))
+            behind = rank;
+    }
+    return behind >= 0 && is_host_stuck && is_in_collective(pulses->ranks[behind].pulse) ? -1
+                                                                                         : behind;
+}
+
+/* GPUs that have all entered one collective lack nothing but each other's data. */
+static bt_verdict blame_device(const bt_pulses *pulses, int rank, const char *duration)
+{
+    const Bt__Pulse *pulse = pulses->ranks[rank].pulse;
+    bt_verdict verdict = blame(pulses, rank, "");
+    int together = 0, last = rank;
+    for (int other = 0; other < pulses->count && is_in_collective(pulse); other++) {
+        const Bt__Pulse *peer = pulses->ranks[other].pulse;
+        if (peer->device_operations != pulse->device_operations ||
+            strcmp(peer->device_operation, pulse->device_operation) != 0)
+            continue;
+        together++;
+        last = other;
+        if (strcmp(peer->host, pulse->host) != 0)
+            verdict.host = (bt_path){""};
+    }
+    if (together > 1)
+        verdict.cause = bt_path_format(
+            "%s%d GPUs, from %s to %s, have waited in the same %s collective for %s, which points "
+            "to a link between them",
+            together == pulses->count ? "all " : "", together, name_of(pulses, rank).text,
+            name_of(pulses, last).text, pulse->device_operation, duration);
+    else if (is_in_collective(pulse))
+        verdict.cause = bt_path_format(
+            "the GPU of %s is furthest behind, and has hung in a %s collective for %s",
+            name_of(pulses, rank).text, pulse->device_operation, duration);
+    else
+        verdict.cause = bt_path_format("the GPU of %s has hung in a kernel for %s",
+                                       name_of(pulses, rank).text, duration);
+    return verdict;
 }
 
 static bool is_training(const bt_pulses *pulses)
@@ -185,7 +264,12 @@ bool bt_pulses_find_fault(const bt_pulses *pulses, bt_verdict *verdict)
         return false;
     if (bt_pulses_find_ending(pulses, verdict))
         return true;
-    int culprit = 0;
+    int culprit = find_device_behind(pulses);
+    if (culprit >= 0) {
+        *verdict = blame_device(pulses, culprit, bt_seconds_text(still).text);
+        return true;
+    }
+    culprit = 0;
     for (int rank = 1; rank < pulses->count; rank++)
         if (is_likelier_culprit(pulses, &pulses->ranks[rank], &pulses->ranks[culprit]))
             culprit = rank;

@@ -45,6 +45,7 @@ static bool is_past_hope(const bt_supervision *s)
 
 static void credit_progress(const bt_supervision *s)
 {
+    bt_path_refresh(bt_path_format("%s/checkpoints", s->spec->output).text);
     int64_t newest = bt_newest_checkpoint(s->spec->output);
     if (newest > s->standing->checkpoint_step)
         s->standing->barren_attempts = 0;
@@ -167,7 +168,11 @@ static bool make_attempt(bt_supervision *s)
 
 static bt_status open_job(bt_supervision *s, bt_error *err)
 {
+    bt_path_refresh(bt_job_spec_path(s->folder).text);
     s->standing = bt_standing_read(s->folder);
+    /* A fresh standing would forget the job's retries and the nodes that it avoids. */
+    if (!s->standing && errno != EINVAL && !bt_errno_is_lasting(errno))
+        return BT_FAIL(err, BT_FAILED, "cannot read how the job in %s stands: %m", s->folder);
     if (!s->standing)
         s->standing = bt__standing__unpack(NULL, 0, NULL);
     if (!s->standing)
@@ -205,7 +210,7 @@ static bt_status supervise(bt_supervision *s, bool in_slurm, int *exit_status, b
             bt_log(BT_LOG_INFO, "another Slurm job looks after %s", s->folder);
             return BT_OK;
         }
-        bt_job_set_text(&s->standing->slurm_id, bt_slurm_own_id().text);
+        bt_job_set_text(&s->standing->slurm_id, bt_slurm_id_read(s->folder).text);
     }
     export_variables(&s->spec->resources.env);
     if (s->standing->state == BT__STATE__RUNNING)

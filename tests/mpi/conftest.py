@@ -1,0 +1,1 @@
+from tests.slurm.conftest import cluster, site  # noqa: F401
