@@ -87,3 +87,11 @@ bt_status bt_tensor_convert(const bt_tensor *target, const bt_tensor *source, bt
     };
     return bt_device_check(device, device->backend->kernels.scale(&args, &device->launch), err);
 }
+
+bt_status bt_tensor_checksum(const bt_tensor *tensor, const bt_tensor *sum, bt_error *err)
+{
+    const bt_device *device = sum->device;
+    bt_checksum_args args = {bt_real_of(tensor->type.dtype), bt_shape_elements(&tensor->type.shape),
+                             tensor->data, sum->data};
+    return bt_device_check(device, device->backend->kernels.checksum(&args, &device->launch), err);
+}

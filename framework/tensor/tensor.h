@@ -33,6 +33,9 @@ bt_status bt_tensor_fill(const bt_tensor *tensor, double mean, double deviation,
 /* Copies between real tensors of one size, rounding to the target's dtype. */
 bt_status bt_tensor_convert(const bt_tensor *target, const bt_tensor *source, bt_error *err);
 
+/* Queues the addition of a checksum of a real tensor's bits to `sum`, an I64 on its device. */
+bt_status bt_tensor_checksum(const bt_tensor *tensor, const bt_tensor *sum, bt_error *err);
+
 /* The kernels' name for a real dtype. */
 static inline bt_real bt_real_of(bt_dtype dtype)
 {

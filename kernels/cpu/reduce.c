@@ -62,3 +62,13 @@ bt_fault ISA(column_sum)(const bt_column_sum_args *args, const bt_launch *launch
         sum_columns(args, first, lesser(first + share, args->width));
     return NULL;
 }
+
+bt_fault ISA(checksum)(const bt_checksum_args *args, const bt_launch *launch)
+{
+    uint64_t sum = 0;
+#pragma omp parallel for num_threads(threads_for(launch, args->count)) reduction(+ : sum)
+    for (int64_t i = 0; i < args->count; i++)
+        sum += bt_checksum_term(args, i);
+    *args->sum += sum;
+    return NULL;
+}
