@@ -6,8 +6,14 @@
 
 #include "kernels/launch.h"
 
+/* The target, or -1 if it is no class. */
+BT_INLINE int32_t bt_class_or_none(int32_t target, int64_t classes)
+{
+    return target < classes ? target : -1;
+}
+
 /* losses[i] = -ln softmax(logits[i])[targets[i]]. With `gradient`, the row is then overwritten
- * by *scale * (softmax - one-hot). A negative target gives no loss and a row of zeros.
+ * by *scale * (softmax - one-hot). A target that is no class gives no loss and zeros.
  * The elements between `classes` and `stride` hold anything, and may be overwritten. */
 typedef struct {
     bt_real type;

@@ -130,6 +130,9 @@ const bt_op bt_op_experts = {
 
 bt_value bt_experts(bt_graph *g, bt_value x, bt_routing routing, bt_value up, bt_value down)
 {
+    if (bt_shape_of(g, up).dims[0].size > BT_MAX_EXPERTS)
+        return bt_graph_fail(g, "bt_experts takes up to %d experts, not %s", BT_MAX_EXPERTS,
+                             bt_type_text(bt_type_of(g, up)).text);
     bt_note_matrix(g, up, 1);
     bt_note_matrix(g, down, 1);
     bt_node node = {&bt_op_experts, .in = {x, routing.gates, routing.choices, up, down},

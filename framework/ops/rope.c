@@ -58,16 +58,16 @@ const bt_op bt_op_rope = {
 
 bt_value bt_rope(bt_graph *g, bt_value qkv, bt_value positions, bt_rope_settings settings)
 {
+    bt_shape shape = bt_shape_of(g, qkv);
+    int64_t width = shape.rank > 0 ? shape.dims[shape.rank - 1].size : 0;
+    if (width % 2 != 0 || width > BT_MAX_HEAD_WIDTH)
+        return bt_graph_fail(g, "RoPE needs an even head width of at most %d, not %lld",
+                             BT_MAX_HEAD_WIDTH, (long long)width);
     bt_node node = {&bt_op_rope, .in = {qkv, positions},
                     .attributes = {{false},
                                    {.real = settings.base},
                                    {.real = settings.factor},
                                    {.real = settings.slow},
                                    {.real = settings.fast}}};
-    node = bt_emit(g, node);
-    int64_t width = bt_node_extent(&node, 'd');
-    if (width % 2 != 0 || width > BT_MAX_HEAD_WIDTH)
-        return bt_graph_fail(g, "RoPE needs an even head width of at most %d, not %lld",
-                             BT_MAX_HEAD_WIDTH, (long long)width);
-    return node.out[0];
+    return bt_emit(g, node).out[0];
 }

@@ -57,7 +57,7 @@ bt_fault ISA(cross_entropy)(const bt_cross_entropy_args *args, const bt_launch *
 #pragma omp parallel for num_threads(threads_for(launch, args->rows * args->classes))
     for (int64_t i = 0; i < args->rows; i++) {
         const reals row = reals_at(args->logits, args->type, i * args->stride);
-        const int32_t target = args->targets[i];
+        const int32_t target = bt_class_or_none(args->targets[i], args->classes);
         args->losses[i] = target < 0 ? 0 : row_loss(args, row, target);
         if (target < 0 && args->gradient)
             memset(row.data, 0, args->classes * bt_real_bytes(args->type));

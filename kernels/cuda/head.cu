@@ -55,7 +55,7 @@ __global__ void shift_kernel(Head head)
     await_inputs();
     if (row >= head.rows)
         return;
-    int target = head.targets[row];
+    int target = bt_class_or_none(head.targets[row], head.classes);
     float shift = target < 0 ? INFINITY : logit_of<T>(head, row, target) + HEADROOM;
     if (threadIdx.x % WARP == 0)
         head.shifts[row] = shift;
@@ -67,7 +67,7 @@ __global__ void remove_target_kernel(Head head)
 {
     int64_t row = int64_t{blockIdx.x} * THREADS + threadIdx.x;
     await_inputs();
-    if (row < head.rows && head.targets[row] >= 0)
+    if (row < head.rows && bt_class_or_none(head.targets[row], head.classes) >= 0)
         exponentials_of<T>(head, row)[head.targets[row]] = 0.0f;
 }
 
@@ -118,7 +118,7 @@ __global__ void normalise_kernel(Head head)
     constexpr int N = WIDE<T>;
     await_inputs();
     int64_t row = blockIdx.x;
-    int target = head.targets[row];
+    int target = bt_class_or_none(head.targets[row], head.classes);
     Softmax softmax = {OWN_TERM, head.others[row], 0.0f};
     if (softmax.others > LARGEST_SUM && target >= 0)
         softmax = redo_row<T>(head, row, target);

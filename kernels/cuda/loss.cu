@@ -112,7 +112,7 @@ __global__ __launch_bounds__(MAX_THREADS) void cross_entropy_kernel(bt_cross_ent
     const Row<T, N> row = {static_cast<T *>(args.logits) + blockIdx.x * args.stride,
                            int(args.classes), int(bt_ceil_div(args.classes, N)),
                            reinterpret_cast<Packed<T, N> *>(kept), kept_vectors};
-    int target = args.targets[blockIdx.x];
+    int target = bt_class_or_none(args.targets[blockIdx.x], args.classes);
     if (target < 0) {
         if (threadIdx.x == 0)
             args.losses[blockIdx.x] = 0.0f;

@@ -168,8 +168,71 @@ static void no_call_aborts(void **unused)
     assert_in_range(refused, ROUNDS / 2, ROUNDS - ROUNDS / 50);
 }
 
+static bt_dim sized(int64_t size)
+{
+    return (bt_dim){size, BT_ROLE_NONE};
+}
+
+static bt_value ids(bt_graph *g, bt_shape shape, double value)
+{
+    return bt_full(g, BT_I32, shape, value);
+}
+
+static bt_value past_a_limit(bt_graph *g, int which)
+{
+    const bt_dim one = sized(1), two = sized(2), many = sized(4096);
+    bt_value qkv = bt_full(g, BT_F32, BT_DIMS(one, two, one, sized(3), many), 1);
+    bt_value x = bt_full(g, BT_F32, BT_DIMS(one, two), 1);
+    bt_routing routing = {x, ids(g, BT_DIMS(one, two), 4000), BT_NONE};
+    switch (which) {
+    case 0:
+        return bt_rope(g, qkv, ids(g, BT_DIMS(one, two), 1), (bt_rope_settings){.base = 100});
+    case 1:
+        return bt_attention(g, qkv, BT_MASK_CAUSAL, 0);
+    case 2:
+        return bt_route(g, bt_full(g, BT_F32, BT_DIMS(one, two, many), 1), 2).gates;
+    default:
+        return bt_experts(g, x, routing, bt_weight(g, "up", BT_DIMS(many, one, two, two), 1),
+                          bt_weight(g, "down", BT_DIMS(many, two, one), 1));
+    }
+}
+
+/* Eager mode runs a node as it is added, and these kernels have arrays of a fixed size. */
+static void limits_are_checked_before_a_kernel_runs(void **unused)
+{
+    (void)unused;
+    for (int which = 0; which < 4; which++) {
+        bt_graph *g;
+        bt_error err = {0};
+        assert_int_equal(bt_eager_open("cpu", 1, &g, &err), BT_OK);
+        assert_int_equal(past_a_limit(g, which), BT_NONE);
+        assert_int_equal(bt_eager_reset(g, &err), BT_BAD_INPUT);
+        assert_non_null(strstr(err.message, "4096"));
+        bt_eager_close(g);
+    }
+}
+
+static void a_target_past_the_vocabulary_has_no_loss(void **unused)
+{
+    (void)unused;
+    bt_graph *g;
+    bt_error err = {0};
+    assert_int_equal(bt_eager_open("cpu", 1, &g, &err), BT_OK);
+    bt_shape square = BT_DIMS(sized(3), sized(3));
+    bt_value loss = bt_head_loss(g, bt_weight(g, "x", square, 1), bt_weight(g, "head", square, 1),
+                                 ids(g, BT_DIMS(sized(3)), 1e8), bt_constant(g, 1));
+    float value = -1;
+    assert_int_equal(bt_read(g, loss, &value, sizeof value, &err), BT_OK);
+    assert_true(value == 0);
+    bt_eager_close(g);
+}
+
 int main(void)
 {
-    const struct CMUnitTest tests[] = {cmocka_unit_test(no_call_aborts)};
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(no_call_aborts),
+        cmocka_unit_test(limits_are_checked_before_a_kernel_runs),
+        cmocka_unit_test(a_target_past_the_vocabulary_has_no_loss),
+    };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

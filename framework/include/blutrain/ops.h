@@ -41,7 +41,8 @@ typedef enum { BT_MASK_NONE, BT_MASK_CAUSAL } bt_mask;
 bt_value bt_attention(bt_graph *g, bt_value qkv, bt_mask mask, double dropout);
 
 /* scale times the summed cross-entropy of the logits hidden * head^T, which are never whole in
- * memory. Negative BT_I32 targets do not count. `scale` is an fp32 scalar with no gradient. */
+ * memory. BT_I32 targets that are no class, such as -1, do not count. `scale` is an fp32 scalar
+ * with no gradient. */
 bt_value bt_head_loss(bt_graph *g, bt_value hidden, bt_value head, bt_value targets,
                       bt_value scale);
 
