@@ -7,6 +7,7 @@
 #include "compiler/passes.h"
 #include "infer/residents.h"
 #include "infer/rewrite.h"
+#include "infer/token_mixing.h"
 #include "ops/decoding.h"
 #include "train/hardware.h"
 
@@ -77,6 +78,9 @@ static bt_status fit_cache(bt_decoder *d, const bt_program *with_one_page, bt_er
 
 static bt_status load_model(bt_decoder *d, bt_error *err)
 {
+    bt_model model;
+    BT_TRY(err, bt_model_from_spec(&d->checkpoint->spec->model, &model, err));
+    BT_TRY(err, bt_check_token_mixing(&model, err));
     bucket trial = {d->sizes.tokens, d->sizes.draws, NULL, NULL};
     BT_TRY(err, compile(d, &trial, 1, err));
     bt_status status = bt_residents_load(&d->residents, trial.program->graph, d->checkpoint, err);

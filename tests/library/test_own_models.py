@@ -57,7 +57,11 @@ def test_the_example_spec_learns_and_samples(project, outside, device):
     project.bt("train", spec, "--set=output=run", f"--set=train.device={device}")
     losses = project.curve("run", "loss")
     assert losses[0] > 5 and losses[-1] < 2
-    assert len(project.bt("generate", "run", "--prompt=static", "--max-tokens=20").stdout) > 20
+    # It has learnt its own source, so its likeliest continuation is made of that file's pieces.
+    flags = ["--prompt=static", "--max-tokens=20", "--temperature=0"]
+    text, source = project.bt("generate", "run", *flags).stdout, spec.with_suffix(".c").read_text()
+    pieces = [text[i : i + 3] for i in range(len("static"), len(text) - 3)]
+    assert len(pieces) >= 15 and np.mean([piece in source for piece in pieces]) > 0.7
 
 
 def test_every_way_to_run_it_matches_one_rank(job):
