@@ -85,22 +85,65 @@ static const bt_op *collective_between(int from, int to)
     return to == BT_REPLICATED ? &bt_op_all_gather : &bt_op_all_to_all;
 }
 
+/* Whether only `axis` splits the dim, and into shards that differ in size. */
+static bool is_uneven(const bt_mesh *mesh, const bt_shape *whole, bt_layout layout, bt_axis axis)
+{
+    int dim = layout.along[axis];
+    for (bt_axis other = 0; other < (bt_axis)BT_SHARDED_AXES; other++)
+        if (other != axis && layout.along[other] == dim)
+            return false;
+    return dim >= 0 && whole->dims[dim].size % mesh->sizes[axis] != 0;
+}
+
+/* An all-gather moves equal shards, so the shorter ones are padded, and the padding is cut out. */
+static bt_value gather_uneven(bt_graph *g, const bt_mesh *mesh, bt_axis axis, bt_value x, int dim,
+                              int64_t size)
+{
+    int64_t parts = mesh->sizes[axis], longest = bt_ceil_div(size, parts), longer = size % parts;
+    bt_shape shape = bt_shape_of(g, x);
+    if (shape.dims[dim].size < longest) {
+        shape.dims[dim].size = 1;
+        x = bt_concatenate(g, x, bt_full(g, bt_dtype_of(g, x), shape, 0), dim);
+    }
+    shape.dims[dim].size = parts * longest;
+    x = bt_communicate(g, mesh, (bt_collective){&bt_op_all_gather, axis, BT_NO_DIM, dim}, x, shape);
+    bt_value whole = bt_slice(g, x, dim, 0, (longer + 1) * longest - 1);
+    for (int64_t part = longer + 1; part < parts; part++)
+        whole = bt_concatenate(g, whole,
+                               bt_slice(g, x, dim, part * longest, (part + 1) * longest - 1), dim);
+    return whole;
+}
+
+static bt_value convert_along(bt_graph *g, const bt_mesh *mesh, bt_axis axis, bt_value x,
+                              const bt_shape *whole, bt_layout from, bt_layout to)
+{
+    int before = from.along[axis], after = to.along[axis];
+    if (after == BT_REPLICATED && is_uneven(mesh, whole, from, axis))
+        return gather_uneven(g, mesh, axis, x, before, whole->dims[before].size);
+    if (before == BT_REPLICATED && is_uneven(mesh, whole, to, axis)) {
+        bt_box own = bt_layout_box(mesh, whole, to);
+        return bt_slice(g, x, after, own.starts[after], own.starts[after] + own.sizes[after]);
+    }
+    check_movable(g, mesh, whole, from, axis);
+    check_movable(g, mesh, whole, to, axis);
+    bt_collective step = {collective_between(before, after), axis, BT_MAX(after, BT_NO_DIM),
+                          BT_MAX(before, BT_NO_DIM)};
+    return bt_communicate(g, mesh, step, x, bt_layout_shape(mesh, whole, to));
+}
+
 bt_value bt_layout_convert(bt_graph *g, const bt_mesh *mesh, bt_value x, const bt_shape *whole,
                            bt_layout from, bt_layout to)
 {
     for (bt_axis axis = 0; axis < (bt_axis)BT_SHARDED_AXES; axis++) {
-        int before = from.along[axis], after = to.along[axis];
-        if (before == after)
+        if (from.along[axis] == to.along[axis])
             continue;
         if (axis == BT_AXIS_DATA)
             return bt_graph_fail(g,
                                  "this mixes the samples of a batch, so it needs parallel.data 1");
-        check_movable(g, mesh, whole, from, axis);
-        from.along[axis] = after;
-        check_movable(g, mesh, whole, from, axis);
-        bt_collective step = {collective_between(before, after), axis, BT_MAX(after, BT_NO_DIM),
-                              BT_MAX(before, BT_NO_DIM)};
-        x = bt_communicate(g, mesh, step, x, bt_layout_shape(mesh, whole, from));
+        bt_layout next = from;
+        next.along[axis] = to.along[axis];
+        x = convert_along(g, mesh, axis, x, whole, from, next);
+        from = next;
     }
     return x;
 }
