@@ -40,7 +40,7 @@ void generate_ptx(const op_case *c, bt_precision precision, bt_compile_options o
     bt_program_destroy(program);
 }
 
-/* Whole models are left out: their errors compound, and tests/models follows their loss. */
+/* Whole models are left out: their errors compound, and tests/models/test_fp8.py trains them. */
 bool uses_fp8(const op_case *c)
 {
     bt_program *program = compile_case(c, BT_PRECISION_FP8, (bt_compile_options){.name = "case"});
