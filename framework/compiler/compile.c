@@ -89,7 +89,8 @@ static void generate(bt_graph *g, const bt_compile_options *options)
         if (!BT_PUSH(g->nodes, *node))
             bt_graph_fail_allocation(g);
     bt_recompute_in_regions(g);
-    bt_prune(g);
+    if (g->nodes.count > unfused.count)
+        bt_prune(g);
     bt_find_regions(g, options->target);
     if (g->generated.count > 0 && bt_kernels_are_obtainable(g, options->target)) {
         bt_prune(g);
@@ -168,7 +169,9 @@ bt_status bt_compile(bt_graph *g, const bt_compile_options *options, bt_program 
     for (size_t i = 0; i < BT_COUNT(passes) && !bt_graph_failed(g); i++) {
         passes[i].run(g, options);
         dump(g, options, i);
-        bt_graph_verify(g);
+        /* Verifying takes as long as a pass, so the ones between are checked only with dumps. */
+        if (i == 0 || i + 1 == BT_COUNT(passes) || getenv("BT_DUMP_GRAPHS"))
+            bt_graph_verify(g);
     }
     dump_kernels(g, options);
     while (

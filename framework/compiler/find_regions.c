@@ -231,7 +231,7 @@ static int fill_region(finder *f, space s)
 
 static void append_alone(finder *f, int32_t index)
 {
-    bt_graph_append(f->g, f->nodes.items[index]);
+    bt_graph_keep(f->g, &f->nodes.items[index]);
     f->entries[index].done = true;
 }
 
@@ -314,8 +314,12 @@ static void sweep(finder *f)
     const int32_t count = (int32_t)f->nodes.count;
     for (int32_t index = 0; index < count && !bt_graph_failed(f->g); index++) {
         f->end = BT_MIN(count, index + LOOK_AHEAD);
-        while (f->first < index && f->entries[f->first].done)
-            f->first++;
+        /* A value that regions make again is never done, and would keep the window growing. If no
+         * one reads the node that is appended for it, pruning takes that out. */
+        for (; f->first < index && (f->entries[f->first].done || f->first < index - LOOK_AHEAD);
+             f->first++)
+            if (!f->entries[f->first].done)
+                append_alone(f, f->first);
         if (f->entries[index].demand.elements) {
             if (f->entries[index].terminal)
                 run_now(f, index);

@@ -7,16 +7,18 @@
 /* Whether any output is used. If so, drops the optional ones that are not. */
 static bool trim_outputs(bt_graph *g, bt_node *node, const bt_usage *usage)
 {
+    unsigned used = 0, unused = 0;
+    for (int i = 0; i < BT_MAX_OUTPUTS; i++)
+        if (node->out[i])
+            *(usage[node->out[i]].uses > 0 ? &used : &unused) |= BT_BIT(i);
+    if (!used || !unused)
+        return used;
     bt_inference inference = {0};
     bt_signature_infer(g, node, &inference, &g->error);
-    bool used = false;
-    for (int i = 0; i < BT_MAX_OUTPUTS; i++) {
-        if (node->out[i] && usage[node->out[i]].uses > 0)
-            used = true;
-        else if (inference.optional & BT_BIT(i))
+    for (int i = 0; i < BT_MAX_OUTPUTS; i++)
+        if (unused & inference.optional & BT_BIT(i))
             node->out[i] = BT_NONE;
-    }
-    return used;
+    return true;
 }
 
 void bt_prune(bt_graph *g)
@@ -33,9 +35,11 @@ void bt_prune(bt_graph *g)
             usage[node->in[i]].uses--;
         node->op = NULL;
     }
+    size_t kept = 0;
     BT_EACH(node, nodes)
         if (node->op)
-            bt_graph_append(g, *node);
-    free(nodes.items);
+            nodes.items[kept++] = *node;
+    g->nodes = nodes;
+    g->nodes.count = kept;
     free(usage);
 }

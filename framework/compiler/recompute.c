@@ -88,7 +88,7 @@ static void repeat_producer(const recomputation *r, bt_value value)
         r->candidates[copy.out[i]].repeat = repeat;
         copy.out[i] = repeat;
     }
-    bt_graph_append(r->g, copy);
+    bt_graph_keep(r->g, &copy);
 }
 
 static void read_repeats(const recomputation *r, bt_node *node)
@@ -119,7 +119,7 @@ static void recompute(bt_graph *g, bt_recompute policy, bt_phase phase)
         bt_node node = *original;
         if (node.origin.phase == BT_PHASE_BACKWARD)
             read_repeats(&r, &node);
-        bt_graph_append(g, node);
+        bt_graph_keep(g, &node);
     }
     free(r.nodes.items);
     free(r.usage);

@@ -27,6 +27,7 @@ void bt_graph_destroy(bt_graph *g)
     free(g->types.items);
     free(g->nodes.items);
     free(g->ports.items);
+    free(g->port_index.by_name);
     free(g->scopes.items);
     free(g->penalties.items);
     BT_EACH(kernel, g->generated)
@@ -37,12 +38,13 @@ void bt_graph_destroy(bt_graph *g)
 
 void bt_graph_clear(bt_graph *g)
 {
+    free(g->port_index.by_name);
     *g = (bt_graph){g->precision,
                     g->types,
                     g->nodes,
                     g->ports,
-                    g->scopes,
-                    g->generated,
+                    .scopes = g->scopes,
+                    .generated = g->generated,
                     .penalties = g->penalties,
                     .origin.block = BT_NO_BLOCK,
                     .observer = g->observer};
@@ -146,7 +148,7 @@ static bool infer(bt_graph *g, bt_node *node, bt_inference *inference)
     return !bt_graph_failed(g);
 }
 
-static void push_node(bt_graph *g, const bt_node *node)
+void bt_graph_keep(bt_graph *g, const bt_node *node)
 {
     if (!BT_PUSH(g->nodes, *node))
         bt_graph_fail_allocation(g);
@@ -162,7 +164,7 @@ bt_node bt_emit(bt_graph *g, bt_node node)
     node.origin = g->origin;
     for (int i = 0; i < BT_MAX_OUTPUTS; i++)
         node.out[i] = i < inference.outputs ? bt_value_create(g, inference.types[i]) : BT_NONE;
-    push_node(g, &node);
+    bt_graph_keep(g, &node);
     return bt_graph_failed(g) ? (bt_node){0} : node;
 }
 
@@ -185,7 +187,7 @@ void bt_graph_append(bt_graph *g, bt_node node)
 {
     bt_inference inference;
     if (infer(g, &node, &inference))
-        push_node(g, &node);
+        bt_graph_keep(g, &node);
 }
 
 const char *bt_node_signature(const bt_node *node)

@@ -64,6 +64,10 @@ struct bt_graph {
     BT_ARRAY(bt_type) types; /* by value */
     bt_node_list nodes;
     BT_ARRAY(bt_port) ports;
+    struct bt_port_index {
+        uint32_t *by_name, *by_input; /* hash tables of a port's index plus one */
+        size_t size;                  /* of each: a power of two, or 0 */
+    } port_index;
     BT_ARRAY(bt_name) scopes; /* paths, each ending in a dot; the first is empty */
     BT_ARRAY(bt_generated) generated;
     int blocks;
@@ -124,6 +128,9 @@ bt_value bt_emit_as(bt_graph *g, bt_node node, bt_type type);
  * Values keep their numbers, so no pass maps old ones to new. The caller frees the list. */
 bt_node_list bt_graph_take_nodes(bt_graph *g);
 void bt_graph_append(bt_graph *g, bt_node node);
+/* The same for a node whose op, attributes and types the pass has not changed. It is not checked.
+ */
+void bt_graph_keep(bt_graph *g, const bt_node *node);
 
 /* Both fail the graph if the name is too long. The second is within the current scope. */
 bt_name bt_name_format(bt_graph *g, const char *format, ...) BT_PRINTF(2);
@@ -133,6 +140,7 @@ bt_name bt_scoped_name(bt_graph *g, const char *name);
 bt_value bt_port_add(bt_graph *g, bt_port port, bt_type type);
 bt_port *bt_port_find(const bt_graph *g, const char *name, bt_port_kind kind);
 bt_port *bt_port_of(const bt_graph *g, bt_value in); /* or NULL */
+void bt_ports_reindex(bt_graph *g); /* after a pass has moved ports or changed their inputs */
 const bt_type *bt_port_type(const bt_graph *g, const bt_port *port);
 bool bt_port_is_parameter(const bt_port *port);
 uint64_t bt_port_key(const bt_port *port, uint64_t seed); /* of its first values */

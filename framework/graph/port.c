@@ -1,4 +1,5 @@
 /* Inputs, outputs and parameters. */
+#include <stdlib.h>
 #include <string.h>
 #include <xxhash.h>
 
@@ -19,31 +20,77 @@ uint64_t bt_port_key(const bt_port *port, uint64_t seed)
     return XXH3_64bits_withSeed(port->name.text, strlen(port->name.text), seed);
 }
 
+/* The slot that holds the name's port, or the empty one where it would go. A parameter and its
+ * gradient share a name; no other two ports may. */
+static uint32_t *name_slot(const bt_graph *g, const char *name, bool gradient)
+{
+    const struct bt_port_index *index = &g->port_index;
+    for (size_t at = XXH3_64bits_withSeed(name, strlen(name), gradient);; at++) {
+        uint32_t *slot = &index->by_name[at & (index->size - 1)];
+        const bt_port *port = *slot ? &g->ports.items[*slot - 1] : NULL;
+        if (!port ||
+            ((port->kind == BT_PORT_GRADIENT) == gradient && strcmp(port->name.text, name) == 0))
+            return slot;
+    }
+}
+
+static uint32_t *input_slot(const bt_graph *g, bt_value in)
+{
+    const struct bt_port_index *index = &g->port_index;
+    for (size_t at = XXH3_64bits(&in, sizeof in);; at++) {
+        uint32_t *slot = &index->by_input[at & (index->size - 1)];
+        if (!*slot || g->ports.items[*slot - 1].in == in)
+            return slot;
+    }
+}
+
 bt_port *bt_port_find(const bt_graph *g, const char *name, bt_port_kind kind)
 {
-    BT_EACH(port, g->ports)
-        if (port->kind == kind && strcmp(port->name.text, name) == 0)
-            return port;
-    return NULL;
+    uint32_t number = g->port_index.size ? *name_slot(g, name, kind == BT_PORT_GRADIENT) : 0;
+    return number && g->ports.items[number - 1].kind == kind ? &g->ports.items[number - 1] : NULL;
 }
 
 bt_port *bt_port_of(const bt_graph *g, bt_value in)
 {
-    BT_EACH(port, g->ports)
-        if (in != BT_NONE && port->in == in)
-            return port;
-    return NULL;
+    uint32_t number = in != BT_NONE && g->port_index.size ? *input_slot(g, in) : 0;
+    return number ? &g->ports.items[number - 1] : NULL;
+}
+
+static void index_port(bt_graph *g, size_t index)
+{
+    const bt_port *port = &g->ports.items[index];
+    *name_slot(g, port->name.text, port->kind == BT_PORT_GRADIENT) = (uint32_t)index + 1;
+    if (port->in)
+        *input_slot(g, port->in) = (uint32_t)index + 1;
+}
+
+void bt_ports_reindex(bt_graph *g)
+{
+    size_t size = 16;
+    while (size < 4 * g->ports.count)
+        size *= 2;
+    free(g->port_index.by_name);
+    uint32_t *tables = calloc(2 * size, sizeof *tables);
+    g->port_index =
+        tables ? (struct bt_port_index){tables, tables + size, size} : (struct bt_port_index){0};
+    if (!tables)
+        bt_graph_fail_allocation(g);
+    for (size_t i = 0; tables && i < g->ports.count; i++)
+        index_port(g, i);
 }
 
 static void push_port(bt_graph *g, bt_port port)
 {
-    BT_EACH(other, g->ports) {
-        bool comparable = (other->kind == BT_PORT_GRADIENT) == (port.kind == BT_PORT_GRADIENT);
-        if (comparable && strcmp(other->name.text, port.name.text) == 0)
-            bt_graph_fail(g, "the name %s is taken: give each layer its own", port.name.text);
-    }
-    if (!bt_graph_failed(g) && !BT_PUSH(g->ports, port))
+    if (g->port_index.size && *name_slot(g, port.name.text, port.kind == BT_PORT_GRADIENT))
+        bt_graph_fail(g, "the name %s is taken: give each layer its own", port.name.text);
+    if (bt_graph_failed(g))
+        return;
+    if (!BT_PUSH(g->ports, port))
         bt_graph_fail_allocation(g);
+    else if (2 * g->ports.count > g->port_index.size)
+        bt_ports_reindex(g);
+    else
+        index_port(g, g->ports.count - 1);
 }
 
 bt_value bt_port_add(bt_graph *g, bt_port port, bt_type type)

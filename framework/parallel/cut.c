@@ -82,7 +82,7 @@ static void keep_nodes(const cutting *c)
             node.in[0] = c->g->ports.items[total].out;
             c->g->ports.items[total].out = node.out[0];
         }
-        bt_graph_append(c->g, node);
+        bt_graph_keep(c->g, &node);
     }
 }
 
@@ -130,6 +130,7 @@ void bt_cut_chunk(bt_graph *g, int chunk, int chunks)
         keep_nodes(&c);
         keep_ports(&c);
         add_boundaries(&c);
+        bt_ports_reindex(g);
     } else {
         bt_graph_fail_allocation(g);
     }

@@ -10,6 +10,7 @@ typedef struct {
     bt_graph *g;
     const bt_mesh *mesh;
     bt_node_list nodes;
+    bt_port **unsummed; /* by value: the matrix's gradient that it is, where ZeRO leaves it whole */
     int tickets;
     bt_node gather;            /* the wait for the gather that is under way */
     bt_node scatter, addition; /* the wait for the scatter, and what then stores its result */
@@ -66,19 +67,11 @@ static void finish_scatter(overlapping *o)
     append_pending(o, &o->addition);
 }
 
-static bt_port *unsummed_gradient(const overlapping *o, bt_value value)
-{
-    BT_EACH(port, o->g->ports)
-        if (value && port->kind == BT_PORT_GRADIENT && port->out == value && o->mesh->zero < 2)
-            return bt_port_find(o->g, port->name.text, BT_PORT_WEIGHT) ? port : NULL;
-    return NULL;
-}
-
 static void start_reductions(overlapping *o, const bt_node *node)
 {
     bt_graph *g = o->g;
     for (int i = 0; i < BT_MAX_OUTPUTS; i++) {
-        bt_port *port = unsummed_gradient(o, node->out[i]);
+        bt_port *port = node->out[i] ? o->unsummed[node->out[i]] : NULL;
         if (!port)
             continue;
         bt_collective sum = {o->mesh->zero ? &bt_op_reduce_own_share : &bt_op_all_reduce,
@@ -106,7 +99,7 @@ static void sweep(overlapping *o)
         } else if (o->scatter.op && node->in[1] == o->scatter.out[0]) {
             o->addition = *node;
         } else {
-            bt_graph_append(o->g, *node);
+            bt_graph_keep(o->g, node);
         }
         /* The head makes its gradient in the forward pass. */
         while (!is_forward(node) && unexamined <= node)
@@ -120,8 +113,18 @@ static void sweep(overlapping *o)
 void bt_overlap(bt_graph *g, const bt_mesh *mesh)
 {
     struct bt_origin outside = g->origin;
-    overlapping o = {g, mesh, .nodes = bt_graph_take_nodes(g)};
+    overlapping o = {g, mesh, .unsummed = calloc(g->types.count, sizeof(bt_port *))};
+    if (!o.unsummed) {
+        bt_graph_fail_allocation(g);
+        return;
+    }
+    BT_EACH(port, g->ports)
+        if (port->kind == BT_PORT_GRADIENT && mesh->zero < 2 &&
+            bt_port_find(g, port->name.text, BT_PORT_WEIGHT))
+            o.unsummed[port->out] = port;
+    o.nodes = bt_graph_take_nodes(g);
     sweep(&o);
+    free(o.unsummed);
     g->origin = outside;
     free(o.nodes.items);
     free(o.reductions.items);

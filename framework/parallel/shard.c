@@ -12,8 +12,9 @@
 enum { ALL_AXES = BT_BIT(BT_SHARDED_AXES) - 1 };
 
 typedef struct {
-    bt_value source, result;
+    bt_value result;
     bt_layout layout;
+    size_t earlier; /* the number of the same value's conversion before it, from 1 */
 } conversion;
 
 typedef struct {
@@ -21,7 +22,9 @@ typedef struct {
     const bt_mesh *mesh;
     bt_graph traced;    /* only its types, as they were */
     bt_layout *layouts; /* by traced value */
+    size_t *latest;     /* by traced value: the number of its last conversion, from 1 */
     BT_ARRAY(conversion) conversions;
+    bt_port *boundaries[BT_BOUNDARY_COUNT]; /* each may be NULL */
 } sharding;
 
 /* How one node is to be split. */
@@ -55,12 +58,17 @@ static bt_value in_layout(sharding *s, bt_value value, bt_layout layout)
 {
     if (same_layout(s->layouts[value], layout))
         return value;
-    BT_EACH(known, s->conversions)
-        if (known->source == value && same_layout(known->layout, layout))
+    for (size_t number = s->latest[value]; number;) {
+        const conversion *known = &s->conversions.items[number - 1];
+        if (same_layout(known->layout, layout))
             return known->result;
+        number = known->earlier;
+    }
     bt_value result =
         bt_layout_convert(s->g, s->mesh, value, whole_shape(s, value), s->layouts[value], layout);
-    if (!BT_PUSH(s->conversions, (conversion){value, result, layout}))
+    if (BT_PUSH(s->conversions, (conversion){result, layout, s->latest[value]}))
+        s->latest[value] = s->conversions.count;
+    else
         bt_graph_fail_allocation(s->g);
     return result;
 }
@@ -218,10 +226,12 @@ static void shard_node(sharding *s, const bt_node *node)
     bt_graph_append(g, p.node);
 
     /* At once, so that an activation is ready when the forward pass ends. */
-    BT_EACH(result, g->ports)
-        for (int i = 0; result->kind == BT_PORT_BOUNDARY && i < BT_MAX_OUTPUTS; i++)
+    for (bt_boundary boundary = 0; boundary < BT_BOUNDARY_COUNT; boundary++) {
+        bt_port *result = s->boundaries[boundary];
+        for (int i = 0; result && i < BT_MAX_OUTPUTS; i++)
             if (node->out[i] && result->out == node->out[i])
                 result->out = in_layout(s, result->out, boundary_layout(s, result->out));
+    }
 }
 
 /* Parameters are split among the tensor ranks, and data among the others. */
@@ -263,6 +273,8 @@ static void sweep(sharding *s)
     BT_EACH(port, g->ports)
         if (port->in)
             place_input(s, port);
+    for (bt_boundary boundary = 0; boundary < BT_BOUNDARY_COUNT; boundary++)
+        s->boundaries[boundary] = bt_port_find(g, bt_boundary_name(boundary), BT_PORT_BOUNDARY);
     for (size_t i = 0; i < nodes.count && !bt_graph_failed(g); i++)
         shard_node(s, &nodes.items[i]);
     g->origin = outside;
@@ -274,8 +286,9 @@ static void sweep(sharding *s)
 
 void bt_shard(bt_graph *g, const bt_mesh *mesh)
 {
-    sharding s = {g, mesh, .layouts = calloc(g->types.count, sizeof(bt_layout))};
-    if (s.layouts && BT_RESERVE(s.traced.types, g->types.count)) {
+    sharding s = {g, mesh, .layouts = calloc(g->types.count, sizeof(bt_layout)),
+                  .latest = calloc(g->types.count, sizeof(size_t))};
+    if (s.layouts && s.latest && BT_RESERVE(s.traced.types, g->types.count)) {
         s.traced.types.count = g->types.count;
         memcpy(s.traced.types.items, g->types.items, g->types.count * sizeof(bt_type));
         sweep(&s);
@@ -283,6 +296,7 @@ void bt_shard(bt_graph *g, const bt_mesh *mesh)
         bt_graph_fail_allocation(g);
     }
     free(s.layouts);
+    free(s.latest);
     free(s.traced.types.items);
     free(s.conversions.items);
 }

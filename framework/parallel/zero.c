@@ -95,7 +95,7 @@ static void rewrite(const sharing *s, bt_node_list nodes)
         if (gradient)
             add_to_gradient(s, gradient, node);
         else
-            bt_graph_append(s->g, node);
+            bt_graph_keep(s->g, &node);
     }
 }
 
@@ -107,6 +107,7 @@ void bt_share_storage(bt_graph *g, const bt_mesh *mesh)
         bt_node_list nodes = bt_graph_take_nodes(g);
         rewrite(&s, nodes);
         free(nodes.items);
+        bt_ports_reindex(g);
         g->origin = outside;
     } else {
         bt_graph_fail_allocation(g);

@@ -29,7 +29,7 @@ static bt_status perform(theatre *t, const bt_spec *spec, bt_mesh mesh, int thre
 {
     bt_dry_groups_init(&t->dry, mesh, &out->messages);
     BT_TRY(err, bt_device_open(&t->backend, 0, threads, &t->stage.device, err));
-    BT_TRY(err, bt_plan_create(spec, mesh, true, &t->plan, err));
+    BT_TRY(err, bt_plan_estimate(spec, mesh, &t->plan, err));
     BT_TRY(err, bt_weights_allocate(&t->plan.weights, t->stage.device, err));
     BT_TRY(err, bt_stage_open(&t->stage, spec, err));
     BT_TRY(err, bt_stage_run(&t->stage, BT_LEARN, 1, err));

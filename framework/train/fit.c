@@ -40,7 +40,8 @@ static bt_status fullest_rank(const bt_spec *spec, bt_mesh mesh, bool training, 
     for (int end = 0; end < bt_mesh_size(&first, BT_AXIS_ENDS); end++) {
         mesh.rank = bt_mesh_rank_at(&first, BT_AXIS_ENDS, end);
         bt_plan plan;
-        bt_status status = bt_plan_create(spec, mesh, training, &plan, err);
+        bt_status status = training ? bt_plan_estimate(spec, mesh, &plan, err)
+                                    : bt_plan_create(spec, mesh, false, &plan, err);
         bt_memory memory = bt_plan_memory_use(&plan);
         bt_plan_release(&plan);
         BT_TRY(err, status);
@@ -63,6 +64,22 @@ static bool lighten(bt_spec_train *train, const bt_spec_train *asked, int64_t ro
     train->recompute++;
     train->micro_batch = largest;
     return true;
+}
+
+/* Planning is slow, so this passes over the micro-batches that cannot fit: activations shrink no
+ * faster than the micro-batch does. `share` of the present ones would fit. */
+static bool lighten_to_fit(bt_spec_train *train, const bt_spec_train *asked, int64_t rows,
+                           int64_t largest, double share)
+{
+    const bt_spec_train planned = *train;
+    bool changed = false;
+    while (lighten(train, asked, rows, largest)) {
+        changed = true;
+        if (train->recompute != planned.recompute ||
+            (double)train->micro_batch <= share * (double)planned.micro_batch)
+            break;
+    }
+    return changed;
 }
 
 static size_t lasting_bytes(bt_memory memory)
@@ -101,6 +118,7 @@ bt_status bt_fit(bt_spec *spec, bt_mesh mesh, bool training, size_t room, bt_err
         if (bt_memory_total(memory) <= room)
             return BT_OK;
     } while (lasting_bytes(memory) <= room &&
-             lighten(train, &asked, bt_rows_per_rank(spec, &mesh), largest));
+             lighten_to_fit(train, &asked, bt_rows_per_rank(spec, &mesh), largest,
+                            (double)(room - lasting_bytes(memory)) / (double)memory.activations));
     return refuse(train, memory, room, err);
 }

@@ -121,13 +121,13 @@ static bt_status plan_work(bt_plan *plan, const bt_spec *spec, bt_purpose purpos
     return BT_OK;
 }
 
-bt_status bt_plan_create(const bt_spec *spec, bt_mesh mesh, bool training, bt_plan *plan,
-                         bt_error *err)
+static bt_status plan_purposes(const bt_spec *spec, bt_mesh mesh, bt_purpose first, bt_purpose last,
+                               bt_plan *plan, bt_error *err)
 {
+    bool training = last == BT_LEARN;
     *plan = (bt_plan){mesh, .weights = bt_weights_start(mesh, bt_precision_of(spec),
                                                         training ? &spec->optimizer : NULL)};
-    bt_purpose last = training ? BT_LEARN : BT_EVALUATE;
-    for (bt_purpose purpose = 0; purpose <= last; purpose++)
+    for (bt_purpose purpose = first; purpose <= last; purpose++)
         BT_TRY(err, plan_work(plan, spec, purpose, err));
     for (int turn = 0; turn < mesh.interleave; turn++)
         BT_TRY(err, bt_weights_add(&plan->weights, plan->work[last].chunks[turn]->graph, err));
@@ -142,6 +142,17 @@ bt_status bt_plan_create(const bt_spec *spec, bt_mesh mesh, bool training, bt_pl
     BT_TRY(err, bt_graph_create(bt_precision_of(spec), &g, err));
     bt_update_trace(g, &plan->weights, &spec->optimizer);
     return compile(plan, spec, g, (bt_compile_options){.name = "update"}, &plan->update, err);
+}
+
+bt_status bt_plan_create(const bt_spec *spec, bt_mesh mesh, bool training, bt_plan *plan,
+                         bt_error *err)
+{
+    return plan_purposes(spec, mesh, BT_EVALUATE, training ? BT_LEARN : BT_EVALUATE, plan, err);
+}
+
+bt_status bt_plan_estimate(const bt_spec *spec, bt_mesh mesh, bt_plan *plan, bt_error *err)
+{
+    return plan_purposes(spec, mesh, BT_LEARN, BT_LEARN, plan, err);
 }
 
 void bt_plan_release(bt_plan *plan)

@@ -36,6 +36,8 @@ int64_t bt_rows_per_rank(const bt_spec *spec, const bt_mesh *mesh);
 /* Nothing in the spec may be left to `auto`. The caller releases the plan either way. */
 bt_status bt_plan_create(const bt_spec *spec, bt_mesh mesh, bool training, bt_plan *plan,
                          bt_error *err);
+/* Only the training step's programs, which set the memory. It cannot validate. */
+bt_status bt_plan_estimate(const bt_spec *spec, bt_mesh mesh, bt_plan *plan, bt_error *err);
 void bt_plan_release(bt_plan *plan);
 
 typedef struct {
