@@ -1,9 +1,9 @@
 #include "coordinator/job.h"
 
+#include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
-#include <utf8proc.h>
 
 #include "base/array.h"
 
@@ -93,18 +93,20 @@ json_t *bt_job_to_json(const Bt__Job *job)
     return object;
 }
 
-bt_path bt_printable(const char *text)
+bt_status bt_job_check_owner(const Bt__Job *job, int64_t uid, bt_error *err)
 {
-    bt_path line = bt_path_format("%.*s", BT_PATH_MAX - 1, text);
-    for (char *at = line.text; *at;) {
-        int32_t character;
-        ssize_t length = utf8proc_iterate((const uint8_t *)at, -1, &character);
-        if (length > 0 && utf8proc_category(character) != UTF8PROC_CATEGORY_CC) {
-            at += length;
-        } else {
-            *at = *at == '\n' || *at == '\t' ? ' ' : '?';
-            at++;
-        }
-    }
-    return line;
+    if (job->owner_uid != uid)
+        return BT_FAIL(err, BT_BAD_INPUT, "job %" PRId64 " belongs to %s, who alone controls it",
+                       job->id, job->owner);
+    return BT_OK;
+}
+
+bt_status bt_job_check_apart(const Bt__Job *job, const char *output, bt_error *err)
+{
+    if (bt_job_is_active(job) && strcmp(job->output, output) == 0)
+        return BT_FAIL(err, BT_BAD_INPUT,
+                       "job %" PRId64 " is %s with the run folder %s; wait for it, cancel it, or "
+                       "choose another output",
+                       job->id, bt_state_name(job->state), output);
+    return BT_OK;
 }

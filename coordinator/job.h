@@ -4,7 +4,7 @@
 
 #include <jansson.h>
 
-#include "base/files.h"
+#include "base/printable.h"
 #include "proto/wire.h"
 
 /* NULL if memory runs out. Free it with bt_message_free(). */
@@ -28,7 +28,9 @@ void *bt_job_field(const Bt__Job *job, const ProtobufCFieldDescriptor *field);
 
 json_t *bt_job_to_json(const Bt__Job *job);
 
-/* One line of valid UTF-8 with no control characters, and so safe in a terminal. */
-bt_path bt_printable(const char *text);
+bt_status bt_job_check_owner(const Bt__Job *job, int64_t uid, bt_error *err);
+
+/* Refuses a run folder that this job is using. */
+bt_status bt_job_check_apart(const Bt__Job *job, const char *output, bt_error *err);
 
 #endif

@@ -6,7 +6,7 @@ ifneq ($(MLIR_HOME),)
 INCLUDES += -isystem $(MLIR_HOME)/include
 PROGRAMS += $(BUILD)/bin/bt-compile
 $(BUILD)/bin/bt-compile: $(call objects,framework/compiler/mlir/tool/*.c) $(LIBRARY)
-	$(call link,-L$(MLIR_HOME)/lib -Wl$(comma)-rpath$(comma)$(MLIR_HOME)/lib \
+	$(call link,$(call package_libs,libutf8proc) -L$(MLIR_HOME)/lib -Wl$(comma)-rpath$(comma)$(MLIR_HOME)/lib \
 	    -lMLIRCAPIRegisterEverything -lMLIRCAPITarget -lMLIRCAPIIR -lMLIR -lLLVM -lstdc++)
 endif
 

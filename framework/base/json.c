@@ -4,17 +4,42 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <utf8proc.h>
 
 #include "base/files.h"
+#include "base/printable.h"
 
 enum { FILE_BYTES_MAX = 64 << 20 };
+
+/* JSON must escape only C0 controls, and a terminal obeys others too. All are within strings. */
+static int print_escaped(const char *text, size_t length, void *unused)
+{
+    (void)unused;
+    size_t printed = 0;
+    for (size_t at = 0; at < length;) {
+        int32_t character = (unsigned char)text[at];
+        ssize_t size = character < 0x80 ? 1
+                                        : utf8proc_iterate((const uint8_t *)text + at,
+                                                           (ssize_t)(length - at), &character);
+        if (size < 0)
+            return -1;
+        if (bt_is_control_character(character)) {
+            fwrite(text + printed, 1, at - printed, stdout);
+            printf("\\u%04X", (unsigned)character);
+            printed = at + (size_t)size;
+        }
+        at += (size_t)size;
+    }
+    fwrite(text + printed, 1, length - printed, stdout);
+    return ferror(stdout) ? -1 : 0;
+}
 
 bt_status bt_print_json(json_t *value, bt_error *err)
 {
     if (!value)
         return BT_FAIL(err, BT_FAILED, "cannot make JSON: a name is not UTF-8, or memory ran out");
-    bool printed = json_dumpf(value, stdout, JSON_REAL_PRECISION(15)) == 0 && puts("") != EOF &&
-                   fflush(stdout) == 0;
+    bool printed = json_dump_callback(value, print_escaped, NULL, JSON_REAL_PRECISION(15)) == 0 &&
+                   puts("") != EOF && fflush(stdout) == 0;
     json_decref(value);
     return printed ? BT_OK : BT_FAIL(err, BT_FAILED, "cannot print the result: %m");
 }
@@ -51,4 +76,32 @@ bt_status bt_json_write(const char *path, json_t *value, bt_error *err)
         text ? bt_file_replace(path, text, strlen(text), err) : BT_OUT_OF_MEMORY(err);
     free(text);
     return status;
+}
+
+bt_status bt_json_check_limits(const char *text, size_t length, bt_json_limits limits,
+                               bt_error *err)
+{
+    size_t numbers = 0, others = 0, depth = 0;
+    bool in_number = false;
+    for (size_t at = 0; at < length; at++) {
+        char byte = text[at];
+        bool is_digit = byte >= '0' && byte <= '9';
+        numbers += is_digit && !in_number;
+        in_number = is_digit || (in_number && byte && strchr(".eE+-", byte));
+        /* Of true, false and null, only the second lacks a 'u'. */
+        others += byte && strchr("\"{[uf", byte);
+        depth += byte == '{' || byte == '[';
+        depth -= depth && (byte == '}' || byte == ']');
+        if (byte == '"')
+            while (++at < length && text[at] != '"')
+                at += text[at] == '\\';
+        if (depth > limits.depth)
+            return BT_FAIL(err, BT_BAD_INPUT, "it nests deeper than the limit of %zu levels",
+                           limits.depth);
+        if (numbers > limits.numbers || others > limits.others)
+            return BT_FAIL(err, BT_BAD_INPUT,
+                           "it passes the limit of %zu numbers, or of %zu other values and keys",
+                           limits.numbers, limits.others);
+    }
+    return BT_OK;
 }

@@ -15,4 +15,12 @@ bt_status bt_json_read(const char *path, json_t **out, bt_error *err);
 /* Durably replaces a file with the value, and releases it. NULL is an error. */
 bt_status bt_json_write(const char *path, json_t *value, bt_error *err);
 
+typedef struct {
+    size_t numbers, others, depth; /* the others are keys, strings, objects, lists and literals */
+} bt_json_limits;
+
+/* Call it before parsing: in memory, a value of 3 bytes can take over 200. */
+bt_status bt_json_check_limits(const char *text, size_t length, bt_json_limits limits,
+                               bt_error *err);
+
 #endif

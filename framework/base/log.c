@@ -6,6 +6,8 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "base/printable.h"
+
 enum { LINE_MAX_BYTES = 2048, BAR_CELLS = 20 };
 
 static bt_log_level threshold;
@@ -15,9 +17,7 @@ static bool bar_showing;
 static void format_line(char *line, const char *format, va_list arguments)
 {
     vsnprintf(line, LINE_MAX_BYTES, format, arguments);
-    for (char *c = line; *c; c++)
-        if (((unsigned char)*c < ' ' && *c != '\n' && *c != '\t') || *c == '\x7f')
-            *c = '?';
+    bt_mask_control_characters(line);
 }
 
 static void append_to_copy(const char *label, const char *line)

@@ -14,6 +14,7 @@
 enum {
     HASHED_BYTES_MAX = 32 << 20,
     OPENING_BYTES = 4096,
+    SAMPLED_WINDOWS = 64,
     CUT_SEARCH_BYTES = 64 << 10,
     LINE_MIB_MAX = 256,
 };
@@ -38,8 +39,8 @@ static bt_status hash_file(const char *path, bool whole, uint64_t *hash, bt_erro
     bt_file_kind kind;
     BT_TRY(err, bt_file_kind_of(path, BT_BARE_UNKNOWN, &kind, err));
     struct stat info = {0};
-    if (!whole)
-        stat(path, &info);
+    if (!whole && stat(path, &info) != 0)
+        return BT_FAIL_ERRNO(err, "cannot read %s: %m", path);
     const int64_t facts[] = {kind, info.st_size, info.st_mtim.tv_sec, info.st_mtim.tv_nsec};
     *hash = XXH3_64bits_withSeed(facts, sizeof facts, *hash);
     bt_mapping file;
@@ -57,6 +58,41 @@ bt_status bt_documents_identity(const bt_documents *documents, uint64_t *identit
     *identity = bt_tokenizer_identity(documents->tokenizer) + documents->ends_texts;
     for (size_t i = 0; i < documents->count; i++)
         BT_TRY(err, hash_file(documents->paths[i], whole, identity, err));
+    return BT_OK;
+}
+
+bt_status bt_documents_sample(const bt_documents *documents, uint64_t *hash, bt_error *err)
+{
+    *hash = 0;
+    for (size_t i = 0; i < documents->count; i++) {
+        bt_mapping file;
+        BT_TRY(err, bt_file_map(documents->paths[i], &file, err));
+        size_t window = BT_MIN(file.size, OPENING_BYTES);
+        for (size_t j = 0; j < SAMPLED_WINDOWS && window; j++)
+            *hash = XXH3_64bits_withSeed(
+                file.bytes + (file.size - window) * j / (SAMPLED_WINDOWS - 1), window, *hash);
+        bt_file_unmap(&file);
+    }
+    return BT_OK;
+}
+
+/* cp, rsync and tar can set a file's mtime. Nothing sets its ctime, and every write changes that.
+ * The device's number is left out, as each NFS client has its own. */
+bt_status bt_documents_cache_key(const bt_documents *documents, uint64_t *key, bt_error *err)
+{
+    BT_TRY(err, bt_documents_identity(documents, key, err));
+    if (total_size(documents) <= HASHED_BYTES_MAX)
+        return BT_OK;
+    uint64_t sample;
+    BT_TRY(err, bt_documents_sample(documents, &sample, err));
+    *key = XXH3_64bits_withSeed(&sample, sizeof sample, *key);
+    for (size_t i = 0; i < documents->count; i++) {
+        struct stat info;
+        if (stat(documents->paths[i], &info) != 0)
+            return BT_FAIL_ERRNO(err, "cannot read %s: %m", documents->paths[i]);
+        const int64_t stamp[] = {(int64_t)info.st_ino, info.st_ctim.tv_sec, info.st_ctim.tv_nsec};
+        *key = XXH3_64bits_withSeed(stamp, sizeof stamp, *key);
+    }
     return BT_OK;
 }
 

@@ -14,8 +14,17 @@ typedef struct {
     bool ends_texts; /* each file of plain text ends with the end token, as each line does */
 } bt_documents;
 
-/* Tells documents that would give other ids apart, in time that does not grow with their size. */
+/* Each of these takes time that does not grow with the files' size.
+ *
+ * The identity covers the tokenizer, and the files' content up to 32 MiB in all; above that, their
+ * starts, sizes and mtimes. Folders of shards store it, so it must not change. */
 bt_status bt_documents_identity(const bt_documents *documents, uint64_t *identity, bt_error *err);
+
+/* A hash of 64 evenly spaced windows of each file. */
+bt_status bt_documents_sample(const bt_documents *documents, uint64_t *hash, bt_error *err);
+
+/* Differs whenever the ids might, and for large files also when they were only copied. */
+bt_status bt_documents_cache_key(const bt_documents *documents, uint64_t *key, bt_error *err);
 
 /* Blocks depend on the files and the tokenizer alone, so a place means the same to a later run. */
 typedef struct {

@@ -14,6 +14,7 @@ typedef struct {
     const char *magic, *name;
     bt_status (*parse)(bt_token_file *file, bt_error *err);
     const char *remedy; /* for a format that we do not read */
+    size_t offset;      /* of the magic */
 } format;
 
 static bt_status parse_llmc(bt_token_file *file, bt_error *err)
@@ -39,9 +40,16 @@ static bt_status parse_llmc(bt_token_file *file, bt_error *err)
     "default=str) + \"\\n\" for rows in p.ParquetFile(sys.argv[1]).iter_batches() for row in "     \
     "rows.to_pylist())' IN.parquet > OUT.jsonl"
 #define WRONG_LLMC_FILE .remedy = "give llm.c's token shards instead"
+#define UNPACK(command) .remedy = "unpack it with `" command "`, and name the files that it holds"
 
 static const format megatron = {BT_MEGATRON_MAGIC, .name = "megatron"};
 static const format headerless = {.name = "headerless"};
+/* Text can begin as these do, but has no zero bytes. */
+static const format binary_formats[] = {
+    {"ustar", "a tar archive", UNPACK("tar xf"), .offset = 257},
+    {"07070", "a cpio archive", UNPACK("cpio -i")},
+    {"SQLite format 3", "an SQLite database", .remedy = "write its rows as JSON Lines"},
+};
 static const format formats[] = {
     {BT_NPY_MAGIC, "npy", .parse = bt_npy_parse},
     {"\x88\xd8\x34\x01", "llm.c", .parse = parse_llmc},
@@ -54,7 +62,15 @@ static const format formats[] = {
     {"ARROW1", "an Arrow file", .remedy = "write its rows as JSON Lines"},
     {"PK\x03\x04", "a zip or .npz archive", .remedy = "unpack it with unzip"},
     {"\xfd\x37zXZ", "packed with xz", .remedy = "unpack it with unxz, or pack it with zstd"},
-    {"BZh91AY&SY", "packed with bzip2", .remedy = "unpack it with bunzip2, or pack it with zstd"},
+    {"1AY&SY", "packed with bzip2", .remedy = "unpack it with bunzip2, or pack it with zstd",
+     .offset = 4},
+    {"!<arch>\n", "an ar archive", UNPACK("ar x")},
+    {"7z\xbc\xaf\x27\x1c", "a 7z archive", UNPACK("7z x")},
+    {"Rar!\x1a\x07", "a RAR archive", UNPACK("unrar x")},
+    {"\x89HDF\r\n\x1a\n", "an HDF5 file", .remedy = "save its token ids with numpy.save"},
+    {"%PDF-1.", "a PDF file", .remedy = "extract its text with pdftotext"},
+    {"%PDF-2.", "a PDF file", .remedy = "extract its text with pdftotext"},
+    {"{\\rtf1", "an RTF document", .remedy = "save it as plain text"},
     {"version https://git-lfs", "a Git LFS pointer", .remedy = "fetch it with `git lfs pull`"},
 };
 
@@ -82,9 +98,10 @@ static bool is_named(const char *path, const char *pattern)
     return fnmatch(pattern, path, FNM_EXTMATCH | FNM_CASEFOLD) == 0;
 }
 
-static bool starts_with(const opening *start, const char *magic)
+static bool has_magic(const opening *start, const format *f)
 {
-    return start->size >= strlen(magic) && memcmp(start->bytes, magic, strlen(magic)) == 0;
+    return start->size >= f->offset + strlen(f->magic) &&
+           memcmp(start->bytes + f->offset, f->magic, strlen(f->magic)) == 0;
 }
 
 /* Real text has a stray zero byte now and then. Ids have many, or are no UTF-8. */
@@ -118,9 +135,11 @@ static bt_status identify(const char *path, bt_bare_format bare, const format **
         return BT_OK;
     opening start = {0};
     BT_TRY(err, read_opening(path, &start, err));
-    *found = starts_with(&start, megatron.magic) ? &megatron : NULL;
+    *found = has_magic(&start, &megatron) ? &megatron : NULL;
     for (size_t i = 0; i < BT_COUNT(formats); i++)
-        *found = starts_with(&start, formats[i].magic) ? &formats[i] : *found;
+        *found = has_magic(&start, &formats[i]) ? &formats[i] : *found;
+    for (size_t i = 0; i < BT_COUNT(binary_formats) && memchr(start.bytes, 0, start.size); i++)
+        *found = has_magic(&start, &binary_formats[i]) ? &binary_formats[i] : *found;
     if (*found && (*found)->remedy)
         return BT_FAIL(err, BT_BAD_INPUT, "%s is %s; %s", path, (*found)->name, (*found)->remedy);
     /* Bare ids need not have a zero byte. */

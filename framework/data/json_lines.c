@@ -1,12 +1,16 @@
 #include "data/json_lines.h"
 
-#include <jansson.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 
+#include "base/json.h"
+#include "base/log.h"
 #include "data/chat.h"
 
-enum { THREAD_SHARE_BYTES = 64 << 10 };
+enum { THREAD_SHARE_BYTES = 64 << 10, UNCHECKED_LINE_BYTES = 1 << 20 };
+
+static const bt_json_limits line_limits = {.numbers = 1 << 24, .others = 1 << 20, .depth = 2048};
 
 typedef struct {
     const bt_tokenizer *tokenizer;
@@ -23,6 +27,8 @@ typedef struct {
     bool in_document; /* it has an id already */
     bt_text pending;  /* of a chat, up to where the counting changes */
     bt_error err;
+    bt_error warning;     /* the first, */
+    int64_t warning_line; /* among the share's lines */
 } share;
 
 /* Marks the ids from `first` on. */
@@ -73,6 +79,47 @@ static bt_status add_pending(share *s, bool counted)
     return length ? add_text(s, s->pending.items, length, counted) : BT_OK;
 }
 
+static void warn(share *s, const char *what, const char *role)
+{
+    if (*s->warning.message)
+        return;
+    bt_error_set(&s->warning, BT_BAD_INPUT, __FILE__, __LINE__,
+                 "a message %s \"%.60s\" is not "
+                 "trained on: only those of \"assistant\" are",
+                 what, role);
+    s->warning_line = s->lines_done;
+}
+
+/* Templates take any role, so one of the user's own is spelt as it is. */
+static const char *usual_role(share *s, const char *role)
+{
+    static const char *const roles[] = {"assistant", "user",     "system", "developer",
+                                        "tool",      "function", "ipython"};
+    const char *word = role + strspn(role, " ");
+    for (size_t i = 0; i < BT_COUNT(roles); i++) {
+        size_t length = strlen(roles[i]);
+        if (strncasecmp(word, roles[i], length) == 0 && !word[length + strspn(word + length, " ")])
+            return roles[i];
+    }
+    warn(s, "with the unknown role", role);
+    return role;
+}
+
+static bt_status read_weight(share *s, const json_t *weight, const char *role, bool *counted)
+{
+    bool is_given = weight && !json_is_null(weight);
+    bool is_one = json_is_true(weight) || json_number_value(weight) == 1;
+    bool is_zero = json_is_false(weight) || (json_is_number(weight) && !json_number_value(weight));
+    if (is_given && !is_one && !is_zero)
+        return BT_FAIL(&s->err, BT_BAD_INPUT,
+                       "\"weight\" must be 0 or 1, or false or true, without quotes: a message is "
+                       "trained on whole or not at all");
+    *counted = strcmp(role, "assistant") == 0 && !is_zero;
+    if (is_one && !*counted)
+        warn(s, "with a \"weight\" of 1 and the role", role);
+    return BT_OK;
+}
+
 static bt_status add_turn(share *s, json_t *turn, bool *answered)
 {
     const bt_chat_layout *chat = s->spelling->chat;
@@ -85,9 +132,9 @@ static bt_status add_turn(share *s, json_t *turn, bool *answered)
     if (json_unpack(turn, "{ss ss%}", "role", &role, "content", &content, &length) != 0)
         return BT_FAIL(err, BT_BAD_INPUT,
                        "each message needs the strings \"role\" and \"content\"");
-    const json_t *weight = json_object_get(turn, "weight");
-    bool counted = strcmp(role, "assistant") == 0 &&
-                   !(json_is_number(weight) && json_number_value(weight) == 0);
+    role = usual_role(s, role);
+    bool counted = false;
+    BT_TRY(err, read_weight(s, json_object_get(turn, "weight"), role, &counted));
     *answered |= counted;
 
     if (!bt_chat_add_heading(chat, role, &s->pending))
@@ -151,6 +198,11 @@ static bt_status add_line(share *s, const char *line, const char *end)
         line++;
     if (line == end)
         return BT_OK;
+    if (end - line > UNCHECKED_LINE_BYTES &&
+        bt_json_check_limits(line, (size_t)(end - line), line_limits, &s->err) != BT_OK)
+        return BT_FAIL(&s->err, BT_BAD_INPUT,
+                       "%s; give each document a line of its own, as `jq -c '.[]'` does",
+                       s->err.message);
     json_error_t problem;
     json_t *record =
         json_loadb(line, (size_t)(end - line), JSON_ALLOW_NUL | JSON_DECODE_INT_AS_REAL, &problem);
@@ -220,6 +272,11 @@ bt_status bt_json_lines_encode(const bt_tokenizer *tokenizer, bt_lines lines, bt
     bt_status status = BT_OK;
     int64_t line = lines.first_line;
     for (share *s = shares; s < shares + count; s++) {
+        if (*s->warning.message && !out->has_warned && status == BT_OK) {
+            bt_log(BT_LOG_WARNING, "%s:%lld: %s", lines.path, (long long)line + s->warning_line,
+                   s->warning.message);
+            out->has_warned = true;
+        }
         line += s->lines_done;
         if (status == BT_OK)
             status = collect(s, lines.path, line, out, err);

@@ -106,11 +106,21 @@ bt_status bt_npy_parse(bt_token_file *file, bt_error *err)
     return has_spans ? parse_spans(file, end, err) : BT_OK;
 }
 
+/* The second space is how we know our own files: NumPy writes one, and reads any number. */
+#define OWN_HEADER_END "),  }"
+
+bool bt_npy_is_own(const bt_mapping *file)
+{
+    return file->size >= BT_NPY_HEADER_BYTES &&
+           memcmp(file->bytes, BT_NPY_MAGIC, strlen(BT_NPY_MAGIC)) == 0 &&
+           memmem(file->bytes, BT_NPY_HEADER_BYTES, OWN_HEADER_END, strlen(OWN_HEADER_END));
+}
+
 void bt_npy_format_header(char header[BT_NPY_HEADER_BYTES], int width, int64_t rows, int columns)
 {
     int used = snprintf(
         header, BT_NPY_HEADER_BYTES,
-        "%s\x01%c%c%c{'descr': '<u%d', 'fortran_order': False, 'shape': (%lld,%.0d), }",
+        "%s\x01%c%c%c{'descr': '<u%d', 'fortran_order': False, 'shape': (%lld,%.0d" OWN_HEADER_END,
         BT_NPY_MAGIC, 0, BT_NPY_HEADER_BYTES - LENGTH_AT - 2, 0, width, (long long)rows, columns);
     memset(header + used, ' ', BT_NPY_HEADER_BYTES - used);
     header[BT_NPY_HEADER_BYTES - 1] = '\n';

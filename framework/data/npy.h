@@ -15,4 +15,7 @@ bt_status bt_npy_parse(bt_token_file *file, bt_error *err);
 /* The header for an array of unsigned integers, which is flat with 0 columns. */
 void bt_npy_format_header(char header[BT_NPY_HEADER_BYTES], int width, int64_t rows, int columns);
 
+/* Whether its header is one of those. The first release wrote the same header as NumPy. */
+bool bt_npy_is_own(const bt_mapping *file);
+
 #endif

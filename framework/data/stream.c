@@ -10,6 +10,8 @@
 #include <zstd.h>
 #include <zstd_errors.h>
 
+#include "base/files.h"
+
 enum { PACKED_BYTES = 128 << 10, GZIP_MAGIC = 0x088b1f, GZIP_WINDOW = MAX_WBITS + 16 };
 
 struct bt_stream {
@@ -44,13 +46,15 @@ bt_status bt_stream_open(const char *path, bt_stream **out, bt_error *err)
     stream->path = path;
     int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
     if (descriptor < 0)
-        return BT_FAIL(err, BT_BAD_INPUT, "cannot read %s: %m", path);
+        return BT_FAIL_ERRNO(err, "cannot read %s: %m", path);
     if (!(stream->file = fdopen(descriptor, "r"))) {
         close(descriptor);
         return BT_OUT_OF_MEMORY(err);
     }
     struct stat info;
-    if (fstat(descriptor, &info) != 0 || !S_ISREG(info.st_mode))
+    if (fstat(descriptor, &info) != 0)
+        return BT_FAIL_ERRNO(err, "cannot read %s: %m", path);
+    if (!S_ISREG(info.st_mode))
         return BT_FAIL(err, BT_BAD_INPUT, "%s is not a regular file", path);
     uint32_t magic = 0;
     if (pread(descriptor, &magic, sizeof magic, 0) < 0)

@@ -4,7 +4,7 @@
 #include <string.h>
 #include <utf8proc.h>
 
-enum { BLOCK_BYTES = 4 << 20, CHARACTER_BYTES_MAX = 4 };
+enum { BLOCK_BYTES = 4 << 20, CHARACTER_BYTES_MAX = 4, ZERO_RUN_MAX = 64 };
 
 #define UTF8_MARK "\xef\xbb\xbf"
 
@@ -148,9 +148,29 @@ static bt_status refuse_encoding(const bt_text_reader *reader, bt_error *err)
                    reader->path, (long long)reader->line, (unsigned char)*reader->raw.items);
 }
 
+/* Text has a stray zero byte now and then. A long run is an archive's padding, or a hole that a
+ * broken download or a crash left. */
+static bt_status refuse_zeros(const bt_text_reader *reader, const char *text, size_t length,
+                              bt_error *err)
+{
+    static const char zeros[ZERO_RUN_MAX];
+    const char *first = memchr(text, 0, length);
+    const char *run = first ? memmem(first, text + length - first, zeros, sizeof zeros) : NULL;
+    if (!run)
+        return BT_OK;
+    int64_t line = reader->line;
+    for (const char *at = run; at < text + length; at++)
+        line -= *at == '\n';
+    return BT_FAIL(err, BT_BAD_INPUT,
+                   "%s:%lld: %d or more zero bytes in a row are not text; unpack the file if it is "
+                   "an archive, fetch it again if it is damaged, or remove them with `tr -d '\\0'`",
+                   reader->path, (long long)line, ZERO_RUN_MAX);
+}
+
 bt_status bt_text_read(bt_text_reader *reader, bt_text *text, bt_error *err)
 {
     size_t carried = reader->raw.count, from = text->count;
+    bool is_first_block = reader->blocks++ == 0;
     BT_TRY(err, read_raw(reader, BLOCK_BYTES, err));
     reader->ended = reader->raw.count - carried < BLOCK_BYTES;
     /* Two bytes of UTF-16 become at most three. */
@@ -158,6 +178,12 @@ bt_status bt_text_read(bt_text_reader *reader, bt_text *text, bt_error *err)
         return BT_OUT_OF_MEMORY(err);
     drop_raw(&reader->raw, decode(reader, text));
     unify_line_ends(reader, text, from);
+    /* UTF-32's little-endian mark reads as UTF-16's and a zero. */
+    if (is_first_block && reader->encoding == BT_TEXT_UTF16_LITTLE && text->count > from &&
+        !text->items[from])
+        return BT_FAIL(err, BT_BAD_INPUT,
+                       "%s is UTF-32; convert it with `iconv -f UTF-32 -t UTF-8`", reader->path);
+    BT_TRY(err, refuse_zeros(reader, text->items + from, text->count - from, err));
     bool valid = reader->raw.count < (reader->ended ? 1 : CHARACTER_BYTES_MAX);
     return valid ? BT_OK : refuse_encoding(reader, err);
 }

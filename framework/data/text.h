@@ -16,7 +16,7 @@ typedef struct {
     bt_stream *stream;
     bt_text_encoding encoding;
     bt_text raw; /* read, and not yet a whole character */
-    int64_t line;
+    int64_t line, blocks;
     bool after_return; /* so a line feed here ends no further line */
     bool ended;
 } bt_text_reader;

@@ -9,8 +9,10 @@
 #include "base/units.h"
 #include "data/token_writer.h"
 
-/* Raise the version whenever the same text would get other ids. */
 #define CACHE_FOLDER "tokens-v1"
+
+/* Raise it whenever the same text would get other ids or marks, or be refused. */
+enum { READER_REVISION = 1 };
 
 enum { LARGE_CORPUS_BYTES = 1 << 30 };
 
@@ -51,10 +53,10 @@ static bt_status make_entry(const bt_documents *documents, const char *folder, c
 bt_status bt_token_cache_open(const bt_documents *documents, bt_token_file *file, bt_error *err)
 {
     uint64_t identity;
-    BT_TRY(err, bt_documents_identity(documents, &identity, err));
+    BT_TRY(err, bt_documents_cache_key(documents, &identity, err));
     bt_path folder = bt_path_format("%s/" CACHE_FOLDER,
                                     bt_user_folder("BT_CACHE", "XDG_CACHE_HOME", ".cache").text);
-    bt_path path = bt_path_format("%s/%016" PRIx64 ".npy", folder.text, identity);
+    bt_path path = bt_path_format("%s/%016" PRIx64 ".npy", folder.text, identity + READER_REVISION);
     /* An entry that is missing or damaged is made afresh. */
     bt_status status =
         opens(path.text, file) ? BT_OK : make_entry(documents, folder.text, path.text, file, err);

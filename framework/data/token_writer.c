@@ -82,3 +82,52 @@ bt_status bt_tokens_write_all(bt_documents documents, const char *path, int64_t 
     bt_corpus_close(&corpus);
     return status;
 }
+
+static bt_status refuse_to_replace(const char *path, bt_error *err)
+{
+    return BT_FAIL(err, BT_BAD_INPUT,
+                   "%s exists, and this release of `bt data tokenize` did not write it; remove it, "
+                   "or choose another --output",
+                   path);
+}
+
+/* A script may repeat a command of the first release, whose files look like NumPy's. */
+static bt_status confirm_same_tokens(bt_documents documents, const char *path,
+                                     const bt_mapping *old, int64_t *tokens, bt_error *err)
+{
+    bt_path fresh_path = bt_path_format("%s.%d.compared", path, (int)getpid());
+    BT_TRY(err, bt_tokens_write_all(documents, fresh_path.text, tokens, err));
+    bt_mapping fresh;
+    bt_status status = bt_file_map(fresh_path.text, &fresh, err);
+    unlink(fresh_path.text);
+    BT_TRY(err, status);
+    bool same = fresh.size == old->size &&
+                memcmp(fresh.bytes + BT_NPY_HEADER_BYTES, old->bytes + BT_NPY_HEADER_BYTES,
+                       fresh.size - BT_NPY_HEADER_BYTES) == 0;
+    bt_file_unmap(&fresh);
+    return same ? BT_OK : refuse_to_replace(path, err);
+}
+
+static bool has_unsigned_header(const bt_mapping *file)
+{
+    static const char start[] = "{'descr': '<u";
+    return file->size >= BT_NPY_HEADER_BYTES &&
+           memmem(file->bytes, BT_NPY_HEADER_BYTES, start, strlen(start));
+}
+
+bt_status bt_tokens_write_for_user(bt_documents documents, const char *path, int64_t *tokens,
+                                   bt_error *err)
+{
+    bt_path_kind kind;
+    BT_TRY(err, bt_path_probe(path, &kind, err));
+    bt_mapping old = {0};
+    if (kind != BT_PATH_MISSING)
+        BT_TRY(err, bt_file_map(path, &old, err));
+    /* An empty file, as from mktemp, has nothing to lose. */
+    bt_status status =
+        !old.size || bt_npy_is_own(&old) ? bt_tokens_write_all(documents, path, tokens, err)
+        : has_unsigned_header(&old)      ? confirm_same_tokens(documents, path, &old, tokens, err)
+                                         : refuse_to_replace(path, err);
+    bt_file_unmap(&old);
+    return status;
+}

@@ -13,4 +13,8 @@ bt_status bt_tokens_write(bt_corpus *corpus, int64_t enough, const char *path, i
 bt_status bt_tokens_write_all(bt_documents documents, const char *path, int64_t *tokens,
                               bt_error *err);
 
+/* The same at a path that a user chose: a file there is replaced only if we wrote it. */
+bt_status bt_tokens_write_for_user(bt_documents documents, const char *path, int64_t *tokens,
+                                   bt_error *err);
+
 #endif

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/json.h"
 #include "infer/prompt.h"
 
 /* A field that is null counts as absent. Each is taken out of `left` as it is read. */
@@ -105,20 +106,46 @@ static bool is_neutral(const json_t *value, const char *neutral)
 /* Clients send many fields at the value that asks for nothing. */
 static bt_status refuse_the_rest(const reading *r)
 {
-    static const char *const labels[] = {"model", "user", "metadata", "store", "service_tier"};
+    /* These label a request, or tune what we do not have, and cannot change its reply. */
+    static const char *const labels[] = {
+        "model",
+        "user",
+        "metadata",
+        "store",
+        "service_tier",
+        "safety_identifier",
+        "prompt_cache_key",
+        "prompt_cache_retention",
+        "prompt_cache_options",
+        "parallel_tool_calls",
+        "prediction",
+    };
+    /* With no tools to choose from, "auto" asks for nothing. */
     static const struct {
-        const char *name, *neutral;
+        const char *name, *neutral, *also_neutral;
     } lacking[] = {
-        {"frequency_penalty", "0"},  {"presence_penalty", "0"},
-        {"logit_bias", "{}"},        {"best_of", "1"},
-        {"suffix", "\"\""},          {"tools", "[]"},
-        {"tool_choice", "\"none\""}, {"response_format", "{\"type\": \"text\"}"},
+        {"frequency_penalty", "0", NULL},
+        {"presence_penalty", "0", NULL},
+        {"repetition_penalty", "1", NULL},
+        {"min_p", "0", NULL},
+        {"logit_bias", "{}", NULL},
+        {"best_of", "1", NULL},
+        {"suffix", "\"\"", NULL},
+        {"tools", "[]", NULL},
+        {"functions", "[]", NULL},
+        {"tool_choice", "\"none\"", "\"auto\""},
+        {"function_call", "\"none\"", "\"auto\""},
+        {"response_format", "{\"type\": \"text\"}", NULL},
+        {"modalities", "[\"text\"]", NULL},
+        {"reasoning_effort", "\"none\"", NULL},
+        {"verbosity", "\"medium\"", NULL},
     };
     for (size_t i = 0; i < BT_COUNT(labels); i++)
         take(r, labels[i]);
     for (size_t i = 0; i < BT_COUNT(lacking); i++) {
         const json_t *value = take(r, lacking[i].name);
-        if (value && !is_neutral(value, lacking[i].neutral))
+        if (value && !is_neutral(value, lacking[i].neutral) &&
+            !(lacking[i].also_neutral && is_neutral(value, lacking[i].also_neutral)))
             return BT_FAIL(r->err, BT_BAD_INPUT, "%s is not supported: leave it out, or give %s",
                            lacking[i].name, lacking[i].neutral);
     }
@@ -188,6 +215,15 @@ static bt_status read_request(const reading *r, bt_request *request, const bt_en
     return BT_OK;
 }
 
+bt_status bt_request_check_size(const char *text, size_t length, bt_error *err)
+{
+    static const bt_json_limits limits = {.numbers = 1 << 20, .others = 1 << 16, .depth = 32};
+    if (bt_json_check_limits(text, length, limits, err) != BT_OK)
+        return BT_FAIL(err, BT_BAD_INPUT, "this is not valid JSON for a request, as %s: send less",
+                       err->message);
+    return BT_OK;
+}
+
 bt_status bt_request_parse(bt_request *request, const bt_engine *engine, json_t *body,
                            bt_error *err)
 {
@@ -197,6 +233,9 @@ bt_status bt_request_parse(bt_request *request, const bt_engine *engine, json_t 
     reading r = {body, json_copy(body), err};
     bt_status status = r.left ? read_request(&r, request, engine) : BT_OUT_OF_MEMORY(err);
     json_decref(r.left);
+    /* Only the stops point into the body, and a request may wait long. */
+    request->body = json_incref(json_object_get(body, "stop"));
+    json_decref(body);
     return status;
 }
 

@@ -14,7 +14,7 @@ typedef struct {
     bt_sampling sampling;
     int64_t max_tokens; /* as a default, it gives way to the end of the context */
 
-    json_t *body; /* held, since the stop strings lie in it */
+    json_t *body; /* once parsed, only the part in which the stop strings lie */
     bool streams, streams_usage, returns_ids;
     bool too_long;                       /* set when that is why it is refused */
     int64_t choices;                     /* for each prompt */
@@ -29,5 +29,8 @@ void bt_request_release(bt_request *request, bt_engine *engine);
 
 bt_status bt_request_submit(bt_request *request, bt_engine *engine, bt_error *err);
 bool bt_request_is_finished(const bt_request *request);
+
+/* Refuses a JSON text whose items or nesting would take too much memory to parse. */
+bt_status bt_request_check_size(const char *text, size_t length, bt_error *err);
 
 #endif

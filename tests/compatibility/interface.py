@@ -1,4 +1,4 @@
-"""What programs and scripts can depend on, as lists of facts. A later build may only add to them."""
+"""What programs and scripts can depend on, as sets of facts. A later build may only add more."""
 
 import json
 import re

@@ -64,6 +64,7 @@ class Workspace:
             "BT_SOCKETS": str(folder / "sockets"),
             "BT_SITE_CONFIG": str(folder / "site.yaml"),
             "OMPI_MCA_mpi_yield_when_idle": "1",
+            "OMP_WAIT_POLICY": "passive",
             "ASAN_OPTIONS": "detect_leaks=0",
         }
 

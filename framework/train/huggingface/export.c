@@ -1,13 +1,15 @@
 #include "train/huggingface/export.h"
 
 #include <inttypes.h>
+#include <libgen.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
+#include <sys/stat.h>
 
 #include "base/clock.h"
 #include "base/json.h"
 #include "base/log.h"
+#include "base/output.h"
 #include "base/units.h"
 #include "kernels/mxfp4.h"
 #include "spec/pretrained.h"
@@ -206,7 +208,6 @@ static bt_status write_folder(exporter *e, bt_error *err)
         return BT_OUT_OF_MEMORY(err);
     BT_TRY(err, plan(e, err));
     BT_TRY(err, bt_gatherer_open(request->model, &e->gatherer, err));
-    BT_TRY(err, bt_folder_create(request->folder, err));
     for (int64_t shard = 1; shard <= result->shards; shard++)
         BT_TRY(err, write_shard(e, shard, err));
     if (result->shards > 1)
@@ -220,19 +221,35 @@ static bt_status write_folder(exporter *e, bt_error *err)
     return bt_json_write(in_folder(e, "config.json").text, json_incref(e->config), err);
 }
 
+/* Of two exports into one new folder, mkdir lets one in. */
+static bt_status claim_folder(const char *folder, const char *given, bool *is_new, bt_error *err)
+{
+    bt_path copy = bt_path_format("%s", folder);
+    BT_TRY(err, bt_folder_create(dirname(copy.text), err));
+    *is_new = mkdir(folder, 0777) == 0;
+    if (!*is_new && errno != EEXIST)
+        return BT_FAIL(err, BT_FAILED, "cannot create the folder %s: %m", given);
+    if (!*is_new && bt_folder_count(folder) != 0)
+        return BT_FAIL(err, BT_BAD_INPUT, "%s is in the way: remove it, or name a new folder",
+                       given);
+    return BT_OK;
+}
+
 bt_status bt_export_write(const bt_export *request, bt_export_result *result, bt_error *err)
 {
     *result = (bt_export_result){0};
-    bool is_new = access(request->folder, F_OK) != 0;
-    if (!is_new && bt_folder_count(request->folder) != 0)
-        return BT_FAIL(err, BT_BAD_INPUT, "%s is in the way: remove it, or name a new folder",
-                       request->folder);
-    exporter e = {request, result, .index = json_object(),
+    bt_path folder;
+    bool is_new = false;
+    BT_TRY(err, bt_output_resolve(request->folder, &folder, err));
+    BT_TRY(err, claim_folder(folder.text, request->folder, &is_new, err));
+    bt_export resolved = *request;
+    resolved.folder = folder.text;
+    exporter e = {&resolved, result, .index = json_object(),
                   .next_progress = bt_clock_seconds() + PROGRESS_SECONDS};
     bt_status status = write_folder(&e, err);
     bt_new_file_close(&e.file);
     if (status != BT_OK && is_new)
-        bt_folder_remove(request->folder, &(bt_error){0});
+        bt_folder_remove(folder.text, &(bt_error){0});
     bt_gatherer_close(&e.gatherer);
     bt_tokenizer_destroy(e.tokenizer);
     bt_graph_destroy(e.graph);
