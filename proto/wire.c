@@ -9,6 +9,7 @@
 #include "base/files.h"
 
 enum { RECONNECT_MS = 20, RECONNECT_MAX_MS = 1000, LISTENER_LINGER_MS = 500, QUEUE_LENGTH = 100 };
+enum { DECODED_REQUEST_BYTES_MAX = 48 << 20, ALLOCATION_OVERHEAD = 32 };
 
 static const uint8_t header[BT_WIRE_HEADER_BYTES] = {'B', 'T', BT_WIRE_VERSION, 0};
 
@@ -118,24 +119,49 @@ bool bt_wire_wait(bt_wire *wire, int timeout_ms)
     return zmq_poll(&item, 1, timeout_ms) > 0;
 }
 
-bt_status bt_wire_decode(const void *frame, size_t size, const ProtobufCMessageDescriptor *type,
-                         void *message, bt_error *err)
+/* An item of 2 bytes takes about 70 to decode. */
+static void *allocate_within(void *budget, size_t size)
 {
+    size_t *left = budget, cost = size + ALLOCATION_OVERHEAD;
+    *left = cost < *left ? *left - cost : 0;
+    return *left ? malloc(size) : NULL;
+}
+
+static void release(void *budget, void *memory)
+{
+    (void)budget;
+    free(memory);
+}
+
+static bt_status decode(const void *frame, size_t size, const ProtobufCMessageDescriptor *type,
+                        size_t budget, void *message, bt_error *err)
+{
+    ProtobufCAllocator allocator = {allocate_within, release, &budget};
     const uint8_t *bytes = frame;
     ProtobufCMessage *decoded = NULL;
     int version =
         size >= sizeof header && memcmp(bytes, header, 2) == 0 ? bytes[2] | bytes[3] << 8 : 0;
     if (version == BT_WIRE_VERSION)
-        decoded =
-            protobuf_c_message_unpack(type, NULL, size - sizeof header, bytes + sizeof header);
+        decoded = protobuf_c_message_unpack(type, &allocator, size - sizeof header,
+                                            bytes + sizeof header);
     memcpy(message, &decoded, sizeof decoded);
     if (version > BT_WIRE_VERSION)
         return BT_FAIL(err, BT_BAD_INPUT,
                        "a message of version %d reached a program that reads version %d; after an "
                        "upgrade, restart the coordinator with `bt coordinator stop`",
                        version, BT_WIRE_VERSION);
+    if (!budget)
+        return BT_FAIL(err, BT_BAD_INPUT,
+                       "the request has too many items to decode in %d MiB; send less at once",
+                       DECODED_REQUEST_BYTES_MAX >> 20);
     return decoded ? BT_OK
                    : BT_FAIL(err, BT_BAD_INPUT, "a message is damaged, or is not BluTrain's");
+}
+
+bt_status bt_wire_decode(const void *frame, size_t size, const ProtobufCMessageDescriptor *type,
+                         void *message, bt_error *err)
+{
+    return decode(frame, size, type, SIZE_MAX, message, err);
 }
 
 /* ZeroMQ gives the peer of a Unix socket as localhost:UID:GID:PID, and that of TCP as a number. A
@@ -162,9 +188,9 @@ bt_status bt_wire_receive(bt_wire *wire, bt_peer *peer, const ProtobufCMessageDe
     while (zmq_msg_recv(&frame, wire->socket, ZMQ_DONTWAIT) >= 0 && zmq_msg_more(&frame))
         continue;
     if (peer)
-        peer->uid = sender_uid(&frame);
-    bt_status status =
-        bt_wire_decode(zmq_msg_data(&frame), zmq_msg_size(&frame), type, message, err);
+        peer->uid = wire->is_relayed ? -1 : sender_uid(&frame);
+    bt_status status = decode(zmq_msg_data(&frame), zmq_msg_size(&frame), type,
+                              peer ? DECODED_REQUEST_BYTES_MAX : SIZE_MAX, message, err);
     zmq_msg_close(&frame);
     return status;
 }

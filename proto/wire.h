@@ -17,6 +17,7 @@ enum { BT_WIRE_VERSION = 1, BT_WIRE_HEADER_BYTES = 4, BT_WIRE_REQUEST_BYTES_MAX 
 
 typedef struct {
     void *context, *socket;
+    bool is_relayed; /* its Unix socket's peer is a relay, and says nothing of who sent a message */
 } bt_wire;
 
 /* Opens the coordinator's end, or adds an address to it. TCP is encrypted with CURVE, and so needs

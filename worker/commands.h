@@ -6,6 +6,7 @@
 #include "base/json.h"
 
 int bt_train_command(char **arguments);
+int bt_preflight_command(char **arguments);
 int bt_plan_command(char **arguments);
 int bt_compile_command(char **arguments);
 int bt_eval_command(char **arguments);

@@ -3,6 +3,8 @@
 #include <stdlib.h>
 
 #include "base/clock.h"
+#include "base/output.h"
+#include "base/printable.h"
 #include "planner/forecast.h"
 #include "runtime/kernel_cache.h"
 #include "train/hardware.h"
@@ -70,8 +72,11 @@ static bt_status compile(command *c, char **arguments, bt_error *err)
                        "bt-compile does not run here: install MLIR 19, and build again");
     bt_forecast forecast;
     BT_TRY(err, bt_forecast_job(c->spec, &forecast, err));
-    if (c->dump)
-        setenv("BT_DUMP_GRAPHS", c->dump, true);
+    if (c->dump) {
+        bt_path folder;
+        BT_TRY(err, bt_output_resolve(c->dump, &folder, err));
+        setenv("BT_DUMP_GRAPHS", folder.text, true);
+    }
     for (bt_mesh mesh = forecast.mesh; mesh.rank < bt_mesh_ranks(&mesh); mesh.rank++)
         if (bt_mesh_index(&mesh, BT_AXIS_REPLICAS) == 0)
             BT_TRY(err, compile_rank(c, mesh, err));
@@ -82,7 +87,7 @@ static bt_status compile(command *c, char **arguments, bt_error *err)
                                        "cache", bt_kernel_folder().text, "seconds", seconds),
                              err);
     printf("A rank's %zu generated kernels are in %s, after %.2f s.\n", c->kernels,
-           bt_kernel_folder().text, seconds);
+           bt_printable(bt_kernel_folder().text).text, seconds);
     return BT_OK;
 }
 

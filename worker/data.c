@@ -1,9 +1,14 @@
 /* bt data: tokenising ahead of a job, and saying what a file holds. */
+#include <dirent.h>
+#include <fnmatch.h>
 #include <inttypes.h>
 #include <libgen.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/output.h"
+#include "base/printable.h"
+#include "data/npy.h"
 #include "data/sharding.h"
 #include "data/token_writer.h"
 #include "spec/hub.h"
@@ -18,6 +23,29 @@ typedef struct {
     json_t *rows;
 } command;
 
+/* A part's shards come after its progress record, so one without that record is someone else's. */
+static bt_status check_shard_folder(const bt_sharding *job, bt_error *err)
+{
+    bt_path record = bt_path_format("%s/progress-%04" PRId64 ".json", job->folder, job->part);
+    bt_path pattern = bt_path_format("shard-%04" PRId64 "-??????.npy", job->part);
+    DIR *folder = bt_file_exists(record.text) ? NULL : opendir(job->folder);
+    bt_status status = BT_OK;
+    for (const struct dirent *entry; folder && status == BT_OK && (entry = readdir(folder));) {
+        if (fnmatch(pattern.text, entry->d_name, 0) != 0)
+            continue;
+        bt_path path = bt_path_format("%s/%s", job->folder, entry->d_name);
+        bt_mapping shard;
+        if ((status = bt_file_map(path.text, &shard, err)) == BT_OK && !bt_npy_is_own(&shard))
+            status = BT_FAIL(err, BT_BAD_INPUT,
+                             "%s is in the way of the shards; remove it, or choose an empty folder",
+                             path.text);
+        bt_file_unmap(&shard);
+    }
+    if (folder)
+        closedir(folder);
+    return status;
+}
+
 static bt_status write_tokens(bt_sharding *job, bt_sharding_result *result, bt_error *err)
 {
     const char *suffix = strrchr(job->folder, '.');
@@ -26,14 +54,18 @@ static bt_status write_tokens(bt_sharding *job, bt_sharding_result *result, bt_e
                        "--part runs from 1 to --parts, which is at most %d, and --shard-tokens "
                        "from 1",
                        PARTS_MAX);
-    if (!suffix || strcmp(suffix, ".npy") != 0)
+    bt_path path;
+    BT_TRY(err, bt_output_resolve(job->folder, &path, err));
+    if (!suffix || strcmp(suffix, ".npy") != 0) {
+        BT_TRY(err, check_shard_folder(job, err));
         return bt_shards_write(job, result, err);
+    }
     if (job->parts > 1)
         return BT_FAIL(err, BT_BAD_INPUT, "parts write shards: give --output a folder");
-    bt_path path = bt_path_format("%s", job->folder);
-    BT_TRY(err, bt_folder_create(dirname(path.text), err));
+    bt_path copy = path;
+    BT_TRY(err, bt_folder_create(dirname(copy.text), err));
     *result = (bt_sharding_result){.shards = 1};
-    return bt_tokens_write_all(job->documents, job->folder, &result->tokens, err);
+    return bt_tokens_write_for_user(job->documents, path.text, &result->tokens, err);
 }
 
 static bt_status tokenize(command *c, char **arguments, bt_error *err)
@@ -77,8 +109,8 @@ static bt_status tokenize(command *c, char **arguments, bt_error *err)
                                        (json_int_t)result.shards, "vocab",
                                        (json_int_t)bt_tokenizer_vocab(c->tokenizer)),
                              err);
-    printf("%s: %" PRId64 " tokens in %" PRId64 " file%s\n", job.folder, result.tokens,
-           result.shards, result.shards == 1 ? "" : "s");
+    printf("%s: %" PRId64 " tokens in %" PRId64 " file%s\n", bt_printable(job.folder).text,
+           result.tokens, result.shards, result.shards == 1 ? "" : "s");
     return BT_OK;
 }
 
@@ -128,7 +160,7 @@ static void print_row(const char *path, json_t *row)
     json_int_t examples = 0, counted = 0;
     json_unpack(row, "{ss s?s s?I s?I}", "format", &format, "dtype", &dtype, "examples", &examples,
                 "counted", &counted);
-    printf("%s: %s", path, format);
+    printf("%s: %s", bt_printable(path).text, format);
     if (dtype)
         printf(", %lld tokens of %s", json_integer_value(json_object_get(row, "tokens")), dtype);
     if (examples)

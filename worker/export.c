@@ -1,6 +1,7 @@
 #include <string.h>
 
 #include "base/log.h"
+#include "base/printable.h"
 #include "base/units.h"
 #include "train/checkpoint/history.h"
 #include "train/huggingface/export.h"
@@ -52,7 +53,7 @@ static bt_status export(bt_checkpoint *checkpoint, char **arguments, bt_error *e
                       (json_int_t)result.parameters, "bytes", (json_int_t)result.bytes, "shards",
                       (json_int_t)result.shards),
             err);
-    printf("%s: %s parameters in %s\n", request.folder,
+    printf("%s: %s parameters in %s\n", bt_printable(request.folder).text,
            bt_count_text((double)result.parameters).text, bt_bytes_text((double)result.bytes).text);
     return BT_OK;
 }

@@ -1,8 +1,11 @@
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
-#include <utf8proc.h>
 
+#include "base/log.h"
+#include "base/output.h"
+#include "base/printable.h"
 #include "infer/prompt.h"
 #include "infer/reply.h"
 #include "worker/commands.h"
@@ -77,20 +80,26 @@ static bt_status encode_prompt(command *c, bt_error *err)
 }
 
 /* A model can learn any bytes, a terminal's escape sequences among them. */
-static void show_text(const command *c, size_t from)
+static bt_status print_text(const char *text, size_t count, bt_error *err)
 {
-    const bt_text *text = &c->transcript.text;
     bool terminal = isatty(STDOUT_FILENO);
-    for (size_t length; !c->json && from < text->count; from += length) {
+    for (size_t at = 0, length; at < count; at += BT_MAX(length, 1)) {
         int32_t character;
-        length = bt_utf8_next(text->items + from, text->count - from, &character);
+        length = bt_utf8_next(text + at, count - at, &character);
         if (terminal && character != '\n' && character != '\t' &&
-            utf8proc_category(character) == UTF8PROC_CATEGORY_CC)
+            (!length || bt_is_control_character(character)))
             fputs("\xef\xbf\xbd", stdout);
         else
-            fwrite(text->items + from, 1, length, stdout);
+            fwrite(text + at, 1, BT_MAX(length, 1), stdout);
     }
-    fflush(stdout);
+    return bt_stdout_flush(err);
+}
+
+static bt_status show_text(const command *c, size_t from, bt_error *err)
+{
+    const bt_text *text = &c->transcript.text;
+    return c->json || from == text->count ? BT_OK
+                                          : print_text(text->items + from, text->count - from, err);
 }
 
 static bt_status take_token(command *c, int32_t token, bt_error *err)
@@ -100,8 +109,13 @@ static bt_status take_token(command *c, int32_t token, bt_error *err)
     if (!BT_PUSH(c->tokens, token) || json_array_append_new(c->made, json_integer(token)) != 0 ||
         !bt_transcript_add(&c->transcript, bytes, length, &(bt_stops){0}))
         return BT_OUT_OF_MEMORY(err);
-    show_text(c, shown);
-    return BT_OK;
+    return show_text(c, shown, err);
+}
+
+static size_t tokens_in_window(const command *c)
+{
+    size_t context = (size_t)c->engine.context;
+    return c->tokens.count > context ? (context + 1) / 2 : c->tokens.count;
 }
 
 /* Positions are part of what is cached, so a text that outgrows the context is read again from its
@@ -109,7 +123,7 @@ static bt_status take_token(command *c, int32_t token, bt_error *err)
 static bt_status fill_window(command *c, bt_error *err)
 {
     size_t context = (size_t)c->engine.context, made = json_array_size(c->made);
-    size_t kept = c->tokens.count > context ? (context + 1) / 2 : c->tokens.count;
+    size_t kept = tokens_in_window(c);
     bt_claim *sequence = &c->window.sequence;
     bt_engine_release(&c->engine, &c->window);
     c->window.sampling = c->defaults.sampling;
@@ -136,15 +150,20 @@ static bt_status continue_prompt(command *c, bt_error *err)
     c->engine.context = BT_MIN(context, (int64_t)c->tokens.count + BT_MIN(context, max_tokens));
     c->flags.options.streams = 1;
     BT_TRY(err, bt_engine_start(&c->engine, &c->flags.options, err));
+    if (tokens_in_window(c) < c->tokens.count)
+        bt_log(BT_LOG_WARNING,
+               "the prompt's %zu tokens exceed the context of %lld, so the model reads only the "
+               "last %zu: shorten the prompt",
+               c->tokens.count, (long long)c->engine.context, tokens_in_window(c));
     if (!c->json && !c->defaults.chat)
-        fputs(c->prompt, stdout);
+        BT_TRY(err, print_text(c->prompt, strlen(c->prompt), err));
     while (json_array_size(c->made) < (size_t)max_tokens && c->window.finish != BT_FINISH_STOP)
         BT_TRY(err, fill_window(c, err));
     const bt_text *text = &c->transcript.text;
     size_t shown = text->count;
     if (!bt_transcript_end(&c->transcript))
         return BT_OUT_OF_MEMORY(err);
-    show_text(c, shown);
+    BT_TRY(err, show_text(c, shown, err));
     if (c->json)
         return bt_print_json(json_pack("{s:o?, s:o, s:O}", "prompt", json_string(c->prompt), "text",
                                        bt_reply_text(text->items, text->count), "tokens", c->made),

@@ -61,6 +61,8 @@ static void release(batch *b, entry *e)
 static bt_status parse(const batch *b, size_t index, entry *e, bt_error *err)
 {
     const line *l = &b->lines.items[index];
+    if (bt_request_check_size(b->text.items + l->start, l->length, err) != BT_OK)
+        return bt_error_prefix(err, "%s:%lld", b->path, (long long)l->number);
     json_error_t problem;
     json_t *body = json_loadb(b->text.items + l->start, l->length, JSON_ALLOW_NUL, &problem);
     if (!body)

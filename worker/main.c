@@ -1,7 +1,10 @@
 /* bt-worker: one rank of a job, and whatever else `bt` needs the framework for. */
+#include <omp.h>
 #include <stdio.h>
 #include <string.h>
 
+#include "base/output.h"
+#include "device/backend.h"
 #include "worker/commands.h"
 
 static const struct {
@@ -18,6 +21,7 @@ static const struct {
     {"data", bt_data_command},
     {"checkpoint", bt_checkpoint_command},
     {"compile", bt_compile_command},
+    {"preflight", bt_preflight_command},
     {"probe", bt_probe_command},
 };
 
@@ -30,11 +34,13 @@ static const char help[] =
 
 int main(int argc, char **argv)
 {
+    /* The tokenizer, like all else, keeps to the cores of the allocation. */
+    omp_set_num_threads(BT_MIN(omp_get_max_threads(), bt_cpu_cores()));
     const char *name = argc > 1 ? argv[1] : "";
     for (size_t i = 0; i < BT_COUNT(commands); i++)
         if (strcmp(name, commands[i].name) == 0)
-            return commands[i].run(argv + 2);
+            return bt_stdout_finish(commands[i].run(argv + 2));
     bool asked = strcmp(name, "--help") == 0 || strcmp(name, "-h") == 0;
     fputs(help, asked ? stdout : stderr);
-    return asked ? BT_EXIT_DONE : BT_EXIT_BAD_INPUT;
+    return bt_stdout_finish(asked ? BT_EXIT_DONE : BT_EXIT_BAD_INPUT);
 }

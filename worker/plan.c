@@ -1,3 +1,5 @@
+#include "worker/plan.h"
+
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -75,43 +77,44 @@ static json_t *plan_json(const command *c)
         "estimates", estimates);
 }
 
-static void print_bytes(const char *label, double bytes)
+static void print_bytes(FILE *out, const char *label, double bytes)
 {
-    printf("  %-24s%s\n", label, bt_bytes_text(bytes).text);
+    fprintf(out, "  %-24s%s\n", label, bt_bytes_text(bytes).text);
 }
 
-static void print_plan(const command *c)
+static void print_plan(const command *c, FILE *out)
 {
     const bt_forecast *f = &c->forecast;
-    printf("%s with %s parameters, in %s on %" PRId64 " x %s\n", c->spec->model.arch,
-           bt_count_text((double)f->parameters).text, bt_precision_name(bt_precision_of(c->spec)),
-           c->spec->resources.ranks, f->machine.name);
-    printf("%s; micro-batch %" PRId64 ", recompute %s\n\n", bt_mesh_text(&f->mesh).text,
-           c->spec->train.micro_batch, bt_recompute_name(c->spec));
+    fprintf(out, "%s with %s parameters, in %s on %" PRId64 " x %s\n", c->spec->model.arch,
+            bt_count_text((double)f->parameters).text, bt_precision_name(bt_precision_of(c->spec)),
+            c->spec->resources.ranks, f->machine.name);
+    fprintf(out, "%s; micro-batch %" PRId64 ", recompute %s\n\n", bt_mesh_text(&f->mesh).text,
+            c->spec->train.micro_batch, bt_recompute_name(c->spec));
     if (f->reason[0])
-        printf("Why: %s.\n", f->reason);
-    printf("The fullest rank needs %s of %s: %s.\n", bt_bytes_text((double)f->memory_bytes).text,
-           bt_bytes_text((double)bt_machine_room(&f->machine, c->spec)).text,
-           f->fits ? "it fits" : c->advice);
-    print_bytes("weights", (double)f->memory.weights);
-    print_bytes("gradients", (double)f->memory.gradients);
-    print_bytes("optimizer state", (double)f->memory.optimizer);
-    print_bytes("activations", (double)f->memory.activations);
+        fprintf(out, "Why: %s.\n", f->reason);
+    fprintf(out, "The fullest rank needs %s of %s: %s.\n",
+            bt_bytes_text((double)f->memory_bytes).text,
+            bt_bytes_text((double)bt_machine_room(&f->machine, c->spec)).text,
+            f->fits ? "it fits" : c->advice);
+    print_bytes(out, "weights", (double)f->memory.weights);
+    print_bytes(out, "gradients", (double)f->memory.gradients);
+    print_bytes(out, "optimizer state", (double)f->memory.optimizer);
+    print_bytes(out, "activations", (double)f->memory.activations);
     if (c->spec->resources.ranks > 1)
-        puts("A rank sends in each step, by axis:");
+        fputs("A rank sends in each step, by axis:\n", out);
     for (size_t i = 0; i < BT_COUNT(talking_axes); i++)
         if (f->sent[talking_axes[i]] > 0)
-            print_bytes(bt_axis_name(talking_axes[i]), f->sent[talking_axes[i]]);
+            print_bytes(out, bt_axis_name(talking_axes[i]), f->sent[talking_axes[i]]);
     if (f->bubble > 0)
-        printf("The pipeline idles for %.1f%% of a step.\n", 100 * f->bubble);
-    printf("A checkpoint takes %s, and the run at most %s of disk.\n",
-           bt_bytes_text(f->checkpoint_bytes).text, bt_bytes_text(f->peak_disk_bytes).text);
+        fprintf(out, "The pipeline idles for %.1f%% of a step.\n", 100 * f->bubble);
+    fprintf(out, "A checkpoint takes %s, and the run at most %s of disk.\n",
+            bt_bytes_text(f->checkpoint_bytes).text, bt_bytes_text(f->peak_disk_bytes).text);
     if (f->machine.flops > 0)
-        printf("Estimated, not measured: %.3g s a step, %s in all, %.3g GPU-hours.\n",
-               f->step_seconds,
-               bt_seconds_text(f->step_seconds * (double)c->spec->train.steps).text, gpu_hours(c));
+        fprintf(out, "Estimated, not measured: %.3g s a step, %s in all, %.3g GPU-hours.\n",
+                f->step_seconds,
+                bt_seconds_text(f->step_seconds * (double)c->spec->train.steps).text, gpu_hours(c));
     if (c->check)
-        puts("Every rank's collectives match, and none can wait for ever.");
+        fputs("Every rank's collectives match, and none can wait for ever.\n", out);
 }
 
 static void advise(command *c)
@@ -132,6 +135,24 @@ static void advise(command *c)
                  "it does not fit, so use more ranks, a shorter data.sequence or a smaller model");
 }
 
+bt_status bt_plan_describe(bt_spec *spec, json_t *result, bt_error *err)
+{
+    command c = {.spec = spec};
+    BT_TRY(err, bt_forecast_job(spec, &c.forecast, err));
+    if (!c.forecast.fits)
+        advise(&c);
+    char *text = NULL;
+    size_t size;
+    FILE *out = open_memstream(&text, &size);
+    if (out)
+        print_plan(&c, out);
+    bool made = out && fclose(out) == 0 &&
+                json_object_set_new(result, "text", json_string(text)) == 0 &&
+                json_object_set_new(result, "plan", plan_json(&c)) == 0;
+    free(text);
+    return made ? BT_OK : BT_OUT_OF_MEMORY(err);
+}
+
 static bt_status plan(command *c, char **arguments, bt_error *err)
 {
     bool helped;
@@ -147,7 +168,7 @@ static bt_status plan(command *c, char **arguments, bt_error *err)
         BT_TRY(err, bt_check_layout(c->spec, c->forecast.mesh, err));
     if (c->json)
         return bt_print_json(plan_json(c), err);
-    print_plan(c);
+    print_plan(c, stdout);
     return BT_OK;
 }
 

@@ -1,8 +1,11 @@
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/clock.h"
 #include "base/log.h"
+#include "base/output.h"
+#include "base/printable.h"
 #include "data/table/rows.h"
 #include "train/checkpoint/history.h"
 #include "train/classifier.h"
@@ -24,6 +27,7 @@ typedef struct {
     bt_rows rows;
     float *values;
     int64_t *lines, done; /* the lines of a batch's rows */
+    bool changed_labels;
 } command;
 
 static bt_status parse(command *c, char **arguments, bool *helped, bt_error *err)
@@ -70,23 +74,46 @@ static bt_status open_model(command *c, bt_error *err)
     return c->values && c->lines ? BT_OK : BT_OUT_OF_MEMORY(err);
 }
 
-static void print_cell(const char *text)
+/* A spreadsheet computes a cell that starts with a sign, unless it is a number or the sign alone.
+ */
+static bool is_formula(const char *text)
 {
-    const char *quote = strpbrk(text, "\",\n") ? "\"" : "";
-    fputs(quote, stdout);
-    for (; *text; text++)
-        printf("%s%c", *text == '"' ? quote : "", *text);
-    fputs(quote, stdout);
+    text += strspn(text, " \t\n");
+    if (!*text || !strchr("=+-@", *text) || !text[1])
+        return false;
+    char *end;
+    return !isfinite(strtod(text, &end)) || *end;
 }
 
-static bt_status show(const command *c, int64_t row, bt_error *err)
+/* Returns whether the cell differs from the text. Semicolons and tabs are quoted too, since a
+ * spreadsheet may split at those, and so start a cell with what follows. */
+static bool print_cell(const char *text)
+{
+    const char *quote = strpbrk(text, "\",;\t\n") ? "\"" : "";
+    bool changed = is_formula(text);
+    printf("%s%s", quote, changed ? "'" : "");
+    for (size_t left = strlen(text), length; left; text += length, left -= length) {
+        int32_t character;
+        length = BT_MAX(bt_utf8_next(text, left, &character), 1);
+        bool is_escaped = bt_is_control_character(character) && *text != '\n' && *text != '\t';
+        if (is_escaped)
+            printf("\\u%04x", (unsigned)character);
+        else
+            printf("%s%.*s", *text == '"' ? quote : "", (int)length, text);
+        changed |= is_escaped;
+    }
+    fputs(quote, stdout);
+    return changed;
+}
+
+static bt_status show(command *c, int64_t row, bt_error *err)
 {
     const float *probabilities = c->classifier.probabilities + row * c->classifier.classes;
     const int64_t choice = bt_classifier_choice(&c->classifier, row);
     const char *label = bt_encoding_class(c->encoding, choice);
     if (!c->results) {
         printf("%s%lld,", c->done ? "" : "line,label,probability\n", (long long)c->lines[row]);
-        print_cell(label);
+        c->changed_labels |= print_cell(label);
         printf(",%.6f\n", probabilities[choice]);
         return BT_OK;
     }
@@ -113,7 +140,7 @@ static bt_status label_batch(command *c, bt_error *err)
     BT_TRY(err, count ? bt_classifier_run(&c->classifier, err) : BT_OK);
     for (int64_t row = 0; row < count; row++, c->done++)
         BT_TRY(err, show(c, row, err));
-    return BT_OK;
+    return ferror(stdout) ? bt_stdout_flush(err) : BT_OK;
 }
 
 static bt_status predict(command *c, char **arguments, bt_error *err)
@@ -135,13 +162,14 @@ static bt_status predict(command *c, char **arguments, bt_error *err)
         bt_log(BT_LOG_INFO, "%lld rows, %.1f microseconds each after the first batch",
                (long long)c->done,
                1e6 * (bt_clock_seconds() - warm) / (double)(c->done - c->batch));
+    if (c->changed_labels)
+        bt_log(BT_LOG_WARNING, "labels that a spreadsheet would compute start with ', and control "
+                               "characters are written as \\uXXXX; --json gives labels unchanged");
     if (c->results)
         return bt_print_json(
             json_pack("{sO sO}", "classes", c->encoding->label.categories, "rows", c->results),
             err);
-    return fflush(stdout) == 0 && !ferror(stdout)
-               ? BT_OK
-               : BT_FAIL(err, BT_FAILED, "cannot print the labels: %m");
+    return BT_OK;
 }
 
 int bt_predict_command(char **arguments)

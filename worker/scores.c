@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/json.h"
+#include "base/printable.h"
 #include "train/classifier.h"
 
 enum { ROWS_AT_ONCE = 256, PRINTED_CLASSES_MAX = 40 };
@@ -50,6 +51,11 @@ static json_t *as_json(const scores *s)
                      f1, "confusion", confusion);
 }
 
+static bt_path class_label(const scores *s, int64_t index)
+{
+    return bt_printable(bt_encoding_class(s->table->encoding, index));
+}
+
 static void print(const scores *s)
 {
     printf("step %lld: loss %.4f, accuracy %.4f, macro-F1 %.4f over %lld rows\n\n",
@@ -58,11 +64,11 @@ static void print(const scores *s)
     int64_t columns = s->classes <= PRINTED_CLASSES_MAX ? s->classes : 0;
     printf("%-24s %6s", columns ? "true \\ predicted" : "class", "F1");
     for (int64_t j = 0; j < columns; j++)
-        printf(" %8s", bt_encoding_class(s->table->encoding, j));
+        printf(" %8s", class_label(s, j).text);
     for (int64_t i = 0; i < s->classes; i++) {
-        printf("\n%-24s %6.4f", bt_encoding_class(s->table->encoding, i), s->f1[i]);
+        printf("\n%-24s %6.4f", class_label(s, i).text, s->f1[i]);
         for (int64_t j = 0; j < columns; j++)
-            printf(" %*lld", (int)BT_MAX(strlen(bt_encoding_class(s->table->encoding, j)), 8),
+            printf(" %*lld", (int)BT_MAX(strlen(class_label(s, j).text), 8),
                    (long long)s->confusion[i * s->classes + j]);
     }
     puts(columns ? "" : "\n\n--json has the confusion matrix.");

@@ -98,9 +98,9 @@ def hang_up(connection):
 
 
 @contextlib.contextmanager
-def serving(model, *flags, env):
+def serving(model, *flags, **options):
     command = [BUILD / "bin/bt", "serve", model, "--port=0", "--name=tiny", "--json", *flags]
-    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **options) as process:
         try:
             yield Server(process.stdout.readline(), process)
         finally:

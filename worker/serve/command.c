@@ -6,6 +6,8 @@
 
 #include "base/clock.h"
 #include "base/log.h"
+#include "base/output.h"
+#include "base/private.h"
 #include "base/units.h"
 #include "worker/commands.h"
 #include "worker/engine_flags.h"
@@ -75,9 +77,8 @@ static bt_status open_door(command *c, bt_error *err)
     if (c->no_key)
         return BT_OK;
     if (!c->key_file) {
-        bt_path home = bt_user_folder("BT_HOME", "XDG_STATE_HOME", ".local/state");
-        BT_TRY(err, bt_folder_create(home.text, err));
-        c->usual_key_file = bt_path_format("%s/serve.key", home.text);
+        BT_TRY(err, bt_state_folder_create(err));
+        c->usual_key_file = bt_path_format("%s/serve.key", bt_state_folder().text);
         c->key_file = c->usual_key_file.text;
     }
     return bt_door_key(c->key_file, &c->server.key, err);
@@ -106,8 +107,7 @@ static bt_status announce(const command *c, bt_error *err)
                           err);
     else
         puts(c->door.url.text);
-    fflush(stdout);
-    return status;
+    return status == BT_OK ? bt_stdout_flush(err) : status;
 }
 
 /* A request takes the daemon several rounds, and a step may be long. */
@@ -177,6 +177,7 @@ static void stop(bt_model_server *server)
         MHD_stop_daemon(server->daemon);
     }
     free(server->exchanges.items);
+    free(server->uploads.items);
     bt_engine_close(&server->engine);
 }
 

@@ -10,6 +10,7 @@
 #include "worker/serve/server.h"
 
 enum { USUAL_MAX_TOKENS = 16, EVENT_BLOCK_BYTES = 4096, DIGITS = 9 };
+enum { UPLOADS_BYTES_MAX = 64 << 20 };
 
 static const size_t json_style = JSON_COMPACT | JSON_REAL_PRECISION(DIGITS);
 
@@ -133,7 +134,9 @@ static enum MHD_Result submit(bt_exchange *x, uint64_t id)
     if (count > most)
         return bt_exchange_refuse(x, MHD_HTTP_BAD_REQUEST, "invalid_request",
                                   "this server holds up to %zu choices: ask for fewer", most);
-    if (bt_engine_load(&server->engine) + count > most)
+    /* A quarter of the connections stay free, to tell others so. */
+    size_t places = server->connections.capacity - server->connections.capacity / 4;
+    if (bt_engine_load(&server->engine) + count > most || server->exchanges.count >= places)
         return bt_exchange_refuse(x, MHD_HTTP_TOO_MANY_REQUESTS, "overloaded",
                                   "the server is full, with %zu requests: try again later",
                                   bt_engine_load(&server->engine));
@@ -141,6 +144,7 @@ static enum MHD_Result submit(bt_exchange *x, uint64_t id)
     if (!(x->told = calloc(count, sizeof *x->told)) || !BT_PUSH(server->exchanges, x) ||
         bt_request_submit(&x->request, &server->engine, &err) != BT_OK)
         return MHD_NO;
+    bt_http_mark(&server->connections, x->connection, BT_CONNECTION_BUSY);
     snprintf(x->id, sizeof x->id, "%scmpl-%016llx", x->request.chat ? "chat" : "",
              (unsigned long long)id);
     x->created = (int64_t)bt_clock_date();
@@ -153,13 +157,45 @@ static enum MHD_Result submit(bt_exchange *x, uint64_t id)
     return MHD_YES;
 }
 
+static void drop_body(bt_exchange *x)
+{
+    bt_model_server *server = x->server;
+    size_t kept = 0;
+    BT_EACH(upload, server->uploads)
+        if (*upload != x)
+            server->uploads.items[kept++] = *upload;
+    server->uploads.count = kept;
+    server->upload_bytes -= x->body.count;
+    free(x->body.items);
+    x->body = (bt_text){0};
+}
+
+bool bt_exchange_receive(bt_exchange *x, const char *bytes, size_t length)
+{
+    bt_model_server *server = x->server;
+    if ((!x->body.count && !BT_PUSH(server->uploads, x)) ||
+        !bt_text_append(&x->body, bytes, length))
+        return false;
+    server->upload_bytes += length;
+    while (server->upload_bytes > UPLOADS_BYTES_MAX) {
+        bt_exchange *oldest = server->uploads.items[server->uploads.items[0] == x];
+        oldest->displaced = true;
+        drop_body(oldest);
+    }
+    return true;
+}
+
 static enum MHD_Result begin(bt_exchange *x, bool chat)
 {
+    bt_error err = {0};
+    if (bt_request_check_size(x->body.items, x->body.count, &err) != BT_OK) {
+        drop_body(x);
+        return bt_exchange_refuse(x, MHD_HTTP_BAD_REQUEST, "invalid_json", "%s", err.message);
+    }
     json_error_t problem;
     json_t *body =
         json_loadb(x->body.count ? x->body.items : "", x->body.count, JSON_ALLOW_NUL, &problem);
-    free(x->body.items);
-    x->body = (bt_text){0};
+    drop_body(x);
     if (!body)
         return bt_exchange_refuse(x, MHD_HTTP_BAD_REQUEST, "invalid_json",
                                   "the body is not valid JSON: %s, at byte %d", problem.text,
@@ -174,7 +210,6 @@ static enum MHD_Result begin(bt_exchange *x, bool chat)
     if (model && strcmp(model, x->server->name) != 0)
         return bt_exchange_refuse(x, MHD_HTTP_NOT_FOUND, "model_not_found",
                                   "this server has only the model '%s'", x->server->name);
-    bt_error err = {0};
     if (bt_request_parse(&x->request, &x->server->engine, body, &err) == BT_OK)
         return seeded ? submit(x, random[1]) : MHD_NO;
     if (err.status != BT_BAD_INPUT)
@@ -230,13 +265,15 @@ void bt_exchange_destroy(bt_exchange *x)
     for (size_t i = 0; i < server->exchanges.count; i++)
         if (server->exchanges.items[i] == x)
             server->exchanges.items[i] = server->exchanges.items[--server->exchanges.count];
+    if (x->told)
+        bt_http_mark(&server->connections, x->connection, BT_CONNECTION_AUTHENTICATED);
     if (x->told && bt_request_is_finished(&x->request))
         bt_histogram_add(&server->metrics.completion, bt_clock_seconds() - x->start);
     else if (x->told)
         server->metrics.cancelled++;
     bt_request_release(&x->request, &server->engine);
     free(x->told);
-    free(x->body.items);
+    drop_body(x);
     free(x->events.items);
     free(x);
 }

@@ -1,12 +1,11 @@
 /* The daemon: who may ask, how much, and at which paths. */
 #include <stdlib.h>
 #include <string.h>
-#include <sys/resource.h>
 
 #include "proto/keys.h"
 #include "worker/serve/server.h"
 
-enum { BODY_MIB = 8, IDLE_SECONDS = 120, SPARE_CONNECTIONS = 512, SPARE_FILES = 128 };
+enum { BODY_MIB = 8, IDLE_SECONDS = 120, SPARE_CONNECTIONS = 1024, SPARE_FILES = 16 };
 
 static bool has_key(const bt_exchange *x)
 {
@@ -42,6 +41,11 @@ static enum MHD_Result route(bt_exchange *x, const char *method, const char *pat
     if (x->too_large)
         return bt_exchange_refuse(x, MHD_HTTP_CONTENT_TOO_LARGE, "too_large",
                                   "a request may have up to %d MiB: send less at once", BODY_MIB);
+    if (x->displaced)
+        return bt_exchange_refuse(x, MHD_HTTP_TOO_MANY_REQUESTS, "overloaded",
+                                  "too many large requests were arriving at once: try again");
+    if (!x->told)
+        bt_http_mark(&x->server->connections, x->connection, BT_CONNECTION_AUTHENTICATED);
     bool chat = strcmp(path, "/v1/chat/completions") == 0;
     bool completes = chat || strcmp(path, "/v1/completions") == 0;
     bool metrics = strcmp(path, "/metrics") == 0, list = strcmp(path, "/v1/models") == 0;
@@ -77,12 +81,15 @@ static enum MHD_Result receive(void *opaque, struct MHD_Connection *connection, 
     if (!x) {
         if ((*state = x = calloc(1, sizeof *x)))
             *x = (bt_exchange){.server = server, .connection = connection};
+        if (x && *server->key.text && has_key(x))
+            bt_http_mark(&server->connections, connection, BT_CONNECTION_AUTHENTICATED);
         return x ? MHD_YES : MHD_NO;
     }
     if (*length == 0)
         return route(x, method, path);
     x->too_large |= x->body.count + *length > (size_t)BODY_MIB << 20;
-    bool taken = x->too_large || !has_key(x) || bt_text_append(&x->body, bytes, *length);
+    bool taken =
+        x->too_large || x->displaced || !has_key(x) || bt_exchange_receive(x, bytes, *length);
     *length = 0;
     return taken ? MHD_YES : MHD_NO;
 }
@@ -103,22 +110,16 @@ static enum MHD_Result note_connection(void *opaque, const struct sockaddr *addr
     return MHD_YES;
 }
 
-/* More than the requests that it holds, so that the rest can be told so. */
-static unsigned connection_limit(const bt_model_server *server)
-{
-    struct rlimit files = {0};
-    getrlimit(RLIMIT_NOFILE, &files);
-    files.rlim_cur = files.rlim_max;
-    setrlimit(RLIMIT_NOFILE, &files);
-    return (unsigned)BT_MIN((rlim_t)server->max_requests + SPARE_CONNECTIONS,
-                            files.rlim_cur - SPARE_FILES);
-}
-
 bt_status bt_routes_start(bt_model_server *server, int listener, bt_error *err)
 {
+    /* More than the requests that it holds, so that the rest can be told so. */
+    size_t open_files = (size_t)BT_MAX(bt_folder_count("/proc/self/fd"), 0);
+    bt_connections_init(&server->connections,
+                        BT_MIN((size_t)server->max_requests * 4 / 3 + SPARE_CONNECTIONS,
+                               bt_descriptors_available(open_files + SPARE_FILES)));
     server->daemon = MHD_start_daemon(
         MHD_USE_EPOLL | MHD_ALLOW_SUSPEND_RESUME, 0, note_connection, server, receive, server,
-        MHD_OPTION_LISTEN_SOCKET, listener, MHD_OPTION_CONNECTION_LIMIT, connection_limit(server),
+        MHD_OPTION_LISTEN_SOCKET, listener, BT_HTTP_TRACKING(&server->connections),
         MHD_OPTION_CONNECTION_TIMEOUT, IDLE_SECONDS, MHD_OPTION_NOTIFY_COMPLETED, end_request, NULL,
         MHD_OPTION_END);
     return server->daemon ? BT_OK : BT_FAIL(err, BT_FAILED, "cannot start the HTTP server: %m");

@@ -3,9 +3,8 @@
 #ifndef BT_WORKER_SERVE_SERVER_H
 #define BT_WORKER_SERVE_SERVER_H
 
-#include <microhttpd.h>
-
 #include "infer/reply.h"
+#include "proto/http.h"
 #include "worker/serve/metrics.h"
 
 /* An HTTP request, from its headers to the end of its reply. */
@@ -14,7 +13,7 @@ typedef struct {
     struct MHD_Connection *connection;
     bt_text body, events; /* received; and of a stream, not yet sent */
     size_t sent;          /* of the events */
-    bool too_large, suspended, abandoned, has_token, ended;
+    bool too_large, displaced, suspended, abandoned, has_token, ended;
     bt_request request;
     bt_told *told; /* for each completion, once they are submitted */
     char id[32];
@@ -28,6 +27,9 @@ typedef struct bt_model_server {
     int64_t max_requests, created;
     bt_engine engine;
     struct MHD_Daemon *daemon;
+    bt_connections connections;
+    BT_ARRAY(bt_exchange *) uploads; /* those that hold a body, oldest first */
+    size_t upload_bytes;
     BT_ARRAY(bt_exchange *) exchanges; /* those that were submitted */
     int64_t calls;                     /* from the daemon, which tell that it has had work */
     bool stopping;
@@ -54,6 +56,10 @@ void bt_exchange_advance(bt_exchange *x);
 
 /* Wakes it to be closed if its client has gone, or the server is stopping. */
 void bt_exchange_watch(bt_exchange *x);
+
+/* Adds to the body, and drops the oldest other bodies if all together grow too large. False when
+ * memory runs out. */
+bool bt_exchange_receive(bt_exchange *x, const char *bytes, size_t length);
 
 void bt_exchange_destroy(bt_exchange *x);
 
