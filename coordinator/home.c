@@ -3,21 +3,13 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
-#include <libgen.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
 #include <xxhash.h>
 
-static bt_status create_private_folder(const char *path, bt_error *err)
-{
-    bt_path copy = bt_path_format("%s", path);
-    BT_TRY(err, bt_folder_create(dirname(copy.text), err));
-    if (mkdir(path, 0700) != 0 && !bt_folder_exists(path))
-        return BT_FAIL(err, BT_FAILED, "cannot create the folder %s: %m", path);
-    return BT_OK;
-}
+#include "base/private.h"
 
 /* Not under XDG_RUNTIME_DIR or TMPDIR: the first goes at logout, and the second differs between
  * logins, while running jobs must find the next coordinator where they left the last. */
@@ -26,7 +18,7 @@ static bt_status prepare_socket(bt_home *home, bt_error *err)
     const char *chosen = getenv("BT_SOCKETS");
     bt_path folder = chosen && *chosen ? bt_path_format("%s", chosen)
                                        : bt_path_format("/tmp/blutrain-%u", (unsigned)geteuid());
-    BT_TRY(err, create_private_folder(folder.text, err));
+    BT_TRY(err, bt_private_folder_create(folder.text, err));
     struct stat info;
     if (*folder.text != '/' || lstat(folder.text, &info) != 0 || !S_ISDIR(info.st_mode) ||
         info.st_uid != geteuid() || (info.st_mode & (S_IRWXG | S_IRWXO)))
@@ -36,6 +28,8 @@ static bt_status prepare_socket(bt_home *home, bt_error *err)
                        folder.text);
     home->socket = bt_path_format("%s/%016" PRIx64, folder.text,
                                   XXH64(home->folder.text, strlen(home->folder.text), 0));
+    home->relay_socket = home->socket; /* no longer, as a socket's path has little room */
+    home->relay_socket.text[strlen(home->relay_socket.text) - 1] = 'r';
     home->lock = bt_path_format("%s.lock", home->socket.text);
     home->address = bt_path_format("ipc://%s", home->socket.text);
     return BT_OK;
@@ -43,10 +37,8 @@ static bt_status prepare_socket(bt_home *home, bt_error *err)
 
 bt_status bt_home_prepare(bt_home *home, bt_error *err)
 {
-    bt_path folder = bt_user_folder("BT_HOME", "XDG_STATE_HOME", ".local/state");
-    if (create_private_folder(folder.text, err) != BT_OK)
-        return BT_FAIL(err, BT_FAILED, "%s; set BT_HOME to a folder for the coordinator's state",
-                       err->message);
+    bt_path folder = bt_state_folder();
+    BT_TRY(err, bt_state_folder_create(err));
     if (!realpath(folder.text, home->folder.text))
         return BT_FAIL(err, BT_FAILED, "cannot find the folder %s: %m", folder.text);
     return prepare_socket(home, err);

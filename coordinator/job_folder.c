@@ -6,10 +6,15 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/nfs.h"
+#include "base/private.h"
 #include "coordinator/home.h"
 
 static const char PAUSE[] = "pause", CANCEL[] = "cancel", STANDING[] = "standing";
 static const char SLURM_ID[] = "slurm-id", LOCK[] = "lock";
+
+static const char NAME_CHARACTERS[] =
+    "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789_.-";
 
 static bt_path file_in(const char *folder, const char *name)
 {
@@ -26,18 +31,19 @@ bt_path bt_job_log_path(const char *folder)
     return file_in(folder, "log");
 }
 
-bt_status bt_job_folder_prepare(const char *folder, const Bt__Submission *submission, bt_error *err)
+static bt_status prepare(const char *folder, const Bt__Submission *submission, bool is_durable,
+                         bt_error *err)
 {
     static const char *const outdated[] = {PAUSE, CANCEL, STANDING, SLURM_ID};
-    BT_TRY(err, bt_folder_create(folder, err));
+    BT_TRY(err, bt_private_folder_create(folder, err));
     for (size_t i = 0; i < BT_COUNT(outdated); i++)
         unlink(file_in(folder, outdated[i]).text);
-    return bt_file_replace(bt_job_spec_path(folder).text, submission->spec,
-                           strlen(submission->spec), err);
+    return bt_private_file_replace(bt_job_spec_path(folder).text, submission->spec,
+                                   strlen(submission->spec), is_durable, err);
 }
 
-bt_status bt_job_folder_enrol(const char *folder, const Bt__Submission *submission, int64_t id,
-                              const char *address, bt_error *err)
+static bt_status enrol(const char *folder, const Bt__Submission *submission, int64_t id,
+                       const char *address, bool is_durable, bt_error *err)
 {
     Bt__Charter charter = BT__CHARTER__INIT;
     charter.job = id;
@@ -45,15 +51,31 @@ bt_status bt_job_folder_enrol(const char *folder, const Bt__Submission *submissi
     charter.address = (char *)address;
     charter.allow_change = submission->allow_change;
     charter.working_folder = submission->working_folder;
-    return bt_record_write(bt_charter_path(folder).text, &charter.base, BT_RECORD_DURABLE, err);
+    return bt_record_write(bt_charter_path(folder).text, &charter.base,
+                           is_durable ? BT_RECORD_DURABLE : BT_RECORD_FLEETING, err);
+}
+
+bt_status bt_job_folder_prepare(const char *folder, const Bt__Submission *submission, bt_error *err)
+{
+    return prepare(folder, submission, true, err);
+}
+
+bt_status bt_job_folder_enrol(const char *folder, const Bt__Submission *submission, int64_t id,
+                              const char *address, bt_error *err)
+{
+    return enrol(folder, submission, id, address, true, err);
+}
+
+bt_status bt_job_folder_furnish(const char *folder, const Bt__Submission *submission, int64_t id,
+                                const char *address, bool is_durable, bt_error *err)
+{
+    BT_TRY(err, prepare(folder, submission, is_durable, err));
+    return enrol(folder, submission, id, address, is_durable, err);
 }
 
 Bt__State bt_wish_read(const char *folder)
 {
-    /* NFS remembers that a file was missing until its folder is opened again. */
-    int descriptor = open(folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    if (descriptor >= 0)
-        close(descriptor);
+    bt_nfs_revalidate_parent(file_in(folder, CANCEL).text);
     if (bt_file_exists(file_in(folder, CANCEL).text))
         return BT__STATE__CANCELLED;
     return bt_file_exists(file_in(folder, PAUSE).text) ? BT__STATE__PAUSED : BT__STATE__RUNNING;
@@ -87,8 +109,10 @@ int64_t bt_latest_attempt(const char *folder, int64_t known)
 bt_slurm_id bt_slurm_id_of(const char *text)
 {
     bt_slurm_id id = {""};
-    if (text)
-        memcpy(id.text, text, BT_MIN(strspn(text, "0123456789_"), sizeof id.text - 1));
+    size_t length = text ? strspn(text, "0123456789_") : 0;
+    size_t cluster = length && text[length] == ';' ? strspn(text + length + 1, NAME_CHARACTERS) : 0;
+    if (length)
+        memcpy(id.text, text, BT_MIN(length + (cluster ? 1 + cluster : 0), sizeof id.text - 1));
     return id;
 }
 
@@ -96,6 +120,7 @@ bt_slurm_id bt_slurm_id_of(const char *text)
 bt_slurm_id bt_slurm_id_read(const char *folder)
 {
     bt_slurm_id id = {""};
+    bt_nfs_revalidate(folder);
     return readlink(file_in(folder, SLURM_ID).text, id.text, sizeof id.text - 1) > 0
                ? id
                : (bt_slurm_id){""};
@@ -106,20 +131,27 @@ void bt_slurm_id_forget(const char *folder)
     unlink(file_in(folder, SLURM_ID).text);
 }
 
+/* sbatch names the cluster, and a job's own environment does not. */
+static bool is_same_job(bt_slurm_id a, bt_slurm_id b)
+{
+    size_t length = strcspn(a.text, ";");
+    return length == strcspn(b.text, ";") && strncmp(a.text, b.text, length) == 0;
+}
+
 bool bt_slurm_id_claim(const char *folder, bt_slurm_id id, bt_slurm_id predecessor)
 {
     bt_path path = file_in(folder, SLURM_ID), draft = bt_path_format("%s.%s", path.text, id.text);
     if (symlink(id.text, path.text) != 0 && *predecessor.text &&
-        strcmp(bt_slurm_id_read(folder).text, predecessor.text) == 0 &&
+        is_same_job(bt_slurm_id_read(folder), predecessor) &&
         (symlink(id.text, draft.text) == 0 || errno == EEXIST))
         rename(draft.text, path.text);
-    return strcmp(bt_slurm_id_read(folder).text, id.text) == 0;
+    return is_same_job(bt_slurm_id_read(folder), id);
 }
 
 static bt_status start_with_lock(const char *folder, const char *role,
                                  const bt_strings *environment, int lock, bt_error *err)
 {
-    int log = open(bt_job_log_path(folder).text, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666);
+    int log = open(bt_job_log_path(folder).text, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0600);
     if (log < 0)
         return BT_FAIL(err, BT_FAILED, "cannot write %s: %m", bt_job_log_path(folder).text);
     bt_strings arguments = {0};

@@ -1,7 +1,7 @@
 /* A job's folder. Its supervisor and the coordinator speak only through the files here, so either
- * may be killed, and its successor carries on. proto/attempt.h lists more of them.
+ * may be killed, and its successor carries on. proto/attempt.h and rebuild.h list more.
  *
- *   spec.yaml, log   the spec as submitted; the output of every attempt
+ *   spec.yaml, log   the spec as submitted, with resources.env; the output of every attempt
  *   lock             held by the supervisor on this machine, or by the process that runs sbatch
  *   pause, cancel    the owner's wish
  *   standing         the supervisor's record
@@ -25,6 +25,10 @@ bt_status bt_job_folder_prepare(const char *folder, const Bt__Submission *submis
 bt_status bt_job_folder_enrol(const char *folder, const Bt__Submission *submission, int64_t id,
                               const char *address, bt_error *err);
 
+/* Both of those. Unless `is_durable`, the caller syncs the file system, once for many jobs. */
+bt_status bt_job_folder_furnish(const char *folder, const Bt__Submission *submission, int64_t id,
+                                const char *address, bool is_durable, bt_error *err);
+
 /* RUNNING, unless someone has wished for PAUSED or CANCELLED. */
 Bt__State bt_wish_read(const char *folder);
 bt_status bt_wish_write(const char *folder, Bt__State wanted, bt_error *err);
@@ -37,7 +41,7 @@ bt_status bt_standing_write(const char *folder, const Bt__Standing *standing, bt
 int64_t bt_latest_attempt(const char *folder, int64_t known);
 
 typedef struct {
-    char text[48]; /* such as "812", or "812_3" in an array; empty for none */
+    char text[128]; /* "812", "812_3" in an array, "812;CLUSTER" among several; empty for none */
 } bt_slurm_id;
 
 bt_slurm_id bt_slurm_id_of(const char *text); /* takes the id that the text starts with */

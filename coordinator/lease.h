@@ -13,6 +13,8 @@ typedef struct {
     Bt__Lease *record; /* NULL if the home never had a coordinator; the holder of this frees it */
     int64_t number;
     double renewed_at;
+    int failure; /* the errno of a transient error that hid the record, or 0 */
+    bool is_lost;
 } bt_lease;
 
 bt_lease bt_lease_find(const bt_home *home);
@@ -26,7 +28,8 @@ bt_status bt_lease_draft(const bt_home *home, bt_lease *lease, bt_error *err);
 /* Publishes the draft. *taken is false if another coordinator was first. */
 bt_status bt_lease_take(const bt_home *home, bt_lease *lease, bool *taken, bt_error *err);
 
-/* Call it often, and before each change to the home. It fails once the lease is another's. */
+/* Call it often, and before each change to the home. It fails, and sets `is_lost`, once the lease
+ * is another's. A failure that leaves that unset may pass. */
 bt_status bt_lease_keep(const bt_home *home, bt_lease *lease, bt_error *err);
 void bt_lease_give_up(const bt_home *home, const bt_lease *lease);
 

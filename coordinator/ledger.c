@@ -7,6 +7,10 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "coordinator/progress.h"
+#include "coordinator/rebuild.h"
+#include "coordinator/reserve.h"
+
+enum { SAVE_RETRY_SECONDS = 1 };
 
 bt_active_job *bt_ledger_find_active(const bt_ledger *ledger, int64_t id)
 {
@@ -39,26 +43,127 @@ void bt_ledger_drop_stopped(bt_ledger *ledger)
     ledger->queue.count = kept;
 }
 
-bt_status bt_ledger_open(bt_ledger *ledger, const bt_home *home, const char *network_address,
-                         bt_error *err)
+/* A wish that the store could not take is in the job's folder. */
+static bt_status take_over(bt_ledger *ledger, Bt__Job *job, bt_error *err)
 {
-    *ledger = (bt_ledger){home, .network_address = network_address};
-    BT_TRY(err, bt_store_open(bt_path_format("%s/jobs.sqlite", home->folder.text).text,
-                              &ledger->store, err));
+    if (job->wanted_state != BT__STATE__CANCELLED && bt_job_is_own(job)) {
+        Bt__State wish = bt_wish_read(job->folder);
+        job->wanted_state = wish == BT__STATE__RUNNING ? job->wanted_state : wish;
+    }
+    BT_TRY(err, bt_ledger_enqueue(ledger, job, err));
+    bt_backup_ensure(ledger->home, job, bt_ledger_find_active(ledger, job->id)->submission);
+    return BT_OK;
+}
+
+bt_status bt_ledger_open(bt_ledger *ledger, const bt_home *home, bt_lease *lease, bt_error *err)
+{
+    *ledger = (bt_ledger){home, .lease = lease};
+    BT_TRY(err, bt_rebuild_open_store(home, &ledger->store, err));
     bt_job_list active = {0};
     bt_status status = bt_store_list(ledger->store, 0, &active, err);
     for (size_t i = 0; i < active.count && status == BT_OK; i++)
-        status = bt_ledger_enqueue(ledger, active.items[i], err);
+        status = take_over(ledger, active.items[i], err);
     bt_job_list_clear(&active);
+    bt_reserve_fill(home);
     return status;
+}
+
+static Bt__Job **find_unsaved(const bt_ledger *ledger, int64_t id)
+{
+    BT_EACH(job, ledger->unsaved)
+        if ((*job)->id == id)
+            return job;
+    return NULL;
+}
+
+static void forget_unsaved(bt_ledger *ledger, int64_t id)
+{
+    Bt__Job **job = find_unsaved(ledger, id);
+    if (!job)
+        return;
+    bt_message_free(*job);
+    *job = ledger->unsaved.items[--ledger->unsaved.count];
+}
+
+void bt_ledger_note_saved(bt_ledger *ledger, const Bt__Job *job)
+{
+    bt_backup_record(ledger->home, job);
+    forget_unsaved(ledger, job->id);
+}
+
+static void retry_unsaved(bt_ledger *ledger)
+{
+    while (ledger->unsaved.count &&
+           bt_store_save(ledger->store, ledger->unsaved.items[0], &(bt_error){0}) == BT_OK)
+        bt_ledger_note_saved(ledger, ledger->unsaved.items[0]);
+    ledger->save_at = bt_clock_seconds() + SAVE_RETRY_SECONDS;
+}
+
+/* The queue knows its jobs better than their folders do. */
+static bt_status store_queue(const bt_ledger *ledger, bt_store *store, bt_error *err)
+{
+    BT_EACH(job, ledger->queue) {
+        BT_TRY(err, bt_store_save(store, job->record, err));
+        BT_TRY(err, bt_store_save_submission(store, job->record->id, job->submission, err));
+    }
+    return BT_OK;
+}
+
+static bt_status replace_store(bt_ledger *ledger, bt_error *err)
+{
+    bt_store *store = NULL;
+    bt_status status = bt_rebuild_open_store(ledger->home, &store, err);
+    if (status == BT_OK && (status = bt_store_begin(store, err)) == BT_OK)
+        status = bt_store_finish(store, store_queue(ledger, store, err), err);
+    bt_store_close(status == BT_OK ? ledger->store : store);
+    if (status == BT_OK)
+        ledger->store = store;
+    return status;
+}
+
+bt_status bt_ledger_maintain(bt_ledger *ledger, bt_error *err)
+{
+    if (bt_store_is_lost(ledger->store))
+        BT_TRY(err, replace_store(ledger, err));
+    if (bt_clock_seconds() >= ledger->save_at)
+        retry_unsaved(ledger);
+    return BT_OK;
 }
 
 void bt_ledger_close(bt_ledger *ledger)
 {
+    retry_unsaved(ledger);
+    bt_job_list_clear(&ledger->unsaved);
     BT_EACH(job, ledger->queue)
         bt_active_job_release(job);
     free(ledger->queue.items);
     bt_store_close(ledger->store);
+}
+
+static bt_status defer(bt_ledger *ledger, const Bt__Job *job, bt_error *err)
+{
+    bt_log(BT_LOG_WARNING, "job %" PRId64 " stops, and is stored later: %s", job->id, err->message);
+    if (job->wanted_state != BT__STATE__RUNNING && bt_job_is_own(job))
+        bt_wish_write(job->folder, job->wanted_state, &(bt_error){0});
+    Bt__Job *copy = bt_message_copy(&job->base);
+    forget_unsaved(ledger, job->id);
+    if (copy && BT_PUSH(ledger->unsaved, copy))
+        return BT_OK;
+    bt_message_free(copy);
+    return BT_OUT_OF_MEMORY(err);
+}
+
+bt_status bt_ledger_save(bt_ledger *ledger, Bt__Job *job, bt_error *err)
+{
+    bool stops = !bt_job_is_active(job) || job->wanted_state != BT__STATE__RUNNING;
+    while (bt_store_save(ledger->store, job, err) != BT_OK) {
+        if (!stops)
+            return err->status;
+        if (!bt_store_may_be_full(ledger->store) || !bt_reserve_spend(ledger->home))
+            return defer(ledger, job, err);
+    }
+    bt_ledger_note_saved(ledger, job);
+    return BT_OK;
 }
 
 bt_status bt_ledger_move(bt_ledger *ledger, Bt__Job *job, Bt__State state, bt_error *err)
@@ -66,11 +171,9 @@ bt_status bt_ledger_move(bt_ledger *ledger, Bt__Job *job, Bt__State state, bt_er
     Bt__Job moved = *job;
     moved.state = state;
     moved.ended_at = bt_job_is_active(&moved) ? NAN : bt_clock_date();
-    if (isnan(job->submitted_at))
-        moved.submitted_at = bt_clock_date();
     if (state == BT__STATE__RUNNING)
         moved.started_at = bt_clock_date();
-    BT_TRY(err, bt_store_save(ledger->store, &moved, err));
+    BT_TRY(err, bt_ledger_save(ledger, &moved, err));
     *job = moved;
     bt_log(BT_LOG_INFO, "job %" PRId64 ": %s%s%s", job->id, bt_state_name(state),
            *job->reason ? ": " : "", job->reason);
@@ -110,7 +213,9 @@ static void freshen(const bt_ledger *ledger, bt_job_list *jobs)
     BT_EACH(job, *jobs) {
         const bt_active_job *active =
             bt_job_is_active(*job) ? bt_ledger_find_active(ledger, (*job)->id) : NULL;
-        Bt__Job *fresher = active ? bt_message_copy(&active->record->base) : NULL;
+        Bt__Job **unsaved = find_unsaved(ledger, (*job)->id);
+        const Bt__Job *known = active ? active->record : unsaved ? *unsaved : NULL;
+        Bt__Job *fresher = known ? bt_message_copy(&known->base) : NULL;
         if (fresher) {
             bt_message_free(*job);
             *job = fresher;

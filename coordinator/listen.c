@@ -25,23 +25,38 @@ static bt_path numeric_address(const char *host, const char *key)
     return numeric;
 }
 
-static bt_status bind_port(bt_server *server, const char *numeric, int64_t port, bt_error *err)
+static bool bind_port(int listener, struct sockaddr_in address, int64_t port)
 {
-    Bt__Lease *lease = server->lease.record;
-    bt_path address = port ? bt_path_format("tcp://%s:%" PRId64, numeric, port)
-                           : bt_path_format("tcp://%s:*", numeric);
-    return bt_wire_listen(&server->wire, address.text, lease->private_key, &lease->port, err);
+    address.sin_port = htons((uint16_t)port);
+    return bind(listener, (const struct sockaddr *)&address, sizeof address) == 0;
+}
+
+/* Listens at the `chosen` port, or with 0 at *port if that is free, and otherwise at any. */
+static bt_status listen_on_tcp(const char *host, const char *host_key, int64_t chosen,
+                               const char *port_key, int *listener, int64_t *port, bt_error *err)
+{
+    struct sockaddr_in address = {.sin_family = AF_INET};
+    inet_pton(AF_INET, numeric_address(host, host_key).text, &address.sin_addr);
+    *listener = socket(AF_INET, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    if (*listener < 0 ||
+        setsockopt(*listener, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)) != 0 ||
+        ((chosen || !bind_port(*listener, address, *port)) &&
+         !bind_port(*listener, address, chosen)) ||
+        listen(*listener, SOMAXCONN) != 0 ||
+        getsockname(*listener, (struct sockaddr *)&address, &(socklen_t){sizeof address}) != 0)
+        return BT_FAIL(err, BT_FAILED,
+                       "cannot listen at %s:%" PRId64 ": %m; see coordinator.%s and coordinator.%s",
+                       host, chosen, host_key, port_key);
+    *port = ntohs(address.sin_port);
+    return BT_OK;
 }
 
 bt_status bt_listen_on_network(bt_server *server, bt_error *err)
 {
     const bt_coordinator_settings *settings = &server->settings;
     Bt__Lease *lease = server->lease.record;
-    bt_path numeric = numeric_address(settings->host.text, "host");
-    if ((settings->port || bind_port(server, numeric.text, lease->port, err) != BT_OK) &&
-        bind_port(server, numeric.text, settings->port, err) != BT_OK)
-        return BT_FAIL(err, BT_FAILED, "%s; see coordinator.host and coordinator.port",
-                       err->message);
+    BT_TRY(err, listen_on_tcp(settings->host.text, "host", settings->port, "port",
+                              &server->network_socket, &lease->port, err));
     bt_job_set_text(&lease->network_address,
                     bt_path_format("tcp://%s:%" PRId64 "/%s", settings->host.text, lease->port,
                                    bt_key_public(lease->private_key).text)
@@ -49,33 +64,11 @@ bt_status bt_listen_on_network(bt_server *server, bt_error *err)
     return BT_OK;
 }
 
-static bool bind_page(int descriptor, struct sockaddr_in address, int64_t port)
-{
-    address.sin_port = htons((uint16_t)port);
-    return bind(descriptor, (const struct sockaddr *)&address, sizeof address) == 0;
-}
-
 bt_status bt_listen_for_page(bt_server *server, bt_error *err)
 {
     const bt_coordinator_settings *settings = &server->settings;
-    Bt__Lease *lease = server->lease.record;
-    struct sockaddr_in address = {.sin_family = AF_INET};
-    inet_pton(AF_INET, numeric_address(settings->page_host.text, "page_host").text,
-              &address.sin_addr);
-    int listener = server->page_socket =
-        socket(AF_INET, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
-    if (listener < 0 ||
-        setsockopt(listener, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)) != 0 ||
-        ((settings->page_port || !bind_page(listener, address, lease->page_port)) &&
-         !bind_page(listener, address, settings->page_port)) ||
-        listen(listener, SOMAXCONN) != 0 ||
-        getsockname(listener, (struct sockaddr *)&address, &(socklen_t){sizeof address}) != 0)
-        return BT_FAIL(err, BT_FAILED,
-                       "cannot serve the dashboard at %s:%" PRId64
-                       ": %m; see coordinator.page_host and coordinator.page_port",
-                       settings->page_host.text, settings->page_port);
-    lease->page_port = ntohs(address.sin_port);
-    return BT_OK;
+    return listen_on_tcp(settings->page_host.text, "page_host", settings->page_port, "page_port",
+                         &server->page_socket, &server->lease.record->page_port, err);
 }
 
 bt_status bt_listen_on_machine(bt_server *server, bool anew, bt_error *err)
@@ -85,8 +78,19 @@ bt_status bt_listen_on_machine(bt_server *server, bool anew, bt_error *err)
         BT_TRY(err, bt_home_prepare(&server->home, err));
         BT_TRY(err, bt_wire_listen(&server->wire, server->home.address.text, NULL, NULL, err));
     }
+    const char *relayed = server->home.relay_socket.text;
+    server->network.is_relayed = true;
+    if (anew || !bt_file_exists(relayed))
+        BT_TRY(err, bt_wire_listen(&server->network, bt_path_format("ipc://%s", relayed).text,
+                                   server->lease.record->private_key, NULL, err));
     if (!*shared || (!anew && bt_file_exists(shared)))
         return BT_OK;
+    /* ZeroMQ removes whatever is at the path. */
+    struct stat info;
+    if (lstat(shared, &info) == 0 && !S_ISSOCK(info.st_mode))
+        return BT_FAIL(err, BT_BAD_INPUT,
+                       "%s is in the way, and is not a socket; choose another coordinator.socket",
+                       shared);
     BT_TRY(err,
            bt_wire_listen(&server->wire, bt_path_format("ipc://%s", shared).text, NULL, NULL, err));
     /* Anyone may knock: each request is checked against the allow list. */

@@ -4,9 +4,11 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "base/log.h"
+#include "base/output.h"
 #include "coordinator/server.h"
 #include "coordinator/slurm/suspects.h"
 #include "coordinator/supervisor/supervisor.h"
@@ -66,8 +68,12 @@ static bt_status serve(bt_server *server, bool detach, bt_error *err)
                        server->home.folder.text);
     /* It may have been given relative to the working folder, which a daemon leaves. */
     setenv("BT_HOME", server->home.folder.text, 1);
-    BT_TRY(err, bt_log_copy_to(bt_path_format("%s/coordinator.log", server->home.folder.text).text,
-                               err));
+    /* Jobs can be stopped without a log, as on a full disk. */
+    bt_path log = bt_path_format("%s/coordinator.log", server->home.folder.text);
+    if (bt_log_copy_to(log.text, err) == BT_OK)
+        chmod(log.text, 0600);
+    else
+        bt_log(BT_LOG_WARNING, "%s", err->message);
     if (detach)
         BT_TRY(err, leave_terminal(ready, err));
     return bt_server_run(server, err);
@@ -88,7 +94,7 @@ int main(int argc, char **argv)
     if (argc > 1 && !detach) {
         bool asked = strcmp(argv[1], "--help") == 0 || strcmp(argv[1], "-h") == 0;
         fputs(help, asked ? stdout : stderr);
-        return asked ? BT_EXIT_DONE : BT_EXIT_BAD_INPUT;
+        return bt_stdout_finish(asked ? BT_EXIT_DONE : BT_EXIT_BAD_INPUT);
     }
     signal(SIGCHLD, SIG_DFL);
     bt_server server;

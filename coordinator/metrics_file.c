@@ -45,8 +45,9 @@ const char *bt_metric_name(bt_metric metric)
 
 bt_metrics_file *bt_metrics_open(const char *run)
 {
-    int descriptor =
-        open(bt_path_format("%s/metrics.jsonl", run).text, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    bt_path path = bt_path_format("%s/metrics.jsonl", run);
+    bt_path_refresh(path.text);
+    int descriptor = open(path.text, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
     bt_metrics_file *file = descriptor >= 0 ? malloc(sizeof *file) : NULL;
     if (file && fstat(descriptor, &file->info) == 0) {
         file->descriptor = descriptor;

@@ -70,7 +70,9 @@ bt_steps bt_checkpoint_steps(const char *output)
 {
     static const char prefix[] = "step-";
     bt_steps steps = {0};
-    DIR *folder = opendir(bt_path_format("%s/checkpoints", output).text);
+    bt_path path = bt_path_format("%s/checkpoints", output);
+    bt_path_refresh(path.text);
+    DIR *folder = opendir(path.text);
     if (!folder)
         return steps;
     for (const struct dirent *entry; (entry = readdir(folder));) {

@@ -5,6 +5,7 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "coordinator/launcher.h"
+#include "coordinator/reserve.h"
 
 enum { RETRY_SECONDS = 5 };
 
@@ -16,6 +17,9 @@ void bt_scheduler_advance(bt_ledger *ledger)
         if (now < job->look_at ||
             bt_launcher_named(job->record->launcher)->advance(ledger, job, &err) == BT_OK)
             continue;
+        /* Its wish may lack room for its file. */
+        if (job->record->wanted_state != BT__STATE__RUNNING)
+            bt_reserve_spend(ledger->home);
         bt_log(BT_LOG_WARNING, "job %" PRId64 ": %s; trying again soon", job->record->id,
                err.message);
         bt_job_set_text(&job->record->reason, bt_printable(err.message).text);

@@ -6,18 +6,21 @@
 
 #include "coordinator/lease.h"
 #include "coordinator/ledger.h"
+#include "coordinator/relay.h"
 #include "coordinator/settings.h"
 
 typedef struct {
     bt_home home;
     bt_coordinator_settings settings;
-    int lock, signals, page_socket; /* descriptors */
+    int lock, signals, network_socket, page_socket; /* descriptors */
+    size_t page_connections;                        /* the most at once */
     bt_lease lease;
     /* It ends with this process, since an open page goes on sending it to whoever has the port. */
     bt_key page_token;
     bool holds_home;
     bt_ledger ledger;
-    bt_wire wire;
+    bt_wire wire, network; /* for this machine's clients, and for those that the relay brings */
+    bt_relay *relay;
     pthread_mutex_t turn; /* the loop's, except while it waits */
     bool stopping;
 } bt_server;

@@ -10,6 +10,7 @@
 #include <xxhash.h>
 
 #include "base/clock.h"
+#include "base/private.h"
 #include "coordinator/access.h"
 #include "coordinator/attempts.h"
 #include "coordinator/progress.h"
@@ -35,7 +36,7 @@ bt_status bt_shown_run_add(const bt_home *home, const char *run, bt_path *id, bt
         return BT_FAIL(err, BT_BAD_INPUT,
                        "'%s' is neither a job's id nor a run folder, which holds a spec.yaml", run);
     *id = bt_path_format("f%016" PRIx64, XXH64(folder.text, strlen(folder.text), 0));
-    BT_TRY(err, bt_folder_create(link_path(home, "").text, err));
+    BT_TRY(err, bt_private_folder_create(link_path(home, "").text, err));
     if (symlink(folder.text, link_path(home, id->text).text) != 0 && errno != EEXIST)
         return BT_FAIL(err, BT_FAILED, "cannot write %s: %m", link_path(home, id->text).text);
     return BT_OK;

@@ -4,6 +4,7 @@
 #include <math.h>
 #include <sqlite3.h>
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 enum { BUSY_TIMEOUT_MS = 2000 };
@@ -33,12 +34,34 @@ static const char *const migrations[] = {
 struct bt_store {
     sqlite3 *database;
     char *columns, *placeholders; /* a job's fields, in order */
+    int failure;                  /* SQLite's code for the last */
+    bool is_damaged;
 };
 
-static bt_status fail(const bt_store *store, bt_error *err)
+static bt_status fail(bt_store *store, bt_error *err)
 {
-    return BT_FAIL(err, BT_FAILED, "the job database %s: %s",
-                   sqlite3_db_filename(store->database, "main"), sqlite3_errmsg(store->database));
+    const char *message = sqlite3_errmsg(store->database);
+    store->failure = sqlite3_errcode(store->database);
+    store->is_damaged |= store->failure == SQLITE_CORRUPT || store->failure == SQLITE_NOTADB ||
+                         strstr(message, "no such table");
+    return BT_FAIL(err, BT_FAILED, "the job database %s: %s%s",
+                   sqlite3_db_filename(store->database, "main"), message,
+                   store->failure == SQLITE_FULL ? "; free some space there" : "");
+}
+
+bool bt_store_is_lost(const bt_store *store)
+{
+    int has_moved = 0;
+    if (store->database)
+        sqlite3_file_control(store->database, "main", SQLITE_FCNTL_HAS_MOVED, &has_moved);
+    return store->is_damaged || has_moved;
+}
+
+/* A quota that is used up comes as an I/O error, or as a journal that cannot be created. */
+bool bt_store_may_be_full(const bt_store *store)
+{
+    return store->failure == SQLITE_FULL || store->failure == SQLITE_IOERR ||
+           store->failure == SQLITE_CANTOPEN;
 }
 
 static bt_status execute(bt_store *store, const char *sql, bt_error *err)
@@ -72,7 +95,7 @@ bt_status bt_store_finish(bt_store *store, bt_status work, bt_error *err)
 {
     if (work == BT_OK && execute(store, "COMMIT", err) == BT_OK)
         return BT_OK;
-    execute(store, "ROLLBACK", &(bt_error){0});
+    sqlite3_exec(store->database, "ROLLBACK", NULL, NULL, NULL);
     return err->status;
 }
 
@@ -107,6 +130,45 @@ static bt_status name_columns(bt_store *store, bt_error *err)
     return store->columns && store->placeholders ? BT_OK : BT_OUT_OF_MEMORY(err);
 }
 
+static bt_status check_integrity(bt_store *store, bt_error *err)
+{
+    sqlite3_stmt *query = prepare(store, "PRAGMA quick_check(1)");
+    int result = sqlite3_step(query);
+    const char *verdict = result == SQLITE_ROW ? (const char *)sqlite3_column_text(query, 0) : NULL;
+    /* SQLite words a page that it failed to read as a finding, but that may pass. */
+    bool is_unread = verdict && strstr(verdict, "unable to get the page");
+    bool is_damaged = verdict && strcmp(verdict, "ok") != 0;
+    BT_TRY(err, conclude(store, query, result, err));
+    store->is_damaged |= is_damaged && !is_unread;
+    if (is_damaged)
+        return BT_FAIL(err, BT_FAILED, "the job database %s %s",
+                       sqlite3_db_filename(store->database, "main"),
+                       is_unread ? "cannot be read; try again, or remove it to have it rebuilt"
+                                 : "is damaged");
+    return BT_OK;
+}
+
+bt_status bt_store_last_id(bt_store *store, int64_t *id, bt_error *err)
+{
+    sqlite3_stmt *query = prepare(store, "SELECT max(id) FROM jobs");
+    int result = sqlite3_step(query);
+    *id = sqlite3_column_int64(query, 0);
+    return conclude(store, query, result, err);
+}
+
+bt_status bt_store_inspect(const char *path, bt_store **out, int64_t *last_id, bt_error *err)
+{
+    bt_store *store = *out = calloc(1, sizeof *store);
+    if (!store)
+        return BT_OUT_OF_MEMORY(err);
+    /* Not read-only, as SQLite must first undo what a killed coordinator left half done. */
+    if (sqlite3_open_v2(path, &store->database, SQLITE_OPEN_READWRITE, NULL) != SQLITE_OK)
+        return BT_FAIL(err, BT_FAILED, "cannot open the job database %s: %m", path);
+    sqlite3_busy_timeout(store->database, BUSY_TIMEOUT_MS);
+    BT_TRY(err, check_integrity(store, err));
+    return bt_store_last_id(store, last_id, err);
+}
+
 bt_status bt_store_open(const char *path, bt_store **out, bt_error *err)
 {
     bt_store *store = *out = calloc(1, sizeof *store);
@@ -123,9 +185,11 @@ bt_status bt_store_open(const char *path, bt_store **out, bt_error *err)
                         "PRAGMA journal_mode = TRUNCATE; PRAGMA synchronous = FULL;"
                         "PRAGMA secure_delete = ON",
                         err));
+    BT_TRY(err, check_integrity(store, err));
     BT_TRY(err, name_columns(store, err));
     BT_TRY(err, bt_store_begin(store, err));
-    return bt_store_finish(store, migrate(store, err), err);
+    BT_TRY(err, bt_store_finish(store, migrate(store, err), err));
+    return execute(store, "SELECT 1 FROM jobs, tokens, submissions LIMIT 0", err);
 }
 
 void bt_store_close(bt_store *store)
@@ -239,7 +303,7 @@ void bt_job_list_clear(bt_job_list *jobs)
 bt_status bt_store_save_submission(bt_store *store, int64_t id, const Bt__Submission *submission,
                                    bt_error *err)
 {
-    sqlite3_stmt *insert = prepare(store, "INSERT INTO tokens VALUES (?, ?)");
+    sqlite3_stmt *insert = prepare(store, "REPLACE INTO tokens VALUES (?, ?)");
     sqlite3_bind_text(insert, 1, submission->token, -1, NULL);
     sqlite3_bind_int64(insert, 2, id);
     BT_TRY(err, conclude(store, insert, sqlite3_step(insert), err));

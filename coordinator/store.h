@@ -12,6 +12,17 @@ typedef BT_ARRAY(Bt__Job *) bt_job_list;
 bt_status bt_store_open(const char *path, bt_store **out, bt_error *err);
 void bt_store_close(bt_store *store); /* accepts NULL */
 
+/* Opens an existing one only to check it, and the caller likewise closes it. */
+bt_status bt_store_inspect(const char *path, bt_store **out, int64_t *last_id, bt_error *err);
+
+/* True once its file has proved damaged, or has been removed or replaced. */
+bool bt_store_is_lost(const bt_store *store);
+
+/* Whether a lack of space could explain its last failure. */
+bool bt_store_may_be_full(const bt_store *store);
+
+bt_status bt_store_last_id(bt_store *store, int64_t *id, bt_error *err); /* 0 if it has no job */
+
 bt_status bt_store_begin(bt_store *store, bt_error *err);
 /* Commits if the transaction's work ended with BT_OK, and undoes it otherwise. */
 bt_status bt_store_finish(bt_store *store, bt_status work, bt_error *err);

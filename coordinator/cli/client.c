@@ -12,6 +12,7 @@
 
 /* Patience outlasts the lease of a coordinator that has died on another machine. */
 enum { PATIENCE_SECONDS = BT_LEASE_SECONDS + 10, REPEAT_SECONDS = 3, LIVENESS_MS = 50 };
+enum { SWEEP_JOBS_PER_SECOND_MIN = 10 }; /* that a coordinator stores, on slow shared storage */
 
 static const char *named_address(void)
 {
@@ -80,6 +81,19 @@ static bt_status start_coordinator(bt_error *err)
     return BT_OK;
 }
 
+static double seconds_to_store(const Bt__Request *request)
+{
+    return request->kind_case == BT__REQUEST__KIND_SWEEP
+               ? (double)request->sweep->n_jobs / SWEEP_JOBS_PER_SECOND_MIN
+               : 0;
+}
+
+bool bt_client_can_send(const Bt__Request *request)
+{
+    /* The rest is room for a credential. */
+    return bt__request__get_packed_size(request) <= BT_WIRE_REQUEST_BYTES_MAX - 2 * BT_PATH_MAX;
+}
+
 /* Leaves *reply NULL if none came. Each try has a new socket, so no old reply can arrive on it. */
 static bt_status try_call(const bt_coordinator *coordinator, Bt__Request request, Bt__Reply **reply,
                           bt_error *err)
@@ -92,7 +106,8 @@ static bt_status try_call(const bt_coordinator *coordinator, Bt__Request request
     bt_wire wire;
     bt_status status = bt_wire_connect(&wire, coordinator->address.text, 0, err);
     bool waiting = status == BT_OK && bt_wire_send(&wire, NULL, &request.base);
-    for (double end = bt_clock_seconds() + REPEAT_SECONDS; waiting && bt_clock_seconds() < end;) {
+    for (double end = bt_clock_seconds() + REPEAT_SECONDS + seconds_to_store(&request);
+         waiting && bt_clock_seconds() < end;) {
         waiting = !bt_coordinator_is_stopped(coordinator);
         if (bt_wire_wait(&wire, LIVENESS_MS)) {
             status = bt_wire_receive(&wire, NULL, &bt__reply__descriptor, reply, err);
@@ -106,12 +121,12 @@ static bt_status try_call(const bt_coordinator *coordinator, Bt__Request request
 static bt_status call(const Bt__Request *request, bool insists, Bt__Reply **reply, bt_error *err)
 {
     *reply = NULL;
-    if (BT_WIRE_HEADER_BYTES + bt__request__get_packed_size(request) > BT_WIRE_REQUEST_BYTES_MAX)
+    if (!bt_client_can_send(request))
         return BT_FAIL(err, BT_BAD_INPUT,
                        "the spec and the environment pass the limit of %d MiB; use fewer, larger "
                        "data files",
                        BT_WIRE_REQUEST_BYTES_MAX >> 20);
-    int patience = insists ? PATIENCE_SECONDS : REPEAT_SECONDS;
+    double patience = (insists ? PATIENCE_SECONDS : REPEAT_SECONDS) + seconds_to_store(request);
     for (double end = bt_clock_seconds() + patience; !*reply;) {
         bt_coordinator coordinator;
         BT_TRY(err, bt_coordinator_find(&coordinator, err));

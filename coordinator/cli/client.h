@@ -22,7 +22,9 @@ bool bt_coordinator_is_stopped(const bt_coordinator *coordinator);
  * A refusal becomes the error. On success the caller frees *reply. */
 bt_status bt_client_call(const Bt__Request *request, Bt__Reply **reply, bt_error *err);
 
-/* The same for a job, which starts no coordinator and waits only briefly for one. */
+bool bt_client_can_send(const Bt__Request *request); /* by its size */
+
+/* Like bt_client_call(), for a job, which starts no coordinator and waits only briefly for one. */
 bt_status bt_client_offer(const Bt__Request *request, Bt__Reply **reply, bt_error *err);
 
 /* Whether the coordinator is another account's. */

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/output.h"
 #include "coordinator/process.h"
 #include "spec/spelling.h"
 
@@ -159,18 +160,14 @@ static bt_status run(const char *name, char **arguments, bt_invocation *call, bt
         return hand_to_worker(nearest, arguments, err);
     bool helped;
     BT_TRY(err, parse(nearest, arguments, call, &helped, err));
-    if (!helped)
-        BT_TRY(err, nearest->run(call, err));
-    if (fflush(stdout) != 0 || ferror(stdout))
-        return BT_FAIL(err, BT_FAILED, "cannot write the output: %m");
-    return BT_OK;
+    return helped ? BT_OK : nearest->run(call, err);
 }
 
 int bt_command_main(const char *name, char **arguments)
 {
     if (!name || !strcmp(name, "--help") || !strcmp(name, "-h") || !strcmp(name, "help")) {
         print_commands(name ? stdout : stderr);
-        return name ? BT_EXIT_DONE : BT_EXIT_BAD_INPUT;
+        return bt_stdout_finish(name ? BT_EXIT_DONE : BT_EXIT_BAD_INPUT);
     }
     bt_invocation call = {0};
     bt_error err = {0};
@@ -178,5 +175,5 @@ int bt_command_main(const char *name, char **arguments)
     free(call.operands.items);
     free(call.overrides.items);
     free(call.sweeps.items);
-    return status == BT_OK ? call.exit_status : bt_error_report(&err);
+    return status == BT_OK ? bt_stdout_finish(call.exit_status) : bt_error_report(&err);
 }

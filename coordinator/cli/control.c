@@ -71,7 +71,8 @@ static bt_status describe(const bt_coordinator *coordinator, const Bt__Reply *re
                              err);
     if (reply)
         printf("pid      %" PRId64 "\naddress  %s\nnetwork  %s\n", reply->pid,
-               coordinator->address.text, bt_printable(reply->network_address).text);
+               bt_printable(coordinator->address.text).text,
+               bt_printable(reply->network_address).text);
     else
         puts("the coordinator is stopped; any command that needs it starts it");
     return BT_OK;

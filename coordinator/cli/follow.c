@@ -9,6 +9,8 @@
 
 #include "base/clock.h"
 #include "base/log.h"
+#include "base/nfs.h"
+#include "base/output.h"
 #include "base/units.h"
 #include "coordinator/cli/client.h"
 #include "coordinator/job_folder.h"
@@ -24,6 +26,7 @@ off_t bt_log_end(const Bt__Job *job)
 
 void bt_copy_log(const Bt__Job *job, bt_following *following)
 {
+    bt_nfs_revalidate(job->folder);
     FILE *log = fopen(bt_job_log_path(job->folder).text, "re");
     if (!log)
         return;
@@ -36,10 +39,11 @@ void bt_copy_log(const Bt__Job *job, bt_following *following)
         else if (bt_job_is_active(job))
             break;
         following->log_offset += length;
+        bt_mask_control_characters(line);
         if (following->log_to == stderr)
-            bt_log(BT_LOG_INFO, "%s", bt_printable(line).text); /* which makes way for the bar */
+            bt_log(BT_LOG_INFO, "%s", line); /* which makes way for the bar */
         else
-            fprintf(following->log_to, "%s\n", bt_printable(line).text);
+            fprintf(following->log_to, "%s\n", line);
     }
     fflush(following->log_to);
     free(line);
@@ -86,6 +90,8 @@ bt_status bt_follow(Bt__Job **job, bt_following following, bt_error *err)
     for (shown_progress last = {.at = -INFINITY};;) {
         if (following.log_to)
             bt_copy_log(*job, &following);
+        if (following.log_to == stdout)
+            BT_TRY(err, bt_stdout_flush(err));
         if (following.watch && isatty(STDERR_FILENO))
             bt_watch_draw(following.watch, *job, describe_progress(*job).text);
         else if (following.shows_progress && bt_job_is_active(*job))

@@ -43,9 +43,11 @@ bt_status bt_guest_submit(bt_draft *draft, bt_error *err)
                                                  (long long)time(NULL), (int)getpid());
     Bt__Submission submission = draft->message;
     submission.folder = folder.text;
-    submission.n_environment = 0; /* which may hold secrets */
+    Bt__Submission without_secrets = submission;
+    without_secrets.n_environment = 0;
+    without_secrets.spec = draft->spec_text;
     Bt__Reply *reply;
-    BT_TRY(err, bt_client_call(&BT_REQUEST(SUBMIT, .submit = &submission), &reply, err));
+    BT_TRY(err, bt_client_call(&BT_REQUEST(SUBMIT, .submit = &without_secrets), &reply, err));
     bt_status status = reply->n_jobs == 1
                            ? tell_outcome(draft, reply, launch(&submission, reply, err), err)
                            : BT_FAIL(err, BT_FAILED, "the coordinator's answer lacks the job");
@@ -59,9 +61,7 @@ bt_status bt_guest_stop(const Bt__Job *job, bt_error *err)
         return BT_OK;
     BT_TRY(err, bt_wish_write(job->folder, job->wanted_state, err));
     bt_slurm_id id = bt_slurm_id_read(job->folder);
-    bt_path ignored;
     if (*id.text)
-        bt_process_read(BT_WORDS("scancel", "--state=PENDING", id.text), NULL, ignored.text,
-                        sizeof ignored.text, &(bt_error){0});
+        bt_slurm_cancel_pending(id);
     return BT_OK;
 }

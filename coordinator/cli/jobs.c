@@ -62,7 +62,8 @@ static void print_table(const Bt__Reply *reply)
         print_row(bt_path_format("%" PRId64, job->id).text, bt_printable(job->name).text,
                   name_columns, bt_state_name(job->state),
                   bt_path_format("%" PRId64 "/%" PRId64, job->step, job->steps).text,
-                  loss_text(job->loss).text, time_text(job->submitted_at).text, cause.text);
+                  loss_text(job->loss).text, time_text(job->submitted_at).text,
+                  bt_printable(cause.text).text);
     }
 }
 
@@ -100,11 +101,12 @@ static bt_status show_status(Bt__Job **shown, bt_invocation *call, bt_error *err
     printf("name        %s\n", bt_printable(job->name).text);
     printf("state       %s\n", bt_state_name(job->state));
     if (*job->reason)
-        printf("reason      %s\n", job->reason);
+        printf("reason      %s\n", bt_printable(job->reason).text);
     if (*job->incident)
-        printf("incident    %s\n", job->incident);
+        printf("incident    %s\n", bt_printable(job->incident).text);
     if (*job->slurm_id)
-        printf("slurm       job %s%s%s\n", job->slurm_id, *job->nodes ? " on " : "", job->nodes);
+        printf("slurm       job %s%s%s\n", bt_printable(job->slurm_id).text,
+               *job->nodes ? " on " : "", bt_printable(job->nodes).text);
     printf("owner       %s\n", bt_printable(job->owner).text);
     printf("step        %" PRId64 " of %" PRId64 "\n", job->step, job->steps);
     if (job->checkpoint_step)

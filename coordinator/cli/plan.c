@@ -6,37 +6,6 @@
 #include "base/log.h"
 #include "base/units.h"
 
-enum { PLAN_BYTES_MAX = 16 << 10 };
-
-static bt_status run_planner(const bt_draft *draft, const char *flag, char output[PLAN_BYTES_MAX],
-                             bt_error *err)
-{
-    bt_strings command = {0};
-    bt_strings_append(&command, BT_WORDS(bt_installed_path("bin/bt-worker").text, "plan"));
-    BT_EACH(word, draft->source.list)
-        bt_strings_add(&command, "%s", *word);
-    bt_strings_append(&command, BT_WORDS(flag));
-    bt_status status = command.incomplete || draft->source.incomplete
-                           ? BT_OUT_OF_MEMORY(err)
-                           : bt_process_read((const char *const *)command.list.items, NULL, output,
-                                             PLAN_BYTES_MAX, err);
-    bt_strings_clear(&command);
-    return status;
-}
-
-bt_status bt_plan_make(bt_draft *draft, bt_error *err)
-{
-    char output[PLAN_BYTES_MAX];
-    bt_status status = run_planner(draft, "--json", output, err);
-    if (status == BT_OK)
-        draft->plan = json_loads(output, 0, NULL);
-    if (status != BT_BAD_INPUT || !strstr(err->message, "resources.gpu_type"))
-        return status;
-    bt_log(BT_LOG_WARNING, "the planner does not know the GPU '%s', so the job may not fit",
-           draft->spec->resources.gpu_type);
-    return BT_OK;
-}
-
 /* A plan for a CPU counts the memory that is free here and now. The job may get a node instead, or
  * this machine once other jobs have left it. */
 static bool may_find_more_memory(const bt_draft *draft, double rank_bytes)
@@ -66,15 +35,13 @@ bt_status bt_plan_check(const bt_draft *draft, bt_error *err)
     return BT_OK;
 }
 
-bt_status bt_plan_print(const bt_draft *draft, bt_error *err)
+void bt_plan_print(const bt_draft *draft)
 {
-    char output[PLAN_BYTES_MAX];
-    if (!draft->plan)
-        return BT_OK;
-    BT_TRY(err, run_planner(draft, NULL, output, err));
-    for (char *rest, *line = strtok_r(output, "\n", &rest); line;
-         line = strtok_r(NULL, "\n", &rest))
-        printf("# %s\n", line);
-    puts("#");
-    return BT_OK;
+    const char *text = json_string_value(draft->plan_text);
+    for (size_t length; text && *(text += strspn(text, "\n")); text += length) {
+        length = strcspn(text, "\n");
+        printf("# %s\n", bt_printable(bt_path_format("%.*s", (int)length, text).text).text);
+    }
+    if (text)
+        puts("#");
 }

@@ -5,9 +5,11 @@
 #include <unistd.h>
 
 #include "base/log.h"
+#include "base/output.h"
 #include "coordinator/cli/client.h"
 #include "coordinator/cli/follow.h"
 #include "coordinator/cli/plan.h"
+#include "coordinator/cli/preflight.h"
 #include "coordinator/cli/sweep.h"
 
 typedef struct {
@@ -17,15 +19,19 @@ typedef struct {
     json_t *json; /* a list, for --json */
 } submitting;
 
-static bt_status send_draft(const submitting *s, bt_draft *draft, bt_error *err)
+static bt_status send_drafts(const submitting *s, bt_error *err)
 {
+    for (size_t i = 0; i < s->count && s->call->dry_run; i++)
+        BT_TRY(err, bt_draft_rehearse(&s->drafts[i], s->json, err));
     if (s->call->dry_run)
-        return bt_draft_rehearse(draft, s->json, err);
-    BT_TRY(err, bt_draft_send(draft, err));
-    if (!s->json) {
-        printf("%" PRId64 "\n", draft->job->id);
-        fflush(stdout);
-    }
+        return BT_OK;
+    BT_TRY(err,
+           s->count > 1 ? bt_sweep_send(s->drafts, s->count, err) : bt_draft_send(s->drafts, err));
+    for (size_t i = 0; i < s->count && !s->json; i++)
+        printf("%" PRId64 "\n", s->drafts[i].job->id);
+    if (bt_stdout_flush(err) != BT_OK)
+        return BT_FAIL(err, BT_FAILED, "%s; `bt jobs` lists what was queued, from job %" PRId64,
+                       err->message, s->drafts->job->id);
     return BT_OK;
 }
 
@@ -47,13 +53,15 @@ static bt_status send_specs(submitting *s, const char *path, bt_error *err)
 {
     const bt_invocation *call = s->call;
     off_t log_offset = s->drafts->job ? bt_log_end(s->drafts->job) : 0;
-    for (size_t i = 0; i < s->count; i++) {
-        BT_TRY(err, bt_sweep_load(call, path, i, &s->drafts[i], err));
-        BT_TRY(err, bt_plan_make(&s->drafts[i], err));
-        BT_TRY(err, bt_plan_check(&s->drafts[i], err));
-    }
     for (size_t i = 0; i < s->count; i++)
-        BT_TRY(err, send_draft(s, &s->drafts[i], err));
+        BT_TRY(err, bt_sweep_load(call, path, i, &s->drafts[i], err));
+    BT_TRY(err, bt_sweep_check_outputs(s->drafts, s->count, err));
+    BT_TRY(err, bt_preflight(s->drafts, s->count, err));
+    for (size_t i = 0; i < s->count; i++) {
+        BT_TRY(err, bt_plan_check(&s->drafts[i], err));
+        BT_TRY(err, bt_draft_check_resources(&s->drafts[i], err));
+    }
+    BT_TRY(err, send_drafts(s, err));
     for (size_t i = 0; i < s->count && !call->dry_run; i++) {
         if (call->wait)
             BT_TRY(err, await_job(s, &s->drafts[i].job, log_offset, err));

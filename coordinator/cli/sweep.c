@@ -1,9 +1,14 @@
 #include "coordinator/cli/sweep.h"
 
+#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
-enum { JOBS_MAX = 1000 };
+#include "base/log.h"
+#include "coordinator/cli/client.h"
+#include "coordinator/cli/guest.h"
+#include "coordinator/cli/secrets.h"
+#include "coordinator/submissions.h"
 
 /* Commas within brackets or braces belong to the value, as in betas=[0.9,0.95],[0.9,0.99]. */
 static size_t value_length(const char *value)
@@ -29,8 +34,9 @@ bt_status bt_sweep_count(const bt_words *sweeps, size_t *count, bt_error *err)
         if (!strchr(*sweep, '='))
             return BT_FAIL(err, BT_BAD_INPUT,
                            "--sweep %s: expected KEY=A,B, as in --sweep seed=1,2,3", *sweep);
-        if ((*count *= count_values(*sweep)) > JOBS_MAX)
-            return BT_FAIL(err, BT_BAD_INPUT, "a sweep may have up to %d jobs; split it", JOBS_MAX);
+        if ((*count *= count_values(*sweep)) > BT_SWEEP_JOBS_MAX)
+            return BT_FAIL(err, BT_BAD_INPUT, "a sweep may have up to %d jobs; split it",
+                           BT_SWEEP_JOBS_MAX);
     }
     return BT_OK;
 }
@@ -43,9 +49,12 @@ static bt_path assignment_of(const char *sweep, size_t index)
     return bt_path_format("%.*s%.*s", (int)(first - sweep), sweep, (int)value_length(value), value);
 }
 
-/* "optimizer.lr=3e-4" gives "-lr=3e-4". */
-static bt_path suffix_of(const char *assignment)
+/* "optimizer.lr=3e-4" gives "-lr=3e-4". A value of resources.env may be a secret, and a name is
+ * public, so that one goes by its number. */
+static bt_path suffix_of(const char *assignment, size_t index)
 {
+    if (strncmp(assignment, "resources.env=", strlen("resources.env=")) == 0)
+        return bt_path_format("-env=%zu", index + 1);
     const char *dot = memchr(assignment, '.', strcspn(assignment, "="));
     bt_path suffix = bt_path_format("-%s", dot ? dot + 1 : assignment);
     for (char *c = suffix.text; *c; c++)
@@ -62,9 +71,10 @@ static bt_status assign(const bt_invocation *call, const char *path, size_t inde
     bt_path suffix = {""};
     BT_EACH(sweep, call->sweeps) {
         stride /= count_values(*sweep);
-        bt_path assignment = assignment_of(*sweep, index / stride % count_values(*sweep));
+        size_t place = index / stride % count_values(*sweep);
+        bt_path assignment = assignment_of(*sweep, place);
         bt_strings_add(assignments, "%s", assignment.text);
-        suffix = bt_path_format("%s%s", suffix.text, suffix_of(assignment.text).text);
+        suffix = bt_path_format("%s%s", suffix.text, suffix_of(assignment.text, place).text);
     }
     bt_spec *spec;
     BT_TRY(err, bt_spec_load(path, (const char *const *)assignments->list.items,
@@ -89,5 +99,103 @@ bt_status bt_sweep_load(const bt_invocation *call, const char *path, size_t inde
     if (status == BT_OK)
         status = bt_draft_load(draft, path, &overrides, call->allow_change, err);
     bt_strings_clear(&assignments);
+    return status;
+}
+
+bt_status bt_sweep_check_outputs(const bt_draft *drafts, size_t count, bt_error *err)
+{
+    for (size_t i = 0; i < count; i++)
+        for (size_t j = 0; j < i; j++)
+            if (strcmp(drafts[i].spec->output, drafts[j].spec->output) == 0)
+                return BT_FAIL(err, BT_BAD_INPUT,
+                               "jobs %zu and %zu of the sweep would both have the run folder %s; "
+                               "give each value once, and let values differ in more than "
+                               "slashes, spaces, brackets and commas",
+                               j + 1, i + 1, drafts[i].spec->output);
+    return BT_OK;
+}
+
+static bt_status check_against_active_jobs(const bt_draft *drafts, size_t count, bt_error *err)
+{
+    Bt__JobQuery query = BT__JOB_QUERY__INIT;
+    query.limit = 1;
+    Bt__Reply *reply;
+    BT_TRY(err, bt_client_call(&BT_REQUEST(QUERY, .query = &query), &reply, err));
+    bt_status status = BT_OK;
+    for (size_t j = 0; j < reply->n_jobs; j++)
+        for (size_t i = 0; i < count && status == BT_OK; i++)
+            status = bt_job_is_own(reply->jobs[j])
+                         ? bt_job_check_apart(reply->jobs[j], drafts[i].spec->output, err)
+                         : BT_OK;
+    bt_message_free(reply);
+    return status;
+}
+
+static bt_status cancel(bt_draft *draft, bool is_guest, bt_error *err)
+{
+    Bt__Stop stop = BT__STOP__INIT;
+    stop.id = draft->job->id;
+    stop.for_good = true;
+    BT_TRY(err, bt_client_call_for_job(&BT_REQUEST(STOP, .stop = &stop), &draft->job, err));
+    return is_guest ? bt_guest_stop(draft->job, err) : BT_OK;
+}
+
+/* For a guest, who runs sbatch for each job; a sweep too large for one request; and a coordinator
+ * of the first release. */
+static bt_status send_one_by_one(bt_draft *drafts, size_t count, bool is_guest, bt_error *err)
+{
+    BT_TRY(err, check_against_active_jobs(drafts, count, err));
+    size_t sent = 0;
+    while (sent < count && bt_draft_send(&drafts[sent], err) == BT_OK)
+        sent++;
+    if (sent == count)
+        return BT_OK;
+    for (size_t i = 0; i < sent; i++) {
+        bt_error failure = {0};
+        if (cancel(&drafts[i], is_guest, &failure) != BT_OK)
+            return BT_FAIL(err, err->status,
+                           "%s; %zu jobs of the sweep, from job %" PRId64
+                           " on, could not be cancelled: %s",
+                           err->message, sent - i, drafts[i].job->id, failure.message);
+    }
+    if (sent)
+        bt_log(BT_LOG_WARNING, "the %zu jobs of the sweep that were queued are cancelled", sent);
+    return err->status;
+}
+
+static bt_status take_jobs(bt_draft *drafts, size_t count, const Bt__Reply *reply, bt_error *err)
+{
+    if (reply->n_jobs != count)
+        return BT_FAIL(err, BT_FAILED, "the coordinator's answer lacks the jobs");
+    for (size_t i = 0; i < count; i++) {
+        if (!(drafts[i].job = bt_message_copy(&reply->jobs[i]->base)))
+            return BT_OUT_OF_MEMORY(err);
+        bt_secrets_save(drafts[i].spec);
+    }
+    return BT_OK;
+}
+
+bt_status bt_sweep_send(bt_draft *drafts, size_t count, bt_error *err)
+{
+    bool is_guest;
+    BT_TRY(err, bt_client_is_guest(&is_guest, err));
+    Bt__Submission *jobs[BT_SWEEP_JOBS_MAX];
+    Bt__Sweep sweep = {PROTOBUF_C_MESSAGE_INIT(&bt__sweep__descriptor), count, jobs};
+    size_t variables = drafts->message.n_environment;
+    for (size_t i = 0; i < count; i++) {
+        jobs[i] = &drafts[i].message;
+        jobs[i]->n_environment = i ? 0 : variables;
+    }
+    const Bt__Request request = BT_REQUEST(SWEEP, .sweep = &sweep);
+    Bt__Reply *reply = NULL;
+    bool goes_whole = !is_guest && bt_client_can_send(&request);
+    bt_status status = goes_whole ? bt_client_call(&request, &reply, err) : BT_OK;
+    for (size_t i = 0; i < count; i++)
+        jobs[i]->n_environment = variables;
+    if (!goes_whole || (status == BT_BAD_INPUT && strstr(err->message, "not know this request")))
+        return send_one_by_one(drafts, count, is_guest, err);
+    BT_TRY(err, status);
+    status = take_jobs(drafts, count, reply, err);
+    bt_message_free(reply);
     return status;
 }

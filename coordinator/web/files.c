@@ -2,13 +2,16 @@
 #include <fcntl.h>
 #include <math.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "base/nfs.h"
 #include "coordinator/attempts.h"
 #include "coordinator/metrics_file.h"
 #include "coordinator/progress.h"
 #include "coordinator/web/call.h"
+#include "spec/spec.h"
 
 enum { POINTS = 500, POINTS_MAX = 4096, SPARKLINE_POINTS = 32, SPEC_BYTES_MAX = 1 << 20 };
 enum { CSV_BLOCK_BYTES = 64 << 10, CSV_LINE_BYTES_MAX = 32 * BT_METRIC_COUNT };
@@ -22,6 +25,7 @@ static bt_path log_path(const Bt__Job *job)
 static off_t size_of(const char *path)
 {
     struct stat info;
+    bt_nfs_revalidate_parent(path);
     return stat(path, &info) == 0 && S_ISREG(info.st_mode) ? info.st_size : 0;
 }
 
@@ -31,14 +35,15 @@ static json_t *read_spec(const Bt__Job *job)
     bt_path path = bt_path_format("%s/spec.yaml", job->output);
     if (*job->folder && (!job->step || job->state == BT__STATE__QUEUED || !size_of(path.text)))
         path = bt_job_spec_path(job->folder);
-    size_t size = BT_MIN((size_t)size_of(path.text), SPEC_BYTES_MAX);
-    FILE *file = size ? fopen(path.text, "re") : NULL;
-    char *text = file ? malloc(size) : NULL;
-    json_t *spec = text ? json_stringn(text, fread(text, 1, size, file)) : NULL;
+    /* It is written afresh, since a job's file has the values of resources.env. */
+    bt_spec *spec = NULL;
+    char *text = NULL;
+    if (bt_spec_load_stored(path.text, &spec, &(bt_error){0}) == BT_OK)
+        bt_spec_format(spec, &text, &(bt_error){0});
+    json_t *shown = text ? json_stringn(text, BT_MIN(strlen(text), SPEC_BYTES_MAX)) : NULL;
     free(text);
-    if (file)
-        fclose(file);
-    return spec;
+    bt_spec_destroy(spec);
+    return shown;
 }
 
 void bt_web_describe_files(const Bt__Job *job, json_t *description)

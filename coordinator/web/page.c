@@ -6,13 +6,15 @@
 
 #include "coordinator/web/assets.h"
 #include "coordinator/web/call.h"
+#include "proto/http.h"
 
-enum { CONNECTIONS_MAX = 256, IDLE_SECONDS = 30 };
+enum { IDLE_SECONDS = 30 };
 
 struct bt_page {
     bt_server *server;
     bt_curves *curves;
     struct MHD_Daemon *daemon;
+    bt_connections connections;
 };
 
 typedef enum { READS_RECORDS, READS_FILES, ACTS } reach;
@@ -153,11 +155,13 @@ static enum MHD_Result serve(void *opaque, struct MHD_Connection *connection, co
         *body_size = 0;
         return MHD_YES;
     }
-    const bt_page *page = opaque;
+    bt_page *page = opaque;
     bt_path id = {""};
     bt_web_call call = {page->server, page->curves, connection, .id = id.text};
     unsigned status = answer(&call, method, path, &id);
     bt_message_free(call.job);
+    if (call.is_owner || shows_token(&call, page->server->lease.record->metrics_token))
+        bt_http_mark(&page->connections, connection, BT_CONNECTION_AUTHENTICATED);
     if (!call.response)
         return MHD_NO;
     add_headers(&call, status);
@@ -171,10 +175,11 @@ bt_status bt_page_start(bt_server *server, bt_page **out, bt_error *err)
     bt_page *page = *out = calloc(1, sizeof *page);
     if (page && (page->curves = bt_curves_create())) {
         page->server = server;
+        bt_connections_init(&page->connections, server->page_connections);
         page->daemon = MHD_start_daemon(
             MHD_USE_AUTO_INTERNAL_THREAD | MHD_USE_ITC, 0, NULL, NULL, serve, page,
-            MHD_OPTION_LISTEN_SOCKET, server->page_socket, MHD_OPTION_CONNECTION_LIMIT,
-            CONNECTIONS_MAX, MHD_OPTION_CONNECTION_TIMEOUT, IDLE_SECONDS, MHD_OPTION_END);
+            MHD_OPTION_LISTEN_SOCKET, server->page_socket, BT_HTTP_TRACKING(&page->connections),
+            MHD_OPTION_CONNECTION_TIMEOUT, IDLE_SECONDS, MHD_OPTION_END);
     }
     if (page && page->daemon) {
         server->page_socket = -1;

@@ -2,6 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/files.h"
 #include "spec/spec.h"
 #include "spec/types.h"
 
@@ -56,12 +57,19 @@ const bt_spec_type bt_spec_options = {
     .accepts = "a list of long options, such as [--exclusive, --reservation=lab]",
 };
 
+/* In resources.env, a bare name stands for a withheld value, and no message shows a value. */
 static bt_status read_variables(const bt_spec_reading *reading, void *field, bt_error *err)
 {
+    bool is_secret = reading->key->offset == offsetof(bt_spec, resources.env);
     BT_EACH(word, reading->setting->words) {
         size_t length = strspn(*word, NAME_CHARACTERS);
-        if (length == 0 || (*word)[length] != '=')
-            return bt_spec_refuse(reading->key, *word, err);
+        bool is_bare = is_secret && reading->setting->is_list && !(*word)[length];
+        if (length > 0 && ((*word)[length] == '=' || is_bare))
+            continue;
+        int shown = (int)(is_secret ? length + ((*word)[length] != 0) : strlen(*word));
+        return bt_spec_refuse(
+            reading->key, bt_path_format("%.*s%s", shown, *word, (*word)[shown] ? "..." : "").text,
+            err);
     }
     return read_lines(reading, field, err);
 }

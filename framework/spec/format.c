@@ -2,7 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "spec/spec.h"
+#include "spec/secrets.h"
 #include "spec/types.h"
 
 typedef struct {
@@ -14,7 +14,16 @@ static void write_value(const bt_spec *spec, const bt_spec_key *key, FILE *out)
     key->type->write(key, (const char *)spec + key->offset, out);
 }
 
-bt_status bt_spec_format(const bt_spec *spec, char **text, bt_error *err)
+static void write_names(const bt_spec_texts *assignments, FILE *out)
+{
+    fputc('[', out);
+    for (size_t i = 0; i < assignments->count; i++)
+        fprintf(out, "%s\"%.*s\"", i ? ", " : "", (int)strcspn(assignments->items[i], "="),
+                assignments->items[i]);
+    fputs(assignments->count ? "] # their values are withheld" : "]", out);
+}
+
+static bt_status format(const bt_spec *spec, bool with_secrets, char **text, bt_error *err)
 {
     size_t length;
     *text = NULL;
@@ -26,7 +35,10 @@ bt_status bt_spec_format(const bt_spec *spec, char **text, bt_error *err)
         if (bt_spec_key_opens_section(key))
             fprintf(out, "%.*s:\n", (int)(leaf - key->name - 1), key->name);
         fprintf(out, "%s%s: ", leaf == key->name ? "" : "  ", leaf);
-        write_value(spec, key, out);
+        if (key->offset == offsetof(bt_spec, resources.env) && !with_secrets)
+            write_names(&spec->resources.env, out);
+        else
+            write_value(spec, key, out);
         fputc('\n', out);
     }
     bool failed = ferror(out);
@@ -35,6 +47,16 @@ bt_status bt_spec_format(const bt_spec *spec, char **text, bt_error *err)
     free(*text);
     *text = NULL;
     return BT_OUT_OF_MEMORY(err);
+}
+
+bt_status bt_spec_format(const bt_spec *spec, char **text, bt_error *err)
+{
+    return format(spec, false, text, err);
+}
+
+bt_status bt_spec_format_with_secrets(const bt_spec *spec, char **text, bt_error *err)
+{
+    return format(spec, true, text, err);
 }
 
 static short_value value_of(const bt_spec *spec, const bt_spec_key *key)

@@ -4,6 +4,7 @@
 #include <strings.h>
 #include <utf8proc.h>
 
+#include "base/printable.h"
 #include "spec/types.h"
 
 enum { NAME_BYTES_MAX = 200, QUOTED_BYTES_MAX = 80 };
@@ -42,11 +43,11 @@ bt_status bt_spec_keep_text(const char *text, char **field, bt_error *err)
     return *field ? BT_OK : BT_OUT_OF_MEMORY(err);
 }
 
-/* YAML refuses these characters, or takes them for line breaks. */
+/* YAML refuses these characters, or takes them for line breaks, or a terminal obeys them. */
 static bool needs_escape(int32_t character)
 {
-    return character < ' ' || (character >= 0x7f && character <= 0x9f) || character == 0x2028 ||
-           character == 0x2029 || character == 0xfeff || character == 0xfffe || character == 0xffff;
+    return bt_is_control_character(character) || character == 0xfeff || character == 0xfffe ||
+           character == 0xffff;
 }
 
 void bt_spec_write_text(const bt_spec_key *key, const void *field, FILE *out)
