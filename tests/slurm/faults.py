@@ -7,16 +7,21 @@ step, so that a fault finds its job running however fast or slow the machine is.
 import argparse
 import collections
 import contextlib
+import json
 import os
 import random
 import re
 import resource
+import shutil
 import signal
+import sys
 import tempfile
 import time
+import traceback
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
-from tests.support import checkpoints
+from tests.support import checkpoints, injection
 from tests.support.cluster import open_cluster
 from tests.support.project import wait_for
 
@@ -37,7 +42,9 @@ class Victim:
     def __init__(self, site, cluster, name, seed, settings=None):
         self.site, self.cluster, self.name = site, cluster, name
         self.random = random.Random(seed)
-        self.id = site.submit(name, {**SETTINGS, "train.steps": site.ENDLESS, **(settings or {})})
+        settings = {**SETTINGS, "train.steps": site.ENDLESS, **(settings or {})}
+        settings["resources.env"] = json.dumps(injection.environment())
+        self.id = site.submit(name, settings)
         self.folder = site.home / f"jobs/{self.id}"
         self.run = site.folder / "runs" / name
         self.await_progress(attempt=1)
@@ -57,15 +64,19 @@ class Victim:
     def await_progress(self, attempt):
         def has_begun():
             time.sleep(0.2)
+            if self.attempt() >= attempt:
+                return True
             with contextlib.suppress(FileNotFoundError):
                 self.cluster.hurry(self.slurm_id())
-            return self.attempt() >= attempt
 
-        wait_for(has_begun)
-        # The first may be a left-over rank's last.
-        for _ in range(3):
-            saved = self.newest()
-            wait_for(lambda saved=saved: self.newest() > saved)
+        def has_saved():
+            """By the log of the latest attempt, since a left-over rank may yet save one too."""
+            time.sleep(0.1)
+            return "\nsaved " in self.log()[logged:].rpartition("--- attempt")[2]
+
+        logged = len(self.log()) if (self.folder / "log").exists() else 0
+        wait_for(lambda: has_begun() and self.log().count("--- attempt") >= attempt)
+        wait_for(has_saved)
 
     def ranks(self):
         return self.site.ranks(f"BT_JOB_ATTEMPT={self.attempt()}")
@@ -87,6 +98,8 @@ class Victim:
             words = fault(self)
             self.await_progress(attempt + (fault is not kill_coordinator))
             assert words in self.log()[logged:], f"the log lacks '{words}'"
+            is_damaged = "damaged checkpoint" in self.log()[logged:]
+            assert is_damaged == (fault is truncate_checkpoint), "a whole checkpoint was skipped"
         except Exception as failure:
             events = re.sub(r"(?m)^(saved|step) .*\n", "", self.log()[logged:])
             story = f"{events[-4000:]}\n{self.cluster.describe()}"
@@ -189,6 +202,18 @@ def fill_disk(victim):
     return "File too large"
 
 
+def fail_one_file_operation(victim):
+    injection.fail_next_file_operation(victim.choose_rank()[0])
+    return "Input/output error"
+
+
+def flip_bit(victim):
+    """Were the flipped weight ever saved, the job could not end with the undisturbed bits."""
+    pid, name = victim.choose_rank()
+    injection.flip_weight_bit(pid)
+    return f"{name} may have faulty hardware"
+
+
 FAULTS = [
     kill_rank,
     stop_rank,
@@ -200,39 +225,79 @@ FAULTS = [
     kill_coordinator,
     truncate_checkpoint,
     fill_disk,
+    fail_one_file_operation,
+    flip_bit,
 ]
 
 
+def run_short_job(site, name):
+    """It is over before any name that the login node has cached runs out."""
+    job = site.json(
+        "submit", "job.yaml", "--wait", settings=SETTINGS | {"name": name, "recovery.stall": "10m"}
+    )
+    assert (job["attempts"], job["step"], job["checkpoint_step"]) == (1, 12, 12)
+    return site.losses(name)
+
+
 def run_round(site, cluster, seed, faults=FAULTS):
-    """One job that suffers each fault once, in a random order. Gives each one's seconds."""
-    victim, seconds = Victim(site, cluster, f"round-{seed}", seed), {}
+    """One job that suffers each fault once, in a random order. Gives each one's seconds. With an
+    odd seed its checkpoints are a second apart, and with an even one a few steps."""
+    name, seconds = f"round-{seed}", {}
+    short = run_short_job(site, f"{name}-short")
+    victim = Victim(site, cluster, name, seed, {"checkpoint.every": "1s" if seed % 2 else EVERY})
     for fault in victim.random.sample(faults, len(faults)):
         started = time.monotonic()
         victim.suffer(fault)
         seconds[fault.__name__] = time.monotonic() - started
-    return victim.assert_ends_as_undisturbed(), seconds
+    steps = victim.assert_ends_as_undisturbed()
+    assert short == site.losses(name)[: len(short)]
+    return steps, seconds
+
+
+def run_round_on_new_cluster(seed, faults):
+    """The folder of a round that fails is kept."""
+    folder = Path(tempfile.mkdtemp(prefix=f"bt-soak-{seed}-"))
+    try:
+        with open_cluster(NODES, folder) as cluster, cluster.open_site(folder / "site") as site:
+            result = run_round(site, cluster, seed, faults)
+    except Exception as failure:
+        raise AssertionError(f"the round with seed {seed} failed; see {folder}") from failure
+    shutil.rmtree(folder)
+    return result
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--faults", type=int, default=100)
-    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--faults", type=int, default=300)
+    parser.add_argument("--seed", type=int, default=1, help="of the first round")
+    parser.add_argument("--lanes", type=int, default=1, help="rounds that run side by side")
     options = parser.parse_args()
-    times = collections.defaultdict(list)
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        open_cluster(NODES, Path(folder)) as cluster,
-        cluster.open_site(Path(folder) / "site") as site,
-    ):
-        for number, done in enumerate(range(0, options.faults, len(FAULTS))):
-            faults = FAULTS[: options.faults - done]
-            steps, seconds = run_round(site, cluster, options.seed + number, faults)
-            print(f"{done + len(faults)} faults: the same bits after {steps} steps", flush=True)
+    injection.library()
+    times, failed, started = collections.defaultdict(list), 0, time.monotonic()
+    with ThreadPoolExecutor(options.lanes) as pool:
+        rounds = [
+            pool.submit(
+                run_round_on_new_cluster, options.seed + number, FAULTS[: options.faults - done]
+            )
+            for number, done in enumerate(range(0, options.faults, len(FAULTS)))
+        ]
+        for finished in as_completed(rounds):
+            if finished.exception():
+                traceback.print_exception(finished.exception())
+                failed += 1
+                continue
+            steps, seconds = finished.result()
             for name, value in seconds.items():
                 times[name].append(value)
+            done, elapsed = sum(map(len, times.values())), time.monotonic() - started
+            print(
+                f"{done} faults in {elapsed:.0f} s: the same bits after {steps} steps", flush=True
+            )
     for name, values in sorted(times.items()):
-        print(f"{name:20} {len(values):3} times, {min(values):.1f} to {max(values):.1f} s")
+        print(f"{name:24} {len(values):3} times, {min(values):.1f} to {max(values):.1f} s")
+    print(f"{len(rounds) - failed} passed, {failed} failed, 0 skipped")
+    return int(failed > 0)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())
