@@ -183,7 +183,9 @@ size_t bt_host_memory_limit(void)
 size_t bt_host_memory_free(void)
 {
     size_t kibibytes = read_number("/proc", "meminfo", "MemAvailable:");
-    size_t available = kibibytes == SIZE_MAX ? SIZE_MAX : kibibytes << 10;
+    size_t available = kibibytes == SIZE_MAX
+                           ? (size_t)sysconf(_SC_AVPHYS_PAGES) * (size_t)sysconf(_SC_PAGESIZE)
+                           : kibibytes << 10;
     size_t left = bt_cgroup_limits_read("").free_memory_bytes, granted = slurm_memory();
     if (left == SIZE_MAX && granted != SIZE_MAX) {
         size_t used = resident_bytes();
