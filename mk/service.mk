@@ -47,12 +47,17 @@ FAULTS ?= 300
 SEED   ?= 1
 LANES  ?= 3
 
-.PHONY: soak test-mpi
+.PHONY: soak test-mpi test-exhaustive
 soak:
 	@scripts/install-dependencies.sh build test
 	@$(BUILD_AGAIN) programs test-tools
 	@$(call python_with,numpy xxhash) -m tests.slurm.faults --faults $(FAULTS) --seed $(SEED) \
 	    --lanes $(LANES)
+
+test-exhaustive:
+	@scripts/install-dependencies.sh build test
+	@$(BUILD_AGAIN) programs test-tools
+	@$(PYTEST) -m exhaustive $$(grep -rl --include='test_*.py' mark.exhaustive tests)
 
 test-mpi:
 	@scripts/install-dependencies.sh build test

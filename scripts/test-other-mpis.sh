@@ -26,7 +26,7 @@ for choice in openmpi5:openmpi=5 mpich:mpich; do
     ln -s "$prefix/bin/"{mpirun,mpicc,prted,prterun,hydra_pmi_proxy} "$copy/launchers"
     (
         PATH=$(realpath "$copy/launchers"):$PATH
-        export BUILD=$copy
+        export BUILD=$copy OMPI_MCA_mpi_yield_when_idle=1
         echo "== $name"
         make --no-print-directory --silent -j"$(nproc)" BUILD="$copy" programs test-tools >/dev/null
         make --no-print-directory BUILD="$copy" demo | tail -n 8

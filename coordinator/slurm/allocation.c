@@ -49,8 +49,8 @@ static const char *choose_mpi(const bt_spec_resources *resources)
                     &(bt_error){0});
     bt_process_read(BT_WORDS(bt_installed_path("bin/bt-worker").text, "probe", "--mpi"), NULL,
                     library.text, sizeof library.text, &(bt_error){0});
-    static const char *const plugins[][2] = {
-        {"Open MPI", "pmix"}, {"CRAY", "cray_shasta"}, {"MPICH", "pmi2"}};
+    /* MPICH gets its own launcher: Slurm's pmi2 cuts the long addresses that it may send. */
+    static const char *const plugins[][2] = {{"Open MPI", "pmix"}, {"CRAY", "cray_shasta"}};
     for (size_t i = 0; i < BT_COUNT(plugins); i++)
         if (strstr(library.text, plugins[i][0]))
             return strstr(list.text, plugins[i][1]) ? plugins[i][1] : "mpirun";

@@ -62,7 +62,7 @@ bt_status bt_world_check_size(bt_world *world, bt_error *err)
     return BT_FAIL(err, BT_BAD_INPUT,
                    "%d ranks were launched, but MPI joined this one to a world of %d, so the "
                    "launcher does not suit %s: put that library's mpirun first on the PATH, or "
-                   "under Slurm set resources.mpi to pmix for Open MPI, pmi2 for MPICH, or mpirun",
+                   "under Slurm set resources.mpi to pmix for Open MPI, or to mpirun",
                    bt_launch_size(), world->size, bt_mpi_library().text);
 }
 
