@@ -125,7 +125,7 @@ bt_status bt_defaults_name_run(bt_settings *settings, const char *spec_path, bt_
     if (bt_settings_get(settings, "output") || !name)
         return BT_OK;
     if (!realpath(dirname(copy.text), folder.text))
-        return BT_FAIL(err, BT_BAD_INPUT, "cannot find the folder of %s: %m", spec_path);
+        return BT_FAIL_ERRNO(err, "cannot find the folder of %s: %m", spec_path);
     return bt_settings_put(settings, "output", bt_path_format("%s/runs/%s", folder.text, name).text,
                            spec_path, err);
 }

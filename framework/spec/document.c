@@ -34,7 +34,7 @@ static bt_status parser_start(yaml_parser_t *parser, const source_text *source, 
 static bt_status refuse_syntax(const yaml_parser_t *parser, const source_text *source,
                                bt_error *err)
 {
-    if (parser->error == YAML_MEMORY_ERROR)
+    if (parser->error == YAML_MEMORY_ERROR || !parser->problem) /* libyaml misses some */
         return BT_OUT_OF_MEMORY(err);
     if (parser->error != YAML_READER_ERROR)
         return BT_FAIL(err, BT_BAD_INPUT,

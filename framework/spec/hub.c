@@ -53,7 +53,8 @@ static bool find_snapshot(const char *name, bt_path *snapshot)
 bt_path bt_hub_resolve(const char *path, const char *name)
 {
     bt_path snapshot;
-    if (access(path, F_OK) != 0 && is_model_name(name) && find_snapshot(name, &snapshot))
+    if (access(path, F_OK) != 0 && errno == ENOENT && is_model_name(name) &&
+        find_snapshot(name, &snapshot))
         return snapshot;
     return bt_path_format("%s", path);
 }
@@ -62,6 +63,8 @@ bt_status bt_hub_check(const char *path, const char *name, bt_error *err)
 {
     if (access(path, F_OK) == 0)
         return BT_OK;
+    if (errno != ENOENT && errno != ENOTDIR)
+        return BT_FAIL_ERRNO(err, "cannot read %s: %m", path);
     if (!is_model_name(name))
         return BT_FAIL(err, BT_BAD_INPUT, "%s does not exist", path);
     return BT_FAIL(err, BT_BAD_INPUT,

@@ -92,6 +92,13 @@ static int compare_paths(const void *a, const void *b)
     return strcmp(*(char *const *)a, *(char *const *)b);
 }
 
+/* A folder that cannot be listed just now must not drop its files from the list. */
+static int is_transient(const char *path, int number)
+{
+    (void)path;
+    return !bt_errno_is_lasting(number);
+}
+
 static bt_status add_matches(const bt_spec_reading *reading, const char *word, bt_spec_paths *paths,
                              bt_error *err)
 {
@@ -102,8 +109,10 @@ static bt_status add_matches(const bt_spec_reading *reading, const char *word, b
         return BT_FAIL(err, BT_BAD_INPUT, "%s is a folder; name its files, as in '%s/*.txt'",
                        path.text, word);
     glob_t found;
-    int missed =
-        glob(pattern_of(reading->setting, word).text, GLOB_NOSORT | GLOB_BRACE, NULL, &found);
+    int missed = glob(pattern_of(reading->setting, word).text, GLOB_NOSORT | GLOB_BRACE,
+                      is_transient, &found);
+    if (missed == GLOB_NOSPACE || missed == GLOB_ABORTED)
+        return BT_FAIL(err, BT_FAILED, "cannot list %s: %m", path.text);
     /* A plan needs no data, but takes an alphabet or a table's columns from what there is. */
     if (missed && !reading->looks_at_files)
         return bt_spec_keep_texts(paths, (char *[]){path.text}, 1, err);
@@ -221,8 +230,9 @@ static bt_status read_tokenizer(const bt_spec_reading *reading, void *field, bt_
     if (reading->looks_at_files && bt_folder_exists(path.text))
         path = bt_path_format("%s/tokenizer.json", path.text);
     if (reading->looks_at_files && bt_hub_check(path.text, word, err) != BT_OK)
-        return BT_FAIL(err, BT_BAD_INPUT, "expected %s, but %s", reading->key->type->accepts,
-                       err->message);
+        return err->status == BT_BAD_INPUT ? BT_FAIL(err, BT_BAD_INPUT, "expected %s, but %s",
+                                                     reading->key->type->accepts, err->message)
+                                           : err->status;
     return bt_spec_keep_text(path.text, field, err);
 }
 

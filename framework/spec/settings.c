@@ -221,7 +221,7 @@ bt_status bt_settings_read_file(bt_settings *settings, const char *path, bt_erro
     reader r = {.settings = settings, .source = path, .folder = folder.text, .has_lines = true};
     bt_status status = realpath(dirname(copy.text), folder.text)
                            ? read_document(r, NULL, (const char *)file.bytes, file.size, err)
-                           : BT_FAIL(err, BT_BAD_INPUT, "cannot find the folder of %s: %m", path);
+                           : BT_FAIL_ERRNO(err, "cannot find the folder of %s: %m", path);
     bt_file_unmap(&file);
     return status;
 }
@@ -247,7 +247,7 @@ bt_status bt_settings_assign(bt_settings *settings, const char *assignment, bt_e
                        "--set %s: expected KEY=VALUE, as in --set train.steps=100", assignment);
     bt_path name = bt_path_format("%.*s", (int)(equals - assignment), assignment), folder;
     if (!getcwd(folder.text, sizeof folder.text))
-        return BT_FAIL(err, BT_BAD_INPUT, "cannot find the working folder: %m");
+        return BT_FAIL_ERRNO(err, "cannot find the working folder: %m");
     reader r = {.settings = settings, .source = "--set", .folder = folder.text};
 
     const char *value = equals + 1;
