@@ -5,22 +5,6 @@
 
 enum { COMPUTE_COPY = 1, ZERO_SHARDED = 2, TENSOR_SHARDED = 4, EXPERT_SHARDED = 8, TIED = 16 };
 
-static bt_status add_checksum(const bt_tensor *tensor, const bt_tensor *sum, bt_error *err)
-{
-    char block[64 << 10];
-    uint64_t total, hash = 0;
-    size_t bytes = bt_type_bytes(&tensor->type);
-    for (size_t at = 0; at < bytes; at += sizeof block) {
-        size_t size = BT_MIN(sizeof block, bytes - at);
-        BT_TRY(err,
-               bt_device_download(tensor->device, block, (char *)tensor->data + at, size, err));
-        hash = XXH3_64bits_withSeed(block, size, hash);
-    }
-    BT_TRY(err, bt_tensor_read(sum, &total, err));
-    total += hash;
-    return bt_tensor_write(sum, &total, err);
-}
-
 static bool is_checked(const bt_weights *weights, const bt_bucket *bucket, bt_slot slot)
 {
     return slot != BT_SLOT_GRADIENT && bt_bucket_has(weights, bucket, slot);
@@ -64,7 +48,7 @@ bt_status bt_checksums_take(const bt_weights *weights, const bt_tensor *scratch,
                 continue;
             bt_tensor view = bt_bucket_view(weights, bucket, slot);
             bt_tensor sum = bt_tensor_view(scratch, class_of(weights, bucket, slot), BT_SCALAR);
-            BT_TRY(err, add_checksum(&view, &sum, err));
+            BT_TRY(err, bt_tensor_checksum(&view, &sum, err));
         }
         BT_EACH(parameter, weights->parameters) {
             const bt_bucket *bucket = &weights->buckets.items[parameter->bucket];
@@ -104,7 +88,7 @@ bt_status bt_checksums_add_local_gradients(const bt_weights *weights, const bt_t
         if (bucket->matrix || !bt_bucket_has(weights, bucket, BT_SLOT_GRADIENT))
             continue;
         bt_tensor view = bt_bucket_view(weights, bucket, BT_SLOT_GRADIENT);
-        BT_TRY(err, add_checksum(&view, sum, err));
+        BT_TRY(err, bt_tensor_checksum(&view, sum, err));
     }
     return BT_OK;
 }

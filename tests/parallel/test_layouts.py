@@ -87,7 +87,7 @@ def test_recompute_under_a_layout(job, layout, recompute):
 
 
 VARIANTS = {
-    "muon": {"optimizer.name": "muon", "model.hidden": 48},
+    "muon": {"optimizer.name": "muon"},
     "sgd": {"optimizer.name": "sgd", "optimizer.lr": 0.05},
     "lora": {"model.lora_rank": 3},
 }
