@@ -8,6 +8,7 @@
 #include "base/units.h"
 #include "train/checkpoint/history.h"
 #include "worker/commands.h"
+#include "worker/json_memory.h"
 
 typedef struct {
     const char *action, *run;
@@ -83,6 +84,7 @@ static bt_status act(command *c, bt_error *err)
 
 int bt_checkpoint_command(char **arguments)
 {
+    bt_json_exit_without_memory();
     command c = {.step = -1, .rows = json_array()};
     const bt_flag flags[] = {
         {"ACTION", NULL, "list; verify every checksum; or pin one, to keep it for good",

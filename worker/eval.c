@@ -11,6 +11,7 @@
 #include "train/job.h"
 #include "train/run_files.h"
 #include "worker/commands.h"
+#include "worker/json_memory.h"
 #include "worker/scores.h"
 
 typedef struct {
@@ -115,6 +116,7 @@ int bt_eval_command(char **arguments)
 {
     command c = {.world = BT_WORLD_OF_ONE, .job.world = &c.world};
     bt_error err = {0};
+    bt_json_exit_without_memory();
     bt_status status = evaluate(&c, arguments, &err);
     bt_job_close(&c.job);
     bt_spec_destroy(c.job.spec);

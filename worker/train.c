@@ -8,6 +8,7 @@
 #include "train/run.h"
 #include "worker/commands.h"
 #include "worker/journal.h"
+#include "worker/json_memory.h"
 #include "worker/watchdog.h"
 
 typedef struct {
@@ -138,6 +139,7 @@ static bt_status train(command *c, bt_error *err)
 
 static int run_rank(command *c)
 {
+    bt_json_exit_without_memory();
     c->journal.started_at = bt_clock_date();
     c->watchdog = bt_watchdog_start();
     catch_signals();

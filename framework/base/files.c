@@ -15,6 +15,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+enum { PROBE_TRIES = 4, PROBE_PAUSE_MICROSECONDS = 5000 };
+
 bt_path bt_path_format(const char *format, ...)
 {
     bt_path path;
@@ -105,27 +107,31 @@ void bt_path_refresh(const char *path)
         close(folder);
 }
 
+/* "No" often leads to a default, so one transient error must not be the answer. */
+static bt_path_kind kind_with_retries(const char *path)
+{
+    bt_path_kind kind;
+    for (int tries = 1;
+         bt_path_probe(path, &kind, &(bt_error){0}) == BT_FAILED && tries < PROBE_TRIES; tries++)
+        usleep(PROBE_PAUSE_MICROSECONDS);
+    return kind;
+}
+
 bool bt_file_exists(const char *path)
 {
-    struct stat info;
-    return stat(path, &info) == 0 && !S_ISDIR(info.st_mode);
+    return kind_with_retries(path) == BT_PATH_FILE;
 }
 
 bool bt_folder_exists(const char *path)
 {
-    struct stat info;
-    return stat(path, &info) == 0 && S_ISDIR(info.st_mode);
+    return kind_with_retries(path) == BT_PATH_FOLDER;
 }
 
 int bt_folder_count(const char *path)
 {
-    DIR *folder = opendir(path);
-    if (!folder)
-        return -1;
-    int count = 0;
-    for (const struct dirent *entry; (entry = readdir(folder));)
-        count += strcmp(entry->d_name, ".") != 0 && strcmp(entry->d_name, "..") != 0;
-    closedir(folder);
+    bt_names_list names = {0};
+    int count = bt_folder_list(path, &names, &(bt_error){0}) == BT_OK ? (int)names.count : -1;
+    bt_names_list_release(&names);
     return count;
 }
 

@@ -53,7 +53,7 @@ bt_status bt_path_probe(const char *path, bt_path_kind *kind, bt_error *err);
  * replaced. */
 void bt_path_refresh(const char *path);
 
-/* Both are also false where the answer is unknown. */
+/* Both are also false where the answer stays unknown after a few tries. */
 bool bt_file_exists(const char *path);
 bool bt_folder_exists(const char *path);
 int bt_folder_count(const char *path); /* of its entries; -1 if it cannot be listed */

@@ -14,6 +14,7 @@
 #include <string.h>
 #include <sys/file.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -176,6 +177,12 @@ void *aligned_alloc(size_t alignment, size_t size)
     return is_nth(ALLOCATION) ? NULL : __libc_memalign(alignment, size);
 }
 
+int posix_memalign(void **memory, size_t alignment, size_t size)
+{
+    *memory = is_nth(ALLOCATION) ? NULL : __libc_memalign(alignment, size);
+    return *memory ? 0 : ENOMEM;
+}
+
 static bool has_trainer(void)
 {
     return trainer && trainer->stage.plan == &trainer->plan;
@@ -247,7 +254,8 @@ static void take_request(int signal_number)
  * prints how it ended. That spares each run the loading of the program. */
 static void serve_sweep(void)
 {
-    backtrace(&(void *){0}, 1); /* loads its library */
+    prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0); /* zeroing huge pages would take most of each run */
+    backtrace(&(void *){0}, 1);            /* loads its library */
     for (char line[64]; fgets(line, sizeof line, stdin);) {
         pid_t child = fork();
         if (child == 0) {
