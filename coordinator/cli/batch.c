@@ -9,6 +9,7 @@
 #include "coordinator/cli/client.h"
 #include "coordinator/cli/command.h"
 #include "coordinator/cli/draft.h"
+#include "coordinator/cli/secrets.h"
 #include "coordinator/ranks.h"
 #include "coordinator/slurm/commands.h"
 #include "coordinator/supervisor/supervisor.h"
@@ -113,6 +114,7 @@ static bt_status load(bt_draft *draft, const bt_invocation *call, bt_slurm_id id
 static bt_status furnish(const bt_draft *draft, const char *folder, bt_slurm_id id, bt_error *err)
 {
     BT_TRY(err, bt_job_folder_prepare(folder, &draft->message, err));
+    bt_secrets_save(draft->spec);
     bt_path output;
     if (realpath("/proc/self/fd/2", output.text) &&
         symlink(output.text, bt_job_log_path(folder).text) != 0)
@@ -121,13 +123,15 @@ static bt_status furnish(const bt_draft *draft, const char *folder, bt_slurm_id 
     return bt_job_folder_enrol(folder, &draft->message, 0, "", err);
 }
 
-static bt_status register_job(Bt__Submission submission, bt_error *err)
+static bt_status register_job(Bt__Submission submission, char *public_spec, bt_error *err)
 {
     Bt__Empty empty = BT__EMPTY__INIT;
     Bt__Reply *reply;
     BT_TRY(err, bt_client_offer(&BT_REQUEST(DESCRIBE, .describe = &empty), &reply, err));
-    if (reply->uid != geteuid())
-        submission.n_environment = 0; /* which may hold secrets */
+    if (reply->uid != geteuid()) { /* both may hold secrets */
+        submission.n_environment = 0;
+        submission.spec = public_spec;
+    }
     bt_message_free(reply);
     BT_TRY(err, bt_client_offer(&BT_REQUEST(SUBMIT, .submit = &submission), &reply, err));
     int64_t id = reply->n_jobs == 1 ? reply->jobs[0]->id : 0;
@@ -157,7 +161,7 @@ static bt_status prepare(bt_draft *draft, const bt_invocation *call, bt_path *fo
         Bt__Submission submission = draft->message;
         submission.folder = folder->text;
         submission.token = charter->token;
-        if (register_job(submission, err) != BT_OK)
+        if (register_job(submission, draft->spec_text, err) != BT_OK)
             bt_log(BT_LOG_INFO, "training without a coordinator: %s", err->message);
     }
     bt_message_free(charter);

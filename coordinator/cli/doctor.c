@@ -10,6 +10,7 @@
 #include "coordinator/cli/probe.h"
 #include "coordinator/cli/trial.h"
 #include "coordinator/ranks.h"
+#include "coordinator/rebuild.h"
 #include "coordinator/slurm/commands.h"
 #include "coordinator/web/assets.h"
 
@@ -174,7 +175,9 @@ static bt_finding check_state(const json_t *probe)
     (void)probe;
     bt_home home;
     bt_error err = {0};
-    return bt_home_prepare(&home, &err) == BT_OK ? check_writable(home.folder) : from_error(&err);
+    if (bt_home_prepare(&home, &err) != BT_OK || bt_ledger_check(&home, &err) != BT_OK)
+        return from_error(&err);
+    return check_writable(home.folder);
 }
 
 static bt_finding check_cache(const json_t *probe)
@@ -202,7 +205,7 @@ static const struct {
     {"limits", check_limits, false, ""},
     {"slurm", check_slurm, false, "until then, jobs run on this machine"},
     {"charts", check_charts, false, "for the page's charts, build with CHART_JS=PATH/chart.min.js"},
-    {"state", check_state, true, "set BT_HOME to a folder that you can write"},
+    {"state", check_state, true, "do as that says, or set BT_HOME to a folder that you can write"},
     {"cache", check_cache, true, "set BT_CACHE to a folder that you can write"},
 };
 

@@ -1,6 +1,7 @@
 /* bt train: a run in the foreground. */
 #include "base/launch.h"
 #include "coordinator/cli/command.h"
+#include "coordinator/cli/secrets.h"
 #include "coordinator/ranks.h"
 #include "spec/spec.h"
 
@@ -28,6 +29,7 @@ bt_status bt_command_train(bt_invocation *call, bt_error *err)
     BT_TRY(err,
            bt_spec_load(call->operand, call->overrides.items, call->overrides.count, &spec, err));
     int64_t ranks = spec->resources.ranks;
+    bt_secrets_save(spec);
     bt_spec_destroy(spec);
 
     bt_strings command = {0};

@@ -5,6 +5,7 @@ import resource
 import signal
 import socket
 import time
+from pathlib import Path
 
 import pytest
 
@@ -74,12 +75,33 @@ def test_a_slow_rank_is_named(site):
 
 
 def test_failures_without_progress_stop_with_the_cause(site):
-    settings = {"optimizer.lr": 1e30, "recovery.retries": 2}
+    limit = (16 << 10, 16 << 10)  # which the metrics soon pass
+    job = site.submit_endless("job", {"recovery.retries": 2})
+    supervisor = int(Path(f"/proc/{site.processes('bt-keeper')[0]}/stat").read_text().split()[3])
+    for pid in (supervisor, site.ranks()[0]):
+        resource.prlimit(pid, resource.RLIMIT_FSIZE, limit)
+    reason = site.reach(job, "failed")["reason"]
+    assert "2 attempts in a row saved nothing new" in reason and "File too large" in reason
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_divergence_is_not_tried_again(site, ranks):
+    settings = {"optimizer.lr": 1e30, "resources.ranks": ranks}
     job = site.json("submit", "job.yaml", "--wait", settings=settings, status=1)
-    assert job["attempts"] == 2
-    assert (
-        "2 attempts in a row saved nothing new" in job["reason"] and "not finite" in job["reason"]
-    )
+    assert job["attempts"] == 1 and "not finite" in job["reason"]
+
+
+@pytest.mark.parametrize("damage", ["junk", "removed"])
+def test_the_doctor_finds_a_lost_job_database(site, damage):
+    site.run("submit", "job.yaml", "--wait")
+    site.run("coordinator", "stop")
+    wait_for(lambda: not site.processes())
+    assert site.json("doctor")["state"]["found"]
+    for path in site.home.glob("jobs.sqlite*"):
+        path.unlink()
+    if damage == "junk":
+        (site.home / "jobs.sqlite").write_text("junk" * 2000)
+    assert "jobs.sqlite" in site.json("doctor", status=1)["state"]["detail"]
 
 
 def test_progress_renews_the_retries(site):

@@ -164,6 +164,7 @@ def test_doctor_runs_a_job_on_two_nodes(site):
     assert all(
         report[check]["found"] for check in ("slurm", "launch", "collectives", "storage", "reports")
     )
+    assert re.match(r"on n1: memory 2 GiB .*, cores 1, .*memlock ", report["job_limits"]["detail"])
     assert not list(site.folder.glob("bt-doctor-*"))
     report = site.json("doctor", "--slurm", settings={"resources.partition": "nowhere"}, status=1)
     assert "invalid partition" in report["launch"]["detail"]
