@@ -8,7 +8,7 @@ from tests.support.project import wait_for
 
 WORKER = """#!/bin/sh
 [ "$1" = probe ] && exec echo '{"cuda": {"available": true, "devices": [{}, {}]}}'
-[ "$1" = plan ] && exec echo '{"fits": true}'
+[ "$1" = train ] || exec "$0.real" "$@"
 echo "on $CUDA_VISIBLE_DEVICES in $(pwd) with $GREETING"
 exec sleep 600
 """
@@ -20,6 +20,7 @@ def gpu_site(site):
     copy.mkdir()
     for program in ("bt", "bt-submit", "bt-coordinator"):
         shutil.copy(site.bin / program, copy)
+    (copy / "bt-worker.real").symlink_to(site.bin / "bt-worker")
     (copy / "bt-worker").write_text(WORKER)
     (copy / "bt-worker").chmod(0o755)
     site.bin = copy
@@ -57,6 +58,6 @@ def test_more_ranks_than_gpus_are_refused_unless_they_share(gpu_site):
 
 
 def test_a_launcher_that_exits_with_0_having_trained_nothing_is_no_success(gpu_site):
-    (gpu_site.bin / "bt-worker").write_text("#!/bin/sh\n")
+    (gpu_site.bin / "bt-worker").write_text(WORKER.partition('echo "on')[0])
     job = gpu_site.reach(gpu_site.submit("job", {"recovery.retries": 1}), "failed")
     assert "did not start" in job["reason"]

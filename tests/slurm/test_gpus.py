@@ -88,9 +88,9 @@ def test_the_doctor_names_a_gpu_that_runs_no_kernel(machine):
 def test_a_healthy_node_answers_the_probe_however_gpus_were_asked_for(site, cluster):
     """With no rank started anywhere, the supervisor asks each node to run a task."""
     install_stand_in(site, cluster.folder / "installed")
-    (site.bin / "bt-worker").write_text(
-        '#!/bin/sh\n[ "$1" = plan ] && echo "{}"\n[ "$1" = probe ] && echo Open MPI\nexit 0\n'
-    )
+    worker = (site.bin / "bt-worker").rename(site.bin / "real")
+    (site.bin / "bt-worker").write_text(f'#!/bin/sh\n[ "$1" = train ] || exec {worker} "$@"\n')
+    (site.bin / "bt-worker").chmod(0o755)
     for name, option in (
         ("total", "--gpus=4"),
         ("uneven", "--gpus=3"),
