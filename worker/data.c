@@ -13,6 +13,7 @@
 #include "data/token_writer.h"
 #include "spec/hub.h"
 #include "worker/commands.h"
+#include "worker/json_memory.h"
 
 enum { SHARD_TOKENS = 100 * 1000 * 1000, PARTS_MAX = 9999, SHOWN_IDS = 8 };
 
@@ -235,6 +236,7 @@ static bt_status act(command *c, char **arguments, bt_error *err)
 
 int bt_data_command(char **arguments)
 {
+    bt_json_exit_without_memory();
     command c = {.rows = json_array()};
     bt_error err = {0};
     bt_status status = act(&c, arguments, &err);

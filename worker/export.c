@@ -6,6 +6,7 @@
 #include "train/checkpoint/history.h"
 #include "train/huggingface/export.h"
 #include "worker/commands.h"
+#include "worker/json_memory.h"
 
 static bt_status export(bt_checkpoint *checkpoint, char **arguments, bt_error *err)
 {
@@ -60,6 +61,7 @@ static bt_status export(bt_checkpoint *checkpoint, char **arguments, bt_error *e
 
 int bt_export_command(char **arguments)
 {
+    bt_json_exit_without_memory();
     bt_checkpoint checkpoint = {0};
     bt_error err = {0};
     bt_status status = export(&checkpoint, arguments, &err);

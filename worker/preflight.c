@@ -7,6 +7,7 @@
 #include <stdlib.h>
 
 #include "base/printable.h"
+#include "train/run_files.h"
 #include "worker/commands.h"
 #include "worker/inputs.h"
 #include "worker/plan.h"
@@ -19,8 +20,11 @@ static json_t *examine(json_t *job)
     bt_spec *spec;
     bt_status status =
         bt_spec_parse_stored(json_string_value(text), json_string_length(text), &spec, &err);
+    bool resumes = json_is_true(json_object_get(job, "resumes"));
+    if (status == BT_OK && !resumes)
+        status = bt_run_files_check(spec->output, false, &err);
     if (status == BT_OK && json_is_true(json_object_get(job, "checks_inputs")))
-        status = bt_inputs_check(spec, json_is_true(json_object_get(job, "resumes")), &err);
+        status = bt_inputs_check(spec, resumes, &err);
     bool is_of_plan = status == BT_OK;
     if (is_of_plan)
         status = bt_plan_describe(spec, result, &err);

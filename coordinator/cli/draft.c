@@ -7,6 +7,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "base/output.h"
 #include "coordinator/cli/client.h"
 #include "coordinator/cli/guest.h"
 #include "coordinator/cli/plan.h"
@@ -36,7 +37,8 @@ static bt_status check_against_run(const bt_spec *spec, bool allow_change, bt_er
  * so a read-only file system is left for the job to judge. */
 static bt_status check_writable(const char *output, bt_error *err)
 {
-    bt_path folder = bt_path_format("%s", output);
+    bt_path folder;
+    BT_TRY(err, bt_output_resolve(output, &folder, err));
     struct stat info;
     while (stat(folder.text, &info) != 0 && errno == ENOENT &&
            strrchr(folder.text, '/') > folder.text)

@@ -45,7 +45,10 @@ static bt_status hash_spec(const bt_spec *spec, bool resumes, uint64_t *hash, bt
 static bt_status find_keys(const bt_draft *draft, member *m, bt_error *err)
 {
     bt_spec spec = *draft->spec;
-    spec.name = spec.output = NULL;
+    spec.name = NULL;
+    /* A folder that exists may hold the user's own files, which the worker looks for. */
+    if (draft->resumes || !bt_folder_exists(spec.output))
+        spec.output = NULL;
     spec.seed = 0;
     bt_spec_optimizer *o = &spec.optimizer;
     o->lr = o->min_lr = o->eps = o->momentum = o->betas[0] = o->betas[1] = 0;

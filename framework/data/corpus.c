@@ -212,6 +212,8 @@ bt_status bt_corpus_read(bt_corpus *corpus, bt_error *err)
         BT_TRY(err, open_file(corpus, err));
     size_t cut;
     BT_TRY(err, read_text(corpus, &cut, err));
+    if (corpus->reader.ended && !corpus->place.block && !cut)
+        bt_log(BT_LOG_WARNING, "%s is empty", corpus->reader.path);
     bt_lines lines = {corpus->reader.path, corpus->line, corpus->text.items, cut};
     BT_TRY(err, corpus->kind == BT_FILE_JSON_LINES
                     ? bt_json_lines_encode(corpus->documents.tokenizer, lines, block, err)

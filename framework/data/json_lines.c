@@ -79,16 +79,20 @@ static bt_status add_pending(share *s, bool counted)
     return length ? add_text(s, s->pending.items, length, counted) : BT_OK;
 }
 
-static void warn(share *s, const char *what, const char *role)
+static void warn(share *s, const char *format, ...) BT_PRINTF(2);
+
+static void warn(share *s, const char *format, ...)
 {
     if (*s->warning.message)
         return;
-    bt_error_set(&s->warning, BT_BAD_INPUT, __FILE__, __LINE__,
-                 "a message %s \"%.60s\" is not "
-                 "trained on: only those of \"assistant\" are",
-                 what, role);
+    va_list arguments;
+    va_start(arguments, format);
+    bt_error_set_list(&s->warning, BT_BAD_INPUT, format, arguments);
+    va_end(arguments);
     s->warning_line = s->lines_done;
 }
+
+#define NOT_TRAINED "is not trained on: only those of \"assistant\" are"
 
 /* Templates take any role, so one of the user's own is spelt as it is. */
 static const char *usual_role(share *s, const char *role)
@@ -101,7 +105,7 @@ static const char *usual_role(share *s, const char *role)
         if (strncasecmp(word, roles[i], length) == 0 && !word[length + strspn(word + length, " ")])
             return roles[i];
     }
-    warn(s, "with the unknown role", role);
+    warn(s, "a message with the unknown role \"%.60s\" " NOT_TRAINED, role);
     return role;
 }
 
@@ -116,7 +120,7 @@ static bt_status read_weight(share *s, const json_t *weight, const char *role, b
                        "trained on whole or not at all");
     *counted = strcmp(role, "assistant") == 0 && !is_zero;
     if (is_one && !*counted)
-        warn(s, "with a \"weight\" of 1 and the role", role);
+        warn(s, "a message with a \"weight\" of 1 and the role \"%.60s\" " NOT_TRAINED, role);
     return BT_OK;
 }
 
@@ -181,6 +185,10 @@ static bt_status add_record(share *s, const json_t *record)
                        "expected an object with \"text\", with \"prompt\" and \"completion\", or "
                        "with \"messages\"; rename keys as with `jq -c '{text: .content}'`, and "
                        "unwrap a list with `jq -c '.[]'`");
+    const json_t *weight = json_object_get(record, "weight");
+    if (json_is_false(weight) || (json_is_number(weight) && json_number_value(weight) != 1))
+        warn(s, "a line's \"weight\" is passed over, so the line counts in full; remove lines that "
+                "should not count, and weigh whole files with a mix");
     BT_TRY(err, is_example ? add_token(s, s->spelling->start_token, false) : BT_OK);
     if (has(record, "messages"))
         return add_chat(s, json_object_get(record, "messages"));

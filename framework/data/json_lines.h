@@ -11,7 +11,7 @@ typedef struct {
     bt_token_list ids;
     BT_ARRAY(bt_span) spans;
     bool has_examples; /* documents with a prompt, which must be kept whole and apart */
-    bool has_warned;   /* of a message that is not trained on; once is enough */
+    bool has_warned;   /* of a role or a weight; once is enough */
 } bt_encoded;
 
 typedef struct {

@@ -1,5 +1,6 @@
 """A program or script written against a release keeps working."""
 
+import os
 import re
 import subprocess
 
@@ -25,7 +26,9 @@ def test_nothing_that_it_offered_has_gone(release, name, tmp_path):
 
 def compile_c(work, text, *options):
     (work.folder / "probe.c").write_text(f"#include <blutrain/blutrain.h>\n{text}")
-    subprocess.run(["cc", "-std=c11", "-Werror", "probe.c", *options], cwd=work.folder, check=True)
+    env = os.environ | {"CCACHE_DISABLE": "1"}  # it would not write the list of prototypes again
+    command = ["cc", "-std=c11", "-Werror", "probe.c", *options]
+    subprocess.run(command, cwd=work.folder, env=env, check=True)
 
 
 @pytest.mark.parametrize("release", RELEASES)

@@ -117,3 +117,12 @@ def test_a_large_text_that_changes_unseen_is_tokenised_again(project):
     os.utime(path, ns=(times.st_atime_ns, times.st_mtime_ns))
     project.train("changed")
     assert cached_ids() == [ord("0"), ord("9")]
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [("", "a.jsonl is empty"), ('{"text": "a", "weight": 0}', 'a.jsonl:1: a line\'s "weight"')],
+)
+def test_what_counts_otherwise_than_it_seems_gets_a_warning(project, text, words):
+    (project.folder / "a.jsonl").write_text(text)
+    assert words in tokenize(project, "a.jsonl").stderr

@@ -36,6 +36,7 @@ def test_no_command_writes_among_a_runs_checkpoints(site):
             [*TOKENIZE, f"--output={place}.npy"],
             ["compile", "job.yaml", f"--dump={place}"],
             ["init", place],
+            ["submit", "job.yaml", f"--set=output={place}"],
         ):
             assert "among a run's checkpoints" in site.run(*command, status=2).stderr
     assert contents(run) == before

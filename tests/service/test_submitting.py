@@ -22,6 +22,8 @@ def write_bad_inputs(folder):
     (folder / "locked.txt").write_text("text")
     (folder / "locked.txt").chmod(0)
     (folder / "locked").mkdir(0o500)
+    (folder / "mine").mkdir()
+    (folder / "mine/metrics.jsonl").write_text('{"epoch": 1}\n')
     (folder / "parts").mkdir()
     (folder / "parts/a.txt").write_text("text")
     (folder / "parts/b.txt").symlink_to("gone.txt")
@@ -52,6 +54,7 @@ REFUSALS = [
     ({"data.tokenizer": "tokenizer.json", "model.vocab": 300}, "tokenizer.json"),
     (FROM | {"model.from": "cut"}, "model.safetensors"),
     (FROM | {"model.from": "unreadable"}, "Permission denied"),
+    ({"output": "mine"}, "metrics.jsonl"),
     ({"output": "locked/run"}, "cannot write in"),
     ({"output": "input.txt/run"}, "cannot write in"),
 ]
@@ -107,3 +110,13 @@ def test_every_job_of_a_sweep_has_its_own_plan_and_the_environment(site):
     (site.folder / "other.txt").write_text("other text " * 99)
     site.run("submit", "job.yaml", "--sweep=data.train=input.txt,other.txt", "--wait")
     assert len(list((site.folder / "elsewhere").glob("tokens-*/*.npy"))) == 2
+
+
+def test_a_sweep_too_large_for_one_request_is_taken_back_if_a_job_is_refused(site):
+    site.submit_endless("blocker", {"resources.cpus_per_rank": "auto"})
+    with (site.folder / "job.yaml").open("a") as spec:
+        spec.write(f"resources.setup: {['#' * 4000] * 2000}")
+    (site.home / "jobs/4").symlink_to("4")  # so that the third job cannot be stored
+    refusal = site.run("submit", "job.yaml", "--sweep=seed=1,2,3", status=2).stderr
+    assert "2 jobs of the sweep that were queued are cancelled" in refusal
+    assert [job["state"] for job in site.json("jobs")] == ["running", "cancelled", "cancelled"]
