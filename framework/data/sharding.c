@@ -19,6 +19,7 @@ enum { PROGRESS_VERSION = 1 };
 typedef struct {
     const bt_sharding *job;
     char identity[17]; /* of all that decides what the shards hold */
+    char sample[17];   /* of the files' content, which large files' identity leaves out */
     char vocabulary_hash[17];
     bt_corpus corpus;
     bt_sharding_result *result;
@@ -41,11 +42,12 @@ static bt_status save_progress(const work *w, bt_error *err)
         json_pack(PROGRESS_FIELDS, "version", PROGRESS_VERSION, "identity", w->identity, "shards",
                   (json_int_t)w->result->shards, "tokens", (json_int_t)w->result->tokens, "file",
                   (json_int_t)w->corpus.place.file, "block", (json_int_t)w->corpus.place.block);
-    json_t *for_jobs = json_pack("{sI sb sI ss}", "parts", (json_int_t)w->job->parts, "ended",
-                                 bt_corpus_has_ended(&w->corpus), "vocab",
-                                 (json_int_t)bt_tokenizer_vocab(w->job->documents.tokenizer),
-                                 "vocabulary_hash", w->vocabulary_hash);
-    if (json_object_update_new(json, for_jobs) != 0) {
+    json_t *optional =
+        json_pack("{ss sI sb sI ss}", "sample", w->sample, "parts", (json_int_t)w->job->parts,
+                  "ended", bt_corpus_has_ended(&w->corpus), "vocab",
+                  (json_int_t)bt_tokenizer_vocab(w->job->documents.tokenizer), "vocabulary_hash",
+                  w->vocabulary_hash);
+    if (json_object_update_new(json, optional) != 0) {
         json_decref(json);
         return BT_OUT_OF_MEMORY(err);
     }
@@ -66,6 +68,8 @@ static bt_status read_progress(work *w, const char *path, bt_error *err)
                     &shards, "tokens", &tokens, "file", &file, "block", &block) == 0 &&
         version == PROGRESS_VERSION && strcmp(identity, w->identity) == 0 &&
         (shards | tokens | file | block) >= 0;
+    const char *sample = json_string_value(json_object_get(json, "sample"));
+    fits &= !sample || strcmp(sample, w->sample) == 0;
     json_decref(json);
     if (!fits)
         return BT_FAIL(err, BT_BAD_INPUT,
@@ -102,7 +106,9 @@ static bt_status write_shards(work *w, bt_error *err)
 {
     const bt_sharding *job = w->job;
     bt_sharding_result *result = w->result;
-    uint64_t identity;
+    uint64_t identity, sample;
+    BT_TRY(err, bt_documents_sample(&job->documents, &sample, err));
+    snprintf(w->sample, sizeof w->sample, "%016" PRIx64, sample);
     BT_TRY(err, bt_documents_identity(&job->documents, &identity, err));
     identity = bt_keyed_hash(bt_keyed_hash(identity, job->shard_tokens), job->parts);
     snprintf(w->identity, sizeof w->identity, "%016" PRIx64, identity);

@@ -5,6 +5,7 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "train/checkpoint/manifest.h"
+#include "train/job_binding.h"
 
 bt_status bt_checkpointer_open(bt_checkpointer *c, bt_error *err)
 {
@@ -14,6 +15,8 @@ bt_status bt_checkpointer_open(bt_checkpointer *c, bt_error *err)
     c->saved_step = has_own ? job->start.position.step : BT_NEVER;
     c->saving_step = BT_NEVER;
     c->begun_at = bt_clock_seconds();
+    if (has_own && job->world->rank == 0)
+        bt_job_binding_write(c->pruner.run_id);
     bt_checkpoint_source source = {job->trainer, job->tokenizer,
                                    bt_dataset_fingerprint(job->dataset), job->encoding};
     return bt_world_agree(job->world, bt_saver_create(source, &c->saver, err), err);
@@ -114,6 +117,8 @@ bt_status bt_checkpointer_finish(bt_checkpointer *c, bt_incident *incident, bt_e
     BT_TRY(err, finish(c, folder.text, incident, err));
     if (incident->kind)
         return BT_OK;
+    if (c->saved_step == BT_NEVER && c->job->world->rank == 0)
+        bt_job_binding_write(c->pruner.run_id);
     c->saved_step = step;
     c->has_spare = true;
     bt_log(BT_LOG_INFO, BT_SAVED_LOG_WORD "%s", folder.text);

@@ -319,7 +319,7 @@ static bt_status load_own(bt_job *job, const char *folder, bt_checkpoint *checkp
 bt_status bt_job_restore(bt_job *job, const char *checkpoint, bt_error *err)
 {
     const bt_weights *weights = &job->trainer->plan.weights;
-    BT_TRY(err, bt_world_agree(job->world, bt_weights_clear(weights, err), err));
+    BT_TRY(err, bt_world_agree(job->world, bt_trainer_clear(job->trainer, err), err));
     bt_checkpoint own = {0};
     bt_status status = checkpoint ? load_own(job, checkpoint, &own, err)
                                   : bt_world_agree(job->world, load_weights(job, true, err), err);

@@ -7,6 +7,7 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "train/hardware.h"
+#include "train/job_binding.h"
 #include "train/progress.h"
 #include "train/recovery.h"
 #include "train/run_files.h"
@@ -249,7 +250,7 @@ static bt_status check_for_vanished_checkpoints(const run *r, bt_error *err)
         bt_log(BT_LOG_WARNING,
                "the checkpoint of step %" PRId64 " has gone, so the run goes back to step %" PRId64,
                saved, job->start.position.step);
-    return BT_OK;
+    return bt_job_binding_check(job, err);
 }
 
 static bt_status report_nothing_to_do(const run *r, bt_error *err)

@@ -123,5 +123,14 @@ bt_status bt_run_files_check(const char *run, bool profiles, bt_error *err)
            check_file(run, BT_RUN_SPEC_FILE, has_run ? bt_is_stored_spec : is_never_ours, err));
     BT_TRY(err,
            check_file(run, BT_RUN_METRICS_FILE, has_run ? bt_is_run_metrics : is_never_ours, err));
-    return has_run ? BT_OK : check_file(run, BT_RUN_LOCK_FILE, is_lock, err);
+    if (has_run)
+        return BT_OK;
+    BT_TRY(err, check_file(run, BT_RUN_LOCK_FILE, is_lock, err));
+    /* With a spec.yaml in it, the folder would from then on stand for this run. */
+    if (bt_file_exists(bt_path_format("%s/config.json", run).text) &&
+        (bt_file_exists(bt_path_format("%s/model.safetensors", run).text) ||
+         bt_file_exists(bt_path_format("%s/model.safetensors.index.json", run).text)))
+        return BT_FAIL(err, BT_BAD_INPUT,
+                       "%s holds a Hugging Face model: set output to a new or empty folder", run);
+    return BT_OK;
 }

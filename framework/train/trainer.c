@@ -66,6 +66,20 @@ void bt_trainer_destroy(bt_trainer *trainer)
     free(trainer);
 }
 
+static bt_status clear_arena(const bt_trainer *t, void *memory, bt_arena arena, bt_error *err)
+{
+    size_t bytes = t->plan.arena_bytes[arena];
+    return memory && bytes ? bt_device_clear(t->stage.device, memory, bytes, err) : BT_OK;
+}
+
+bt_status bt_trainer_clear(const bt_trainer *trainer, bt_error *err)
+{
+    BT_TRY(err, clear_arena(trainer, trainer->stage.scratch, BT_ARENA_SCRATCH, err));
+    for (int slot = 0; slot < trainer->plan.slots; slot++)
+        BT_TRY(err, clear_arena(trainer, trainer->stage.slots[slot].kept, BT_ARENA_KEPT, err));
+    return bt_weights_clear(&trainer->plan.weights, err);
+}
+
 /* The ranks along the tensor axis and the pipeline all read the same rows. */
 static double targets_of_all_ranks(const bt_trainer *t, double own)
 {

@@ -48,6 +48,9 @@ typedef struct {
 /* After a loss or gradient that is not finite, the state must be restored before another step. */
 bt_status bt_trainer_step(bt_trainer *trainer, bt_dataset *dataset, bt_outcome *out, bt_error *err);
 
+/* Zeroes the state and the activations, so that no NaN outlives a restore. */
+bt_status bt_trainer_clear(const bt_trainer *trainer, bt_error *err);
+
 /* The mean loss of the next step's batch, without a step. */
 bt_status bt_trainer_peek(bt_trainer *trainer, const bt_dataset *dataset, double *loss,
                           bt_error *err);

@@ -51,6 +51,9 @@ def test_divergence_is_replayed_once_and_named(project, poisoned, every):
         {"checkpoint.every": 100},
         {"checkpoint.every": 2, "checkpoint.keep": 9},
         {"checkpoint.every": 3, "parallel.data": 2, "parallel.zero": 1, "train.precision": "bf16"},
+        {"parallel.data": 2, "parallel.zero": 3, "optimizer.name": "muon"},
+        {"parallel.pipeline": 2, "train.micro_batch": 2},
+        {"parallel.tensor": 2, "model.lora_rank": 2},
     ],
 )
 def test_skipping_gives_the_run_whose_data_lacks_those_batches(project, poisoned, settings):
@@ -138,3 +141,10 @@ def test_a_fault_is_not_skipped_and_does_not_reach_the_checkpoint_of_its_step(pr
     for step in project.saved_steps("run"):
         weights = checkpoints.read(project.checkpoint("run", step), "weights/")
         assert max(np.abs(tensor).max() for tensor in weights.values()) < 2
+
+
+def test_divergence_of_experts_is_not_taken_for_a_fault(project):
+    project.spec["model"] = MODELS["moe"]
+    project.spec["optimizer"] = {"name": "sgd", "clip": 0, "lr": 3e4, "warmup": 20}
+    settings = {"parallel.expert": 2, "train.steps": 99, "checkpoint.every": 3}
+    assert "cause is divergence" in the_error(project.train("run", settings, status=1))

@@ -136,6 +136,28 @@ def test_a_run_whose_checkpoints_have_vanished_is_not_started_over(project):
     assert len(project.metrics("run")) == 8
 
 
+def test_a_submitted_job_goes_on_only_with_the_run_that_it_saved(project):
+    project.train("other", flags=["--stop-at=2"])
+    (project.folder / "job").mkdir()
+    project.env["BT_JOB_FOLDER"] = str(project.folder / "job")
+    project.train("run", flags=["--stop-at=4"])
+    (project.folder / "run").rename(project.folder / "moved")
+    for stand_in in (None, "other", "moved"):
+        shutil.rmtree(project.folder / "run", ignore_errors=True)
+        if stand_in:
+            (project.folder / stand_in).rename(project.folder / "run")
+        log = project.train("run", status=0 if stand_in == "moved" else 2).stderr
+        assert ("no longer holds" in log) == (stand_in != "moved")
+
+
+def test_a_hugging_face_folder_is_not_made_a_run_folder(project):
+    project.train("base")
+    project.bt("export", "base", "model")
+    before = contents(project.folder / "model")
+    assert "Hugging Face" in the_error(project.train("model", {"model.from": "model"}, status=2))
+    assert contents(project.folder / "model") == before
+
+
 def test_a_checkpoint_with_a_key_of_a_later_release_is_refused_not_skipped(project):
     project.spec["checkpoint"] = {"every": 4}
     project.train("run")

@@ -31,7 +31,8 @@ static int64_t step_of(const char *name)
         return -1;
     const char *digits = name + strlen(step_prefix);
     size_t count = strspn(digits, "0123456789");
-    return count >= 8 && count <= 18 && !digits[count] ? strtoll(digits, NULL, 10) : -1;
+    bool is_ours = count == 8 || (count > 8 && count <= 18 && *digits != '0');
+    return is_ours && !digits[count] ? strtoll(digits, NULL, 10) : -1;
 }
 
 static int newer_first(const void *left, const void *right)
