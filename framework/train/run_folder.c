@@ -349,11 +349,15 @@ static bt_status mend_private_folder(const bt_run_folder *folder, bt_error *err)
     if (kind == BT_PATH_FOLDER)
         return BT_OK;
     bt_path lock_path = path_in(folder, BT_RUN_LOCK_FILE);
+    bt_path fence = attempt_folder(&folder->place, folder->place.attempt);
     bt_path_refresh(lock_path.text);
+    bt_path_refresh(fence.text);
+    if (bt_file_exists(fence.text))
+        return BT_FAIL(err, BT_FAILED, "cannot save in %s: a later attempt has taken it over",
+                       folder->place.path.text);
     if (!is_at(fileno(folder->lock), lock_path.text))
         return BT_FAIL(err, BT_BAD_INPUT,
-                       "%s has been emptied, or a later attempt has taken it over, so this one has "
-                       "stopped without saving",
+                       "%s has been emptied while the run was using it, so the run has stopped",
                        folder->place.path.text);
     bt_log(BT_LOG_WARNING, "%s/checkpoints has been cleared while the run was using it",
            folder->place.path.text);
