@@ -209,7 +209,7 @@ bt_status bt_ranks_run(const bt_strings *command, bt_ranks_control *control, int
                        bt_error *err)
 {
     running_ranks ranks = {0};
-    const bt_process process = {.arguments = command, .parent_death_signal = SIGUSR1};
+    const bt_process process = {command, .output = control->output, .parent_death_signal = SIGUSR1};
     if (bt_process_start(&process, &ranks.pid, err) != BT_OK)
         return BT_FAIL(err, BT_FAILED, "%s; `bt doctor` says what is missing", err->message);
     ranks.has_launcher = strcmp(basename(*command->list.items), "bt-worker") != 0;

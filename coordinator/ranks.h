@@ -30,6 +30,7 @@ typedef struct {
     bt_order (*ask)(void *context); /* called often, unless it is NULL */
     void *context;
     int signal; /* is set to the last that came */
+    int output; /* a descriptor for the ranks' standard output, or 0 for this process's */
 } bt_ranks_control;
 
 /* Runs a command to its end and gives an exit status of ours. A held signal stops the ranks, and a

@@ -12,6 +12,7 @@
 #include "coordinator/cli/secrets.h"
 #include "coordinator/ranks.h"
 #include "coordinator/slurm/commands.h"
+#include "coordinator/slurm/request.h"
 #include "coordinator/supervisor/supervisor.h"
 
 static void adopt(bt_strings *overrides, const char *key, const char *value, const char *unit)
@@ -67,7 +68,8 @@ static void write_item(FILE *list, const char *option, const char *value)
     fputc('\'', list);
 }
 
-/* Options that have no key of their own join the spec's sbatch_args. */
+/* Options that have no key of their own join the spec's sbatch_args. sbatch takes one way of asking
+ * for memory, so the spec's own prevails. */
 static bt_status adopt_options(bt_strings *words, const char *spec_path, bt_error *err)
 {
     static const char *const options[][2] = {{"--mem-per-cpu=", "SLURM_MEM_PER_CPU"},
@@ -79,13 +81,15 @@ static bt_status adopt_options(bt_strings *words, const char *spec_path, bt_erro
     bt_spec *spec;
     BT_TRY(err, bt_spec_load(spec_path, (const char *const *)words->list.items, words->list.count,
                              &spec, err));
+    bool sets_memory =
+        bt_slurm_user_gives(spec, "--mem=") || bt_slurm_user_gives(spec, "--mem-per-");
     char *items = NULL;
     size_t size;
     FILE *list = open_memstream(&items, &size);
     for (size_t i = 0; list && i < spec->resources.sbatch_args.count; i++)
         write_item(list, spec->resources.sbatch_args.items[i], "");
     for (size_t i = 0; list && i < BT_COUNT(options); i++)
-        if (getenv(options[i][1]))
+        if (getenv(options[i][1]) && !(sets_memory && strstr(options[i][0], "--mem")))
             write_item(list, options[i][0], getenv(options[i][1]));
     bt_spec_destroy(spec);
     if (!list || fclose(list) != 0)

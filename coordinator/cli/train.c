@@ -5,6 +5,8 @@
 #include "coordinator/ranks.h"
 #include "spec/spec.h"
 
+enum { OUTCOME_BYTES_MAX = 64 << 10 };
+
 static void add_flags(bt_strings *command, const bt_invocation *call)
 {
     BT_EACH(assignment, call->overrides) {
@@ -21,6 +23,19 @@ static void add_flags(bt_strings *command, const bt_invocation *call)
         bt_strings_add(command, "--profile");
     if (call->json)
         bt_strings_add(command, "--json");
+}
+
+/* mpirun ignores a failed write to its standard output, so the outcome passes through here. */
+static bt_status run_ranks(const bt_strings *command, bt_invocation *call, bt_error *err)
+{
+    bt_ranks_control control = {.output = call->json ? BT_MAX(bt_capture_open(), 0) : 0};
+    bt_status status = bt_ranks_run(command, &control, &call->exit_status, err);
+    char outcome[OUTCOME_BYTES_MAX] = "";
+    if (control.output)
+        bt_capture_read(control.output, outcome, sizeof outcome);
+    if (*outcome)
+        puts(outcome);
+    return status;
 }
 
 bt_status bt_command_train(bt_invocation *call, bt_error *err)
@@ -40,8 +55,7 @@ bt_status bt_command_train(bt_invocation *call, bt_error *err)
         bt_ranks_hold_signals();
     }
     bt_status status =
-        ranks == 1 ? bt_process_become(&command, err)
-                   : bt_ranks_run(&command, &(bt_ranks_control){0}, &call->exit_status, err);
+        ranks == 1 ? bt_process_become(&command, err) : run_ranks(&command, call, err);
     bt_strings_clear(&command);
     return status;
 }

@@ -166,7 +166,7 @@ static bt_status run_ranks(watch *w, bt_strings *command, int *exit_status, bt_e
     w->pulses = bt_pulses_create(attempt, (int)s->standing->ranks, s->spec->recovery.stall);
     if (!w->pulses)
         return BT_OUT_OF_MEMORY(err);
-    w->control = (bt_ranks_control){decide, w, s->signal};
+    w->control = (bt_ranks_control){decide, w, .signal = s->signal};
     bt_status status = bt_ranks_run(command, &w->control, exit_status, err);
     s->signal = w->control.signal;
     /* A launcher's status mixes those of all ranks, the ones that it killed included. */

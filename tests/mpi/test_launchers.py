@@ -43,6 +43,12 @@ def test_a_signal_stops_ranks_in_the_foreground(machine):
     assert machine.saved_steps("job") == [machine.metrics("job")[-1]["step"]]
 
 
+def test_an_outcome_that_cannot_be_printed_is_a_failure(machine):
+    assert machine.json("train", "job.yaml", "--stop-at=3", settings=TWO)["step"] == 3
+    with open("/dev/full", "w") as full:
+        machine.run("train", "job.yaml", "--json", settings=TWO, stdout=full, status=1)
+
+
 def test_a_launcher_of_another_mpi_is_refused_before_anything_is_written(machine):
     """Such a launcher starts processes that the library cannot join up."""
     impostor = machine.folder / "bin/mpirun"
