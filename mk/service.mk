@@ -45,7 +45,7 @@ c-tests: test-tools
 
 FAULTS ?= 300
 SEED   ?= 1
-LANES  ?= 3
+LANES  ?= 4
 
 .PHONY: soak test-mpi test-exhaustive
 soak:
