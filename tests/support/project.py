@@ -86,7 +86,7 @@ class Project:
         """Writes the spec, and gives the arguments that apply it to the folder `run`."""
         (self.folder / "job.yaml").write_text(json.dumps(self.spec))
         settings = {"output": run} | (settings or {})
-        if "resources" in self.spec or "resources.ranks" in settings:
+        if any(key.startswith(("resources", "parallel")) for key in [*self.spec, *settings]):
             self.env["ASAN_OPTIONS"] = "detect_leaks=0"  # Open MPI leaks
         return ["job.yaml", *(f"--set={key}={value}" for key, value in settings.items())]
 
