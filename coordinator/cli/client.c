@@ -142,8 +142,13 @@ static bt_status call(const Bt__Request *request, bool insists, Bt__Reply **repl
     }
     if ((*reply)->status == BT_OK)
         return BT_OK;
-    bt_status status = BT_FAIL(err, (*reply)->status == BT_BAD_INPUT ? BT_BAD_INPUT : BT_FAILED,
-                               "%s", (*reply)->error);
+    /* This program has read the spec already, so only an older one can find a key unknown. */
+    bool is_older = strstr((*reply)->error, "the spec: unknown key") == (*reply)->error;
+    bt_status status =
+        BT_FAIL(err, (*reply)->status == BT_BAD_INPUT ? BT_BAD_INPUT : BT_FAILED, "%s",
+                is_older ? "the coordinator is of an older release; restart it with "
+                           "`bt coordinator stop`, which leaves its jobs running"
+                         : (*reply)->error);
     bt_message_free(*reply);
     *reply = NULL;
     return status;

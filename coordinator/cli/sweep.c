@@ -140,8 +140,7 @@ static bt_status cancel(bt_draft *draft, bool is_guest, bt_error *err)
     return is_guest ? bt_guest_stop(draft->job, err) : BT_OK;
 }
 
-/* For a guest, who runs sbatch for each job; a sweep too large for one request; and a coordinator
- * of the first release. */
+/* For a guest, who runs sbatch for each job, and for a sweep too large for one request. */
 static bt_status send_one_by_one(bt_draft *drafts, size_t count, bool is_guest, bt_error *err)
 {
     BT_TRY(err, check_against_active_jobs(drafts, count, err));
@@ -192,7 +191,7 @@ bt_status bt_sweep_send(bt_draft *drafts, size_t count, bt_error *err)
     bt_status status = goes_whole ? bt_client_call(&request, &reply, err) : BT_OK;
     for (size_t i = 0; i < count; i++)
         jobs[i]->n_environment = variables;
-    if (!goes_whole || (status == BT_BAD_INPUT && strstr(err->message, "not know this request")))
+    if (!goes_whole)
         return send_one_by_one(drafts, count, is_guest, err);
     BT_TRY(err, status);
     status = take_jobs(drafts, count, reply, err);

@@ -40,7 +40,8 @@ static bool figure_of(const Bt__Job *job, size_t index, figure *out)
          while_running * fmax(job->checkpointed_at, job->started_at)},
         {"attempts_total", "Times that its ranks were started.", (double)job->attempts},
         {"diverged", "1 if it failed because a loss or gradient was not finite.",
-         job->state == BT__STATE__FAILED && strstr(job->reason, "is not finite")},
+         job->state == BT__STATE__FAILED && strstr(job->reason, "is not finite") &&
+             !strstr(job->reason, "hardware fault")},
     };
     if (index < BT_COUNT(figures))
         *out = figures[index];

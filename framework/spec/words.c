@@ -60,6 +60,13 @@ void bt_spec_write_text(const bt_spec_key *key, const void *field, FILE *out)
     }
     fputc('"', out);
     while (*text) {
+        size_t plain = 0;
+        while (text[plain] >= ' ' && text[plain] <= '~' && text[plain] != '"' &&
+               text[plain] != '\\')
+            plain++;
+        fwrite(text, 1, plain, out);
+        if (!*(text += plain))
+            break;
         int32_t character;
         ssize_t length = utf8proc_iterate((const utf8proc_uint8_t *)text, -1, &character);
         if (length < 0)
