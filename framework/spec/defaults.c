@@ -103,11 +103,17 @@ bt_status bt_defaults_fill(bt_settings *settings, bt_error *err)
             BT_TRY(err, fill_from_text(settings, b->value,
                                        bt_path_format("model: {%s}", b->model).text, err));
     }
-    for (const bt_spec_key *key = bt_spec_keys; key < bt_spec_keys + bt_spec_key_count; key++)
-        if (key->fallback && !bt_settings_get(settings, key->name))
+    /* Only a list needs the YAML parser, which a sweep would start thousands of times. */
+    for (const bt_spec_key *key = bt_spec_keys; key < bt_spec_keys + bt_spec_key_count; key++) {
+        if (!key->fallback || bt_settings_get(settings, key->name))
+            continue;
+        if (*key->fallback != '[')
+            BT_TRY(err, bt_settings_put(settings, key->name, key->fallback, "the default", err));
+        else
             BT_TRY(err,
                    fill_from_text(settings, "the default",
                                   bt_path_format("%s: %s", key->name, key->fallback).text, err));
+    }
     return BT_OK;
 }
 
