@@ -26,6 +26,7 @@ extern "C" {
 #include "kernels/norm.h"
 #include "kernels/optim.h"
 #include "kernels/pointwise.h"
+#include "kernels/qk_norm_rope.h"
 #include "kernels/quantize.h"
 #include "kernels/reduce.h"
 #include "kernels/strided.h"

@@ -24,6 +24,12 @@ size_t bt_norm_backward_workspace(const bt_norm_backward_args *args, bt_target t
     return floats_on_gpu(2 * bt_least(args->rows, BT_NORM_PARTS) * args->width, target);
 }
 
+size_t bt_qk_norm_rope_backward_workspace(const bt_qk_norm_rope_backward_args *args,
+                                          bt_target target)
+{
+    return floats_on_gpu(2 * args->forward.rope.width * BT_QK_NORM_PARTS, target);
+}
+
 /* Two arrays of 64-bit sort keys, and a row carried out of each piece. */
 size_t bt_embedding_backward_workspace(const bt_embedding_backward_args *args, bt_target target)
 {

@@ -13,6 +13,9 @@ void bt_recompute_forward(bt_graph *g, bt_recompute policy);
 /* Moves additions and activations into the kernels that make their operands. */
 void bt_fuse(bt_graph *g, bool additions_only);
 
+/* Before autodiff: joins QK norm, with its slices and concatenations, to the RoPE after it. */
+void bt_fuse_qk_norm(bt_graph *g);
+
 /* Has the backward pass repeat the element-wise work that costs a generated kernel nothing. */
 void bt_recompute_in_regions(bt_graph *g);
 

@@ -101,3 +101,9 @@ bt_value bt_rms_norm(bt_graph *g, bt_value x, bt_value gain, double epsilon)
     bt_node node = {&bt_op_norm, .in = {x, gain}, .attributes = {{false}, {.real = epsilon}}};
     return bt_emit(g, node).out[OUT_Y];
 }
+
+bool bt_node_is_rms_norm(const bt_node *node, double *epsilon)
+{
+    *epsilon = node->attributes[EPSILON].real;
+    return node->op == &bt_op_norm && !node->attributes[CENTRED].integer;
+}

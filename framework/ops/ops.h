@@ -25,6 +25,13 @@ bt_value bt_clear(bt_graph *g, bt_value x);
 /* The angle by which that pair of a head turns from one position to the next. */
 float bt_rope_frequency(bt_rope_settings settings, int index, int64_t width);
 
+/* Turns a forward node of `rope` into one that first norms the queries and keys of `qkv`. */
+void bt_rope_take_qk_norm(bt_node *rope, bt_value qkv, bt_value query_weight, bt_value key_weight,
+                          double epsilon);
+
+/* Whether it is a node of `norm` that is an RMS norm, and then its epsilon. */
+bool bt_node_is_rms_norm(const bt_node *node, double *epsilon);
+
 /* What the kernels call an activation. */
 bt_activate bt_activate_of(bt_activation activation);
 

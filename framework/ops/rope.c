@@ -1,10 +1,11 @@
-/* Rotary position embedding. The gradient of a rotation is the rotation back. */
+/* Rotary position embedding (RoPE), alone and fused with QK norm. The gradient of a rotation is the
+ * rotation back. */
 #include <math.h>
 
 #include "ops/ops.h"
 
-enum { IN_QKV, IN_POSITIONS };
-enum { INVERSE, BASE, FACTOR, SLOW, FAST };
+enum { IN_QKV, IN_POSITIONS, IN_QUERY_WEIGHT, IN_KEY_WEIGHT, BACKWARD_DY };
+enum { INVERSE, EPSILON = INVERSE, BASE, FACTOR, SLOW, FAST };
 
 float bt_rope_frequency(bt_rope_settings s, int index, int64_t width)
 {
@@ -16,7 +17,7 @@ float bt_rope_frequency(bt_rope_settings s, int index, int64_t width)
     return (float)(frequency * (kept + (1 - kept) / s.factor));
 }
 
-static bt_fault run(const bt_call *call)
+static bt_rope_args rope_args(const bt_call *call)
 {
     bt_rope_args args = {
         .type = call->type,
@@ -25,7 +26,6 @@ static bt_fault run(const bt_call *call)
         .members = bt_size(call, 'm'),
         .rotated = bt_size(call, 'm') - 1, /* all but the value */
         .width = bt_size(call, 'd'),
-        .inverse = call->node->attributes[INVERSE].integer,
         .positions = call->in[IN_POSITIONS],
         .x = call->in[IN_QKV],
         .y = call->out[0],
@@ -35,6 +35,13 @@ static bt_fault run(const bt_call *call)
                                  given[FAST].real};
     for (int i = 0; i < args.width / 2; i++)
         args.frequencies[i] = bt_rope_frequency(settings, i, args.width);
+    return args;
+}
+
+static bt_fault run(const bt_call *call)
+{
+    bt_rope_args args = rope_args(call);
+    args.inverse = call->node->attributes[INVERSE].integer;
     return BT_LAUNCH(call, rope, &args);
 }
 
@@ -55,6 +62,88 @@ const bt_op bt_op_rope = {
     .gradient = gradient,
     .run = run,
 };
+
+static bt_qk_norm_rope_args qk_norm_args(const bt_call *call)
+{
+    return (bt_qk_norm_rope_args){rope_args(call),
+                                  (float)call->node->attributes[EPSILON].real,
+                                  {call->in[IN_QUERY_WEIGHT], call->in[IN_KEY_WEIGHT]}};
+}
+
+static bt_qk_norm_rope_backward_args qk_norm_backward_args(const bt_call *call)
+{
+    return (bt_qk_norm_rope_backward_args){
+        .forward = qk_norm_args(call),
+        .dy = call->in[BACKWARD_DY],
+        .dx = call->out[0],
+        .d_weights = {call->out[1], call->out[2]},
+        .d_weight_addends = {call->in[BT_ADDEND(1)], call->in[BT_ADDEND(2)]},
+    };
+}
+
+static bt_fault run_qk_norm_backward(const bt_call *call)
+{
+    bt_qk_norm_rope_backward_args args = qk_norm_backward_args(call);
+    return BT_LAUNCH(call, qk_norm_rope_backward, &args);
+}
+
+static size_t qk_norm_backward_workspace(const bt_call *call)
+{
+    bt_qk_norm_rope_backward_args args = qk_norm_backward_args(call);
+    return bt_qk_norm_rope_backward_workspace(&args, call->target);
+}
+
+static const char qk_norm_attributes[] = "epsilon:real base:real factor:real slow:real fast:real";
+
+const bt_op bt_op_qk_norm_rope_backward = {
+    .name = "qk_norm_rope_backward",
+    .signature = "Ahmd, A:i32, d:f32, d:f32, Ahmd -> Ahmd, d:f32, d:f32",
+    .attributes = qk_norm_attributes,
+    .accumulates = BT_BIT(1) | BT_BIT(2),
+    .reuses = {BT_BIT(BACKWARD_DY)},
+    .unsplit = "md",
+    .run = run_qk_norm_backward,
+    .workspace = qk_norm_backward_workspace,
+};
+
+static bt_fault run_qk_norm(const bt_call *call)
+{
+    bt_qk_norm_rope_args args = qk_norm_args(call);
+    return BT_LAUNCH(call, qk_norm_rope, &args);
+}
+
+static void qk_norm_gradient(bt_graph *g, const bt_node *node, const bt_value *d_out,
+                             bt_value *d_in)
+{
+    bt_node backward = *node;
+    backward.op = &bt_op_qk_norm_rope_backward;
+    backward.in[BACKWARD_DY] = d_out[0];
+    backward = bt_emit(g, backward);
+    d_in[IN_QKV] = backward.out[0];
+    d_in[IN_QUERY_WEIGHT] = backward.out[1];
+    d_in[IN_KEY_WEIGHT] = backward.out[2];
+}
+
+const bt_op bt_op_qk_norm_rope = {
+    .name = "qk_norm_rope",
+    .signature = "Ahmd, A:i32, d:f32, d:f32 -> Ahmd",
+    .attributes = qk_norm_attributes,
+    .reuses = {BT_BIT(IN_QKV)},
+    .cheap = true,
+    .unsplit = "md",
+    .gradient = qk_norm_gradient,
+    .run = run_qk_norm,
+};
+
+void bt_rope_take_qk_norm(bt_node *rope, bt_value qkv, bt_value query_weight, bt_value key_weight,
+                          double epsilon)
+{
+    rope->op = &bt_op_qk_norm_rope;
+    rope->in[IN_QKV] = qkv;
+    rope->in[IN_QUERY_WEIGHT] = query_weight;
+    rope->in[IN_KEY_WEIGHT] = key_weight;
+    rope->attributes[EPSILON].real = epsilon;
+}
 
 bt_value bt_rope(bt_graph *g, bt_value qkv, bt_value positions, bt_rope_settings settings)
 {

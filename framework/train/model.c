@@ -1,5 +1,6 @@
 #include "train/model.h"
 
+#include "compiler/passes.h"
 #include "train/library.h"
 #include "train/lora.h"
 
@@ -86,6 +87,7 @@ bt_prediction bt_model_trace(const bt_model *model, bt_graph *g, bt_shape tokens
     bt_required(g, prediction.hidden, "the prediction's hidden state");
     bt_required(g, prediction.head, "the prediction's head");
     prediction.hidden = bt_cast(g, prediction.hidden, bt_dtype_of(g, prediction.head));
+    bt_fuse_qk_norm(g);
     if (model->lora_rank > 0)
         bt_lora_adapt(g, model->lora_rank, model->lora_alpha);
     return prediction;

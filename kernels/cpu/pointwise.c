@@ -66,48 +66,6 @@ bt_fault ISA(dropout)(const bt_dropout_args *args, const bt_launch *launch)
     return NULL;
 }
 
-/* A late position makes many turns, so the whole ones are taken off in double precision. */
-static void find_rotations(const bt_rope_args *args, int32_t position, rotation *rotations)
-{
-    for (int64_t i = 0; i < args->width / 2; i += LANES) {
-        float fractions[LANES];
-        for (int lane = 0; lane < LANES; lane++) {
-            const float angle = (float)position * args->frequencies[i + lane];
-            const double turns = (args->inverse ? -angle : angle) * (M_1_PI / 2);
-            fractions[lane] = (float)(turns - (turns + 0x1.8p52 - 0x1.8p52));
-        }
-        rotations[i / LANES] = rotation_by(get(fractions));
-    }
-}
-
-static void rotate(const rotation *rotations, reals x, reals y, int64_t half)
-{
-    for (int64_t i = 0; i < half; i += LANES) {
-        const rotation by = rotations[i / LANES];
-        const vector low = load(x, i, half), high = load(skip(x, half), i, half);
-        store(y, i, half, low * by.cosine - high * by.sine);
-        store(skip(y, half), i, half, high * by.cosine + low * by.sine);
-    }
-}
-
-bt_fault ISA(rope)(const bt_rope_args *args, const bt_launch *launch)
-{
-    const int64_t rows = args->heads * args->members, width = args->width;
-#pragma omp parallel for num_threads(threads_for(launch, args->tokens *rows *width))
-    for (int64_t token = 0; token < args->tokens; token++) {
-        const reals x = reals_at(args->x, args->type, token * rows * width);
-        const reals y = reals_at(args->y, args->type, token * rows * width);
-        if (x.data != y.data)
-            memcpy(y.data, x.data, rows * width * bt_real_bytes(args->type));
-        rotation rotations[BT_MAX_HEAD_WIDTH / 2 / LANES];
-        find_rotations(args, args->positions[token], rotations);
-        for (int64_t head = 0; head < rows; head += args->members)
-            for (int64_t row = head; row < head + args->rotated; row++)
-                rotate(rotations, skip(x, row * width), skip(y, row * width), width / 2);
-    }
-    return NULL;
-}
-
 bt_fault ISA(copy)(const bt_copy_args *args, const bt_launch *launch)
 {
     (void)launch;

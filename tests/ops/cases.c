@@ -6,6 +6,7 @@
 #include "blutrain/nn.h"
 #include "blutrain/optim.h"
 #include "blutrain/signals.h"
+#include "compiler/passes.h"
 #include "infer/rewrite.h"
 #include "ops/ops.h"
 
@@ -218,6 +219,26 @@ static bt_value rope(bt_graph *g, const int64_t *n)
 {
     bt_value positions = ids(g, "positions", BT_DIMS(batch(n[0]), seq(n[1])), 0, 4096);
     return bt_rope(g, packed_heads(g, n), positions, (bt_rope_settings){10000, 8, 512, 64});
+}
+
+/* Sliced otherwise than models/llama.c does, since the fusion must not depend on that. */
+static bt_value qk_norm(bt_graph *g, const int64_t *n)
+{
+    bt_value qkv = packed_heads(g, n), parts[3];
+    for (int64_t i = 0; i < 3; i++) {
+        parts[i] = bt_slice(g, qkv, -2, i ? n[3] + i - 1 : 0, n[3] + i);
+        if (i < 2) {
+            bt_value weight = bt_coefficients(g, i ? "key" : "query", BT_DIMS(dim(n[4])), 1);
+            bt_port_of(g, weight)->deviation = 0.5;
+            parts[i] = bt_rms_norm(g, parts[i], weight, 1e-2);
+        }
+    }
+    bt_value y =
+        bt_rope(g, bt_concatenate(g, bt_concatenate(g, parts[0], parts[1], -2), parts[2], -2),
+                ids(g, "positions", BT_DIMS(batch(n[0]), seq(n[1])), 0, 4096),
+                (bt_rope_settings){.base = 10000});
+    bt_fuse_qk_norm(g);
+    return y;
 }
 
 /* those of packed_heads, mask, dropout in percent */
@@ -444,6 +465,12 @@ const op_case op_cases[] = {
     SMALL(rope, 2, 3, 1, 1, 2),
     SMALL(rope, 1, 9, 3, 2, 10),
     SMALL(rope, 2, 17, 2, 4, 64),
+    SMALL(qk_norm, 2, 3, 1, 1, 2),
+    SMALL(qk_norm, 1, 9, 3, 2, 10),
+    SMALL(qk_norm, 1, 5, 1, 1, 202),
+    SMALL(qk_norm, 2, 7, 2, 3, 96),
+    SMALL(qk_norm, 1, 6, 1, 2, 256),
+    LARGE(qk_norm, 2, 1500, 8, 2, 128),
     SMALL(attention, 1, 1, 1, 1, 1, BT_MASK_CAUSAL),
     SMALL(attention, 2, 19, 3, 2, 10, BT_MASK_CAUSAL, 20),
     SMALL(attention, 1, 67, 1, 1, 32, BT_MASK_NONE),
@@ -452,6 +479,8 @@ const op_case op_cases[] = {
     SMALL(attention, 1, 200, 1, 3, 64, BT_MASK_NONE),
     SMALL(attention, 1, 150, 1, 2, 128, BT_MASK_CAUSAL),
     SMALL(attention, 1, 70, 1, 1, 200, BT_MASK_CAUSAL),
+    SMALL(attention, 1, 140, 1, 2, 96, BT_MASK_CAUSAL),
+    LARGE(attention, 2, 700, 2, 2, 256, BT_MASK_CAUSAL),
     LARGE(attention, 12, 520, 12, 1, 64, BT_MASK_CAUSAL),
     LARGE(attention, 1, 2048, 4, 4, 64, BT_MASK_CAUSAL),
     LARGE(attention, 2, 1000, 2, 4, 128, BT_MASK_CAUSAL),

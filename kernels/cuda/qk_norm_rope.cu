@@ -1,0 +1,243 @@
+/* A team of lanes takes one KV head of one token, member by member, so that the sines are computed
+ * once for all. A lane has the same columns of both halves of a row: the pairs that RoPE turns. */
+#include "kernels/cuda/reduce.cuh"
+#include "kernels/cuda/vector.cuh"
+
+namespace bt
+{
+namespace
+{
+
+constexpr int THREADS = 256;
+
+/* A lane's pairs, in vectors of N. Unaligned rows get several vectors of 1. */
+template <typename T, int N>
+struct Lane {
+    static constexpr int VECTORS = N > 1 ? 1 : BT_MAX_HEAD_WIDTH / 2 / WARP, PAIRS = N * VECTORS;
+    using Row = Floats<2 * PAIRS>; /* the low halves, then the high ones */
+
+    int team_size, half, index;
+
+    __host__ BT_DEVICE static int team_size_for(int64_t width)
+    {
+        int size = 1;
+        while (size * PAIRS < width / 2)
+            size *= 2;
+        return size;
+    }
+
+    BT_DEVICE explicit Lane(int width)
+        : team_size(team_size_for(width)), half(width / 2), index(threadIdx.x % team_size)
+    {
+    }
+
+    BT_DEVICE int column(int pair) const
+    {
+        return index * PAIRS + pair;
+    }
+
+    /* Calls visit(place in a Row, column) for each of its vectors that lies within the row. */
+    template <typename Visit>
+    BT_DEVICE void each_vector(Visit visit) const
+    {
+        BT_UNROLL
+        for (int pair = 0; pair < PAIRS; pair += N)
+            if (column(pair) < half) {
+                visit(pair, column(pair));
+                visit(PAIRS + pair, half + column(pair));
+            }
+    }
+
+    template <typename Element = T>
+    BT_DEVICE Row read(const void *array, int64_t at) const
+    {
+        Row row = {};
+        each_vector([&](int place, int column) {
+            const Floats<N> x = load<Element, N>(array, at + column);
+            BT_UNROLL
+            for (int i = 0; i < N; i++)
+                row[place + i] = x[i];
+        });
+        return row;
+    }
+
+    BT_DEVICE void write(void *array, int64_t at, const Row &row) const
+    {
+        each_vector([&](int place, int column) {
+            Floats<N> x;
+            BT_UNROLL
+            for (int i = 0; i < N; i++)
+                x[i] = row[place + i];
+            store<T>(array, at + column, x);
+        });
+    }
+
+    /* The mean of a * b over the whole row. A warp's teams may have different numbers of rows. */
+    BT_DEVICE float mean_product(const Row &a, const Row &b) const
+    {
+        float sum = 0;
+        BT_UNROLL
+        for (int i = 0; i < 2 * PAIRS; i++)
+            sum += a[i] * b[i];
+        const unsigned team = ALL_LANES >> (WARP - team_size) << (threadIdx.x % WARP - index);
+        for (int distance = team_size / 2; distance > 0; distance /= 2)
+            sum += __shfl_xor_sync(team, sum, distance);
+        return sum / (2 * half);
+    }
+
+    /* The cosines, then the sines. */
+    BT_DEVICE Row angles(const bt_rope_args &args, int64_t token) const
+    {
+        const float position = args.positions[token];
+        Row turn;
+        BT_UNROLL
+        for (int i = 0; i < PAIRS; i++)
+            sincosf(position * args.frequencies[min(column(i), half - 1)], &turn[PAIRS + i],
+                    &turn[i]);
+        return turn;
+    }
+
+    static BT_DEVICE void rotate(Row &x, const Row &turn, float direction)
+    {
+        BT_UNROLL
+        for (int i = 0; i < PAIRS; i++) {
+            const float low = x[i], high = x[PAIRS + i], sine = direction * turn[PAIRS + i];
+            x[i] = low * turn[i] - high * sine;
+            x[PAIRS + i] = high * turn[i] + low * sine;
+        }
+    }
+};
+
+template <typename T, int N>
+__global__ void __launch_bounds__(THREADS)
+    forward_kernel(const __grid_constant__ bt_qk_norm_rope_args args)
+{
+    await_inputs_in_chain();
+    using L = Lane<T, N>;
+    const bt_rope_args &rope = args.rope;
+    const L lane(rope.width);
+    const int64_t head = (int64_t{blockIdx.x} * THREADS + threadIdx.x) / lane.team_size;
+    if (head >= rope.tokens * rope.heads)
+        return;
+    const int members = rope.x == rope.y ? rope.rotated : rope.members;
+    int64_t at = head * rope.members * rope.width;
+    typename L::Row next = lane.read(rope.x, at);
+    const typename L::Row turn = lane.angles(rope, head / rope.heads);
+    for (int member = 0; member < members; member++, at += rope.width) {
+        typename L::Row x = next;
+        if (member + 1 < members)
+            next = lane.read(rope.x, at + rope.width);
+        if (member < rope.rotated) {
+            const auto weight =
+                lane.template read<float>(args.weights[member == rope.rotated - 1], 0);
+            const float scale = rsqrtf(lane.mean_product(x, x) + args.epsilon);
+            BT_UNROLL
+            for (int i = 0; i < 2 * L::PAIRS; i++)
+                x[i] *= scale * weight[i];
+            L::rotate(x, turn, 1);
+        }
+        lane.write(rope.y, at, x);
+    }
+}
+
+template <typename T, int N>
+BT_DEVICE void differentiate_row(const bt_qk_norm_rope_backward_args &args, const Lane<T, N> &lane,
+                                 int64_t at, const typename Lane<T, N>::Row &turn,
+                                 const float *weights, typename Lane<T, N>::Row &d_weight)
+{
+    using L = Lane<T, N>;
+    typename L::Row x = lane.read(args.forward.rope.x, at), dy = lane.read(args.dy, at);
+    const auto weight = lane.template read<float>(weights, 0);
+    const float scale = rsqrtf(lane.mean_product(x, x) + args.forward.epsilon);
+    L::rotate(dy, turn, -1);
+    BT_UNROLL
+    for (int i = 0; i < 2 * L::PAIRS; i++) {
+        x[i] *= scale;
+        d_weight[i] += dy[i] * x[i];
+        dy[i] *= weight[i];
+    }
+    const float slope = lane.mean_product(dy, x);
+    BT_UNROLL
+    for (int i = 0; i < 2 * L::PAIRS; i++)
+        dy[i] = (dy[i] - x[i] * slope) * scale;
+    lane.write(args.dx, at, dy);
+}
+
+/* Leaves [2, blocks, width] partial sums of the weights' gradients. */
+template <typename T, int N>
+__global__ void __launch_bounds__(THREADS, 2)
+    backward_kernel(const __grid_constant__ bt_qk_norm_rope_backward_args args, float *partials)
+{
+    using L = Lane<T, N>;
+    const bt_rope_args &rope = args.forward.rope;
+    const L lane(rope.width);
+    const int teams = THREADS / lane.team_size, team = threadIdx.x / lane.team_size;
+    const int width = rope.width, key = rope.rotated - 1;
+    typename L::Row d_weights[2] = {};
+    for (int64_t head = int64_t{blockIdx.x} * teams + team; head < rope.tokens * rope.heads;
+         head += gridDim.x * teams) {
+        const typename L::Row turn = lane.angles(rope, head / rope.heads);
+        const int64_t at = head * rope.members * width;
+        for (int member = 0; member < key; member++)
+            differentiate_row(args, lane, at + member * width, turn, args.forward.weights[0],
+                              d_weights[0]);
+        differentiate_row(args, lane, at + key * width, turn, args.forward.weights[1],
+                          d_weights[1]);
+        for (int member = key + 1; args.dx != args.dy && member < rope.members; member++)
+            lane.write(args.dx, at + member * width, lane.read(args.dy, at + member * width));
+    }
+
+    __shared__ float sums[2][THREADS * 2 * L::PAIRS];
+    BT_UNROLL
+    for (int which = 0; which < 2; which++)
+        lane.each_vector([&](int place, int column) {
+            BT_UNROLL
+            for (int i = 0; i < N; i++)
+                sums[which][team * width + column + i] = d_weights[which][place + i];
+        });
+    __syncthreads();
+    for (int i = threadIdx.x; i < 2 * width; i += THREADS) {
+        float total = 0;
+        for (int other = 0; other < teams; other++)
+            total += sums[i / width][other * width + i % width];
+        partials[(i / width * gridDim.x + blockIdx.x) * width + i % width] = total;
+    }
+}
+
+template <typename T, int N>
+int64_t blocks_for(const bt_rope_args &rope)
+{
+    return bt_ceil_div(rope.tokens * rope.heads * Lane<T, N>::team_size_for(rope.width), THREADS);
+}
+
+} // namespace
+} // namespace bt
+
+using namespace bt;
+
+bt_fault bt_cuda_qk_norm_rope(const bt_qk_norm_rope_args *args, const bt_launch *launch)
+{
+    const bt_rope_args &rope = args->rope;
+    const bool wide = aligned(rope.x, rope.y, args->weights[0], args->weights[1]);
+    return with_vector(rope.type, rope.width / 2, wide, [&](auto t, auto n) {
+        launch_early(forward_kernel<decltype(t), n>, blocks_for<decltype(t), n>(rope), THREADS, 0,
+                     launch, *args);
+    });
+}
+
+bt_fault bt_cuda_qk_norm_rope_backward(const bt_qk_norm_rope_backward_args *args,
+                                       const bt_launch *launch)
+{
+    const bt_rope_args &rope = args->forward.rope;
+    const float *const *weights = args->forward.weights;
+    float *partials = static_cast<float *>(launch->workspace);
+    int parts = 0;
+    const bool wide = aligned(rope.x, args->dy, args->dx, weights[0], weights[1]);
+    BT_PASS_FAULT(with_vector(rope.type, rope.width / 2, wide, [&](auto t, auto n) {
+        parts = bt_least(blocks_for<decltype(t), n>(rope), BT_QK_NORM_PARTS);
+        backward_kernel<decltype(t), n><<<parts, THREADS, 0, stream_of(launch)>>>(*args, partials);
+    }));
+    return finish_sums(
+        parts, rope.width, {partials, args->d_weight_addends[0], args->d_weights[0]},
+        {partials + parts * rope.width, args->d_weight_addends[1], args->d_weights[1]}, launch);
+}

@@ -1,0 +1,28 @@
+/* QK norm and RoPE in one pass over packed queries, keys and values. */
+#ifndef BT_KERNELS_QK_NORM_ROPE_H
+#define BT_KERNELS_QK_NORM_ROPE_H
+
+#include "kernels/pointwise.h"
+
+/* RoPE of the RMS norm of each query and key. A head's last rotated member is its key. */
+typedef struct {
+    bt_rope_args rope;
+    float epsilon;
+    const float *weights[2]; /* [width], of the queries' norm and of the keys' */
+} bt_qk_norm_rope_args;
+
+typedef struct {
+    bt_qk_norm_rope_args forward; /* its `y` is unused */
+    const void *dy;
+    void *dx; /* may be dy */
+    float *d_weights[2];
+    const float *d_weight_addends[2];
+} bt_qk_norm_rope_backward_args;
+
+/* The most GPU blocks that each leave partial sums of the two weight gradients. */
+enum { BT_QK_NORM_PARTS = 528 };
+
+size_t bt_qk_norm_rope_backward_workspace(const bt_qk_norm_rope_backward_args *args,
+                                          bt_target target);
+
+#endif
