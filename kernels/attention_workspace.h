@@ -12,6 +12,11 @@ enum {
     BT_CUDA_ATTENTION_EXTRA_NOTE_BYTES = 1536,
 };
 
+/* With few KV heads there are too few tiles of keys to fill a GPU, so each GQA group is dealt to
+ * this many blocks, whose partial dk and dv follow the notes. It depends on the sizes alone. */
+int64_t bt_cuda_attention_splits(const bt_attention_args *args);
+size_t bt_cuda_attention_note_bytes(const bt_attention_args *args);
+
 /* Both are whole numbers of register tiles in every instruction set. */
 enum { BT_CPU_ATTENTION_QUERIES = 32, BT_CPU_ATTENTION_KEYS = 48 };
 

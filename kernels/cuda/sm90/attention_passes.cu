@@ -3,6 +3,8 @@
 #include "kernels/cuda/sm90/attention/forward.cuh"
 #include "kernels/cuda/sm90/attention/key_gradients.cuh"
 #include "kernels/cuda/sm90/attention/query_gradients.cuh"
+#include "kernels/cuda/sm90/attention/wide.cuh"
+#include "kernels/cuda/vector.cuh"
 
 namespace bt::sm90::attention
 {
@@ -22,12 +24,12 @@ struct Narrow {
         Shape<bf16, 64, EXTRAS, 2, HELD, 2, 7, EXTRAS ? Order::TOGETHER : Order::OVERLAPPED>;
 };
 
-template <bool EXTRAS>
+template <int WIDTH, bool EXTRAS>
 struct Wide {
     using Forward =
-        Shape<bf16, 128, EXTRAS, EXTRAS ? 2 : 3, EXTRAS ? HELD : IN_PLACE, 1, 4, Order::TOGETHER>;
-    using Queries = Shape<bf16, 128, EXTRAS, 2, HELD, 1, 3, Order::TOGETHER>;
-    using Keys = Shape<bf16, 128, EXTRAS, 2, IN_PLACE, 1, EXTRAS ? 3 : 4, Order::IN_TURNS>;
+        Shape<bf16, WIDTH, EXTRAS, EXTRAS ? 2 : 3, EXTRAS ? HELD : IN_PLACE, 1, 4, Order::TOGETHER>;
+    using Queries = Shape<bf16, WIDTH, EXTRAS, 2, HELD, 1, 3, Order::TOGETHER>;
+    using Keys = Shape<bf16, WIDTH, EXTRAS, 2, IN_PLACE, 1, EXTRAS ? 3 : 4, Order::IN_TURNS>;
 };
 
 template <bool EXTRAS>
@@ -43,7 +45,9 @@ bt_fault with_operands(const bt_attention_args &args, Run run)
 {
     if (args.type == BT_REAL_F32)
         return run(Tf32<EXTRAS>{});
-    return args.width <= 64 ? run(Narrow<EXTRAS>{}) : run(Wide<EXTRAS>{});
+    if (args.width <= 64)
+        return run(Narrow<EXTRAS>{});
+    return args.width <= 96 ? run(Wide<96, EXTRAS>{}) : run(Wide<128, EXTRAS>{});
 }
 
 template <typename Run>
@@ -53,10 +57,41 @@ bt_fault with_shapes(const bt_attention_args &args, Run run)
                                                    : with_operands<false>(args, run);
 }
 
+/* A thread adds up eight columns of one token's dk or dv. */
+__global__ void sum_splits_kernel(bt_attention_backward_args backward, bt_heads partials,
+                                  int splits)
+{
+    const bt_attention_args &args = backward.forward;
+    const int64_t vectors = args.width / WIDE<bf16>, row = flat_index() / vectors;
+    const int64_t token = row / args.heads, head = row % args.heads;
+    const int64_t column = flat_index() % vectors * WIDE<bf16>;
+    if (token >= args.batch * args.sequence)
+        return;
+    const int64_t first = token * partials.token_stride + head * partials.head_stride + column;
+    Floats<WIDE<bf16>> sum = {};
+    for (int split = 0; split < splits; split++)
+        sum += load<bf16, WIDE<bf16>>(partials.data,
+                                      first + (blockIdx.y * splits + split) * args.width);
+    const bt_heads &to = blockIdx.y == 0 ? backward.dk : backward.dv;
+    store<bf16>(to.data, token * to.token_stride + head * to.head_stride + column, sum);
+}
+
+bt_fault sum_splits(const bt_attention_backward_args &backward, int splits, const bt_launch *launch)
+{
+    const bt_attention_args &args = backward.forward;
+    const int64_t threads = args.batch * args.sequence * args.heads * args.width / WIDE<bf16>;
+    sum_splits_kernel<<<dim3(bt_ceil_div(threads, FLAT_THREADS), 2), FLAT_THREADS, 0,
+                        stream_of(launch)>>>(backward, partial_gradients(args, splits, launch),
+                                             splits);
+    return launch_fault();
+}
+
 } // namespace
 
 bt_fault forward(const bt_attention_args &args, const bt_launch *launch)
 {
+    if (args.width > 128)
+        return wide_forward(args, launch);
     ForwardParameters parameters;
     BT_PASS_FAULT(describe(parameters, args));
     return with_shapes(args, [&](auto shapes) {
@@ -68,11 +103,16 @@ bt_fault backward(const bt_attention_backward_args &args, const bt_launch *launc
 {
     BackwardParameters parameters;
     BT_PASS_FAULT(describe(parameters, args, launch));
-    return with_shapes(args.forward, [&](auto shapes) {
-        using Shapes = decltype(shapes);
-        BT_PASS_FAULT(launch_pass<QueryGradientPass<typename Shapes::Queries>>(parameters, launch));
-        return launch_pass<KeyGradientPass<typename Shapes::Keys>>(parameters, launch);
-    });
+    if (args.forward.width > 128)
+        BT_PASS_FAULT(wide_backward(parameters, launch));
+    else
+        BT_PASS_FAULT(with_shapes(args.forward, [&](auto shapes) {
+            using Shapes = decltype(shapes);
+            BT_PASS_FAULT(
+                launch_pass<QueryGradientPass<typename Shapes::Queries>>(parameters, launch));
+            return launch_pass<KeyGradientPass<typename Shapes::Keys>>(parameters, launch);
+        }));
+    return parameters.splits > 1 ? sum_splits(args, parameters.splits, launch) : nullptr;
 }
 
 } // namespace bt::sm90::attention

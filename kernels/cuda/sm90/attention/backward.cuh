@@ -59,8 +59,9 @@ static_assert(TOKENS == BT_CUDA_ATTENTION_QUERIES &&
 struct BackwardParameters {
     CUtensorMap q, k, v, out, d_out, dq, dk, dv;
     bt_attention_args args;
-
+    const void *d_out_data;
     void *workspace;
+    int splits, members; /* of a GQA group among the blocks for dk and dv, and the heads in each */
 
     template <bool EXTRAS>
     BT_DEVICE QueryNotes<EXTRAS> *notes(int index, int query) const
@@ -70,14 +71,31 @@ struct BackwardParameters {
     }
 };
 
+/* [batch, sequence, heads, 2, splits, width]: dk's partial sums, then dv's. */
+inline bt_heads partial_gradients(const bt_attention_args &args, int splits,
+                                  const bt_launch *launch)
+{
+    const int64_t head_stride = 2 * splits * args.width;
+    return {static_cast<char *>(launch->workspace) + bt_cuda_attention_note_bytes(&args),
+            args.heads * head_stride, head_stride};
+}
+
 inline bt_fault describe(BackwardParameters &parameters, const bt_attention_backward_args &backward,
                          const bt_launch *launch)
 {
     const bt_attention_args &args = parameters.args = backward.forward;
     parameters.workspace = launch->workspace;
+    parameters.d_out_data = backward.d_out;
+    const int splits = parameters.splits = bt_cuda_attention_splits(&args);
+    parameters.members = args.group / splits;
+    bt_heads dk = backward.dk, dv = backward.dv;
+    if (splits > 1) {
+        dk = dv = partial_gradients(args, splits, launch);
+        dv.data = static_cast<bf16 *>(dk.data) + splits * args.width;
+    }
     BT_PASS_FAULT(map_heads(&parameters.dq, args, backward.dq, args.group, Use::RESULT));
-    BT_PASS_FAULT(map_heads(&parameters.dk, args, backward.dk, 1, Use::RESULT));
-    BT_PASS_FAULT(map_heads(&parameters.dv, args, backward.dv, 1, Use::RESULT));
+    BT_PASS_FAULT(map_heads(&parameters.dk, args, dk, splits, Use::RESULT));
+    BT_PASS_FAULT(map_heads(&parameters.dv, args, dv, splits, Use::RESULT));
     BT_PASS_FAULT(map_heads(&parameters.q, args, args.q, args.group));
     BT_PASS_FAULT(map_heads(&parameters.k, args, args.k, 1));
     BT_PASS_FAULT(map_heads(&parameters.v, args, args.v, 1));

@@ -1,5 +1,5 @@
 /* The second backward pass: dk and dv. Keys are resident, so scores are held key by query. The
- * steps go through each member of the group before they move on to later queries. */
+ * steps go through each member of a split of the group before they move on to later queries. */
 #ifndef BT_KERNELS_CUDA_SM90_ATTENTION_KEY_GRADIENTS_CUH
 #define BT_KERNELS_CUDA_SM90_ATTENTION_KEY_GRADIENTS_CUH
 
@@ -26,14 +26,16 @@ class KeyGradientPass : public S
     using SlotNotes = Nothing;
     using StageNotes = QueryNotes<S::EXTRAS>;
 
-    static __host__ BT_DEVICE int heads(const bt_attention_args &args)
+    static __host__ BT_DEVICE int heads(const Parameters &parameters)
     {
-        return args.batch * args.heads;
+        return parameters.args.batch * parameters.args.heads * parameters.splits;
     }
 
-    static BT_DEVICE Item plan(const bt_attention_args &args, int index, int rank)
+    /* The item's head is the first of its split. */
+    static BT_DEVICE Item plan(const Parameters &parameters, int index, int rank)
     {
-        const Head head = Head::of(args, index * args.group);
+        const bt_attention_args &args = parameters.args;
+        const Head head = Head::of(args, index * parameters.members);
         const int first = rank * S::ROWS, start = args.causal ? first : 0, sequence = args.sequence;
         int last = sequence - 1;
         if (S::EXTRAS && args.positions) {
@@ -43,21 +45,22 @@ class KeyGradientPass : public S
                     last = query;
             last = __reduce_max_sync(ALL_LANES, last);
         }
-        return {head, index * int(args.group), first, start,
-                ((last - start) / TOKENS + 1) * int(args.group)};
+        return {head, index % parameters.splits, first, start,
+                ((last - start) / TOKENS + 1) * parameters.members};
     }
 
-    static BT_DEVICE Span span(const bt_attention_args &args, const Item &item, int first)
+    static BT_DEVICE Span span(const Parameters &parameters, const Item &item, int first)
     {
-        return {args.causal ? (first - item.start) / TOKENS * int(args.group) : 0, item.steps};
+        return {parameters.args.causal ? (first - item.start) / TOKENS * parameters.members : 0,
+                item.steps};
     }
 
     static BT_DEVICE void load_slot(const Parameters &parameters, const Item &item, Slot &slot,
                                     Barrier &full)
     {
         for (int part = 0, key = item.first; part < S::GROUPS; part++, key += TOKENS) {
-            slot.keys[part].load(parameters.k, item.head, key, full);
-            slot.values[part].load(parameters.v, item.head, key, full);
+            slot.keys[part].load(parameters.k, item.head.shared(), key, full);
+            slot.values[part].load(parameters.v, item.head.shared(), key, full);
         }
     }
 
@@ -77,18 +80,19 @@ class KeyGradientPass : public S
         load_object(notes, parameters.notes<S::EXTRAS>(index, query), full);
     }
 
-    static BT_DEVICE void advance(const bt_attention_args &args, Head &head, int &query)
+    static BT_DEVICE void advance(const Parameters &parameters, const Item &item, Head &head,
+                                  int &query)
     {
-        if (++head.member == int(args.group)) {
-            head.member = 0;
+        if (++head.member == item.head.member + parameters.members) {
+            head.member = item.head.member;
             query += TOKENS;
         }
     }
 
     BT_DEVICE KeyGradientPass(const Parameters &given, const Item &item, int part, const Slot &slot,
                               const Nothing &)
-        : parameters(given), head(item.head), first(item.first + part * TOKENS),
-          diagonal_steps(given.args.causal ? given.args.group : 0)
+        : parameters(given), head{item.head.sample, item.head.head, item.index},
+          first(item.first + part * TOKENS), diagonal_steps(given.args.causal ? given.members : 0)
     {
         keys.load(slot.keys[part]);
         values.load(slot.values[part]);

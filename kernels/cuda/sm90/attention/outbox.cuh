@@ -13,9 +13,11 @@ struct alignas(TILE_ALIGNMENT) Parcel {
     static constexpr int COLUMNS = ROW_BYTES / sizeof(T);
     char bytes[WARP_ROWS * ROW_BYTES];
 
-    BT_DEVICE void send(const float *sums, const CUtensorMap &map, Head head, int column, int token)
+    /* The head has `columns` from this panel's first on. */
+    BT_DEVICE void send(const float *sums, const CUtensorMap &map, Head head, int column,
+                        int columns, int token)
     {
-        fill(sums, threadIdx.x % WARP);
+        fill(sums, threadIdx.x % WARP, columns);
         fence_async_shared();
         __syncwarp();
         if (elect_one()) {
@@ -35,11 +37,13 @@ struct alignas(TILE_ALIGNMENT) Parcel {
         return *reinterpret_cast<float4 *>(bytes + swizzled_offset(row, index));
     }
 
-    BT_DEVICE void fill(const float *sums, int lane)
+    BT_DEVICE void fill(const float *sums, int lane, int columns)
     {
 #pragma unroll
         for (int i = 0; i < 4; i++) {
             if constexpr (is_bf16<T>) {
+                if (16 * i >= columns)
+                    break;
                 const float *x = sums + 8 * i;
                 asm volatile(
                     "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
@@ -64,13 +68,14 @@ struct Outbox {
     template <int RESULT = 0, int WIDTH>
     BT_DEVICE void send(Sums<WIDTH> &sums, const CUtensorMap &map, Head head, int first)
     {
-        constexpr int COLUMNS = Parcel<T>::COLUMNS, PANELS = WIDTH / COLUMNS;
+        constexpr int COLUMNS = Parcel<T>::COLUMNS, PANELS = (WIDTH + COLUMNS - 1) / COLUMNS;
 #pragma unroll
         for (int panel = 0; panel < PANELS; panel++) {
             wait_stores_read<PARCELS - 1>();
             __syncwarp();
             parcels[(RESULT * PANELS + panel) % PARCELS].send(
-                sums.value + panel * COLUMNS / 2, map, head, panel * COLUMNS, first + warp_row());
+                sums.value + panel * COLUMNS / 2, map, head, panel * COLUMNS,
+                WIDTH - panel * COLUMNS, first + warp_row());
         }
     }
 };

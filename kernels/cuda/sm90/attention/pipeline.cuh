@@ -24,11 +24,11 @@ BT_DEVICE void plan_items(const typename Pass::Parameters &parameters, Storage<P
 {
     const int tiles = bt_ceil_div(parameters.args.sequence, Pass::ROWS), pairs = (tiles + 1) / 2;
     Ring<Pass::SLOTS> place;
-    for (int pair = blockIdx.x; pair < Pass::heads(parameters.args) * pairs; pair += gridDim.x) {
+    for (int pair = blockIdx.x; pair < Pass::heads(parameters) * pairs; pair += gridDim.x) {
         for (int rank = pair % pairs, half = 0; half < 2; rank = tiles - 1 - rank, half++) {
             if (half == 1 && 2 * rank + 1 == tiles)
                 break;
-            const Item item = Pass::plan(parameters.args, pair / pairs, rank);
+            const Item item = Pass::plan(parameters, pair / pairs, rank);
             Barrier &full = storage.resident.claim(place);
             if (elect_one()) {
                 storage.items[place.stage] = item;
@@ -64,7 +64,7 @@ BT_DEVICE void stream_steps(const typename Pass::Parameters &parameters, Storage
             if (elect_one())
                 Pass::load_stage(parameters, head, token, storage.stages[place.stage],
                                  storage.stage_notes[place.stage], full);
-            Pass::advance(parameters.args, head, token);
+            Pass::advance(parameters, item, head, token);
         }
     }
 }
@@ -101,7 +101,7 @@ bt_fault launch_pass(const typename Pass::Parameters &parameters, const bt_launc
 {
     static_assert(sizeof(Storage<Pass>) <= 227 << 10, "more shared memory than a block can have");
     const int64_t pairs = bt_ceil_div(parameters.args.sequence, 2 * Pass::ROWS);
-    const int blocks = std::min<int64_t>(Pass::heads(parameters.args) * pairs, launch->workers);
+    const int blocks = std::min<int64_t>(Pass::heads(parameters) * pairs, launch->workers);
     BT_PASS_FAULT(allow_shared_bytes(run_pass<Pass>, sizeof(Storage<Pass>)));
     run_pass<Pass><<<blocks, Pass::WORKERS + WARPGROUP, sizeof(Storage<Pass>), stream_of(launch)>>>(
         parameters);

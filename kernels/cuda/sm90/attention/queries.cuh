@@ -29,14 +29,17 @@ struct QueryPass : S {
     using StageNotes = Nothing;
     using Results = Outbox<typename S::T, S::Rows::PANELS>;
 
-    static __host__ BT_DEVICE int heads(const bt_attention_args &args)
+    template <typename Parameters>
+    static __host__ BT_DEVICE int heads(const Parameters &parameters)
     {
-        return args.batch * args.heads * args.group;
+        return parameters.args.batch * parameters.args.heads * parameters.args.group;
     }
 
     /* Tiles are counted from the end, so that a partial one has the fewest keys. */
-    static BT_DEVICE Item plan(const bt_attention_args &args, int index, int rank)
+    template <typename Parameters>
+    static BT_DEVICE Item plan(const Parameters &parameters, int index, int rank)
     {
+        const bt_attention_args &args = parameters.args;
         const Head head = Head::of(args, index);
         const int first = bt_round_up(args.sequence, TOKENS) - (rank + 1) * S::ROWS;
         int start = 0;
@@ -49,9 +52,10 @@ struct QueryPass : S {
         return {head, index, first, start, steps_until(args, start, first + S::ROWS)};
     }
 
-    static BT_DEVICE Span span(const bt_attention_args &args, const Item &item, int first)
+    template <typename Parameters>
+    static BT_DEVICE Span span(const Parameters &parameters, const Item &item, int first)
     {
-        return {0, steps_until(args, item.start, first + TOKENS)};
+        return {0, steps_until(parameters.args, item.start, first + TOKENS)};
     }
 
     template <typename Parameters>
@@ -63,7 +67,8 @@ struct QueryPass : S {
         stage.values.load(parameters.v, head.shared(), key, full);
     }
 
-    static BT_DEVICE void advance(const bt_attention_args &, Head &, int &key)
+    template <typename Parameters>
+    static BT_DEVICE void advance(const Parameters &, const Item &, Head &, int &key)
     {
         key += TOKENS;
     }

@@ -105,12 +105,30 @@ struct Fragments {
 #define BT_FIRST_32                                                                                \
     "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, "   \
     "%20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define BT_NEXT_16 "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
 #define BT_SECOND_32                                                                               \
-    "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, "   \
-    "%50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+    "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "             \
+    "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define BT_LAST_64                                                                                 \
+    "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, "             \
+    "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, "             \
+    "%96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, " \
+    "%112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, "   \
+    "%127"
 #define BT_WGMMA_64(mode, form, operands, ...)                                                     \
     asm volatile("wgmma.mma_async.sync.aligned.m64n64" form " {" BT_FIRST_32 "}, " operands ";"    \
                  : BT_SUMS_32(mode, 0)                                                             \
+                 : __VA_ARGS__, "l"(b), "n"(ADD), "n"(DOWN))
+#define BT_WGMMA_96(mode, form, operands, ...)                                                     \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n96" form " {" BT_FIRST_32 ", " BT_NEXT_16       \
+                 "}, " operands ";"                                                                \
+                 : BT_SUMS_32(mode, 0), BT_SUMS_8(mode, 32), BT_SUMS_8(mode, 40)                   \
+                 : __VA_ARGS__, "l"(b), "n"(ADD), "n"(DOWN))
+#define BT_WGMMA_256(mode, form, operands, ...)                                                    \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n256" form " {" BT_FIRST_32 ", " BT_SECOND_32    \
+                 ", " BT_LAST_64 "}, " operands ";"                                                \
+                 : BT_SUMS_32(mode, 0), BT_SUMS_32(mode, 32), BT_SUMS_32(mode, 64),                \
+                   BT_SUMS_32(mode, 96)                                                            \
                  : __VA_ARGS__, "l"(b), "n"(ADD), "n"(DOWN))
 #define BT_WGMMA_128(mode, form, operands, ...)                                                    \
     asm volatile("wgmma.mma_async.sync.aligned.m64n128" form " {" BT_FIRST_32 ", " BT_SECOND_32    \
@@ -133,13 +151,17 @@ struct Fragments {
 template <typename T, int ADD, int DOWN, int COLUMNS>
 BT_DEVICE void multiply(Sums<COLUMNS> &sums, const Words<4> &a, uint64_t b)
 {
-    static_assert(COLUMNS == 64 || (COLUMNS == 128 && is_bf16<T>));
+    static_assert(COLUMNS == 64 || is_bf16<T>);
     if constexpr (!is_bf16<T>)
         BT_WGMMA(64, BT_TF32, "{%32, %33, %34, %35}, %36, %37, 1, 1", BT_WORDS);
     else if constexpr (COLUMNS == 64)
         BT_WGMMA(64, BT_BF16, "{%32, %33, %34, %35}, %36, %37, 1, 1, %38", BT_WORDS);
-    else
+    else if constexpr (COLUMNS == 96)
+        BT_WGMMA(96, BT_BF16, "{%48, %49, %50, %51}, %52, %53, 1, 1, %54", BT_WORDS);
+    else if constexpr (COLUMNS == 128)
         BT_WGMMA(128, BT_BF16, "{%64, %65, %66, %67}, %68, %69, 1, 1, %70", BT_WORDS);
+    else
+        BT_WGMMA(256, BT_BF16, "{%128, %129, %130, %131}, %132, %133, 1, 1, %134", BT_WORDS);
 }
 
 template <typename T, int ADD, int DOWN>
@@ -154,9 +176,13 @@ BT_DEVICE void multiply(Sums<64> &sums, uint64_t a, uint64_t b)
 #undef BT_SUMS_8
 #undef BT_SUMS_32
 #undef BT_FIRST_32
+#undef BT_NEXT_16
 #undef BT_SECOND_32
+#undef BT_LAST_64
 #undef BT_WGMMA_64
+#undef BT_WGMMA_96
 #undef BT_WGMMA_128
+#undef BT_WGMMA_256
 #undef BT_WGMMA
 #undef BT_BF16
 #undef BT_TF32

@@ -33,8 +33,8 @@ struct Shape {
 
 struct Item {
     Head head;
-    int index;        /* of the head, or its first member, in [batch, heads, group] */
-    int first;        /* the first resident token */
+    int index; /* of a query head in [batch, heads, group]; with resident keys, of the split */
+    int first; /* the first resident token */
     int start, steps; /* the first streamed token; no steps means no more items */
 
     /* The shuffles tell the compiler that the loops are the same across the warp. */

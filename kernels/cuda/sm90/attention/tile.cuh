@@ -38,7 +38,7 @@ inline bt_fault map_heads(CUtensorMap *map, const bt_attention_args &args, const
 
 template <typename T, int WIDTH>
 struct alignas(TILE_ALIGNMENT) Tile {
-    static constexpr int PANELS = WIDTH * sizeof(T) / ROW_BYTES;
+    static constexpr int PANELS = (WIDTH * sizeof(T) + ROW_BYTES - 1) / ROW_BYTES;
     char panels[PANELS][TOKENS * ROW_BYTES];
 
     BT_DEVICE void load(const CUtensorMap &map, Head head, int first, Barrier &barrier)
@@ -48,8 +48,8 @@ struct alignas(TILE_ALIGNMENT) Tile {
             asm volatile(
                 "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
                 " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(shared_address(panels[panel])),
-                "l"(&map), "r"(shared_address(&barrier)), "r"(panel * WIDTH / PANELS), "r"(first),
-                "r"(head.member), "r"(head.head), "r"(head.sample)
+                "l"(&map), "r"(shared_address(&barrier)), "r"(panel * int(ROW_BYTES / sizeof(T))),
+                "r"(first), "r"(head.member), "r"(head.head), "r"(head.sample)
                 : "memory");
     }
 

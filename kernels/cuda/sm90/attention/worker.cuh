@@ -74,7 +74,7 @@ class Worker
             take_turn();
             return end_turn();
         }
-        const Span span = Pass::span(parameters.args, item, first);
+        const Span span = Pass::span(parameters, item, first);
         Pass pass(parameters, item, part, storage.slots[slot.stage],
                   storage.slot_notes[slot.stage]);
         if constexpr (Pass::HELD) {
