@@ -32,8 +32,18 @@ class Workload:
     ours: dict = field(default_factory=lambda: {"": {}})
     peers: tuple = ("torch.compile",)
     device: str = "cuda"
+    sequence: int = 0  # set for a model of shapes/, whose peer is transformers
+    lora: int = 0
 
 
+def shape(name, sequence, micro_batch, micro_batches, fp8=False, lora=0):
+    ours = {"": {}} | ({", ours in fp8": {"precision": "fp8"}} if fp8 else {})
+    sizes = (micro_batch, micro_batches, 6)
+    return Workload(name, "bf16", *sizes, ours, (HF_PEER,), sequence=sequence, lora=lora)
+
+
+HF_PEER = "transformers, compiled"
+SHAPES = ROOT / "tests/bench/shapes"
 RECOMPUTING = {"": {}, ", recompute cheap": {"recompute": "cheap"}}
 WORKLOADS = {
     "gpt2-bf16": Workload("gpt2-124m", "bf16", 32, 4, 20, RECOMPUTING),
@@ -45,6 +55,15 @@ WORKLOADS = {
     "own-model": Workload(
         "swish-124m", "bf16", 32, 4, 6, {"": {}, ", compile: false": {"compile": False}}
     ),
+    "llama-1b": shape("llama-1b", 2048, 4, 8),
+    "llama-1b-long": shape("llama-1b", 32768, 1, 2),
+    "qwen3-0.6b": shape("qwen3-0.6b", 2048, 8, 4),
+    "qwen2.5-1.5b": shape("qwen2.5-1.5b", 1024, 8, 8, fp8=True),
+    "llama-8b-4-layers": shape("llama-8b-4-layers", 8192, 2, 4),
+    "llama-8b-lora": shape("llama-8b", 2048, 2, 4, lora=16),
+    "moe-64x8": shape("moe-64x8", 4096, 4, 4, fp8=True),
+    "head-96": shape("head-96", 4096, 4, 4),
+    "head-256": shape("head-256", 4096, 4, 4),
     "gpt2-cpu": Workload("gpt2-tiny", "fp32", 8, 2, 20, peers=("PyTorch eager",), device="cpu"),
 }
 # The peer pads GPT-2's vocabulary, so we take its size too.
@@ -93,15 +112,26 @@ def running(spec, folder):
         process.wait()
 
 
+def model_of(work, folder):
+    """The spec's model, and its vocabulary."""
+    if not work.sequence:
+        return MODELS[work.model], MODELS[work.model]["vocab"]
+    config = (SHAPES / f"{work.model}.json").read_text()
+    (folder / "model").mkdir()
+    (folder / "model/config.json").write_text(config)
+    model = {"from": "model"} | ({"lora_rank": work.lora} if work.lora else {})
+    return model, json.loads(config)["vocab_size"]
+
+
 def spec_of(work, settings, folder):
-    vocab = MODELS[work.model]["vocab"]
+    model, vocab = model_of(work, folder)
     tokens = np.random.default_rng(1).integers(min(vocab, 50257), size=4_000_000, dtype=np.uint16)
     np.save(folder / "tokens.npy", tokens)
     train = {"steps": 10**6, "batch": work.micro_batch * work.micro_batches, "recompute": "none"}
     train |= {"micro_batch": work.micro_batch, "precision": work.precision, "device": work.device}
     return {
-        "model": MODELS[work.model],
-        "data": {"train": "tokens.npy"},
+        "model": model,
+        "data": {"train": "tokens.npy"} | ({"sequence": work.sequence} if work.sequence else {}),
         "train": train | settings,
         "optimizer": {"lr": 3e-4, "schedule": "constant"},
         "resources": {"cpus_per_rank": CPU_THREADS},
@@ -157,10 +187,14 @@ def checkpoint_stall():
 
 def start_peer(work, peer):
     """Beside a GPU's work it may load Python's modules, and then waits for its turn."""
-    command = [sys.executable, ROOT / "tests/bench/torch_train.py", f"--model={work.model}"]
-    command += [f"--precision={work.precision}", f"--device={work.device}", f"--steps={work.steps}"]
+    if work.sequence:
+        command = [sys.executable, ROOT / "tests/bench/hf_train.py", SHAPES / f"{work.model}.json"]
+        command += [f"--sequence={work.sequence}", f"--lora={work.lora}"]
+    else:
+        command = [sys.executable, ROOT / "tests/bench/torch_train.py", f"--model={work.model}"]
+        command += [f"--precision={work.precision}"] + ["--compile"] * (peer == "torch.compile")
+    command += [f"--device={work.device}", f"--steps={work.steps}"]
     command += [f"--batch={work.micro_batch}", f"--accum={work.micro_batches}"]
-    command += ["--compile"] * (peer == "torch.compile")
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     return subprocess.Popen([*command, "--wait"], env=SAME_THREADS, **pipes)
 
@@ -184,9 +218,11 @@ def measure(work):
             ours[label] = run_ours(work, settings, Path(folder))
     peers = {peer: run_peer(started.get(peer) or start_peer(work, peer)) for peer in work.peers}
     peer = max(peers, key=lambda name: peers[name]["tokens_per_s"][1])
+    name = f"{work.model} {work.precision}{' on the CPU' * (work.device == 'cpu')}"
+    name += f" at {work.sequence:,} tokens" * bool(work.sequence) + ", LoRA" * bool(work.lora)
     for label, result in ours.items():
         yield {
-            "work": f"{work.model} {work.precision}{' on the CPU' * (work.device == 'cpu')}{label}",
+            "work": name + label,
             "peer": peer,
             "unit": "tokens/s",
             "ours": result.pop("tokens_per_s"),
