@@ -29,7 +29,8 @@ size_t bt_thin_gemm_workspace(const bt_thin_gemm_args *args, bt_target target);
 enum { BT_PAGE_TOKENS = 16 };
 
 /* Stores each token's key and value at its position in its sequence's pages, then lets its queries
- * see that sequence from position 0 to there. Several tokens may be of one sequence. */
+ * see that sequence from position 0 to there. Several tokens may be of one sequence: they
+ * are then neighbours and in order, a chunk, and the rest of its last page is cleared. */
 typedef struct {
     bt_real type;
     int64_t tokens, heads, group, width; /* key/value heads; width up to 256 */
@@ -43,6 +44,23 @@ typedef struct {
     void *cache; /* [page, heads, BT_PAGE_TOKENS, 2, width]: a key, then its value */
     void *out;   /* [tokens, heads, group, width] */
 } bt_paged_attention_args;
+
+/* Whether the token follows the one before it in the same sequence: they are of one prefill chunk.
+ */
+BT_INLINE bool bt_continues_chunk(const bt_paged_attention_args *args, int64_t token)
+{
+    return token > 0 && token < args->tokens && args->starts[token] >= 0 &&
+           args->starts[token] == args->starts[token - 1] &&
+           args->positions[token] == args->positions[token - 1] + 1;
+}
+
+/* How many entries after the token's are cleared. Prefill reads whole pages, and a weight of zero
+ * would not hide a NaN that an earlier sequence left there. */
+BT_INLINE int64_t bt_entries_to_clear(const bt_paged_attention_args *args, int64_t token)
+{
+    const bool ends_chunk = bt_continues_chunk(args, token) && !bt_continues_chunk(args, token + 1);
+    return ends_chunk ? BT_PAGE_TOKENS - 1 - args->positions[token] % BT_PAGE_TOKENS : 0;
+}
 
 /* The element of the cache at which the key of a position begins. */
 BT_INLINE int64_t bt_paged_entry(const bt_paged_attention_args *args, const int32_t *pages,

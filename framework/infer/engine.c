@@ -6,8 +6,9 @@
 #include "train/checkpoint/history.h"
 #include "train/hardware.h"
 
-/* A long prompt is read in parts, so that the other streams wait only so long for a token. */
-enum { GPU_STEP_TOKENS = 1024, CPU_STEP_TOKENS = 256, LEAST_DRAWS = 8 };
+/* A long prompt is prefilled in chunks, so that decoding streams wait only so long for a token.
+ * While none is decoding, a GPU takes larger chunks, which fill its GEMMs. */
+enum { GPU_PREFILL_TOKENS = 4096, GPU_STEP_TOKENS = 1024, CPU_STEP_TOKENS = 256, LEAST_DRAWS = 8 };
 
 bt_status bt_engine_open(bt_engine *engine, const char *model, bt_error *err)
 {
@@ -55,7 +56,7 @@ bt_status bt_engine_start(bt_engine *engine, const bt_engine_options *options, b
     int64_t streams = options->streams, tokens = options->cache_tokens;
     int64_t pages = tokens ? bt_ceil_div(tokens, BT_PAGE_TOKENS)
                            : streams * bt_ceil_div(engine->context, BT_PAGE_TOKENS);
-    int64_t usual = bt_target_of(spec) == BT_TARGET_CUDA ? GPU_STEP_TOKENS : CPU_STEP_TOKENS;
+    int64_t usual = bt_target_of(spec) == BT_TARGET_CUDA ? GPU_PREFILL_TOKENS : CPU_STEP_TOKENS;
     sizes->tokens = (int32_t)BT_MAX(BT_MIN(usual, streams * engine->context), 2 * streams);
     sizes->draws = (int32_t)BT_MIN(BT_MAX(streams, LEAST_DRAWS), sizes->tokens);
     sizes->pages = (int32_t)BT_MIN(pages, INT32_MAX / BT_PAGE_TOKENS);
@@ -135,12 +136,12 @@ static bt_draw draw_of(const bt_completion *c, int32_t index)
 
 /* Adds what the sequence has not read yet, as far as that leaves a place for each of the `later`.
  */
-static void add_to_step(bt_engine *engine, bt_completion *c, int32_t later)
+static void add_to_step(bt_engine *engine, bt_completion *c, int32_t later, int32_t most_tokens)
 {
     bt_decoding_step *step = engine->step;
     bt_claim *sequence = &c->sequence;
     while (sequence->cached < (int32_t)sequence->tokens.count &&
-           step->token_count + later < engine->sizes.tokens &&
+           step->token_count + later < most_tokens &&
            step->draw_count + later < engine->sizes.draws) {
         int32_t row = step->token_count++, position = sequence->cached++;
         step->tokens[row] = sequence->tokens.items[position];
@@ -161,8 +162,13 @@ bt_status bt_engine_begin_step(bt_engine *engine, bt_error *err)
     bt_scheduler_plan(&engine->scheduler);
     engine->step = bt_decoder_new_step(engine->decoder);
     int32_t later = (int32_t)engine->scheduler.running.count;
+    int32_t most_tokens = engine->sizes.tokens;
     BT_EACH(sequence, engine->scheduler.running)
-        add_to_step(engine, (bt_completion *)*sequence, --later);
+        if (bt_claim_made(*sequence) > 0)
+            most_tokens =
+                BT_MIN(most_tokens, BT_MAX(GPU_STEP_TOKENS, 2 * engine->scheduler.streams));
+    BT_EACH(sequence, engine->scheduler.running)
+        add_to_step(engine, (bt_completion *)*sequence, --later, most_tokens);
     return bt_decoder_start(engine->decoder, err);
 }
 

@@ -25,6 +25,7 @@ static void append(const bt_paged_attention_args *args, int64_t token, int64_t h
     const reals entry = entry_at(args, token, head, args->positions[token]);
     memcpy(entry.data, head_at(args, args->k, token, head).data, bytes);
     memcpy(entry.data + bytes, head_at(args, args->v, token, head).data, bytes);
+    memset(entry.data + 2 * bytes, 0, 2 * bytes * bt_entries_to_clear(args, token));
 }
 
 /* `row` counts [tokens, heads, group]. The softmax advances by a vector of entries. */

@@ -3,6 +3,7 @@
 #include <cfloat>
 
 #include "kernels/cuda/arrival.cuh"
+#include "kernels/cuda/attention/hopper.cuh"
 #include "kernels/cuda/vector.cuh"
 #include "kernels/workspace.h"
 
@@ -23,7 +24,8 @@ struct Share {
 };
 
 struct Problem : bt_paged_attention_args {
-    bool wide; /* slices may be read as vectors */
+    bool wide;      /* slices may be read as vectors */
+    bool prefilled; /* the tensor cores have served the chunks */
     Share (*shares)[QUERIES];
     uint32_t *arrivals;
 };
@@ -50,6 +52,9 @@ __global__ void append_kernel(const __grid_constant__ bt_paged_attention_args ar
         entry[i] = key;
         entry[args.width + i] = value;
     }
+    const int cleared = 2 * args.width * bt_entries_to_clear(&args, token);
+    for (int i = threadIdx.x; i < cleared; i += blockDim.x)
+        entry[2 * args.width + i] = 0.0f;
 }
 
 /* Zeros from the head's width on. */
@@ -153,7 +158,8 @@ __global__ __launch_bounds__(THREADS, 3) void attend_kernel(const __grid_constan
     const int start = p.starts[token], length = start < 0 ? 0 : p.positions[token] + 1;
     const int share = max((length + gridDim.z - 1) / gridDim.z, LEAST_SHARE);
     const int splits = max((length + share - 1) / share, 1), split = blockIdx.z;
-    if (split >= splits)
+    if (split >= splits ||
+        (p.prefilled && (bt_continues_chunk(&p, token) || bt_continues_chunk(&p, token + 1))))
         return;
 
     const int column = threadIdx.x % LANES * SLICE, end = min(length, (split + 1) * share);
@@ -237,16 +243,18 @@ bt_fault bt_cuda_paged_attention(const bt_paged_attention_args *args, const bt_l
     const int64_t splits = bt_least(BLOCKS / (args->tokens * sets), MOST_SPLITS);
     const dim3 grid(args->tokens, sets, splits > 1 ? splits : 1);
     Scratch *scratch = scratch_of(launch);
-    const Problem problem = {*args, allows_vectors(*args),
+    const Problem problem = {*args, allows_vectors(*args), sm90::attention::prefills(*args, launch),
                              reinterpret_cast<Share(*)[QUERIES]>(scratch->staging),
                              scratch->arrivals};
-    with_real(args->type, [&](auto t) {
+    return with_real(args->type, [&](auto t) {
         using T = decltype(t);
         launch_early(append_kernel<T>, dim3(args->tokens, args->heads), 64, 0, launch, *args);
+        if (problem.prefilled)
+            BT_PASS_FAULT(sm90::attention::prefill(*args, launch));
         launch_early(args->width <= 8 * SLICE    ? attend_kernel<T, 8>
                      : args->width <= 16 * SLICE ? attend_kernel<T, 16>
                                                  : attend_kernel<T, 32>,
                      grid, THREADS, 0, launch, problem);
+        return launch_fault();
     });
-    return launch_fault();
 }

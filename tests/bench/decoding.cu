@@ -164,6 +164,9 @@ void check(Mirror &m)
         check_attention(m, type, 2, 4, 64, {5000}, 1);
         check_attention(m, type, 3, 7, 128, {1, 16, 17, 129, 700}, 1);
         check_attention(m, type, 2, 3, 20, {90, 300}, 90);
+        check_attention(m, type, 2, 4, 64, {700, 3001, 777}, 700);
+        check_attention(m, type, 3, 2, 128, {333, 1000, 64, 65}, 64);
+        check_attention(m, type, 1, 3, 80, std::vector<int>(70, 19), 2);
         check_attention(m, type, 1, 2, 200, {3, 515}, 3);
         check_sample(m, type, 1, 1);
         check_sample(m, type, 1003, 1003);
@@ -181,6 +184,7 @@ void check_small(Mirror &m)
     }
     check_attention(m, BF16, 2, 4, 64, {1200}, 1);
     check_attention(m, BF16, 1, 7, 128, {1, 17, 129}, 1);
+    check_attention(m, BF16, 1, 2, 64, {70, 150}, 70);
     check_attention(m, F32, 2, 3, 20, {9, 70}, 9);
     check_sample(m, BF16, 5003, 5056);
 }

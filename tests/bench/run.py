@@ -17,6 +17,7 @@ from tests.bench import (
     report,
     scheduling,
     serving,
+    sweep,
     training,
 )
 from tests.support.project import BUILD
@@ -30,6 +31,7 @@ BENCHMARKS = {name: partial(training.measure, w) for name, w in training.WORKLOA
     "generated": compiling.generated,
     "cnn-bilstm": classifier.speed,
     "serving": serving.llama,
+    "prefill": serving.prefill,
     "mxfp4": serving.mxfp4,
     "scheduling-cpu": scheduling.measure,
     "perplexity-cpu": real_model.perplexity,
@@ -37,6 +39,7 @@ BENCHMARKS = {name: partial(training.measure, w) for name, w in training.WORKLOA
     "compile-cpu": compiling.compile_times,
     "plan-cpu": compiling.planning,
     "depth-cpu": depth.start_up,
+    "sweep-cpu": sweep.measure,
     "gemm-cpu": kernels.cpu_gemm,
     "tokenize-cpu": data.tokenize,
     "loader-cpu": data.load,

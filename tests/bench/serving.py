@@ -6,6 +6,7 @@ import subprocess
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from tests.bench.kernels import json_lines
@@ -92,6 +93,35 @@ def llama():
     ):
         row = {"work": f"serving llama-1b {work}", "peer": peer, "unit": "tokens/s"}
         yield row | {"ours": rates[0], "theirs": rates[1], "bytes_per_s": round(bandwidth)}
+
+
+def prefill():
+    """One prompt and one new token: ours over HTTP, and the peer's last logits on the host."""
+    import torch
+    import transformers
+
+    lengths = (2048, 8192, 32000)
+    with torch.device("cuda"):
+        config = transformers.LlamaConfig(**LLAMA_1B | {"max_position_embeddings": 32768})
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+
+    @torch.inference_mode()
+    def theirs(ids):
+        return model(ids, logits_to_keep=1).logits.argmax().item()
+
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        flags = ["--no-key", "--device=cuda", "--cache-tokens=32768"]
+        with serving(Path(folder), *flags, env=os.environ) as server:
+            for length in lengths:
+                rates = []
+                for _ in range(2 + 5):
+                    ids = torch.randint(LLAMA_1B["vocab_size"], (1, length), device="cuda")
+                    ours = partial(server.complete, prompt=ids[0].tolist(), max_tokens=1)
+                    rates.append([length / seconds_of(f) for f in (ours, partial(theirs, ids))])
+                ours, peer = map(spread, zip(*rates[2:], strict=True))
+                row = {"work": f"prefill of llama-1b, {length:,} tokens", "unit": "tokens/s"}
+                yield row | {"peer": "transformers, eager", "ours": ours, "theirs": peer}
 
 
 def mxfp4():

@@ -7,6 +7,8 @@
 namespace bt::sm90::attention
 {
 
+constexpr int PREFILL_TOKENS_MAX = 1 << 16;
+
 /* The copy engine moves whole, aligned pieces of 16 bytes. */
 inline bool copyable(const bt_heads &heads)
 {
@@ -27,6 +29,16 @@ inline bool serves(const bt_attention_backward_args &args, const bt_launch *laun
            copyable(args.dv) && aligned(args.d_out);
 }
 
+/* A step of few tokens is mostly decoding, which two more launches a layer would slow. */
+inline bool prefills(const bt_paged_attention_args &args, const bt_launch *launch)
+{
+    return launch->hopper && args.tokens > 128 && args.tokens <= PREFILL_TOKENS_MAX &&
+           args.type == BT_REAL_BF16 && args.width <= 128 && args.width % 8 == 0 &&
+           args.scale > 0 && copyable(args.q) && aligned(args.cache, args.out);
+}
+
+/* Attends for the tokens that are in chunks, whose keys and values are in the cache by then. */
+bt_fault prefill(const bt_paged_attention_args &args, const bt_launch *launch);
 bt_fault forward(const bt_attention_args &args, const bt_launch *launch);
 bt_fault backward(const bt_attention_backward_args &args, const bt_launch *launch);
 

@@ -108,7 +108,7 @@ class ForwardPass : public QueryPass<S>
         __syncwarp();
     }
 
-  private:
+  protected:
     const CUtensorMap &target;
     typename S::Resident queries;
     Sums<TOKENS> scores;

@@ -16,30 +16,46 @@
 namespace bt::sm90::attention
 {
 
-/* Under a causal mask a head's longest and shortest tiles together cost as much as any other such
- * pair, so dealing pairs in turn balances the blocks. Few heads are under way at once, and they
- * stay in the cache. */
+/* Calls take(item) for each of this block's. Under a causal mask a head's longest and shortest
+ * tiles together cost as much as any other such pair, so dealing pairs in turn balances the blocks.
+ * Few heads are under way at once, and they stay in the cache. */
+template <typename Pass>
+struct Dealer {
+    template <typename Take>
+    static BT_DEVICE void deal(const typename Pass::Parameters &parameters, Take take)
+    {
+        const int tiles = bt_ceil_div(parameters.args.sequence, Pass::ROWS),
+                  pairs = (tiles + 1) / 2;
+        for (int pair = blockIdx.x; pair < Pass::heads(parameters) * pairs; pair += gridDim.x) {
+            for (int rank = pair % pairs, half = 0; half < 2; rank = tiles - 1 - rank, half++) {
+                if (half == 1 && 2 * rank + 1 == tiles)
+                    break;
+                take(Pass::plan(parameters, pair / pairs, rank));
+            }
+        }
+    }
+
+    static int64_t most_blocks(const typename Pass::Parameters &parameters)
+    {
+        return Pass::heads(parameters) * bt_ceil_div(parameters.args.sequence, 2 * Pass::ROWS);
+    }
+};
+
 template <typename Pass>
 BT_DEVICE void plan_items(const typename Pass::Parameters &parameters, Storage<Pass> &storage)
 {
-    const int tiles = bt_ceil_div(parameters.args.sequence, Pass::ROWS), pairs = (tiles + 1) / 2;
     Ring<Pass::SLOTS> place;
-    for (int pair = blockIdx.x; pair < Pass::heads(parameters) * pairs; pair += gridDim.x) {
-        for (int rank = pair % pairs, half = 0; half < 2; rank = tiles - 1 - rank, half++) {
-            if (half == 1 && 2 * rank + 1 == tiles)
-                break;
-            const Item item = Pass::plan(parameters, pair / pairs, rank);
-            Barrier &full = storage.resident.claim(place);
-            if (elect_one()) {
-                storage.items[place.stage] = item;
-                full.arrive_expecting(sizeof(typename Pass::Slot));
-                Pass::load_slot(parameters, item, storage.slots[place.stage], full);
-            }
-            Pass::write_notes(parameters.args, item, storage.slot_notes[place.stage]);
-            full.arrive();
-            place.advance();
+    Dealer<Pass>::deal(parameters, [&](const Item &item) {
+        Barrier &full = storage.resident.claim(place);
+        if (elect_one()) {
+            storage.items[place.stage] = item;
+            full.arrive_expecting(sizeof(typename Pass::Slot));
+            Pass::load_slot(parameters, item, storage.slots[place.stage], full);
         }
-    }
+        Pass::write_notes(parameters.args, item, storage.slot_notes[place.stage]);
+        full.arrive();
+        place.advance();
+    });
     Barrier &full = storage.resident.claim(place);
     if (elect_one()) {
         storage.items[place.stage].steps = 0;
@@ -100,8 +116,7 @@ template <typename Pass>
 bt_fault launch_pass(const typename Pass::Parameters &parameters, const bt_launch *launch)
 {
     static_assert(sizeof(Storage<Pass>) <= 227 << 10, "more shared memory than a block can have");
-    const int64_t pairs = bt_ceil_div(parameters.args.sequence, 2 * Pass::ROWS);
-    const int blocks = std::min<int64_t>(Pass::heads(parameters) * pairs, launch->workers);
+    const int blocks = std::min<int64_t>(Dealer<Pass>::most_blocks(parameters), launch->workers);
     BT_PASS_FAULT(allow_shared_bytes(run_pass<Pass>, sizeof(Storage<Pass>)));
     run_pass<Pass><<<blocks, Pass::WORKERS + WARPGROUP, sizeof(Storage<Pass>), stream_of(launch)>>>(
         parameters);

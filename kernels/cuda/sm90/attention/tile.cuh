@@ -41,13 +41,15 @@ struct alignas(TILE_ALIGNMENT) Tile {
     static constexpr int PANELS = (WIDTH * sizeof(T) + ROW_BYTES - 1) / ROW_BYTES;
     char panels[PANELS][TOKENS * ROW_BYTES];
 
-    BT_DEVICE void load(const CUtensorMap &map, Head head, int first, Barrier &barrier)
+    /* The map's box may have fewer rows than a tile. They then go to `row`, a multiple of 8. */
+    BT_DEVICE void load(const CUtensorMap &map, Head head, int first, Barrier &barrier, int row = 0)
     {
 #pragma unroll
         for (int panel = 0; panel < PANELS; panel++)
             asm volatile(
                 "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(shared_address(panels[panel])),
+                " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(
+                    shared_address(panels[panel] + row * ROW_BYTES)),
                 "l"(&map), "r"(shared_address(&barrier)), "r"(panel * int(ROW_BYTES / sizeof(T))),
                 "r"(first), "r"(head.member), "r"(head.head), "r"(head.sample)
                 : "memory");
