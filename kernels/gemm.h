@@ -51,6 +51,11 @@ typedef struct {
     const float *a_scale, *b_scale;
     /* NULL, or receives the greatest magnitude in `activated` or in a gradient's `out`. */
     float *maximum;
+
+    /* LoRA's term, as more columns of k in a bf16 GEMM on a GPU: r also gets the sum over p < rank
+     * of low_a(i, p) * low_b(j, p). Each is laid out as its main operand is, and `a` is k-major. */
+    int64_t rank; /* or 0 */
+    bt_gemm_operand low_a, low_b;
 } bt_gemm_args;
 
 BT_INLINE bool bt_gemm_is_fp8(const bt_gemm_args *args)

@@ -64,8 +64,11 @@ static void recompute(bt_graph *g, const bt_compile_options *options)
 
 static void fuse(bt_graph *g, const bt_compile_options *options)
 {
-    if (options->fuse)
-        bt_fuse(g, false);
+    if (!options->fuse)
+        return;
+    if (options->target == BT_TARGET_CUDA && g->precision == BT_PRECISION_BF16)
+        bt_fuse_low_rank(g);
+    bt_fuse(g, false);
 }
 
 /* Validation and sampling stay in bf16, as an exported model would. */

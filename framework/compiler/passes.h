@@ -13,6 +13,10 @@ void bt_recompute_forward(bt_graph *g, bt_recompute policy);
 /* Moves additions and activations into the kernels that make their operands. */
 void bt_fuse(bt_graph *g, bool additions_only);
 
+/* On a GPU in bf16, before bt_fuse(): makes a low-rank GEMM, such as LoRA's, a few more columns of
+ * the GEMM that it is added to. */
+void bt_fuse_low_rank(bt_graph *g);
+
 /* Before autodiff: joins QK norm, with its slices and concatenations, to the RoPE after it. */
 void bt_fuse_qk_norm(bt_graph *g);
 

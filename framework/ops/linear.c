@@ -1,5 +1,6 @@
 /* A layer's three matrix products, and the forms of them that fusion makes. In the signatures M
- * counts rows, K the layer's inputs and N its outputs; a weight is always [N, K]. */
+ * counts rows, K the layer's inputs and N its outputs; a weight is always [N, K]. Where fusion
+ * brings in a low-rank term, the node's own signature calls its rank r. */
 #include "ops/ops.h"
 
 enum { OUT_Y, OUT_ACTIVATED };
@@ -38,6 +39,8 @@ static bt_gemm_args product(const bt_call *call, int64_t m, int64_t n, int64_t k
         .addend = call->in[BT_ADDEND(0)],
         .out = call->out[0],
         .out_stride = n,
+        .rank = bt_size(call, 'r'),
+        .low_a = {call->in[BT_LINEAR_LOW_RANK], bt_size(call, 'r'), true},
     };
 }
 
@@ -48,6 +51,7 @@ static bt_gemm_args forward_args(const bt_call *call)
     args.a = (bt_gemm_operand){call->in[BT_LINEAR_X], inputs, true};
     args.b = (bt_gemm_operand){call->in[BT_LINEAR_WEIGHT], inputs, true};
     args.bias = call->in[BT_LINEAR_BIAS];
+    args.low_b = (bt_gemm_operand){call->in[BT_LINEAR_LOW_RANK + 1], args.rank, true};
     if (call->out[OUT_ACTIVATED]) {
         args.epilogue = BT_EPILOGUE_ACTIVATE;
         args.function = (bt_activate)call->node->attributes[BT_LINEAR_FUNCTION].integer;
@@ -64,6 +68,7 @@ static bt_gemm_args input_gradient_args(const bt_call *call)
     args.a = (bt_gemm_operand){call->in[BT_LINEAR_X], outputs, true};
     args.b = (bt_gemm_operand){call->in[BT_LINEAR_WEIGHT], is_fp8(call) ? outputs : inputs,
                                is_fp8(call)};
+    args.low_b = (bt_gemm_operand){call->in[BT_LINEAR_LOW_RANK + 1], args.rank ? inputs : 0, false};
     args.maximum = call->out[OUT_Y + 1];
     if (call->in[BT_LINEAR_SAVED]) {
         args.epilogue = BT_EPILOGUE_GRADIENT;

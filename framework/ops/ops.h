@@ -37,7 +37,8 @@ bt_activate bt_activate_of(bt_activation activation);
 
 /* Where a node of `linear`'s family keeps its operands. Fusion moves them between these ops. */
 enum { BT_LINEAR_X, BT_LINEAR_WEIGHT, BT_LINEAR_BIAS, BT_LINEAR_SAVED = BT_LINEAR_BIAS };
-enum { BT_LINEAR_SCALES = BT_LINEAR_BIAS + 1 }; /* in fp8, those of the first two operands */
+enum { BT_LINEAR_SCALES = BT_LINEAR_BIAS + 1 };     /* in fp8, those of the first two operands */
+enum { BT_LINEAR_LOW_RANK = BT_LINEAR_SCALES + 2 }; /* the two operands of a term such as LoRA's */
 enum { BT_LINEAR_CONTRACTED, BT_LINEAR_FUNCTION };
 
 /* A node of `head_loss` may have its head in fp8 too, and then that copy's scale. */

@@ -277,6 +277,8 @@ static void multiply(const bt_gemm_args *args, const bt_launch *launch)
 
 bt_fault ISA(gemm)(const bt_gemm_args *args, const bt_launch *launch)
 {
+    if (args->rank > 0)
+        return "only a GPU's GEMM takes a low-rank term";
     const bt_gemm_args wide = bt_gemm_is_fp8(args) ? ISA(widen_operands)(args, launch) : *args;
     multiply(&wide, launch);
     if (args->maximum) {

@@ -40,6 +40,14 @@ bt_gemm_args rest_of(bt_gemm_args args, int64_t i, int64_t j, int64_t p)
  * its speed. So the odd end of a long axis becomes a product of its own. */
 bt_fault plain_gemm(bt_gemm_args args, const bt_launch *launch)
 {
+    if (args.rank > 0) {
+        bt_gemm_args low = args;
+        low.k = args.rank, low.a = args.low_a, low.b = args.low_b;
+        low.rank = args.rank = 0;
+        BT_PASS_FAULT(plain_gemm(low, launch));
+        args.bias = nullptr;
+        args.addend = args.out;
+    }
     if (bt_gemm_is_fp8(&args))
         return library_has_gemm(args, launch) ? library_gemm(args, launch)
                                               : portable_gemm(args, launch);
@@ -73,6 +81,7 @@ bt_fault gradient_gemm(const bt_gemm_args &args, const bt_launch *launch)
         bt_gemm_args slice = args;
         slice.m = bt_least(rows, args.m - first);
         slice.a.data = element_of(args.a, first, 0, args);
+        slice.low_a.data = element_of(args.low_a, first, 0, args);
         slice.out = scratch_of(launch)->staging;
         slice.out_stride = args.n;
         BT_PASS_FAULT(plain_gemm(slice, launch));

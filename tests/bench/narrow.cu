@@ -84,7 +84,10 @@ void check_product(Mirror &m, int kind, int64_t rows, int64_t n, int64_t k)
                              nullptr,
                              c(a.scale),
                              c(b.scale),
-                             c(maximum, kind >= GELU)};
+                             c(maximum, kind >= GELU),
+                             0,
+                             {},
+                             {}};
         RUN(c, gemm, args);
     });
 }

@@ -9,6 +9,7 @@
 #include "compiler/passes.h"
 #include "infer/rewrite.h"
 #include "ops/ops.h"
+#include "train/lora.h"
 
 static bt_dim dim(int64_t size)
 {
@@ -241,6 +242,23 @@ static bt_value qk_norm(bt_graph *g, const int64_t *n)
     return y;
 }
 
+/* rows, hidden size, intermediate size, rank, activation */
+static bt_value lora(bt_graph *g, const int64_t *n)
+{
+    const bt_linear_options options = {1 / sqrt((double)n[1]), true};
+    bt_value x = operand(g, "x", BT_DIMS(batch(n[0]), dim(n[1])));
+    bt_block_begin(g, "layer", 0);
+    bt_value h = bt_activated_linear(g, "up", x, dim(n[2]), (bt_activation)n[4], options);
+    x = bt_add(g, x, bt_linear(g, "down", h, BT_DIMS(dim(n[1])), options));
+    bt_scope_end(g);
+    bt_lora_adapt(g, n[3], (double)n[3]);
+    BT_EACH(port, g->ports) {
+        port->frozen = false;
+        port->deviation = port->adapter ? 0.1 : port->deviation;
+    }
+    return x;
+}
+
 /* those of packed_heads, mask, dropout in percent */
 static bt_value attention(bt_graph *g, const int64_t *n)
 {
@@ -465,6 +483,10 @@ const op_case op_cases[] = {
     SMALL(rope, 2, 3, 1, 1, 2),
     SMALL(rope, 1, 9, 3, 2, 10),
     SMALL(rope, 2, 17, 2, 4, 64),
+    SMALL(lora, 5, 6, 7, 3, BT_SWIGLU),
+    SMALL(lora, 40, 64, 48, 16, BT_GELU_TANH),
+    LARGE(lora, 4000, 1000, 1016, 16, BT_SWIGLU),
+    LARGE(lora, 4096, 1024, 1024, 72, BT_GELU_TANH),
     SMALL(qk_norm, 2, 3, 1, 1, 2),
     SMALL(qk_norm, 1, 9, 3, 2, 10),
     SMALL(qk_norm, 1, 5, 1, 1, 202),

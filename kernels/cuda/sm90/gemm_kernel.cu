@@ -138,6 +138,13 @@ bt_fault map_inputs(Problem *problem, const bt_gemm_args &of_b, const bt_launch 
     bt_gemm_operand b = copied_rows ? prepare_b(of_b, launch) : args.b;
     BT_PASS_FAULT(map_operand(&problem->a, args, args.a, args.m));
     BT_PASS_FAULT(map_operand(&problem->b, of_b, b, copied_rows ? copied_rows : of_b.n));
+    problem->main_blocks = args.rank > 0 ? blocks_in(args, args.k) : INT32_MAX;
+    if (args.rank > 0) {
+        bt_gemm_args low = args;
+        low.k = args.rank;
+        BT_PASS_FAULT(map_operand(&problem->low_a, low, args.low_a, args.m));
+        BT_PASS_FAULT(map_operand(&problem->low_b, low, args.low_b, args.n));
+    }
     if (!args.bias)
         return nullptr;
     return make_tensor_map(&problem->bias, sizeof(float), args.bias,
@@ -170,14 +177,15 @@ using namespace sm90::gemm;
 
 bool hopper_gemm_fits(const bt_gemm_args &args)
 {
-    int64_t strides = (args.a.stride | args.b.stride) * bt_gemm_operand_bytes(&args) |
+    int64_t strides = (args.a.stride | args.b.stride | args.low_a.stride | args.low_b.stride) *
+                          bt_gemm_operand_bytes(&args) |
                       result_stride(args) * bt_real_bytes(args.out_type);
     bool fusable = args.epilogue == BT_EPILOGUE_STORE || args.function == BT_ACTIVATE_GELU_TANH ||
                    args.function == BT_ACTIVATE_SWIGLU;
     return kernel_for(args) && fusable &&
            (args.m | args.n | args.k | result_stride(args)) < MAX_SIZE && strides % 16 == 0 &&
            aligned(args.a.data, args.b.data, args.bias, args.out, args.addend, args.activated,
-                   args.saved);
+                   args.saved, args.low_a.data, args.low_b.data);
 }
 
 bool hopper_gemm_pays(const bt_gemm_args &args, int workers)

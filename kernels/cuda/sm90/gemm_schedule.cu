@@ -63,7 +63,7 @@ Schedule plan_schedule(const bt_gemm_args &args, bool linear, int workers, int64
     whole.tiles_down = bt_ceil_div(args.m, TILE);
     whole.columns = tile_columns(bt_gemm_is_triple(&args));
     whole.tiles_across = bt_ceil_div(args.n, whole.columns);
-    whole.blocks = bt_ceil_div(args.k * bt_gemm_operand_bytes(&args), ROW_BYTES);
+    whole.blocks = blocks_in(args, args.k) + blocks_in(args, args.rank);
     if (args.bias)
         whole.blocks = std::max(whole.blocks, LEAST_BLOCKS);
     whole.band = band_of(whole);

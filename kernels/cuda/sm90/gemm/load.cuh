@@ -36,13 +36,15 @@ BT_DEVICE void load_operands(const Problem &problem, Shared &shared)
             shared.stage_empty[ring.stage].wait(ring.parity ^ 1);
             bool with_bias = problem.args.bias && block + 1 == work.end;
             full->arrive_expecting(sizeof(Stage) + (with_bias ? sizeof shared.bias[0] : 0));
-            each_box<V, V::A_K_MAJOR>(
-                stage.a, work.row + offset, block * V::BLOCK_K,
-                [&](void *to, int x, int y) { load_box(to, &problem.a, full, x, y); });
-            each_box<V, V::B_K_MAJOR>(stage.b[block_rank()], b_row, b_depth + block * V::BLOCK_K,
+            const bool low = block >= problem.main_blocks;
+            const int depth = (block - (low ? problem.main_blocks : 0)) * V::BLOCK_K;
+            const CUtensorMap *a = low ? &problem.low_a : &problem.a;
+            const CUtensorMap *b = low ? &problem.low_b : &problem.b;
+            each_box<V, V::A_K_MAJOR>(stage.a, work.row + offset, depth,
+                                      [&](void *to, int x, int y) { load_box(to, a, full, x, y); });
+            each_box<V, V::B_K_MAJOR>(stage.b[block_rank()], b_row, b_depth + depth,
                                       [&](void *to, int x, int y) {
-                                          multicast_box(to, &problem.b, full, (1 << CLUSTER) - 1, x,
-                                                        y);
+                                          multicast_box(to, b, full, (1 << CLUSTER) - 1, x, y);
                                       });
             if (with_bias)
                 load_box(shared.bias[index % 2], &problem.bias, full, work.column, 0);

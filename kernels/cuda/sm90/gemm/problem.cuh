@@ -43,7 +43,8 @@ struct Slot {
 };
 
 struct Problem {
-    CUtensorMap a, b, bias;
+    CUtensorMap a, b, bias, low_a, low_b;
+    int main_blocks; /* of k; the later ones are the low-rank term's */
     bt_gemm_args args;
     Schedule schedule;
     Groups groups;
@@ -125,6 +126,11 @@ BT_DEVICE void post_work(const Problem &problem, Shared &shared, uint32_t index)
     shared.works[index % AGENDA] =
         problem.groups.count ? problem.groups.work<V::BLOCK_K>(problem.schedule, cluster, index)
                              : problem.schedule.work<V::MAY_SPLIT>(cluster, index);
+}
+
+inline int blocks_in(const bt_gemm_args &args, int64_t depth)
+{
+    return bt_ceil_div(depth * bt_gemm_operand_bytes(&args), ROW_BYTES);
 }
 
 /* A power of two, so it may be applied before or after rounding. */
