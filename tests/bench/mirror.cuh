@@ -100,7 +100,7 @@ class Mirror
     }
 
   public:
-    int cases = 0, failures = 0;
+    int checks = 0, cases = 0, failures = 0;
     double nearest_miss = 0;
 
     explicit Mirror(const bt_launch &launch) : cpu{}, gpu{nullptr, launch, true}
@@ -141,6 +141,23 @@ class Mirror
     template <typename Work>
     void check(const std::string &title, Work work)
     {
+        if (is_of_this_shard(checks++))
+            check_modes(title, work);
+        start.clear();
+        arrays.clear();
+    }
+
+    /* BT_TEST_SHARD=I/N takes every Nth check. Racecheck is slow and uses one core. */
+    static bool is_of_this_shard(int check)
+    {
+        char *rest = getenv("BT_TEST_SHARD");
+        const long shard = rest ? strtol(rest, &rest, 10) : 0;
+        return !rest || check % strtol(rest + 1, nullptr, 10) == shard;
+    }
+
+    template <typename Work>
+    void check_modes(const std::string &title, Work work)
+    {
         expected = start;
         cpu.memory = expected.data();
         work(cpu);
@@ -158,9 +175,8 @@ class Mirror
             failures += !same || error > 1;
             nearest_miss = error <= 1 ? std::max(nearest_miss, error) : nearest_miss;
             fflush(stdout);
+            fprintf(stderr, "checked %s\n", name.c_str());
         }
-        start.clear();
-        arrays.clear();
     }
 
     /* Returns the program's exit status. */

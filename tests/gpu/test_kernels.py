@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 
+from tests.gpu.test_ops import SHARDS, run_sharded
 from tests.support.project import BUILD
 from tests.support.sanitizer import RACECHECK, assert_no_race_of_ours
 
@@ -42,7 +43,7 @@ def test_hopper_kernels_match_their_references(check):
 
 @pytest.mark.parametrize("check", SMALL_CHECKS)
 def test_racecheck_finds_nothing_in_hopper_kernels(check):
-    run = subprocess.run([*RACECHECK, *command_of(check)], stdout=subprocess.PIPE, text=True)
-    print(run.stdout)
-    assert run.returncode == 0
-    assert_no_race_of_ours(run.stdout)
+    """Racecheck is slow and uses one core, so the programs of many cases are sharded."""
+    shards = SHARDS if check.split()[0] in ("experts", "narrow", "decoding") else 1
+    for report in run_sharded([*RACECHECK, *command_of(check)], {}, shards):
+        assert_no_race_of_ours(report)

@@ -14,19 +14,19 @@ KERNELS = {"fastest": {}, "portable": {"BT_PORTABLE_KERNELS": "1"}}
 HARNESS = BUILD / "tests/ops_cuda"
 
 
-def run_sharded(command, env):
+def run_sharded(command, env, count=SHARDS):
     """Returns each shard's output."""
 
     def run(shard):
-        own = {"OMP_WAIT_POLICY": "passive", "BT_TEST_SHARD": f"{shard}/{SHARDS}"}
+        own = {"OMP_WAIT_POLICY": "passive", "BT_TEST_SHARD": f"{shard}/{count}"}
         return subprocess.run(
             command, env=os.environ | env | own, stdout=subprocess.PIPE, text=True
         )
 
-    with ThreadPoolExecutor(SHARDS) as pool:
-        shards = list(pool.map(run, range(SHARDS)))
+    with ThreadPoolExecutor(count) as pool:
+        shards = list(pool.map(run, range(count)))
     print(*(shard.stdout for shard in shards))
-    assert [shard.returncode for shard in shards] == [0] * SHARDS
+    assert [shard.returncode for shard in shards] == [0] * count
     return [shard.stdout for shard in shards]
 
 
