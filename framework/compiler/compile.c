@@ -139,12 +139,19 @@ static FILE *open_dump(bt_graph *g, const bt_compile_options *options, bt_path e
     return file;
 }
 
+static void close_dump(bt_graph *g, FILE *file)
+{
+    bool failed = ferror(file);
+    if (fclose(file) != 0 || failed)
+        bt_graph_fail(g, "cannot write a dump (%m): choose another folder for the dumps");
+}
+
 static void dump(bt_graph *g, const bt_compile_options *options, size_t pass)
 {
     FILE *file = open_dump(g, options, bt_path_format("%02zu-%s.txt", pass, passes[pass].name));
     if (file) {
         bt_graph_print(g, file);
-        fclose(file);
+        close_dump(g, file);
     }
 }
 
@@ -154,7 +161,7 @@ static void dump_kernels(bt_graph *g, const bt_compile_options *options)
         FILE *file = open_dump(g, options, bt_path_format("kernel%zu.mlir", i));
         if (file) {
             fputs(g->generated.items[i].source, file);
-            fclose(file);
+            close_dump(g, file);
         }
     }
 }

@@ -139,6 +139,8 @@ const bt_spec_key bt_spec_keys[] = {
      .help = "What the backward pass computes again to save memory."},
     {FIELD(train.compile, flag), .fallback = "true",
      .help = "Whether the step is optimised before it runs."},
+    {FIELD(train.layer_norms, flag), .fallback = "false",
+     .help = "Whether each layer's gradient norm and weight norm are recorded as metrics."},
     {FIELD(train.from, path),
      .help = "A checkpoint to branch from, with its optimizer, step and place in the data."},
 

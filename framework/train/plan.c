@@ -138,9 +138,11 @@ static bt_status plan_purposes(const bt_spec *spec, bt_mesh mesh, bt_purpose fir
     if (!training)
         return BT_OK;
 
+    if (spec->train.layer_norms)
+        BT_TRY(err, bt_layer_norm_names(&spec->model, &plan->metrics, err));
     bt_graph *g;
     BT_TRY(err, bt_graph_create(bt_precision_of(spec), &g, err));
-    bt_update_trace(g, &plan->weights, &spec->optimizer);
+    bt_update_trace(g, &plan->weights, &spec->optimizer, &plan->metrics);
     return compile(plan, spec, g, (bt_compile_options){.name = "update"}, &plan->update, err);
 }
 
@@ -163,6 +165,7 @@ void bt_plan_release(bt_plan *plan)
         free(plan->work[purpose].timetable.ticks.items);
     }
     bt_program_destroy(plan->update);
+    free(plan->metrics.items);
     bt_weights_release(&plan->weights);
     *plan = (bt_plan){0};
 }

@@ -3,7 +3,7 @@
 #define BT_TRAIN_PLAN_H
 
 #include "parallel/timetable.h"
-#include "train/model.h"
+#include "train/layer_norms.h"
 #include "train/weights.h"
 
 typedef enum {
@@ -21,7 +21,8 @@ typedef struct {
     bt_mesh mesh;
     bt_work work[BT_PURPOSE_COUNT]; /* only the first, unless it is for training */
     bt_program *update;
-    bt_weights weights; /* laid out, not allocated */
+    bt_metric_names metrics; /* that the update measures */
+    bt_weights weights;      /* laid out, not allocated */
     size_t arena_bytes[BT_ARENA_COUNT];
     int slots;        /* each has a kept arena and the boundaries */
     bt_type boundary; /* of rank 0 without a pipeline */

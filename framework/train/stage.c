@@ -36,6 +36,31 @@ static bt_status open_slot(bt_stage *s, int index, bt_error *err)
     return BT_OK;
 }
 
+static bt_status open_metrics(bt_stage *s, bt_error *err)
+{
+    const bt_metric_names *names = &s->plan->metrics;
+    if (names->count == 0)
+        return BT_OK;
+    /* The values that bt_stage_read_metrics() downloads follow the list. */
+    if (!(s->named = calloc(names->count, sizeof *s->named + sizeof(float))))
+        return BT_OUT_OF_MEMORY(err);
+    const bt_type vector = {BT_F32, BT_DIMS({(int64_t)names->count, BT_ROLE_NONE})};
+    BT_TRY(err, bt_tensor_create(s->device, vector, &s->metrics, err));
+    return bt_executable_bind(s->update, "metrics", BT_PORT_DATA, &s->metrics, err);
+}
+
+bt_status bt_stage_read_metrics(const bt_stage *stage, bt_error *err)
+{
+    const bt_metric_names *names = &stage->plan->metrics;
+    if (names->count == 0)
+        return BT_OK;
+    float *values = (float *)(stage->named + names->count);
+    BT_TRY(err, bt_tensor_read(&stage->metrics, values, err));
+    for (size_t i = 0; i < names->count; i++)
+        stage->named[i] = (bt_named_metric){names->items[i].text, values[i]};
+    return BT_OK;
+}
+
 static bt_status load_update(bt_stage *s, bt_error *err)
 {
     const bt_type rates = {BT_F32, BT_DIMS({BT_ADAMW_RATES, BT_ROLE_NONE})};
@@ -48,6 +73,7 @@ static bt_status load_update(bt_stage *s, bt_error *err)
     BT_TRY(err, bt_executable_bind(s->update, "rates", BT_PORT_DATA, &s->rates, err));
     BT_TRY(err, bt_executable_bind(s->update, "step", BT_PORT_DATA, &s->step, err));
     BT_TRY(err, bt_executable_bind(s->update, "grad_norm", BT_PORT_DATA, &s->grad_norm, err));
+    BT_TRY(err, open_metrics(s, err));
     return bt_update_bind(s->update, &s->plan->weights, err);
 }
 
@@ -91,6 +117,8 @@ void bt_stage_release(bt_stage *stage)
     bt_tensor_release(&stage->rates);
     bt_tensor_release(&stage->step);
     bt_tensor_release(&stage->grad_norm);
+    bt_tensor_release(&stage->metrics);
+    free(stage->named);
     if (stage->scratch)
         bt_device_free(stage->device, stage->scratch);
     *stage = (bt_stage){0};

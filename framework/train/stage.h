@@ -3,6 +3,7 @@
 #ifndef BT_TRAIN_STAGE_H
 #define BT_TRAIN_STAGE_H
 
+#include "base/metrics.h"
 #include "runtime/profile.h"
 #include "train/feed.h"
 #include "train/plan.h"
@@ -22,6 +23,8 @@ typedef struct {
 
     bt_feed feed;
     bt_tensor loss, loss_scale, rates, step, grad_norm;
+    bt_tensor metrics;      /* the plan's, on the device, */
+    bt_named_metric *named; /* and on the host */
     void *scratch;
     bt_work_slot *slots;
     bt_executable *update;
@@ -37,6 +40,9 @@ bt_status bt_stage_run(const bt_stage *stage, bt_purpose purpose, double scale, 
 
 /* Applies the gradients as the spec's step `step`, and leaves their norm in `grad_norm`. */
 bt_status bt_stage_update(const bt_stage *stage, const bt_spec *spec, int64_t step, bt_error *err);
+
+/* Waits for the update, and fills `named`, which has one for each of the plan's metrics. */
+bt_status bt_stage_read_metrics(const bt_stage *stage, bt_error *err);
 
 /* A classifier's step is so short that launches set its pace. With one micro-batch and no pipeline,
  * it can do both of the above as one CUDA graph. */

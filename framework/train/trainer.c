@@ -155,8 +155,12 @@ bt_status bt_trainer_step(bt_trainer *trainer, bt_dataset *dataset, bt_outcome *
 
     bt_activity_note("waiting for the device");
     float grad_norm = NAN;
-    if (out->updated)
+    if (out->updated) {
         BT_TRY(err, bt_tensor_read(&trainer->stage.grad_norm, &grad_norm, err));
+        BT_TRY(err, bt_stage_read_metrics(&trainer->stage, err));
+        out->named = trainer->stage.named;
+        out->named_count = trainer->plan.metrics.count;
+    }
     out->grad_norm = grad_norm;
     if (!has_loss)
         BT_TRY(err, sum_loss(trainer, out, err));

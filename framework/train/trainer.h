@@ -41,8 +41,10 @@ typedef struct {
     double loss;     /* the mean over every rank's targets */
     int64_t targets; /* that were counted */
     double grad_norm, lr;
-    uint32_t fingerprint; /* of this rank's own part of the loss and the gradients */
-    bool updated;         /* it may not have, where the loss is not finite */
+    uint32_t fingerprint;         /* of this rank's own part of the loss and the gradients */
+    bool updated;                 /* it may not have, where the loss is not finite */
+    const bt_named_metric *named; /* the trainer's, until its next step */
+    size_t named_count;
 } bt_outcome;
 
 /* After a loss or gradient that is not finite, the state must be restored before another step. */

@@ -25,7 +25,8 @@ static bt_name port_name(size_t bucket, bt_slot slot)
 static bt_value bucket_input(bt_graph *g, const bt_weights *weights, size_t index, bt_slot slot)
 {
     bt_type type = bt_bucket_view(weights, &weights->buckets.items[index], slot).type;
-    return bt_input(g, port_name(index, slot).text, type.dtype, type.shape);
+    const bt_port *known = bt_port_find(g, port_name(index, slot).text, BT_PORT_DATA);
+    return known ? known->in : bt_input(g, port_name(index, slot).text, type.dtype, type.shape);
 }
 
 /* The sum over all ranks, of the part of the bucket that this rank updates. The last micro-batch
@@ -49,24 +50,74 @@ static bt_value summed_gradient(bt_graph *g, const bt_weights *weights, size_t i
     return bucket->tied ? bt_all_reduce(g, mesh, BT_AXIS_ENDS, sum) : sum;
 }
 
-/* Each number counts once, however many ranks hold it. `counted` has room for each bucket. */
+static bool replicas_differ(const bt_mesh *mesh)
+{
+    return mesh->zero > 0 || mesh->expert > 1;
+}
+
+/* In a norm each number counts once, however many ranks hold it. */
+static bool counts_here(const bt_weights *weights, const bt_bucket *bucket)
+{
+    const bt_mesh *mesh = &weights->mesh;
+    bool is_first = !replicas_differ(mesh) || bt_mesh_index(mesh, bucket->replicas) == 0 ||
+                    bt_bucket_is_shared(weights, bucket, BT_SLOT_MASTER);
+    return is_first && bucket->rule != BT_RULE_AVERAGE && bt_bucket_is_original(weights, bucket);
+}
+
+static bt_value sum_over_ranks(bt_graph *g, const bt_mesh *mesh, bt_value squares)
+{
+    if (replicas_differ(mesh))
+        squares = bt_all_reduce(g, mesh, BT_AXIS_REPLICAS, squares);
+    squares = bt_all_reduce(g, mesh, BT_AXIS_TENSOR, squares);
+    return bt_all_reduce(g, mesh, BT_AXIS_PIPELINE, squares);
+}
+
+/* `counted` has room for each bucket. */
 static bt_value global_squares(bt_graph *g, const bt_weights *weights, const bt_value *gradients,
                                bt_value *counted)
 {
-    const bt_mesh *mesh = &weights->mesh;
-    bool replicas_differ = mesh->zero > 0 || mesh->expert > 1;
-    for (size_t i = 0; i < weights->buckets.count; i++) {
-        const bt_bucket *bucket = &weights->buckets.items[i];
-        bool counts = !replicas_differ || bt_mesh_index(mesh, bucket->replicas) == 0 ||
-                      bt_bucket_is_shared(weights, bucket, BT_SLOT_MASTER);
-        counts &= bucket->rule != BT_RULE_AVERAGE;
-        counted[i] = counts && bt_bucket_is_original(weights, bucket) ? gradients[i] : BT_NONE;
+    for (size_t i = 0; i < weights->buckets.count; i++)
+        counted[i] = counts_here(weights, &weights->buckets.items[i]) ? gradients[i] : BT_NONE;
+    return sum_over_ranks(g, &weights->mesh,
+                          bt_total_of_squares(g, counted, weights->buckets.count));
+}
+
+/* Of scalars, each of which may be BT_NONE for 0. */
+static bt_value as_vector(bt_graph *g, const bt_value *scalars, size_t count)
+{
+    const bt_shape one = BT_DIMS({1, BT_ROLE_NONE});
+    if (count == 1)
+        return *scalars ? bt_reshape(g, *scalars, one) : bt_full(g, BT_F32, one, 0);
+    bt_value first = as_vector(g, scalars, count / 2);
+    return bt_concatenate(g, first, as_vector(g, scalars + count / 2, count - count / 2), 0);
+}
+
+/* The norms of the gradients before clipping, and of the weights before the update. */
+static bt_value layer_norms(bt_graph *g, const bt_weights *weights, const bt_value *gradients,
+                            const bt_metric_names *names)
+{
+    bt_value *squares = calloc(names->count + 2, sizeof *squares);
+    if (!squares)
+        return bt_graph_fail_allocation(g);
+    BT_EACH(parameter, weights->parameters) {
+        const bt_bucket *bucket = &weights->buckets.items[parameter->bucket];
+        if (!gradients[parameter->bucket] || !counts_here(weights, bucket))
+            continue;
+        const bt_shape own = bt_box_shape(&parameter->port.box);
+        bt_value *sums = squares + bt_layer_norm_index(names, parameter->port.name.text);
+        for (int i = 0; i < 2; i++) {
+            bt_value x = i ? bucket_input(g, weights, parameter->bucket, BT_SLOT_MASTER)
+                           : gradients[parameter->bucket];
+            if (!bucket->matrix)
+                x = bt_slice(g, x, 0, parameter->first, parameter->first + bt_shape_elements(&own));
+            x = bt_sum_of_squares(g, x);
+            sums[i] = sums[i] ? bt_add(g, sums[i], x) : x;
+        }
     }
-    bt_value total = bt_total_of_squares(g, counted, weights->buckets.count);
-    if (replicas_differ)
-        total = bt_all_reduce(g, mesh, BT_AXIS_REPLICAS, total);
-    total = bt_all_reduce(g, mesh, BT_AXIS_TENSOR, total);
-    return bt_all_reduce(g, mesh, BT_AXIS_PIPELINE, total);
+    bt_value norms =
+        bt_sqrt(g, sum_over_ranks(g, &weights->mesh, as_vector(g, squares, names->count)));
+    free(squares);
+    return norms;
 }
 
 /* Every rank that has a part of the matrix gathers it, works on all of it, and keeps its part. */
@@ -167,7 +218,8 @@ static void update_bucket(bt_graph *g, const step *s, size_t index, bt_value gra
     }
 }
 
-void bt_update_trace(bt_graph *g, const bt_weights *weights, const bt_spec_optimizer *optimizer)
+void bt_update_trace(bt_graph *g, const bt_weights *weights, const bt_spec_optimizer *optimizer,
+                     const bt_metric_names *metrics)
 {
     size_t count = weights->buckets.count;
     bt_value *gradients = calloc(2 * count + 1, sizeof *gradients);
@@ -180,6 +232,8 @@ void bt_update_trace(bt_graph *g, const bt_weights *weights, const bt_spec_optim
     bt_value squares = global_squares(g, weights, gradients, gradients + count);
     bt_clipping clipping = bt_clip_factor(g, squares, optimizer->clip);
     bt_output(g, "grad_norm", clipping.norm);
+    if (metrics->count > 0)
+        bt_output(g, "metrics", layer_norms(g, weights, gradients, metrics));
 
     step s = {weights, optimizer, .gradient_scale = clipping.factor};
     s.number = bt_input(g, "step", BT_I64, BT_SCALAR);
