@@ -15,6 +15,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "base/nfs.h"
+
 enum { PROBE_TRIES = 4, PROBE_PAUSE_MICROSECONDS = 5000 };
 
 bt_path bt_path_format(const char *format, ...)
@@ -93,18 +95,14 @@ bt_status bt_path_probe(const char *path, bt_path_kind *kind, bt_error *err)
     return BT_OK;
 }
 
-/* Opening a folder revalidates it, by NFS's close-to-open rule. A lookup with intent to create also
- * passes FUSE's cache of names, and linking the root, which always fails, makes one harmlessly. */
 void bt_path_refresh(const char *path)
 {
     bt_path copy = bt_path_format("%s", path);
     const char *parent = dirname(copy.text);
     if (strlen(parent) < strlen(path))
         bt_path_refresh(parent);
-    (void)!link("/", path);
-    int folder = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    if (folder >= 0)
-        close(folder);
+    bt_nfs_revalidate_parent(path);
+    bt_nfs_revalidate(path);
 }
 
 /* "No" often leads to a default, so one transient error must not be the answer. */
