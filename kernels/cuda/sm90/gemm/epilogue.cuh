@@ -213,6 +213,48 @@ struct SwigluGradient {
     }
 };
 
+/* The same where rows end on a pair of vectors. A thread's 32 bytes would take two accesses of half
+ * a sector each, so neighbouring threads swap halves of r, and each access fills whole sectors. */
+template <typename T, bool WATCHING>
+struct PairedSwigluGradient {
+    static constexpr int N = WIDE<T>;
+    using Pairs = Packed<T, 2 * N>;
+    Watch<T, WATCHING> &watch;
+    T *out;
+    const T *saved;
+
+    BT_DEVICE static uint32_t first_of(Place place)
+    {
+        return 2 * place.at - threadIdx.x % 2 * N;
+    }
+
+    BT_DEVICE Pairs fetch(Place place) const
+    {
+        Pairs x;
+        BT_UNROLL
+        for (int i = 0; i < 2; i++)
+            reinterpret_cast<Vector<T> *>(&x)[i] =
+                get<N, STREAM>(saved + first_of(place) + 2 * N * i, place);
+        return x;
+    }
+
+    BT_DEVICE void finish(Place place, Vector<T> r, Pairs x) const
+    {
+        const bool odd = threadIdx.x % 2;
+        BT_UNROLL
+        for (int i = 0; i < 2; i++) {
+            const auto other = __shfl_xor_sync(ALL_LANES, odd ? r.words[i] : r.words[2 + i], 1);
+            r.words[i] = odd ? other : r.words[i];
+            r.words[2 + i] = odd ? r.words[2 + i] : other;
+        }
+        const Pairs gradient = pack<T>(swiglu_gradient<T>(x.unpack(), r.unpack()));
+        BT_UNROLL
+        for (int i = 0; i < 2; i++)
+            watch.put(out + first_of(place) + 2 * N * i, place,
+                      reinterpret_cast<const Vector<T> *>(&gradient)[i]);
+    }
+};
+
 template <typename T>
 struct Exponentiate {
     T *out;

@@ -158,6 +158,10 @@ BT_DEVICE void finish_tile(const Problem &problem, Shared &shared, const Work &w
                             {}, watch, out, advanced<T>(args.activated, corner / 2)})
                       : drain.through(
                             Gelu<T, V::FP8>{{}, watch, out, advanced<T>(args.activated, corner)});
+    if (V::DIFFERENTIATES && args.epilogue == BT_EPILOGUE_GRADIENT && swiglu &&
+        args.n % (2 * WIDE<T>) == 0)
+        return drain.through(PairedSwigluGradient<T, V::FP8>{watch, advanced<T>(out, corner),
+                                                             advanced<T>(args.saved, 2 * corner)});
     if (V::DIFFERENTIATES && args.epilogue == BT_EPILOGUE_GRADIENT)
         return swiglu ? drain.through(SwigluGradient<T, V::FP8>{
                             watch, advanced<T>(out, corner), advanced<T>(args.saved, 2 * corner)})
