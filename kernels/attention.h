@@ -26,12 +26,12 @@ typedef struct {
     /* On the probabilities. The line is (h * group + member) << 32 | query; the element the key. */
     bt_dropout_mask dropout;
     bt_heads q, k, v;
-    void *out;       /* [batch, sequence, heads, group, width] */
-    float *log_sums; /* [batch, heads, group, sequence]: ln of each row's sum of exp(score) */
+    void *out;        /* [batch, sequence, heads, group, width] */
+    float *logsumexp; /* [batch, heads, group, sequence]: ln of each row's sum of exp(score) */
 } bt_attention_args;
 
 typedef struct {
-    bt_attention_args forward; /* its `out` and `log_sums` are inputs here */
+    bt_attention_args forward; /* its `out` and `logsumexp` are inputs here */
     const void *d_out;
     bt_heads dq, dk, dv; /* overwritten */
 } bt_attention_backward_args;

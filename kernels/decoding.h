@@ -13,10 +13,10 @@ typedef struct {
     bt_gemm_args product;
     /* NULL, or [n, k / 32]: then b.data holds MXFP4 codes, [n, k / 2], and 32 divides k. */
     const uint8_t *exponents;
-} bt_thin_gemm_args;
+} bt_skinny_gemm_args;
 
 /* Whether MXFP4 weights are unpacked in registers. Otherwise they pass through the workspace. */
-BT_INLINE bool bt_thin_gemm_unpacks_in_registers(const bt_gemm_args *product, bt_target target)
+BT_INLINE bool bt_skinny_gemm_unpacks_in_registers(const bt_gemm_args *product, bt_target target)
 {
     if (target == BT_TARGET_CPU)
         return product->m <= 4;
@@ -24,7 +24,7 @@ BT_INLINE bool bt_thin_gemm_unpacks_in_registers(const bt_gemm_args *product, bt
            product->k <= 32768;
 }
 
-size_t bt_thin_gemm_workspace(const bt_thin_gemm_args *args, bt_target target);
+size_t bt_skinny_gemm_workspace(const bt_skinny_gemm_args *args, bt_target target);
 
 enum { BT_PAGE_TOKENS = 16 };
 

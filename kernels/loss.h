@@ -27,29 +27,29 @@ typedef struct {
 
 /* The same in two steps, where each of `parts` ranks holds the `classes` from its own `first`. */
 
-/* log_sums[i] = ln of the sum of exp(logits[i]). */
+/* logsumexp[i] = ln of the sum of exp(logits[i]). */
 typedef struct {
     bt_real type;
     int64_t rows, classes, stride;
     const void *logits;
-    float *log_sums;
+    float *logsumexp;
 } bt_log_sum_args;
 
 /* A row's loss goes to the part that holds its target, and is 0 on the others. */
 typedef struct {
     bt_cross_entropy_args part;
     int64_t first, parts;
-    const float *log_sums; /* [parts, rows] */
+    const float *logsumexp; /* [parts, rows] */
 } bt_split_cross_entropy_args;
 
 BT_INLINE float bt_joint_log_sum(const bt_split_cross_entropy_args *args, int64_t row)
 {
-    const float *log_sums = args->log_sums + row;
-    float largest = log_sums[0], sum = 0;
+    const float *logsumexp = args->logsumexp + row;
+    float largest = logsumexp[0], sum = 0;
     for (int64_t part = 1; part < args->parts; part++)
-        largest = fmaxf(largest, log_sums[part * args->part.rows]);
+        largest = fmaxf(largest, logsumexp[part * args->part.rows]);
     for (int64_t part = 0; part < args->parts; part++)
-        sum += expf(log_sums[part * args->part.rows] - largest);
+        sum += expf(logsumexp[part * args->part.rows] - largest);
     return largest + logf(sum);
 }
 

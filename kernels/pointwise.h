@@ -75,7 +75,7 @@ BT_INLINE bt_copy_args bt_copy_reversed(bt_copy_args copy)
     return back;
 }
 
-enum { BT_MAX_HEAD_WIDTH = 256 };
+enum { BT_MAX_HEAD_DIM = 256 };
 
 /* Over [tokens, heads, members, width]: in the first `rotated` members of each head, turns
  * elements (i, i + width / 2) by the fp32 angle position * frequencies[i]. The other members are
@@ -84,7 +84,7 @@ typedef struct {
     bt_real type;
     int64_t tokens, heads, members, rotated, width;
     bool inverse;
-    float frequencies[BT_MAX_HEAD_WIDTH / 2];
+    float frequencies[BT_MAX_HEAD_DIM / 2];
     const int32_t *positions; /* [tokens] */
     const void *x;
     void *y;

@@ -115,7 +115,7 @@ BT_INLINE float bt_apply_to_reals(bt_function function, float a, float b, float 
     /* clang-format on */
 }
 
-typedef enum { BT_FOLD_SUM, BT_FOLD_MAXIMUM, BT_FOLD_ARGMAX } bt_folding;
+typedef enum { BT_REDUCE_SUM, BT_REDUCE_MAXIMUM, BT_REDUCE_ARGMAX } bt_folding;
 
 /* Reduces x [outer, length, inner] to y [outer, inner], in double precision. The first of equal
  * maxima is the one named, and a NaN counts as the greatest. */
@@ -125,7 +125,7 @@ typedef struct {
     int64_t outer, length, inner;
     const void *x;
     void *y;
-} bt_fold_args;
+} bt_reduce_args;
 
 /* A reduction so far. */
 typedef struct {
@@ -133,8 +133,8 @@ typedef struct {
     int64_t index; /* of the maximum; -1 before any element */
 } bt_folded;
 
-BT_INLINE bt_folded bt_fold_element(const bt_fold_args *args, int64_t outer, int64_t along,
-                                    int64_t inner)
+BT_INLINE bt_folded bt_reduce_element(const bt_reduce_args *args, int64_t outer, int64_t along,
+                                      int64_t inner)
 {
     int64_t at = (outer * args->length + along) * args->inner + inner;
     bt_folded one = {bt_element_is_real(args->x_type)
@@ -144,9 +144,9 @@ BT_INLINE bt_folded bt_fold_element(const bt_fold_args *args, int64_t outer, int
     return one;
 }
 
-BT_INLINE bt_folded bt_fold_together(bt_folding kind, bt_folded a, bt_folded b)
+BT_INLINE bt_folded bt_reduce_together(bt_folding kind, bt_folded a, bt_folded b)
 {
-    if (kind == BT_FOLD_SUM) {
+    if (kind == BT_REDUCE_SUM) {
         a.value += b.value;
         return a;
     }
@@ -157,17 +157,17 @@ BT_INLINE bt_folded bt_fold_together(bt_folding kind, bt_folded a, bt_folded b)
     return a.value > b.value || isnan(a.value) ? a : b;
 }
 
-BT_INLINE void bt_fold_store(const bt_fold_args *args, int64_t at, bt_folded result)
+BT_INLINE void bt_reduce_store(const bt_reduce_args *args, int64_t at, bt_folded result)
 {
     if (bt_element_is_real(args->y_type))
         bt_store_real(args->y, args->y_type, at, (float)result.value);
     else
         bt_store_integer(args->y, args->y_type, at,
-                         args->kind == BT_FOLD_ARGMAX ? result.index : (int64_t)result.value);
+                         args->kind == BT_REDUCE_ARGMAX ? result.index : (int64_t)result.value);
 }
 
 /* A long reduction with few results is cut into parts, so that it fills a GPU. */
-BT_INLINE int64_t bt_fold_parts(const bt_fold_args *args)
+BT_INLINE int64_t bt_reduce_parts(const bt_reduce_args *args)
 {
     int64_t by_length = bt_ceil_div(args->length, args->inner > 1 ? 128 : 4096);
     int64_t by_results =
@@ -175,9 +175,9 @@ BT_INLINE int64_t bt_fold_parts(const bt_fold_args *args)
     return by_length < by_results ? by_length : by_results;
 }
 
-BT_INLINE size_t bt_fold_workspace(const bt_fold_args *args, bt_target target)
+BT_INLINE size_t bt_reduce_workspace(const bt_reduce_args *args, bt_target target)
 {
-    int64_t parts = target == BT_TARGET_CUDA ? bt_fold_parts(args) : 1;
+    int64_t parts = target == BT_TARGET_CUDA ? bt_reduce_parts(args) : 1;
     return parts > 1 ? (size_t)(args->outer * parts * args->inner) * sizeof(bt_folded) : 0;
 }
 

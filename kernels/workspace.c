@@ -48,11 +48,11 @@ size_t bt_gemm_workspace(const bt_gemm_args *args, bt_target target)
     return for_sums > for_b ? for_sums : for_b;
 }
 
-size_t bt_thin_gemm_workspace(const bt_thin_gemm_args *args, bt_target target)
+size_t bt_skinny_gemm_workspace(const bt_skinny_gemm_args *args, bt_target target)
 {
     const bt_gemm_args *product = &args->product;
     bt_workspace unpacked = {0};
-    if (args->exponents && !bt_thin_gemm_unpacks_in_registers(product, target))
+    if (args->exponents && !bt_skinny_gemm_unpacks_in_registers(product, target))
         bt_workspace_take(&unpacked, product->n * product->k * bt_real_bytes(product->type));
     return unpacked.taken + bt_gemm_workspace(product, target);
 }

@@ -64,7 +64,7 @@ BT_INLINE const void *bt_gemm_watched(const bt_gemm_args *args, int64_t *count)
 
 /* Whether Hopper may do an fp32 product as three in tf32. With a shorter k that would be less
  * exact than plain fp32 sums, and with fewer rows it would not repay the copy of `b`. */
-BT_INLINE bool bt_gemm_is_triple(const bt_gemm_args *args)
+BT_INLINE bool bt_gemm_is_3xtf32(const bt_gemm_args *args)
 {
     return bt_gemm_operand_bytes(args) == 4 && !args->tf32 && args->k >= 512 && args->m >= 256;
 }
@@ -72,7 +72,7 @@ BT_INLINE bool bt_gemm_is_triple(const bt_gemm_args *args)
 /* The rows of the k-major copy that Hopper makes of an fp32 `b`, or 0 if it makes none. */
 BT_INLINE int64_t bt_gemm_copy_rows(const bt_gemm_args *args)
 {
-    if (bt_gemm_is_triple(args))
+    if (bt_gemm_is_3xtf32(args))
         return 2 * bt_round_up(args->n, 128);
     return args->type == BT_REAL_F32 && args->tf32 && !args->b.k_major ? bt_round_up(args->n, 64)
                                                                        : 0;

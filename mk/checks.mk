@@ -21,7 +21,7 @@ HAS_GPU = $$($(BUILD)/bin/bt-worker probe | grep -q '"capability"' && echo cuda 
 test:
 	@scripts/install-dependencies.sh build compiler test dashboards
 	@$(BUILD_AGAIN) programs c-tests
-	@$(call PYTEST,playwright tensorboard openai) tests --ignore=tests/gpu --ignore=tests/peers --ignore=tests/bench
+	@$(call PYTEST,playwright tensorboard openai) tests --ignore=tests/gpu --ignore=tests/peers
 
 # The C tests and whole runs again, each tensor in memory of its own.
 test-sanitizers:
@@ -41,7 +41,7 @@ test-peers:
 	@$(BUILD_AGAIN) all
 	@$(call PYTEST,torch transformers peft ml_dtypes sklearn pyarrow) --device=$(HAS_GPU) tests/peers
 
-$(BUILD)/bench/data_loader: $(call objects,tests/bench/data_loader.c) $(LIBRARY)
+$(BUILD)/bench/data_loader: $(call objects,bench/data_loader.c) $(LIBRARY)
 	$(call link,$(LIBRARY_LIBS))
 
 .PHONY: bench
@@ -49,27 +49,27 @@ bench:
 	@scripts/install-dependencies.sh build compiler peers bench
 	@$(BUILD_AGAIN) all $(BUILD)/bench/cpu_gemm $(BUILD)/bench/data_loader $(CUDA_BENCHES) \
 	    $(BUILD)/bench/generated $(BUILD)/examples/swish.so
-	@$(call python_with,torch transformers numpy pytest tokenizers) -m tests.bench.run $(BENCH_OPTIONS)
+	@$(call python_with,torch transformers numpy pytest tokenizers) -m bench.run $(BENCH_OPTIONS)
 
-SOURCE_FOLDERS := coordinator examples framework kernels proto tests worker
+SOURCE_FOLDERS := bench coordinator examples framework kernels proto tests worker
 sources = $(shell find $(SOURCE_FOLDERS) -regex '.*\.\($(1)\)' | sort)
 NEEDS_CUDA := framework/device/cuda/% framework/comm/nccl/%
-NEEDS_MLIR := framework/compiler/mlir/tool/%
+NEEDS_MLIR := framework/codegen/mlir/tool/%
 TIDY_SOURCES = $(filter-out $(if $(NCCL_HOME),,$(NEEDS_CUDA)) $(if $(MLIR_HOME),,$(NEEDS_MLIR)),$(call sources,c))
 
 .PHONY: lint format tidy
 lint:
 	@scripts/install-dependencies.sh build lint
-	$(BUILD)/venv/bin/ruff format --check --quiet tests
-	$(BUILD)/venv/bin/ruff check --quiet tests
+	$(BUILD)/venv/bin/ruff format --check --quiet bench tests
+	$(BUILD)/venv/bin/ruff check --quiet bench tests
 	@$(BUILD)/venv/bin/clang-format --dry-run --Werror $(call sources,c\|h\|cu\|cuh)
 	scripts/check-layers.sh
-	python3 -m tests.bench.report --check
+	python3 -m bench.report --check
 	@$(BUILD_AGAIN) --keep-going tidy
 
 format:
 	@scripts/install-dependencies.sh lint
-	$(BUILD)/venv/bin/ruff format --quiet tests
+	$(BUILD)/venv/bin/ruff format --quiet bench tests
 	@$(BUILD)/venv/bin/clang-format -i $(call sources,c\|h\|cu\|cuh)
 
 # A file is checked again when its object is built again, which follows its headers. Threads are

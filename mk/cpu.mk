@@ -19,5 +19,5 @@ $(eval $(call instruction_set,avx512,$(AVX512_OPTIONS)))
 endif
 
 # It loads its peer, OpenBLAS, when it runs.
-$(BUILD)/bench/cpu_gemm: $(BUILD)/obj/tests/bench/cpu_gemm.c.o $(BUILD)/lib/libblutrain.a
+$(BUILD)/bench/cpu_gemm: $(BUILD)/obj/bench/cpu_gemm.c.o $(BUILD)/lib/libblutrain.a
 	$(call link)

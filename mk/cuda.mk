@@ -51,7 +51,7 @@ nccl-missing:
 endif
 
 # Benchmarks and checks of single kernels.
-CUDA_BENCHES := $(patsubst tests/bench/%.cu,$(BUILD)/bench/%,$(wildcard tests/bench/*.cu))
-$(CUDA_BENCHES): $(BUILD)/bench/%: $(BUILD)/obj/tests/bench/%.cu.o $(CUDA_KERNELS) $(LIBRARY)
+CUDA_BENCHES := $(patsubst tests/gpu/kernels/%.cu,$(BUILD)/bench/%,$(wildcard tests/gpu/kernels/*.cu))
+$(CUDA_BENCHES): $(BUILD)/bench/%: $(BUILD)/obj/tests/gpu/kernels/%.cu.o $(CUDA_KERNELS) $(LIBRARY)
 	$(call link,$(CUDA_LIBS) -lcublasLt)
 endif

@@ -5,10 +5,10 @@ MLIR_HOME ?= $(patsubst %/lib/libMLIRCAPIIR.a,%,$(wildcard /usr/lib/llvm-19/lib/
 ifneq ($(MLIR_HOME),)
 INCLUDES += -isystem $(MLIR_HOME)/include
 PROGRAMS += $(BUILD)/bin/bt-compile
-$(BUILD)/bin/bt-compile: $(call objects,framework/compiler/mlir/tool/*.c) $(LIBRARY)
+$(BUILD)/bin/bt-compile: $(call objects,framework/codegen/mlir/tool/*.c) $(LIBRARY)
 	$(call link,$(call package_libs,libutf8proc) -L$(MLIR_HOME)/lib -Wl$(comma)-rpath$(comma)$(MLIR_HOME)/lib \
 	    -lMLIRCAPIRegisterEverything -lMLIRCAPITarget -lMLIRCAPIIR -lMLIR -lLLVM -lstdc++)
 endif
 
-$(BUILD)/bench/generated: $(BUILD)/obj/tests/bench/generated.c.o $(LIBRARY)
+$(BUILD)/bench/generated: $(BUILD)/obj/bench/generated.c.o $(LIBRARY)
 	$(call link,$(LIBRARY_LIBS))

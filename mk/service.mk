@@ -8,8 +8,8 @@ PROTO_LIBRARY := $(BUILD)/lib/libblutrain-proto.a
 PROTO_LIBS = $(call package_libs,libzmq libprotobuf-c)
 $(PROTO_LIBRARY): $(call objects,proto/*.c) $(PROTO_HEADERS:%.h=$(BUILD)/obj/%.c.o)
 
-SERVICE_MAINS := coordinator/main.c coordinator/cli/bt.c coordinator/cli/bt_submit.c
-SERVICE_SOURCES := $(filter-out $(SERVICE_MAINS),$(wildcard coordinator/*.c coordinator/*/*.c))
+SERVICE_MAINS := coordinator/daemon/main.c coordinator/cli/bt.c coordinator/cli/bt_submit.c
+SERVICE_SOURCES := $(filter-out $(SERVICE_MAINS),$(wildcard coordinator/*/*.c coordinator/*/*/*.c))
 SERVICE_LIBRARY := $(BUILD)/lib/libblutrain-service.a
 SERVICE_LIBS = $(call package_libs,jansson libmicrohttpd libutf8proc libxxhash sqlite3 yaml-0.1) $(PROTO_LIBS)
 $(SERVICE_LIBRARY): $(call objects,$(SERVICE_SOURCES) framework/base/*.c framework/spec/*.c)
@@ -25,11 +25,11 @@ $(call objects,coordinator/web/assets.c): FILE_OPTIONS = $(if $(CHART_JS),-DCHAR
 SERVICE_PROGRAMS := $(addprefix $(BUILD)/bin/,bt bt-submit bt-coordinator)
 $(BUILD)/bin/bt: $(call objects,coordinator/cli/bt.c)
 $(BUILD)/bin/bt-submit: $(call objects,coordinator/cli/bt_submit.c)
-$(BUILD)/bin/bt-coordinator: $(call objects,coordinator/main.c)
+$(BUILD)/bin/bt-coordinator: $(call objects,coordinator/daemon/main.c)
 $(SERVICE_PROGRAMS): $(SERVICE_LIBRARY) $(PROTO_LIBRARY)
 	$(call link,$(SERVICE_LIBRARY) $(PROTO_LIBRARY) $(SERVICE_LIBS))
 
-$(BUILD)/tests/unit_verdicts: $(call objects,coordinator/supervisor/pulses.c)
+$(BUILD)/tests/unit_verdicts: $(call objects,coordinator/supervisor/heartbeats.c)
 $(BUILD)/tests/unit_wire $(BUILD)/tests/unit_verdicts: $(PROTO_LIBRARY)
 $(BUILD)/tests/unit_wire $(BUILD)/tests/unit_verdicts: LIBRARY_LIBS += $(LIBRARY) $(PROTO_LIBS)
 

@@ -8,11 +8,11 @@
 #include "base/log.h"
 #include "coordinator/cli/client.h"
 #include "coordinator/cli/command.h"
-#include "coordinator/cli/draft.h"
 #include "coordinator/cli/secrets.h"
-#include "coordinator/ranks.h"
-#include "coordinator/slurm/commands.h"
-#include "coordinator/slurm/request.h"
+#include "coordinator/cli/submission.h"
+#include "coordinator/launchers/ranks.h"
+#include "coordinator/launchers/slurm/commands.h"
+#include "coordinator/launchers/slurm/request.h"
 #include "coordinator/supervisor/supervisor.h"
 
 static void adopt(bt_strings *overrides, const char *key, const char *value, const char *unit)

@@ -6,9 +6,9 @@
 #include <unistd.h>
 
 #include "base/clock.h"
-#include "coordinator/lease.h"
-#include "coordinator/munge.h"
-#include "coordinator/process.h"
+#include "coordinator/daemon/lease.h"
+#include "coordinator/daemon/munge.h"
+#include "coordinator/job/process.h"
 
 /* Patience outlasts the lease of a coordinator that has died on another machine. */
 enum { PATIENCE_SECONDS = BT_LEASE_SECONDS + 10, REPEAT_SECONDS = 3, LIVENESS_MS = 50 };

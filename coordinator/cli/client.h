@@ -2,8 +2,8 @@
 #ifndef BT_CLI_CLIENT_H
 #define BT_CLI_CLIENT_H
 
-#include "coordinator/home.h"
-#include "coordinator/job.h"
+#include "coordinator/job/home.h"
+#include "coordinator/job/job.h"
 
 typedef struct {
     bt_path address;

@@ -5,7 +5,7 @@
 #include <string.h>
 
 #include "base/output.h"
-#include "coordinator/process.h"
+#include "coordinator/job/process.h"
 #include "spec/spelling.h"
 
 typedef enum {

@@ -6,7 +6,7 @@
 #include "base/clock.h"
 #include "coordinator/cli/client.h"
 #include "coordinator/cli/follow.h"
-#include "coordinator/cli/guest.h"
+#include "coordinator/cli/remote_client.h"
 
 enum { SHUT_DOWN_SECONDS = 3, SHUT_DOWN_POLL_MS = 10 };
 

@@ -4,10 +4,10 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "coordinator/access.h"
 #include "coordinator/cli/client.h"
 #include "coordinator/cli/command.h"
-#include "coordinator/shown_runs.h"
+#include "coordinator/daemon/access.h"
+#include "coordinator/daemon/shown_runs.h"
 
 static bool is_job_id(const char *word)
 {

@@ -8,10 +8,10 @@
 #include "coordinator/cli/client.h"
 #include "coordinator/cli/command.h"
 #include "coordinator/cli/probe.h"
-#include "coordinator/cli/trial.h"
-#include "coordinator/ranks.h"
-#include "coordinator/rebuild.h"
-#include "coordinator/slurm/commands.h"
+#include "coordinator/cli/smoke_test.h"
+#include "coordinator/daemon/rebuild.h"
+#include "coordinator/launchers/ranks.h"
+#include "coordinator/launchers/slurm/commands.h"
 #include "coordinator/web/assets.h"
 
 /* InfiniBand pins buffers for each connection, which the usual 8 MiB or less cannot hold. */

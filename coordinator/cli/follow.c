@@ -13,8 +13,8 @@
 #include "base/output.h"
 #include "base/units.h"
 #include "coordinator/cli/client.h"
-#include "coordinator/job_folder.h"
-#include "coordinator/progress.h"
+#include "coordinator/job/job_folder.h"
+#include "coordinator/job/progress.h"
 
 enum { POLL_MS = 100, PLAIN_PROGRESS_SECONDS = 2 };
 

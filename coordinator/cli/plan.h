@@ -2,7 +2,7 @@
 #ifndef BT_CLI_PLAN_H
 #define BT_CLI_PLAN_H
 
-#include "coordinator/cli/draft.h"
+#include "coordinator/cli/submission.h"
 
 /* Refuses a job that cannot fit, and names a layout that would. */
 bt_status bt_plan_check(const bt_draft *draft, bt_error *err);

@@ -3,7 +3,7 @@
 #ifndef BT_CLI_PREFLIGHT_H
 #define BT_CLI_PREFLIGHT_H
 
-#include "coordinator/cli/draft.h"
+#include "coordinator/cli/submission.h"
 
 /* Sets each draft's plan, and leaves it NULL, with a warning, if the planner does not know the GPU.
  */

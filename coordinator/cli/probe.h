@@ -4,7 +4,7 @@
 
 #include <jansson.h>
 
-#include "coordinator/process.h"
+#include "coordinator/job/process.h"
 
 /* The output of `bt-worker probe --kernel`. On success the caller releases *probe. */
 bt_status bt_probe_machine(json_t **probe, bt_error *err);

@@ -6,9 +6,9 @@
 
 #include "base/log.h"
 #include "coordinator/cli/client.h"
-#include "coordinator/cli/guest.h"
+#include "coordinator/cli/remote_client.h"
 #include "coordinator/cli/secrets.h"
-#include "coordinator/submissions.h"
+#include "coordinator/daemon/submissions.h"
 
 /* Commas within brackets or braces belong to the value, as in betas=[0.9,0.95],[0.9,0.99]. */
 static size_t value_length(const char *value)

@@ -3,7 +3,7 @@
 #define BT_CLI_SWEEP_H
 
 #include "coordinator/cli/command.h"
-#include "coordinator/cli/draft.h"
+#include "coordinator/cli/submission.h"
 
 /* 1 if nothing is swept. */
 bt_status bt_sweep_count(const bt_words *sweeps, size_t *count, bt_error *err);

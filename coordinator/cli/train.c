@@ -2,7 +2,7 @@
 #include "base/launch.h"
 #include "coordinator/cli/command.h"
 #include "coordinator/cli/secrets.h"
-#include "coordinator/ranks.h"
+#include "coordinator/launchers/ranks.h"
 #include "spec/spec.h"
 
 enum { OUTCOME_BYTES_MAX = 64 << 10 };

@@ -10,7 +10,7 @@
 
 #include "base/array.h"
 #include "base/clock.h"
-#include "coordinator/metrics_file.h"
+#include "coordinator/job/metrics_file.h"
 
 enum { CELLS_MIN = 10, CELLS_MAX = 48, COLUMNS_BESIDE_CELLS = 32, LEVELS = 8, SAMPLE_SECONDS = 1 };
 

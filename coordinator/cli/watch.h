@@ -2,7 +2,7 @@
 #ifndef BT_CLI_WATCH_H
 #define BT_CLI_WATCH_H
 
-#include "coordinator/job.h"
+#include "coordinator/job/job.h"
 
 /* Start it as {0}. */
 typedef struct {

@@ -8,9 +8,9 @@
 #include "base/clock.h"
 #include "base/launch.h"
 #include "base/log.h"
-#include "coordinator/attempts.h"
-#include "coordinator/ranks.h"
-#include "coordinator/slurm/suspects.h"
+#include "coordinator/job/attempts.h"
+#include "coordinator/launchers/ranks.h"
+#include "coordinator/launchers/slurm/excluded_nodes.h"
 #include "coordinator/supervisor/supervision.h"
 
 enum {

@@ -2,8 +2,8 @@
 #ifndef BT_SUPERVISOR_SUPERVISION_H
 #define BT_SUPERVISOR_SUPERVISION_H
 
-#include "coordinator/slurm/allocation.h"
-#include "coordinator/supervisor/pulses.h"
+#include "coordinator/launchers/slurm/allocation.h"
+#include "coordinator/supervisor/heartbeats.h"
 #include "proto/reporter.h"
 
 typedef struct {

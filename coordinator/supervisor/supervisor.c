@@ -10,9 +10,9 @@
 
 #include "base/clock.h"
 #include "base/log.h"
-#include "coordinator/progress.h"
-#include "coordinator/ranks.h"
-#include "coordinator/slurm/suspects.h"
+#include "coordinator/job/progress.h"
+#include "coordinator/launchers/ranks.h"
+#include "coordinator/launchers/slurm/excluded_nodes.h"
 #include "coordinator/supervisor/supervision.h"
 
 enum { BACK_OFF_FACTOR = 4, BACK_OFF_SECONDS_MAX = 300 };

@@ -4,7 +4,7 @@
 
 #include <microhttpd.h>
 
-#include "coordinator/server.h"
+#include "coordinator/daemon/server.h"
 #include "coordinator/web/curves.h"
 
 typedef struct {

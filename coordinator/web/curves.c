@@ -7,7 +7,7 @@
 #include "base/array.h"
 #include "base/clock.h"
 #include "base/files.h"
-#include "coordinator/metrics_file.h"
+#include "coordinator/job/metrics_file.h"
 
 /* Together they keep the summaries of runs of any length under 20 MiB. */
 enum { RUNS_KEPT = 12, STRETCHES_MAX = 4096 };

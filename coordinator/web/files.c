@@ -7,9 +7,9 @@
 #include <unistd.h>
 
 #include "base/nfs.h"
-#include "coordinator/attempts.h"
-#include "coordinator/metrics_file.h"
-#include "coordinator/progress.h"
+#include "coordinator/job/attempts.h"
+#include "coordinator/job/metrics_file.h"
+#include "coordinator/job/progress.h"
 #include "coordinator/web/call.h"
 #include "spec/spec.h"
 

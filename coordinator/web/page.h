@@ -2,7 +2,7 @@
 #ifndef BT_WEB_PAGE_H
 #define BT_WEB_PAGE_H
 
-#include "coordinator/server.h"
+#include "coordinator/daemon/server.h"
 
 typedef struct bt_page bt_page;
 

@@ -5,7 +5,7 @@
 #include <string.h>
 
 #include "base/clock.h"
-#include "coordinator/progress.h"
+#include "coordinator/job/progress.h"
 
 enum { SECONDS_AFTER_STOP = 15 * 60 }; /* long enough for an alert on how it stopped */
 

@@ -5,7 +5,7 @@
 
 #include <stdio.h>
 
-#include "coordinator/store.h"
+#include "coordinator/daemon/store.h"
 
 enum { BT_STOPPED_JOBS_SCRAPED = 100 }; /* at most */
 

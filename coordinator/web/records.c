@@ -2,8 +2,8 @@
 #include <stdlib.h>
 
 #include "base/clock.h"
-#include "coordinator/progress.h"
-#include "coordinator/shown_runs.h"
+#include "coordinator/daemon/shown_runs.h"
+#include "coordinator/job/progress.h"
 #include "coordinator/web/call.h"
 #include "coordinator/web/prometheus.h"
 

@@ -61,11 +61,11 @@ static bool uses_all_to_all(bt_axis axis)
 }
 
 /* `meetings` has room for one from each rank. */
-static bt_status open_axis(bt_world *world, bt_groups *groups, bt_axis axis, bt_meeting *meetings,
-                           bt_error *err)
+static bt_status open_axis(bt_world *world, bt_groups *groups, bt_axis axis,
+                           bt_rendezvous *meetings, bt_error *err)
 {
     const bt_mesh *mesh = &groups->mesh;
-    bt_meeting mine = {
+    bt_rendezvous mine = {
         .first_rank = bt_mesh_rank_at(mesh, axis, 0),
         .index = bt_mesh_index(mesh, axis),
         .size = bt_mesh_size(mesh, axis),
@@ -114,7 +114,7 @@ bt_status bt_groups_open(bt_world *world, bt_mesh mesh, bt_target target, bt_gro
         pose_as_own_host(world->rank);
     BT_TRY(err, bt_world_agree(world, bt_transport_find(target, &groups->transport, err), err));
 
-    bt_meeting *meetings = calloc((size_t)world->size, sizeof *meetings);
+    bt_rendezvous *meetings = calloc((size_t)world->size, sizeof *meetings);
     bt_status status = bt_world_agree(world, meetings ? BT_OK : BT_OUT_OF_MEMORY(err), err);
     int links = 0;
     mesh.rank = 0; /* which has every axis that any rank has */

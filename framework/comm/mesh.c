@@ -34,7 +34,7 @@ typedef struct {
 
 static line line_along(const bt_mesh *mesh, bt_axis axis)
 {
-    if (axis == BT_AXIS_ENDS) {
+    if (axis == BT_AXIS_EMBEDDING) {
         line stages = line_along(mesh, BT_AXIS_PIPELINE);
         int last = stages.size - 1;
         bool at_an_end = last > 0 && (stages.index == 0 || stages.index == last);

@@ -13,7 +13,7 @@ typedef enum {
     BT_AXIS_PIPELINE,
     BT_MESH_AXES,
     BT_AXIS_REPLICAS = BT_MESH_AXES, /* context and data together: they hold the same weights */
-    BT_AXIS_ENDS,                    /* the first and last stage, which may share a table */
+    BT_AXIS_EMBEDDING,               /* the first and last stage, which may share a table */
     BT_AXIS_EXPERT,                  /* neighbouring replicas that share the experts out */
     BT_AXIS_EXPERT_REPLICAS,         /* the replicas that hold the same experts */
     BT_AXIS_COUNT,

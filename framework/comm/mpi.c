@@ -22,13 +22,13 @@ typedef struct {
     char *outgoing, *incoming; /* a slice for each rank */
 } mpi_link;
 
-static bt_fault invite(bt_meeting *meeting)
+static bt_fault invite(bt_rendezvous *meeting)
 {
     (void)meeting;
     return NULL;
 }
 
-static bt_fault open_link(const bt_meeting *meeting, void **out)
+static bt_fault open_link(const bt_rendezvous *meeting, void **out)
 {
     MPI_Comm communicator;
     MPI_Comm_split(MPI_COMM_WORLD, meeting->first_rank, meeting->index, &communicator);

@@ -10,7 +10,7 @@ typedef struct {
     int first_rank, index, size;
     bool overlaps; /* its collectives run beside kernels, on BT_OVERLAP_WORKERS of a GPU's */
     enum { BT_PEERS_NONE, BT_PEERS_NEIGHBOURS, BT_PEERS_ALL } peers; /* of its sends and receives */
-} bt_meeting;
+} bt_rendezvous;
 
 enum { BT_OVERLAP_WORKERS = 16 };
 
@@ -27,10 +27,10 @@ enum { BT_TRANSFERS_MAX = 4 };
 typedef struct {
     const char *name;
 
-    bt_fault (*invite)(bt_meeting *meeting);
+    bt_fault (*invite)(bt_rendezvous *meeting);
     /* Every rank of the world calls it at once, each for its own group, even one of size 1.
      * It makes every connection, so that no collective allocates after memory was planned. */
-    bt_fault (*open)(const bt_meeting *meeting, void **link);
+    bt_fault (*open)(const bt_rendezvous *meeting, void **link);
     void (*close)(void *link); /* never waits for the other ranks */
 
     /* `sum` may be `part`. */

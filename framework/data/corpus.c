@@ -195,7 +195,7 @@ static bt_status encode_plain_text(bt_corpus *corpus, size_t length, bt_error *e
     if (bt_tokenizer_encode(documents->tokenizer, corpus->text.items, length, &block->ids, err) !=
         BT_OK)
         return bt_error_prefix(err, "%s", corpus->reader.path);
-    int32_t end_token = bt_tokenizer_end_token(documents->tokenizer);
+    int32_t end_token = bt_tokenizer_eos(documents->tokenizer);
     if (corpus->reader.ended && documents->ends_texts && end_token >= 0 &&
         !BT_PUSH(block->ids, end_token))
         return BT_OUT_OF_MEMORY(err);

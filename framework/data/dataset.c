@@ -152,23 +152,23 @@ static bt_status add_ingredient(bt_dataset *dataset, const bt_dataset_source *so
     return BT_PUSH(dataset->mix.sources, mixed) ? BT_OK : BT_OUT_OF_MEMORY(err);
 }
 
-uint64_t bt_ingredient_share(const bt_ingredient *mix, size_t count, size_t index)
+uint64_t bt_mixture_source_share(const bt_mixture_source *mix, size_t count, size_t index)
 {
     double rest = 0;
     for (size_t later = index; later < count; later++)
         rest += mix[later].weight;
-    return bt_share_of(mix[index].weight / rest);
+    return bt_shard_of(mix[index].weight / rest);
 }
 
 static bt_status add_ingredients(bt_dataset *dataset, const bt_dataset_source *source,
                                  bt_error *err)
 {
-    const bt_ingredient everything = {source->train_count, 1};
-    const bt_ingredient *mix = source->mix_count ? source->mix : &everything;
+    const bt_mixture_source everything = {source->train_count, 1};
+    const bt_mixture_source *mix = source->mix_count ? source->mix : &everything;
     const char *const *paths = source->train;
     for (size_t i = 0, count = BT_MAX(source->mix_count, 1); i < count; paths += mix[i++].files)
         BT_TRY(err, add_ingredient(dataset, source, paths, mix[i].files,
-                                   bt_ingredient_share(mix, count, i), err));
+                                   bt_mixture_source_share(mix, count, i), err));
     return BT_OK;
 }
 

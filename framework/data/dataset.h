@@ -10,8 +10,8 @@
 
 #include "data/formats.h"
 #include "data/mix.h"
-#include "data/table/table.h"
-#include "data/tokenizer.h"
+#include "tabular/table.h"
+#include "tokenizer/tokenizer.h"
 
 enum { BT_NO_TARGET = -1 };
 
@@ -19,12 +19,12 @@ enum { BT_NO_TARGET = -1 };
 typedef struct {
     size_t files;
     double weight;
-} bt_ingredient;
+} bt_mixture_source;
 
 typedef struct {
     const char *const *train, *const *validation; /* text or token files */
     size_t train_count, validation_count;
-    const bt_ingredient *mix; /* with none, the training files are one corpus */
+    const bt_mixture_source *mix; /* with none, the training files are one corpus */
     size_t mix_count;
     double validation_fraction;    /* holds back the end of each ingredient's tokens */
     const bt_tokenizer *tokenizer; /* borrowed; with NULL, text is refused */
@@ -72,7 +72,7 @@ uint64_t bt_dataset_fingerprint(const bt_dataset *dataset);
 bt_mix *bt_dataset_mix(bt_dataset *dataset);
 
 /* The `share` in a mix of the item `index` of `count`. */
-uint64_t bt_ingredient_share(const bt_ingredient *mix, size_t count, size_t index);
+uint64_t bt_mixture_source_share(const bt_mixture_source *mix, size_t count, size_t index);
 
 /* Refuses a token file that was read since the last check and has been written since it was opened.
  * Unless `always`, it passes where checking would take over 1% of the time. */

@@ -6,7 +6,7 @@
 
 #include "base/json.h"
 #include "base/log.h"
-#include "data/chat.h"
+#include "tokenizer/chat.h"
 
 enum { THREAD_SHARE_BYTES = 64 << 10, UNCHECKED_LINE_BYTES = 1 << 20 };
 
@@ -263,8 +263,7 @@ bt_status bt_json_lines_encode(const bt_tokenizer *tokenizer, bt_lines lines, bt
                                bt_error *err)
 {
     const spelling tokens = {tokenizer, bt_chat_layout_of(tokenizer),
-                             bt_tokenizer_start_token(tokenizer),
-                             bt_tokenizer_end_token(tokenizer)};
+                             bt_tokenizer_start_token(tokenizer), bt_tokenizer_eos(tokenizer)};
     share *shares = calloc(lines.length / THREAD_SHARE_BYTES + 1, sizeof *shares);
     if (!shares)
         return BT_OUT_OF_MEMORY(err);

@@ -4,7 +4,7 @@
 #define BT_DATA_JSON_LINES_H
 
 #include "data/token_file.h"
-#include "data/tokenizer.h"
+#include "tokenizer/tokenizer.h"
 
 /* Start it as {0}, and free both lists. */
 typedef struct {

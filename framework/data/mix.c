@@ -12,7 +12,7 @@ size_t bt_mix_locate(const bt_mix *mix, int64_t *draw)
 {
     size_t index = 0;
     *draw -= mix->start;
-    while (!bt_share_takes(mix->sources.items[index].share, draw))
+    while (!bt_shard_takes(mix->sources.items[index].share, draw))
         index++;
     *draw += mix->sources.items[index].drawn;
     return index;
@@ -25,7 +25,7 @@ static int64_t dealt(const bt_mix *mix, size_t source, int64_t draw)
     for (size_t i = 0; i <= source && source < mix->active; i++) {
         left -= taken;
         int64_t number = left;
-        taken = bt_share_takes(mix->sources.items[i].share, &number) ? number : left - number;
+        taken = bt_shard_takes(mix->sources.items[i].share, &number) ? number : left - number;
     }
     return taken;
 }
@@ -135,7 +135,7 @@ bt_status bt_mix_from_json(json_t *json, int64_t draw, bt_mix *mix, bt_error *er
             .first_shard = json_integer_value(json_object_get(entry, "first_shard")),
         };
         valid &= fingerprint && source.drawn >= 0 && source.sequence > 0 &&
-                 source.share <= bt_share_of(1);
+                 source.share <= bt_shard_of(1);
         if (!BT_PUSH(mix->sources, source))
             return BT_OUT_OF_MEMORY(err);
         if (valid)

@@ -15,7 +15,7 @@ enum { BT_MIX_UNKNOWN = -1 };
 
 typedef struct {
     uint64_t fingerprint; /* of its tokens, which identifies it wherever it is listed */
-    uint64_t share;       /* of the draws that earlier sources leave, as in bt_share_of() */
+    uint64_t share;       /* of the draws that earlier sources leave, as in bt_shard_of() */
     int64_t drawn;        /* samples before the mix's `start` */
     int64_t sequence;     /* the length of those samples */
     /* Its index and its first shard's when it joined the run, which seed its shuffle. */

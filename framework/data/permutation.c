@@ -36,7 +36,7 @@ int64_t bt_permute(uint64_t key, int64_t count, int64_t index)
     return (int64_t)number;
 }
 
-uint64_t bt_share_of(double fraction)
+uint64_t bt_shard_of(double fraction)
 {
     return (uint64_t)(fraction * (double)(UINT64_C(1) << SHARE_BITS));
 }
@@ -47,7 +47,7 @@ static int64_t taken_before(uint64_t share, int64_t draw)
     return (int64_t)(((unsigned __int128)share * (uint64_t)draw + half) >> SHARE_BITS);
 }
 
-bool bt_share_takes(uint64_t share, int64_t *draw)
+bool bt_shard_takes(uint64_t share, int64_t *draw)
 {
     int64_t before = taken_before(share, *draw);
     bool takes = taken_before(share, *draw + 1) > before;

@@ -2,7 +2,7 @@
 #ifndef BT_DATA_SHARD_RECORDS_H
 #define BT_DATA_SHARD_RECORDS_H
 
-#include "data/tokenizer.h"
+#include "tokenizer/tokenizer.h"
 
 /* A hash of what the ids below `vocab` stand for. Added tokens and the JSON's layout leave it. */
 uint64_t bt_vocabulary_hash(const bt_tokenizer *tokenizer, int64_t vocab);

@@ -10,23 +10,23 @@ typedef struct {
 } adjoint;
 
 /* A parameter's sum starts at its accumulator, so that each contribution can be added in place. */
-static void add_accumulators(bt_graph *g, size_t port_count, adjoint *adjoints)
+static void add_accumulators(bt_graph *g, size_t io_count, adjoint *adjoints)
 {
-    for (size_t i = 0; i < port_count; i++) {
-        bt_port parameter = g->ports.items[i];
-        if (!bt_port_is_parameter(&parameter) || parameter.frozen)
+    for (size_t i = 0; i < io_count; i++) {
+        bt_graph_io parameter = g->ios.items[i];
+        if (!bt_graph_io_is_parameter(&parameter) || parameter.frozen)
             continue;
         bt_type type = {BT_F32, bt_shape_of(g, parameter.in)};
-        bt_port accumulator = {.name = parameter.name, .kind = BT_PORT_GRADIENT};
-        adjoints[parameter.in] = (adjoint){true, bt_port_add(g, accumulator, type)};
+        bt_graph_io accumulator = {.name = parameter.name, .kind = BT_IO_GRADIENT};
+        adjoints[parameter.in] = (adjoint){true, bt_graph_io_add(g, accumulator, type)};
     }
 }
 
 static void store_accumulators(bt_graph *g, const adjoint *adjoints)
 {
-    BT_EACH(parameter, g->ports)
-        if (bt_port_is_parameter(parameter) && !parameter->frozen)
-            bt_port_find(g, parameter->name.text, BT_PORT_GRADIENT)->out =
+    BT_EACH(parameter, g->ios)
+        if (bt_graph_io_is_parameter(parameter) && !parameter->frozen)
+            bt_graph_io_find(g, parameter->name.text, BT_IO_GRADIENT)->out =
                 adjoints[parameter->in].gradient;
 }
 
@@ -82,7 +82,7 @@ void bt_differentiate(bt_graph *g, bt_value output, bt_value seed)
     }
     struct bt_origin outside = g->origin;
     size_t forward_nodes = g->nodes.count;
-    add_accumulators(g, g->ports.count, adjoints);
+    add_accumulators(g, g->ios.count, adjoints);
     mark_wanted(g, adjoints);
 
     g->origin.phase = BT_PHASE_BACKWARD;

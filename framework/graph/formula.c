@@ -6,7 +6,7 @@ bt_step_id bt_formula_add(bt_formula *f, bt_step step)
         f->count = BT_STEPS_MAX;
         return 0;
     }
-    for (int i = 0; i < BT_MAP_OPERANDS && step.kind != BT_STEP_FOLD; i++)
+    for (int i = 0; i < BT_MAP_OPERANDS && step.kind != BT_STEP_REDUCE; i++)
         step.varies |= f->steps[step.operands[i]].varies;
     f->steps[++f->count] = step;
     return f->count;

@@ -16,8 +16,8 @@ typedef enum {
     BT_STEP_NUMBER,
     BT_STEP_INPUT,
     BT_STEP_APPLY,
-    BT_STEP_ROUND, /* to what the dtype can hold */
-    BT_STEP_FOLD,  /* a row's sum or maximum */
+    BT_STEP_ROUND,  /* to what the dtype can hold */
+    BT_STEP_REDUCE, /* a row's sum or maximum */
 } bt_step_kind;
 
 /* Every step gives an fp32. */

@@ -26,7 +26,7 @@ void bt_graph_destroy(bt_graph *g)
         return;
     free(g->types.items);
     free(g->nodes.items);
-    free(g->ports.items);
+    free(g->ios.items);
     free(g->port_index.by_name);
     free(g->scopes.items);
     free(g->penalties.items);
@@ -42,14 +42,14 @@ void bt_graph_clear(bt_graph *g)
     *g = (bt_graph){g->precision,
                     g->types,
                     g->nodes,
-                    g->ports,
+                    g->ios,
                     .scopes = g->scopes,
                     .generated = g->generated,
                     .penalties = g->penalties,
                     .origin.block = BT_NO_BLOCK,
                     .observer = g->observer};
     g->types.count = g->scopes.count = 1;
-    g->nodes.count = g->ports.count = g->penalties.count = 0;
+    g->nodes.count = g->ios.count = g->penalties.count = 0;
 }
 
 bool bt_graph_failed(const bt_graph *g)

@@ -6,7 +6,7 @@
 #include "base/error.h"
 #include "graph/op.h"
 #include "kernels/generated.h"
-#include "tensor/box.h"
+#include "tensor/extent.h"
 
 enum { BT_NAME_MAX = 128, BT_SCOPE_DEPTH_MAX = 16 };
 
@@ -22,34 +22,34 @@ typedef struct {
 } bt_name;
 
 typedef enum {
-    BT_PORT_DATA,
-    BT_PORT_WEIGHT,
-    BT_PORT_COEFFICIENTS,
-    BT_PORT_GRADIENT,
-    BT_PORT_BOUNDARY, /* what one pipeline stage hands to the next, or back */
-} bt_port_kind;
+    BT_IO_DATA,
+    BT_IO_WEIGHT,
+    BT_IO_COEFFICIENTS,
+    BT_IO_GRADIENT,
+    BT_IO_BOUNDARY, /* what one pipeline stage hands to the next, or back */
+} bt_graph_io_kind;
 
 /* Memory that outlives a run of the graph. It holds `in` before and `out` after; either may be
  * BT_NONE. That is how state changes although values do not. A parameter and its gradient are two
  * ports of one name. */
 typedef struct {
     bt_name name;
-    bt_port_kind kind;
+    bt_graph_io_kind kind;
     bt_value in, out;
     double mean, deviation; /* of a parameter's first values */
-    bt_box box;             /* the part of the traced tensor that this rank has */
+    bt_shard_extent box;    /* the part of the traced tensor that this rank has */
     int contracted;         /* of a layer's matrix, how many of its last dims count inputs */
     bool frozen, adapter;   /* a parameter that is not trained, and one that LoRA adds */
     bool averaged;          /* coefficients that are a running average */
     bool split;             /* along the tensor axis */
     bool partial;           /* a gradient that is still to be summed along the tensor axis */
     bool tied;              /* a parameter that the first and the last stage both hold */
-} bt_port;
+} bt_graph_io;
 
 /* A term of the loss besides the last, with a 1 made in its own block to seed its gradient. */
 typedef struct {
     bt_value term, seed;
-} bt_penalty;
+} bt_aux_loss;
 
 /* What `generated` nodes run. The graph owns the source, which is MLIR. */
 typedef struct {
@@ -63,8 +63,8 @@ struct bt_graph {
     bt_precision precision;
     BT_ARRAY(bt_type) types; /* by value */
     bt_node_list nodes;
-    BT_ARRAY(bt_port) ports;
-    struct bt_port_index {
+    BT_ARRAY(bt_graph_io) ios;
+    struct bt_graph_io_index {
         uint32_t *by_name, *by_input; /* hash tables of a port's index plus one */
         size_t size;                  /* of each: a power of two, or 0 */
     } port_index;
@@ -76,7 +76,7 @@ struct bt_graph {
     bt_value sample_keys;        /* i64[batch] that seed dropout, in training */
     bt_value document_positions; /* i32[batch, seq], where a sample holds several documents */
     bt_value targets, loss_scale, loss; /* in training; `loss` is the input that the terms add to */
-    BT_ARRAY(bt_penalty) penalties;
+    BT_ARRAY(bt_aux_loss) penalties;
 
     bt_value unit; /* the gradient of the loss by itself, which rules need not multiply by */
 
@@ -87,7 +87,7 @@ struct bt_graph {
 
     /* In eager mode, told of each new port and node. */
     struct bt_observer {
-        void (*on_port)(bt_graph *g, const bt_port *port);
+        void (*on_port)(bt_graph *g, const bt_graph_io *io);
         void (*on_node)(bt_graph *g, const bt_node *node);
     } * observer;
 };
@@ -137,13 +137,13 @@ bt_name bt_name_format(bt_graph *g, const char *format, ...) BT_PRINTF(2);
 bt_name bt_scoped_name(bt_graph *g, const char *name);
 
 /* Adds a port whose `in` is a new value of that type, and returns the value. */
-bt_value bt_port_add(bt_graph *g, bt_port port, bt_type type);
-bt_port *bt_port_find(const bt_graph *g, const char *name, bt_port_kind kind);
-bt_port *bt_port_of(const bt_graph *g, bt_value in); /* or NULL */
-void bt_ports_reindex(bt_graph *g); /* after a pass has moved ports or changed their inputs */
-const bt_type *bt_port_type(const bt_graph *g, const bt_port *port);
-bool bt_port_is_parameter(const bt_port *port);
-uint64_t bt_port_key(const bt_port *port, uint64_t seed); /* of its first values */
+bt_value bt_graph_io_add(bt_graph *g, bt_graph_io io, bt_type type);
+bt_graph_io *bt_graph_io_find(const bt_graph *g, const char *name, bt_graph_io_kind kind);
+bt_graph_io *bt_graph_io_of(const bt_graph *g, bt_value in); /* or NULL */
+void bt_graph_io_reindex(bt_graph *g); /* after a pass has moved ports or changed their inputs */
+const bt_type *bt_graph_io_type(const bt_graph *g, const bt_graph_io *io);
+bool bt_graph_io_is_parameter(const bt_graph_io *io);
+uint64_t bt_graph_io_key(const bt_graph_io *io, uint64_t seed); /* of its first values */
 
 bt_value bt_input(bt_graph *g, const char *name, bt_dtype dtype, bt_shape shape);
 void bt_output(bt_graph *g, const char *name, bt_value value);

@@ -18,7 +18,7 @@ enum {
 };
 
 /* After its operands, a node's inputs have a slot for a value to be added to each output. */
-#define BT_ADDEND(output) (BT_MAX_OPERANDS + (output))
+#define BT_RESIDUAL(output) (BT_MAX_OPERANDS + (output))
 #define BT_BIT(index) (1u << (index))
 
 typedef union {

@@ -33,8 +33,8 @@ static void print_node(const bt_graph *g, const bt_node *node, FILE *file)
     for (int i = 0; i < BT_MAX_OUTPUTS; i++) {
         if (node->out[i])
             fprintf(file, " %%%u:%s", node->out[i], bt_type_text(bt_type_of(g, node->out[i])).text);
-        if (node->in[BT_ADDEND(i)])
-            fprintf(file, "+%%%u", node->in[BT_ADDEND(i)]);
+        if (node->in[BT_RESIDUAL(i)])
+            fprintf(file, "+%%%u", node->in[BT_RESIDUAL(i)]);
     }
     fputc('\n', file);
 }
@@ -42,13 +42,13 @@ static void print_node(const bt_graph *g, const bt_node *node, FILE *file)
 void bt_graph_print(const bt_graph *g, FILE *file)
 {
     static const char *const kinds[] = {"input", "weight", "weight", "gradient", "boundary"};
-    BT_EACH(port, g->ports)
-        if (port->in)
-            fprintf(file, "%-9s %s -> %%%u:%s\n", kinds[port->kind], port->name.text, port->in,
-                    bt_type_text(bt_type_of(g, port->in)).text);
+    BT_EACH(io, g->ios)
+        if (io->in)
+            fprintf(file, "%-9s %s -> %%%u:%s\n", kinds[io->kind], io->name.text, io->in,
+                    bt_type_text(bt_type_of(g, io->in)).text);
     BT_EACH(node, g->nodes)
         print_node(g, node, file);
-    BT_EACH(port, g->ports)
-        if (port->out)
-            fprintf(file, "%-9s %s %%%u\n", "result", port->name.text, port->out);
+    BT_EACH(io, g->ios)
+        if (io->out)
+            fprintf(file, "%-9s %s %%%u\n", "result", io->name.text, io->out);
 }

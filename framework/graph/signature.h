@@ -26,7 +26,7 @@ typedef struct {
     bt_dtype dtype;
 } bt_term;
 
-/* What the signature says of an operand, or of the output BT_ADDEND(output). */
+/* What the signature says of an operand, or of the output BT_RESIDUAL(output). */
 bt_term bt_signature_term(const bt_node *node, int slot);
 
 /* A builder writes a node's own signature a tensor at a time. */

@@ -22,9 +22,9 @@ bt_usage *bt_usage_find(bt_graph *g)
             if (node->out[i])
                 usage[node->out[i]] = (bt_usage){index, i, index, 0};
     }
-    BT_EACH(port, g->ports) {
-        usage[port->out].last_use = BT_AFTER_GRAPH;
-        usage[port->out].uses++;
+    BT_EACH(io, g->ios) {
+        usage[io->out].last_use = BT_AFTER_GRAPH;
+        usage[io->out].uses++;
     }
     return usage;
 }

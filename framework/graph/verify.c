@@ -7,7 +7,7 @@
 static const char *output_flaw(const bt_graph *g, const bt_node *node, int index,
                                const bt_inference *expected)
 {
-    bt_value output = node->out[index], addend = node->in[BT_ADDEND(index)];
+    bt_value output = node->out[index], addend = node->in[BT_RESIDUAL(index)];
     if (!output) {
         bool required = index < expected->outputs && !(expected->optional & BT_BIT(index));
         return required || addend ? "lacks an output" : NULL;
@@ -42,12 +42,12 @@ static const char *node_flaw(const bt_graph *g, bt_node node, bool *made)
     return NULL;
 }
 
-static void verify_result(bt_graph *g, const bt_port *port, const bool *made)
+static void verify_result(bt_graph *g, const bt_graph_io *io, const bool *made)
 {
-    if (!made[port->out])
-        bt_graph_fail(g, "nothing makes the result %s", port->name.text);
-    if (port->in && !bt_type_equal(bt_type_of(g, port->in), bt_type_of(g, port->out)))
-        bt_graph_fail(g, "%s is overwritten by a value of another type", port->name.text);
+    if (!made[io->out])
+        bt_graph_fail(g, "nothing makes the result %s", io->name.text);
+    if (io->in && !bt_type_equal(bt_type_of(g, io->in), bt_type_of(g, io->out)))
+        bt_graph_fail(g, "%s is overwritten by a value of another type", io->name.text);
 }
 
 void bt_graph_verify(bt_graph *g)
@@ -59,16 +59,16 @@ void bt_graph_verify(bt_graph *g)
     }
     if (g->depth > 0)
         bt_graph_fail(g, "this scope is never ended: call bt_scope_end");
-    BT_EACH(port, g->ports)
-        made[port->in] = true;
+    BT_EACH(io, g->ios)
+        made[io->in] = true;
     BT_EACH(node, g->nodes) {
         const char *flaw = node_flaw(g, *node, made);
         if (flaw)
             bt_graph_fail(g, "node %td (%s%s) %s", node - g->nodes.items,
                           g->scopes.items[node->origin.scope].text, node->op->name, flaw);
     }
-    BT_EACH(port, g->ports)
-        if (port->out)
-            verify_result(g, port, made);
+    BT_EACH(io, g->ios)
+        if (io->out)
+            verify_result(g, io, made);
     free(made);
 }

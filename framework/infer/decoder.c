@@ -4,11 +4,11 @@
 #include <string.h>
 
 #include "base/units.h"
-#include "compiler/passes.h"
-#include "infer/residents.h"
-#include "infer/rewrite.h"
-#include "infer/token_mixing.h"
+#include "infer/device_state.h"
 #include "ops/decoding.h"
+#include "passes/decode.h"
+#include "passes/passes.h"
+#include "passes/token_mixing.h"
 #include "train/hardware.h"
 
 typedef struct {
@@ -23,7 +23,7 @@ struct bt_decoder {
     bt_precision precision;
     bt_decoder_sizes sizes;
     BT_ARRAY(bucket) buckets; /* smallest first */
-    bt_residents residents;
+    bt_device_state residents;
     void *arenas[BT_ARENA_COUNT];
     bt_decoding_step step;
     char *inputs, *device_inputs; /* the step's arrays, which one copy takes there */
@@ -48,7 +48,7 @@ static bt_status compile(const bt_decoder *d, bucket *b, int32_t pages, bt_error
     bt_prune(g);
     bt_fuse(g, false);
     bt_page_attention(g, pages);
-    bt_thin_layers(g, d->checkpoint);
+    bt_skinny_layers(g, d->checkpoint);
     bt_compile_options options = {"decode", d->device->backend->target, .fuse = true};
     return bt_compile(g, &options, &b->program, err);
 }
@@ -58,8 +58,8 @@ static bt_status fit_cache(bt_decoder *d, const bt_program *with_one_page, bt_er
 {
     const bt_graph *g = with_one_page->graph;
     double page = 0, room = (double)d->device->backend->free_bytes();
-    BT_EACH(port, g->ports)
-        page += port->in && port->out ? (double)bt_type_bytes(bt_port_type(g, port)) : 0;
+    BT_EACH(io, g->ios)
+        page += io->in && io->out ? (double)bt_type_bytes(bt_graph_io_type(g, io)) : 0;
     bool gpu = d->device->backend->target == BT_TARGET_CUDA;
     room -=
         (double)(with_one_page->arena_bytes[BT_ARENA_SCRATCH] + (gpu ? BT_GPU_RESERVE_BYTES : 0));
@@ -83,7 +83,8 @@ static bt_status load_model(bt_decoder *d, bt_error *err)
     BT_TRY(err, bt_check_token_mixing(&model, err));
     bucket trial = {d->sizes.tokens, d->sizes.draws, NULL, NULL};
     BT_TRY(err, compile(d, &trial, 1, err));
-    bt_status status = bt_residents_load(&d->residents, trial.program->graph, d->checkpoint, err);
+    bt_status status =
+        bt_device_state_load(&d->residents, trial.program->graph, d->checkpoint, err);
     if (status == BT_OK)
         status = fit_cache(d, trial.program, err);
     bt_program_destroy(trial.program);
@@ -131,11 +132,11 @@ static bt_status bind(bt_decoder *d, bucket *b, bt_error *err)
 {
     const bt_graph *g = b->program->graph;
     BT_TRY(err, bt_executable_create(b->program, d->device, NULL, d->arenas, &b->executable, err));
-    BT_EACH(port, g->ports) {
-        bt_tensor tensor = {*bt_port_type(g, port), d->device, step_memory(d, port->name.text)};
+    BT_EACH(io, g->ios) {
+        bt_tensor tensor = {*bt_graph_io_type(g, io), d->device, step_memory(d, io->name.text)};
         if (!tensor.data)
-            BT_TRY(err, bt_residents_find(&d->residents, g, port, &tensor.data, err));
-        BT_TRY(err, bt_executable_bind(b->executable, port->name.text, port->kind, &tensor, err));
+            BT_TRY(err, bt_device_state_find(&d->residents, g, io, &tensor.data, err));
+        BT_TRY(err, bt_executable_bind(b->executable, io->name.text, io->kind, &tensor, err));
     }
     return BT_OK;
 }
@@ -186,7 +187,7 @@ void bt_decoder_destroy(bt_decoder *decoder)
         bt_executable_destroy(b->executable);
         bt_program_destroy(b->program);
     }
-    bt_residents_release(&decoder->residents);
+    bt_device_state_release(&decoder->residents);
     bt_device_free(decoder->device, decoder->arenas[BT_ARENA_SCRATCH]);
     bt_device_free(decoder->device, decoder->device_inputs);
     bt_device_free(decoder->device, decoder->device_choices);

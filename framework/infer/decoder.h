@@ -3,7 +3,7 @@
 #ifndef BT_INFER_DECODER_H
 #define BT_INFER_DECODER_H
 
-#include "train/checkpoint/checkpoint.h"
+#include "io/checkpoint/checkpoint.h"
 
 typedef struct {
     int32_t tokens, draws; /* the most in a step */

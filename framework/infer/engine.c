@@ -2,8 +2,8 @@
 
 #include <stdlib.h>
 
-#include "data/chat.h"
-#include "train/checkpoint/history.h"
+#include "io/checkpoint/history.h"
+#include "tokenizer/chat.h"
 #include "train/hardware.h"
 
 /* A long prompt is prefilled in chunks, so that decoding streams wait only so long for a token.
@@ -26,7 +26,7 @@ bt_status bt_engine_open(bt_engine *engine, const char *model, bt_error *err)
     BT_TRY(err, bt_tokenizer_check(engine->tokenizer, err));
     /* A model may have more ids than its tokenizer can spell. */
     engine->sizes.vocab = BT_MIN(spec->model.vocab, bt_tokenizer_vocab(engine->tokenizer));
-    engine->end_tokens[0] = bt_tokenizer_end_token(engine->tokenizer);
+    engine->end_tokens[0] = bt_tokenizer_eos(engine->tokenizer);
     engine->end_tokens[1] = bt_chat_end_of_turn(engine->tokenizer);
     return BT_OK;
 }
@@ -75,12 +75,12 @@ static bool spell(const bt_engine *engine, bt_completion *c, int32_t token, cons
     size_t length = 0;
     const char *bytes =
         engine->tokenizer ? bt_tokenizer_piece(engine->tokenizer, token, &length) : "";
-    return bt_transcript_add(&c->transcript, bytes, length, stops);
+    return bt_detokenizer_add(&c->transcript, bytes, length, stops);
 }
 
 bt_status bt_engine_submit(bt_engine *engine, bt_completion *completion, bt_error *err)
 {
-    bt_claim *sequence = &completion->sequence;
+    bt_decode_sequence *sequence = &completion->sequence;
     bt_sampling *sampling = &completion->sampling;
     sequence->prompt_length = (int32_t)sequence->tokens.count;
     sampling->alternatives = BT_MIN(sampling->alternatives, engine->sizes.vocab);
@@ -122,7 +122,7 @@ size_t bt_engine_load(const bt_engine *engine)
 static bt_draw draw_of(const bt_completion *c, int32_t index)
 {
     const bt_sampling *sampling = &c->sampling;
-    const bt_claim *sequence = &c->sequence;
+    const bt_decode_sequence *sequence = &c->sequence;
     return (bt_draw){
         .key = bt_random_key(sampling->seed, (uint64_t)(index - sequence->prompt_length)),
         .temperature = sampling->temperature < 1e-6 ? 0 : (float)sampling->temperature,
@@ -139,7 +139,7 @@ static bt_draw draw_of(const bt_completion *c, int32_t index)
 static void add_to_step(bt_engine *engine, bt_completion *c, int32_t later, int32_t most_tokens)
 {
     bt_decoding_step *step = engine->step;
-    bt_claim *sequence = &c->sequence;
+    bt_decode_sequence *sequence = &c->sequence;
     while (sequence->cached < (int32_t)sequence->tokens.count &&
            step->token_count + later < most_tokens &&
            step->draw_count + later < engine->sizes.draws) {
@@ -164,7 +164,7 @@ bt_status bt_engine_begin_step(bt_engine *engine, bt_error *err)
     int32_t later = (int32_t)engine->scheduler.running.count;
     int32_t most_tokens = engine->sizes.tokens;
     BT_EACH(sequence, engine->scheduler.running)
-        if (bt_claim_made(*sequence) > 0)
+        if (bt_decode_sequence_made(*sequence) > 0)
             most_tokens =
                 BT_MIN(most_tokens, BT_MAX(GPU_STEP_TOKENS, 2 * engine->scheduler.streams));
     BT_EACH(sequence, engine->scheduler.running)
@@ -176,13 +176,13 @@ static bool finish(bt_engine *engine, bt_completion *c, bt_finish why)
 {
     c->finish = why;
     withdraw(engine, c);
-    return bt_transcript_end(&c->transcript);
+    return bt_detokenizer_end(&c->transcript);
 }
 
 /* False when memory runs out. */
 static bool take_choice(bt_engine *engine, bt_completion *c, const bt_drawn *choice)
 {
-    bt_claim *sequence = &c->sequence;
+    bt_decode_sequence *sequence = &c->sequence;
     int32_t token = choice->chosen.token;
     if (c->known++ < sequence->prompt_length)
         return BT_PUSH(c->scores, *choice);
@@ -197,7 +197,8 @@ static bool take_choice(bt_engine *engine, bt_completion *c, const bt_drawn *cho
     engine->generated_tokens++;
     if (c->transcript.stopped)
         return finish(engine, c, BT_FINISH_STOP);
-    return bt_claim_made(sequence) < sequence->max_tokens || finish(engine, c, BT_FINISH_LENGTH);
+    return bt_decode_sequence_made(sequence) < sequence->max_tokens ||
+           finish(engine, c, BT_FINISH_LENGTH);
 }
 
 bt_status bt_engine_end_step(bt_engine *engine, bt_error *err)

@@ -4,8 +4,8 @@
 #define BT_INFER_ENGINE_H
 
 #include "infer/decoder.h"
+#include "infer/detokenizer.h"
 #include "infer/scheduler.h"
-#include "infer/transcript.h"
 
 typedef struct {
     double temperature; /* 0 always takes the likeliest */
@@ -24,10 +24,10 @@ typedef enum { BT_FINISH_NONE, BT_FINISH_STOP, BT_FINISH_LENGTH } bt_finish;
 /* Start it with the sequence's prompt and max_tokens, and the sampling. An end token is not kept.
  */
 typedef struct {
-    bt_claim sequence;
+    bt_decode_sequence sequence;
     bt_sampling sampling;
 
-    bt_transcript transcript;
+    bt_detokenizer transcript;
     BT_ARRAY(bt_drawn) scores; /* of the last tokens; an echoed prompt's first has none */
     bt_finish finish;
     int32_t known; /* tokens that need no draw, or have had theirs */

@@ -33,43 +33,45 @@ static int64_t pages_for(int64_t tokens)
     return bt_ceil_div(tokens, BT_PAGE_TOKENS);
 }
 
-static void predict(const bt_scheduler *s, bt_claim *sequence)
+static void predict(const bt_scheduler *s, bt_decode_sequence *sequence)
 {
     double length = bt_predictor_predict(s->predictor, &sequence->features);
     sequence->predicted = (int32_t)fmin(ceil(length), sequence->max_tokens);
 }
 
 /* One that has outlived its prediction is expected to go on in proportion. */
-static int64_t expected_length(const bt_scheduler *s, const bt_claim *sequence)
+static int64_t expected_length(const bt_scheduler *s, const bt_decode_sequence *sequence)
 {
-    int64_t made = bt_claim_made(sequence);
+    int64_t made = bt_decode_sequence_made(sequence);
     int64_t length = s->policy == BT_POLICY_FCFS ? made + BT_PAGE_TOKENS
                                                  : BT_MAX(sequence->predicted, made + made / 4 + 1);
     return BT_MIN(length, sequence->max_tokens);
 }
 
-static int64_t deadline_of(const bt_scheduler *s, const bt_claim *sequence)
+static int64_t deadline_of(const bt_scheduler *s, const bt_decode_sequence *sequence)
 {
     return sequence->arrival +
            (s->policy == BT_POLICY_FCFS ? 0 : PATIENCE * expected_length(s, sequence));
 }
 
-static bool is_earlier(const bt_scheduler *s, const bt_claim *a, const bt_claim *b)
+static bool is_earlier(const bt_scheduler *s, const bt_decode_sequence *a,
+                       const bt_decode_sequence *b)
 {
     int64_t lead = deadline_of(s, b) - deadline_of(s, a);
     return lead != 0 ? lead > 0 : a->number < b->number;
 }
 
-static bt_claim *by_deadline(const bt_scheduler *s, const bt_claims *list, bool earliest)
+static bt_decode_sequence *by_deadline(const bt_scheduler *s, const bt_decode_sequences *list,
+                                       bool earliest)
 {
-    bt_claim *found = list->items[0];
+    bt_decode_sequence *found = list->items[0];
     BT_EACH(other, *list)
         if (is_earlier(s, *other, found) == earliest)
             found = *other;
     return found;
 }
 
-static void take_out(bt_claims *list, const bt_claim *sequence)
+static void take_out(bt_decode_sequences *list, const bt_decode_sequence *sequence)
 {
     size_t kept = 0;
     BT_EACH(other, *list)
@@ -78,7 +80,7 @@ static void take_out(bt_claims *list, const bt_claim *sequence)
     list->count = kept;
 }
 
-bt_status bt_scheduler_add(bt_scheduler *s, bt_claim *sequence, bt_error *err)
+bt_status bt_scheduler_add(bt_scheduler *s, bt_decode_sequence *sequence, bt_error *err)
 {
     int64_t pages = pages_for((int64_t)sequence->prompt_length + sequence->max_tokens);
     if (!BT_RESERVE(s->waiting, s->waiting.count + s->running.count + 1) ||
@@ -93,7 +95,7 @@ bt_status bt_scheduler_add(bt_scheduler *s, bt_claim *sequence, bt_error *err)
     return BT_OK;
 }
 
-static void stop_running(bt_scheduler *s, bt_claim *sequence)
+static void stop_running(bt_scheduler *s, bt_decode_sequence *sequence)
 {
     take_out(&s->running, sequence);
     while (sequence->pages.count > 0)
@@ -101,14 +103,14 @@ static void stop_running(bt_scheduler *s, bt_claim *sequence)
     sequence->cached = 0;
 }
 
-void bt_scheduler_remove(bt_scheduler *s, bt_claim *sequence, bool finished)
+void bt_scheduler_remove(bt_scheduler *s, bt_decode_sequence *sequence, bool finished)
 {
     stop_running(s, sequence);
     take_out(&s->waiting, sequence);
     free(sequence->pages.items);
     sequence->pages = (bt_token_list){0};
     if (finished)
-        bt_predictor_learn(s->predictor, &sequence->features, bt_claim_made(sequence));
+        bt_predictor_learn(s->predictor, &sequence->features, bt_decode_sequence_made(sequence));
     s->has_learned |= finished;
 }
 
@@ -117,7 +119,7 @@ static int64_t demand_after(const bt_scheduler *s, int64_t steps)
 {
     int64_t pages = 0;
     BT_EACH(each, s->running)
-        if (steps == 0 || bt_claim_made(*each) + steps < expected_length(s, *each))
+        if (steps == 0 || bt_decode_sequence_made(*each) + steps < expected_length(s, *each))
             pages += pages_for((int64_t)(*each)->tokens.count + steps);
     return pages;
 }
@@ -126,7 +128,7 @@ static int64_t demand_after(const bt_scheduler *s, int64_t steps)
 static bool is_expected_to_fit(const bt_scheduler *s)
 {
     BT_EACH(each, s->running) {
-        int64_t last = BT_MAX(expected_length(s, *each) - bt_claim_made(*each) - 1, 0);
+        int64_t last = BT_MAX(expected_length(s, *each) - bt_decode_sequence_made(*each) - 1, 0);
         if (demand_after(s, last) > s->pages)
             return false;
     }
@@ -136,7 +138,7 @@ static bool is_expected_to_fit(const bt_scheduler *s)
 static void admit(bt_scheduler *s)
 {
     while (s->waiting.count > 0 && s->running.count < (size_t)s->streams) {
-        bt_claim *next = by_deadline(s, &s->waiting, true);
+        bt_decode_sequence *next = by_deadline(s, &s->waiting, true);
         s->running.items[s->running.count++] = next;
         if (!is_expected_to_fit(s)) {
             s->running.count--;
@@ -154,7 +156,7 @@ void bt_scheduler_plan(bt_scheduler *s)
             predict(s, *each);
     s->has_learned = false;
     while (demand_after(s, 0) > s->pages) {
-        bt_claim *latest = by_deadline(s, &s->running, false);
+        bt_decode_sequence *latest = by_deadline(s, &s->running, false);
         stop_running(s, latest);
         s->waiting.items[s->waiting.count++] = latest;
         s->preemptions++;

@@ -8,8 +8,8 @@
 #ifndef BT_INFER_SCHEDULER_H
 #define BT_INFER_SCHEDULER_H
 
-#include "data/tokenizer.h"
 #include "infer/predictor.h"
+#include "tokenizer/tokenizer.h"
 
 /* First come, first served: the deadline is the arrival, and each is expected to grow by a page. */
 typedef enum { BT_POLICY_PREDICTED, BT_POLICY_FCFS } bt_policy;
@@ -25,14 +25,14 @@ typedef struct {
     bt_features features;
     int32_t predicted;
     int64_t arrival, number;
-} bt_claim;
+} bt_decode_sequence;
 
-typedef BT_ARRAY(bt_claim *) bt_claims;
+typedef BT_ARRAY(bt_decode_sequence *) bt_decode_sequences;
 
 typedef struct {
     bt_policy policy;
     int32_t streams, pages;
-    bt_claims running, waiting; /* the running, in the order of their admission */
+    bt_decode_sequences running, waiting; /* the running, in the order of their admission */
     bt_token_list free_pages;
     bt_predictor *predictor;
     bool has_learned; /* since the waiting were predicted */
@@ -45,15 +45,15 @@ bt_status bt_scheduler_init(bt_scheduler *s, bt_policy policy, int32_t streams, 
 void bt_scheduler_release(bt_scheduler *s); /* accepts {0} */
 
 /* The sequence is borrowed until it is removed. All but its last token must fit in the cache. */
-bt_status bt_scheduler_add(bt_scheduler *s, bt_claim *sequence, bt_error *err);
+bt_status bt_scheduler_add(bt_scheduler *s, bt_decode_sequence *sequence, bt_error *err);
 
 /* Frees its pages. One that `finished` teaches the predictor. */
-void bt_scheduler_remove(bt_scheduler *s, bt_claim *sequence, bool finished);
+void bt_scheduler_remove(bt_scheduler *s, bt_decode_sequence *sequence, bool finished);
 
 /* Begins a step: afterwards each running sequence has pages for all its tokens. */
 void bt_scheduler_plan(bt_scheduler *s);
 
-static inline int32_t bt_claim_made(const bt_claim *sequence)
+static inline int32_t bt_decode_sequence_made(const bt_decode_sequence *sequence)
 {
     return (int32_t)sequence->tokens.count - sequence->prompt_length;
 }

@@ -107,13 +107,13 @@ bt_value bt_add(bt_graph *g, bt_value a, bt_value b)
 
 void bt_accumulate(bt_graph *g, bt_value input, bt_value term)
 {
-    const bt_port *port = bt_port_of(g, input);
-    bt_overwrite(g, input, bt_add(g, port && port->out ? port->out : input, term));
+    const bt_graph_io *io = bt_graph_io_of(g, input);
+    bt_overwrite(g, input, bt_add(g, io && io->out ? io->out : input, term));
 }
 
 static bt_fault run_scale(const bt_call *call)
 {
-    return combine(call, call->type, call->in[1], call->in[BT_ADDEND(0)]);
+    return combine(call, call->type, call->in[1], call->in[BT_RESIDUAL(0)]);
 }
 
 static bt_step_id scale_formula(bt_formula *f, const bt_node *node, const bt_step_id *in)
@@ -138,12 +138,12 @@ bt_value bt_scale(bt_graph *g, bt_value x, bt_value factor)
 
 static bt_fault run_to_f32(const bt_call *call)
 {
-    return combine(call, BT_REAL_F32, NULL, call->in[BT_ADDEND(0)]);
+    return combine(call, BT_REAL_F32, NULL, call->in[BT_RESIDUAL(0)]);
 }
 
 static bt_fault run_to_bf16(const bt_call *call)
 {
-    return combine(call, BT_REAL_BF16, NULL, call->in[BT_ADDEND(0)]);
+    return combine(call, BT_REAL_BF16, NULL, call->in[BT_RESIDUAL(0)]);
 }
 
 /* Differentiation casts every contribution to its value's dtype. */

@@ -32,7 +32,7 @@ bool bt_attention_is_causal(const bt_node *node)
     return node->attributes[CAUSAL].integer;
 }
 
-static bt_attention_args attention_args(const bt_call *call, void *y, float *log_sums)
+static bt_attention_args attention_args(const bt_call *call, void *y, float *logsumexp)
 {
     unpacked heads = unpack(call, call->in[IN_QKV]);
     return (bt_attention_args){
@@ -51,7 +51,7 @@ static bt_attention_args attention_args(const bt_call *call, void *y, float *log
         .k = heads.k,
         .v = heads.v,
         .out = y,
-        .log_sums = log_sums,
+        .logsumexp = logsumexp,
     };
 }
 
@@ -146,9 +146,9 @@ const bt_op bt_op_attention = {
 bt_value bt_attention(bt_graph *g, bt_value qkv, bt_mask mask, double dropout)
 {
     bt_shape shape = bt_shape_of(g, qkv);
-    if (shape.rank != 5 || shape.dims[3].size < 3 || shape.dims[4].size > BT_MAX_HEAD_WIDTH)
+    if (shape.rank != 5 || shape.dims[3].size < 3 || shape.dims[4].size > BT_MAX_HEAD_DIM)
         return bt_graph_fail(g, "attention takes [batch, seq, heads, 3 or more, up to %d], not %s",
-                             BT_MAX_HEAD_WIDTH, bt_type_text(bt_type_of(g, qkv)).text);
+                             BT_MAX_HEAD_DIM, bt_type_text(bt_type_of(g, qkv)).text);
     bt_node node = {&bt_op_attention, .in = {qkv}};
     node.attributes[CAUSAL].integer = mask == BT_MASK_CAUSAL;
     node.attributes[GROUP].dim = (bt_dim){shape.dims[3].size - 2, BT_ROLE_NONE};

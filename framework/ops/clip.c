@@ -8,7 +8,7 @@ static bt_sum_args sum_args(const bt_call *call)
         .count = bt_size(call, 'A'),
         .squares = true,
         .x = call->in[0],
-        .addend = call->in[BT_ADDEND(0)],
+        .addend = call->in[BT_RESIDUAL(0)],
         .total = call->out[0],
     };
 }

@@ -133,7 +133,7 @@ static bt_fault run_own_part(const bt_call *call)
     return fault ? fault : BT_LAUNCH(call, copy, &copy);
 }
 
-static bt_fault run_reduce_own_share(const bt_call *call)
+static bt_fault run_reduce_own_shard(const bt_call *call)
 {
     side s = scattered_side(call);
     size_t own = (size_t)bt_mesh_index(&call->groups->mesh, axis_of(call));
@@ -193,12 +193,12 @@ const bt_op bt_op_own_part = {
 };
 
 /* Leaves the sum in this rank's share only. The tensor must lie in room for every rank's share. */
-const bt_op bt_op_reduce_own_share = {
-    .name = "reduce_own_share",
+const bt_op bt_op_reduce_own_shard = {
+    .name = "reduce_own_shard",
     .signature = "A -> A",
     .attributes = attributes,
     .reuses = {BT_BIT(0)},
-    .run = run_reduce_own_share,
+    .run = run_reduce_own_shard,
 };
 
 /* Where a collective that ran aside has ended. Until then its operand, the second, must last. */
@@ -250,20 +250,20 @@ bt_axis bt_replicas_of(const bt_mesh *mesh, const bt_shape *shape)
     return shared_out ? BT_AXIS_EXPERT_REPLICAS : BT_AXIS_REPLICAS;
 }
 
-bt_shape bt_share_shape(const bt_mesh *mesh, bt_axis replicas, const bt_shape *shape)
+bt_shape bt_shard_shape(const bt_mesh *mesh, bt_axis replicas, const bt_shape *shape)
 {
     return BT_DIMS(
         {bt_ceil_div(bt_shape_elements(shape), bt_mesh_size(mesh, replicas)), BT_ROLE_NONE});
 }
 
-bt_value bt_take_share(bt_graph *g, const bt_mesh *mesh, bt_axis replicas, const bt_op *op,
+bt_value bt_take_shard(bt_graph *g, const bt_mesh *mesh, bt_axis replicas, const bt_op *op,
                        bt_value x)
 {
     return bt_communicate(g, mesh, (bt_collective){op, replicas, 0, BT_NO_DIM}, x,
-                          bt_share_shape(mesh, replicas, &bt_type_of(g, x)->shape));
+                          bt_shard_shape(mesh, replicas, &bt_type_of(g, x)->shape));
 }
 
-bt_value bt_gather_shares(bt_graph *g, const bt_mesh *mesh, bt_axis replicas, bt_value share,
+bt_value bt_gather_shards(bt_graph *g, const bt_mesh *mesh, bt_axis replicas, bt_value share,
                           bt_shape shape)
 {
     bt_collective gather = {&bt_op_all_gather, replicas, BT_NO_DIM, 0};

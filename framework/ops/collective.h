@@ -28,10 +28,10 @@ bt_axis bt_replicas_of(const bt_mesh *mesh, const bt_shape *shape);
 
 /* ZeRO's: a replica's share of x (by own_part) or of its sum (by reduce_scatter), and the tensor
  * that the replicas' shares form. */
-bt_shape bt_share_shape(const bt_mesh *mesh, bt_axis replicas, const bt_shape *shape);
-bt_value bt_take_share(bt_graph *g, const bt_mesh *mesh, bt_axis replicas, const bt_op *op,
+bt_shape bt_shard_shape(const bt_mesh *mesh, bt_axis replicas, const bt_shape *shape);
+bt_value bt_take_shard(bt_graph *g, const bt_mesh *mesh, bt_axis replicas, const bt_op *op,
                        bt_value x);
-bt_value bt_gather_shares(bt_graph *g, const bt_mesh *mesh, bt_axis replicas, bt_value share,
+bt_value bt_gather_shards(bt_graph *g, const bt_mesh *mesh, bt_axis replicas, bt_value share,
                           bt_shape shape);
 
 #endif

@@ -73,7 +73,7 @@ bt_value bt_sample(bt_graph *g, bt_value logits, bt_value draws, int64_t count)
 
 enum { OUT_ACTIVATED = 1, PACKED = BT_LINEAR_FUNCTION + 1 };
 
-static bt_thin_gemm_args thin_args(const bt_call *call)
+static bt_skinny_gemm_args thin_args(const bt_call *call)
 {
     bt_activate function = (bt_activate)call->node->attributes[BT_LINEAR_FUNCTION].integer;
     bool activates = call->out[OUT_ACTIVATED] != NULL;
@@ -90,7 +90,7 @@ static bt_thin_gemm_args thin_args(const bt_call *call)
         .a = {call->in[BT_LINEAR_X], k, true},
         .b = {weights, k, true},
         .bias = call->in[BT_LINEAR_BIAS],
-        .addend = call->in[BT_ADDEND(0)],
+        .addend = call->in[BT_RESIDUAL(0)],
         .out = call->out[OUT_Y],
         .out_stride = n,
         .epilogue = activates ? BT_EPILOGUE_ACTIVATE : BT_EPILOGUE_STORE,
@@ -98,31 +98,31 @@ static bt_thin_gemm_args thin_args(const bt_call *call)
         .activated = call->out[OUT_ACTIVATED],
     };
     bool packed = call->node->attributes[PACKED].integer;
-    return (bt_thin_gemm_args){product, packed ? weights + n * k / 2 : NULL};
+    return (bt_skinny_gemm_args){product, packed ? weights + n * k / 2 : NULL};
 }
 
 static bt_fault run_thin(const bt_call *call)
 {
-    bt_thin_gemm_args args = thin_args(call);
-    return BT_LAUNCH(call, thin_gemm, &args);
+    bt_skinny_gemm_args args = thin_args(call);
+    return BT_LAUNCH(call, skinny_gemm, &args);
 }
 
 static size_t thin_workspace(const bt_call *call)
 {
-    bt_thin_gemm_args args = thin_args(call);
-    return bt_thin_gemm_workspace(&args, call->target);
+    bt_skinny_gemm_args args = thin_args(call);
+    return bt_skinny_gemm_workspace(&args, call->target);
 }
 
 /* Each node has the signature of the layer that it stands for. */
-const bt_op bt_op_thin_linear = {
-    .name = "thin_linear",
+const bt_op bt_op_skinny_linear = {
+    .name = "skinny_linear",
     .attributes = "K:rank function:integer packed:integer",
     .accumulates = BT_BIT(OUT_Y),
     .run = run_thin,
     .workspace = thin_workspace,
 };
 
-bool bt_make_thin(bt_node *node, bool packed)
+bool bt_make_skinny(bt_node *node, bool packed)
 {
     static const struct {
         const bt_op *op;
@@ -137,7 +137,7 @@ bool bt_make_thin(bt_node *node, bool packed)
             continue;
         snprintf(node->form.signature, sizeof node->form.signature, "%s",
                  packed ? layers[i].packed : node->op->signature);
-        node->op = &bt_op_thin_linear;
+        node->op = &bt_op_skinny_linear;
         node->attributes[PACKED].integer = packed;
         return true;
     }

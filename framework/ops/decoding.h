@@ -9,7 +9,7 @@ bt_value bt_sample(bt_graph *g, bt_value logits, bt_value draws, int64_t count);
 
 /* Turns a layer's forward node into one for weights that never change, and is false for any other
  * node. With `packed`, its weight is to have bt_packed_type(). */
-bool bt_make_thin(bt_node *node, bool packed);
+bool bt_make_skinny(bt_node *node, bool packed);
 
 /* Words that hold a matrix in MXFP4: its codes, and then its exponents. */
 bt_type bt_packed_type(int64_t elements);

@@ -42,7 +42,7 @@ static bt_fault run(const bt_call *call)
         .width = bt_size(call, 'd'),
         .mask = bt_dropout_mask_of(call, IN_KEYS),
         .x = call->in[IN_X],
-        .addend = call->in[BT_ADDEND(0)],
+        .addend = call->in[BT_RESIDUAL(0)],
         .y = call->out[0],
     };
     return BT_LAUNCH(call, dropout, &args);

@@ -23,7 +23,7 @@ static bt_embedding_backward_args backward_args(const bt_call *call)
         .width = bt_size(call, 'd'),
         .ids = call->in[BACKWARD_IDS],
         .dy = call->in[BACKWARD_DY],
-        .addend = call->in[BT_ADDEND(0)],
+        .addend = call->in[BT_RESIDUAL(0)],
         .d_table = call->out[0],
     };
 }
@@ -60,7 +60,7 @@ static bt_fault run_forward(const bt_call *call)
         .width = bt_size(call, 'd'),
         .ids = call->in[IN_IDS],
         .table = call->in[IN_TABLE],
-        .addend = call->in[BT_ADDEND(0)],
+        .addend = call->in[BT_RESIDUAL(0)],
         .y = call->out[0],
     };
     return BT_LAUNCH(call, embedding, &args);

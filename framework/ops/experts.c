@@ -23,7 +23,7 @@ static bt_experts_args forward_args(const bt_call *call)
         .up = call->in[IN_UP],
         .down = call->in[IN_DOWN],
         .saved = call->node->op == &bt_op_experts ? call->out[OUT_SAVED] : call->in[BACKWARD_SAVED],
-        .addend = call->in[BT_ADDEND(OUT_Y)],
+        .addend = call->in[BT_RESIDUAL(OUT_Y)],
         .y = call->out[OUT_Y],
     };
 }
@@ -55,8 +55,8 @@ static bt_experts_backward_args backward_args(const bt_call *call)
         .d_gates = call->out[OUT_D_GATES],
         .d_up = call->out[OUT_D_UP],
         .d_down = call->out[OUT_D_DOWN],
-        .d_up_addend = call->in[BT_ADDEND(OUT_D_UP)],
-        .d_down_addend = call->in[BT_ADDEND(OUT_D_DOWN)],
+        .d_up_addend = call->in[BT_RESIDUAL(OUT_D_UP)],
+        .d_down_addend = call->in[BT_RESIDUAL(OUT_D_DOWN)],
     };
 }
 

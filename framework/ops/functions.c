@@ -135,7 +135,7 @@ static bt_value unreduced_gradient(bt_graph *g, const bt_node *node, int operand
 
 void bt_map_gradient(bt_graph *g, const bt_node *node, const bt_value *d_out, bt_value *d_in)
 {
-    bt_term result = bt_signature_term(node, BT_ADDEND(0));
+    bt_term result = bt_signature_term(node, BT_RESIDUAL(0));
     for (int i = 0; i < BT_MAP_OPERANDS && !node->attributes[BT_MAP_DETACHED].integer; i++) {
         bt_term term = bt_signature_term(node, i);
         bt_value gradient = node->in[i] && bt_dtype_is_real(term.dtype)

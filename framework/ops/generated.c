@@ -40,7 +40,7 @@ static bt_column_sum_args sum_args(const bt_call *call)
         .width = bt_size(call, 'C'),
         .stride = bt_size(call, 'C'),
         .x = call->in[0],
-        .addend = call->in[BT_ADDEND(0)],
+        .addend = call->in[BT_RESIDUAL(0)],
         .sums = call->out[0],
     };
 }

@@ -66,7 +66,7 @@ static bt_head_loss_args chunk_args(const bt_call *call, const layout *l, int64_
         .scale = call->in[IN_SCALE],
         .d_hidden = rows_from(call, l, call->out[OUT_D_HIDDEN], first),
         .d_head = call->out[OUT_D_HEAD],
-        .d_head_addend = first == 0 ? call->in[BT_ADDEND(OUT_D_HEAD)] : call->out[OUT_D_HEAD],
+        .d_head_addend = first == 0 ? call->in[BT_RESIDUAL(OUT_D_HEAD)] : call->out[OUT_D_HEAD],
     };
 }
 
@@ -76,7 +76,7 @@ static bt_sum_args total_args(const bt_call *call, const layout *l, const float 
         .count = l->rows,
         .x = losses,
         .scale = call->in[IN_SCALE],
-        .addend = call->in[BT_ADDEND(OUT_LOSS)],
+        .addend = call->in[BT_RESIDUAL(OUT_LOSS)],
         .total = call->out[OUT_LOSS],
     };
 }
@@ -92,23 +92,23 @@ static size_t workspace(const bt_call *call)
 
 /* The ranks need only each other's log sums, a number a row, to finish their own logits. */
 static bt_fault run_split_chunk(const bt_call *call, const bt_head_loss_args *chunk,
-                                float *log_sums)
+                                float *logsumexp)
 {
     const bt_attribute *split = call->node->attributes;
     const bt_kernels *kernels = call->kernels;
     bt_axis axis = (bt_axis)split[AXIS].integer;
     bt_head_steps steps = bt_head_steps_of(chunk, &call->launch, call->target);
-    float *own = log_sums + bt_mesh_index(&call->groups->mesh, axis) * chunk->rows;
+    float *own = logsumexp + bt_mesh_index(&call->groups->mesh, axis) * chunk->rows;
     bt_log_sum_args summary = {chunk->type,          chunk->rows,          chunk->classes,
                                steps.entropy.stride, steps.entropy.logits, own};
     bt_split_cross_entropy_args entropy = {steps.entropy, split[FIRST_CLASS].integer,
-                                           split[PARTS].integer, log_sums};
+                                           split[PARTS].integer, logsumexp};
 
     bt_fault fault = kernels->gemm(&steps.logits, &steps.launch);
     if (!fault)
         fault = kernels->log_sum(&summary, &steps.launch);
     if (!fault)
-        fault = BT_COLLECTIVE(call->groups, all_gather, axis, &steps.launch, own, log_sums,
+        fault = BT_COLLECTIVE(call->groups, all_gather, axis, &steps.launch, own, logsumexp,
                               (size_t)chunk->rows * sizeof *own);
     if (!fault)
         fault = kernels->split_cross_entropy(&entropy, &steps.launch);

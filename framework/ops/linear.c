@@ -36,7 +36,7 @@ static bt_gemm_args product(const bt_call *call, int64_t m, int64_t n, int64_t k
         .m = m,
         .n = n,
         .k = k,
-        .addend = call->in[BT_ADDEND(0)],
+        .addend = call->in[BT_RESIDUAL(0)],
         .out = call->out[0],
         .out_stride = n,
         .rank = bt_size(call, 'r'),
@@ -89,7 +89,7 @@ static bt_gemm_args weight_gradient_args(const bt_call *call)
     args.a_scale = call->in[BT_LINEAR_SCALES + 1];
     args.b_scale = call->in[BT_LINEAR_SCALES];
     args.a_sums = call->out[OUT_D_BIAS];
-    args.a_sums_addend = call->in[BT_ADDEND(OUT_D_BIAS)];
+    args.a_sums_addend = call->in[BT_RESIDUAL(OUT_D_BIAS)];
     return args;
 }
 
@@ -160,9 +160,9 @@ const bt_op bt_op_linear = {
 
 void bt_note_matrix(bt_graph *g, bt_value weight, int contracted)
 {
-    bt_port *port = bt_port_of(g, weight);
-    if (port && port->kind == BT_PORT_WEIGHT)
-        port->contracted = contracted;
+    bt_graph_io *io = bt_graph_io_of(g, weight);
+    if (io && io->kind == BT_IO_WEIGHT)
+        io->contracted = contracted;
 }
 
 bt_value bt_affine(bt_graph *g, bt_value x, bt_value weight, bt_value bias, int contracted)

@@ -37,7 +37,7 @@ static bt_gemm_args weight_product(const bt_call *call)
         .k = bt_size(call, 'b') * bt_size(call, 't'),
         .a = {call->in[PRODUCT_D_INPUTS], directions * BT_GATES * width, false},
         .b = {call->in[PRODUCT_PREVIOUS], directions * width, false},
-        .addend = call->in[BT_ADDEND(0)],
+        .addend = call->in[BT_RESIDUAL(0)],
         .out = call->out[0],
         .out_stride = width,
     };

@@ -30,7 +30,7 @@ static void add_dim(bt_map_args *args, int64_t size, const int64_t *strides)
 static bt_fault run(const bt_call *call)
 {
     const bt_node *node = call->node;
-    bt_term result = bt_signature_term(node, BT_ADDEND(0)), terms[BT_MAP_OPERANDS];
+    bt_term result = bt_signature_term(node, BT_RESIDUAL(0)), terms[BT_MAP_OPERANDS];
     bt_map_args args = {
         .function = (bt_function)node->attributes[BT_MAP_FUNCTION].integer,
         .number = node->attributes[BT_MAP_NUMBER].real,
@@ -58,7 +58,7 @@ static bt_fault run(const bt_call *call)
 static bool may_reuse(const bt_node *node, int output, int operand)
 {
     bt_term from = bt_signature_term(node, operand),
-            to = bt_signature_term(node, BT_ADDEND(output));
+            to = bt_signature_term(node, BT_RESIDUAL(output));
     return from.dtype == to.dtype && strcmp(from.letters, to.letters) == 0;
 }
 
@@ -85,7 +85,7 @@ static bt_step_id formula(bt_formula *f, const bt_node *node, const bt_step_id *
     for (int i = 0; i < BT_MAP_OPERANDS; i++)
         step.operands[i] = in[i] || i == BT_MAP_OPERANDS - 1 ? in[i] : bt_formula_number(f, number);
     bt_step_id y = bt_formula_add(f, step);
-    bt_dtype dtype = bt_signature_term(node, BT_ADDEND(0)).dtype;
+    bt_dtype dtype = bt_signature_term(node, BT_RESIDUAL(0)).dtype;
     bool casts = function == BT_FUNCTION_COPY && dtype != bt_signature_term(node, 0).dtype;
     return casts || dtype == BT_BOOL ? bt_formula_round(f, y, dtype) : y;
 }

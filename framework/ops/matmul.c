@@ -17,7 +17,7 @@ static bt_gemm_args first_product(const bt_call *call)
         .k = k,
         .a = {call->in[0], a_major ? k : m, a_major},
         .b = {call->in[1], b_major ? k : n, b_major},
-        .addend = call->in[BT_ADDEND(0)],
+        .addend = call->in[BT_RESIDUAL(0)],
         .out = call->out[0],
         .out_stride = n,
     };

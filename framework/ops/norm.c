@@ -21,9 +21,9 @@ static bt_norm_backward_args backward_args(const bt_call *call)
         .dx = call->out[IN_X],
         .d_gain = call->out[IN_GAIN],
         .d_bias = call->out[IN_BIAS],
-        .dx_addend = call->in[BT_ADDEND(IN_X)],
-        .d_gain_addend = call->in[BT_ADDEND(IN_GAIN)],
-        .d_bias_addend = call->in[BT_ADDEND(IN_BIAS)],
+        .dx_addend = call->in[BT_RESIDUAL(IN_X)],
+        .d_gain_addend = call->in[BT_RESIDUAL(IN_GAIN)],
+        .d_bias_addend = call->in[BT_RESIDUAL(IN_BIAS)],
     };
 }
 

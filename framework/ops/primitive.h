@@ -7,7 +7,7 @@
 
 /* A map's operand that is BT_NONE is its number. */
 enum { BT_MAP_FUNCTION, BT_MAP_NUMBER, BT_MAP_DETACHED };
-enum { BT_FOLD_KIND };
+enum { BT_REDUCE_KIND };
 
 /* The letters a, b, c... for that many dims. */
 bt_term bt_plain_term(const bt_type *type);

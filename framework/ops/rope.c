@@ -77,7 +77,7 @@ static bt_qk_norm_rope_backward_args qk_norm_backward_args(const bt_call *call)
         .dy = call->in[BACKWARD_DY],
         .dx = call->out[0],
         .d_weights = {call->out[1], call->out[2]},
-        .d_weight_addends = {call->in[BT_ADDEND(1)], call->in[BT_ADDEND(2)]},
+        .d_weight_addends = {call->in[BT_RESIDUAL(1)], call->in[BT_RESIDUAL(2)]},
     };
 }
 
@@ -149,9 +149,9 @@ bt_value bt_rope(bt_graph *g, bt_value qkv, bt_value positions, bt_rope_settings
 {
     bt_shape shape = bt_shape_of(g, qkv);
     int64_t width = shape.rank > 0 ? shape.dims[shape.rank - 1].size : 0;
-    if (width % 2 != 0 || width > BT_MAX_HEAD_WIDTH)
+    if (width % 2 != 0 || width > BT_MAX_HEAD_DIM)
         return bt_graph_fail(g, "RoPE needs an even head width of at most %d, not %lld",
-                             BT_MAX_HEAD_WIDTH, (long long)width);
+                             BT_MAX_HEAD_DIM, (long long)width);
     bt_node node = {&bt_op_rope, .in = {qkv, positions},
                     .attributes = {{false},
                                    {.real = settings.base},

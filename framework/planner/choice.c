@@ -21,13 +21,13 @@ typedef struct {
 static void try_layout(search *s, bt_spec_parallel parallel)
 {
     bt_spec spec = *s->spec;
-    bt_forecast forecast = {.machine = *s->machine};
+    bt_estimate forecast = {.machine = *s->machine};
     bt_error ignored;
     spec.parallel = parallel;
     if (!bt_spec_layout_works(&spec, parallel, spec.resources.ranks, &ignored))
         return;
     s->tried++;
-    if (bt_forecast_layout(&spec, true, &forecast, &ignored) != BT_OK || !forecast.fits)
+    if (bt_estimate_layout(&spec, true, &forecast, &ignored) != BT_OK || !forecast.fits)
         return;
     candidate found = {parallel, forecast.mesh, forecast.step_seconds};
     bool wins = s->fitting++ == 0 || found.cost < s->best.cost;

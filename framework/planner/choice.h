@@ -2,7 +2,7 @@
 #ifndef BT_PLANNER_CHOICE_H
 #define BT_PLANNER_CHOICE_H
 
-#include "planner/forecast.h"
+#include "planner/estimate.h"
 
 typedef struct {
     bool found;

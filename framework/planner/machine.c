@@ -83,7 +83,7 @@ size_t bt_machine_room(const bt_machine *machine, const bt_spec *spec)
 /* A stage's work and its transfers follow each other, and the bubble stretches both. What is sent
  * aside hides under the whole step from ZeRO 2 on, and before that under one backward pass. */
 double bt_step_seconds(const bt_machine *machine, const bt_spec *spec, const bt_mesh *mesh,
-                       const bt_rehearsal *rank)
+                       const bt_simulated_step *rank)
 {
     static const double slowdown[] = {[BT_PRECISION_FP8] = 0.7,
                                       [BT_PRECISION_BF16] = 1,

@@ -2,7 +2,7 @@
 #ifndef BT_PLANNER_MACHINE_H
 #define BT_PLANNER_MACHINE_H
 
-#include "planner/rehearsal.h"
+#include "planner/simulated_step.h"
 #include "spec/gpus.h"
 
 /* Takes resources.gpu_type; else this machine's GPU or CPU, as a run here would; else an H100 if
@@ -14,6 +14,6 @@ size_t bt_machine_room(const bt_machine *machine, const bt_spec *spec);
 
 /* An estimate. For a CPU it serves only to compare layouts. */
 double bt_step_seconds(const bt_machine *machine, const bt_spec *spec, const bt_mesh *mesh,
-                       const bt_rehearsal *rank);
+                       const bt_simulated_step *rank);
 
 #endif

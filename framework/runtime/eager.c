@@ -95,15 +95,15 @@ static void on_node(bt_graph *g, const bt_node *node)
         bt_error_prefix(&g->error, "%s", node->op->name);
 }
 
-static bt_status store(bt_eager *e, const bt_port *port, bt_type type, bt_error *err)
+static bt_status store(bt_eager *e, const bt_graph_io *io, bt_type type, bt_error *err)
 {
-    bt_stored stored = {.name = port->name};
+    bt_stored stored = {.name = io->name};
     bt_status status = BT_RESERVE(e->stored, e->stored.count + 1)
                            ? bt_tensor_create(e->device, type, &stored.tensor, err)
                            : BT_OUT_OF_MEMORY(err);
-    if (status == BT_OK && (port->mean != 0 || port->deviation != 0))
-        status = bt_tensor_fill(&stored.tensor, port->mean, port->deviation,
-                                bt_port_key(port, e->seed), 0, err);
+    if (status == BT_OK && (io->mean != 0 || io->deviation != 0))
+        status = bt_tensor_fill(&stored.tensor, io->mean, io->deviation,
+                                bt_graph_io_key(io, e->seed), 0, err);
     if (status == BT_OK)
         e->stored.items[e->stored.count++] = stored;
     else
@@ -111,27 +111,27 @@ static bt_status store(bt_eager *e, const bt_port *port, bt_type type, bt_error 
     return status;
 }
 
-static bt_status open_port(bt_graph *g, const bt_port *port, bt_error *err)
+static bt_status open_port(bt_graph *g, const bt_graph_io *io, bt_error *err)
 {
     bt_eager *e = (bt_eager *)g->observer;
-    const bt_type *type = bt_type_of(g, port->in);
-    if (port->kind == BT_PORT_GRADIENT) {
-        BT_TRY(err, allocate(g, port->in, err));
-        return bt_device_clear(e->device, tensor_of(g, port->in).data, bt_type_bytes(type), err);
+    const bt_type *type = bt_type_of(g, io->in);
+    if (io->kind == BT_IO_GRADIENT) {
+        BT_TRY(err, allocate(g, io->in, err));
+        return bt_device_clear(e->device, tensor_of(g, io->in).data, bt_type_bytes(type), err);
     }
-    if (!bt_eager_find(e, port->name.text))
-        BT_TRY(err, store(e, port, *type, err));
-    const bt_tensor *tensor = &bt_eager_find(e, port->name.text)->tensor;
+    if (!bt_eager_find(e, io->name.text))
+        BT_TRY(err, store(e, io, *type, err));
+    const bt_tensor *tensor = &bt_eager_find(e, io->name.text)->tensor;
     if (!bt_type_equal(type, &tensor->type))
         return BT_FAIL(err, BT_BAD_INPUT,
                        "the parameter %s is %s, not %s: give the new one another name",
-                       port->name.text, bt_type_text(&tensor->type).text, bt_type_text(type).text);
-    return set_address(e, port->in, tensor->data, err);
+                       io->name.text, bt_type_text(&tensor->type).text, bt_type_text(type).text);
+    return set_address(e, io->in, tensor->data, err);
 }
 
-static void on_port(bt_graph *g, const bt_port *port)
+static void on_port(bt_graph *g, const bt_graph_io *io)
 {
-    open_port(g, port, &g->error);
+    open_port(g, io, &g->error);
 }
 
 static bt_status open_device(const char *name, bt_device **out, bt_error *err)
@@ -185,11 +185,11 @@ static bt_status store_results(bt_graph *g, bt_error *err)
 {
     const bt_eager *e = bt_eager_of(g, "bt_eager_reset");
     BT_TRY(err, bt_graph_status(g, err));
-    BT_EACH(port, g->ports) {
-        if (!port->in || !port->out || port->kind == BT_PORT_GRADIENT)
+    BT_EACH(io, g->ios) {
+        if (!io->in || !io->out || io->kind == BT_IO_GRADIENT)
             continue;
-        bt_stored *stored = bt_eager_find(e, port->name.text);
-        bt_tensor result = tensor_of(g, port->out);
+        bt_stored *stored = bt_eager_find(e, io->name.text);
+        bt_tensor result = tensor_of(g, io->out);
         BT_TRY(err, copy(&stored->tensor, &result, err));
         stored->assignments++;
     }

@@ -10,11 +10,11 @@ struct bt_executable {
     const bt_program *program;
     bt_device *device;
     const bt_groups *groups;
-    void **ports, **buffers; /* the address of each */
-    void **code, **entries;  /* of each generated kernel */
-    bt_call *calls;          /* one for each node, once every port is bound */
-    void **events;           /* by ticket; the first starts every collective */
-    int under_way;           /* collectives that have started aside */
+    void **ios, **buffers;  /* the address of each */
+    void **code, **entries; /* of each generated kernel */
+    bt_call *calls;         /* one for each node, once every port is bound */
+    void **events;          /* by ticket; the first starts every collective */
+    int under_way;          /* collectives that have started aside */
     bool closing, has_closing_nodes;
     bt_executable *sequel;
     struct variant {
@@ -26,10 +26,10 @@ struct bt_executable {
 static bt_status place_buffers(bt_executable *e, void *const arenas[BT_ARENA_COUNT], bt_error *err)
 {
     const bt_program *program = e->program;
-    e->ports = calloc(program->graph->ports.count + 1, sizeof *e->ports);
+    e->ios = calloc(program->graph->ios.count + 1, sizeof *e->ios);
     e->buffers = calloc(program->buffers.count + 1, sizeof *e->buffers);
     e->events = calloc(program->graph->nodes.count + 1, sizeof *e->events);
-    if (!e->ports || !e->buffers || !e->events)
+    if (!e->ios || !e->buffers || !e->events)
         return BT_OUT_OF_MEMORY(err);
 
     for (size_t i = 0; i < program->buffers.count; i++) {
@@ -99,7 +99,7 @@ void bt_executable_destroy(bt_executable *executable)
     if (device->allocator.exact && executable->buffers)
         for (size_t i = 0; i < executable->program->buffers.count; i++)
             bt_device_free(device, executable->buffers[i]);
-    free(executable->ports);
+    free(executable->ios);
     free(executable->buffers);
     free(executable->calls);
     free(executable);
@@ -110,18 +110,18 @@ const bt_program *bt_executable_program(const bt_executable *executable)
     return executable->program;
 }
 
-bt_status bt_executable_bind(bt_executable *executable, const char *name, bt_port_kind kind,
+bt_status bt_executable_bind(bt_executable *executable, const char *name, bt_graph_io_kind kind,
                              const bt_tensor *tensor, bt_error *err)
 {
     const bt_graph *g = executable->program->graph;
-    const bt_port *port = bt_port_find(g, name, kind);
-    if (!port)
+    const bt_graph_io *io = bt_graph_io_find(g, name, kind);
+    if (!io)
         return BT_OK;
-    const bt_type *type = bt_port_type(g, port);
+    const bt_type *type = bt_graph_io_type(g, io);
     if (!bt_type_equal(type, &tensor->type))
         return BT_FAIL(err, BT_FAILED, "%s is %s, not %s", name, bt_type_text(type).text,
                        bt_type_text(&tensor->type).text);
-    executable->ports[port - g->ports.items] = tensor->data;
+    executable->ios[io - g->ios.items] = tensor->data;
     return BT_OK;
 }
 
@@ -129,7 +129,7 @@ static void *address_of(const bt_executable *e, bt_place place)
 {
     if (place.where == BT_NOWHERE)
         return NULL;
-    return place.where == BT_IN_PORT ? e->ports[place.index] : e->buffers[place.index];
+    return place.where == BT_IN_IO ? e->ios[place.index] : e->buffers[place.index];
 }
 
 static bt_status prepare_calls(bt_executable *e, bt_error *err)
@@ -138,9 +138,9 @@ static bt_status prepare_calls(bt_executable *e, bt_error *err)
     const bt_graph *g = program->graph;
     if (e->calls)
         return BT_OK;
-    for (size_t i = 0; i < g->ports.count; i++)
-        if (!e->ports[i])
-            return BT_FAIL(err, BT_FAILED, "%s has no memory", g->ports.items[i].name.text);
+    for (size_t i = 0; i < g->ios.count; i++)
+        if (!e->ios[i])
+            return BT_FAIL(err, BT_FAILED, "%s has no memory", g->ios.items[i].name.text);
     e->calls = calloc(g->nodes.count + 1, sizeof *e->calls);
     if (!e->calls)
         return BT_OUT_OF_MEMORY(err);

@@ -19,7 +19,7 @@ const bt_program *bt_executable_program(const bt_executable *executable);
 
 /* Gives a port its memory, before the first run. A port that the program lacks is passed over, so
  * one set of tensors can serve several programs. */
-bt_status bt_executable_bind(bt_executable *executable, const char *name, bt_port_kind kind,
+bt_status bt_executable_bind(bt_executable *executable, const char *name, bt_graph_io_kind kind,
                              const bt_tensor *tensor, bt_error *err);
 
 /* Whether the runs from now on are of a step's last micro-batch, which sums the gradients. */

@@ -7,7 +7,7 @@
 #include <string.h>
 
 #include "base/log.h"
-#include "runtime/ceilings.h"
+#include "runtime/roofline.h"
 
 /* All the runs of one op at one size. */
 typedef struct {
@@ -41,7 +41,7 @@ void bt_profile_release(bt_profile *profile)
 }
 
 /* Its arithmetic or one pass over its operands and outputs, whichever takes longer. */
-static double floor_seconds(const bt_profile_event *event, bt_ceilings ceilings)
+static double floor_seconds(const bt_profile_event *event, bt_roofline ceilings)
 {
     const bt_node *node = event->node;
     double bytes = bt_node_bytes(event->graph, node);
@@ -59,7 +59,7 @@ static row row_of(const bt_node *node)
     return r;
 }
 
-static bool add_event(table *rows, const bt_profile_event *event, bt_ceilings ceilings)
+static bool add_event(table *rows, const bt_profile_event *event, bt_roofline ceilings)
 {
     row key = row_of(event->node);
     size_t i = 0;
@@ -80,7 +80,7 @@ static int slower_first(const void *left, const void *right)
     return (a->seconds < b->seconds) - (a->seconds > b->seconds);
 }
 
-static void log_table(table rows, bt_ceilings ceilings)
+static void log_table(table rows, bt_roofline ceilings)
 {
     double seconds = 0, floor = 0;
     BT_EACH(r, rows) {
@@ -98,7 +98,7 @@ static void log_table(table rows, bt_ceilings ceilings)
 }
 
 /* The Trace Event format: complete events, in microseconds. */
-static bt_status write_trace(const bt_profile *profile, bt_ceilings ceilings, const char *path,
+static bt_status write_trace(const bt_profile *profile, bt_roofline ceilings, const char *path,
                              bt_error *err)
 {
     json_t *events = json_array();
@@ -122,8 +122,8 @@ static bt_status write_trace(const bt_profile *profile, bt_ceilings ceilings, co
 bt_status bt_profile_report(const bt_profile *profile, bt_device *device, bt_precision precision,
                             const char *trace_path, bt_error *err)
 {
-    bt_ceilings ceilings;
-    BT_TRY(err, bt_ceilings_measure(device, precision, &ceilings, err));
+    bt_roofline ceilings;
+    BT_TRY(err, bt_roofline_measure(device, precision, &ceilings, err));
     BT_TRY(err, write_trace(profile, ceilings, trace_path, err));
     table rows = {0};
     bool complete = true;

@@ -17,7 +17,7 @@ typedef struct {
 } bt_buffer;
 
 typedef struct {
-    enum { BT_NOWHERE, BT_IN_PORT, BT_IN_BUFFER } where;
+    enum { BT_NOWHERE, BT_IN_IO, BT_IN_BUFFER } where;
     size_t index;
 } bt_place;
 

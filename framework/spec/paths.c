@@ -154,7 +154,7 @@ static bt_status read_mix(const bt_spec_reading *reading, void *field, bt_error 
         for (size_t i = 0; i < item->words; i++)
             BT_TRY(err, add_matches(reading, *word++, field, err));
         data->mix[data->mix_count++] =
-            (bt_spec_ingredient){data->train.count - before, item->weight};
+            (bt_spec_mixture_source){data->train.count - before, item->weight};
     }
     return BT_OK;
 }

@@ -74,11 +74,11 @@ typedef enum {
 typedef struct {
     size_t files; /* the next so many of the training files */
     double weight;
-} bt_spec_ingredient;
+} bt_spec_mixture_source;
 
 typedef struct {
     bt_spec_paths train, validation;
-    bt_spec_ingredient *mix; /* NULL unless `train` has weights */
+    bt_spec_mixture_source *mix; /* NULL unless `train` has weights */
     size_t mix_count;
     bt_spec_token_format format;
     double validation_fraction; /* of the training data's end; 0 when there are files, or none */

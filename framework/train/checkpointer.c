@@ -4,7 +4,7 @@
 
 #include "base/clock.h"
 #include "base/log.h"
-#include "train/checkpoint/manifest.h"
+#include "io/checkpoint/manifest.h"
 #include "train/job_binding.h"
 
 bt_status bt_checkpointer_open(bt_checkpointer *c, bt_error *err)

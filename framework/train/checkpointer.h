@@ -3,7 +3,7 @@
 #ifndef BT_TRAIN_CHECKPOINTER_H
 #define BT_TRAIN_CHECKPOINTER_H
 
-#include "train/checkpoint/history.h"
+#include "io/checkpoint/history.h"
 #include "train/replay.h"
 #include "train/run_folder.h"
 

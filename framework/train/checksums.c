@@ -12,8 +12,8 @@ static bool is_checked(const bt_weights *weights, const bt_bucket *bucket, bt_sl
 
 static int class_of(const bt_weights *weights, const bt_bucket *bucket, bt_slot slot)
 {
-    return (slot == BT_SLOT_WORKING ? COMPUTE_COPY : 0) |
-           (bt_bucket_is_shared(weights, bucket, slot) ? ZERO_SHARDED : 0) |
+    return (slot == BT_SLOT_COMPUTE ? COMPUTE_COPY : 0) |
+           (bt_bucket_is_sharded(weights, bucket, slot) ? ZERO_SHARDED : 0) |
            (bucket->split ? TENSOR_SHARDED : 0) |
            (bucket->replicas == BT_AXIS_EXPERT_REPLICAS ? EXPERT_SHARDED : 0) |
            (bucket->tied ? TIED : 0);
@@ -23,15 +23,15 @@ static uint64_t key_of(const bt_weights *weights, const bt_parameter *parameter,
                        uint64_t seed)
 {
     const bt_bucket *bucket = &weights->buckets.items[parameter->bucket];
-    const bt_port *port = &parameter->port;
+    const bt_graph_io *io = &parameter->io;
     const int64_t facts[] = {slot, parameter->first,
-                             bt_bucket_is_shared(weights, bucket, slot)
+                             bt_bucket_is_sharded(weights, bucket, slot)
                                  ? bt_mesh_index(&weights->mesh, bucket->replicas)
                                  : 0};
-    size_t extent_bytes = (size_t)port->box.whole.rank * sizeof *port->box.starts;
-    uint64_t key = XXH3_64bits_withSeed(port->name.text, strlen(port->name.text), seed);
-    key = XXH3_64bits_withSeed(port->box.starts, extent_bytes, key);
-    key = XXH3_64bits_withSeed(port->box.sizes, extent_bytes, key);
+    size_t extent_bytes = (size_t)io->box.whole.rank * sizeof *io->box.starts;
+    uint64_t key = XXH3_64bits_withSeed(io->name.text, strlen(io->name.text), seed);
+    key = XXH3_64bits_withSeed(io->box.starts, extent_bytes, key);
+    key = XXH3_64bits_withSeed(io->box.sizes, extent_bytes, key);
     return XXH3_64bits_withSeed(facts, sizeof facts, key);
 }
 

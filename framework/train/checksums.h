@@ -6,7 +6,7 @@
 #ifndef BT_TRAIN_CHECKSUMS_H
 #define BT_TRAIN_CHECKSUMS_H
 
-#include "train/weights.h"
+#include "state/store.h"
 
 enum { BT_CHECKSUM_CLASSES = 32 };
 

@@ -3,7 +3,7 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "compiler/compile.h"
+#include "passes/compile.h"
 
 static bt_status compile(bt_classifier *c, const bt_spec *spec, bt_error *err)
 {
@@ -20,11 +20,11 @@ static bt_status allocate_port(bt_classifier *c, const char *name, bt_tensor *te
                                bt_error *err)
 {
     const bt_graph *g = c->program->graph;
-    const bt_type *type = bt_port_type(g, bt_port_find(g, name, BT_PORT_DATA));
+    const bt_type *type = bt_graph_io_type(g, bt_graph_io_find(g, name, BT_IO_DATA));
     if (!(*host = calloc(1, bt_type_bytes(type))))
         return BT_OUT_OF_MEMORY(err);
     BT_TRY(err, bt_tensor_create(c->device, *type, tensor, err));
-    return bt_executable_bind(c->executable, name, BT_PORT_DATA, tensor, err);
+    return bt_executable_bind(c->executable, name, BT_IO_DATA, tensor, err);
 }
 
 bt_status bt_classifier_open(const bt_checkpoint *checkpoint, bt_device *device, int64_t rows,

@@ -2,7 +2,7 @@
 #ifndef BT_TRAIN_CLASSIFIER_H
 #define BT_TRAIN_CLASSIFIER_H
 
-#include "train/checkpoint/checkpoint.h"
+#include "io/checkpoint/checkpoint.h"
 
 typedef struct {
     int64_t rows, features, classes;

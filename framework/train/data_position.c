@@ -34,7 +34,7 @@ static bt_status infer_mix(bt_dataset *dataset, const bt_spec_data *data,
     const bt_mix *mix = bt_dataset_mix(dataset);
     bool has_changed = bt_dataset_fingerprint(dataset) != checkpoint->data_fingerprint;
     before->active = source_count(stored);
-    bt_ingredient *weights = calloc(before->active, sizeof *weights);
+    bt_mixture_source *weights = calloc(before->active, sizeof *weights);
     if (!weights || !BT_RESERVE(before->sources, before->active)) {
         free(weights);
         return BT_OUT_OF_MEMORY(err);
@@ -42,7 +42,7 @@ static bt_status infer_mix(bt_dataset *dataset, const bt_spec_data *data,
     for (size_t i = 0; i < before->active; i++)
         weights[i].weight = stored->mix_count ? stored->mix[i].weight : 1;
     for (size_t i = 0; i < before->active; i++) {
-        bt_mix_source source = {.share = bt_ingredient_share(weights, before->active, i),
+        bt_mix_source source = {.share = bt_mixture_source_share(weights, before->active, i),
                                 .sequence = stored->sequence,
                                 .order = (int64_t)i,
                                 .first_shard = BT_MIX_UNKNOWN};

@@ -2,7 +2,7 @@
 #ifndef BT_TRAIN_DATA_POSITION_H
 #define BT_TRAIN_DATA_POSITION_H
 
-#include "train/checkpoint/checkpoint.h"
+#include "io/checkpoint/checkpoint.h"
 
 /* The dataset is fresh, and is the spec's. */
 bt_status bt_data_position_resume(bt_dataset *dataset, const bt_spec *spec,

@@ -7,7 +7,7 @@
 #include "base/activity.h"
 #include "base/log.h"
 #include "data/shard_records.h"
-#include "train/checkpoint/history.h"
+#include "io/checkpoint/history.h"
 #include "train/data_position.h"
 #include "train/hardware.h"
 #include "train/tables.h"
@@ -194,11 +194,11 @@ bt_status bt_job_open_model(bt_job *job, bt_error *err)
 static bt_status open_tokens(bt_job *job, bt_error *err)
 {
     const bt_spec *spec = job->spec;
-    bt_ingredient *mix = calloc(spec->data.mix_count + 1, sizeof *mix);
+    bt_mixture_source *mix = calloc(spec->data.mix_count + 1, sizeof *mix);
     if (!mix)
         return BT_OUT_OF_MEMORY(err);
     for (size_t i = 0; i < spec->data.mix_count; i++)
-        mix[i] = (bt_ingredient){spec->data.mix[i].files, spec->data.mix[i].weight};
+        mix[i] = (bt_mixture_source){spec->data.mix[i].files, spec->data.mix[i].weight};
     bt_dataset_source source = {
         .train = (const char *const *)spec->data.train.items,
         .train_count = spec->data.train.count,

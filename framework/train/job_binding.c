@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "train/checkpoint/manifest.h"
+#include "io/checkpoint/manifest.h"
 #include "train/run_files.h"
 
 static const char file_name[] = "run-id";

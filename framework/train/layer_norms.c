@@ -33,9 +33,9 @@ bt_status bt_layer_norm_names(const bt_spec_model *spec, bt_metric_names *names,
     BT_TRY(err, bt_model_from_spec(spec, &model, err));
     BT_TRY(err, bt_graph_create(BT_PRECISION_FP32, &g, err));
     bt_model_trace(&model, g, bt_token_shape(1, 1));
-    BT_EACH(port, g->ports) {
-        const char *name = port->name.text;
-        if (!bt_port_is_parameter(port) || port->frozen || port->averaged ||
+    BT_EACH(io, g->ios) {
+        const char *name = io->name.text;
+        if (!bt_graph_io_is_parameter(io) || io->frozen || io->averaged ||
             bt_layer_norm_index(names, name) < names->count)
             continue;
         if (!BT_RESERVE(*names, names->count + 2)) {

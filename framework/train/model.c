@@ -1,8 +1,8 @@
 #include "train/model.h"
 
-#include "compiler/passes.h"
+#include "passes/lora.h"
+#include "passes/passes.h"
 #include "train/library.h"
-#include "train/lora.h"
 
 static const bt_activation activations[] = {
     [BT_SPEC_ACTIVATION_GELU_TANH] = BT_GELU_TANH,
@@ -103,9 +103,9 @@ int64_t bt_parameter_count(const bt_spec_model *spec)
         return 0;
     bt_model_trace(&model, g, bt_token_shape(1, 1));
     int64_t count = 0;
-    BT_EACH(port, g->ports)
+    BT_EACH(io, g->ios)
         count +=
-            bt_port_is_parameter(port) && !port->averaged ? bt_shape_elements(&port->box.whole) : 0;
+            bt_graph_io_is_parameter(io) && !io->averaged ? bt_shape_elements(&io->box.whole) : 0;
     bt_graph_destroy(g);
     return count;
 }

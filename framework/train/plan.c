@@ -3,9 +3,9 @@
 #include <stdlib.h>
 
 #include "blutrain/signals.h"
-#include "compiler/compile.h"
 #include "graph/autodiff.h"
 #include "ops/ops.h"
+#include "passes/compile.h"
 #include "train/hardware.h"
 #include "train/update.h"
 
@@ -52,7 +52,7 @@ static void trace_micro_batch(bt_graph *g, const bt_spec *spec, const bt_mesh *m
     bt_value targets = bt_input(g, "targets", BT_I32, tokens);
     bt_value loss_scale = bt_input(g, "loss_scale", BT_F32, BT_SCALAR);
     bt_value total = bt_input(g, "loss", BT_F32, BT_SCALAR);
-    if (purpose == BT_LEARN) {
+    if (purpose == BT_TRAIN) {
         g->sample_keys = bt_input(g, "sample_keys", BT_I64, BT_DIMS(tokens.dims[0]));
         g->targets = targets;
         g->loss_scale = loss_scale;
@@ -64,7 +64,7 @@ static void trace_micro_batch(bt_graph *g, const bt_spec *spec, const bt_mesh *m
                         ? classifier_loss(g, model, prediction.hidden, targets, loss_scale)
                         : bt_head_loss(g, prediction.hidden, prediction.head, targets, loss_scale);
     bt_accumulate(g, total, loss);
-    if (purpose == BT_LEARN)
+    if (purpose == BT_TRAIN)
         bt_differentiate(g, loss, BT_NONE);
 }
 
@@ -82,14 +82,14 @@ static bt_status compile(bt_plan *plan, const bt_spec *spec, bt_graph *g,
 
 static bt_status note_boundary(bt_plan *plan, const bt_graph *g, bt_error *err)
 {
-    BT_EACH(port, g->ports) {
-        if (port->kind != BT_PORT_BOUNDARY)
+    BT_EACH(io, g->ios) {
+        if (io->kind != BT_IO_BOUNDARY)
             continue;
-        if (plan->boundary.shape.rank && !bt_type_equal(&plan->boundary, bt_port_type(g, port)))
+        if (plan->boundary.shape.rank && !bt_type_equal(&plan->boundary, bt_graph_io_type(g, io)))
             return BT_FAIL(err, BT_BAD_INPUT,
                            "a pipeline needs blocks that keep their input's type: set "
                            "parallel.pipeline to 1");
-        plan->boundary = *bt_port_type(g, port);
+        plan->boundary = *bt_graph_io_type(g, io);
     }
     return BT_OK;
 }
@@ -107,7 +107,7 @@ static bt_status plan_work(bt_plan *plan, const bt_spec *spec, bt_purpose purpos
         BT_TRY(err, bt_graph_create(bt_precision_of(spec), &g, err));
         trace_micro_batch(g, spec, mesh, &model, purpose);
         bt_compile_options options = {
-            .name = purpose == BT_LEARN ? "learn" : "evaluate",
+            .name = purpose == BT_TRAIN ? "learn" : "evaluate",
             .mesh = mesh,
             .chunk = turn * stages + bt_mesh_index(mesh, BT_AXIS_PIPELINE),
         };
@@ -115,8 +115,8 @@ static bt_status plan_work(bt_plan *plan, const bt_spec *spec, bt_purpose purpos
         BT_TRY(err, note_boundary(plan, work->chunks[turn]->graph, err));
     }
     int64_t micro_batches = bt_ceil_div(bt_rows_per_rank(spec, mesh), spec->train.micro_batch);
-    BT_TRY(err, bt_timetable_create(mesh, micro_batches, purpose == BT_LEARN && stages > 1,
-                                    &work->timetable, err));
+    BT_TRY(err, bt_pipeline_schedule_create(mesh, micro_batches, purpose == BT_TRAIN && stages > 1,
+                                            &work->timetable, err));
     plan->slots = BT_MAX(plan->slots, work->timetable.slots);
     return BT_OK;
 }
@@ -124,7 +124,7 @@ static bt_status plan_work(bt_plan *plan, const bt_spec *spec, bt_purpose purpos
 static bt_status plan_purposes(const bt_spec *spec, bt_mesh mesh, bt_purpose first, bt_purpose last,
                                bt_plan *plan, bt_error *err)
 {
-    bool training = last == BT_LEARN;
+    bool training = last == BT_TRAIN;
     *plan = (bt_plan){mesh, .weights = bt_weights_start(mesh, bt_precision_of(spec),
                                                         training ? &spec->optimizer : NULL)};
     for (bt_purpose purpose = first; purpose <= last; purpose++)
@@ -149,12 +149,12 @@ static bt_status plan_purposes(const bt_spec *spec, bt_mesh mesh, bt_purpose fir
 bt_status bt_plan_create(const bt_spec *spec, bt_mesh mesh, bool training, bt_plan *plan,
                          bt_error *err)
 {
-    return plan_purposes(spec, mesh, BT_EVALUATE, training ? BT_LEARN : BT_EVALUATE, plan, err);
+    return plan_purposes(spec, mesh, BT_EVALUATE, training ? BT_TRAIN : BT_EVALUATE, plan, err);
 }
 
 bt_status bt_plan_estimate(const bt_spec *spec, bt_mesh mesh, bt_plan *plan, bt_error *err)
 {
-    return plan_purposes(spec, mesh, BT_LEARN, BT_LEARN, plan, err);
+    return plan_purposes(spec, mesh, BT_TRAIN, BT_TRAIN, plan, err);
 }
 
 void bt_plan_release(bt_plan *plan)
@@ -176,9 +176,10 @@ bt_memory bt_plan_memory_use(const bt_plan *plan)
     size_t slot =
         plan->arena_bytes[BT_ARENA_KEPT] + BT_BOUNDARY_COUNT * bt_type_bytes(&plan->boundary);
     return (bt_memory){
-        .weights = bt_slot_bytes(weights, BT_SLOT_MASTER) + bt_slot_bytes(weights, BT_SLOT_WORKING),
+        .weights = bt_slot_bytes(weights, BT_SLOT_MASTER) + bt_slot_bytes(weights, BT_SLOT_COMPUTE),
         .gradients = bt_slot_bytes(weights, BT_SLOT_GRADIENT),
-        .optimizer = bt_slot_bytes(weights, BT_SLOT_MEAN) + bt_slot_bytes(weights, BT_SLOT_SQUARE),
+        .optimizer =
+            bt_slot_bytes(weights, BT_SLOT_EXP_AVG) + bt_slot_bytes(weights, BT_SLOT_EXP_AVG_SQ),
         .activations = plan->arena_bytes[BT_ARENA_SCRATCH] + (size_t)plan->slots * slot,
     };
 }

@@ -2,19 +2,19 @@
 #ifndef BT_TRAIN_PLAN_H
 #define BT_TRAIN_PLAN_H
 
-#include "parallel/timetable.h"
+#include "passes/pipeline_schedule.h"
+#include "state/store.h"
 #include "train/layer_norms.h"
-#include "train/weights.h"
 
 typedef enum {
     BT_EVALUATE, /* adds a micro-batch's loss to "loss" */
-    BT_LEARN,    /* adds its gradients too */
+    BT_TRAIN,    /* adds its gradients too */
     BT_PURPOSE_COUNT,
 } bt_purpose;
 
 typedef struct {
     bt_program *chunks[BT_SPEC_INTERLEAVE_MAX]; /* this stage's */
-    bt_timetable timetable;
+    bt_pipeline_schedule timetable;
 } bt_work;
 
 typedef struct {

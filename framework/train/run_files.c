@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "train/checkpoint/history.h"
+#include "io/checkpoint/history.h"
 
 typedef struct {
     const char *text;

@@ -13,11 +13,11 @@ static bt_status load_chunk(bt_stage *s, bt_work_slot *slot, const bt_program *p
     void *arenas[] = {[BT_ARENA_SCRATCH] = s->scratch, [BT_ARENA_KEPT] = slot->kept};
     BT_TRY(err, bt_executable_create(program, s->device, s->groups, arenas, out, err));
     for (bt_boundary boundary = 0; boundary < BT_BOUNDARY_COUNT; boundary++)
-        BT_TRY(err, bt_executable_bind(*out, bt_boundary_name(boundary), BT_PORT_BOUNDARY,
+        BT_TRY(err, bt_executable_bind(*out, bt_boundary_name(boundary), BT_IO_BOUNDARY,
                                        &slot->boundaries[boundary], err));
-    BT_TRY(err, bt_executable_bind(*out, "loss", BT_PORT_DATA, &s->loss, err));
-    BT_TRY(err, bt_executable_bind(*out, "loss_scale", BT_PORT_DATA, &s->loss_scale, err));
-    BT_TRY(err, bt_feed_bind(&s->feed, *out, err));
+    BT_TRY(err, bt_executable_bind(*out, "loss", BT_IO_DATA, &s->loss, err));
+    BT_TRY(err, bt_executable_bind(*out, "loss_scale", BT_IO_DATA, &s->loss_scale, err));
+    BT_TRY(err, bt_batch_loader_bind(&s->feed, *out, err));
     return bt_weights_bind(&s->plan->weights, *out, err);
 }
 
@@ -46,7 +46,7 @@ static bt_status open_metrics(bt_stage *s, bt_error *err)
         return BT_OUT_OF_MEMORY(err);
     const bt_type vector = {BT_F32, BT_DIMS({(int64_t)names->count, BT_ROLE_NONE})};
     BT_TRY(err, bt_tensor_create(s->device, vector, &s->metrics, err));
-    return bt_executable_bind(s->update, "metrics", BT_PORT_DATA, &s->metrics, err);
+    return bt_executable_bind(s->update, "metrics", BT_IO_DATA, &s->metrics, err);
 }
 
 bt_status bt_stage_read_metrics(const bt_stage *stage, bt_error *err)
@@ -70,9 +70,9 @@ static bt_status load_update(bt_stage *s, bt_error *err)
     BT_TRY(err, bt_tensor_create(s->device, s->loss.type, &s->grad_norm, err));
     BT_TRY(err,
            bt_executable_create(s->plan->update, s->device, s->groups, arenas, &s->update, err));
-    BT_TRY(err, bt_executable_bind(s->update, "rates", BT_PORT_DATA, &s->rates, err));
-    BT_TRY(err, bt_executable_bind(s->update, "step", BT_PORT_DATA, &s->step, err));
-    BT_TRY(err, bt_executable_bind(s->update, "grad_norm", BT_PORT_DATA, &s->grad_norm, err));
+    BT_TRY(err, bt_executable_bind(s->update, "rates", BT_IO_DATA, &s->rates, err));
+    BT_TRY(err, bt_executable_bind(s->update, "step", BT_IO_DATA, &s->step, err));
+    BT_TRY(err, bt_executable_bind(s->update, "grad_norm", BT_IO_DATA, &s->grad_norm, err));
     BT_TRY(err, open_metrics(s, err));
     return bt_update_bind(s->update, &s->plan->weights, err);
 }
@@ -82,7 +82,7 @@ bt_status bt_stage_open(bt_stage *stage, const bt_spec *spec, bt_error *err)
     const bt_plan *plan = stage->plan;
     const bt_type scalar = {BT_F32, BT_SCALAR};
     bt_progress_enable(stage->device->backend);
-    BT_TRY(err, bt_feed_init(&stage->feed, spec, &plan->mesh, stage->device, err));
+    BT_TRY(err, bt_batch_loader_init(&stage->feed, spec, &plan->mesh, stage->device, err));
     BT_TRY(err, bt_tensor_create(stage->device, scalar, &stage->loss, err));
     BT_TRY(err, bt_tensor_create(stage->device, scalar, &stage->loss_scale, err));
     BT_TRY(err, bt_device_allocate(stage->device, plan->arena_bytes[BT_ARENA_SCRATCH],
@@ -111,7 +111,7 @@ void bt_stage_release(bt_stage *stage)
         release_slot(stage->device, &stage->slots[slot]);
     free(stage->slots);
     bt_executable_destroy(stage->update);
-    bt_feed_release(&stage->feed);
+    bt_batch_loader_release(&stage->feed);
     bt_tensor_release(&stage->loss);
     bt_tensor_release(&stage->loss_scale);
     bt_tensor_release(&stage->rates);
@@ -132,7 +132,7 @@ static bt_status run_part(const bt_stage *s, bt_executable *executable, bt_part 
     return bt_device_check(s->device, bt_progress_mark_program(&s->device->launch), err);
 }
 
-static bt_status hand_over(const bt_stage *s, const bt_tick *tick, bt_error *err)
+static bt_status hand_over(const bt_stage *s, const bt_pipeline_slot *tick, bt_error *err)
 {
     bt_transfer transfers[BT_TRANSFERS_MAX];
     for (int i = 0; i < tick->hand_over_count; i++) {
@@ -163,7 +163,7 @@ bt_status bt_stage_run(const bt_stage *stage, bt_purpose purpose, double scale, 
         if (!tick->works)
             continue;
         /* Again for a backward pass, since other micro-batches have come between. */
-        BT_TRY(err, bt_feed_upload(&stage->feed, tick->micro_batch, err));
+        BT_TRY(err, bt_batch_loader_upload(&stage->feed, tick->micro_batch, err));
         bt_executable *chunk = stage->slots[tick->slot].chunks[purpose][tick->turn];
         bt_executable_set_closing(chunk, tick->micro_batch == stage->feed.micro_batches - 1);
         BT_TRY(err, run_part(stage, chunk, tick->backward ? BT_AFTER_PAUSE : BT_BEFORE_PAUSE, err));
@@ -196,10 +196,10 @@ bool bt_stage_steps_at_once(const bt_stage *stage)
 bt_status bt_stage_step(const bt_stage *stage, const bt_spec *spec, int64_t step, double scale,
                         bt_error *err)
 {
-    bt_executable *learn = stage->slots[0].chunks[BT_LEARN][0];
+    bt_executable *learn = stage->slots[0].chunks[BT_TRAIN][0];
     BT_TRY(err, start_loss(stage, scale, err));
     BT_TRY(err, write_rates(stage, spec, step, err));
-    BT_TRY(err, bt_feed_upload(&stage->feed, 0, err));
+    BT_TRY(err, bt_batch_loader_upload(&stage->feed, 0, err));
     bt_executable_set_closing(learn, true);
     bt_executable_set_sequel(learn, stage->update);
     return run_part(stage, learn, BT_BEFORE_PAUSE, err);

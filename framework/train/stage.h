@@ -5,7 +5,7 @@
 
 #include "base/metrics.h"
 #include "runtime/profile.h"
-#include "train/feed.h"
+#include "train/batch_loader.h"
 #include "train/plan.h"
 
 /* Where one micro-batch is worked on. */
@@ -21,7 +21,7 @@ typedef struct {
     bt_device *device;
     const bt_groups *groups;
 
-    bt_feed feed;
+    bt_batch_loader feed;
     bt_tensor loss, loss_scale, rates, step, grad_norm;
     bt_tensor metrics;      /* the plan's, on the device, */
     bt_named_metric *named; /* and on the host */

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 
 #include "base/activity.h"
-#include "train/fit.h"
+#include "train/auto_micro_batch.h"
 #include "train/hardware.h"
 #include "train/schedule.h"
 
@@ -13,7 +13,7 @@ enum { DROPOUT_STREAM = 0xd509 };
 
 static bt_status prepare(bt_trainer *t, bt_spec *spec, bool training, size_t room, bt_error *err)
 {
-    BT_TRY(err, bt_fit(spec, t->groups.mesh, training, room, err));
+    BT_TRY(err, bt_auto_micro_batch(spec, t->groups.mesh, training, room, err));
     BT_TRY(err, bt_plan_create(spec, t->groups.mesh, training, &t->plan, err));
     BT_TRY(err, bt_weights_allocate(&t->plan.weights, t->stage.device, err));
     const bt_type sums = {BT_I64, BT_DIMS({BT_CHECKSUM_CLASSES, BT_ROLE_NONE})};
@@ -90,7 +90,8 @@ static double targets_of_all_ranks(const bt_trainer *t, double own)
 static bt_status read_batch(bt_trainer *t, const bt_dataset *dataset, bt_error *err)
 {
     uint64_t dropout_key = bt_random_key((uint64_t)t->spec->seed, DROPOUT_STREAM);
-    return bt_feed_read_train(&t->stage.feed, dataset, t->position.samples, dropout_key, err);
+    return bt_batch_loader_read_train(&t->stage.feed, dataset, t->position.samples, dropout_key,
+                                      err);
 }
 
 static bt_status sum_loss(bt_trainer *t, bt_outcome *out, bt_error *err)
@@ -124,7 +125,7 @@ static bt_status launch_step(bt_trainer *t, double scale, bt_outcome *out, bool 
     bool at_once = bt_stage_steps_at_once(&t->stage);
     bt_activity_note("launching a step");
     if (!at_once)
-        BT_TRY(err, bt_stage_run(&t->stage, BT_LEARN, scale, err));
+        BT_TRY(err, bt_stage_run(&t->stage, BT_TRAIN, scale, err));
     if (!at_once && t->world->size > 1)
         BT_TRY(err, bt_checksums_add_local_gradients(&t->plan.weights, &t->gradient_sum, err));
     if (hook->call)
@@ -196,7 +197,8 @@ bt_status bt_trainer_validate(bt_trainer *trainer, const bt_dataset *dataset, in
         end = batches * batch;
     double loss_sum = 0, targets = 0;
     for (int64_t first = 0; first < end; first += batch) {
-        bt_status read = bt_feed_read_validation(&trainer->stage.feed, dataset, first, end, err);
+        bt_status read =
+            bt_batch_loader_read_validation(&trainer->stage.feed, dataset, first, end, err);
         BT_TRY(err, bt_world_agree(trainer->world, read, err));
         float loss;
         BT_TRY(err, bt_stage_run(&trainer->stage, BT_EVALUATE, 1, err));

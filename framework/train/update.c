@@ -6,7 +6,7 @@
 #include <xxhash.h>
 
 #include "ops/collective.h"
-#include "parallel/layout.h"
+#include "passes/layout.h"
 
 bt_adamw_settings bt_adamw_settings_of(const bt_spec_optimizer *optimizer)
 {
@@ -25,7 +25,7 @@ static bt_name port_name(size_t bucket, bt_slot slot)
 static bt_value bucket_input(bt_graph *g, const bt_weights *weights, size_t index, bt_slot slot)
 {
     bt_type type = bt_bucket_view(weights, &weights->buckets.items[index], slot).type;
-    const bt_port *known = bt_port_find(g, port_name(index, slot).text, BT_PORT_DATA);
+    const bt_graph_io *known = bt_graph_io_find(g, port_name(index, slot).text, BT_IO_DATA);
     return known ? known->in : bt_input(g, port_name(index, slot).text, type.dtype, type.shape);
 }
 
@@ -40,14 +40,14 @@ static bt_value summed_gradient(bt_graph *g, const bt_weights *weights, size_t i
     bt_value stored = bucket_input(g, weights, index, BT_SLOT_GRADIENT), sum = stored;
     if (!bucket->matrix) {
         sum = bt_all_reduce(g, mesh, bucket->replicas, stored);
-    } else if (bt_bucket_is_shared(weights, bucket, BT_SLOT_MASTER) &&
-               !bt_bucket_is_shared(weights, bucket, BT_SLOT_GRADIENT)) {
-        sum = bt_take_share(g, mesh, bucket->replicas, &bt_op_own_part, stored);
+    } else if (bt_bucket_is_sharded(weights, bucket, BT_SLOT_MASTER) &&
+               !bt_bucket_is_sharded(weights, bucket, BT_SLOT_GRADIENT)) {
+        sum = bt_take_shard(g, mesh, bucket->replicas, &bt_op_own_part, stored);
         bt_overwrite(g, stored, bt_clear(g, stored));
     }
     if (bucket->partial)
         sum = bt_all_reduce(g, mesh, BT_AXIS_TENSOR, sum);
-    return bucket->tied ? bt_all_reduce(g, mesh, BT_AXIS_ENDS, sum) : sum;
+    return bucket->tied ? bt_all_reduce(g, mesh, BT_AXIS_EMBEDDING, sum) : sum;
 }
 
 static bool replicas_differ(const bt_mesh *mesh)
@@ -60,7 +60,7 @@ static bool counts_here(const bt_weights *weights, const bt_bucket *bucket)
 {
     const bt_mesh *mesh = &weights->mesh;
     bool is_first = !replicas_differ(mesh) || bt_mesh_index(mesh, bucket->replicas) == 0 ||
-                    bt_bucket_is_shared(weights, bucket, BT_SLOT_MASTER);
+                    bt_bucket_is_sharded(weights, bucket, BT_SLOT_MASTER);
     return is_first && bucket->rule != BT_RULE_AVERAGE && bt_bucket_is_original(weights, bucket);
 }
 
@@ -103,8 +103,8 @@ static bt_value layer_norms(bt_graph *g, const bt_weights *weights, const bt_val
         const bt_bucket *bucket = &weights->buckets.items[parameter->bucket];
         if (!gradients[parameter->bucket] || !counts_here(weights, bucket))
             continue;
-        const bt_shape own = bt_box_shape(&parameter->port.box);
-        bt_value *sums = squares + bt_layer_norm_index(names, parameter->port.name.text);
+        const bt_shape own = bt_shard_extent_shape(&parameter->io.box);
+        bt_value *sums = squares + bt_layer_norm_index(names, parameter->io.name.text);
         for (int i = 0; i < 2; i++) {
             bt_value x = i ? bucket_input(g, weights, parameter->bucket, BT_SLOT_MASTER)
                            : gradients[parameter->bucket];
@@ -125,22 +125,22 @@ static bt_value muon_direction(bt_graph *g, const bt_weights *weights, const bt_
                                bt_value part)
 {
     const bt_mesh *mesh = &weights->mesh;
-    const bt_port *port = &weights->parameters.items[bucket->parameter].port;
+    const bt_graph_io *io = &weights->parameters.items[bucket->parameter].io;
     const bt_shape vector = BT_DIMS({bucket->elements, BT_ROLE_NONE}),
-                   box = bt_box_shape(&port->box);
-    bool shared = bt_bucket_is_shared(weights, bucket, BT_SLOT_MASTER);
-    bt_shape whole = port->box.whole;
+                   box = bt_shard_extent_shape(&io->box);
+    bool shared = bt_bucket_is_sharded(weights, bucket, BT_SLOT_MASTER);
+    bt_shape whole = io->box.whole;
     int experts = bt_shape_find(&whole, BT_ROLE_EXPERT);
     if (experts >= 0)
         whole.dims[experts] = box.dims[experts];
     bt_layout split = bt_layout_by_roles(mesh, &whole, BT_BIT(BT_AXIS_TENSOR));
 
     bt_value x = bt_cast(g, part, weights->working_dtype);
-    x = shared ? bt_gather_shares(g, mesh, bucket->replicas, x, vector) : x;
+    x = shared ? bt_gather_shards(g, mesh, bucket->replicas, x, vector) : x;
     x = bt_layout_convert(g, mesh, bt_reshape(g, x, box), &whole, split, BT_WHOLE);
-    x = bt_orthogonalise(g, x, port->contracted);
+    x = bt_orthogonalise(g, x, io->contracted);
     x = bt_reshape(g, bt_layout_convert(g, mesh, x, &whole, BT_WHOLE, split), vector);
-    return shared ? bt_take_share(g, mesh, bucket->replicas, &bt_op_own_part, x) : x;
+    return shared ? bt_take_shard(g, mesh, bucket->replicas, &bt_op_own_part, x) : x;
 }
 
 typedef struct {
@@ -155,8 +155,8 @@ static bt_adamw_state descend(bt_graph *g, const step *s, const bt_bucket *bucke
     bt_adamw_settings settings = bt_adamw_settings_of(s->optimizer);
     settings.decay = bucket->matrix ? settings.decay : 0;
     /* Ranks that hold the same moments must round them alike. */
-    bool shared = bt_bucket_is_shared(s->weights, bucket, BT_SLOT_MASTER);
-    const char *name = s->weights->parameters.items[bucket->parameter].port.name.text;
+    bool shared = bt_bucket_is_sharded(s->weights, bucket, BT_SLOT_MASTER);
+    const char *name = s->weights->parameters.items[bucket->parameter].io.name.text;
     settings.key = (int64_t)XXH3_64bits(name, strlen(name)) ^
                    (shared ? bt_mesh_index(&s->weights->mesh, bucket->replicas) : 0);
     before.step = s->number;
@@ -186,17 +186,17 @@ static void update_bucket(bt_graph *g, const step *s, size_t index, bt_value gra
 {
     const bt_weights *weights = s->weights;
     const bt_bucket *bucket = &weights->buckets.items[index];
-    bool has_working = bt_bucket_has(weights, bucket, BT_SLOT_WORKING);
-    bool gathers = bt_bucket_is_shared(weights, bucket, BT_SLOT_MASTER) &&
-                   !bt_bucket_is_shared(weights, bucket, BT_SLOT_WORKING);
+    bool has_working = bt_bucket_has(weights, bucket, BT_SLOT_COMPUTE);
+    bool gathers = bt_bucket_is_sharded(weights, bucket, BT_SLOT_MASTER) &&
+                   !bt_bucket_is_sharded(weights, bucket, BT_SLOT_COMPUTE);
     bt_adamw_state before = {.gradient = gradient};
     before.master = bucket_input(g, weights, index, BT_SLOT_MASTER);
-    if (bt_bucket_has(weights, bucket, BT_SLOT_MEAN))
-        before.mean = bucket_input(g, weights, index, BT_SLOT_MEAN);
+    if (bt_bucket_has(weights, bucket, BT_SLOT_EXP_AVG))
+        before.mean = bucket_input(g, weights, index, BT_SLOT_EXP_AVG);
     if (bucket->rule == BT_RULE_ADAMW)
-        before.square = bucket_input(g, weights, index, BT_SLOT_SQUARE);
+        before.square = bucket_input(g, weights, index, BT_SLOT_EXP_AVG_SQ);
     if (bucket->rule == BT_RULE_ADAMW && has_working && !gathers)
-        before.working = bucket_input(g, weights, index, BT_SLOT_WORKING);
+        before.working = bucket_input(g, weights, index, BT_SLOT_COMPUTE);
 
     bt_adamw_state after = descend(g, s, bucket, before);
     bt_overwrite(g, before.master, after.master);
@@ -204,16 +204,16 @@ static void update_bucket(bt_graph *g, const step *s, size_t index, bt_value gra
         bt_overwrite(g, before.mean, after.mean);
     if (before.square)
         bt_overwrite(g, before.square, after.square);
-    bt_port *stored = bt_port_find(g, port_name(index, BT_SLOT_GRADIENT).text, BT_PORT_DATA);
+    bt_graph_io *stored = bt_graph_io_find(g, port_name(index, BT_SLOT_GRADIENT).text, BT_IO_DATA);
     if (stored && !stored->out)
         stored->out = after.gradient;
     if (before.working) {
         bt_overwrite(g, before.working, after.working);
     } else if (has_working) {
-        bt_type whole = bt_bucket_view(weights, bucket, BT_SLOT_WORKING).type;
+        bt_type whole = bt_bucket_view(weights, bucket, BT_SLOT_COMPUTE).type;
         bt_value own = bt_cast(g, after.master, whole.dtype);
-        bt_output(g, port_name(index, BT_SLOT_WORKING).text,
-                  gathers ? bt_gather_shares(g, &weights->mesh, bucket->replicas, own, whole.shape)
+        bt_output(g, port_name(index, BT_SLOT_COMPUTE).text,
+                  gathers ? bt_gather_shards(g, &weights->mesh, bucket->replicas, own, whole.shape)
                           : own);
     }
 }
@@ -251,7 +251,7 @@ bt_status bt_update_bind(bt_executable *update, const bt_weights *weights, bt_er
         for (bt_slot slot = 0; slot < BT_SLOT_COUNT; slot++) {
             bt_tensor view = bt_bucket_view(weights, &weights->buckets.items[i], slot);
             BT_TRY(err,
-                   bt_executable_bind(update, port_name(i, slot).text, BT_PORT_DATA, &view, err));
+                   bt_executable_bind(update, port_name(i, slot).text, BT_IO_DATA, &view, err));
         }
     }
     return BT_OK;

@@ -5,8 +5,8 @@
 
 #include "blutrain/optim.h"
 #include "spec/spec.h"
+#include "state/store.h"
 #include "train/layer_norms.h"
-#include "train/weights.h"
 
 bt_adamw_settings bt_adamw_settings_of(const bt_spec_optimizer *optimizer);
 

@@ -85,7 +85,7 @@ static void advance_softmax(const query_block *block, int part, int64_t key, int
         scale_out(own, block->args->width, lane, shrink);
 }
 
-static void attend(const query_block *block, float *log_sums, buffers *own)
+static void attend(const query_block *block, float *logsumexp, buffers *own)
 {
     const bt_attention_args *args = block->args;
     load_columns(block, args->q, own->queries);
@@ -106,7 +106,7 @@ static void attend(const query_block *block, float *log_sums, buffers *own)
         const vector sums = get(own->sums + lane);
         const vector logs = choose(sums > 0, logarithm(sums), splat(NAN));
         scale_out(own, args->width, lane, 1 / sums);
-        store(floats(log_sums), lane, block->count, get(own->maxima + lane) + logs);
+        store(floats(logsumexp), lane, block->count, get(own->maxima + lane) + logs);
     }
     const matrix out = queries_of(block, dense_heads(args, args->out));
     ISA(store_columns)(own->out, own->tokens, &out);
@@ -114,7 +114,7 @@ static void attend(const query_block *block, float *log_sums, buffers *own)
 
 bt_fault ISA(attention)(const bt_attention_args *args, const bt_launch *launch)
 {
-    if (args->width > BT_MAX_HEAD_WIDTH)
+    if (args->width > BT_MAX_HEAD_DIM)
         return "attention heads are at most 256 wide";
     const int64_t heads = args->batch * args->heads * args->group;
     const int64_t blocks = bt_ceil_div(args->sequence, QUERIES);
@@ -128,7 +128,7 @@ bt_fault ISA(attention)(const bt_attention_args *args, const bt_launch *launch)
             const int64_t head = task / blocks, first = (blocks - 1 - task % blocks) * QUERIES;
             query_block block;
             ISA(describe_queries)(&block, args, head, first);
-            attend(&block, args->log_sums + head * args->sequence + first, own);
+            attend(&block, args->logsumexp + head * args->sequence + first, own);
         }
     }
     return NULL;

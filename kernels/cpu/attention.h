@@ -11,7 +11,7 @@ enum {
     QUERIES = BT_CPU_ATTENTION_QUERIES,
     KEYS = BT_CPU_ATTENTION_KEYS,
     QUERY_VECTORS = QUERIES / LANES,
-    PADDED_WIDTH = BT_MAX_HEAD_WIDTH + 16, /* a tile may reach past the width */
+    PADDED_WIDTH = BT_MAX_HEAD_DIM + 16, /* a tile may reach past the width */
 };
 
 /* Blocks of tokens: a row for each, or a column for each query. */

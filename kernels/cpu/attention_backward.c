@@ -6,7 +6,7 @@ typedef struct {
     query_columns queries, d_out, dq;
     token_rows query_rows, d_out_rows, keys, values;
     score_tile weights, d_scores;
-    float log_sums[QUERIES], deltas[QUERIES];
+    float logsumexp[QUERIES], deltas[QUERIES];
 } buffers;
 
 typedef struct {
@@ -15,7 +15,7 @@ typedef struct {
 } key_sums;
 
 static void load_queries(const bt_attention_backward_args *args, const query_block *block,
-                         const float *log_sums, buffers *own)
+                         const float *logsumexp, buffers *own)
 {
     const bt_attention_args *forward = &args->forward;
     const matrix queries = queries_of(block, forward->q);
@@ -26,7 +26,7 @@ static void load_queries(const bt_attention_backward_args *args, const query_blo
     load_columns(block, forward->q, own->queries);
     load_columns(block, dense_heads(forward, args->d_out), own->d_out);
     for (int64_t i = 0; i < block->count; i++) {
-        own->log_sums[i] = log_sums[i];
+        own->logsumexp[i] = logsumexp[i];
         own->deltas[i] =
             ISA(dot)(skip(out.start, i * out.stride), floats(own->d_out_rows[i]), out.columns);
     }
@@ -40,7 +40,7 @@ static void differentiate_softmax(const query_block *block, int64_t key, int64_t
         for (int part = 0, lane = 0; part < QUERY_VECTORS; part++, lane += LANES) {
             float *weights = own->weights[i] + lane, *d_scores = own->d_scores[i] + lane;
             const vector scores = masked(block, part, key + i, get(weights));
-            const vector p = exponential(scores - get(own->log_sums + lane));
+            const vector p = exponential(scores - get(own->logsumexp + lane));
             const vector factors = kept(block, part, key + i);
             put(weights, p * factors);
             put(d_scores,
@@ -87,7 +87,8 @@ static void run_share(const bt_attention_backward_args *args, const bt_cpu_atten
         const int64_t head = task / plan->shares * forward->group + i / blocks;
         query_block block;
         ISA(describe_queries)(&block, forward, head, i % blocks * QUERIES);
-        load_queries(args, &block, forward->log_sums + head * forward->sequence + block.first, own);
+        load_queries(args, &block, forward->logsumexp + head * forward->sequence + block.first,
+                     own);
         differentiate_block(args, &block, (key_sums){dk, dk + plan->floats, plan->stride}, own);
     }
 }
@@ -120,7 +121,7 @@ static void finish_head(const bt_attention_backward_args *args, const bt_cpu_att
 bt_fault ISA(attention_backward)(const bt_attention_backward_args *args, const bt_launch *launch)
 {
     const bt_attention_args *forward = &args->forward;
-    if (forward->width > BT_MAX_HEAD_WIDTH)
+    if (forward->width > BT_MAX_HEAD_DIM)
         return "attention heads are at most 256 wide";
     const bt_cpu_attention_plan plan = bt_cpu_attention_plan_of(forward);
     const int64_t heads = forward->batch * forward->heads;

@@ -71,7 +71,7 @@ bt_fault ISA(log_sum)(const bt_log_sum_args *args, const bt_launch *launch)
     for (int64_t i = 0; i < args->rows; i++) {
         const reals row = reals_at(args->logits, args->type, i * args->stride);
         const float largest = largest_logit(row, args->classes);
-        args->log_sums[i] =
+        args->logsumexp[i] =
             largest + (float)log(sum_exponentials(row, args->classes, largest, false));
     }
     return NULL;

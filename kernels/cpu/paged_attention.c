@@ -35,7 +35,7 @@ static void attend(const bt_paged_attention_args *args, int64_t row)
     const int64_t token = row / args->group / args->heads;
     const int64_t end = args->starts[token] < 0 ? 0 : args->positions[token] + 1L;
     const reals query = skip(head_at(args, args->q, token, head), row % args->group * width);
-    vector mixed[BT_MAX_HEAD_WIDTH / LANES] = {0}, largest = splat(-INFINITY), sums = {0};
+    vector mixed[BT_MAX_HEAD_DIM / LANES] = {0}, largest = splat(-INFINITY), sums = {0};
     for (int64_t first = 0; first < end; first += LANES) {
         const int64_t count = lesser(LANES, end - first);
         const reals entries = entry_at(args, token, head, first);
@@ -61,7 +61,7 @@ static void attend(const bt_paged_attention_args *args, int64_t row)
 
 bt_fault ISA(paged_attention)(const bt_paged_attention_args *args, const bt_launch *launch)
 {
-    if (args->width > BT_MAX_HEAD_WIDTH)
+    if (args->width > BT_MAX_HEAD_DIM)
         return "attention heads are at most 256 wide";
     const int64_t entries = args->tokens * args->heads;
 #pragma omp parallel num_threads(launch->workers)

@@ -34,7 +34,7 @@ bt_fault ISA(rope)(const bt_rope_args *args, const bt_launch *launch)
         const reals y = reals_at(args->y, args->type, token * rows * width);
         if (x.data != y.data)
             memcpy(y.data, x.data, rows * width * bt_real_bytes(args->type));
-        rotation rotations[BT_MAX_HEAD_WIDTH / 2 / LANES];
+        rotation rotations[BT_MAX_HEAD_DIM / 2 / LANES];
         find_rotations(args, args->positions[token], rotations);
         for (int64_t head = 0; head < rows; head += args->members)
             for (int64_t row = head; row < head + args->rotated; row++)
@@ -64,7 +64,7 @@ bt_fault ISA(qk_norm_rope)(const bt_qk_norm_rope_args *args, const bt_launch *la
     const int64_t rows = rope->heads * rope->members, width = rope->width;
 #pragma omp parallel for num_threads(threads_for(launch, rope->tokens *rows *width))
     for (int64_t token = 0; token < rope->tokens; token++) {
-        rotation rotations[BT_MAX_HEAD_WIDTH / 2 / LANES];
+        rotation rotations[BT_MAX_HEAD_DIM / 2 / LANES];
         find_rotations(rope, rope->positions[token], rotations);
         for (int64_t row = token * rows; row < (token + 1) * rows; row++) {
             const int64_t member = row % rope->members;
@@ -75,7 +75,7 @@ bt_fault ISA(qk_norm_rope)(const bt_qk_norm_rope_args *args, const bt_launch *la
                 continue;
             }
             const reals weight = floats(args->weights[member == rope->rotated - 1]);
-            float normal[BT_MAX_HEAD_WIDTH];
+            float normal[BT_MAX_HEAD_DIM];
             normalise(args, x, normal);
             for (int64_t i = 0; i < width; i += LANES)
                 put(normal + i, get(normal + i) * load(weight, i, width));
@@ -90,7 +90,7 @@ static void differentiate_token(const bt_qk_norm_rope_backward_args *args,
                                 const bt_rope_args *inverse, int64_t token, float *d_weights)
 {
     const int64_t rows = inverse->heads * inverse->members, width = inverse->width;
-    rotation rotations[BT_MAX_HEAD_WIDTH / 2 / LANES];
+    rotation rotations[BT_MAX_HEAD_DIM / 2 / LANES];
     find_rotations(inverse, inverse->positions[token], rotations);
     for (int64_t row = token * rows; row < (token + 1) * rows; row++) {
         const int64_t member = row % inverse->members, is_key = member == inverse->rotated - 1;
@@ -101,8 +101,8 @@ static void differentiate_token(const bt_qk_norm_rope_backward_args *args,
             continue;
         }
         const reals weight = floats(args->forward.weights[is_key]);
-        float normal[BT_MAX_HEAD_WIDTH], unrotated[BT_MAX_HEAD_WIDTH];
-        float *d_weight = d_weights + is_key * BT_MAX_HEAD_WIDTH;
+        float normal[BT_MAX_HEAD_DIM], unrotated[BT_MAX_HEAD_DIM];
+        float *d_weight = d_weights + is_key * BT_MAX_HEAD_DIM;
         const float scale =
             normalise(&args->forward, reals_at(inverse->x, inverse->type, row * width), normal);
         rotate(rotations, dy, floats(unrotated), width / 2);
@@ -124,7 +124,7 @@ static void differentiate_token(const bt_qk_norm_rope_backward_args *args,
 bt_fault ISA(qk_norm_rope_backward)(const bt_qk_norm_rope_backward_args *args,
                                     const bt_launch *launch)
 {
-    enum { BAND_FLOATS = 2 * BT_MAX_HEAD_WIDTH };
+    enum { BAND_FLOATS = 2 * BT_MAX_HEAD_DIM };
     bt_rope_args inverse = args->forward.rope;
     inverse.inverse = true;
     const int64_t tokens = inverse.tokens;
@@ -142,7 +142,7 @@ bt_fault ISA(qk_norm_rope_backward)(const bt_qk_norm_rope_backward_args *args,
                                     bands,
                                     inverse.width,
                                     BAND_FLOATS,
-                                    sums + i * BT_MAX_HEAD_WIDTH,
+                                    sums + i * BT_MAX_HEAD_DIM,
                                     args->d_weight_addends[i],
                                     args->d_weights[i]};
         fault = ISA(column_sum)(&total, launch);

@@ -90,21 +90,21 @@ bt_fault ISA(map)(const bt_map_args *args, const bt_launch *launch)
     return NULL;
 }
 
-static void fold_columns(const bt_fold_args *args, int64_t outer, int64_t first)
+static void fold_columns(const bt_reduce_args *args, int64_t outer, int64_t first)
 {
     const int64_t count = lesser(COLUMNS, args->inner - first);
     bt_folded results[COLUMNS];
     for (int64_t j = 0; j < count; j++)
-        results[j] = bt_fold_element(args, outer, 0, first + j);
+        results[j] = bt_reduce_element(args, outer, 0, first + j);
     for (int64_t along = 1; along < args->length; along++)
         for (int64_t j = 0; j < count; j++)
-            results[j] = bt_fold_together(args->kind, results[j],
-                                          bt_fold_element(args, outer, along, first + j));
+            results[j] = bt_reduce_together(args->kind, results[j],
+                                            bt_reduce_element(args, outer, along, first + j));
     for (int64_t j = 0; j < count; j++)
-        bt_fold_store(args, outer * args->inner + first + j, results[j]);
+        bt_reduce_store(args, outer * args->inner + first + j, results[j]);
 }
 
-bt_fault ISA(fold)(const bt_fold_args *args, const bt_launch *launch)
+bt_fault ISA(reduce)(const bt_reduce_args *args, const bt_launch *launch)
 {
     const int threads = threads_for(launch, args->outer * args->length * args->inner);
 #pragma omp parallel for collapse(2) num_threads(threads)

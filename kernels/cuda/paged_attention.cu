@@ -20,7 +20,7 @@ constexpr int LEAST_SHARE = 64, MOST_SPLITS = 32;
 
 /* A softmax over some of the entries, not yet divided by its sum. */
 struct Share {
-    float maximum, sum, mixed[BT_MAX_HEAD_WIDTH];
+    float maximum, sum, mixed[BT_MAX_HEAD_DIM];
 };
 
 struct Problem : bt_paged_attention_args {
@@ -235,7 +235,7 @@ using namespace bt;
 
 bt_fault bt_cuda_paged_attention(const bt_paged_attention_args *args, const bt_launch *launch)
 {
-    if (args->width > BT_MAX_HEAD_WIDTH)
+    if (args->width > BT_MAX_HEAD_DIM)
         return "attention heads are at most 256 wide";
     constexpr int BLOCKS = Scratch::ARRIVALS / 2;
     static_assert(BLOCKS * QUERIES * sizeof(Share) <= sizeof(Scratch::staging));

@@ -13,7 +13,7 @@ constexpr int THREADS = 256;
 /* A lane's pairs, in vectors of N. Unaligned rows get several vectors of 1. */
 template <typename T, int N>
 struct Lane {
-    static constexpr int VECTORS = N > 1 ? 1 : BT_MAX_HEAD_WIDTH / 2 / WARP, PAIRS = N * VECTORS;
+    static constexpr int VECTORS = N > 1 ? 1 : BT_MAX_HEAD_DIM / 2 / WARP, PAIRS = N * VECTORS;
     using Row = Floats<2 * PAIRS>; /* the low halves, then the high ones */
 
     int team_size, half, index;

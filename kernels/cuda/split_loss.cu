@@ -41,7 +41,7 @@ __global__ void log_sum_kernel(bt_log_sum_args args)
     float row_largest = team_max(largest, largest_slots);
     sum = team_sum(sum * expf(largest - row_largest), sum_slots);
     if (threadIdx.x == 0)
-        args.log_sums[blockIdx.x] = row_largest + logf(sum);
+        args.logsumexp[blockIdx.x] = row_largest + logf(sum);
 }
 
 template <typename T, int N>

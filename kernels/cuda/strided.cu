@@ -59,7 +59,7 @@ __global__ void map_kernel(const __grid_constant__ bt_map_args args, int64_t cou
 
 /* A block's x runs along the inner dim, its y along the length, and its z over the lines: each an
  * outer index and one of `parts` of the length. It reads the elements, or else earlier results. */
-__global__ void fold_kernel(const __grid_constant__ bt_fold_args args, const bt_folded *earlier,
+__global__ void fold_kernel(const __grid_constant__ bt_reduce_args args, const bt_folded *earlier,
                             int64_t length, int64_t parts, bt_folded *results)
 {
     __shared__ bt_folded shared[THREADS];
@@ -71,20 +71,20 @@ __global__ void fold_kernel(const __grid_constant__ bt_fold_args args, const bt_
 
     bt_folded own = {0, -1};
     for (int64_t i = first + threadIdx.y; active && i < min(first + each, length); i += blockDim.y)
-        own = bt_fold_together(args.kind, own,
-                               earlier ? earlier[(outer * length + i) * args.inner + inner]
-                                       : bt_fold_element(&args, outer, i, inner));
+        own = bt_reduce_together(args.kind, own,
+                                 earlier ? earlier[(outer * length + i) * args.inner + inner]
+                                         : bt_reduce_element(&args, outer, i, inner));
     bt_folded *slot = &shared[(threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x];
     *slot = own;
     for (unsigned distance = blockDim.y / 2; distance > 0; distance /= 2) {
         __syncthreads();
         if (threadIdx.y < distance)
-            *slot = bt_fold_together(args.kind, *slot, slot[distance * blockDim.x]);
+            *slot = bt_reduce_together(args.kind, *slot, slot[distance * blockDim.x]);
     }
     if (active && threadIdx.y == 0 && results)
         results[line * args.inner + inner] = *slot;
     else if (active && threadIdx.y == 0)
-        bt_fold_store(&args, line * args.inner + inner, *slot);
+        bt_reduce_store(&args, line * args.inner + inner, *slot);
 }
 
 unsigned power_of_two_for(int64_t count, unsigned most)
@@ -95,8 +95,8 @@ unsigned power_of_two_for(int64_t count, unsigned most)
     return power;
 }
 
-void launch_fold(const bt_fold_args &args, const bt_folded *earlier, int64_t length, int64_t parts,
-                 bt_folded *results, const bt_launch *launch)
+void launch_fold(const bt_reduce_args &args, const bt_folded *earlier, int64_t length,
+                 int64_t parts, bt_folded *results, const bt_launch *launch)
 {
     dim3 block(power_of_two_for(args.inner, WARP));
     block.y = power_of_two_for(bt_ceil_div(length, parts * PER_THREAD), THREADS / block.x);
@@ -122,9 +122,9 @@ bt_fault bt_cuda_map(const bt_map_args *args, const bt_launch *launch)
     return launch_fault();
 }
 
-bt_fault bt_cuda_fold(const bt_fold_args *args, const bt_launch *launch)
+bt_fault bt_cuda_reduce(const bt_reduce_args *args, const bt_launch *launch)
 {
-    int64_t parts = bt_fold_parts(args);
+    int64_t parts = bt_reduce_parts(args);
     bt_folded *halfway = parts > 1 ? static_cast<bt_folded *>(launch->workspace) : nullptr;
     launch_fold(*args, nullptr, args->length, parts, halfway, launch);
     if (halfway)

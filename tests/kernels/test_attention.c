@@ -6,8 +6,8 @@ enum { MAX_SEQUENCE = 128 };
 
 typedef struct {
     bt_attention_backward_args args;
-    array packed, d_packed, out, d_out, log_sums;
-    double *expected_out, *expected_d_packed, *expected_log_sums;
+    array packed, d_packed, out, d_out, logsumexp;
+    double *expected_out, *expected_d_packed, *expected_logsumexp;
 } problem;
 
 static void unpack(const bt_attention_args *a, array packed, bt_heads *q, bt_heads *k, bt_heads *v)
@@ -23,15 +23,15 @@ static problem random_problem(bt_attention_args a)
     const int64_t rows = a.batch * a.sequence * a.heads;
     problem p = {.packed = random_array(a.type, rows * (a.group + 2) * a.width),
                  .out = random_array(a.type, rows * a.group * a.width),
-                 .log_sums = random_array(BT_REAL_F32, rows * a.group)};
+                 .logsumexp = random_array(BT_REAL_F32, rows * a.group)};
     p.d_packed = random_array(a.type, p.packed.count);
     p.d_out = random_array(a.type, p.out.count);
     p.expected_out = zeroed(p.out.count * sizeof(double));
     p.expected_d_packed = zeroed(p.packed.count * sizeof(double));
-    p.expected_log_sums = zeroed(p.log_sums.count * sizeof(double));
+    p.expected_logsumexp = zeroed(p.logsumexp.count * sizeof(double));
     a.scale = 1 / sqrtf(a.width);
     a.out = p.out.data;
-    a.log_sums = p.log_sums.data;
+    a.logsumexp = p.logsumexp.data;
     unpack(&a, p.packed, &a.q, &a.k, &a.v);
     unpack(&a, p.d_packed, &p.args.dq, &p.args.dk, &p.args.dv);
     p.args.forward = a;
@@ -53,7 +53,7 @@ static void add_row(double *to, double factor, array x, int64_t i, int64_t width
         to[d] += factor * element(x, i + d);
 }
 
-/* Adds the part of one query, counted as `log_sums` are, to the expected values. */
+/* Adds the part of one query, counted as `logsumexp` are, to the expected values. */
 static void reference_row(problem *p, int64_t row)
 {
     const bt_attention_args *a = &p->args.forward;
@@ -74,7 +74,7 @@ static void reference_row(problem *p, int64_t row)
         sum += terms[j] = exp(a->scale * dot(p->packed, q, p->packed, k + j * stride, width));
         kept[j] = (bt_random_bits(key, j) >= bt_dropout_threshold(rate)) / (1. - rate);
     }
-    p->expected_log_sums[row] = log(sum);
+    p->expected_logsumexp[row] = log(sum);
     const double delta = dot(p->out, out, p->d_out, out, width); /* of `out` as it was stored */
     for (int64_t j = first; j < end; j++) {
         const double weight = terms[j] / sum * kept[j];
@@ -98,10 +98,10 @@ static problem check(bt_attention_args a)
     problem p = random_problem(a);
     RUN(attention, &p.args.forward, bt_attention_workspace(&p.args.forward, BT_TARGET_CPU));
     RUN(attention_backward, &p.args, bt_attention_backward_workspace(&p.args, BT_TARGET_CPU));
-    for (int64_t row = 0; row < p.log_sums.count; row++)
+    for (int64_t row = 0; row < p.logsumexp.count; row++)
         reference_row(&p, row);
     expect_all(p.out, p.expected_out, 4e-6);
-    expect_all(p.log_sums, p.expected_log_sums, 4e-6);
+    expect_all(p.logsumexp, p.expected_logsumexp, 4e-6);
     expect_all(p.d_packed, p.expected_d_packed, 2e-5);
     return p;
 }

@@ -49,12 +49,12 @@ static void check_product(bt_real type, int64_t m, int64_t n, int64_t k)
     }
     const array x = random_array(type, m * k), bias = random_array(BT_REAL_F32, n);
     const array out = random_array(type, m * n), activated = random_array(type, m * n / 2);
-    bt_thin_gemm_args args = {{type, type, .m = m, .n = n, .k = k, .a = {x.data, k, true},
-                               .b = {codes, k, true}, .bias = bias.data, .out = out.data,
-                               .out_stride = n, .epilogue = BT_EPILOGUE_ACTIVATE,
-                               .function = BT_ACTIVATE_SWIGLU, .activated = activated.data},
-                              exponents};
-    RUN(thin_gemm, &args, bt_thin_gemm_workspace(&args, BT_TARGET_CPU));
+    bt_skinny_gemm_args args = {{type, type, .m = m, .n = n, .k = k, .a = {x.data, k, true},
+                                 .b = {codes, k, true}, .bias = bias.data, .out = out.data,
+                                 .out_stride = n, .epilogue = BT_EPILOGUE_ACTIVATE,
+                                 .function = BT_ACTIVATE_SWIGLU, .activated = activated.data},
+                                exponents};
+    RUN(skinny_gemm, &args, bt_skinny_gemm_workspace(&args, BT_TARGET_CPU));
     for (int64_t i = 0; i < m * n; i++) {
         double sum = element(bias, i % n);
         for (int64_t p = 0, at = i % n * k; p < k; p++, at++)

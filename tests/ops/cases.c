@@ -6,10 +6,10 @@
 #include "blutrain/nn.h"
 #include "blutrain/optim.h"
 #include "blutrain/signals.h"
-#include "compiler/passes.h"
-#include "infer/rewrite.h"
 #include "ops/ops.h"
-#include "train/lora.h"
+#include "passes/decode.h"
+#include "passes/lora.h"
+#include "passes/passes.h"
 
 static bt_dim dim(int64_t size)
 {
@@ -29,8 +29,8 @@ static bt_dim seq(int64_t size)
 /* The harness draws reals from N(mean, deviation), and integers from [mean, mean + deviation). */
 static bt_value data(bt_graph *g, const char *name, bt_type type, double mean, double deviation)
 {
-    bt_port port = {.name = bt_scoped_name(g, name), .mean = mean, .deviation = deviation};
-    return bt_port_add(g, port, type);
+    bt_graph_io io = {.name = bt_scoped_name(g, name), .mean = mean, .deviation = deviation};
+    return bt_graph_io_add(g, io, type);
 }
 
 static bt_value ids(bt_graph *g, const char *name, bt_shape shape, int64_t lowest, int64_t end)
@@ -230,7 +230,7 @@ static bt_value qk_norm(bt_graph *g, const int64_t *n)
         parts[i] = bt_slice(g, qkv, -2, i ? n[3] + i - 1 : 0, n[3] + i);
         if (i < 2) {
             bt_value weight = bt_coefficients(g, i ? "key" : "query", BT_DIMS(dim(n[4])), 1);
-            bt_port_of(g, weight)->deviation = 0.5;
+            bt_graph_io_of(g, weight)->deviation = 0.5;
             parts[i] = bt_rms_norm(g, parts[i], weight, 1e-2);
         }
     }
@@ -252,9 +252,9 @@ static bt_value lora(bt_graph *g, const int64_t *n)
     x = bt_add(g, x, bt_linear(g, "down", h, BT_DIMS(dim(n[1])), options));
     bt_scope_end(g);
     bt_lora_adapt(g, n[3], (double)n[3]);
-    BT_EACH(port, g->ports) {
-        port->frozen = false;
-        port->deviation = port->adapter ? 0.1 : port->deviation;
+    BT_EACH(io, g->ios) {
+        io->frozen = false;
+        io->deviation = io->adapter ? 0.1 : io->deviation;
     }
     return x;
 }
@@ -272,9 +272,9 @@ static bt_value decoding(bt_graph *g, const int64_t *n)
     ids(g, "positions", BT_DIMS(batch(n[0]), seq(n[1])), n[5] * 15, n[5] * BT_PAGE_TOKENS);
     bt_output(g, "y", bt_attention(g, packed_heads(g, n), BT_MASK_CAUSAL, 0));
     bt_page_attention(g, n[5]);
-    bt_port_find(g, "starts", BT_PORT_DATA)->deviation = 1;
-    bt_port_find(g, "pages", BT_PORT_DATA)->deviation = (double)n[5];
-    bt_port_find(g, "cache.0", BT_PORT_DATA)->deviation = 1;
+    bt_graph_io_find(g, "starts", BT_IO_DATA)->deviation = 1;
+    bt_graph_io_find(g, "pages", BT_IO_DATA)->deviation = (double)n[5];
+    bt_graph_io_find(g, "cache.0", BT_IO_DATA)->deviation = 1;
     return BT_NONE;
 }
 
@@ -283,7 +283,7 @@ static bt_value thin_layer(bt_graph *g, const int64_t *n)
 {
     bt_value x = operand(g, "x", BT_DIMS(batch(n[0]), (bt_dim){n[1], BT_ROLE_EMBED}));
     bt_output(g, "y", bt_linear(g, "layer", x, BT_DIMS(dim(n[2])), unit_variance(n[1], true)));
-    bt_thin_layers(g, &(bt_checkpoint){0});
+    bt_skinny_layers(g, &(bt_checkpoint){0});
     return BT_NONE;
 }
 
@@ -355,9 +355,9 @@ static bt_value model(bt_graph *g, const int64_t *n)
              positions = ids(g, "positions", rows, 0, n[2]);
     bt_prediction prediction = (n[0] ? bt_llama : bt_gpt2)(g, &config, tokens, positions);
     /* At their first size, the weights would give some gradients too small to measure. */
-    BT_EACH(port, g->ports)
-        if (port->kind == BT_PORT_WEIGHT)
-            port->deviation = 1 / sqrt((double)config.embed.size);
+    BT_EACH(io, g->ios)
+        if (io->kind == BT_IO_WEIGHT)
+            io->deviation = 1 / sqrt((double)config.embed.size);
     return loss_of(g, prediction, rows, n[4]);
 }
 

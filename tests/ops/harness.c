@@ -24,8 +24,8 @@ bt_program *compile_case(const op_case *c, bt_precision precision, bt_compile_op
     bt_value y = c->build(g, c->n);
     if (y) {
         bt_output(g, "y", y);
-        bt_port dy = {.name = {"dy"}, .deviation = 1};
-        bt_differentiate(g, y, bt_port_add(g, dy, *bt_type_of(g, y)));
+        bt_graph_io dy = {.name = {"dy"}, .deviation = 1};
+        bt_differentiate(g, y, bt_graph_io_add(g, dy, *bt_type_of(g, y)));
     }
     bt_program *program;
     check(bt_compile(g, &options, &program, &err));
@@ -77,19 +77,19 @@ static double cut_to_bf16(double number)
 
 /* Reals are exact in bf16, so that every precision starts from the same numbers. Coefficients and
  * gradients get some noise, or a forgotten gain or addend would go unnoticed. */
-static void draw(const bt_port *port, port_values *values)
+static void draw(const bt_graph_io *io, port_values *values)
 {
-    uint64_t key = XXH3_64bits_withSeed(port->name.text, strlen(port->name.text), port->kind);
+    uint64_t key = XXH3_64bits_withSeed(io->name.text, strlen(io->name.text), io->kind);
     bool real = bt_dtype_is_real(values->tensor.type.dtype);
-    bool noisy = port->kind == BT_PORT_COEFFICIENTS || port->kind == BT_PORT_GRADIENT;
-    double deviation = noisy ? 0.25 : port->deviation;
+    bool noisy = io->kind == BT_IO_COEFFICIENTS || io->kind == BT_IO_GRADIENT;
+    double deviation = noisy ? 0.25 : io->deviation;
     for (size_t i = 0; i < values->count; i++) {
-        if (!port->in)
+        if (!io->in)
             values->before[i] = NAN;
         else if (real)
-            values->before[i] = cut_to_bf16(port->mean + deviation * seeded_normal(key, i));
+            values->before[i] = cut_to_bf16(io->mean + deviation * seeded_normal(key, i));
         else
-            values->before[i] = port->mean + (double)(bt_random_key(key, i) % (uint64_t)deviation);
+            values->before[i] = io->mean + (double)(bt_random_key(key, i) % (uint64_t)deviation);
     }
 }
 
@@ -104,27 +104,27 @@ trial trial_create(const op_case *c, bt_device *device, bt_precision precision,
                                &t.executable, &err));
 
     const bt_graph *g = t.program->graph;
-    t.ports = calloc(g->ports.count, sizeof *t.ports);
-    BT_EACH(port, g->ports) {
-        port_values *values = &t.ports[port - g->ports.items];
-        check(bt_tensor_create(device, *bt_port_type(g, port), &values->tensor, &err));
-        check(bt_executable_bind(t.executable, port->name.text, port->kind, &values->tensor, &err));
+    t.ios = calloc(g->ios.count, sizeof *t.ios);
+    BT_EACH(io, g->ios) {
+        port_values *values = &t.ios[io - g->ios.items];
+        check(bt_tensor_create(device, *bt_graph_io_type(g, io), &values->tensor, &err));
+        check(bt_executable_bind(t.executable, io->name.text, io->kind, &values->tensor, &err));
         values->count = (size_t)bt_shape_elements(&values->tensor.type.shape);
         values->before = calloc(values->count, sizeof(double));
         values->after = calloc(values->count, sizeof(double));
-        draw(port, values);
+        draw(io, values);
     }
     return t;
 }
 
 void trial_destroy(trial *t)
 {
-    for (size_t i = 0; i < t->program->graph->ports.count; i++) {
-        bt_tensor_release(&t->ports[i].tensor);
-        free(t->ports[i].before);
-        free(t->ports[i].after);
+    for (size_t i = 0; i < t->program->graph->ios.count; i++) {
+        bt_tensor_release(&t->ios[i].tensor);
+        free(t->ios[i].before);
+        free(t->ios[i].after);
     }
-    free(t->ports);
+    free(t->ios);
     bt_executable_destroy(t->executable);
     bt_tensor_release(&t->arena);
     bt_program_destroy(t->program);
@@ -159,18 +159,18 @@ void trial_run(const trial *t)
 {
     const bt_graph *g = t->program->graph;
     check(bt_tensor_fill(&t->arena, NAN, 0, 0, 0, &err));
-    for (size_t i = 0; i < g->ports.count; i++)
-        write_port(&t->ports[i]);
+    for (size_t i = 0; i < g->ios.count; i++)
+        write_port(&t->ios[i]);
     check(bt_executable_run(t->executable, BT_BEFORE_PAUSE, &err));
-    BT_EACH(port, g->ports)
-        if (port->out)
-            read_port(&t->ports[port - g->ports.items], port->kind == BT_PORT_GRADIENT);
+    BT_EACH(io, g->ios)
+        if (io->out)
+            read_port(&t->ios[io - g->ios.items], io->kind == BT_IO_GRADIENT);
 }
 
-port_values *trial_port(const trial *t, const char *name, bt_port_kind kind)
+port_values *trial_port(const trial *t, const char *name, bt_graph_io_kind kind)
 {
-    const bt_port *port = bt_port_find(t->program->graph, name, kind);
-    return port ? &t->ports[port - t->program->graph->ports.items] : NULL;
+    const bt_graph_io *io = bt_graph_io_find(t->program->graph, name, kind);
+    return io ? &t->ios[io - t->program->graph->ios.items] : NULL;
 }
 
 /* The worst element is checked too, since a few wrong ones vanish in the norm of a large tensor. */
@@ -198,11 +198,11 @@ static void assert_close(const char *name, const port_values *actual, const port
 void assert_trials_agree(const trial *actual, const trial *reference, double tolerance)
 {
     const bt_graph *g = reference->program->graph;
-    BT_EACH(port, g->ports) {
-        const port_values *expected = &reference->ports[port - g->ports.items];
+    BT_EACH(io, g->ios) {
+        const port_values *expected = &reference->ios[io - g->ios.items];
         bool rounded = tolerance > 0 && expected->tensor.type.dtype == BT_BF16;
-        if (port->out)
-            assert_close(port->name.text, trial_port(actual, port->name.text, port->kind), expected,
+        if (io->out)
+            assert_close(io->name.text, trial_port(actual, io->name.text, io->kind), expected,
                          rounded ? fmax(tolerance, 0x1p-8) : tolerance);
     }
 }

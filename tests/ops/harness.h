@@ -9,7 +9,7 @@
 
 #include <cmocka.h>
 
-#include "compiler/compile.h"
+#include "passes/compile.h"
 #include "runtime/executable.h"
 #include "tests/ops/cases.h"
 
@@ -23,7 +23,7 @@ typedef struct {
     bt_program *program;
     bt_executable *executable;
     bt_tensor arena;
-    port_values *ports;
+    port_values *ios;
 } trial;
 
 /* The result is the port "y", and its gradient the port "dy". */
@@ -45,7 +45,7 @@ void trial_destroy(trial *t);
  * `after` is what the run added to it. */
 void trial_run(const trial *t);
 
-port_values *trial_port(const trial *t, const char *name, bt_port_kind kind); /* or NULL */
+port_values *trial_port(const trial *t, const char *name, bt_graph_io_kind kind); /* or NULL */
 
 /* Every result is within `tolerance` of the reference's, as a share of its size. */
 void assert_trials_agree(const trial *actual, const trial *reference, double tolerance);

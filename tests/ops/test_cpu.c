@@ -23,25 +23,24 @@ static double objective(const trial *t, const port_values *parameter, double ste
     memcpy(parameter->before, original, bytes);
     free(original);
 
-    const port_values *y = trial_port(t, "y", BT_PORT_DATA),
-                      *dy = trial_port(t, "dy", BT_PORT_DATA);
+    const port_values *y = trial_port(t, "y", BT_IO_DATA), *dy = trial_port(t, "dy", BT_IO_DATA);
     double sum = 0;
     for (size_t i = 0; i < y->count; i++)
         sum += y->after[i] * dy->before[i];
     return sum;
 }
 
-static void check_gradient(const trial *t, const trial *probe, const bt_port *port, uint64_t key)
+static void check_gradient(const trial *t, const trial *probe, const bt_graph_io *io, uint64_t key)
 {
-    const char *name = port->name.text;
-    const port_values *gradient = trial_port(t, name, BT_PORT_GRADIENT);
+    const char *name = io->name.text;
+    const port_values *gradient = trial_port(t, name, BT_IO_GRADIENT);
     double slope = 0, squares = 0;
     for (size_t i = 0; i < gradient->count; i++) {
         slope += gradient->after[i] * seeded_normal(key, i);
         squares += gradient->after[i] * gradient->after[i];
     }
-    const port_values *parameter = trial_port(probe, name, port->kind);
-    double step = 0.001 * (port->deviation > 0 ? port->deviation : 1);
+    const port_values *parameter = trial_port(probe, name, io->kind);
+    double step = 0.001 * (io->deviation > 0 ? io->deviation : 1);
     double above = objective(probe, parameter, step, key);
     double below = objective(probe, parameter, -step, key);
     double measured = (above - below) / (2 * step);
@@ -56,9 +55,9 @@ static void gradients_match_finite_differences(void **state)
     trial t = trial_create(*state, one_thread, BT_PRECISION_FP32, plain);
     trial probe = trial_create(*state, one_thread, BT_PRECISION_FP32, plain);
     trial_run(&t);
-    BT_EACH(port, t.program->graph->ports)
-        for (uint64_t key = 1; key <= 2 && bt_port_is_parameter(port); key++)
-            check_gradient(&t, &probe, port, key);
+    BT_EACH(io, t.program->graph->ios)
+        for (uint64_t key = 1; key <= 2 && bt_graph_io_is_parameter(io); key++)
+            check_gradient(&t, &probe, io, key);
     trial_destroy(&t);
     trial_destroy(&probe);
 }

@@ -32,21 +32,21 @@ static int draw(drawing *d, int choices)
     return (int)(bt_random_key(d->seed, d->draws++) % (uint64_t)choices);
 }
 
-static bt_value from_trial(bt_graph *g, const char *name, bt_port_kind kind, bt_shape shape)
+static bt_value from_trial(bt_graph *g, const char *name, bt_graph_io_kind kind, bt_shape shape)
 {
     const port_values *values = trial_port(copied, name, kind);
     float *numbers = malloc(values->count * sizeof *numbers);
     for (size_t i = 0; i < values->count; i++)
         numbers[i] = (float)values->before[i];
-    bt_value value = kind == BT_PORT_DATA ? bt_data(g, BT_F32, shape, numbers)
-                                          : bt_variable(g, name, shape, numbers);
+    bt_value value = kind == BT_IO_DATA ? bt_data(g, BT_F32, shape, numbers)
+                                        : bt_variable(g, name, shape, numbers);
     free(numbers);
     return value;
 }
 
 static bt_value leaf(bt_graph *g, const char *name, bt_shape shape)
 {
-    return copied ? from_trial(g, name, BT_PORT_WEIGHT, shape) : bt_weight(g, name, shape, 1);
+    return copied ? from_trial(g, name, BT_IO_WEIGHT, shape) : bt_weight(g, name, shape, 1);
 }
 
 /* Mostly the newest, so that chains grow long. */
@@ -163,12 +163,12 @@ static void run_eagerly(const op_case *c, const trial *t)
     copied = t;
     bt_value y = c->build(g, c->n);
     bt_backward(
-        g, bt_sum_all(g, bt_multiply(g, y, from_trial(g, "dy", BT_PORT_DATA, bt_shape_of(g, y)))));
+        g, bt_sum_all(g, bt_multiply(g, y, from_trial(g, "dy", BT_IO_DATA, bt_shape_of(g, y)))));
     copied = NULL;
-    read_into(g, y, trial_port(t, "y", BT_PORT_DATA));
+    read_into(g, y, trial_port(t, "y", BT_IO_DATA));
     for (size_t i = 0; i < LEAVES; i++) {
         bt_parameter_info parameter = bt_parameter_at(g, i);
-        read_into(g, parameter.gradient, trial_port(t, parameter.name, BT_PORT_GRADIENT));
+        read_into(g, parameter.gradient, trial_port(t, parameter.name, BT_IO_GRADIENT));
     }
     bt_eager_close(g);
 }

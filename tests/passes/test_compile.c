@@ -8,9 +8,9 @@
 #include <cmocka.h>
 
 #include "blutrain/nn.h"
-#include "compiler/compile.h"
 #include "graph/autodiff.h"
 #include "ops/ops.h"
+#include "passes/compile.h"
 #include "train/model.h"
 
 static bt_error err;

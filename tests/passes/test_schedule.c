@@ -7,7 +7,7 @@
 
 #include <cmocka.h>
 
-#include "planner/rehearsal.h"
+#include "planner/simulated_step.h"
 
 enum { STAGES_MAX = 5, SLOTS_MAX = 64 };
 
@@ -28,12 +28,13 @@ typedef struct {
     int64_t boundaries[BT_BOUNDARY_COUNT], kept;
 } slot;
 
-static void deliver(const bt_timetable *tables, size_t now, int stage, slot slots[][SLOTS_MAX])
+static void deliver(const bt_pipeline_schedule *tables, size_t now, int stage,
+                    slot slots[][SLOTS_MAX])
 {
-    const bt_tick *tick = &tables[stage].ticks.items[now];
+    const bt_pipeline_slot *tick = &tables[stage].ticks.items[now];
     for (const bt_hand_over *in = tick->hand_overs; in < tick->hand_overs + tick->hand_over_count;
          in++) {
-        const bt_tick *other = &tables[in->stage].ticks.items[now];
+        const bt_pipeline_slot *other = &tables[in->stage].ticks.items[now];
         bool receives = in->boundary == BT_ACTIVATION_IN || in->boundary == BT_GRADIENT_IN;
         for (int i = 0; receives && i < other->hand_over_count; i++) {
             const bt_hand_over *out = &other->hand_overs[i];
@@ -44,7 +45,7 @@ static void deliver(const bt_timetable *tables, size_t now, int stage, slot slot
     }
 }
 
-static void work(const bt_tick *tick, int chunk, int chunks, slot *s)
+static void work(const bt_pipeline_slot *tick, int chunk, int chunks, slot *s)
 {
     int source = tick->backward ? chunk + 1 : chunk - 1;
     if (source >= 0 && source < chunks)
@@ -58,12 +59,13 @@ static void work(const bt_tick *tick, int chunk, int chunks, slot *s)
 
 static void play(int stages, int interleave, int64_t micro_batches, bool backward)
 {
-    bt_timetable tables[STAGES_MAX];
+    bt_pipeline_schedule tables[STAGES_MAX];
     slot slots[STAGES_MAX][SLOTS_MAX] = {0};
     for (int stage = 0; stage < stages; stage++) {
         bt_mesh mesh = pipeline(stages, interleave, stage);
-        assert_int_equal(bt_timetable_create(&mesh, micro_batches, backward, &tables[stage], &err),
-                         BT_OK);
+        assert_int_equal(
+            bt_pipeline_schedule_create(&mesh, micro_batches, backward, &tables[stage], &err),
+            BT_OK);
         if (interleave == 1 && backward)
             assert_int_equal(tables[stage].slots, BT_MIN(stages - stage, micro_batches));
     }
@@ -72,7 +74,7 @@ static void play(int stages, int interleave, int64_t micro_batches, bool backwar
         for (int stage = 0; stage < stages; stage++)
             deliver(tables, now, stage, slots);
         for (int stage = 0; stage < stages; stage++) {
-            const bt_tick *tick = &tables[stage].ticks.items[now];
+            const bt_pipeline_slot *tick = &tables[stage].ticks.items[now];
             if (tick->works)
                 work(tick, tick->turn * stages + stage, stages * interleave,
                      &slots[stage][tick->slot]);
@@ -134,7 +136,7 @@ static int64_t below(int64_t end, uint64_t key, uint64_t draw)
 static bt_piece random_piece(uint64_t key, float *indices)
 {
     bt_shape whole = BT_DIMS({3, BT_ROLE_NONE}, {4, BT_ROLE_NONE}, {5, BT_ROLE_NONE});
-    bt_box box = bt_box_whole(whole);
+    bt_shard_extent box = bt_shard_extent_whole(whole);
     for (int dim = 0; dim < whole.rank; dim++) {
         if (below(2, key, 10 + dim) == 0)
             continue;

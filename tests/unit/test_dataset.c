@@ -281,7 +281,7 @@ static void text_read_in_blocks_has_the_ids_of_the_whole(void **state)
     for (int i = 0; i < 2; i++) {
         const char *document = i ? line : text;
         assert_ok(bt_tokenizer_encode(tokenizer, document, strlen(document), &ids, &test_error));
-        assert_true(BT_PUSH(ids, bt_tokenizer_end_token(tokenizer)));
+        assert_true(BT_PUSH(ids, bt_tokenizer_eos(tokenizer)));
     }
     int64_t sequence = (int64_t)ids.count - 1;
     bt_dataset *dataset = open_dataset(
@@ -312,7 +312,7 @@ static void shakespeare_splits_as_in_nanogpt(void **state)
 static void a_mix_keeps_its_proportions_and_each_part_its_epochs(void **state)
 {
     (void)state;
-    const bt_ingredient mix[] = {{1, 0.5}, {2, 7}, {1, 2.5}};
+    const bt_mixture_source mix[] = {{1, 0.5}, {2, 7}, {1, 2.5}};
     const int samples[] = {3, 10, 20};
     write_counting("a", 0, 3 * SEQUENCE + 1);
     write_counting("b1", 1000, 4 * SEQUENCE + 1);

@@ -3,10 +3,10 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "io/checkpoint/checkpoint.h"
+#include "io/huggingface/names.h"
 #include "ops/ops.h"
 #include "tests/unit/scratch.h"
-#include "train/checkpoint/checkpoint.h"
-#include "train/huggingface/names.h"
 
 static bt_rope_settings rope_of(const char *config)
 {
@@ -44,13 +44,13 @@ static void an_element_turns_with_the_one_half_a_head_on(void **state)
 static bt_status read_parameters(const bt_checkpoint *checkpoint, const bt_graph *g)
 {
     bt_status status = BT_OK;
-    BT_EACH(port, g->ports) {
-        if (!bt_port_is_parameter(port) || status != BT_OK)
+    BT_EACH(io, g->ios) {
+        if (!bt_graph_io_is_parameter(io) || status != BT_OK)
             continue;
-        bt_piece whole = {port->box, 0, bt_shape_elements(&port->box.whole)};
+        bt_piece whole = {io->box, 0, bt_shape_elements(&io->box.whole)};
         float *numbers = malloc((size_t)whole.count * sizeof *numbers);
-        status = bt_pretrained_read(checkpoint->pretrained, port->name.text, &whole, numbers,
-                                    &test_error);
+        status =
+            bt_pretrained_read(checkpoint->pretrained, io->name.text, &whole, numbers, &test_error);
         free(numbers);
     }
     return status;

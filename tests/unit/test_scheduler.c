@@ -8,7 +8,7 @@
 enum { PAGES = 32, STREAMS = 16, MAX_TOKENS = 400, PROMPT = 20, MOST = 6000 };
 
 typedef struct {
-    bt_claim claim;
+    bt_decode_sequence claim;
     int length;
     int64_t start, end;
 } request;
@@ -67,7 +67,7 @@ static void step(world *w)
         BT_EACH(page, r->claim.pages)
             holders[*page]++;
         assert_true(BT_PUSH(r->claim.tokens, 0));
-        if (bt_claim_made(&r->claim) == r->length) {
+        if (bt_decode_sequence_made(&r->claim) == r->length) {
             r->end = s->steps;
             bt_scheduler_remove(s, &r->claim, true);
         }

@@ -2,8 +2,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "data/tokenizer.h"
 #include "tests/unit/scratch.h"
+#include "tokenizer/tokenizer.h"
 
 static bt_tokenizer *open_tokenizer(const char *name)
 {
@@ -103,7 +103,7 @@ static void gpt2_matches_the_ggml_vectors(void **state)
     }
     assert_int_equal(cases, 46);
     assert_int_equal(bt_tokenizer_vocab(tokenizer), 50257);
-    assert_int_equal(bt_tokenizer_end_token(tokenizer), 50256);
+    assert_int_equal(bt_tokenizer_eos(tokenizer), 50256);
     fclose(outputs);
     bt_file_unmap(&inputs);
     bt_tokenizer_destroy(tokenizer);

@@ -3,7 +3,7 @@
 #include <unistd.h>
 
 #include "base/activity.h"
-#include "coordinator/supervisor/pulses.h"
+#include "coordinator/supervisor/heartbeats.h"
 #include "tests/unit/scratch.h"
 
 enum { RANKS = 4 };

@@ -10,9 +10,9 @@
 #include "base/private.h"
 #include "base/units.h"
 #include "worker/commands.h"
-#include "worker/engine_flags.h"
-#include "worker/serve/door.h"
+#include "worker/serve/listener.h"
 #include "worker/serve/server.h"
+#include "worker/tools/engine_flags.h"
 
 enum { IDLE_MILLISECONDS = 200, MOST_ROUNDS = 16, MOST_REQUESTS = 100000 };
 static const double watch_seconds = 0.05;

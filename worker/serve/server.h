@@ -3,9 +3,9 @@
 #ifndef BT_WORKER_SERVE_SERVER_H
 #define BT_WORKER_SERVE_SERVER_H
 
-#include "infer/reply.h"
 #include "proto/http.h"
 #include "worker/serve/metrics.h"
+#include "worker/serve/reply.h"
 
 /* An HTTP request, from its headers to the end of its reply. */
 typedef struct {

@@ -6,7 +6,7 @@
 
 #include "comm/transport.h"
 
-_Static_assert(sizeof(ncclUniqueId) == sizeof((bt_meeting){0}.token), "the token is NCCL's id");
+_Static_assert(sizeof(ncclUniqueId) == sizeof((bt_rendezvous){0}.token), "the token is NCCL's id");
 
 static bt_fault fault_of(ncclResult_t result)
 {
@@ -46,7 +46,7 @@ static bt_fault end_group(ncclResult_t so_far)
 }
 
 /* Sends and receives connect at their first use, whatever NCCL_RUNTIME_CONNECT says. */
-static bt_fault connect_peers(const bt_meeting *meeting, ncclComm_t communicator)
+static bt_fault connect_peers(const bt_rendezvous *meeting, ncclComm_t communicator)
 {
     char *bytes;
     if (cudaMalloc((void **)&bytes, (size_t)meeting->size + 1) != cudaSuccess)
@@ -66,7 +66,7 @@ static bt_fault connect_peers(const bt_meeting *meeting, ncclComm_t communicator
     return finished == cudaSuccess ? fault : cudaGetErrorString(finished);
 }
 
-static bt_fault invite(bt_meeting *meeting)
+static bt_fault invite(bt_rendezvous *meeting)
 {
     set_defaults();
     ncclUniqueId id = {0};
@@ -75,7 +75,7 @@ static bt_fault invite(bt_meeting *meeting)
     return fault;
 }
 
-static bt_fault open_link(const bt_meeting *meeting, void **link)
+static bt_fault open_link(const bt_rendezvous *meeting, void **link)
 {
     if (meeting->size == 1)
         return NULL;

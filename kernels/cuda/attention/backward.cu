@@ -40,12 +40,12 @@ __global__ void __launch_bounds__(THREADS)
     storage.queries.load(block.rows(args.q), block.first);
     storage.d_out.load(d_out, block.first);
 
-    float log_sums[W::LANE_ROWS], deltas[W::LANE_ROWS];
+    float logsumexp[W::LANE_ROWS], deltas[W::LANE_ROWS];
 #pragma unroll
     for (int row = 0; row < W::LANE_ROWS; row++) {
         const bool inside = block.query(row) < args.sequence;
         const int64_t index = block.head.first_row(args) + block.query(row);
-        log_sums[row] = inside ? args.log_sums[index] * LOG2_E : 0;
+        logsumexp[row] = inside ? args.logsumexp[index] * LOG2_E : 0;
         deltas[row] = delta_of(block.rows(dense_heads(args, args.out)), d_out, block.query(row));
         if (inside && block.left == 0 && block.lane % 4 == 0)
             all_deltas[index] = deltas[row];
@@ -57,7 +57,7 @@ __global__ void __launch_bounds__(THREADS)
         auto scores = block.score(storage.queries, keys);
         auto d_scores = block.score(storage.d_out, values);
         scores.each([&](int row, int column) {
-            scores(row, column) = scores(row, column) * scale - log_sums[row];
+            scores(row, column) = scores(row, column) * scale - logsumexp[row];
         });
         block.mask(scores, key);
         block.drop(d_scores, key);
@@ -81,7 +81,7 @@ struct QueryFacts {
                                     int query)
     {
         const int64_t index = head.first_row(args) + min(query, int(args.sequence) - 1);
-        return {args.log_sums[index], deltas[index], Window::of(args, head.sample, query),
+        return {args.logsumexp[index], deltas[index], Window::of(args, head.sample, query),
                 head.dropout_key(args, query)};
     }
 };

@@ -67,13 +67,13 @@ __global__ void __launch_bounds__(THREADS) forward(const __grid_constant__ bt_at
         block.mix(result, scores, values);
     });
 
-    float *log_sums = args.log_sums + block.head.first_row(args), inverses[W::LANE_ROWS];
+    float *logsumexp = args.logsumexp + block.head.first_row(args), inverses[W::LANE_ROWS];
 #pragma unroll
     for (int row = 0; row < W::LANE_ROWS; row++) {
         const float sum = warp_sum<QUAD>(softmax.sums[row]);
         inverses[row] = 1 / sum;
         if (block.left == 0 && block.lane % 4 == 0 && block.query(row) < args.sequence)
-            log_sums[block.query(row)] = (softmax.maxima[row] + log2f(sum)) * LN_2;
+            logsumexp[block.query(row)] = (softmax.maxima[row] + log2f(sum)) * LN_2;
     }
     result.each([&](int row, int column) { result(row, column) *= inverses[row]; });
     block.store(result, storage.queries, block.rows(dense_heads(args, args.out)), block.first);

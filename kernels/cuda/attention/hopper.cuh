@@ -17,7 +17,7 @@ inline bool copyable(const bt_heads &heads)
 
 inline bool serves(const bt_attention_args &args, const bt_launch *launch)
 {
-    const int widest_bf16 = args.dropout.rate > 0 ? 128 : BT_MAX_HEAD_WIDTH;
+    const int widest_bf16 = args.dropout.rate > 0 ? 128 : BT_MAX_HEAD_DIM;
     const int widest = args.type == BT_REAL_BF16 ? widest_bf16 : args.tf32 ? 64 : 0;
     return launch->hopper && args.width <= widest && args.width % 8 == 0 && args.scale > 0 &&
            copyable(args.q) && copyable(args.k) && copyable(args.v) && aligned(args.out);

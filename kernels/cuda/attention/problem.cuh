@@ -41,7 +41,7 @@ struct Head {
                member * args.width;
     }
 
-    /* Where its queries start in an array shaped like `log_sums`. */
+    /* Where its queries start in an array shaped like `logsumexp`. */
     __device__ int64_t first_row(const bt_attention_args &args) const
     {
         return ((sample * args.heads + head) * args.group + member) * args.sequence;

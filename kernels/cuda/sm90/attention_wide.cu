@@ -14,7 +14,7 @@ namespace bt::sm90::attention
 namespace
 {
 
-constexpr int WIDTH = BT_MAX_HEAD_WIDTH;
+constexpr int WIDTH = BT_MAX_HEAD_DIM;
 constexpr int HEADS_IN_FLIGHT = 8; /* so that their keys and values stay in the L2 cache */
 
 /* It lends this file the other passes' planning of items. */
@@ -151,7 +151,7 @@ class Consumer
             windows[row] = Window::of(args, item.head.sample, first + thread_row(row));
             if constexpr (RESULT == Result::DQ) {
                 const Notes &notes = *parameters.template notes<false>(item.index, first);
-                bases[row] = notes.log_sums[Notes::place_of(thread_row(row))];
+                bases[row] = notes.logsumexp[Notes::place_of(thread_row(row))];
                 deltas[row] = notes.deltas[Notes::place_of(thread_row(row))];
             }
         }
@@ -269,7 +269,7 @@ class Consumer
         const float scale = args.scale * LOG2_E;
         ColumnNotes of_column;
         if constexpr (P::KEYS_RESIDENT)
-            of_column.load(notes.log_sums);
+            of_column.load(notes.logsumexp);
         scores.each([&](int i, int row, int column) {
             scores[i] =
                 fast_exp2(scores[i] * scale - (P::KEYS_RESIDENT ? of_column[column] : bases[row]));
@@ -291,7 +291,7 @@ class Consumer
             result.scale(__fdividef(1, upper), __fdividef(1, lower));
             const int row = threadIdx.x % QUAD, query = first + thread_row(row);
             if (row < 2 && query < int(args.sequence))
-                args.log_sums[item.head.first_row(args) + query] =
+                args.logsumexp[item.head.first_row(args) + query] =
                     ((row == 0 ? bases[0] : bases[1]) + __log2f(row == 0 ? upper : lower)) * LN_2;
         } else if constexpr (P::GRADIENT_OF_SCORES) {
             result.scale(args.scale, args.scale);
@@ -372,8 +372,8 @@ __global__ void write_notes(const __grid_constant__ BackwardParameters parameter
         return;
     Notes &notes = *parameters.notes<false>(index, query);
     notes.deltas[Notes::place_of(query % TOKENS)] = delta;
-    notes.log_sums[Notes::place_of(query % TOKENS)] =
-        query < args.sequence ? args.log_sums[head.first_row(args) + query] * LOG2_E : INFINITY;
+    notes.logsumexp[Notes::place_of(query % TOKENS)] =
+        query < args.sequence ? args.logsumexp[head.first_row(args) + query] * LOG2_E : INFINITY;
 }
 
 } // namespace

@@ -93,7 +93,7 @@ Kernel kernel_if_fit(const bt_gemm_args &args)
     bool fit = bt_gemm_operand_bytes(&args) == sizeof(typename V::In) &&
                bt_real_bytes(args.out_type) == sizeof(typename V::Out) &&
                args.a.k_major == V::A_K_MAJOR &&
-               (V::TRIPLE ? bt_gemm_is_triple(&args)
+               (V::TRIPLE ? bt_gemm_is_3xtf32(&args)
                 : V::TF32 ? args.tf32
                           : args.b.k_major == V::B_K_MAJOR) &&
                (V::ACTIVATES || args.epilogue != BT_EPILOGUE_ACTIVATE) &&
@@ -195,7 +195,7 @@ bool hopper_gemm_pays(const bt_gemm_args &args, int workers)
     double useful = double(args.m) * args.n / (TILE * schedule.columns) * schedule.blocks;
     /* The library has smaller tiles, but it pays for each pass that is not fused, and it does fp32
      * without the tensor cores. */
-    bool ahead = args.epilogue != BT_EPILOGUE_STORE || args.a_sums || bt_gemm_is_triple(&args);
+    bool ahead = args.epilogue != BT_EPILOGUE_STORE || args.a_sums || bt_gemm_is_3xtf32(&args);
     return useful >= (ahead ? 0.5 : 0.75) * cost * schedule.clusters;
 }
 
@@ -220,7 +220,7 @@ bt_fault hopper_gemm(const bt_gemm_args &args, const bt_launch *launch, const fl
 
 bool hopper_grouped_gemm_fits(const bt_grouped_gemm_args &args)
 {
-    return !bt_gemm_is_triple(&args.product) && hopper_gemm_fits(args.product);
+    return !bt_gemm_is_3xtf32(&args.product) && hopper_gemm_fits(args.product);
 }
 
 /* A block of k that runs past one group's b meets the zeros past the end of a. */

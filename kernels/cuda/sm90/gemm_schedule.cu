@@ -61,7 +61,7 @@ Schedule plan_schedule(const bt_gemm_args &args, bool linear, int workers, int64
     whole.clusters = std::clamp(workers / CLUSTER, 1, MAX_CLUSTERS);
     whole.rows = args.m;
     whole.tiles_down = bt_ceil_div(args.m, TILE);
-    whole.columns = tile_columns(bt_gemm_is_triple(&args));
+    whole.columns = tile_columns(bt_gemm_is_3xtf32(&args));
     whole.tiles_across = bt_ceil_div(args.n, whole.columns);
     whole.blocks = blocks_in(args, args.k) + blocks_in(args, args.rank);
     if (args.bias)

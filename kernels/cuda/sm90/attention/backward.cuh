@@ -16,8 +16,8 @@ namespace bt::sm90::attention
 template <bool EXTRAS>
 struct alignas(16) QueryNotes {
 
-    float log_sums[TOKENS]; /* in base 2; infinite past the sequence, so that weights are zero */
-    float deltas[TOKENS];   /* out . d_out: the mean of the weights' gradients */
+    float logsumexp[TOKENS]; /* in base 2; infinite past the sequence, so that weights are zero */
+    float deltas[TOKENS];    /* out . d_out: the mean of the weights' gradients */
 
     /* The order lets a thread read four of its queries at once. */
     static BT_DEVICE int place_of(int query)

@@ -104,7 +104,7 @@ class ForwardPass : public QueryPass<S>
         const int sequence = args.sequence;
         const float log_sum = (row == 0 ? bases[0] : bases[1]) + __log2f(row == 0 ? upper : lower);
         if (row < 2 && query < sequence)
-            args.log_sums[int64_t(index) * sequence + query] = log_sum * LN_2;
+            args.logsumexp[int64_t(index) * sequence + query] = log_sum * LN_2;
         __syncwarp();
     }
 

@@ -113,7 +113,7 @@ class KeyGradientPass : public S
     /* Shared memory is slow to answer while products read it, so notes are asked for early. */
     BT_DEVICE void prepare(const StageNotes &notes, bool first_step)
     {
-        log_sums.load(notes.log_sums);
+        logsumexp.load(notes.logsumexp);
         if (first_step) {
             dk = dv = {};
             dk.pin();
@@ -127,7 +127,7 @@ class KeyGradientPass : public S
         mask(notes);
         const float scale = parameters.args.scale * LOG2_E;
         scores.each([&](int i, int, int column) {
-            scores[i] = fast_exp2(scores[i] * scale - log_sums[column]);
+            scores[i] = fast_exp2(scores[i] * scale - logsumexp[column]);
         });
         deltas.load(notes.deltas);
         scores.pin();
@@ -164,7 +164,7 @@ class KeyGradientPass : public S
     const int first;
     int diagonal_steps; /* still to come */
     typename S::Resident keys, values;
-    ColumnNotes log_sums, deltas;
+    ColumnNotes logsumexp, deltas;
     Sums<TOKENS> scores, d_scores;
     typename S::Weights weights, d_weights;
     Sums<S::WIDTH> dk, dv;

@@ -22,7 +22,7 @@ class QueryGradientPass : public QueryPass<S>
         Rows queries[S::GROUPS], out[S::GROUPS], d_out[S::GROUPS];
     };
     struct SlotNotes {
-        float log_sums[S::ROWS];
+        float logsumexp[S::ROWS];
     };
 
     static BT_DEVICE void load_slot(const Parameters &parameters, const Item &item, Slot &slot,
@@ -38,12 +38,12 @@ class QueryGradientPass : public QueryPass<S>
     static BT_DEVICE void write_notes(const bt_attention_args &args, const Item &item,
                                       SlotNotes &notes)
     {
-        const float *log_sums = args.log_sums + item.head.first_row(args);
+        const float *logsumexp = args.logsumexp + item.head.first_row(args);
 #pragma unroll
         for (int i = 0; i < S::ROWS; i += WARP) {
             const int row = i + threadIdx.x % WARP, query = item.first + row;
             const bool inside = query >= 0 && query < int(args.sequence);
-            notes.log_sums[row] = inside ? __ldg(log_sums + query) * LOG2_E : INFINITY;
+            notes.logsumexp[row] = inside ? __ldg(logsumexp + query) * LOG2_E : INFINITY;
         }
     }
 
@@ -55,7 +55,7 @@ class QueryGradientPass : public QueryPass<S>
         d_out.load(slot.d_out[part]);
         out.load(slot.out[part]);
         for (int row = 0; row < 2; row++)
-            log_sums[row] = notes.log_sums[part * TOKENS + thread_row(row)];
+            logsumexp[row] = notes.logsumexp[part * TOKENS + thread_row(row)];
     }
 
     BT_DEVICE void start_scoring(const typename Base::Stage &stage)
@@ -85,7 +85,7 @@ class QueryGradientPass : public QueryPass<S>
         scores.pin();
         Base::mask(scores);
         scores.each([&](int i, int row, int) {
-            scores[i] = fast_exp2(scores[i] * (args.scale * LOG2_E) - log_sums[row]);
+            scores[i] = fast_exp2(scores[i] * (args.scale * LOG2_E) - logsumexp[row]);
         });
         scores.pin();
     }
@@ -118,7 +118,7 @@ class QueryGradientPass : public QueryPass<S>
     Sums<TOKENS> scores, d_scores;
     typename S::Weights weights;
     Sums<S::WIDTH> dq;
-    float log_sums[2], deltas[2] = {};
+    float logsumexp[2], deltas[2] = {};
 
     BT_DEVICE void leave_notes()
     {
@@ -126,7 +126,7 @@ class QueryGradientPass : public QueryPass<S>
         const int row = threadIdx.x % QUAD, query = thread_row(row);
         if (row >= 2)
             return;
-        notes.log_sums[notes.place_of(query)] = row == 0 ? log_sums[0] : log_sums[1];
+        notes.logsumexp[notes.place_of(query)] = row == 0 ? logsumexp[0] : logsumexp[1];
         notes.deltas[notes.place_of(query)] = row == 0 ? deltas[0] : deltas[1];
         if constexpr (S::EXTRAS)
             notes.extras[query] = row == 0 ? Base::extras[0] : Base::extras[1];

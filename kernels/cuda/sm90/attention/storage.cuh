@@ -2,8 +2,8 @@
 #ifndef BT_KERNELS_CUDA_SM90_ATTENTION_STORAGE_CUH
 #define BT_KERNELS_CUDA_SM90_ATTENTION_STORAGE_CUH
 
-#include "kernels/cuda/sm90/attention/outbox.cuh"
-#include "kernels/cuda/sm90/attention/products.cuh"
+#include "kernels/cuda/sm90/attention/epilogue_staging.cuh"
+#include "kernels/cuda/sm90/attention/matmuls.cuh"
 
 namespace bt::sm90::attention
 {

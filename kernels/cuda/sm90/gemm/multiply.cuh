@@ -5,7 +5,7 @@
 #define BT_KERNELS_CUDA_SM90_GEMM_MULTIPLY_CUH
 
 #include "kernels/cuda/sm90/gemm/a_sums.cuh"
-#include "kernels/cuda/sm90/gemm/products.cuh"
+#include "kernels/cuda/sm90/gemm/mma.cuh"
 
 namespace bt::sm90::gemm
 {

@@ -50,7 +50,7 @@ inline bt_gemm_operand prepare_b(const bt_gemm_args &args, const bt_launch *laun
     int64_t stride = bt_gemm_copy_stride(&args);
     int squares = bt_ceil_div(args.k, SQUARE) * bt_ceil_div(args.n, SQUARE);
     launch_early(prepare_kernel, squares, dim3(SQUARE, SQUARE_DEPTH), 0, launch, args.b, args.n,
-                 args.k, bt_gemm_is_triple(&args), copy, stride);
+                 args.k, bt_gemm_is_3xtf32(&args), copy, stride);
     return {copy, stride, true};
 }
 

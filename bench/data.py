@@ -1,0 +1,134 @@
+"""Tokenising against the tokenizers library, and the loader against NumPy.
+
+Run as a module, it shows how our time and memory grow with the input.
+"""
+
+import json
+import random
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+from bench.report import spread
+from bench.training import CPU_THREADS, SAME_THREADS
+from tests.support.project import BUILD, ROOT
+from tests.support.tokenizers import TEST_DATA
+
+CORPORA = ["tinyshakespeare.txt", "wikitext2-test.txt", "wikitext2-valid.txt"]
+DOCUMENT_CHARACTERS, REPEATS, SEQUENCE = 4000, 3, 1024
+
+
+def run(*command):
+    """Its seconds, its peak of resident MiB, and its output."""
+    started, peak = time.perf_counter(), 0
+    environment = SAME_THREADS | {"RAYON_NUM_THREADS": str(CPU_THREADS)}
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE) as process:
+        while process.poll() is None:
+            found = re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text())
+            peak = int(found[1]) >> 10 if found else peak
+            time.sleep(0.005)
+        assert process.returncode == 0
+        return time.perf_counter() - started, peak, process.stdout.read()
+
+
+def definition(name):
+    return TEST_DATA / f"tokenizers/{name}/tokenizer.json"
+
+
+def run_ours(source, name="gpt2"):
+    flags = ["--tokenizer", definition(name), "--output", source.parent / "ours.npy"]
+    return run(BUILD / "bin/bt", "data", "tokenize", source, *flags)[:2]
+
+
+def real_text():
+    return "".join((TEST_DATA / "text" / name).read_text() for name in CORPORA)
+
+
+def write_lines(path, copies):
+    text, size = real_text(), DOCUMENT_CHARACTERS
+    lines = [json.dumps({"text": text[at : at + size]}) + "\n" for at in range(0, len(text), size)]
+    path.write_text("".join(lines) * copies)
+    return path
+
+
+def tokenize():
+    if not TEST_DATA.exists():
+        print("tokenize-cpu: skipped, as there is no BT_TEST_DATA")
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        source, saved = write_lines(Path(scratch, "a.jsonl"), 8), Path(scratch, "theirs.npy")
+        megabytes = source.stat().st_size / 1e6
+        for name in ("gpt2", "smollm2"):
+            peer = [sys.executable, ROOT / "bench/data_peer.py", source, definition(name)]
+            runs = [(run_ours(source, name), run(*peer, saved)) for _ in range(REPEATS)]
+            assert np.array_equal(np.load(Path(scratch, "ours.npy")), np.load(saved))
+            yield {
+                "work": f"tokenising JSON Lines, {name}",
+                "peer": "tokenizers",
+                "unit": "MB/s",
+                "ours": spread([megabytes / ours[0] for ours, _ in runs]),
+                "theirs": spread([megabytes / float(theirs[2]) for _, theirs in runs]),
+                "mib": [side[1] for side in runs[-1]],
+            }
+
+
+def numpy_rate(shards, samples=50_000):
+    """Slices of mapped files at random places, widened and checked as ours are."""
+    rng, batch = np.random.default_rng(1), np.empty((2, SEQUENCE), np.int32)
+    places = rng.integers([len(shards), len(shards[0]) - SEQUENCE], size=(samples, 2)).tolist()
+    started = time.perf_counter()
+    for shard, at in places:
+        sample = shards[shard][at : at + SEQUENCE + 1]
+        assert sample.max() < 50257
+        batch[0], batch[1] = sample[:-1], sample[1:]
+    return samples * SEQUENCE / (time.perf_counter() - started)
+
+
+def load():
+    with tempfile.TemporaryDirectory() as scratch:
+        paths = [Path(scratch, f"{shard}.npy") for shard in range(16)]
+        for seed, path in enumerate(paths):
+            np.save(path, np.random.default_rng(seed).integers(50257, size=1 << 24, dtype="uint16"))
+        ours = subprocess.check_output([BUILD / "bench/data_loader", *paths]).split()
+        shards = [np.asarray(np.load(path, mmap_mode="r")) for path in paths]
+        yield {
+            "work": "loading shuffled samples, one core",
+            "peer": "NumPy",
+            "unit": "M tokens/s",
+            "ours": spread([float(rate) / 1e6 for rate in ours]),
+            "theirs": spread([numpy_rate(shards) / 1e6 for _ in ours]),
+        }
+
+
+def main():
+    letters = random.Random(1)
+    inputs = {
+        "JSON Lines": ([10, 40, 160], lambda path, mb: write_lines(path, round(mb / 3.6))),
+        "plain text": (
+            [10, 40, 160],
+            lambda path, mb: path.write_text(real_text() * round(mb / 3.5)),
+        ),
+        "one word": (
+            [2.5, 10, 40],
+            lambda path, mb: path.write_text(
+                "".join(letters.choices("etaoinshr", k=int(mb * 1e6)))
+            ),
+        ),
+        "one letter": ([2.5, 10, 40], lambda path, mb: path.write_text("a" * int(mb * 1e6))),
+    }
+    with tempfile.TemporaryDirectory() as scratch:
+        path = Path(scratch, "input")
+        for name, (sizes, write) in inputs.items():
+            for megabytes in sizes:
+                write(path, megabytes)
+                seconds, mib = min(run_ours(path) for _ in range(REPEATS))
+                print(f"{name:11} {path.stat().st_size / 1e6:6.1f} MB {seconds:6.2f} s {mib:5} MiB")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,30 @@
+"""How the time to the first step grows with the number of layers."""
+
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from bench.training import running
+
+
+def first_step_seconds(model):
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        np.save(folder / "tokens.npy", np.arange(4000, dtype=np.uint16) % 256)
+        spec = {
+            "model": model | {"width": 16, "heads": 2, "context": 16, "vocab": 256},
+            "data": {"train": "tokens.npy"},
+            "train": {"steps": 10**6, "batch": 4, "device": "cpu"},
+            "resources": {"cpus_per_rank": 1},
+        }
+        with running(spec, folder) as next_steps:
+            return next_steps()[0]["seen"]
+
+
+def start_up():
+    for arch in ("llama", "moe"):
+        shallow, deep = (first_step_seconds({"arch": arch, "layers": n}) for n in (100, 1000))
+        yield {"work": f"{arch}, 1,000 layers: first step", "figure": deep, "form": "{:.1f} s"}
+        work = f"{arch}, 1,000 layers: first step, over that of 100 layers"
+        yield {"work": work, "figure": deep / shallow, "form": "{:.1f}x"}

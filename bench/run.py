@@ -1,0 +1,80 @@
+"""Runs both sides of each ratio in turn, and appends the results to a file of JSON lines."""
+
+import argparse
+import json
+import subprocess
+from functools import partial
+from pathlib import Path
+
+from bench import (
+    classifier,
+    compiling,
+    data,
+    depth,
+    fidelity,
+    kernels,
+    real_model,
+    report,
+    scheduling,
+    serving,
+    sweep,
+    training,
+)
+from tests.support.project import BUILD
+
+BENCHMARKS = {name: partial(training.measure, w) for name, w in training.WORKLOADS.items()} | {
+    "checkpoint": training.checkpoint_stall,
+    "fidelity-gpt2": fidelity.gpt2,
+    "fidelity-llama": fidelity.llama,
+    "gemm": kernels.gemm,
+    "attention": kernels.attention,
+    "generated": compiling.generated,
+    "cnn-bilstm": classifier.speed,
+    "serving": serving.llama,
+    "prefill": serving.prefill,
+    "mxfp4": serving.mxfp4,
+    "scheduling-cpu": scheduling.measure,
+    "perplexity-cpu": real_model.perplexity,
+    "alerts-cpu": real_model.explanations,
+    "compile-cpu": compiling.compile_times,
+    "plan-cpu": compiling.planning,
+    "depth-cpu": depth.start_up,
+    "sweep-cpu": sweep.measure,
+    "gemm-cpu": kernels.cpu_gemm,
+    "tokenize-cpu": data.tokenize,
+    "loader-cpu": data.load,
+}
+
+
+def describe_hardware():
+    probe = json.loads(subprocess.check_output([BUILD / "bin/bt-worker", "probe"]))
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    names = [line.split(": ")[1] for line in lines if line.startswith("model name")] + ["CPU"]
+    cpu = f"{names[0]}, {training.CPU_THREADS} threads, {probe['cpu']['instruction_set']}"
+    return cpu, next((gpu["name"] for gpu in probe["cuda"]["devices"]), None)
+
+
+def main():
+    cli = argparse.ArgumentParser(description=__doc__)
+    cli.add_argument("--only", nargs="+", choices=BENCHMARKS, default=list(BENCHMARKS))
+    cli.add_argument("--rounds", type=int, default=2)
+    cli.add_argument("--output", type=Path, default=BUILD / "bench.jsonl")
+    args = cli.parse_args()
+
+    cpu, gpu = describe_hardware()
+    rows = []
+    for name in args.only:
+        hardware = cpu if name.endswith("cpu") else gpu
+        if not hardware:
+            print(f"{name}: skipped, as there is no GPU")
+            continue
+        for _ in range(args.rounds):
+            for row in BENCHMARKS[name]():
+                rows.append(row | {"benchmark": name, "hardware": hardware})
+                with args.output.open("a") as output:
+                    print(json.dumps(rows[-1]), file=output)
+    print(report.tables(rows))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,60 @@
+"""The PyTorch side of fidelity.py: torch_fidelity.py loss|errors CHECKPOINT SPEC. Prints JSON."""
+
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from tests.peers.reference import Network, adamw
+from tests.support import checkpoints, parity
+
+MODEL = {"arch": "gpt2", "layers": 12}
+
+
+def batches(spec, split):
+    tokens = torch.tensor(np.load(spec["data"][split]).astype(np.int64), device="cuda")
+    sides = (t.view(-1, spec["train"]["batch"], 1024) for t in (tokens[:-1], tokens[1:]))
+    return list(zip(*sides, strict=True))
+
+
+def loss_of(network, batch, bf16=True):
+    with torch.autocast("cuda", torch.bfloat16, enabled=bf16):
+        return F.cross_entropy(network.logits(batch[0]).flatten(0, 1), batch[1].flatten())
+
+
+def loss(start, spec):
+    """Over the validation text, after training in bf16."""
+    network = Network(MODEL, checkpoints.read(start, "weights/"), "cuda")
+    optimizer, training = adamw(network.weights, fused=True), batches(spec, "train")
+    steps = spec["train"]["steps"]
+    warmup, lr, least = (spec["optimizer"][key] for key in ("warmup", "lr", "min_lr"))
+    for step in range(steps):
+        corners = [0, warmup, warmup + 1, steps + 1], [0, lr, lr, least]
+        for group in optimizer.param_groups:
+            group["lr"] = float(np.interp(step + 1, *corners))
+        loss_of(network, training[step % len(training)]).backward()
+        torch.nn.utils.clip_grad_norm_(network.weights.values(), parity.OPTIMIZER["clip"])
+        optimizer.step()
+        optimizer.zero_grad()
+    with torch.no_grad():
+        return np.mean([loss_of(network, batch).item() for batch in batches(spec, "validation")])
+
+
+def errors(start, spec):
+    """Of each tensor's first gradient against float64: ours, and PyTorch's in fp32."""
+    weights, gradients = checkpoints.read(start, "weights/"), []
+    for dtype in (np.float32, np.float64):
+        network = Network(MODEL, {name: w.astype(dtype) for name, w in weights.items()}, "cuda")
+        loss_of(network, batches(spec, "train")[0], bf16=False).backward()
+        gradients.append({name: w.grad.cpu().numpy() for name, w in network.weights.items()})
+    ours = parity.first_gradients(start.parents[1] / "first/checkpoints/step-00000001")
+    sides = (parity.errors(side, gradients[1]).values() for side in (ours, gradients[0]))
+    return [float(np.mean(list(side))) for side in sides]
+
+
+if __name__ == "__main__":
+    question = {"loss": loss, "errors": errors}[sys.argv[1]]
+    print(json.dumps(question(Path(sys.argv[2]), json.loads(sys.argv[3]))))

@@ -1,0 +1,233 @@
+"""Whole optimizer steps: `bt train` and PyTorch in turn, on the same device and sizes."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+
+from tests.support.project import BUILD, ROOT
+
+WARM_STEPS = 3
+CPU_THREADS = min(8, len(os.sched_getaffinity(0)))
+SAME_THREADS = os.environ | {"OMP_NUM_THREADS": str(CPU_THREADS)}
+
+
+@dataclass
+class Workload:
+    model: str
+    precision: str
+    micro_batch: int
+    micro_batches: int
+    steps: int
+    # Each of our rows is a label and its settings. The peer is the fastest of `peers`.
+    ours: dict = field(default_factory=lambda: {"": {}})
+    peers: tuple = ("torch.compile",)
+    device: str = "cuda"
+    sequence: int = 0  # set for a model of shapes/, whose peer is transformers
+    lora: int = 0
+
+
+def shape(name, sequence, micro_batch, micro_batches, fp8=False, lora=0):
+    ours = {"": {}} | ({", ours in fp8": {"precision": "fp8"}} if fp8 else {})
+    sizes = (micro_batch, micro_batches, 6)
+    return Workload(name, "bf16", *sizes, ours, (HF_PEER,), sequence=sequence, lora=lora)
+
+
+HF_PEER = "transformers, compiled"
+SHAPES = ROOT / "bench/shapes"
+RECOMPUTING = {"": {}, ", recompute cheap": {"recompute": "cheap"}}
+WORKLOADS = {
+    "gpt2-bf16": Workload("gpt2-124m", "bf16", 32, 4, 20, RECOMPUTING),
+    "gpt2-tf32": Workload("gpt2-124m", "tf32", 32, 4, 8),
+    "gpt2-fp32": Workload("gpt2-124m", "fp32", 32, 2, 4, peers=("PyTorch eager", "torch.compile")),
+    "llama-bf16": Workload(
+        "llama-1b", "bf16", 4, 8, 6, {"": {}, " in the peer, fp8 in ours": {"precision": "fp8"}}
+    ),
+    "own-model": Workload(
+        "swish-124m", "bf16", 32, 4, 6, {"": {}, ", compile: false": {"compile": False}}
+    ),
+    "llama-1b": shape("llama-1b", 2048, 4, 8),
+    "llama-1b-long": shape("llama-1b", 32768, 1, 2),
+    "qwen3-0.6b": shape("qwen3-0.6b", 2048, 8, 4),
+    "qwen2.5-1.5b": shape("qwen2.5-1.5b", 1024, 8, 8, fp8=True),
+    "llama-8b-4-layers": shape("llama-8b-4-layers", 8192, 2, 4),
+    "llama-8b-lora": shape("llama-8b", 2048, 2, 4, lora=16),
+    "moe-64x8": shape("moe-64x8", 4096, 4, 4, fp8=True),
+    "head-96": shape("head-96", 4096, 4, 4),
+    "head-256": shape("head-256", 4096, 4, 4),
+    "gpt2-cpu": Workload("gpt2-tiny", "fp32", 8, 2, 20, peers=("PyTorch eager",), device="cpu"),
+}
+# The peer pads GPT-2's vocabulary, so we take its size too.
+MODELS = {
+    "gpt2-124m": {"preset": "gpt2-124m", "vocab": 50304},
+    "llama-1b": {"preset": "llama-1b", "vocab": 128256},
+    "gpt2-tiny": {"preset": "gpt2-tiny", "vocab": 512},
+    "swish-124m": {"library": str(BUILD / "examples/swish.so"), "vocab": 50304, "context": 1024}
+    | {"layers": 12, "width": 768, "heads": 12, "hidden": 3072},
+}
+
+
+def device_used_mib():
+    """With the CUDA context and every cache, as the peer's figure has them."""
+    query = ["nvidia-smi", "--id=0", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+    return int(subprocess.check_output(query))
+
+
+def read_lines(path):
+    lines = path.read_text().split("\n")[:-1] if path.exists() else []
+    return [json.loads(line) for line in lines]
+
+
+@contextmanager
+def running(spec, folder):
+    """Gives a function that waits for more steps and returns all so far, each with the seconds at
+    which it was seen. The run is then killed: its last checkpoint is no part of what is measured.
+    """
+    (folder / "job.yaml").write_text(json.dumps(spec | {"output": "run"}))
+    started, steps = time.monotonic(), []
+
+    def next_steps():
+        while len(lines := read_lines(folder / "run/metrics.jsonl")) == len(steps):
+            if process.poll() is not None:
+                sys.exit((folder / "errors").read_text())
+            time.sleep(0.01)
+        steps.extend(line | {"seen": time.monotonic() - started} for line in lines[len(steps) :])
+        return steps
+
+    with (folder / "errors").open("w") as errors:
+        process = subprocess.Popen([BUILD / "bin/bt", "train", folder / "job.yaml"], stderr=errors)
+    try:
+        yield next_steps
+    finally:
+        process.kill()
+        process.wait()
+
+
+def model_of(work, folder):
+    """The spec's model, and its vocabulary."""
+    if not work.sequence:
+        return MODELS[work.model], MODELS[work.model]["vocab"]
+    config = (SHAPES / f"{work.model}.json").read_text()
+    (folder / "model").mkdir()
+    (folder / "model/config.json").write_text(config)
+    model = {"from": "model"} | ({"lora_rank": work.lora} if work.lora else {})
+    return model, json.loads(config)["vocab_size"]
+
+
+def spec_of(work, settings, folder):
+    model, vocab = model_of(work, folder)
+    tokens = np.random.default_rng(1).integers(min(vocab, 50257), size=4_000_000, dtype=np.uint16)
+    np.save(folder / "tokens.npy", tokens)
+    train = {"steps": 10**6, "batch": work.micro_batch * work.micro_batches, "recompute": "none"}
+    train |= {"micro_batch": work.micro_batch, "precision": work.precision, "device": work.device}
+    return {
+        "model": model,
+        "data": {"train": "tokens.npy"} | ({"sequence": work.sequence} if work.sequence else {}),
+        "train": train | settings,
+        "optimizer": {"lr": 3e-4, "schedule": "constant"},
+        "resources": {"cpus_per_rank": CPU_THREADS},
+    }
+
+
+def run_ours(work, settings, folder):
+    with running(spec_of(work, settings, folder), folder) as next_steps:
+        while len(steps := next_steps()) < WARM_STEPS + work.steps:
+            pass
+        mib = device_used_mib() if work.device == "cuda" else None
+    rates = [step["tokens_per_s"] for step in steps[WARM_STEPS:]]
+    return {
+        "tokens_per_s": [round(f(rates)) for f in (min, statistics.median, max)],
+        "mib": mib,
+        "first_step_s": round(steps[0]["seen"], 1),
+    }
+
+
+def checkpoint_delays(every, count):
+    """What the steps take beyond their usual time, from a checkpoint's start to the next one's.
+    The first has to set up the host's memory, so all that comes before it counts too. The second
+    has to remove the first.
+    """
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        spec = spec_of(WORKLOADS["llama-bf16"], {}, folder)
+        spec["checkpoint"] = {"every": every, "keep": 1}
+        with running(spec, folder) as next_steps:
+            while len(steps := next_steps()) < (count + 1) * every:
+                pass
+        print(*(line for line in (folder / "errors").open() if "checkpoint" in line), sep="")
+        first = folder / f"run/checkpoints/step-{every:08d}"
+        if count > 1 and (first.exists() or any(folder.rglob("trash"))):
+            print("the disk is slow: the first checkpoint's removal is not all in the figure")
+    intervals = np.diff([step["seen"] for step in steps])
+    print("seconds between steps:", intervals.round(2))
+    delays = intervals - np.median(intervals)
+    edges = [WARM_STEPS - 1, *((n + 2) * every - 1 for n in range(count))]
+    return [delays[start:end].sum() for start, end in pairwise(edges)]
+
+
+def checkpoint_stall():
+    first, second = checkpoint_delays(every=32, count=2)
+    (early,) = checkpoint_delays(every=12, count=1)
+    for what, delay in {
+        "the first checkpoint, at step 32": first,
+        "the second checkpoint": second,
+        "a first checkpoint at step 12": early,
+    }.items():
+        yield {"work": f"llama-1b: delay from {what}", "figure": delay, "form": "{:.2f} s"}
+
+
+def start_peer(work, peer):
+    """Beside a GPU's work it may load Python's modules, and then waits for its turn."""
+    if work.sequence:
+        command = [sys.executable, ROOT / "bench/hf_train.py", SHAPES / f"{work.model}.json"]
+        command += [f"--sequence={work.sequence}", f"--lora={work.lora}"]
+    else:
+        command = [sys.executable, ROOT / "bench/torch_train.py", f"--model={work.model}"]
+        command += [f"--precision={work.precision}"] + ["--compile"] * (peer == "torch.compile")
+    command += [f"--device={work.device}", f"--steps={work.steps}"]
+    command += [f"--batch={work.micro_batch}", f"--accum={work.micro_batches}"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    return subprocess.Popen([*command, "--wait"], env=SAME_THREADS, **pipes)
+
+
+def run_peer(process):
+    result = json.loads(process.communicate()[0])
+    return {
+        "tokens_per_s": result["tokens_per_s"],
+        "mib": result.get("device_used_mib"),
+        "first_step_s": result["first_step_s"],
+        "torch": result["torch"],
+    }
+
+
+def measure(work):
+    """One round: each of our rows beside the fastest peer."""
+    ours = {}
+    started = {peer: start_peer(work, peer) for peer in work.peers if work.device == "cuda"}
+    for label, settings in work.ours.items():
+        with tempfile.TemporaryDirectory() as folder:
+            ours[label] = run_ours(work, settings, Path(folder))
+    peers = {peer: run_peer(started.get(peer) or start_peer(work, peer)) for peer in work.peers}
+    peer = max(peers, key=lambda name: peers[name]["tokens_per_s"][1])
+    name = f"{work.model} {work.precision}{' on the CPU' * (work.device == 'cpu')}"
+    name += f" at {work.sequence:,} tokens" * bool(work.sequence) + ", LoRA" * bool(work.lora)
+    for label, result in ours.items():
+        yield {
+            "work": name + label,
+            "peer": peer,
+            "unit": "tokens/s",
+            "ours": result.pop("tokens_per_s"),
+            "theirs": peers[peer]["tokens_per_s"],
+            "mib": [result["mib"], peers[peer]["mib"]],
+            "first_step_s": [result["first_step_s"], peers[peer]["first_step_s"]],
+            "torch": peers[peer]["torch"],
+        }

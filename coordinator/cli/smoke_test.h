@@ -1,0 +1,24 @@
+/* bt doctor --slurm: a few steps of a tiny model on two nodes, by the path that every job takes. */
+#ifndef BT_COORDINATOR_CLI_SMOKE_TEST_H
+#define BT_COORDINATOR_CLI_SMOKE_TEST_H
+
+#include "base/files.h"
+#include "coordinator/cli/command.h"
+
+typedef struct {
+    bool found;
+    bt_path detail;
+} bt_finding;
+
+typedef struct {
+    const char *name, *fix;
+    bt_finding result;
+} bt_trial_finding;
+
+enum { BT_TRIAL_FINDINGS = 5 };
+
+/* Waits for the job. Its folder, below the working folder, stays only if it fails. */
+bt_status bt_trial_run(const bt_invocation *call, bt_trial_finding findings[BT_TRIAL_FINDINGS],
+                       bt_error *err);
+
+#endif

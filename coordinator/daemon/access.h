@@ -1,0 +1,15 @@
+/* Whose request it is, and whether that account may use this coordinator. */
+#ifndef BT_COORDINATOR_DAEMON_ACCESS_H
+#define BT_COORDINATOR_DAEMON_ACCESS_H
+
+#include "coordinator/daemon/settings.h"
+#include "proto/wire.h"
+
+/* Succeeds for the coordinator's own account and for those in its allow list. */
+bt_status bt_access_check(const bt_coordinator_settings *settings, const Bt__Lease *lease,
+                          const bt_peer *peer, const char *credential, int64_t *uid, bt_error *err);
+
+/* Its name, or its number if it has none. */
+bt_path bt_account_name(int64_t uid);
+
+#endif

@@ -1,0 +1,41 @@
+/* The coordinator's one event loop: requests, reports, signals and the passing of time. */
+#ifndef BT_COORDINATOR_DAEMON_SERVER_H
+#define BT_COORDINATOR_DAEMON_SERVER_H
+
+#include <pthread.h>
+
+#include "coordinator/daemon/job_table.h"
+#include "coordinator/daemon/lease.h"
+#include "coordinator/daemon/relay.h"
+#include "coordinator/daemon/settings.h"
+
+typedef struct {
+    bt_home home;
+    bt_coordinator_settings settings;
+    int lock, signals, network_socket, page_socket; /* descriptors */
+    size_t page_connections;                        /* the most at once */
+    bt_lease lease;
+    /* It ends with this process, since an open page goes on sending it to whoever has the port. */
+    bt_key page_token;
+    bool holds_home;
+    bt_ledger ledger;
+    bt_wire wire, network; /* for this machine's clients, and for those that the relay brings */
+    bt_relay *relay;
+    pthread_mutex_t turn; /* the loop's, except while it waits */
+    bool stopping;
+} bt_server;
+
+/* `holds_home` is left false if the home has a coordinator already. The caller closes the server,
+ * even after a failure. */
+bt_status bt_server_open(bt_server *server, bt_error *err);
+void bt_server_close(bt_server *server);
+
+/* Returns when asked to, by a request, TERM or INT, or when its home is removed or taken over. */
+bt_status bt_server_run(bt_server *server, bt_error *err);
+
+/* For the page's thread: answers a request of the coordinator's own account, between two turns of
+ * the loop. The caller clears the list either way. */
+bt_status bt_server_ask(bt_server *server, const Bt__Request *request, bt_job_list *jobs,
+                        bt_error *err);
+
+#endif

@@ -1,0 +1,183 @@
+#include "coordinator/job/job_folder.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/nfs.h"
+#include "base/private.h"
+#include "coordinator/job/home.h"
+
+static const char PAUSE[] = "pause", CANCEL[] = "cancel", STANDING[] = "standing";
+static const char SLURM_ID[] = "slurm-id", LOCK[] = "lock";
+
+static const char NAME_CHARACTERS[] =
+    "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789_.-";
+
+static bt_path file_in(const char *folder, const char *name)
+{
+    return bt_path_format("%s/%s", folder, name);
+}
+
+bt_path bt_job_spec_path(const char *folder)
+{
+    return file_in(folder, "spec.yaml");
+}
+
+bt_path bt_job_log_path(const char *folder)
+{
+    return file_in(folder, "log");
+}
+
+static bt_status prepare(const char *folder, const Bt__Submission *submission, bool is_durable,
+                         bt_error *err)
+{
+    static const char *const outdated[] = {PAUSE, CANCEL, STANDING, SLURM_ID};
+    BT_TRY(err, bt_private_folder_create(folder, err));
+    for (size_t i = 0; i < BT_COUNT(outdated); i++)
+        unlink(file_in(folder, outdated[i]).text);
+    return bt_private_file_replace(bt_job_spec_path(folder).text, submission->spec,
+                                   strlen(submission->spec), is_durable, err);
+}
+
+static bt_status enrol(const char *folder, const Bt__Submission *submission, int64_t id,
+                       const char *address, bool is_durable, bt_error *err)
+{
+    Bt__Charter charter = BT__CHARTER__INIT;
+    charter.job = id;
+    charter.token = submission->token;
+    charter.address = (char *)address;
+    charter.allow_change = submission->allow_change;
+    charter.working_folder = submission->working_folder;
+    return bt_record_write(bt_charter_path(folder).text, &charter.base,
+                           is_durable ? BT_RECORD_DURABLE : BT_RECORD_FLEETING, err);
+}
+
+bt_status bt_job_folder_prepare(const char *folder, const Bt__Submission *submission, bt_error *err)
+{
+    return prepare(folder, submission, true, err);
+}
+
+bt_status bt_job_folder_enrol(const char *folder, const Bt__Submission *submission, int64_t id,
+                              const char *address, bt_error *err)
+{
+    return enrol(folder, submission, id, address, true, err);
+}
+
+bt_status bt_job_folder_furnish(const char *folder, const Bt__Submission *submission, int64_t id,
+                                const char *address, bool is_durable, bt_error *err)
+{
+    BT_TRY(err, prepare(folder, submission, is_durable, err));
+    return enrol(folder, submission, id, address, is_durable, err);
+}
+
+Bt__State bt_wish_read(const char *folder)
+{
+    bt_nfs_revalidate_parent(file_in(folder, CANCEL).text);
+    if (bt_file_exists(file_in(folder, CANCEL).text))
+        return BT__STATE__CANCELLED;
+    return bt_file_exists(file_in(folder, PAUSE).text) ? BT__STATE__PAUSED : BT__STATE__RUNNING;
+}
+
+bt_status bt_wish_write(const char *folder, Bt__State wanted, bt_error *err)
+{
+    bt_path path = file_in(folder, wanted == BT__STATE__CANCELLED ? CANCEL : PAUSE);
+    if (!bt_file_claim(path.text) && errno != EEXIST)
+        return BT_FAIL(err, BT_FAILED, "cannot write %s: %m", path.text);
+    return BT_OK;
+}
+
+Bt__Standing *bt_standing_read(const char *folder)
+{
+    return bt_record_read(file_in(folder, STANDING).text, &bt__standing__descriptor);
+}
+
+bt_status bt_standing_write(const char *folder, const Bt__Standing *standing, bt_error *err)
+{
+    return bt_record_write(file_in(folder, STANDING).text, &standing->base, BT_RECORD_DURABLE, err);
+}
+
+int64_t bt_latest_attempt(const char *folder, int64_t known)
+{
+    while (bt_attempt_is_superseded((bt_attempt){folder, known}))
+        known++;
+    return known;
+}
+
+bt_slurm_id bt_slurm_id_of(const char *text)
+{
+    bt_slurm_id id = {""};
+    size_t length = text ? strspn(text, "0123456789_") : 0;
+    size_t cluster = length && text[length] == ';' ? strspn(text + length + 1, NAME_CHARACTERS) : 0;
+    if (length)
+        memcpy(id.text, text, BT_MIN(length + (cluster ? 1 + cluster : 0), sizeof id.text - 1));
+    return id;
+}
+
+/* The id is the target of a symbolic link, which is made whole and only once, on NFS too. */
+bt_slurm_id bt_slurm_id_read(const char *folder)
+{
+    bt_slurm_id id = {""};
+    bt_nfs_revalidate(folder);
+    return readlink(file_in(folder, SLURM_ID).text, id.text, sizeof id.text - 1) > 0
+               ? id
+               : (bt_slurm_id){""};
+}
+
+void bt_slurm_id_forget(const char *folder)
+{
+    unlink(file_in(folder, SLURM_ID).text);
+}
+
+/* sbatch names the cluster, and a job's own environment does not. */
+static bool is_same_job(bt_slurm_id a, bt_slurm_id b)
+{
+    size_t length = strcspn(a.text, ";");
+    return length == strcspn(b.text, ";") && strncmp(a.text, b.text, length) == 0;
+}
+
+bool bt_slurm_id_claim(const char *folder, bt_slurm_id id, bt_slurm_id predecessor)
+{
+    bt_path path = file_in(folder, SLURM_ID), draft = bt_path_format("%s.%s", path.text, id.text);
+    if (symlink(id.text, path.text) != 0 && *predecessor.text &&
+        is_same_job(bt_slurm_id_read(folder), predecessor) &&
+        (symlink(id.text, draft.text) == 0 || errno == EEXIST))
+        rename(draft.text, path.text);
+    return is_same_job(bt_slurm_id_read(folder), id);
+}
+
+static bt_status start_with_lock(const char *folder, const char *role,
+                                 const bt_strings *environment, int lock, bt_error *err)
+{
+    int log = open(bt_job_log_path(folder).text, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0600);
+    if (log < 0)
+        return BT_FAIL(err, BT_FAILED, "cannot write %s: %m", bt_job_log_path(folder).text);
+    bt_strings arguments = {0};
+    bt_strings_append(&arguments,
+                      BT_WORDS(bt_installed_path("bin/bt-coordinator").text, role, folder));
+    const bt_process helper = {&arguments, environment, .output = log, .errors = log,
+                               .handed_down = lock};
+    bt_status status = bt_process_start(&helper, &(pid_t){0}, err);
+    bt_strings_clear(&arguments);
+    close(log);
+    return status;
+}
+
+bt_status bt_job_helper_start(const char *folder, const char *role, const bt_strings *environment,
+                              bt_error *err)
+{
+    int lock;
+    BT_TRY(err, bt_lock_take(file_in(folder, LOCK).text, &lock, err));
+    if (lock < 0)
+        return BT_FAIL(err, BT_FAILED, "another process holds %s", file_in(folder, LOCK).text);
+    bt_status status = start_with_lock(folder, role, environment, lock, err);
+    close(lock);
+    return status;
+}
+
+bool bt_job_helper_is_alive(const char *folder)
+{
+    return bt_lock_is_held(file_in(folder, LOCK).text);
+}

@@ -1,0 +1,60 @@
+/* A job's folder. Its supervisor and the coordinator speak only through the files here, so either
+ * may be killed, and its successor carries on. proto/attempt.h and rebuild.h list more.
+ *
+ *   spec.yaml, log   the spec as submitted, with resources.env; the output of every attempt
+ *   lock             held by the supervisor on this machine, or by the process that runs sbatch
+ *   pause, cancel    the owner's wish
+ *   standing         the supervisor's record
+ *   slurm-id         the one Slurm job that may train
+ */
+#ifndef BT_COORDINATOR_JOB_JOB_FOLDER_H
+#define BT_COORDINATOR_JOB_JOB_FOLDER_H
+
+#include "coordinator/job/job.h"
+#include "coordinator/job/process.h"
+#include "proto/attempt.h"
+
+bt_path bt_job_spec_path(const char *folder);
+bt_path bt_job_log_path(const char *folder);
+
+/* Readies a new folder, or that of a stopped job, for the submission. */
+bt_status bt_job_folder_prepare(const char *folder, const Bt__Submission *submission,
+                                bt_error *err);
+
+/* Says that the coordinator at `address` knows the job by this id. */
+bt_status bt_job_folder_enrol(const char *folder, const Bt__Submission *submission, int64_t id,
+                              const char *address, bt_error *err);
+
+/* Both of those. Unless `is_durable`, the caller syncs the file system, once for many jobs. */
+bt_status bt_job_folder_furnish(const char *folder, const Bt__Submission *submission, int64_t id,
+                                const char *address, bool is_durable, bt_error *err);
+
+/* RUNNING, unless someone has wished for PAUSED or CANCELLED. */
+Bt__State bt_wish_read(const char *folder);
+bt_status bt_wish_write(const char *folder, Bt__State wanted, bt_error *err);
+
+/* NULL until a supervisor has begun. The caller frees it. */
+Bt__Standing *bt_standing_read(const char *folder);
+bt_status bt_standing_write(const char *folder, const Bt__Standing *standing, bt_error *err);
+
+/* The number of the job's latest attempt, given that of some earlier one. */
+int64_t bt_latest_attempt(const char *folder, int64_t known);
+
+typedef struct {
+    char text[128]; /* "812", "812_3" in an array, "812;CLUSTER" among several; empty for none */
+} bt_slurm_id;
+
+bt_slurm_id bt_slurm_id_of(const char *text); /* takes the id that the text starts with */
+bt_slurm_id bt_slurm_id_read(const char *folder);
+void bt_slurm_id_forget(const char *folder);
+
+/* Gives the job to `id` if it belongs to none, or to `predecessor`. However often sbatch has run,
+ * it is therefore true for one Slurm job alone. */
+bool bt_slurm_id_claim(const char *folder, bt_slurm_id id, bt_slurm_id predecessor);
+
+/* Starts `bt-coordinator ROLE FOLDER`, which holds the folder's lock and writes to its log. */
+bt_status bt_job_helper_start(const char *folder, const char *role, const bt_strings *environment,
+                              bt_error *err);
+bool bt_job_helper_is_alive(const char *folder);
+
+#endif

@@ -1,0 +1,48 @@
+/* Reads a run's metrics.jsonl while the run writes it. It is read, not mapped, since a new attempt
+ * replaces it, and on NFS touching a page of a replaced file kills the reader. */
+#ifndef BT_COORDINATOR_JOB_METRICS_FILE_H
+#define BT_COORDINATOR_JOB_METRICS_FILE_H
+
+#include <stdbool.h>
+#include <stdint.h>
+#include <sys/types.h>
+
+typedef enum {
+    BT_METRIC_STEP,
+    BT_METRIC_TOKENS,
+    BT_METRIC_LOSS, /* from here on they are worth a chart */
+    BT_METRIC_VALIDATION_LOSS,
+    BT_METRIC_GRAD_NORM,
+    BT_METRIC_LR,
+    BT_METRIC_STEP_MS,
+    BT_METRIC_TOKENS_PER_S,
+    BT_METRIC_MEMORY_BYTES,
+    BT_METRIC_COUNT
+} bt_metric;
+
+const char *bt_metric_name(bt_metric metric);
+
+typedef struct {
+    int64_t step;
+    double values[BT_METRIC_COUNT]; /* NaN for those that the line lacks */
+    off_t offset;                   /* of its first byte */
+} bt_metric_line;
+
+typedef struct bt_metrics_file bt_metrics_file;
+
+/* NULL if there is none yet, which the other calls take for an empty file. */
+bt_metrics_file *bt_metrics_open(const char *run);
+void bt_metrics_close(bt_metrics_file *file);
+
+off_t bt_metrics_size(const bt_metrics_file *file);
+double bt_metrics_changed_at(const bt_metrics_file *file);
+
+/* Any offset will do: what is not a whole line with a step is passed over. */
+void bt_metrics_seek(bt_metrics_file *file, off_t offset);
+bool bt_metrics_next(bt_metrics_file *file, bt_metric_line *line);
+
+/* The loss at up to `most` evenly spaced places of a run, each the mean of a few steps. However
+ * long the run, it reads little. Returns their number. */
+int bt_metrics_sample_loss(const char *run, double *losses, int most);
+
+#endif

@@ -1,0 +1,24 @@
+/* How far a job has come, from its reports and from what it leaves on disk. */
+#ifndef BT_COORDINATOR_JOB_PROGRESS_H
+#define BT_COORDINATOR_JOB_PROGRESS_H
+
+#include "base/array.h"
+#include "coordinator/job/job.h"
+
+void bt_progress_apply(Bt__Job *job, const Bt__Report *report);
+
+typedef BT_ARRAY(int64_t) bt_steps;
+
+/* In no order. The caller frees the items. */
+bt_steps bt_checkpoint_steps(const char *output);
+
+/* The step of the newest checkpoint in a run folder, or 0. */
+int64_t bt_newest_checkpoint(const char *output);
+
+/* Reports are lost while no coordinator listens, but the run folder has it all. */
+void bt_progress_read_run(Bt__Job *job);
+
+/* At the current speed. NaN unless the job is running and has taken a step. */
+double bt_seconds_left(const Bt__Job *job);
+
+#endif

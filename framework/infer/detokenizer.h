@@ -1,0 +1,29 @@
+/* The text of tokens as they come: whole characters, with U+FFFD for bytes that form none, up to
+ * the first stop string. */
+#ifndef BT_INFER_DETOKENIZER_H
+#define BT_INFER_DETOKENIZER_H
+
+#include "data/text.h"
+
+enum { BT_MAX_STOPS = 16, BT_MAX_STOP_BYTES = 256 };
+
+/* The strings are borrowed, and none is empty. */
+typedef struct {
+    int count;
+    const char *strings[BT_MAX_STOPS];
+} bt_stops;
+
+/* Start it as {0}, and free its text. */
+typedef struct {
+    bt_text text;
+    size_t settled; /* the text before this stays; the rest may be the start of a stop string */
+    bool stopped;
+    char partial[4];
+    size_t partial_length;
+} bt_detokenizer;
+
+/* Both are false when memory runs out. Ending settles all that is left. */
+bool bt_detokenizer_add(bt_detokenizer *t, const char *bytes, size_t length, const bt_stops *stops);
+bool bt_detokenizer_end(bt_detokenizer *t);
+
+#endif

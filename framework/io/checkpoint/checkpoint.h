@@ -1,0 +1,76 @@
+/* Checkpoints: weights, optimizer state, data position, spec and tokenizer, under logical names,
+ * so that any number of ranks can read what any other number wrote. */
+#ifndef BT_IO_CHECKPOINT_CHECKPOINT_H
+#define BT_IO_CHECKPOINT_CHECKPOINT_H
+
+#include "base/files.h"
+#include "io/huggingface/import.h"
+#include "io/safetensors.h"
+#include "train/trainer.h"
+
+typedef struct {
+    bt_trainer *trainer;
+    const bt_tokenizer *tokenizer; /* or NULL */
+    uint64_t data_fingerprint;
+    const bt_encoding *encoding; /* or NULL */
+} bt_checkpoint_source;
+
+/* Writes a trainer's checkpoints in the background, one at a time. Every rank makes the same calls.
+ */
+typedef struct bt_saver bt_saver;
+
+/* From then on, the trainer's updates wait until a checkpoint has read what they change. */
+bt_status bt_saver_create(bt_checkpoint_source source, bt_saver **out, bt_error *err);
+void bt_saver_destroy(bt_saver *saver); /* before the trainer; accepts NULL */
+
+/* Says that training will go on beside a checkpoint soon. A rank may call it alone. */
+void bt_saver_prepare(bt_saver *saver);
+
+/* Each rank begins to write its share of the present step into `staging`, which is new, in a folder
+ * that exists. It takes over `fields`, an object to add to the manifest; NULL is an error. */
+bt_status bt_saver_begin(bt_saver *saver, const char *staging, json_t *fields, bt_error *err);
+
+/* The first tells whether the second would have to wait until every share is durable. The checksums
+ * are of this rank's whole state, taken after its share was copied and before any update. */
+bool bt_saver_is_writing(const bt_saver *saver);
+bt_status bt_saver_await(bt_saver *saver, bool *is_finite, bt_checksums *checksums, bt_error *err);
+
+/* After that, the staging folder becomes `folder`. Or it is removed, at any time. */
+bt_status bt_saver_publish(bt_saver *saver, const char *folder, bt_error *err);
+void bt_saver_discard(bt_saver *saver);
+
+typedef struct {
+    bt_path folder;
+    struct json_t *manifest;
+    bt_position position;
+    uint64_t data_fingerprint, manifest_checksum;
+    uint64_t run_id; /* 0 where the first release began the run */
+    bt_spec *spec;
+    bt_pretrained *pretrained; /* for a Hugging Face folder, whose manifest is empty */
+    bool is_damaged;           /* opening failed because a file is missing or fails its checksum */
+} bt_checkpoint;
+
+/* Reads the manifest and the spec. With `verify`, first checks every file's checksum.
+ * A Hugging Face folder opens as weights alone. The caller closes the checkpoint either way. */
+bt_status bt_checkpoint_open(const char *folder, bool verify, bt_checkpoint *checkpoint,
+                             bt_error *err);
+bt_status bt_checkpoint_open_manifest(const char *folder, bt_checkpoint *checkpoint, bt_error *err);
+void bt_checkpoint_close(bt_checkpoint *checkpoint); /* accepts {0} */
+
+/* Fills the pieces that this rank holds, whatever layout wrote them. Refresh the weights after. */
+bt_status bt_checkpoint_load(const bt_checkpoint *checkpoint, const bt_weights *weights,
+                             bool with_optimizer, bt_error *err);
+
+/* Start it with the checkpoint, which is borrowed. */
+typedef struct {
+    const bt_checkpoint *checkpoint;
+    BT_ARRAY(bt_safetensors) files; /* those opened so far */
+    BT_ARRAY(float) staging;
+} bt_checkpoint_reader;
+
+/* A piece of a parameter's master weights, into host memory. */
+bt_status bt_checkpoint_read(bt_checkpoint_reader *reader, const char *parameter,
+                             const bt_piece *wanted, float *numbers, bt_error *err);
+void bt_checkpoint_reader_close(bt_checkpoint_reader *reader);
+
+#endif

@@ -1,0 +1,272 @@
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/activity.h"
+#include "io/checkpoint/checkpoint.h"
+#include "io/checkpoint/manifest.h"
+
+static bt_path path_in(const bt_checkpoint *checkpoint, const char *name)
+{
+    return bt_path_format("%s/%s", checkpoint->folder.text, name);
+}
+
+/* Only what is known of a checkpoint's content counts as damage: a file that cannot be read, for
+ * want of permission or by a fault of the storage, may be whole. */
+#define DAMAGE(checkpoint, err, ...)                                                               \
+    ((checkpoint)->is_damaged = true, BT_FAIL((err), BT_BAD_INPUT, __VA_ARGS__))
+
+static bt_status check_present(bt_checkpoint *checkpoint, const char *path, bt_error *err)
+{
+    bt_path_kind kind;
+    BT_TRY(err, bt_path_probe(path, &kind, err));
+    if (kind == BT_PATH_MISSING) {
+        bt_path_refresh(path);
+        BT_TRY(err, bt_path_probe(path, &kind, err));
+    }
+    return kind == BT_PATH_FILE ? BT_OK : DAMAGE(checkpoint, err, "%s is missing", path);
+}
+
+static bt_status check_manifest_checksum(bt_checkpoint *checkpoint, bt_error *err)
+{
+    bt_path path = path_in(checkpoint, BT_MANIFEST_FILE);
+    bt_path stored_path = path_in(checkpoint, BT_MANIFEST_CHECKSUM_FILE);
+    bt_file_digest digest;
+    bt_mapping stored;
+    BT_TRY(err, check_present(checkpoint, path.text, err));
+    BT_TRY(err, check_present(checkpoint, stored_path.text, err));
+    BT_TRY(err, bt_file_digest_of(path.text, &digest, err));
+    BT_TRY(err, bt_file_map(stored_path.text, &stored, err));
+    checkpoint->manifest_checksum = digest.checksum;
+    bt_hex actual = bt_hex_of(digest.checksum);
+    size_t length = strlen(actual.text);
+    bool same = stored.size >= length && memcmp(stored.bytes, actual.text, length) == 0;
+    bt_file_unmap(&stored);
+    return same ? BT_OK : DAMAGE(checkpoint, err, "%s fails its checksum", path.text);
+}
+
+static bt_status parse_manifest(bt_checkpoint *checkpoint, const char *path, bt_error *err)
+{
+    bt_mapping file;
+    BT_TRY(err, bt_file_map(path, &file, err));
+    errno = 0;
+    checkpoint->manifest = json_loadb((const char *)file.bytes, file.size, 0, NULL);
+    bool lacks_memory = errno == ENOMEM;
+    bt_file_unmap(&file);
+    return lacks_memory ? BT_OUT_OF_MEMORY(err) : BT_OK;
+}
+
+static bt_status read_manifest(bt_checkpoint *checkpoint, bt_error *err)
+{
+    bt_path path = path_in(checkpoint, BT_MANIFEST_FILE);
+    BT_TRY(err, check_manifest_checksum(checkpoint, err));
+    BT_TRY(err, parse_manifest(checkpoint, path.text, err));
+    const json_t *manifest = checkpoint->manifest;
+    json_int_t version = json_integer_value(json_object_get(manifest, "version"));
+    if (version > BT_CHECKPOINT_VERSION)
+        return BT_FAIL(err, BT_BAD_INPUT,
+                       "%s has format version %lld, and this release reads up to %d: upgrade",
+                       path.text, version, BT_CHECKPOINT_VERSION);
+    const char *format, *fingerprint, *run_id = "0";
+    json_int_t step, samples, tokens = -1;
+    errno = 0;
+    if (json_unpack(checkpoint->manifest, "{s:s, s:I, s:I, s:s, s:{}, s:{}, s?s, s?I}", "format",
+                    &format, "step", &step, "samples", &samples, "data_fingerprint", &fingerprint,
+                    "files", "tensors", "run_id", &run_id, "tokens", &tokens) != 0 ||
+        strcmp(format, BT_CHECKPOINT_FORMAT) != 0 || step < 0 || samples < 0)
+        return errno == ENOMEM
+                   ? BT_OUT_OF_MEMORY(err)
+                   : DAMAGE(checkpoint, err, "%s is not a checkpoint's manifest", path.text);
+    checkpoint->position = (bt_position){step, samples, tokens};
+    checkpoint->data_fingerprint = strtoull(fingerprint, NULL, 16);
+    checkpoint->run_id = strtoull(run_id, NULL, 16);
+    return BT_OK;
+}
+
+static bt_status verify_file(bt_checkpoint *checkpoint, const char *name, const json_t *entry,
+                             bt_error *err)
+{
+    bt_path path = path_in(checkpoint, name);
+    const json_t *bytes = json_object_get(entry, "bytes");
+    const char *checksum = json_string_value(json_object_get(entry, "xxh3"));
+    if (strchr(name, '/') || !json_is_integer(bytes) || !checksum)
+        return DAMAGE(checkpoint, err, "the manifest's entry for %s is malformed", path.text);
+    bt_file_digest digest;
+    BT_TRY(err, check_present(checkpoint, path.text, err));
+    BT_TRY(err, bt_file_digest_of(path.text, &digest, err));
+    if (digest.bytes != (uint64_t)json_integer_value(bytes))
+        return DAMAGE(checkpoint, err, "%s has %llu bytes instead of %lld", path.text,
+                      (unsigned long long)digest.bytes, json_integer_value(bytes));
+    if (strcmp(bt_hex_of(digest.checksum).text, checksum) != 0)
+        return DAMAGE(checkpoint, err, "%s fails its checksum", path.text);
+    return BT_OK;
+}
+
+/* A spec that passes its checksum and is still refused has a key or value of a later release. */
+static bt_status read_spec(bt_checkpoint *checkpoint, bt_error *err)
+{
+    bt_path path = path_in(checkpoint, "spec.yaml");
+    bt_status status = bt_spec_load_stored(path.text, &checkpoint->spec, err);
+    if (status == BT_BAD_INPUT) {
+        const json_t *files = json_object_get(checkpoint->manifest, "files");
+        BT_TRY(err, verify_file(checkpoint, "spec.yaml", json_object_get(files, "spec.yaml"), err));
+        return BT_FAIL(
+            err, BT_BAD_INPUT,
+            "%s; the checkpoint is whole, so a later release may have written it: upgrade",
+            err->message);
+    }
+    BT_TRY(err, status);
+    bt_position *position = &checkpoint->position;
+    if (position->tokens < 0)
+        position->tokens = position->samples * checkpoint->spec->data.sequence;
+    return BT_OK;
+}
+
+static bt_status open_pretrained(bt_checkpoint *checkpoint, bt_error *err)
+{
+    if (!(checkpoint->manifest = json_object()))
+        return BT_OUT_OF_MEMORY(err);
+    const char *folder = checkpoint->folder.text;
+    BT_TRY(err, bt_spec_load_pretrained(folder, &checkpoint->spec, err));
+    BT_TRY(err, bt_pretrained_open(folder, &checkpoint->spec->model, &checkpoint->pretrained, err));
+    return bt_pretrained_check(checkpoint->pretrained, &checkpoint->spec->model, err);
+}
+
+bt_status bt_checkpoint_open_manifest(const char *folder, bt_checkpoint *checkpoint, bt_error *err)
+{
+    *checkpoint = (bt_checkpoint){.folder = bt_path_format("%s", folder)};
+    return read_manifest(checkpoint, err);
+}
+
+bt_status bt_checkpoint_open(const char *folder, bool verify, bt_checkpoint *checkpoint,
+                             bt_error *err)
+{
+    *checkpoint = (bt_checkpoint){.folder = bt_path_format("%s", folder)};
+    bt_path_refresh(folder);
+    bt_path_kind config, spec;
+    BT_TRY(err, bt_path_probe(path_in(checkpoint, "config.json").text, &config, err));
+    BT_TRY(err, bt_path_probe(path_in(checkpoint, "spec.yaml").text, &spec, err));
+    if (config == BT_PATH_FILE && spec == BT_PATH_MISSING)
+        return open_pretrained(checkpoint, err);
+    BT_TRY(err, read_manifest(checkpoint, err));
+    const char *name;
+    json_t *entry, *files = verify ? json_object_get(checkpoint->manifest, "files") : NULL;
+    json_object_foreach(files, name, entry)
+        BT_TRY(err, verify_file(checkpoint, name, entry, err));
+    return read_spec(checkpoint, err);
+}
+
+void bt_checkpoint_close(bt_checkpoint *checkpoint)
+{
+    json_decref(checkpoint->manifest);
+    bt_pretrained_close(checkpoint->pretrained);
+    bt_spec_destroy(checkpoint->spec);
+    *checkpoint = (bt_checkpoint){0};
+}
+
+static bt_status open_file(bt_checkpoint_reader *l, const char *name, const bt_safetensors **out,
+                           bt_error *err)
+{
+    bt_path path = path_in(l->checkpoint, name);
+    BT_EACH(file, l->files) {
+        *out = file;
+        if (strcmp(file->path.text, path.text) == 0)
+            return BT_OK;
+    }
+    if (!json_object_get(json_object_get(l->checkpoint->manifest, "files"), name))
+        return BT_FAIL(err, BT_BAD_INPUT, "the manifest has no checksum for %s", path.text);
+    if (!BT_RESERVE(l->files, l->files.count + 1))
+        return BT_OUT_OF_MEMORY(err);
+    bt_safetensors *file = &l->files.items[l->files.count++];
+    *out = file;
+    return bt_safetensors_open(path.text, file, err);
+}
+
+static bool may_overlap(const bt_piece *a, const bt_piece *b)
+{
+    return bt_piece_run_from(a, bt_piece_run_from(b, 0).in_whole).count > 0 &&
+           bt_piece_run_from(b, bt_piece_run_from(a, 0).in_whole).count > 0;
+}
+
+/* Puts a piece together from whichever stored pieces overlap it. */
+static bt_status read_piece(bt_checkpoint_reader *l, const char *tensor, const bt_piece *wanted,
+                            float *out, bt_error *err)
+{
+    const bt_shape *whole = &wanted->box.whole;
+    json_t *entry = json_object_get(json_object_get(l->checkpoint->manifest, "tensors"), tensor);
+    json_t *shape = bt_shape_json(whole), *listed;
+    if (!shape)
+        return BT_OUT_OF_MEMORY(err);
+    bool same_shape = json_equal(shape, json_object_get(entry, "shape"));
+    json_decref(shape);
+    if (!same_shape)
+        return BT_FAIL(err, BT_BAD_INPUT, "%s has no tensor %s of type %s: is it another model's?",
+                       l->checkpoint->folder.text, tensor,
+                       bt_type_text(&(bt_type){BT_F32, *whole}).text);
+
+    int64_t filled = 0;
+    size_t index;
+    json_array_foreach(json_object_get(entry, "pieces"), index, listed) {
+        bt_piece stored;
+        const char *name;
+        if (!bt_piece_from_json(listed, whole, &stored, &name) || !may_overlap(wanted, &stored))
+            continue;
+        const bt_safetensors *file;
+        const void *numbers;
+        BT_TRY(err, open_file(l, name, &file, err));
+        BT_TRY(err, bt_safetensors_find(file, tensor, stored.count, &numbers, err));
+        filled += bt_piece_copy(wanted, out, &stored, numbers);
+        bt_file_forget(&file->mapping);
+    }
+    if (filled != wanted->count)
+        return BT_FAIL(err, BT_BAD_INPUT, "the pieces of %s in %s do not make up the tensor",
+                       tensor, l->checkpoint->folder.text);
+    return BT_OK;
+}
+
+bt_status bt_checkpoint_read(bt_checkpoint_reader *reader, const char *parameter,
+                             const bt_piece *wanted, float *numbers, bt_error *err)
+{
+    if (reader->checkpoint->pretrained)
+        return bt_pretrained_read(reader->checkpoint->pretrained, parameter, wanted, numbers, err);
+    return read_piece(reader, bt_path_format("weights/%s", parameter).text, wanted, numbers, err);
+}
+
+void bt_checkpoint_reader_close(bt_checkpoint_reader *reader)
+{
+    BT_EACH(file, reader->files)
+        bt_safetensors_close(file);
+    free(reader->files.items);
+    free(reader->staging.items);
+}
+
+static bt_status load_piece(bt_checkpoint_reader *l, const bt_weights *weights,
+                            const bt_parameter *parameter, bt_slot slot, bt_error *err)
+{
+    bt_activity_note("loading a checkpoint");
+    bt_piece piece = bt_parameter_piece(weights, parameter);
+    bt_named_tensor target = bt_stored_tensor(weights, parameter, slot);
+    if (!piece.count)
+        return BT_OK;
+    if (!BT_RESERVE(l->staging, (size_t)piece.count))
+        return BT_OUT_OF_MEMORY(err);
+    float *numbers = l->staging.items;
+    BT_TRY(err, slot == BT_SLOT_MASTER
+                    ? bt_checkpoint_read(l, parameter->io.name.text, &piece, numbers, err)
+                    : read_piece(l, target.name, &piece, numbers, err));
+    return bt_tensor_write_floats(&target.tensor, numbers, err);
+}
+
+bt_status bt_checkpoint_load(const bt_checkpoint *checkpoint, const bt_weights *weights,
+                             bool with_optimizer, bt_error *err)
+{
+    bt_checkpoint_reader l = {.checkpoint = checkpoint};
+    bt_status status = BT_OK;
+    BT_EACH(parameter, weights->parameters)
+        for (bt_slot slot = 0; slot < BT_SLOT_COUNT && status == BT_OK; slot++)
+            if (bt_slot_is_stored(weights, parameter, slot) &&
+                (slot == BT_SLOT_MASTER || with_optimizer) &&
+                (!parameter->io.adapter || checkpoint->spec->model.lora_rank))
+                status = load_piece(&l, weights, parameter, slot, err);
+    bt_checkpoint_reader_close(&l);
+    return status;
+}

@@ -1,0 +1,265 @@
+#include "io/huggingface/export.h"
+
+#include <inttypes.h>
+#include <libgen.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+
+#include "base/clock.h"
+#include "base/json.h"
+#include "base/log.h"
+#include "base/output.h"
+#include "base/units.h"
+#include "io/huggingface/config.h"
+#include "io/huggingface/gather.h"
+#include "io/safetensors.h"
+#include "kernels/mxfp4.h"
+#include "spec/pretrained.h"
+
+enum { CHUNK_ELEMENTS = 1 << 20, PROGRESS_SECONDS = 2 };
+
+typedef struct {
+    const bt_graph_io *ours;
+    bt_counterpart theirs;
+    bool packed;
+    int64_t shard;
+} planned_tensor;
+
+typedef struct {
+    const bt_export *request;
+    bt_export_result *result;
+    bt_tokenizer *tokenizer;
+    json_t *config, *header, *index;
+    bt_graph *graph;
+    bt_counterparts counterparts;
+    BT_ARRAY(planned_tensor) tensors;
+    bt_gatherer gatherer;
+    bt_floats theirs;
+    BT_ARRAY(uint8_t) codes, scales;
+    bt_new_file file;
+    double written, next_progress;
+} exporter;
+
+static int64_t bytes_of(const exporter *e, const planned_tensor *t)
+{
+    int64_t count = bt_shape_elements(&t->theirs.shape);
+    return t->packed ? count / 2 + count / BT_MXFP4_BLOCK
+                     : count * (int64_t)bt_dtype_bytes(e->request->dtype);
+}
+
+/* Embeddings, the head and routers lose too much, and experts have no product that unpacks. */
+static bool is_dense_layer(const bt_graph_io *io)
+{
+    return io->contracted > 0 && strncmp(io->name.text, "layer.", strlen("layer.")) == 0 &&
+           io->box.whole.dims[0].role != BT_ROLE_EXPERT && !strstr(io->name.text, ".router.");
+}
+
+static bt_status plan(exporter *e, bt_error *err)
+{
+    bt_spec_model model = e->request->model->spec->model;
+    model.lora_rank = 0;
+    /* Theirs has biases wherever this says, and those that we lack are zero. */
+    model.bias |= bt_naming_of(&model) == BT_NAMING_GPT2;
+    model.qkv_bias |= model.bias;
+    BT_TRY(err, bt_trace_parameters(&model, &e->graph, err));
+    bt_export_result *result = e->result;
+    int64_t room = 0;
+    BT_EACH(io, e->graph->ios) {
+        if (!bt_graph_io_is_parameter(io))
+            continue;
+        BT_TRY(err, bt_counterparts_of(bt_naming_of(&model), io->name.text, &io->box.whole,
+                                       &e->counterparts, err));
+        BT_EACH(theirs, e->counterparts) {
+            bool packed =
+                e->request->mxfp4 && is_dense_layer(io) && bt_counterpart_can_pack(theirs);
+            theirs->transposed &= !packed;
+            planned_tensor t = {io, *theirs, packed, 0};
+            int64_t bytes = bytes_of(e, &t);
+            result->shards += bytes > room;
+            room = (bytes > room ? e->request->shard_bytes : room) - bytes;
+            result->bytes += bytes;
+            result->parameters += theirs->rows * theirs->columns;
+            result->packed_parameters += packed ? theirs->rows * theirs->columns : 0;
+            t.shard = result->shards;
+            if (!BT_PUSH(e->tensors, t))
+                return BT_OUT_OF_MEMORY(err);
+        }
+    }
+    if (e->request->mxfp4 && result->packed_parameters == 0)
+        return BT_FAIL(err, BT_BAD_INPUT,
+                       "MXFP4 needs layers with a multiple of %d inputs, and this model has none: "
+                       "leave --quantize out",
+                       BT_MXFP4_BLOCK);
+    return BT_OK;
+}
+
+/* In place, to the nearest and to even. */
+static void narrow(float *numbers, int64_t count)
+{
+    for (int64_t i = 0; i < count; i++) {
+        uint32_t bits;
+        memcpy(&bits, &numbers[i], sizeof bits);
+        uint16_t half = (uint16_t)((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+        memcpy((char *)numbers + i * sizeof half, &half, sizeof half);
+    }
+}
+
+/* The scales of a packed tensor are kept, to follow its last codes. */
+static bt_status write_numbers(exporter *e, bool packed, int64_t count, bt_error *err)
+{
+    if (!packed) {
+        if (e->request->dtype == BT_BF16)
+            narrow(e->theirs.items, count);
+        return bt_new_file_append(&e->file, e->theirs.items,
+                                  (size_t)count * bt_dtype_bytes(e->request->dtype), err);
+    }
+    size_t blocks = (size_t)count / BT_MXFP4_BLOCK;
+    if (!BT_RESERVE(e->codes, (size_t)count / 2) ||
+        !BT_RESERVE(e->scales, e->scales.count + blocks))
+        return BT_OUT_OF_MEMORY(err);
+    bt_mxfp4_pack(e->theirs.items, (int64_t)blocks, e->codes.items,
+                  e->scales.items + e->scales.count);
+    e->scales.count += blocks;
+    return bt_new_file_append(&e->file, e->codes.items, (size_t)count / 2, err);
+}
+
+static bt_status write_tensor(exporter *e, const planned_tensor *t, bt_error *err)
+{
+    const bt_counterpart *theirs = &t->theirs;
+    bool in_order = !theirs->transposed && !theirs->stretches[1].count;
+    int64_t chunk = in_order ? bt_ceil_div(CHUNK_ELEMENTS, theirs->columns) : theirs->rows;
+    for (int64_t first = 0; first < theirs->rows; first += chunk) {
+        int64_t rows = BT_MIN(chunk, theirs->rows - first);
+        if (!BT_RESERVE(e->theirs, (size_t)(rows * theirs->columns)))
+            return BT_OUT_OF_MEMORY(err);
+        BT_TRY(err, bt_gather_rows(&e->gatherer, t->ours->name.text, theirs, first, rows,
+                                   e->theirs.items, err));
+        BT_TRY(err, write_numbers(e, t->packed, rows * theirs->columns, err));
+    }
+    BT_TRY(err, bt_new_file_append(&e->file, e->scales.items, e->scales.count, err));
+    e->scales.count = 0;
+    e->written += (double)bytes_of(e, t);
+    if (bt_clock_seconds() >= e->next_progress) {
+        e->next_progress = bt_clock_seconds() + PROGRESS_SECONDS;
+        bt_log_progress(e->written / (double)e->result->bytes, "exporting: %s of %s",
+                        bt_bytes_text(e->written).text,
+                        bt_bytes_text((double)e->result->bytes).text);
+    }
+    return BT_OK;
+}
+
+static bt_status write_header(exporter *e, int64_t shard, const char *file, bt_error *err)
+{
+    json_decref(e->header);
+    e->header = json_pack("{s{ss}}", "__metadata__", "format", "pt");
+    json_int_t begin = 0;
+    int failures = 0;
+    BT_EACH(t, e->tensors) {
+        for (int i = 0; t->shard == shard && i <= t->packed; i++) {
+            bt_counterpart part = t->packed ? bt_counterpart_packed(&t->theirs, i) : t->theirs;
+            json_int_t end = begin + (t->packed ? bt_shape_elements(&part.shape) : bytes_of(e, t));
+            const char *dtype = t->packed ? "U8" : e->request->dtype == BT_F32 ? "F32" : "BF16";
+            json_t *entry = json_pack("{ss so s[II]}", "dtype", dtype, "shape",
+                                      bt_shape_json(&part.shape), "data_offsets", begin, end);
+            failures += json_object_set_new(e->header, part.name, entry) != 0;
+            failures += json_object_set_new(e->index, part.name, json_string(file)) != 0;
+            begin = end;
+        }
+    }
+    uint64_t length = json_dumpb(e->header, NULL, 0, JSON_COMPACT);
+    length = (uint64_t)bt_round_up((int64_t)length, sizeof length);
+    if (failures || !BT_RESERVE(e->theirs, length))
+        return BT_OUT_OF_MEMORY(err);
+    json_dumpb(e->header, memset(e->theirs.items, ' ', length), length, JSON_COMPACT);
+    BT_TRY(err, bt_new_file_append(&e->file, &length, sizeof length, err));
+    return bt_new_file_append(&e->file, e->theirs.items, length, err);
+}
+
+static bt_path in_folder(const exporter *e, const char *name)
+{
+    return bt_path_format("%s/%s", e->request->folder, name);
+}
+
+static bt_status write_shard(exporter *e, int64_t shard, bt_error *err)
+{
+    int64_t shards = e->result->shards;
+    bt_path name = shards == 1 ? bt_path_format("model.safetensors")
+                               : bt_path_format("model-%05" PRId64 "-of-%05" PRId64 ".safetensors",
+                                                shard, shards);
+    bt_new_file_close(&e->file);
+    BT_TRY(err, bt_new_file_open(in_folder(e, name.text).text, &e->file, err));
+    BT_TRY(err, write_header(e, shard, name.text, err));
+    BT_EACH(t, e->tensors)
+        BT_TRY(err, t->shard == shard ? write_tensor(e, t, err) : BT_OK);
+    return bt_new_file_publish(&e->file, err);
+}
+
+static bt_status write_folder(exporter *e, bt_error *err)
+{
+    const bt_export *request = e->request;
+    bt_export_result *result = e->result;
+    const bt_spec_model *model = &request->model->spec->model;
+    BT_TRY(err, bt_tokenizer_load(request->model->folder.text, &e->tokenizer, err));
+    BT_TRY(err, bt_config_of(model, e->tokenizer, request->dtype == BT_F32 ? "float32" : "bfloat16",
+                             &e->config, err));
+    if (request->mxfp4 && json_object_set_new(e->config, "quantization_config",
+                                              json_loads(BT_MXFP4_CONFIG, 0, NULL)) != 0)
+        return BT_OUT_OF_MEMORY(err);
+    BT_TRY(err, plan(e, err));
+    BT_TRY(err, bt_gatherer_open(request->model, &e->gatherer, err));
+    for (int64_t shard = 1; shard <= result->shards; shard++)
+        BT_TRY(err, write_shard(e, shard, err));
+    if (result->shards > 1)
+        BT_TRY(err, bt_json_write(in_folder(e, "model.safetensors.index.json").text,
+                                  json_pack("{s{sI sI} sO}", "metadata", "total_size",
+                                            (json_int_t)result->bytes, "total_parameters",
+                                            (json_int_t)result->parameters, "weight_map", e->index),
+                                  err));
+    if ((result->has_tokenizer = e->tokenizer != NULL))
+        BT_TRY(err, bt_config_write_tokenizer(e->tokenizer, request->folder, err));
+    return bt_json_write(in_folder(e, "config.json").text, json_incref(e->config), err);
+}
+
+/* Of two exports into one new folder, mkdir lets one in. */
+static bt_status claim_folder(const char *folder, const char *given, bool *is_new, bt_error *err)
+{
+    bt_path copy = bt_path_format("%s", folder);
+    BT_TRY(err, bt_folder_create(dirname(copy.text), err));
+    *is_new = mkdir(folder, 0777) == 0;
+    if (!*is_new && errno != EEXIST)
+        return BT_FAIL(err, BT_FAILED, "cannot create the folder %s: %m", given);
+    if (!*is_new && bt_folder_count(folder) != 0)
+        return BT_FAIL(err, BT_BAD_INPUT, "%s is in the way: remove it, or name a new folder",
+                       given);
+    return BT_OK;
+}
+
+bt_status bt_export_write(const bt_export *request, bt_export_result *result, bt_error *err)
+{
+    *result = (bt_export_result){0};
+    bt_path folder;
+    bool is_new = false;
+    BT_TRY(err, bt_output_resolve(request->folder, &folder, err));
+    BT_TRY(err, claim_folder(folder.text, request->folder, &is_new, err));
+    bt_export resolved = *request;
+    resolved.folder = folder.text;
+    exporter e = {&resolved, result, .index = json_object(),
+                  .next_progress = bt_clock_seconds() + PROGRESS_SECONDS};
+    bt_status status = write_folder(&e, err);
+    bt_new_file_close(&e.file);
+    if (status != BT_OK && is_new)
+        bt_folder_remove(folder.text, &(bt_error){0});
+    bt_gatherer_close(&e.gatherer);
+    bt_tokenizer_destroy(e.tokenizer);
+    bt_graph_destroy(e.graph);
+    json_decref(e.config);
+    json_decref(e.header);
+    json_decref(e.index);
+    free(e.counterparts.items);
+    free(e.tensors.items);
+    free(e.theirs.items);
+    free(e.codes.items);
+    free(e.scales.items);
+    return status;
+}

@@ -1,0 +1,318 @@
+#include "io/huggingface/import.h"
+
+#include <fnmatch.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/json.h"
+#include "io/huggingface/names.h"
+#include "io/safetensors.h"
+#include "kernels/mxfp4.h"
+
+#define HEAD "lm_head.weight"
+
+struct bt_pretrained {
+    bt_path folder;
+    const bt_spec_model *config;
+    bt_naming naming;
+    BT_ARRAY(bt_safetensors) files;
+    json_t *tensors; /* by name without prefix: the header's entry, with its "file" added */
+    bt_counterparts counterparts;
+    BT_ARRAY(float) unpacked;
+};
+
+typedef enum { F32, F16, BF16, U8 } number_type;
+
+typedef struct {
+    const bt_safetensors *file;
+    json_t *entry;
+    const unsigned char *numbers;
+    size_t bytes;
+    number_type type;
+} stored_tensor;
+
+/* The Hub's cache holds a config alone where the weights have not been fetched yet. */
+bool bt_pretrained_is_config_alone(const char *path)
+{
+    return bt_file_exists(path) || (bt_folder_count(path) == 1 &&
+                                    bt_file_exists(bt_path_format("%s/config.json", path).text) &&
+                                    fnmatch("*/models--*/snapshots/*", path, 0) != 0);
+}
+
+static bt_status add_file(bt_pretrained *p, const char *name, bt_error *err)
+{
+    bt_path path = bt_path_format("%s/%s", p->folder.text, name);
+    BT_EACH(known, p->files)
+        if (strcmp(known->path.text, path.text) == 0)
+            return BT_OK;
+    if (!BT_RESERVE(p->files, p->files.count + 1))
+        return BT_OUT_OF_MEMORY(err);
+    json_int_t index = (json_int_t)p->files.count++;
+    BT_TRY(err, bt_safetensors_open(path.text, &p->files.items[index], err));
+    const char *tensor;
+    json_t *entry;
+    json_object_foreach(p->files.items[index].header, tensor, entry) {
+        if (strcmp(tensor, "__metadata__") == 0)
+            continue;
+        if (json_object_get(p->tensors, bt_without_prefix(tensor)) ||
+            json_object_set_new(entry, "file", json_integer(index)) != 0 ||
+            json_object_set(p->tensors, bt_without_prefix(tensor), entry) != 0)
+            return BT_FAIL(err, BT_BAD_INPUT,
+                           "%s: %.100s is malformed, or is there twice: fetch "
+                           "the model again",
+                           path.text, tensor);
+        if (strstr(tensor, ".experts.gate_up_proj"))
+            p->naming = BT_NAMING_JOINED_EXPERTS;
+    }
+    return BT_OK;
+}
+
+static bt_status add_shards(bt_pretrained *p, const char *path, json_t *index, bt_error *err)
+{
+    const char *tensor;
+    json_t *file;
+    json_object_foreach(json_object_get(index, "weight_map"), tensor, file) {
+        if (!json_is_string(file) || strchr(json_string_value(file), '/'))
+            return BT_FAIL(err, BT_BAD_INPUT, "%s: %.100s must name a file beside it", path,
+                           tensor);
+        BT_TRY(err, add_file(p, json_string_value(file), err));
+    }
+    return BT_OK;
+}
+
+bt_status bt_pretrained_open(const char *folder, const bt_spec_model *config, bt_pretrained **out,
+                             bt_error *err)
+{
+    bt_pretrained *p = *out = calloc(1, sizeof *p);
+    if (!p || !(p->tensors = json_object()))
+        return BT_OUT_OF_MEMORY(err);
+    p->folder = bt_path_format("%s", folder);
+    p->config = config;
+    p->naming = bt_naming_of(config);
+    if (bt_file_exists(bt_path_format("%s/model.safetensors", folder).text))
+        return add_file(p, "model.safetensors", err);
+    bt_path path = bt_path_format("%s/model.safetensors.index.json", folder);
+    if (!bt_file_exists(path.text))
+        return BT_FAIL(err, BT_BAD_INPUT,
+                       "%s has no model.safetensors, nor an index of them: fetch the weights with "
+                       "`hf download`, or convert a pytorch_model.bin with transformers' "
+                       "save_pretrained; for fresh weights, name the config.json itself",
+                       folder);
+    json_t *index;
+    BT_TRY(err, bt_json_read(path.text, &index, err));
+    bt_status status = add_shards(p, path.text, index, err);
+    json_decref(index);
+    return status;
+}
+
+void bt_pretrained_close(bt_pretrained *files)
+{
+    if (!files)
+        return;
+    BT_EACH(file, files->files)
+        bt_safetensors_close(file);
+    free(files->files.items);
+    free(files->counterparts.items);
+    free(files->unpacked.items);
+    json_decref(files->tensors);
+    free(files);
+}
+
+static const char *embedding_name(const bt_pretrained *p)
+{
+    return p->naming == BT_NAMING_GPT2 ? "wte.weight" : "embed_tokens.weight";
+}
+
+/* A tied model's files may hold its table under either name. */
+static json_t *find_entry(const bt_pretrained *p, const char *name)
+{
+    json_t *entry = json_object_get(p->tensors, name);
+    if (entry || !p->config->tied)
+        return entry;
+    if (strcmp(name, HEAD) == 0)
+        return json_object_get(p->tensors, embedding_name(p));
+    return strcmp(name, embedding_name(p)) == 0 ? json_object_get(p->tensors, HEAD) : NULL;
+}
+
+static bt_status find(const bt_pretrained *p, const char *name, const bt_shape *shape, bool packed,
+                      stored_tensor *out, bt_error *err)
+{
+    static const char *const types[] = {[F32] = "F32", [F16] = "F16", [BF16] = "BF16", [U8] = "U8"};
+    json_t *entry = find_entry(p, bt_without_prefix(name)), *wanted = bt_shape_json(shape);
+    bool fits = json_equal(wanted, json_object_get(entry, "shape"));
+    json_decref(wanted);
+    if (!fits)
+        return BT_FAIL(err, BT_BAD_INPUT,
+                       "%s has no tensor %s of type %s: check its config.json, and the model keys "
+                       "that the spec sets",
+                       p->folder.text, name, bt_type_text(&(bt_type){BT_F32, *shape}).text);
+    const char *dtype = "";
+    json_int_t begin = -1, end = 0, index = json_integer_value(json_object_get(entry, "file"));
+    json_unpack(entry, "{ss s[II]}", "dtype", &dtype, "data_offsets", &begin, &end);
+    *out = (stored_tensor){&p->files.items[index], .entry = entry, .type = packed ? U8 : F32};
+    while (strcmp(dtype, types[out->type]) != 0)
+        if (++out->type >= U8)
+            return BT_FAIL(err, BT_BAD_INPUT, "%s: %s is stored as '%.20s': use %s",
+                           out->file->path.text, name, dtype, packed ? "U8" : "F32, F16 or BF16");
+    out->bytes = (size_t)bt_shape_elements(shape) * (packed ? 1 : out->type == F32 ? 4 : 2);
+    if (begin < 0 || end < begin || (size_t)(end - begin) != out->bytes ||
+        (size_t)end > out->file->mapping.size - out->file->data_offset)
+        return BT_FAIL(err, BT_BAD_INPUT, "%s is cut short or damaged at %s: fetch it again",
+                       out->file->path.text, name);
+    out->numbers = out->file->mapping.bytes + out->file->data_offset + begin;
+    return BT_OK;
+}
+
+static bool is_packed(const bt_pretrained *p, const bt_counterpart *theirs)
+{
+    return bt_counterpart_can_pack(theirs) &&
+           find_entry(p, bt_without_prefix(bt_counterpart_packed(theirs, false).name));
+}
+
+/* The codes and then the scales of a packed one. Otherwise both are the tensor itself. */
+static bt_status find_parts(const bt_pretrained *p, const bt_counterpart *theirs,
+                            stored_tensor parts[2], bt_error *err)
+{
+    bool packed = is_packed(p, theirs);
+    for (int i = 0; i < 2; i++) {
+        bt_counterpart part = packed ? bt_counterpart_packed(theirs, i) : *theirs;
+        BT_TRY(err, find(p, part.name, &part.shape, packed, &parts[i], err));
+    }
+    return BT_OK;
+}
+
+static bt_status check_tie(bt_pretrained *p, const bt_shape *shape, bt_error *err)
+{
+    stored_tensor table, head;
+    BT_TRY(err, find(p, embedding_name(p), shape, false, &table, err));
+    BT_TRY(err, find(p, HEAD, shape, false, &head, err));
+    if (table.entry != head.entry &&
+        (table.type != head.type || memcmp(table.numbers, head.numbers, head.bytes) != 0))
+        return BT_FAIL(err, BT_BAD_INPUT,
+                       "%s: " HEAD " differs from the embedding: set "
+                       "tie_word_embeddings in its config.json to false",
+                       p->folder.text);
+    json_object_set(head.entry, "used", json_true());
+    return BT_OK;
+}
+
+static bt_status check_parameters(bt_pretrained *p, const bt_graph *g, bool tied, bt_error *err)
+{
+    const char *name;
+    json_t *entry;
+    json_object_foreach(p->tensors, name, entry)
+        json_object_del(entry, "used");
+    BT_EACH(io, g->ios) {
+        if (!bt_graph_io_is_parameter(io) || io->adapter)
+            continue;
+        BT_TRY(err,
+               bt_counterparts_of(p->naming, io->name.text, &io->box.whole, &p->counterparts, err));
+        BT_EACH(theirs, p->counterparts) {
+            stored_tensor parts[2];
+            BT_TRY(err, find_parts(p, theirs, parts, err));
+            json_object_set(parts[0].entry, "used", json_true());
+            json_object_set(parts[1].entry, "used", json_true());
+        }
+        if (tied && strcmp(io->name.text, "tokens.weight") == 0)
+            BT_TRY(err, check_tie(p, &io->box.whole, err));
+    }
+    return BT_OK;
+}
+
+bt_status bt_pretrained_check(bt_pretrained *files, const bt_spec_model *model, bt_error *err)
+{
+    /* Constants that old files carry. */
+    static const char constants[] = "*.@(attn.bias|attn.masked_bias|rotary_emb.inv_freq)";
+    bt_graph *g;
+    bt_status status = bt_trace_parameters(model, &g, err);
+    if (status == BT_OK)
+        status = check_parameters(files, g, model->tied, err);
+    bt_graph_destroy(g);
+    BT_TRY(err, status);
+    const char *name;
+    json_t *entry;
+    json_object_foreach(files->tensors, name, entry)
+        if (!json_object_get(entry, "used") && fnmatch(constants, name, FNM_EXTMATCH) != 0)
+            return BT_FAIL(err, BT_BAD_INPUT,
+                           "%s holds %.100s, for which the model has no place: check its "
+                           "config.json, and the model keys that the spec sets",
+                           files->folder.text, name);
+    return BT_OK;
+}
+
+static float widen(const unsigned char *bytes, number_type type)
+{
+    union {
+        uint32_t bits;
+        float value;
+    } number;
+    if (type == F32) {
+        memcpy(&number, bytes, sizeof number);
+        return number.value;
+    }
+    uint32_t half = bytes[0] | bytes[1] << 8;
+    number.bits = type == BF16 ? half << 16 : (half & 0x8000) << 16 | (half & 0x7fff) << 13;
+    if (type == BF16)
+        return number.value;
+    return (half & 0x7c00) == 0x7c00 ? NAN : number.value * 0x1p112f;
+}
+
+static void copy_rows(const bt_counterpart *theirs, const stored_tensor *stored,
+                      const bt_piece *wanted, float *numbers)
+{
+    int64_t width = stored->type == F32 ? 4 : 2;
+    int64_t row_step = width * (theirs->transposed ? 1 : theirs->columns);
+    int64_t column_step = width * (theirs->transposed ? theirs->rows : 1);
+    for (int64_t row = 0; row < theirs->rows; row++) {
+        int64_t start = bt_counterpart_row(theirs, row) * theirs->columns;
+        int64_t end = start + theirs->columns;
+        for (bt_run_of_elements run = bt_piece_run_from(wanted, start);
+             run.count > 0 && run.in_whole < end;
+             run = bt_piece_run_from(wanted, run.in_whole + run.count)) {
+            const unsigned char *from = stored->numbers + theirs->first_element * width +
+                                        row * row_step + (run.in_whole - start) * column_step;
+            for (int64_t i = 0, count = BT_MIN(run.count, end - run.in_whole); i < count; i++)
+                numbers[run.in_piece + i] = widen(from + i * column_step, stored->type);
+        }
+    }
+}
+
+/* Makes the first part stand for the numbers themselves. */
+static bt_status unpack(bt_pretrained *p, bt_counterpart *theirs, stored_tensor parts[2],
+                        bt_error *err)
+{
+    if (!BT_RESERVE(p->unpacked, parts[1].bytes * BT_MXFP4_BLOCK))
+        return BT_OUT_OF_MEMORY(err);
+    bt_mxfp4_unpack(parts[0].numbers, parts[1].numbers, (int64_t)parts[1].bytes, p->unpacked.items);
+    parts[0].numbers = (const unsigned char *)p->unpacked.items;
+    parts[0].type = F32;
+    theirs->transposed = false;
+    return BT_OK;
+}
+
+bt_status bt_pretrained_read(bt_pretrained *files, const char *parameter, const bt_piece *wanted,
+                             float *numbers, bt_error *err)
+{
+    BT_TRY(err, bt_counterparts_of(files->naming, parameter, &wanted->box.whole,
+                                   &files->counterparts, err));
+    BT_EACH(theirs, files->counterparts) {
+        stored_tensor parts[2];
+        BT_TRY(err, find_parts(files, theirs, parts, err));
+        if (parts[0].type == U8)
+            BT_TRY(err, unpack(files, theirs, parts, err));
+        copy_rows(theirs, &parts[0], wanted, numbers);
+        bt_file_forget(&parts[0].file->mapping);
+    }
+    return BT_OK;
+}
+
+bool bt_pretrained_is_mxfp4(bt_pretrained *files, const char *parameter, const bt_shape *shape)
+{
+    bt_error ignored;
+    bool packed = bt_counterparts_of(files->naming, parameter, shape, &files->counterparts,
+                                     &ignored) == BT_OK;
+    BT_EACH(theirs, files->counterparts)
+        packed &= is_packed(files, theirs);
+    return packed;
+}

@@ -1,0 +1,25 @@
+/* From a traced graph to a program. */
+#ifndef BT_PASSES_COMPILE_H
+#define BT_PASSES_COMPILE_H
+
+#include "comm/mesh.h"
+#include "runtime/program.h"
+
+/* What the backward pass computes again instead of keeping. */
+typedef enum { BT_RECOMPUTE_NONE, BT_RECOMPUTE_CHEAP, BT_RECOMPUTE_BLOCK } bt_recompute;
+
+typedef struct {
+    const char *name; /* for dumps */
+    bt_target target;
+    const bt_mesh *mesh; /* NULL for a graph that is already one rank's */
+    int chunk;           /* of the mesh's pipeline */
+    bt_recompute recompute;
+    bool fuse, generate; /* into hand-written kernels, and into new ones */
+} bt_compile_options;
+
+/* Takes the graph, whether it succeeds or not, and reports an error made while tracing it. With
+ * BT_DUMP_GRAPHS set to a folder, writes the graph there after every pass, and the MLIR. */
+bt_status bt_compile(bt_graph *g, const bt_compile_options *options, bt_program **out,
+                     bt_error *err);
+
+#endif

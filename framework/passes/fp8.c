@@ -1,0 +1,158 @@
+/* Turns the large products of a training step into fp8 ones. Each tensor is quantised once, both
+ * ways round; pruning then drops the copies that nothing reads, and the backward pass keeps a
+ * byte an element instead of two. */
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "graph/signature.h"
+#include "ops/primitive.h"
+#include "passes/passes.h"
+
+enum { PLAIN, TRANSPOSED, SCALE };
+enum { NO_MAXIMUM = 0 };
+
+typedef struct {
+    const bt_op *op;
+    const char *signature;
+    int copies[2];   /* which of each operand it reads */
+    char columns[2]; /* the letter of each operand's last dims */
+    int maximum;     /* the output that gives the greatest magnitude in the one before it */
+} product;
+
+#define SCALES ", :f32, :f32 -> "
+static const product products[] = {
+    {&bt_op_linear, "MK:f8, NK:f8, N:f32?" SCALES "MN:bf16", {PLAIN, PLAIN}, "KK", NO_MAXIMUM},
+    {&bt_op_linear_activation,
+     "MK:f8, NK:f8, N:f32?" SCALES "MN:bf16, MN:bf16, :f32?",
+     {PLAIN, PLAIN},
+     "KK",
+     2},
+    {&bt_op_linear_gated,
+     "MK:f8, N2K:f8, N2:f32?" SCALES "MN2:bf16, MN:bf16, :f32?",
+     {PLAIN, PLAIN},
+     "KK",
+     2},
+    {&bt_op_linear_input_gradient,
+     "MN:f8, KN:f8, MK?" SCALES "MK:bf16",
+     {PLAIN, TRANSPOSED},
+     "NK",
+     NO_MAXIMUM},
+    {&bt_op_linear_activation_backward,
+     "MN:f8, KN:f8, MK" SCALES "MK, :f32?",
+     {PLAIN, TRANSPOSED},
+     "NK",
+     1},
+    {&bt_op_linear_gated_backward,
+     "MN:f8, KN:f8, MK2" SCALES "MK2, :f32?",
+     {PLAIN, TRANSPOSED},
+     "NK",
+     1},
+    {&bt_op_linear_weight_gradient,
+     "KM:f8, NM:f8, N?" SCALES "NK:f32",
+     {TRANSPOSED, TRANSPOSED},
+     "KN",
+     NO_MAXIMUM},
+};
+
+typedef struct {
+    bt_value copies[SCALE + 1], maximum;
+    int columns;
+    bool forward;
+} quantised;
+
+typedef struct {
+    bt_graph *g;
+    quantised *known; /* by value */
+    bool keeps_weights;
+} conversion;
+
+static const quantised *quantise(const conversion *c, bt_value value, int columns)
+{
+    quantised *q = &c->known[value];
+    bool forward = c->g->origin.phase == BT_PHASE_FORWARD;
+    bool lasts = q->forward == forward || c->keeps_weights || !bt_graph_io_of(c->g, value);
+    if (q->copies[SCALE] && q->columns == columns && lasts)
+        return q;
+    bt_node node = {&bt_op_quantize, .in = {value, q->maximum}, .attributes = {{columns}}};
+    node = bt_emit(c->g, node);
+    *q = (quantised){
+        {node.out[PLAIN], node.out[TRANSPOSED], node.out[SCALE]}, q->maximum, columns, forward};
+    return q;
+}
+
+static int rank_of(const bt_label *labels, char letter)
+{
+    int rank = 0;
+    for (int dim = 0; dim < BT_MAX_RANK; dim++)
+        rank += labels[dim].letter == letter;
+    return rank;
+}
+
+/* The fp8 product cannot give it. */
+static void append_bias_gradient(bt_graph *g, bt_node *node)
+{
+    bt_value dy = node->in[1], sum = node->out[1], addend = node->in[BT_RESIDUAL(1)];
+    bt_term all = bt_plain_term(bt_type_of(g, dy));
+    bt_shape shape = bt_shape_of(g, sum);
+    bt_value own =
+        bt_sum_to(g, dy, all.letters, all.letters + bt_shape_of(g, dy).rank - shape.rank, shape);
+    if (addend)
+        own = bt_add(g, addend, own);
+    if (own)
+        g->nodes.items[g->nodes.count - 1].out[0] = sum;
+    node->out[1] = node->in[BT_RESIDUAL(1)] = BT_NONE;
+}
+
+static void convert(const conversion *c, const product *form, bt_node *node)
+{
+    bt_inference before;
+    bt_signature_infer(c->g, node, &before, &c->g->error);
+    if (node->op == &bt_op_linear_weight_gradient && node->out[1])
+        append_bias_gradient(c->g, node);
+    for (int i = 0; i < 2; i++) {
+        const quantised *q =
+            quantise(c, node->in[i], rank_of(before.operand_labels[i], form->columns[i]));
+        node->in[i] = q->copies[form->copies[i]];
+        node->in[BT_LINEAR_SCALES + i] = q->copies[SCALE];
+    }
+    snprintf(node->form.signature, sizeof node->form.signature, "%s", form->signature);
+    if (form->maximum != NO_MAXIMUM)
+        node->out[form->maximum] = c->known[node->out[form->maximum - 1]].maximum =
+            bt_value_create(c->g, (bt_type){BT_F32, BT_SCALAR});
+}
+
+/* That leaves routers and adapters in bf16. */
+static bool is_large(const bt_graph *g, const bt_node *node)
+{
+    bool of_weight = node->op == &bt_op_linear_weight_gradient;
+    bt_shape matrix = bt_shape_of(g, of_weight ? node->out[0] : node->in[BT_LINEAR_WEIGHT]);
+    return bt_shape_find(&matrix, BT_ROLE_EMBED) >= 0 &&
+           (bt_shape_find(&matrix, BT_ROLE_HEADS) >= 0 || bt_shape_find(&matrix, BT_ROLE_FFN) >= 0);
+}
+
+void bt_use_fp8(bt_graph *g, bool keeps_weights)
+{
+    conversion c = {g, calloc(g->types.count, sizeof *c.known), keeps_weights};
+    if (!c.known) {
+        bt_graph_fail_allocation(g);
+        return;
+    }
+    struct bt_origin outside = g->origin;
+    bt_node_list nodes = bt_graph_take_nodes(g);
+    BT_EACH(node, nodes) {
+        g->origin = node->origin;
+        for (size_t i = 0; i < BT_COUNT(products); i++)
+            if (node->op == products[i].op && is_large(g, node))
+                convert(&c, &products[i], node);
+        if (node->op == &bt_op_head_loss) {
+            const quantised *head = quantise(&c, node->in[BT_HEAD_LOSS_HEAD], 1);
+            node->in[BT_HEAD_LOSS_FP8] = head->copies[PLAIN];
+            node->in[BT_HEAD_LOSS_FP8 + 1] = head->copies[SCALE];
+        }
+        bt_graph_append(g, *node);
+    }
+    g->origin = outside;
+    free(nodes.items);
+    free(c.known);
+    bt_prune(g);
+}

@@ -1,0 +1,189 @@
+/* Each pattern folds a node into the node that makes one of its operands, which saves a pass over
+ * memory. The fused node stays where that producer was. */
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "graph/usage.h"
+#include "ops/ops.h"
+#include "passes/passes.h"
+
+typedef struct {
+    const bt_graph *g;
+    bt_node_list nodes;
+    bt_usage *usage;
+} fusion;
+
+static bt_node *producer_of(const fusion *f, bt_value value)
+{
+    int32_t index = f->usage[value].producer;
+    return index == BT_BEFORE_GRAPH ? NULL : &f->nodes.items[index];
+}
+
+/* The producer of `value`, if nothing else reads the value and `other` is ready before it. */
+static bt_node *absorbing_producer(const fusion *f, bt_value value, bt_value other)
+{
+    bool can_absorb =
+        f->usage[value].uses == 1 && f->usage[other].producer < f->usage[value].producer;
+    return can_absorb ? producer_of(f, value) : NULL;
+}
+
+static void give_output(const fusion *f, bt_node *producer, int output, bt_value value)
+{
+    producer->out[output] = value;
+    f->usage[value].producer = (int32_t)(producer - f->nodes.items);
+    f->usage[value].output = output;
+}
+
+/* Residuals, and gradients that add to an accumulator. */
+static bool fold_addition(const fusion *f, const bt_node *node)
+{
+    for (int side = 0; node->op == &bt_op_add && side < 2; side++) {
+        bt_value value = node->in[side], addend = node->in[1 - side];
+        bt_node *producer = absorbing_producer(f, value, addend);
+        int output = f->usage[value].output;
+        if (!producer || !(producer->op->accumulates & BT_BIT(output)) ||
+            producer->in[BT_RESIDUAL(output)])
+            continue;
+        producer->in[BT_RESIDUAL(output)] = addend;
+        give_output(f, producer, output, node->out[0]);
+        return true;
+    }
+    return false;
+}
+
+enum { LOW_RANK_MAX = 256 };
+
+/* Gives a GEMM that has a low-rank term the signature that goes with its op. */
+static void sign_low_rank(bt_node *node)
+{
+    static const struct {
+        const bt_op *op;
+        const char *operands, *factor, *outputs;
+    } forms[] = {
+        {&bt_op_linear, "MK, NK, N:f32?", "Nr", "MN"},
+        {&bt_op_linear_activation, "MK, NK, N:f32?", "Nr", "MN, MN"},
+        {&bt_op_linear_gated, "MK, N2K, N2:f32?", "N2r", "MN2, MN"},
+        {&bt_op_linear_input_gradient, "MN, NK, MK?", "rK", "MK"},
+        {&bt_op_linear_activation_backward, "MN, NK, MK", "rK", "MK"},
+        {&bt_op_linear_gated_backward, "MN, NK, MK2", "rK", "MK2"},
+    };
+    for (size_t i = 0; i < BT_COUNT(forms); i++)
+        if (node->op == forms[i].op && node->in[BT_LINEAR_LOW_RANK])
+            snprintf(node->form.signature, sizeof node->form.signature,
+                     "%s, :f32?, :f32?, Mr, %s -> %s", forms[i].operands, forms[i].factor,
+                     forms[i].outputs);
+}
+
+static bool is_plain(const bt_node *node, const bt_op *op)
+{
+    return node && node->op == op && !node->in[BT_RESIDUAL(0)];
+}
+
+/* The activation must take its pairs from the layer's outputs, not from its rows. */
+static bool has_output_dims(const bt_node *linear)
+{
+    return bt_node_extent(linear, 'N') > 1;
+}
+
+static bool fold_activation(const fusion *f, const bt_node *node)
+{
+    if (node->op != &bt_op_activation && node->op != &bt_op_gated)
+        return false;
+    bt_node *linear = producer_of(f, node->in[0]);
+    /* Folding a repeated activation into the forward pass would keep its output after all. */
+    if (!is_plain(linear, &bt_op_linear) || linear->origin.phase != node->origin.phase ||
+        !has_output_dims(linear))
+        return false;
+    linear->op = node->op == &bt_op_gated ? &bt_op_linear_gated : &bt_op_linear_activation;
+    linear->attributes[BT_LINEAR_FUNCTION] = node->attributes[0];
+    give_output(f, linear, 1, node->out[0]);
+    return true;
+}
+
+static bool fold_activation_backward(const fusion *f, const bt_node *node)
+{
+    if (node->op != &bt_op_activation_backward && node->op != &bt_op_gated_backward)
+        return false;
+    bt_value dy = node->in[0], saved = node->in[1];
+    bt_node *product = absorbing_producer(f, dy, saved);
+    if (!is_plain(product, &bt_op_linear_input_gradient))
+        return false;
+    product->op = node->op == &bt_op_gated_backward ? &bt_op_linear_gated_backward
+                                                    : &bt_op_linear_activation_backward;
+    product->in[BT_LINEAR_SAVED] = saved;
+    product->attributes[BT_LINEAR_FUNCTION] = node->attributes[0];
+    give_output(f, product, 0, node->out[0]);
+    return true;
+}
+
+static bool is_bare_gemm(const fusion *f, bt_value value)
+{
+    const bt_node *node = producer_of(f, value);
+    return (is_plain(node, &bt_op_linear) || is_plain(node, &bt_op_linear_input_gradient)) &&
+           node->shared_dtype == BT_BF16 && !node->in[BT_LINEAR_LOW_RANK] &&
+           f->usage[value].uses == 1;
+}
+
+static int64_t depth_of(const bt_node *gemm)
+{
+    return bt_node_extent(gemm, gemm->op == &bt_op_linear ? 'K' : 'N');
+}
+
+static int64_t row_dims(const fusion *f, const bt_node *gemm)
+{
+    return bt_shape_of(f->g, gemm->in[BT_LINEAR_X]).rank -
+           gemm->attributes[BT_LINEAR_CONTRACTED].integer;
+}
+
+/* Unlike the other patterns, it leaves the fused node where the later of the two GEMMs was. */
+static bool fold_low_rank(const fusion *f, const bt_node *node)
+{
+    if (node->op != &bt_op_add || !is_bare_gemm(f, node->in[0]) || !is_bare_gemm(f, node->in[1]))
+        return false;
+    bt_node *a = producer_of(f, node->in[0]), *b = producer_of(f, node->in[1]);
+    const bt_node *low = depth_of(a) < depth_of(b) ? a : b;
+    bt_node joined = *(low == a ? b : a);
+    if (a->op != b->op || a->origin.phase != b->origin.phase || depth_of(low) > LOW_RANK_MAX ||
+        low->attributes[BT_LINEAR_CONTRACTED].integer != 1 || low->in[BT_LINEAR_BIAS] ||
+        row_dims(f, a) != row_dims(f, b))
+        return false;
+    joined.in[BT_LINEAR_LOW_RANK] = low->in[BT_LINEAR_X];
+    joined.in[BT_LINEAR_LOW_RANK + 1] = low->in[BT_LINEAR_WEIGHT];
+    BT_MIN(a, b)->op = NULL;
+    *BT_MAX(a, b) = joined;
+    give_output(f, BT_MAX(a, b), 0, node->out[0]);
+    return true;
+}
+
+static bool fold_epilogue(const fusion *f, const bt_node *node)
+{
+    return fold_addition(f, node) || fold_activation(f, node) || fold_activation_backward(f, node);
+}
+
+static void apply(bt_graph *g, bool (*fold)(const fusion *f, const bt_node *node))
+{
+    fusion f = {g, .usage = bt_usage_find(g)};
+    if (!f.usage)
+        return;
+    f.nodes = bt_graph_take_nodes(g);
+    BT_EACH(node, f.nodes)
+        if (fold(&f, node))
+            node->op = NULL;
+    BT_EACH(node, f.nodes) {
+        sign_low_rank(node);
+        if (node->op)
+            bt_graph_append(g, *node);
+    }
+    free(f.nodes.items);
+    free(f.usage);
+}
+
+void bt_fuse(bt_graph *g, bool additions_only)
+{
+    apply(g, additions_only ? fold_addition : fold_epilogue);
+}
+
+void bt_fuse_low_rank(bt_graph *g)
+{
+    apply(g, fold_low_rank);
+}

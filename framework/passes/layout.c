@@ -1,0 +1,149 @@
+#include "passes/layout.h"
+
+#include <inttypes.h>
+
+#include "ops/collective.h"
+
+/* The last two give sequence parallelism between a block's products, and context parallelism
+ * within attention, which needs each sequence whole. */
+const bt_rule bt_rules[] = {
+    {BT_ROLE_BATCH, BT_AXIS_DATA},    {BT_ROLE_SEQ, BT_AXIS_CONTEXT},
+    {BT_ROLE_HEADS, BT_AXIS_TENSOR},  {BT_ROLE_FFN, BT_AXIS_TENSOR},
+    {BT_ROLE_VOCAB, BT_AXIS_TENSOR},  {BT_ROLE_SEQ, BT_AXIS_TENSOR},
+    {BT_ROLE_HEADS, BT_AXIS_CONTEXT},
+};
+
+const size_t bt_rule_count = BT_COUNT(bt_rules);
+
+bt_layout bt_layout_by_roles(const bt_mesh *mesh, const bt_shape *whole, unsigned axes)
+{
+    bt_layout layout = BT_WHOLE;
+    for (const bt_rule *rule = bt_rules; rule < bt_rules + bt_rule_count; rule++) {
+        int *place = &layout.along[rule->axis];
+        if (!(axes & BT_BIT(rule->axis)) || mesh->sizes[rule->axis] == 1)
+            continue;
+        for (int dim = 0; dim < whole->rank && *place == BT_REPLICATED; dim++)
+            if (whole->dims[dim].role == rule->role)
+                *place = dim;
+    }
+    return layout;
+}
+
+static bool applies(const bt_rule *rule, const bt_shape *whole, bt_layout layout, int dim)
+{
+    return layout.along[rule->axis] == dim && whole->dims[dim].role == rule->role;
+}
+
+bt_shard_extent bt_layout_extent(const bt_mesh *mesh, const bt_shape *whole, bt_layout layout)
+{
+    bt_shard_extent box = bt_shard_extent_whole(*whole);
+    for (const bt_rule *rule = bt_rules; rule < bt_rules + bt_rule_count; rule++) {
+        int dim = layout.along[rule->axis];
+        if (dim < 0 || !applies(rule, whole, layout, dim))
+            continue;
+        int64_t parts = mesh->sizes[rule->axis], index = bt_mesh_index(mesh, rule->axis);
+        int64_t each = box.sizes[dim] / parts, larger = box.sizes[dim] % parts;
+        box.starts[dim] += index * each + BT_MIN(index, larger);
+        box.sizes[dim] = each + (index < larger);
+    }
+    return box;
+}
+
+bt_shape bt_layout_shape(const bt_mesh *mesh, const bt_shape *whole, bt_layout layout)
+{
+    bt_shard_extent box = bt_layout_extent(mesh, whole, layout);
+    return bt_shard_extent_shape(&box);
+}
+
+/* A collective moves equal parts, and only the innermost cut of a dim. */
+static void check_movable(bt_graph *g, const bt_mesh *mesh, const bt_shape *whole, bt_layout layout,
+                          bt_axis axis)
+{
+    int dim = layout.along[axis];
+    if (dim < 0)
+        return;
+    int64_t parts = 1;
+    bt_axis innermost = axis;
+    for (const bt_rule *rule = bt_rules; rule < bt_rules + bt_rule_count; rule++) {
+        if (applies(rule, whole, layout, dim)) {
+            parts *= mesh->sizes[rule->axis];
+            innermost = rule->axis;
+        }
+    }
+    if (innermost != axis || whole->dims[dim].size % parts != 0)
+        bt_graph_fail(g, "dim %d of %s cannot move in %" PRId64 " equal parts: change parallel.%s",
+                      dim, bt_type_text(&(bt_type){BT_F32, *whole}).text, parts,
+                      bt_axis_name(axis));
+}
+
+static const bt_op *collective_between(int from, int to)
+{
+    if (from == BT_PARTIAL)
+        return to == BT_REPLICATED ? &bt_op_all_reduce : &bt_op_reduce_scatter;
+    if (from == BT_REPLICATED)
+        return &bt_op_own_part;
+    return to == BT_REPLICATED ? &bt_op_all_gather : &bt_op_all_to_all;
+}
+
+/* Whether only `axis` splits the dim, and into shards that differ in size. */
+static bool is_uneven(const bt_mesh *mesh, const bt_shape *whole, bt_layout layout, bt_axis axis)
+{
+    int dim = layout.along[axis];
+    for (bt_axis other = 0; other < (bt_axis)BT_SHARDED_AXES; other++)
+        if (other != axis && layout.along[other] == dim)
+            return false;
+    return dim >= 0 && whole->dims[dim].size % mesh->sizes[axis] != 0;
+}
+
+/* An all-gather moves equal shards, so the shorter ones are padded, and the padding is cut out. */
+static bt_value gather_uneven(bt_graph *g, const bt_mesh *mesh, bt_axis axis, bt_value x, int dim,
+                              int64_t size)
+{
+    int64_t parts = mesh->sizes[axis], longest = bt_ceil_div(size, parts), longer = size % parts;
+    bt_shape shape = bt_shape_of(g, x);
+    if (shape.dims[dim].size < longest) {
+        shape.dims[dim].size = 1;
+        x = bt_concatenate(g, x, bt_full(g, bt_dtype_of(g, x), shape, 0), dim);
+    }
+    shape.dims[dim].size = parts * longest;
+    x = bt_communicate(g, mesh, (bt_collective){&bt_op_all_gather, axis, BT_NO_DIM, dim}, x, shape);
+    bt_value whole = bt_slice(g, x, dim, 0, (longer + 1) * longest - 1);
+    for (int64_t part = longer + 1; part < parts; part++)
+        whole = bt_concatenate(g, whole,
+                               bt_slice(g, x, dim, part * longest, (part + 1) * longest - 1), dim);
+    return whole;
+}
+
+static bt_value convert_along(bt_graph *g, const bt_mesh *mesh, bt_axis axis, bt_value x,
+                              const bt_shape *whole, bt_layout from, bt_layout to)
+{
+    int before = from.along[axis], after = to.along[axis];
+    if (after == BT_REPLICATED && is_uneven(mesh, whole, from, axis))
+        return gather_uneven(g, mesh, axis, x, before, whole->dims[before].size);
+    if (before == BT_REPLICATED && is_uneven(mesh, whole, to, axis)) {
+        bt_shard_extent own = bt_layout_extent(mesh, whole, to);
+        return bt_slice(g, x, after, own.starts[after], own.starts[after] + own.sizes[after]);
+    }
+    check_movable(g, mesh, whole, from, axis);
+    check_movable(g, mesh, whole, to, axis);
+    bt_collective step = {collective_between(before, after), axis, BT_MAX(after, BT_NO_DIM),
+                          BT_MAX(before, BT_NO_DIM)};
+    return bt_communicate(g, mesh, step, x, bt_layout_shape(mesh, whole, to));
+}
+
+bt_value bt_layout_convert(bt_graph *g, const bt_mesh *mesh, bt_value x, const bt_shape *whole,
+                           bt_layout from, bt_layout to)
+{
+    for (bt_axis axis = 0; axis < (bt_axis)BT_SHARDED_AXES; axis++) {
+        if (from.along[axis] == to.along[axis])
+            continue;
+        if (axis == BT_AXIS_DATA)
+            return bt_graph_fail(g,
+                                 "this mixes the samples of a batch, so it needs parallel.data 1");
+        bt_layout next = from;
+        next.along[axis] = to.along[axis];
+        x = convert_along(g, mesh, axis, x, whole, from, next);
+        from = next;
+    }
+    return x;
+}

@@ -1,0 +1,35 @@
+/* The passes. Each rewrites the graph's nodes, and records a failure on the graph. */
+#ifndef BT_PASSES_PASSES_H
+#define BT_PASSES_PASSES_H
+
+#include "passes/compile.h"
+
+/* Removes the nodes, and the optional outputs, that no result depends on. */
+void bt_prune(bt_graph *g);
+
+/* Repeats forward nodes in front of their backward users. */
+void bt_recompute_forward(bt_graph *g, bt_recompute policy);
+
+/* Moves additions and activations into the kernels that make their operands. */
+void bt_fuse(bt_graph *g, bool additions_only);
+
+/* On a GPU in bf16, before bt_fuse(): makes a low-rank GEMM, such as LoRA's, a few more columns of
+ * the GEMM that it is added to. */
+void bt_fuse_low_rank(bt_graph *g);
+
+/* Before autodiff: joins QK norm, with its slices and concatenations, to the RoPE after it. */
+void bt_fuse_qk_norm(bt_graph *g);
+
+/* Has the backward pass repeat the element-wise work that costs a generated kernel nothing. */
+void bt_recompute_in_regions(bt_graph *g);
+
+/* Replaces element-wise nodes and folds by generated kernels. */
+void bt_find_regions(bt_graph *g, bt_target target);
+
+/* Without `keeps_weights`, the backward pass quantises the weights again instead. */
+void bt_use_fp8(bt_graph *g, bool keeps_weights);
+
+/* Gives each value and workspace a place. */
+void bt_plan_memory(bt_program *program);
+
+#endif

@@ -1,0 +1,141 @@
+/* A chunk is a run of blocks, forward and backward. What precedes the first block goes with it, and
+ * what follows a block goes with that block. */
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "graph/usage.h"
+#include "passes/accumulators.h"
+#include "passes/parallel.h"
+
+typedef struct {
+    int first, last; /* the chunks that read a value; `last` is -1 if none does */
+    bool here;
+} readers;
+
+typedef struct {
+    bt_graph *g;
+    int chunk, chunks;
+    bt_node_list nodes;
+    bt_usage *usage;
+    int *totals;
+    readers *readers; /* by value */
+    bt_value boundaries[BT_BOUNDARY_COUNT];
+} cutting;
+
+const char *bt_boundary_name(bt_boundary boundary)
+{
+    static const char *const names[] = {"activation.in", "activation.out", "gradient.in",
+                                        "gradient.out"};
+    return names[boundary];
+}
+
+/* The earlier chunks take the blocks left over, since the last has the head. */
+static int chunk_of(const cutting *c, const bt_node *node)
+{
+    int block = BT_MAX(node->origin.blocks_begun - 1, 0);
+    int each = c->g->blocks / c->chunks, longer = c->g->blocks % c->chunks;
+    return block < longer * (each + 1) ? block / (each + 1) : (block - longer) / each;
+}
+
+static void note_crossing(cutting *c, bt_value value, int maker, int reader)
+{
+    if (maker == reader || (maker != c->chunk && reader != c->chunk))
+        return;
+    bt_boundary boundary = maker < reader ? BT_ACTIVATION_IN : BT_GRADIENT_IN;
+    bt_value *known = &c->boundaries[boundary + (maker == c->chunk)];
+    if (abs(maker - reader) != 1 || (*known && *known != value))
+        bt_graph_fail(c->g, "a pipeline needs each block to hand one tensor to the next, and no "
+                            "more: set parallel.pipeline to 1");
+    *known = value;
+}
+
+static void survey(cutting *c)
+{
+    for (size_t value = 0; value < c->g->types.count; value++)
+        c->readers[value] = (readers){c->chunks, -1, false};
+    BT_EACH(node, c->nodes) {
+        int reader = chunk_of(c, node);
+        for (int i = 0; i < BT_INPUT_SLOTS; i++) {
+            bt_value value = node->in[i];
+            readers *r = &c->readers[value];
+            *r = (readers){BT_MIN(r->first, reader), BT_MAX(r->last, reader),
+                           r->here || reader == c->chunk};
+            int32_t producer = c->usage[value].producer;
+            if (value && producer != BT_BEFORE_GRAPH && c->totals[value] == BT_NO_IO)
+                note_crossing(c, value, chunk_of(c, &c->nodes.items[producer]), reader);
+        }
+    }
+}
+
+/* Each chunk adds to a total on its own, so the chain is joined again around the others' links. */
+static void keep_nodes(const cutting *c)
+{
+    BT_EACH(io, c->g->ios)
+        if (bt_graph_io_is_accumulator(io))
+            io->out = io->in;
+    BT_EACH(original, c->nodes) {
+        bt_node node = *original;
+        if (chunk_of(c, &node) != c->chunk)
+            continue;
+        int total = c->totals[node.out[0]];
+        if (total != BT_NO_IO) {
+            node.in[0] = c->g->ios.items[total].out;
+            c->g->ios.items[total].out = node.out[0];
+        }
+        bt_graph_keep(c->g, &node);
+    }
+}
+
+static void keep_ports(const cutting *c)
+{
+    size_t kept = 0;
+    BT_EACH(io, c->g->ios) {
+        readers r = c->readers[io->in];
+        if (bt_graph_io_is_accumulator(io) ? io->out == io->in : !r.here)
+            continue;
+        io->tied = bt_graph_io_is_parameter(io) && r.first != r.last;
+        if (io->tied && (r.first != 0 || r.last != c->chunks - 1 ||
+                         (c->chunk != r.first && c->chunk != r.last)))
+            bt_graph_fail(c->g,
+                          "only the first and last stage can share a weight, as with %s: set "
+                          "parallel.pipeline to 1",
+                          io->name.text);
+        c->g->ios.items[kept++] = *io;
+    }
+    c->g->ios.count = kept;
+}
+
+static void add_boundaries(const cutting *c)
+{
+    for (bt_boundary boundary = 0; boundary < BT_BOUNDARY_COUNT; boundary++) {
+        bt_graph_io io = {.kind = BT_IO_BOUNDARY};
+        snprintf(io.name.text, sizeof io.name.text, "%s", bt_boundary_name(boundary));
+        bool incoming = boundary == BT_ACTIVATION_IN || boundary == BT_GRADIENT_IN;
+        *(incoming ? &io.in : &io.out) = c->boundaries[boundary];
+        if (c->boundaries[boundary] && !BT_PUSH(c->g->ios, io))
+            bt_graph_fail_allocation(c->g);
+    }
+}
+
+void bt_cut_chunk(bt_graph *g, int chunk, int chunks)
+{
+    if (g->blocks < chunks)
+        bt_graph_fail(g, "%d blocks are too few for %d pipeline chunks: lower parallel.pipeline",
+                      g->blocks, chunks);
+    cutting c = {g, chunk, chunks, .usage = bt_usage_find(g), .totals = bt_accumulators_find(g)};
+    c.readers = calloc(g->types.count, sizeof *c.readers);
+    if (c.usage && c.totals && c.readers) {
+        c.nodes = bt_graph_take_nodes(g);
+        survey(&c);
+        keep_nodes(&c);
+        keep_ports(&c);
+        add_boundaries(&c);
+        bt_graph_io_reindex(g);
+    } else {
+        bt_graph_fail_allocation(g);
+    }
+    free(c.nodes.items);
+    free(c.usage);
+    free(c.totals);
+    free(c.readers);
+}

@@ -1,0 +1,165 @@
+#include "passes/pipeline_schedule.h"
+
+#include <stdlib.h>
+
+typedef struct {
+    bool backward;
+    int chunk;
+    int64_t micro_batch;
+} task;
+
+typedef struct {
+    int64_t done_at[2]; /* forward and backward: the tick after, or 0 */
+    int slot;
+} record;
+
+typedef struct {
+    int stages, interleave, chunks, own_stage;
+    int64_t micro_batches;
+    bool backward;
+    int64_t passes;  /* of each stage in one direction, counting a short last group as full */
+    int64_t *next;   /* by stage: its place in its order */
+    record *records; /* by chunk and micro-batch */
+    BT_ARRAY(bool) slot_in_use;
+} simulation;
+
+static record *record_of(const simulation *s, int chunk, int64_t micro_batch)
+{
+    return &s->records[chunk * s->micro_batches + micro_batch];
+}
+
+/* Micro-batches go in groups as large as the pipeline, each through all of a stage's chunks. */
+static task nth_pass(const simulation *s, int stage, int64_t n, bool backward)
+{
+    int turn = (int)(n / s->stages % s->interleave);
+    turn = backward ? s->interleave - 1 - turn : turn;
+    return (task){backward, turn * s->stages + stage, n / s->chunks * s->stages + n % s->stages};
+}
+
+/* Some forward passes to fill the pipeline, then one of each in turn, then the backward ones left.
+ */
+static task nth_task(const simulation *s, int stage, int64_t n)
+{
+    int later = s->stages - 1 - stage;
+    int64_t ahead = s->interleave == 1 ? later : 2 * later + (s->interleave - 1) * s->stages;
+    ahead = s->backward ? BT_MIN(ahead, s->passes) : s->passes;
+    if (n < ahead)
+        return nth_pass(s, stage, n, false);
+    if (n >= 2 * s->passes - ahead)
+        return nth_pass(s, stage, n - s->passes, true);
+    bool backward = (n - ahead) % 2;
+    return nth_pass(s, stage, (n - ahead) / 2 + (backward ? 0 : ahead), backward);
+}
+
+/* False once the stage has finished. */
+static bool next_task(const simulation *s, int stage, task *t)
+{
+    for (; s->next[stage] < (1 + s->backward) * s->passes; s->next[stage]++)
+        if ((*t = nth_task(s, stage, s->next[stage])).micro_batch < s->micro_batches)
+            return true;
+    return false;
+}
+
+/* The chunk whose result the task needs, or -1. */
+static int source_of(const simulation *s, task t)
+{
+    int source = t.backward ? t.chunk + 1 : t.chunk - 1;
+    return source < s->chunks ? source : -1;
+}
+
+static bool is_ready(const simulation *s, task t, int64_t now)
+{
+    int source = source_of(s, t);
+    int64_t done_at = source < 0 ? -1 : record_of(s, source, t.micro_batch)->done_at[t.backward];
+    return done_at != 0 && done_at <= now;
+}
+
+static void send_for(const simulation *s, task t, bt_pipeline_slot *tick)
+{
+    int slot = record_of(s, source_of(s, t), t.micro_batch)->slot;
+    tick->hand_overs[tick->hand_over_count++] =
+        (bt_hand_over){t.backward ? BT_GRADIENT_OUT : BT_ACTIVATION_OUT, t.chunk % s->stages, slot};
+    if (t.backward == s->backward)
+        s->slot_in_use.items[slot] = false;
+}
+
+static bool take_on(simulation *s, task t, bt_pipeline_slot *tick)
+{
+    int *slot = &record_of(s, t.chunk, t.micro_batch)->slot;
+    if (!t.backward) {
+        while ((size_t)*slot < s->slot_in_use.count && s->slot_in_use.items[*slot])
+            ++*slot;
+        if ((size_t)*slot == s->slot_in_use.count && !BT_PUSH(s->slot_in_use, false))
+            return false;
+    }
+    /* The slot is free again after its last task, unless that leaves something to send. */
+    s->slot_in_use.items[*slot] = t.backward ? t.chunk > 0 : s->backward || t.chunk < s->chunks - 1;
+    if (source_of(s, t) >= 0)
+        tick->hand_overs[tick->hand_over_count++] = (bt_hand_over){
+            t.backward ? BT_GRADIENT_IN : BT_ACTIVATION_IN, source_of(s, t) % s->stages, *slot};
+    tick->backward = t.backward;
+    tick->turn = t.chunk / s->stages;
+    tick->slot = *slot;
+    tick->micro_batch = t.micro_batch;
+    return true;
+}
+
+/* The ticks end with the first in which no stage can work. */
+static bool simulate(simulation *s, bt_pipeline_schedule *out)
+{
+    for (int64_t now = 0;; now++) {
+        bt_pipeline_slot tick = {0};
+        task t, own = {0};
+        bool anyone_works = false;
+        for (int stage = 0; stage < s->stages; stage++) {
+            if (!next_task(s, stage, &t) || !is_ready(s, t, now))
+                continue;
+            anyone_works = true;
+            s->next[stage]++;
+            record_of(s, t.chunk, t.micro_batch)->done_at[t.backward] = now + 1;
+            if (stage == s->own_stage)
+                own = t, tick.works = true;
+            else if (source_of(s, t) >= 0 && source_of(s, t) % s->stages == s->own_stage)
+                send_for(s, t, &tick);
+        }
+        if (!anyone_works)
+            return true;
+        if ((tick.works && !take_on(s, own, &tick)) || !BT_PUSH(out->ticks, tick))
+            return false;
+    }
+}
+
+bt_status bt_pipeline_schedule_create(const bt_mesh *mesh, int64_t micro_batches, bool backward,
+                                      bt_pipeline_schedule *out, bt_error *err)
+{
+    *out = (bt_pipeline_schedule){0};
+    simulation s = {
+        .stages = mesh->sizes[BT_AXIS_PIPELINE],
+        .interleave = mesh->interleave,
+        .chunks = bt_mesh_chunks(mesh),
+        .own_stage = bt_mesh_index(mesh, BT_AXIS_PIPELINE),
+        .micro_batches = micro_batches,
+        .backward = backward,
+    };
+    s.passes = bt_round_up(micro_batches, s.stages) * s.interleave;
+    s.next = calloc((size_t)s.stages, sizeof *s.next);
+    s.records = calloc((size_t)(s.chunks * micro_batches), sizeof *s.records);
+    bt_status status = s.next && s.records && simulate(&s, out) ? BT_OK : BT_OUT_OF_MEMORY(err);
+    task left;
+    for (int stage = 0; status == BT_OK && stage < s.stages; stage++)
+        if (next_task(&s, stage, &left))
+            status = BT_FAIL(err, BT_FAILED, "pipeline stage %d would wait for ever", stage);
+    out->slots = (int)s.slot_in_use.count;
+    free(s.next);
+    free(s.records);
+    free(s.slot_in_use.items);
+    return status;
+}
+
+double bt_pipeline_schedule_bubble(const bt_pipeline_schedule *timetable)
+{
+    double idle = 0;
+    BT_EACH(tick, timetable->ticks)
+        idle += !tick->works;
+    return idle / (double)timetable->ticks.count;
+}

@@ -1,0 +1,137 @@
+#include <stdlib.h>
+
+#include "codegen/region.h"
+#include "graph/usage.h"
+#include "passes/passes.h"
+
+typedef struct {
+    bool repeatable; /* the backward pass should make it again */
+    bt_value repeat; /* what it made, once it has */
+    bt_value source; /* the one kept tensor of its size that it is made from */
+} candidate;
+
+typedef struct {
+    bt_graph *g;
+    bt_node_list nodes;
+    bt_usage *usage;
+    candidate *candidates; /* by value */
+    bt_phase phase;        /* of the repeats */
+} recomputation;
+
+/* Only work within a block is repeated. What one block hands to another is always kept. */
+static void find_candidates(const recomputation *r, bt_recompute policy)
+{
+    BT_EACH(node, r->nodes) {
+        if (node->origin.phase != BT_PHASE_FORWARD)
+            continue;
+        for (int i = 0; i < BT_INPUT_SLOTS; i++) {
+            int32_t producer = r->usage[node->in[i]].producer;
+            if (producer >= 0 && r->nodes.items[producer].origin.block != node->origin.block)
+                r->candidates[node->in[i]].repeatable = false;
+        }
+        bool chosen = policy == BT_RECOMPUTE_BLOCK || node->op->cheap;
+        for (int i = 0; i < BT_MAX_OUTPUTS; i++)
+            if (node->out[i] && chosen && node->origin.block != BT_NO_BLOCK)
+                r->candidates[node->out[i]].repeatable = true;
+    }
+}
+
+static bool follows_from_one(const recomputation *r, const bt_node *node, const bt_demand *demand)
+{
+    candidate *own = &r->candidates[node->out[0]];
+    for (int i = 0; i < BT_INPUT_SLOTS; i++) {
+        const candidate *input = &r->candidates[node->in[i]];
+        bt_value source = input->repeatable ? input->source : node->in[i];
+        if (!source || demand->spans[i] != BT_PER_ELEMENT)
+            continue;
+        if (own->source && own->source != source)
+            return false;
+        own->source = source;
+    }
+    return !own->source || bt_type_bytes(bt_type_of(r->g, own->source)) <=
+                               bt_type_bytes(bt_type_of(r->g, node->out[0]));
+}
+
+/* What only generated kernels read again, and they can make from a tensor that is no larger. */
+static void find_free_candidates(const recomputation *r)
+{
+    BT_EACH(node, r->nodes) {
+        bt_demand demand = bt_demand_of(r->g, node);
+        bool backward = node->origin.phase == BT_PHASE_BACKWARD;
+        if (demand.elements && demand.result == BT_PER_ELEMENT && !backward)
+            r->candidates[node->out[0]].repeatable = true;
+        for (int i = 0; i < BT_INPUT_SLOTS && !(backward && demand.elements); i++) {
+            int32_t producer = r->usage[node->in[i]].producer;
+            if (producer >= 0 && r->nodes.items[producer].origin.phase != node->origin.phase)
+                r->candidates[node->in[i]].repeatable = false;
+        }
+    }
+    BT_EACH(node, r->nodes) {
+        if (!r->candidates[node->out[0]].repeatable)
+            continue;
+        bt_demand demand = bt_demand_of(r->g, node);
+        r->candidates[node->out[0]].repeatable = follows_from_one(r, node, &demand);
+    }
+}
+
+static void read_repeats(const recomputation *r, bt_node *node);
+
+static void repeat_producer(const recomputation *r, bt_value value)
+{
+    bt_node copy = r->nodes.items[r->usage[value].producer];
+    copy.origin.phase = r->phase;
+    read_repeats(r, &copy);
+    for (int i = 0; i < BT_MAX_OUTPUTS; i++) {
+        if (!copy.out[i])
+            continue;
+        bt_value repeat = bt_value_create(r->g, *bt_type_of(r->g, copy.out[i]));
+        r->candidates[copy.out[i]].repeat = repeat;
+        copy.out[i] = repeat;
+    }
+    bt_graph_keep(r->g, &copy);
+}
+
+static void read_repeats(const recomputation *r, bt_node *node)
+{
+    for (int i = 0; i < BT_INPUT_SLOTS && !bt_graph_failed(r->g); i++) {
+        const candidate *input = &r->candidates[node->in[i]];
+        if (!input->repeatable)
+            continue;
+        if (!input->repeat)
+            repeat_producer(r, node->in[i]);
+        node->in[i] = input->repeat;
+    }
+}
+
+static void recompute(bt_graph *g, bt_recompute policy, bt_phase phase)
+{
+    recomputation r = {.g = g, .usage = bt_usage_find(g), .phase = phase};
+    r.candidates = calloc(g->types.count, sizeof *r.candidates);
+    if (r.usage && r.candidates)
+        r.nodes = bt_graph_take_nodes(g);
+    else
+        bt_graph_fail_allocation(g);
+    if (phase == BT_PHASE_RECOMPUTE)
+        find_candidates(&r, policy);
+    else
+        find_free_candidates(&r);
+    BT_EACH(original, r.nodes) {
+        bt_node node = *original;
+        if (node.origin.phase == BT_PHASE_BACKWARD)
+            read_repeats(&r, &node);
+        bt_graph_keep(g, &node);
+    }
+    free(r.nodes.items);
+    free(r.usage);
+    free(r.candidates);
+}
+
+void bt_recompute_forward(bt_graph *g, bt_recompute policy)
+{
+    recompute(g, policy, BT_PHASE_RECOMPUTE);
+}
+
+void bt_recompute_in_regions(bt_graph *g)
+{
+    recompute(g, BT_RECOMPUTE_NONE, BT_PHASE_BACKWARD);
+}

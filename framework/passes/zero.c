@@ -1,0 +1,117 @@
+/* Gains and biases stay whole: they are too small to be worth a collective each. */
+#include <stdlib.h>
+
+#include "ops/collective.h"
+#include "passes/accumulators.h"
+#include "passes/parallel.h"
+
+/* A matrix of which only a share is stored. */
+typedef struct {
+    bt_value share, gathered;
+    int blocks_begun; /* where it was last gathered */
+    bool backward;
+} matrix;
+
+typedef struct {
+    bt_graph *g;
+    const bt_mesh *mesh;
+    int *totals;
+    matrix *matrices; /* by value */
+} sharing;
+
+static bt_axis replicas_of(const sharing *s, bt_value whole)
+{
+    return bt_replicas_of(s->mesh, &bt_type_of(s->g, whole)->shape);
+}
+
+static bool is_shared(const sharing *s, const bt_graph_io *io)
+{
+    return io && io->kind == BT_IO_WEIGHT &&
+           bt_mesh_size(s->mesh, bt_replicas_of(s->mesh, &io->box.whole)) > 1;
+}
+
+static bt_value new_share(const sharing *s, bt_value whole)
+{
+    bt_type type = *bt_type_of(s->g, whole);
+    type.shape = bt_shard_shape(s->mesh, replicas_of(s, whole), &type.shape);
+    return bt_value_create(s->g, type);
+}
+
+/* Once for each block and direction, so that a matrix is whole only while its block runs. */
+static bt_value gathered(const sharing *s, bt_value whole, struct bt_origin origin)
+{
+    matrix *m = &s->matrices[whole];
+    bool backward = origin.phase != BT_PHASE_FORWARD;
+    if (!m->gathered || m->blocks_begun != origin.blocks_begun || m->backward != backward)
+        *m = (matrix){m->share,
+                      bt_gather_shards(s->g, s->mesh, replicas_of(s, whole), m->share,
+                                       bt_shape_of(s->g, whole)),
+                      origin.blocks_begun, backward};
+    return m->gathered;
+}
+
+static bt_graph_io *matrix_gradient_of(const sharing *s, const bt_node *node)
+{
+    int index = s->totals[node->out[0]];
+    bt_graph_io *io = index == BT_NO_IO ? NULL : &s->g->ios.items[index];
+    bool of_matrix = io && io->kind == BT_IO_GRADIENT &&
+                     is_shared(s, bt_graph_io_find(s->g, io->name.text, BT_IO_WEIGHT));
+    return of_matrix ? io : NULL;
+}
+
+/* The chain now starts at its first contribution, and only its end goes into the stored share. */
+static void add_to_gradient(const sharing *s, bt_graph_io *io, bt_node addition)
+{
+    matrix *sum = &s->matrices[io->in];
+    bt_value end = io->out;
+    if (sum->gathered) {
+        addition.in[0] = sum->gathered;
+        bt_graph_append(s->g, addition);
+    }
+    sum->gathered = sum->gathered ? addition.out[0] : addition.in[1];
+    if (addition.out[0] != end)
+        return;
+    bt_value scattered =
+        bt_take_shard(s->g, s->mesh, replicas_of(s, end), &bt_op_reduce_scatter, sum->gathered);
+    io->in = new_share(s, end);
+    io->out = bt_add(s->g, io->in, scattered);
+}
+
+static void rewrite(const sharing *s, bt_node_list nodes)
+{
+    BT_EACH(io, s->g->ios) {
+        if (!is_shared(s, io) || s->mesh->zero < 3)
+            continue;
+        matrix *m = &s->matrices[io->in];
+        io->in = m->share = new_share(s, io->in);
+    }
+    BT_EACH(original, nodes) {
+        bt_node node = *original;
+        s->g->origin = node.origin;
+        for (int i = 0; i < BT_INPUT_SLOTS; i++)
+            if (s->matrices[node.in[i]].share)
+                node.in[i] = gathered(s, node.in[i], node.origin);
+        bt_graph_io *gradient = matrix_gradient_of(s, &node);
+        if (gradient)
+            add_to_gradient(s, gradient, node);
+        else
+            bt_graph_keep(s->g, &node);
+    }
+}
+
+void bt_shard_storage(bt_graph *g, const bt_mesh *mesh)
+{
+    sharing s = {g, mesh, bt_accumulators_find(g), calloc(g->types.count, sizeof(matrix))};
+    if (s.totals && s.matrices) {
+        struct bt_origin outside = g->origin;
+        bt_node_list nodes = bt_graph_take_nodes(g);
+        rewrite(&s, nodes);
+        free(nodes.items);
+        bt_graph_io_reindex(g);
+        g->origin = outside;
+    } else {
+        bt_graph_fail_allocation(g);
+    }
+    free(s.totals);
+    free(s.matrices);
+}

@@ -1,0 +1,46 @@
+/* Stand-ins for a device and a transport, on which a step runs and nothing is computed or sent.
+ * What a plan says of memory and traffic is thus what the real code asks for. */
+#ifndef BT_PLANNER_MOCK_DEVICE_H
+#define BT_PLANNER_MOCK_DEVICE_H
+
+#include "base/array.h"
+#include "comm/group.h"
+#include "device/backend.h"
+
+/* Its memory is only addresses. */
+bt_backend bt_mock_backend(bt_target target);
+
+typedef enum {
+    BT_ALL_REDUCE,
+    BT_REDUCE_SCATTER,
+    BT_ALL_GATHER,
+    BT_ALL_TO_ALL,
+    BT_SEND,
+    BT_RECEIVE,
+} bt_message_kind;
+
+typedef struct {
+    bt_message_kind kind;
+    bt_axis axis;
+    size_t bytes;   /* of one rank's part */
+    int peer;       /* of a send or a receive, by its index along the axis */
+    bool with_next; /* it goes on together with the next message */
+} bt_message;
+
+typedef BT_ARRAY(bt_message) bt_messages;
+
+typedef struct {
+    bt_groups groups;
+    struct bt_mock_link {
+        bt_axis axis;
+        bt_messages *messages;
+    } links[BT_AXIS_COUNT];
+} bt_mock_groups;
+
+/* Groups that append what they are asked to do to `messages`. They must not be moved. */
+void bt_mock_groups_init(bt_mock_groups *dry, bt_mesh mesh, bt_messages *messages);
+
+/* What a rank sends for it, with rings for the collectives. */
+double bt_message_bytes_sent(const bt_message *message, const bt_mesh *mesh);
+
+#endif

@@ -1,0 +1,32 @@
+/* One rank's step, compiled for real and run on the stand-ins. */
+#ifndef BT_PLANNER_SIMULATED_STEP_H
+#define BT_PLANNER_SIMULATED_STEP_H
+
+#include "planner/mock_device.h"
+#include "train/plan.h"
+
+typedef struct {
+    bt_memory memory;
+    size_t memory_bytes; /* all that the allocator holds */
+    bt_messages messages;
+    double sent[BT_AXIS_COUNT];       /* bytes */
+    double sent_aside[BT_AXIS_COUNT]; /* the part of that which goes beside the computation */
+    int64_t micro_batches;
+    double flops;       /* of the ops that arithmetic limits */
+    double bytes_moved; /* by the others */
+    double bubble;
+} bt_simulated_step;
+
+/* Nothing in the spec may be left to `auto`. `threads` are those of a CPU rank. The caller frees
+ * the messages either way. */
+bt_status bt_simulate_step(const bt_spec *spec, bt_mesh mesh, int threads, bt_simulated_step *out,
+                           bt_error *err);
+
+/* Plays all ranks' messages against each other, with every call blocking until its partners have
+ * made theirs. Fails, naming a rank, if partners disagree or anyone would wait for ever. */
+bt_status bt_check_messages(bt_mesh mesh, const bt_messages *by_rank, bt_error *err);
+
+/* Rehearses every rank of the mesh, and checks their messages. */
+bt_status bt_check_layout(const bt_spec *spec, bt_mesh mesh, bt_error *err);
+
+#endif

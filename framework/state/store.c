@@ -1,0 +1,267 @@
+#include "state/store.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "ops/collective.h"
+
+enum { ALIGNED_ELEMENTS = 128 };
+
+bt_weights bt_weights_start(bt_mesh mesh, bt_precision precision,
+                            const bt_spec_optimizer *optimizer)
+{
+    static const bt_update_rule rules[] = {[BT_SPEC_OPTIMIZER_ADAMW] = BT_RULE_ADAMW,
+                                           [BT_SPEC_OPTIMIZER_MUON] = BT_RULE_MUON,
+                                           [BT_SPEC_OPTIMIZER_SGD] = BT_RULE_SGD};
+    bool narrow = optimizer && optimizer->state == BT_SPEC_STATE_BF16;
+    return (bt_weights){mesh, bt_precision_dtype(precision), narrow ? BT_BF16 : BT_F32,
+                        .rule = optimizer ? rules[optimizer->name] : BT_RULE_FROZEN};
+}
+
+/* Muon leaves tables, gains and biases to AdamW. */
+static bt_update_rule rule_for(const bt_weights *weights, const bt_graph_io *io)
+{
+    if (io->frozen || weights->rule == BT_RULE_FROZEN)
+        return BT_RULE_FROZEN;
+    if (io->averaged)
+        return BT_RULE_AVERAGE;
+    return weights->rule == BT_RULE_MUON && !io->contracted ? BT_RULE_ADAMW : weights->rule;
+}
+
+static int64_t elements_of(const bt_parameter *parameter)
+{
+    bt_shape shape = bt_shard_extent_shape(&parameter->io.box);
+    return bt_shape_elements(&shape);
+}
+
+static size_t find_bucket(const bt_weights *weights, bt_bucket like)
+{
+    BT_EACH(bucket, weights->buckets)
+        if (!like.matrix && !bucket->matrix && bucket->split == like.split &&
+            bucket->partial == like.partial && bucket->tied == like.tied &&
+            bucket->rule == like.rule && bucket->replicas == like.replicas)
+            return (size_t)(bucket - weights->buckets.items);
+    return weights->buckets.count;
+}
+
+bt_status bt_weights_add(bt_weights *weights, const bt_graph *g, bt_error *err)
+{
+    BT_EACH(io, g->ios) {
+        if (!bt_graph_io_is_parameter(io))
+            continue;
+        const bt_graph_io *gradient = bt_graph_io_find(g, io->name.text, BT_IO_GRADIENT);
+        bt_bucket like = {
+            .matrix = io->kind == BT_IO_WEIGHT,
+            .split = io->split,
+            .partial = gradient && gradient->partial,
+            .tied = io->tied,
+            .rule = rule_for(weights, io),
+            .replicas = bt_replicas_of(&weights->mesh, &io->box.whole),
+            .parameter = weights->parameters.count,
+        };
+        bt_parameter parameter = {*io, .bucket = find_bucket(weights, like)};
+        if (parameter.bucket == weights->buckets.count && !BT_PUSH(weights->buckets, like))
+            return BT_OUT_OF_MEMORY(err);
+        bt_bucket *bucket = &weights->buckets.items[parameter.bucket];
+        parameter.first = bt_round_up(bucket->elements, ALIGNED_ELEMENTS);
+        bucket->elements = parameter.first + elements_of(&parameter);
+        if (!BT_PUSH(weights->parameters, parameter))
+            return BT_OUT_OF_MEMORY(err);
+    }
+    return BT_OK;
+}
+
+bool bt_bucket_has(const bt_weights *weights, const bt_bucket *bucket, bt_slot slot)
+{
+    bool gathered_for_good = bt_bucket_is_sharded(weights, bucket, BT_SLOT_MASTER) &&
+                             !bt_bucket_is_sharded(weights, bucket, BT_SLOT_COMPUTE);
+    if (slot == BT_SLOT_COMPUTE)
+        return bucket->matrix && (weights->working_dtype != BT_F32 || gathered_for_good);
+    if (slot == BT_SLOT_EXP_AVG_SQ)
+        return bucket->rule == BT_RULE_ADAMW;
+    if (slot == BT_SLOT_EXP_AVG && bucket->rule == BT_RULE_AVERAGE)
+        return false;
+    return slot == BT_SLOT_MASTER || bucket->rule != BT_RULE_FROZEN;
+}
+
+bool bt_bucket_is_sharded(const bt_weights *weights, const bt_bucket *bucket, bt_slot slot)
+{
+    int from_stage = slot == BT_SLOT_COMPUTE ? 3 : slot == BT_SLOT_GRADIENT ? 2 : 1;
+    return bucket->matrix && weights->mesh.zero >= from_stage &&
+           bt_mesh_size(&weights->mesh, bucket->replicas) > 1;
+}
+
+bool bt_bucket_is_original(const bt_weights *weights, const bt_bucket *bucket)
+{
+    return (bucket->split || bt_mesh_index(&weights->mesh, BT_AXIS_TENSOR) == 0) &&
+           (!bucket->tied || bt_mesh_index(&weights->mesh, BT_AXIS_PIPELINE) == 0);
+}
+
+static int64_t share_of(const bt_weights *weights, const bt_bucket *bucket)
+{
+    return bt_ceil_div(bucket->elements, bt_mesh_size(&weights->mesh, bucket->replicas));
+}
+
+void bt_weights_lay_out(bt_weights *weights)
+{
+    BT_EACH(bucket, weights->buckets) {
+        int replicas = bt_mesh_size(&weights->mesh, bucket->replicas);
+        for (bt_slot slot = 0; slot < BT_SLOT_COUNT; slot++) {
+            /* A whole bucket has room for every replica's share, to be gathered in place. */
+            int shares = bt_bucket_is_sharded(weights, bucket, slot) ? 1 : replicas;
+            bucket->starts[slot] = weights->elements[slot];
+            if (bt_bucket_has(weights, bucket, slot))
+                weights->elements[slot] +=
+                    bt_round_up(shares * share_of(weights, bucket), ALIGNED_ELEMENTS);
+        }
+    }
+}
+
+void bt_weights_release(bt_weights *weights)
+{
+    for (bt_slot slot = 0; slot < BT_SLOT_COUNT; slot++)
+        bt_tensor_release(&weights->slots[slot]);
+    free(weights->parameters.items);
+    free(weights->buckets.items);
+    *weights = (bt_weights){0};
+}
+
+static bt_type vector_type(const bt_weights *weights, bt_slot slot, int64_t elements)
+{
+    bt_dtype dtype = slot == BT_SLOT_COMPUTE   ? weights->working_dtype
+                     : slot >= BT_SLOT_EXP_AVG ? weights->state_dtype
+                                               : BT_F32;
+    return (bt_type){dtype, BT_DIMS({elements, BT_ROLE_NONE})};
+}
+
+size_t bt_slot_bytes(const bt_weights *weights, bt_slot slot)
+{
+    bt_type type = vector_type(weights, slot, weights->elements[slot]);
+    return bt_type_bytes(&type);
+}
+
+bt_status bt_weights_allocate(bt_weights *weights, bt_device *device, bt_error *err)
+{
+    for (bt_slot slot = 0; slot < BT_SLOT_COUNT; slot++) {
+        bt_type type = vector_type(weights, slot, weights->elements[slot]);
+        if (weights->elements[slot] > 0)
+            BT_TRY(err, bt_tensor_create(device, type, &weights->slots[slot], err));
+    }
+    return BT_OK;
+}
+
+bt_status bt_weights_clear(const bt_weights *weights, bt_error *err)
+{
+    for (const bt_tensor *slot = weights->slots; slot < weights->slots + BT_SLOT_COUNT; slot++)
+        if (slot->data)
+            BT_TRY(err, bt_device_clear(slot->device, slot->data, bt_type_bytes(&slot->type), err));
+    return BT_OK;
+}
+
+bt_tensor bt_bucket_view(const bt_weights *weights, const bt_bucket *bucket, bt_slot slot)
+{
+    bool shared = bt_bucket_is_sharded(weights, bucket, slot);
+    bt_type type =
+        vector_type(weights, slot, shared ? share_of(weights, bucket) : bucket->elements);
+    if (!weights->slots[slot].data || !bt_bucket_has(weights, bucket, slot))
+        return (bt_tensor){.type = type};
+    return bt_tensor_view(&weights->slots[slot], bucket->starts[slot], type.shape);
+}
+
+static const bt_bucket *bucket_of(const bt_weights *weights, const bt_parameter *parameter)
+{
+    return &weights->buckets.items[parameter->bucket];
+}
+
+bt_piece bt_parameter_piece(const bt_weights *weights, const bt_parameter *parameter)
+{
+    const bt_bucket *bucket = bucket_of(weights, parameter);
+    bt_piece piece = {parameter->io.box, 0, elements_of(parameter)};
+    if (bt_bucket_is_sharded(weights, bucket, BT_SLOT_MASTER)) {
+        int64_t share = share_of(weights, bucket);
+        piece.first = BT_MIN(share * bt_mesh_index(&weights->mesh, bucket->replicas), piece.count);
+        piece.count = BT_MIN(share, piece.count - piece.first);
+    }
+    return piece;
+}
+
+/* As a port of the compiled graph has it. */
+static bt_tensor port_view(const bt_weights *weights, const bt_parameter *parameter, bt_slot slot)
+{
+    const bt_bucket *bucket = bucket_of(weights, parameter);
+    bt_tensor view = bt_bucket_view(weights, bucket, slot);
+    if (bt_bucket_is_sharded(weights, bucket, slot))
+        return view;
+    return bt_tensor_view(&view, parameter->first, bt_shard_extent_shape(&parameter->io.box));
+}
+
+bt_tensor bt_piece_view(const bt_weights *weights, const bt_parameter *parameter, bt_slot slot)
+{
+    bt_tensor view = port_view(weights, parameter, slot);
+    if (bt_bucket_is_sharded(weights, bucket_of(weights, parameter), slot))
+        view.type.shape.dims[0].size = bt_parameter_piece(weights, parameter).count;
+    return view;
+}
+
+/* Numbers go by their index in the whole tensor, so no layout changes them. */
+static bt_status initialise(const bt_weights *weights, const bt_parameter *parameter, uint64_t seed,
+                            bt_error *err)
+{
+    const bt_graph_io *io = &parameter->io;
+    uint64_t key = bt_graph_io_key(io, seed);
+    bt_piece piece = bt_parameter_piece(weights, parameter);
+    bt_tensor master = bt_piece_view(weights, parameter, BT_SLOT_MASTER);
+    for (bt_run_of_elements run = {0};
+         (run = bt_piece_run_from(&piece, run.in_whole + run.count)).count > 0;) {
+        bt_tensor part = bt_tensor_view(&master, run.in_piece, BT_DIMS({run.count, BT_ROLE_NONE}));
+        BT_TRY(err, bt_tensor_fill(&part, io->mean, io->deviation, key, run.in_whole, err));
+    }
+    return BT_OK;
+}
+
+bt_status bt_weights_initialise(const bt_weights *weights, uint64_t seed, bt_error *err)
+{
+    BT_EACH(parameter, weights->parameters)
+        BT_TRY(err, initialise(weights, parameter, seed, err));
+    return BT_OK;
+}
+
+static bt_status refresh(const bt_weights *weights, const bt_bucket *bucket,
+                         const bt_groups *groups, bt_error *err)
+{
+    bt_tensor master = bt_bucket_view(weights, bucket, BT_SLOT_MASTER);
+    bt_tensor working = bt_bucket_view(weights, bucket, BT_SLOT_COMPUTE);
+    if (bt_bucket_is_sharded(weights, bucket, BT_SLOT_MASTER) ==
+        bt_bucket_is_sharded(weights, bucket, BT_SLOT_COMPUTE))
+        return bt_tensor_convert(&working, &master, err);
+
+    int64_t first = share_of(weights, bucket) * bt_mesh_index(&weights->mesh, bucket->replicas);
+    bt_tensor own = bt_tensor_view(&working, first, master.type.shape);
+    BT_TRY(err, bt_tensor_convert(&own, &master, err));
+    bt_fault fault = BT_COLLECTIVE(groups, all_gather, bucket->replicas, &own.device->launch,
+                                   own.data, working.data, bt_type_bytes(&own.type));
+    return bt_device_check(own.device, fault, err);
+}
+
+bt_status bt_weights_refresh(const bt_weights *weights, const bt_groups *groups, bt_error *err)
+{
+    BT_EACH(bucket, weights->buckets)
+        if (bt_bucket_has(weights, bucket, BT_SLOT_COMPUTE))
+            BT_TRY(err, refresh(weights, bucket, groups, err));
+    return BT_OK;
+}
+
+bt_status bt_weights_bind(const bt_weights *weights, bt_executable *executable, bt_error *err)
+{
+    BT_EACH(parameter, weights->parameters) {
+        const bt_graph_io *io = &parameter->io;
+        bool working = bt_bucket_has(weights, bucket_of(weights, parameter), BT_SLOT_COMPUTE);
+        bt_tensor view = port_view(weights, parameter, working ? BT_SLOT_COMPUTE : BT_SLOT_MASTER);
+        BT_TRY(err, bt_executable_bind(executable, io->name.text, io->kind, &view, err));
+        if (!bt_bucket_has(weights, bucket_of(weights, parameter), BT_SLOT_GRADIENT))
+            continue;
+        view = port_view(weights, parameter, BT_SLOT_GRADIENT);
+        BT_TRY(err, bt_executable_bind(executable, io->name.text, BT_IO_GRADIENT, &view, err));
+    }
+    return BT_OK;
+}

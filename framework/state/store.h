@@ -1,0 +1,92 @@
+/* A rank's parameters, with their gradients and optimizer state.
+ *
+ * Each kind of state is one flat tensor, cut into buckets that are reduced and updated as one
+ * vector. A matrix is a bucket of its own, of which ZeRO keeps only a replica's share. Gains and
+ * biases that are summed alike share one. The gaps that align them hold zeros, and stay so. */
+#ifndef BT_STATE_STORE_H
+#define BT_STATE_STORE_H
+
+#include "runtime/executable.h"
+#include "spec/spec.h"
+
+typedef enum {
+    BT_SLOT_MASTER,
+    BT_SLOT_COMPUTE, /* the matrices as ops read them, where the masters cannot serve */
+    BT_SLOT_GRADIENT,
+    BT_SLOT_EXP_AVG,
+    BT_SLOT_EXP_AVG_SQ,
+    BT_SLOT_COUNT,
+} bt_slot;
+
+typedef struct {
+    bt_graph_io io;
+    size_t bucket;
+    int64_t first; /* within the bucket */
+} bt_parameter;
+
+typedef enum {
+    BT_RULE_ADAMW,
+    BT_RULE_MUON,
+    BT_RULE_SGD,
+    BT_RULE_AVERAGE,
+    BT_RULE_FROZEN
+} bt_update_rule;
+
+typedef struct {
+    bool matrix, split, partial, tied; /* the last three as in bt_graph_io */
+    bt_update_rule rule;
+    bt_axis replicas;
+    size_t parameter; /* its first */
+    int64_t elements;
+    int64_t starts[BT_SLOT_COUNT];
+} bt_bucket;
+
+typedef struct {
+    bt_mesh mesh;
+    bt_dtype working_dtype, state_dtype;
+    bt_update_rule rule;   /* of the layers' matrices */
+    int64_t micro_batches; /* of a step, on all data ranks */
+    BT_ARRAY(bt_parameter) parameters;
+    BT_ARRAY(bt_bucket) buckets;
+    int64_t elements[BT_SLOT_COUNT];
+    bt_tensor slots[BT_SLOT_COUNT];
+} bt_weights;
+
+/* Add the parameters of each compiled graph, then lay them out. That takes no device memory.
+ * With no optimizer, every parameter is frozen. */
+bt_weights bt_weights_start(bt_mesh mesh, bt_precision precision,
+                            const bt_spec_optimizer *optimizer);
+bt_status bt_weights_add(bt_weights *weights, const bt_graph *g, bt_error *err);
+void bt_weights_lay_out(bt_weights *weights);
+void bt_weights_release(bt_weights *weights);
+
+size_t bt_slot_bytes(const bt_weights *weights, bt_slot slot);
+bt_status bt_weights_allocate(bt_weights *weights, bt_device *device, bt_error *err);
+
+bool bt_bucket_has(const bt_weights *weights, const bt_bucket *bucket, bt_slot slot);
+bool bt_bucket_is_sharded(const bt_weights *weights, const bt_bucket *bucket, bt_slot slot);
+
+/* What this rank holds of the bucket, as a vector. Before allocation only its type is good. */
+bt_tensor bt_bucket_view(const bt_weights *weights, const bt_bucket *bucket, bt_slot slot);
+
+/* Of the ranks that hold the same part of the bucket along the tensor axis and the pipeline, only
+ * one counts it in a norm or writes it to a checkpoint. */
+bool bt_bucket_is_original(const bt_weights *weights, const bt_bucket *bucket);
+
+/* The part of the parameter whose master and optimizer state this rank holds, and that memory. */
+bt_piece bt_parameter_piece(const bt_weights *weights, const bt_parameter *parameter);
+bt_tensor bt_piece_view(const bt_weights *weights, const bt_parameter *parameter, bt_slot slot);
+
+/* Zeroes every slot, as allocation does. */
+bt_status bt_weights_clear(const bt_weights *weights, bt_error *err);
+
+/* Writes the first masters. */
+bt_status bt_weights_initialise(const bt_weights *weights, uint64_t seed, bt_error *err);
+
+/* Every replica calls it after its masters were written. */
+bt_status bt_weights_refresh(const bt_weights *weights, const bt_groups *groups, bt_error *err);
+
+/* Binds the executable's parameter and gradient ports. */
+bt_status bt_weights_bind(const bt_weights *weights, bt_executable *executable, bt_error *err);
+
+#endif

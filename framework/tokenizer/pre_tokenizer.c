@@ -1,0 +1,252 @@
+#include "tokenizer/pre_tokenizer.h"
+
+#define PCRE2_CODE_UNIT_WIDTH 8
+#include <pcre2.h>
+#include <stdlib.h>
+#include <string.h>
+#include <utf8proc.h>
+
+#include "base/array.h"
+#include "data/text.h"
+
+enum { STAGES_MAX = 8, PATTERN_BYTES_MAX = 4096 };
+
+#define GPT2_PATTERN                                                                               \
+    "'s|'t|'re|'ve|'m|'ll|'d| ?\\p{L}+| ?\\p{N}+| ?[^\\s\\p{L}\\p{N}]+|\\s+(?!\\S)|\\s+"
+#define LLAMA3_PATTERN_WITH(digits)                                                                \
+    "(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\\r\\n\\p{L}\\p{N}]?\\p{L}+|" digits                           \
+    "| ?[^\\s\\p{L}\\p{N}]+[\\r\\n]*|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+"
+
+/* Under these a word always ends before a space that follows ink, after a lone line feed between
+ * ink, and between a letter and a line feed or an ideographic stop. Text under any other pattern is
+ * never cut. */
+static const char *const familiar_patterns[] = {GPT2_PATTERN, LLAMA3_PATTERN_WITH("\\p{N}{1,3}"),
+                                                LLAMA3_PATTERN_WITH("\\p{N}")};
+
+/* Each match becomes a word, and so does the text between matches. */
+typedef struct {
+    pcre2_code *pattern; /* NULL leaves the text whole */
+    bool adds_space;     /* before text that does not start with one */
+} stage;
+
+struct bt_splitter {
+    stage stages[STAGES_MAX];
+    size_t stage_count;
+    pcre2_match_context *limits;
+    bool maps_bytes, has_familiar_pattern, has_surprises;
+};
+
+const char *bt_json_type(const json_t *part)
+{
+    const char *type = json_string_value(json_object_get(part, "type"));
+    return type ? type : "none";
+}
+
+/* PCRE2's \s takes in U+180E, which the reference library's does not. */
+static void spell_out_whitespace(const char *pattern, char *out)
+{
+#define WHITESPACE "\\t-\\r\\x{85}\\p{Z}"
+    for (bool in_class = false; *pattern;) {
+        size_t length = pattern[0] == '\\' && pattern[1] ? 2 : 1;
+        if (strncmp(pattern, "\\s", 2) == 0)
+            out = stpcpy(out, in_class ? WHITESPACE : "[" WHITESPACE "]");
+        else if (strncmp(pattern, "\\S", 2) == 0 && !in_class)
+            out = stpcpy(out, "[^" WHITESPACE "]");
+        else
+            out = mempcpy(out, pattern, length);
+        in_class = *pattern == '[' || (in_class && *pattern != ']');
+        pattern += length;
+    }
+    *out = '\0';
+}
+
+static bt_status add_stage(bt_splitter *splitter, const char *pattern, bool adds_space,
+                           bt_error *err)
+{
+    if (splitter->stage_count == STAGES_MAX || (pattern && strlen(pattern) > PATTERN_BYTES_MAX))
+        return BT_FAIL(err, BT_BAD_INPUT,
+                       "the pre_tokenizer passes %d stages or %d bytes a pattern", STAGES_MAX,
+                       PATTERN_BYTES_MAX);
+    stage *added = &splitter->stages[splitter->stage_count++];
+    added->adds_space = adds_space;
+    splitter->has_surprises |= adds_space;
+    if (!pattern)
+        return BT_OK;
+    char spelled[PATTERN_BYTES_MAX * sizeof("[^" WHITESPACE "]") / 2];
+    spell_out_whitespace(pattern, spelled);
+    int problem;
+    added->pattern = pcre2_compile((PCRE2_SPTR)spelled, PCRE2_ZERO_TERMINATED,
+                                   PCRE2_UTF | PCRE2_UCP | PCRE2_NEVER_BACKSLASH_C, &problem,
+                                   &(PCRE2_SIZE){0}, NULL);
+    if (!added->pattern)
+        return BT_FAIL(err, BT_BAD_INPUT, "the pattern '%.200s' is not supported", pattern);
+    pcre2_jit_compile(added->pattern, PCRE2_JIT_COMPLETE); /* without it matching is only slower */
+    return BT_OK;
+}
+
+static bt_status read_split(bt_splitter *splitter, const json_t *part, bt_error *err)
+{
+    const char *pattern, *behavior;
+    if (json_unpack((json_t *)part, "{s{ss} ss}", "pattern", "Regex", &pattern, "behavior",
+                    &behavior) != 0 ||
+        strcmp(behavior, "Isolated") != 0 || json_is_true(json_object_get(part, "invert")))
+        return BT_FAIL(err, BT_BAD_INPUT, "a Split other than an Isolated Regex is not supported");
+    bool familiar = false;
+    for (size_t i = 0; i < BT_COUNT(familiar_patterns); i++)
+        familiar |= strcmp(pattern, familiar_patterns[i]) == 0;
+    splitter->has_familiar_pattern |= familiar;
+    splitter->has_surprises |= !familiar;
+    return add_stage(splitter, pattern, false, err);
+}
+
+static bt_status read_part(bt_splitter *splitter, const json_t *part, bt_error *err)
+{
+    const char *type = bt_json_type(part);
+    if (splitter->maps_bytes)
+        return BT_FAIL(err, BT_BAD_INPUT, "the pre_tokenizer %s after ByteLevel is not supported",
+                       type);
+    if (strcmp(type, "Split") == 0)
+        return read_split(splitter, part, err);
+    if (strcmp(type, "Digits") == 0) {
+        bool singly = json_is_true(json_object_get(part, "individual_digits"));
+        return add_stage(splitter, singly ? "\\p{N}" : "\\p{N}+", false, err);
+    }
+    if (strcmp(type, "ByteLevel") == 0) {
+        bool splits = !json_is_false(json_object_get(part, "use_regex"));
+        splitter->maps_bytes = true;
+        splitter->has_familiar_pattern |= splits;
+        return add_stage(splitter, splits ? GPT2_PATTERN : NULL,
+                         json_is_true(json_object_get(part, "add_prefix_space")), err);
+    }
+    if (strcmp(type, "Sequence") != 0)
+        return BT_FAIL(err, BT_BAD_INPUT, "the pre_tokenizer %s is not supported", type);
+    const json_t *parts = json_object_get(part, "pretokenizers");
+    for (size_t i = 0; i < json_array_size(parts); i++)
+        BT_TRY(err, read_part(splitter, json_array_get(parts, i), err));
+    return BT_OK;
+}
+
+bt_status bt_splitter_read(const json_t *definition, bt_splitter **out, bt_error *err)
+{
+    bt_splitter *splitter = *out = calloc(1, sizeof *splitter);
+    if (!splitter || !(splitter->limits = pcre2_match_context_create(NULL)))
+        return BT_OUT_OF_MEMORY(err);
+    BT_TRY(err, read_part(splitter, definition, err));
+    if (!splitter->maps_bytes)
+        return BT_FAIL(err, BT_BAD_INPUT, "a pre_tokenizer without ByteLevel is not supported");
+    /* The default limit guards against runaway patterns, but a very long word can pass it. */
+    if (!splitter->has_surprises)
+        pcre2_set_match_limit(splitter->limits, UINT32_MAX);
+    return BT_OK;
+}
+
+void bt_splitter_destroy(bt_splitter *splitter)
+{
+    if (!splitter)
+        return;
+    for (size_t i = 0; i < splitter->stage_count; i++)
+        pcre2_code_free(splitter->stages[i].pattern);
+    pcre2_match_context_free(splitter->limits);
+    free(splitter);
+}
+
+typedef struct {
+    const bt_splitter *splitter;
+    pcre2_match_data *match;
+    bt_word_visitor *visit;
+    void *context;
+    bt_error *err;
+} splitting;
+
+static bt_status enter_stage(const splitting *s, size_t index, const char *text, size_t length);
+
+static bt_status split_at_matches(const splitting *s, size_t index, const char *text, size_t length)
+{
+    const pcre2_code *pattern = s->splitter->stages[index].pattern;
+    const PCRE2_SIZE *found = pcre2_get_ovector_pointer(s->match);
+    size_t done = 0;
+    while (pattern && done < length) {
+        int result =
+            pcre2_match(pattern, (PCRE2_SPTR)text, length, done,
+                        PCRE2_NO_UTF_CHECK | PCRE2_NOTEMPTY, s->match, s->splitter->limits);
+        if (result == PCRE2_ERROR_NOMATCH)
+            break;
+        if (result < 0 || found[0] < done || found[1] <= found[0])
+            return BT_FAIL(s->err, BT_BAD_INPUT,
+                           "the tokenizer's pattern cannot split this text (PCRE2 result %d)",
+                           result);
+        size_t start = found[0], end = found[1];
+        BT_TRY(s->err, enter_stage(s, index + 1, text + done, start - done));
+        BT_TRY(s->err, enter_stage(s, index + 1, text + start, end - start));
+        done = end;
+    }
+    return enter_stage(s, index + 1, text + done, length - done);
+}
+
+static bt_status enter_stage(const splitting *s, size_t index, const char *text, size_t length)
+{
+    if (length == 0)
+        return BT_OK;
+    if (index == s->splitter->stage_count)
+        return s->visit(s->context, text, length, s->err);
+    if (!s->splitter->stages[index].adds_space || *text == ' ')
+        return split_at_matches(s, index, text, length);
+    char *spaced = malloc(length + 1);
+    if (!spaced)
+        return BT_OUT_OF_MEMORY(s->err);
+    spaced[0] = ' ';
+    memcpy(spaced + 1, text, length);
+    bt_status status = split_at_matches(s, index, spaced, length + 1);
+    free(spaced);
+    return status;
+}
+
+bt_status bt_splitter_split(const bt_splitter *splitter, const char *text, size_t length,
+                            bt_word_visitor *visit, void *context, bt_error *err)
+{
+    const splitting s = {splitter, pcre2_match_data_create(1, NULL), visit, context, err};
+    bt_status status = s.match ? enter_stage(&s, 0, text, length) : BT_OUT_OF_MEMORY(err);
+    pcre2_match_data_free(s.match);
+    return status;
+}
+
+/* The category of the character that the byte at `at` is part of. Whitespace counts as ZS. */
+static utf8proc_category_t category_at(const char *text, size_t length, size_t at)
+{
+    while (at > 0 && (text[at] & 0xc0) == 0x80)
+        at--;
+    int32_t character;
+    if (!bt_utf8_next(text + at, length - at, &character) || character <= ' ' || character == 0x85)
+        return UTF8PROC_CATEGORY_ZS;
+    return utf8proc_category(character);
+}
+
+static bool is_ink(const char *text, size_t length, size_t at)
+{
+    utf8proc_category_t category = category_at(text, length, at);
+    return category < UTF8PROC_CATEGORY_ZS || category > UTF8PROC_CATEGORY_ZP;
+}
+
+static bool is_letter(const char *text, size_t length, size_t at)
+{
+    utf8proc_category_t category = category_at(text, length, at);
+    return category >= UTF8PROC_CATEGORY_LU && category <= UTF8PROC_CATEGORY_LO;
+}
+
+size_t bt_splitter_next_cut(const bt_splitter *splitter, const char *text, size_t length,
+                            size_t from)
+{
+    if (!splitter->has_familiar_pattern || splitter->has_surprises)
+        return length;
+    const size_t stop_length = strlen(BT_IDEOGRAPHIC_STOP);
+    for (size_t at = from + 1; at + stop_length <= length; at++) {
+        if (text[at] == ' ' && is_ink(text, length, at - 1))
+            return at;
+        if (text[at] == '\n' && is_ink(text, length, at - 1) && is_ink(text, length, at + 1))
+            return at + 1;
+        if ((text[at] == '\n' || memcmp(text + at, BT_IDEOGRAPHIC_STOP, stop_length) == 0) &&
+            is_letter(text, length, at - 1))
+            return at;
+    }
+    return length;
+}

@@ -1,0 +1,277 @@
+#include "tokenizer/tokenizer.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <xxhash.h>
+
+#include "base/files.h"
+#include "base/json.h"
+#include "data/text.h"
+#include "tokenizer/bpe.h"
+#include "tokenizer/char_tokenizer.h"
+
+enum { DEFINITION_MIB_MAX = 256, THREAD_SHARE_BYTES = 64 << 10 };
+
+static const char BPE_FILE[] = "tokenizer.json", ALPHABET_FILE[] = "alphabet.json";
+
+/* What comes with a tokenizer.json, and is kept for other tools. */
+static const char *const companion_files[] = {"tokenizer_config.json", "special_tokens_map.json",
+                                              "chat_template.jinja", "generation_config.json"};
+
+struct bt_tokenizer {
+    bt_text companions[BT_COUNT(companion_files)];
+    bt_error refusal;   /* why one that was loaded can only be saved again */
+    bt_text definition; /* the JSON that it was made from, and is saved as */
+    bt_vocabulary vocabulary;
+    bt_bpe *bpe;   /* NULL for an alphabet, */
+    bool of_bytes; /* which has bytes or characters */
+};
+
+static bt_status read_definition(bt_tokenizer *tokenizer, bool is_bpe, bt_error *err)
+{
+    json_error_t problem;
+    json_t *json = json_loadb(tokenizer->definition.items ? tokenizer->definition.items : "",
+                              tokenizer->definition.count, JSON_ALLOW_NUL, &problem);
+    if (!json)
+        return BT_FAIL(err, BT_BAD_INPUT, "line %d is not valid JSON (%s); fetch the file again",
+                       problem.line, problem.text);
+    bt_status status =
+        is_bpe ? bt_bpe_read(json, &tokenizer->vocabulary, &tokenizer->bpe, err)
+               : bt_char_tokenizer_read(json, &tokenizer->vocabulary, &tokenizer->of_bytes, err);
+    json_decref(json);
+    if (is_bpe && status == BT_BAD_INPUT)
+        return BT_FAIL(err, status,
+                       "%s; use a byte-level BPE tokenizer, or give token files as .npy",
+                       err->message);
+    return status;
+}
+
+static bt_status read_companions(bt_tokenizer *tokenizer, const char *path, bt_error *err)
+{
+    const char *slash = strrchr(path, '/'), *name = slash ? slash + 1 : path;
+    for (size_t i = 0; i < BT_COUNT(companion_files) && strcmp(name, BPE_FILE) == 0; i++) {
+        bt_path file = bt_path_format("%.*s%s", (int)(name - path), path, companion_files[i]);
+        if (bt_file_exists(file.text))
+            BT_TRY(err, bt_text_read_file(file.text, DEFINITION_MIB_MAX, &tokenizer->companions[i],
+                                          err));
+    }
+    return BT_OK;
+}
+
+static bt_status read_file(bt_tokenizer *tokenizer, const char *path, bool is_bpe, bt_error *err)
+{
+    BT_TRY(err, bt_text_read_file(path, DEFINITION_MIB_MAX, &tokenizer->definition, err));
+    BT_TRY(err, read_companions(tokenizer, path, err));
+    if (read_definition(tokenizer, is_bpe, err) == BT_OK)
+        return BT_OK;
+    bt_error_prefix(err, "%s", path);
+    tokenizer->refusal = *err;
+    return err->status;
+}
+
+static bt_status define(bt_tokenizer *tokenizer, const char *name, const char *const *text_paths,
+                        size_t text_count, bt_error *err)
+{
+    char **definition = &tokenizer->definition.items;
+    if (strcmp(name, "bytes") == 0)
+        BT_TRY(err, bt_char_tokenizer_define_bytes(definition, err));
+    else if (strcmp(name, "chars") == 0)
+        BT_TRY(err, bt_char_tokenizer_define_chars(text_paths, text_count, definition, err));
+    else if (bt_folder_exists(name))
+        return read_file(tokenizer, bt_path_format("%s/%s", name, BPE_FILE).text, true, err);
+    else
+        return read_file(tokenizer, name, true, err);
+    tokenizer->definition.count = strlen(*definition);
+    return read_definition(tokenizer, false, err);
+}
+
+static bt_status keep_if_made(bt_status status, bt_tokenizer **tokenizer)
+{
+    if (status != BT_OK) {
+        bt_tokenizer_destroy(*tokenizer);
+        *tokenizer = NULL;
+    }
+    return status;
+}
+
+bt_status bt_tokenizer_open(const char *name, const char *const *text_paths, size_t text_count,
+                            bt_tokenizer **out, bt_error *err)
+{
+    if (!(*out = calloc(1, sizeof **out)))
+        return BT_OUT_OF_MEMORY(err);
+    return keep_if_made(define(*out, name, text_paths, text_count, err), out);
+}
+
+static bool is_alphabet(const bt_tokenizer *tokenizer)
+{
+    return !tokenizer->bpe && tokenizer->refusal.status == BT_OK;
+}
+
+bt_status bt_tokenizer_save(const bt_tokenizer *tokenizer, const char *folder, bt_error *err)
+{
+    for (size_t i = 0; i < BT_COUNT(companion_files); i++) {
+        const bt_text *text = &tokenizer->companions[i];
+        if (text->count)
+            BT_TRY(err, bt_file_replace(bt_path_format("%s/%s", folder, companion_files[i]).text,
+                                        text->items, text->count, err));
+    }
+    bt_path path =
+        bt_path_format("%s/%s", folder, is_alphabet(tokenizer) ? ALPHABET_FILE : BPE_FILE);
+    return bt_file_replace(path.text, tokenizer->definition.items, tokenizer->definition.count,
+                           err);
+}
+
+bt_status bt_tokenizer_export(const bt_tokenizer *tokenizer, const char *folder, bt_error *err)
+{
+    BT_TRY(err, bt_tokenizer_save(tokenizer, folder, err));
+    if (!is_alphabet(tokenizer))
+        return BT_OK;
+    return bt_json_write(bt_path_format("%s/%s", folder, BPE_FILE).text,
+                         bt_char_tokenizer_as_bpe(&tokenizer->vocabulary, tokenizer->of_bytes),
+                         err);
+}
+
+bt_status bt_tokenizer_load(const char *folder, bt_tokenizer **out, bt_error *err)
+{
+    *out = NULL;
+    bool is_bpe = !bt_file_exists(bt_path_format("%s/%s", folder, ALPHABET_FILE).text);
+    bt_path path = bt_path_format("%s/%s", folder, is_bpe ? BPE_FILE : ALPHABET_FILE);
+    if (!bt_file_exists(path.text))
+        return BT_OK;
+    if (!(*out = calloc(1, sizeof **out)))
+        return BT_OUT_OF_MEMORY(err);
+    bt_status status = read_file(*out, path.text, is_bpe, err);
+    if (!is_bpe || (*out)->refusal.status != BT_BAD_INPUT)
+        return keep_if_made(status, out);
+    bt_bpe_destroy((*out)->bpe);
+    (*out)->bpe = NULL;
+    bt_vocabulary_clear(&(*out)->vocabulary);
+    return BT_OK;
+}
+
+bt_status bt_tokenizer_check(const bt_tokenizer *tokenizer, bt_error *err)
+{
+    return tokenizer->refusal.status == BT_OK ? BT_OK : (*err = tokenizer->refusal).status;
+}
+
+void bt_tokenizer_destroy(bt_tokenizer *tokenizer)
+{
+    if (!tokenizer)
+        return;
+    bt_bpe_destroy(tokenizer->bpe);
+    bt_vocabulary_clear(&tokenizer->vocabulary);
+    for (size_t i = 0; i < BT_COUNT(companion_files); i++)
+        free(tokenizer->companions[i].items);
+    free(tokenizer->definition.items);
+    free(tokenizer);
+}
+
+int64_t bt_tokenizer_vocab(const bt_tokenizer *tokenizer)
+{
+    return (int64_t)tokenizer->vocabulary.pieces.count;
+}
+
+int32_t bt_tokenizer_added_token(const bt_tokenizer *tokenizer, const char *name)
+{
+    return tokenizer->bpe ? bt_bpe_added_token(tokenizer->bpe, name) : BT_NO_TOKEN;
+}
+
+/* A tokenizer.json does not say what its tokens are for, so they are known by their names. */
+int32_t bt_tokenizer_eos(const bt_tokenizer *tokenizer)
+{
+    static const char *const names[] = {"<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>"};
+    int32_t id = BT_NO_TOKEN;
+    for (size_t i = 0; i < BT_COUNT(names) && id == BT_NO_TOKEN; i++)
+        id = bt_tokenizer_added_token(tokenizer, names[i]);
+    return id;
+}
+
+int32_t bt_tokenizer_start_token(const bt_tokenizer *tokenizer)
+{
+    return bt_tokenizer_added_token(tokenizer, "<|begin_of_text|>");
+}
+
+uint64_t bt_tokenizer_identity(const bt_tokenizer *tokenizer)
+{
+    return XXH3_64bits(tokenizer->definition.items, tokenizer->definition.count);
+}
+
+const char *bt_tokenizer_piece(const bt_tokenizer *tokenizer, int32_t id, size_t *length)
+{
+    const bt_vocabulary *vocabulary = &tokenizer->vocabulary;
+    bool known = id >= 0 && (size_t)id < vocabulary->pieces.count;
+    *length = known ? vocabulary->pieces.items[id].length : 0;
+    return known ? vocabulary->bytes.items + vocabulary->pieces.items[id].offset : "";
+}
+
+size_t bt_tokenizer_next_cut(const bt_tokenizer *tokenizer, const char *text, size_t length,
+                             size_t from)
+{
+    if (tokenizer->bpe)
+        return bt_bpe_next_cut(tokenizer->bpe, text, length, from);
+    size_t at = from + 1;
+    while (at < length && (text[at] & 0xc0) == 0x80)
+        at++;
+    return BT_MIN(at, length);
+}
+
+static bt_status encode_serially(const bt_tokenizer *tokenizer, const char *text, size_t length,
+                                 bt_token_list *ids, bt_error *err)
+{
+    if (tokenizer->bpe)
+        return bt_bpe_encode(tokenizer->bpe, text, length, ids, err);
+    return bt_char_tokenizer_encode(&tokenizer->vocabulary, tokenizer->of_bytes, text, length, ids,
+                                    err);
+}
+
+/* A part of the text that one thread encodes. */
+typedef struct {
+    size_t start, end;
+    bt_token_list ids;
+    bt_error err;
+} share;
+
+static bt_status collect(const share *part, bt_token_list *ids, bt_error *err)
+{
+    if (part->err.status != BT_OK)
+        return (*err = part->err).status;
+    if (!BT_RESERVE(*ids, ids->count + part->ids.count))
+        return BT_OUT_OF_MEMORY(err);
+    BT_EACH(id, part->ids)
+        ids->items[ids->count++] = *id;
+    return BT_OK;
+}
+
+bt_status bt_tokenizer_encode(const bt_tokenizer *tokenizer, const char *text, size_t length,
+                              bt_token_list *ids, bt_error *err)
+{
+    BT_TRY(err, bt_tokenizer_check(tokenizer, err));
+    size_t valid = tokenizer->of_bytes ? length : bt_utf8_valid_length(text, length);
+    if (valid < length)
+        return BT_FAIL(err, BT_BAD_INPUT, "the text is not UTF-8 at byte %zu", valid);
+    if (length <= THREAD_SHARE_BYTES)
+        return encode_serially(tokenizer, text, length, ids, err);
+    share *shares = calloc(length / THREAD_SHARE_BYTES + 1, sizeof *shares);
+    if (!shares)
+        return BT_OUT_OF_MEMORY(err);
+    size_t count = 0;
+    for (size_t start = 0; start < length; start = shares[count++].end) {
+        shares[count].start = start;
+        shares[count].end =
+            bt_tokenizer_next_cut(tokenizer, text, length, start + THREAD_SHARE_BYTES);
+    }
+#pragma omp parallel for schedule(dynamic) if (count > 1)
+    for (size_t i = 0; i < count; i++) {
+        share *part = &shares[i];
+        encode_serially(tokenizer, text + part->start, part->end - part->start, &part->ids,
+                        &part->err);
+    }
+    bt_status status = BT_OK;
+    for (size_t i = 0; i < count; i++) {
+        if (status == BT_OK)
+            status = collect(&shares[i], ids, err);
+        free(shares[i].ids.items);
+    }
+    free(shares);
+    return status;
+}

@@ -1,0 +1,55 @@
+/* Text to token ids and back: bytes, characters, or byte-level BPE from a tokenizer.json. */
+#ifndef BT_TOKENIZER_TOKENIZER_H
+#define BT_TOKENIZER_TOKENIZER_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#include "base/array.h"
+#include "base/error.h"
+
+typedef struct bt_tokenizer bt_tokenizer;
+typedef BT_ARRAY(int32_t) bt_token_list;
+
+/* `name` is "bytes", the path of a tokenizer.json or its folder, or "chars": the sorted characters
+ * of the text files. On success the caller owns *out. */
+bt_status bt_tokenizer_open(const char *name, const char *const *text_paths, size_t text_count,
+                            bt_tokenizer **out, bt_error *err);
+
+/* Keeps the tokenizer in a checkpoint's folder, durably, and reads it back. Loading from a
+ * folder that keeps none succeeds with *out NULL. */
+bt_status bt_tokenizer_save(const bt_tokenizer *tokenizer, const char *folder, bt_error *err);
+bt_status bt_tokenizer_load(const char *folder, bt_tokenizer **out, bt_error *err);
+
+/* One of a kind that we cannot run loads too, since a model trained on token files only hands it
+ * on. This refuses such a one, as encoding does. */
+bt_status bt_tokenizer_check(const bt_tokenizer *tokenizer, bt_error *err);
+
+/* Saves it with a tokenizer.json for other tools, whatever its kind. */
+bt_status bt_tokenizer_export(const bt_tokenizer *tokenizer, const char *folder, bt_error *err);
+
+void bt_tokenizer_destroy(bt_tokenizer *tokenizer); /* accepts NULL */
+
+int64_t bt_tokenizer_vocab(const bt_tokenizer *tokenizer); /* its highest id, plus one */
+
+/* Each is -1 where the tokenizer has no such token. */
+int32_t bt_tokenizer_added_token(const bt_tokenizer *tokenizer, const char *name);
+int32_t bt_tokenizer_eos(const bt_tokenizer *tokenizer);         /* follows a document */
+int32_t bt_tokenizer_start_token(const bt_tokenizer *tokenizer); /* comes before a prompt */
+
+/* Appends the text's ids, using threads for a long one. */
+bt_status bt_tokenizer_encode(const bt_tokenizer *tokenizer, const char *text, size_t length,
+                              bt_token_list *ids, bt_error *err);
+
+/* The first place after `from` where encoding the two sides apart gives the ids of the whole,
+ * whatever follows the text; `length` if there is none. */
+size_t bt_tokenizer_next_cut(const bt_tokenizer *tokenizer, const char *text, size_t length,
+                             size_t from);
+
+/* Equal for tokenizers with the same definition. */
+uint64_t bt_tokenizer_identity(const bt_tokenizer *tokenizer);
+
+/* The bytes of one id, owned by the tokenizer; none for an id that it lacks. */
+const char *bt_tokenizer_piece(const bt_tokenizer *tokenizer, int32_t id, size_t *length);
+
+#endif

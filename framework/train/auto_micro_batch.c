@@ -1,0 +1,125 @@
+#include "train/auto_micro_batch.h"
+
+#include <inttypes.h>
+
+#include "base/units.h"
+
+/* Past these sizes, a larger micro-batch takes more memory and is no faster. */
+enum { GPU_MICRO_BATCH_TOKENS = 32768, CPU_MICRO_BATCH_TOKENS = 2048 };
+
+/* With so many micro-batches for each stage, a pipeline idles for under a fifth of the step. */
+enum { MICRO_BATCHES_PER_STAGE = 4 };
+
+/* The size that cuts `rows` into equal micro-batches of at most `limit`, with the least padding. */
+static int64_t even_micro_batch(int64_t rows, int64_t limit)
+{
+    return bt_ceil_div(rows, bt_ceil_div(rows, BT_MAX(limit, 1)));
+}
+
+static int64_t fastest_micro_batch(const bt_spec *spec, const bt_mesh *mesh)
+{
+    int64_t rows = bt_rows_per_rank(spec, mesh), stages = mesh->sizes[BT_AXIS_PIPELINE];
+    if (spec->train.micro_batch != BT_SPEC_AUTO)
+        return BT_MIN(spec->train.micro_batch, rows);
+    int64_t tokens =
+        spec->train.device == BT_SPEC_DEVICE_CUDA ? GPU_MICRO_BATCH_TOKENS : CPU_MICRO_BATCH_TOKENS;
+    int64_t limit = tokens * mesh->sizes[BT_AXIS_CONTEXT] / spec->data.sequence;
+    if (stages > 1)
+        limit = BT_MIN(limit, rows / (MICRO_BATCHES_PER_STAGE * stages));
+    return even_micro_batch(rows, limit);
+}
+
+/* The first stage has the most blocks and micro-batches in flight, and the last has the head.
+ * Within a stage the first rank has the largest parts. */
+static bt_status fullest_rank(const bt_spec *spec, bt_mesh mesh, bool training, bt_memory *most,
+                              bt_error *err)
+{
+    *most = (bt_memory){0};
+    mesh.rank = 0;
+    const bt_mesh first = mesh;
+    for (int end = 0; end < bt_mesh_size(&first, BT_AXIS_EMBEDDING); end++) {
+        mesh.rank = bt_mesh_rank_at(&first, BT_AXIS_EMBEDDING, end);
+        bt_plan plan;
+        bt_status status = training ? bt_plan_estimate(spec, mesh, &plan, err)
+                                    : bt_plan_create(spec, mesh, false, &plan, err);
+        bt_memory memory = bt_plan_memory_use(&plan);
+        bt_plan_release(&plan);
+        BT_TRY(err, status);
+        if (bt_memory_total(memory) > bt_memory_total(*most))
+            *most = memory;
+    }
+    return BT_OK;
+}
+
+/* Makes the settings that were left to us lighter, if any still can be. A smaller micro-batch
+ * costs less time than recomputing does, so that goes first. */
+static bool lighten(bt_spec_train *train, const bt_spec_train *asked, int64_t rows, int64_t largest)
+{
+    if (asked->micro_batch == BT_SPEC_AUTO && train->micro_batch > 1) {
+        train->micro_batch = even_micro_batch(rows, train->micro_batch / 2);
+        return true;
+    }
+    if (asked->recompute != BT_SPEC_RECOMPUTE_AUTO || train->recompute == BT_SPEC_RECOMPUTE_BLOCK)
+        return false;
+    train->recompute++;
+    train->micro_batch = largest;
+    return true;
+}
+
+/* Planning is slow, so this passes over the micro-batches that cannot fit: activations shrink no
+ * faster than the micro-batch does. `share` of the present ones would fit. */
+static bool lighten_to_fit(bt_spec_train *train, const bt_spec_train *asked, int64_t rows,
+                           int64_t largest, double share)
+{
+    const bt_spec_train planned = *train;
+    bool changed = false;
+    while (lighten(train, asked, rows, largest)) {
+        changed = true;
+        if (train->recompute != planned.recompute ||
+            (double)train->micro_batch <= share * (double)planned.micro_batch)
+            break;
+    }
+    return changed;
+}
+
+static size_t lasting_bytes(bt_memory memory)
+{
+    return bt_memory_total(memory) - memory.activations;
+}
+
+static bt_status refuse(const bt_spec_train *train, bt_memory memory, size_t room, bt_error *err)
+{
+    const char *remedy = "spread it over more ranks (see `bt plan`), or shorten data.sequence";
+    if (lasting_bytes(memory) > room)
+        remedy = "spread it over more ranks (see `bt plan`), or choose a smaller model";
+    else if (train->micro_batch > 1)
+        remedy = "lower train.micro_batch, or set it to auto";
+    else if (train->recompute != BT_SPEC_RECOMPUTE_BLOCK)
+        remedy = "set train.recompute to block or auto";
+    return BT_FAIL(err, BT_NO_MEMORY,
+                   "the job needs %s of memory on a rank and %s is free (%s for weights, gradients "
+                   "and optimizer state, %s for a micro-batch of %" PRId64 "): %s",
+                   bt_bytes_text((double)bt_memory_total(memory)).text,
+                   bt_bytes_text((double)room).text,
+                   bt_bytes_text((double)lasting_bytes(memory)).text,
+                   bt_bytes_text((double)memory.activations).text, train->micro_batch, remedy);
+}
+
+bt_status bt_auto_micro_batch(bt_spec *spec, bt_mesh mesh, bool training, size_t room,
+                              bt_error *err)
+{
+    bt_spec_train *train = &spec->train, asked = *train;
+    int64_t largest = train->micro_batch = fastest_micro_batch(spec, &mesh);
+    if (asked.recompute == BT_SPEC_RECOMPUTE_AUTO)
+        train->recompute = BT_SPEC_RECOMPUTE_NONE;
+
+    bt_memory memory;
+    do {
+        BT_TRY(err, fullest_rank(spec, mesh, training, &memory, err));
+        if (bt_memory_total(memory) <= room)
+            return BT_OK;
+    } while (lasting_bytes(memory) <= room &&
+             lighten_to_fit(train, &asked, bt_rows_per_rank(spec, &mesh), largest,
+                            (double)(room - lasting_bytes(memory)) / (double)memory.activations));
+    return refuse(train, memory, room, err);
+}

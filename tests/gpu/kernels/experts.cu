@@ -1,0 +1,158 @@
+/* Checks the routing and expert kernels against the CPU's, then times the experts.
+ *
+ *     experts [edges] */
+#include "tests/gpu/kernels/mirror.cuh"
+
+namespace
+{
+
+constexpr bt_real F32 = BT_REAL_F32, BF16 = BT_REAL_BF16;
+
+void check_route(Mirror &m, bt_real type, int64_t batch, int64_t sequence, int64_t experts,
+                 int64_t top_k)
+{
+    const int64_t tokens = batch * sequence;
+    const Array logits = m.add("logits", type, tokens * experts, EXACT, 2.0f),
+                d_logits = m.add("d_logits", type, tokens * experts, type == F32 ? 1e-5 : 1e-2);
+    const Array gates = m.add("gates", F32, tokens * top_k, 1e-5),
+                choices = m.add("choices", F32, tokens * top_k),
+                d_gates = m.add("d_gates", F32, tokens * top_k);
+    const Array load = m.add("load", F32, batch * experts),
+                importance = m.add("importance", F32, batch * experts, 1e-5),
+                d_importance = m.add("d_importance", F32, batch * experts);
+    m.check(title_of("route", {type, batch, sequence, experts, top_k}), [&](const Copy &c) {
+        bt_route_args forward = {type,      batch,    sequence,   experts, top_k,
+                                 c(logits), c(gates), c(choices), c(load), c(importance)};
+        bt_route_backward_args backward = {type,       batch,      sequence,
+                                           experts,    top_k,      c(logits),
+                                           c(choices), c(d_gates), c(d_importance, batch > 1),
+                                           c(d_logits)};
+        RUN(c, route, forward);
+        RUN(c, route_backward, backward);
+    });
+}
+
+struct Sizes {
+    int64_t tokens, width, hidden, top_k, first, experts;
+    int64_t chosen; /* the choices are among this many experts */
+};
+
+/* Lower experts are chosen more often. */
+void choose(const Sizes &s, int32_t *choices)
+{
+    for (int64_t i = 0; i < s.tokens * s.top_k; i++) {
+        uint64_t draw = bt_random_key(3, i / s.top_k);
+        choices[i] = (std::min(draw % s.chosen, (draw >> 32) % s.chosen) + i % s.top_k) % s.chosen;
+    }
+}
+
+void check_experts(Mirror &m, bt_real type, bool tf32, const Sizes &s, bool saves)
+{
+    const double tolerance = type == BF16 ? 2e-2 : tf32 ? 3e-3 : 1e-5;
+    const int64_t count = s.tokens * s.top_k, size = s.tokens * s.width;
+    const int64_t weights = s.experts * s.width * s.hidden;
+    const Array x = m.add("x", type, size), dy = m.add("dy", type, size),
+                gates = m.add("gates", F32, count), choices = m.add("choices", F32, count);
+    const Array up = m.add("up", type, 2 * weights, EXACT, 1 / sqrtf(s.width)),
+                down = m.add("down", type, weights, EXACT, 1 / sqrtf(s.hidden)),
+                saved = m.add("saved", type, 2 * count * s.hidden, UNCHECKED);
+    const Array y = m.add("y", type, size, tolerance), dx = m.add("dx", type, size, tolerance),
+                d_gates = m.add("d_gates", F32, count, tolerance),
+                d_up = m.add("d_up", F32, 2 * weights, tolerance),
+                d_down = m.add("d_down", F32, weights, tolerance);
+    choose(s, m.initial(choices));
+    m.check(title_of("experts", {type, tf32, s.tokens, s.width, s.hidden, saves}),
+            [&](const Copy &c) {
+                bt_experts_args forward = {
+                    type,        tf32, s.tokens, s.width,    s.hidden, s.top_k, s.first,
+                    s.experts,   c(x), c(gates), c(choices), c(up),    c(down), c(saved, saves),
+                    c(y, saves), c(y)};
+                bt_experts_backward_args backward = {
+                    forward, c(dy),     c(dx),          c(d_gates),
+                    c(d_up), c(d_down), c(d_up, saves), c(d_down, !saves)};
+                RUN(c, experts, forward);
+                RUN(c, experts_backward, backward);
+            });
+}
+
+void time_experts(bt_real type, bool hopper, const Sizes &s, Arena arena)
+{
+    const int64_t count = s.tokens * s.top_k, size = s.tokens * s.width;
+    const int64_t weights = s.experts * s.width * s.hidden;
+    auto random = [&](bt_real of, int64_t length, float deviation = 1.0f) {
+        return Pointer{arena.random(of, length, deviation)};
+    };
+    std::vector<int32_t> choices(count);
+    choose(s, choices.data());
+    const Pointer on_device = random(F32, count), d_up = random(F32, 2 * weights),
+                  d_down = random(F32, weights);
+    require(cudaMemcpy(on_device, choices.data(), count * sizeof(int32_t), cudaMemcpyHostToDevice));
+    const bt_experts_args forward = {type,
+                                     true,
+                                     s.tokens,
+                                     s.width,
+                                     s.hidden,
+                                     s.top_k,
+                                     0,
+                                     s.experts,
+                                     random(type, size),
+                                     random(F32, count),
+                                     on_device,
+                                     random(type, 2 * weights, 0.02f),
+                                     random(type, weights, 0.02f),
+                                     random(type, 2 * count * s.hidden),
+                                     nullptr,
+                                     random(type, size)};
+    const bt_experts_backward_args backward = {
+        forward, random(type, size), random(type, size), random(F32, count), d_up, d_down, d_up,
+        d_down};
+    bt_launch launch = *arena.launch;
+    launch.hopper = hopper;
+    launch.workspace = random(F32, bt_experts_backward_workspace(&backward, BT_TARGET_CUDA) / 4);
+
+    for (int passes : {1, 2}) {
+        printf("{\"name\": \"%s\", \"type\": \"%s\", \"hopper\": %s",
+               title_of(passes == 1 ? "experts" : "experts_backward",
+                        {s.tokens, s.width, s.hidden, s.top_k, s.experts})
+                   .c_str(),
+               type == BF16 ? "bf16" : "tf32", hopper ? "true" : "false");
+        print_timing("TFLOP/s", 6.0 * passes * count * s.width * s.hidden, 3, [&] {
+            require(passes == 1 ? bt_cuda_experts(&forward, &launch)
+                                : bt_cuda_experts_backward(&backward, &launch));
+        });
+    }
+}
+
+constexpr Sizes EDGES[] = {
+    {1, 1, 1, 1, 0, 1, 1},      {700, 37, 19, 2, 0, 5, 4},     {1100, 136, 200, 2, 0, 5, 4},
+    {530, 264, 72, 3, 2, 3, 8}, {300, 64, 32, 8, 0, 256, 256}, {90, 16, 8, 2, 6, 2, 4},
+};
+constexpr Sizes TIMED[] = {{16384, 1024, 3584, 2, 0, 8, 8}, {8192, 2048, 768, 8, 0, 64, 64}};
+
+} // namespace
+
+int main(int count, char **words)
+{
+    const bool edges = wants_edges_only(count, words);
+    bt_launch launch = open_device();
+    Mirror mirror(launch);
+    for (bt_real type : {BF16, F32}) {
+        check_route(mirror, type, 1, 1, 1, 1);
+        check_route(mirror, type, 3, 301, 8, 2);
+        check_route(mirror, type, 2, 17, 256, 8);
+        check_route(mirror, type, 1, 99, 45, 7);
+    }
+    for (const Sizes &sizes : EDGES) {
+        for (int i = 0; i < 6; i++)
+            check_experts(mirror, i < 2 ? BF16 : F32, i / 2 == 1, sizes, i % 2);
+    }
+    const int status = mirror.report();
+    if (edges)
+        return status;
+    const Arena arena = open_arena(&launch, size_t{12} << 30);
+    for (const Sizes &sizes : TIMED) {
+        for (int i = 0; i < 4; i++)
+            time_experts(i % 2 ? F32 : BF16, i < 2, sizes, arena);
+    }
+    return status;
+}

@@ -1,0 +1,36 @@
+/* The flags that `bt serve` and `bt generate` share. */
+#ifndef BT_WORKER_TOOLS_ENGINE_FLAGS_H
+#define BT_WORKER_TOOLS_ENGINE_FLAGS_H
+
+#include "base/flags.h"
+#include "infer/engine.h"
+
+typedef struct {
+    const char *device, *precision, *scheduler;
+    bt_engine_options options;
+} bt_engine_flags;
+
+#define BT_ENGINE_DEFAULTS(usual_precision)                                                        \
+    {                                                                                              \
+        "auto", usual_precision, "predicted",                                                      \
+        {                                                                                          \
+            .streams = 64                                                                          \
+        }                                                                                          \
+    }
+
+/* clang-format off */
+#define BT_ENGINE_FLAGS(flags, usual_precision)                                                    \
+    {"--device", "NAME", "auto, cpu or cuda (auto)", .text = &(flags)->device},                    \
+    {"--precision", "NAME", "fp32, bf16, or auto for bf16 on a GPU (" usual_precision ")",         \
+     .text = &(flags)->precision},                                                                 \
+    {"--streams", "N", "the most texts written at once (64)", .count = &(flags)->options.streams}, \
+    {"--cache-tokens", "N", "the cache of keys and values (all they need, if memory allows)",      \
+     .count = &(flags)->options.cache_tokens},                                                     \
+    {"--scheduler", "NAME", "predicted, or fcfs for the order of arrival (predicted)",             \
+     .text = &(flags)->scheduler}
+/* clang-format on */
+
+/* Completes the options, once the flags are parsed. */
+bt_status bt_engine_flags_settle(bt_engine_flags *flags, bt_error *err);
+
+#endif

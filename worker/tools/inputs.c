@@ -1,0 +1,153 @@
+#include "worker/tools/inputs.h"
+
+#include <dirent.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "data/corpus.h"
+#include "io/checkpoint/history.h"
+
+/* Of each list of files, so that a large corpus is still submitted in seconds. */
+enum { HEADERS_MAX = 1000, TEXTS_MAX = 8, ENCODED_BYTES = 64 << 10 };
+
+typedef struct {
+    const bt_spec *spec;
+    bt_checkpoint start;
+    bt_tokenizer *tokenizer;
+    bt_text_reader reader;
+    bt_text text;
+    bt_encoded encoded;
+} inputs;
+
+static bt_status check_readable(const char *path, bt_error *err)
+{
+    struct stat info;
+    if (stat(path, &info) != 0 || faccessat(AT_FDCWD, path, R_OK, AT_EACCESS) != 0)
+        return BT_FAIL_ERRNO(err, "cannot read %s: %m", path);
+    return S_ISREG(info.st_mode) ? BT_OK
+                                 : BT_FAIL(err, BT_BAD_INPUT, "%s is not a regular file", path);
+}
+
+static bt_status check_weight_files(const char *checkpoint, bt_error *err)
+{
+    DIR *folder = opendir(checkpoint);
+    if (!folder)
+        return BT_FAIL_ERRNO(err, "cannot read %s: %m", checkpoint);
+    bt_status status = BT_OK;
+    for (const struct dirent *entry; status == BT_OK && (entry = readdir(folder));) {
+        const char *suffix = strrchr(entry->d_name, '.');
+        if (suffix && strcmp(suffix, ".safetensors") == 0)
+            status = check_readable(bt_path_format("%s/%s", checkpoint, entry->d_name).text, err);
+    }
+    closedir(folder);
+    return status;
+}
+
+/* Checksums are left to the job: they take minutes for a large model. */
+static bt_status open_start(inputs *in, const char *from, bt_error *err)
+{
+    bt_step_list steps = {0};
+    bt_status status = bt_history_list(from, &steps, err);
+    for (size_t i = 0; i < steps.count && (i == 0 || status != BT_OK); i++) {
+        bt_checkpoint_close(&in->start);
+        status = bt_checkpoint_open(bt_checkpoint_path(from, steps.items[i]).text, false,
+                                    &in->start, err);
+    }
+    free(steps.items);
+    BT_TRY(err, status);
+    if (!steps.count && bt_file_exists(bt_path_format("%s/manifest.json", from).text))
+        BT_TRY(err, bt_checkpoint_open(from, false, &in->start, err));
+    else if (!steps.count && bt_file_exists(bt_path_format("%s/spec.yaml", from).text))
+        return BT_OK; /* a run that may have a checkpoint by the time that this job starts */
+    else if (!steps.count)
+        BT_TRY(err, bt_history_open_model(from, &in->start, err));
+    if (in->start.pretrained)
+        return bt_pretrained_check(in->start.pretrained, &in->spec->model, err);
+    return check_weight_files(in->start.folder.text, err);
+}
+
+static bt_status open_origin(inputs *in, bt_error *err)
+{
+    const bt_spec *spec = in->spec;
+    const char *from = spec->train.from ? spec->train.from : spec->model.from;
+    if (from && !bt_pretrained_is_config_alone(from) && open_start(in, from, err) != BT_OK)
+        return bt_error_prefix(err, spec->train.from ? "train.from" : "model.from");
+    const char *name = spec->data.tokenizer;
+    /* `chars` would read all of the text. Any other tokenizer finds the same faults in it. */
+    if (name && bt_tokenizer_open(strcmp(name, "chars") == 0 ? "bytes" : name, NULL, 0,
+                                  &in->tokenizer, err) != BT_OK)
+        return bt_error_prefix(err, "data.tokenizer");
+    if (!name && in->start.manifest)
+        BT_TRY(err, bt_tokenizer_load(in->start.folder.text, &in->tokenizer, err));
+    return BT_OK;
+}
+
+static bt_status check_text(inputs *in, const char *path, bt_file_kind kind, bt_error *err)
+{
+    bt_text_close(&in->reader);
+    in->text.count = in->encoded.ids.count = in->encoded.spans.count = 0;
+    BT_TRY(err, bt_text_open(path, &in->reader, err));
+    BT_TRY(err, bt_text_read(&in->reader, &in->text, err));
+    if (!in->tokenizer)
+        return BT_OK;
+    BT_TRY(err, bt_tokenizer_check(in->tokenizer, err));
+    if (kind != BT_FILE_JSON_LINES)
+        return BT_OK;
+    size_t length = BT_MIN(in->text.count, ENCODED_BYTES);
+    while (length && (length < in->text.count || !in->reader.ended) &&
+           in->text.items[length - 1] != '\n')
+        length--;
+    return bt_json_lines_encode(in->tokenizer, (bt_lines){path, 1, in->text.items, length},
+                                &in->encoded, err);
+}
+
+static bt_status check_files(inputs *in, const bt_spec_paths *paths, bt_error *err)
+{
+    static const bt_bare_format bare_formats[] = {[BT_SPEC_FORMAT_AUTO] = BT_BARE_UNKNOWN,
+                                                  [BT_SPEC_FORMAT_UINT16] = BT_BARE_UINT16,
+                                                  [BT_SPEC_FORMAT_UINT32] = BT_BARE_UINT32};
+    bt_bare_format bare = bare_formats[in->spec->data.format];
+    for (size_t i = 0, texts = 0; i < paths->count; i++) {
+        const char *path = paths->items[i];
+        BT_TRY(err, check_readable(path, err));
+        if (i >= HEADERS_MAX)
+            continue;
+        bt_file_kind kind;
+        BT_TRY(err, bt_file_kind_of(path, bare, &kind, err));
+        if (kind == BT_FILE_TOKENS) {
+            bt_token_file file;
+            BT_TRY(err, bt_token_file_open(path, bare, &file, err));
+            bt_file_unmap(&file.mapping);
+        } else if (texts++ < TEXTS_MAX) {
+            BT_TRY(err, check_text(in, path, kind, err));
+        }
+    }
+    return BT_OK;
+}
+
+static bt_status check(inputs *in, bool resumes, bt_error *err)
+{
+    if (!resumes)
+        BT_TRY(err, open_origin(in, err));
+    if (check_files(in, &in->spec->data.train, err) != BT_OK)
+        return bt_error_prefix(err, "data.train");
+    if (check_files(in, &in->spec->data.validation, err) != BT_OK)
+        return bt_error_prefix(err, "data.validation");
+    return BT_OK;
+}
+
+bt_status bt_inputs_check(const bt_spec *spec, bool resumes, bt_error *err)
+{
+    inputs in = {.spec = spec};
+    bt_status status = check(&in, resumes, err);
+    bt_checkpoint_close(&in.start);
+    bt_tokenizer_destroy(in.tokenizer);
+    bt_text_close(&in.reader);
+    free(in.text.items);
+    free(in.encoded.ids.items);
+    free(in.encoded.spans.items);
+    return status;
+}

@@ -1,0 +1,183 @@
+#include "worker/tools/plan.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "base/units.h"
+#include "planner/choice.h"
+#include "train/hardware.h"
+#include "worker/commands.h"
+
+typedef struct {
+    const char *spec_path;
+    bt_words overrides;
+    bool json, check;
+    bt_spec *spec;
+    bt_estimate forecast;
+    char advice[320]; /* for a job that does not fit */
+} command;
+
+/* The data axis is reported as the replicas, which have its traffic. */
+static const bt_axis talking_axes[] = {BT_AXIS_REPLICAS,       BT_AXIS_TENSOR,    BT_AXIS_CONTEXT,
+                                       BT_AXIS_PIPELINE,       BT_AXIS_EMBEDDING, BT_AXIS_EXPERT,
+                                       BT_AXIS_EXPERT_REPLICAS};
+
+static bt_status parse(command *c, char **arguments, bool *helped, bt_error *err)
+{
+    const bt_flag flags[] = {
+        {"SPEC", NULL, "the job spec", .text = &c->spec_path},
+        {"--set", "KEY=VALUE", "overrides a key of the spec", .words = &c->overrides},
+        {"--check", NULL, "also compiles every rank, and proves that none can wait for ever",
+         .present = &c->check},
+        {"--json", NULL, "prints the plan as JSON", .present = &c->json},
+        {0},
+    };
+    const bt_usage_text usage = {
+        "bt plan", "Says what a job will need, with no GPU, data or weights at hand.",
+        "bt plan job.yaml --set resources.ranks=64 --set parallel.zero=3", flags};
+    return bt_flags_parse(&usage, arguments, helped, err);
+}
+
+static double gpu_hours(const command *c)
+{
+    return c->forecast.step_seconds * (double)c->spec->train.steps *
+           (double)c->spec->resources.ranks / 3600;
+}
+
+static json_t *plan_json(const command *c)
+{
+    const bt_estimate *f = &c->forecast;
+    const int *sizes = f->mesh.sizes;
+    json_t *sent = json_object();
+    for (size_t i = 0; i < BT_COUNT(talking_axes); i++)
+        json_object_set_new(sent, bt_axis_name(talking_axes[i]),
+                            json_integer((json_int_t)f->sent[talking_axes[i]]));
+    json_t *layout = json_pack("{s:i, s:i, s:i, s:i, s:i, s:i, s:i}", "data", sizes[BT_AXIS_DATA],
+                               "tensor", sizes[BT_AXIS_TENSOR], "context", sizes[BT_AXIS_CONTEXT],
+                               "pipeline", sizes[BT_AXIS_PIPELINE], "interleave",
+                               f->mesh.interleave, "expert", f->mesh.expert, "zero", f->mesh.zero);
+    json_t *memory =
+        json_pack("{s:I, s:I, s:I, s:I}", "weights", (json_int_t)f->memory.weights, "gradients",
+                  (json_int_t)f->memory.gradients, "optimizer", (json_int_t)f->memory.optimizer,
+                  "activations", (json_int_t)f->memory.activations);
+    json_t *estimates =
+        f->machine.flops == 0
+            ? NULL
+            : json_pack("{s:f, s:f}", "step_seconds", f->step_seconds, "gpu_hours", gpu_hours(c));
+    return json_pack(
+        "{s:I, s:s, s:s, s:o, s:s?, s:I, s:s, s:b, s:s?, s:I, s:o, s:o, s:f, s:I, s:I, s:o?}",
+        "parameters", (json_int_t)f->parameters, "device", f->machine.name, "precision",
+        bt_precision_name(bt_precision_of(c->spec)), "layout", layout, "reason",
+        f->reason[0] ? f->reason : NULL, "micro_batch", (json_int_t)c->spec->train.micro_batch,
+        "recompute", bt_recompute_name(c->spec), "fits", f->fits, "advice",
+        f->fits ? NULL : c->advice, "memory_bytes", (json_int_t)f->memory_bytes, "memory", memory,
+        "bytes_sent", sent, "pipeline_bubble", f->bubble, "checkpoint_bytes",
+        (json_int_t)f->checkpoint_bytes, "peak_disk_bytes", (json_int_t)f->peak_disk_bytes,
+        "estimates", estimates);
+}
+
+static void print_bytes(FILE *out, const char *label, double bytes)
+{
+    fprintf(out, "  %-24s%s\n", label, bt_bytes_text(bytes).text);
+}
+
+static void print_plan(const command *c, FILE *out)
+{
+    const bt_estimate *f = &c->forecast;
+    fprintf(out, "%s with %s parameters, in %s on %" PRId64 " x %s\n", c->spec->model.arch,
+            bt_count_text((double)f->parameters).text, bt_precision_name(bt_precision_of(c->spec)),
+            c->spec->resources.ranks, f->machine.name);
+    fprintf(out, "%s; micro-batch %" PRId64 ", recompute %s\n\n", bt_mesh_text(&f->mesh).text,
+            c->spec->train.micro_batch, bt_recompute_name(c->spec));
+    if (f->reason[0])
+        fprintf(out, "Why: %s.\n", f->reason);
+    fprintf(out, "The fullest rank needs %s of %s: %s.\n",
+            bt_bytes_text((double)f->memory_bytes).text,
+            bt_bytes_text((double)bt_machine_room(&f->machine, c->spec)).text,
+            f->fits ? "it fits" : c->advice);
+    print_bytes(out, "weights", (double)f->memory.weights);
+    print_bytes(out, "gradients", (double)f->memory.gradients);
+    print_bytes(out, "optimizer state", (double)f->memory.optimizer);
+    print_bytes(out, "activations", (double)f->memory.activations);
+    if (c->spec->resources.ranks > 1)
+        fputs("A rank sends in each step, by axis:\n", out);
+    for (size_t i = 0; i < BT_COUNT(talking_axes); i++)
+        if (f->sent[talking_axes[i]] > 0)
+            print_bytes(out, bt_axis_name(talking_axes[i]), f->sent[talking_axes[i]]);
+    if (f->bubble > 0)
+        fprintf(out, "The pipeline idles for %.1f%% of a step.\n", 100 * f->bubble);
+    fprintf(out, "A checkpoint takes %s, and the run at most %s of disk.\n",
+            bt_bytes_text(f->checkpoint_bytes).text, bt_bytes_text(f->peak_disk_bytes).text);
+    if (f->machine.flops > 0)
+        fprintf(out, "Estimated, not measured: %.3g s a step, %s in all, %.3g GPU-hours.\n",
+                f->step_seconds,
+                bt_seconds_text(f->step_seconds * (double)c->spec->train.steps).text, gpu_hours(c));
+    if (c->check)
+        fputs("Every rank's collectives match, and none can wait for ever.\n", out);
+}
+
+static void advise(command *c)
+{
+    bt_spec free_to_choose = *c->spec;
+    free_to_choose.train.micro_batch = BT_SPEC_AUTO;
+    free_to_choose.train.recompute = BT_SPEC_RECOMPUTE_AUTO;
+    bt_choice choice = bt_choose_layout(&free_to_choose, &c->forecast.machine);
+    const bt_spec_parallel *p = &choice.parallel;
+    if (choice.found)
+        snprintf(c->advice, sizeof c->advice,
+                 "it does not fit, but would with parallel: {zero: %" PRId64 ", tensor: %" PRId64
+                 ", context: %" PRId64 ", pipeline: %" PRId64 ", expert: %" PRId64
+                 "} and micro_batch and recompute on auto",
+                 p->zero, p->tensor, p->context, p->pipeline, p->expert);
+    else
+        snprintf(c->advice, sizeof c->advice,
+                 "it does not fit, so use more ranks, a shorter data.sequence or a smaller model");
+}
+
+bt_status bt_plan_describe(bt_spec *spec, json_t *result, bt_error *err)
+{
+    command c = {.spec = spec};
+    BT_TRY(err, bt_estimate_job(spec, &c.forecast, err));
+    if (!c.forecast.fits)
+        advise(&c);
+    char *text = NULL;
+    size_t size;
+    FILE *out = open_memstream(&text, &size);
+    if (out)
+        print_plan(&c, out);
+    bool made = out && fclose(out) == 0 &&
+                json_object_set_new(result, "text", json_string(text)) == 0 &&
+                json_object_set_new(result, "plan", plan_json(&c)) == 0;
+    free(text);
+    return made ? BT_OK : BT_OUT_OF_MEMORY(err);
+}
+
+static bt_status plan(command *c, char **arguments, bt_error *err)
+{
+    bool helped;
+    BT_TRY(err, parse(c, arguments, &helped, err));
+    if (helped)
+        return BT_OK;
+    BT_TRY(err, bt_spec_load_without_data(c->spec_path, c->overrides.items, c->overrides.count,
+                                          &c->spec, err));
+    BT_TRY(err, bt_estimate_job(c->spec, &c->forecast, err));
+    if (!c->forecast.fits)
+        advise(c);
+    if (c->check)
+        BT_TRY(err, bt_check_layout(c->spec, c->forecast.mesh, err));
+    if (c->json)
+        return bt_print_json(plan_json(c), err);
+    print_plan(c, stdout);
+    return BT_OK;
+}
+
+int bt_plan_command(char **arguments)
+{
+    command c = {0};
+    bt_error err = {0};
+    bt_status status = plan(&c, arguments, &err);
+    bt_spec_destroy(c.spec);
+    free(c.overrides.items);
+    return status == BT_OK ? BT_EXIT_DONE : bt_error_report(&err);
+}
