@@ -84,7 +84,8 @@ def test_every_command_fails_when_its_output_is_lost(site):
     with open("/dev/full", "w") as full:
         for command in commands.split(";"):
             assert "cannot" in site.run(*command.split(), stdout=full, status=1).stderr, command
-        for program in ("bt-submit", "bt-worker", "bt-coordinator"):
+        compiler = ["bt-compile"] if (site.bin / "bt-compile").exists() else []
+        for program in ("bt-submit", "bt-worker", "bt-coordinator", *compiler):
             site.run("--help", program=program, stdout=full, status=1)
 
 

@@ -7,6 +7,7 @@
 
 #include "base/files.h"
 #include "base/flags.h"
+#include "base/output.h"
 #include "codegen/mlir/tool/lower.h"
 
 typedef struct {
@@ -83,5 +84,5 @@ int main(int argc, char **argv)
     bt_status status = run(&c, argv + 1, &err);
     bt_lowering_destroy(c.lowering);
     free(c.sources.items);
-    return status == BT_OK ? BT_EXIT_DONE : bt_error_report(&err);
+    return status == BT_OK ? bt_stdout_finish(BT_EXIT_DONE) : bt_error_report(&err);
 }
