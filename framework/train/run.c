@@ -26,6 +26,7 @@ typedef struct {
     bt_progress progress;
     bt_replay replay;
     bt_checkpointer checkpointer;
+    bt_metric_list named; /* of the last step */
     int64_t end;
     bool can_be_saved; /* the trainer stands between two steps, with nothing suspect about it */
 } run;
@@ -149,12 +150,17 @@ static bt_status measure_step(run *r, bt_metrics *metrics, bt_incident *incident
             bt_dataset_validation_samples(job->dataset) > 0 &&
             (is_due(position.step, spec->eval.every) || position.step == spec->train.steps),
     };
+    bt_metric_list_clear(&r->named);
+    BT_TRY(err, bt_metric_list_add(&r->named, "", outcome.named, outcome.named_count, err));
     if (metrics->validated) {
-        bt_outcome validation;
+        bt_outcome validation = {0};
         BT_TRY(err, bt_trainer_validate(job->trainer, job->dataset, spec->eval.batches, &validation,
                                         err));
         metrics->validation_loss = validation.loss;
+        BT_TRY(err, bt_metric_list_add(&r->named, "validation/", validation.named,
+                                       validation.named_count, err));
     }
+    metrics->named = r->named;
     return check_finite(r, metrics, outcome.updated, incident, err);
 }
 
@@ -182,6 +188,7 @@ static bt_status advance(run *r, bt_error *err)
     if (!r->can_be_saved)
         return BT_OK;
     r->result->last = metrics;
+    r->result->last.named = (bt_metric_list){0};
     r->result->step = metrics.step;
     BT_TRY(err, ON_FIRST_RANK(r, err, bt_run_folder_record(&r->folder, &metrics, err)));
     bt_progress_step(&r->progress, &metrics);
@@ -368,6 +375,7 @@ bt_status bt_run(bt_spec *spec, bt_world *world, const bt_run_options *options,
         status = err->status = BT_FAILED;
     bt_checkpointer_close(&r.checkpointer);
     bt_replay_release(&r.replay);
+    bt_metric_list_clear(&r.named);
     bt_job_close(&r.job);
     bt_run_folder_close(&r.folder);
     return status;

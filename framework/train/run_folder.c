@@ -322,6 +322,9 @@ bt_status bt_run_folder_begin(bt_run_folder *folder, const bt_spec *spec, int64_
 bt_status bt_run_folder_record(const bt_run_folder *folder, const bt_metrics *metrics,
                                bt_error *err)
 {
+    char *named = NULL;
+    if (metrics->named.count)
+        BT_TRY(err, bt_metric_list_to_json(&metrics->named, &named, err));
     FILE *file = folder->metrics;
     fprintf(file,
             BT_METRICS_LINE_START
@@ -333,6 +336,9 @@ bt_status bt_run_folder_record(const bt_run_folder *folder, const bt_metrics *me
         fprintf(file, ", \"validation_loss\": %.9g", metrics->validation_loss);
     if (metrics->skipped_batches)
         fprintf(file, ", \"skipped_batches\": %d", metrics->skipped_batches);
+    if (named)
+        fprintf(file, ", %s", named);
+    free(named);
     if (fputs("}\n", file) == EOF || fflush(file) != 0)
         return BT_FAIL(err, BT_FAILED, "cannot write %s: %m",
                        path_in(folder, BT_RUN_METRICS_FILE).text);

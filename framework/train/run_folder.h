@@ -5,6 +5,7 @@
 #include <stdio.h>
 
 #include "base/files.h"
+#include "base/metrics.h"
 #include "spec/spec.h"
 
 /* Comes before a checkpoint's path in the log, which is how a later attempt knows of it. */
@@ -17,6 +18,7 @@ typedef struct {
     double validation_loss;
     double waiting_ms, data_ms; /* this rank's, within step_ms */
     int skipped_batches;        /* that this step diverged on, before the one that it trained on */
+    bt_metric_list named;       /* borrowed, until the next step */
 } bt_metrics;
 
 /* What every rank knows of the folder. */
