@@ -9,10 +9,10 @@ enum { SEQUENCE = 1024, ROUNDS = 5, ROUND_SAMPLES = 50000 };
 static bt_status measure(const bt_dataset *dataset, bt_error *err)
 {
     int32_t inputs[SEQUENCE], targets[SEQUENCE], positions[SEQUENCE];
-    for (int64_t round = 0, draw = 0; round < ROUNDS; round++) {
+    for (int64_t round = 0, sample_index = 0; round < ROUNDS; round++) {
         double started = bt_clock_seconds();
         for (int i = 0; i < ROUND_SAMPLES; i++)
-            BT_TRY(err, bt_dataset_read_train(dataset, draw++,
+            BT_TRY(err, bt_dataset_read_train(dataset, sample_index++,
                                               (bt_sequence){inputs, targets, positions}, err));
         printf("%.0f\n", ROUND_SAMPLES * SEQUENCE / (bt_clock_seconds() - started));
     }

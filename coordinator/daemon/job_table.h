@@ -20,7 +20,7 @@ typedef struct {
     bt_queue queue;      /* in order of arrival, and ahead of the store in progress and reasons */
     bt_job_list unsaved; /* records of stopping or stopped jobs that the store has yet to take */
     double save_at;
-    bt_survey survey;
+    bt_schema_infer survey;
 } bt_ledger;
 
 /* Takes over the home's active jobs. The caller closes the ledger, even after a failure. Closing

@@ -172,7 +172,8 @@ static void drop_text(bt_text *text, size_t count)
     memmove(text->items, text->items + count, text->count);
 }
 
-/* Packed files cannot be entered in the middle, so the blocks before the place are read again. */
+/* Compressed files cannot be entered in the middle, so the blocks before the place are read again.
+ */
 static bt_status open_file(bt_corpus *corpus, bt_error *err)
 {
     const char *path = corpus->documents.paths[corpus->place.file];
@@ -195,11 +196,10 @@ static bt_status encode_plain_text(bt_corpus *corpus, size_t length, bt_error *e
     if (bt_tokenizer_encode(documents->tokenizer, corpus->text.items, length, &block->ids, err) !=
         BT_OK)
         return bt_error_prefix(err, "%s", corpus->reader.path);
-    int32_t end_token = bt_tokenizer_eos(documents->tokenizer);
-    if (corpus->reader.ended && documents->ends_texts && end_token >= 0 &&
-        !BT_PUSH(block->ids, end_token))
+    int32_t eos = bt_tokenizer_eos(documents->tokenizer);
+    if (corpus->reader.ended && documents->ends_texts && eos >= 0 && !BT_PUSH(block->ids, eos))
         return BT_OUT_OF_MEMORY(err);
-    bt_span whole = {0, BT_SPAN_COUNTED | (corpus->place.block ? 0 : BT_SPAN_BEGINS_DOCUMENT)};
+    bt_span whole = {0, BT_SPAN_UNMASKED | (corpus->place.block ? 0 : BT_SPAN_BEGINS_DOCUMENT)};
     return !block->ids.count || BT_PUSH(block->spans, whole) ? BT_OK : BT_OUT_OF_MEMORY(err);
 }
 

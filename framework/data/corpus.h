@@ -2,16 +2,17 @@
 #ifndef BT_DATA_CORPUS_H
 #define BT_DATA_CORPUS_H
 
+#include "base/text.h"
 #include "data/formats.h"
 #include "data/json_lines.h"
-#include "data/text.h"
 
 /* Everything is borrowed. */
 typedef struct {
     const char *const *paths;
     size_t count;
     const bt_tokenizer *tokenizer;
-    bool ends_texts; /* each file of plain text ends with the end token, as each line does */
+    bool
+        ends_texts; /* each file of plain text is a document with its BOS and EOS, as each row is */
 } bt_documents;
 
 /* Each of these takes time that does not grow with the files' size.

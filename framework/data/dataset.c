@@ -7,7 +7,7 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/mapped_reads.h"
-#include "data/permutation.h"
+#include "base/permutation.h"
 #include "data/shard_watch.h"
 
 enum {
@@ -16,28 +16,29 @@ enum {
     FINGERPRINT_WINDOWS = 256,
     SOURCE_HASHED_TOKENS = 1 << 16, /* identify a source of a mix */
     WATCHED_TOKENS = 1 << 20,       /* of a corpus that is not checked whole */
-    ROOMY_SAMPLES = 256, /* a file with this many gives one up, so that any offset fits */
-    FILES_MAX = 60000,   /* Linux allows a process about 65,000 mappings */
+    OFFSET_MIN_SAMPLES =
+        256,           /* a file with this many gives one up, so that any epoch offset fits */
+    FILES_MAX = 60000, /* Linux allows a process about 65,000 mappings */
 };
 
-/* The part of a shard that belongs to a split. */
+/* The part of a shard that belongs to the training or the validation split. */
 typedef struct {
     size_t shard;
     int64_t start, tokens;
     int64_t samples, samples_before;
     bt_packing packing; /* of examples */
-} stretch;
+} token_range;
 
 typedef struct {
-    BT_ARRAY(stretch) stretches;
+    BT_ARRAY(token_range) ranges;
     int64_t tokens, samples;
     size_t first_shard;
 } split;
 
 struct bt_dataset {
     BT_ARRAY(bt_shard) shards;
-    BT_ARRAY(split) ingredients;
-    bt_mix mix; /* with a source for each ingredient */
+    BT_ARRAY(split) sources;
+    bt_mix mix; /* with an entry for each of those */
     split validation;
     double next_check; /* by the clock */
     int64_t train_tokens, train_samples, sequence;
@@ -56,7 +57,7 @@ bt_status bt_files_hold_text(const char *const *paths, size_t count, bt_bare_for
     return BT_OK;
 }
 
-static bt_status pack(bt_dataset *dataset, stretch *part, bt_error *err)
+static bt_status pack(bt_dataset *dataset, token_range *part, bt_error *err)
 {
     const bt_shard *shard = &dataset->shards.items[part->shard];
     dataset->packed = true;
@@ -72,20 +73,20 @@ static bt_status pack(bt_dataset *dataset, stretch *part, bt_error *err)
     return BT_OK;
 }
 
-static bt_status add_stretch(bt_dataset *dataset, split *to, stretch added, bt_error *err)
+static bt_status add_range(bt_dataset *dataset, split *to, token_range added, bt_error *err)
 {
     if (!added.tokens)
         return BT_OK;
-    if (!BT_PUSH(to->stretches, added))
+    if (!BT_PUSH(to->ranges, added))
         return BT_OUT_OF_MEMORY(err);
-    stretch *part = &to->stretches.items[to->stretches.count - 1];
+    token_range *part = &to->ranges.items[to->ranges.count - 1];
     int64_t whole = (part->tokens - 1) / dataset->sequence;
     if (dataset->shards.items[part->shard].file.span_count)
         BT_TRY(err, pack(dataset, part, err));
     else if (to == &dataset->validation)
         part->samples = whole + ((part->tokens - 1) % dataset->sequence > 0);
     else
-        part->samples = whole - (dataset->shuffle && whole >= ROOMY_SAMPLES);
+        part->samples = whole - (dataset->shuffle && whole >= OFFSET_MIN_SAMPLES);
     part->samples_before = to->samples;
     to->samples += part->samples;
     to->tokens += part->tokens;
@@ -114,21 +115,20 @@ static bt_status add_files(bt_dataset *dataset, const bt_dataset_source *source,
     int64_t left = (int64_t)((double)tokens * fraction);
     for (size_t i = first_shard; i < dataset->shards.count; i++) {
         int64_t all = dataset->shards.items[i].file.count, kept = BT_MIN(all, left);
-        BT_TRY(err, add_stretch(dataset, to, (stretch){i, .tokens = kept}, err));
-        BT_TRY(err, add_stretch(dataset, &dataset->validation,
-                                (stretch){i, kept, .tokens = all - kept}, err));
+        BT_TRY(err, add_range(dataset, to, (token_range){i, .tokens = kept}, err));
+        BT_TRY(err, add_range(dataset, &dataset->validation,
+                              (token_range){i, kept, .tokens = all - kept}, err));
         left -= kept;
     }
     return BT_OK;
 }
 
-static bt_status add_ingredient(bt_dataset *dataset, const bt_dataset_source *source,
-                                const char *const *paths, size_t count, uint64_t share,
-                                bt_error *err)
+static bt_status add_source(bt_dataset *dataset, const bt_dataset_source *source,
+                            const char *const *paths, size_t count, uint64_t share, bt_error *err)
 {
-    if (!BT_PUSH(dataset->ingredients, (split){.first_shard = dataset->shards.count}))
+    if (!BT_PUSH(dataset->sources, (split){.first_shard = dataset->shards.count}))
         return BT_OUT_OF_MEMORY(err);
-    split *added = &dataset->ingredients.items[dataset->ingredients.count - 1];
+    split *added = &dataset->sources.items[dataset->sources.count - 1];
     BT_TRY(err,
            add_files(dataset, source, paths, count, 1 - source->validation_fraction, added, err));
     if (count && !added->samples)
@@ -157,18 +157,17 @@ uint64_t bt_mixture_source_share(const bt_mixture_source *mix, size_t count, siz
     double rest = 0;
     for (size_t later = index; later < count; later++)
         rest += mix[later].weight;
-    return bt_shard_of(mix[index].weight / rest);
+    return bt_share_of(mix[index].weight / rest);
 }
 
-static bt_status add_ingredients(bt_dataset *dataset, const bt_dataset_source *source,
-                                 bt_error *err)
+static bt_status add_sources(bt_dataset *dataset, const bt_dataset_source *source, bt_error *err)
 {
     const bt_mixture_source everything = {source->train_count, 1};
     const bt_mixture_source *mix = source->mix_count ? source->mix : &everything;
     const char *const *paths = source->train;
     for (size_t i = 0, count = BT_MAX(source->mix_count, 1); i < count; paths += mix[i++].files)
-        BT_TRY(err, add_ingredient(dataset, source, paths, mix[i].files,
-                                   bt_mixture_source_share(mix, count, i), err));
+        BT_TRY(err, add_source(dataset, source, paths, mix[i].files,
+                               bt_mixture_source_share(mix, count, i), err));
     return BT_OK;
 }
 
@@ -185,7 +184,7 @@ static bt_status check_ids(const bt_dataset *dataset, bt_error *err)
 static bt_status dataset_init(bt_dataset *dataset, const bt_dataset_source *source, bt_error *err)
 {
     split *validation = &dataset->validation;
-    BT_TRY(err, add_ingredients(dataset, source, err));
+    BT_TRY(err, add_sources(dataset, source, err));
     BT_TRY(err, add_files(dataset, source, source->validation, source->validation_count, 0,
                           validation, err));
     if ((source->validation_count || source->validation_fraction > 0) && !validation->samples)
@@ -230,11 +229,11 @@ const bt_row_table *bt_dataset_table(const bt_dataset *dataset)
 
 static void release_split(split *released)
 {
-    BT_EACH(part, released->stretches) {
-        free(part->packing.passages.items);
+    BT_EACH(part, released->ranges) {
+        free(part->packing.segments.items);
         free(part->packing.rows.items);
     }
-    free(released->stretches.items);
+    free(released->ranges.items);
 }
 
 void bt_dataset_close(bt_dataset *dataset)
@@ -243,14 +242,14 @@ void bt_dataset_close(bt_dataset *dataset)
         return;
     BT_EACH(shard, dataset->shards)
         bt_shard_close(shard);
-    BT_EACH(ingredient, dataset->ingredients)
-        release_split(ingredient);
+    BT_EACH(source, dataset->sources)
+        release_split(source);
     release_split(&dataset->validation);
     if (dataset->table)
         bt_row_table_release(dataset->table);
     free(dataset->table);
     free(dataset->shards.items);
-    free(dataset->ingredients.items);
+    free(dataset->sources.items);
     free(dataset->mix.sources.items);
     free(dataset);
 }
@@ -275,8 +274,8 @@ bool bt_dataset_is_packed(const bt_dataset *dataset)
     return dataset->packed;
 }
 
-static uint64_t hash_stretch(const bt_token_file *file, const stretch *part, int64_t stride,
-                             uint64_t hash)
+static uint64_t hash_range(const bt_token_file *file, const token_range *part, int64_t stride,
+                           uint64_t hash)
 {
     hash = bt_keyed_hash(hash, (uint64_t)part->tokens);
     for (int64_t at = 0; at < part->tokens; at += stride) {
@@ -295,18 +294,18 @@ uint64_t bt_dataset_fingerprint(const bt_dataset *dataset)
 {
     int64_t stride = BT_MAX(WINDOW_TOKENS, dataset->train_tokens / FINGERPRINT_WINDOWS);
     uint64_t hash = dataset->table ? dataset->table->fingerprint : 0;
-    for (size_t i = 0; i < dataset->ingredients.count; i++) {
-        if (dataset->ingredients.count > 1)
+    for (size_t i = 0; i < dataset->sources.count; i++) {
+        if (dataset->sources.count > 1)
             hash = bt_keyed_hash(hash, dataset->mix.sources.items[i].share);
-        BT_EACH(part, dataset->ingredients.items[i].stretches)
-            hash = hash_stretch(&dataset->shards.items[part->shard].file, part, stride, hash);
+        BT_EACH(part, dataset->sources.items[i].ranges)
+            hash = hash_range(&dataset->shards.items[part->shard].file, part, stride, hash);
     }
     return hash;
 }
 
 static int locate_sample(const void *sample, const void *candidate)
 {
-    const stretch *part = candidate;
+    const token_range *part = candidate;
     int64_t within = *(const int64_t *)sample - part->samples_before;
     return within < 0 ? -1 : within >= part->samples;
 }
@@ -332,7 +331,7 @@ bt_status bt_dataset_check_unchanged(bt_dataset *dataset, bool always, bt_error 
 
 typedef struct {
     const bt_shard *shard;
-    const stretch *part;
+    const token_range *part;
     int64_t within, length;
     uint64_t shift; /* of the samples of a run of ids, modulo what they leave over */
     bt_sequence out;
@@ -343,7 +342,7 @@ typedef struct {
 static void read_from_shard(void *context)
 {
     reading *r = context;
-    const stretch *part = r->part;
+    const token_range *part = r->part;
     if (r->shard->file.span_count) {
         r->status =
             bt_shard_read_row(r->shard, &part->packing, r->within, r->length, r->out, r->err);
@@ -366,8 +365,8 @@ typedef struct {
 static bt_status read_sample(const bt_dataset *dataset, const split *from, int64_t sample,
                              const epoch *shuffled, bt_sequence out, bt_error *err)
 {
-    const stretch *part = bsearch(&sample, from->stretches.items, from->stretches.count,
-                                  sizeof(stretch), locate_sample);
+    const token_range *part = bsearch(&sample, from->ranges.items, from->ranges.count,
+                                      sizeof(token_range), locate_sample);
     bt_shard *shard = &dataset->shards.items[part->shard];
     reading r = {shard,      part,      sample - part->samples_before, dataset->sequence,
                  .out = out, .err = err};
@@ -386,18 +385,18 @@ static bt_status read_sample(const bt_dataset *dataset, const split *from, int64
                          shard->name);
 }
 
-bt_status bt_dataset_read_train(const bt_dataset *dataset, int64_t draw, bt_sequence out,
+bt_status bt_dataset_read_train(const bt_dataset *dataset, int64_t sample_index, bt_sequence out,
                                 bt_error *err)
 {
-    if (!dataset->train_samples || draw < dataset->mix.start)
-        return BT_FAIL(err, BT_FAILED, "there is no training sample %" PRId64, draw);
-    size_t index = bt_mix_locate(&dataset->mix, &draw);
-    const split *from = &dataset->ingredients.items[index];
+    if (!dataset->train_samples || sample_index < dataset->mix.start)
+        return BT_FAIL(err, BT_FAILED, "there is no training sample %" PRId64, sample_index);
+    size_t index = bt_mix_locate(&dataset->mix, &sample_index);
+    const split *from = &dataset->sources.items[index];
     const bt_mix_source *source = &dataset->mix.sources.items[index];
-    int64_t sample = draw % from->samples;
+    int64_t sample = sample_index % from->samples;
     if (!dataset->shuffle)
         return read_sample(dataset, from, sample, NULL, out, err);
-    const epoch shuffled = {bt_keyed_hash(dataset->seed, (uint64_t)(draw / from->samples)),
+    const epoch shuffled = {bt_keyed_hash(dataset->seed, (uint64_t)(sample_index / from->samples)),
                             source->first_shard};
     uint64_t order_key = bt_keyed_hash(shuffled.key, -(uint64_t)source->order);
     return read_sample(dataset, from, bt_permute(order_key, from->samples, sample), &shuffled, out,
@@ -410,8 +409,8 @@ bt_status bt_dataset_read_validation(const bt_dataset *dataset, int64_t sample, 
     int64_t samples = dataset->validation.samples;
     if (sample < 0 || sample >= samples)
         return BT_FAIL(err, BT_FAILED, "there is no validation sample %" PRId64, sample);
-    /* So that the first few batches already see every ingredient. */
-    if (dataset->ingredients.count > 1)
+    /* A fixed shuffle, so that the first few batches already cover every mixture source. */
+    if (dataset->sources.count > 1)
         sample = bt_permute(0, samples, sample);
     return read_sample(dataset, &dataset->validation, sample, NULL, out, err);
 }

@@ -10,12 +10,11 @@
 
 #include "data/formats.h"
 #include "data/mix.h"
+#include "data/sample.h"
 #include "tabular/table.h"
 #include "tokenizer/tokenizer.h"
 
-enum { BT_NO_TARGET = -1 };
-
-/* A part of a mix: the next so many of the training files, and its share of the samples. */
+/* A source of a data mixture: the next `files` training files, and its sampling weight. */
 typedef struct {
     size_t files;
     double weight;
@@ -26,7 +25,7 @@ typedef struct {
     size_t train_count, validation_count;
     const bt_mixture_source *mix; /* with none, the training files are one corpus */
     size_t mix_count;
-    double validation_fraction;    /* holds back the end of each ingredient's tokens */
+    double validation_fraction;    /* holds back the end of each source's tokens */
     const bt_tokenizer *tokenizer; /* borrowed; with NULL, text is refused */
     bt_bare_format bare;
     int64_t vocab; /* the model's: every id must be below it */
@@ -36,12 +35,6 @@ typedef struct {
 } bt_dataset_source;
 
 typedef struct bt_dataset bt_dataset;
-
-/* One sample, as `sequence` of each. In packed examples, the positions start again from 0 in each
- * document, and in the padding. */
-typedef struct {
-    int32_t *inputs, *targets, *positions;
-} bt_sequence;
 
 /* Does any of these files hold text, and so need a tokenizer? */
 bt_status bt_files_hold_text(const char *const *paths, size_t count, bt_bare_format bare,
@@ -78,10 +71,10 @@ uint64_t bt_mixture_source_share(const bt_mixture_source *mix, size_t count, siz
  * Unless `always`, it passes where checking would take over 1% of the time. */
 bt_status bt_dataset_check_unchanged(bt_dataset *dataset, bool always, bt_error *err);
 
-/* Each refuses an id beyond the vocabulary with its file and position. `draw` counts samples since
- * the run began, across epochs. Validation samples cover every target once: a file's last is filled
- * up with input 0 and BT_NO_TARGET. */
-bt_status bt_dataset_read_train(const bt_dataset *dataset, int64_t draw, bt_sequence out,
+/* Each refuses an id beyond the vocabulary with its file and position. `sample_index` counts
+ * samples since the run began, across epochs. Validation samples cover every target once: a file's
+ * last is filled up with input 0 and BT_NO_TARGET. */
+bt_status bt_dataset_read_train(const bt_dataset *dataset, int64_t sample_index, bt_sequence out,
                                 bt_error *err);
 bt_status bt_dataset_read_validation(const bt_dataset *dataset, int64_t sample, bt_sequence out,
                                      bt_error *err);

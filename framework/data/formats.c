@@ -4,9 +4,9 @@
 #include <string.h>
 
 #include "base/log.h"
+#include "base/text.h"
 #include "data/megatron.h"
 #include "data/npy.h"
-#include "data/text.h"
 
 enum { SNIFFED_BYTES = 4096, LLMC_HEADER_BYTES = 1024, LLMC_GPT2 = 20240520, WIDTH_EVIDENCE = 64 };
 
@@ -111,7 +111,7 @@ static bool is_binary(const opening *start)
     for (size_t at = 0; at < start->size; at++)
         zeros += !start->bytes[at];
     bool valid = bt_utf8_valid_length(start->bytes, start->size) + 3 >= start->size;
-    return bt_text_encoding_of(start->bytes, start->size) == BT_TEXT_UTF8 && zeros &&
+    return !bt_text_encoding_of(start->bytes, start->size) && zeros &&
            (!valid || zeros > start->size / 8);
 }
 

@@ -8,14 +8,14 @@
 #include "base/log.h"
 #include "tokenizer/chat.h"
 
-enum { THREAD_SHARE_BYTES = 64 << 10, UNCHECKED_LINE_BYTES = 1 << 20 };
+enum { CHUNK_BYTES = 64 << 10, UNCHECKED_LINE_BYTES = 1 << 20 };
 
 static const bt_json_limits line_limits = {.numbers = 1 << 24, .others = 1 << 20, .depth = 2048};
 
 typedef struct {
     const bt_tokenizer *tokenizer;
     const bt_chat_layout *chat;
-    int32_t start_token, end_token;
+    int32_t bos, eos;
 } spelling;
 
 /* The lines that one thread encodes. */
@@ -37,10 +37,10 @@ static bt_status mark(share *s, size_t first, bool counted)
     bt_encoded *out = &s->encoded;
     if (first == out->ids.count ||
         (s->in_document &&
-         counted == (out->spans.items[out->spans.count - 1].marks & BT_SPAN_COUNTED)))
+         counted == (out->spans.items[out->spans.count - 1].marks & BT_SPAN_UNMASKED)))
         return BT_OK;
     int64_t marks =
-        (counted ? BT_SPAN_COUNTED : 0) | (s->in_document ? 0 : BT_SPAN_BEGINS_DOCUMENT);
+        (counted ? BT_SPAN_UNMASKED : 0) | (s->in_document ? 0 : BT_SPAN_BEGINS_DOCUMENT);
     s->in_document = true;
     return BT_PUSH(out->spans, (bt_span){(int64_t)first, marks}) ? BT_OK
                                                                  : BT_OUT_OF_MEMORY(&s->err);
@@ -189,12 +189,12 @@ static bt_status add_record(share *s, const json_t *record)
     if (json_is_false(weight) || (json_is_number(weight) && json_number_value(weight) != 1))
         warn(s, "a line's \"weight\" is passed over, so the line counts in full; remove lines that "
                 "should not count, and weigh whole files with a mix");
-    BT_TRY(err, is_example ? add_token(s, s->spelling->start_token, false) : BT_OK);
+    BT_TRY(err, is_example ? add_token(s, s->spelling->bos, false) : BT_OK);
     if (has(record, "messages"))
         return add_chat(s, json_object_get(record, "messages"));
     BT_TRY(err, is_example ? add_field(s, record, "prompt", false) : BT_OK);
     BT_TRY(err, add_field(s, record, is_example ? "completion" : "text", true));
-    return add_token(s, s->spelling->end_token, true);
+    return add_token(s, s->spelling->eos, true);
 }
 
 static bt_status add_line(share *s, const char *line, const char *end)
@@ -262,15 +262,15 @@ static bt_status collect(const share *s, const char *path, int64_t line, bt_enco
 bt_status bt_json_lines_encode(const bt_tokenizer *tokenizer, bt_lines lines, bt_encoded *out,
                                bt_error *err)
 {
-    const spelling tokens = {tokenizer, bt_chat_layout_of(tokenizer),
-                             bt_tokenizer_start_token(tokenizer), bt_tokenizer_eos(tokenizer)};
-    share *shares = calloc(lines.length / THREAD_SHARE_BYTES + 1, sizeof *shares);
+    const spelling tokens = {tokenizer, bt_chat_layout_of(tokenizer), bt_tokenizer_bos(tokenizer),
+                             bt_tokenizer_eos(tokenizer)};
+    share *shares = calloc(lines.length / CHUNK_BYTES + 1, sizeof *shares);
     if (!shares)
         return BT_OUT_OF_MEMORY(err);
     size_t count = 0;
     for (const char *at = lines.text, *end = at + lines.length; at < end;
          at = shares[count++].end) {
-        const char *feed = end_of_line(at + BT_MIN(THREAD_SHARE_BYTES, end - at), end);
+        const char *feed = end_of_line(at + BT_MIN(CHUNK_BYTES, end - at), end);
         shares[count] = (share){&tokens, at, .end = feed + (feed < end)};
     }
 #pragma omp parallel for schedule(dynamic) if (count > 1)

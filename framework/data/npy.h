@@ -1,4 +1,4 @@
-/* NumPy's .npy format, for arrays of integers. In a file of fine-tuning examples a second array
+/* NumPy's .npy format, for arrays of integers. In a file of SFT examples a second array
  * follows the ids: a row that starts with BT_SPANS_VERSION, and then a row for each span. */
 #ifndef BT_DATA_NPY_H
 #define BT_DATA_NPY_H

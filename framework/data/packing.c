@@ -3,7 +3,7 @@
 enum { OPEN_ROWS = 64 };
 
 typedef struct {
-    int64_t last_passage, room;
+    int64_t last_segment, room;
 } open_row;
 
 typedef struct {
@@ -14,30 +14,30 @@ typedef struct {
 } packer;
 
 /* Best fit among the open rows. A new row takes the place of the fullest. */
-static bt_status place(packer *p, bt_passage passage, bt_error *err)
+static bt_status place(packer *p, bt_segment segment, bt_error *err)
 {
     open_row *best = NULL, *fullest = p->rows;
     for (open_row *row = p->rows; row < p->rows + OPEN_ROWS; row++) {
-        best = row->room >= passage.inputs && (!best || row->room < best->room) ? row : best;
+        best = row->room >= segment.inputs && (!best || row->room < best->room) ? row : best;
         fullest = row->room < fullest->room ? row : fullest;
     }
-    int64_t index = (int64_t)p->out->passages.count;
-    if (!BT_PUSH(p->out->passages, passage) || (!best && !BT_PUSH(p->out->rows, index)))
+    int64_t index = (int64_t)p->out->segments.count;
+    if (!BT_PUSH(p->out->segments, segment) || (!best && !BT_PUSH(p->out->rows, index)))
         return BT_OUT_OF_MEMORY(err);
     if (best)
-        p->out->passages.items[best->last_passage].next = index;
+        p->out->segments.items[best->last_segment].next = index;
     int64_t room = best ? best->room : p->sequence;
-    *(best ? best : fullest) = (open_row){index, room - passage.inputs};
+    *(best ? best : fullest) = (open_row){index, room - segment.inputs};
     return BT_OK;
 }
 
-static bool has_counted_target(const bt_token_file *file, const bt_passage *passage)
+static bool has_unmasked_label(const bt_token_file *file, const bt_segment *segment)
 {
-    for (int64_t index = passage->span;; index++) {
+    for (int64_t index = segment->span;; index++) {
         bt_span span = bt_token_file_span(file, index);
-        if (span.start > passage->start + passage->inputs)
+        if (span.start > segment->start + segment->inputs)
             return false;
-        if (span.marks & BT_SPAN_COUNTED)
+        if (span.marks & BT_SPAN_UNMASKED)
             return true;
     }
 }
@@ -49,9 +49,9 @@ static bt_status add_document(packer *p, int64_t span, int64_t end, bt_error *er
     for (; start < end - 1; start += p->sequence) {
         while (bt_token_file_span(p->file, span + 1).start <= start + 1)
             span++;
-        bt_passage passage = {start, BT_MIN(p->sequence, end - 1 - start), span, BT_ROW_ENDS};
-        if (has_counted_target(p->file, &passage))
-            BT_TRY(err, place(p, passage, err));
+        bt_segment segment = {start, BT_MIN(p->sequence, end - 1 - start), span, BT_ROW_ENDS};
+        if (has_unmasked_label(p->file, &segment))
+            BT_TRY(err, place(p, segment, err));
     }
     return BT_OK;
 }
@@ -75,13 +75,13 @@ bt_status bt_pack(const bt_token_file *file, int64_t first, int64_t end, int64_t
     return BT_OK;
 }
 
-void bt_passage_mask(const bt_token_file *file, const bt_passage *passage, int32_t filler,
+void bt_segment_mask(const bt_token_file *file, const bt_segment *segment, int32_t filler,
                      int32_t *targets)
 {
-    for (int64_t index = passage->span, done = 0; done < passage->inputs; index++) {
+    for (int64_t index = segment->span, done = 0; done < segment->inputs; index++) {
         int64_t end =
-            BT_MIN(passage->inputs, bt_token_file_span(file, index + 1).start - passage->start - 1);
-        if (!(bt_token_file_span(file, index).marks & BT_SPAN_COUNTED))
+            BT_MIN(segment->inputs, bt_token_file_span(file, index + 1).start - segment->start - 1);
+        if (!(bt_token_file_span(file, index).marks & BT_SPAN_UNMASKED))
             for (int64_t at = done; at < end; at++)
                 targets[at] = filler;
         done = end;

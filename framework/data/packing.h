@@ -1,4 +1,4 @@
-/* Fine-tuning examples, packed whole into rows of a fixed length. */
+/* Sequence packing: SFT examples, packed whole into rows of a fixed length. */
 #ifndef BT_DATA_PACKING_H
 #define BT_DATA_PACKING_H
 
@@ -12,22 +12,22 @@ typedef struct {
     int64_t start, inputs;
     int64_t span; /* that holds its first target */
     int64_t next; /* in its row, or BT_ROW_ENDS */
-} bt_passage;
+} bt_segment;
 
 /* Start it as {0}, and free both lists. */
 typedef struct {
-    BT_ARRAY(bt_passage) passages;
-    BT_ARRAY(int64_t) rows; /* the first passage of each */
+    BT_ARRAY(bt_segment) segments;
+    BT_ARRAY(int64_t) rows; /* the first segment of each */
     int64_t cut_documents;  /* those longer than a row */
 } bt_packing;
 
-/* Packs the documents that begin at `first` or later, and before `end`. Every row has a target that
- * counts. Stored runs rely on this exact order. */
+/* Packs the documents that begin at `first` or later, and before `end`. Every row has an unmasked
+ * label. Stored runs rely on this exact order. */
 bt_status bt_pack(const bt_token_file *file, int64_t first, int64_t end, int64_t sequence,
                   bt_packing *out, bt_error *err);
 
-/* Overwrites those of a passage's targets that do not count. */
-void bt_passage_mask(const bt_token_file *file, const bt_passage *passage, int32_t filler,
+/* Applies the loss mask: overwrites a segment's masked labels with `filler`. */
+void bt_segment_mask(const bt_token_file *file, const bt_segment *segment, int32_t filler,
                      int32_t *targets);
 
 #endif

@@ -113,13 +113,13 @@ bt_status bt_shard_read_row(const bt_shard *shard, const bt_packing *packing, in
 {
     int64_t filled = 0;
     for (int64_t index = packing->rows.items[row]; index != BT_ROW_ENDS;) {
-        const bt_passage *passage = &packing->passages.items[index];
+        const bt_segment *segment = &packing->segments.items[index];
         bt_sequence part = {out.inputs + filled, out.targets + filled, out.positions + filled};
-        BT_TRY(err, read_inputs(shard, passage->start, passage->inputs, part, err));
-        bt_passage_mask(&shard->file, passage, BT_NO_TARGET, part.targets);
-        number(part.positions, passage->inputs);
-        filled += passage->inputs;
-        index = passage->next;
+        BT_TRY(err, read_inputs(shard, segment->start, segment->inputs, part, err));
+        bt_segment_mask(&shard->file, segment, BT_NO_TARGET, part.targets);
+        number(part.positions, segment->inputs);
+        filled += segment->inputs;
+        index = segment->next;
     }
     number(out.positions + filled, length - filled);
     pad(out, filled, length);

@@ -4,8 +4,8 @@
 #define BT_DATA_SHARD_H
 
 #include "data/corpus.h"
-#include "data/dataset.h"
 #include "data/packing.h"
+#include "data/sample.h"
 
 typedef struct {
     bt_token_file file;

@@ -15,7 +15,7 @@ typedef struct {
     int64_t records, parts, unfinished;
     int64_t vocab; /* 0 where no record names its tokenizer */
     uint64_t vocabulary_hash;
-} survey;
+} summary;
 
 uint64_t bt_vocabulary_hash(const bt_tokenizer *tokenizer, int64_t vocab)
 {
@@ -29,7 +29,7 @@ uint64_t bt_vocabulary_hash(const bt_tokenizer *tokenizer, int64_t vocab)
 }
 
 /* The first release's records lack `ended`, but one that stands inside a file has not. */
-static void add_record(survey *s, const char *path, int64_t part)
+static void add_record(summary *s, const char *path, int64_t part)
 {
     json_t *record;
     if (bt_json_read(path, &record, &(bt_error){0}) != BT_OK)
@@ -61,9 +61,9 @@ static bool lacks_a_shard(const char *folder, const char *record_path, int64_t p
     return false;
 }
 
-static survey survey_folder(const char *path)
+static summary scan_folder(const char *path)
 {
-    survey s = {0};
+    summary s = {0};
     bool has_draft = false, has_gap = false;
     DIR *folder = opendir(path);
     for (const struct dirent *entry; folder && (entry = readdir(folder));) {
@@ -95,7 +95,7 @@ void bt_shard_records_check(const char *const *paths, size_t count, const bt_tok
         if (strcmp(folder, last.text) == 0)
             continue;
         last = bt_path_format("%s", folder);
-        survey s = survey_folder(folder);
+        summary s = scan_folder(folder);
         if (s.records && s.unfinished)
             bt_log(
                 BT_LOG_WARNING,

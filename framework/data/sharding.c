@@ -8,7 +8,7 @@
 
 #include "base/json.h"
 #include "base/log.h"
-#include "data/permutation.h"
+#include "base/permutation.h"
 #include "data/shard_records.h"
 #include "data/token_writer.h"
 
@@ -83,8 +83,8 @@ static bt_status read_progress(work *w, const char *path, bt_error *err)
     return BT_OK;
 }
 
-/* Reads the records, and removes the drafts that this part left when it was killed. */
-static bt_status survey_folder(work *w, bt_error *err)
+/* Reads the records, and removes the temporary files that this part left when it was killed. */
+static bt_status scan_folder(work *w, bt_error *err)
 {
     DIR *folder = opendir(w->job->folder);
     if (!folder)
@@ -116,7 +116,7 @@ static bt_status write_shards(work *w, bt_error *err)
     snprintf(w->vocabulary_hash, sizeof w->vocabulary_hash, "%016" PRIx64,
              bt_vocabulary_hash(tokenizer, bt_tokenizer_vocab(tokenizer)));
     BT_TRY(err, bt_folder_create(job->folder, err));
-    BT_TRY(err, survey_folder(w, err));
+    BT_TRY(err, scan_folder(w, err));
     for (int64_t shard = 0; shard < result->shards; shard++)
         if (!bt_file_exists(shard_path(job, shard).text))
             return BT_FAIL(err, BT_BAD_INPUT, "%s has gone; remove %s to start this part again",

@@ -35,8 +35,8 @@ static bt_status write_entry(const bt_documents *documents, const char *path, bt
     return status == BT_OK ? bt_token_file_open(path, BT_BARE_UNKNOWN, file, err) : status;
 }
 
-/* The lock only saves work. Where it does not reach, as between nodes, ranks write drafts of
- * their own with the same content, and each rename is atomic. */
+/* The lock only saves work. Where it does not reach, as between nodes, ranks write temporary files
+ * of their own with the same content, and each rename is atomic. */
 static bt_status make_entry(const bt_documents *documents, const char *folder, const char *path,
                             bt_token_file *file, bt_error *err)
 {

@@ -6,9 +6,9 @@
 
 #include "base/files.h"
 
-enum { BT_SPAN_COUNTED = 1, BT_SPAN_BEGINS_DOCUMENT = 2 };
+enum { BT_SPAN_UNMASKED = 1, BT_SPAN_BEGINS_DOCUMENT = 2 };
 
-/* The ids from `start` up to the next span's. As targets they count in the loss, or do not. */
+/* The loss mask, run-length encoded: a span covers the ids from `start` up to the next span's. */
 typedef struct {
     int64_t start, marks;
 } bt_span;
@@ -20,7 +20,7 @@ typedef struct {
     int64_t count;
     int width; /* of an id: 1, 2, 4 or 8 bytes */
     bool is_signed, is_big_endian;
-    const unsigned char *spans; /* likewise; only a file of fine-tuning examples has any */
+    const unsigned char *spans; /* likewise; only a file of SFT examples has any */
     int64_t span_count;
 } bt_token_file;
 

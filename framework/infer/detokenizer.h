@@ -3,7 +3,7 @@
 #ifndef BT_INFER_DETOKENIZER_H
 #define BT_INFER_DETOKENIZER_H
 
-#include "data/text.h"
+#include "base/text.h"
 
 enum { BT_MAX_STOPS = 16, BT_MAX_STOP_BYTES = 256 };
 

@@ -85,7 +85,7 @@ bt_status bt_engine_submit(bt_engine *engine, bt_completion *completion, bt_erro
     sequence->prompt_length = (int32_t)sequence->tokens.count;
     sampling->alternatives = BT_MIN(sampling->alternatives, engine->sizes.vocab);
     completion->known = sampling->echoes && sampling->scored ? 1 : sequence->prompt_length;
-    int32_t start = engine->tokenizer ? bt_tokenizer_start_token(engine->tokenizer) : -1;
+    int32_t start = engine->tokenizer ? bt_tokenizer_bos(engine->tokenizer) : -1;
     for (int32_t i = 0; sampling->echoes && i < sequence->prompt_length; i++)
         if ((i > 0 || sequence->tokens.items[i] != start) &&
             !spell(engine, completion, sequence->tokens.items[i], &(bt_stops){0}))

@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "data/corpus_tokenizer.h"
 #include "planner/choice.h"
 #include "tokenizer/tokenizer.h"
 #include "train/auto_micro_batch.h"
@@ -16,9 +17,10 @@ static bt_status settle_vocab(bt_spec *spec, bt_error *err)
         return BT_OK;
     bt_tokenizer *tokenizer;
     const bt_spec_paths *texts = &spec->data.train;
-    BT_TRY(err,
-           bt_tokenizer_open(spec->data.tokenizer ? spec->data.tokenizer : "bytes",
-                             (const char *const *)texts->items, texts->count, &tokenizer, err));
+    BT_TRY(err, bt_corpus_tokenizer_open(
+                    spec->data.tokenizer ? spec->data.tokenizer : "bytes",
+                    (bt_documents){(const char *const *)texts->items, .count = texts->count},
+                    &tokenizer, err));
     spec->model.vocab = bt_tokenizer_vocab(tokenizer);
     bt_tokenizer_destroy(tokenizer);
     return BT_OK;

@@ -14,21 +14,21 @@ typedef struct {
     int64_t line;
     size_t cells, filled, numbers;
     bool has_known;
-} outline;
+} record_shape;
 
 /* The first records, as one delimiter splits them. */
 typedef struct {
     char delimiter;
-    outline records[SAMPLED_RECORDS];
+    record_shape records[SAMPLED_RECORDS];
     size_t count;
     size_t width, agreeing; /* the commonest number of cells above 1, and the records with it */
     int commas_over_points;
 } sample;
 
-static void add_outline(sample *s, const bt_records *records, const char *known)
+static void add_shape(sample *s, const bt_records *records, const char *known)
 {
-    outline *o = &s->records[s->count++];
-    *o = (outline){records->line, records->cells.count, .filled = records->filled};
+    record_shape *o = &s->records[s->count++];
+    *o = (record_shape){records->line, records->cells.count, .filled = records->filled};
     BT_EACH(cell, records->cells) {
         char mark = bt_cell_decimal_mark(*cell);
         s->commas_over_points += (mark == ',') - (mark == '.');
@@ -54,7 +54,7 @@ static sample take_sample(const char *path, char delimiter, const char *known)
     bt_status status = bt_records_open(path, delimiter, &records, &ignored);
     while (status == BT_OK && s.count < SAMPLED_RECORDS &&
            bt_records_next(&records, &ignored) == BT_OK && records.cells.count)
-        add_outline(&s, &records, known);
+        add_shape(&s, &records, known);
     bt_records_close(&records);
     return s;
 }
@@ -73,24 +73,24 @@ static sample best_sample(const char *path, const char *known)
 
 /* A header has the known name, or else is the table's first row and has no number above rows that
  * do. What comes before it is a title. */
-static void find_start(const sample *s, bt_csv_reader *sheet)
+static void find_start(const sample *s, bt_csv_reader *csv)
 {
-    const outline *first = NULL, *end = s->records + s->count;
-    for (const outline *o = s->records; o < end; o++) {
+    const record_shape *first = NULL, *end = s->records + s->count;
+    for (const record_shape *o = s->records; o < end; o++) {
         bool full = o->cells + 1 >= s->width && o->filled >= BT_MIN(s->width, 2);
         if (full && o->has_known && 2 * o->filled >= s->width) {
-            sheet->has_header = true;
-            sheet->first_line = o->line;
+            csv->has_header = true;
+            csv->first_line = o->line;
             return;
         }
         first = first || !full ? first : o;
     }
-    sheet->first_line = first ? first->line : 0;
-    for (const outline *o = first; first && !first->numbers && o < end; o++)
-        sheet->has_header |= o->numbers > 0;
+    csv->first_line = first ? first->line : 0;
+    for (const record_shape *o = first; first && !first->numbers && o < end; o++)
+        csv->has_header |= o->numbers > 0;
 }
 
-static bt_path folded(const char *name)
+static bt_path lowercased(const char *name)
 {
     bt_path key = bt_path_format("%s", name);
     for (char *c = key.text; *c; c++)
@@ -98,120 +98,118 @@ static bt_path folded(const char *name)
     return key;
 }
 
-int64_t bt_csv_reader_find(const bt_csv_reader *sheet, const char *name)
+int64_t bt_csv_reader_find(const bt_csv_reader *csv, const char *name)
 {
-    const json_t *place = json_object_get(sheet->places, folded(name).text);
+    const json_t *place = json_object_get(csv->places, lowercased(name).text);
     return place ? json_integer_value(place) : BT_NO_COLUMN;
 }
 
 /* A name that is there already gets the column's number added. */
-static bt_status name_column(bt_csv_reader *sheet, const char *given, bt_error *err)
+static bt_status name_column(bt_csv_reader *csv, const char *given, bt_error *err)
 {
-    long long index = (long long)json_array_size(sheet->names);
+    long long index = (long long)json_array_size(csv->names);
     bt_path name = *given ? bt_path_format("%s", given) : bt_path_format("%lld", index + 1);
-    if (bt_csv_reader_find(sheet, name.text) != BT_NO_COLUMN)
+    if (bt_csv_reader_find(csv, name.text) != BT_NO_COLUMN)
         name = bt_path_format("%s.%lld", name.text, index + 1);
-    if (strlen(given) > NAME_BYTES_MAX || bt_csv_reader_find(sheet, name.text) != BT_NO_COLUMN)
+    if (strlen(given) > NAME_BYTES_MAX || bt_csv_reader_find(csv, name.text) != BT_NO_COLUMN)
         return BT_FAIL(err, BT_BAD_INPUT,
-                       "%s:%lld: column %lld needs a name of its own, of up to %d bytes",
-                       sheet->path, (long long)sheet->first_line, index + 1, NAME_BYTES_MAX);
-    if (json_array_append_new(sheet->names, json_string(name.text)) != 0 ||
-        json_object_set_new(sheet->places, folded(name.text).text, json_integer(index)) != 0)
+                       "%s:%lld: column %lld needs a name of its own, of up to %d bytes", csv->path,
+                       (long long)csv->first_line, index + 1, NAME_BYTES_MAX);
+    if (json_array_append_new(csv->names, json_string(name.text)) != 0 ||
+        json_object_set_new(csv->places, lowercased(name.text).text, json_integer(index)) != 0)
         return BT_OUT_OF_MEMORY(err);
     return BT_OK;
 }
 
-bt_status bt_csv_reader_open(const char *path, const char *known, bt_csv_reader *sheet,
-                             bt_error *err)
+bt_status bt_csv_reader_open(const char *path, const char *known, bt_csv_reader *csv, bt_error *err)
 {
     const sample s = best_sample(path, known);
-    *sheet =
+    *csv =
         (bt_csv_reader){path, .decimal_mark = s.commas_over_points > 0 ? ',' : '.',
                         .width = (int64_t)s.width, .names = json_array(), .places = json_object()};
-    find_start(&s, sheet);
-    bt_records *records = &sheet->records;
+    find_start(&s, csv);
+    bt_records *records = &csv->records;
     BT_TRY(err, bt_records_open(path, s.delimiter, records, err));
     if (!s.count)
         BT_TRY(err, bt_records_next(records, err));
-    if (!sheet->first_line)
+    if (!csv->first_line)
         return BT_FAIL(err, BT_BAD_INPUT, "%s holds no table; save one as CSV", path);
-    for (const outline *o = s.records;
-         o < s.records + s.count && o->line < sheet->first_line + sheet->has_header; o++)
+    for (const record_shape *o = s.records;
+         o < s.records + s.count && o->line < csv->first_line + csv->has_header; o++)
         BT_TRY(err, bt_records_next(records, err));
 
-    if (sheet->has_header)
-        for (sheet->width = (int64_t)records->cells.count;
-             sheet->width > 0 && !*records->cells.items[sheet->width - 1];)
-            sheet->width--;
-    if (sheet->width > BT_COLUMNS_MAX)
+    if (csv->has_header)
+        for (csv->width = (int64_t)records->cells.count;
+             csv->width > 0 && !*records->cells.items[csv->width - 1];)
+            csv->width--;
+    if (csv->width > BT_COLUMNS_MAX)
         return BT_FAIL(err, BT_BAD_INPUT, "%s has more than the limit of %d columns", path,
                        BT_COLUMNS_MAX);
-    for (int64_t i = 0; i < sheet->width; i++)
-        BT_TRY(err, name_column(sheet, sheet->has_header ? records->cells.items[i] : "", err));
+    for (int64_t i = 0; i < csv->width; i++)
+        BT_TRY(err, name_column(csv, csv->has_header ? records->cells.items[i] : "", err));
     return BT_OK;
 }
 
-void bt_csv_reader_close(bt_csv_reader *sheet)
+void bt_csv_reader_close(bt_csv_reader *csv)
 {
-    bt_records_close(&sheet->records);
-    json_decref(sheet->names);
-    json_decref(sheet->places);
-    *sheet = (bt_csv_reader){0};
+    bt_records_close(&csv->records);
+    json_decref(csv->names);
+    json_decref(csv->places);
+    *csv = (bt_csv_reader){0};
 }
 
-static bt_status check_width(const bt_csv_reader *sheet, bt_error *err)
+static bt_status check_width(const bt_csv_reader *csv, bt_error *err)
 {
-    const bt_records *records = &sheet->records;
+    const bt_records *records = &csv->records;
     int64_t cells = (int64_t)records->cells.count;
-    while (cells > sheet->width && !*records->cells.items[cells - 1])
+    while (cells > csv->width && !*records->cells.items[cells - 1])
         cells--;
-    if (cells == sheet->width || cells == 0)
+    if (cells == csv->width || cells == 0)
         return BT_OK;
     return BT_FAIL(err, BT_BAD_INPUT,
                    "%s:%lld: this row has %lld cells, and the table %lld columns; correct or "
                    "remove it, or quote a cell that holds the delimiter",
-                   sheet->path, (long long)records->line, (long long)cells,
-                   (long long)sheet->width);
+                   csv->path, (long long)records->line, (long long)cells, (long long)csv->width);
 }
 
 /* As in files that were joined. The first cell may then begin with a byte-order mark. */
-static bool repeats_header(const bt_csv_reader *sheet)
+static bool repeats_header(const bt_csv_reader *csv)
 {
-    bool same = sheet->has_header && sheet->records.cells.count && sheet->width > 1;
-    for (int64_t i = 1; same && i < sheet->width; i++)
-        same = strcmp(sheet->records.cells.items[i],
-                      json_string_value(json_array_get(sheet->names, i))) == 0;
+    bool same = csv->has_header && csv->records.cells.count && csv->width > 1;
+    for (int64_t i = 1; same && i < csv->width; i++)
+        same = strcmp(csv->records.cells.items[i],
+                      json_string_value(json_array_get(csv->names, i))) == 0;
     return same;
 }
 
-bt_status bt_csv_reader_next(bt_csv_reader *sheet, bt_error *err)
+bt_status bt_csv_reader_next(bt_csv_reader *csv, bt_error *err)
 {
     do {
-        BT_TRY(err, bt_records_next(&sheet->records, err));
-        BT_TRY(err, check_width(sheet, err));
-    } while (repeats_header(sheet));
+        BT_TRY(err, bt_records_next(&csv->records, err));
+        BT_TRY(err, check_width(csv, err));
+    } while (repeats_header(csv));
     return BT_OK;
 }
 
-bt_status bt_csv_reader_choose(const bt_csv_reader *sheet, const char *name, int64_t *index,
+bt_status bt_csv_reader_choose(const bt_csv_reader *csv, const char *name, int64_t *index,
                                bt_error *err)
 {
     char *end;
     long number = strtol(name, &end, 10);
-    *index = bt_csv_reader_find(sheet, name);
-    if (*index == BT_NO_COLUMN && !*end && number >= 1 && number <= sheet->width)
+    *index = bt_csv_reader_find(csv, name);
+    if (*index == BT_NO_COLUMN && !*end && number >= 1 && number <= csv->width)
         *index = number - 1;
     if (*index != BT_NO_COLUMN)
         return BT_OK;
-    if (!sheet->has_header)
+    if (!csv->has_header)
         return BT_FAIL(err, BT_BAD_INPUT,
                        "%s has no header with a column '%.100s'; add one, or give the column's "
                        "number, from 1 to %lld",
-                       sheet->path, name, (long long)sheet->width);
-    char *names = json_dumps(sheet->names, 0);
+                       csv->path, name, (long long)csv->width);
+    char *names = json_dumps(csv->names, 0);
     bt_status status =
-        BT_FAIL(err, BT_BAD_INPUT, "%s:%lld: there is no column '%.100s' among %.600s", sheet->path,
-                (long long)sheet->first_line, name, names ? names : "these");
+        BT_FAIL(err, BT_BAD_INPUT, "%s:%lld: there is no column '%.100s' among %.600s", csv->path,
+                (long long)csv->first_line, name, names ? names : "these");
     free(names);
     return status;
 }

@@ -15,23 +15,23 @@ typedef struct {
     bool has_header;
     int64_t width, first_line; /* of the header, or else of the first row */
     json_t *names;             /* each differs; a column with none has its number, from 1 */
-    json_t *places;            /* by folded name */
+    json_t *places;            /* column indices, by lowercased name */
 } bt_csv_reader;
 
 /* `known` is NULL, or a name that a header would have. The path is borrowed. The caller closes the
- * sheet either way. */
-bt_status bt_csv_reader_open(const char *path, const char *known, bt_csv_reader *sheet,
+ * reader either way. */
+bt_status bt_csv_reader_open(const char *path, const char *known, bt_csv_reader *csv,
                              bt_error *err);
-void bt_csv_reader_close(bt_csv_reader *sheet); /* accepts {0} */
+void bt_csv_reader_close(bt_csv_reader *csv); /* accepts {0} */
 
 /* Reads a row of at least `width` cells, or of none at the end. */
-bt_status bt_csv_reader_next(bt_csv_reader *sheet, bt_error *err);
+bt_status bt_csv_reader_next(bt_csv_reader *csv, bt_error *err);
 
 /* The index of the column of that name, in any case, or BT_NO_COLUMN. */
-int64_t bt_csv_reader_find(const bt_csv_reader *sheet, const char *name);
+int64_t bt_csv_reader_find(const bt_csv_reader *csv, const char *name);
 
 /* The same for a name or a number that a user gave. */
-bt_status bt_csv_reader_choose(const bt_csv_reader *sheet, const char *name, int64_t *index,
+bt_status bt_csv_reader_choose(const bt_csv_reader *csv, const char *name, int64_t *index,
                                bt_error *err);
 
 #endif

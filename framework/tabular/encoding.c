@@ -9,15 +9,14 @@
 
 #define ENCODING_FILE "table.json"
 
-static const double deviations_max = 10;
+static const double clip_stds = 10;
 
 static bool read_column(json_t *entry, int64_t width, bt_column *column)
 {
     json_int_t position;
     if (json_unpack(entry, "{ss sI s?o s?F s?F s?F s?F}", "name", &column->name, "position",
                     &position, "categories", &column->categories, "mean", &column->mean,
-                    "deviation", &column->deviation, "least", &column->least, "most",
-                    &column->most) != 0)
+                    "deviation", &column->std, "least", &column->min, "most", &column->max) != 0)
         return false;
     column->position = position;
     column->indices = json_object();
@@ -125,12 +124,12 @@ double bt_encoding_compress(const bt_encoding *encoding, double number)
 
 float bt_encoding_scale(const bt_encoding *encoding, const bt_column *column, double number)
 {
-    if (isnan(number) || !(column->deviation > 0))
+    if (isnan(number) || !(column->std > 0))
         return 0;
     if (isinf(number))
-        number = number > 0 ? column->most : column->least;
-    double scaled = (bt_encoding_compress(encoding, number) - column->mean) / column->deviation;
-    return (float)fmax(-deviations_max, fmin(scaled, deviations_max));
+        number = number > 0 ? column->max : column->min;
+    double scaled = (bt_encoding_compress(encoding, number) - column->mean) / column->std;
+    return (float)fmax(-clip_stds, fmin(scaled, clip_stds));
 }
 
 void bt_encoding_expand(const bt_encoding *encoding, const float *values, float *features)

@@ -1,4 +1,5 @@
-/* How a table's rows become features and classes. Checkpoints keep it, as docs/tables.md says. */
+/* Feature encoding of a table: standardised numbers, one-hot categories, and the label's classes.
+ * Checkpoints keep it, as docs/tables.md says. */
 #ifndef BT_TABULAR_ENCODING_H
 #define BT_TABULAR_ENCODING_H
 
@@ -15,7 +16,7 @@ typedef struct {
     int64_t position;   /* in the first training file, from 1 */
     json_t *categories; /* a list, or NULL for a column of numbers */
     json_t *indices;    /* by category */
-    double mean, deviation, least, most;
+    double mean, std, min, max;
 } bt_column;
 
 typedef struct {
@@ -40,7 +41,7 @@ const char *bt_encoding_class(const bt_encoding *encoding, int64_t index);
 /* Or BT_UNSEEN. */
 int32_t bt_column_category(const bt_column *column, const char *cell);
 
-/* What the column's statistics are taken of. */
+/* The optional log transform, which comes before standardisation. */
 double bt_encoding_compress(const bt_encoding *encoding, double number);
 
 /* The feature of a number, which may be missing (NaN) or infinite. */

@@ -2,7 +2,7 @@
 #ifndef BT_TABULAR_RECORDS_H
 #define BT_TABULAR_RECORDS_H
 
-#include "data/text.h"
+#include "base/text.h"
 
 typedef struct {
     bt_text_reader reader;

@@ -9,24 +9,24 @@
 
 void bt_rows_close(bt_rows *rows)
 {
-    bt_csv_reader_close(&rows->sheet);
+    bt_csv_reader_close(&rows->csv);
     free(rows->places.items);
 }
 
 static bt_status place(bt_rows *rows, const bt_column *column, bt_error *err)
 {
     const bt_encoding *encoding = rows->encoding;
-    const bt_csv_reader *sheet = &rows->sheet;
-    bool lacks_label = !rows->labelled && sheet->width == encoding->width - 1;
+    const bt_csv_reader *csv = &rows->csv;
+    bool lacks_label = !rows->labelled && csv->width == encoding->width - 1;
     int64_t index =
         column->position - 1 - (lacks_label && column->position > encoding->label.position);
-    if (encoding->has_header && sheet->has_header)
-        BT_TRY(err, bt_csv_reader_choose(sheet, column->name, &index, err));
-    else if ((sheet->width != encoding->width && !lacks_label) || index >= sheet->width)
+    if (encoding->has_header && csv->has_header)
+        BT_TRY(err, bt_csv_reader_choose(csv, column->name, &index, err));
+    else if ((csv->width != encoding->width && !lacks_label) || index >= csv->width)
         return BT_FAIL(err, BT_BAD_INPUT,
                        "%s has %lld columns and the training data %lld, which must agree unless "
                        "both have a header",
-                       sheet->path, (long long)sheet->width, (long long)encoding->width);
+                       csv->path, (long long)csv->width, (long long)encoding->width);
     return BT_PUSH(rows->places, index) ? BT_OK : BT_OUT_OF_MEMORY(err);
 }
 
@@ -44,9 +44,9 @@ static const char *telling_name(const bt_rows *rows)
 
 static bt_status open_next(bt_rows *rows, bt_error *err)
 {
-    bt_csv_reader_close(&rows->sheet);
+    bt_csv_reader_close(&rows->csv);
     BT_TRY(err, bt_csv_reader_open(rows->paths[rows->paths_opened++], telling_name(rows),
-                                   &rows->sheet, err));
+                                   &rows->csv, err));
     rows->places.count = 0;
     BT_EACH(column, rows->encoding->columns)
         BT_TRY(err, place(rows, column, err));
@@ -58,15 +58,15 @@ const char *bt_rows_cell(const bt_rows *rows, const bt_column *column)
     const bt_encoding *encoding = rows->encoding;
     size_t index = column == &encoding->label ? encoding->columns.count
                                               : (size_t)(column - encoding->columns.items);
-    return rows->sheet.records.cells.items[rows->places.items[index]];
+    return rows->csv.records.cells.items[rows->places.items[index]];
 }
 
 bt_status bt_rows_next(bt_rows *rows, bt_error *err)
 {
     for (;;) {
         if (rows->paths_opened)
-            BT_TRY(err, bt_csv_reader_next(&rows->sheet, err));
-        bool has_row = rows->sheet.records.cells.count > 0;
+            BT_TRY(err, bt_csv_reader_next(&rows->csv, err));
+        bool has_row = rows->csv.records.cells.count > 0;
         rows->ended = !has_row && rows->paths_opened == rows->path_count;
         if (rows->ended ||
             (has_row && (!rows->labelled || *bt_rows_cell(rows, &rows->encoding->label))))
@@ -82,7 +82,7 @@ bt_status bt_rows_refuse_number(const bt_rows *rows, const bt_column *column, bt
         err, BT_BAD_INPUT,
         "%s:%lld: '%.60s' in column %.100s is not a plain number, such as 1234.5 or "
         "1234,5; correct it, or train with the column in data.ignore or data.categorical",
-        rows->sheet.path, (long long)rows->sheet.records.line, bt_rows_cell(rows, column),
+        rows->csv.path, (long long)rows->csv.records.line, bt_rows_cell(rows, column),
         column->name);
 }
 
@@ -93,7 +93,7 @@ bt_status bt_rows_encode(bt_rows *rows, float *values, uint64_t *hash, bt_error 
         const char *cell = bt_rows_cell(rows, column);
         double number;
         if (!column->categories) {
-            if (bt_cell_read(cell, rows->sheet.decimal_mark, &number) > BT_CELL_MISSING)
+            if (bt_cell_read(cell, rows->csv.decimal_mark, &number) > BT_CELL_MISSING)
                 return bt_rows_refuse_number(rows, column, err);
             *values++ = bt_encoding_scale(rows->encoding, column, number);
             *hash = XXH3_64bits_withSeed(&number, sizeof number, *hash);
@@ -103,7 +103,7 @@ bt_status bt_rows_encode(bt_rows *rows, float *values, uint64_t *hash, bt_error 
         if (category == BT_UNSEEN && !rows->unseen++)
             rows->first_unseen =
                 bt_path_format("'%.60s' in column %.100s of %s:%lld", cell, column->name,
-                               rows->sheet.path, (long long)rows->sheet.records.line);
+                               rows->csv.path, (long long)rows->csv.records.line);
         *values++ = (float)category;
         *hash = XXH3_64bits_withSeed(cell, strlen(cell), *hash);
     }

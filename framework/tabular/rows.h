@@ -14,7 +14,7 @@ typedef struct {
     size_t path_count;
     bool labelled; /* the files need the label, and rows without one are passed over */
 
-    bt_csv_reader sheet;
+    bt_csv_reader csv;
     BT_ARRAY(int64_t) places; /* of each column in the file, and then of the label */
     size_t paths_opened;
     bool ended;

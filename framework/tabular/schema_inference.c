@@ -12,25 +12,25 @@ typedef enum { FEATURE, CATEGORICAL, IGNORED, LABEL } use;
 
 typedef struct {
     int64_t kinds[BT_CELL_TEXT + 1], finite;
-    double mean, squares, least, most; /* `squares` are about the mean */
-    json_t *distinct;                  /* one more than may be categories, at most */
-    bt_error *stray;                   /* of the first cell that is no number */
-} tally;
+    double mean, squares, min, max; /* Welford's running mean and sum of squared deviations */
+    json_t *distinct;               /* one more than may be categories, at most */
+    bt_error *stray;                /* of the first cell that is no number */
+} column_stats;
 
 typedef struct {
     const bt_table_source *source;
     bt_csv_reader first;
-    use *uses;          /* by index in the first file */
-    bt_encoding *draft; /* with only names and positions */
-    tally *tallies;     /* by column, and then the label's */
-} survey;
+    use *uses;           /* by index in the first file */
+    bt_encoding *layout; /* with only names and positions */
+    column_stats *stats; /* by column, and then the label's */
+} inference;
 
 int64_t bt_rows_for_training(const bt_table_source *source, int64_t rows)
 {
     return (int64_t)((double)rows * (1 - source->validation_fraction));
 }
 
-static bt_status mark(survey *s, const char *key, bt_names names, use as, bt_error *err)
+static bt_status mark(inference *s, const char *key, bt_names names, use as, bt_error *err)
 {
     for (size_t i = 0; i < names.count; i++) {
         int64_t index;
@@ -64,7 +64,7 @@ static json_t *sorted_keys(json_t *object)
 }
 
 /* Columns go in the order of their names, so that their order in the file changes nothing. */
-static json_t *draft_definition(const survey *s)
+static json_t *layout_definition(const inference *s)
 {
     json_t *order = sorted_keys(s->first.places), *columns = json_array(), *label = NULL, *key;
     size_t i;
@@ -86,28 +86,29 @@ static json_t *draft_definition(const survey *s)
                      columns);
 }
 
-static bt_status choose_columns(survey *s, bt_error *err)
+static bt_status choose_columns(inference *s, bt_error *err)
 {
     const bt_table_source *source = s->source;
     bool is_name = bt_cell_read(source->label, '.', &(double){0}) == BT_CELL_TEXT;
     BT_TRY(err, bt_csv_reader_open(source->train.items[0], is_name ? source->label : NULL,
                                    &s->first, err));
     s->uses = calloc((size_t)s->first.width + 1, sizeof *s->uses);
-    s->tallies = calloc((size_t)s->first.width + 1, sizeof *s->tallies);
-    if (!s->uses || !s->tallies)
+    s->stats = calloc((size_t)s->first.width + 1, sizeof *s->stats);
+    if (!s->uses || !s->stats)
         return BT_OUT_OF_MEMORY(err);
     BT_TRY(err, mark(s, "data.categorical", source->categorical, CATEGORICAL, err));
     BT_TRY(err, mark(s, "data.ignore", source->ignored, IGNORED, err));
     BT_TRY(err, mark(s, "data.label", (bt_names){&source->label, 1}, LABEL, err));
     for (int64_t i = 0; i < s->first.width; i++)
         if (s->uses[i] < IGNORED)
-            return bt_encoding_create(draft_definition(s), &s->draft, err);
+            return bt_encoding_create(layout_definition(s), &s->layout, err);
     return BT_FAIL(err, BT_BAD_INPUT,
                    "%s has no column to learn from, besides data.label and data.ignore",
                    s->first.path);
 }
 
-static bt_status count_cell(tally *t, const bt_rows *rows, const bt_column *column, bt_error *err)
+static bt_status count_cell(column_stats *t, const bt_rows *rows, const bt_column *column,
+                            bt_error *err)
 {
     const char *cell = bt_rows_cell(rows, column);
     t->distinct = t->distinct ? t->distinct : json_object();
@@ -115,7 +116,7 @@ static bt_status count_cell(tally *t, const bt_rows *rows, const bt_column *colu
         json_object_set(t->distinct, cell, json_null()) != 0)
         return BT_OUT_OF_MEMORY(err);
     double number;
-    bt_cell_kind kind = bt_cell_read(cell, rows->sheet.decimal_mark, &number);
+    bt_cell_kind kind = bt_cell_read(cell, rows->csv.decimal_mark, &number);
     t->kinds[kind]++;
     if (kind > BT_CELL_MISSING && !t->stray) {
         if (!(t->stray = calloc(1, sizeof *t->stray)))
@@ -124,32 +125,32 @@ static bt_status count_cell(tally *t, const bt_rows *rows, const bt_column *colu
     }
     if (!isfinite(number))
         return BT_OK;
-    t->least = t->finite ? fmin(t->least, number) : number;
-    t->most = t->finite ? fmax(t->most, number) : number;
+    t->min = t->finite ? fmin(t->min, number) : number;
+    t->max = t->finite ? fmax(t->max, number) : number;
     double x = bt_encoding_compress(rows->encoding, number), away = x - t->mean;
     t->mean += away / (double)++t->finite;
     t->squares += away * (x - t->mean);
     return BT_OK;
 }
 
-static bt_status count_row(const survey *s, const bt_rows *rows, bt_error *err)
+static bt_status count_row(const inference *s, const bt_rows *rows, bt_error *err)
 {
-    tally *t = s->tallies;
-    BT_EACH(column, s->draft->columns)
+    column_stats *t = s->stats;
+    BT_EACH(column, s->layout->columns)
         BT_TRY(err, count_cell(t++, rows, column, err));
-    return count_cell(t, rows, &s->draft->label, err);
+    return count_cell(t, rows, &s->layout->label, err);
 }
 
 /* Goes over up to *count rows, and leaves there how many it found. */
-static bt_status pass_over(const survey *s, bool tallies, int64_t *count, bt_error *err)
+static bt_status pass_over(const inference *s, bool gathers_stats, int64_t *count, bt_error *err)
 {
-    bt_rows rows = {s->draft, s->source->train.items, s->source->train.count, .labelled = true};
+    bt_rows rows = {s->layout, s->source->train.items, s->source->train.count, .labelled = true};
     bt_status status = BT_OK;
     int64_t done = 0;
     while (status == BT_OK && done < *count && (status = bt_rows_next(&rows, err)) == BT_OK &&
            !rows.ended) {
         bt_activity_note("reading a table");
-        status = tallies ? count_row(s, &rows, err) : BT_OK;
+        status = gathers_stats ? count_row(s, &rows, err) : BT_OK;
         done++;
     }
     bt_rows_close(&rows);
@@ -157,8 +158,8 @@ static bt_status pass_over(const survey *s, bool tallies, int64_t *count, bt_err
     return status;
 }
 
-static bt_status describe(const survey *s, const bt_column *column, const tally *t, json_t *entry,
-                          bt_error *err)
+static bt_status describe(const inference *s, const bt_column *column, const column_stats *t,
+                          json_t *entry, bt_error *err)
 {
     use as = s->uses[column->position - 1];
     bool of_text = as != FEATURE ||
@@ -177,11 +178,11 @@ static bt_status describe(const survey *s, const bt_column *column, const tally 
     json_t *more = of_text ? json_pack("{so}", "categories", sorted_keys(t->distinct))
                            : json_pack("{sf sf sf sf}", "mean", t->mean, "deviation",
                                        sqrt(fmax(t->squares, 0) / (double)BT_MAX(t->finite, 1)),
-                                       "least", t->least, "most", t->most);
+                                       "least", t->min, "most", t->max);
     return json_object_update_new(entry, more) == 0 ? BT_OK : BT_OUT_OF_MEMORY(err);
 }
 
-static bt_status run(survey *s, bt_encoding **out, bt_error *err)
+static bt_status run(inference *s, bt_encoding **out, bt_error *err)
 {
     BT_TRY(err, choose_columns(s, err));
     int64_t rows = INT64_MAX;
@@ -191,14 +192,14 @@ static bt_status run(survey *s, bt_encoding **out, bt_error *err)
     }
     BT_TRY(err, pass_over(s, true, &rows, err));
 
-    const bt_encoding *draft = s->draft;
-    json_t *entries = json_object_get(draft->definition, "columns");
-    BT_TRY(err, describe(s, &draft->label, &s->tallies[draft->columns.count],
-                         json_object_get(draft->definition, "label"), err));
-    for (size_t i = 0; i < draft->columns.count; i++)
-        BT_TRY(err, describe(s, &draft->columns.items[i], &s->tallies[i],
-                             json_array_get(entries, i), err));
-    BT_TRY(err, bt_encoding_create(json_incref(draft->definition), out, err));
+    const bt_encoding *layout = s->layout;
+    json_t *entries = json_object_get(layout->definition, "columns");
+    BT_TRY(err, describe(s, &layout->label, &s->stats[layout->columns.count],
+                         json_object_get(layout->definition, "label"), err));
+    for (size_t i = 0; i < layout->columns.count; i++)
+        BT_TRY(err, describe(s, &layout->columns.items[i], &s->stats[i], json_array_get(entries, i),
+                             err));
+    BT_TRY(err, bt_encoding_create(json_incref(layout->definition), out, err));
     if ((*out)->features > BT_FEATURES_MAX)
         return BT_FAIL(err, BT_BAD_INPUT,
                        "%s gives over %d features; add columns of text to data.ignore",
@@ -206,18 +207,18 @@ static bt_status run(survey *s, bt_encoding **out, bt_error *err)
     return BT_OK;
 }
 
-bt_status bt_survey(const bt_table_source *source, bt_encoding **out, bt_error *err)
+bt_status bt_schema_infer(const bt_table_source *source, bt_encoding **out, bt_error *err)
 {
     *out = NULL;
-    survey s = {.source = source};
+    inference s = {.source = source};
     bt_status status = run(&s, out, err);
-    for (int64_t i = 0; s.tallies && i <= s.first.width; i++) {
-        json_decref(s.tallies[i].distinct);
-        free(s.tallies[i].stray);
+    for (int64_t i = 0; s.stats && i <= s.first.width; i++) {
+        json_decref(s.stats[i].distinct);
+        free(s.stats[i].stray);
     }
     bt_csv_reader_close(&s.first);
-    bt_encoding_destroy(s.draft);
+    bt_encoding_destroy(s.layout);
     free(s.uses);
-    free(s.tallies);
+    free(s.stats);
     return status;
 }

@@ -1,4 +1,4 @@
-/* Finds a table's encoding from its training rows. */
+/* Schema inference: each column's type, categories and statistics, from a table's training rows. */
 #ifndef BT_TABULAR_SCHEMA_INFERENCE_H
 #define BT_TABULAR_SCHEMA_INFERENCE_H
 
@@ -21,6 +21,6 @@ typedef struct {
 int64_t bt_rows_for_training(const bt_table_source *source, int64_t rows);
 
 /* The caller destroys *out either way. */
-bt_status bt_survey(const bt_table_source *source, bt_encoding **out, bt_error *err);
+bt_status bt_schema_infer(const bt_table_source *source, bt_encoding **out, bt_error *err);
 
 #endif

@@ -5,7 +5,7 @@
 
 #include "base/activity.h"
 #include "base/log.h"
-#include "data/permutation.h"
+#include "base/permutation.h"
 #include "tabular/rows.h"
 
 static bt_status add_rows(bt_row_table *table, bt_rows *rows, bt_error *err)
@@ -141,11 +141,11 @@ bt_status bt_row_table_weigh(bt_row_table *table, bt_names words, bt_error *err)
     return BT_OK;
 }
 
-int64_t bt_row_table_draw(const bt_row_table *table, int64_t draw)
+int64_t bt_row_table_sample(const bt_row_table *table, int64_t sample_index)
 {
     int64_t rows = table->train_rows;
-    uint64_t epoch_key = bt_keyed_hash(table->seed, (uint64_t)(draw / rows));
-    return table->shuffle ? bt_permute(epoch_key, rows, draw % rows) : draw % rows;
+    uint64_t epoch_key = bt_keyed_hash(table->seed, (uint64_t)(sample_index / rows));
+    return table->shuffle ? bt_permute(epoch_key, rows, sample_index % rows) : sample_index % rows;
 }
 
 int32_t bt_row_table_get(const bt_row_table *table, int64_t row, float *features)

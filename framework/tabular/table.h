@@ -30,8 +30,9 @@ void bt_row_table_release(bt_row_table *table);
 /* Classes weigh 1 until this is called. Each word is "balanced", or CLASS=WEIGHT. */
 bt_status bt_row_table_weigh(bt_row_table *table, bt_names words, bt_error *err);
 
-/* The row of a draw, which counts training rows since the run began, across epochs. */
-int64_t bt_row_table_draw(const bt_row_table *table, int64_t draw);
+/* The row of a training sample, whose index counts training rows since the run began, across
+ * epochs. */
+int64_t bt_row_table_sample(const bt_row_table *table, int64_t sample_index);
 
 /* Writes the row's features, and returns its class. */
 int32_t bt_row_table_get(const bt_row_table *table, int64_t row, float *features);

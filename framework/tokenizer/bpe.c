@@ -18,7 +18,7 @@ struct bt_bpe {
     added_tokens raw, normalized; /* looked for before the normalizer, and after it */
     bool added_token_spans_cut;
     bool composes; /* to NFC */
-    bt_splitter *splitter;
+    bt_pre_tokenizer *pre_tokenizer;
     bt_merges *merges;
 };
 
@@ -83,8 +83,8 @@ bt_status bt_bpe_read(const json_t *definition, bt_vocabulary *vocabulary, bt_bp
     const json_t *model = json_object_get(definition, "model");
     BT_TRY(err, check_model(model, err));
     BT_TRY(err, read_normalizer(bpe, json_object_get(definition, "normalizer"), err));
-    BT_TRY(err,
-           bt_splitter_read(json_object_get(definition, "pre_tokenizer"), &bpe->splitter, err));
+    BT_TRY(err, bt_pre_tokenizer_read(json_object_get(definition, "pre_tokenizer"),
+                                      &bpe->pre_tokenizer, err));
     BT_TRY(err, bt_merges_read(model, vocabulary, &bpe->merges, err));
 
     const json_t *added = json_object_get(definition, "added_tokens");
@@ -100,7 +100,7 @@ void bt_bpe_destroy(bt_bpe *bpe)
         return;
     free(bpe->raw.ids.items);
     free(bpe->normalized.ids.items);
-    bt_splitter_destroy(bpe->splitter);
+    bt_pre_tokenizer_destroy(bpe->pre_tokenizer);
     bt_merges_destroy(bpe->merges);
     free(bpe);
 }
@@ -111,7 +111,7 @@ static size_t match_added(const bt_bpe *bpe, const added_tokens *set, const char
 {
     size_t longest = 0;
     BT_EACH(candidate, set->ids) {
-        bt_spelling piece = bpe->vocabulary->pieces.items[*candidate];
+        bt_token_text piece = bpe->vocabulary->pieces.items[*candidate];
         if (piece.length > longest && piece.length <= length &&
             memcmp(text, bpe->vocabulary->bytes.items + piece.offset, piece.length) == 0) {
             longest = piece.length;
@@ -165,7 +165,7 @@ static bt_status encode_word(void *context, const char *word, size_t length, bt_
 
 static bt_status encode_words(encoding *e, const char *text, size_t length, bt_error *err)
 {
-    return bt_splitter_split(e->bpe->splitter, text, length, encode_word, e, err);
+    return bt_pre_tokenizer_split(e->bpe->pre_tokenizer, text, length, encode_word, e, err);
 }
 
 static bt_status encode_normalized(encoding *e, const char *text, size_t length, bt_error *err)
@@ -198,5 +198,5 @@ size_t bt_bpe_next_cut(const bt_bpe *bpe, const char *text, size_t length, size_
 {
     if (bpe->added_token_spans_cut)
         return length;
-    return bt_splitter_next_cut(bpe->splitter, text, length, from);
+    return bt_pre_tokenizer_next_cut(bpe->pre_tokenizer, text, length, from);
 }

@@ -5,7 +5,6 @@
 
 #include <jansson.h>
 
-#include "tokenizer/tokenizer.h"
 #include "tokenizer/vocabulary.h"
 
 typedef struct bt_bpe bt_bpe;

@@ -5,13 +5,10 @@
 
 #include <jansson.h>
 
-#include "tokenizer/tokenizer.h"
 #include "tokenizer/vocabulary.h"
 
-/* The caller frees *definition. Token files among the paths are passed over. */
-bt_status bt_char_tokenizer_define_bytes(char **definition, bt_error *err);
-bt_status bt_char_tokenizer_define_chars(const char *const *paths, size_t count, char **definition,
-                                         bt_error *err);
+/* With NULL, that of the bytes. The caller frees the text, which is NULL when memory runs out. */
+char *bt_char_tokenizer_define(const char *characters, size_t length);
 
 bt_status bt_char_tokenizer_read(const json_t *definition, bt_vocabulary *vocabulary,
                                  bool *of_bytes, bt_error *err);

@@ -2,7 +2,7 @@
 #ifndef BT_TOKENIZER_CHAT_H
 #define BT_TOKENIZER_CHAT_H
 
-#include "data/text.h"
+#include "base/text.h"
 #include "tokenizer/tokenizer.h"
 
 typedef struct {

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "data/text.h"
+#include "base/text.h"
 
 enum { TOKEN_BYTES_MAX = 4096, UNUSED_IDS_MAX = 1 << 18, WINDOW_BYTES = 2048 };
 

@@ -1,10 +1,9 @@
-/* The heart of byte-pair encoding: from the bytes of one word to its ids. */
+/* The BPE model: from the bytes of one word to its ids. */
 #ifndef BT_TOKENIZER_MERGES_H
 #define BT_TOKENIZER_MERGES_H
 
 #include <jansson.h>
 
-#include "tokenizer/tokenizer.h"
 #include "tokenizer/vocabulary.h"
 
 typedef struct bt_merges bt_merges;

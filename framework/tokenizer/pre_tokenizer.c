@@ -7,7 +7,7 @@
 #include <utf8proc.h>
 
 #include "base/array.h"
-#include "data/text.h"
+#include "base/text.h"
 
 enum { STAGES_MAX = 8, PATTERN_BYTES_MAX = 4096 };
 
@@ -17,11 +17,11 @@ enum { STAGES_MAX = 8, PATTERN_BYTES_MAX = 4096 };
     "(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\\r\\n\\p{L}\\p{N}]?\\p{L}+|" digits                           \
     "| ?[^\\s\\p{L}\\p{N}]+[\\r\\n]*|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+"
 
-/* Under these a word always ends before a space that follows ink, after a lone line feed between
- * ink, and between a letter and a line feed or an ideographic stop. Text under any other pattern is
- * never cut. */
-static const char *const familiar_patterns[] = {GPT2_PATTERN, LLAMA3_PATTERN_WITH("\\p{N}{1,3}"),
-                                                LLAMA3_PATTERN_WITH("\\p{N}")};
+/* Under these a word always ends before a space that follows a non-space, after a lone line feed
+ * between non-spaces, and between a letter and a line feed or an ideographic stop. Text under any
+ * other pattern is never cut. */
+static const char *const known_patterns[] = {GPT2_PATTERN, LLAMA3_PATTERN_WITH("\\p{N}{1,3}"),
+                                             LLAMA3_PATTERN_WITH("\\p{N}")};
 
 /* Each match becomes a word, and so does the text between matches. */
 typedef struct {
@@ -29,11 +29,11 @@ typedef struct {
     bool adds_space;     /* before text that does not start with one */
 } stage;
 
-struct bt_splitter {
+struct bt_pre_tokenizer {
     stage stages[STAGES_MAX];
     size_t stage_count;
     pcre2_match_context *limits;
-    bool maps_bytes, has_familiar_pattern, has_surprises;
+    bool maps_bytes, has_known_pattern, forbids_cuts;
 };
 
 const char *bt_json_type(const json_t *part)
@@ -60,16 +60,17 @@ static void spell_out_whitespace(const char *pattern, char *out)
     *out = '\0';
 }
 
-static bt_status add_stage(bt_splitter *splitter, const char *pattern, bool adds_space,
+static bt_status add_stage(bt_pre_tokenizer *pre_tokenizer, const char *pattern, bool adds_space,
                            bt_error *err)
 {
-    if (splitter->stage_count == STAGES_MAX || (pattern && strlen(pattern) > PATTERN_BYTES_MAX))
+    if (pre_tokenizer->stage_count == STAGES_MAX ||
+        (pattern && strlen(pattern) > PATTERN_BYTES_MAX))
         return BT_FAIL(err, BT_BAD_INPUT,
                        "the pre_tokenizer passes %d stages or %d bytes a pattern", STAGES_MAX,
                        PATTERN_BYTES_MAX);
-    stage *added = &splitter->stages[splitter->stage_count++];
+    stage *added = &pre_tokenizer->stages[pre_tokenizer->stage_count++];
     added->adds_space = adds_space;
-    splitter->has_surprises |= adds_space;
+    pre_tokenizer->forbids_cuts |= adds_space;
     if (!pattern)
         return BT_OK;
     char spelled[PATTERN_BYTES_MAX * sizeof("[^" WHITESPACE "]") / 2];
@@ -84,74 +85,74 @@ static bt_status add_stage(bt_splitter *splitter, const char *pattern, bool adds
     return BT_OK;
 }
 
-static bt_status read_split(bt_splitter *splitter, const json_t *part, bt_error *err)
+static bt_status read_split(bt_pre_tokenizer *pre_tokenizer, const json_t *part, bt_error *err)
 {
     const char *pattern, *behavior;
     if (json_unpack((json_t *)part, "{s{ss} ss}", "pattern", "Regex", &pattern, "behavior",
                     &behavior) != 0 ||
         strcmp(behavior, "Isolated") != 0 || json_is_true(json_object_get(part, "invert")))
         return BT_FAIL(err, BT_BAD_INPUT, "a Split other than an Isolated Regex is not supported");
-    bool familiar = false;
-    for (size_t i = 0; i < BT_COUNT(familiar_patterns); i++)
-        familiar |= strcmp(pattern, familiar_patterns[i]) == 0;
-    splitter->has_familiar_pattern |= familiar;
-    splitter->has_surprises |= !familiar;
-    return add_stage(splitter, pattern, false, err);
+    bool known = false;
+    for (size_t i = 0; i < BT_COUNT(known_patterns); i++)
+        known |= strcmp(pattern, known_patterns[i]) == 0;
+    pre_tokenizer->has_known_pattern |= known;
+    pre_tokenizer->forbids_cuts |= !known;
+    return add_stage(pre_tokenizer, pattern, false, err);
 }
 
-static bt_status read_part(bt_splitter *splitter, const json_t *part, bt_error *err)
+static bt_status read_part(bt_pre_tokenizer *pre_tokenizer, const json_t *part, bt_error *err)
 {
     const char *type = bt_json_type(part);
-    if (splitter->maps_bytes)
+    if (pre_tokenizer->maps_bytes)
         return BT_FAIL(err, BT_BAD_INPUT, "the pre_tokenizer %s after ByteLevel is not supported",
                        type);
     if (strcmp(type, "Split") == 0)
-        return read_split(splitter, part, err);
+        return read_split(pre_tokenizer, part, err);
     if (strcmp(type, "Digits") == 0) {
         bool singly = json_is_true(json_object_get(part, "individual_digits"));
-        return add_stage(splitter, singly ? "\\p{N}" : "\\p{N}+", false, err);
+        return add_stage(pre_tokenizer, singly ? "\\p{N}" : "\\p{N}+", false, err);
     }
     if (strcmp(type, "ByteLevel") == 0) {
         bool splits = !json_is_false(json_object_get(part, "use_regex"));
-        splitter->maps_bytes = true;
-        splitter->has_familiar_pattern |= splits;
-        return add_stage(splitter, splits ? GPT2_PATTERN : NULL,
+        pre_tokenizer->maps_bytes = true;
+        pre_tokenizer->has_known_pattern |= splits;
+        return add_stage(pre_tokenizer, splits ? GPT2_PATTERN : NULL,
                          json_is_true(json_object_get(part, "add_prefix_space")), err);
     }
     if (strcmp(type, "Sequence") != 0)
         return BT_FAIL(err, BT_BAD_INPUT, "the pre_tokenizer %s is not supported", type);
     const json_t *parts = json_object_get(part, "pretokenizers");
     for (size_t i = 0; i < json_array_size(parts); i++)
-        BT_TRY(err, read_part(splitter, json_array_get(parts, i), err));
+        BT_TRY(err, read_part(pre_tokenizer, json_array_get(parts, i), err));
     return BT_OK;
 }
 
-bt_status bt_splitter_read(const json_t *definition, bt_splitter **out, bt_error *err)
+bt_status bt_pre_tokenizer_read(const json_t *definition, bt_pre_tokenizer **out, bt_error *err)
 {
-    bt_splitter *splitter = *out = calloc(1, sizeof *splitter);
-    if (!splitter || !(splitter->limits = pcre2_match_context_create(NULL)))
+    bt_pre_tokenizer *pre_tokenizer = *out = calloc(1, sizeof *pre_tokenizer);
+    if (!pre_tokenizer || !(pre_tokenizer->limits = pcre2_match_context_create(NULL)))
         return BT_OUT_OF_MEMORY(err);
-    BT_TRY(err, read_part(splitter, definition, err));
-    if (!splitter->maps_bytes)
+    BT_TRY(err, read_part(pre_tokenizer, definition, err));
+    if (!pre_tokenizer->maps_bytes)
         return BT_FAIL(err, BT_BAD_INPUT, "a pre_tokenizer without ByteLevel is not supported");
     /* The default limit guards against runaway patterns, but a very long word can pass it. */
-    if (!splitter->has_surprises)
-        pcre2_set_match_limit(splitter->limits, UINT32_MAX);
+    if (!pre_tokenizer->forbids_cuts)
+        pcre2_set_match_limit(pre_tokenizer->limits, UINT32_MAX);
     return BT_OK;
 }
 
-void bt_splitter_destroy(bt_splitter *splitter)
+void bt_pre_tokenizer_destroy(bt_pre_tokenizer *pre_tokenizer)
 {
-    if (!splitter)
+    if (!pre_tokenizer)
         return;
-    for (size_t i = 0; i < splitter->stage_count; i++)
-        pcre2_code_free(splitter->stages[i].pattern);
-    pcre2_match_context_free(splitter->limits);
-    free(splitter);
+    for (size_t i = 0; i < pre_tokenizer->stage_count; i++)
+        pcre2_code_free(pre_tokenizer->stages[i].pattern);
+    pcre2_match_context_free(pre_tokenizer->limits);
+    free(pre_tokenizer);
 }
 
 typedef struct {
-    const bt_splitter *splitter;
+    const bt_pre_tokenizer *pre_tokenizer;
     pcre2_match_data *match;
     bt_word_visitor *visit;
     void *context;
@@ -162,13 +163,13 @@ static bt_status enter_stage(const splitting *s, size_t index, const char *text,
 
 static bt_status split_at_matches(const splitting *s, size_t index, const char *text, size_t length)
 {
-    const pcre2_code *pattern = s->splitter->stages[index].pattern;
+    const pcre2_code *pattern = s->pre_tokenizer->stages[index].pattern;
     const PCRE2_SIZE *found = pcre2_get_ovector_pointer(s->match);
     size_t done = 0;
     while (pattern && done < length) {
         int result =
             pcre2_match(pattern, (PCRE2_SPTR)text, length, done,
-                        PCRE2_NO_UTF_CHECK | PCRE2_NOTEMPTY, s->match, s->splitter->limits);
+                        PCRE2_NO_UTF_CHECK | PCRE2_NOTEMPTY, s->match, s->pre_tokenizer->limits);
         if (result == PCRE2_ERROR_NOMATCH)
             break;
         if (result < 0 || found[0] < done || found[1] <= found[0])
@@ -187,9 +188,9 @@ static bt_status enter_stage(const splitting *s, size_t index, const char *text,
 {
     if (length == 0)
         return BT_OK;
-    if (index == s->splitter->stage_count)
+    if (index == s->pre_tokenizer->stage_count)
         return s->visit(s->context, text, length, s->err);
-    if (!s->splitter->stages[index].adds_space || *text == ' ')
+    if (!s->pre_tokenizer->stages[index].adds_space || *text == ' ')
         return split_at_matches(s, index, text, length);
     char *spaced = malloc(length + 1);
     if (!spaced)
@@ -201,10 +202,11 @@ static bt_status enter_stage(const splitting *s, size_t index, const char *text,
     return status;
 }
 
-bt_status bt_splitter_split(const bt_splitter *splitter, const char *text, size_t length,
-                            bt_word_visitor *visit, void *context, bt_error *err)
+bt_status bt_pre_tokenizer_split(const bt_pre_tokenizer *pre_tokenizer, const char *text,
+                                 size_t length, bt_word_visitor *visit, void *context,
+                                 bt_error *err)
 {
-    const splitting s = {splitter, pcre2_match_data_create(1, NULL), visit, context, err};
+    const splitting s = {pre_tokenizer, pcre2_match_data_create(1, NULL), visit, context, err};
     bt_status status = s.match ? enter_stage(&s, 0, text, length) : BT_OUT_OF_MEMORY(err);
     pcre2_match_data_free(s.match);
     return status;
@@ -221,7 +223,7 @@ static utf8proc_category_t category_at(const char *text, size_t length, size_t a
     return utf8proc_category(character);
 }
 
-static bool is_ink(const char *text, size_t length, size_t at)
+static bool is_non_space(const char *text, size_t length, size_t at)
 {
     utf8proc_category_t category = category_at(text, length, at);
     return category < UTF8PROC_CATEGORY_ZS || category > UTF8PROC_CATEGORY_ZP;
@@ -233,16 +235,17 @@ static bool is_letter(const char *text, size_t length, size_t at)
     return category >= UTF8PROC_CATEGORY_LU && category <= UTF8PROC_CATEGORY_LO;
 }
 
-size_t bt_splitter_next_cut(const bt_splitter *splitter, const char *text, size_t length,
-                            size_t from)
+size_t bt_pre_tokenizer_next_cut(const bt_pre_tokenizer *pre_tokenizer, const char *text,
+                                 size_t length, size_t from)
 {
-    if (!splitter->has_familiar_pattern || splitter->has_surprises)
+    if (!pre_tokenizer->has_known_pattern || pre_tokenizer->forbids_cuts)
         return length;
     const size_t stop_length = strlen(BT_IDEOGRAPHIC_STOP);
     for (size_t at = from + 1; at + stop_length <= length; at++) {
-        if (text[at] == ' ' && is_ink(text, length, at - 1))
+        if (text[at] == ' ' && is_non_space(text, length, at - 1))
             return at;
-        if (text[at] == '\n' && is_ink(text, length, at - 1) && is_ink(text, length, at + 1))
+        if (text[at] == '\n' && is_non_space(text, length, at - 1) &&
+            is_non_space(text, length, at + 1))
             return at + 1;
         if ((text[at] == '\n' || memcmp(text + at, BT_IDEOGRAPHIC_STOP, stop_length) == 0) &&
             is_letter(text, length, at - 1))

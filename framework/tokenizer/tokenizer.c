@@ -6,13 +6,13 @@
 
 #include "base/files.h"
 #include "base/json.h"
-#include "data/text.h"
+#include "base/text.h"
 #include "tokenizer/bpe.h"
 #include "tokenizer/char_tokenizer.h"
 
-enum { DEFINITION_MIB_MAX = 256, THREAD_SHARE_BYTES = 64 << 10 };
+enum { DEFINITION_MIB_MAX = 256, CHUNK_BYTES = 64 << 10 };
 
-static const char BPE_FILE[] = "tokenizer.json", ALPHABET_FILE[] = "alphabet.json";
+static const char BPE_FILE[] = "tokenizer.json", CHAR_TOKENIZER_FILE[] = "alphabet.json";
 
 /* What comes with a tokenizer.json, and is kept for other tools. */
 static const char *const companion_files[] = {"tokenizer_config.json", "special_tokens_map.json",
@@ -69,19 +69,12 @@ static bt_status read_file(bt_tokenizer *tokenizer, const char *path, bool is_bp
     return err->status;
 }
 
-static bt_status define(bt_tokenizer *tokenizer, const char *name, const char *const *text_paths,
-                        size_t text_count, bt_error *err)
+static bt_status define(bt_tokenizer *tokenizer, const char *characters, size_t length,
+                        bt_error *err)
 {
-    char **definition = &tokenizer->definition.items;
-    if (strcmp(name, "bytes") == 0)
-        BT_TRY(err, bt_char_tokenizer_define_bytes(definition, err));
-    else if (strcmp(name, "chars") == 0)
-        BT_TRY(err, bt_char_tokenizer_define_chars(text_paths, text_count, definition, err));
-    else if (bt_folder_exists(name))
-        return read_file(tokenizer, bt_path_format("%s/%s", name, BPE_FILE).text, true, err);
-    else
-        return read_file(tokenizer, name, true, err);
-    tokenizer->definition.count = strlen(*definition);
+    if (!(tokenizer->definition.items = bt_char_tokenizer_define(characters, length)))
+        return BT_OUT_OF_MEMORY(err);
+    tokenizer->definition.count = strlen(tokenizer->definition.items);
     return read_definition(tokenizer, false, err);
 }
 
@@ -94,15 +87,26 @@ static bt_status keep_if_made(bt_status status, bt_tokenizer **tokenizer)
     return status;
 }
 
-bt_status bt_tokenizer_open(const char *name, const char *const *text_paths, size_t text_count,
-                            bt_tokenizer **out, bt_error *err)
+bt_status bt_tokenizer_of_characters(const char *characters, size_t length, bt_tokenizer **out,
+                                     bt_error *err)
 {
     if (!(*out = calloc(1, sizeof **out)))
         return BT_OUT_OF_MEMORY(err);
-    return keep_if_made(define(*out, name, text_paths, text_count, err), out);
+    return keep_if_made(define(*out, characters, length, err), out);
 }
 
-static bool is_alphabet(const bt_tokenizer *tokenizer)
+bt_status bt_tokenizer_open(const char *name, bt_tokenizer **out, bt_error *err)
+{
+    if (strcmp(name, "bytes") == 0)
+        return bt_tokenizer_of_characters(NULL, 0, out, err);
+    if (!(*out = calloc(1, sizeof **out)))
+        return BT_OUT_OF_MEMORY(err);
+    bt_path path = bt_folder_exists(name) ? bt_path_format("%s/%s", name, BPE_FILE)
+                                          : bt_path_format("%s", name);
+    return keep_if_made(read_file(*out, path.text, true, err), out);
+}
+
+static bool is_char_tokenizer(const bt_tokenizer *tokenizer)
 {
     return !tokenizer->bpe && tokenizer->refusal.status == BT_OK;
 }
@@ -115,8 +119,8 @@ bt_status bt_tokenizer_save(const bt_tokenizer *tokenizer, const char *folder, b
             BT_TRY(err, bt_file_replace(bt_path_format("%s/%s", folder, companion_files[i]).text,
                                         text->items, text->count, err));
     }
-    bt_path path =
-        bt_path_format("%s/%s", folder, is_alphabet(tokenizer) ? ALPHABET_FILE : BPE_FILE);
+    bt_path path = bt_path_format("%s/%s", folder,
+                                  is_char_tokenizer(tokenizer) ? CHAR_TOKENIZER_FILE : BPE_FILE);
     return bt_file_replace(path.text, tokenizer->definition.items, tokenizer->definition.count,
                            err);
 }
@@ -124,7 +128,7 @@ bt_status bt_tokenizer_save(const bt_tokenizer *tokenizer, const char *folder, b
 bt_status bt_tokenizer_export(const bt_tokenizer *tokenizer, const char *folder, bt_error *err)
 {
     BT_TRY(err, bt_tokenizer_save(tokenizer, folder, err));
-    if (!is_alphabet(tokenizer))
+    if (!is_char_tokenizer(tokenizer))
         return BT_OK;
     return bt_json_write(bt_path_format("%s/%s", folder, BPE_FILE).text,
                          bt_char_tokenizer_as_bpe(&tokenizer->vocabulary, tokenizer->of_bytes),
@@ -134,8 +138,8 @@ bt_status bt_tokenizer_export(const bt_tokenizer *tokenizer, const char *folder,
 bt_status bt_tokenizer_load(const char *folder, bt_tokenizer **out, bt_error *err)
 {
     *out = NULL;
-    bool is_bpe = !bt_file_exists(bt_path_format("%s/%s", folder, ALPHABET_FILE).text);
-    bt_path path = bt_path_format("%s/%s", folder, is_bpe ? BPE_FILE : ALPHABET_FILE);
+    bool is_bpe = !bt_file_exists(bt_path_format("%s/%s", folder, CHAR_TOKENIZER_FILE).text);
+    bt_path path = bt_path_format("%s/%s", folder, is_bpe ? BPE_FILE : CHAR_TOKENIZER_FILE);
     if (!bt_file_exists(path.text))
         return BT_OK;
     if (!(*out = calloc(1, sizeof **out)))
@@ -186,7 +190,7 @@ int32_t bt_tokenizer_eos(const bt_tokenizer *tokenizer)
     return id;
 }
 
-int32_t bt_tokenizer_start_token(const bt_tokenizer *tokenizer)
+int32_t bt_tokenizer_bos(const bt_tokenizer *tokenizer)
 {
     return bt_tokenizer_added_token(tokenizer, "<|begin_of_text|>");
 }
@@ -229,9 +233,9 @@ typedef struct {
     size_t start, end;
     bt_token_list ids;
     bt_error err;
-} share;
+} chunk;
 
-static bt_status collect(const share *part, bt_token_list *ids, bt_error *err)
+static bt_status collect(const chunk *part, bt_token_list *ids, bt_error *err)
 {
     if (part->err.status != BT_OK)
         return (*err = part->err).status;
@@ -249,29 +253,28 @@ bt_status bt_tokenizer_encode(const bt_tokenizer *tokenizer, const char *text, s
     size_t valid = tokenizer->of_bytes ? length : bt_utf8_valid_length(text, length);
     if (valid < length)
         return BT_FAIL(err, BT_BAD_INPUT, "the text is not UTF-8 at byte %zu", valid);
-    if (length <= THREAD_SHARE_BYTES)
+    if (length <= CHUNK_BYTES)
         return encode_serially(tokenizer, text, length, ids, err);
-    share *shares = calloc(length / THREAD_SHARE_BYTES + 1, sizeof *shares);
-    if (!shares)
+    chunk *chunks = calloc(length / CHUNK_BYTES + 1, sizeof *chunks);
+    if (!chunks)
         return BT_OUT_OF_MEMORY(err);
     size_t count = 0;
-    for (size_t start = 0; start < length; start = shares[count++].end) {
-        shares[count].start = start;
-        shares[count].end =
-            bt_tokenizer_next_cut(tokenizer, text, length, start + THREAD_SHARE_BYTES);
+    for (size_t start = 0; start < length; start = chunks[count++].end) {
+        chunks[count].start = start;
+        chunks[count].end = bt_tokenizer_next_cut(tokenizer, text, length, start + CHUNK_BYTES);
     }
 #pragma omp parallel for schedule(dynamic) if (count > 1)
     for (size_t i = 0; i < count; i++) {
-        share *part = &shares[i];
+        chunk *part = &chunks[i];
         encode_serially(tokenizer, text + part->start, part->end - part->start, &part->ids,
                         &part->err);
     }
     bt_status status = BT_OK;
     for (size_t i = 0; i < count; i++) {
         if (status == BT_OK)
-            status = collect(&shares[i], ids, err);
-        free(shares[i].ids.items);
+            status = collect(&chunks[i], ids, err);
+        free(chunks[i].ids.items);
     }
-    free(shares);
+    free(chunks);
     return status;
 }

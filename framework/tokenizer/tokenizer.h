@@ -5,16 +5,17 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#include "base/array.h"
-#include "base/error.h"
+#include "tokenizer/vocabulary.h"
 
 typedef struct bt_tokenizer bt_tokenizer;
-typedef BT_ARRAY(int32_t) bt_token_list;
 
-/* `name` is "bytes", the path of a tokenizer.json or its folder, or "chars": the sorted characters
- * of the text files. On success the caller owns *out. */
-bt_status bt_tokenizer_open(const char *name, const char *const *text_paths, size_t text_count,
-                            bt_tokenizer **out, bt_error *err);
+/* `name` is "bytes", or the path of a tokenizer.json or of its folder. On success the caller owns
+ * *out. */
+bt_status bt_tokenizer_open(const char *name, bt_tokenizer **out, bt_error *err);
+
+/* The character tokenizer whose ids number the characters of this UTF-8 text. */
+bt_status bt_tokenizer_of_characters(const char *characters, size_t length, bt_tokenizer **out,
+                                     bt_error *err);
 
 /* Keeps the tokenizer in a checkpoint's folder, durably, and reads it back. Loading from a
  * folder that keeps none succeeds with *out NULL. */
@@ -34,8 +35,8 @@ int64_t bt_tokenizer_vocab(const bt_tokenizer *tokenizer); /* its highest id, pl
 
 /* Each is -1 where the tokenizer has no such token. */
 int32_t bt_tokenizer_added_token(const bt_tokenizer *tokenizer, const char *name);
-int32_t bt_tokenizer_eos(const bt_tokenizer *tokenizer);         /* follows a document */
-int32_t bt_tokenizer_start_token(const bt_tokenizer *tokenizer); /* comes before a prompt */
+int32_t bt_tokenizer_eos(const bt_tokenizer *tokenizer); /* follows a document */
+int32_t bt_tokenizer_bos(const bt_tokenizer *tokenizer); /* comes before a prompt */
 
 /* Appends the text's ids, using threads for a long one. */
 bt_status bt_tokenizer_encode(const bt_tokenizer *tokenizer, const char *text, size_t length,

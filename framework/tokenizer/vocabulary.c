@@ -19,11 +19,11 @@ bt_status bt_vocabulary_set(bt_vocabulary *vocabulary, int32_t id, const char *b
     if (!BT_RESERVE(vocabulary->bytes, offset + length + 1))
         return BT_OUT_OF_MEMORY(err);
     while (vocabulary->pieces.count <= (size_t)id)
-        if (!BT_PUSH(vocabulary->pieces, (bt_spelling){0}))
+        if (!BT_PUSH(vocabulary->pieces, (bt_token_text){0}))
             return BT_OUT_OF_MEMORY(err);
     memcpy(vocabulary->bytes.items + offset, bytes, length);
     vocabulary->bytes.count += length;
-    vocabulary->pieces.items[id] = (bt_spelling){(uint32_t)offset, (uint32_t)length};
+    vocabulary->pieces.items[id] = (bt_token_text){(uint32_t)offset, (uint32_t)length};
     return BT_OK;
 }
 
@@ -34,7 +34,7 @@ static int32_t *slot_of(const bt_vocabulary *vocabulary, const char *bytes, size
         int32_t *slot = &vocabulary->slots[hash & vocabulary->slot_mask];
         if (*slot == BT_NO_TOKEN)
             return slot;
-        bt_spelling piece = vocabulary->pieces.items[*slot];
+        bt_token_text piece = vocabulary->pieces.items[*slot];
         if (piece.length == length &&
             !memcmp(vocabulary->bytes.items + piece.offset, bytes, length))
             return slot;

@@ -9,15 +9,17 @@
 
 enum { BT_NO_TOKEN = -1 };
 
+typedef BT_ARRAY(int32_t) bt_token_list;
+
 typedef struct {
     uint32_t offset, length;
-} bt_spelling;
+} bt_token_text;
 
 /* Start it as {0}. */
 typedef struct {
     BT_ARRAY(char) bytes;
-    BT_ARRAY(bt_spelling) pieces; /* by id */
-    int32_t *slots;               /* a hash table of ids */
+    BT_ARRAY(bt_token_text) pieces; /* by id */
+    int32_t *slots;                 /* a hash table of ids */
     size_t slot_mask;
 } bt_vocabulary;
 

@@ -130,7 +130,7 @@ static bt_status read_table(bt_batch_loader *feed, const bt_row_table *table, bo
     for (int64_t row = 0, sample = first + feed->first_row; row < padded_rows(feed);
          row++, sample++) {
         int64_t source =
-            training ? bt_row_table_draw(table, sample) : table->train_rows + sample % end;
+            training ? bt_row_table_sample(table, sample) : table->train_rows + sample % end;
         int32_t class = bt_row_table_get(table, source, features_of(feed, row));
         bool counts = row < feed->rows && sample < end;
         feed->host_targets[row] = counts ? class : BT_NO_TARGET;

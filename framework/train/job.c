@@ -6,6 +6,7 @@
 
 #include "base/activity.h"
 #include "base/log.h"
+#include "data/corpus_tokenizer.h"
 #include "data/shard_records.h"
 #include "io/checkpoint/history.h"
 #include "train/data_position.h"
@@ -128,7 +129,8 @@ static bt_status open_named_tokenizer(const char *name, const bt_spec_data *data
     for (size_t i = 0; i < count; i++)
         paths[i] = i < data->train.count ? data->train.items[i]
                                          : data->validation.items[i - data->train.count];
-    bt_status status = bt_tokenizer_open(name, paths, count, out, err);
+    bt_status status =
+        bt_corpus_tokenizer_open(name, (bt_documents){paths, .count = count}, out, err);
     free(paths);
     return status;
 }

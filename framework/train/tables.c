@@ -39,7 +39,8 @@ bt_status bt_tables_open_encoding(bt_spec *spec, const char *checkpoint, bt_enco
                                   bt_error *err)
 {
     const bt_table_source source = source_of(&spec->data);
-    BT_TRY(err, checkpoint ? bt_encoding_load(checkpoint, out, err) : bt_survey(&source, out, err));
+    BT_TRY(err, checkpoint ? bt_encoding_load(checkpoint, out, err)
+                           : bt_schema_infer(&source, out, err));
     BT_TRY(err, settle(&spec->model.features, "features", (*out)->features, err));
     return settle(&spec->model.classes, "classes", (*out)->classes, err);
 }

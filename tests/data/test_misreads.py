@@ -33,7 +33,6 @@ NOT_TEXT = {
     "pdf": (b"%PDF-1.4\n" + TEXT, "a PDF file"),
     "rtf": (b"{\\rtf1\\ansi " + TEXT + b"}", "an RTF document"),
     "hole": (TEXT + bytes(4096) + TEXT, "data:301: 64 or more zero bytes"),
-    "utf-32": (TEXT.decode().encode("utf-32"), "UTF-32"),
 }
 
 

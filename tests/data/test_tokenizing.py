@@ -54,6 +54,8 @@ SAVED = {
     "mark.jsonl": lambda text: text.encode("utf-8-sig"),
     "crlf.jsonl": lambda text: text.replace("\n", "\r\n").encode(),
     "UTF-16 é.txt": lambda text: text.encode("utf-16"),
+    "UTF-16BE.jsonl": lambda text: ("\ufeff" + text).encode("utf-16-be"),
+    "UTF-32.jsonl": lambda text: text.encode("utf-32"),
     "blank.json": lambda text: ("\n" + text.replace("\n", "\n \n")).encode(),
     "unended": lambda text: text.rstrip().encode(),
     "joined.jsonl": lambda text: b"".join(x.encode("utf-8-sig") for x in text.splitlines(True)),

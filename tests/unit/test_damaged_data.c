@@ -27,7 +27,7 @@ static bt_tokenizer *open_chat_tokenizer(void)
         "\"model\": {\"vocab\": {\"a\": 0, \"b\": 1, \"Ġ\": 2, \"ab\": 3}, "
         "\"merges\": [\"a b\"]}}");
     bt_tokenizer *tokenizer;
-    assert_ok(bt_tokenizer_open("tokenizer.json", NULL, 0, &tokenizer, &test_error));
+    assert_ok(bt_tokenizer_open("tokenizer.json", &tokenizer, &test_error));
     return tokenizer;
 }
 
@@ -123,7 +123,7 @@ static bt_status read_table(const bt_table_source *source, const char *stored)
 {
     bt_encoding *encoding;
     bt_status status = stored ? bt_encoding_load(stored, &encoding, &test_error)
-                              : bt_survey(source, &encoding, &test_error);
+                              : bt_schema_infer(source, &encoding, &test_error);
     bt_row_table table = {.encoding = encoding};
     if (status == BT_OK)
         status = bt_row_table_read(&table, source, &test_error);
@@ -175,7 +175,7 @@ static void tables_and_their_encodings_survive(void **state)
     fuzz_table("bare", bare, strlen(bare), &numbered, NULL);
 
     bt_encoding *encoding;
-    assert_ok(bt_survey(&named, &encoding, &test_error));
+    assert_ok(bt_schema_infer(&named, &encoding, &test_error));
     char *text = json_dumps(encoding->definition, JSON_COMPACT);
     fuzz_table("table.json", text, strlen(text), &named, ".");
     free(text);

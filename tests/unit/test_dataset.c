@@ -5,6 +5,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "data/corpus_tokenizer.h"
 #include "data/dataset.h"
 #include "tests/unit/scratch.h"
 
@@ -71,10 +72,10 @@ static void expect_refusal(bt_dataset_source source, const char *words)
 }
 
 /* The first id of a sample of counting ids. */
-static int32_t start_of(const bt_dataset *dataset, int64_t draw)
+static int32_t start_of(const bt_dataset *dataset, int64_t sample_index)
 {
     sample s;
-    assert_ok(bt_dataset_read_train(dataset, draw, INTO(s), &test_error));
+    assert_ok(bt_dataset_read_train(dataset, sample_index, INTO(s), &test_error));
     for (int i = 0; i < SEQUENCE; i++) {
         assert_int_equal(s.inputs[i], s.inputs[0] + i);
         assert_int_equal(s.targets[i], s.inputs[i] + 1);
@@ -90,8 +91,8 @@ static void samples_come_in_order_and_wrap(void **state)
     write_counting("b", 100, 9);
     bt_dataset *dataset = open_dataset((bt_dataset_source){TRAIN("a", "short", "b")});
     const int32_t starts[] = {0, 4, 100, 104, 0, 4};
-    for (size_t draw = 0; draw < BT_COUNT(starts); draw++)
-        assert_int_equal(start_of(dataset, (int64_t)draw), starts[draw]);
+    for (size_t sample_index = 0; sample_index < BT_COUNT(starts); sample_index++)
+        assert_int_equal(start_of(dataset, (int64_t)sample_index), starts[sample_index]);
     bt_dataset_close(dataset);
 }
 
@@ -104,8 +105,9 @@ static unsigned offsets_of_epochs(int32_t tokens, int64_t samples)
     for (int64_t epoch = 0; epoch < 40; epoch++) {
         bool seen[1024] = {0};
         int32_t offset = start_of(dataset, epoch * samples) % SEQUENCE;
-        for (int64_t draw = epoch * samples; draw < (epoch + 1) * samples; draw++) {
-            int32_t start = start_of(dataset, draw);
+        for (int64_t sample_index = epoch * samples; sample_index < (epoch + 1) * samples;
+             sample_index++) {
+            int32_t start = start_of(dataset, sample_index);
             assert_int_equal(start % SEQUENCE, offset);
             assert_false(seen[start / SEQUENCE]);
             seen[start / SEQUENCE] = true;
@@ -132,11 +134,12 @@ static void the_order_depends_on_seed_and_epoch(void **state)
     bt_dataset *same = open_dataset((bt_dataset_source){TRAIN("a"), .shuffle = true, .seed = 1});
     bt_dataset *other = open_dataset((bt_dataset_source){TRAIN("a"), .shuffle = true, .seed = 2});
     int coincidences = 0;
-    for (int64_t draw = 0; draw < 100; draw++) {
-        int32_t start = start_of(one, draw);
-        assert_int_equal(start, start_of(same, draw));
-        coincidences += (start == start_of(other, draw)) + (start == start_of(one, draw + 100)) +
-                        (start == draw * SEQUENCE);
+    for (int64_t sample_index = 0; sample_index < 100; sample_index++) {
+        int32_t start = start_of(one, sample_index);
+        assert_int_equal(start, start_of(same, sample_index));
+        coincidences += (start == start_of(other, sample_index)) +
+                        (start == start_of(one, sample_index + 100)) +
+                        (start == sample_index * SEQUENCE);
     }
     assert_in_range(coincidences, 0, 12);
     bt_dataset_close(one);
@@ -230,7 +233,8 @@ static void a_large_corpus_is_checked_as_it_is_read(void **state)
 static bt_tokenizer *open_tokenizer(const char *name, const char *text_path)
 {
     bt_tokenizer *tokenizer;
-    assert_ok(bt_tokenizer_open(name, &text_path, 1, &tokenizer, &test_error));
+    assert_ok(bt_corpus_tokenizer_open(name, (bt_documents){&text_path, .count = 1}, &tokenizer,
+                                       &test_error));
     return tokenizer;
 }
 
@@ -321,11 +325,11 @@ static void a_mix_keeps_its_proportions_and_each_part_its_epochs(void **state)
     bt_dataset *dataset = open_dataset((bt_dataset_source){TRAIN("a", "b1", "b2", "c"), .mix = mix,
                                                            .mix_count = 3, .shuffle = true});
     int taken[3] = {0}, times[3][20] = {0};
-    for (int draw = 0; draw < 2000; draw++) {
-        int start = start_of(dataset, draw), part = start / 1000;
+    for (int sample_index = 0; sample_index < 2000; sample_index++) {
+        int start = start_of(dataset, sample_index), part = start / 1000;
         assert_int_equal(times[part][start % 1000 / SEQUENCE]++, taken[part]++ / samples[part]);
         for (int i = 0; i < 3; i++)
-            assert_true(fabs(taken[i] - (draw + 1) * mix[i].weight / 10) <= 1);
+            assert_true(fabs(taken[i] - (sample_index + 1) * mix[i].weight / 10) <= 1);
     }
     start_of(dataset, INT64_MAX - 1);
     bt_dataset_close(dataset);

@@ -2,13 +2,14 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "data/corpus_tokenizer.h"
 #include "tests/unit/scratch.h"
 #include "tokenizer/tokenizer.h"
 
 static bt_tokenizer *open_tokenizer(const char *name)
 {
     bt_tokenizer *tokenizer;
-    assert_ok(bt_tokenizer_open(name, NULL, 0, &tokenizer, &test_error));
+    assert_ok(bt_tokenizer_open(name, &tokenizer, &test_error));
     return tokenizer;
 }
 
@@ -201,8 +202,9 @@ static void characters_are_sorted_and_survive_saving(void **state)
     bt_tokenizer *made, *loaded;
     assert_ok(bt_tokenizer_load(".", &loaded, &test_error));
     assert_null(loaded);
-    assert_ok(
-        bt_tokenizer_open("chars", (const char *[]){"a.txt", "b.txt"}, 2, &made, &test_error));
+    assert_ok(bt_corpus_tokenizer_open(
+        "chars", (bt_documents){(const char *[]){"a.txt", "b.txt"}, .count = 2}, &made,
+        &test_error));
     assert_ok(bt_tokenizer_save(made, ".", &test_error));
     assert_ok(bt_tokenizer_load(".", &loaded, &test_error));
     assert_int_equal(bt_tokenizer_identity(loaded), bt_tokenizer_identity(made));
@@ -235,8 +237,7 @@ static void other_kinds_are_refused_by_name(void **state)
     for (size_t i = 0; i < BT_COUNT(cases); i++) {
         bt_tokenizer *tokenizer;
         scratch_write_text("other.json", cases[i][0]);
-        assert_refused(bt_tokenizer_open("other.json", NULL, 0, &tokenizer, &test_error),
-                       cases[i][1]);
+        assert_refused(bt_tokenizer_open("other.json", &tokenizer, &test_error), cases[i][1]);
     }
 }
 
@@ -258,7 +259,7 @@ static void damaged_definitions_are_refused_or_work(void **state)
         scratch_write("damaged.json", damaged, size);
         bt_tokenizer *tokenizer;
         bt_token_list ids = {0};
-        bt_status status = bt_tokenizer_open("damaged.json", NULL, 0, &tokenizer, &test_error);
+        bt_status status = bt_tokenizer_open("damaged.json", &tokenizer, &test_error);
         if (status == BT_OK)
             status = bt_tokenizer_encode(tokenizer, "ab ab<e> é ba", 14, &ids, &test_error);
         assert_true(status == BT_OK || status == BT_BAD_INPUT);

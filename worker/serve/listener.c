@@ -11,7 +11,7 @@
 #include <sys/random.h>
 #include <unistd.h>
 
-#include "data/text.h"
+#include "base/text.h"
 
 enum { KEY_WORDS = 3, SHORTEST_KEY = 8, LONGEST_KEY = 256 };
 

@@ -28,7 +28,7 @@ static bt_status encode_text(const bt_engine *engine, const char *text, size_t l
                              bt_token_list *tokens, bt_error *err)
 {
     BT_TRY(err, require_tokenizer(engine, err));
-    int32_t start = bt_tokenizer_start_token(engine->tokenizer);
+    int32_t start = bt_tokenizer_bos(engine->tokenizer);
     int32_t end = bt_tokenizer_eos(engine->tokenizer);
     if (start >= 0 && !BT_PUSH(*tokens, start))
         return BT_OUT_OF_MEMORY(err);

@@ -102,7 +102,7 @@ static json_t *text_scores(const bt_engine *engine, const bt_completion *c, size
             choice ? alternatives_by_name(engine, choice, c->sampling.alternatives) : json_null());
         json_array_append_new(offsets, json_integer((json_int_t)*characters));
         const char *piece = piece_of(engine, token, &length);
-        bool unspelt = i == 0 && length > 0 && token == bt_tokenizer_start_token(engine->tokenizer);
+        bool unspelt = i == 0 && length > 0 && token == bt_tokenizer_bos(engine->tokenizer);
         for (size_t j = 0; j < length && !unspelt; j++)
             *characters += (piece[j] & 0xc0) != 0x80;
     }

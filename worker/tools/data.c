@@ -8,6 +8,7 @@
 
 #include "base/output.h"
 #include "base/printable.h"
+#include "data/corpus_tokenizer.h"
 #include "data/npy.h"
 #include "data/sharding.h"
 #include "data/token_writer.h"
@@ -100,7 +101,9 @@ static bt_status tokenize(command *c, char **arguments, bt_error *err)
     bt_path path = bt_hub_resolve(tokenizer, tokenizer);
     if (strcmp(tokenizer, "bytes") != 0 && strcmp(tokenizer, "chars") != 0)
         BT_TRY(err, bt_hub_check(path.text, tokenizer, err));
-    BT_TRY(err, bt_tokenizer_open(path.text, c->files.items, c->files.count, &c->tokenizer, err));
+    BT_TRY(err, bt_corpus_tokenizer_open(path.text,
+                                         (bt_documents){c->files.items, .count = c->files.count},
+                                         &c->tokenizer, err));
     job.documents =
         (bt_documents){c->files.items, c->files.count, c->tokenizer, c->files.count > 1};
     bt_sharding_result result;
@@ -123,7 +126,7 @@ static void describe_examples(const bt_token_file *file, json_t *row)
         int64_t end = bt_token_file_span(file, i + 1).start;
         bool begins = span.marks & BT_SPAN_BEGINS_DOCUMENT;
         examples += begins;
-        if (span.marks & BT_SPAN_COUNTED && span.start >= 0 && span.start < end &&
+        if (span.marks & BT_SPAN_UNMASKED && span.start >= 0 && span.start < end &&
             end <= file->count)
             counted += end - span.start - begins;
     }

@@ -77,8 +77,8 @@ static bt_status open_origin(inputs *in, bt_error *err)
         return bt_error_prefix(err, spec->train.from ? "train.from" : "model.from");
     const char *name = spec->data.tokenizer;
     /* `chars` would read all of the text. Any other tokenizer finds the same faults in it. */
-    if (name && bt_tokenizer_open(strcmp(name, "chars") == 0 ? "bytes" : name, NULL, 0,
-                                  &in->tokenizer, err) != BT_OK)
+    if (name && bt_tokenizer_open(strcmp(name, "chars") == 0 ? "bytes" : name, &in->tokenizer,
+                                  err) != BT_OK)
         return bt_error_prefix(err, "data.tokenizer");
     if (!name && in->start.manifest)
         BT_TRY(err, bt_tokenizer_load(in->start.folder.text, &in->tokenizer, err));

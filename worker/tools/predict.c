@@ -135,7 +135,7 @@ static bt_status label_batch(command *c, bt_error *err)
         BT_TRY(err, bt_rows_encode(&c->rows, c->values, &(uint64_t){0}, err));
         bt_encoding_expand(c->encoding, c->values,
                            c->classifier.inputs + count * c->encoding->features);
-        c->lines[count] = c->rows.sheet.records.line;
+        c->lines[count] = c->rows.csv.records.line;
     }
     BT_TRY(err, count ? bt_classifier_run(&c->classifier, err) : BT_OK);
     for (int64_t row = 0; row < count; row++, c->done++)

@@ -17,7 +17,7 @@ enum { CALM_PER_INTERVAL = 8, FIELD_COUNT = 5 };
 /* Names and comments are left out: they may hold anything, line breaks too. */
 #define FIELDS "--Format=JobArrayID:|,State:|,exit_code:|,NodeList:|,Reason:"
 
-void bt_survey_hasten(bt_survey *survey)
+void bt_survey_hasten(bt_schema_infer *survey)
 {
     survey->changed_at = bt_clock_seconds();
 }
@@ -59,7 +59,7 @@ static char *list_jobs(const Bt__Job *first, bt_queue *queue)
 
 /* For a list of ids, squeue fetches the whole queue from the controller, unless it is given one
  * user. So there is one squeue for each account on each cluster. */
-static void start(bt_survey *survey, const Bt__Job *first, bt_queue *queue)
+static void start(bt_schema_infer *survey, const Bt__Job *first, bt_queue *queue)
 {
     char *jobs = list_jobs(first, queue);
     if (!jobs)
@@ -75,12 +75,12 @@ static void start(bt_survey *survey, const Bt__Job *first, bt_queue *queue)
         bt_log(BT_LOG_WARNING, "%s; start the coordinator where Slurm's programs work",
                err.message);
         close(survey->output);
-        *survey = (bt_survey){.started_at = survey->started_at};
+        *survey = (bt_schema_infer){.started_at = survey->started_at};
     }
     free(jobs);
 }
 
-void bt_survey_advance(bt_survey *survey, bt_queue *queue)
+void bt_survey_advance(bt_schema_infer *survey, bt_queue *queue)
 {
     double now = bt_clock_seconds(), age = now - survey->started_at;
     double interval = BT_MIN((now - survey->changed_at) / CALM_PER_INTERVAL, INTERVAL_SECONDS_MAX);
@@ -141,7 +141,7 @@ static void read_rows(FILE *rows, bt_queue *queue)
 }
 
 /* A failed squeue says nothing about any job: the controller may just be down. */
-void bt_survey_child_ended(bt_survey *survey, bt_queue *queue, pid_t pid, int wait_status)
+void bt_survey_child_ended(bt_schema_infer *survey, bt_queue *queue, pid_t pid, int wait_status)
 {
     if (pid != survey->pid)
         return;

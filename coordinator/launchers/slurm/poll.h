@@ -9,13 +9,13 @@ typedef struct {
     pid_t pid; /* of the squeue under way, or 0 */
     int output;
     double started_at, changed_at;
-} bt_survey;
+} bt_schema_infer;
 
-void bt_survey_advance(bt_survey *survey, bt_queue *queue);
-void bt_survey_hasten(bt_survey *survey);
+void bt_survey_advance(bt_schema_infer *survey, bt_queue *queue);
+void bt_survey_hasten(bt_schema_infer *survey);
 
 /* Takes the end of any child. If it was squeue, each job that it was asked about gets a sighting.
  */
-void bt_survey_child_ended(bt_survey *survey, bt_queue *queue, pid_t pid, int wait_status);
+void bt_survey_child_ended(bt_schema_infer *survey, bt_queue *queue, pid_t pid, int wait_status);
 
 #endif

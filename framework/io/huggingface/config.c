@@ -103,7 +103,7 @@ bt_status bt_config_of(const bt_spec_model *model, const bt_tokenizer *tokenizer
     json_t *common = json_pack(
         "{sI sb ss ss so so}", "vocab_size", (json_int_t)model->vocab, "tie_word_embeddings",
         model->tied, "dtype", dtype, "torch_dtype", dtype, "bos_token_id",
-        id_json(tokenizer ? bt_tokenizer_start_token(tokenizer) : -1, model->vocab), "eos_token_id",
+        id_json(tokenizer ? bt_tokenizer_bos(tokenizer) : -1, model->vocab), "eos_token_id",
         id_json(tokenizer ? bt_tokenizer_eos(tokenizer) : -1, model->vocab));
     return json_object_update_new(*out, common) == 0 ? BT_OK : BT_OUT_OF_MEMORY(err);
 }
@@ -145,7 +145,7 @@ static void complete_tokenizer_config(const bt_tokenizer *tokenizer, const char 
                                       json_t *file)
 {
     const bt_chat_layout *chat = bt_chat_layout_of(tokenizer);
-    int32_t start = bt_tokenizer_start_token(tokenizer);
+    int32_t start = bt_tokenizer_bos(tokenizer);
     bool has_template = bt_file_exists(bt_path_format("%s/chat_template.jinja", folder).text);
     json_t *defaults =
         json_pack("{ss so* so* so*}", "tokenizer_class", "PreTrainedTokenizerFast", "bos_token",

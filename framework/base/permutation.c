@@ -1,4 +1,4 @@
-#include "data/permutation.h"
+#include "base/permutation.h"
 
 #include <xxhash.h>
 
@@ -36,21 +36,21 @@ int64_t bt_permute(uint64_t key, int64_t count, int64_t index)
     return (int64_t)number;
 }
 
-uint64_t bt_shard_of(double fraction)
+uint64_t bt_share_of(double fraction)
 {
     return (uint64_t)(fraction * (double)(UINT64_C(1) << SHARE_BITS));
 }
 
-static int64_t taken_before(uint64_t share, int64_t draw)
+static int64_t taken_before(uint64_t share, int64_t sample_index)
 {
     unsigned __int128 half = UINT64_C(1) << (SHARE_BITS - 1);
-    return (int64_t)(((unsigned __int128)share * (uint64_t)draw + half) >> SHARE_BITS);
+    return (int64_t)(((unsigned __int128)share * (uint64_t)sample_index + half) >> SHARE_BITS);
 }
 
-bool bt_shard_takes(uint64_t share, int64_t *draw)
+bool bt_share_takes(uint64_t share, int64_t *sample_index)
 {
-    int64_t before = taken_before(share, *draw);
-    bool takes = taken_before(share, *draw + 1) > before;
-    *draw = takes ? before : *draw - before;
+    int64_t before = taken_before(share, *sample_index);
+    bool takes = taken_before(share, *sample_index + 1) > before;
+    *sample_index = takes ? before : *sample_index - before;
     return takes;
 }

@@ -1,4 +1,4 @@
-#include "data/stream.h"
+#include "base/stream.h"
 
 #include <fcntl.h>
 #include <stdbool.h>
@@ -12,16 +12,16 @@
 
 #include "base/files.h"
 
-enum { PACKED_BYTES = 128 << 10, GZIP_MAGIC = 0x088b1f, GZIP_WINDOW = MAX_WBITS + 16 };
+enum { COMPRESSED_BYTES = 128 << 10, GZIP_MAGIC = 0x088b1f, GZIP_WINDOW = MAX_WBITS + 16 };
 
 struct bt_stream {
     const char *path, *compression;
     FILE *file;
     z_stream gzip;
     ZSTD_DStream *zstd;
-    bool between_frames; /* where a packed file may end */
+    bool between_frames; /* where a compressed file may end */
     ZSTD_inBuffer input;
-    unsigned char packed[PACKED_BYTES];
+    unsigned char compressed[COMPRESSED_BYTES];
 };
 
 static bt_status choose_decoder(bt_stream *stream, uint32_t magic, bt_error *err)
@@ -87,12 +87,12 @@ static bt_status refuse(const bt_stream *stream, const char *cause, bt_error *er
                    stream->path, stream->compression, cause);
 }
 
-static bt_status unpack_gzip(bt_stream *stream, ZSTD_outBuffer *output, bt_error *err)
+static bt_status decompress_gzip(bt_stream *stream, ZSTD_outBuffer *output, bt_error *err)
 {
     z_stream *gzip = &stream->gzip;
     if (stream->between_frames)
         inflateReset(gzip);
-    gzip->next_in = stream->packed + stream->input.pos;
+    gzip->next_in = stream->compressed + stream->input.pos;
     gzip->avail_in = (uInt)(stream->input.size - stream->input.pos);
     gzip->next_out = (Bytef *)output->dst + output->pos;
     gzip->avail_out = (uInt)(output->size - output->pos);
@@ -105,7 +105,7 @@ static bt_status unpack_gzip(bt_stream *stream, ZSTD_outBuffer *output, bt_error
     return refuse(stream, gzip->msg ? gzip->msg : zError(result), err);
 }
 
-static bt_status unpack_zstd(bt_stream *stream, ZSTD_outBuffer *output, bt_error *err)
+static bt_status decompress_zstd(bt_stream *stream, ZSTD_outBuffer *output, bt_error *err)
 {
     size_t result = ZSTD_decompressStream(stream->zstd, output, &stream->input);
     stream->between_frames = result == 0;
@@ -124,12 +124,13 @@ bt_status bt_stream_read(bt_stream *stream, void *bytes, size_t size, size_t *go
     ZSTD_outBuffer output = {bytes, size, 0};
     for (*got = 0; *got < size; *got = output.pos) {
         if (stream->input.pos == stream->input.size) {
-            stream->input = (ZSTD_inBuffer){.src = stream->packed};
-            BT_TRY(err, read_file(stream, stream->packed, PACKED_BYTES, &stream->input.size, err));
+            stream->input = (ZSTD_inBuffer){.src = stream->compressed};
+            BT_TRY(err, read_file(stream, stream->compressed, COMPRESSED_BYTES, &stream->input.size,
+                                  err));
         }
         if (stream->input.size == 0 && stream->between_frames)
             break;
-        BT_TRY(err, (stream->zstd ? unpack_zstd : unpack_gzip)(stream, &output, err));
+        BT_TRY(err, (stream->zstd ? decompress_zstd : decompress_gzip)(stream, &output, err));
         if (stream->input.size == 0 && output.pos == *got && !stream->between_frames)
             return refuse(stream, "it ends too early", err);
     }

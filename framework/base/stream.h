@@ -1,4 +1,4 @@
-/* The bytes of a file from start to end, unpacked if it is gzip or zstd. */
+/* The bytes of a file from start to end, decompressed if it is gzip or zstd. */
 #ifndef BT_DATA_STREAM_H
 #define BT_DATA_STREAM_H
 

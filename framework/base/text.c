@@ -1,4 +1,4 @@
-#include "data/text.h"
+#include "base/text.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -18,6 +18,22 @@ size_t bt_utf8_next(const char *text, size_t length, int32_t *character)
     return used > 0 ? (size_t)used : 0;
 }
 
+size_t bt_utf8_previous(const char *text, size_t at)
+{
+    while (at > 0 && (text[--at] & 0xc0) == 0x80)
+        continue;
+    return at;
+}
+
+bool bt_is_whitespace(int32_t character)
+{
+    if (character < 0x80)
+        return character == ' ' || (character >= '\t' && character <= '\r');
+    utf8proc_category_t category = utf8proc_category(character);
+    return character == 0x85 ||
+           (category >= UTF8PROC_CATEGORY_ZS && category <= UTF8PROC_CATEGORY_ZP);
+}
+
 size_t bt_utf8_valid_length(const char *text, size_t length)
 {
     size_t at = 0;
@@ -35,32 +51,19 @@ bool bt_text_append(bt_text *text, const char *bytes, size_t length)
 {
     if (!BT_RESERVE(*text, text->count + length + 1))
         return false;
-    memcpy(text->items + text->count, bytes, length);
+    if (length)
+        memcpy(text->items + text->count, bytes, length);
     text->count += length;
     return true;
 }
 
-static size_t utf16_next(const unsigned char *bytes, size_t length, bool big, int32_t *character)
+const char *bt_text_encoding_of(const void *bytes, size_t size)
 {
-    if (length < 2)
-        return 0;
-    *character = bytes[!big] << 8 | bytes[big];
-    if ((*character & 0xf800) != 0xd800)
-        return 2;
-    int32_t low = length < 4 ? 0 : bytes[2 + !big] << 8 | bytes[2 + big];
-    if (*character >= 0xdc00 || (low & 0xfc00) != 0xdc00)
-        return 0;
-    *character = 0x10000 + ((*character & 0x3ff) << 10 | (low & 0x3ff));
-    return 4;
-}
-
-bt_text_encoding bt_text_encoding_of(const void *bytes, size_t size)
-{
-    if (size >= 2 && memcmp(bytes, "\xff\xfe", 2) == 0)
-        return BT_TEXT_UTF16_LITTLE;
-    if (size >= 2 && memcmp(bytes, "\xfe\xff", 2) == 0)
-        return BT_TEXT_UTF16_BIG;
-    return BT_TEXT_UTF8;
+    if (size >= 4 && (!memcmp(bytes, "\xff\xfe\0\0", 4) || !memcmp(bytes, "\0\0\xfe\xff", 4)))
+        return "UTF-32";
+    if (size >= 2 && (!memcmp(bytes, "\xff\xfe", 2) || !memcmp(bytes, "\xfe\xff", 2)))
+        return "UTF-16";
+    return NULL;
 }
 
 static bt_status read_raw(bt_text_reader *reader, size_t size, bt_error *err)
@@ -86,37 +89,46 @@ bt_status bt_text_open(const char *path, bt_text_reader *reader, bt_error *err)
     bt_text *raw = &reader->raw;
     BT_TRY(err, bt_stream_open(path, &reader->stream, err));
     BT_TRY(err, read_raw(reader, strlen(UTF8_MARK), err));
-    reader->encoding = bt_text_encoding_of(raw->items, raw->count);
-    if (reader->encoding != BT_TEXT_UTF8)
-        drop_raw(raw, 2);
-    else if (raw->count == strlen(UTF8_MARK) && memcmp(raw->items, UTF8_MARK, raw->count) == 0)
+    if (raw->count == strlen(UTF8_MARK) && memcmp(raw->items, UTF8_MARK, raw->count) == 0)
         drop_raw(raw, raw->count);
+    else
+        reader->may_have_mark = true;
     return BT_OK;
 }
 
 void bt_text_close(bt_text_reader *reader)
 {
     bt_stream_close(reader->stream);
+    if (reader->encoding)
+        iconv_close(reader->converter);
     free(reader->raw.items);
     *reader = (bt_text_reader){0};
+}
+
+static bt_status choose_encoding(bt_text_reader *reader, bt_error *err)
+{
+    const char *encoding = bt_text_encoding_of(reader->raw.items, reader->raw.count);
+    reader->may_have_mark = false;
+    if (encoding && (intptr_t)(reader->converter = iconv_open("UTF-8", encoding)) == -1)
+        return BT_FAIL(err, BT_FAILED, "cannot read %s as %s: %m", reader->path, encoding);
+    reader->encoding = encoding;
+    return BT_OK;
 }
 
 /* Appends the raw text's valid start as UTF-8, into room that is there. Returns the bytes used. */
 static size_t decode(const bt_text_reader *reader, bt_text *text)
 {
     const bt_text *raw = &reader->raw;
-    if (reader->encoding == BT_TEXT_UTF8) {
+    if (!reader->encoding) {
         size_t valid = bt_utf8_valid_length(raw->items, raw->count);
         bt_text_append(text, raw->items, valid);
         return valid;
     }
-    size_t at = 0;
-    int32_t character;
-    for (size_t used; (used = utf16_next((const unsigned char *)raw->items + at, raw->count - at,
-                                         reader->encoding == BT_TEXT_UTF16_BIG, &character));
-         at += used)
-        text->count += utf8proc_encode_char(character, (uint8_t *)text->items + text->count);
-    return at;
+    char *in = raw->items, *out = text->items + text->count;
+    size_t left = raw->count, room = text->capacity - text->count;
+    iconv(reader->converter, &in, &left, &out, &room);
+    text->count = (size_t)(out - text->items);
+    return raw->count - left;
 }
 
 static void unify_line_ends(bt_text_reader *reader, bt_text *text, size_t from)
@@ -139,9 +151,9 @@ static void unify_line_ends(bt_text_reader *reader, bt_text *text, size_t from)
 
 static bt_status refuse_encoding(const bt_text_reader *reader, bt_error *err)
 {
-    if (reader->encoding != BT_TEXT_UTF8)
-        return BT_FAIL(err, BT_BAD_INPUT, "%s:%lld: the UTF-16 text is damaged; save it as UTF-8",
-                       reader->path, (long long)reader->line);
+    if (reader->encoding)
+        return BT_FAIL(err, BT_BAD_INPUT, "%s:%lld: the %s text is damaged; save it as UTF-8",
+                       reader->path, (long long)reader->line, reader->encoding);
     return BT_FAIL(err, BT_BAD_INPUT,
                    "%s:%lld: byte 0x%02x is not UTF-8; convert the file, as with "
                    "`iconv -f WINDOWS-1252 -t UTF-8`",
@@ -170,19 +182,15 @@ static bt_status refuse_zeros(const bt_text_reader *reader, const char *text, si
 bt_status bt_text_read(bt_text_reader *reader, bt_text *text, bt_error *err)
 {
     size_t carried = reader->raw.count, from = text->count;
-    bool is_first_block = reader->blocks++ == 0;
     BT_TRY(err, read_raw(reader, BLOCK_BYTES, err));
     reader->ended = reader->raw.count - carried < BLOCK_BYTES;
+    if (reader->may_have_mark)
+        BT_TRY(err, choose_encoding(reader, err));
     /* Two bytes of UTF-16 become at most three. */
     if (!BT_RESERVE(*text, text->count + reader->raw.count / 2 * 3 + CHARACTER_BYTES_MAX))
         return BT_OUT_OF_MEMORY(err);
     drop_raw(&reader->raw, decode(reader, text));
     unify_line_ends(reader, text, from);
-    /* UTF-32's little-endian mark reads as UTF-16's and a zero. */
-    if (is_first_block && reader->encoding == BT_TEXT_UTF16_LITTLE && text->count > from &&
-        !text->items[from])
-        return BT_FAIL(err, BT_BAD_INPUT,
-                       "%s is UTF-32; convert it with `iconv -f UTF-32 -t UTF-8`", reader->path);
     BT_TRY(err, refuse_zeros(reader, text->items + from, text->count - from, err));
     bool valid = reader->raw.count < (reader->ended ? 1 : CHARACTER_BYTES_MAX);
     return valid ? BT_OK : refuse_encoding(reader, err);

@@ -12,10 +12,10 @@ uint64_t bt_keyed_hash(uint64_t key, uint64_t index);
 int64_t bt_permute(uint64_t key, int64_t count, int64_t index);
 
 /* A fraction from 0 to 1, in fixed point. */
-uint64_t bt_shard_of(double fraction);
+uint64_t bt_share_of(double fraction);
 
-/* Deals a share of all draws out evenly. Says whether *draw is among them, and changes it to its
- * number among the taken ones, or else among the others. */
-bool bt_shard_takes(uint64_t share, int64_t *draw);
+/* Picks an evenly spaced share of all samples. Says whether *sample_index is picked, and changes it
+ * to its index among the picked ones, or else among the others. */
+bool bt_share_takes(uint64_t share, int64_t *sample_index);
 
 #endif
