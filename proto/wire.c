@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 #include <zmq.h>
 
 #include "base/array.h"
@@ -166,13 +167,18 @@ bt_status bt_wire_decode(const void *frame, size_t size, const ProtobufCMessageD
 
 /* ZeroMQ gives the peer of a Unix socket as localhost:UID:GID:PID, and that of TCP as a number. A
  * peer may send a property of the same name in its greeting, but ZeroMQ's own comes first. */
-static int64_t sender_uid(const zmq_msg_t *frame)
+static int64_t sender_uid(const bt_wire *wire, const zmq_msg_t *frame)
 {
     static const char local[] = "localhost:";
     const char *address = zmq_msg_gets(frame, "Peer-Address");
-    if (!address || strncmp(address, local, strlen(local)) != 0)
+    if (wire->sender == BT_SENDER_UNKNOWN || !address ||
+        strncmp(address, local, strlen(local)) != 0)
         return -1;
-    return strtoll(address + strlen(local), NULL, 10);
+    int64_t peer = strtoll(address + strlen(local), NULL, 10);
+    if (wire->sender == BT_SENDER_IS_PEER)
+        return peer;
+    const char *client = zmq_msg_gets(frame, BT_WIRE_UID_PROPERTY);
+    return client && peer == geteuid() ? strtoll(client, NULL, 10) : -1;
 }
 
 bt_status bt_wire_receive(bt_wire *wire, bt_peer *peer, const ProtobufCMessageDescriptor *type,
@@ -188,7 +194,7 @@ bt_status bt_wire_receive(bt_wire *wire, bt_peer *peer, const ProtobufCMessageDe
     while (zmq_msg_recv(&frame, wire->socket, ZMQ_DONTWAIT) >= 0 && zmq_msg_more(&frame))
         continue;
     if (peer)
-        peer->uid = wire->is_relayed ? -1 : sender_uid(&frame);
+        peer->uid = sender_uid(wire, &frame);
     bt_status status = decode(zmq_msg_data(&frame), zmq_msg_size(&frame), type,
                               peer ? DECODED_REQUEST_BYTES_MAX : SIZE_MAX, message, err);
     zmq_msg_close(&frame);

@@ -15,9 +15,15 @@ enum { BT_WIRE_VERSION = 1, BT_WIRE_HEADER_BYTES = 4, BT_WIRE_REQUEST_BYTES_MAX 
     ((Bt__Request){PROTOBUF_C_MESSAGE_INIT(&bt__request__descriptor),                              \
                    .kind_case = BT__REQUEST__KIND_##KIND, __VA_ARGS__})
 
+/* The ZMTP property in which a relay gives the uid of its client. */
+#define BT_WIRE_UID_PROPERTY "X-Client-Uid"
+
+/* How a listening end learns the uid of a message's sender. */
+typedef enum { BT_SENDER_IS_PEER, BT_SENDER_NAMED_BY_RELAY, BT_SENDER_UNKNOWN } bt_wire_sender;
+
 typedef struct {
     void *context, *socket;
-    bool is_relayed; /* its Unix socket's peer is a relay, and says nothing of who sent a message */
+    bt_wire_sender sender;
 } bt_wire;
 
 /* Opens the coordinator's end, or adds an address to it. TCP is encrypted with CURVE, and so needs

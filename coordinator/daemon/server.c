@@ -9,18 +9,15 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "coordinator/daemon/access.h"
-#include "coordinator/daemon/listen.h"
 #include "coordinator/daemon/requests.h"
 #include "coordinator/daemon/scheduler.h"
 #include "coordinator/web/page.h"
-#include "proto/connections.h"
 
 enum {
     BUSY_TICK_MS = 100,
     IDLE_TICK_MS = 1000,
     MESSAGES_PER_TURN = 256, /* so that a flood of them cannot starve the scheduler */
-    OWN_DESCRIPTORS = 48,
-    PAGE_CONNECTIONS_MAX = 512,
+
 };
 
 static bt_status open_signals(bt_server *server, bt_error *err)
@@ -42,19 +39,22 @@ static bt_status take_home(bt_server *server, bt_error *err)
     if (server->lock < 0 || bt_lease_is_held_elsewhere(&server->home, &server->lease))
         return BT_OK;
     BT_TRY(err, bt_lease_draft(&server->home, &server->lease, err));
-    BT_TRY(err, bt_listen_on_network(server, err));
-    BT_TRY(err, bt_listen_for_page(server, err));
+    BT_TRY(err,
+           bt_endpoints_bind(&server->endpoints, &server->settings, server->lease.record, err));
     BT_TRY(err, bt_key_generate(&server->page_token, err));
     return bt_lease_take(&server->home, &server->lease, &server->holds_home, err);
 }
 
+static bt_status serve_endpoints(bt_server *server, bt_error *err)
+{
+    return bt_endpoints_serve(&server->endpoints, &server->settings, &server->home,
+                              server->lease.record, err);
+}
+
 bt_status bt_server_open(bt_server *server, bt_error *err)
 {
-    *server = (bt_server){.lock = -1,
-                          .signals = -1,
-                          .network_socket = -1,
-                          .page_socket = -1,
-                          .turn = PTHREAD_MUTEX_INITIALIZER};
+    *server = (bt_server){
+        .lock = -1, .signals = -1, .endpoints = BT_NO_ENDPOINTS, .turn = PTHREAD_MUTEX_INITIALIZER};
     BT_TRY(err, bt_coordinator_settings_read(&server->settings, err));
     BT_TRY(err, bt_home_prepare(&server->home, err));
     BT_TRY(err, open_signals(server, err));
@@ -62,29 +62,18 @@ bt_status bt_server_open(bt_server *server, bt_error *err)
     if (!server->holds_home)
         return BT_OK;
     BT_TRY(err, bt_ledger_open(&server->ledger, &server->home, &server->lease, err));
-    BT_TRY(err, bt_listen_on_machine(server, true, err));
-    /* TCP may take half of the descriptors, and the page a quarter, with a file for each of its
-     * connections. The rest are for the Unix sockets. */
-    size_t descriptors = bt_descriptors_available(OWN_DESCRIPTORS);
-    server->page_connections = BT_MIN(descriptors / 4 / 2, PAGE_CONNECTIONS_MAX);
-    return bt_relay_start(server->network_socket, server->home.relay_socket.text,
-                          descriptors / 2 / BT_RELAY_DESCRIPTORS, &server->relay, err);
+    return serve_endpoints(server, err);
 }
 
 void bt_server_close(bt_server *server)
 {
-    bt_wire_close(&server->wire);
-    bt_wire_close(&server->network);
-    bt_relay_stop(server->relay);
-    if (server->network_socket >= 0)
-        close(server->network_socket);
+    bt_endpoints_close(&server->endpoints);
     bt_ledger_close(&server->ledger);
     if (server->holds_home)
         bt_lease_give_up(&server->home, &server->lease);
     bt_message_free(server->lease.record);
     bt_strings_clear(&server->settings.allow);
-    if (server->page_socket >= 0)
-        close(server->page_socket);
+
     if (server->signals >= 0)
         close(server->signals);
     if (server->lock >= 0)
@@ -186,8 +175,7 @@ static bt_status tick(bt_server *server, bt_error *err)
 {
     if (bt_lease_keep(&server->home, &server->lease, err) != BT_OK)
         return server->lease.is_lost ? err->status : BT_OK;
-    /* Cleaners of /tmp remove old sockets. */
-    BT_TRY(err, bt_listen_on_machine(server, false, err));
+    BT_TRY(err, serve_endpoints(server, err));
     bt_ledger_maintain(&server->ledger, &(bt_error){0});
     bt_scheduler_advance(&server->ledger);
     return BT_OK;
@@ -202,15 +190,16 @@ static bt_status loop(bt_server *server, bt_error *err)
             next_tick = bt_clock_seconds() +
                         1e-3 * (server->ledger.queue.count ? BUSY_TICK_MS : IDLE_TICK_MS);
         }
-        zmq_pollitem_t sources[] = {{.socket = server->wire.socket, .events = ZMQ_POLLIN},
-                                    {.socket = server->network.socket, .events = ZMQ_POLLIN},
-                                    {.fd = server->signals, .events = ZMQ_POLLIN}};
+        zmq_pollitem_t sources[] = {
+            {.socket = server->endpoints.local.socket, .events = ZMQ_POLLIN},
+            {.socket = server->endpoints.network.socket, .events = ZMQ_POLLIN},
+            {.fd = server->signals, .events = ZMQ_POLLIN}};
         double wait_ms = 1e3 * (next_tick - bt_clock_seconds());
         pthread_mutex_unlock(&server->turn);
         zmq_poll(sources, BT_COUNT(sources), 1 + (long)BT_MAX(wait_ms, 0));
         pthread_mutex_lock(&server->turn);
         due = serve_signals(server);
-        bt_wire *wires[] = {&server->wire, &server->network};
+        bt_wire *wires[] = {&server->endpoints.local, &server->endpoints.network};
         for (size_t w = 0; w < BT_COUNT(wires); w++)
             for (int i = 0; i < MESSAGES_PER_TURN && bt_wire_wait(wires[w], 0); i++)
                 due |= serve_message(server, wires[w]);

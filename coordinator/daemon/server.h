@@ -4,23 +4,20 @@
 
 #include <pthread.h>
 
+#include "coordinator/daemon/endpoints.h"
 #include "coordinator/daemon/job_table.h"
 #include "coordinator/daemon/lease.h"
-#include "coordinator/daemon/relay.h"
-#include "coordinator/daemon/settings.h"
 
 typedef struct {
     bt_home home;
     bt_coordinator_settings settings;
-    int lock, signals, network_socket, page_socket; /* descriptors */
-    size_t page_connections;                        /* the most at once */
+    int lock, signals; /* descriptors */
     bt_lease lease;
     /* It ends with this process, since an open page goes on sending it to whoever has the port. */
     bt_key page_token;
     bool holds_home;
     bt_ledger ledger;
-    bt_wire wire, network; /* for this machine's clients, and for those that the relay brings */
-    bt_relay *relay;
+    bt_endpoints endpoints;
     pthread_mutex_t turn; /* the loop's, except while it waits */
     bool stopping;
 } bt_server;

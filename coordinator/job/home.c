@@ -28,8 +28,10 @@ static bt_status prepare_socket(bt_home *home, bt_error *err)
                        folder.text);
     home->socket = bt_path_format("%s/%016" PRIx64, folder.text,
                                   XXH64(home->folder.text, strlen(home->folder.text), 0));
-    home->relay_socket = home->socket; /* no longer, as a socket's path has little room */
-    home->relay_socket.text[strlen(home->relay_socket.text) - 1] = 'r';
+    /* Their names are no longer, as a socket's path has little room. */
+    home->local_backend = home->network_backend = home->socket;
+    home->local_backend.text[strlen(home->socket.text) - 1] = 'l';
+    home->network_backend.text[strlen(home->socket.text) - 1] = 'r';
     home->lock = bt_path_format("%s.lock", home->socket.text);
     home->address = bt_path_format("ipc://%s", home->socket.text);
     return BT_OK;

@@ -8,7 +8,7 @@ typedef struct {
     bt_path folder;          /* BT_HOME, made absolute */
     bt_path lock;            /* on local disk, held by the home's coordinator on this machine */
     bt_path socket, address; /* on local disk, and the same for each coordinator of the home */
-    bt_path relay_socket;    /* beside it, for what the coordinator receives over TCP */
+    bt_path local_backend, network_backend; /* ZeroMQ's sockets beside it, behind the relays */
 } bt_home;
 
 /* Creates the state folder and the socket's folder, for this account alone, where missing. */

@@ -175,14 +175,15 @@ bt_status bt_page_start(bt_server *server, bt_page **out, bt_error *err)
     bt_page *page = *out = calloc(1, sizeof *page);
     if (page && (page->curves = bt_curves_create())) {
         page->server = server;
-        bt_connections_init(&page->connections, server->page_connections);
-        page->daemon = MHD_start_daemon(
-            MHD_USE_AUTO_INTERNAL_THREAD | MHD_USE_ITC, 0, NULL, NULL, serve, page,
-            MHD_OPTION_LISTEN_SOCKET, server->page_socket, BT_HTTP_TRACKING(&page->connections),
-            MHD_OPTION_CONNECTION_TIMEOUT, IDLE_SECONDS, MHD_OPTION_END);
+        bt_connections_init(&page->connections, server->endpoints.page_connections);
+        page->daemon =
+            MHD_start_daemon(MHD_USE_AUTO_INTERNAL_THREAD | MHD_USE_ITC, 0, NULL, NULL, serve, page,
+                             MHD_OPTION_LISTEN_SOCKET, server->endpoints.page.socket,
+                             BT_HTTP_TRACKING(&page->connections), MHD_OPTION_CONNECTION_TIMEOUT,
+                             IDLE_SECONDS, MHD_OPTION_END);
     }
     if (page && page->daemon) {
-        server->page_socket = -1;
+        server->endpoints.page.socket = -1;
         return BT_OK;
     }
     bt_page_stop(page);

@@ -16,8 +16,9 @@ bt_status bt_private_folder_create(const char *path, bt_error *err)
     return BT_OK;
 }
 
-bt_status bt_private_file_replace(const char *path, const void *bytes, size_t size, bool is_durable,
-                                  bt_error *err)
+/* `publish` is rename() or link(). */
+static bt_status write_whole(const char *path, const void *bytes, size_t size, bool is_durable,
+                             int (*publish)(const char *, const char *), bt_error *err)
 {
     bt_path temporary = bt_path_format("%s.XXXXXX", path);
     int descriptor = mkostemp(temporary.text, O_CLOEXEC);
@@ -27,12 +28,23 @@ bt_status bt_private_file_replace(const char *path, const void *bytes, size_t si
     if (status == BT_OK && is_durable && fsync(descriptor) != 0)
         status = BT_FAIL(err, BT_FAILED, "cannot write %s: %m", path);
     if ((close(descriptor) != 0 && status == BT_OK) ||
-        (status == BT_OK && rename(temporary.text, path) != 0))
+        (status == BT_OK && publish(temporary.text, path) != 0))
         status = BT_FAIL(err, BT_FAILED, "cannot write %s: %m", path);
-    if (status != BT_OK)
+    if (status != BT_OK || publish == link)
         unlink(temporary.text);
     BT_TRY(err, status);
     return is_durable ? bt_folder_sync(dirname(temporary.text), err) : BT_OK;
+}
+
+bt_status bt_private_file_replace(const char *path, const void *bytes, size_t size, bool is_durable,
+                                  bt_error *err)
+{
+    return write_whole(path, bytes, size, is_durable, rename, err);
+}
+
+bt_status bt_private_file_create(const char *path, const void *bytes, size_t size, bt_error *err)
+{
+    return write_whole(path, bytes, size, true, link, err);
 }
 
 bt_path bt_state_folder(void)

@@ -9,8 +9,9 @@
 #include "base/output.h"
 #include "base/private.h"
 #include "base/units.h"
+#include "proto/listener.h"
 #include "worker/commands.h"
-#include "worker/serve/listener.h"
+#include "worker/serve/api_key.h"
 #include "worker/serve/server.h"
 #include "worker/tools/engine_flags.h"
 
@@ -23,7 +24,8 @@ typedef struct {
     bool no_key, json;
     bt_path usual_key_file;
     bt_engine_flags flags;
-    bt_door door;
+    bt_listener listener;
+    bt_path url;
     bt_model_server server;
 } command;
 
@@ -69,10 +71,30 @@ static bt_status parse(command *c, char **arguments, bool *helped, bt_error *err
     return bt_engine_flags_settle(&c->flags, err);
 }
 
-static bt_status open_door(command *c, bt_error *err)
+static bt_status open_listener(command *c, bt_error *err)
 {
-    BT_TRY(err, bt_door_open(c->host, c->port, &c->door, err));
-    if (c->no_key && !c->door.loopback)
+    if (c->port > UINT16_MAX)
+        return BT_FAIL(err, BT_BAD_INPUT, "--port takes a number from 0 to %d", UINT16_MAX);
+    bt_status status = bt_listen_tcp(c->host, AF_UNSPEC, c->port, &c->listener, err);
+    if (status != BT_OK)
+        return BT_FAIL(err, status, "%s; %s", err->message,
+                       status == BT_BAD_INPUT
+                           ? "give --host a name or address of this machine"
+                           : "give another --host or --port, or --port 0 for any free one");
+    char own_name[NI_MAXHOST] = "";
+    gethostname(own_name, sizeof own_name - 1);
+    const char *address = c->listener.address;
+    const char *host =
+        strcmp(address, "0.0.0.0") == 0 || strcmp(address, "::") == 0 ? own_name : c->host;
+    c->url = bt_path_format(strchr(host, ':') ? "http://[%s]:%d/v1" : "http://%s:%d/v1", host,
+                            (int)c->listener.port);
+    return BT_OK;
+}
+
+static bt_status load_key(command *c, bt_error *err)
+{
+    const char *address = c->listener.address;
+    if (c->no_key && strncmp(address, "127.", 4) != 0 && strcmp(address, "::1") != 0)
         return BT_FAIL(err, BT_BAD_INPUT, "--no-key is only for a loopback --host: leave one out");
     if (c->no_key)
         return BT_OK;
@@ -81,7 +103,7 @@ static bt_status open_door(command *c, bt_error *err)
         c->usual_key_file = bt_path_format("%s/serve.key", bt_state_folder().text);
         c->key_file = c->usual_key_file.text;
     }
-    return bt_door_key(c->key_file, &c->server.key, err);
+    return bt_api_key_load(c->key_file, &c->server.key, err);
 }
 
 static bt_status announce(const command *c, bt_error *err)
@@ -101,12 +123,12 @@ static bt_status announce(const command *c, bt_error *err)
     bt_status status = BT_OK;
     if (c->json)
         status =
-            bt_print_json(json_pack("{ss ss so? sI sI}", "url", c->door.url.text, "model",
+            bt_print_json(json_pack("{ss ss so? sI sI}", "url", c->url.text, "model",
                                     c->server.name, "key_file", json_string(c->key_file), "context",
                                     (json_int_t)engine->context, "cache_tokens", cache),
                           err);
     else
-        puts(c->door.url.text);
+        puts(c->url.text);
     return status == BT_OK ? bt_stdout_flush(err) : status;
 }
 
@@ -152,11 +174,12 @@ static bt_status serve(command *c, char **arguments, bt_error *err)
         return BT_OK;
     bt_model_server *server = &c->server;
     BT_TRY(err, bt_engine_open(&server->engine, c->model, err));
-    BT_TRY(err, open_door(c, err));
+    BT_TRY(err, open_listener(c, err));
+    BT_TRY(err, load_key(c, err));
     BT_TRY(err, bt_engine_start(&server->engine, &c->flags.options, err));
     BT_TRY(err, bt_decoder_warm_up(server->engine.decoder, err));
-    BT_TRY(err, bt_routes_start(server, c->door.socket, err));
-    c->door.socket = -1;
+    BT_TRY(err, bt_routes_start(server, c->listener.socket, err));
+    c->listener.socket = -1;
     server->created = (int64_t)bt_clock_date();
     static const int stops[] = {SIGINT, SIGTERM, SIGUSR1};
     for (size_t i = 0; i < BT_COUNT(stops); i++)
@@ -187,13 +210,12 @@ int bt_serve_command(char **arguments)
         .host = "127.0.0.1",
         .port = 8000,
         .flags = BT_ENGINE_DEFAULTS("auto"),
-        .door.socket = -1,
+        .listener.socket = -1,
         .server.max_requests = 512,
     };
     bt_error err = {0};
     bt_status status = serve(&c, arguments, &err);
     stop(&c.server);
-    if (c.door.socket >= 0)
-        close(c.door.socket);
+    bt_listener_close(&c.listener);
     return status == BT_OK ? BT_EXIT_DONE : bt_error_report(&err);
 }
