@@ -1,7 +1,6 @@
 #include "proto/keys.h"
 
 #include <string.h>
-#include <strings.h>
 #include <sys/random.h>
 #include <zmq.h>
 
@@ -57,11 +56,4 @@ bool bt_secret_matches(const char *secret, const char *offered)
     for (size_t i = 0; i < length; i++)
         difference |= secret[i] ^ offered[i];
     return difference == 0;
-}
-
-bool bt_bearer_matches(const char *secret, const char *header)
-{
-    static const char scheme[] = "Bearer ";
-    return header && strncasecmp(header, scheme, strlen(scheme)) == 0 &&
-           bt_secret_matches(secret, header + strlen(scheme));
 }

@@ -20,7 +20,4 @@ bool bt_key_decode(const char *text, uint8_t bytes[BT_KEY_BYTES]);
 /* Takes as long wherever the two differ. An empty secret matches nothing. */
 bool bt_secret_matches(const char *secret, const char *offered);
 
-/* The same for HTTP's Authorization header, "Bearer SECRET", which may be NULL. */
-bool bt_bearer_matches(const char *secret, const char *header);
-
 #endif

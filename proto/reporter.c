@@ -40,6 +40,15 @@ void bt_reporter_step(bt_reporter *reporter, const bt_step_report *report)
 {
     if (!reporter)
         return;
+    size_t count = report->named.count;
+    Bt__Metric **pointers =
+        count ? malloc(count * (sizeof(Bt__Metric *) + sizeof(Bt__Metric))) : NULL;
+    for (size_t i = 0; pointers && i < count; i++) {
+        pointers[i] = (Bt__Metric *)(pointers + count) + i;
+        *pointers[i] =
+            (Bt__Metric){PROTOBUF_C_MESSAGE_INIT(&bt__metric__descriptor),
+                         (char *)report->named.items[i].name, report->named.items[i].value};
+    }
     Bt__Step step = {
         .base = PROTOBUF_C_MESSAGE_INIT(&bt__step__descriptor),
         .step = report->step,
@@ -55,11 +64,14 @@ void bt_reporter_step(bt_reporter *reporter, const bt_step_report *report)
         .validation_loss = report->validation_loss,
         .utilisation = report->utilisation,
         .straggling = report->straggling,
+        .n_metrics = pointers ? count : 0,
+        .metrics = pointers,
     };
     Bt__Report message = reporter->blank;
     message.kind_case = BT__REPORT__KIND_STEP;
     message.step = &step;
     send_report(reporter, &message);
+    free(pointers);
 }
 
 void bt_reporter_checkpoint(bt_reporter *reporter, int64_t step)

@@ -6,6 +6,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+#include "base/metrics.h"
 #include "proto/wire.h"
 
 typedef struct bt_reporter bt_reporter;
@@ -16,6 +17,7 @@ typedef struct {
     bool validated;
     double validation_loss;
     double utilisation, straggling;
+    bt_metric_list named; /* borrowed */
 } bt_step_report;
 
 /* Borrows the charter. NULL if there is none, or if no coordinator knows the job. */

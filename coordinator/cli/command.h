@@ -6,7 +6,7 @@
 #include "base/json.h"
 
 typedef struct {
-    const char *operand, *stop_at; /* or NULL */
+    const char *operand, *stop_at, *sort, *name; /* or NULL */
     bt_words operands, overrides, sweeps;
     bool wait, dry_run, allow_change, profile, follow, all, reference, slurm, json;
     int exit_status; /* what the command leaves, if it does not fail */

@@ -6,8 +6,7 @@
 
 #include "coordinator/cli/client.h"
 #include "coordinator/cli/command.h"
-#include "coordinator/daemon/access.h"
-#include "coordinator/daemon/shown_runs.h"
+#include "coordinator/web/shown_runs.h"
 
 static bool is_job_id(const char *word)
 {

@@ -1,6 +1,7 @@
 /* The commands that show jobs: jobs, status, logs and watch. */
 #include <inttypes.h>
 #include <math.h>
+#include <stdlib.h>
 #include <string.h>
 #include <time.h>
 #include <utf8proc.h>
@@ -41,11 +42,12 @@ static int columns_of(const char *text)
 }
 
 static void print_row(const char *id, const char *name, int name_columns, const char *state,
-                      const char *step, const char *loss, const char *submitted, const char *reason)
+                      const char *step, const char *loss, const char *validation_loss,
+                      const char *submitted, const char *reason)
 {
-    printf("%5s  %s%*s  %-9s  %13s  %7s  %s%s%s\n", id, name,
-           BT_MAX(name_columns - columns_of(name), 0), "", state, step, loss, submitted,
-           *reason ? "  " : "", reason);
+    printf("%5s  %s%*s  %-9s  %13s  %7s  %8s  %s%s%s\n", id, name,
+           BT_MAX(name_columns - columns_of(name), 0), "", state, step, loss, validation_loss,
+           submitted, *reason ? "  " : "", reason);
 }
 
 static void print_table(const Bt__Reply *reply)
@@ -54,7 +56,8 @@ static void print_table(const Bt__Reply *reply)
     for (size_t i = 0; i < reply->n_jobs; i++)
         name_columns =
             BT_MAX(name_columns, BT_MIN(columns_of(reply->jobs[i]->name), NAME_COLUMNS_MAX));
-    print_row("ID", "NAME", name_columns, "STATE", "STEP", "LOSS", "SUBMITTED       ", "REASON");
+    print_row("ID", "NAME", name_columns, "STATE", "STEP", "LOSS", "VAL_LOSS", "SUBMITTED       ",
+              "REASON");
     for (size_t i = 0; i < reply->n_jobs; i++) {
         const Bt__Job *job = reply->jobs[i];
         /* What follows a semicolon is the remedy, which `bt status` shows. */
@@ -62,8 +65,8 @@ static void print_table(const Bt__Reply *reply)
         print_row(bt_path_format("%" PRId64, job->id).text, bt_printable(job->name).text,
                   name_columns, bt_state_name(job->state),
                   bt_path_format("%" PRId64 "/%" PRId64, job->step, job->steps).text,
-                  loss_text(job->loss).text, time_text(job->submitted_at).text,
-                  bt_printable(cause.text).text);
+                  loss_text(job->loss).text, loss_text(job->validation_loss).text,
+                  time_text(job->submitted_at).text, bt_printable(cause.text).text);
     }
 }
 
@@ -75,17 +78,83 @@ static json_t *jobs_to_json(const Bt__Reply *reply)
     return list;
 }
 
+typedef struct {
+    const ProtobufCFieldDescriptor *field;
+    int direction;
+} order;
+
+static bt_status parse_order(const char *key, order *out, bt_error *err)
+{
+    const char *name = key + (*key == '-');
+    name = !strcmp(name, "mfu")            ? "utilisation"
+           : !strcasecmp(name, "val_loss") ? "validation_loss"
+                                           : name;
+    *out = (order){protobuf_c_message_descriptor_get_field_by_name(&bt__job__descriptor, name),
+                   *key == '-' ? -1 : 1};
+    if (!out->field)
+        return BT_FAIL(err, BT_BAD_INPUT,
+                       "--sort %s: a job has no such key; give validation_loss, loss, name, or "
+                       "another key of `bt status --json`",
+                       key);
+    return BT_OK;
+}
+
+static double number_of(const Bt__Job *job, const ProtobufCFieldDescriptor *field)
+{
+    const void *value = bt_job_field(job, field);
+    return field->type == PROTOBUF_C_TYPE_DOUBLE  ? *(const double *)value
+           : field->type == PROTOBUF_C_TYPE_INT64 ? (double)*(const int64_t *)value
+                                                  : *(const Bt__State *)value;
+}
+
+/* Unknown values come last in either direction, and ties go by id. */
+static int compare_jobs(const void *first, const void *second, void *opaque)
+{
+    const order *by = opaque;
+    const Bt__Job *a = *(Bt__Job *const *)first, *b = *(Bt__Job *const *)second;
+    int result;
+    if (by->field->type == PROTOBUF_C_TYPE_STRING) {
+        result = by->direction * strverscmp(*(char **)bt_job_field(a, by->field),
+                                            *(char **)bt_job_field(b, by->field));
+    } else {
+        double x = number_of(a, by->field), y = number_of(b, by->field);
+        result = isnan(x) || isnan(y) ? !isnan(y) - !isnan(x) : by->direction * ((x > y) - (x < y));
+    }
+    return result ? result : (a->id > b->id) - (a->id < b->id);
+}
+
+static void keep_named(Bt__Reply *reply, const char *text)
+{
+    size_t kept = 0;
+    for (size_t i = 0; i < reply->n_jobs; i++) {
+        if (strstr(reply->jobs[i]->name, text))
+            reply->jobs[kept++] = reply->jobs[i];
+        else
+            bt_message_free(reply->jobs[i]);
+    }
+    reply->n_jobs = kept;
+}
+
 bt_status bt_command_jobs(bt_invocation *call, bt_error *err)
 {
+    order by = {0};
+    if (call->sort)
+        BT_TRY(err, parse_order(call->sort, &by, err));
     Bt__JobQuery query = BT__JOB_QUERY__INIT;
-    query.limit = call->all || call->json ? 0 : RECENT_JOBS;
+    query.limit = call->all || call->json || call->sort || call->name ? 0 : RECENT_JOBS;
     Bt__Reply *reply;
     BT_TRY(err, bt_client_call(&BT_REQUEST(QUERY, .query = &query), &reply, err));
+    if (call->name)
+        keep_named(reply, call->name);
+    if (by.field && reply->n_jobs)
+        qsort_r(reply->jobs, reply->n_jobs, sizeof(Bt__Job *), compare_jobs, &by);
     bt_status status = BT_OK;
     if (call->json)
         status = bt_print_json(jobs_to_json(reply), err);
     else if (reply->n_jobs)
         print_table(reply);
+    else if (call->name)
+        bt_log(BT_LOG_INFO, "no job's name contains '%s'", call->name);
     else
         bt_log(BT_LOG_INFO, "there are no jobs yet; `bt-submit SPEC` adds one");
     bt_message_free(reply);

@@ -1,19 +1,10 @@
 #include "coordinator/daemon/access.h"
 
-#include <inttypes.h>
-#include <pwd.h>
 #include <string.h>
 #include <unistd.h>
 
 #include "coordinator/daemon/munge.h"
-
-bt_path bt_account_name(int64_t uid)
-{
-    struct passwd entry, *account = NULL;
-    char texts[16 << 10];
-    getpwuid_r((uid_t)uid, &entry, texts, sizeof texts, &account);
-    return account ? bt_path_format("%s", account->pw_name) : bt_path_format("%" PRId64, uid);
-}
+#include "coordinator/job/job.h"
 
 static bt_status identify(const Bt__Lease *lease, const bt_peer *peer, const char *credential,
                           int64_t *uid, bt_error *err)

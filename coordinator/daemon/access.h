@@ -9,7 +9,4 @@
 bt_status bt_access_check(const bt_coordinator_settings *settings, const Bt__Lease *lease,
                           const bt_peer *peer, const char *credential, int64_t *uid, bt_error *err);
 
-/* Its name, or its number if it has none. */
-bt_path bt_account_name(int64_t uid);
-
 #endif

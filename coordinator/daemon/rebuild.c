@@ -10,7 +10,6 @@
 
 #include "base/log.h"
 #include "base/private.h"
-#include "coordinator/daemon/access.h"
 #include "coordinator/job/progress.h"
 #include "coordinator/launchers/launcher.h"
 #include "spec/secrets.h"

@@ -97,13 +97,26 @@ static bt_status answer(bt_server *server, int64_t uid, const Bt__Request *reque
     return BT_OK;
 }
 
-bt_status bt_server_ask(bt_server *server, const Bt__Request *request, bt_job_list *jobs,
-                        bt_error *err)
+/* The dashboard's thread calls this and the next, between two turns of the loop. */
+static bt_status answer_page(void *context, const Bt__Request *request, bt_job_list *jobs,
+                             bt_error *err)
 {
+    bt_server *server = context;
     pthread_mutex_lock(&server->turn);
     bt_status status = answer(server, geteuid(), request, jobs, err);
     pthread_mutex_unlock(&server->turn);
     return status;
+}
+
+static bt_latest_metrics copy_metrics(void *context, int64_t id)
+{
+    bt_server *server = context;
+    pthread_mutex_lock(&server->turn);
+    const bt_active_job *job = bt_ledger_find_active(&server->ledger, id);
+    bt_latest_metrics copy = job ? job->metrics : (bt_latest_metrics){0};
+    copy.values = json_deep_copy(copy.values);
+    pthread_mutex_unlock(&server->turn);
+    return copy;
 }
 
 static Bt__Page describe_page(const bt_server *server, int64_t uid)
@@ -212,7 +225,14 @@ bt_status bt_server_run(bt_server *server, bt_error *err)
 {
     bt_log(BT_LOG_INFO, "coordinator %d listens at %s", (int)getpid(), server->home.address.text);
     bt_page *page;
-    BT_TRY(err, bt_page_start(server, &page, err));
+    const bt_web_backend backend = {&server->home,
+                                    server->page_token.text,
+                                    server->lease.record->metrics_token,
+                                    answer_page,
+                                    copy_metrics,
+                                    server};
+    BT_TRY(err, bt_page_start(backend, &server->endpoints.page, server->endpoints.page_connections,
+                              &page, err));
     pthread_mutex_lock(&server->turn);
     bt_status status = loop(server, err);
     pthread_mutex_unlock(&server->turn);

@@ -30,9 +30,4 @@ void bt_server_close(bt_server *server);
 /* Returns when asked to, by a request, TERM or INT, or when its home is removed or taken over. */
 bt_status bt_server_run(bt_server *server, bt_error *err);
 
-/* For the page's thread: answers a request of the coordinator's own account, between two turns of
- * the loop. The caller clears the list either way. */
-bt_status bt_server_ask(bt_server *server, const Bt__Request *request, bt_job_list *jobs,
-                        bt_error *err);
-
 #endif

@@ -292,14 +292,6 @@ bt_status bt_store_find_by_token(bt_store *store, const char *token, bt_job_list
     return read_jobs(store, query, jobs, err);
 }
 
-void bt_job_list_clear(bt_job_list *jobs)
-{
-    BT_EACH(job, *jobs)
-        bt_message_free(*job);
-    free(jobs->items);
-    *jobs = (bt_job_list){0};
-}
-
 bt_status bt_store_save_submission(bt_store *store, int64_t id, const Bt__Submission *submission,
                                    bt_error *err)
 {

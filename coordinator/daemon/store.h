@@ -6,7 +6,6 @@
 #include "coordinator/job/job.h"
 
 typedef struct bt_store bt_store;
-typedef BT_ARRAY(Bt__Job *) bt_job_list;
 
 /* Creates the database or brings it up to date. The caller closes *out, even after a failure. */
 bt_status bt_store_open(const char *path, bt_store **out, bt_error *err);
@@ -36,7 +35,6 @@ bt_status bt_store_find(bt_store *store, int64_t id, bt_job_list *jobs, bt_error
 bt_status bt_store_list(bt_store *store, int64_t limit, bt_job_list *jobs, bt_error *err);
 bt_status bt_store_find_by_token(bt_store *store, const char *token, bt_job_list *jobs,
                                  bt_error *err);
-void bt_job_list_clear(bt_job_list *jobs);
 
 /* A job's latest submission is kept until it succeeds or is cancelled; its token for good. */
 bt_status bt_store_save_submission(bt_store *store, int64_t id, const Bt__Submission *submission,

@@ -9,7 +9,6 @@
 
 #include "base/clock.h"
 #include "base/log.h"
-#include "coordinator/daemon/access.h"
 #include "coordinator/daemon/rebuild.h"
 #include "coordinator/daemon/reserve.h"
 #include "coordinator/launchers/launcher.h"

@@ -14,6 +14,7 @@ void bt_active_job_release(bt_active_job *job)
 {
     bt_message_free(job->record);
     bt_message_free(job->submission);
+    json_decref(job->metrics.values);
     bt_message_free(job->standing);
 }
 
@@ -49,6 +50,8 @@ void bt_active_job_take_report(bt_active_job *job, const Bt__Report *report)
         return;
     if (report->kind_case != BT__REPORT__KIND_STANDING) {
         bt_progress_apply(record, report);
+        if (report->kind_case == BT__REPORT__KIND_STEP && report->step)
+            bt_latest_metrics_update(&job->metrics, report->step);
         record->reported_at = bt_clock_date();
         job->read_run_at = bt_clock_seconds() + QUIET_SECONDS;
         return;
@@ -69,6 +72,7 @@ void bt_active_job_refresh(bt_active_job *job)
     if (job->standing && job->standing->state == BT__STATE__RUNNING &&
         bt_clock_seconds() >= job->read_run_at) {
         bt_progress_read_run(record);
+        bt_latest_metrics_read(&job->metrics, record->output);
         job->read_run_at = bt_clock_seconds() + QUIET_SECONDS;
     }
 }

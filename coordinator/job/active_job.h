@@ -4,6 +4,7 @@
 #define BT_COORDINATOR_JOB_ACTIVE_JOB_H
 
 #include "coordinator/job/job_folder.h"
+#include "coordinator/job/latest_metrics.h"
 
 /* What squeue last said. */
 typedef struct {
@@ -20,6 +21,7 @@ typedef struct {
     Bt__Submission *submission;
     Bt__Standing *standing; /* or NULL */
     bt_sighting sighting;
+    bt_latest_metrics metrics;
     Bt__State passed_wish;
     int futile_starts; /* by this coordinator, since the last attempt began */
     double look_at, start_at, read_run_at, readmit_at;

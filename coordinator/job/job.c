@@ -2,6 +2,7 @@
 
 #include <inttypes.h>
 #include <math.h>
+#include <pwd.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -24,6 +25,22 @@ Bt__Job *bt_job_create(void)
     job->grad_norm = job->lr = job->utilisation = job->straggling = NAN;
     job->advanced_at = job->checkpointed_at = NAN;
     return job;
+}
+
+void bt_job_list_clear(bt_job_list *jobs)
+{
+    BT_EACH(job, *jobs)
+        bt_message_free(*job);
+    free(jobs->items);
+    *jobs = (bt_job_list){0};
+}
+
+bt_path bt_account_name(int64_t uid)
+{
+    struct passwd entry, *account = NULL;
+    char texts[16 << 10];
+    getpwuid_r((uid_t)uid, &entry, texts, sizeof texts, &account);
+    return account ? bt_path_format("%s", account->pw_name) : bt_path_format("%" PRId64, uid);
 }
 
 void bt_job_set_text(char **field, const char *text)
@@ -90,6 +107,7 @@ json_t *bt_job_to_json(const Bt__Job *job)
         json_t *value = field_to_json(job, field); /* none for NaN */
         json_object_set_new(object, field->name, value ? value : json_null());
     }
+    json_object_set(object, "mfu", json_object_get(object, "utilisation")); /* its released name */
     return object;
 }
 

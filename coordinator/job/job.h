@@ -10,6 +10,12 @@
 /* NULL if memory runs out. Free it with bt_message_free(). */
 Bt__Job *bt_job_create(void);
 
+typedef BT_ARRAY(Bt__Job *) bt_job_list;
+void bt_job_list_clear(bt_job_list *jobs);
+
+/* An account's name, or its number if it has none. */
+bt_path bt_account_name(int64_t uid);
+
 /* Replaces a text field of a job, or of any unpacked message. Out of memory, it is left empty. */
 void bt_job_set_text(char **field, const char *text);
 

@@ -3,10 +3,12 @@
 #ifndef BT_COORDINATOR_JOB_METRICS_FILE_H
 #define BT_COORDINATOR_JOB_METRICS_FILE_H
 
+#include <jansson.h>
 #include <stdbool.h>
 #include <stdint.h>
 #include <sys/types.h>
 
+/* The fixed fields. */
 typedef enum {
     BT_METRIC_STEP,
     BT_METRIC_TOKENS,
@@ -22,11 +24,19 @@ typedef enum {
 
 const char *bt_metric_name(bt_metric metric);
 
+enum { BT_SELECTED_METRICS_MAX = 12 };
+
 typedef struct {
     int64_t step;
-    double values[BT_METRIC_COUNT]; /* NaN for those that the line lacks */
-    off_t offset;                   /* of its first byte */
+    double values[BT_METRIC_COUNT];           /* NaN for those that the line lacks */
+    double selected[BT_SELECTED_METRICS_MAX]; /* likewise, in the order of bt_metrics_select() */
+    uint64_t names_hash;                      /* of its named metrics' names; 0 if it has none */
+    off_t offset;                             /* of its first byte */
+    const char *text;                         /* until the file's next call */
 } bt_metric_line;
+
+/* An object of the line's named metrics, or NULL. It is far slower than reading the line. */
+json_t *bt_metric_line_named(const bt_metric_line *line);
 
 typedef struct bt_metrics_file bt_metrics_file;
 
@@ -36,6 +46,12 @@ void bt_metrics_close(bt_metrics_file *file);
 
 off_t bt_metrics_size(const bt_metrics_file *file);
 double bt_metrics_changed_at(const bt_metrics_file *file);
+
+/* Borrows the names of metrics, fixed or named, whose values each line then gives. */
+void bt_metrics_select(bt_metrics_file *file, const char *const *names, size_t count);
+
+/* Goes back from the end by some dozens of lines, or hundreds of short ones. */
+void bt_metrics_seek_tail(bt_metrics_file *file);
 
 /* Any offset will do: what is not a whole line with a step is passed over. */
 void bt_metrics_seek(bt_metrics_file *file, off_t offset);

@@ -1,6 +1,5 @@
 #include "coordinator/job/progress.h"
 
-#include <dirent.h>
 #include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
@@ -9,8 +8,6 @@
 
 #include "base/clock.h"
 #include "coordinator/job/metrics_file.h"
-
-enum { TAIL_BYTES = 128 << 10 };
 
 static const double STEP_TIME_SMOOTHING = 0.1;
 
@@ -46,7 +43,7 @@ void bt_progress_apply(Bt__Job *job, const Bt__Report *report)
 static void apply_last_metrics(Bt__Job *job)
 {
     bt_metrics_file *file = bt_metrics_open(job->output);
-    bt_metrics_seek(file, bt_metrics_size(file) - TAIL_BYTES);
+    bt_metrics_seek_tail(file);
     for (bt_metric_line line; bt_metrics_next(file, &line);) {
         const double *values = line.values;
         apply_step(
@@ -72,18 +69,17 @@ bt_steps bt_checkpoint_steps(const char *output)
     bt_steps steps = {0};
     bt_path path = bt_path_format("%s/checkpoints", output);
     bt_path_refresh(path.text);
-    DIR *folder = opendir(path.text);
-    if (!folder)
-        return steps;
-    for (const struct dirent *entry; (entry = readdir(folder));) {
-        if (strncmp(entry->d_name, prefix, strlen(prefix)) != 0)
+    bt_names_list names = {0};
+    bt_folder_list(path.text, &names, &(bt_error){0});
+    BT_EACH(name, names) {
+        if (strncmp(*name, prefix, strlen(prefix)) != 0)
             continue;
         char *end;
-        int64_t step = strtoll(entry->d_name + strlen(prefix), &end, 10);
+        int64_t step = strtoll(*name + strlen(prefix), &end, 10);
         if (!*end && !BT_PUSH(steps, step))
             break;
     }
-    closedir(folder);
+    bt_names_list_release(&names);
     return steps;
 }
 

@@ -18,6 +18,7 @@
     X(icon_svg, "/icon.svg", PAGE "icon.svg", "image/svg+xml")                                     \
     X(library_js, "/chart.min.js", CHART_JS, "text/javascript")                                    \
     SCRIPT(X, api)                                                                                 \
+    SCRIPT(X, axes)                                                                                \
     SCRIPT(X, board)                                                                               \
     SCRIPT(X, chart)                                                                               \
     SCRIPT(X, compare)                                                                             \
@@ -26,6 +27,7 @@
     SCRIPT(X, format)                                                                              \
     SCRIPT(X, list)                                                                                \
     SCRIPT(X, main)                                                                                \
+    SCRIPT(X, named)                                                                               \
     SCRIPT(X, panels)                                                                              \
     SCRIPT(X, run)                                                                                 \
     SCRIPT(X, widgets)

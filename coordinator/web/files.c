@@ -1,4 +1,5 @@
-/* The routes that read a run's files. */
+#include "coordinator/web/files.h"
+
 #include <fcntl.h>
 #include <math.h>
 #include <stdlib.h>
@@ -6,11 +7,12 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "base/metrics.h"
 #include "base/nfs.h"
 #include "coordinator/job/attempts.h"
+#include "coordinator/job/job_folder.h"
 #include "coordinator/job/metrics_file.h"
 #include "coordinator/job/progress.h"
-#include "coordinator/web/call.h"
 #include "spec/spec.h"
 
 enum { POINTS = 500, POINTS_MAX = 4096, SPARKLINE_POINTS = 32, SPEC_BYTES_MAX = 1 << 20 };
@@ -62,13 +64,32 @@ void bt_web_describe_files(const Bt__Job *job, json_t *description)
     json_decref(files);
 }
 
+/* Counts past the limit, so that too many can be refused. */
+static enum MHD_Result add_metric(void *opaque, enum MHD_ValueKind kind, const char *key,
+                                  const char *value)
+{
+    (void)kind;
+    bt_curve_query *query = opaque;
+    if (value && strcmp(key, "metric") == 0 && query->metric_count++ < BT_SELECTED_METRICS_MAX)
+        query->metrics[query->metric_count - 1] = value;
+    return MHD_YES;
+}
+
 bt_status bt_route_curves(bt_web_call *call, bt_error *err)
 {
-    bt_curve_range range = {0, INT64_MAX, POINTS};
-    BT_TRY(err, bt_web_number(call, "from", 0, INT64_MAX, &range.from, err));
-    BT_TRY(err, bt_web_number(call, "to", range.from, INT64_MAX, &range.to, err));
-    BT_TRY(err, bt_web_number(call, "points", 1, POINTS_MAX, &range.points, err));
-    return bt_web_send_json(call, bt_curves_to_json(call->curves, call->job->output, range));
+    bt_curve_query query = {.to = INT64_MAX, .points = POINTS};
+    MHD_get_connection_values(call->connection, MHD_GET_ARGUMENT_KIND, add_metric, &query);
+    if (query.metric_count > BT_SELECTED_METRICS_MAX)
+        return BT_FAIL(err, BT_BAD_INPUT, "metric may be given up to %d times",
+                       BT_SELECTED_METRICS_MAX);
+    for (size_t i = 0; i < query.metric_count; i++)
+        if (strlen(query.metrics[i]) > BT_METRIC_NAME_BYTES_MAX)
+            return BT_FAIL(err, BT_BAD_INPUT, "metric takes a name of up to %d bytes",
+                           BT_METRIC_NAME_BYTES_MAX);
+    BT_TRY(err, bt_web_number(call, "from", 0, INT64_MAX, &query.from, err));
+    BT_TRY(err, bt_web_number(call, "to", query.from, INT64_MAX, &query.to, err));
+    BT_TRY(err, bt_web_number(call, "points", 1, POINTS_MAX, &query.points, err));
+    return bt_web_send_json(call, bt_curves_to_json(call->curves, call->job->output, &query));
 }
 
 bt_status bt_route_sparkline(bt_web_call *call, bt_error *err)

@@ -1,11 +1,13 @@
-/* The routes that show jobs' records, and those that change them. */
+#include "coordinator/web/records.h"
+
 #include <stdlib.h>
 
 #include "base/clock.h"
-#include "coordinator/daemon/shown_runs.h"
 #include "coordinator/job/progress.h"
-#include "coordinator/web/call.h"
-#include "coordinator/web/prometheus.h"
+#include "coordinator/web/files.h"
+#include "coordinator/web/job_series.h"
+#include "coordinator/web/shown_runs.h"
+#include "proto/prometheus.h"
 
 enum { STOPPED_JOBS_LISTED = 200, STOPPED_JOBS_LISTED_MAX = 1000000 };
 
@@ -15,7 +17,8 @@ static bt_status query(const bt_web_call *call, int64_t id, int64_t limit, bt_jo
     Bt__JobQuery question = BT__JOB_QUERY__INIT;
     question.id = id;
     question.limit = limit;
-    return bt_server_ask(call->server, &BT_REQUEST(QUERY, .query = &question), jobs, err);
+    return call->backend->ask(call->backend->context, &BT_REQUEST(QUERY, .query = &question), jobs,
+                              err);
 }
 
 bt_status bt_web_find_run(bt_web_call *call, bt_error *err)
@@ -28,14 +31,9 @@ bt_status bt_web_find_run(bt_web_call *call, bt_error *err)
             call->job = bt_message_copy(&jobs.items[0]->base);
         bt_job_list_clear(&jobs);
     } else if (call->is_owner) {
-        call->job = bt_shown_run_read(&call->server->home, call->id);
+        call->job = bt_shown_run_read(call->backend->home, call->id);
     }
     return call->job ? BT_OK : BT_FAIL(err, BT_BAD_INPUT, "there is no run '%s'", call->id);
-}
-
-bool bt_web_may_open_files(const bt_web_call *call, const Bt__Job *job)
-{
-    return call->is_owner && bt_job_is_own(job);
 }
 
 /* `folder_id` is that of a run that is no job. */
@@ -67,9 +65,9 @@ static void write_list(const bt_web_call *call, const bt_job_list *jobs, FILE *o
         write_run(call, *job, NULL, &written, out);
     bt_strings ids = {0};
     if (call->is_owner)
-        bt_shown_run_list(&call->server->home, &ids);
+        bt_shown_run_list(call->backend->home, &ids);
     BT_EACH(id, ids.list) {
-        Bt__Job *run = bt_shown_run_read(&call->server->home, *id);
+        Bt__Job *run = bt_shown_run_read(call->backend->home, *id);
         if (run)
             write_run(call, run, *id, &written, out);
         bt_message_free(run);
@@ -80,8 +78,7 @@ static void write_list(const bt_web_call *call, const bt_job_list *jobs, FILE *o
 
 static void write_metrics(const bt_web_call *call, const bt_job_list *jobs, FILE *out)
 {
-    (void)call;
-    bt_prometheus_write(jobs, out);
+    bt_prometheus_write_jobs(call->backend, jobs, out);
 }
 
 static bt_status send_jobs(bt_web_call *call, int64_t limit,
@@ -96,7 +93,7 @@ static bt_status send_jobs(bt_web_call *call, int64_t limit,
     if (out) {
         write_jobs(call, &jobs, out);
         fclose(out);
-        bt_web_send_text(call, text, size, type);
+        bt_web_send_text(call, text, type);
     }
     bt_job_list_clear(&jobs);
     return status;
@@ -104,8 +101,7 @@ static bt_status send_jobs(bt_web_call *call, int64_t limit,
 
 bt_status bt_route_metrics(bt_web_call *call, bt_error *err)
 {
-    return send_jobs(call, BT_STOPPED_JOBS_SCRAPED, write_metrics,
-                     "text/plain; version=0.0.4; charset=utf-8", err);
+    return send_jobs(call, BT_STOPPED_JOBS_SCRAPED, write_metrics, BT_PROMETHEUS_CONTENT_TYPE, err);
 }
 
 bt_status bt_route_list(bt_web_call *call, bt_error *err)
@@ -131,7 +127,7 @@ static bt_status act(bt_web_call *call, const Bt__Request *request, bt_error *er
         return BT_FAIL(err, BT_BAD_INPUT,
                        "this run folder is not a job; `bt resume` with the folder makes it one");
     bt_job_list jobs = {0};
-    bt_status status = bt_server_ask(call->server, request, &jobs, err);
+    bt_status status = call->backend->ask(call->backend->context, request, &jobs, err);
     if (status == BT_OK)
         bt_web_send_json(call, describe(call, jobs.items[0], NULL));
     bt_job_list_clear(&jobs);
@@ -170,6 +166,6 @@ bt_status bt_route_hide(bt_web_call *call, bt_error *err)
 {
     if (call->job->id)
         return BT_FAIL(err, BT_BAD_INPUT, "only a run folder that is no job can be hidden");
-    bt_shown_run_remove(&call->server->home, call->id);
+    bt_shown_run_remove(call->backend->home, call->id);
     return bt_web_send_json(call, json_object());
 }

@@ -1,17 +1,19 @@
 // The charts of one run or several, and the controls that they share.
 
 import * as api from "./api.js";
+import { AXES, stepOfX, xOfStep } from "./axes.js";
 import { canDraw, createChart } from "./chart.js";
 import * as curves from "./curves.js";
 import { fill, h, themeColour } from "./dom.js";
 import * as format from "./format.js";
+import { groupOf, MetricChooser, titleOfGroup } from "./named.js";
 import { card, emptyState, isActive, isJob, key } from "./widgets.js";
 
 export const COLOURS = 10;
 const POINTS = 600;
 const ZOOMED_STEPS_MIN = 4;
 
-const plotted = (metric) => (run) => run.thinned.curves[metric];
+const plotted = (metric) => (run) => run.series.curves[metric];
 const hasFlops = (run) => curves.trainedAttempts(run).some((attempt) => attempt.flops_per_token);
 const peakOf = (run) => curves.trainedAttempts(run).at(-1)?.peak_flops;
 
@@ -40,8 +42,8 @@ function describeCharts(runs) {
       formatValue: format.count,
     },
     runs.some(hasFlops) && {
-      title: "Utilisation",
-      points: (run) => curves.arithmetic(run, plotted("tokens_per_s")(run), hasPeak),
+      title: hasPeak ? "MFU" : "Model FLOP/s",
+      points: (run) => curves.modelFlops(run, plotted("tokens_per_s")(run), hasPeak),
       ...noisy,
       fromZero: true,
       formatValue: hasPeak ? format.percent : format.flops,
@@ -64,22 +66,38 @@ function describeCharts(runs) {
   return all.filter(Boolean).map((chart) => ({ formatValue: format.number, ...chart }));
 }
 
-function explainUtilisation(runs) {
+// A metric of validation has few points, which are shown as they are.
+function describeNamed(name, runs) {
+  const points = (run) => (Object.hasOwn(run.named ?? {}, name) ? run.named[name] : []);
+  const isSparse = name.startsWith("validation");
+  const isPositive = (point) => (point[3] ?? point[1]) > 0;
+  return {
+    title: name,
+    points,
+    isNoisy: !isSparse,
+    hasDots: isSparse,
+    takesLog: runs.every((run) => points(run).every(isPositive)),
+    formatValue: format.number,
+  };
+}
+
+function explainMfu(runs) {
   const formula =
-    "Utilisation is (6 × active parameters + 12 × layers × heads × head width × sequence) × tokens/s";
-  if (!runs.some(peakOf)) return `${formula}, in FLOP/s, as there is no GPU of a known peak.`;
+    "Model FLOP/s are (6 × active parameters + 12 × layers × heads × head_dim × sequence) × tokens/s";
+  if (!runs.some(peakOf)) return `${formula}. MFU needs a GPU whose peak is known.`;
   const peak = runs.length > 1 ? "" : ` of ${format.flops(peakOf(runs[0]))}`;
-  return `${formula} ÷ the GPUs' peak${peak}.`;
+  return `${formula}, and MFU is their share of the GPUs' peak${peak}.`;
 }
 
 export const nameOf = (run) => (isJob(run) ? `${run.name} (${run.id})` : run.name);
 
-function linesOf(points, line, smoothing) {
-  const exact = { ...line, points: curves.envelope(points) };
+function linesOf(points, line, smoothing, toX) {
+  const place = (steps) => steps.map(({ x, y }) => ({ x: toX(x), y, step: x }));
+  const exact = { ...line, points: place(curves.envelope(points)) };
   if (!smoothing) return [exact];
   return [
     { ...exact, isFaint: true },
-    { ...line, points: curves.smoothed(points, smoothing) },
+    { ...line, points: place(curves.smoothed(points, smoothing)) },
   ];
 }
 
@@ -117,14 +135,26 @@ async function downloadCsv(runs) {
 
 export class Board {
   #runs = [];
-  #zoom = null;
-  #charts = new Map();
-  #fetched = new Map(); // by run: what was asked for, and the answer
+  #zoom = null; // [from, to] on the x axis
+  #charts = new Map(); // by title
+  #namedCharts = new Map(); // by the metric's name
+  #fetched = new Map(); // by run and kind: what was asked for, and the answer
+  #latestFetch = 0;
+  #chooser = new MetricChooser(() => this.#refetch());
+  #names = [];
   #grid = h("div.charts");
+  #namedGrid = h("div.charts");
   #legend = h("div.legend");
   #formula = h("div.note");
   #nothing = h("div");
   #reset = h("button", { onclick: () => this.#zoomTo(null), disabled: true }, "Reset zoom");
+  #axisChoice = h(
+    "select",
+    { "aria-label": "X axis", oninput: () => this.#zoomTo(null) },
+    Object.entries(AXES).map(([value, { title }]) =>
+      h("option", { value, selected: value === localStorage.getItem("axis") }, title),
+    ),
+  );
   #smoothing = h("input", {
     type: "range",
     max: 1,
@@ -134,85 +164,157 @@ export class Board {
   #log = h("input", { type: "checkbox", checked: localStorage.getItem("log") === "true" });
   #tools = h(
     "div.tools",
-    { oninput: () => this.#adopt() },
+    { oninput: () => this.#saveSettings() },
+    h("label", "X axis", this.#axisChoice),
     h("label", "Smoothing", this.#smoothing),
     h("label", this.#log, "Log scale"),
     h("span.hint", "Drag across a chart to zoom, or focus it and press + − ← →"),
     this.#reset,
     h("button", { onclick: () => downloadCsv(this.#runs) }, "Download CSV"),
   );
-  #body = h("div.stack", { hidden: true }, this.#tools, this.#grid, this.#formula);
+  #body = h(
+    "div.stack",
+    { hidden: true },
+    this.#tools,
+    this.#grid,
+    this.#formula,
+    this.#chooser.element,
+    this.#namedGrid,
+  );
   element = h("div", this.#nothing, this.#body);
 
-  #adopt() {
+  get #axis() {
+    return AXES[this.#axisChoice.value];
+  }
+
+  #saveSettings() {
+    localStorage.setItem("axis", this.#axisChoice.value);
     localStorage.setItem("smoothing", this.#smoothing.value);
     localStorage.setItem("log", this.#log.checked);
     this.draw();
   }
 
-  #wholeRange() {
-    const trained = this.#runs.map((run) => run.thinned).filter((thinned) => thinned.last_step);
-    const first = Math.min(...trained.map((thinned) => thinned.first_step));
-    return [first - 1, Math.max(...trained.map((thinned) => thinned.last_step))];
+  #wholeRange(column = this.#axis.column) {
+    const ends = this.#runs
+      .flatMap(({ series }) => [series.positions[0], series.positions.at(-1)])
+      .filter(Boolean)
+      .map((position) => position[column]);
+    return [Math.min(...ends), Math.max(...ends)];
   }
 
   #zoomTo(range) {
     const [first, last] = this.#wholeRange();
-    const steps = range && Math.max(Math.round(range[1] - range[0]), ZOOMED_STEPS_MIN);
-    const from = range && Math.max(Math.min(Math.round(range[0]), last - steps), first);
-    this.#zoom = range && steps < last - first ? [from, from + steps] : null;
+    const [firstStep, lastStep] = this.#wholeRange(AXES.step.column);
+    const narrowest = (ZOOMED_STEPS_MIN * (last - first)) / (lastStep - firstStep);
+    const round = this.#axis === AXES.time ? (x) => x : Math.round;
+    const width = range && round(Math.max(range[1] - range[0], narrowest));
+    const from = range && Math.max(Math.min(round(range[0]), last - width), first);
+    this.#zoom = range && width < last - first ? [from, from + width] : null;
     this.#reset.disabled = !this.#zoom;
     this.draw();
+    this.#refetch();
+  }
+
+  #refetch() {
     this.show(this.#runs).catch(() => {}); // the next refresh reports it
   }
 
-  // Gives each run its `thinned` curves. Returns whether they are new.
-  async #fetchCurves(run) {
-    const [from, to] = this.#zoom ?? [];
-    const query = { points: POINTS, ...(this.#zoom && { from, to }) };
+  // The same range on the x axis may be other steps in each run.
+  #zoomedSteps(run) {
+    const shown = this.#runs.find(({ id }) => id === run.id);
+    if (!this.#zoom || !shown) return [];
+    const [from, to] = this.#zoom.map((x) => Math.max(stepOfX(this.#axis, shown, x), 0));
+    return Object.entries({ from: Math.floor(from), to: Math.ceil(to) });
+  }
+
+  // With no names, the curves of the fixed fields.
+  async #fetchCurves(run, names = []) {
+    const metrics = names.map((name) => ["metric", name]);
+    const query = [["points", POINTS], ...this.#zoomedSteps(run), ...metrics];
     const asked = JSON.stringify([query, run.step, run.state, run.attempts, run.checkpoints]);
+    const slot = `${run.id} ${names.length > 0}`;
     // Where ranks cannot reach the coordinator, the file is ahead of the record.
-    const isNew = this.#fetched.get(run.id)?.asked !== asked || run.state === "running";
-    if (isNew) {
-      this.#fetched.set(run.id, { asked, answer: await api.getJson(run.id, "curves", query) });
+    if (this.#fetched.get(slot)?.asked === asked && run.state !== "running") {
+      return this.#fetched.get(slot).answer;
     }
-    run.thinned = this.#fetched.get(run.id).answer;
-    return isNew;
+    const answer = await api.getJson(run.id, "curves", query);
+    this.#fetched.set(slot, { asked, answer });
+    return answer;
   }
 
+  // Gives each run its `series`, and the `named` curves of the metrics that are chosen. An answer
+  // that a later request has overtaken is not drawn.
   async show(runs) {
-    const news = await Promise.all(runs.map((run) => this.#fetchCurves(run)));
+    const turn = ++this.#latestFetch;
+    const series = await Promise.all(runs.map((run) => this.#fetchCurves(run)));
+    const before = this.#runs.map((run) => ({ series: run.series, named: run.named }));
+    runs.forEach((run, i) => (run.series ??= series[i]));
+    if (turn !== this.#latestFetch) return;
+    runs.forEach((run, i) => Object.assign(run, before[i], { series: series[i] }));
     this.#runs = runs;
-    if (news.some(Boolean)) this.draw();
+    if (runs.some((run, i) => run.series !== before[i]?.series)) this.draw();
+
+    const names = this.#chooser.choose(runs);
+    const named = await Promise.all(runs.map((run) => names.length && this.#fetchCurves(run, names)));
+    if (turn !== this.#latestFetch) return;
+    const isNew = runs.some((run, i) => run.named !== named[i]?.curves);
+    runs.forEach((run, i) => (run.named = named[i]?.curves));
+    this.#names = names;
+    if (isNew && !this.#body.hidden) this.#drawNamed();
   }
 
-  #chartFor({ title, isWide }) {
-    if (!this.#charts.has(title)) {
-      const chart = createChart(title, (range) => this.#zoomTo(range));
-      const section = card(title, isWide && this.#legend, chart.element);
-      section.classList.toggle("wide", Boolean(isWide));
-      this.#grid.append(section);
-      this.#charts.set(title, chart);
-    }
-    return this.#charts.get(title);
+  #createCard({ title, isWide }) {
+    const chart = createChart(title, (range) => this.#zoomTo(range));
+    const section = card(title, isWide && this.#legend, chart.element);
+    section.classList.toggle("wide", Boolean(isWide));
+    return { ...chart, section };
   }
 
   #linesFor(chart) {
     const runs = this.#runs;
     const smoothing = chart.isNoisy ? Number(this.#smoothing.value) : 0;
+    const toX = (run) => (step) => xOfStep(this.#axis, run, step);
     const lines = runs.flatMap((run, i) => {
       const name = runs.length > 1 ? nameOf(run) : chart.title;
       const line = { name, colour: themeColour(`line-${i % COLOURS}`), hasDots: chart.hasDots };
-      return linesOf(chart.points(run), line, smoothing);
+      return linesOf(chart.points(run), line, smoothing, toX(run));
     });
     if (!chart.isWide || runs.length > 1) return lines;
     const validation = { name: "Validation", colour: themeColour("validation"), hasDots: true };
-    return [...lines, ...linesOf(plotted("validation_loss")(runs[0]), validation, 0)];
+    return [...lines, ...linesOf(plotted("validation_loss")(runs[0]), validation, 0, toX(runs[0]))];
+  }
+
+  #drawChart(plot, chart) {
+    const axis = this.#axis;
+    const marks = Object.entries(marksOf(this.#runs)).map(([kind, steps]) => [
+      kind,
+      steps.map((step) => xOfStep(axis, this.#runs[0], step)),
+    ]);
+    const range = this.#zoom ?? this.#wholeRange();
+    const isLog = chart.takesLog && this.#log.checked;
+    plot.draw(this.#linesFor(chart), Object.fromEntries(marks), { ...chart, axis, range, isLog });
+  }
+
+  #drawNamed() {
+    const [names, plots] = [this.#names, this.#namedCharts];
+    const charts = names.map((name) => describeNamed(name, this.#runs));
+    if (names.length !== plots.size || !names.every((name) => plots.has(name))) {
+      plots.forEach((plot) => plot.destroy());
+      plots.clear();
+      charts.forEach((chart) => plots.set(chart.title, this.#createCard(chart)));
+      const cells = names.flatMap((name, i) => {
+        const startsGroup = i === 0 || groupOf(names[i - 1]) !== groupOf(name);
+        const heading = startsGroup ? [h("h3.wide", titleOfGroup(groupOf(name)))] : [];
+        return [...heading, plots.get(name).section];
+      });
+      this.#namedGrid.replaceChildren(...cells);
+    }
+    charts.forEach((chart) => this.#drawChart(plots.get(chart.title), chart));
   }
 
   draw() {
     const runs = this.#runs;
-    const hasSteps = runs.some((run) => run.thinned.last_step);
+    const hasSteps = runs.some((run) => run.series.last_step);
     const why = runs.some(isActive) ? "Charts appear with the first step." : "None was taken.";
     this.#body.hidden = !hasSteps || !canDraw;
     fill(
@@ -227,17 +329,19 @@ export class Board {
     );
     if (this.#body.hidden) return;
     fill(this.#legend, legendOf(runs));
-    fill(this.#formula, runs.some(hasFlops) && explainUtilisation(runs));
-    const range = this.#zoom ?? this.#wholeRange();
+    fill(this.#formula, runs.some(hasFlops) && explainMfu(runs));
     const charts = describeCharts(runs);
-    const plots = charts.map((chart) => this.#chartFor(chart));
-    charts.forEach((chart, i) => {
-      const view = { ...chart, range, isLog: chart.takesLog && this.#log.checked };
-      plots[i].draw(this.#linesFor(chart), marksOf(runs), view);
-    });
+    // All cards are in place before any is drawn, so that the layout is made once.
+    for (const chart of charts.filter(({ title }) => !this.#charts.has(title))) {
+      this.#charts.set(chart.title, this.#createCard(chart));
+      this.#grid.append(this.#charts.get(chart.title).section);
+    }
+    charts.forEach((chart) => this.#drawChart(this.#charts.get(chart.title), chart));
+    this.#drawNamed();
   }
 
   destroy() {
-    this.#charts.forEach((chart) => chart.destroy());
+    this.#latestFetch++;
+    [...this.#charts.values(), ...this.#namedCharts.values()].forEach((chart) => chart.destroy());
   }
 }

@@ -1,5 +1,6 @@
-// One chart over steps: Chart.js, with marks, a cursor, and zooming by drag or keyboard.
+// One chart: Chart.js, with marks, a cursor, and zooming by drag or keyboard.
 
+import { AXES } from "./axes.js";
 import { h, themeColour } from "./dom.js";
 import * as format from "./format.js";
 
@@ -34,10 +35,10 @@ function drawUpright(chart, x, colour, dashes) {
 
 function drawOverlay(chart) {
   const { ctx, chartArea, scales, marks, drag } = chart;
-  const pixels = (steps) =>
-    steps
-      .filter((step) => step >= scales.x.min - 1 && step <= scales.x.max)
-      .map((step) => Math.round(scales.x.getPixelForValue(Math.max(step, scales.x.min))));
+  const pixels = (places) =>
+    places
+      .filter((x) => x >= scales.x.min && x <= scales.x.max)
+      .map((x) => Math.round(scales.x.getPixelForValue(x)));
   ctx.save();
   ctx.lineWidth = 2;
   for (const x of pixels(marks?.restarts ?? [])) {
@@ -79,6 +80,14 @@ function chooseTicks(scale) {
   scale.ticks = values.filter((value) => value >= min && value <= max).map((value) => ({ value }));
 }
 
+// Ticks of time fall on whole minutes, hours or days, where the range is that long.
+function roundInterval(seconds) {
+  const intervals = [15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10_800, 21_600, 43_200];
+  if (seconds < 60) return undefined;
+  const least = seconds / TICKS_MAX;
+  return intervals.find((interval) => interval >= least) ?? 86_400 * Math.ceil(least / 86_400);
+}
+
 function datasetOf(line) {
   const isSparse = line.points.length < (line.hasDots ? 60 : 2);
   return {
@@ -96,14 +105,15 @@ function datasetOf(line) {
   };
 }
 
-function optionsOf({ range, formatValue, isLog, fromZero, stepSize }) {
+function optionsOf({ axis, range, formatValue, isLog, fromZero, stepSize }) {
   const font = { family: getComputedStyle(document.body).fontFamily, size: 11 };
   const ticks = { color: themeColour("muted"), font, maxRotation: 0, padding: 6 };
   const grid = { color: themeColour("grid"), drawBorder: false, drawTicks: false };
   const [min, max] = range;
-  const formatStep = max - min > max / 10 ? format.count : format.whole;
+  const formatX = max - min > max / 10 ? axis.formatTick : axis.formatExact;
+  const besideStep = (x) => (axis === AXES.step ? "" : ` · ${axis.title} ${axis.formatExact(x)}`);
   const callbacks = {
-    title: ([item]) => `Step ${format.whole(item?.raw.x)}`,
+    title: ([item]) => `Step ${format.whole(item?.raw.step)}${besideStep(item?.raw.x)}`,
     label: (item) => ` ${item.dataset.label}: ${formatValue(item.raw.y)}`,
   };
   return {
@@ -124,9 +134,10 @@ function optionsOf({ range, formatValue, isLog, fromZero, stepSize }) {
           ...ticks,
           padding: 10,
           maxTicksLimit: 8,
-          precision: 0,
+          precision: axis === AXES.time ? undefined : 0,
+          stepSize: axis === AXES.time ? roundInterval(max - min) : undefined,
           includeBounds: false,
-          callback: formatStep,
+          callback: formatX,
         },
       },
       y: {
@@ -191,7 +202,7 @@ function zoomByKeys(chart, onZoom) {
   });
 }
 
-// `onZoom` gets [from, to] in steps, or null for the whole run.
+// `onZoom` gets [from, to] on the x axis, or null for the whole run.
 export function createChart(title, onZoom) {
   const canvas = h("canvas", { tabindex: 0, role: "img", "aria-label": title });
   const element = h("div.plot", canvas);

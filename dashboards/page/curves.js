@@ -1,7 +1,7 @@
-// From the coordinator's thinned points to lines. A point is [step, value] for a single step, and
-// [step, mean, lowStep, low, highStep, high] for a stretch of them.
+// From the coordinator's downsampled points to lines. A point is [step, value] for a single step, and
+// [step, mean, lowStep, low, highStep, high] for a bucket of them.
 
-// Goes through each stretch's least and greatest value, where they happened.
+// Goes through each bucket's minimum and maximum, where they happened.
 export function envelope(points) {
   return points.flatMap(([x, y, lowStep, low, highStep, high]) => {
     if (low === undefined) return [{ x, y }];
@@ -32,7 +32,7 @@ export function attemptsOf(run) {
   return [...(run.history ?? [])].sort((a, b) => a.started_at - b.started_at);
 }
 
-// Those that came as far as training.
+// The attempts that reached training.
 export function trainedAttempts(run) {
   return attemptsOf(run).filter((attempt) => attempt.first_step != null);
 }
@@ -44,7 +44,7 @@ export function restartSteps(run) {
 }
 
 // The model's FLOP/s, or their share of the peak. Each step has the hardware of its own attempt.
-export function arithmetic(run, tokensPerSecond, asShare) {
+export function modelFlops(run, tokensPerSecond, asShare) {
   const attempts = trainedAttempts(run);
   return tokensPerSecond.flatMap((point) => {
     const attempt = attempts.findLast((candidate) => candidate.first_step < point[0]);
@@ -55,14 +55,14 @@ export function arithmetic(run, tokensPerSecond, asShare) {
   });
 }
 
-// One that died without a word counts until it was last heard of.
+// An attempt that left no exit record counts until its last update.
 export function secondsOf(attempt, run) {
   const isCurrent = run.state === "running" && attempt === attemptsOf(run).at(-1);
   const end = attempt.ended_at ?? (isCurrent ? run.now : attempt.updated_at);
   return end - attempt.started_at;
 }
 
-export function usefulShare(run) {
+export function goodput(run) {
   const seconds = attemptsOf(run).reduce((sum, attempt) => sum + (secondsOf(attempt, run) || 0), 0);
-  return seconds > 0 ? Math.min(run.thinned?.seconds_in_steps / seconds, 1) : NaN;
+  return seconds > 0 ? Math.min(run.series?.seconds_in_steps / seconds, 1) : NaN;
 }

@@ -25,10 +25,10 @@ function present(children) {
 
 // Replaces an element's children only if they differ, so that focus and selected text survive.
 export function fill(element, ...children) {
-  const draft = h("div", null, children);
+  const next = h("div", null, children);
   const same = (node, i) => node.isEqualNode(element.childNodes[i]);
-  if (draft.childNodes.length !== element.childNodes.length || ![...draft.childNodes].every(same)) {
-    element.replaceChildren(...draft.childNodes);
+  if (next.childNodes.length !== element.childNodes.length || ![...next.childNodes].every(same)) {
+    element.replaceChildren(...next.childNodes);
   }
 }
 

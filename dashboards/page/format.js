@@ -38,6 +38,13 @@ export const duration = orDash((seconds) => {
   return m ? `${m}m ${s % 60}s` : `${s}s`;
 });
 
+export const clock = orDash((seconds) => {
+  const ms = Math.round(1000 * seconds);
+  const minutes = `${Math.floor(ms / 60_000) % 60}`.padStart(2, "0");
+  const rest = (ms % 60_000) / 1000;
+  return `${Math.floor(ms / 3_600_000)}:${minutes}:${rest < 10 ? "0" : ""}${rest}`;
+});
+
 export const date = orDash((seconds) => {
   const moment = new Date(1000 * seconds);
   const isToday = moment.toDateString() === new Date().toDateString();

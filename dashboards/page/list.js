@@ -1,4 +1,4 @@
-// All runs, with search and filter.
+// All runs, with search, filter and order.
 
 import * as api from "./api.js";
 import { COLOURS } from "./board.js";
@@ -14,17 +14,19 @@ const HEADINGS = [
   "Progress",
   "Time left",
   "Loss",
+  "Validation loss",
   "Tokens/s",
   "Owner",
   "Submitted",
 ];
 const ROWS_AT_A_TIME = 100;
 const STOPPED_AT_FIRST = 200;
+const STOPPED_WHEN_RANKED = 1000;
 const SPARKLINE_SECONDS = 5;
 
 // These outlast a visit to a run.
 const chosen = new Set();
-const filter = { words: "", state: null };
+const filter = { words: "", state: null, order: "urgency" };
 
 function matches(run) {
   const text = [run.id, run.name, run.owner, run.state, run.reason, run.slurm_id, run.output];
@@ -39,6 +41,17 @@ function byUrgency(a, b) {
   const rank = (run) => (widgets.isActive(run) ? STATES.indexOf(run.state) : STATES.length);
   return rank(a) - rank(b) || (b.ended_at ?? b.submitted_at) - (a.ended_at ?? a.submitted_at);
 }
+
+// Runs that lack the value come last.
+const lowestFirst = (field) => (a, b) =>
+  (a[field] ?? Infinity) - (b[field] ?? Infinity) || byUrgency(a, b);
+
+const ORDERS = {
+  urgency: ["Active, then newest", byUrgency],
+  validation_loss: ["Lowest validation loss", lowestFirst("validation_loss")],
+  loss: ["Lowest loss", lowestFirst("loss")],
+  name: ["Name", (a, b) => a.name.localeCompare(b.name, "en", { numeric: true })],
+};
 
 class Row {
   #losses = [];
@@ -81,6 +94,7 @@ class Row {
       ],
       run.seconds_left != null && format.duration(run.seconds_left),
       run.loss != null && h("div.beside", format.loss(run.loss), widgets.sparkline(this.#losses)),
+      run.validation_loss != null && format.loss(run.validation_loss),
       run.state === "running" && format.count(run.tokens_per_s),
       run.owner,
       format.date(run.submitted_at),
@@ -105,11 +119,18 @@ export class ListView {
   #chips = [null, ...STATES].map((state) =>
     h("button.chip", { onclick: () => this.#narrow({ state }) }),
   );
+  #order = h(
+    "select",
+    { "aria-label": "Sort by", oninput: (event) => this.#sortBy(event.target.value) },
+    Object.entries(ORDERS).map(([value, [title]]) =>
+      h("option", { value, selected: value === filter.order }, title),
+    ),
+  );
   #compare = h("button.primary", {
     onclick: () => (location.hash = widgets.addressOf([...chosen])),
   });
   #table = h("div.card.runs", widgets.table(HEADINGS, []));
-  #tools = h("div.tools", this.#search, h("div.chips", this.#chips), this.#compare);
+  #tools = h("div.tools", this.#search, h("div.chips", this.#chips), this.#order, this.#compare);
   #nothing = h("div");
   #more = h("button", { onclick: () => this.#showMore() }, "Show more");
   element = h(
@@ -127,15 +148,25 @@ export class ListView {
     this.draw();
   }
 
+  #sortBy(order) {
+    this.#narrow({ order });
+    this.refresh().catch(() => {}); // the next refresh reports it
+  }
+
+  // A ranking must cover the largest sweep, not only the newest jobs.
+  #stoppedAsked() {
+    return Math.max(this.#stoppedWanted, filter.order === "urgency" ? 0 : STOPPED_WHEN_RANKED);
+  }
+
   #showMore() {
     this.#rowsWanted += ROWS_AT_A_TIME;
-    this.#stoppedWanted += this.#stoppedWanted * this.#hasOlder();
+    if (this.#hasOlder()) this.#stoppedWanted = 2 * this.#stoppedAsked();
     this.refresh();
   }
 
   #hasOlder() {
     const stopped = this.#runs.filter((run) => widgets.isJob(run) && !widgets.isActive(run));
-    return stopped.length >= this.#stoppedWanted;
+    return stopped.length >= this.#stoppedAsked();
   }
 
   #drawTools(found) {
@@ -160,7 +191,7 @@ export class ListView {
   }
 
   draw() {
-    const found = this.#runs.filter(matches);
+    const found = this.#runs.filter(matches).sort(ORDERS[filter.order][1]);
     const listed = found.filter((run) => !filter.state || run.state === filter.state);
     const rows = listed.slice(0, this.#rowsWanted).map((run) => this.#rowFor(run));
     const body = this.#table.querySelector("tbody");
@@ -186,7 +217,7 @@ export class ListView {
   }
 
   async refresh() {
-    this.#runs = (await api.listRuns(this.#stoppedWanted)).sort(byUrgency);
+    this.#runs = await api.listRuns(this.#stoppedAsked());
     this.draw();
   }
 }

@@ -58,7 +58,7 @@ export function ranksPanel({ rank_times: times }) {
 
 function outcomeOf(attempt, isCurrent) {
   if (attempt.exit_status == null) {
-    return isCurrent ? ["running", "running"] : ["failed", "lost without a word"];
+    return isCurrent ? ["running", "running"] : ["failed", "ended with no exit record"];
   }
   if (attempt.exit_status === 0) return ["succeeded", "finished"];
   const state = attempt.exit_status === EXIT_STOPPED ? "paused" : "failed";

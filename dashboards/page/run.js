@@ -31,7 +31,7 @@ function timeTile(run) {
 }
 
 function tilesOf(run) {
-  const peak = run.utilisation == null ? "" : `, ${format.percent(run.utilisation)} of peak`;
+  const mfu = run.mfu == null ? "" : `, ${format.percent(run.mfu)} MFU`;
   const saved = run.checkpointed_at != null;
   const validation =
     run.validation_loss == null
@@ -42,10 +42,10 @@ function tilesOf(run) {
     tile(
       "Tokens per second",
       format.count(run.tokens_per_s),
-      run.step_ms == null ? "no step yet" : `${format.milliseconds(run.step_ms)} a step${peak}`,
+      run.step_ms == null ? "no step yet" : `${format.milliseconds(run.step_ms)} a step${mfu}`,
     ),
     timeTile(run),
-    tile("Useful time", format.percent(curves.usefulShare(run)), "went into steps that were kept"),
+    tile("Goodput", format.percent(curves.goodput(run)), "time spent on kept steps"),
     tile(
       "Last checkpoint",
       saved ? `step ${format.whole(run.checkpoint_step)}` : "–",

@@ -1,13 +1,14 @@
 """The page in a real browser, against real jobs."""
 
 import csv
+import itertools
 import json
 import re
 
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.page import Dashboard, invent_run, open_browser
+from tests.support.page import Dashboard, add_metrics, invent_run, open_browser
 from tests.support.project import wait_for
 
 MARKUP = "<img src=x onerror=alert(1)><b>bold"
@@ -148,8 +149,8 @@ def test_a_long_run_keeps_its_spike_and_zooms_to_single_steps(site, tab):
     (site.folder / "runs/long/logs/attempt-1.json").write_text(json.dumps(attempt))
     tab.goto(Dashboard(site, "runs/long").url)
     assert drawn(tab)[10_007] == 50 and len(drawn(tab)) <= 1200
-    assert all(0.29 < share < 0.292 for share in drawn(tab, "Utilisation").values())
-    expect(tab.locator(".tile", has_text="Useful time")).to_contain_text("50%")
+    assert all(0.29 < share < 0.292 for share in drawn(tab, "MFU").values())
+    expect(tab.locator(".tile", has_text="Goodput")).to_contain_text("50%")
 
     canvas = tab.get_by_role("img", name="Loss")
     ends = ask_chart(tab, "(c) => [9000, 11000].map((step) => c.scales.x.getPixelForValue(step))")
@@ -168,3 +169,51 @@ def test_a_long_run_keeps_its_spike_and_zooms_to_single_steps(site, tab):
     light = ask_chart(tab, "(chart) => chart.data.datasets[1].borderColor")
     press(tab, "Dark theme")
     assert ask_chart(tab, "(chart) => chart.data.datasets[1].borderColor") != light
+
+
+def test_hundreds_of_named_metrics_are_grouped_filtered_and_paged(site, tab):
+    site.run("train", "job.yaml")
+    names = [f"{group}/layer.{n}" for group in ("grad_norm", "weight_norm") for n in range(300)]
+    names += [MARKUP, "constructor"]
+    add_metrics(site, "job", lambda step: {name: step * n for n, name in enumerate(names)})
+    tab.goto(Dashboard(site, "runs/job").url)
+    expect(tab.locator("h3")).to_have_text(["Ungrouped", "grad_norm/"])
+    assert drawn(tab, "constructor") == {step: 601 * step for step in range(1, 13)}
+    expect(tab.get_by_role("heading", name=MARKUP)).to_be_visible()
+
+    tab.get_by_label("Group of metrics").select_option(label="weight_norm/ (300)")
+    press(tab, "Next")
+    assert drawn(tab, "weight_norm/layer.12")[2] == 2 * 312
+    expect(tab.get_by_text("13–24 of 300")).to_be_visible()
+    tab.get_by_label("Filter metrics").fill("LAYER.299")
+    assert drawn(tab, "weight_norm/layer.299")[1] == 599
+    assert tab.locator("canvas[aria-label*='/']").count() == 1
+
+
+def test_a_sweep_is_ranked_and_compared_against_tokens_and_time(site, tab):
+    site.run("submit", "job.yaml", "--wait", "--sweep=train.batch=2,16,4")
+    site.run("submit", "job.yaml", "--wait", settings={"name": "none", "data.validation": 0})
+    runs = {name: site.metrics(name) for name in (f"job-batch={n}" for n in (2, 16, 4))}
+    ranked = sorted(runs, key=lambda name: runs[name][-1]["validation_loss"])
+    best = f"{runs[ranked[0]][-1]['validation_loss']:.4f}"
+    assert [job["name"] for job in site.json("jobs", "--sort=validation_loss")] == [*ranked, "none"]
+    table = site.run("jobs", "--name=batch", "--sort", "-validation_loss").stdout.splitlines()
+    assert [row.split()[1] for row in table[1:]] == ranked[::-1] and table[-1].split()[5] == best
+    assert "no such key" in site.run("jobs", "--sort=best", status=2).stderr
+    tab.goto(Dashboard(site).url)
+    tab.get_by_label("Sort by").select_option(label="Lowest validation loss")
+    expect(tab.locator(".name")).to_have_text([*ranked, "none"])
+    expect(tab.locator("tbody tr").first).to_contain_text(best)
+
+    tab.goto(Dashboard(site, 1, 2).url)
+    assert list(drawn(tab)) == list(range(1, 13))
+    tab.get_by_label("Smoothing").press("Home")
+    tab.get_by_label("X axis").select_option("Tokens")
+    for line, batch in enumerate((2, 16)):
+        assert drawn(tab, line=line) == {x["tokens"]: x["loss"] for x in runs[f"job-batch={batch}"]}
+    tab.get_by_role("img", name="Loss", exact=True).press("+")
+    wait_for(lambda: list(drawn(tab, line=1)) == [256 * step for step in range(3, 10)])
+    assert drawn(tab, line=0) == {}
+    tab.get_by_label("X axis").select_option("Time")
+    seconds = list(itertools.accumulate(x["step_ms"] / 1000 for x in runs["job-batch=16"]))
+    wait_for(lambda: list(drawn(tab, line=1)) == pytest.approx(seconds))

@@ -68,3 +68,11 @@ def invent_run(site, name, steps, spikes):
             lr = 6e-4 * (1 - step / steps)
             metrics.write(LINE.format(step, loss, norm, lr, step << 19, ms, 5.24e8 / ms, extra))
     return losses
+
+
+def add_metrics(site, name, metrics_of_step):
+    """Adds made-up named metrics to each line of a finished run. Gives the lines."""
+    lines = [line | metrics_of_step(line["step"]) for line in site.metrics(name)]
+    path = site.folder / "runs" / name / "metrics.jsonl"
+    path.write_text("".join(json.dumps(line) + "\n" for line in lines))
+    return lines

@@ -72,6 +72,7 @@ static void report_step(void *listener, const bt_metrics *metrics)
         .validation_loss = metrics->validation_loss,
         .utilisation = bt_journal_utilisation(&c->journal, metrics),
         .straggling = c->journal.straggling,
+        .named = metrics->named,
     };
     bt_reporter_step(c->reporter, &report);
     bt_watchdog_note_step(c->watchdog);

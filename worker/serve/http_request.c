@@ -17,28 +17,15 @@ static const size_t json_style = JSON_COMPACT | JSON_REAL_PRECISION(DIGITS);
 enum MHD_Result bt_exchange_respond(bt_exchange *x, unsigned status, const char *type,
                                     struct MHD_Response *response)
 {
-    if (!response)
-        return MHD_NO;
-    MHD_add_response_header(response, MHD_HTTP_HEADER_CONTENT_TYPE, type);
-    MHD_add_response_header(response, MHD_HTTP_HEADER_CACHE_CONTROL, "no-store");
-    if (status == MHD_HTTP_TOO_MANY_REQUESTS)
-        MHD_add_response_header(response, MHD_HTTP_HEADER_RETRY_AFTER, "1");
-    if (status == MHD_HTTP_UNAUTHORIZED)
-        MHD_add_response_header(response, MHD_HTTP_HEADER_WWW_AUTHENTICATE, "Bearer");
-    x->server->metrics.responses[status]++;
-    enum MHD_Result result = MHD_queue_response(x->connection, status, response);
-    MHD_destroy_response(response);
-    return result;
+    x->server->metrics.responses[status] += response != NULL;
+    return bt_http_respond(x->connection, status, type, response);
 }
 
 enum MHD_Result bt_exchange_respond_json(bt_exchange *x, unsigned status, json_t *value)
 {
     char *text = json_dumps(value, json_style);
     json_decref(value);
-    struct MHD_Response *response =
-        text ? MHD_create_response_from_buffer(strlen(text), text, MHD_RESPMEM_MUST_COPY) : NULL;
-    free(text);
-    return bt_exchange_respond(x, status, "application/json", response);
+    return bt_exchange_respond(x, status, "application/json", bt_http_text_response(text));
 }
 
 enum MHD_Result bt_exchange_refuse(bt_exchange *x, unsigned status, const char *code,

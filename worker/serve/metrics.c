@@ -1,11 +1,10 @@
 #include "worker/serve/metrics.h"
 
-#include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 
-#define PREFIX "blutrain_serve_"
+#include "base/files.h"
+#include "proto/prometheus.h"
 
 static const double bounds[BT_HISTOGRAM_BOUNDS] = {0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5,
                                                    1,     2.5,  5,     10,   30,  60,   300};
@@ -18,44 +17,44 @@ void bt_histogram_add(bt_histogram *histogram, double seconds)
     histogram->sum += seconds;
 }
 
-static void introduce(FILE *out, const char *name, const char *type, const char *help)
+static void print_histogram(bt_prometheus out, const char *name, const char *help,
+                            const bt_histogram *h)
 {
-    fprintf(out, "# HELP " PREFIX "%s %s\n# TYPE " PREFIX "%s %s\n", name, help, name, type);
-}
-
-static void print_histogram(FILE *out, const char *name, const char *help, const bt_histogram *h)
-{
-    introduce(out, name, "histogram", help);
+    bt_path bucket = bt_path_format("%s_bucket", name);
+    bt_prometheus_family(out, name, "histogram", help);
     for (int i = 0; i < BT_HISTOGRAM_BOUNDS; i++)
-        fprintf(out, PREFIX "%s_bucket{le=\"%g\"} %" PRId64 "\n", name, bounds[i], h->within[i]);
-    fprintf(out, PREFIX "%s_bucket{le=\"+Inf\"} %" PRId64 "\n", name, h->count);
-    fprintf(out, PREFIX "%s_sum %.9g\n" PREFIX "%s_count %" PRId64 "\n", name, h->sum, name,
-            h->count);
+        bt_prometheus_sample(out, bucket.text,
+                             (bt_label[]){{"le", bt_path_format("%g", bounds[i]).text}, {0}},
+                             (double)h->within[i]);
+    bt_prometheus_sample(out, bucket.text, (bt_label[]){{"le", "+Inf"}, {0}}, (double)h->count);
+    bt_prometheus_sample(out, bt_path_format("%s_sum", name).text, NULL, h->sum);
+    bt_prometheus_sample(out, bt_path_format("%s_count", name).text, NULL, (double)h->count);
 }
 
-static void print_numbers(FILE *out, const bt_serving_metrics *metrics, const bt_engine *engine)
+static void print_numbers(bt_prometheus out, const bt_serving_metrics *metrics,
+                          const bt_engine *engine)
 {
     const bt_scheduler *s = &engine->scheduler;
     const struct {
         const char *name, *help;
         int64_t value;
     } numbers[] = {
-        {"running", "Texts being written.", (int64_t)s->running.count},
-        {"waiting", "Texts that wait for a stream or for pages.", (int64_t)s->waiting.count},
-        {"pages", "Pages of the cache, of 16 tokens each.", s->pages},
-        {"pages_used", "Pages that hold a text.", s->pages - (int64_t)s->free_pages.count},
+        {"running", "Sequences being decoded.", (int64_t)s->running.count},
+        {"waiting", "Sequences that wait for a batch slot or for KV cache pages.",
+         (int64_t)s->waiting.count},
+        {"pages", "Pages of the KV cache, of 16 tokens each.", s->pages},
+        {"pages_used", "KV cache pages in use.", s->pages - (int64_t)s->free_pages.count},
         {"weight_bytes", "The weights on the device.",
          (int64_t)bt_decoder_parameter_bytes(engine->decoder)},
-        {"steps_total", "Passes through the model.", s->steps},
+        {"steps_total", "Forward passes.", s->steps},
         {"prompt_tokens_total", "Tokens of accepted prompts.", engine->prompt_tokens},
-        {"generated_tokens_total", "Tokens written.", engine->generated_tokens},
-        {"preemptions_total", "Times that a text gave up its pages.", s->preemptions},
+        {"generated_tokens_total", "Tokens generated.", engine->generated_tokens},
+        {"preemptions_total", "Times that a sequence was pre-empted.", s->preemptions},
         {"cancelled_total", "Requests whose client left.", metrics->cancelled},
     };
     for (size_t i = 0; i < BT_COUNT(numbers); i++) {
-        const char *name = numbers[i].name;
-        introduce(out, name, strstr(name, "_total") ? "counter" : "gauge", numbers[i].help);
-        fprintf(out, PREFIX "%s %" PRId64 "\n", name, numbers[i].value);
+        bt_prometheus_family(out, numbers[i].name, NULL, numbers[i].help);
+        bt_prometheus_sample(out, numbers[i].name, NULL, (double)numbers[i].value);
     }
 }
 
@@ -63,20 +62,21 @@ char *bt_serving_metrics_text(const bt_serving_metrics *metrics, const bt_engine
 {
     char *text = NULL;
     size_t size;
-    FILE *out = open_memstream(&text, &size);
-    if (!out)
+    const bt_prometheus out = {open_memstream(&text, &size), "blutrain_serve_"};
+    if (!out.out)
         return NULL;
     print_numbers(out, metrics, engine);
-    introduce(out, "responses_total", "counter", "HTTP responses, by status.");
+    bt_prometheus_family(out, "responses_total", NULL, "HTTP responses, by status.");
     for (int status = 0; status < BT_HTTP_STATUSES; status++)
         if (metrics->responses[status] > 0)
-            fprintf(out, PREFIX "responses_total{code=\"%d\"} %" PRId64 "\n", status,
-                    metrics->responses[status]);
+            bt_prometheus_sample(out, "responses_total",
+                                 (bt_label[]){{"code", bt_path_format("%d", status).text}, {0}},
+                                 (double)metrics->responses[status]);
     print_histogram(out, "first_token_seconds", "From a request to its first token.",
                     &metrics->first_token);
     print_histogram(out, "completion_seconds", "From a request to the end of its reply.",
                     &metrics->completion);
-    if (fclose(out) == 0)
+    if (fclose(out.out) == 0)
         return text;
     free(text);
     return NULL;

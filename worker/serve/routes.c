@@ -2,16 +2,14 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "proto/keys.h"
+#include "proto/prometheus.h"
 #include "worker/serve/server.h"
 
 enum { BODY_MIB = 8, IDLE_SECONDS = 120, SPARE_CONNECTIONS = 1024, SPARE_FILES = 16 };
 
 static bool has_key(const bt_exchange *x)
 {
-    const char *header =
-        MHD_lookup_connection_value(x->connection, MHD_HEADER_KIND, MHD_HTTP_HEADER_AUTHORIZATION);
-    return !*x->server->key.text || bt_bearer_matches(x->server->key.text, header);
+    return !*x->server->key.text || bt_http_has_bearer(x->connection, x->server->key.text);
 }
 
 static json_t *model_json(const bt_model_server *server)
@@ -24,10 +22,8 @@ static json_t *model_json(const bt_model_server *server)
 static enum MHD_Result respond_metrics(bt_exchange *x)
 {
     char *text = bt_serving_metrics_text(&x->server->metrics, &x->server->engine);
-    struct MHD_Response *response =
-        text ? MHD_create_response_from_buffer(strlen(text), text, MHD_RESPMEM_MUST_COPY) : NULL;
-    free(text);
-    return bt_exchange_respond(x, MHD_HTTP_OK, "text/plain; version=0.0.4", response);
+    return bt_exchange_respond(x, MHD_HTTP_OK, BT_PROMETHEUS_CONTENT_TYPE,
+                               bt_http_text_response(text));
 }
 
 static enum MHD_Result route(bt_exchange *x, const char *method, const char *path)

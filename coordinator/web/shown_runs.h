@@ -1,7 +1,7 @@
 /* Run folders that the page shows although no job stands for them, such as those of `bt train`.
  * Each is a symbolic link in BT_HOME/shown, and the link's name is its id. */
-#ifndef BT_COORDINATOR_DAEMON_SHOWN_RUNS_H
-#define BT_COORDINATOR_DAEMON_SHOWN_RUNS_H
+#ifndef BT_COORDINATOR_WEB_SHOWN_RUNS_H
+#define BT_COORDINATOR_WEB_SHOWN_RUNS_H
 
 #include "coordinator/job/home.h"
 #include "coordinator/job/job.h"

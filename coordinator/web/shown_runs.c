@@ -1,6 +1,5 @@
-#include "coordinator/daemon/shown_runs.h"
+#include "coordinator/web/shown_runs.h"
 
-#include <dirent.h>
 #include <errno.h>
 #include <inttypes.h>
 #include <math.h>
@@ -11,7 +10,6 @@
 
 #include "base/clock.h"
 #include "base/private.h"
-#include "coordinator/daemon/access.h"
 #include "coordinator/job/attempts.h"
 #include "coordinator/job/progress.h"
 #include "spec/spec.h"
@@ -50,13 +48,12 @@ void bt_shown_run_remove(const bt_home *home, const char *id)
 
 void bt_shown_run_list(const bt_home *home, bt_strings *ids)
 {
-    DIR *folder = opendir(link_path(home, "").text);
-    if (!folder)
-        return;
-    for (const struct dirent *entry; (entry = readdir(folder));)
-        if (is_id(entry->d_name))
-            bt_strings_add(ids, "%s", entry->d_name);
-    closedir(folder);
+    bt_names_list names = {0};
+    bt_folder_list(link_path(home, "").text, &names, &(bt_error){0});
+    BT_EACH(name, names)
+        if (is_id(*name))
+            bt_strings_add(ids, "%s", *name);
+    bt_names_list_release(&names);
 }
 
 /* The folder's lock would tell for certain, but trying it could turn a starting run away. */
