@@ -27,7 +27,7 @@ static const struct {
 static float *random_floats(int64_t count, const bt_launch *launch)
 {
     float *data = aligned_alloc(64, bt_round_up(count, 16) * sizeof(float));
-    bt_cpu_fill(&(bt_fill_args){.count = count, .deviation = 1, .key = count, .y = data}, launch);
+    bt_cpu_fill(&(bt_fill_args){.count = count, .std = 1, .key = count, .y = data}, launch);
     return data;
 }
 

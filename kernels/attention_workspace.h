@@ -4,23 +4,37 @@
 
 #include "kernels/attention.h"
 
-/* On a GPU, one kernel leaves another notes on each block of queries; more of them with documents
- * or dropout. */
+/* On a GPU, the dq kernel leaves the dk/dv kernel each query's logsumexp and delta, in blocks of
+ * 64 queries. Outside the plain case a block also has its queries' masks and dropout keys. */
 enum {
     BT_CUDA_ATTENTION_QUERIES = 64,
-    BT_CUDA_ATTENTION_NOTE_BYTES = 512,
-    BT_CUDA_ATTENTION_EXTRA_NOTE_BYTES = 1536,
+    BT_CUDA_ATTENTION_STATS_BYTES = 512,
+    BT_CUDA_ATTENTION_EXTRA_STATS_BYTES = 1536,
 };
 
-/* With few KV heads there are too few tiles of keys to fill a GPU, so each GQA group is dealt to
- * this many blocks, whose partial dk and dv follow the notes. It depends on the sizes alone. */
+/* Whether the mask is more than causal or full, or the softmax more than plain. Hopper has faster
+ * kernels for when it is not. Here and below, the arguments are resolved ones. */
+BT_INLINE bool bt_attention_has_extras(const bt_attention_args *args)
+{
+    return args->positions || args->dropout.rate > 0 || args->window || args->soft_cap > 0 ||
+           args->sinks || args->query_offset || args->key_sequence != args->sequence;
+}
+
+BT_INLINE bool bt_attention_backward_has_extras(const bt_attention_backward_args *args)
+{
+    return bt_attention_has_extras(&args->forward) || args->d_logsumexp;
+}
+
+/* With few KV heads there are too few tiles of keys to fill a GPU, so each GQA group is split among
+ * this many blocks, whose partial dk and dv follow the statistics. It depends on the sizes alone.
+ */
 int64_t bt_cuda_attention_splits(const bt_attention_args *args);
-size_t bt_cuda_attention_note_bytes(const bt_attention_args *args);
+size_t bt_cuda_attention_stats_bytes(const bt_attention_backward_args *args);
 
 /* Both are whole numbers of register tiles in every instruction set. */
 enum { BT_CPU_ATTENTION_QUERIES = 32, BT_CPU_ATTENTION_KEYS = 48 };
 
-/* Each key/value head's queries are dealt to `shares` tasks, so that few heads still fill many
+/* Each KV head's queries are split among `shares` tasks, so that few heads still fill many
  * threads. A task has `floats` for dk and as many for dv, in rows `stride` apart. */
 typedef struct {
     int64_t shares, stride, floats;
@@ -33,7 +47,7 @@ static inline bt_cpu_attention_plan bt_cpu_attention_plan_of(const bt_attention_
     const int64_t wanted = bt_ceil_div(WANTED_TASKS, args->batch * args->heads);
     const int64_t stride = bt_round_up(args->width, ROW_UNIT);
     const bt_cpu_attention_plan plan = {wanted < blocks ? wanted : blocks, stride,
-                                        (args->sequence + SPARE_ROWS) * stride};
+                                        (args->key_sequence + SPARE_ROWS) * stride};
     return plan;
 }
 

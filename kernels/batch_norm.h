@@ -10,7 +10,7 @@ typedef struct {
     int64_t rows, channels;
     float epsilon;
     const void *x;
-    const float *gain, *bias;
+    const float *weight, *bias;
     void *y;
 } bt_batch_norm_args;
 
@@ -18,7 +18,7 @@ typedef struct {
     bt_batch_norm_args forward; /* with no bias and no y */
     const void *dy;
     void *dx;
-    float *d_gain, *d_bias;
+    float *d_weight, *d_bias;
     float *mean, *variance; /* each may be NULL; the variance is the unbiased one */
 } bt_batch_norm_backward_args;
 

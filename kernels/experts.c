@@ -41,7 +41,7 @@ static bt_grouped_gemm_args by_weights(const bt_experts_args *args, const layout
                                        const void *rows, int64_t k, const void *weights,
                                        bool k_major, void *out, int64_t n)
 {
-    const bt_gemm_args product = {
+    const bt_gemm_args matmul = {
         .type = args->type,
         .out_type = args->type,
         .tf32 = args->tf32,
@@ -53,14 +53,14 @@ static bt_grouped_gemm_args by_weights(const bt_experts_args *args, const layout
         .out = out,
         .out_stride = n,
     };
-    return (bt_grouped_gemm_args){product, args->experts, l->sorting.offsets};
+    return (bt_grouped_gemm_args){matmul, args->experts, l->sorting.offsets};
 }
 
 static bt_grouped_gemm_args weight_gradient(const bt_experts_args *args, const layout *l,
                                             const void *dy, int64_t outputs, const void *x,
                                             int64_t inputs, float *out, const float *addend)
 {
-    const bt_gemm_args product = {
+    const bt_gemm_args matmul = {
         .type = args->type,
         .out_type = BT_REAL_F32,
         .tf32 = args->tf32,
@@ -73,23 +73,23 @@ static bt_grouped_gemm_args weight_gradient(const bt_experts_args *args, const l
         .out = out,
         .out_stride = inputs,
     };
-    return (bt_grouped_gemm_args){product, args->experts, l->sorting.offsets};
+    return (bt_grouped_gemm_args){matmul, args->experts, l->sorting.offsets};
 }
 
-static bt_grouped_gemm_args up_product(const bt_experts_args *args, const layout *l)
+static bt_grouped_gemm_args up_matmul(const bt_experts_args *args, const layout *l)
 {
     return by_weights(args, l, l->wide, args->width, args->up, true, l->pairs, 2 * args->hidden);
 }
 
 typedef struct {
     bt_grouped_gemm_args d_hidden, d_down, d_up, dx;
-} backward_products;
+} backward_matmuls;
 
-static backward_products products_of(const bt_experts_backward_args *args, const layout *l)
+static backward_matmuls matmuls_of(const bt_experts_backward_args *args, const layout *l)
 {
     const bt_experts_args *f = &args->forward;
     const int64_t width = f->width, hidden = f->hidden;
-    return (backward_products){
+    return (backward_matmuls){
         by_weights(f, l, l->wide, width, f->down, false, l->hidden, hidden),
         weight_gradient(f, l, l->wide, width, l->hidden, hidden, args->d_down, args->d_down_addend),
         weight_gradient(f, l, l->pairs, 2 * hidden, l->wide, width, args->d_up, args->d_up_addend),
@@ -106,11 +106,11 @@ size_t bt_experts_workspace(const bt_experts_args *args, bt_target target)
 size_t bt_experts_backward_workspace(const bt_experts_backward_args *args, bt_target target)
 {
     const layout l = lay_out(&args->forward, true, NULL);
-    const backward_products p = products_of(args, &l);
-    const bt_grouped_gemm_args *products[] = {&p.d_hidden, &p.d_down, &p.d_up, &p.dx};
+    const backward_matmuls p = matmuls_of(args, &l);
+    const bt_grouped_gemm_args *matmuls[] = {&p.d_hidden, &p.d_down, &p.d_up, &p.dx};
     size_t most = 0;
-    for (size_t i = 0; i < sizeof products / sizeof *products && args->forward.tf32; i++) {
-        const bt_gemm_args stacked = bt_grouped_gemm_stacked(products[i]);
+    for (size_t i = 0; i < sizeof matmuls / sizeof *matmuls && args->forward.tf32; i++) {
+        const bt_gemm_args stacked = bt_grouped_gemm_stacked(matmuls[i]);
         const size_t bytes = bt_gemm_workspace(&stacked, target);
         most = bytes > most ? bytes : most;
     }
@@ -121,23 +121,53 @@ static bt_fault sort(const bt_experts_args *args, const layout *l, const bt_expe
                      const bt_launch *launch)
 {
     if (args->experts > BT_MAX_EXPERTS || l->sorting.count > 1 << 30)
-        return "experts take at most 2^30 choices among 256 at once: use a smaller micro-batch";
+        return "experts take at most 2^30 choices among 1024 at once: use a smaller micro-batch";
     return steps->sort(args, &l->sorting, launch);
+}
+
+/* The up-projection and its activation. Only plain SwiGLU is the grouped GEMM's own epilogue. */
+static bt_fault project_up(const bt_experts_args *args, const layout *l, bool activates,
+                           const bt_experts_steps *steps, const bt_launch *launch)
+{
+    bt_grouped_gemm_args up = up_matmul(args, l);
+    const bool fused = activates && args->activation == BT_EXPERT_SWIGLU && !args->up_bias;
+    if (fused) {
+        up.matmul.epilogue = BT_EPILOGUE_ACTIVATE;
+        up.matmul.function = BT_ACTIVATE_SWIGLU;
+        up.matmul.activated = l->hidden;
+    }
+    STEP(steps->multiply(&up, launch));
+    if (fused || (!activates && !args->up_bias))
+        return NULL;
+    return steps->activate(&(bt_expert_activation_args){*args, l->sorting, l->pairs, l->hidden},
+                           launch);
+}
+
+static bt_fault sum_bias_gradients(const bt_experts_backward_args *args, const layout *l,
+                                   const bt_experts_steps *steps, const bt_launch *launch)
+{
+    const bt_experts_args *f = &args->forward;
+    const bt_bias_gradient_args biases[] = {
+        {f->type, f->experts, f->width, l->sorting, l->wide, f->gates, args->d_down_bias_addend,
+         args->d_down_bias},
+        {f->type, f->experts, 2 * f->hidden, l->sorting, l->pairs, NULL, args->d_up_bias_addend,
+         args->d_up_bias},
+    };
+    for (size_t i = 0; i < sizeof biases / sizeof *biases; i++)
+        if (biases[i].sums)
+            STEP(steps->bias_gradient(&biases[i], launch));
+    return NULL;
 }
 
 bt_fault bt_experts_run(const bt_experts_args *args, const bt_experts_steps *steps,
                         const bt_launch *launch)
 {
     const layout l = lay_out(args, false, launch->workspace);
-    bt_grouped_gemm_args up = up_product(args, &l);
-    up.product.epilogue = BT_EPILOGUE_ACTIVATE;
-    up.product.function = BT_ACTIVATE_SWIGLU;
-    up.product.activated = l.hidden;
     const bt_grouped_gemm_args down =
         by_weights(args, &l, l.hidden, args->hidden, args->down, true, l.wide, args->width);
     STEP(sort(args, &l, steps, launch));
     STEP(steps->gather(&(bt_rows_args){*args, l.sorting, args->x, l.wide}, launch));
-    STEP(steps->multiply(&up, launch));
+    STEP(project_up(args, &l, true, steps, launch));
     STEP(steps->multiply(&down, launch));
     return steps->combine(&(bt_rows_args){*args, l.sorting, l.wide, args->y}, launch);
 }
@@ -148,26 +178,27 @@ bt_fault bt_experts_run_backward(const bt_experts_backward_args *args,
     const bt_experts_args *f = &args->forward;
     const layout l = lay_out(f, true, launch->workspace);
     const bt_launch rest = bt_workspace_rest(&l.rest, launch);
-    const backward_products products = products_of(args, &l);
-    const bt_grouped_gemm_args up = up_product(f, &l);
-    const bt_gate_gradient_args gates = {*f,       l.sorting, f->saved ? f->saved : l.pairs,
-                                         l.hidden, l.pairs,   args->d_gates};
+    const backward_matmuls matmuls = matmuls_of(args, &l);
+    const bt_gate_gradient_args gates = {
+        *f, l.sorting, f->saved ? f->saved : l.pairs, l.hidden, l.pairs, args->d_gates, l.wide};
     const bt_rows_args x = {*f, l.sorting, f->x, l.wide}, dy = {*f, l.sorting, args->dy, l.wide};
     bt_rows_args dx = {*f, l.sorting, l.wide, args->dx};
     dx.args.gates = NULL;
     dx.args.addend = NULL;
+    dx.args.down_bias = NULL;
 
     STEP(sort(f, &l, steps, &rest));
     if (!f->saved) {
         STEP(steps->gather(&x, &rest));
-        STEP(steps->multiply(&up, &rest));
+        STEP(project_up(f, &l, false, steps, &rest));
     }
     STEP(steps->gather(&dy, &rest));
-    STEP(steps->multiply(&products.d_hidden, &rest));
+    STEP(steps->multiply(&matmuls.d_hidden, &rest));
     STEP(steps->gate_gradient(&gates, &rest));
-    STEP(steps->multiply(&products.d_down, &rest));
+    STEP(sum_bias_gradients(args, &l, steps, &rest));
+    STEP(steps->multiply(&matmuls.d_down, &rest));
     STEP(steps->gather(&x, &rest));
-    STEP(steps->multiply(&products.d_up, &rest));
-    STEP(steps->multiply(&products.dx, &rest));
+    STEP(steps->multiply(&matmuls.d_up, &rest));
+    STEP(steps->multiply(&matmuls.dx, &rest));
     return steps->combine(&dx, &rest);
 }

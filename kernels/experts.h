@@ -1,5 +1,5 @@
 /* For back ends: the steps that the expert kernels are made of. The choices are sorted by expert
- * into rows, so that each expert's share of a product is one run of rows. */
+ * into rows, so that each projection is one grouped GEMM. */
 #ifndef BT_KERNELS_EXPERTS_H
 #define BT_KERNELS_EXPERTS_H
 
@@ -7,7 +7,7 @@
 #include "kernels/moe.h"
 
 enum {
-    BT_GROUP_UNIT = 64,   /* rows, where they are the k of a product */
+    BT_GROUP_UNIT = 64,   /* rows, where they are the k of a GEMM */
     BT_SORT_PIECE = 1024, /* choices that one block of a GPU sorts */
     BT_NO_ROW = -1,
 };
@@ -29,19 +29,19 @@ BT_INLINE int32_t bt_group_rows(const bt_sorting *sorting, int32_t choices)
     return sorting->padded ? (int32_t)bt_round_up(choices ? choices : 1, BT_GROUP_UNIT) : choices;
 }
 
-/* A product for each group, over dense arrays. When `a` is k-major the offsets divide m, and each
- * group has its own b. Otherwise they divide k, in whole units, and each has its own output.
- * There is no bias, a_sums or gradient epilogue. */
+/* Grouped GEMM: one GEMM for each group, over dense arrays. When `a` is k-major the offsets divide
+ * m, and each group has its own b. Otherwise they divide k, in whole units, and each has its own
+ * output. There is no bias, a_sums or gradient epilogue. */
 typedef struct {
-    bt_gemm_args product; /* the divided size is the capacity */
+    bt_gemm_args matmul; /* the divided size is the capacity */
     int64_t groups;
     const int32_t *offsets;
 } bt_grouped_gemm_args;
 
-/* The product whose b holds that of every group. */
+/* The GEMM whose b holds that of every group. */
 BT_INLINE bt_gemm_args bt_grouped_gemm_stacked(const bt_grouped_gemm_args *args)
 {
-    bt_gemm_args stacked = args->product;
+    bt_gemm_args stacked = args->matmul;
     if (stacked.a.k_major)
         *(stacked.b.k_major ? &stacked.n : &stacked.k) *= args->groups;
     return stacked;
@@ -54,14 +54,40 @@ typedef struct {
     void *to;
 } bt_rows_args;
 
-/* With g the gradient of a row's hidden values h before its gate: d_gates = g . h, `d_pairs` is
- * the gradient of `pairs`, and `hidden`, which held g, becomes gate * h. */
+BT_INLINE bt_activate bt_expert_function(const bt_experts_args *args)
+{
+    return args->activation == BT_EXPERT_CLAMPED_SWIGLU ? BT_ACTIVATE_CLAMPED_SWIGLU
+           : args->activation == BT_EXPERT_GEGLU_TANH   ? BT_ACTIVATE_GEGLU_TANH
+                                                        : BT_ACTIVATE_SWIGLU;
+}
+
+/* Adds up_bias, if there is one, to each row of `pairs`, and writes its activation to `hidden`. */
+typedef struct {
+    bt_experts_args args;
+    bt_sorting sorting;
+    void *pairs, *hidden;
+} bt_expert_activation_args;
+
+/* sums[e] = addend[e] + the sum of expert e's rows, each times its gate if there are `gates`. */
+typedef struct {
+    bt_real type;
+    int64_t experts, width;
+    bt_sorting sorting;
+    const void *rows;
+    const float *gates, *addend;
+    float *sums;
+} bt_bias_gradient_args;
+
+/* With g the gradient of a row's hidden values h before its gate: d_gates = g . h +
+ * dy . down_bias, `d_pairs` is the gradient of `pairs`, and `hidden`, which held g, becomes gate *
+ * h. */
 typedef struct {
     bt_experts_args args;
     bt_sorting sorting;
     const void *pairs; /* `d_pairs` itself, or args.saved, which has no padding */
     void *hidden, *d_pairs;
     float *d_gates;
+    const void *dy; /* gathered into rows */
 } bt_gate_gradient_args;
 
 BT_INLINE int64_t bt_pairs_row(const bt_gate_gradient_args *step, int64_t row, int32_t choice)
@@ -73,12 +99,14 @@ BT_INLINE int64_t bt_pairs_row(const bt_gate_gradient_args *step, int64_t row, i
 
 typedef struct {
     bt_fault (*sort)(const bt_experts_args *, const bt_sorting *, const bt_launch *);
-    /* Each row is its token's. */
+    /* Dispatch: each row is a copy of its token's. */
     bt_fault (*gather)(const bt_rows_args *, const bt_launch *);
-    /* Each token is the addend plus its rows, times their gates if there are any. */
+    /* Each token is the addend plus its rows with their down_bias, times their gates if any. */
     bt_fault (*combine)(const bt_rows_args *, const bt_launch *);
     bt_fault (*multiply)(const bt_grouped_gemm_args *, const bt_launch *);
     bt_fault (*gate_gradient)(const bt_gate_gradient_args *, const bt_launch *);
+    bt_fault (*activate)(const bt_expert_activation_args *, const bt_launch *);
+    bt_fault (*bias_gradient)(const bt_bias_gradient_args *, const bt_launch *);
 } bt_experts_steps;
 
 bt_fault bt_experts_run(const bt_experts_args *args, const bt_experts_steps *steps,

@@ -1,4 +1,4 @@
-/* Matrix products with fp32 sums and a fused epilogue. */
+/* GEMM with fp32 accumulation and a fused epilogue. */
 #ifndef BT_KERNELS_GEMM_H
 #define BT_KERNELS_GEMM_H
 
@@ -6,7 +6,7 @@
 #include "kernels/pointwise.h"
 
 /* Element (i, p) of an operand, with p along the contracted k, is data[i * stride + p] when
- * `k_major` and data[p * stride + i] otherwise. A layer's forward product has both operands
+ * `k_major` and data[p * stride + i] otherwise. A layer's forward GEMM has both operands
  * k-major, its input gradient only `a`, and its weight gradient neither. */
 typedef struct {
     const void *data;
@@ -23,8 +23,8 @@ typedef enum {
 /* r[i, j] = sum over p of a(i, p) * b(j, p), + bias[j] + addend[i, j], for i < m and j < n.
  *
  * Only BT_EPILOGUE_STORE takes an addend, a wider out_stride, or an out_type other than `type`
- * (then fp32). With SwiGLU, `activated` is [m, n / 2], and a gradient's `saved` and `out` are
- * [m, 2 * n]. `out` may be `saved`. A GPU may round the biased product to out_type before it
+ * (then fp32). With a gated activation, `activated` is [m, n / 2], and a gradient's `saved` and
+ * `out` are [m, 2 * n]. `out` may be `saved`. A GPU may round the biased GEMM to out_type before it
  * meets the addend or a gradient. */
 typedef struct {
     bt_real type, out_type;
@@ -47,7 +47,7 @@ typedef struct {
     const float *a_sums_addend;
 
     /* With scales, the operands are k-major copies from bt_quantize_args, and `type` is that of
-     * all else. A GPU keeps only about 14 bits of its running sums. */
+     * all else. A GPU keeps only about 14 bits in its accumulators. */
     const float *a_scale, *b_scale;
     /* NULL, or receives the greatest magnitude in `activated` or in a gradient's `out`. */
     float *maximum;
@@ -56,6 +56,8 @@ typedef struct {
      * of low_a(i, p) * low_b(j, p). Each is laid out as its main operand is, and `a` is k-major. */
     int64_t rank; /* or 0 */
     bt_gemm_operand low_a, low_b;
+
+    float limit; /* of clamped SwiGLU */
 } bt_gemm_args;
 
 BT_INLINE bool bt_gemm_is_fp8(const bt_gemm_args *args)

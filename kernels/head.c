@@ -13,7 +13,7 @@ static size_t spare_offset(const bt_head_loss_args *args)
                        ALIGNMENT);
 }
 
-static size_t products_offset(const bt_head_loss_args *args, bt_target target)
+static size_t matmuls_offset(const bt_head_loss_args *args, bt_target target)
 {
     int64_t row_bytes =
         args->width * (int64_t)bt_real_bytes(args->type) + 2 * (int64_t)sizeof(float);
@@ -79,13 +79,13 @@ static bt_head_steps steps_over(const bt_head_loss_args *args, void *logits)
 size_t bt_head_loss_workspace(const bt_head_loss_args *args, bt_target target)
 {
     bt_head_steps steps = steps_over(args, NULL);
-    const bt_gemm_args *products[] = {&steps.logits, &steps.d_hidden, &steps.d_head};
+    const bt_gemm_args *matmuls[] = {&steps.logits, &steps.d_hidden, &steps.d_head};
     size_t most = 0;
-    for (size_t i = 0; i < sizeof products / sizeof *products; i++) {
-        size_t bytes = i == 0 || products[i]->out ? bt_gemm_workspace(products[i], target) : 0;
+    for (size_t i = 0; i < sizeof matmuls / sizeof *matmuls; i++) {
+        size_t bytes = i == 0 || matmuls[i]->out ? bt_gemm_workspace(matmuls[i], target) : 0;
         most = bytes > most ? bytes : most;
     }
-    return products_offset(args, target) + most;
+    return matmuls_offset(args, target) + most;
 }
 
 bt_head_steps bt_head_steps_of(const bt_head_loss_args *args, const bt_launch *launch,
@@ -95,7 +95,7 @@ bt_head_steps bt_head_steps_of(const bt_head_loss_args *args, const bt_launch *l
     bt_head_steps steps = steps_over(args, workspace);
     steps.spare = workspace + spare_offset(args);
     steps.launch = *launch;
-    steps.launch.workspace = workspace + products_offset(args, target);
+    steps.launch.workspace = workspace + matmuls_offset(args, target);
     return steps;
 }
 

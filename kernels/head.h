@@ -32,7 +32,7 @@ typedef struct {
     bt_cross_entropy_args entropy;
     bt_gemm_args d_hidden, d_head; /* wanted if they have an `out` */
     void *spare;                   /* on a GPU, room for a copy of hidden and two floats a row */
-    bt_launch launch;              /* with the products' own workspace */
+    bt_launch launch;              /* with the GEMMs' own workspace */
 } bt_head_steps;
 
 bt_head_steps bt_head_steps_of(const bt_head_loss_args *args, const bt_launch *launch,

@@ -33,7 +33,7 @@ typedef struct {
     int64_t rows, classes, stride;
     const void *logits;
     float *logsumexp;
-} bt_log_sum_args;
+} bt_logsumexp_args;
 
 /* A row's loss goes to the part that holds its target, and is 0 on the others. */
 typedef struct {
@@ -42,7 +42,7 @@ typedef struct {
     const float *logsumexp; /* [parts, rows] */
 } bt_split_cross_entropy_args;
 
-BT_INLINE float bt_joint_log_sum(const bt_split_cross_entropy_args *args, int64_t row)
+BT_INLINE float bt_joint_logsumexp(const bt_split_cross_entropy_args *args, int64_t row)
 {
     const float *logsumexp = args->logsumexp + row;
     float largest = logsumexp[0], sum = 0;
@@ -52,5 +52,24 @@ BT_INLINE float bt_joint_log_sum(const bt_split_cross_entropy_args *args, int64_
         sum += expf(logsumexp[part * args->part.rows] - largest);
     return largest + logf(sum);
 }
+
+/* The parts of each token's log-probability, from the `classes` logits that begin at class `first`.
+ * With z = soft_cap * tanh(logit / soft_cap), or the logit itself for a cap of 0, logsumexp[i] is
+ * that of row i's z, and target_logits[i] = z[targets[i] - first], or 0 if the row has no such. */
+typedef struct {
+    bt_real type;
+    int64_t rows, classes, stride, first;
+    float soft_cap;
+    void *logits;
+    const int32_t *targets;
+    float *logsumexp, *target_logits;
+} bt_log_probs_args;
+
+/* Overwrites the logits by (exp(z - logsumexp) * d_logsumexp + one-hot * d_target_logits) times z's
+ * slope. The elements between `classes` and `stride` hold anything, and may be overwritten. */
+typedef struct {
+    bt_log_probs_args forward; /* `logsumexp` is an input, over all shards; no `target_logits` */
+    const float *d_logsumexp, *d_target_logits; /* each may be NULL for zeros */
+} bt_log_probs_backward_args;
 
 #endif

@@ -40,12 +40,12 @@ BT_INLINE int64_t bt_lstm_row(const bt_lstm_shape *s, int64_t sample, int64_t di
            direction;
 }
 
-/* What follows is for kernels that go a step at a time: a product, and then the cells. */
+/* What follows is for kernels that go a step at a time: a GEMM, and then the cells. */
 
-/* Both are fp32 [directions, batch, ...]: that product, and the cells or their gradients. */
+/* Both are fp32 [directions, batch, ...]: that GEMM, and the cells or their gradients. */
 typedef struct {
-    float *product, *carried;
-    bt_launch launch; /* for the product */
+    float *matmul, *carried;
+    bt_launch launch; /* for the GEMM */
     size_t bytes;
 } bt_lstm_state;
 
@@ -54,7 +54,7 @@ BT_INLINE bt_lstm_state bt_lstm_state_of(const bt_lstm_shape *s, const bt_launch
     const int64_t bytes = s->directions * s->batch * s->width * (int64_t)sizeof(float);
     bt_workspace workspace = {(char *)launch->workspace, 0};
     bt_lstm_state state;
-    state.product = (float *)bt_workspace_take(&workspace, BT_GATES * bytes);
+    state.matmul = (float *)bt_workspace_take(&workspace, BT_GATES * bytes);
     state.carried = (float *)bt_workspace_take(&workspace, bytes);
     state.launch = workspace.start ? bt_workspace_rest(&workspace, launch) : *launch;
     state.bytes = workspace.taken;
@@ -62,8 +62,8 @@ BT_INLINE bt_lstm_state bt_lstm_state_of(const bt_lstm_shape *s, const bt_launch
 }
 
 /* The weight times the rows of `step` in y, or for the backward pass in d_inputs. */
-BT_INLINE bt_gemm_args bt_lstm_product(const bt_lstm_shape *s, bool backward, const void *array,
-                                       int64_t direction, int64_t step, float *product)
+BT_INLINE bt_gemm_args bt_lstm_matmul(const bt_lstm_shape *s, bool backward, const void *array,
+                                      int64_t direction, int64_t step, float *matmul)
 {
     const int64_t unit = (int64_t)bt_real_bytes(s->type), gates = BT_GATES * s->width;
     bt_gemm_args args;
@@ -78,10 +78,10 @@ BT_INLINE bt_gemm_args bt_lstm_product(const bt_lstm_shape *s, bool backward, co
     args.a.k_major = true;
     args.b.stride = s->width;
     args.b.k_major = !backward;
-    if (product) {
+    if (matmul) {
         args.a.data = (const char *)array + bt_lstm_row(s, 0, direction, step) * args.k * unit;
         args.b.data = (const char *)s->weight + direction * gates * s->width * unit;
-        args.out = product + direction * args.m * args.n;
+        args.out = matmul + direction * args.m * args.n;
     }
     return args;
 }
@@ -90,8 +90,8 @@ static inline size_t bt_lstm_workspace(const bt_lstm_shape *s, bool backward, bt
 {
     bt_launch none;
     memset(&none, 0, sizeof none);
-    const bt_gemm_args product = bt_lstm_product(s, backward, NULL, 0, 0, NULL);
-    return bt_lstm_state_of(s, &none).bytes + bt_gemm_workspace(&product, target);
+    const bt_gemm_args matmul = bt_lstm_matmul(s, backward, NULL, 0, 0, NULL);
+    return bt_lstm_state_of(s, &none).bytes + bt_gemm_workspace(&matmul, target);
 }
 
 #endif

@@ -14,12 +14,13 @@ typedef struct {
 
 /* One pass that scales the gradient, updates, casts, and clears the gradient for the next step:
  *     g = gradient * *gradient_scale
- *     mean += (1 - beta1) * (g - mean);  square += (1 - beta2) * (g * g - square)
- *     master = master * (1 - lr * decay) - lr * (mean / c1) / (sqrt(square / c2) + epsilon)
+ *     exp_avg += (1 - beta1) * (g - exp_avg);  exp_avg_sq += (1 - beta2) * (g * g - exp_avg_sq)
+ *     master = master * (1 - lr * decay) - lr * (exp_avg / c1) / (sqrt(exp_avg_sq / c2) + epsilon)
  *
- * A bf16 mean and square are stored with stochastic rounding, since most updates are below their
- * last place. Element i draws r = bt_random_bits(bt_random_key(key, *step), first + i): its low
- * half is added to the mean's fp32 bits before they are cut, and its high half to the square's. */
+ * A bf16 exp_avg and exp_avg_sq are stored with stochastic rounding, since most updates are below
+ * their last place. Element i draws r = bt_random_bits(bt_random_key(key, *step), first + i): its
+ * low half is added to the exp_avg's fp32 bits before they are cut, and its high half to the
+ * exp_avg_sq's. */
 typedef struct {
     int64_t count;
     double beta1, beta2; /* 1 - beta would lose digits in fp32 */
@@ -27,10 +28,10 @@ typedef struct {
     const float *rates; /* lr, c1 = 1 - beta1^step, c2 = 1 - beta2^step */
     const float *gradient_scale;
     float *master, *gradient;
-    void *mean, *square;
-    void *working; /* the master in bf16, or NULL */
+    void *exp_avg, *exp_avg_sq;
+    void *compute_copy; /* the master in bf16, or NULL */
 
-    bt_real state_type;   /* of the mean and square; the rest serves only bf16 */
+    bt_real state_type;   /* of the exp_avg and exp_avg_sq; the rest serves only bf16 */
     uint64_t key;         /* tells this array from the others */
     int64_t first;        /* where this rank's part starts in the array */
     const uint64_t *step; /* any number that differs from step to step */

@@ -9,6 +9,7 @@ typedef struct {
     bt_rope_args rope;
     float epsilon;
     const float *weights[2]; /* [width], of the queries' norm and of the keys' */
+    float weight_offset;     /* added to both: Gemma's 1 + w */
 } bt_qk_norm_rope_args;
 
 typedef struct {

@@ -18,7 +18,7 @@ typedef struct {
 
 /* The least power of two, from 2^-60 on, that brings `maximum` within 448. So scaling rounds
  * nothing, and a rank with a part of a tensor gets the same numbers unless they are tiny. A
- * maximum that is not finite gives NaN, which then reaches every product. */
+ * maximum that is not finite gives NaN, which then reaches every GEMM. */
 BT_INLINE float bt_fp8_scale(float maximum)
 {
     const uint32_t bits = bt_float_bits(maximum), exponent = (bits + 0x1fffff) >> 23;

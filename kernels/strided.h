@@ -115,12 +115,12 @@ BT_INLINE float bt_apply_to_reals(bt_function function, float a, float b, float 
     /* clang-format on */
 }
 
-typedef enum { BT_REDUCE_SUM, BT_REDUCE_MAXIMUM, BT_REDUCE_ARGMAX } bt_folding;
+typedef enum { BT_REDUCE_SUM, BT_REDUCE_MAXIMUM, BT_REDUCE_ARGMAX } bt_reduction_kind;
 
 /* Reduces x [outer, length, inner] to y [outer, inner], in double precision. The first of equal
  * maxima is the one named, and a NaN counts as the greatest. */
 typedef struct {
-    bt_folding kind;
+    bt_reduction_kind kind;
     bt_element x_type, y_type;
     int64_t outer, length, inner;
     const void *x;
@@ -131,20 +131,21 @@ typedef struct {
 typedef struct {
     double value;
     int64_t index; /* of the maximum; -1 before any element */
-} bt_folded;
+} bt_partial_reduction;
 
-BT_INLINE bt_folded bt_reduce_element(const bt_reduce_args *args, int64_t outer, int64_t along,
-                                      int64_t inner)
+BT_INLINE bt_partial_reduction bt_reduce_element(const bt_reduce_args *args, int64_t outer,
+                                                 int64_t along, int64_t inner)
 {
     int64_t at = (outer * args->length + along) * args->inner + inner;
-    bt_folded one = {bt_element_is_real(args->x_type)
-                         ? bt_load_real(args->x, args->x_type, at)
-                         : (double)bt_load_integer(args->x, args->x_type, at),
-                     along};
+    bt_partial_reduction one = {bt_element_is_real(args->x_type)
+                                    ? bt_load_real(args->x, args->x_type, at)
+                                    : (double)bt_load_integer(args->x, args->x_type, at),
+                                along};
     return one;
 }
 
-BT_INLINE bt_folded bt_reduce_together(bt_folding kind, bt_folded a, bt_folded b)
+BT_INLINE bt_partial_reduction bt_reduce_together(bt_reduction_kind kind, bt_partial_reduction a,
+                                                  bt_partial_reduction b)
 {
     if (kind == BT_REDUCE_SUM) {
         a.value += b.value;
@@ -157,7 +158,7 @@ BT_INLINE bt_folded bt_reduce_together(bt_folding kind, bt_folded a, bt_folded b
     return a.value > b.value || isnan(a.value) ? a : b;
 }
 
-BT_INLINE void bt_reduce_store(const bt_reduce_args *args, int64_t at, bt_folded result)
+BT_INLINE void bt_reduce_store(const bt_reduce_args *args, int64_t at, bt_partial_reduction result)
 {
     if (bt_element_is_real(args->y_type))
         bt_store_real(args->y, args->y_type, at, (float)result.value);
@@ -178,7 +179,8 @@ BT_INLINE int64_t bt_reduce_parts(const bt_reduce_args *args)
 BT_INLINE size_t bt_reduce_workspace(const bt_reduce_args *args, bt_target target)
 {
     int64_t parts = target == BT_TARGET_CUDA ? bt_reduce_parts(args) : 1;
-    return parts > 1 ? (size_t)(args->outer * parts * args->inner) * sizeof(bt_folded) : 0;
+    return parts > 1 ? (size_t)(args->outer * parts * args->inner) * sizeof(bt_partial_reduction)
+                     : 0;
 }
 
 #endif

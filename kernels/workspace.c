@@ -37,7 +37,7 @@ size_t bt_embedding_backward_workspace(const bt_embedding_backward_args *args, b
     return floats_on_gpu(4 * args->count + pieces * args->width, target);
 }
 
-/* A product that needs separate a_sums is not one that copies b. */
+/* A GEMM that needs separate a_sums is not one that copies b. */
 size_t bt_gemm_workspace(const bt_gemm_args *args, bt_target target)
 {
     if (bt_gemm_is_fp8(args) && target == BT_TARGET_CPU)
@@ -50,9 +50,9 @@ size_t bt_gemm_workspace(const bt_gemm_args *args, bt_target target)
 
 size_t bt_skinny_gemm_workspace(const bt_skinny_gemm_args *args, bt_target target)
 {
-    const bt_gemm_args *product = &args->product;
+    const bt_gemm_args *matmul = &args->matmul;
     bt_workspace unpacked = {0};
-    if (args->exponents && !bt_skinny_gemm_unpacks_in_registers(product, target))
-        bt_workspace_take(&unpacked, product->n * product->k * bt_real_bytes(product->type));
-    return unpacked.taken + bt_gemm_workspace(product, target);
+    if (args->exponents && !bt_skinny_gemm_unpacks_in_registers(matmul, target))
+        bt_workspace_take(&unpacked, matmul->n * matmul->k * bt_real_bytes(matmul->type));
+    return unpacked.taken + bt_gemm_workspace(matmul, target);
 }

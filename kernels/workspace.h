@@ -44,7 +44,7 @@ BT_INLINE int64_t bt_column_sum_parts(const bt_column_sum_args *args)
     return bt_least(bt_least(bt_ceil_div(args->rows, 64), 256), bt_ceil_div(1 << 18, args->width));
 }
 
-/* The column sum that gives a product's a_sums. */
+/* The column sum that gives a GEMM's a_sums. */
 BT_INLINE bt_column_sum_args bt_gemm_a_sums(const bt_gemm_args *args)
 {
     bt_column_sum_args sums = {args->type,     args->k,      args->m,
@@ -53,16 +53,16 @@ BT_INLINE bt_column_sum_args bt_gemm_a_sums(const bt_gemm_args *args)
     return sums;
 }
 
-/* The array whose `maximum` a product takes, and its length. */
+/* The array whose `maximum` a GEMM takes, and its length. */
 BT_INLINE const void *bt_gemm_watched(const bt_gemm_args *args, int64_t *count)
 {
     const bool activates = args->epilogue == BT_EPILOGUE_ACTIVATE;
-    const int64_t spread = args->function == BT_ACTIVATE_SWIGLU ? 2 : 1;
+    const int64_t spread = bt_inputs_per_output(args->function);
     *count = activates ? args->m * args->n / spread : args->m * args->n * spread;
     return activates ? args->activated : args->out;
 }
 
-/* Whether Hopper may do an fp32 product as three in tf32. With a shorter k that would be less
+/* Whether Hopper may do an fp32 GEMM as 3xTF32. With a shorter k that would be less
  * exact than plain fp32 sums, and with fewer rows it would not repay the copy of `b`. */
 BT_INLINE bool bt_gemm_is_3xtf32(const bt_gemm_args *args)
 {

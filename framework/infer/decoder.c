@@ -37,7 +37,7 @@ static bt_status compile(const bt_decoder *d, bucket *b, int32_t pages, bt_error
     BT_TRY(err, bt_model_from_spec(&d->checkpoint->spec->model, &model, err));
     BT_TRY(err, bt_graph_create(d->precision, &g, err));
     bt_prediction prediction = bt_model_trace(&model, g, bt_token_shape(b->tokens, 1));
-    bt_dim draws = {b->draws, BT_ROLE_NONE}, words = {sizeof(bt_draw) / 4, BT_ROLE_NONE};
+    bt_dim draws = {b->draws, BT_ROLE_NONE}, words = {sizeof(bt_sample_options) / 4, BT_ROLE_NONE};
     bt_dim width = bt_shape_of(g, prediction.head).dims[1];
     bt_value rows = bt_input(g, "rows", BT_I32, BT_DIMS(draws));
     bt_value x = bt_reshape(g, prediction.hidden, BT_DIMS({b->tokens, BT_ROLE_NONE}, width));
@@ -96,7 +96,7 @@ static bt_status allocate_step(bt_decoder *d, bt_error *err)
 {
     size_t tokens = (size_t)d->sizes.tokens, draws = (size_t)d->sizes.draws;
     size_t bytes =
-        draws * sizeof(bt_draw) + (draws + 3 * tokens + d->sizes.pages) * sizeof(int32_t);
+        draws * sizeof(bt_sample_options) + (draws + 3 * tokens + d->sizes.pages) * sizeof(int32_t);
     bt_decoding_step *step = &d->step;
     step->draws = calloc(1, bytes);
     step->choices = calloc(draws, sizeof *step->choices);
@@ -215,7 +215,7 @@ static bt_status run(const bt_decoder *d, const bucket *b, bt_error *err)
     for (int32_t i = step->token_count; i < b->tokens; i++)
         step->tokens[i] = step->positions[i] = 0, step->starts[i] = -1;
     for (int32_t i = step->draw_count; i < b->draws; i++)
-        step->rows[i] = 0, step->draws[i] = (bt_draw){.given = 0};
+        step->rows[i] = 0, step->draws[i] = (bt_sample_options){.given = 0};
     size_t bytes = (size_t)((char *)(step->pages + step->page_count) - d->inputs);
     BT_TRY(err, bt_device_upload(d->device, d->device_inputs, d->inputs, bytes, err));
     return bt_executable_run(b->executable, BT_BEFORE_PAUSE, err);
@@ -232,7 +232,7 @@ bt_status bt_decoder_start(bt_decoder *decoder, bt_error *err)
 /* A step that draws nothing is awaited too, so that the host never runs far ahead. */
 bt_status bt_decoder_await(bt_decoder *decoder, bt_error *err)
 {
-    size_t bytes = (size_t)BT_MAX(decoder->step.draw_count, 1) * sizeof(bt_drawn);
+    size_t bytes = (size_t)BT_MAX(decoder->step.draw_count, 1) * sizeof(bt_sample_result);
     return bt_device_download(decoder->device, decoder->step.choices, decoder->device_choices,
                               bytes, err);
 }

@@ -17,8 +17,8 @@ typedef struct {
     int32_t token_count, page_count, draw_count;
     int32_t *tokens, *positions, *starts, *pages;
     int32_t *rows; /* for each draw, the index of the token that it follows */
-    bt_draw *draws;
-    bt_drawn *choices;
+    bt_sample_options *draws;
+    bt_sample_result *choices;
 } bt_decoding_step;
 
 typedef struct bt_decoder bt_decoder;

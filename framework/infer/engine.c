@@ -119,11 +119,11 @@ size_t bt_engine_load(const bt_engine *engine)
 }
 
 /* For the token at `index`, which an echoed prompt already has. */
-static bt_draw draw_of(const bt_completion *c, int32_t index)
+static bt_sample_options draw_of(const bt_completion *c, int32_t index)
 {
     const bt_sampling *sampling = &c->sampling;
     const bt_decode_sequence *sequence = &c->sequence;
-    return (bt_draw){
+    return (bt_sample_options){
         .key = bt_random_key(sampling->seed, (uint64_t)(index - sequence->prompt_length)),
         .temperature = sampling->temperature < 1e-6 ? 0 : (float)sampling->temperature,
         .top_p = sampling->top_p > 0 ? (float)sampling->top_p : 1e-9f,
@@ -180,7 +180,7 @@ static bool finish(bt_engine *engine, bt_completion *c, bt_finish why)
 }
 
 /* False when memory runs out. */
-static bool take_choice(bt_engine *engine, bt_completion *c, const bt_drawn *choice)
+static bool take_choice(bt_engine *engine, bt_completion *c, const bt_sample_result *choice)
 {
     bt_decode_sequence *sequence = &c->sequence;
     int32_t token = choice->chosen.token;

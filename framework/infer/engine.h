@@ -28,7 +28,7 @@ typedef struct {
     bt_sampling sampling;
 
     bt_detokenizer transcript;
-    BT_ARRAY(bt_drawn) scores; /* of the last tokens; an echoed prompt's first has none */
+    BT_ARRAY(bt_sample_result) scores; /* of the last tokens; an echoed prompt's first has none */
     bt_finish finish;
     int32_t known; /* tokens that need no draw, or have had theirs */
     bool submitted;

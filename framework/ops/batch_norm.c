@@ -15,7 +15,7 @@ static bt_batch_norm_args shared_args(const bt_call *call)
         .channels = bt_size(call, 'c'),
         .epsilon = (float)call->node->attributes[EPSILON].real,
         .x = call->in[IN_X],
-        .gain = call->in[IN_GAIN],
+        .weight = call->in[IN_GAIN],
     };
 }
 
@@ -32,7 +32,7 @@ static bt_fault run_backward(const bt_call *call)
         .forward = shared_args(call),
         .dy = call->in[BACKWARD_DY],
         .dx = call->out[IN_X],
-        .d_gain = call->out[IN_GAIN],
+        .d_weight = call->out[IN_GAIN],
         .d_bias = call->out[IN_BIAS],
         .mean = call->out[IN_MEAN],
         .variance = call->out[IN_VARIANCE],

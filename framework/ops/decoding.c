@@ -50,13 +50,13 @@ static bt_fault run_sample(const bt_call *call)
         .count = call->node->attributes[0].integer,
         .stride = bt_size(call, 'v'),
         .logits = call->in[0],
-        .draws = call->in[1],
+        .options = call->in[1],
         .choices = call->out[0],
     };
     return BT_LAUNCH(call, sample, &args);
 }
 
-/* A row of [d] words is a bt_draw, and one of [c] words a bt_drawn. */
+/* A row of [d] words is a bt_sample_options, and one of [c] words a bt_sample_result. */
 const bt_op bt_op_sample = {
     .name = "sample",
     .signature = "rv, rd:i32 -> rc:i32",
@@ -66,7 +66,7 @@ const bt_op bt_op_sample = {
 
 bt_value bt_sample(bt_graph *g, bt_value logits, bt_value draws, int64_t count)
 {
-    bt_dim words = {sizeof(bt_drawn) / sizeof(int32_t), BT_ROLE_NONE};
+    bt_dim words = {sizeof(bt_sample_result) / sizeof(int32_t), BT_ROLE_NONE};
     bt_node node = {&bt_op_sample, .in = {logits, draws}, .attributes = {{count}, {.dim = words}}};
     return bt_emit(g, node).out[0];
 }

@@ -4,7 +4,8 @@
 
 #include "ops/ops.h"
 
-/* A bt_drawn for each row of logits, among its first `count`. `draws` holds a bt_draw for each. */
+/* A bt_sample_result for each row of logits, among its first `count`. `draws` holds a
+ * bt_sample_options for each. */
 bt_value bt_sample(bt_graph *g, bt_value logits, bt_value draws, int64_t count);
 
 /* Turns a layer's forward node into one for weights that never change, and is false for any other

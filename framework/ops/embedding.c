@@ -24,7 +24,7 @@ static bt_embedding_backward_args backward_args(const bt_call *call)
         .ids = call->in[BACKWARD_IDS],
         .dy = call->in[BACKWARD_DY],
         .addend = call->in[BT_RESIDUAL(0)],
-        .d_table = call->out[0],
+        .d_weight = call->out[0],
     };
 }
 
@@ -59,7 +59,7 @@ static bt_fault run_forward(const bt_call *call)
         .entries = bt_size(call, 'v'),
         .width = bt_size(call, 'd'),
         .ids = call->in[IN_IDS],
-        .table = call->in[IN_TABLE],
+        .weight = call->in[IN_TABLE],
         .addend = call->in[BT_RESIDUAL(0)],
         .y = call->out[0],
     };

@@ -99,14 +99,14 @@ static bt_fault run_split_chunk(const bt_call *call, const bt_head_loss_args *ch
     bt_axis axis = (bt_axis)split[AXIS].integer;
     bt_head_steps steps = bt_head_steps_of(chunk, &call->launch, call->target);
     float *own = logsumexp + bt_mesh_index(&call->groups->mesh, axis) * chunk->rows;
-    bt_log_sum_args summary = {chunk->type,          chunk->rows,          chunk->classes,
-                               steps.entropy.stride, steps.entropy.logits, own};
+    bt_logsumexp_args summary = {chunk->type,          chunk->rows,          chunk->classes,
+                                 steps.entropy.stride, steps.entropy.logits, own};
     bt_split_cross_entropy_args entropy = {steps.entropy, split[FIRST_CLASS].integer,
                                            split[PARTS].integer, logsumexp};
 
     bt_fault fault = kernels->gemm(&steps.logits, &steps.launch);
     if (!fault)
-        fault = kernels->log_sum(&summary, &steps.launch);
+        fault = kernels->logsumexp(&summary, &steps.launch);
     if (!fault)
         fault = BT_COLLECTIVE(call->groups, all_gather, axis, &steps.launch, own, logsumexp,
                               (size_t)chunk->rows * sizeof *own);

@@ -7,7 +7,7 @@ static bt_reduce_args args_of(const bt_call *call)
 {
     bt_term x = bt_signature_term(call->node, 0), y = bt_signature_term(call->node, BT_RESIDUAL(0));
     bt_reduce_args args = {
-        .kind = (bt_folding)call->node->attributes[BT_REDUCE_KIND].integer,
+        .kind = (bt_reduction_kind)call->node->attributes[BT_REDUCE_KIND].integer,
         .x_type = bt_element_of(x.dtype),
         .y_type = bt_element_of(y.dtype),
         .outer = 1,
@@ -87,7 +87,7 @@ const bt_op bt_op_maximum = {
     .workspace = workspace,
 };
 
-static bt_dtype result_dtype(bt_folding kind, bt_dtype dtype)
+static bt_dtype result_dtype(bt_reduction_kind kind, bt_dtype dtype)
 {
     if (kind == BT_REDUCE_SUM)
         return bt_dtype_is_real(dtype) ? BT_F32 : BT_I64;
@@ -95,7 +95,7 @@ static bt_dtype result_dtype(bt_folding kind, bt_dtype dtype)
 }
 
 /* Over the dims from `first` to before `end`. */
-static bt_value fold(bt_graph *g, bt_folding kind, bt_value x, int first, int end, bool keep)
+static bt_value fold(bt_graph *g, bt_reduction_kind kind, bt_value x, int first, int end, bool keep)
 {
     bt_node node = {kind == BT_REDUCE_SUM ? &bt_op_sum : &bt_op_maximum, .in = {x},
                     .attributes = {{kind}}};

@@ -67,7 +67,8 @@ static bt_qk_norm_rope_args qk_norm_args(const bt_call *call)
 {
     return (bt_qk_norm_rope_args){rope_args(call),
                                   (float)call->node->attributes[EPSILON].real,
-                                  {call->in[IN_QUERY_WEIGHT], call->in[IN_KEY_WEIGHT]}};
+                                  {call->in[IN_QUERY_WEIGHT], call->in[IN_KEY_WEIGHT]},
+                                  0};
 }
 
 static bt_qk_norm_rope_backward_args qk_norm_backward_args(const bt_call *call)

@@ -11,20 +11,21 @@ void ISA(describe_queries)(query_block *block, const bt_attention_args *args, in
                            .member = head % args->group,
                            .first = first,
                            .count = lesser(QUERIES, args->sequence - first),
-                           .first_key = first};
-    block->end_key = args->causal ? first + block->count : args->sequence;
+                           .first_key = args->key_sequence};
+    const int64_t offset = args->query_offset;
+    block->end_key = args->causal ? offset + first + block->count : args->key_sequence;
     const uint64_t line = (uint64_t)(block->head * args->group + block->member) << 32;
     for (int64_t i = 0; i < QUERIES; i++) {
         const int64_t query = lesser(first + i, args->sequence - 1); /* spare lanes repeat one */
-        const int64_t position =
-            args->positions ? args->positions[block->sample * args->sequence + query] : query;
-        const int64_t earliest = greater(query - position, 0);
+        const int64_t own = offset + query;
+        const int64_t earliest = bt_attention_first_key(args, block->sample, (int32_t)query);
         const uint64_t key = args->dropout.rate > 0
-                                 ? bt_dropout_line_key(&args->dropout, block->sample, line | query)
+                                 ? bt_dropout_line_key(&args->dropout, block->sample, line | own)
                                  : 0;
         block->first_key = lesser(block->first_key, earliest);
         block->earliest[i / LANES][i % LANES] = (int32_t)earliest;
-        block->latest[i / LANES][i % LANES] = (int32_t)(args->causal ? query : args->sequence - 1);
+        block->latest[i / LANES][i % LANES] =
+            (int32_t)(args->causal ? own : args->key_sequence - 1);
         block->key_low[i / LANES][i % LANES] = (uint32_t)key;
         block->key_high[i / LANES][i % LANES] = (uint32_t)(key >> 32);
     }
@@ -62,14 +63,15 @@ static void scale_out(buffers *own, int64_t width, int lane, vector factors)
         put(own->out[i] + lane, get(own->out[i] + lane) * factors);
 }
 
-/* Turns a step's scores into weights, and brings what came before to their scale. */
+/* Online softmax: turns a step's scores into weights, and rescales what came before. */
 static void advance_softmax(const query_block *block, int part, int64_t key, int64_t count,
                             buffers *own)
 {
     const int lane = part * LANES;
     vector largest = get(own->maxima + lane), sums = {0};
     for (int64_t i = 0; i < count; i++) {
-        const vector scores = masked(block, part, key + i, get(own->scores[i] + lane));
+        const vector scores =
+            masked(block, part, key + i, scaled(block, get(own->scores[i] + lane)));
         put(own->scores[i] + lane, scores);
         largest = maximum(scores, largest);
     }
@@ -82,40 +84,58 @@ static void advance_softmax(const query_block *block, int part, int64_t key, int
     put(own->maxima + lane, largest);
     put(own->sums + lane, get(own->sums + lane) * shrink + sums);
     if (key > block->first_key)
-        scale_out(own, block->args->width, lane, shrink);
+        scale_out(own, block->args->value_width, lane, shrink);
+}
+
+/* The sink is one more key, whose value is zero. */
+static void add_sink(const query_block *block, int lane, buffers *own)
+{
+    const bt_attention_args *args = block->args;
+    const vector sink = splat(args->sinks[block->head * args->group + block->member]);
+    const vector largest = maximum(sink, get(own->maxima + lane));
+    const vector shrink = exponential(get(own->maxima + lane) - largest);
+    put(own->maxima + lane, largest);
+    put(own->sums + lane, get(own->sums + lane) * shrink + exponential(sink - largest));
+    scale_out(own, args->value_width, lane, shrink);
 }
 
 static void attend(const query_block *block, float *logsumexp, buffers *own)
 {
     const bt_attention_args *args = block->args;
-    load_columns(block, args->q, own->queries);
+    load_columns(block, like_q(args, args->q), own->queries);
     for (int i = 0; i < QUERIES; i++) {
         own->maxima[i] = -FLT_MAX; /* finite, as a query may see no key in its first steps */
         own->sums[i] = 0;
     }
     for (int64_t key = block->first_key; key < block->end_key; key += KEYS) {
         const int64_t count = lesser(KEYS, block->end_key - key);
-        const left_operand keys = step_rows(block, args->k, key, count, own->tokens);
-        score_step(block, keys, count, own->queries, own->scores);
+        const left_operand keys = step_rows(block, like_k(args, args->k), key, count, own->tokens);
+        score_step(keys, count, args->width, own->queries, own->scores);
         for (int part = 0; part < QUERY_VECTORS; part++)
             advance_softmax(block, part, key, count, own);
-        const left_operand values = step_rows(block, args->v, key, count, own->tokens);
-        mix_step(block, values, own->scores, count, own->out, key > block->first_key);
+        const left_operand values =
+            step_rows(block, like_v(args, args->v), key, count, own->tokens);
+        mix_step(values, args->value_width, own->scores, count, own->out, key > block->first_key);
     }
     for (int lane = 0; lane < QUERIES; lane += LANES) {
+        if (args->sinks)
+            add_sink(block, lane, own);
         const vector sums = get(own->sums + lane);
         const vector logs = choose(sums > 0, logarithm(sums), splat(NAN));
-        scale_out(own, args->width, lane, 1 / sums);
+        scale_out(own, args->value_width, lane, 1 / sums);
         store(floats(logsumexp), lane, block->count, get(own->maxima + lane) + logs);
     }
-    const matrix out = queries_of(block, dense_heads(args, args->out));
+    const matrix out = queries_of(block, like_out(args, args->out));
     ISA(store_columns)(own->out, own->tokens, &out);
 }
 
-bt_fault ISA(attention)(const bt_attention_args *args, const bt_launch *launch)
+bt_fault ISA(attention)(const bt_attention_args *given, const bt_launch *launch)
 {
-    if (args->width > BT_MAX_HEAD_DIM)
-        return "attention heads are at most 256 wide";
+    bt_attention_args resolved = *given;
+    const bt_attention_args *args = &resolved;
+    const bt_fault fault = bt_attention_resolve(&resolved);
+    if (fault)
+        return fault;
     const int64_t heads = args->batch * args->heads * args->group;
     const int64_t blocks = bt_ceil_div(args->sequence, QUERIES);
 #pragma omp parallel num_threads(launch->workers)

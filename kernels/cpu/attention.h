@@ -1,5 +1,5 @@
-/* What attention's two passes share. A block of queries meets the keys a step at a time. Scores
- * are held key by query, so each query has a lane, and no sum or maximum crosses lanes. */
+/* What FlashAttention's two passes share. A block of queries meets the keys a step at a time.
+ * Scores are held key by query, so each query has a lane, and no sum or maximum crosses lanes. */
 #ifndef BT_KERNELS_CPU_ATTENTION_H
 #define BT_KERNELS_CPU_ATTENTION_H
 
@@ -40,40 +40,60 @@ void ISA(multiply_tiles)(left_operand a, int64_t rows, const float *b, int64_t b
 /* Rounds each query's column into its row of `to`. */
 void ISA(store_columns)(query_columns from, token_rows spare, const matrix *to);
 
-static inline bt_heads dense_heads(const bt_attention_args *args, const void *data)
+/* An array of heads, with the tokens of a sample and the columns of a head. */
+typedef struct {
+    bt_heads heads;
+    int64_t tokens, width;
+} operand;
+
+static inline operand like_q(const bt_attention_args *args, bt_heads heads)
 {
-    const int64_t head_stride = args->group * args->width;
-    return (bt_heads){(void *)data, args->heads * head_stride, head_stride};
+    return (operand){heads, args->sequence, args->width};
 }
 
-/* Some tokens of the block's key/value head. */
-static inline matrix tokens_of(const query_block *block, bt_heads heads, int64_t first,
-                               int64_t count)
+static inline operand like_k(const bt_attention_args *args, bt_heads heads)
 {
-    const bt_attention_args *args = block->args;
-    const int64_t token = block->sample * args->sequence + first;
-    return (matrix){reals_at(heads.data, args->type,
-                             token * heads.token_stride + block->head * heads.head_stride),
-                    heads.token_stride, count, args->width};
+    return (operand){heads, args->key_sequence, args->width};
 }
 
-static inline matrix queries_of(const query_block *block, bt_heads heads)
+static inline operand like_v(const bt_attention_args *args, bt_heads heads)
 {
-    matrix rows = tokens_of(block, heads, block->first, block->count);
+    return (operand){heads, args->key_sequence, args->value_width};
+}
+
+static inline operand like_out(const bt_attention_args *args, const void *data)
+{
+    const int64_t head_stride = args->group * args->value_width;
+    return (operand){
+        {(void *)data, args->heads * head_stride, head_stride}, args->sequence, args->value_width};
+}
+
+/* Some tokens of the block's KV head. */
+static inline matrix tokens_of(const query_block *block, operand x, int64_t first, int64_t count)
+{
+    const int64_t token = block->sample * x.tokens + first;
+    return (matrix){reals_at(x.heads.data, block->args->type,
+                             token * x.heads.token_stride + block->head * x.heads.head_stride),
+                    x.heads.token_stride, count, x.width};
+}
+
+static inline matrix queries_of(const query_block *block, operand x)
+{
+    matrix rows = tokens_of(block, x, block->first, block->count);
     rows.start = skip(rows.start, block->member * rows.columns);
     return rows;
 }
 
-static inline void load_columns(const query_block *block, bt_heads heads, query_columns to)
+static inline void load_columns(const query_block *block, operand x, query_columns to)
 {
-    const matrix rows = queries_of(block, heads);
+    const matrix rows = queries_of(block, x);
     if (block->count < QUERIES)
         memset(to, 0, rows.columns * sizeof to[0]);
     ISA(copy_transposed)(&rows, to[0], QUERIES);
 }
 
 /* `count` keys or values as floats. They are read where they lie if whole tiles cover them. */
-static inline left_operand step_rows(const query_block *block, bt_heads heads, int64_t key,
+static inline left_operand step_rows(const query_block *block, operand heads, int64_t key,
                                      int64_t count, token_rows copy)
 {
     const matrix x = tokens_of(block, heads, key, count);
@@ -84,28 +104,33 @@ static inline left_operand step_rows(const query_block *block, bt_heads heads, i
 }
 
 /* Multiplies each of `count` rows with each query's column. */
-static inline void score_step(const query_block *block, left_operand rows, int64_t count,
+static inline void score_step(left_operand rows, int64_t count, int64_t width,
                               query_columns columns, score_tile scores)
 {
     ISA(multiply_tiles)
-    (rows, count, columns[0], QUERIES, QUERIES, block->args->width, scores[0], QUERIES, false);
+    (rows, count, columns[0], QUERIES, QUERIES, width, scores[0], QUERIES, false);
 }
 
 /* Adds `count` rows to each query's column, in the proportions of its weights. */
-static inline void mix_step(const query_block *block, left_operand rows, score_tile weights,
-                            int64_t count, query_columns sums, bool accumulate)
+static inline void mix_step(left_operand rows, int64_t width, score_tile weights, int64_t count,
+                            query_columns sums, bool accumulate)
 {
     ISA(multiply_tiles)
-    ((left_operand){rows.data, 1, rows.row_step}, block->args->width, weights[0], QUERIES, QUERIES,
-     count, sums[0], QUERIES, accumulate);
+    ((left_operand){rows.data, 1, rows.row_step}, width, weights[0], QUERIES, QUERIES, count,
+     sums[0], QUERIES, accumulate);
 }
 
-/* A key's scaled scores for the `part`-th vector of queries; minus infinity where it is unseen. */
+INLINE vector scaled(const query_block *block, vector dots)
+{
+    return soft_capped(dots * block->args->scale, block->args->soft_cap);
+}
+
+/* A key's scores for the `part`-th vector of queries; minus infinity where it is unseen. */
 INLINE vector masked(const query_block *block, int part, int64_t key, vector scores)
 {
     const integers seen =
         (block->earliest[part] <= (int32_t)key) & (block->latest[part] >= (int32_t)key);
-    return choose(seen, scores * block->args->scale, splat(-INFINITY));
+    return choose(seen, scores, splat(-INFINITY));
 }
 
 INLINE vector kept(const query_block *block, int part, int64_t key)

@@ -39,7 +39,7 @@ static void sum_slices(const bt_batch_norm_args *args, const void *gradient,
 }
 
 typedef struct {
-    vector mean, variance, scale, d_gain, d_bias;
+    vector mean, variance, scale, d_weight, d_bias;
 } totals;
 
 static totals totals_of(const bt_batch_norm_args *args, const bt_launch *launch, int64_t i)
@@ -52,7 +52,7 @@ static totals totals_of(const bt_batch_norm_args *args, const bt_launch *launch,
     totals t = {.mean = element(args, args->x, 0, i) + offset, .d_bias = sums[BT_BATCH_DY]};
     t.variance = maximum(sums[BT_BATCH_X_X] / (float)args->rows - offset * offset, splat(0));
     t.scale = 1 / square_root(t.variance + args->epsilon);
-    t.d_gain = (sums[BT_BATCH_DY_X] - offset * t.d_bias) * t.scale;
+    t.d_weight = (sums[BT_BATCH_DY_X] - offset * t.d_bias) * t.scale;
     return t;
 }
 
@@ -63,7 +63,7 @@ bt_fault ISA(batch_norm)(const bt_batch_norm_args *args, const bt_launch *launch
 #pragma omp parallel for num_threads(threads_for(launch, args->rows *channels))
     for (int64_t i = 0; i < channels; i += LANES) {
         const totals t = totals_of(args, launch, i);
-        const vector factor = t.scale * load(floats(args->gain), i, channels);
+        const vector factor = t.scale * load(floats(args->weight), i, channels);
         const vector bias = load(floats(args->bias), i, channels);
         for (int64_t row = 0; row < args->rows; row++)
             store(reals_at(args->y, args->type, row * channels), i, channels,
@@ -80,14 +80,14 @@ bt_fault ISA(batch_norm_backward)(const bt_batch_norm_backward_args *args, const
 #pragma omp parallel for num_threads(threads_for(launch, rows *channels))
     for (int64_t i = 0; i < channels; i += LANES) {
         const totals t = totals_of(forward, launch, i);
-        const vector factor = t.scale * load(floats(forward->gain), i, channels);
-        const vector level = t.d_bias / (float)rows, slope = t.d_gain * t.scale / (float)rows;
+        const vector factor = t.scale * load(floats(forward->weight), i, channels);
+        const vector level = t.d_bias / (float)rows, slope = t.d_weight * t.scale / (float)rows;
         for (int64_t row = 0; row < rows; row++) {
             vector x = element(forward, forward->x, row, i) - t.mean;
             store(reals_at(args->dx, forward->type, row * channels), i, channels,
                   factor * (element(forward, args->dy, row, i) - level - x * slope));
         }
-        store(floats(args->d_gain), i, channels, t.d_gain);
+        store(floats(args->d_weight), i, channels, t.d_weight);
         store(floats(args->d_bias), i, channels, t.d_bias);
         if (args->mean)
             store(floats(args->mean), i, channels, t.mean);

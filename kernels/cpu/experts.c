@@ -1,4 +1,5 @@
 #include "kernels/cpu/activation.h"
+#include "kernels/cpu/tile.h"
 
 enum { RUN = 512 };
 
@@ -61,9 +62,12 @@ static bt_fault combine(const bt_rows_args *step, const bt_launch *launch)
             for (int64_t choice = token * args->top_k; choice < (token + 1) * args->top_k;
                  choice++) {
                 const int64_t row = step->sorting.places[choice];
-                if (row != BT_NO_ROW)
-                    sum += load(reals_at(step->from, args->type, row * width), i, width) *
-                           (args->gates ? args->gates[choice] : 1);
+                if (row == BT_NO_ROW)
+                    continue;
+                const reals bias =
+                    reals_at(args->down_bias, BT_REAL_F32, expert_of(args, choice) * width);
+                const vector x = load(reals_at(step->from, args->type, row * width), i, width);
+                sum += plus(x, bias, i, width) * (args->gates ? args->gates[choice] : 1);
             }
             store(reals_at(step->to, args->type, token * width), i, width,
                   plus(sum, addend, i, width));
@@ -72,16 +76,16 @@ static bt_fault combine(const bt_rows_args *step, const bt_launch *launch)
     return NULL;
 }
 
-static bt_gemm_args product_of(const bt_grouped_gemm_args *args, int64_t group)
+static bt_gemm_args matmul_of(const bt_grouped_gemm_args *args, int64_t group)
 {
-    bt_gemm_args p = args->product;
+    bt_gemm_args p = args->matmul;
     const int64_t first = args->offsets[group], rows = args->offsets[group + 1] - first;
     const int64_t corner = p.a.k_major ? first * p.n : group * p.m * p.n;
     p.a.data = reals_at(p.a.data, p.type, first * p.a.stride).data;
     p.b.data = reals_at(p.b.data, p.type, p.a.k_major ? group * p.n * p.k : first * p.n).data;
     p.out = reals_at(p.out, p.out_type, corner).data;
     p.addend = reals_at(p.addend, p.out_type, corner).data;
-    p.activated = reals_at(p.activated, p.type, corner / inputs_per_output(p.function)).data;
+    p.activated = reals_at(p.activated, p.type, corner / bt_inputs_per_output(p.function)).data;
     *(p.a.k_major ? &p.m : &p.k) = rows;
     return p;
 }
@@ -90,25 +94,64 @@ static bt_fault multiply(const bt_grouped_gemm_args *args, const bt_launch *laun
 {
     bt_fault fault = NULL;
     for (int64_t group = 0; group < args->groups && !fault; group++) {
-        const bt_gemm_args product = product_of(args, group);
-        fault = product.m > 0 ? ISA(gemm)(&product, launch) : NULL;
+        const bt_gemm_args matmul = matmul_of(args, group);
+        fault = matmul.m > 0 ? ISA(gemm)(&matmul, launch) : NULL;
     }
     return fault;
 }
 
+static bt_fault activate(const bt_expert_activation_args *step, const bt_launch *launch)
+{
+    const bt_experts_args *args = &step->args;
+    const int64_t rows = step->sorting.offsets[args->experts], width = 2 * args->hidden;
+#pragma omp parallel for num_threads(threads_for(launch, rows *width))
+    for (int64_t row = 0; row < rows; row++) {
+        const int32_t choice = step->sorting.sources[row];
+        if (choice == BT_NO_ROW)
+            continue;
+        const reals pairs = reals_at(step->pairs, args->type, row * width);
+        const reals bias = reals_at(args->up_bias, BT_REAL_F32, expert_of(args, choice) * width);
+        for (int64_t i = 0; bias.data && i < width; i += LANES)
+            store(pairs, i, width, load(pairs, i, width) + load(bias, i, width));
+        const reals hidden = reals_at(step->hidden, args->type, row * args->hidden);
+        ISA(activate)(bt_expert_function(args), args->limit, pairs, hidden, args->hidden);
+    }
+    return NULL;
+}
+
+static bt_fault bias_gradient(const bt_bias_gradient_args *step, const bt_launch *launch)
+{
+    const bt_sorting *sorting = &step->sorting;
+    const int64_t width = step->width;
+#pragma omp parallel for num_threads(threads_for(launch, sorting->count *width))
+    for (int64_t expert = 0; expert < step->experts; expert++) {
+        const reals addend = reals_at(step->addend, BT_REAL_F32, expert * width);
+        for (int64_t i = 0; i < width; i += LANES) {
+            vector sum = {0};
+            for (int64_t row = sorting->offsets[expert];
+                 row < sorting->offsets[expert + 1] && sorting->sources[row] != BT_NO_ROW; row++)
+                sum += load(reals_at(step->rows, step->type, row * width), i, width) *
+                       (step->gates ? step->gates[sorting->sources[row]] : 1);
+            store(floats(step->sums + expert * width), i, width, plus(sum, addend, i, width));
+        }
+    }
+    return NULL;
+}
+
 /* For `count` hidden values of a row. Returns their share of the gate's gradient. */
-static float gate_gradient_run(float gate, reals pairs, reals hidden, reals d_pairs, int64_t count)
+static float gate_gradient_run(const bt_experts_args *args, float gate, reals pairs, reals hidden,
+                               reals d_pairs, int64_t count)
 {
     float values[RUN], gated[RUN];
     vector total = splat(0);
-    ISA(activate)(BT_ACTIVATE_SWIGLU, pairs, floats(values), count);
+    ISA(activate)(bt_expert_function(args), args->limit, pairs, floats(values), count);
     for (int64_t i = 0; i < count; i += LANES) {
         const vector h = load(floats(values), i, count), g = load(hidden, i, count);
         total += g * h;
         put(gated + i, g * gate);
         store(hidden, i, count, h * gate);
     }
-    ISA(differentiate)(BT_ACTIVATE_SWIGLU, floats(gated), pairs, d_pairs, count);
+    ISA(differentiate)(bt_expert_function(args), args->limit, floats(gated), pairs, d_pairs, count);
     return sum_of_lanes(total);
 }
 
@@ -130,13 +173,18 @@ static bt_fault gate_gradient(const bt_gate_gradient_args *step, const bt_launch
             reals_at(step->pairs, args->type, 2 * bt_pairs_row(step, row, choice) * width);
         for (int64_t i = 0; i < width; i += RUN)
             step->d_gates[choice] +=
-                gate_gradient_run(args->gates[choice], skip(pairs, 2 * i), skip(hidden, i),
+                gate_gradient_run(args, args->gates[choice], skip(pairs, 2 * i), skip(hidden, i),
                                   skip(d_pairs, 2 * i), lesser(RUN, width - i));
+        if (args->down_bias)
+            step->d_gates[choice] += ISA(dot)(
+                reals_at(step->dy, args->type, row * args->width),
+                floats(args->down_bias + expert_of(args, choice) * args->width), args->width);
     }
     return NULL;
 }
 
-static const bt_experts_steps STEPS = {sort, gather, combine, multiply, gate_gradient};
+static const bt_experts_steps STEPS = {sort,          gather,   combine,      multiply,
+                                       gate_gradient, activate, bias_gradient};
 
 bt_fault ISA(experts)(const bt_experts_args *args, const bt_launch *launch)
 {

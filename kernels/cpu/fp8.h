@@ -1,10 +1,10 @@
-/* What a product needs of fp8. */
+/* What a GEMM needs of fp8. */
 #ifndef BT_KERNELS_CPU_FP8_H
 #define BT_KERNELS_CPU_FP8_H
 
 #include "kernels/cpu/vector.h"
 
-/* The same product over scaled copies of its fp8 operands, in the workspace. They are exact. */
+/* The same GEMM over scaled copies of its fp8 operands, in the workspace. They are exact. */
 bt_gemm_args ISA(widen_operands)(const bt_gemm_args *args, const bt_launch *launch);
 
 /* The greatest magnitude, or NaN if there is one. */

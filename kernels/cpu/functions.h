@@ -56,6 +56,20 @@ INLINE vector sigmoid(vector x)
     return 1 / (1 + exponential(-x));
 }
 
+/* Near 0 a series keeps the relative accuracy that 1 - 2 / (1 + e^2x) would lose. */
+INLINE vector hyperbolic_tangent(vector x)
+{
+    const vector series = x * POLYNOMIAL(x * x, 21844.f / 6081075, -1382.f / 155925, 62.f / 2835,
+                                         -17.f / 315, 2.f / 15, -1.f / 3, 1);
+    return choose(x * x < .2f, series, 1 - 2 / (1 + exponential(2 * x)));
+}
+
+/* A soft cap on scores or logits, or nothing with a cap of 0. */
+INLINE vector soft_capped(vector scores, float cap)
+{
+    return cap > 0 ? cap * hyperbolic_tangent(scores / cap) : scores;
+}
+
 /* The standard normal distribution function, given bell = exp(-x^2 / 2). The polynomial is a
  * least-squares fit of erfc(z) exp(z^2) / 2t, with t = 1 / (1 + z / 2), for z up to 10. */
 INLINE vector normal_distribution(vector x, vector bell)

@@ -1,4 +1,4 @@
-/* Matrix products. A thread owns a block of the result and packs its own operands, so threads
+/* GEMMs. A thread owns a block of the result and packs its own operands, so threads
  * never wait for one another, and an element's terms are added in an order that only k decides. */
 #include "kernels/cpu/activation.h"
 #include "kernels/cpu/fp8.h"
@@ -14,7 +14,7 @@ enum {
     FEW_ROWS = 3,
     ROWS_AHEAD = 4,
     BAND_ROWS = 48,
-    MOST_WISHES = 3 * WIDE_ROWS + BLOCK_DEPTH, /* a strip's destination, and the next band */
+    MOST_PREFETCHES = 3 * WIDE_ROWS + BLOCK_DEPTH, /* a strip's destination, and the next band */
 };
 
 typedef struct {
@@ -22,7 +22,7 @@ typedef struct {
     float strip[WIDE_ROWS][BLOCK_DEPTH]; /* of a k-major `a` */
     float band[BLOCK_DEPTH][BAND_ROWS];  /* of any other */
     float sums[BLOCK_ROWS][SUM_STRIDE];
-    wish wishes[MOST_WISHES];
+    prefetch_run prefetches[MOST_PREFETCHES];
 } buffers;
 _Static_assert(sizeof(buffers) <= SCRATCH_FLOATS * sizeof(float), "the buffers must fit");
 
@@ -46,7 +46,7 @@ INLINE destination destination_of(const bt_gemm_args *args, int64_t row, int64_t
                              {0},
                              1};
     }
-    const int64_t place = row * args->n + column, inputs = inputs_per_output(args->function);
+    const int64_t place = row * args->n + column, inputs = bt_inputs_per_output(args->function);
     if (args->epilogue == BT_EPILOGUE_ACTIVATE)
         return (destination){reals_at(args->out, args->type, place),
                              {0},
@@ -67,32 +67,33 @@ static void finish(const bt_gemm_args *args, float *sums, int64_t row, range col
     if (args->epilogue == BT_EPILOGUE_GRADIENT) {
         for (int64_t i = 0; bias.data && i < count; i += LANES)
             put(sums + i, get(sums + i) + load(bias, i, count));
-        ISA(differentiate)(args->function, floats(sums), to.in, to.out, count);
+        ISA(differentiate)(args->function, args->limit, floats(sums), to.in, to.out, count);
         return;
     }
     for (int64_t i = 0; i < count; i += LANES)
         store(to.out, i, count, plus(plus(get(sums + i), bias, i, count), to.in, i, count));
     if (args->epilogue == BT_EPILOGUE_ACTIVATE)
         ISA(activate)
-    (args->function, to.out, to.activated, count / inputs_per_output(args->function));
+    (args->function, args->limit, to.out, to.activated,
+     count / bt_inputs_per_output(args->function));
 }
 
-INLINE wish wish_for(reals x, int64_t count)
+INLINE prefetch_run run_of(reals x, int64_t count)
 {
-    return (wish){x.data, bt_ceil_div(count * (int64_t)bt_real_bytes(x.type), CACHE_LINE)};
+    return (prefetch_run){x.data, bt_ceil_div(count * (int64_t)bt_real_bytes(x.type), CACHE_LINE)};
 }
 
-static void wish_for_destination(const bt_gemm_args *args, range rows, range columns,
-                                 wish_list *wishes)
+static void queue_destination(const bt_gemm_args *args, range rows, range columns,
+                              prefetch_queue *prefetches)
 {
     for (int64_t row = rows.first; row < rows.first + rows.count; row++) {
         const destination to = destination_of(args, row, columns.first);
-        *wishes->end++ = wish_for(to.out, columns.count * to.spread);
+        *prefetches->end++ = run_of(to.out, columns.count * to.spread);
         if (to.in.data && to.in.data != to.out.data)
-            *wishes->end++ = wish_for(to.in, columns.count * to.spread);
+            *prefetches->end++ = run_of(to.in, columns.count * to.spread);
         if (to.activated.data)
-            *wishes->end++ =
-                wish_for(to.activated, columns.count / inputs_per_output(args->function));
+            *prefetches->end++ =
+                run_of(to.activated, columns.count / bt_inputs_per_output(args->function));
     }
 }
 
@@ -108,7 +109,7 @@ INLINE void prefetch_row(const matrix *x, int64_t row)
 {
     if (row >= x->rows)
         return;
-    const wish wanted = wish_for(skip(x->start, row * x->stride), x->columns);
+    const prefetch_run wanted = run_of(skip(x->start, row * x->stride), x->columns);
     for (int64_t i = 0; i < wanted.lines; i++)
         __builtin_prefetch(wanted.start + i * CACHE_LINE, 0, 2);
 }
@@ -182,16 +183,16 @@ static void multiply_band(const bt_gemm_args *args, range rows, range columns, r
         const range strip = {rows.first + i, lesser(WIDE_ROWS, rows.count - i)};
         const left_operand a = args->a.k_major ? k_major_strip(args, strip, depth, own)
                                                : (left_operand){own->band[0] + i, 1, BAND_ROWS};
-        wish_list wishes = {own->wishes, own->wishes};
+        prefetch_queue prefetches = {own->prefetches, own->prefetches};
         if (last)
-            wish_for_destination(args, strip, columns, &wishes);
+            queue_destination(args, strip, columns, &prefetches);
         for (const int64_t end = lesser(asked + share, next->rows); asked < end; asked++)
-            *wishes.end++ = wish_for(skip(next->start, asked * next->stride), next->columns);
+            *prefetches.end++ = run_of(skip(next->start, asked * next->stride), next->columns);
         for (int64_t j = 0; j < columns.count; j += WIDE_COLUMNS) {
             const float *b = own->b[j / WIDE_COLUMNS][0];
             ISA(multiply_wide_tile)
             (&a, b, columns.count - j, depth.count, sums[i] + j, SUM_STRIDE, depth.first > 0,
-             &wishes);
+             &prefetches);
         }
         for (int64_t row = 0; last && row < strip.count; row++)
             finish(args, sums[i + row], strip.first + row, columns);
@@ -236,7 +237,7 @@ typedef struct {
     int64_t rows, columns, across, count;
 } blocking;
 
-/* The blocks that finish soonest, when packing an element costs as much as PACKING products. */
+/* The blocks that finish soonest, when packing an element costs as much as PACKING GEMMs. */
 static blocking choose_blocks(int64_t m, int64_t n, int threads)
 {
     enum { PACKING = 2 * LANES };

@@ -65,7 +65,7 @@ bt_fault ISA(cross_entropy)(const bt_cross_entropy_args *args, const bt_launch *
     return NULL;
 }
 
-bt_fault ISA(log_sum)(const bt_log_sum_args *args, const bt_launch *launch)
+bt_fault ISA(logsumexp)(const bt_logsumexp_args *args, const bt_launch *launch)
 {
 #pragma omp parallel for num_threads(threads_for(launch, args->rows * args->classes))
     for (int64_t i = 0; i < args->rows; i++) {
@@ -81,13 +81,13 @@ static float split_row_loss(const bt_split_cross_entropy_args *args, int64_t ind
 {
     const bt_cross_entropy_args *part = &args->part;
     const reals row = reals_at(part->logits, part->type, index * part->stride);
-    const int64_t target = bt_table_row(part->targets[index], args->first, part->classes);
+    const int64_t target = bt_vocabulary_row(part->targets[index], args->first, part->classes);
     const bool held = target < part->classes;
-    const float log_sum = bt_joint_log_sum(args, index);
-    const float loss = held ? log_sum - load(row, target, target + 1)[0] : 0;
+    const float logsumexp = bt_joint_logsumexp(args, index);
+    const float loss = held ? logsumexp - load(row, target, target + 1)[0] : 0;
     const float scale = part->targets[index] < 0 ? 0 : *part->scale;
     for (int64_t i = 0; part->gradient && i < part->classes; i += LANES)
-        store(row, i, part->classes, exponential(load(row, i, part->classes) - log_sum) * scale);
+        store(row, i, part->classes, exponential(load(row, i, part->classes) - logsumexp) * scale);
     if (part->gradient && held)
         store(row, target, target + 1, splat(scale * expm1f(-loss)));
     return loss;

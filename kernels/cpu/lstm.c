@@ -24,7 +24,7 @@ static void advance(const bt_lstm_args *args, const bt_lstm_state *state, int64_
         vector gates[BT_GATES];
         for (int gate = 0; gate < BT_GATES; gate++) {
             vector sum = load(row_of(s, args->inputs, row * BT_GATES + gate), i, width) +
-                         load(floats(state->product + (lane * BT_GATES + gate) * width), i, held);
+                         load(floats(state->matmul + (lane * BT_GATES + gate) * width), i, held);
             gates[gate] = gate == BT_GATE_CANDIDATE ? squash(sum) : sigmoid(sum);
             if (args->gates)
                 store(row_of(s, args->gates, row * BT_GATES + gate), i, width, gates[gate]);
@@ -56,7 +56,7 @@ static void retreat(const bt_lstm_backward_args *args, const bt_lstm_state *stat
             gates[gate] = load(row_of(s, args->gates, row * BT_GATES + gate), i, width);
         const vector shown = squash(load(floats(args->cells + row * width), i, width));
         const vector dy = load(row_of(s, args->dy, row), i, width) +
-                          load(floats(state->product + lane * width), i, held);
+                          load(floats(state->matmul + lane * width), i, held);
         const vector d_cell =
             load(carried, i, held) + dy * gates[BT_GATE_OUTPUT] * (1 - shown * shown);
         store(carried, i, width, d_cell * gates[BT_GATE_FORGET]);
@@ -78,8 +78,8 @@ static void multiply(const bt_lstm_shape *s, bool backward, const void *array, i
 {
     for (int64_t direction = 0; direction < s->directions && step >= 0 && step < s->steps;
          direction++) {
-        bt_gemm_args product = bt_lstm_product(s, backward, array, direction, step, state->product);
-        ISA(gemm)(&product, &state->launch);
+        bt_gemm_args matmul = bt_lstm_matmul(s, backward, array, direction, step, state->matmul);
+        ISA(gemm)(&matmul, &state->launch);
     }
 }
 

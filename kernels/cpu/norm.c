@@ -5,7 +5,7 @@ static void normalise_row(const bt_norm_args *args, int64_t row)
     const int64_t width = args->width;
     const reals x = reals_at(args->x, args->type, row * width);
     const reals y = reals_at(args->y, args->type, row * width);
-    const reals gain = floats(args->gain), bias = floats(args->bias);
+    const reals weight = floats(args->weight), bias = floats(args->bias);
 
     vector sums = {0}, squares = {0};
     for (int64_t i = 0; args->centred && i < width; i += LANES)
@@ -18,7 +18,8 @@ static void normalise_row(const bt_norm_args *args, int64_t row)
     const float scale = 1 / sqrtf(sum_of_lanes(squares) / width + args->epsilon);
     for (int64_t i = 0; i < width; i += LANES) {
         const vector normal = (load(x, i, width) - mean) * scale;
-        store(y, i, width, plus(normal * load(gain, i, width), bias, i, width));
+        store(y, i, width,
+              plus(normal * (load(weight, i, width) + args->weight_offset), bias, i, width));
     }
     args->moments[2 * row] = mean;
     args->moments[2 * row + 1] = scale;
@@ -33,7 +34,7 @@ bt_fault ISA(norm)(const bt_norm_args *args, const bt_launch *launch)
 }
 
 /* Writes the row's dx, and adds its terms to two padded rows of sums. */
-static void differentiate_row(const bt_norm_backward_args *args, int64_t row, float *d_gain,
+static void differentiate_row(const bt_norm_backward_args *args, int64_t row, float *d_weight,
                               float *d_bias)
 {
     const int64_t width = args->width;
@@ -41,23 +42,23 @@ static void differentiate_row(const bt_norm_backward_args *args, int64_t row, fl
     const reals dy = reals_at(args->dy, args->type, row * width);
     const reals dx = reals_at(args->dx, args->type, row * width);
     const reals addend = reals_at(args->dx_addend, args->type, row * width);
-    const reals gain = floats(args->gain);
+    const reals weight = floats(args->weight);
     const float mean = args->moments[2 * row], scale = args->moments[2 * row + 1];
 
     vector sums = {0}, products = {0};
     for (int64_t i = 0; i < width; i += LANES) {
         const vector incoming = load(dy, i, width), normal = (load(x, i, width) - mean) * scale;
-        const vector d_normal = incoming * load(gain, i, width);
+        const vector d_normal = incoming * (load(weight, i, width) + args->weight_offset);
         sums += d_normal;
         products += d_normal * normal;
-        put(d_gain + i, get(d_gain + i) + incoming * normal);
+        put(d_weight + i, get(d_weight + i) + incoming * normal);
         put(d_bias + i, get(d_bias + i) + incoming);
     }
     const float shift = args->centred ? sum_of_lanes(sums) / width : 0;
     const float slope = sum_of_lanes(products) / width;
     for (int64_t i = 0; i < width; i += LANES) {
         const vector normal = (load(x, i, width) - mean) * scale;
-        const vector d_normal = load(dy, i, width) * load(gain, i, width);
+        const vector d_normal = load(dy, i, width) * (load(weight, i, width) + args->weight_offset);
         store(dx, i, width, plus((d_normal - shift - normal * slope) * scale, addend, i, width));
     }
 }
@@ -80,8 +81,8 @@ bt_fault ISA(norm_backward)(const bt_norm_backward_args *args, const bt_launch *
             differentiate_row(args, row, own, own + padded);
     }
 
-    bt_column_sum_args total = {BT_REAL_F32,         bands,       args->width, 2 * padded, sums,
-                                args->d_gain_addend, args->d_gain};
+    bt_column_sum_args total = {BT_REAL_F32,           bands,         args->width, 2 * padded, sums,
+                                args->d_weight_addend, args->d_weight};
     ISA(column_sum)(&total, launch);
     total.x = sums + padded;
     total.addend = args->d_bias_addend;

@@ -20,35 +20,36 @@ INLINE vector rounded_by(vector x, words noise)
 static void update(const bt_adamw_args *args, int64_t first, int64_t end)
 {
     const float rate = args->rates[0], scale = *args->gradient_scale, epsilon = args->epsilon;
-    const float step = rate / args->rates[1], square_gain = 1 / args->rates[2];
+    const float step = rate / args->rates[1], square_correction = 1 / args->rates[2];
     const float mean_pull = (float)(1 - args->beta1), square_pull = (float)(1 - args->beta2);
     const float kept = 1 - rate * args->decay;
     const reals masters = floats(args->master), gradients = floats(args->gradient);
-    const reals means = reals_at(args->mean, args->state_type, 0);
-    const reals squares = reals_at(args->square, args->state_type, 0);
+    const reals exp_avgs = reals_at(args->exp_avg, args->state_type, 0);
+    const reals exp_avg_sqs = reals_at(args->exp_avg_sq, args->state_type, 0);
     const bool narrow = args->state_type == BT_REAL_BF16;
     const uint64_t key = narrow ? bt_random_key(args->key, *args->step) : 0;
-    const reals working = reals_at(args->working, BT_REAL_BF16, 0);
+    const reals compute_copy = reals_at(args->compute_copy, BT_REAL_BF16, 0);
     for (int64_t i = first; i < end; i += LANES) {
         const vector g = load(gradients, i, end) * scale;
-        vector mean = load(means, i, end), square = load(squares, i, end);
-        mean += mean_pull * (g - mean);
-        square += square_pull * (g * g - square);
-        const vector master = load(masters, i, end) * kept -
-                              step * mean / (square_root(square * square_gain) + epsilon);
+        vector exp_avg = load(exp_avgs, i, end), exp_avg_sq = load(exp_avg_sqs, i, end);
+        exp_avg += mean_pull * (g - exp_avg);
+        exp_avg_sq += square_pull * (g * g - exp_avg_sq);
+        const vector master =
+            load(masters, i, end) * kept -
+            step * exp_avg / (square_root(exp_avg_sq * square_correction) + epsilon);
         if (narrow) {
             const words noise =
                 random_bits((words){0} + (uint32_t)key, (words){0} + (uint32_t)(key >> 32),
                             (words)lane_numbers() + (uint32_t)(args->first + i));
-            mean = rounded_by(mean, noise & 0xffff);
-            square = rounded_by(square, noise >> 16);
+            exp_avg = rounded_by(exp_avg, noise & 0xffff);
+            exp_avg_sq = rounded_by(exp_avg_sq, noise >> 16);
         }
         store(gradients, i, end, splat(0));
-        store(means, i, end, mean);
-        store(squares, i, end, square);
+        store(exp_avgs, i, end, exp_avg);
+        store(exp_avg_sqs, i, end, exp_avg_sq);
         store(masters, i, end, master);
-        if (working.data)
-            store(working, i, end, master);
+        if (compute_copy.data)
+            store(compute_copy, i, end, master);
     }
 }
 

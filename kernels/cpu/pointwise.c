@@ -13,7 +13,7 @@ bt_fault ISA(scale)(const bt_scale_args *args, const bt_launch *launch)
     return NULL;
 }
 
-INLINE vector normal_draws(uint64_t key, int64_t first)
+INLINE vector normal_samples(uint64_t key, int64_t first)
 {
     int32_t radii[LANES], angles[LANES];
     for (int lane = 0; lane < LANES; lane++) {
@@ -34,8 +34,8 @@ bt_fault ISA(fill)(const bt_fill_args *args, const bt_launch *launch)
 #pragma omp parallel for num_threads(threads_for(launch, args->count))
     for (int64_t i = 0; i < args->count; i += LANES) {
         vector x = splat(args->mean);
-        if (args->deviation != 0)
-            x += args->deviation * normal_draws(args->key, args->first + i);
+        if (args->std != 0)
+            x += args->std * normal_samples(args->key, args->first + i);
         store(y, i, args->count, x);
     }
     return NULL;

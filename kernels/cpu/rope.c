@@ -4,7 +4,7 @@
 /* A late position makes many turns, so the whole ones are taken off in double precision. */
 static void find_rotations(const bt_rope_args *args, int32_t position, rotation *rotations)
 {
-    for (int64_t i = 0; i < args->width / 2; i += LANES) {
+    for (int64_t i = 0; i < args->rotary_width / 2; i += LANES) {
         float fractions[LANES];
         for (int lane = 0; lane < LANES; lane++) {
             const float angle = (float)position * args->frequencies[i + lane];
@@ -12,10 +12,12 @@ static void find_rotations(const bt_rope_args *args, int32_t position, rotation 
             fractions[lane] = (float)(turns - (turns + 0x1.8p52 - 0x1.8p52));
         }
         rotations[i / LANES] = rotation_by(get(fractions));
+        rotations[i / LANES].cosine *= args->magnitude;
+        rotations[i / LANES].sine *= args->magnitude;
     }
 }
 
-static void rotate(const rotation *rotations, reals x, reals y, int64_t half)
+static void rotate_halves(const rotation *rotations, reals x, reals y, int64_t half)
 {
     for (int64_t i = 0; i < half; i += LANES) {
         const rotation by = rotations[i / LANES];
@@ -25,8 +27,39 @@ static void rotate(const rotation *rotations, reals x, reals y, int64_t half)
     }
 }
 
-bt_fault ISA(rope)(const bt_rope_args *args, const bt_launch *launch)
+static void rotate_neighbours(const rotation *rotations, reals x, reals y, int64_t width)
 {
+    for (int64_t i = 0; i < width; i += 2 * LANES) {
+        const rotation by = rotations[i / (2 * LANES)];
+        const vector first = load(x, i, width), second = load(x, i + LANES, width);
+        const vector even = SHUFFLE(first, second, EVENS), odd = SHUFFLE(first, second, ODDS);
+        const vector low = even * by.cosine - odd * by.sine,
+                     high = odd * by.cosine + even * by.sine;
+        store(y, i, width, SHUFFLE(low, high, ZIP_LOW));
+        store(y, i + LANES, width, SHUFFLE(low, high, ZIP_HIGH));
+    }
+}
+
+/* Writes one head of y: the rotary elements rotated, and the others as they are. */
+static void rotate(const bt_rope_args *args, const rotation *rotations, reals x, reals y)
+{
+    for (int64_t i = 0; args->rotary_width < args->width && i < args->width; i += LANES)
+        store(y, i, args->width, load(x, i, args->width));
+    x = skip(x, args->rotary_start);
+    y = skip(y, args->rotary_start);
+    if (args->interleaved)
+        rotate_neighbours(rotations, x, y, args->rotary_width);
+    else
+        rotate_halves(rotations, x, y, args->rotary_width / 2);
+}
+
+bt_fault ISA(rope)(const bt_rope_args *given, const bt_launch *launch)
+{
+    bt_rope_args resolved = *given;
+    const bt_rope_args *args = &resolved;
+    const bt_fault fault = bt_rope_resolve(&resolved);
+    if (fault)
+        return fault;
     const int64_t rows = args->heads * args->members, width = args->width;
 #pragma omp parallel for num_threads(threads_for(launch, args->tokens *rows *width))
     for (int64_t token = 0; token < args->tokens; token++) {
@@ -38,7 +71,7 @@ bt_fault ISA(rope)(const bt_rope_args *args, const bt_launch *launch)
         find_rotations(args, args->positions[token], rotations);
         for (int64_t head = 0; head < rows; head += args->members)
             for (int64_t row = head; row < head + args->rotated; row++)
-                rotate(rotations, skip(x, row * width), skip(y, row * width), width / 2);
+                rotate(args, rotations, skip(x, row * width), skip(y, row * width));
     }
     return NULL;
 }
@@ -60,7 +93,11 @@ static float normalise(const bt_qk_norm_rope_args *args, reals x, float *normal)
 
 bt_fault ISA(qk_norm_rope)(const bt_qk_norm_rope_args *args, const bt_launch *launch)
 {
-    const bt_rope_args *rope = &args->rope;
+    bt_rope_args resolved = args->rope;
+    const bt_rope_args *rope = &resolved;
+    const bt_fault fault = bt_rope_resolve(&resolved);
+    if (fault)
+        return fault;
     const int64_t rows = rope->heads * rope->members, width = rope->width;
 #pragma omp parallel for num_threads(threads_for(launch, rope->tokens *rows *width))
     for (int64_t token = 0; token < rope->tokens; token++) {
@@ -78,8 +115,8 @@ bt_fault ISA(qk_norm_rope)(const bt_qk_norm_rope_args *args, const bt_launch *la
             float normal[BT_MAX_HEAD_DIM];
             normalise(args, x, normal);
             for (int64_t i = 0; i < width; i += LANES)
-                put(normal + i, get(normal + i) * load(weight, i, width));
-            rotate(rotations, floats(normal), y, width / 2);
+                put(normal + i, get(normal + i) * (load(weight, i, width) + args->weight_offset));
+            rotate(rope, rotations, floats(normal), y);
         }
     }
     return NULL;
@@ -90,6 +127,7 @@ static void differentiate_token(const bt_qk_norm_rope_backward_args *args,
                                 const bt_rope_args *inverse, int64_t token, float *d_weights)
 {
     const int64_t rows = inverse->heads * inverse->members, width = inverse->width;
+    const float offset = args->forward.weight_offset;
     rotation rotations[BT_MAX_HEAD_DIM / 2 / LANES];
     find_rotations(inverse, inverse->positions[token], rotations);
     for (int64_t row = token * rows; row < (token + 1) * rows; row++) {
@@ -105,16 +143,17 @@ static void differentiate_token(const bt_qk_norm_rope_backward_args *args,
         float *d_weight = d_weights + is_key * BT_MAX_HEAD_DIM;
         const float scale =
             normalise(&args->forward, reals_at(inverse->x, inverse->type, row * width), normal);
-        rotate(rotations, dy, floats(unrotated), width / 2);
+        rotate(inverse, rotations, dy, floats(unrotated));
         vector products = {0};
         for (int64_t i = 0; i < width; i += LANES) {
             const vector term = load(floats(unrotated), i, width) * get(normal + i);
             put(d_weight + i, get(d_weight + i) + term);
-            products += term * load(weight, i, width);
+            products += term * (load(weight, i, width) + offset);
         }
         const float slope = sum_of_lanes(products) / width;
         for (int64_t i = 0; i < width; i += LANES) {
-            const vector d_normal = load(floats(unrotated), i, width) * load(weight, i, width);
+            const vector d_normal =
+                load(floats(unrotated), i, width) * (load(weight, i, width) + offset);
             store(dx, i, width, (d_normal - get(normal + i) * slope) * scale);
         }
     }
@@ -127,6 +166,9 @@ bt_fault ISA(qk_norm_rope_backward)(const bt_qk_norm_rope_backward_args *args,
     enum { BAND_FLOATS = 2 * BT_MAX_HEAD_DIM };
     bt_rope_args inverse = args->forward.rope;
     inverse.inverse = true;
+    bt_fault fault = bt_rope_resolve(&inverse);
+    if (fault)
+        return fault;
     const int64_t tokens = inverse.tokens;
     const int64_t bands = lesser(MAX_BANDS, bt_ceil_div(tokens, MIN_BAND_TOKENS));
     float *sums = memset(shared_scratch(launch), 0, bands * BAND_FLOATS * sizeof(float));
@@ -136,7 +178,6 @@ bt_fault ISA(qk_norm_rope_backward)(const bt_qk_norm_rope_backward_args *args,
     for (int64_t band = 0; band < bands; band++)
         for (int64_t token = tokens * band / bands; token < tokens * (band + 1) / bands; token++)
             differentiate_token(args, &inverse, token, sums + band * BAND_FLOATS);
-    bt_fault fault = NULL;
     for (int64_t i = 0; i < 2 && !fault; i++) {
         bt_column_sum_args total = {BT_REAL_F32,
                                     bands,

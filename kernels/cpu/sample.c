@@ -55,12 +55,12 @@ static float bound_for(const field *f, float temperature, double wanted, bool co
     return bt_bits_float(bits);
 }
 
-static int32_t race(const field *f, const bt_draw *draw)
+static int32_t race(const field *f, const bt_sample_options *how)
 {
-    const float temperature = draw->temperature;
-    float least = draw->top_k > 0 ? bound_for(f, temperature, draw->top_k, true) : 0;
-    if (draw->top_p < 1) {
-        const double wanted = draw->top_p * total_from(f, temperature, least, false);
+    const float temperature = how->temperature;
+    float least = how->top_k > 0 ? bound_for(f, temperature, how->top_k, true) : 0;
+    if (how->top_p < 1) {
+        const double wanted = how->top_p * total_from(f, temperature, least, false);
         least = fmaxf(least, bound_for(f, temperature, wanted, false));
     }
     least = fminf(least, 1);
@@ -69,7 +69,7 @@ static int32_t race(const field *f, const bt_draw *draw)
     for (int64_t i = 0; i < f->count; i += LANES) {
         const vector weights = weights_at(f, i, temperature);
         for (int lane = 0; lane < LANES; lane++) {
-            const float u = bt_race_uniform(draw->key, i + lane);
+            const float u = bt_race_uniform(how->key, i + lane);
             if (weights[lane] < least || weights[lane] <= best * u) /* the time is above u */
                 continue;
             const float speed = weights[lane] / -log1pf(-u);
@@ -80,23 +80,23 @@ static int32_t race(const field *f, const bt_draw *draw)
     return winner;
 }
 
-static void choose_token(field f, const bt_draw *draw, bt_drawn *choice)
+static void choose_token(field f, const bt_sample_options *how, bt_sample_result *choice)
 {
-    choice->chosen.token = draw->given;
-    if (draw->given >= 0 && !draw->scored)
+    choice->chosen.token = how->given;
+    if (how->given >= 0 && !how->scored)
         return;
     int32_t token = likeliest(&f, -1);
     f.greatest = logit_of(&f, token);
-    if (draw->given < 0)
-        choice->chosen.token = draw->temperature > 0 ? race(&f, draw) : token;
-    if (!draw->scored)
+    if (how->given < 0)
+        choice->chosen.token = how->temperature > 0 ? race(&f, how) : token;
+    if (!how->scored)
         return;
-    const float log_sum = (float)log(total_from(&f, 1, 0, false));
-    choice->chosen.log_probability = logit_of(&f, choice->chosen.token) - f.greatest - log_sum;
-    for (int i = 0; i < draw->alternatives; i++) {
+    const float logsumexp = (float)log(total_from(&f, 1, 0, false));
+    choice->chosen.log_probability = logit_of(&f, choice->chosen.token) - f.greatest - logsumexp;
+    for (int i = 0; i < how->alternatives; i++) {
         token = i > 0 ? likeliest(&f, token) : token;
         choice->alternatives[i] =
-            (bt_scored_token){token, logit_of(&f, token) - f.greatest - log_sum};
+            (bt_scored_token){token, logit_of(&f, token) - f.greatest - logsumexp};
     }
 }
 
@@ -105,7 +105,7 @@ bt_fault ISA(sample)(const bt_sample_args *args, const bt_launch *launch)
 #pragma omp parallel for num_threads(threads_for(launch, (args->rows - 1) * args->count))
     for (int64_t row = 0; row < args->rows; row++) {
         const field f = {reals_at(args->logits, args->type, row * args->stride), args->count, 0};
-        choose_token(f, &args->draws[row], &args->choices[row]);
+        choose_token(f, &args->options[row], &args->choices[row]);
     }
     return NULL;
 }

@@ -1,4 +1,4 @@
-/* Products with MXFP4 weights. */
+/* GEMMs with MXFP4 weights. */
 #include "kernels/cpu/activation.h"
 
 enum { STRIP = 64, VECTORS = BT_MXFP4_BLOCK / LANES };
@@ -20,7 +20,7 @@ INLINE vector numbers_of(const uint8_t *block, int index)
 
 INLINE void unpack_block(const bt_skinny_gemm_args *args, int64_t block, vector *weights)
 {
-    const uint8_t *codes = (const uint8_t *)args->product.b.data + block * BT_MXFP4_BLOCK_BYTES;
+    const uint8_t *codes = (const uint8_t *)args->matmul.b.data + block * BT_MXFP4_BLOCK_BYTES;
     const float scale = bt_mxfp4_scale(args->exponents[block]);
     for (int i = 0; i < VECTORS; i++)
         weights[i] = numbers_of(codes, i) * scale;
@@ -28,7 +28,7 @@ INLINE void unpack_block(const bt_skinny_gemm_args *args, int64_t block, vector 
 
 static float dot(const bt_skinny_gemm_args *args, reals x, int64_t column)
 {
-    const int64_t blocks = args->product.k / BT_MXFP4_BLOCK;
+    const int64_t blocks = args->matmul.k / BT_MXFP4_BLOCK;
     vector sums[VECTORS] = {0}, weights[VECTORS];
     for (int64_t block = 0; block < blocks; block++) {
         unpack_block(args, column * blocks + block, weights);
@@ -42,7 +42,7 @@ static float dot(const bt_skinny_gemm_args *args, reals x, int64_t column)
 
 static void multiply_strip(const bt_skinny_gemm_args *args, int64_t row, int64_t first)
 {
-    const bt_gemm_args *p = &args->product;
+    const bt_gemm_args *p = &args->matmul;
     const int64_t count = lesser(STRIP, p->n - first), place = row * p->n + first;
     float sums[STRIP] = {0};
     for (int64_t j = 0; j < count; j++)
@@ -54,14 +54,14 @@ static void multiply_strip(const bt_skinny_gemm_args *args, int64_t row, int64_t
         store(out, j, count, plus(plus(get(sums + j), bias, j, count), addend, j, count));
     if (p->epilogue != BT_EPILOGUE_ACTIVATE)
         return;
-    const int64_t inputs = inputs_per_output(p->function);
+    const int64_t inputs = bt_inputs_per_output(p->function);
     ISA(activate)
-    (p->function, out, reals_at(p->activated, p->type, place / inputs), count / inputs);
+    (p->function, p->limit, out, reals_at(p->activated, p->type, place / inputs), count / inputs);
 }
 
 static bt_fault unpack_and_multiply(const bt_skinny_gemm_args *args, const bt_launch *launch)
 {
-    bt_gemm_args wide = args->product;
+    bt_gemm_args wide = args->matmul;
     wide.b.data = launch->workspace;
 #pragma omp parallel for num_threads(threads_for(launch, wide.n *wide.k))
     for (int64_t block = 0; block < wide.n * wide.k / BT_MXFP4_BLOCK; block++) {
@@ -76,7 +76,7 @@ static bt_fault unpack_and_multiply(const bt_skinny_gemm_args *args, const bt_la
 
 bt_fault ISA(skinny_gemm)(const bt_skinny_gemm_args *args, const bt_launch *launch)
 {
-    const bt_gemm_args *p = &args->product;
+    const bt_gemm_args *p = &args->matmul;
     if (!args->exponents)
         return ISA(gemm)(p, launch);
     if (!bt_skinny_gemm_unpacks_in_registers(p, BT_TARGET_CPU))

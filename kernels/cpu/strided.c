@@ -90,10 +90,10 @@ bt_fault ISA(map)(const bt_map_args *args, const bt_launch *launch)
     return NULL;
 }
 
-static void fold_columns(const bt_reduce_args *args, int64_t outer, int64_t first)
+static void reduce_columns(const bt_reduce_args *args, int64_t outer, int64_t first)
 {
     const int64_t count = lesser(COLUMNS, args->inner - first);
-    bt_folded results[COLUMNS];
+    bt_partial_reduction results[COLUMNS];
     for (int64_t j = 0; j < count; j++)
         results[j] = bt_reduce_element(args, outer, 0, first + j);
     for (int64_t along = 1; along < args->length; along++)
@@ -110,6 +110,6 @@ bt_fault ISA(reduce)(const bt_reduce_args *args, const bt_launch *launch)
 #pragma omp parallel for collapse(2) num_threads(threads)
     for (int64_t outer = 0; outer < args->outer; outer++)
         for (int64_t first = 0; first < args->inner; first += COLUMNS)
-            fold_columns(args, outer, first);
+            reduce_columns(args, outer, first);
     return NULL;
 }

@@ -26,7 +26,7 @@ INLINE void add_term(operands *x, tile_sums sums)
 }
 
 INLINE void multiply(operands x, int64_t depth, float *c, int64_t c_stride, bool accumulate,
-                     wish_list *wishes)
+                     prefetch_queue *prefetches)
 {
     tile_sums sums;
 #pragma GCC unroll 8
@@ -37,8 +37,9 @@ INLINE void multiply(operands x, int64_t depth, float *c, int64_t c_stride, bool
             __builtin_prefetch(c + i * c_stride + j * LANES);
         }
     }
-    while (wishes && wishes->next < wishes->end && wishes->next->lines * TERMS_PER_LINE <= depth) {
-        const wish wanted = *wishes->next++;
+    while (prefetches && prefetches->next < prefetches->end &&
+           prefetches->next->lines * TERMS_PER_LINE <= depth) {
+        const prefetch_run wanted = *prefetches->next++;
         depth -= wanted.lines * TERMS_PER_LINE;
         for (int64_t i = 0; i < wanted.lines; i++) {
             __builtin_prefetch(wanted.start + i * CACHE_LINE, 0, 2);
@@ -65,14 +66,15 @@ void ISA(multiply_tile)(const left_operand *a, const float *b, int64_t b_stride,
 }
 
 void ISA(multiply_wide_tile)(const left_operand *a, const float *b, int64_t columns, int64_t depth,
-                             float *c, int64_t c_stride, bool accumulate, wish_list *wishes)
+                             float *c, int64_t c_stride, bool accumulate,
+                             prefetch_queue *prefetches)
 {
     const operands whole = {WIDE_ROWS, MOST_VECTORS, *a, b, WIDE_COLUMNS};
     const operands narrow = {WIDE_ROWS, 2, *a, b, WIDE_COLUMNS};
     if (columns > TILE_COLUMNS)
-        multiply(whole, depth, c, c_stride, accumulate, wishes);
+        multiply(whole, depth, c, c_stride, accumulate, prefetches);
     else
-        multiply(narrow, depth, c, c_stride, accumulate, wishes);
+        multiply(narrow, depth, c, c_stride, accumulate, prefetches);
 }
 
 void ISA(copy_rows)(const matrix *from, float *to, int64_t stride)

@@ -1,4 +1,4 @@
-/* The register tiles under every product, and the copies that lay their operands out. */
+/* The register tiles under every GEMM, and the copies that lay their operands out. */
 #ifndef BT_KERNELS_CPU_TILE_H
 #define BT_KERNELS_CPU_TILE_H
 
@@ -26,16 +26,17 @@ void ISA(multiply_tile)(const left_operand *a, const float *b, int64_t b_stride,
 typedef struct {
     const char *start;
     int64_t lines;
-} wish;
+} prefetch_run;
 
 typedef struct {
-    wish *next, *end;
-} wish_list;
+    prefetch_run *next, *end;
+} prefetch_queue;
 
 /* The same for at least `columns` of a wide tile, whose b is packed. Between its terms it brings
- * as many wishes as it has time for into the second-level cache. */
+ * as many prefetches as it has time for into the second-level cache. */
 void ISA(multiply_wide_tile)(const left_operand *a, const float *b, int64_t columns, int64_t depth,
-                             float *c, int64_t c_stride, bool accumulate, wish_list *wishes);
+                             float *c, int64_t c_stride, bool accumulate,
+                             prefetch_queue *prefetches);
 
 float ISA(dot)(reals a, reals b, int64_t count);
 

@@ -1,4 +1,5 @@
 #include "kernels/cuda/activation.cuh"
+#include "kernels/cuda/pending.cuh"
 
 namespace bt
 {
@@ -51,6 +52,7 @@ using namespace bt;
 
 bt_fault bt_cuda_activation(const bt_activation_args *args, const bt_launch *launch)
 {
+    BT_REFUSE(args->function > BT_ACTIVATE_SWIGLU, "GeGLU, SiLU and clamped SwiGLU");
     return with_vector(args->type, args->count, aligned(args->x, args->y), [&](auto t, auto n) {
         using T = decltype(t);
         if (args->function == BT_ACTIVATE_SWIGLU)
@@ -63,6 +65,7 @@ bt_fault bt_cuda_activation(const bt_activation_args *args, const bt_launch *lau
 bt_fault bt_cuda_activation_backward(const bt_activation_backward_args *args,
                                      const bt_launch *launch)
 {
+    BT_REFUSE(args->function > BT_ACTIVATE_SWIGLU, "GeGLU, SiLU and clamped SwiGLU");
     bool wide = aligned(args->x, args->dy, args->dx);
     return with_vector(args->type, args->count, wide, [&](auto t, auto n) {
         using T = decltype(t);

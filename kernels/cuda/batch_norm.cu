@@ -79,7 +79,7 @@ __global__ void apply_kernel(bt_batch_norm_backward_args all, const float *parti
     const float rows = args.rows, offset = sums[BT_BATCH_X] / rows;
     const float mean = float(x[channel]) + offset;
     const float variance = fmaxf(sums[BT_BATCH_X_X] / rows - offset * offset, 0.0f);
-    const float scale = 1 / sqrtf(variance + args.epsilon), factor = scale * args.gain[channel];
+    const float scale = 1 / sqrtf(variance + args.epsilon), factor = scale * args.weight[channel];
     if (!dy) {
         const float bias = args.bias[channel];
         each_element(args, [&](int64_t at) {
@@ -88,15 +88,15 @@ __global__ void apply_kernel(bt_batch_norm_backward_args all, const float *parti
         return;
     }
     const float d_bias = sums[BT_BATCH_DY],
-                d_gain = (sums[BT_BATCH_DY_X] - offset * d_bias) * scale;
-    const float level = d_bias / rows, slope = d_gain * scale / rows;
+                d_weight = (sums[BT_BATCH_DY_X] - offset * d_bias) * scale;
+    const float level = d_bias / rows, slope = d_weight * scale / rows;
     each_element(args, [&](int64_t at) {
         static_cast<T *>(all.dx)[at] =
             factor * (float(dy[at]) - level - (float(x[at]) - mean) * slope);
     });
     if (blockIdx.y > 0 || threadIdx.y > 0)
         return;
-    all.d_gain[channel] = d_gain;
+    all.d_weight[channel] = d_weight;
     all.d_bias[channel] = d_bias;
     if (all.mean)
         all.mean[channel] = mean;

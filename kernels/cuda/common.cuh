@@ -93,7 +93,7 @@ BT_DEVICE void await_inputs()
 }
 
 /* As await_inputs(), but the next kernel may start before the one ahead of this has ended. In a
- * chain of short kernels, products can then read their weights while memory would be idle. */
+ * chain of short kernels, GEMMs can then read their weights while memory would be idle. */
 BT_DEVICE void await_inputs_in_chain()
 {
 #if __CUDA_ARCH__ >= 900

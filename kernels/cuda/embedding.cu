@@ -13,10 +13,10 @@ __global__ void embedding_kernel(bt_embedding_args args)
     int64_t at = flat_index() * N, row = at / args.width;
     if (row >= args.count)
         return;
-    int64_t found = bt_table_row(args.ids[row], args.first, args.entries);
+    int64_t found = bt_vocabulary_row(args.ids[row], args.first, args.entries);
     Floats<N> y = {};
     if (found < args.entries)
-        y = load<T, N>(args.table, at + (found - row) * args.width);
+        y = load<T, N>(args.weight, at + (found - row) * args.width);
     if (args.addend)
         y += load<T, N>(args.addend, at);
     store<T>(args.y, at, y);
@@ -54,7 +54,7 @@ __global__ void sort_runs_kernel(bt_embedding_backward_args args, Key *runs)
     int first = blockIdx.x * RUN, row = first + threadIdx.x, place = first;
     bool inside = row < args.count;
     Key key = keys[threadIdx.x] =
-        inside ? key_of(bt_table_row(args.ids[row], args.first, args.entries), row) : ~Key{0};
+        inside ? key_of(bt_vocabulary_row(args.ids[row], args.first, args.entries), row) : ~Key{0};
     __syncthreads();
     for (Key other : keys)
         place += other < key;
@@ -88,16 +88,17 @@ BT_DEVICE bool continues(const Key *sorted, int piece)
 }
 
 template <int N>
-BT_DEVICE void add_to_table(const bt_embedding_backward_args &args, int64_t id, int64_t column,
-                            Floats<N> total)
+BT_DEVICE void add_to_weight(const bt_embedding_backward_args &args, int64_t id, int64_t column,
+                             Floats<N> total)
 {
     if (id == args.entries)
         return;
-    total += load<float, N>(args.d_table, id * args.width + column);
-    store<float>(args.d_table, id * args.width + column, total);
+    total += load<float, N>(args.d_weight, id * args.width + column);
+    store<float>(args.d_weight, id * args.width + column, total);
 }
 
-/* The piece where an id starts adds to the table. Later ones leave their share in `carries`. */
+/* The piece where an id starts adds to the embedding matrix. Later ones leave their share in
+ * `carries`. */
 template <typename T, int N>
 __global__ void add_pieces_kernel(bt_embedding_backward_args args, const Key *sorted,
                                   float *carries)
@@ -116,7 +117,7 @@ __global__ void add_pieces_kernel(bt_embedding_backward_args args, const Key *so
         if (carried)
             store<float>(carries, blockIdx.x * args.width + column, total);
         else
-            add_to_table(args, id_of(key), column, total);
+            add_to_weight(args, id_of(key), column, total);
         carried = false;
         total = {};
     }
@@ -138,18 +139,18 @@ __global__ void add_carries_kernel(bt_embedding_backward_args args, const Key *s
 #pragma unroll 8
     for (int piece = first; piece < end; piece++)
         total += load<float, N>(carries, piece * args.width + column);
-    add_to_table(args, id, column, total);
+    add_to_weight(args, id, column, total);
 }
 
-bt_fault start_table(const bt_embedding_backward_args *args, cudaStream_t stream)
+bt_fault start_weight(const bt_embedding_backward_args *args, cudaStream_t stream)
 {
     size_t bytes = args->entries * args->width * sizeof(float);
-    if (args->addend == args->d_table)
+    if (args->addend == args->d_weight)
         return nullptr;
     if (!args->addend)
-        return fault_of(cudaMemsetAsync(args->d_table, 0, bytes, stream));
+        return fault_of(cudaMemsetAsync(args->d_weight, 0, bytes, stream));
     return fault_of(
-        cudaMemcpyAsync(args->d_table, args->addend, bytes, cudaMemcpyDeviceToDevice, stream));
+        cudaMemcpyAsync(args->d_weight, args->addend, bytes, cudaMemcpyDeviceToDevice, stream));
 }
 
 } // namespace
@@ -159,7 +160,7 @@ using namespace bt;
 
 bt_fault bt_cuda_embedding(const bt_embedding_args *args, const bt_launch *launch)
 {
-    bool wide = aligned(args->table, args->addend, args->y);
+    bool wide = aligned(args->weight, args->addend, args->y);
     return with_vector(args->type, args->width, wide, [&](auto t, auto n) {
         launch_flat(embedding_kernel<decltype(t), n>, args->count * args->width / n, args, launch);
     });
@@ -173,12 +174,12 @@ bt_fault bt_cuda_embedding_backward(const bt_embedding_backward_args *args, cons
     int count = args->count;
     Key *runs = static_cast<Key *>(launch->workspace), *sorted = runs + count;
     float *carries = reinterpret_cast<float *>(sorted + count);
-    BT_PASS_FAULT(start_table(args, stream));
+    BT_PASS_FAULT(start_weight(args, stream));
     sort_runs_kernel<<<bt_ceil_div(count, RUN), RUN, 0, stream>>>(*args, runs);
     merge_runs_kernel<<<bt_ceil_div(count, WARP), dim3(WARP, MERGE_DEPTH), 0, stream>>>(runs, count,
                                                                                         sorted);
     return with_real(args->type, [&](auto t) {
-        return with_width<WIDE<float>>(args->width, aligned(args->dy, args->d_table), [&](auto n) {
+        return with_width<WIDE<float>>(args->width, aligned(args->dy, args->d_weight), [&](auto n) {
             int threads = team_threads(args->width / n, 256);
             dim3 grid(bt_ceil_div(count, PIECE), bt_ceil_div(args->width / n, threads));
             add_pieces_kernel<decltype(t), n><<<grid, threads, 0, stream>>>(*args, sorted, carries);

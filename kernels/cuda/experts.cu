@@ -1,6 +1,7 @@
-/* The expert kernels' steps other than the products. */
+/* The expert kernels' steps other than the GEMMs. */
 #include "kernels/cuda/activation.cuh"
 #include "kernels/cuda/gemm.cuh"
+#include "kernels/cuda/pending.cuh"
 #include "kernels/cuda/reduce.cuh"
 
 namespace bt
@@ -194,17 +195,22 @@ bt_fault gate_gradient(const bt_gate_gradient_args *step, const bt_launch *launc
     });
 }
 
-constexpr bt_experts_steps STEPS = {sort, gather, combine, grouped_gemm, gate_gradient};
+constexpr bt_experts_steps STEPS = {sort,          gather,  combine, grouped_gemm,
+                                    gate_gradient, nullptr, nullptr};
 
 } // namespace
 } // namespace bt
 
 bt_fault bt_cuda_experts(const bt_experts_args *args, const bt_launch *launch)
 {
+    BT_REFUSE(args->activation || args->up_bias || args->down_bias,
+              "expert biases, and experts other than SwiGLU");
     return bt_experts_run(args, &bt::STEPS, launch);
 }
 
 bt_fault bt_cuda_experts_backward(const bt_experts_backward_args *args, const bt_launch *launch)
 {
+    BT_REFUSE(args->forward.activation || args->forward.up_bias || args->forward.down_bias,
+              "expert biases, and experts other than SwiGLU");
     return bt_experts_run_backward(args, &bt::STEPS, launch);
 }

@@ -1,4 +1,4 @@
-/* A product goes to the Hopper kernel, or to cuBLASLt with its epilogue as a separate kernel. */
+/* A GEMM goes to the Hopper kernel, or to cuBLASLt with its epilogue as a separate kernel. */
 #include "kernels/cuda/gemm.cuh"
 #include "kernels/workspace.h"
 
@@ -21,7 +21,7 @@ const void *element_of(const bt_gemm_operand &operand, int64_t i, int64_t p,
     return static_cast<const char *>(operand.data) + at * bt_gemm_operand_bytes(&args);
 }
 
-/* The part of a product from row i, column j and depth p on. */
+/* The part of a GEMM from row i, column j and depth p on. */
 bt_gemm_args rest_of(bt_gemm_args args, int64_t i, int64_t j, int64_t p)
 {
     int64_t corner = i * args.out_stride + j;
@@ -37,7 +37,7 @@ bt_gemm_args rest_of(bt_gemm_args args, int64_t i, int64_t j, int64_t p)
 }
 
 /* One odd size, such as a vocabulary of 50257, would cost cuBLASLt its fast kernels and most of
- * its speed. So the odd end of a long axis becomes a product of its own. */
+ * its speed. So the odd end of a long axis becomes a GEMM of its own. */
 bt_fault plain_gemm(bt_gemm_args args, const bt_launch *launch)
 {
     if (args.rank > 0) {
@@ -69,14 +69,14 @@ bt_fault plain_gemm(bt_gemm_args args, const bt_launch *launch)
     return library_gemm(args, launch);
 }
 
-/* The output may be `saved`, so the product passes through scratch memory, some rows at a time. */
+/* The output may be `saved`, so the GEMM passes through scratch memory, some rows at a time. */
 bt_fault gradient_gemm(const bt_gemm_args &args, const bt_launch *launch)
 {
     int64_t fitting = sizeof(Scratch::staging) / (args.n * bt_real_bytes(args.type));
     if (fitting == 0)
-        return "a product's rows are too wide for its gradient epilogue";
+        return "a GEMM's rows are too wide for its gradient epilogue";
     int64_t rows = fitting > 128 ? fitting / 128 * 128 : fitting;
-    int64_t width = args.function == BT_ACTIVATE_SWIGLU ? 2 * args.n : args.n;
+    int64_t width = args.n * bt_inputs_per_output(args.function);
     for (int64_t first = 0; first < args.m; first += rows) {
         bt_gemm_args slice = args;
         slice.m = bt_least(rows, args.m - first);
@@ -90,7 +90,8 @@ bt_fault gradient_gemm(const bt_gemm_args &args, const bt_launch *launch)
                                                 slice.m * args.n,
                                                 slice.out,
                                                 advanced(args.saved, first * width, args.type),
-                                                advanced(args.out, first * width, args.type)};
+                                                advanced(args.out, first * width, args.type),
+                                                args.limit};
         BT_PASS_FAULT(bt_cuda_activation_backward(&gradient, launch));
     }
     return nullptr;
@@ -105,16 +106,16 @@ bt_fault unfused_gemm(const bt_gemm_args &args, const bt_launch *launch)
     if (args.epilogue == BT_EPILOGUE_GRADIENT)
         return gradient_gemm(args, launch);
     BT_PASS_FAULT(plain_gemm(args, launch));
-    return args.epilogue == BT_EPILOGUE_ACTIVATE ? activate_product(args, launch) : nullptr;
+    return args.epilogue == BT_EPILOGUE_ACTIVATE ? activate_output(args, launch) : nullptr;
 }
 
 } // namespace
 
-bt_fault activate_product(const bt_gemm_args &args, const bt_launch *launch)
+bt_fault activate_output(const bt_gemm_args &args, const bt_launch *launch)
 {
-    int64_t width = args.function == BT_ACTIVATE_SWIGLU ? args.n / 2 : args.n;
-    bt_activation_args activation = {args.type, args.function, args.m * width, args.out,
-                                     args.activated};
+    int64_t width = args.n / bt_inputs_per_output(args.function);
+    bt_activation_args activation = {args.type, args.function,  args.m * width,
+                                     args.out,  args.activated, args.limit};
     return bt_cuda_activation(&activation, launch);
 }
 

@@ -1,4 +1,4 @@
-/* The makers of products, and the scratch memory that they share. */
+/* The makers of GEMMs, and the scratch memory that they share. */
 #ifndef BT_KERNELS_CUDA_GEMM_CUH
 #define BT_KERNELS_CUDA_GEMM_CUH
 
@@ -15,7 +15,7 @@ struct Poll {
 /* How launch->scratch is used. The Hopper kernel has all before the poll for split sums. */
 struct Scratch {
     unsigned char library[32 << 20]; /* cuBLASLt's workspace */
-    unsigned char staging[28 << 20]; /* a product on its way to an unfused epilogue */
+    unsigned char staging[28 << 20]; /* a GEMM on its way to an unfused epilogue */
     unsigned char bias[3 << 20];     /* the bias in the output's type */
     Poll poll;
     float maximum; /* on its way to a quantising kernel */
@@ -32,27 +32,27 @@ inline Scratch *scratch_of(const bt_launch *launch)
 /* Stores r through cuBLASLt, whatever the epilogue, and ignores a_sums. */
 bt_fault library_gemm(const bt_gemm_args &args, const bt_launch *launch);
 
-/* Whether the library has this fp8 product, for this GPU. */
+/* Whether the library has this fp8 GEMM, for this GPU. */
 bool library_has_gemm(const bt_gemm_args &args, const bt_launch *launch);
 
-/* Likewise stores r, for an fp8 product of any size on any GPU. */
+/* Likewise stores r, for an fp8 GEMM of any size on any GPU. */
 bt_fault portable_gemm(const bt_gemm_args &args, const bt_launch *launch);
 
 bt_fault take_maximum(bt_real type, const void *x, int64_t count, float *maximum,
                       const bt_launch *launch);
 
-/* Makes a product's `activated` from its `out`. */
-bt_fault activate_product(const bt_gemm_args &args, const bt_launch *launch);
+/* Makes a GEMM's `activated` from its `out`. */
+bt_fault activate_output(const bt_gemm_args &args, const bt_launch *launch);
 
 bt_fault grouped_gemm(const bt_grouped_gemm_args *args, const bt_launch *launch);
 
-/* Whether the Hopper kernel can do this product with its epilogue and a_sums, and whether the
- * product would fill enough of the GPU for that to beat the library. */
+/* Whether the Hopper kernel can do this GEMM with its epilogue and a_sums, and whether the
+ * GEMM would fill enough of the GPU for that to beat the library. */
 bool hopper_gemm_fits(const bt_gemm_args &args);
 bool hopper_gemm_pays(const bt_gemm_args &args, int workers);
 
 /* It takes a `maximum` only in fp8. Beyond gemm.h, it makes a_sums in an input gradient's layout
- * too. And a forward product given `shifts` stores 2^(r / ln 2 - shifts[i]), and may write on to
+ * too. And a forward GEMM given `shifts` stores 2^(r / ln 2 - shifts[i]), and may write on to
  * the next 16 bytes of a row. */
 bt_fault hopper_gemm(const bt_gemm_args &args, const bt_launch *launch,
                      const float *shifts = nullptr);

@@ -1,4 +1,4 @@
-/* cuBLASLt. It is column-major, so it is asked for the transposed product: b times a. */
+/* cuBLASLt. It is column-major, so it is asked for the transposed GEMM: b times a. */
 #include <array>
 #include <cublasLt.h>
 #include <map>
@@ -19,7 +19,7 @@ bt_fault library_fault(cublasStatus_t status)
 #define BT_LT(call) BT_PASS_FAULT(library_fault(cublasLt##call))
 
 struct Plan {
-    cublasLtMatmulDescOpaque_t product;
+    cublasLtMatmulDescOpaque_t matmul;
     cublasLtMatrixLayoutOpaque_t a, b, out;
     cublasLtMatmulAlgo_t algorithm;
 };
@@ -66,9 +66,9 @@ cudaDataType data_type(bt_real type)
 }
 
 template <typename Value>
-bt_fault set(cublasLtMatmulDesc_t product, cublasLtMatmulDescAttributes_t attribute, Value value)
+bt_fault set(cublasLtMatmulDesc_t matmul, cublasLtMatmulDescAttributes_t attribute, Value value)
 {
-    return library_fault(cublasLtMatmulDescSetAttribute(product, attribute, &value, sizeof value));
+    return library_fault(cublasLtMatmulDescSetAttribute(matmul, attribute, &value, sizeof value));
 }
 
 template <typename Value>
@@ -90,18 +90,18 @@ bt_fault describe_operand(cublasLtMatrixLayout_t layout, const bt_gemm_args &arg
 bt_fault describe(Plan *plan, const bt_gemm_args &args, int workers)
 {
     bool tf32 = args.tf32 && bt_gemm_operand_bytes(&args) == sizeof(float);
-    cublasLtMatmulDesc_t product = &plan->product;
-    BT_LT(MatmulDescInit(product, tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F,
+    cublasLtMatmulDesc_t matmul = &plan->matmul;
+    BT_LT(MatmulDescInit(matmul, tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F,
                          CUDA_R_32F));
     BT_PASS_FAULT(
-        set(product, CUBLASLT_MATMUL_DESC_TRANSA, args.b.k_major ? CUBLAS_OP_T : CUBLAS_OP_N));
+        set(matmul, CUBLASLT_MATMUL_DESC_TRANSA, args.b.k_major ? CUBLAS_OP_T : CUBLAS_OP_N));
     BT_PASS_FAULT(
-        set(product, CUBLASLT_MATMUL_DESC_TRANSB, args.a.k_major ? CUBLAS_OP_N : CUBLAS_OP_T));
-    BT_PASS_FAULT(set(product, CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET, workers));
+        set(matmul, CUBLASLT_MATMUL_DESC_TRANSB, args.a.k_major ? CUBLAS_OP_N : CUBLAS_OP_T));
+    BT_PASS_FAULT(set(matmul, CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET, workers));
     if (args.bias)
-        BT_PASS_FAULT(set(product, CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS));
+        BT_PASS_FAULT(set(matmul, CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS));
     if (bt_gemm_is_fp8(&args))
-        BT_PASS_FAULT(set(product, CUBLASLT_MATMUL_DESC_FAST_ACCUM, int8_t{1}));
+        BT_PASS_FAULT(set(matmul, CUBLASLT_MATMUL_DESC_FAST_ACCUM, int8_t{1}));
     BT_PASS_FAULT(describe_operand(&plan->a, args, args.a, args.m));
     BT_PASS_FAULT(describe_operand(&plan->b, args, args.b, args.n));
     BT_LT(MatrixLayoutInit(&plan->out, data_type(args.out_type), args.n, args.m, args.out_stride));
@@ -111,24 +111,25 @@ bt_fault describe(Plan *plan, const bt_gemm_args &args, int workers)
 /* Takes the library's first guess, which involves no timing. Split sums must stay in fp32. */
 bt_fault choose(Plan *plan, const bt_gemm_args &args, cublasLtHandle_t handle)
 {
-    cublasLtMatmulPreferenceOpaque_t wish;
+    cublasLtMatmulPreferenceOpaque_t prefetch_run;
     uint32_t out_alignment = alignment_of(args.out, args.addend);
-    BT_LT(MatmulPreferenceInit(&wish));
-    BT_PASS_FAULT(set(&wish, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, sizeof(Scratch::library)));
-    BT_PASS_FAULT(set(&wish, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
+    BT_LT(MatmulPreferenceInit(&prefetch_run));
+    BT_PASS_FAULT(
+        set(&prefetch_run, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, sizeof(Scratch::library)));
+    BT_PASS_FAULT(set(&prefetch_run, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
                       CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE));
     BT_PASS_FAULT(
-        set(&wish, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment_of(args.b.data)));
+        set(&prefetch_run, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment_of(args.b.data)));
     BT_PASS_FAULT(
-        set(&wish, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment_of(args.a.data)));
-    BT_PASS_FAULT(set(&wish, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, out_alignment));
-    BT_PASS_FAULT(set(&wish, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, out_alignment));
+        set(&prefetch_run, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment_of(args.a.data)));
+    BT_PASS_FAULT(set(&prefetch_run, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, out_alignment));
+    BT_PASS_FAULT(set(&prefetch_run, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, out_alignment));
     cublasLtMatmulHeuristicResult_t best;
     int found = 0;
-    BT_LT(MatmulAlgoGetHeuristic(handle, &plan->product, &plan->b, &plan->a, &plan->out, &plan->out,
-                                 &wish, 1, &best, &found));
+    BT_LT(MatmulAlgoGetHeuristic(handle, &plan->matmul, &plan->b, &plan->a, &plan->out, &plan->out,
+                                 &prefetch_run, 1, &best, &found));
     plan->algorithm = best.algo;
-    return found ? nullptr : "cuBLASLt has no algorithm for this product";
+    return found ? nullptr : "cuBLASLt has no algorithm for this GEMM";
 }
 
 bt_fault find_plan(Plan **found, Library *library, const bt_gemm_args &args, int workers)
@@ -152,13 +153,13 @@ bt_fault attach_bias(Plan *plan, const bt_gemm_args &args, const bt_launch *laun
     const void *bias = args.bias;
     if (args.out_type != BT_REAL_F32 || !aligned(bias)) {
         if (args.n * bt_real_bytes(args.out_type) > sizeof(Scratch::bias))
-            return "a product's bias may take at most 3 MiB";
+            return "a GEMM's bias may take at most 3 MiB";
         bt_scale_args cast = {BT_REAL_F32, args.out_type, args.n,  bias,
                               1.0f,        nullptr,       nullptr, scratch_of(launch)->bias};
         BT_PASS_FAULT(bt_cuda_scale(&cast, launch));
         bias = cast.y;
     }
-    return set(&plan->product, CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias);
+    return set(&plan->matmul, CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias);
 }
 
 } // namespace
@@ -181,11 +182,11 @@ bt_fault library_gemm(const bt_gemm_args &args, const bt_launch *launch)
     if (args.bias)
         BT_PASS_FAULT(attach_bias(plan, args, launch));
     if (bt_gemm_is_fp8(&args)) {
-        BT_PASS_FAULT(set(&plan->product, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, args.b_scale));
-        BT_PASS_FAULT(set(&plan->product, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, args.a_scale));
+        BT_PASS_FAULT(set(&plan->matmul, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, args.b_scale));
+        BT_PASS_FAULT(set(&plan->matmul, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, args.a_scale));
     }
     const float alpha = 1.0f, beta = args.addend ? 1.0f : 0.0f;
-    BT_LT(Matmul(library->handle, &plan->product, &alpha, args.b.data, &plan->b, args.a.data,
+    BT_LT(Matmul(library->handle, &plan->matmul, &alpha, args.b.data, &plan->b, args.a.data,
                  &plan->a, &beta, args.addend ? args.addend : args.out, &plan->out, args.out,
                  &plan->out, &plan->algorithm, scratch_of(launch)->library,
                  sizeof(Scratch::library), stream_of(launch)));

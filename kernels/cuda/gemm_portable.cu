@@ -1,4 +1,4 @@
-/* The products that cuBLASLt cannot do, for any GPU and size: grouped ones, since it wants their
+/* The GEMMs that cuBLASLt cannot do, for any GPU and size: grouped ones, since it wants their
  * sizes on the host, and fp8, which is widened to bf16. A block makes one square of a result. */
 #include <cuda_fp8.h>
 #include <mma.h>
@@ -182,23 +182,22 @@ struct Part {
 template <bool A_K_MAJOR>
 BT_DEVICE Part own_part(const bt_grouped_gemm_args &args)
 {
-    const bt_gemm_args &product = args.product;
+    const bt_gemm_args &matmul = args.matmul;
     if (!args.offsets)
-        return {blockIdx.x * SQUARE, product.m, 0, product.k, 0, 0};
+        return {blockIdx.x * SQUARE, matmul.m, 0, matmul.k, 0, 0};
     if constexpr (A_K_MAJOR) {
         int64_t strip = blockIdx.x;
         for (int group = 0; group < args.groups; group++) {
             int first = args.offsets[group], end = args.offsets[group + 1];
             if (first + strip * SQUARE < end)
-                return {first + strip * SQUARE,        end, 0, product.k,
-                        group * product.n * product.k, 0};
+                return {first + strip * SQUARE, end, 0, matmul.k, group * matmul.n * matmul.k, 0};
             strip -= bt_ceil_div(end - first, SQUARE);
         }
         return {};
     } else {
-        int strips = bt_ceil_div(product.m, SQUARE), group = blockIdx.x / strips;
-        return {blockIdx.x % strips * SQUARE, product.m, args.offsets[group],
-                args.offsets[group + 1],      0,         group * product.m * product.n};
+        int strips = bt_ceil_div(matmul.m, SQUARE), group = blockIdx.x / strips;
+        return {blockIdx.x % strips * SQUARE, matmul.m, args.offsets[group],
+                args.offsets[group + 1],      0,        group * matmul.m * matmul.n};
     }
 }
 
@@ -211,19 +210,19 @@ __global__ __launch_bounds__(THREADS,
     using B = Panel<T, B_K_MAJOR>;
     __shared__ A a;
     __shared__ B b;
-    const bt_gemm_args &product = args.product;
+    const bt_gemm_args &matmul = args.matmul;
     const Part part = own_part<A_K_MAJOR>(args);
     const int64_t column = int64_t{blockIdx.y} * SQUARE;
-    const int64_t rows = part.rows_end - part.row, columns = product.n - column;
+    const int64_t rows = part.rows_end - part.row, columns = matmul.n - column;
     if (rows == 0)
         return;
 
     typename A::Share next_a;
     typename B::Share next_b;
     auto fetch = [&](int64_t p) {
-        next_a = A::fetch(static_cast<const In *>(product.a.data), product.a.stride, part.row, p,
+        next_a = A::fetch(static_cast<const In *>(matmul.a.data), matmul.a.stride, part.row, p,
                           rows, part.end - p);
-        next_b = B::fetch(static_cast<const In *>(product.b.data) + part.b_offset, product.b.stride,
+        next_b = B::fetch(static_cast<const In *>(matmul.b.data) + part.b_offset, matmul.b.stride,
                           column, p, columns, part.end - p);
     };
     Sums sums;
@@ -236,25 +235,25 @@ __global__ __launch_bounds__(THREADS,
         sums.add(a, b);
         __syncthreads();
     }
-    const float scale = sizeof(In) == 1 ? *product.a_scale * *product.b_scale : 1.0f;
+    const float scale = sizeof(In) == 1 ? *matmul.a_scale * *matmul.b_scale : 1.0f;
     sums.each([&](int i, int j, float sum) {
-        int64_t at = part.out_offset + (part.row + i) * product.out_stride + column + j;
+        int64_t at = part.out_offset + (part.row + i) * matmul.out_stride + column + j;
         if (i >= rows || j >= columns)
             return;
-        sum = fmaf(sum, scale, load_addend<float, 1>(product.bias, column + j)[0]);
-        if (product.out_type == BT_REAL_F32)
-            store<float, 1>(product.out, at, {sum + load_addend<float, 1>(product.addend, at)[0]});
+        sum = fmaf(sum, scale, load_addend<float, 1>(matmul.bias, column + j)[0]);
+        if (matmul.out_type == BT_REAL_F32)
+            store<float, 1>(matmul.out, at, {sum + load_addend<float, 1>(matmul.addend, at)[0]});
         else
-            store<bf16, 1>(product.out, at, {sum + load_addend<bf16, 1>(product.addend, at)[0]});
+            store<bf16, 1>(matmul.out, at, {sum + load_addend<bf16, 1>(matmul.addend, at)[0]});
     });
 }
 
 template <typename T, typename Sums>
-auto kernel_for(const bt_gemm_args &product)
+auto kernel_for(const bt_gemm_args &matmul)
 {
-    return product.b.k_major   ? square_kernel<T, Sums, true, true>
-           : product.a.k_major ? square_kernel<T, Sums, true, false>
-                               : square_kernel<T, Sums, false, false>;
+    return matmul.b.k_major   ? square_kernel<T, Sums, true, true>
+           : matmul.a.k_major ? square_kernel<T, Sums, true, false>
+                              : square_kernel<T, Sums, false, false>;
 }
 
 } // namespace
@@ -269,17 +268,17 @@ bt_fault portable_gemm(const bt_gemm_args &args, const bt_launch *launch)
 
 bt_fault grouped_gemm(const bt_grouped_gemm_args *args, const bt_launch *launch)
 {
-    const bt_gemm_args &product = args->product;
+    const bt_gemm_args &matmul = args->matmul;
     if (launch->hopper && hopper_grouped_gemm_fits(*args))
         return hopper_grouped_gemm(*args, launch);
-    auto kernel = product.type == BT_REAL_BF16 ? kernel_for<bf16, TensorSums<bf16>>(product)
-                  : product.tf32               ? kernel_for<float, TensorSums<float>>(product)
-                                               : kernel_for<float, PlainSums>(product);
-    int64_t strips = product.a.k_major ? product.m / SQUARE + args->groups
-                                       : bt_ceil_div(product.m, SQUARE) * args->groups;
-    kernel<<<dim3(strips, bt_ceil_div(product.n, SQUARE)), THREADS, 0, stream_of(launch)>>>(*args);
+    auto kernel = matmul.type == BT_REAL_BF16 ? kernel_for<bf16, TensorSums<bf16>>(matmul)
+                  : matmul.tf32               ? kernel_for<float, TensorSums<float>>(matmul)
+                                              : kernel_for<float, PlainSums>(matmul);
+    int64_t strips = matmul.a.k_major ? matmul.m / SQUARE + args->groups
+                                      : bt_ceil_div(matmul.m, SQUARE) * args->groups;
+    kernel<<<dim3(strips, bt_ceil_div(matmul.n, SQUARE)), THREADS, 0, stream_of(launch)>>>(*args);
     BT_PASS_FAULT(launch_fault());
-    return product.epilogue == BT_EPILOGUE_ACTIVATE ? activate_product(product, launch) : nullptr;
+    return matmul.epilogue == BT_EPILOGUE_ACTIVATE ? activate_output(matmul, launch) : nullptr;
 }
 
 } // namespace bt

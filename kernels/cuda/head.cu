@@ -1,9 +1,9 @@
 /* The head and its loss with no pass over the logits.
  *
  * A softmax may take its exponentials relative to any number in the row's range, and the target's
- * logit is one that is known beforehand. So the first product stores the exponentials, e. With the
- * target's taken out, the second product makes e x head and sums each row of e as it goes. What
- * is left is to divide by the sums, which is done to the narrow side of each gradient product. */
+ * logit is one that is known beforehand. So the first GEMM stores the exponentials, e. With the
+ * target's taken out, the second GEMM makes e x head and sums each row of e as it goes. What
+ * is left is to divide by the sums, which is done to the narrow side of each gradient GEMM. */
 #include "kernels/cuda/gemm.cuh"
 #include "kernels/cuda/reduce.cuh"
 
@@ -146,7 +146,7 @@ __global__ void normalise_kernel(Head head)
     }
 }
 
-/* Only this product suits fp8: the gradients sum many tiny terms, which its short sums would drop.
+/* Only this GEMM suits fp8: the gradients sum many tiny terms, which its short sums would drop.
  * The copy of hidden and its scale borrow places that are not yet in use. */
 bt_fault make_exponentials(const Head &head, bt_gemm_args logits, const bt_launch *launch)
 {

@@ -1,6 +1,6 @@
 /* Four neighbouring threads share a unit, with a gate each. Where a direction's weight fits in a
  * block's registers, one launch runs whole sequences, with one barrier a step. A wider LSTM takes
- * a product and a launch for each step. */
+ * a GEMM and a launch for each step. */
 #include "kernels/cuda/common.cuh"
 
 namespace bt
@@ -211,14 +211,14 @@ BT_DEVICE Seat step_seat(const bt_lstm_shape &shape)
 }
 
 template <typename T>
-__global__ void step_kernel(bt_lstm_args args, const float *product, float *carried, int64_t step)
+__global__ void step_kernel(bt_lstm_args args, const float *matmul, float *carried, int64_t step)
 {
     const Seat seat = step_seat(args.shape);
     const int64_t width = args.shape.width, lane = seat.direction * args.shape.batch + seat.sample;
     const bool follows = seat.has(step - 1);
     const float sum =
         read_if<T>(seat.taken(), args.inputs, seat.of_gate(step)) +
-        read_if<float>(follows, product, (lane * BT_GATES + seat.gate) * width + seat.unit);
+        read_if<float>(follows, matmul, (lane * BT_GATES + seat.gate) * width + seat.unit);
     const Memory before = {read_if<T>(follows, args.y, seat.of_unit(step - 1)),
                            read_if<float>(follows, carried, lane * width + seat.unit)};
     const Memory after = advance<T>(args, seat, step, sum, before);
@@ -227,7 +227,7 @@ __global__ void step_kernel(bt_lstm_args args, const float *product, float *carr
 }
 
 template <typename T>
-__global__ void step_backward_kernel(bt_lstm_backward_args args, const float *product,
+__global__ void step_backward_kernel(bt_lstm_backward_args args, const float *matmul,
                                      float *carried, int64_t step)
 {
     const Seat seat = step_seat(args.shape);
@@ -235,7 +235,7 @@ __global__ void step_backward_kernel(bt_lstm_backward_args args, const float *pr
         (seat.direction * args.shape.batch + seat.sample) * args.shape.width + seat.unit;
     float d_cell = read_if<float>(seat.has(step + 1), carried, at);
     retreat<T>(args, seat, step, fetch<T>(args, seat, step),
-               read_if<float>(seat.has(step + 1), product, at), d_cell);
+               read_if<float>(seat.has(step + 1), matmul, at), d_cell);
     __syncwarp();
     write_if<float>(seat.taken() && seat.gate == 0, carried, at, d_cell);
 }
@@ -255,7 +255,7 @@ bt_fault run_resident(const Args &args, const bt_launch *launch, Choose choose)
     return launch_fault();
 }
 
-/* `array` is what the kernel writes, and the next step's product reads. */
+/* `array` is what the kernel writes, and the next step's GEMM reads. */
 template <typename Args, typename Kernel>
 bt_fault run_steps(const Args &args, const bt_launch *launch, Kernel kernel, bool backward,
                    const void *array)
@@ -266,11 +266,11 @@ bt_fault run_steps(const Args &args, const bt_launch *launch, Kernel kernel, boo
     for (int64_t done = 0; done < s.steps; done++) {
         const int64_t step = backward ? s.steps - 1 - done : done;
         for (int64_t direction = 0; direction < s.directions && done > 0; direction++) {
-            bt_gemm_args product = bt_lstm_product(&s, backward, array, direction,
-                                                   backward ? step + 1 : step - 1, state.product);
-            BT_PASS_FAULT(bt_cuda_gemm(&product, &state.launch));
+            bt_gemm_args matmul = bt_lstm_matmul(&s, backward, array, direction,
+                                                 backward ? step + 1 : step - 1, state.matmul);
+            BT_PASS_FAULT(bt_cuda_gemm(&matmul, &state.launch));
         }
-        kernel<<<grid, STEP_THREADS, 0, stream_of(launch)>>>(args, state.product, state.carried,
+        kernel<<<grid, STEP_THREADS, 0, stream_of(launch)>>>(args, state.matmul, state.carried,
                                                              step);
     }
     return launch_fault();

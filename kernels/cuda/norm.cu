@@ -1,4 +1,5 @@
 #include "kernels/cuda/norm.cuh"
+#include "kernels/cuda/pending.cuh"
 
 namespace bt
 {
@@ -58,11 +59,11 @@ __global__ __launch_bounds__(MAX_TEAM, 4) void norm_kernel(bt_norm_args args)
     float variance = x.mean_of(slots[1], [=](float v) { return (v - mean) * (v - mean); });
     float scale = 1.0f / sqrtf(variance + args.epsilon);
     x.each([&](int64_t column, Floats<N> values) {
-        Floats<N> gain = load<float, N>(args.gain, column),
+        Floats<N> weight = load<float, N>(args.weight, column),
                   y = load_addend<float, N>(args.bias, column);
         BT_UNROLL
         for (int i = 0; i < N; i++)
-            y[i] = fmaf((values[i] - mean) * scale, gain[i], y[i]);
+            y[i] = fmaf((values[i] - mean) * scale, weight[i], y[i]);
         store<T>(args.y, row * args.width + column, y);
     });
     if (threadIdx.x == 0 && row >= 0) {
@@ -78,7 +79,8 @@ using namespace bt;
 
 bt_fault bt_cuda_norm(const bt_norm_args *args, const bt_launch *launch)
 {
-    bool wide = aligned(args->x, args->gain, args->bias, args->y);
+    BT_REFUSE(args->weight_offset != 0, "an offset on a norm's weight");
+    bool wide = aligned(args->x, args->weight, args->bias, args->y);
     return with_vector(args->type, args->width, wide, [&](auto t, auto n) {
         dim3 block = block_of_teams(args->width / n, 128);
         launch_early(norm_kernel<decltype(t), n>, bt_ceil_div(args->rows, block.y), block, 0,

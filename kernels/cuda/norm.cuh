@@ -18,7 +18,7 @@ inline dim3 block_of_teams(int64_t vectors, int threads)
     return dim3(team, max(threads / team, 1));
 }
 
-/* The last rows go first: the product before has just left them in the cache, and the product
+/* The last rows go first: the GEMM before has just left them in the cache, and the GEMM
  * after starts with the first. Teams past the end get a negative row. */
 BT_DEVICE int64_t first_row(int64_t rows)
 {

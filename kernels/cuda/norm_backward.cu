@@ -1,6 +1,8 @@
-/* One pass makes dx. Each thread sums the gradients of the gain and the bias for its columns as it
- * walks over the rows, each block leaves one row of such sums, and a second kernel adds those. */
+/* One pass makes dx. Each thread sums the gradients of the weight and the bias for its columns as
+ * it walks over the rows, each block leaves one row of such sums, and a second kernel adds those.
+ */
 #include "kernels/cuda/norm.cuh"
+#include "kernels/cuda/pending.cuh"
 
 namespace bt
 {
@@ -9,29 +11,29 @@ namespace
 
 template <int N>
 struct ColumnSums {
-    Floats<N> gain, bias;
+    Floats<N> weight, bias;
 
     BT_DEVICE void operator+=(const ColumnSums &other)
     {
-        gain += other.gain;
+        weight += other.weight;
         bias += other.bias;
     }
 };
 
 /* A block's row of sums in the workspace. */
 struct Partials {
-    float *gain, *bias; /* the bias may be NULL */
+    float *weight, *bias; /* the bias may be NULL */
 
     template <int N>
     BT_DEVICE ColumnSums<N> read(int64_t column) const
     {
-        return {load<float, N>(gain, column), load_addend<float, N>(bias, column)};
+        return {load<float, N>(weight, column), load_addend<float, N>(bias, column)};
     }
 
     template <int N>
     BT_DEVICE void write(int64_t column, const ColumnSums<N> &sums) const
     {
-        store<float>(gain, column, sums.gain);
+        store<float>(weight, column, sums.weight);
         if (bias)
             store<float>(bias, column, sums.bias);
     }
@@ -68,28 +70,29 @@ struct Piece {
         return piece;
     }
 
-    /* The row's sums are those of dy * gain, alone and times the normalised x. */
+    /* The row's sums are those of dy * weight, alone and times the normalised x. */
     BT_DEVICE void add_to(Floats<2> &row_sums, ColumnSums<N> &sums, Moments moments,
-                          const Floats<N> &gain) const
+                          const Floats<N> &weight) const
     {
         Floats<N> d = dy.unpack(), values = x.unpack();
         BT_UNROLL
         for (int i = 0; i < N; i++) {
             float product = (values[i] - moments.mean) * moments.scale * d[i];
-            row_sums[0] = fmaf(d[i], gain[i], row_sums[0]);
-            row_sums[1] = fmaf(product, gain[i], row_sums[1]);
-            sums.gain[i] += product;
+            row_sums[0] = fmaf(d[i], weight[i], row_sums[0]);
+            row_sums[1] = fmaf(product, weight[i], row_sums[1]);
+            sums.weight[i] += product;
             sums.bias[i] += d[i];
         }
     }
 
-    BT_DEVICE Floats<N> dx(const Floats<2> &row_means, Moments moments, const Floats<N> &gain) const
+    BT_DEVICE Floats<N> dx(const Floats<2> &row_means, Moments moments,
+                           const Floats<N> &weight) const
     {
         Floats<N> d = dy.unpack(), values = x.unpack(), result = addend.unpack();
         float slope = -moments.scale * row_means[1];
         BT_UNROLL
         for (int i = 0; i < N; i++) {
-            float centred = fmaf(d[i], gain[i], -row_means[0]);
+            float centred = fmaf(d[i], weight[i], -row_means[0]);
             result[i] =
                 fmaf(moments.scale, fmaf(values[i] - moments.mean, slope, centred), result[i]);
         }
@@ -111,7 +114,7 @@ struct FarColumns {
         for (int64_t at = column_of<N>(HELD); at < args.width; at += blockDim.x * N) {
             ColumnSums<N> sums = first ? ColumnSums<N>{} : partials.read<N>(at);
             Piece<T, N>::read(args, row, at)
-                .add_to(row_sums, sums, moments, load<float, N>(args.gain, at));
+                .add_to(row_sums, sums, moments, load<float, N>(args.weight, at));
             partials.write(at, sums);
         }
     }
@@ -122,7 +125,7 @@ struct FarColumns {
         for (int64_t at = column_of<N>(HELD); at < args.width; at += blockDim.x * N)
             store<T>(args.dx, row * args.width + at,
                      Piece<T, N>::read(args, row, at)
-                         .dx(row_means, moments, load<float, N>(args.gain, at)));
+                         .dx(row_means, moments, load<float, N>(args.weight, at)));
     }
 };
 
@@ -153,15 +156,15 @@ __global__ __launch_bounds__(MAX_TEAM, 1) void norm_backward_kernel(bt_norm_back
     int64_t row = first_row(args.rows);
     await_inputs();
 
-    Floats<N> gain[HELD];
+    Floats<N> weight[HELD];
     ColumnSums<N> sums[HELD] = {};
     Piece<T, N> pieces[HELD];
     Moments moments(args, row);
     BT_UNROLL
     for (int i = 0; i < HELD; i++) {
         pieces[i] = Piece<T, N>::read(args, row, column_of<N>(i));
-        gain[i] = load_addend<float, N>(column_of<N>(i) < args.width ? args.gain : nullptr,
-                                        column_of<N>(i));
+        weight[i] = load_addend<float, N>(column_of<N>(i) < args.width ? args.weight : nullptr,
+                                          column_of<N>(i));
     }
 
     for (int lap = 0; row + threadIdx.y >= 0; lap++, row -= step) {
@@ -175,7 +178,7 @@ __global__ __launch_bounds__(MAX_TEAM, 1) void norm_backward_kernel(bt_norm_back
         BT_UNROLL
         for (int i = 0; i < HELD; i++) {
             if (column_of<N>(i) < args.width)
-                pieces[i].add_to(row_sums, sums[i], moments, gain[i]);
+                pieces[i].add_to(row_sums, sums[i], moments, weight[i]);
         }
         if (FAR)
             FarColumns<T, N>{args, row, moments}.add_to(row_sums, partials, lap == 0);
@@ -186,7 +189,7 @@ __global__ __launch_bounds__(MAX_TEAM, 1) void norm_backward_kernel(bt_norm_back
         for (int i = 0; i < HELD; i++) {
             if (row >= 0 && column_of<N>(i) < args.width)
                 store<T>(args.dx, row * args.width + column_of<N>(i),
-                         pieces[i].dx(means, moments, gain[i]));
+                         pieces[i].dx(means, moments, weight[i]));
         }
         if (FAR)
             FarColumns<T, N>{args, row, moments}.write_dx(means);
@@ -211,9 +214,10 @@ using namespace bt;
 
 bt_fault bt_cuda_norm_backward(const bt_norm_backward_args *args, const bt_launch *launch)
 {
+    BT_REFUSE(args->weight_offset != 0, "an offset on a norm's weight");
     float *partials = static_cast<float *>(launch->workspace);
     int parts = 0;
-    bool wide = aligned(args->dy, args->x, args->gain, args->dx, args->dx_addend);
+    bool wide = aligned(args->dy, args->x, args->weight, args->dx, args->dx_addend);
     BT_PASS_FAULT(with_vector(args->type, args->width, wide, [&](auto t, auto n) {
         using T = decltype(t);
         dim3 block = block_of_teams(args->width / n, MAX_TEAM);
@@ -222,6 +226,6 @@ bt_fault bt_cuda_norm_backward(const bt_norm_backward_args *args, const bt_launc
         launch_early(far ? norm_backward_kernel<T, n, true> : norm_backward_kernel<T, n, false>,
                      parts, block, 0, launch, *args, partials);
     }));
-    return finish_sums(parts, args->width, {partials, args->d_gain_addend, args->d_gain},
+    return finish_sums(parts, args->width, {partials, args->d_weight_addend, args->d_weight},
                        {partials + parts * args->width, args->d_bias_addend, args->d_bias}, launch);
 }

@@ -30,32 +30,33 @@ __global__ void adamw_kernel(AdamW args)
         return;
     Floats<N> master = load<float, N>(args.master, at),
               gradient = load<float, N>(args.gradient, at);
-    Floats<N> mean = load<State, N>(args.mean, at), square = load<State, N>(args.square, at);
+    Floats<N> exp_avg = load<State, N>(args.exp_avg, at),
+              exp_avg_sq = load<State, N>(args.exp_avg_sq, at);
     float rate = args.rates[0], scale = *args.gradient_scale;
     float step = rate / args.rates[1], square_correction = 1.0f / args.rates[2];
     BT_UNROLL
     for (int i = 0; i < N; i++) {
         float g = gradient[i] * scale;
-        mean[i] += args.mean_rate * (g - mean[i]);
-        square[i] += args.square_rate * (g * g - square[i]);
+        exp_avg[i] += args.mean_rate * (g - exp_avg[i]);
+        exp_avg_sq[i] += args.square_rate * (g * g - exp_avg_sq[i]);
         master[i] = master[i] * (1.0f - rate * args.decay) -
-                    step * mean[i] / (sqrtf(square[i] * square_correction) + args.epsilon);
+                    step * exp_avg[i] / (sqrtf(exp_avg_sq[i] * square_correction) + args.epsilon);
     }
     if constexpr (std::is_same_v<State, bf16>) {
         const uint64_t key = bt_random_key(args.key, *args.step);
         BT_UNROLL
         for (int i = 0; i < N; i++) {
             uint32_t noise = bt_random_bits(key, args.first + at + i);
-            mean[i] = rounded_by(mean[i], noise & 0xffff);
-            square[i] = rounded_by(square[i], noise >> 16);
+            exp_avg[i] = rounded_by(exp_avg[i], noise & 0xffff);
+            exp_avg_sq[i] = rounded_by(exp_avg_sq[i], noise >> 16);
         }
     }
     store<float>(args.master, at, master);
-    store<State>(args.mean, at, mean);
-    store<State>(args.square, at, square);
+    store<State>(args.exp_avg, at, exp_avg);
+    store<State>(args.exp_avg_sq, at, exp_avg_sq);
     store<float>(args.gradient, at, Floats<N>{});
-    if (args.working)
-        store<bf16>(args.working, at, master);
+    if (args.compute_copy)
+        store<bf16>(args.compute_copy, at, master);
 }
 
 } // namespace
@@ -72,7 +73,8 @@ bt_fault bt_cuda_clip(const bt_clip_args *args, const bt_launch *launch)
 bt_fault bt_cuda_adamw(const bt_adamw_args *args, const bt_launch *launch)
 {
     AdamW update = {*args, float(1.0 - args->beta1), float(1.0 - args->beta2)};
-    bool wide = aligned(args->master, args->gradient, args->mean, args->square, args->working);
+    bool wide =
+        aligned(args->master, args->gradient, args->exp_avg, args->exp_avg_sq, args->compute_copy);
     return with_width<WIDE<float>>(args->count, wide, [&](auto n) {
         auto kernel =
             args->state_type == BT_REAL_F32 ? adamw_kernel<float, n> : adamw_kernel<bf16, n>;

@@ -1,9 +1,10 @@
-/* Attention over a paged cache. A block serves up to four queries of one key/value head, so that
+/* Attention over a paged cache. A block serves up to four queries of one KV head, so that
  * they share its reads. With few tokens, several blocks split the sequence. */
 #include <cfloat>
 
 #include "kernels/cuda/arrival.cuh"
 #include "kernels/cuda/attention/hopper.cuh"
+#include "kernels/cuda/pending.cuh"
 #include "kernels/cuda/vector.cuh"
 #include "kernels/workspace.h"
 
@@ -233,10 +234,11 @@ bool allows_vectors(const bt_paged_attention_args &args)
 
 using namespace bt;
 
-bt_fault bt_cuda_paged_attention(const bt_paged_attention_args *args, const bt_launch *launch)
+bt_fault bt_cuda_paged_attention(const bt_paged_attention_args *given, const bt_launch *launch)
 {
-    if (args->width > BT_MAX_HEAD_DIM)
-        return "attention heads are at most 256 wide";
+    bt_paged_attention_args resolved = *given, *args = &resolved;
+    BT_PASS_FAULT(bt_paged_attention_resolve(args));
+    BT_PASS_FAULT(pending_softmax(*args));
     constexpr int BLOCKS = Scratch::ARRIVALS / 2;
     static_assert(BLOCKS * QUERIES * sizeof(Share) <= sizeof(Scratch::staging));
     const int64_t sets = args->heads * bt_ceil_div(args->group, QUERIES);

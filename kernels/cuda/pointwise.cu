@@ -1,4 +1,5 @@
 /* Scaling, filling, dropout and rotary positions. */
+#include "kernels/cuda/pending.cuh"
 #include "kernels/cuda/vector.cuh"
 
 namespace bt
@@ -36,8 +37,8 @@ __global__ void fill_kernel(bt_fill_args args)
     BT_UNROLL
     for (int i = 0; i < N; i++) {
         y[i] = args.mean;
-        if (args.deviation != 0.0f)
-            y[i] += args.deviation * normal_of(bt_random_key(args.key, args.first + at + i));
+        if (args.std != 0.0f)
+            y[i] += args.std * normal_of(bt_random_key(args.key, args.first + at + i));
     }
     store<T>(args.y, at, y);
 }
@@ -126,6 +127,7 @@ bt_fault bt_cuda_dropout(const bt_dropout_args *args, const bt_launch *launch)
 
 bt_fault bt_cuda_rope(const bt_rope_args *args, const bt_launch *launch)
 {
+    BT_PASS_FAULT(pending_rope(*args));
     int64_t half = args->width / 2;
     const int64_t pairs = args->tokens * args->heads * half;
     /* A few tokens take as long as one thread does, so each pair of each member gets its own. */

@@ -1,5 +1,6 @@
 /* A team of lanes takes one KV head of one token, member by member, so that the sines are computed
  * once for all. A lane has the same columns of both halves of a row: the pairs that RoPE turns. */
+#include "kernels/cuda/pending.cuh"
 #include "kernels/cuda/reduce.cuh"
 #include "kernels/cuda/vector.cuh"
 
@@ -217,6 +218,8 @@ using namespace bt;
 
 bt_fault bt_cuda_qk_norm_rope(const bt_qk_norm_rope_args *args, const bt_launch *launch)
 {
+    BT_REFUSE(args->weight_offset != 0, "an offset on a norm's weight");
+    BT_PASS_FAULT(pending_rope(args->rope));
     const bt_rope_args &rope = args->rope;
     const bool wide = aligned(rope.x, rope.y, args->weights[0], args->weights[1]);
     return with_vector(rope.type, rope.width / 2, wide, [&](auto t, auto n) {
@@ -228,6 +231,8 @@ bt_fault bt_cuda_qk_norm_rope(const bt_qk_norm_rope_args *args, const bt_launch 
 bt_fault bt_cuda_qk_norm_rope_backward(const bt_qk_norm_rope_backward_args *args,
                                        const bt_launch *launch)
 {
+    BT_REFUSE(args->forward.weight_offset != 0, "an offset on a norm's weight");
+    BT_PASS_FAULT(pending_rope(args->forward.rope));
     const bt_rope_args &rope = args->forward.rope;
     const float *const *weights = args->forward.weights;
     float *partials = static_cast<float *>(launch->workspace);

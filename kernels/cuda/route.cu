@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "kernels/cuda/gemm.cuh"
+#include "kernels/cuda/pending.cuh"
 #include "kernels/cuda/reduce.cuh"
 
 namespace bt
@@ -9,7 +10,8 @@ namespace bt
 namespace
 {
 
-constexpr int SHARE = BT_MAX_EXPERTS / WARP, WARPS = BT_MAX_EXPERTS / WARP, PART_TOKENS = 32;
+constexpr int MOST_EXPERTS = 256;
+constexpr int SHARE = MOST_EXPERTS / WARP, WARPS = MOST_EXPERTS / WARP, PART_TOKENS = 32;
 using Share = Floats<SHARE>;
 
 BT_DEVICE int expert_at(int i)
@@ -69,7 +71,7 @@ BT_DEVICE int choose(const bt_route_args &args, const Share &logits, Share &tall
             best = max(best, ranks[i]);
         }
         bool tied = best == __reduce_max_sync(ALL_LANES, best);
-        expert = __reduce_min_sync(ALL_LANES, tied ? expert : BT_MAX_EXPERTS);
+        expert = __reduce_min_sync(ALL_LANES, tied ? expert : MOST_EXPERTS);
         own = threadIdx.x % WARP == c ? expert : own;
         BT_UNROLL
         for (int i = 0; i < SHARE; i++) {
@@ -84,7 +86,7 @@ BT_DEVICE int choose(const bt_route_args &args, const Share &logits, Share &tall
 template <typename T>
 __global__ void route_kernel(bt_route_args args)
 {
-    __shared__ float2 sums[WARPS][BT_MAX_EXPERTS];
+    __shared__ float2 sums[WARPS][MOST_EXPERTS];
     const int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
     Share tallies = {}, importance = {};
     for (int64_t t = blockIdx.y * WARPS + warp; t < args.sequence; t += gridDim.y * WARPS) {
@@ -156,6 +158,11 @@ using namespace bt;
 
 bt_fault bt_cuda_route(const bt_route_args *args, const bt_launch *launch)
 {
+    BT_REFUSE(args->experts > MOST_EXPERTS, "routing among more than 256 experts");
+    BT_REFUSE(args->unnormalized || args->sigmoid ||
+                  (args->gate_scale != 0 && args->gate_scale != 1),
+              "unnormalized, sigmoid and scaled gates");
+    BT_REFUSE(args->bias || bt_route_is_grouped(args), "biased and grouped routing");
     const int64_t width = args->batch * args->experts;
     const int64_t room = sizeof(Scratch::staging) / (2 * width * sizeof(float));
     const int parts =
@@ -177,6 +184,10 @@ bt_fault bt_cuda_route(const bt_route_args *args, const bt_launch *launch)
 
 bt_fault bt_cuda_route_backward(const bt_route_backward_args *args, const bt_launch *launch)
 {
+    BT_REFUSE(args->experts > MOST_EXPERTS, "routing among more than 256 experts");
+    BT_REFUSE(args->unnormalized || args->sigmoid ||
+                  (args->gate_scale != 0 && args->gate_scale != 1),
+              "unnormalized, sigmoid and scaled gates");
     with_real(args->type, [&](auto t) {
         launch_flat(route_backward_kernel<decltype(t)>, args->batch * args->sequence * WARP, args,
                     launch);

@@ -103,19 +103,18 @@ struct Field {
         return __uint_as_float(bits);
     }
 
-    __device__ int32_t race(const bt_draw &draw) const
+    __device__ int32_t race(const bt_sample_options &how) const
     {
-        const float temperature = draw.temperature;
-        float least = draw.top_k > 0 ? bound_for(temperature, draw.top_k, true) : 0;
-        if (draw.top_p < 1) {
-            const float wanted = draw.top_p * total_from(temperature, least, false);
+        const float temperature = how.temperature;
+        float least = how.top_k > 0 ? bound_for(temperature, how.top_k, true) : 0;
+        if (how.top_p < 1) {
+            const float wanted = how.top_p * total_from(temperature, least, false);
             least = fmaxf(least, bound_for(temperature, wanted, false));
         }
         least = fminf(least, 1);
         Entrant own = {0, NOBODY};
         each([&](int token, float logit) {
-            const float weight = weight_of(logit, temperature),
-                        u = bt_race_uniform(draw.key, token);
+            const float weight = weight_of(logit, temperature), u = bt_race_uniform(how.key, token);
             if (weight >= least && weight > own.score * u) /* the time is above u */
                 own.meet({weight / -log1pf(-u), token});
         });
@@ -127,26 +126,27 @@ template <typename T, int N>
 __global__ __launch_bounds__(THREADS) void sample_kernel(bt_sample_args args)
 {
     await_inputs();
-    const bt_draw draw = args.draws[blockIdx.x];
-    bt_drawn &choice = args.choices[blockIdx.x];
+    const bt_sample_options how = args.options[blockIdx.x];
+    bt_sample_result &choice = args.choices[blockIdx.x];
     Field<T, N> field = {static_cast<const T *>(args.logits) + blockIdx.x * args.stride,
                          int(args.count), 0};
-    int32_t token = draw.given >= 0 && !draw.scored ? 0 : field.likeliest(-1);
+    int32_t token = how.given >= 0 && !how.scored ? 0 : field.likeliest(-1);
     field.greatest = field.logits[token];
-    const int32_t chosen = draw.given >= 0        ? draw.given
-                           : draw.temperature > 0 ? field.race(draw)
-                                                  : token;
+    const int32_t chosen = how.given >= 0        ? how.given
+                           : how.temperature > 0 ? field.race(how)
+                                                 : token;
     if (threadIdx.x == 0)
         choice.chosen.token = chosen;
-    if (!draw.scored)
+    if (!how.scored)
         return;
-    const float log_sum = logf(field.total_from(1, 0, false));
+    const float logsumexp = logf(field.total_from(1, 0, false));
     if (threadIdx.x == 0)
-        choice.chosen.log_probability = float(field.logits[chosen]) - field.greatest - log_sum;
-    for (int i = 0; i < draw.alternatives; i++) {
+        choice.chosen.log_probability = float(field.logits[chosen]) - field.greatest - logsumexp;
+    for (int i = 0; i < how.alternatives; i++) {
         token = i > 0 ? field.likeliest(token) : token;
         if (threadIdx.x == 0)
-            choice.alternatives[i] = {token, float(field.logits[token]) - field.greatest - log_sum};
+            choice.alternatives[i] = {token,
+                                      float(field.logits[token]) - field.greatest - logsumexp};
     }
 }
 

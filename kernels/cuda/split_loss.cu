@@ -22,7 +22,7 @@ BT_DEVICE Floats<N> load_logits(const void *logits, int64_t row_start, int64_t a
 }
 
 template <typename T, int N>
-__global__ void log_sum_kernel(bt_log_sum_args args)
+__global__ void logsumexp_kernel(bt_logsumexp_args args)
 {
     __shared__ TeamSlots<1> largest_slots, sum_slots;
     int64_t row_start = blockIdx.x * args.stride;
@@ -49,17 +49,18 @@ __global__ void split_cross_entropy_kernel(bt_split_cross_entropy_args args)
 {
     const bt_cross_entropy_args &part = args.part;
     int64_t row = blockIdx.x, row_start = row * part.stride;
-    int64_t target = bt_table_row(part.targets[row], args.first, part.classes);
-    float log_sum = bt_joint_log_sum(&args, row), scale = part.targets[row] < 0 ? 0 : *part.scale;
+    int64_t target = bt_vocabulary_row(part.targets[row], args.first, part.classes);
+    float logsumexp = bt_joint_logsumexp(&args, row),
+          scale = part.targets[row] < 0 ? 0 : *part.scale;
     if (threadIdx.x == 0)
         part.losses[row] =
-            target < part.classes ? log_sum - load<T, 1>(part.logits, row_start + target)[0] : 0;
+            target < part.classes ? logsumexp - load<T, 1>(part.logits, row_start + target)[0] : 0;
     __syncthreads(); /* before the target's logit is overwritten */
     for (int64_t at = threadIdx.x * N; part.gradient && at < part.classes; at += THREADS * N) {
         Floats<N> x = load_logits<T, N>(part.logits, row_start, at, part.classes);
         BT_UNROLL
         for (int i = 0; i < N; i++)
-            x[i] = scale * (expf(x[i] - log_sum) - (at + i == target));
+            x[i] = scale * (expf(x[i] - logsumexp) - (at + i == target));
         store<T>(part.logits, row_start + at, x);
     }
 }
@@ -69,10 +70,10 @@ __global__ void split_cross_entropy_kernel(bt_split_cross_entropy_args args)
 
 using namespace bt;
 
-bt_fault bt_cuda_log_sum(const bt_log_sum_args *args, const bt_launch *launch)
+bt_fault bt_cuda_logsumexp(const bt_logsumexp_args *args, const bt_launch *launch)
 {
     return with_vector(args->type, args->stride, aligned(args->logits), [&](auto t, auto n) {
-        log_sum_kernel<decltype(t), n><<<args->rows, THREADS, 0, stream_of(launch)>>>(*args);
+        logsumexp_kernel<decltype(t), n><<<args->rows, THREADS, 0, stream_of(launch)>>>(*args);
     });
 }
 

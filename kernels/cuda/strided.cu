@@ -59,22 +59,24 @@ __global__ void map_kernel(const __grid_constant__ bt_map_args args, int64_t cou
 
 /* A block's x runs along the inner dim, its y along the length, and its z over the lines: each an
  * outer index and one of `parts` of the length. It reads the elements, or else earlier results. */
-__global__ void fold_kernel(const __grid_constant__ bt_reduce_args args, const bt_folded *earlier,
-                            int64_t length, int64_t parts, bt_folded *results)
+__global__ void reduce_kernel(const __grid_constant__ bt_reduce_args args,
+                              const bt_partial_reduction *earlier, int64_t length, int64_t parts,
+                              bt_partial_reduction *results)
 {
-    __shared__ bt_folded shared[THREADS];
+    __shared__ bt_partial_reduction shared[THREADS];
     int64_t tiles = bt_ceil_div(args.inner, blockDim.x);
     int64_t inner = blockIdx.x % tiles * blockDim.x + threadIdx.x;
     int64_t line = blockIdx.x / tiles * blockDim.z + threadIdx.z, outer = line / parts;
     int64_t each = bt_ceil_div(length, parts), first = line % parts * each;
     bool active = inner < args.inner && outer < args.outer;
 
-    bt_folded own = {0, -1};
+    bt_partial_reduction own = {0, -1};
     for (int64_t i = first + threadIdx.y; active && i < min(first + each, length); i += blockDim.y)
         own = bt_reduce_together(args.kind, own,
                                  earlier ? earlier[(outer * length + i) * args.inner + inner]
                                          : bt_reduce_element(&args, outer, i, inner));
-    bt_folded *slot = &shared[(threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x];
+    bt_partial_reduction *slot =
+        &shared[(threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x];
     *slot = own;
     for (unsigned distance = blockDim.y / 2; distance > 0; distance /= 2) {
         __syncthreads();
@@ -95,15 +97,15 @@ unsigned power_of_two_for(int64_t count, unsigned most)
     return power;
 }
 
-void launch_fold(const bt_reduce_args &args, const bt_folded *earlier, int64_t length,
-                 int64_t parts, bt_folded *results, const bt_launch *launch)
+void launch_reduce(const bt_reduce_args &args, const bt_partial_reduction *earlier, int64_t length,
+                   int64_t parts, bt_partial_reduction *results, const bt_launch *launch)
 {
     dim3 block(power_of_two_for(args.inner, WARP));
     block.y = power_of_two_for(bt_ceil_div(length, parts * PER_THREAD), THREADS / block.x);
     block.z = min(THREADS / (block.x * block.y), 64u);
     int64_t blocks = bt_ceil_div(args.inner, block.x) * bt_ceil_div(args.outer * parts, block.z);
-    fold_kernel<<<(unsigned)blocks, block, 0, stream_of(launch)>>>(args, earlier, length, parts,
-                                                                   results);
+    reduce_kernel<<<(unsigned)blocks, block, 0, stream_of(launch)>>>(args, earlier, length, parts,
+                                                                     results);
 }
 
 } // namespace
@@ -125,9 +127,10 @@ bt_fault bt_cuda_map(const bt_map_args *args, const bt_launch *launch)
 bt_fault bt_cuda_reduce(const bt_reduce_args *args, const bt_launch *launch)
 {
     int64_t parts = bt_reduce_parts(args);
-    bt_folded *halfway = parts > 1 ? static_cast<bt_folded *>(launch->workspace) : nullptr;
-    launch_fold(*args, nullptr, args->length, parts, halfway, launch);
+    bt_partial_reduction *halfway =
+        parts > 1 ? static_cast<bt_partial_reduction *>(launch->workspace) : nullptr;
+    launch_reduce(*args, nullptr, args->length, parts, halfway, launch);
     if (halfway)
-        launch_fold(*args, halfway, parts, 1, nullptr, launch);
+        launch_reduce(*args, halfway, parts, 1, nullptr, launch);
     return launch_fault();
 }

@@ -139,11 +139,16 @@ double activation_of(bt_activate function, double x)
 {
     switch (function) {
     case BT_ACTIVATE_GELU_TANH:
+    case BT_ACTIVATE_GEGLU_TANH:
         return x / 2 * (1 + tanh(sqrt(2 / M_PI) * (x + 0.044715 * x * x * x)));
     case BT_ACTIVATE_GELU_ERF:
+    case BT_ACTIVATE_GEGLU_ERF:
         return x / 2 * (1 + erf(x / sqrt(2)));
     case BT_ACTIVATE_RELU:
         return x < 0 ? 0 : x;
+    case BT_ACTIVATE_CLAMPED_SWIGLU:
+        x = x > SWIGLU_LIMIT ? SWIGLU_LIMIT : x;
+        return x / (1 + exp(-1.702 * x));
     default:
         return x / (1 + exp(-x));
     }
@@ -155,4 +160,15 @@ double slope_of(bt_activate function, double x)
     if (function == BT_ACTIVATE_RELU)
         return x > 0;
     return (activation_of(function, x + step) - activation_of(function, x - step)) / (2 * step);
+}
+
+double up_of(bt_activate function, double up)
+{
+    return function == BT_ACTIVATE_CLAMPED_SWIGLU ? 1 + fmax(fmin(up, SWIGLU_LIMIT), -SWIGLU_LIMIT)
+                                                  : up;
+}
+
+double up_slope_of(bt_activate function, double up)
+{
+    return function != BT_ACTIVATE_CLAMPED_SWIGLU || fabs(up) <= SWIGLU_LIMIT;
 }

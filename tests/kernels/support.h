@@ -48,8 +48,12 @@ int free_arrays(void **state);
 /* Runs this program again for each lesser instruction set, and returns the number that failed. */
 int run_lesser_instruction_sets(char **arguments);
 
-/* The activations by their definitions. SwiGLU gives its gate's function. */
+/* The activations by their definitions. A gated one is activation_of(gate) * up_of(up). */
+#define EACH_ACTIVATION(f) for (bt_activate f = 0; (f) <= BT_ACTIVATE_SILU; (f)++)
+#define SWIGLU_LIMIT 1.3f /* low, so that random elements meet it */
 double activation_of(bt_activate function, double x);
 double slope_of(bt_activate function, double x);
+double up_of(bt_activate function, double up);
+double up_slope_of(bt_activate function, double up);
 
 #endif

@@ -40,7 +40,7 @@ static void ties_go_to_even_and_a_coarser_scale_avoids_saturation(void **state)
     assert_memory_equal(numbers, expected, sizeof expected);
 }
 
-static void check_product(bt_real type, int64_t m, int64_t n, int64_t k)
+static void check_matmul(bt_real type, int64_t m, int64_t n, int64_t k)
 {
     uint8_t *codes = zeroed(n * k / 2), *exponents = zeroed(n * k / 32);
     for (int64_t i = 0; i < n * k / 2; i++) {
@@ -68,46 +68,52 @@ static void check_product(bt_real type, int64_t m, int64_t n, int64_t k)
     }
 }
 
-static void packed_products_match_the_definition(void **state)
+static void packed_matmuls_match_the_definition(void **state)
 {
     (void)state;
     EACH_TYPE(type) {
-        check_product(type, 1, 2, 32);
-        check_product(type, 4, 134, 96);
-        check_product(type, 9, 70, 160);
+        check_matmul(type, 1, 2, 32);
+        check_matmul(type, 4, 134, 96);
+        check_matmul(type, 9, 70, 160);
     }
 }
 
-enum { TOKENS = 4, STRIDE = TOKENS + 1, DRAWS = 20000 };
+enum { TOKENS = 4, STRIDE = TOKENS + 1, SAMPLES = 20000 };
 
 /* The logit after the last is the greatest, and must take no part. */
-static const bt_drawn *draw_many(bt_draw draw)
+static const bt_sample_result *sample_many(bt_sample_options how)
 {
     const float logits[STRIDE] = {logf(0.15f), logf(0.5f), logf(0.05f), logf(0.3f), 9};
-    float(*rows)[STRIDE] = zeroed(DRAWS * sizeof logits);
-    bt_draw *draws = zeroed(DRAWS * sizeof *draws);
-    for (int row = 0; row < DRAWS; row++) {
+    float(*rows)[STRIDE] = zeroed(SAMPLES * sizeof logits);
+    bt_sample_options *options = zeroed(SAMPLES * sizeof *options);
+    for (int row = 0; row < SAMPLES; row++) {
         memcpy(rows[row], logits, sizeof logits);
-        draws[row] = draw;
-        draws[row].key = bt_random_key(1, row);
+        options[row] = how;
+        options[row].key = bt_random_key(1, row);
     }
-    bt_sample_args args = {
-        BT_REAL_F32, DRAWS, TOKENS, STRIDE, rows, draws, zeroed(DRAWS * sizeof(bt_drawn))};
+    bt_sample_args args = {BT_REAL_F32,
+                           SAMPLES,
+                           TOKENS,
+                           STRIDE,
+                           rows,
+                           options,
+                           zeroed(SAMPLES * sizeof(bt_sample_result))};
     assert_null(bt_cpu_sample(&args, &(bt_launch){.workers = 1}));
     return args.choices;
 }
 
 static void expect_shares(float temperature, int top_k, float top_p, const double *expected)
 {
-    const bt_drawn *drawn = draw_many((bt_draw){0, temperature, top_p, top_k, .given = -1});
+    const bt_sample_result *results =
+        sample_many((bt_sample_options){0, temperature, top_p, top_k, .given = -1});
     double shares[STRIDE] = {0};
-    for (int row = 0; row < DRAWS; row++)
-        shares[drawn[row].chosen.token] += 1.0 / DRAWS;
+    for (int row = 0; row < SAMPLES; row++)
+        shares[results[row].chosen.token] += 1.0 / SAMPLES;
     for (int token = 0; token < TOKENS; token++)
         assert_float_equal(shares[token], expected[token], expected[token] > 0 ? 0.012 : 0);
 }
 
-static void tokens_are_drawn_in_proportion_from_those_that_are_kept(void **state)
+static void tokens_are_sampled_in_proportion_from_those_that_are_kept(void **state)
 {
     (void)state;
     expect_shares(1, 0, 1, (double[]){0.15, 0.5, 0.05, 0.3});
@@ -121,12 +127,12 @@ static void tokens_are_drawn_in_proportion_from_those_that_are_kept(void **state
 static void scores_are_those_before_the_temperature(void **state)
 {
     (void)state;
-    const bt_drawn *drawn =
-        draw_many((bt_draw){0, 3, 1, .given = 2, .alternatives = 3, .scored = 1});
-    assert_float_equal(drawn->chosen.log_probability, log(0.05), 1e-6);
+    const bt_sample_result *results =
+        sample_many((bt_sample_options){0, 3, 1, .given = 2, .alternatives = 3, .scored = 1});
+    assert_float_equal(results->chosen.log_probability, log(0.05), 1e-6);
     for (int i = 0; i < 3; i++)
-        assert_int_equal(drawn->alternatives[i].token, ((int[]){1, 3, 0})[i]);
-    assert_float_equal(drawn->alternatives[1].log_probability, log(0.3), 1e-6);
+        assert_int_equal(results->alternatives[i].token, ((int[]){1, 3, 0})[i]);
+    assert_float_equal(results->alternatives[1].log_probability, log(0.3), 1e-6);
 }
 
 int main(int count, char **arguments)
@@ -135,8 +141,8 @@ int main(int count, char **arguments)
     const struct CMUnitTest tests[] = {
         KERNEL_TEST(every_code_unpacks_exactly_and_packs_again),
         KERNEL_TEST(ties_go_to_even_and_a_coarser_scale_avoids_saturation),
-        KERNEL_TEST(packed_products_match_the_definition),
-        KERNEL_TEST(tokens_are_drawn_in_proportion_from_those_that_are_kept),
+        KERNEL_TEST(packed_matmuls_match_the_definition),
+        KERNEL_TEST(tokens_are_sampled_in_proportion_from_those_that_are_kept),
         KERNEL_TEST(scores_are_those_before_the_temperature),
     };
     const int failures = cmocka_run_group_tests_name(bt_cpu_instruction_set(), tests, NULL, NULL);

@@ -77,7 +77,7 @@ static void the_scale_is_safe_at_the_extremes(void **state)
     }
 }
 
-static void a_product_scales_its_operands_and_takes_a_maximum(void **state)
+static void a_matmul_scales_its_operands_and_takes_a_maximum(void **state)
 {
     (void)state;
     enum { M = 21, N = 38, K = 45 };
@@ -116,7 +116,7 @@ int main(int count, char **arguments)
     const struct CMUnitTest tests[] = {
         KERNEL_TEST(copies_hold_the_nearest_numbers),
         KERNEL_TEST(the_scale_is_safe_at_the_extremes),
-        KERNEL_TEST(a_product_scales_its_operands_and_takes_a_maximum),
+        KERNEL_TEST(a_matmul_scales_its_operands_and_takes_a_maximum),
     };
     const int failures = cmocka_run_group_tests_name(bt_cpu_instruction_set(), tests, NULL, NULL);
     return failures + run_lesser_instruction_sets(arguments);

@@ -4,23 +4,31 @@ enum { COUNT = 9001 }; /* enough for threads, and no whole number of vectors */
 
 static void check_activation(bt_real type, bt_activate function)
 {
-    const int64_t spread = function == BT_ACTIVATE_SWIGLU ? 2 : 1;
+    const int64_t spread = bt_inputs_per_output(function);
     const array x = random_array(type, COUNT * spread), dx = copy_of(x);
     const array y = random_array(type, COUNT), dy = random_array(type, COUNT);
     for (int64_t i = 0; i < 400; i++)
         set_element(x, i * spread, (i % 2 ? 1 : -1) * powf(1.03f, i));
     set_element(x, 400 * spread, NAN);
-    RUN(activation, (&(bt_activation_args){type, function, COUNT, x.data, y.data}), 0);
+    if (spread == 2)
+        set_element(x, 801, 1);
+    RUN(activation, (&(bt_activation_args){type, function, COUNT, x.data, y.data, SWIGLU_LIMIT}),
+        0);
     RUN(activation_backward,
-        (&(bt_activation_backward_args){type, function, COUNT, dy.data, x.data, dx.data}), 0);
+        (&(bt_activation_backward_args){type, function, COUNT, dy.data, x.data, dx.data,
+                                        SWIGLU_LIMIT}),
+        0);
     for (int64_t i = 0; i < COUNT; i++) {
-        const double in = element(x, spread * i), up = spread == 2 ? element(x, 2 * i + 1) : 1;
+        const double in = element(x, spread * i),
+                     up = spread == 2 ? up_of(function, element(x, 2 * i + 1)) : 1;
         const double value = activation_of(function, in), tolerance = 5e-7 * (1 + fabs(value));
         expect_element(y, i, value * up, tolerance);
         expect_element(dx, spread * i, element(dy, i) * up * slope_of(function, in),
                        4e-6 + 1e-9 * (isnan(in) ? 0 : fabs(in)));
         if (spread == 2)
-            expect_element(dx, 2 * i + 1, element(dy, i) * value, tolerance);
+            expect_element(dx, 2 * i + 1,
+                           element(dy, i) * value * up_slope_of(function, element(x, 2 * i + 1)),
+                           tolerance);
     }
 }
 
@@ -28,7 +36,7 @@ static void activations_hold_for_large_arguments_and_keep_nan(void **state)
 {
     (void)state;
     EACH_TYPE(type)
-        for (bt_activate function = 0; function <= BT_ACTIVATE_SWIGLU; function++)
+        EACH_ACTIVATION(function)
             check_activation(type, function);
 }
 
@@ -96,8 +104,9 @@ static void rope_turns_only_the_rotated_members(void **state)
         positions[i] = i * i * i * 3;
     EACH_TYPE(type) {
         const array x = random_array(type, TOKENS * TOKEN_SIZE), y = random_array(type, x.count);
-        bt_rope_args args = {type, TOKENS,    2,      MEMBERS, 2, 2 * HALF, type == BT_REAL_BF16,
-                             {0},  positions, x.data, y.data};
+        bt_rope_args args = {
+            type,      TOKENS, 2,      MEMBERS,       2, 2 * HALF, type == BT_REAL_BF16, {0},
+            positions, x.data, y.data, .magnitude = 0};
         for (int i = 0; i < HALF; i++)
             args.frequencies[i] = powf(1e4f, -(float)i / HALF);
         RUN(rope, &args, 0);
@@ -130,9 +139,9 @@ static void adamw_updates_casts_and_clears(void **state)
                                 .gradient_scale = &(float){.5f},
                                 .master = master.data,
                                 .gradient = gradient.data,
-                                .mean = mean.data,
-                                .square = square.data,
-                                .working = working.data};
+                                .exp_avg = mean.data,
+                                .exp_avg_sq = square.data,
+                                .compute_copy = working.data};
     RUN(adamw, &args, 0);
     for (int64_t i = 0; i < COUNT; i++) {
         const double g = element(old_gradient, i) / 2, m = .9 * element(old_mean, i) + .1 * g;
@@ -160,8 +169,8 @@ static void decay_narrow_state(array mean, array square, int64_t first, int64_t 
                                     .gradient_scale = &(float){1},
                                     .master = master,
                                     .gradient = gradient,
-                                    .mean = (uint16_t *)mean.data + first,
-                                    .square = (uint16_t *)square.data + first,
+                                    .exp_avg = (uint16_t *)mean.data + first,
+                                    .exp_avg_sq = (uint16_t *)square.data + first,
                                     .state_type = BT_REAL_BF16,
                                     .key = 7,
                                     .first = first,

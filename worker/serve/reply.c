@@ -41,7 +41,7 @@ static json_t *score_json(float log_probability)
 }
 
 /* NULL for the first token of a prompt. */
-static const bt_drawn *score_of(const bt_completion *c, size_t index)
+static const bt_sample_result *score_of(const bt_completion *c, size_t index)
 {
     size_t first = (size_t)(c->sampling.echoes ? 1 : c->sequence.prompt_length);
     return index < first ? NULL : &c->scores.items[index - first];
@@ -63,7 +63,7 @@ static json_t *chat_scores(const bt_engine *engine, const bt_completion *c, size
 {
     json_t *content = json_array();
     for (size_t i = first; i < end; i++) {
-        const bt_drawn *choice = score_of(c, i);
+        const bt_sample_result *choice = score_of(c, i);
         json_t *entry = chat_score(engine, choice->chosen), *others = json_array();
         for (int64_t rank = 0; rank < c->sampling.alternatives; rank++)
             json_array_append_new(others, chat_score(engine, choice->alternatives[rank]));
@@ -74,7 +74,8 @@ static json_t *chat_scores(const bt_engine *engine, const bt_completion *c, size
 }
 
 /* The likeliest tokens, and the chosen one. */
-static json_t *alternatives_by_name(const bt_engine *engine, const bt_drawn *choice, int64_t count)
+static json_t *alternatives_by_name(const bt_engine *engine, const bt_sample_result *choice,
+                                    int64_t count)
 {
     json_t *scores = json_object();
     for (int64_t rank = 0; rank <= count; rank++) {
@@ -92,7 +93,7 @@ static json_t *text_scores(const bt_engine *engine, const bt_completion *c, size
     json_t *names = json_array(), *scores = json_array(), *others = json_array();
     json_t *offsets = json_array();
     for (size_t i = first, length; i < end; i++) {
-        const bt_drawn *choice = score_of(c, i);
+        const bt_sample_result *choice = score_of(c, i);
         int32_t token = c->sequence.tokens.items[i];
         json_array_append_new(names, token_name(engine, token));
         json_array_append_new(scores,

@@ -1,8 +1,9 @@
-/* Flash attention's backward pass for any GPU from Ampere on. One kernel owns queries and another
+/* FlashAttention's backward pass for any GPU from Ampere on. One kernel owns queries and another
  * keys. Each computes the scores anew, so that no sum is shared between blocks. */
 #include "kernels/cuda/attention/dispatch.cuh"
 #include "kernels/cuda/attention/hopper.cuh"
 #include "kernels/cuda/attention/queries.cuh"
+#include "kernels/cuda/pending.cuh"
 
 namespace bt::attention
 {
@@ -73,7 +74,7 @@ __global__ void __launch_bounds__(THREADS)
 
 /* What the block that owns a key must know of a streamed query. */
 struct QueryFacts {
-    float log_sum, delta;
+    float logsumexp, delta;
     Window window;
     uint64_t dropout_key;
 
@@ -117,7 +118,7 @@ struct KeyBlock : W {
         auto d_scores = W::score(storage.values, stage.d_out);
         weights.each([&](int row, int column) {
             weights(row, column) =
-                fast_exp2(weights(row, column) * scale - facts(column).log_sum * LOG2_E);
+                fast_exp2(weights(row, column) * scale - facts(column).logsumexp * LOG2_E);
         });
         if (!__all_sync(ALL_LANES, window.holds_all(first + W::top, W::ROWS)))
             weights.each([&](int row, int column) {
@@ -190,8 +191,13 @@ __global__ void __launch_bounds__(THREADS)
 } // namespace
 } // namespace bt::attention
 
-bt_fault bt_cuda_attention_backward(const bt_attention_backward_args *args, const bt_launch *launch)
+bt_fault bt_cuda_attention_backward(const bt_attention_backward_args *given,
+                                    const bt_launch *launch)
 {
+    bt_attention_backward_args resolved = *given, *args = &resolved;
+    BT_PASS_FAULT(bt_attention_resolve(&args->forward));
+    BT_PASS_FAULT(bt::pending_attention(args->forward));
+    BT_REFUSE(args->d_logsumexp, "the gradient of attention's logsumexp");
     using namespace bt;
     using namespace bt::attention;
     if (sm90::attention::serves(*args, launch))

@@ -1,7 +1,8 @@
-/* Flash attention's forward pass for any GPU from Ampere on. */
+/* FlashAttention's forward pass for any GPU from Ampere on. */
 #include "kernels/cuda/attention/dispatch.cuh"
 #include "kernels/cuda/attention/hopper.cuh"
 #include "kernels/cuda/attention/queries.cuh"
+#include "kernels/cuda/pending.cuh"
 
 namespace bt::attention
 {
@@ -82,8 +83,11 @@ __global__ void __launch_bounds__(THREADS) forward(const __grid_constant__ bt_at
 } // namespace
 } // namespace bt::attention
 
-bt_fault bt_cuda_attention(const bt_attention_args *args, const bt_launch *launch)
+bt_fault bt_cuda_attention(const bt_attention_args *given, const bt_launch *launch)
 {
+    bt_attention_args resolved = *given, *args = &resolved;
+    BT_PASS_FAULT(bt_attention_resolve(args));
+    BT_PASS_FAULT(bt::pending_attention(*args));
     using namespace bt;
     using namespace bt::attention;
     if (sm90::attention::serves(*args, launch))

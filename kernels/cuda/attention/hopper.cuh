@@ -9,7 +9,7 @@ namespace bt::sm90::attention
 
 constexpr int PREFILL_TOKENS_MAX = 1 << 16;
 
-/* The copy engine moves whole, aligned pieces of 16 bytes. */
+/* TMA moves whole, aligned pieces of 16 bytes. */
 inline bool copyable(const bt_heads &heads)
 {
     return aligned(heads.data) && heads.token_stride % 8 == 0 && heads.head_stride % 8 == 0;

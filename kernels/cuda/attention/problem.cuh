@@ -19,7 +19,7 @@ __host__ BT_DEVICE bt_heads dense_heads(const bt_attention_args &args, const voi
     return {const_cast<void *>(data), args.heads * head_stride, head_stride};
 }
 
-/* A query head; with member 0, also the key/value head that it reads. */
+/* A query head; with member 0, also the KV head that it reads. */
 struct Head {
     int sample, head, member;
 
@@ -86,16 +86,17 @@ struct Window {
 
 struct Dropout {
     uint32_t threshold;
-    float gain;
+    float inverse_keep;
 
     __device__ explicit Dropout(const bt_attention_args &args)
-        : threshold(bt_dropout_threshold(args.dropout.rate)), gain(1 / (1 - args.dropout.rate))
+        : threshold(bt_dropout_threshold(args.dropout.rate)),
+          inverse_keep(1 / (1 - args.dropout.rate))
     {
     }
 
     __device__ float factor(uint64_t line_key, int key) const
     {
-        return bt_random_bits(line_key, key) >= threshold ? gain : 0.f;
+        return bt_random_bits(line_key, key) >= threshold ? inverse_keep : 0.f;
     }
 };
 

@@ -1,7 +1,7 @@
 /* Blocks stream their rows of weights, and x, through shared memory. */
 #include "kernels/cuda/skinny/common.cuh"
 
-namespace bt::thin
+namespace bt::skinny
 {
 namespace
 {
@@ -165,9 +165,9 @@ bt_fault start_fitting(const bt_gemm_args &p, const bt_launch *launch)
 
 } // namespace
 
-bt_fault multiply_bf16(const bt_gemm_args &product, const bt_launch *launch)
+bt_fault multiply_bf16(const bt_gemm_args &matmul, const bt_launch *launch)
 {
-    return product.m <= 8 ? start_fitting<8>(product, launch) : start_fitting<16>(product, launch);
+    return matmul.m <= 8 ? start_fitting<8>(matmul, launch) : start_fitting<16>(matmul, launch);
 }
 
-} // namespace bt::thin
+} // namespace bt::skinny

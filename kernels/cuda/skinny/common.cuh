@@ -1,4 +1,4 @@
-/* What the thin products in bf16 and in MXFP4 have in common. The weights are the tensor cores'
+/* What the skinny GEMMs in bf16 and in MXFP4 have in common. The weights are the tensor cores'
  * left operand, so that x may have as few as eight rows. A lane takes whole pieces: the order of k
  * is free, as long as both operands have the same. */
 #ifndef BT_KERNELS_CUDA_SKINNY_COMMON_CUH
@@ -9,7 +9,7 @@
 #include "kernels/cuda/activation.cuh"
 #include "kernels/cuda/attention/math.cuh"
 
-namespace bt::thin
+namespace bt::skinny
 {
 
 constexpr int THREADS = 256, WARPS = THREADS / WARP;
@@ -19,8 +19,8 @@ constexpr int TILE_ROWS = 16, PIECE = 16; /* a piece is the bytes of one load */
 using Piece = attention::Words<4>;
 
 /* Each takes up to MOST_ROWS rows. */
-bt_fault multiply_bf16(const bt_gemm_args &product, const bt_launch *launch);
-bt_fault multiply_mxfp4(const bt_gemm_args &product, const uint8_t *exponents,
+bt_fault multiply_bf16(const bt_gemm_args &matmul, const bt_launch *launch);
+bt_fault multiply_mxfp4(const bt_gemm_args &matmul, const uint8_t *exponents,
                         const bt_launch *launch);
 
 BT_DEVICE Piece read_piece(const uint4 &from)
@@ -138,6 +138,6 @@ BT_DEVICE void finish(const bt_gemm_args &p, int row, int64_t column, float2 sum
     store_pair(p.activated);
 }
 
-} // namespace bt::thin
+} // namespace bt::skinny
 
 #endif

@@ -5,7 +5,7 @@
 
 #include "kernels/cuda/skinny/common.cuh"
 
-namespace bt::thin
+namespace bt::skinny
 {
 namespace
 {
@@ -15,9 +15,9 @@ constexpr int MOST_TILES = 4, RESIDENT_BLOCKS = 2;
 
 BT_DEVICE uint32_t times(uint32_t pair, uint32_t factors)
 {
-    uint32_t product;
-    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(product) : "r"(pair), "r"(factors), "r"(0x80008000));
-    return product;
+    uint32_t matmul;
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(matmul) : "r"(pair), "r"(factors), "r"(0x80008000));
+    return matmul;
 }
 
 /* The greatest exponent at which one factor makes up for both the block's scale and 2^-126. */
@@ -232,10 +232,10 @@ bt_fault start_fitting(const bt_gemm_args &p, const uint8_t *exponents, const bt
 
 } // namespace
 
-bt_fault multiply_mxfp4(const bt_gemm_args &product, const uint8_t *exponents,
+bt_fault multiply_mxfp4(const bt_gemm_args &matmul, const uint8_t *exponents,
                         const bt_launch *launch)
 {
-    return (product.m <= 8 ? start_fitting<1> : start_fitting<2>)(product, exponents, launch);
+    return (matmul.m <= 8 ? start_fitting<1> : start_fitting<2>)(matmul, exponents, launch);
 }
 
-} // namespace bt::thin
+} // namespace bt::skinny

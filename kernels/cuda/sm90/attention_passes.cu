@@ -81,7 +81,7 @@ bt_fault sum_splits(const bt_attention_backward_args &backward, int splits, cons
     const bt_attention_args &args = backward.forward;
     const int64_t threads = args.batch * args.sequence * args.heads * args.width / WIDE<bf16>;
     sum_splits_kernel<<<dim3(bt_ceil_div(threads, FLAT_THREADS), 2), FLAT_THREADS, 0,
-                        stream_of(launch)>>>(backward, partial_gradients(args, splits, launch),
+                        stream_of(launch)>>>(backward, partial_gradients(backward, splits, launch),
                                              splits);
     return launch_fault();
 }

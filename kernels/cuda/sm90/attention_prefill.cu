@@ -105,8 +105,8 @@ class PrefillPass : public ForwardPass<S>
     }
 
     BT_DEVICE PrefillPass(const Parameters &parameters, const Item &item, int part,
-                          const typename Base::Slot &slot, const Nothing &notes)
-        : Base(parameters, item, part, slot, notes), chunks(parameters.chunks->chunks)
+                          const typename Base::Slot &slot, const Nothing &stats)
+        : Base(parameters, item, part, slot, stats), chunks(parameters.chunks->chunks)
     {
     }
 

@@ -20,7 +20,7 @@ constexpr int HEADS_IN_FLIGHT = 8; /* so that their keys and values stay in the 
 /* It lends this file the other passes' planning of items. */
 using Planned = Shape<bf16, WIDTH, true, 2, false, 1, 1, Order::TOGETHER>;
 using Rows = Planned::Rows;
-using Notes = QueryNotes<false>;
+using Stats = QueryStats<false>;
 
 enum class Result { OUT, DQ, DK, DV };
 
@@ -35,7 +35,7 @@ struct Pass {
 
     struct Storage {
         Rows resident[RESIDENTS][Planned::GROUPS], tiles[TILES];
-        Notes notes[TILES];
+        Stats stats[TILES];
         Channel<TILES> ring;
         Barrier loaded;
     };
@@ -74,16 +74,16 @@ struct Pass {
         for (int step = 0, token = item.start; step < item.steps; step++) {
             for (int second = 0; second < 2; second++, place.advance()) {
                 Barrier &full = storage.ring.claim(place);
-                const bool with_notes = KEYS_RESIDENT && second;
-                full.arrive_expecting(sizeof(Rows) + with_notes * sizeof(Notes));
+                const bool with_stats = KEYS_RESIDENT && second;
+                full.arrive_expecting(sizeof(Rows) + with_stats * sizeof(Stats));
                 storage.tiles[place.stage].load(
                     map_of(parameters, second != GRADIENT_OF_SCORES, !KEYS_RESIDENT),
                     KEYS_RESIDENT ? head : head.shared(), token, full);
                 if constexpr (KEYS_RESIDENT)
                     if (second)
                         load_object(
-                            storage.notes[place.stage],
-                            parameters.template notes<false>(
+                            storage.stats[place.stage],
+                            parameters.template stats<false>(
                                 (head.sample * int(args.heads) + head.head) * int(args.group) +
                                     head.member,
                                 token),
@@ -150,9 +150,9 @@ class Consumer
         for (int row = 0; row < 2; row++) {
             windows[row] = Window::of(args, item.head.sample, first + thread_row(row));
             if constexpr (RESULT == Result::DQ) {
-                const Notes &notes = *parameters.template notes<false>(item.index, first);
-                bases[row] = notes.logsumexp[Notes::place_of(thread_row(row))];
-                deltas[row] = notes.deltas[Notes::place_of(thread_row(row))];
+                const Stats &stats = *parameters.template stats<false>(item.index, first);
+                bases[row] = stats.logsumexp[Stats::place_of(thread_row(row))];
+                deltas[row] = stats.deltas[Stats::place_of(thread_row(row))];
             }
         }
     }
@@ -200,7 +200,7 @@ class Consumer
             mask(scores, token);
         if constexpr (RESULT == Result::OUT)
             raise_bases(scores);
-        weigh(scores, d_scores, storage.notes[mixed.stage]);
+        weigh(scores, d_scores, storage.stats[mixed.stage]);
 
         Planned::Weights weights;
         weights.round(scores);
@@ -264,12 +264,12 @@ class Consumer
     }
 
     /* Turns the scores into probabilities, or into their own gradients. */
-    BT_DEVICE void weigh(Sums<TOKENS> &scores, Sums<TOKENS> &d_scores, const Notes &notes)
+    BT_DEVICE void weigh(Sums<TOKENS> &scores, Sums<TOKENS> &d_scores, const Stats &stats)
     {
         const float scale = args.scale * LOG2_E;
-        ColumnNotes of_column;
+        ColumnStats of_column;
         if constexpr (P::KEYS_RESIDENT)
-            of_column.load(notes.logsumexp);
+            of_column.load(stats.logsumexp);
         scores.each([&](int i, int row, int column) {
             scores[i] =
                 fast_exp2(scores[i] * scale - (P::KEYS_RESIDENT ? of_column[column] : bases[row]));
@@ -277,7 +277,7 @@ class Consumer
                 sums[row] += scores[i];
         });
         if constexpr (RESULT == Result::DK)
-            of_column.load(notes.deltas);
+            of_column.load(stats.deltas);
         if constexpr (P::GRADIENT_OF_SCORES)
             scores.each([&](int i, int row, int column) {
                 scores[i] *= d_scores[i] - (P::KEYS_RESIDENT ? of_column[column] : deltas[row]);
@@ -298,7 +298,7 @@ class Consumer
         }
         /* The warpgroup's resident tile is free now, and stages the result. */
         named_sync(1 + part, WARPGROUP);
-        using Staging = Outbox<bf16, Rows::PANELS>;
+        using Staging = EpilogueStaging<bf16, Rows::PANELS>;
         const Head head = {item.head.sample, item.head.head,
                            P::KEYS_RESIDENT ? item.index : item.head.member};
         reinterpret_cast<Staging *>(&storage.resident[0][part])[warp_row() / WARP_ROWS].send(
@@ -351,7 +351,7 @@ bt_fault launch_wide(const typename Pass<RESULT>::Parameters &parameters, const 
 }
 
 /* A warp finds one query's logsumexp and delta. A block of notes is whole even past the end. */
-__global__ void write_notes(const __grid_constant__ BackwardParameters parameters)
+__global__ void write_stats(const __grid_constant__ BackwardParameters parameters)
 {
     const bt_attention_args &args = parameters.args;
     const int padded = bt_round_up(args.sequence, TOKENS), column = threadIdx.x % WARP * WIDE<bf16>;
@@ -370,9 +370,9 @@ __global__ void write_notes(const __grid_constant__ BackwardParameters parameter
     delta = warp_sum(delta);
     if (column > 0)
         return;
-    Notes &notes = *parameters.notes<false>(index, query);
-    notes.deltas[Notes::place_of(query % TOKENS)] = delta;
-    notes.logsumexp[Notes::place_of(query % TOKENS)] =
+    Stats &stats = *parameters.stats<false>(index, query);
+    stats.deltas[Stats::place_of(query % TOKENS)] = delta;
+    stats.logsumexp[Stats::place_of(query % TOKENS)] =
         query < args.sequence ? args.logsumexp[head.first_row(args) + query] * LOG2_E : INFINITY;
 }
 
@@ -389,7 +389,7 @@ bt_fault wide_backward(const BackwardParameters &parameters, const bt_launch *la
 {
     const bt_attention_args &args = parameters.args;
     const int64_t rows = args.batch * args.heads * args.group * bt_round_up(args.sequence, TOKENS);
-    write_notes<<<rows * WARP / FLAT_THREADS, FLAT_THREADS, 0, stream_of(launch)>>>(parameters);
+    write_stats<<<rows * WARP / FLAT_THREADS, FLAT_THREADS, 0, stream_of(launch)>>>(parameters);
     BT_PASS_FAULT(launch_wide<Result::DQ>(parameters, launch));
     BT_PASS_FAULT(launch_wide<Result::DK>(parameters, launch));
     return launch_wide<Result::DV>(parameters, launch);

@@ -88,7 +88,7 @@ BT_DEVICE void fence_barrier_init()
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
-/* Orders this thread's accesses to shared memory before those of the copy engine and the tensor
+/* Orders this thread's accesses to shared memory before those of TMA and the tensor
  * cores. Loads need it too: an arrival does not wait for them, so a copy could overtake them. */
 BT_DEVICE void fence_async_shared()
 {

@@ -1,4 +1,4 @@
-/* Products on Hopper: a persistent kernel in which each warp has one job. One loads the operands
+/* GEMMs on Hopper: a persistent kernel in which each warp has one job. One loads the operands
  * into a ring of stages, eight multiply, and three apply the epilogue. Two blocks form a cluster
  * and share their loads of b. */
 #include "kernels/cuda/gemm.cuh"
@@ -29,7 +29,7 @@ BT_DEVICE void init_barriers(Shared &shared)
 
 template <typename V>
 __global__ __launch_bounds__(THREADS, 1)
-    __cluster_dims__(CLUSTER) void product_kernel(const __grid_constant__ Problem problem)
+    __cluster_dims__(CLUSTER) void gemm_kernel(const __grid_constant__ Problem problem)
 {
     extern __shared__ __align__(TILE_ALIGNMENT) unsigned char memory[];
     /* After a shuffle the compiler keeps the address, instead of reading a slow register anew. */
@@ -93,12 +93,12 @@ Kernel kernel_if_fit(const bt_gemm_args &args)
     bool fit = bt_gemm_operand_bytes(&args) == sizeof(typename V::In) &&
                bt_real_bytes(args.out_type) == sizeof(typename V::Out) &&
                args.a.k_major == V::A_K_MAJOR &&
-               (V::TRIPLE ? bt_gemm_is_3xtf32(&args)
+               (V::TF32X3 ? bt_gemm_is_3xtf32(&args)
                 : V::TF32 ? args.tf32
                           : args.b.k_major == V::B_K_MAJOR) &&
                (V::ACTIVATES || args.epilogue != BT_EPILOGUE_ACTIVATE) &&
                (V::DIFFERENTIATES || args.epilogue != BT_EPILOGUE_GRADIENT);
-    return fit ? product_kernel<V> : nullptr;
+    return fit ? gemm_kernel<V> : nullptr;
 }
 
 Kernel kernel_for(const bt_gemm_args &args)
@@ -130,7 +130,7 @@ bt_fault map_operand(CUtensorMap *map, const bt_gemm_args &args, const bt_gemm_o
                            {{size, 1, block_k}, {args.k, operand.stride, block_k}}, args.tf32);
 }
 
-/* `of_b` is the product itself, unless b holds several groups. */
+/* `of_b` is the GEMM itself, unless b holds several groups. */
 bt_fault map_inputs(Problem *problem, const bt_gemm_args &of_b, const bt_launch *launch)
 {
     const bt_gemm_args &args = problem->args;
@@ -220,27 +220,27 @@ bt_fault hopper_gemm(const bt_gemm_args &args, const bt_launch *launch, const fl
 
 bool hopper_grouped_gemm_fits(const bt_grouped_gemm_args &args)
 {
-    return !bt_gemm_is_3xtf32(&args.product) && hopper_gemm_fits(args.product);
+    return !bt_gemm_is_3xtf32(&args.matmul) && hopper_gemm_fits(args.matmul);
 }
 
 /* A block of k that runs past one group's b meets the zeros past the end of a. */
 bt_fault hopper_grouped_gemm(const bt_grouped_gemm_args &args, const bt_launch *launch)
 {
-    const bt_gemm_args &product = args.product;
+    const bt_gemm_args &matmul = args.matmul;
     int64_t cost;
     Problem problem = {};
-    problem.args = product;
-    problem.schedule = plan_schedule(product, false, launch->workers, &cost);
+    problem.args = matmul;
+    problem.schedule = plan_schedule(matmul, false, launch->workers, &cost);
     problem.groups.count = args.groups;
     problem.groups.offsets = args.offsets;
-    if (product.a.k_major) {
+    if (matmul.a.k_major) {
         Strips *strips = static_cast<Strips *>(launch->scratch);
         launch_early(cut_strips_kernel, 1, args.groups, 0, launch, args.offsets, strips);
         problem.groups.strips = strips;
-        problem.groups.b_rows = product.b.k_major ? product.n : 0;
-        problem.groups.b_depth = product.b.k_major ? 0 : product.k;
+        problem.groups.b_rows = matmul.b.k_major ? matmul.n : 0;
+        problem.groups.b_depth = matmul.b.k_major ? 0 : matmul.k;
     } else {
-        problem.groups.out_elements = product.m * product.n;
+        problem.groups.out_elements = matmul.m * matmul.n;
     }
     return start(problem, bt_grouped_gemm_stacked(&args), launch);
 }

@@ -18,7 +18,7 @@ struct Shape {
     int batch, heads, group, sequence, width;
     bool causal = true, documents = false;
     float dropout = 0;
-    float sharpness = 1; /* the deviation of the scores */
+    float sharpness = 1; /* the std of the scores */
 };
 
 struct Precision {
@@ -164,7 +164,7 @@ class Problem
         return result;
     }
 
-    /* Relative errors over up to `limit` key/value heads, spread from the last to the first. */
+    /* Relative errors over up to `limit` KV heads, spread from the last to the first. */
     void measure_errors(int limit, double (&errors)[OUTPUTS])
     {
         const bt_attention_args &a = args.forward;
@@ -281,8 +281,8 @@ bool examine(const Shape &s, const Precision &precision, const bt_launch &launch
         "\"documents\": %d, \"dropout\": %g, \"right\": %d, \"same_bits\": %d, "
         "\"errors\": \"out %.1e logsumexp %.1e dq %.1e dk %.1e dv %.1e\"",
         precision.name, launch.hopper, s.batch, s.heads * s.group, s.heads, s.sequence, s.width,
-        s.causal, s.documents, s.dropout, right, repeats, errors[OUT], errors[LOG_SUMS], errors[DQ],
-        errors[DK], errors[DV]);
+        s.causal, s.documents, s.dropout, right, repeats, errors[OUT], errors[LOGSUMEXP],
+        errors[DQ], errors[DK], errors[DV]);
     if (timed) {
         const double operations =
             (s.causal ? 2. : 4.) * s.batch * s.heads * s.group * s.sequence * s.sequence * s.width;

@@ -1,10 +1,10 @@
-/* Attention and its gradients by the textbook, in double precision, for one key/value head. */
+/* Attention and its gradients by the textbook, in double precision, for one KV head. */
 #ifndef BT_TESTS_GPU_KERNELS_ATTENTION_REFERENCE_CUH
 #define BT_TESTS_GPU_KERNELS_ATTENTION_REFERENCE_CUH
 
 #include "kernels/cuda/common.cuh"
 
-enum Output { OUT, LOG_SUMS, DQ, DK, DV, OUTPUTS };
+enum Output { OUT, LOGSUMEXP, DQ, DK, DV, OUTPUTS };
 
 struct Deviation {
     double error, norm; /* sums of squares */
@@ -90,7 +90,7 @@ static __global__ void reference_scores(Reference r)
     }
     const int64_t row = ((r.sample * a.heads + r.head) * a.group + member) * a.sequence + query;
     if (threadIdx.x == 0)
-        r.compare(LOG_SUMS, a.logsumexp[row], log(sum));
+        r.compare(LOGSUMEXP, a.logsumexp[row], log(sum));
 }
 
 /* A block for each token, a thread for each column. */

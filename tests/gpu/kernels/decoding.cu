@@ -1,10 +1,10 @@
-/* Checks the kernels of decoding against the CPU's. Then times the thin products, in bf16 and in
+/* Checks the kernels of decoding against the CPU's. Then times the skinny GEMMs, in bf16 and in
  * MXFP4, in turn with cuBLASLt in bf16; and the paged attention and the choice of a token.
  *
  *     decoding [edges | small]
  *
  * Each side is a CUDA graph that goes through 1 GiB of weights, so that the cache holds none when
- * their turn comes again. `mxfp4_apart` may not start before the product ahead of it has ended. */
+ * their turn comes again. `mxfp4_apart` may not start before the GEMM ahead of it has ended. */
 #include "kernels/cuda/gemm.cuh"
 #include "tests/gpu/kernels/mirror.cuh"
 
@@ -15,8 +15,8 @@ constexpr bt_real F32 = BT_REAL_F32, BF16 = BT_REAL_BF16;
 
 enum Kind { PLAIN, BIASED, RESIDUAL, GELU, SWIGLU, KINDS };
 
-bt_gemm_args product_of(bt_real type, int64_t m, int64_t n, int64_t k, const void *x,
-                        const void *weights, void *out)
+bt_gemm_args matmul_of(bt_real type, int64_t m, int64_t n, int64_t k, const void *x,
+                       const void *weights, void *out)
 {
     bt_gemm_args args = {};
     args.type = args.out_type = type;
@@ -27,8 +27,7 @@ bt_gemm_args product_of(bt_real type, int64_t m, int64_t n, int64_t k, const voi
     return args;
 }
 
-void check_product(Mirror &m, bt_real type, bool mxfp4, int kind, int64_t rows, int64_t n,
-                   int64_t k)
+void check_matmul(Mirror &m, bt_real type, bool mxfp4, int kind, int64_t rows, int64_t n, int64_t k)
 {
     const double tolerance = type == BF16 ? 1.6e-2 : 1e-5;
     const Array x = m.add("x", type, rows * k), bias = m.add("bias", F32, n);
@@ -39,15 +38,15 @@ void check_product(Mirror &m, bt_real type, bool mxfp4, int kind, int64_t rows, 
                 activated = m.add("activated", type, rows * n, tolerance);
     if (mxfp4)
         bt_mxfp4_pack(m.initial(weights), n * k / 32, m.initial(codes), m.initial(exponents));
-    m.check(title_of("product", {type, mxfp4, kind, rows, n, k}), [&](const Copy &c) {
+    m.check(title_of("GEMM", {type, mxfp4, kind, rows, n, k}), [&](const Copy &c) {
         bt_skinny_gemm_args args = {
-            product_of(type, rows, n, k, c(x), c(mxfp4 ? codes : weights), c(out)),
+            matmul_of(type, rows, n, k, c(x), c(mxfp4 ? codes : weights), c(out)),
             c(exponents, mxfp4)};
-        args.product.bias = c(bias, kind == BIASED || kind == GELU);
-        args.product.addend = c(out, kind == RESIDUAL);
-        args.product.epilogue = kind < GELU ? BT_EPILOGUE_STORE : BT_EPILOGUE_ACTIVATE;
-        args.product.function = kind == SWIGLU ? BT_ACTIVATE_SWIGLU : BT_ACTIVATE_GELU_TANH;
-        args.product.activated = c(activated, kind >= GELU);
+        args.matmul.bias = c(bias, kind == BIASED || kind == GELU);
+        args.matmul.addend = c(out, kind == RESIDUAL);
+        args.matmul.epilogue = kind < GELU ? BT_EPILOGUE_STORE : BT_EPILOGUE_ACTIVATE;
+        args.matmul.function = kind == SWIGLU ? BT_ACTIVATE_SWIGLU : BT_ACTIVATE_GELU_TANH;
+        args.matmul.activated = c(activated, kind >= GELU);
         RUN(c, skinny_gemm, args);
     });
 }
@@ -69,8 +68,7 @@ void check_unpacking(Mirror &m, int64_t k)
         exponent[i / 16] = 2 + (row / 16 + i / 16 % (k / 32)) % 251;
     }
     m.check(title_of("unpacking", {k}), [&](const Copy &c) {
-        bt_skinny_gemm_args args = {product_of(BF16, k, N, k, c(x), c(codes), c(out)),
-                                    c(exponents)};
+        bt_skinny_gemm_args args = {matmul_of(BF16, k, N, k, c(x), c(codes), c(out)), c(exponents)};
         RUN(c, skinny_gemm, args);
     });
 }
@@ -120,20 +118,22 @@ void check_sample(Mirror &m, bt_real type, int64_t count, int64_t stride)
 {
     constexpr int ROWS = 24;
     const Array logits = m.add("logits", type, ROWS * stride, EXACT, 3.0f),
-                draws = m.add_bytes("draws", ROWS * sizeof(bt_draw)),
-                choices = m.add("choices", F32, ROWS * sizeof(bt_drawn) / 4, UNCHECKED, 0.0f);
+                options = m.add_bytes("options", ROWS * sizeof(bt_sample_options)),
+                choices =
+                    m.add("choices", F32, ROWS * sizeof(bt_sample_result) / 4, UNCHECKED, 0.0f);
     const Array tokens = m.add("tokens", F32, choices.count / 2),
                 scores = m.add("scores", F32, choices.count / 2, 1e-5);
     for (int row = 0; row < ROWS; row++)
-        static_cast<bt_draw *>(m.initial(draws))[row] = {uint64_t(row),
-                                                         row % 4 * 0.5f,
-                                                         row % 3 ? 1.0f : row / 24.0f,
-                                                         row % 5 ? 0 : 1 + row,
-                                                         row % 7 ? -1 : int(count - 1),
-                                                         int(std::min<int64_t>(row % 21, count)),
-                                                         row % 2};
+        static_cast<bt_sample_options *>(m.initial(options))[row] = {
+            uint64_t(row),
+            row % 4 * 0.5f,
+            row % 3 ? 1.0f : row / 24.0f,
+            row % 5 ? 0 : 1 + row,
+            row % 7 ? -1 : int(count - 1),
+            int(std::min<int64_t>(row % 21, count)),
+            row % 2};
     m.check(title_of("sample", {type, count, stride}), [&](const Copy &c) {
-        bt_sample_args args = {type, ROWS, count, stride, c(logits), c(draws), c(choices)};
+        bt_sample_args args = {type, ROWS, count, stride, c(logits), c(options), c(choices)};
         RUN(c, sample, args);
         for (int i = 0; i < 2; i++)
             require(cudaMemcpy2D(c(i ? scores : tokens), 4, static_cast<int32_t *>(c(choices)) + i,
@@ -149,14 +149,14 @@ void check(Mirror &m)
         for (int64_t rows : {1, 7, 9, 16, 37})
             for (bool mxfp4 : {false, true}) {
                 kind = (kind + 1 + mxfp4) % KINDS;
-                check_product(m, BF16, mxfp4, n % 2 && kind == SWIGLU ? GELU : kind, rows, n, k);
+                check_matmul(m, BF16, mxfp4, n % 2 && kind == SWIGLU ? GELU : kind, rows, n, k);
             }
     for (kind = 0; kind < KINDS; kind++) {
-        check_product(m, BF16, false, kind, 3, 98, 72);
-        check_product(m, BF16, true, kind, 3, 98, 96);
-        check_product(m, BF16, true, kind, 13, 300, 4096);
-        check_product(m, BF16, true, kind, 3 * kind + 4, 2200 + 2 * kind, 4224);
-        check_product(m, F32, true, kind, 5, 98, 128);
+        check_matmul(m, BF16, false, kind, 3, 98, 72);
+        check_matmul(m, BF16, true, kind, 3, 98, 96);
+        check_matmul(m, BF16, true, kind, 13, 300, 4096);
+        check_matmul(m, BF16, true, kind, 3 * kind + 4, 2200 + 2 * kind, 4224);
+        check_matmul(m, F32, true, kind, 5, 98, 128);
     }
     check_unpacking(m, 128);
     check_unpacking(m, 96);
@@ -179,9 +179,9 @@ void check(Mirror &m)
 void check_small(Mirror &m)
 {
     for (bool mxfp4 : {false, true}) {
-        check_product(m, BF16, mxfp4, RESIDUAL, 1, 77, 384);
-        check_product(m, BF16, mxfp4, SWIGLU, 7, 330, 640);
-        check_product(m, BF16, mxfp4, GELU, 13, 100, 4096);
+        check_matmul(m, BF16, mxfp4, RESIDUAL, 1, 77, 384);
+        check_matmul(m, BF16, mxfp4, SWIGLU, 7, 330, 640);
+        check_matmul(m, BF16, mxfp4, GELU, 13, 100, 4096);
     }
     check_attention(m, BF16, 2, 4, 64, {1200}, 1);
     check_attention(m, BF16, 1, 7, 128, {1, 17, 129}, 1);
@@ -232,7 +232,7 @@ void time_in_turn(std::vector<std::pair<const char *, Replay>> sides)
     fflush(stdout);
 }
 
-void time_product(const char *name, int64_t m, int64_t n, int64_t k, Arena arena)
+void time_matmul(const char *name, int64_t m, int64_t n, int64_t k, Arena arena)
 {
     const int64_t size = n * k, sets = bt_ceil_div(1 << 29, size), packed_sets = 4 * sets;
     bt::bf16 *weights = Pointer{arena.random(BF16, sets * size, 0.02f)};
@@ -241,15 +241,15 @@ void time_product(const char *name, int64_t m, int64_t n, int64_t k, Arena arena
     require(cudaMemset(exponents, 120, packed_sets * size / 32));
     void *x = arena.random(BF16, m * k), *out = arena.random(BF16, m * n);
     const auto library = [&](int turn, const bt_launch *launch) {
-        return bt::library_gemm(product_of(BF16, m, n, k, x, weights + turn * size, out), launch);
+        return bt::library_gemm(matmul_of(BF16, m, n, k, x, weights + turn * size, out), launch);
     };
     const auto wide = [&](int turn, const bt_launch *launch) {
-        bt_skinny_gemm_args args = {product_of(BF16, m, n, k, x, weights + turn * size, out),
+        bt_skinny_gemm_args args = {matmul_of(BF16, m, n, k, x, weights + turn * size, out),
                                     nullptr};
         return bt_cuda_skinny_gemm(&args, launch);
     };
     const auto narrow = [&](int turn, const bt_launch *launch) {
-        bt_skinny_gemm_args args = {product_of(BF16, m, n, k, x, codes + turn * size / 2, out),
+        bt_skinny_gemm_args args = {matmul_of(BF16, m, n, k, x, codes + turn * size / 2, out),
                                     exponents + turn * size / 32};
         return bt_cuda_skinny_gemm(&args, launch);
     };
@@ -286,18 +286,18 @@ void time_attention(int64_t streams, int64_t length, Arena arena)
     time_in_turn({{"ours", {*arena.launch, true, LAYERS, work}}});
 }
 
-void time_sample(const char *name, bt_draw draw, Arena arena)
+void time_sample(const char *name, bt_sample_options how, Arena arena)
 {
     constexpr int64_t COUNT = 128256;
-    bt_draw *draws = Pointer{arena.random(F32, sizeof draw)};
-    require(cudaMemcpy(draws, &draw, sizeof draw, cudaMemcpyHostToDevice));
+    bt_sample_options *options = Pointer{arena.random(F32, sizeof how)};
+    require(cudaMemcpy(options, &how, sizeof how, cudaMemcpyHostToDevice));
     const bt_sample_args args = {BF16,
                                  1,
                                  COUNT,
                                  COUNT,
                                  arena.random(BF16, COUNT, 3.0f),
-                                 draws,
-                                 Pointer{arena.random(F32, sizeof(bt_drawn))}};
+                                 options,
+                                 Pointer{arena.random(F32, sizeof(bt_sample_result))}};
     const auto work = [&](int, const bt_launch *launch) { return bt_cuda_sample(&args, launch); };
     printf("{\"name\": \"%s\"", name);
     time_in_turn({{"ours", {*arena.launch, true, 4, work}}});
@@ -317,13 +317,13 @@ int main(int count, char **words)
         return status;
     const Arena arena = open_arena(&launch, size_t{6} << 30);
     for (int64_t rows : {1, 4, 8, 16}) {
-        time_product("8b gate or up", rows, 14336, 4096, arena);
-        time_product("8b gate and up", rows, 28672, 4096, arena);
-        time_product("8b down", rows, 4096, 14336, arena);
+        time_matmul("8b gate or up", rows, 14336, 4096, arena);
+        time_matmul("8b gate and up", rows, 28672, 4096, arena);
+        time_matmul("8b down", rows, 4096, 14336, arena);
     }
     for (auto [n, k] :
          {int2{3072, 2048}, {2048, 2048}, {16384, 2048}, {2048, 8192}, {128256, 2048}})
-        time_product("1b", 1, n, k, arena);
+        time_matmul("1b", 1, n, k, arena);
     for (auto [streams, length] : {int2{1, 128}, {1, 512}, {1, 8192}, {64, 256}, {64, 2048}})
         time_attention(streams, length, arena);
     time_sample("greedy", {1, 0, 1, 0, -1, 0, 0}, arena);

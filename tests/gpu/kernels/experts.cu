@@ -79,8 +79,8 @@ void time_experts(bt_real type, bool hopper, const Sizes &s, Arena arena)
 {
     const int64_t count = s.tokens * s.top_k, size = s.tokens * s.width;
     const int64_t weights = s.experts * s.width * s.hidden;
-    auto random = [&](bt_real of, int64_t length, float deviation = 1.0f) {
-        return Pointer{arena.random(of, length, deviation)};
+    auto random = [&](bt_real of, int64_t length, float std = 1.0f) {
+        return Pointer{arena.random(of, length, std)};
     };
     std::vector<int32_t> choices(count);
     choose(s, choices.data());

@@ -1,11 +1,11 @@
-/* Checks our Hopper product against cuBLASLt with separate epilogues, and times the two in turn.
+/* Checks our Hopper GEMM against cuBLASLt with separate epilogues, and times the two in turn.
  *
  *     gemm GROUP...
  *
- * The groups are `edges` (small awkward sizes, checked only), `table` (bare products), and `gpt2`
+ * The groups are `edges` (small awkward sizes, checked only), `table` (bare GEMMs), and `gpt2`
  * and `llama` (the calls of a training step). All are in bf16; the first three also come as
- * `edges-tf32`, `table-fp32` and so on, and the last as `llama-fp8`. Bare fp32 products print
- * their relative errors against float64. Each product prints a line of JSON, with the
+ * `edges-tf32`, `table-fp32` and so on, and the last as `llama-fp8`. Bare fp32 GEMMs print
+ * their relative errors against float64. Each GEMM prints a line of JSON, with the
  * minimum, median and maximum TFLOP/s of each side. */
 #include "kernels/cuda/gemm.cuh"
 #include "tests/gpu/kernels/gemm_cases.cuh"
@@ -32,11 +32,10 @@ void *add_output(std::vector<Output> &outputs, Arena &arena, Output output)
     return output.data;
 }
 
-bt_gemm_operand make_operand(Arena &arena, const Case &c, int64_t size, bool k_major,
-                             float deviation)
+bt_gemm_operand make_operand(Arena &arena, const Case &c, int64_t size, bool k_major, float std)
 {
     int64_t stride = bt_round_up(k_major ? c.k : size, c.workers ? 8 : 64);
-    return {arena.random(c.type(), stride * (k_major ? size : c.k), deviation), stride, k_major};
+    return {arena.random(c.type(), stride * (k_major ? size : c.k), std), stride, k_major};
 }
 
 void quantize(bt_gemm_operand *operand, const float **scale, int64_t size, int64_t k, Arena &arena)

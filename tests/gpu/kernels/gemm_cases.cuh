@@ -1,4 +1,4 @@
-/* The products that the benchmark checks and times. */
+/* The GEMMs that the benchmark checks and times. */
 #ifndef BT_TESTS_GPU_KERNELS_GEMM_CASES_CUH
 #define BT_TESTS_GPU_KERNELS_GEMM_CASES_CUH
 

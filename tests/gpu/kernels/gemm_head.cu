@@ -15,7 +15,7 @@ namespace
 struct Case {
     const char *name;
     int64_t rows, width, classes;
-    float spread;    /* the deviation of the logits */
+    float spread;    /* the std of the logits */
     float certainty; /* the logit added to each target */
     int workers;     /* a limit, which marks the case as one to check only */
 };
@@ -43,9 +43,9 @@ void *converted(Arena &arena, const void *x, bt_real from, bt_real to, int64_t c
     return cast.y;
 }
 
-float *floats(Arena &arena, int64_t count, float deviation = 1.0f)
+float *floats(Arena &arena, int64_t count, float std = 1.0f)
 {
-    return static_cast<float *>(arena.random(BT_REAL_F32, count, deviation));
+    return static_cast<float *>(arena.random(BT_REAL_F32, count, std));
 }
 
 bt_head_loss_args make_inputs(const Case &c, Arena &arena)

@@ -1,4 +1,4 @@
-/* What the product benchmarks share: a device, random arrays and a clock. */
+/* What the GEMM benchmarks share: a device, random arrays and a clock. */
 #ifndef BT_TESTS_GPU_KERNELS_GEMM_TOOLS_CUH
 #define BT_TESTS_GPU_KERNELS_GEMM_TOOLS_CUH
 
@@ -27,9 +27,9 @@ struct Arena {
     char *next, *end;
     uint64_t key = 1;
 
-    void *random(bt_real type, int64_t count, float deviation = 1.0f)
+    void *random(bt_real type, int64_t count, float std = 1.0f)
     {
-        bt_fill_args fill = {type, count, 0, 0.0f, deviation, key++, next};
+        bt_fill_args fill = {type, count, 0, 0.0f, std, key++, next};
         next += bt_round_up(count * bt_real_bytes(type), 256);
         require(next <= end ? bt_cuda_fill(&fill, launch) : "a case is too large for the arena");
         return fill.y;

@@ -115,13 +115,12 @@ class Mirror
 
     /* Normal numbers. */
     Array add(const char *name, bt_real type, int64_t count, double tolerance = EXACT,
-              float deviation = 1.0f, float mean = 0.0f)
+              float std = 1.0f, float mean = 0.0f)
     {
         arrays.push_back({name, type, start.size(), count, tolerance});
         start.resize(start.size() + bt_round_up(count * bt_real_bytes(type) + 1, 256), -1);
         require(start.size() <= BYTES ? nullptr : "a case is too large for the mirror");
-        bt_fill_args fill = {
-            type, count, 0, mean, deviation, arrays.size(), initial(arrays.back())};
+        bt_fill_args fill = {type, count, 0, mean, std, arrays.size(), initial(arrays.back())};
         require(bt_cpu_fill(&fill, &cpu.launch));
         return arrays.back();
     }

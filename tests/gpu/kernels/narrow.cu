@@ -1,5 +1,5 @@
-/* Checks the kernels of the narrow formats against the CPU's: fp8 copies and products, and bf16
- * optimizer state. Then times the copies; `gemm llama-fp8` times the products.
+/* Checks the kernels of the narrow formats against the CPU's: fp8 copies and GEMMs, and bf16
+ * optimizer state. Then times the copies; `gemm llama-fp8` times the GEMMs.
  *
  *     narrow [edges] */
 #include "tests/gpu/kernels/mirror.cuh"
@@ -13,8 +13,8 @@ struct Quantized {
     int64_t rows, columns;
     Array x, plain, transposed, scale;
 
-    Quantized(Mirror &m, bt_real type, int64_t height, int64_t width, float deviation)
-        : rows(height), columns(width), x(m.add("x", type, rows * columns, EXACT, deviation)),
+    Quantized(Mirror &m, bt_real type, int64_t height, int64_t width, float std)
+        : rows(height), columns(width), x(m.add("x", type, rows * columns, EXACT, std)),
           plain(m.add_bytes("plain", x.count)), transposed(m.add_bytes("transposed", x.count)),
           scale(m.add("scale", F32, 1))
     {
@@ -47,7 +47,7 @@ void check_quantize(Mirror &m, bt_real type, int64_t rows, int64_t columns)
 
 enum Kind { PLAIN, BIASED, RESIDUAL, WEIGHT_GRADIENT, GELU, SWIGLU, D_GELU, D_SWIGLU, RELU, KINDS };
 
-void check_product(Mirror &m, int kind, int64_t rows, int64_t n, int64_t k)
+void check_matmul(Mirror &m, int kind, int64_t rows, int64_t n, int64_t k)
 {
     constexpr double TOLERANCE = 2e-2;
     const bool swiglu = kind == SWIGLU || kind == D_SWIGLU,
@@ -57,7 +57,7 @@ void check_product(Mirror &m, int kind, int64_t rows, int64_t n, int64_t k)
     const Array out = m.add("out", kind == WEIGHT_GRADIENT ? F32 : BF16, rows * stride, TOLERANCE),
                 activated = m.add("activated", BF16, rows * n, TOLERANCE),
                 bias = m.add("bias", F32, n), maximum = m.add("maximum", F32, 1, TOLERANCE);
-    m.check(title_of("product", {kind, rows, n, k}), [&](const Copy &c) {
+    m.check(title_of("GEMM", {kind, rows, n, k}), [&](const Copy &c) {
         a.make(c, true, false);
         b.make(c, false, true);
         bt_gemm_args args = {BF16,
@@ -150,9 +150,9 @@ int main(int count, char **words)
     check_adamw(mirror, 4096);
     for (int kind = 0; kind < KINDS; kind++) {
         for (auto [rows, n, k] : {int3{1, 2, 1}, {77, 54, 45}, {131, 392, 16}, {600, 528, 400}})
-            check_product(mirror, kind, rows, n, k);
+            check_matmul(mirror, kind, rows, n, k);
     }
-    check_product(mirror, WEIGHT_GRADIENT, 300, 272, 8192);
+    check_matmul(mirror, WEIGHT_GRADIENT, 300, 272, 8192);
     const int status = mirror.report();
     if (edges)
         return status;

@@ -1,4 +1,4 @@
-/* What the two backward passes share. Each computes the scores anew: seven products in place of
+/* What the two backward passes share. Each computes the scores anew: seven GEMMs in place of
  * five, but no fp32 sums of dq pass through memory, and no block waits for another. */
 #ifndef BT_KERNELS_CUDA_SM90_ATTENTION_BACKWARD_CUH
 #define BT_KERNELS_CUDA_SM90_ATTENTION_BACKWARD_CUH
@@ -14,7 +14,7 @@ namespace bt::sm90::attention
 
 /* What the pass for dq leaves in the workspace about 64 queries, for the pass for dk and dv. */
 template <bool EXTRAS>
-struct alignas(16) QueryNotes {
+struct alignas(16) QueryStats {
 
     float logsumexp[TOKENS]; /* in base 2; infinite past the sequence, so that weights are zero */
     float deltas[TOKENS];    /* out . d_out: the mean of the weights' gradients */
@@ -27,17 +27,17 @@ struct alignas(16) QueryNotes {
 };
 
 /* A note for each of a thread's columns of scores. */
-struct ColumnNotes {
+struct ColumnStats {
     float value[TOKENS / QUAD];
 
-    BT_DEVICE void load(const float (&notes)[TOKENS])
+    BT_DEVICE void load(const float (&stats)[TOKENS])
     {
 #pragma unroll
         for (int i = 0; i < TOKENS / QUAD; i += 4)
             asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
                          : "=f"(value[i]), "=f"(value[i + 1]), "=f"(value[i + 2]),
                            "=f"(value[i + 3])
-                         : "r"(shared_address(notes + QUAD * i + 2 * thread_column()))
+                         : "r"(shared_address(stats + QUAD * i + 2 * thread_column()))
                          : "memory");
     }
 
@@ -48,13 +48,13 @@ struct ColumnNotes {
 };
 
 template <>
-struct QueryNotes<true> : QueryNotes<false> {
+struct QueryStats<true> : QueryStats<false> {
     QueryExtras extras[TOKENS];
 };
 
 static_assert(TOKENS == BT_CUDA_ATTENTION_QUERIES &&
-              sizeof(QueryNotes<false>) == BT_CUDA_ATTENTION_NOTE_BYTES &&
-              sizeof(QueryNotes<true>) == BT_CUDA_ATTENTION_EXTRA_NOTE_BYTES);
+              sizeof(QueryStats<false>) == BT_CUDA_ATTENTION_STATS_BYTES &&
+              sizeof(QueryStats<true>) == BT_CUDA_ATTENTION_EXTRA_STATS_BYTES);
 
 struct BackwardParameters {
     CUtensorMap q, k, v, out, d_out, dq, dk, dv;
@@ -64,19 +64,20 @@ struct BackwardParameters {
     int splits, members; /* of a GQA group among the blocks for dk and dv, and the heads in each */
 
     template <bool EXTRAS>
-    BT_DEVICE QueryNotes<EXTRAS> *notes(int index, int query) const
+    BT_DEVICE QueryStats<EXTRAS> *stats(int index, int query) const
     {
         const int blocks = (int(args.sequence) + TOKENS - 1) / TOKENS;
-        return static_cast<QueryNotes<EXTRAS> *>(workspace) + (index * blocks + query / TOKENS);
+        return static_cast<QueryStats<EXTRAS> *>(workspace) + (index * blocks + query / TOKENS);
     }
 };
 
 /* [batch, sequence, heads, 2, splits, width]: dk's partial sums, then dv's. */
-inline bt_heads partial_gradients(const bt_attention_args &args, int splits,
+inline bt_heads partial_gradients(const bt_attention_backward_args &backward, int splits,
                                   const bt_launch *launch)
 {
+    const bt_attention_args &args = backward.forward;
     const int64_t head_stride = 2 * splits * args.width;
-    return {static_cast<char *>(launch->workspace) + bt_cuda_attention_note_bytes(&args),
+    return {static_cast<char *>(launch->workspace) + bt_cuda_attention_stats_bytes(&backward),
             args.heads * head_stride, head_stride};
 }
 
@@ -90,7 +91,7 @@ inline bt_fault describe(BackwardParameters &parameters, const bt_attention_back
     parameters.members = args.group / splits;
     bt_heads dk = backward.dk, dv = backward.dv;
     if (splits > 1) {
-        dk = dv = partial_gradients(args, splits, launch);
+        dk = dv = partial_gradients(backward, splits, launch);
         dv.data = static_cast<bf16 *>(dk.data) + splits * args.width;
     }
     BT_PASS_FAULT(map_heads(&parameters.dq, args, backward.dq, args.group, Use::RESULT));

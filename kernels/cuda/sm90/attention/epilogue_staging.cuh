@@ -7,9 +7,9 @@
 namespace bt::sm90::attention
 {
 
-/* A panel of the rows, as the copy engine stores it. */
+/* A panel of the rows, as TMA stores it. */
 template <typename T>
-struct alignas(TILE_ALIGNMENT) Parcel {
+struct alignas(TILE_ALIGNMENT) StagedPanel {
     static constexpr int COLUMNS = ROW_BYTES / sizeof(T);
     char bytes[WARP_ROWS * ROW_BYTES];
 
@@ -59,21 +59,21 @@ struct alignas(TILE_ALIGNMENT) Parcel {
     }
 };
 
-/* Room for PARCELS on their way, used in rotation. */
-template <typename T, int PARCELS>
-struct Outbox {
-    Parcel<T> parcels[PARCELS];
+/* Room for BUFFERS on their way, used in rotation. */
+template <typename T, int BUFFERS>
+struct EpilogueStaging {
+    StagedPanel<T> buffers[BUFFERS];
 
     /* Stores the warp's part of the tile at `first`. RESULT counts the item's results. */
     template <int RESULT = 0, int WIDTH>
     BT_DEVICE void send(Sums<WIDTH> &sums, const CUtensorMap &map, Head head, int first)
     {
-        constexpr int COLUMNS = Parcel<T>::COLUMNS, PANELS = (WIDTH + COLUMNS - 1) / COLUMNS;
+        constexpr int COLUMNS = StagedPanel<T>::COLUMNS, PANELS = (WIDTH + COLUMNS - 1) / COLUMNS;
 #pragma unroll
         for (int panel = 0; panel < PANELS; panel++) {
-            wait_stores_read<PARCELS - 1>();
+            wait_stores_read<BUFFERS - 1>();
             __syncwarp();
-            parcels[(RESULT * PANELS + panel) % PARCELS].send(
+            buffers[(RESULT * PANELS + panel) % BUFFERS].send(
                 sums.value + panel * COLUMNS / 2, map, head, panel * COLUMNS,
                 WIDTH - panel * COLUMNS, first + warp_row());
         }

@@ -26,7 +26,7 @@ class ForwardPass : public QueryPass<S>
   public:
     static constexpr int SCORINGS = 1;
     using Parameters = ForwardParameters;
-    using SlotNotes = Nothing;
+    using SlotStats = Nothing;
     struct Slot {
         typename S::Rows queries[S::GROUPS];
     };
@@ -38,7 +38,7 @@ class ForwardPass : public QueryPass<S>
             slot.queries[part].load(parameters.q, item.head, item.first + part * TOKENS, full);
     }
 
-    static BT_DEVICE void write_notes(const bt_attention_args &, const Item &, Nothing &)
+    static BT_DEVICE void write_stats(const bt_attention_args &, const Item &, Nothing &)
     {
     }
 
@@ -94,17 +94,18 @@ class ForwardPass : public QueryPass<S>
     {
     }
 
-    BT_DEVICE void finish(typename Base::Results &outbox)
+    BT_DEVICE void finish(typename Base::Results &staging)
     {
         const float upper = warp_sum<QUAD>(sums[0]), lower = warp_sum<QUAD>(sums[1]);
         out.scale(__fdividef(1, upper), __fdividef(1, lower));
-        outbox.send(out, target, head, first);
+        staging.send(out, target, head, first);
 
         const int row = threadIdx.x % QUAD, query = first + thread_row(row);
         const int sequence = args.sequence;
-        const float log_sum = (row == 0 ? bases[0] : bases[1]) + __log2f(row == 0 ? upper : lower);
+        const float logsumexp =
+            (row == 0 ? bases[0] : bases[1]) + __log2f(row == 0 ? upper : lower);
         if (row < 2 && query < sequence)
-            args.logsumexp[int64_t(index) * sequence + query] = log_sum * LN_2;
+            args.logsumexp[int64_t(index) * sequence + query] = logsumexp * LN_2;
         __syncwarp();
     }
 

@@ -22,9 +22,9 @@ class KeyGradientPass : public S
     struct Stage {
         Rows queries, d_out;
     };
-    using Results = Outbox<typename S::T, 2>;
-    using SlotNotes = Nothing;
-    using StageNotes = QueryNotes<S::EXTRAS>;
+    using Results = EpilogueStaging<typename S::T, 2>;
+    using SlotStats = Nothing;
+    using StageStats = QueryStats<S::EXTRAS>;
 
     static __host__ BT_DEVICE int heads(const Parameters &parameters)
     {
@@ -64,20 +64,20 @@ class KeyGradientPass : public S
         }
     }
 
-    static BT_DEVICE void write_notes(const bt_attention_args &, const Item &, Nothing &)
+    static BT_DEVICE void write_stats(const bt_attention_args &, const Item &, Nothing &)
     {
     }
 
     static BT_DEVICE void load_stage(const Parameters &parameters, Head head, int query,
-                                     Stage &stage, StageNotes &notes, Barrier &full)
+                                     Stage &stage, StageStats &stats, Barrier &full)
     {
         const bt_attention_args &args = parameters.args;
         const int index =
             (head.sample * int(args.heads) + head.head) * int(args.group) + head.member;
-        full.arrive_expecting(sizeof stage + sizeof notes);
+        full.arrive_expecting(sizeof stage + sizeof stats);
         stage.queries.load(parameters.q, head, query, full);
         stage.d_out.load(parameters.d_out, head, query, full);
-        load_object(notes, parameters.notes<S::EXTRAS>(index, query), full);
+        load_object(stats, parameters.stats<S::EXTRAS>(index, query), full);
     }
 
     static BT_DEVICE void advance(const Parameters &parameters, const Item &item, Head &head,
@@ -110,10 +110,10 @@ class KeyGradientPass : public S
         start_mix(dk, d_weights, stage.queries);
     }
 
-    /* Shared memory is slow to answer while products read it, so notes are asked for early. */
-    BT_DEVICE void prepare(const StageNotes &notes, bool first_step)
+    /* Shared memory is slow to answer while GEMMs read it, so notes are asked for early. */
+    BT_DEVICE void prepare(const StageStats &stats, bool first_step)
     {
-        logsumexp.load(notes.logsumexp);
+        logsumexp.load(stats.logsumexp);
         if (first_step) {
             dk = dv = {};
             dk.pin();
@@ -121,15 +121,15 @@ class KeyGradientPass : public S
         }
     }
 
-    BT_DEVICE void weigh(const StageNotes &notes, bool)
+    BT_DEVICE void weigh(const StageStats &stats, bool)
     {
         scores.pin();
-        mask(notes);
+        mask(stats);
         const float scale = parameters.args.scale * LOG2_E;
         scores.each([&](int i, int, int column) {
             scores[i] = fast_exp2(scores[i] * scale - logsumexp[column]);
         });
-        deltas.load(notes.deltas);
+        deltas.load(stats.deltas);
         scores.pin();
     }
 
@@ -141,21 +141,21 @@ class KeyGradientPass : public S
         d_weights.pin();
     }
 
-    BT_DEVICE void round_weights(const StageNotes &notes)
+    BT_DEVICE void round_weights(const StageStats &stats)
     {
         d_scores.pin();
-        differentiate(notes);
+        differentiate(stats);
         weights.round(scores);
         d_weights.round(d_scores);
         weights.pin();
         d_weights.pin();
     }
 
-    BT_DEVICE void finish(Results &outbox)
+    BT_DEVICE void finish(Results &staging)
     {
-        outbox.template send<0>(dv, parameters.dv, head, first);
+        staging.template send<0>(dv, parameters.dv, head, first);
         dk.scale(parameters.args.scale, parameters.args.scale);
-        outbox.template send<1>(dk, parameters.dk, head, first);
+        staging.template send<1>(dk, parameters.dk, head, first);
     }
 
   private:
@@ -164,20 +164,20 @@ class KeyGradientPass : public S
     const int first;
     int diagonal_steps; /* still to come */
     typename S::Resident keys, values;
-    ColumnNotes logsumexp, deltas;
+    ColumnStats logsumexp, deltas;
     Sums<TOKENS> scores, d_scores;
     typename S::Weights weights, d_weights;
     Sums<S::WIDTH> dk, dv;
 
-    BT_DEVICE void mask(const StageNotes &notes)
+    BT_DEVICE void mask(const StageStats &stats)
     {
         if constexpr (S::EXTRAS) {
             const int lane = threadIdx.x % WARP;
             if (!__all_sync(ALL_LANES,
-                            notes.extras[lane].window.holds_all(first, TOKENS) &&
-                                notes.extras[WARP + lane].window.holds_all(first, TOKENS)))
+                            stats.extras[lane].window.holds_all(first, TOKENS) &&
+                                stats.extras[WARP + lane].window.holds_all(first, TOKENS)))
                 scores.each([&](int i, int row, int column) {
-                    if (!notes.extras[thread_column() + column].window.holds(first +
+                    if (!stats.extras[thread_column() + column].window.holds(first +
                                                                              thread_row(row)))
                         scores[i] = -INFINITY;
                 });
@@ -190,13 +190,13 @@ class KeyGradientPass : public S
     }
 
     /* Drops weights, and turns the weights' gradients into the scores'. */
-    BT_DEVICE void differentiate(const StageNotes &notes)
+    BT_DEVICE void differentiate(const StageStats &stats)
     {
         if constexpr (S::EXTRAS) {
             const Dropout dropout(parameters.args);
             if (parameters.args.dropout.rate > 0)
                 return scores.each([&](int i, int row, int column) {
-                    const uint64_t key = notes.extras[thread_column() + column].dropout_key;
+                    const uint64_t key = stats.extras[thread_column() + column].dropout_key;
                     const float kept = dropout.factor(key, first + thread_row(row));
                     d_scores[i] = scores[i] * (d_scores[i] * kept - deltas[column]);
                     scores[i] *= kept;

@@ -1,4 +1,4 @@
-/* A warpgroup's two products, resident rows with streamed ones and weights with streamed rows. */
+/* A warpgroup's two GEMMs, resident rows with streamed ones and weights with streamed rows. */
 #ifndef BT_KERNELS_CUDA_SM90_ATTENTION_MATMULS_CUH
 #define BT_KERNELS_CUDA_SM90_ATTENTION_MATMULS_CUH
 
@@ -7,7 +7,7 @@
 namespace bt::sm90::attention
 {
 
-/* Resident rows that stay in their tile. Holding them in registers instead halves what a product
+/* Resident rows that stay in their tile. Holding them in registers instead halves what a GEMM
  * of 64 columns reads from shared memory. */
 template <typename T, int WIDTH>
 struct InPlace {
@@ -47,7 +47,7 @@ BT_DEVICE void start_mix(Sums<WIDTH> &result, const Fragments<bf16, TOKENS> &wei
 }
 
 /* wgmma cannot contract tf32 down a tile, so this one is done on return, by mma.sync. The columns
- * of each panel come out in the order that 16-byte loads give, which Parcel undoes. */
+ * of each panel come out in the order that 16-byte loads give, which StagedPanel undoes. */
 template <int WIDTH>
 BT_DEVICE void start_mix(Sums<WIDTH> &result, const Fragments<float, TOKENS> &weights,
                          const Tile<float, WIDTH> &streamed)

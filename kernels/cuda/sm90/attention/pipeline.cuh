@@ -5,7 +5,7 @@
  * steps. No sum is shared between items, so the bits never depend on timing.
  *
  * A Pass's static functions say what an item is (heads, plan, span), and fill a slot (load_slot,
- * write_notes) or a stage (load_stage, advance). */
+ * write_stats) or a stage (load_stage, advance). */
 #ifndef BT_KERNELS_CUDA_SM90_ATTENTION_PIPELINE_CUH
 #define BT_KERNELS_CUDA_SM90_ATTENTION_PIPELINE_CUH
 
@@ -52,7 +52,7 @@ BT_DEVICE void plan_items(const typename Pass::Parameters &parameters, Storage<P
             full.arrive_expecting(sizeof(typename Pass::Slot));
             Pass::load_slot(parameters, item, storage.slots[place.stage], full);
         }
-        Pass::write_notes(parameters.args, item, storage.slot_notes[place.stage]);
+        Pass::write_stats(parameters.args, item, storage.slot_stats[place.stage]);
         full.arrive();
         place.advance();
     });
@@ -79,7 +79,7 @@ BT_DEVICE void stream_steps(const typename Pass::Parameters &parameters, Storage
             Barrier &full = storage.streamed.claim(place);
             if (elect_one())
                 Pass::load_stage(parameters, head, token, storage.stages[place.stage],
-                                 storage.stage_notes[place.stage], full);
+                                 storage.stage_stats[place.stage], full);
             Pass::advance(parameters, item, head, token);
         }
     }

@@ -26,8 +26,8 @@ struct QueryPass : S {
     struct Stage {
         typename S::Rows keys, values;
     };
-    using StageNotes = Nothing;
-    using Results = Outbox<typename S::T, S::Rows::PANELS>;
+    using StageStats = Nothing;
+    using Results = EpilogueStaging<typename S::T, S::Rows::PANELS>;
 
     template <typename Parameters>
     static __host__ BT_DEVICE int heads(const Parameters &parameters)

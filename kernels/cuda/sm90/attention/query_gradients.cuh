@@ -21,7 +21,7 @@ class QueryGradientPass : public QueryPass<S>
     struct Slot {
         Rows queries[S::GROUPS], out[S::GROUPS], d_out[S::GROUPS];
     };
-    struct SlotNotes {
+    struct SlotStats {
         float logsumexp[S::ROWS];
     };
 
@@ -35,27 +35,27 @@ class QueryGradientPass : public QueryPass<S>
         }
     }
 
-    static BT_DEVICE void write_notes(const bt_attention_args &args, const Item &item,
-                                      SlotNotes &notes)
+    static BT_DEVICE void write_stats(const bt_attention_args &args, const Item &item,
+                                      SlotStats &stats)
     {
         const float *logsumexp = args.logsumexp + item.head.first_row(args);
 #pragma unroll
         for (int i = 0; i < S::ROWS; i += WARP) {
             const int row = i + threadIdx.x % WARP, query = item.first + row;
             const bool inside = query >= 0 && query < int(args.sequence);
-            notes.logsumexp[row] = inside ? __ldg(logsumexp + query) * LOG2_E : INFINITY;
+            stats.logsumexp[row] = inside ? __ldg(logsumexp + query) * LOG2_E : INFINITY;
         }
     }
 
     BT_DEVICE QueryGradientPass(const Parameters &given, const Item &item, int part,
-                                const Slot &slot, const SlotNotes &notes)
+                                const Slot &slot, const SlotStats &stats)
         : Base(given.args, item, part), parameters(given)
     {
         queries.load(slot.queries[part]);
         d_out.load(slot.d_out[part]);
         out.load(slot.out[part]);
         for (int row = 0; row < 2; row++)
-            logsumexp[row] = notes.logsumexp[part * TOKENS + thread_row(row)];
+            logsumexp[row] = stats.logsumexp[part * TOKENS + thread_row(row)];
     }
 
     BT_DEVICE void start_scoring(const typename Base::Stage &stage)
@@ -73,7 +73,7 @@ class QueryGradientPass : public QueryPass<S>
     {
         if (first_step) {
             find_deltas();
-            leave_notes();
+            leave_stats();
             __syncwarp();
             dq = {};
             dq.pin();
@@ -106,10 +106,10 @@ class QueryGradientPass : public QueryPass<S>
         Base::key += TOKENS;
     }
 
-    BT_DEVICE void finish(typename Base::Results &outbox)
+    BT_DEVICE void finish(typename Base::Results &staging)
     {
         dq.scale(args.scale, args.scale);
-        outbox.send(dq, parameters.dq, head, first);
+        staging.send(dq, parameters.dq, head, first);
     }
 
   private:
@@ -120,16 +120,16 @@ class QueryGradientPass : public QueryPass<S>
     Sums<S::WIDTH> dq;
     float logsumexp[2], deltas[2] = {};
 
-    BT_DEVICE void leave_notes()
+    BT_DEVICE void leave_stats()
     {
-        auto &notes = *parameters.notes<S::EXTRAS>(Base::index, first);
+        auto &stats = *parameters.stats<S::EXTRAS>(Base::index, first);
         const int row = threadIdx.x % QUAD, query = thread_row(row);
         if (row >= 2)
             return;
-        notes.logsumexp[notes.place_of(query)] = row == 0 ? logsumexp[0] : logsumexp[1];
-        notes.deltas[notes.place_of(query)] = row == 0 ? deltas[0] : deltas[1];
+        stats.logsumexp[stats.place_of(query)] = row == 0 ? logsumexp[0] : logsumexp[1];
+        stats.deltas[stats.place_of(query)] = row == 0 ? deltas[0] : deltas[1];
         if constexpr (S::EXTRAS)
-            notes.extras[query] = row == 0 ? Base::extras[0] : Base::extras[1];
+            stats.extras[query] = row == 0 ? Base::extras[0] : Base::extras[1];
     }
 
     BT_DEVICE void find_deltas()

@@ -54,7 +54,7 @@ BT_DEVICE int thread_column()
     return threadIdx.x % QUAD * 2;
 }
 
-/* The left operand of a product, in slices of 32 bytes a row. A slice's odd words are of the
+/* The left operand of a GEMM, in slices of 32 bytes a row. A slice's odd words are of the
  * thread's second row. */
 template <typename T, int COLUMNS>
 struct Fragments {
@@ -135,7 +135,7 @@ struct Fragments {
                  "}, " operands ";"                                                                \
                  : BT_SUMS_32(mode, 0), BT_SUMS_32(mode, 32)                                       \
                  : __VA_ARGS__, "l"(b), "n"(ADD), "n"(DOWN))
-/* A product that does not add only writes its sums, which frees their registers until then. */
+/* A GEMM that does not add only writes its sums, which frees their registers until then. */
 #define BT_WGMMA(columns, ...)                                                                     \
     do {                                                                                           \
         if constexpr (ADD)                                                                         \

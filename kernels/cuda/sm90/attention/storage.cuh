@@ -96,9 +96,9 @@ template <typename Pass>
 struct Storage {
     typename Pass::Slot slots[Pass::SLOTS];
     typename Pass::Stage stages[Pass::STAGES];
-    typename Pass::Results outboxes[Pass::WORKERS / WARP];
-    typename Pass::SlotNotes slot_notes[Pass::SLOTS];
-    typename Pass::StageNotes stage_notes[Pass::STAGES];
+    typename Pass::Results stagings[Pass::WORKERS / WARP];
+    typename Pass::SlotStats slot_stats[Pass::SLOTS];
+    typename Pass::StageStats stage_stats[Pass::STAGES];
     Item items[Pass::SLOTS];
     Channel<Pass::SLOTS> resident;
     Channel<Pass::STAGES> streamed;

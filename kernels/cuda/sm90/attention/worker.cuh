@@ -1,8 +1,8 @@
 /* A working warpgroup scores a step, weighs the scores, and mixes the step's rows into its result.
- * With narrow heads, every cycle between its products shows: hence the care over waits.
+ * With narrow heads, every cycle between its GEMMs shows: hence the care over waits.
  *
  * A Pass object lives for one item. For each step it is told, in this order, to:
- *     start_scoring   start its SCORINGS batches of products
+ *     start_scoring   start its SCORINGS batches of GEMMs
  *     prepare         do what needs no scores
  *     weigh           use the first batch
  *     round_weights   use the second, and write the operands of the mix
@@ -76,7 +76,7 @@ class Worker
         }
         const Span span = Pass::span(parameters, item, first);
         Pass pass(parameters, item, part, storage.slots[slot.stage],
-                  storage.slot_notes[slot.stage]);
+                  storage.slot_stats[slot.stage]);
         if constexpr (Pass::HELD) {
             fence_async_shared();
             storage.resident.release(slot);
@@ -91,7 +91,7 @@ class Worker
             storage.resident.release(slot);
         last_mix(pass);
         skip(item.steps - span.end);
-        pass.finish(storage.outboxes[warp]);
+        pass.finish(storage.stagings[warp]);
     }
 
     BT_DEVICE void skip(int steps)
@@ -107,35 +107,35 @@ class Worker
 
     BT_DEVICE void first_step(Pass &pass, int left)
     {
-        const auto &notes = storage.stage_notes[place.stage];
+        const auto &stats = storage.stage_stats[place.stage];
         storage.streamed.await(place);
         take_turn();
         wgmma_fence();
         pass.start_scoring(storage.stages[place.stage]);
         end_turn();
-        pass.prepare(notes, true);
+        pass.prepare(stats, true);
         const bool ready = look_ahead(left);
         wgmma_wait<Pass::SCORINGS - 1>();
-        pass.weigh(notes, true);
+        pass.weigh(stats, true);
         move_on(ready);
         if constexpr (Pass::SCORINGS > 1)
             wgmma_wait<0>();
-        pass.round_weights(notes);
+        pass.round_weights(stats);
     }
 
     BT_DEVICE void later_step(Pass &pass, int left)
     {
-        const auto &notes = storage.stage_notes[place.stage];
+        const auto &stats = storage.stage_stats[place.stage];
         const auto mixed = previous;
         take_turn();
         wgmma_fence();
         if constexpr (Pass::ORDER == Order::OVERLAPPED) {
             pass.start_scoring(storage.stages[place.stage]);
-            pass.prepare(notes, false);
+            pass.prepare(stats, false);
             const bool ready = look_ahead(left);
             mix(pass);
             wgmma_wait<Pass::SCORINGS>();
-            pass.weigh(notes, false);
+            pass.weigh(stats, false);
             move_on(ready); /* its branch also keeps ptxas from moving the wait up */
             end_mix(pass, mixed);
         } else {
@@ -147,15 +147,15 @@ class Worker
             }
             pass.start_scoring(storage.stages[place.stage]);
             end_turn();
-            pass.prepare(notes, false);
+            pass.prepare(stats, false);
             wgmma_wait<Pass::SCORINGS - 1>();
             release_mixed(pass, mixed);
-            pass.weigh(notes, false);
+            pass.weigh(stats, false);
             move_on(ready);
             if constexpr (Pass::SCORINGS > 1)
                 wgmma_wait<0>();
         }
-        pass.round_weights(notes);
+        pass.round_weights(stats);
     }
 
     BT_DEVICE void last_mix(Pass &pass)
@@ -189,7 +189,7 @@ class Worker
         storage.streamed.release(mixed);
     }
 
-    /* Called while products run, so that the next step's wait is usually one untaken branch. */
+    /* Called while GEMMs run, so that the next step's wait is usually one untaken branch. */
     BT_DEVICE bool look_ahead(int steps_left)
     {
         next = place;

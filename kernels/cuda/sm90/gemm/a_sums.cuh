@@ -1,4 +1,4 @@
-/* The sums of a along k, which multipliers take from the stages while their products run. */
+/* The sums of a along k, which multipliers take from the stages while their GEMMs run. */
 #ifndef BT_KERNELS_CUDA_SM90_GEMM_A_SUMS_CUH
 #define BT_KERNELS_CUDA_SM90_GEMM_A_SUMS_CUH
 

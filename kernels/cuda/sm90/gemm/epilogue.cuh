@@ -59,7 +59,7 @@ BT_DEVICE void put(T *to, Place place, Packed<T, N> value)
     }
 }
 
-/* Stores what a product may take the maximum of. */
+/* Stores what a GEMM may take the maximum of. */
 template <typename T, bool WATCHING>
 struct Watch {
     Magnitude<T> magnitude;

@@ -18,7 +18,7 @@ struct Drain {
 
     Shared &shared;
     uint32_t stride;
-    int rows, columns; /* from the tile's corner to the product's edges */
+    int rows, columns; /* from the tile's corner to the GEMM's edges */
     float scale;
     const uint32_t thread_row = (threadIdx.x - MULTIPLIERS * WARPGROUP) / PIECE_VECTORS;
     const uint32_t thread_vector = threadIdx.x % PIECE_VECTORS;
@@ -151,7 +151,7 @@ BT_DEVICE void finish_tile(const Problem &problem, Shared &shared, const Work &w
                 Store<T>{{}, advanced<T>(problem.slots[work.slot].sums, down * TILE)});
         }
     }
-    if (V::ACTIVATES && !V::TRIPLE && problem.shifts)
+    if (V::ACTIVATES && !V::TF32X3 && problem.shifts)
         return drain.through(Exponentiate<T>{out, advanced<float>(problem.shifts, top)});
     if (V::ACTIVATES && args.epilogue == BT_EPILOGUE_ACTIVATE)
         return swiglu ? drain.through(Swiglu<T, V::FP8>{

@@ -1,4 +1,4 @@
-/* The schedule of a grouped product, whose groups' sizes are known only on the device. */
+/* The schedule of a grouped GEMM, whose groups' sizes are known only on the device. */
 #ifndef BT_KERNELS_CUDA_SM90_GEMM_GROUPS_CUH
 #define BT_KERNELS_CUDA_SM90_GEMM_GROUPS_CUH
 
@@ -18,7 +18,7 @@ struct Strips {
 };
 
 struct Groups {
-    int count; /* 0 in a plain product */
+    int count; /* 0 in a plain GEMM */
     const int32_t *offsets;
     const Strips *strips; /* or NULL when the groups divide k */
     /* From one group to the next. */

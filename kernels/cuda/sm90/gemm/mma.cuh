@@ -1,5 +1,5 @@
 /* How a warpgroup feeds one stage to the tensor cores. There are three ways, with one interface:
- * `start` begins a block's products, and `finish` waits for the last and leaves them in `sums`. */
+ * `start` begins a block's GEMMs, and `finish` waits for the last and leaves them in `sums`. */
 #ifndef BT_KERNELS_CUDA_SM90_GEMM_MMA_CUH
 #define BT_KERNELS_CUDA_SM90_GEMM_MMA_CUH
 
@@ -47,7 +47,7 @@ BT_DEVICE Fragment load_fragment(const unsigned char *a, int step)
 
 /* The tensor cores read both operands from shared memory. */
 template <typename V>
-struct DirectProducts {
+struct DirectMma {
     float sums[V::COLUMNS / 2] = {};
 
     BT_DEVICE void start(const unsigned char *a, const Stage &stage, bool add)
@@ -70,7 +70,7 @@ struct DirectProducts {
 /* A tf32 `a` with k running down comes through registers. While one group refills them, the other
  * has the tensor cores. */
 template <typename V>
-struct RegisterProducts : DirectProducts<V> {
+struct RegisterMma : DirectMma<V> {
     BT_DEVICE void start(const unsigned char *a, const Stage &stage, bool add)
     {
         Fragment fragments[STEPS];
@@ -86,11 +86,11 @@ struct RegisterProducts : DirectProducts<V> {
     }
 };
 
-/* fp32 from three tf32 products of the operands' high and low parts. The tensor cores round their
+/* fp32 from three tf32 GEMMs of the operands' high and low parts. The tensor cores round their
  * sums towards zero. So they sum only one block, the small terms first, and the ordinary adders
  * take it from there. */
 template <typename V>
-struct TripleProducts {
+struct Tf32x3Mma {
     float sums[V::COLUMNS / 2] = {}, block_sums[V::COLUMNS / 2] = {};
 
     BT_DEVICE void start(const unsigned char *a, const Stage &stage, bool add)
@@ -133,9 +133,9 @@ struct TripleProducts {
 };
 
 template <typename V>
-using Products = std::conditional_t<
-    V::TRIPLE, TripleProducts<V>,
-    std::conditional_t<V::TF32 && !V::A_K_MAJOR, RegisterProducts<V>, DirectProducts<V>>>;
+using Mma =
+    std::conditional_t<V::TF32X3, Tf32x3Mma<V>,
+                       std::conditional_t<V::TF32 && !V::A_K_MAJOR, RegisterMma<V>, DirectMma<V>>>;
 
 } // namespace bt::sm90::gemm
 

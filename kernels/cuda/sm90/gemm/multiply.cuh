@@ -23,7 +23,7 @@ template <typename V>
 struct Multiplier {
     using Out = typename V::Out;
     static constexpr int WORDS = 2 * PIECE_VECTORS; /* a thread's share of a piece */
-    static constexpr bool HOLDS = !V::TRIPLE;       /* whether it has registers for one */
+    static constexpr bool HOLDS = !V::TF32X3;       /* whether it has registers for one */
 
     const Problem &problem;
     Shared &shared;
@@ -33,7 +33,7 @@ struct Multiplier {
     Ring<STAGES> ring = {};
     uint32_t piece_parity = 1;
     bool holding = false;
-    Products<V> products = {};
+    Mma<V> matmuls = {};
     uint32_t words[WORDS] = {};
 
     BT_DEVICE void run()
@@ -43,13 +43,13 @@ struct Multiplier {
             const Work &work = shared.works[index % AGENDA];
             ASums<V> a_sums(problem, work);
             uint32_t last_stage = multiply(blocks, a_sums);
-            /* All that does not need the sums is done while the last products run. */
+            /* All that does not need the sums is done while the last GEMMs run. */
             a_sums.finish(problem, work);
             blocks = blocks_of(index + 1);
             if (holding)
                 hand_over();
             shared.piece_empty[group].wait(piece_parity);
-            products.finish();
+            matmuls.finish();
             release(last_stage);
             if (problem.args.bias)
                 add_bias(shared.bias[index % 2]);
@@ -66,14 +66,14 @@ struct Multiplier {
         return __shfl_sync(ALL_LANES, work.end - work.begin, 0);
     }
 
-    /* Returns the stage that the last products are still reading. */
+    /* Returns the stage that the last GEMMs are still reading. */
     BT_DEVICE uint32_t multiply(int blocks, ASums<V> &a_sums)
     {
         uint32_t previous = 0;
         for (int block = 0; block < blocks; block++, ring.advance()) {
             shared.stage_full[ring.stage].wait(ring.parity);
             const Stage &stage = shared.stages[ring.stage];
-            products.start(stage.a + group * MULTIPLIER_ROWS * ROW_BYTES, stage, block > 0);
+            matmuls.start(stage.a + group * MULTIPLIER_ROWS * ROW_BYTES, stage, block > 0);
             wgmma_wait<1>();
             if (block > 0)
                 release(previous);
@@ -99,8 +99,8 @@ struct Multiplier {
         BT_UNROLL
         for (int pair = 0; pair < V::COLUMNS / 4; pair++) {
             float2 bias = reinterpret_cast<const float2 *>(biases)[pair / 2 * 4 + lane % 4];
-            products.sums[2 * pair] = fmaf(products.sums[2 * pair], scale, bias.x);
-            products.sums[2 * pair + 1] = fmaf(products.sums[2 * pair + 1], scale, bias.y);
+            matmuls.sums[2 * pair] = fmaf(matmuls.sums[2 * pair], scale, bias.x);
+            matmuls.sums[2 * pair + 1] = fmaf(matmuls.sums[2 * pair + 1], scale, bias.y);
         }
     }
 
@@ -123,7 +123,7 @@ struct Multiplier {
         BT_UNROLL
         for (int i = 0; i < PAIRS; i++) {
             int pair = piece * PAIRS + i;
-            float2 r = {products.sums[2 * pair], products.sums[2 * pair + 1]};
+            float2 r = {matmuls.sums[2 * pair], matmuls.sums[2 * pair + 1]};
             if constexpr (std::is_same_v<Out, bf16>) {
                 words[i] = pack_bf16(r.x, r.y);
             } else {

@@ -1,5 +1,5 @@
 /* A copy of an fp32 `b` in the workspace, as the tensor cores need it: k-major, and for a triple
- * product in high and low parts. Each BLOCK_ROWS high rows are then followed by their low ones. */
+ * GEMM in high and low parts. Each BLOCK_ROWS high rows are then followed by their low ones. */
 #ifndef BT_KERNELS_CUDA_SM90_GEMM_PREPARE_CUH
 #define BT_KERNELS_CUDA_SM90_GEMM_PREPARE_CUH
 
@@ -13,7 +13,7 @@ namespace bt::sm90::gemm
 constexpr int SQUARE = 64, SQUARE_DEPTH = 4;
 
 /* A block moves a square through shared memory. */
-static __global__ void prepare_kernel(bt_gemm_operand b, int n, int k, bool triple, float *copy,
+static __global__ void prepare_kernel(bt_gemm_operand b, int n, int k, bool tf32x3, float *copy,
                                       int64_t stride)
 {
     __shared__ float square[SQUARE][SQUARE + 1];
@@ -33,12 +33,12 @@ static __global__ void prepare_kernel(bt_gemm_operand b, int n, int k, bool trip
     __syncthreads();
     if (left + x >= k)
         return;
-    copy += (triple ? top + top / BLOCK_ROWS * BLOCK_ROWS : top) * stride + left + x;
+    copy += (tf32x3 ? top + top / BLOCK_ROWS * BLOCK_ROWS : top) * stride + left + x;
     BT_UNROLL
     for (int i = 0; i < SQUARE; i += SQUARE_DEPTH) {
         int y = i + threadIdx.y;
         float value = b.k_major ? square[y][x] : square[x][y];
-        if (triple)
+        if (tf32x3)
             copy[(BLOCK_ROWS + y) * stride] = split_off_low(value);
         copy[y * stride] = value;
     }

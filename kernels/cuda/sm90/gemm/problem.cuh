@@ -1,4 +1,4 @@
-/* What the warps of the product kernel share: its arguments, and its shared memory. */
+/* What the warps of the GEMM kernel share: its arguments, and its shared memory. */
 #ifndef BT_KERNELS_CUDA_SM90_GEMM_PROBLEM_CUH
 #define BT_KERNELS_CUDA_SM90_GEMM_PROBLEM_CUH
 
@@ -16,14 +16,14 @@ namespace bt::sm90::gemm
 using e4m3 = __nv_fp8_e4m3;
 
 /* One instance of the kernel. */
-template <typename In_, typename Out_, bool A_K_MAJOR_, bool B_K_MAJOR_, bool TRIPLE_ = false>
+template <typename In_, typename Out_, bool A_K_MAJOR_, bool B_K_MAJOR_, bool TF32X3_ = false>
 struct Variant {
     using In = In_;
     using Out = Out_;
     static constexpr bool A_K_MAJOR = A_K_MAJOR_, B_K_MAJOR = B_K_MAJOR_;
     static constexpr bool TF32 = std::is_same_v<In, float>, FP8 = sizeof(In) == 1;
-    static constexpr bool TRIPLE = TRIPLE_; /* fp32's accuracy from three tf32 products */
-    static constexpr int COLUMNS = tile_columns(TRIPLE);
+    static constexpr bool TF32X3 = TF32X3_; /* fp32's accuracy from three tf32 GEMMs */
+    static constexpr int COLUMNS = tile_columns(TF32X3);
     static constexpr bool MAY_SPLIT = std::is_same_v<Out, float>;
     /* Only the layouts that meet these epilogues in training carry their code. */
     static constexpr bool FUSES = FP8 ? std::is_same_v<Out, bf16> : A_K_MAJOR;
@@ -32,7 +32,7 @@ struct Variant {
     static constexpr bool SUMS_A = !FP8 && (!A_K_MAJOR || DIFFERENTIATES);
     static constexpr int BLOCK_K = ROW_BYTES / sizeof(In);
     /* Two multipliers and the third warpgroup share 504 registers a lane. */
-    static constexpr int MULTIPLIER_REGISTERS = !A_K_MAJOR ? 208 : TRIPLE ? 200 : 192;
+    static constexpr int MULTIPLIER_REGISTERS = !A_K_MAJOR ? 208 : TF32X3 ? 200 : 192;
     static constexpr int FINISHER_REGISTERS = 504 - 2 * MULTIPLIER_REGISTERS;
 };
 

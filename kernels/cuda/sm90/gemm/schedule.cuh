@@ -1,6 +1,6 @@
-/* Which cluster computes which part of a product. It follows from the sizes alone.
+/* Which cluster computes which part of a GEMM. It follows from the sizes alone.
  *
- * The clusters take whole tiles in waves. The tiles of a last, thin wave may instead be split
+ * The clusters take whole tiles in waves. The tiles of a last, skinny wave may instead be split
  * along k. Each then gets `slices` clusters that share its first `sliced_blocks`, and the spare
  * clusters divide all that remains evenly. So every cluster is busy to the end, and most of them
  * pass through k in step, which lets the cache serve their common operands. Each part of a split
@@ -16,10 +16,10 @@ namespace bt::sm90::gemm
 /* Each block of a cluster has half of its tile's rows. */
 constexpr int TILE = 256, CLUSTER = 2, BLOCK_ROWS = TILE / CLUSTER;
 
-/* In a triple product, the high and low parts of half as many columns fill b's room. */
-constexpr int tile_columns(bool triple)
+/* In a triple GEMM, the high and low parts of half as many columns fill b's room. */
+constexpr int tile_columns(bool tf32x3)
 {
-    return triple ? TILE / 2 : TILE;
+    return tf32x3 ? TILE / 2 : TILE;
 }
 
 /* Keeps the schedule, and the places in a tile, within 32 bits. */
@@ -41,7 +41,7 @@ struct Work {
 
 struct Schedule {
     int clusters;
-    int rows;    /* of the product */
+    int rows;    /* of the GEMM */
     int columns; /* of a tile */
     int tiles_down, tiles_across, blocks;
     int band; /* rows of tiles that sweep across together, sharing their columns of b */
