@@ -2,6 +2,7 @@
 #include <stdio.h>
 
 #include "base/clock.h"
+#include "base/log.h"
 #include "data/dataset.h"
 
 enum { SEQUENCE = 1024, ROUNDS = 5, ROUND_SAMPLES = 50000 };

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/log.h"
 #include "blutrain/nn.h"
 #include "graph/autodiff.h"
 #include "passes/compile.h"

@@ -40,4 +40,42 @@ for part in kernels framework/* proto coordinator worker; do
         fi
     done < <(grep -rnoP '^#include "\w+(?=/)' "$part")
 done
+
+# Within these parts, a folder may include only those before it. The part's own files come first,
+# but for its main.c, which may include any.
+declare -A order=(
+    [coordinator]="job launchers supervisor web daemon cli"
+    [worker]="serve rank tools"
+)
+
+for part in "${!order[@]}"; do
+    for folder in "$part"/*/; do
+        if [[ " ${order[$part]} " != *" $(basename "$folder") "* ]]; then
+            echo "$folder is not listed in $0" >&2
+            status=1
+        fi
+    done
+    while IFS=: read -r file line included; do
+        inner=${file#*/}
+        before=" ${order[$part]} "
+        [[ $inner == */* ]] && before="${before%% "${inner%%/*}" *} ${inner%%/*} " || before=""
+        if [[ $inner != main.c && $before != *" ${included##*/} "* ]]; then
+            echo "$file:$line: ${file%/*} may not include ${included#*\"}/" >&2
+            status=1
+        fi
+    done < <(grep -rnoP "^#include \"$part/\w+(?=/)" "$part")
+done
+
+# No files include one another in a circle. A source and its header count as one module.
+module_edges() {
+    grep -rHoP '^#include "\K[^"]+' --include='*.[ch]' --include='*.cu' --include='*.cuh' \
+        kernels framework proto coordinator worker |
+        sed -E 's#^framework/(include/)?##; s#\.\w+:# #; s#\.\w+$##'
+}
+
+if ! circles=$(module_edges | tsort 2>&1 >/dev/null); then
+    sed -E 's/.*contains a loop:/these include one another in a circle:/; s/^tsort: /  /' \
+        <<<"$circles" >&2
+    status=1
+fi
 exit $status

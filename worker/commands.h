@@ -4,6 +4,7 @@
 
 #include "base/flags.h"
 #include "base/json.h"
+#include "base/log.h"
 
 int bt_train_command(char **arguments);
 int bt_preflight_command(char **arguments);

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/log.h"
 #include "base/output.h"
 #include "coordinator/job/process.h"
 #include "spec/spelling.h"

@@ -8,6 +8,7 @@
 #include "base/log.h"
 #include "base/nfs.h"
 #include "coordinator/cli/follow.h"
+#include "coordinator/cli/send.h"
 #include "coordinator/cli/submission.h"
 
 /* It trains on its own text. The site's defaults give the partition, the GPUs and the rest. */

@@ -1,22 +1,16 @@
 #include "coordinator/cli/submission.h"
 
 #include <fcntl.h>
-#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include "base/output.h"
-#include "coordinator/cli/client.h"
-#include "coordinator/cli/plan.h"
 #include "coordinator/cli/probe.h"
-#include "coordinator/cli/remote_client.h"
 #include "coordinator/cli/secrets.h"
 #include "coordinator/job/progress.h"
-#include "coordinator/launchers/ranks.h"
 #include "coordinator/launchers/slurm/commands.h"
-#include "coordinator/launchers/slurm/request.h"
 #include "coordinator/launchers/slurm/script.h"
 #include "spec/secrets.h"
 
@@ -120,17 +114,6 @@ bt_status bt_draft_check_resources(const bt_draft *draft, bt_error *err)
         ->admit(&(Bt__Job)BT__JOB__INIT, draft->spec, &draft->message, err);
 }
 
-bt_status bt_draft_send(bt_draft *draft, bt_error *err)
-{
-    bool is_guest;
-    BT_TRY(err, bt_client_is_guest(&is_guest, err));
-    BT_TRY(err, is_guest ? bt_guest_submit(draft, err)
-                         : bt_client_call_for_job(&BT_REQUEST(SUBMIT, .submit = &draft->message),
-                                                  &draft->job, err));
-    bt_secrets_save(draft->spec);
-    return BT_OK;
-}
-
 void bt_draft_release(bt_draft *draft)
 {
     bt_spec_destroy(draft->spec);
@@ -140,68 +123,4 @@ void bt_draft_release(bt_draft *draft)
     json_decref(draft->plan);
     json_decref(draft->plan_text);
     bt_message_free(draft->job);
-}
-
-typedef struct {
-    Bt__Job job;
-    bt_strings command;
-    char *script; /* under Slurm */
-} rehearsal;
-
-static bt_status rehearse(const bt_draft *draft, rehearsal *r, bt_error *err)
-{
-    const bt_spec *spec = draft->spec;
-    const bt_launcher *launcher = bt_launcher_named(draft->message.launcher);
-    BT_TRY(err, launcher->admit(&r->job, spec, &draft->message, err));
-    if (launcher != &bt_slurm_launcher) {
-        bt_ranks_command(&r->command, spec->resources.ranks, "SPEC");
-        return BT_OK;
-    }
-    bt_strings_add(&r->command, "sbatch");
-    for (size_t i = 0; i < spec->resources.sbatch_args.count; i++)
-        bt_strings_add(&r->command, "%s", spec->resources.sbatch_args.items[i]);
-    bt_strings_add(&r->command, "SCRIPT");
-    bt_slurm_request request;
-    bt_slurm_request_make(&request, spec, draft->plan);
-    return bt_slurm_script(&request.spec, "JOB_FOLDER", &r->script, err);
-}
-
-static json_t *rehearsal_to_json(const bt_draft *draft, const rehearsal *r)
-{
-    json_t *words = json_array();
-    BT_EACH(word, r->command.list)
-        json_array_append_new(words, json_string(*word));
-    return json_pack("{ss ss ss sI sI sI so ss? ss sO?}", "name", draft->spec->name, "output",
-                     draft->spec->output, "launcher", draft->message.launcher, "ranks",
-                     (json_int_t)r->job.ranks, "cores", (json_int_t)r->job.cores, "gpu_count",
-                     (json_int_t)r->job.gpu_count, "command", words, "script", r->script, "spec",
-                     draft->spec_text, "plan", draft->plan);
-}
-
-static void print_rehearsal(const bt_draft *draft, const rehearsal *r)
-{
-    bt_plan_print(draft);
-    printf("# launcher: %s\n", draft->message.launcher);
-    if (!r->script)
-        printf("# cores: %" PRId64 "\n# GPUs: %" PRId64 "\n", r->job.cores, r->job.gpu_count);
-    printf("# command:");
-    BT_EACH(word, r->command.list)
-        printf(" %s", bt_printable(*word).text);
-    printf("\n%s%s", draft->spec_text, r->script ? "\n--- the batch script ---\n" : "");
-    for (char *rest, *line = r->script ? strtok_r(r->script, "\n", &rest) : NULL; line;
-         line = strtok_r(NULL, "\n", &rest))
-        puts(bt_printable(line).text);
-}
-
-bt_status bt_draft_rehearse(const bt_draft *draft, json_t *json, bt_error *err)
-{
-    rehearsal r = {.job = BT__JOB__INIT};
-    bt_status status = rehearse(draft, &r, err);
-    if (status == BT_OK && json)
-        json_array_append_new(json, rehearsal_to_json(draft, &r));
-    else if (status == BT_OK)
-        print_rehearsal(draft, &r);
-    bt_strings_clear(&r.command);
-    free(r.script);
-    return status;
 }

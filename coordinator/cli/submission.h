@@ -3,6 +3,7 @@
 #define BT_COORDINATOR_CLI_SUBMISSION_H
 
 #include "base/flags.h"
+#include "coordinator/job/job_folder.h"
 #include "coordinator/launchers/launcher.h"
 
 /* Start it as {0}. It must not move once it is loaded. */
@@ -25,10 +26,6 @@ bt_status bt_draft_load(bt_draft *draft, const char *path, const bt_words *overr
 /* Refuses what the launcher would, without asking the coordinator. */
 bt_status bt_draft_check_resources(const bt_draft *draft, bt_error *err);
 
-bt_status bt_draft_send(bt_draft *draft, bt_error *err);
 void bt_draft_release(bt_draft *draft);
-
-/* Shows what would run. With `json` it appends to that list instead of printing. */
-bt_status bt_draft_rehearse(const bt_draft *draft, json_t *json, bt_error *err);
 
 #endif

@@ -7,9 +7,11 @@
 #include "base/log.h"
 #include "base/output.h"
 #include "coordinator/cli/client.h"
+#include "coordinator/cli/dry_run.h"
 #include "coordinator/cli/follow.h"
 #include "coordinator/cli/plan.h"
 #include "coordinator/cli/preflight.h"
+#include "coordinator/cli/send.h"
 #include "coordinator/cli/sweep.h"
 
 typedef struct {
@@ -22,7 +24,7 @@ typedef struct {
 static bt_status send_drafts(const submitting *s, bt_error *err)
 {
     for (size_t i = 0; i < s->count && s->call->dry_run; i++)
-        BT_TRY(err, bt_draft_rehearse(&s->drafts[i], s->json, err));
+        BT_TRY(err, bt_dry_run(&s->drafts[i], s->json, err));
     if (s->call->dry_run)
         return BT_OK;
     BT_TRY(err,

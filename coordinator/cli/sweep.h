@@ -15,7 +15,4 @@ bt_status bt_sweep_load(const bt_invocation *call, const char *path, size_t inde
 /* Refuses two jobs with the same run folder. */
 bt_status bt_sweep_check_outputs(const bt_draft *drafts, size_t count, bt_error *err);
 
-/* Queues all of the jobs, or leaves none active. */
-bt_status bt_sweep_send(bt_draft *drafts, size_t count, bt_error *err);
-
 #endif

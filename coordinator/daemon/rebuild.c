@@ -10,6 +10,7 @@
 
 #include "base/log.h"
 #include "base/private.h"
+#include "coordinator/job/job_folder.h"
 #include "coordinator/job/progress.h"
 #include "coordinator/launchers/launcher.h"
 #include "spec/secrets.h"

@@ -4,18 +4,26 @@
 
 #include "base/clock.h"
 #include "base/log.h"
+#include "coordinator/daemon/local_jobs.h"
 #include "coordinator/daemon/reserve.h"
+#include "coordinator/daemon/slurm_jobs.h"
 #include "coordinator/launchers/launcher.h"
 
 enum { RETRY_SECONDS = 5 };
+
+static bt_status advance(bt_ledger *ledger, bt_active_job *job, bt_error *err)
+{
+    return bt_launcher_named(job->record->launcher) == &bt_slurm_launcher
+               ? bt_slurm_job_advance(ledger, job, err)
+               : bt_local_job_advance(ledger, job, err);
+}
 
 void bt_scheduler_advance(bt_ledger *ledger)
 {
     double now = bt_clock_seconds();
     bt_error err = {0};
     BT_EACH(job, ledger->queue) {
-        if (now < job->look_at ||
-            bt_launcher_named(job->record->launcher)->advance(ledger, job, &err) == BT_OK)
+        if (now < job->look_at || advance(ledger, job, &err) == BT_OK)
             continue;
         /* Its wish may lack room for its file. */
         if (job->record->wanted_state != BT__STATE__RUNNING)

@@ -6,7 +6,6 @@
 #include "base/clock.h"
 #include "base/nfs.h"
 #include "coordinator/job/progress.h"
-#include "coordinator/launchers/slurm/programs.h"
 
 enum { QUIET_SECONDS = 10 }; /* without a report, after which the run folder is read instead */
 

@@ -11,10 +11,7 @@
 #include "coordinator/job/home.h"
 
 static const char PAUSE[] = "pause", CANCEL[] = "cancel", STANDING[] = "standing";
-static const char SLURM_ID[] = "slurm-id", LOCK[] = "lock";
-
-static const char NAME_CHARACTERS[] =
-    "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789_.-";
+static const char LOCK[] = "lock";
 
 static bt_path file_in(const char *folder, const char *name)
 {
@@ -34,10 +31,11 @@ bt_path bt_job_log_path(const char *folder)
 static bt_status prepare(const char *folder, const Bt__Submission *submission, bool is_durable,
                          bt_error *err)
 {
-    static const char *const outdated[] = {PAUSE, CANCEL, STANDING, SLURM_ID};
+    static const char *const outdated[] = {PAUSE, CANCEL, STANDING};
     BT_TRY(err, bt_private_folder_create(folder, err));
     for (size_t i = 0; i < BT_COUNT(outdated); i++)
         unlink(file_in(folder, outdated[i]).text);
+    bt_slurm_id_forget(folder);
     return bt_private_file_replace(bt_job_spec_path(folder).text, submission->spec,
                                    strlen(submission->spec), is_durable, err);
 }
@@ -104,48 +102,6 @@ int64_t bt_latest_attempt(const char *folder, int64_t known)
     while (bt_attempt_is_superseded((bt_attempt){folder, known}))
         known++;
     return known;
-}
-
-bt_slurm_id bt_slurm_id_of(const char *text)
-{
-    bt_slurm_id id = {""};
-    size_t length = text ? strspn(text, "0123456789_") : 0;
-    size_t cluster = length && text[length] == ';' ? strspn(text + length + 1, NAME_CHARACTERS) : 0;
-    if (length)
-        memcpy(id.text, text, BT_MIN(length + (cluster ? 1 + cluster : 0), sizeof id.text - 1));
-    return id;
-}
-
-/* The id is the target of a symbolic link, which is made whole and only once, on NFS too. */
-bt_slurm_id bt_slurm_id_read(const char *folder)
-{
-    bt_slurm_id id = {""};
-    bt_nfs_revalidate(folder);
-    return readlink(file_in(folder, SLURM_ID).text, id.text, sizeof id.text - 1) > 0
-               ? id
-               : (bt_slurm_id){""};
-}
-
-void bt_slurm_id_forget(const char *folder)
-{
-    unlink(file_in(folder, SLURM_ID).text);
-}
-
-/* sbatch names the cluster, and a job's own environment does not. */
-static bool is_same_job(bt_slurm_id a, bt_slurm_id b)
-{
-    size_t length = strcspn(a.text, ";");
-    return length == strcspn(b.text, ";") && strncmp(a.text, b.text, length) == 0;
-}
-
-bool bt_slurm_id_claim(const char *folder, bt_slurm_id id, bt_slurm_id predecessor)
-{
-    bt_path path = file_in(folder, SLURM_ID), draft = bt_path_format("%s.%s", path.text, id.text);
-    if (symlink(id.text, path.text) != 0 && *predecessor.text &&
-        is_same_job(bt_slurm_id_read(folder), predecessor) &&
-        (symlink(id.text, draft.text) == 0 || errno == EEXIST))
-        rename(draft.text, path.text);
-    return is_same_job(bt_slurm_id_read(folder), id);
 }
 
 static bt_status start_with_lock(const char *folder, const char *role,

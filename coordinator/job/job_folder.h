@@ -12,6 +12,7 @@
 
 #include "coordinator/job/job.h"
 #include "coordinator/job/process.h"
+#include "coordinator/job/slurm_id.h"
 #include "proto/attempt.h"
 
 bt_path bt_job_spec_path(const char *folder);
@@ -40,17 +41,11 @@ bt_status bt_standing_write(const char *folder, const Bt__Standing *standing, bt
 /* The number of the job's latest attempt, given that of some earlier one. */
 int64_t bt_latest_attempt(const char *folder, int64_t known);
 
-typedef struct {
-    char text[128]; /* "812", "812_3" in an array, "812;CLUSTER" among several; empty for none */
-} bt_slurm_id;
-
-bt_slurm_id bt_slurm_id_of(const char *text); /* takes the id that the text starts with */
-bt_slurm_id bt_slurm_id_read(const char *folder);
-void bt_slurm_id_forget(const char *folder);
-
-/* Gives the job to `id` if it belongs to none, or to `predecessor`. However often sbatch has run,
- * it is therefore true for one Slurm job alone. */
-bool bt_slurm_id_claim(const char *folder, bt_slurm_id id, bt_slurm_id predecessor);
+/* The roles of a job's helper processes. */
+#define BT_SUPERVISE_HERE "--supervise"
+#define BT_SUPERVISE_IN_SLURM "--supervise-in-slurm"
+#define BT_SUBMIT_TO_SLURM "--sbatch"
+#define BT_READMIT_SUSPECTS "--readmit"
 
 /* Starts `bt-coordinator ROLE FOLDER`, which holds the folder's lock and writes to its log. */
 bt_status bt_job_helper_start(const char *folder, const char *role, const bt_strings *environment,

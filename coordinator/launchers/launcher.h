@@ -1,9 +1,8 @@
-/* What finds room for a job and starts its supervisor. No call may wait, for the job or for Slurm.
- */
+/* The two ways to run a job: on the coordinator's machine, or under Slurm. */
 #ifndef BT_COORDINATOR_LAUNCHERS_LAUNCHER_H
 #define BT_COORDINATOR_LAUNCHERS_LAUNCHER_H
 
-#include "coordinator/daemon/job_table.h"
+#include "coordinator/job/job.h"
 #include "spec/spec.h"
 
 typedef struct {
@@ -14,8 +13,6 @@ typedef struct {
     bt_status (*admit)(Bt__Job *job, const bt_spec *spec, const Bt__Submission *submission,
                        bt_error *err);
 
-    /* Brings the job's record up to date, and takes the next step that is due. */
-    bt_status (*advance)(bt_ledger *ledger, bt_active_job *job, bt_error *err);
 } bt_launcher;
 
 extern const bt_launcher bt_local_launcher, bt_slurm_launcher;

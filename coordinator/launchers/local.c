@@ -1,14 +1,8 @@
-/* Runs jobs on the coordinator's machine, each on cores or GPUs of its own, first come first. */
+#include "coordinator/launchers/local.h"
+
 #include <inttypes.h>
 #include <sched.h>
 #include <string.h>
-
-#include "coordinator/launchers/launcher.h"
-#include "coordinator/supervisor/supervisor.h"
-
-enum { FUTILE_STARTS_MAX = 3 };
-
-static const char VISIBLE_GPUS[] = "CUDA_VISIBLE_DEVICES";
 
 static int64_t machine_cores(void)
 {
@@ -24,8 +18,8 @@ static bool shares_gpus(const Bt__Submission *submission)
     return false;
 }
 
-static bt_status admit(Bt__Job *job, const bt_spec *spec, const Bt__Submission *submission,
-                       bt_error *err)
+bt_status bt_local_admit(Bt__Job *job, const bt_spec *spec, const Bt__Submission *submission,
+                         bt_error *err)
 {
     const bt_spec_resources *resources = &spec->resources;
     int64_t seen = (int64_t)submission->n_gpus;
@@ -98,7 +92,7 @@ static bool hold(Bt__Job *record, bt_path reason)
     return false;
 }
 
-static bool place(bt_active_job *job, const bt_queue *queue)
+bool bt_local_place(bt_active_job *job, const bt_queue *queue)
 {
     Bt__Job *record = job->record;
     const Bt__Job *rival = rival_ahead(job, queue);
@@ -119,44 +113,3 @@ static bool place(bt_active_job *job, const bt_queue *queue)
     bt_job_set_text(&record->gpus, gpus.text);
     return true;
 }
-
-/* The move is stored first, so that no coordinator gives the same GPUs to another job. */
-static bt_status start(bt_ledger *ledger, bt_active_job *job, bt_error *err)
-{
-    Bt__Job *record = job->record;
-    bt_job_set_text(&record->reason, "");
-    BT_TRY(err, bt_ledger_move(ledger, record, BT__STATE__RUNNING, err));
-    job->futile_starts++;
-    bt_strings environment = {0};
-    if (record->gpu_count)
-        bt_strings_add(&environment, "%s=%s", VISIBLE_GPUS, record->gpus);
-    if (bt_active_job_start_helper(job, BT_SUPERVISE_HERE, &environment, err) == BT_OK)
-        return BT_OK;
-    return bt_ledger_settle(ledger, job, BT__STATE__FAILED, BT_EXIT_FAILED, err->message, err);
-}
-
-/* The job's processes are gone. Without a last word, they were killed or the machine restarted. */
-static bt_status outlive(bt_ledger *ledger, bt_active_job *job, bt_error *err)
-{
-    if (bt_active_job_has_ended(job))
-        return bt_ledger_accept_ending(ledger, job, err);
-    if (job->futile_starts < FUTILE_STARTS_MAX)
-        return bt_ledger_move(ledger, job->record, BT__STATE__QUEUED, err);
-    return bt_ledger_settle(ledger, job, BT__STATE__FAILED, BT_EXIT_FAILED,
-                            "its supervisor cannot start; see `bt logs`", err);
-}
-
-static bt_status advance(bt_ledger *ledger, bt_active_job *job, bt_error *err)
-{
-    const Bt__Job *record = job->record;
-    if (record->state == BT__STATE__QUEUED && record->wanted_state != BT__STATE__RUNNING)
-        return bt_ledger_grant_wish(ledger, job, err);
-    if (record->state == BT__STATE__QUEUED)
-        return place(job, &ledger->queue) ? start(ledger, job, err) : BT_OK;
-    /* The lock comes first: once it is free, nothing in the folder changes. */
-    bool is_alive = bt_job_helper_is_alive(record->folder);
-    bt_active_job_refresh(job);
-    return is_alive ? bt_active_job_pass_on_wish(job, err) : outlive(ledger, job, err);
-}
-
-const bt_launcher bt_local_launcher = {"local", .admit = admit, .advance = advance};

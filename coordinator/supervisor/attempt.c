@@ -1,4 +1,5 @@
-/* One attempt, from starting its ranks to the verdict on it. */
+#include "coordinator/supervisor/attempt.h"
+
 #include <inttypes.h>
 #include <math.h>
 #include <signal.h>
@@ -11,7 +12,6 @@
 #include "coordinator/job/attempts.h"
 #include "coordinator/launchers/ranks.h"
 #include "coordinator/launchers/slurm/excluded_nodes.h"
-#include "coordinator/supervisor/supervision.h"
 
 enum {
     CANCEL_GRACE_SECONDS = 30, /* then the ranks are killed; a pause may take its time */

@@ -13,7 +13,7 @@
 #include "coordinator/job/progress.h"
 #include "coordinator/launchers/ranks.h"
 #include "coordinator/launchers/slurm/excluded_nodes.h"
-#include "coordinator/supervisor/supervision.h"
+#include "coordinator/supervisor/attempt.h"
 
 enum { BACK_OFF_FACTOR = 4, BACK_OFF_SECONDS_MAX = 300 };
 enum { NODE_PATIENCE_SECONDS = 450, NODE_PROBE_SECONDS = 5 }; /* SlurmdTimeout is 300 by default */

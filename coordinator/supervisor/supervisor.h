@@ -6,10 +6,6 @@
 
 #include <stdbool.h>
 
-/* The flags of bt-coordinator that make it one. A job's folder follows. */
-#define BT_SUPERVISE_HERE "--supervise"
-#define BT_SUPERVISE_IN_SLURM "--supervise-in-slurm"
-
 /* Returns the exit status. */
 int bt_supervise(const char *folder, bool in_slurm);
 

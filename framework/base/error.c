@@ -1,10 +1,7 @@
 #include "base/error.h"
 
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
-
-#include "base/log.h"
 
 void bt_error_set_list(bt_error *err, bt_status status, const char *format, va_list arguments)
 {
@@ -47,15 +44,6 @@ bt_status bt_error_prefix(bt_error *err, const char *format, ...)
     joined[BT_ERROR_MESSAGE_MAX - 1] = '\0';
     memcpy(err->message, joined, strlen(joined) + 1);
     return err->status;
-}
-
-int bt_error_report(const bt_error *err)
-{
-    bt_log(BT_LOG_ERROR, "%s", err->message);
-    if (getenv("BT_TRACE"))
-        for (int i = 0; i < err->frame_count; i++)
-            bt_log(BT_LOG_INFO, "    at %s:%d", err->frames[i].file, err->frames[i].line);
-    return bt_exit_status(err->status);
 }
 
 int bt_exit_status(bt_status status)

@@ -30,9 +30,6 @@ bt_status bt_error_trace(bt_error *err, const char *file, int line);
 /* Puts "CONTEXT: " before the message and returns the error's status. */
 bt_status bt_error_prefix(bt_error *err, const char *format, ...) BT_PRINTF(2);
 
-/* Logs the message, with its frames if BT_TRACE is set, and returns the exit status for it. */
-int bt_error_report(const bt_error *err);
-
 enum { BT_EXIT_DONE = 0, BT_EXIT_FAILED = 1, BT_EXIT_BAD_INPUT = 2, BT_EXIT_STOPPED = 75 };
 
 int bt_exit_status(bt_status status);

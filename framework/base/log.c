@@ -2,6 +2,7 @@
 
 #include <stdbool.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <sys/ioctl.h>
 #include <time.h>
 #include <unistd.h>
@@ -90,4 +91,13 @@ void bt_log_progress(double fraction, const char *format, ...)
     else
         fprintf(stderr, "%s\n", line);
     append_to_copy("", line);
+}
+
+int bt_error_report(const bt_error *err)
+{
+    bt_log(BT_LOG_ERROR, "%s", err->message);
+    if (getenv("BT_TRACE"))
+        for (int i = 0; i < err->frame_count; i++)
+            bt_log(BT_LOG_INFO, "    at %s:%d", err->frames[i].file, err->frames[i].line);
+    return bt_exit_status(err->status);
 }

@@ -8,6 +8,9 @@ typedef enum { BT_LOG_INFO, BT_LOG_WARNING, BT_LOG_ERROR } bt_log_level;
 
 void bt_log(bt_log_level level, const char *format, ...) BT_PRINTF(2);
 
+/* Logs an error, with its frames if BT_TRACE is set, and returns the exit status for it. */
+int bt_error_report(const bt_error *err);
+
 /* Drops lines below `level`, as every rank but the first does. */
 void bt_log_set_threshold(bt_log_level level);
 

@@ -3,9 +3,9 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <libgen.h>
+#include <limits.h>
+#include <stdio.h>
 #include <unistd.h>
-
-#include "base/files.h"
 
 /* Close-to-open consistency: opening a folder fetches its attributes, and if they have changed the
  * client drops the names that it has cached. See nfs(5). */
@@ -19,8 +19,9 @@ void bt_nfs_revalidate(const char *folder)
 
 void bt_nfs_revalidate_parent(const char *path)
 {
-    bt_path copy = bt_path_format("%s", path);
-    bt_nfs_revalidate(dirname(copy.text));
+    char copy[PATH_MAX];
+    snprintf(copy, sizeof copy, "%s", path);
+    bt_nfs_revalidate(dirname(copy));
     int saved = errno;
     (void)!link("/", path); /* fails, after a lookup that FUSE too does not answer from its cache */
     errno = saved;

@@ -1,4 +1,5 @@
 #include "base/output.h"
+#include "base/log.h"
 
 #include <stdio.h>
 #include <stdlib.h>

@@ -1,5 +1,5 @@
-/* A request for completions, from its submission to its last event. While it has nothing to send,
- * its connection is suspended. */
+#include "worker/serve/http_request.h"
+
 #include <poll.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -7,7 +7,6 @@
 #include <sys/random.h>
 
 #include "base/clock.h"
-#include "worker/serve/server.h"
 
 enum { USUAL_MAX_TOKENS = 16, EVENT_BLOCK_BYTES = 4096, DIGITS = 9 };
 enum { UPLOADS_BYTES_MAX = 64 << 20 };

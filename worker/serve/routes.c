@@ -1,9 +1,10 @@
-/* The daemon: who may ask, how much, and at which paths. */
+#include "worker/serve/routes.h"
+
 #include <stdlib.h>
 #include <string.h>
 
 #include "proto/prometheus.h"
-#include "worker/serve/server.h"
+#include "worker/serve/http_request.h"
 
 enum { BODY_MIB = 8, IDLE_SECONDS = 120, SPARE_CONNECTIONS = 1024, SPARE_FILES = 16 };
 

@@ -37,9 +37,7 @@ bt_status bt_slurm_submit(const bt_sbatch *request, bt_error *err);
 /* Moves to the folder that the job was submitted in, and gives its spec to the caller. */
 bt_status bt_slurm_enter_job(const char *folder, bt_spec **spec, bt_error *err);
 
-/* The flag of bt-coordinator that makes it submit the job whose folder follows, and record a
- * failure in its standing. */
-#define BT_SUBMIT_TO_SLURM "--sbatch"
+/* Submits the job of a folder, and records a failure in its status file. */
 bt_status bt_slurm_submit_folder(const char *folder, bt_error *err);
 
 #endif

@@ -16,9 +16,7 @@ int bt_nodes_count_in(const char *list, const char *node);
 bt_path bt_suspects_exclusion(const char *folder, const bt_spec *spec, const Bt__Standing *standing,
                               bool *avoids);
 
-/* The flag of bt-coordinator that makes it lift the exclusion of the pending job whose folder
- * follows, if other nodes have failed since. */
-#define BT_READMIT_SUSPECTS "--readmit"
+/* Lifts the exclusion from a folder's pending job, if too few other nodes are now up. */
 bt_status bt_suspects_readmit(const char *folder, bt_error *err);
 
 #endif

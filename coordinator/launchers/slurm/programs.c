@@ -4,24 +4,6 @@
 #include <string.h>
 #include <unistd.h>
 
-bt_slurm_id bt_slurm_id_number(bt_slurm_id id)
-{
-    id.text[strcspn(id.text, ";")] = '\0';
-    return id;
-}
-
-const char *bt_slurm_id_cluster(const char *text)
-{
-    const char *separator = strchr(text, ';');
-    return separator ? separator + 1 : "";
-}
-
-bool bt_slurm_is_same_job(const char *id, const char *other)
-{
-    size_t length = strcspn(id, ";");
-    return length == strcspn(other, ";") && strncmp(id, other, length) == 0;
-}
-
 /* --clusters goes through slurmdbd, which a job need not reach to ask about its own cluster. */
 static void add_program(bt_strings *command, const char *program, bt_slurm_id id)
 {

@@ -4,10 +4,6 @@
 
 #include "coordinator/job/job_folder.h"
 
-bt_slurm_id bt_slurm_id_number(bt_slurm_id id);               /* without its cluster */
-const char *bt_slurm_id_cluster(const char *text);            /* or "" for the default one */
-bool bt_slurm_is_same_job(const char *id, const char *other); /* one may lack the cluster */
-
 /* Runs words[0] for the job's cluster, as bt_process_read() does. The answer loses the line that
  * names the cluster. The program gets none of the variables that would filter or reformat its
  * answer, such as SQUEUE_PARTITION, or send the question elsewhere. */

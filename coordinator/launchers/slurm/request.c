@@ -6,7 +6,6 @@
 #include <string.h>
 
 #include "coordinator/launchers/slurm/programs.h"
-#include "coordinator/launchers/slurm/script.h"
 #include "spec/gpus.h"
 
 #define GIB 0x1p30
@@ -107,6 +106,16 @@ static bool may_go_to_another_cluster(const bt_spec *spec)
 {
     return getenv("SLURM_CLUSTERS") || getenv("SBATCH_CLUSTERS") ||
            bt_slurm_user_gives(spec, "--cluster") || bt_slurm_user_gives(spec, "-M");
+}
+
+int64_t bt_slurm_gpus_per_node(const bt_spec *spec)
+{
+    const bt_spec_resources *resources = &spec->resources;
+    bt_spec_device device = spec->train.device;
+    if (!resources->gpus_per_node &&
+        (device == BT_SPEC_DEVICE_CUDA || (resources->gpu_type && device == BT_SPEC_DEVICE_AUTO)))
+        return resources->ranks / resources->nodes;
+    return resources->gpus_per_node;
 }
 
 void bt_slurm_request_make(bt_slurm_request *request, const bt_spec *spec, const json_t *plan)

@@ -19,4 +19,7 @@ void bt_slurm_request_make(bt_slurm_request *request, const bt_spec *spec, const
 /* Whether resources.sbatch_args, or a directive of the template, has an option that starts so. */
 bool bt_slurm_user_gives(const bt_spec *spec, const char *option);
 
+/* The GPUs that the script asks for on each node. */
+int64_t bt_slurm_gpus_per_node(const bt_spec *spec);
+
 #endif

@@ -8,8 +8,8 @@
 
 #include "base/array.h"
 #include "base/files.h"
+#include "coordinator/job/job_folder.h"
 #include "coordinator/launchers/slurm/request.h"
-#include "coordinator/supervisor/supervisor.h"
 
 #define COMMAND_MARK "{{command}}"
 
@@ -41,16 +41,6 @@ static bt_path plain_name(const char *name)
         if (!isalnum((unsigned char)*c) && !strchr("._-=", *c))
             *c = '_';
     return plain;
-}
-
-int64_t bt_slurm_gpus_per_node(const bt_spec *spec)
-{
-    const bt_spec_resources *resources = &spec->resources;
-    bt_spec_device device = spec->train.device;
-    if (!resources->gpus_per_node &&
-        (device == BT_SPEC_DEVICE_CUDA || (resources->gpu_type && device == BT_SPEC_DEVICE_AUTO)))
-        return resources->ranks / resources->nodes;
-    return resources->gpus_per_node;
 }
 
 /* sbatch refuses two ways of asking for one thing, so ours gives way to the user's. */

@@ -9,7 +9,4 @@
 bt_status bt_slurm_script(const bt_spec *spec, const char *job_folder, char **script,
                           bt_error *err);
 
-/* The GPUs that the script asks for on each node. */
-int64_t bt_slurm_gpus_per_node(const bt_spec *spec);
-
 #endif

@@ -7,6 +7,7 @@
 
 #include "base/files.h"
 #include "base/flags.h"
+#include "base/log.h"
 #include "base/output.h"
 #include "codegen/mlir/tool/lower.h"
 

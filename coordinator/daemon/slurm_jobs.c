@@ -1,21 +1,11 @@
-/* Runs jobs under Slurm. A job carries itself from one allocation to the next, so this only submits
- * it, follows it, and submits it again if it dies together with its supervisor. */
+#include "coordinator/daemon/slurm_jobs.h"
+
 #include <string.h>
 
 #include "base/clock.h"
-#include "coordinator/launchers/launcher.h"
 #include "coordinator/launchers/slurm/excluded_nodes.h"
 
 enum { LOOK_SECONDS = 2, SBATCH_RETRY_SECONDS = 30, READMIT_SECONDS = 30 };
-
-static bt_status admit(Bt__Job *job, const bt_spec *spec, const Bt__Submission *submission,
-                       bt_error *err)
-{
-    (void)submission, (void)err;
-    job->cores = job->gpu_count = 0;
-    job->ranks = spec->resources.ranks;
-    return BT_OK;
-}
 
 static bool is_among(const char *state, const char *const *states)
 {
@@ -134,7 +124,7 @@ static bt_status follow(bt_ledger *ledger, bt_active_job *job, bt_error *err)
     return show(ledger, job, BT__STATE__QUEUED, "waiting for Slurm to start it", err);
 }
 
-static bt_status advance(bt_ledger *ledger, bt_active_job *job, bt_error *err)
+bt_status bt_slurm_job_advance(bt_ledger *ledger, bt_active_job *job, bt_error *err)
 {
     /* The lock comes first: once it is free, sbatch has left all that it will. */
     if (bt_job_is_own(job->record) && bt_job_helper_is_alive(job->record->folder))
@@ -151,5 +141,3 @@ static bt_status advance(bt_ledger *ledger, bt_active_job *job, bt_error *err)
     BT_TRY(err, bt_active_job_pass_on_wish(job, err));
     return *job->record->slurm_id ? follow(ledger, job, err) : submit(ledger, job, err);
 }
-
-const bt_launcher bt_slurm_launcher = {"slurm", .leaves_machine = true, admit, advance};

@@ -1,6 +1,7 @@
-/* What the parts of a supervisor share. */
-#ifndef BT_SUPERVISOR_SUPERVISION_H
-#define BT_SUPERVISOR_SUPERVISION_H
+/* A supervisor's state, and one attempt of its job: from starting the ranks to the verdict on them.
+ */
+#ifndef BT_COORDINATOR_SUPERVISOR_ATTEMPT_H
+#define BT_COORDINATOR_SUPERVISOR_ATTEMPT_H
 
 #include "coordinator/launchers/slurm/allocation.h"
 #include "coordinator/supervisor/heartbeats.h"

@@ -12,7 +12,8 @@
 #include "proto/listener.h"
 #include "worker/commands.h"
 #include "worker/serve/api_key.h"
-#include "worker/serve/server.h"
+#include "worker/serve/http_request.h"
+#include "worker/serve/routes.h"
 #include "worker/tools/engine_flags.h"
 
 enum { IDLE_MILLISECONDS = 200, MOST_ROUNDS = 16, MOST_REQUESTS = 100000 };
