@@ -36,12 +36,20 @@ def run(*command):
         return time.perf_counter() - started, peak, process.stdout.read()
 
 
-def definition(name):
-    return TEST_DATA / f"tokenizers/{name}/tokenizer.json"
+def definition(name, folder):
+    """The SentencePiece-style pipelines run around 32,000 tokens that are trained on the corpora."""
+    if name in ("gpt2", "smollm2"):
+        return TEST_DATA / f"tokenizers/{name}/tokenizer.json"
+    path = folder / f"{name}.json"
+    if not path.exists():
+        from tests.data.make_sentencepiece_vectors import build, train
+
+        build(*train(real_text().splitlines(), 32_000), name).save(str(path))
+    return path
 
 
 def run_ours(source, name="gpt2"):
-    flags = ["--tokenizer", definition(name), "--output", source.parent / "ours.npy"]
+    flags = ["--tokenizer", definition(name, source.parent), "--output", source.parent / "ours.npy"]
     return run(BUILD / "bin/bt", "data", "tokenize", source, *flags)[:2]
 
 
@@ -63,8 +71,9 @@ def tokenize():
     with tempfile.TemporaryDirectory() as scratch:
         source, saved = write_lines(Path(scratch, "a.jsonl"), 8), Path(scratch, "theirs.npy")
         megabytes = source.stat().st_size / 1e6
-        for name in ("gpt2", "smollm2"):
-            peer = [sys.executable, ROOT / "bench/data_peer.py", source, definition(name)]
+        for name in ("gpt2", "smollm2", "llama2", "mistral", "gemma"):
+            tokenizer = definition(name, source.parent)
+            peer = [sys.executable, ROOT / "bench/data_peer.py", source, tokenizer]
             runs = [(run_ours(source, name), run(*peer, saved)) for _ in range(REPEATS)]
             assert np.array_equal(np.load(Path(scratch, "ours.npy")), np.load(saved))
             yield {

@@ -14,7 +14,7 @@ BATCH = 1000
 def main(source, definition, output):
     started, parts = time.perf_counter(), []
     tokenizer = Tokenizer.from_file(definition)
-    end = tokenizer.token_to_id("<|endoftext|>")
+    end = tokenizer.token_to_id("</s>" if tokenizer.token_to_id("<mask>") else "<|endoftext|>")
     with open(source) as lines:
         while texts := [json.loads(line)["text"] for line in itertools.islice(lines, BATCH)]:
             for encoding in tokenizer.encode_batch_fast(texts, add_special_tokens=False):

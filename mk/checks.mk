@@ -38,7 +38,7 @@ test-gpu:
 
 test-peers:
 	@scripts/install-dependencies.sh build peers
-	@$(BUILD_AGAIN) all
+	@$(BUILD_AGAIN) all c-tests
 	@$(call PYTEST,torch transformers peft ml_dtypes sklearn pyarrow) --device=$(HAS_GPU) tests/peers
 
 $(BUILD)/bench/data_loader: $(call objects,bench/data_loader.c) $(LIBRARY)

@@ -193,8 +193,8 @@ static bt_status encode_plain_text(bt_corpus *corpus, size_t length, bt_error *e
 {
     const bt_documents *documents = &corpus->documents;
     bt_encoded *block = &corpus->block;
-    if (bt_tokenizer_encode(documents->tokenizer, corpus->text.items, length, &block->ids, err) !=
-        BT_OK)
+    if ((corpus->place.block ? bt_tokenizer_encode_more : bt_tokenizer_encode)(
+            documents->tokenizer, corpus->text.items, length, &block->ids, err) != BT_OK)
         return bt_error_prefix(err, "%s", corpus->reader.path);
     int32_t eos = bt_tokenizer_eos(documents->tokenizer);
     if (corpus->reader.ended && documents->ends_texts && eos >= 0 && !BT_PUSH(block->ids, eos))

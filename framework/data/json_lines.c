@@ -24,6 +24,7 @@ typedef struct {
     const char *start, *end;
     int64_t lines_done;
     bt_encoded encoded;
+    bool has_text;
     bool in_document; /* it has an id already */
     bt_text pending;  /* of a chat, up to where the counting changes */
     bt_error err;
@@ -59,7 +60,9 @@ static bt_status add_text(share *s, const char *text, size_t length, bool counte
 {
     size_t first = s->encoded.ids.count;
     BT_TRY(&s->err,
-           bt_tokenizer_encode(s->spelling->tokenizer, text, length, &s->encoded.ids, &s->err));
+           (s->in_document && s->has_text ? bt_tokenizer_encode_more : bt_tokenizer_encode)(
+               s->spelling->tokenizer, text, length, &s->encoded.ids, &s->err));
+    s->has_text = true;
     return mark(s, first, counted);
 }
 
@@ -177,7 +180,7 @@ static bool has(const json_t *record, const char *key)
 static bt_status add_record(share *s, const json_t *record)
 {
     bt_error *err = &s->err;
-    s->in_document = false;
+    s->in_document = s->has_text = false;
     bool is_example = has(record, "messages") || has(record, "completion");
     s->encoded.has_examples |= is_example;
     if (!is_example && !has(record, "text"))

@@ -5,6 +5,7 @@
 static bool replace_partial(bt_detokenizer *t)
 {
     t->partial_length = 0;
+    t->run_is_invalid = t->run_tokens > 0;
     return bt_text_append(&t->text, "\xef\xbf\xbd", 3);
 }
 
@@ -34,7 +35,7 @@ static bool add_byte(bt_detokenizer *t, unsigned char byte)
 
 static void settle(bt_detokenizer *t, const bt_stops *stops)
 {
-    size_t doubtful = t->text.count;
+    size_t doubtful = t->run_tokens ? t->run_start : t->text.count;
     for (size_t at = t->settled; at < t->text.count; at++) {
         for (int i = 0; i < stops->count; i++) {
             size_t length = strlen(stops->strings[i]), left = t->text.count - at;
@@ -60,9 +61,38 @@ bool bt_detokenizer_add(bt_detokenizer *t, const char *bytes, size_t length, con
     return true;
 }
 
+static bool end_byte_run(bt_detokenizer *t)
+{
+    size_t tokens = t->run_tokens;
+    bool is_invalid = tokens && (t->run_is_invalid || t->partial_length);
+    t->run_tokens = 0;
+    if (is_invalid)
+        t->text.count = t->run_start;
+    for (size_t i = 0; is_invalid && i < tokens; i++)
+        if (!replace_partial(t))
+            return false;
+    return true;
+}
+
+bool bt_detokenizer_add_token(bt_detokenizer *t, const bt_tokenizer *tokenizer, int32_t token,
+                              const bt_stops *stops)
+{
+    size_t length;
+    const char *bytes =
+        (t->at_start ? bt_tokenizer_first_piece : bt_tokenizer_piece)(tokenizer, token, &length);
+    t->at_start = false;
+    if (!bt_tokenizer_is_byte_token(tokenizer, token)) {
+        if (!end_byte_run(t))
+            return false;
+    } else if (!t->run_tokens++) {
+        t->run_start = t->text.count;
+    }
+    return bt_detokenizer_add(t, bytes, length, stops);
+}
+
 bool bt_detokenizer_end(bt_detokenizer *t)
 {
-    bool added = t->stopped || t->partial_length == 0 || replace_partial(t);
+    bool added = t->stopped || (end_byte_run(t) && (t->partial_length == 0 || replace_partial(t)));
     t->settled = t->text.count;
     return added;
 }

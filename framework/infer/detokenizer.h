@@ -4,6 +4,7 @@
 #define BT_INFER_DETOKENIZER_H
 
 #include "base/text.h"
+#include "tokenizer/tokenizer.h"
 
 enum { BT_MAX_STOPS = 16, BT_MAX_STOP_BYTES = 256 };
 
@@ -20,10 +21,17 @@ typedef struct {
     bool stopped;
     char partial[4];
     size_t partial_length;
+    bool at_start; /* set it if the next token begins a text, and does not continue a prompt */
+    /* The open run of byte-fallback tokens. If any of it is not UTF-8, each token becomes U+FFFD.
+     */
+    size_t run_start, run_tokens;
+    bool run_is_invalid;
 } bt_detokenizer;
 
-/* Both are false when memory runs out. Ending settles all that is left. */
+/* All are false when memory runs out. Ending settles all that is left. */
 bool bt_detokenizer_add(bt_detokenizer *t, const char *bytes, size_t length, const bt_stops *stops);
+bool bt_detokenizer_add_token(bt_detokenizer *t, const bt_tokenizer *tokenizer, int32_t token,
+                              const bt_stops *stops);
 bool bt_detokenizer_end(bt_detokenizer *t);
 
 #endif

@@ -72,10 +72,8 @@ bt_status bt_engine_start(bt_engine *engine, const bt_engine_options *options, b
 
 static bool spell(const bt_engine *engine, bt_completion *c, int32_t token, const bt_stops *stops)
 {
-    size_t length = 0;
-    const char *bytes =
-        engine->tokenizer ? bt_tokenizer_piece(engine->tokenizer, token, &length) : "";
-    return bt_detokenizer_add(&c->transcript, bytes, length, stops);
+    return !engine->tokenizer ||
+           bt_detokenizer_add_token(&c->transcript, engine->tokenizer, token, stops);
 }
 
 bt_status bt_engine_submit(bt_engine *engine, bt_completion *completion, bt_error *err)
@@ -85,6 +83,7 @@ bt_status bt_engine_submit(bt_engine *engine, bt_completion *completion, bt_erro
     sequence->prompt_length = (int32_t)sequence->tokens.count;
     sampling->alternatives = BT_MIN(sampling->alternatives, engine->sizes.vocab);
     completion->known = sampling->echoes && sampling->scored ? 1 : sequence->prompt_length;
+    completion->transcript.at_start |= sampling->echoes;
     int32_t start = engine->tokenizer ? bt_tokenizer_bos(engine->tokenizer) : -1;
     for (int32_t i = 0; sampling->echoes && i < sequence->prompt_length; i++)
         if ((i > 0 || sequence->tokens.items[i] != start) &&

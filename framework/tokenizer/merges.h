@@ -21,17 +21,18 @@ typedef struct {
 } bt_merge_scratch;
 
 /* Reads the "model" of a tokenizer.json, and fills and indexes the vocabulary, which it borrows.
- * The caller destroys *out, even after a failure. */
-bt_status bt_merges_read(const json_t *model, bt_vocabulary *vocabulary, bt_merges **out,
-                         bt_error *err);
+ * With `byte_level` that holds the bytes for which the tokens' names stand, and otherwise the
+ * names. The caller destroys *out, even after a failure. */
+bt_status bt_merges_read(const json_t *model, bool byte_level, bt_vocabulary *vocabulary,
+                         bt_merges **out, bt_error *err);
 void bt_merges_destroy(bt_merges *merges); /* accepts NULL */
 
 /* Appends a word's ids. */
 bt_status bt_merges_encode(const bt_merges *merges, const char *word, size_t length,
                            bt_merge_scratch *scratch, bt_token_list *ids, bt_error *err);
 
-/* The id in `value`, or BT_NO_TOKEN if a file of `token_count` tokens cannot plausibly hold it. */
-int32_t bt_json_token_id(const json_t *value, size_t token_count);
+/* Can a merge join a character that ends with this byte to a metaspace after it? */
+bool bt_merges_join_metaspace(const bt_merges *merges, char byte);
 
 /* The byte for which a character of a token's name stands, or -1. */
 enum { BT_BYTE_CHARACTERS_END = 0x144 };

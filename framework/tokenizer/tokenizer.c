@@ -40,8 +40,7 @@ static bt_status read_definition(bt_tokenizer *tokenizer, bool is_bpe, bt_error 
                : bt_char_tokenizer_read(json, &tokenizer->vocabulary, &tokenizer->of_bytes, err);
     json_decref(json);
     if (is_bpe && status == BT_BAD_INPUT)
-        return BT_FAIL(err, status,
-                       "%s; use a byte-level BPE tokenizer, or give token files as .npy",
+        return BT_FAIL(err, status, "%s; use a BPE tokenizer, or give token files as .npy",
                        err->message);
     return status;
 }
@@ -202,10 +201,18 @@ uint64_t bt_tokenizer_identity(const bt_tokenizer *tokenizer)
 
 const char *bt_tokenizer_piece(const bt_tokenizer *tokenizer, int32_t id, size_t *length)
 {
-    const bt_vocabulary *vocabulary = &tokenizer->vocabulary;
-    bool known = id >= 0 && (size_t)id < vocabulary->pieces.count;
-    *length = known ? vocabulary->pieces.items[id].length : 0;
-    return known ? vocabulary->bytes.items + vocabulary->pieces.items[id].offset : "";
+    return bt_vocabulary_text(&tokenizer->vocabulary, id, length);
+}
+
+const char *bt_tokenizer_first_piece(const bt_tokenizer *tokenizer, int32_t id, size_t *length)
+{
+    return tokenizer->bpe ? bt_bpe_first_piece(tokenizer->bpe, id, length)
+                          : bt_tokenizer_piece(tokenizer, id, length);
+}
+
+bool bt_tokenizer_is_byte_token(const bt_tokenizer *tokenizer, int32_t id)
+{
+    return tokenizer->bpe && bt_bpe_is_byte_token(tokenizer->bpe, id);
 }
 
 size_t bt_tokenizer_next_cut(const bt_tokenizer *tokenizer, const char *text, size_t length,
@@ -220,10 +227,10 @@ size_t bt_tokenizer_next_cut(const bt_tokenizer *tokenizer, const char *text, si
 }
 
 static bt_status encode_serially(const bt_tokenizer *tokenizer, const char *text, size_t length,
-                                 bt_token_list *ids, bt_error *err)
+                                 bool continues, bt_token_list *ids, bt_error *err)
 {
     if (tokenizer->bpe)
-        return bt_bpe_encode(tokenizer->bpe, text, length, ids, err);
+        return bt_bpe_encode(tokenizer->bpe, text, length, continues, NULL, ids, err);
     return bt_char_tokenizer_encode(&tokenizer->vocabulary, tokenizer->of_bytes, text, length, ids,
                                     err);
 }
@@ -246,15 +253,22 @@ static bt_status collect(const chunk *part, bt_token_list *ids, bt_error *err)
     return BT_OK;
 }
 
-bt_status bt_tokenizer_encode(const bt_tokenizer *tokenizer, const char *text, size_t length,
-                              bt_token_list *ids, bt_error *err)
+static bt_status check_text(const bt_tokenizer *tokenizer, const char *text, size_t length,
+                            bt_error *err)
 {
     BT_TRY(err, bt_tokenizer_check(tokenizer, err));
     size_t valid = tokenizer->of_bytes ? length : bt_utf8_valid_length(text, length);
     if (valid < length)
         return BT_FAIL(err, BT_BAD_INPUT, "the text is not UTF-8 at byte %zu", valid);
+    return BT_OK;
+}
+
+static bt_status encode(const bt_tokenizer *tokenizer, const char *text, size_t length,
+                        bool continues, bt_token_list *ids, bt_error *err)
+{
+    BT_TRY(err, check_text(tokenizer, text, length, err));
     if (length <= CHUNK_BYTES)
-        return encode_serially(tokenizer, text, length, ids, err);
+        return encode_serially(tokenizer, text, length, continues, ids, err);
     chunk *chunks = calloc(length / CHUNK_BYTES + 1, sizeof *chunks);
     if (!chunks)
         return BT_OUT_OF_MEMORY(err);
@@ -266,8 +280,8 @@ bt_status bt_tokenizer_encode(const bt_tokenizer *tokenizer, const char *text, s
 #pragma omp parallel for schedule(dynamic) if (count > 1)
     for (size_t i = 0; i < count; i++) {
         chunk *part = &chunks[i];
-        encode_serially(tokenizer, text + part->start, part->end - part->start, &part->ids,
-                        &part->err);
+        encode_serially(tokenizer, text + part->start, part->end - part->start, continues || i > 0,
+                        &part->ids, &part->err);
     }
     bt_status status = BT_OK;
     for (size_t i = 0; i < count; i++) {
@@ -277,4 +291,35 @@ bt_status bt_tokenizer_encode(const bt_tokenizer *tokenizer, const char *text, s
     }
     free(chunks);
     return status;
+}
+
+bt_status bt_tokenizer_encode(const bt_tokenizer *tokenizer, const char *text, size_t length,
+                              bt_token_list *ids, bt_error *err)
+{
+    return encode(tokenizer, text, length, false, ids, err);
+}
+
+bt_status bt_tokenizer_encode_more(const bt_tokenizer *tokenizer, const char *text, size_t length,
+                                   bt_token_list *ids, bt_error *err)
+{
+    return encode(tokenizer, text, length, true, ids, err);
+}
+
+bt_status bt_tokenizer_encode_ranges(const bt_tokenizer *tokenizer, const char *text, size_t length,
+                                     bt_text_ranges *ranges, bt_token_list *ids, bt_error *err)
+{
+    BT_TRY(err, check_text(tokenizer, text, length, err));
+    if (tokenizer->bpe)
+        return bt_bpe_encode(tokenizer->bpe, text, length, false, ranges, ids, err);
+    size_t done = 0;
+    BT_EACH(range, *ranges) {
+        bt_text_range bytes = *range;
+        BT_TRY(err, encode_serially(tokenizer, text + done, bytes.start - done, true, ids, err));
+        range->start = ids->count;
+        BT_TRY(err, encode_serially(tokenizer, text + bytes.start, bytes.end - bytes.start, true,
+                                    ids, err));
+        range->end = ids->count;
+        done = bytes.end;
+    }
+    return encode_serially(tokenizer, text + done, length - done, true, ids, err);
 }

@@ -1,4 +1,4 @@
-/* Text to token ids and back: bytes, characters, or byte-level BPE from a tokenizer.json. */
+/* Text to token ids and back: bytes, characters, or BPE from a tokenizer.json. */
 #ifndef BT_TOKENIZER_TOKENIZER_H
 #define BT_TOKENIZER_TOKENIZER_H
 
@@ -42,8 +42,17 @@ int32_t bt_tokenizer_bos(const bt_tokenizer *tokenizer); /* comes before a promp
 bt_status bt_tokenizer_encode(const bt_tokenizer *tokenizer, const char *text, size_t length,
                               bt_token_list *ids, bt_error *err);
 
-/* The first place after `from` where encoding the two sides apart gives the ids of the whole,
- * whatever follows the text; `length` if there is none. */
+/* The same for text that goes on from earlier text, so that no metaspace is prepended to it. */
+bt_status bt_tokenizer_encode_more(const bt_tokenizer *tokenizer, const char *text, size_t length,
+                                   bt_token_list *ids, bt_error *err);
+
+/* Appends the text's ids, and turns ascending ranges of its bytes into the ranges of `ids` whose
+ * tokens overlap them. */
+bt_status bt_tokenizer_encode_ranges(const bt_tokenizer *tokenizer, const char *text, size_t length,
+                                     bt_text_ranges *ranges, bt_token_list *ids, bt_error *err);
+
+/* The first place after `from` where encoding the text before it, and then more, gives the ids of
+ * the whole, whatever follows the text; `length` if there is none. */
 size_t bt_tokenizer_next_cut(const bt_tokenizer *tokenizer, const char *text, size_t length,
                              size_t from);
 
@@ -52,5 +61,11 @@ uint64_t bt_tokenizer_identity(const bt_tokenizer *tokenizer);
 
 /* The bytes of one id, owned by the tokenizer; none for an id that it lacks. */
 const char *bt_tokenizer_piece(const bt_tokenizer *tokenizer, int32_t id, size_t *length);
+
+/* The same as a text's first token, from which SentencePiece-style decoders strip a space. */
+const char *bt_tokenizer_first_piece(const bt_tokenizer *tokenizer, int32_t id, size_t *length);
+
+/* Is it one of byte fallback's tokens, such as <0x0A>? A run of those decodes as a whole. */
+bool bt_tokenizer_is_byte_token(const bt_tokenizer *tokenizer, int32_t id);
 
 #endif

@@ -21,7 +21,8 @@ bt_status bt_vocabulary_set(bt_vocabulary *vocabulary, int32_t id, const char *b
     while (vocabulary->pieces.count <= (size_t)id)
         if (!BT_PUSH(vocabulary->pieces, (bt_token_text){0}))
             return BT_OUT_OF_MEMORY(err);
-    memcpy(vocabulary->bytes.items + offset, bytes, length);
+    if (length)
+        memcpy(vocabulary->bytes.items + offset, bytes, length);
     vocabulary->bytes.count += length;
     vocabulary->pieces.items[id] = (bt_token_text){(uint32_t)offset, (uint32_t)length};
     return BT_OK;
@@ -60,6 +61,13 @@ bt_status bt_vocabulary_index(bt_vocabulary *vocabulary, bt_error *err)
 int32_t bt_vocabulary_find(const bt_vocabulary *vocabulary, const char *bytes, size_t length)
 {
     return *slot_of(vocabulary, bytes, length);
+}
+
+const char *bt_vocabulary_text(const bt_vocabulary *vocabulary, int32_t id, size_t *length)
+{
+    bool known = id >= 0 && (size_t)id < vocabulary->pieces.count;
+    *length = known ? vocabulary->pieces.items[id].length : 0;
+    return known ? vocabulary->bytes.items + vocabulary->pieces.items[id].offset : "";
 }
 
 void bt_vocabulary_clear(bt_vocabulary *vocabulary)

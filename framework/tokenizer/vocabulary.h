@@ -11,6 +11,13 @@ enum { BT_NO_TOKEN = -1 };
 
 typedef BT_ARRAY(int32_t) bt_token_list;
 
+/* Of bytes or of tokens. */
+typedef struct {
+    size_t start, end;
+} bt_text_range;
+
+typedef BT_ARRAY(bt_text_range) bt_text_ranges;
+
 typedef struct {
     uint32_t offset, length;
 } bt_token_text;
@@ -28,6 +35,9 @@ bt_status bt_vocabulary_set(bt_vocabulary *vocabulary, int32_t id, const char *b
 
 /* Makes the pieces set so far, and no later ones, known to bt_vocabulary_find(). Call it once. */
 bt_status bt_vocabulary_index(bt_vocabulary *vocabulary, bt_error *err);
+
+/* No bytes for an id that it lacks. */
+const char *bt_vocabulary_text(const bt_vocabulary *vocabulary, int32_t id, size_t *length);
 
 int32_t bt_vocabulary_find(const bt_vocabulary *vocabulary, const char *bytes, size_t length);
 void bt_vocabulary_clear(bt_vocabulary *vocabulary);

@@ -1,6 +1,7 @@
 """Live against the tokenizers library, and the conversion that a Parquet file's message gives."""
 
 import json
+import os
 import random
 import re
 import subprocess
@@ -13,7 +14,8 @@ import pyarrow.parquet
 import pytest
 from tokenizers import Tokenizer
 
-from tests.data.make_tokenizer_vectors import FRAGMENTS
+from tests.data import make_sentencepiece_vectors as sentencepiece
+from tests.support.project import BUILD, ROOT
 from tests.support.tokenizers import shared_file, write_tokenizer
 
 # Unicode 3.2 is known to every PCRE2 and to the library alike; later characters come from blocks
@@ -29,7 +31,7 @@ def random_texts(count):
     rng = random.Random(2)
     for _ in range(count):
         centre = rng.choice([rng.randrange(len(CHARACTERS)), rng.randrange(12_000)])
-        pools = [FRAGMENTS, CHARACTERS[max(0, centre - 40) : centre + 40], CHARACTERS]
+        pools = [sentencepiece.PIECES, CHARACTERS[max(0, centre - 40) : centre + 40], CHARACTERS]
         yield "".join(rng.choice(rng.choice(pools)) for _ in range(rng.randrange(60)))
 
 
@@ -67,6 +69,31 @@ def test_seeded_unicode_and_real_text(project, definition):
     whole = "".join(texts).replace("\r", "") + shared_file("text/wikitext2-valid.txt").read_text()
     (project.folder / "a.txt").write_text(whole)
     assert ours(project, "a.txt", definition) == tokenizer.encode(whole).ids
+
+
+@pytest.fixture(scope="module")
+def trained():
+    corpus = shared_file("text/wikitext2-valid.txt").read_text().splitlines()
+    return sentencepiece.train(corpus + list(random_texts(300)), 12_000)
+
+
+@pytest.mark.parametrize("form", sentencepiece.forms())
+def test_sentencepiece_ids_and_streamed_text(tmp_path, trained, form):
+    corpora = [shared_file(f"text/{name}.txt") for name in ("wikitext2-test", "tinyshakespeare")]
+    texts = [path.read_text() for path in corpora] + list(random_texts(10_000))
+    path = tmp_path / "vectors.json"
+    path.write_text(sentencepiece.vectors(*trained, texts[2:] + texts[:2], 5000, [form]))
+    environment = os.environ | {"BT_TEST_VECTORS": str(path), "BT_TEST_DATA": str(tmp_path)}
+    subprocess.run([BUILD / "tests/unit_tokenizer"], cwd=ROOT, env=environment, check=True)
+
+
+def test_added_tokens_that_strip_in_a_byte_level_tokenizer(project):
+    tokenizer = Tokenizer.from_file(str(shared_file("tokenizers/gpt2/tokenizer.json")))
+    tokenizer.add_tokens(sentencepiece.ADDED + sentencepiece.WORDS)
+    tokenizer.save(str(project.folder / "tokenizer.json"))
+    text = "".join(random_texts(5000)).replace("\r", "")
+    (project.folder / "a.txt").write_text(text)
+    assert ours(project, "a.txt", "tokenizer.json") == tokenizer.encode(text).ids
 
 
 def test_the_message_for_parquet_gives_a_conversion_that_works(project):

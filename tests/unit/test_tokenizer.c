@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "data/corpus_tokenizer.h"
+#include "infer/detokenizer.h"
 #include "tests/unit/scratch.h"
 #include "tokenizer/tokenizer.h"
 
@@ -55,7 +56,8 @@ static void expect_ids_in_parts(const bt_tokenizer *tokenizer, const char *text,
     bt_token_list ids = {0};
     for (size_t start = 0, end; start < length; start = end) {
         end = bt_tokenizer_next_cut(tokenizer, text, length, start);
-        assert_ok(bt_tokenizer_encode(tokenizer, text + start, end - start, &ids, &test_error));
+        assert_ok((start ? bt_tokenizer_encode_more : bt_tokenizer_encode)(
+            tokenizer, text + start, end - start, &ids, &test_error));
     }
     assert_int_equal(ids.count, json_array_size(expected));
     for (size_t i = 0; i < ids.count; i++)
@@ -76,6 +78,51 @@ static void every_form_matches_the_reference_library(void **state)
             expect_ids(tokenizer, json_string_value(text), json_string_length(text), ids);
             expect_ids_in_parts(tokenizer, json_string_value(text), json_string_length(text), ids);
         }
+        bt_tokenizer_destroy(tokenizer);
+    }
+    json_decref(vectors);
+}
+
+/* What a stream has been given, up to `settled`, must be the start of the final text. */
+static void expect_decoded(const bt_tokenizer *tokenizer, const json_t *ids, const json_t *expected)
+{
+    bt_detokenizer t = {.at_start = true};
+    for (size_t i = 0; i <= json_array_size(ids); i++) {
+        int32_t id = (int32_t)json_integer_value(json_array_get(ids, i));
+        assert_true(i < json_array_size(ids)
+                        ? bt_detokenizer_add_token(&t, tokenizer, id, &(bt_stops){0})
+                        : bt_detokenizer_end(&t));
+        if (t.settled > json_string_length(expected) ||
+            (t.settled && memcmp(t.text.items, json_string_value(expected), t.settled) != 0))
+            fail_msg("\"%.*s\" does not start \"%s\"", (int)t.settled, t.text.items,
+                     json_string_value(expected));
+    }
+    assert_int_equal(t.settled, json_string_length(expected));
+    free(t.text.items);
+}
+
+/* tests/peers sets BT_TEST_VECTORS to a larger file of the same form. */
+static void sentencepiece_forms_match_the_reference_library(void **state)
+{
+    (void)state;
+    const char *other = getenv("BT_TEST_VECTORS"), *name;
+    json_t *vectors = load_json(other ? bt_path_format("%s", other)
+                                      : repository_path("tests/data/sentencepiece_vectors.json")),
+           *form, *item;
+    size_t i;
+    json_object_foreach(json_object_get(vectors, "forms"), name, form) {
+        json_t *definition = json_object_get(form, "definition");
+        json_object_update(json_object_get(definition, "model"), json_object_get(vectors, "model"));
+        assert_int_equal(json_dump_file(definition, "form.json", 0), 0);
+        bt_tokenizer *tokenizer = open_tokenizer("form.json");
+        print_message("%s\n", name);
+        json_array_foreach(json_object_get(vectors, "texts"), i, item) {
+            const json_t *ids = json_array_get(json_object_get(form, "ids"), i);
+            expect_ids(tokenizer, json_string_value(item), json_string_length(item), ids);
+            expect_ids_in_parts(tokenizer, json_string_value(item), json_string_length(item), ids);
+        }
+        json_array_foreach(json_object_get(form, "decoded"), i, item)
+            expect_decoded(tokenizer, json_array_get(item, 0), json_array_get(item, 1));
         bt_tokenizer_destroy(tokenizer);
     }
     json_decref(vectors);
@@ -226,7 +273,11 @@ static void other_kinds_are_refused_by_name(void **state)
     (void)state;
     const char *const cases[][2] = {
         {"{\"model\": {\"type\": \"WordPiece\"}}", "the model WordPiece is not supported"},
-        {"{\"model\": {\"byte_fallback\": true}}", "model.byte_fallback is not supported"},
+        {"{\"model\": {\"dropout\": 0.1}}", "model.dropout is not supported"},
+        {"{\"model\": {}, \"decoder\": {\"type\": \"CTC\"}}", "the decoder CTC"},
+        {"{\"model\": {}, \"normalizer\": {\"type\": \"Replace\", \"pattern\": {\"Regex\": \" "
+         "+\"}}}",
+         "Replace of a Regex"},
         {"{\"model\": {}, \"normalizer\": {\"type\": \"NFKC\"}}", "the normalizer NFKC"},
         {"{\"model\": {}, \"pre_tokenizer\": {\"type\": \"Metaspace\"}}",
          "pre_tokenizer Metaspace"},
@@ -277,6 +328,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         SCRATCH_TEST(every_form_matches_the_reference_library),
+        SCRATCH_TEST(sentencepiece_forms_match_the_reference_library),
         SCRATCH_TEST(gpt2_matches_the_ggml_vectors),
         SCRATCH_TEST(smollm2_matches_its_vectors),
         SCRATCH_TEST(whole_corpora_match_the_reference_digests),

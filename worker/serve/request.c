@@ -168,6 +168,7 @@ static bt_status add_completion(bt_request *request, const bt_engine *engine, co
     bt_completion *c = &request->completions.items[index];
     if (choice > 0)
         c->sampling.seed = bt_random_key(~c->sampling.seed, choice);
+    c->transcript.at_start = request->chat;
     bt_token_list *tokens = &c->sequence.tokens;
     BT_TRY(err,
            (request->chat ? bt_prompt_encode_chat : bt_prompt_encode)(engine, prompt, tokens, err));

@@ -97,17 +97,15 @@ static bt_status print_text(const char *text, size_t count, bt_error *err)
 
 static bt_status show_text(const command *c, size_t from, bt_error *err)
 {
-    const bt_text *text = &c->transcript.text;
-    return c->json || from == text->count ? BT_OK
-                                          : print_text(text->items + from, text->count - from, err);
+    size_t count = c->transcript.settled - from;
+    return c->json || !count ? BT_OK : print_text(c->transcript.text.items + from, count, err);
 }
 
 static bt_status take_token(command *c, int32_t token, bt_error *err)
 {
-    size_t length, shown = c->transcript.text.count;
-    const char *bytes = bt_tokenizer_piece(c->engine.tokenizer, token, &length);
+    size_t shown = c->transcript.settled;
     if (!BT_PUSH(c->tokens, token) || json_array_append_new(c->made, json_integer(token)) != 0 ||
-        !bt_detokenizer_add(&c->transcript, bytes, length, &(bt_stops){0}))
+        !bt_detokenizer_add_token(&c->transcript, c->engine.tokenizer, token, &(bt_stops){0}))
         return BT_OUT_OF_MEMORY(err);
     return show_text(c, shown, err);
 }
@@ -146,6 +144,7 @@ static bt_status fill_window(command *c, bt_error *err)
 static bt_status continue_prompt(command *c, bt_error *err)
 {
     BT_TRY(err, encode_prompt(c, err));
+    c->transcript.at_start = c->defaults.chat || !*c->prompt;
     int64_t context = c->engine.context, max_tokens = c->defaults.max_tokens;
     c->engine.context = BT_MIN(context, (int64_t)c->tokens.count + BT_MIN(context, max_tokens));
     c->flags.options.streams = 1;
@@ -160,7 +159,7 @@ static bt_status continue_prompt(command *c, bt_error *err)
     while (json_array_size(c->made) < (size_t)max_tokens && c->window.finish != BT_FINISH_STOP)
         BT_TRY(err, fill_window(c, err));
     const bt_text *text = &c->transcript.text;
-    size_t shown = text->count;
+    size_t shown = c->transcript.settled;
     if (!bt_detokenizer_end(&c->transcript))
         return BT_OUT_OF_MEMORY(err);
     BT_TRY(err, show_text(c, shown, err));
