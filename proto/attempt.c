@@ -7,7 +7,7 @@
 
 #include "base/nfs.h"
 
-bt_path bt_charter_path(const char *job_folder)
+bt_path bt_job_info_path(const char *job_folder)
 {
     return bt_path_format("%s/charter", job_folder);
 }
@@ -17,12 +17,12 @@ bt_path bt_attempt_folder(bt_attempt attempt)
     return bt_path_format("%s/attempt-%" PRId64, attempt.job_folder, attempt.number);
 }
 
-bt_path bt_pulse_path(bt_attempt attempt, int rank)
+bt_path bt_heartbeat_path(bt_attempt attempt, int rank)
 {
     return bt_path_format("%s/pulse-%d", bt_attempt_folder(attempt).text, rank);
 }
 
-bt_path bt_ending_path(bt_attempt attempt, int rank)
+bt_path bt_exit_record_path(bt_attempt attempt, int rank)
 {
     return bt_path_format("%s/ending-%d", bt_attempt_folder(attempt).text, rank);
 }

@@ -56,8 +56,8 @@ void bt_connections_mark(bt_connections *table, bt_connection *connection,
     enlist(table, connection, state);
 }
 
-/* Every client starts as anonymous, so those keep a quarter of the places to prove themselves in.
- */
+/* Every client starts as anonymous, so a quarter of the capacity is kept for those to authenticate
+ * in. */
 static bt_connection *choose_victim(const bt_connections *table)
 {
     bt_connection *anonymous = TAILQ_FIRST(&table->lists[BT_CONNECTION_ANONYMOUS]);

@@ -1,5 +1,5 @@
-/* Keeps a server open to newcomers however many connections lie idle or trickle: once it is full,
- * each new one displaces the oldest that has shown no credential. For one thread. */
+/* A connection limit that idle or slow clients cannot exhaust: once the table is full, each new
+ * connection evicts the oldest unauthenticated one. Not thread-safe. */
 #ifndef BT_PROTO_CONNECTIONS_H
 #define BT_PROTO_CONNECTIONS_H
 

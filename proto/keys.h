@@ -17,7 +17,7 @@ bt_status bt_key_generate(bt_key *key, bt_error *err);
 bt_key bt_key_public(const char *private_key);
 bool bt_key_decode(const char *text, uint8_t bytes[BT_KEY_BYTES]);
 
-/* Takes as long wherever the two differ. An empty secret matches nothing. */
+/* Compares in constant time. An empty secret matches nothing. */
 bool bt_secret_matches(const char *secret, const char *offered);
 
 #endif

@@ -16,7 +16,7 @@ bt_status bt_record_write(const char *path, const ProtobufCMessage *message, bt_
     if (size > sizeof frame)
         return BT_FAIL(err, BT_FAILED, "%s would pass the limit of %zu bytes", path, sizeof frame);
     bt_wire_encode(message, frame);
-    if (kind == BT_RECORD_FIRST)
+    if (kind == BT_RECORD_EXCLUSIVE)
         return bt_private_file_create(path, frame, size, err);
     return bt_private_file_replace(path, frame, size, kind == BT_RECORD_DURABLE, err);
 }

@@ -1,4 +1,5 @@
-/* Messages kept as files. They cross between machines on shared storage, and outlive writers. */
+/* Protobuf messages stored as files, which pass between machines on shared storage and outlive
+ * their writers. */
 #ifndef BT_PROTO_RECORD_H
 #define BT_PROTO_RECORD_H
 
@@ -6,9 +7,9 @@
 #include "proto/wire.h"
 
 typedef enum {
-    BT_RECORD_FLEETING, /* it may be lost with the machine */
+    BT_RECORD_VOLATILE, /* not synced, so a power cut may lose it */
     BT_RECORD_DURABLE,
-    BT_RECORD_FIRST, /* durable, and only if the file does not exist yet */
+    BT_RECORD_EXCLUSIVE, /* durable, and only if the file does not exist yet */
 } bt_record_kind;
 
 /* A reader sees the old record or the new, never a part. Only this account can read it. */

@@ -6,19 +6,19 @@ enum { LINGER_MS = 200 };
 
 struct bt_reporter {
     bt_wire wire;
-    Bt__Report blank; /* says who reports */
+    Bt__Report blank; /* the job, attempt and token that every report carries */
 };
 
-bt_reporter *bt_reporter_open(const Bt__Charter *charter, int64_t attempt)
+bt_reporter *bt_reporter_open(const bt_job_info *job_info, int64_t attempt)
 {
-    bt_reporter *reporter = charter && charter->job ? calloc(1, sizeof *reporter) : NULL;
+    bt_reporter *reporter = job_info && job_info->job ? calloc(1, sizeof *reporter) : NULL;
     if (!reporter)
         return NULL;
     bt__report__init(&reporter->blank);
-    reporter->blank.job = charter->job;
-    reporter->blank.token = charter->token;
+    reporter->blank.job = job_info->job;
+    reporter->blank.token = job_info->token;
     reporter->blank.attempt = attempt;
-    if (bt_wire_connect(&reporter->wire, charter->address, LINGER_MS, &(bt_error){0}) == BT_OK)
+    if (bt_wire_connect(&reporter->wire, job_info->address, LINGER_MS, &(bt_error){0}) == BT_OK)
         return reporter;
     bt_reporter_close(reporter);
     return NULL;
@@ -62,7 +62,7 @@ void bt_reporter_step(bt_reporter *reporter, const bt_step_report *report)
         .tokens_per_s = report->tokens_per_s,
         .validated = report->validated,
         .validation_loss = report->validation_loss,
-        .utilisation = report->utilisation,
+        .utilisation = report->mfu,
         .straggling = report->straggling,
         .n_metrics = pointers ? count : 0,
         .metrics = pointers,
@@ -84,13 +84,13 @@ void bt_reporter_checkpoint(bt_reporter *reporter, int64_t step)
     send_report(reporter, &message);
 }
 
-void bt_reporter_standing(bt_reporter *reporter, const Bt__Standing *standing)
+void bt_reporter_status(bt_reporter *reporter, const bt_job_status *job_status)
 {
     if (!reporter)
         return;
     Bt__Report message = reporter->blank;
     message.kind_case = BT__REPORT__KIND_STANDING;
-    message.attempt = standing->attempts;
-    message.standing = (Bt__Standing *)standing;
+    message.attempt = job_status->attempts;
+    message.standing = (bt_job_status *)job_status;
     send_report(reporter, &message);
 }

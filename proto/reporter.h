@@ -1,4 +1,4 @@
-/* A job's line to the coordinator. Sending never waits and never fails: training goes on
+/* Sends a job's reports to the coordinator. Sending never blocks and never fails: training goes on
  * whether or not anyone listens. Every call accepts a NULL reporter. */
 #ifndef BT_PROTO_REPORTER_H
 #define BT_PROTO_REPORTER_H
@@ -16,16 +16,16 @@ typedef struct {
     double loss, grad_norm, lr, step_ms, tokens_per_s;
     bool validated;
     double validation_loss;
-    double utilisation, straggling;
+    double mfu, straggling;
     bt_metric_list named; /* borrowed */
 } bt_step_report;
 
-/* Borrows the charter. NULL if there is none, or if no coordinator knows the job. */
-bt_reporter *bt_reporter_open(const Bt__Charter *charter, int64_t attempt);
+/* Borrows the job info. NULL if there is none, or if no coordinator knows the job. */
+bt_reporter *bt_reporter_open(const bt_job_info *job_info, int64_t attempt);
 void bt_reporter_close(bt_reporter *reporter); /* gives unsent reports a short while */
 
 void bt_reporter_step(bt_reporter *reporter, const bt_step_report *report);
 void bt_reporter_checkpoint(bt_reporter *reporter, int64_t step);
-void bt_reporter_standing(bt_reporter *reporter, const Bt__Standing *standing);
+void bt_reporter_status(bt_reporter *reporter, const bt_job_status *job_status);
 
 #endif

@@ -64,7 +64,8 @@ const char *bt_address_key(const char *address)
     return strncmp(address, scheme, strlen(scheme)) == 0 ? strrchr(address, '/') + 1 : NULL;
 }
 
-/* The client's own key pair only serves to encrypt: it says who it is in its messages. */
+/* The client's key pair is ephemeral and only encrypts: the client authenticates within its
+ * messages. */
 static bool trust_server(const bt_wire *wire, const char *server_key)
 {
     bt_key own;
@@ -120,7 +121,7 @@ bool bt_wire_wait(bt_wire *wire, int timeout_ms)
     return zmq_poll(&item, 1, timeout_ms) > 0;
 }
 
-/* An item of 2 bytes takes about 70 to decode. */
+/* Caps the memory that decoding takes, since an item of 2 bytes takes about 70. */
 static void *allocate_within(void *budget, size_t size)
 {
     size_t *left = budget, cost = size + ALLOCATION_OVERHEAD;
@@ -188,7 +189,8 @@ bt_status bt_wire_receive(bt_wire *wire, bt_peer *peer, const ProtobufCMessageDe
         int size = zmq_recv(wire->socket, peer->bytes, sizeof peer->bytes, ZMQ_DONTWAIT);
         peer->size = BT_MIN((size_t)BT_MAX(size, 0), sizeof peer->bytes);
     }
-    /* Of several frames the last counts, so that none is left to pass for the next message. */
+    /* Only the last frame of a multipart message counts. All are read, so that none is taken for
+     * the next message. */
     zmq_msg_t frame;
     zmq_msg_init(&frame);
     while (zmq_msg_recv(&frame, wire->socket, ZMQ_DONTWAIT) >= 0 && zmq_msg_more(&frame))

@@ -8,6 +8,12 @@
 #include "proto/keys.h"
 #include "service.pb-c.h"
 
+/* These messages keep their released names in service.proto. */
+typedef Bt__Charter bt_job_info;
+typedef Bt__Standing bt_job_status;
+typedef Bt__Pulse bt_heartbeat;
+typedef Bt__Ending bt_exit_record;
+
 enum { BT_WIRE_VERSION = 1, BT_WIRE_HEADER_BYTES = 4, BT_WIRE_REQUEST_BYTES_MAX = 20 << 20 };
 
 /* A request of one kind, as in BT_REQUEST(STOP, .stop = &stop). */

@@ -100,7 +100,8 @@ static bt_status adopt_options(bt_strings *words, const char *spec_path, bt_erro
     return words->incomplete ? BT_OUT_OF_MEMORY(err) : BT_OK;
 }
 
-static bt_status load(bt_draft *draft, const bt_invocation *call, bt_slurm_id id, bt_error *err)
+static bt_status load(bt_submission *submission, const bt_invocation *call, bt_slurm_id id,
+                      bt_error *err)
 {
     bt_strings words = {0};
     adopt_allocation(&words, id);
@@ -109,76 +110,80 @@ static bt_status load(bt_draft *draft, const bt_invocation *call, bt_slurm_id id
     bt_status status = adopt_options(&words, call->operand, err);
     const bt_words overrides = {(const char **)words.list.items, .count = words.list.count};
     if (status == BT_OK)
-        status = bt_draft_load(draft, call->operand, &overrides, call->allow_change, err);
+        status = bt_submission_load(submission, call->operand, &overrides, call->allow_change, err);
     bt_strings_clear(&words);
     return status;
 }
 
-/* The log is wherever the script told Slurm to put its output. */
-static bt_status furnish(const bt_draft *draft, const char *folder, bt_slurm_id id, bt_error *err)
+/* The job's log is a link to the file that the script gave Slurm as its output. */
+static bt_status create_folder(const bt_submission *submission, const char *folder, bt_slurm_id id,
+                               bt_error *err)
 {
-    BT_TRY(err, bt_job_folder_prepare(folder, &draft->message, err));
-    bt_secrets_save(draft->spec);
+    BT_TRY(err, bt_job_folder_prepare(folder, &submission->message, err));
+    bt_secrets_save(submission->spec);
     bt_path output;
     if (realpath("/proc/self/fd/2", output.text) &&
         symlink(output.text, bt_job_log_path(folder).text) != 0)
         bt_log(BT_LOG_WARNING, "`bt logs` will not find %s: %m", output.text);
     bt_slurm_id_claim(folder, id, (bt_slurm_id){""});
-    return bt_job_folder_enrol(folder, &draft->message, 0, "", err);
+    return bt_job_folder_register(folder, &submission->message, 0, "", err);
 }
 
-static bt_status register_job(Bt__Submission submission, char *public_spec, bt_error *err)
+static bt_status register_job(Bt__Submission message, char *public_spec, bt_error *err)
 {
     Bt__Empty empty = BT__EMPTY__INIT;
     Bt__Reply *reply;
-    BT_TRY(err, bt_client_offer(&BT_REQUEST(DESCRIBE, .describe = &empty), &reply, err));
-    if (reply->uid != geteuid()) { /* both may hold secrets */
-        submission.n_environment = 0;
-        submission.spec = public_spec;
+    BT_TRY(err, bt_client_try_call(&BT_REQUEST(DESCRIBE, .describe = &empty), &reply, err));
+    if (reply->uid != geteuid()) { /* the environment and the full spec may hold secrets */
+        message.n_environment = 0;
+        message.spec = public_spec;
     }
     bt_message_free(reply);
-    BT_TRY(err, bt_client_offer(&BT_REQUEST(SUBMIT, .submit = &submission), &reply, err));
+    BT_TRY(err, bt_client_try_call(&BT_REQUEST(SUBMIT, .submit = &message), &reply, err));
     int64_t id = reply->n_jobs == 1 ? reply->jobs[0]->id : 0;
     bt_status status =
-        bt_job_folder_enrol(submission.folder, &submission, id, reply->network_address, err);
+        bt_job_folder_register(message.folder, &message, id, reply->network_address, err);
     bt_message_free(reply);
     BT_TRY(err, status);
     bt_log(BT_LOG_INFO, "`bt jobs` lists this as job %" PRId64, id);
     return BT_OK;
 }
 
-/* After a requeue the folder is there, and its spec stands whatever has become of the file. */
-static bt_status prepare(bt_draft *draft, const bt_invocation *call, bt_path *folder, bt_error *err)
+/* After a requeue the job's folder exists, and its stored spec is used even if the user's file has
+ * changed. */
+static bt_status prepare(bt_submission *submission, const bt_invocation *call, bt_path *folder,
+                         bt_error *err)
 {
     bt_slurm_id id = bt_slurm_own_id();
     if (!*id.text)
         return BT_FAIL(
             err, BT_BAD_INPUT,
             "`bt batch` belongs in a script for sbatch; here, use bt-submit or `bt train`");
-    BT_TRY(err, load(draft, call, id, err));
-    *folder = bt_path_format("%s/jobs/slurm-%s", draft->spec->output, bt_slurm_id_number(id).text);
-    if (!bt_file_exists(bt_charter_path(folder->text).text))
-        BT_TRY(err, furnish(draft, folder->text, id, err));
-    Bt__Charter *charter =
-        bt_record_read(bt_charter_path(folder->text).text, &bt__charter__descriptor);
-    if (charter && !charter->job) {
-        Bt__Submission submission = draft->message;
-        submission.folder = folder->text;
-        submission.token = charter->token;
-        if (register_job(submission, draft->spec_text, err) != BT_OK)
+    BT_TRY(err, load(submission, call, id, err));
+    *folder =
+        bt_path_format("%s/jobs/slurm-%s", submission->spec->output, bt_slurm_id_number(id).text);
+    if (!bt_file_exists(bt_job_info_path(folder->text).text))
+        BT_TRY(err, create_folder(submission, folder->text, id, err));
+    bt_job_info *job_info =
+        bt_record_read(bt_job_info_path(folder->text).text, &bt__charter__descriptor);
+    if (job_info && !job_info->job) {
+        Bt__Submission message = submission->message;
+        message.folder = folder->text;
+        message.token = job_info->token;
+        if (register_job(message, submission->spec_text, err) != BT_OK)
             bt_log(BT_LOG_INFO, "training without a coordinator: %s", err->message);
     }
-    bt_message_free(charter);
+    bt_message_free(job_info);
     return BT_OK;
 }
 
 bt_status bt_command_batch(bt_invocation *call, bt_error *err)
 {
     bt_ranks_hold_signals();
-    bt_draft draft = {0};
+    bt_submission submission = {0};
     bt_path folder;
-    bt_status status = prepare(&draft, call, &folder, err);
-    bt_draft_release(&draft);
+    bt_status status = prepare(&submission, call, &folder, err);
+    bt_submission_release(&submission);
     if (status == BT_OK)
         call->exit_status = bt_supervise(folder.text, true);
     return status;

@@ -10,9 +10,9 @@
 #include "coordinator/daemon/munge.h"
 #include "coordinator/job/process.h"
 
-/* Patience outlasts the lease of a coordinator that has died on another machine. */
-enum { PATIENCE_SECONDS = BT_LEASE_SECONDS + 10, REPEAT_SECONDS = 3, LIVENESS_MS = 50 };
-enum { SWEEP_JOBS_PER_SECOND_MIN = 10 }; /* that a coordinator stores, on slow shared storage */
+/* The timeout outlasts the lease of a coordinator that has died on another machine. */
+enum { TIMEOUT_SECONDS = BT_LEASE_SECONDS + 10, REPEAT_SECONDS = 3, LIVENESS_MS = 50 };
+enum { SWEEP_JOBS_PER_SECOND_MIN = 10 }; /* the slowest rate at which a coordinator stores jobs */
 
 static const char *named_address(void)
 {
@@ -74,7 +74,7 @@ static bt_status start_coordinator(bt_error *err)
     bt_status status = bt_process_start(&(bt_process){.arguments = &arguments}, &pid, err);
     bt_strings_clear(&arguments);
     BT_TRY(err, status);
-    /* One that a signal kills, like one that dies later, is simply started again. */
+    /* A coordinator that a signal killed is simply started again by the next try. */
     int exit_status = bt_process_wait(pid);
     if (exit_status == BT_EXIT_FAILED || exit_status == BT_EXIT_BAD_INPUT)
         return BT_FAIL(err, BT_FAILED, "the coordinator could not start");
@@ -90,7 +90,7 @@ static double seconds_to_store(const Bt__Request *request)
 
 bool bt_client_can_send(const Bt__Request *request)
 {
-    /* The rest is room for a credential. */
+    /* The margin leaves room for a credential. */
     return bt__request__get_packed_size(request) <= BT_WIRE_REQUEST_BYTES_MAX - 2 * BT_PATH_MAX;
 }
 
@@ -118,7 +118,7 @@ static bt_status try_call(const bt_coordinator *coordinator, Bt__Request request
     return status;
 }
 
-static bt_status call(const Bt__Request *request, bool insists, Bt__Reply **reply, bt_error *err)
+static bt_status call(const Bt__Request *request, bool retries, Bt__Reply **reply, bt_error *err)
 {
     *reply = NULL;
     if (!bt_client_can_send(request))
@@ -126,12 +126,12 @@ static bt_status call(const Bt__Request *request, bool insists, Bt__Reply **repl
                        "the spec and the environment pass the limit of %d MiB; use fewer, larger "
                        "data files",
                        BT_WIRE_REQUEST_BYTES_MAX >> 20);
-    double patience = (insists ? PATIENCE_SECONDS : REPEAT_SECONDS) + seconds_to_store(request);
-    for (double end = bt_clock_seconds() + patience; !*reply;) {
+    double timeout = (retries ? TIMEOUT_SECONDS : REPEAT_SECONDS) + seconds_to_store(request);
+    for (double end = bt_clock_seconds() + timeout; !*reply;) {
         bt_coordinator coordinator;
         BT_TRY(err, bt_coordinator_find(&coordinator, err));
         bool is_stopped = bt_coordinator_is_stopped(&coordinator);
-        if (bt_clock_seconds() > end || (is_stopped && !insists))
+        if (bt_clock_seconds() > end || (is_stopped && !retries))
             return BT_FAIL(err, BT_FAILED,
                            "the coordinator at %s does not answer; it may be "
                            "stopped, or behind a firewall",
@@ -142,7 +142,8 @@ static bt_status call(const Bt__Request *request, bool insists, Bt__Reply **repl
     }
     if ((*reply)->status == BT_OK)
         return BT_OK;
-    /* This program has read the spec already, so only an older one can find a key unknown. */
+    /* This client has parsed the spec already, so only an older coordinator can find a key unknown.
+     */
     bool is_older = strstr((*reply)->error, "the spec: unknown key") == (*reply)->error;
     bt_status status =
         BT_FAIL(err, (*reply)->status == BT_BAD_INPUT ? BT_BAD_INPUT : BT_FAILED, "%s",
@@ -159,20 +160,20 @@ bt_status bt_client_call(const Bt__Request *request, Bt__Reply **reply, bt_error
     return call(request, true, reply, err);
 }
 
-bt_status bt_client_offer(const Bt__Request *request, Bt__Reply **reply, bt_error *err)
+bt_status bt_client_try_call(const Bt__Request *request, Bt__Reply **reply, bt_error *err)
 {
     return call(request, false, reply, err);
 }
 
-bt_status bt_client_is_guest(bool *is_guest, bt_error *err)
+bt_status bt_client_is_remote(bool *is_remote, bt_error *err)
 {
-    *is_guest = false;
+    *is_remote = false;
     if (!named_address())
         return BT_OK;
     Bt__Empty empty = BT__EMPTY__INIT;
     Bt__Reply *reply;
     BT_TRY(err, bt_client_call(&BT_REQUEST(DESCRIBE, .describe = &empty), &reply, err));
-    *is_guest = reply->uid != geteuid();
+    *is_remote = reply->uid != geteuid();
     bt_message_free(reply);
     return BT_OK;
 }

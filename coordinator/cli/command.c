@@ -31,7 +31,7 @@ typedef struct {
     const char *name;
     const char *operand, *operand_help;
     const char *summary, *example;
-    bt_command_function *run; /* NULL for a command that the worker carries out */
+    bt_command_function *run; /* NULL for a command that bt-worker implements */
     unsigned flags;
 } command;
 
@@ -68,7 +68,7 @@ static const command commands[] = {
     {"train", A_SPEC, "Trains in the foreground, with no coordinator.",
      "bt train job.yaml --stop-at 100", bt_command_train,
      TAKES(SET) | TAKES(STOP_AT) | TAKES(ALLOW_CHANGE) | TAKES(PROFILE) | TAKES(JSON)},
-    {"batch", A_SPEC, "Runs and looks after a job inside a batch script of your own.",
+    {"batch", A_SPEC, "Runs and supervises a job inside a batch script of your own.",
      "bt batch job.yaml   # as the script's last line, after exec", bt_command_batch,
      TAKES(SET) | TAKES(ALLOW_CHANGE)},
     {"checkpoint", .summary = "Lists, verifies or pins a run's checkpoints."},
@@ -77,7 +77,7 @@ static const command commands[] = {
     {"eval", .summary = "Measures a model's loss on the validation data."},
     {"generate", .summary = "Samples text from a run, a checkpoint or a Hugging Face model."},
     {"predict", .summary = "Labels the rows of a table with a trained classifier."},
-    {"serve", .summary = "Serves a model to OpenAI's clients."},
+    {"serve", .summary = "Serves a model through an OpenAI-compatible API."},
     {"export", .summary = "Writes a model as a Hugging Face folder."},
     {"data", .summary = "Tokenises text, or inspects token files."},
     {"coordinator", "ACTION", "start, stop or status",
@@ -111,7 +111,8 @@ static bt_status parse(const command *c, char **arguments, bt_invocation *call, 
                   .present = &call->wait},
         [DRY_RUN] = {"--dry-run", NULL, "checks the spec and shows what would run",
                      .present = &call->dry_run},
-        [STOP_AT] = {"--stop-at", "STEP", "saves that step and ends", .text = &call->stop_at},
+        [STOP_AT] = {"--stop-at", "STEP", "checkpoints at that step and ends",
+                     .text = &call->stop_at},
         [ALLOW_CHANGE] = {"--allow-change", NULL,
                           "resumes with another seed, data, optimizer or batch",
                           .present = &call->allow_change},
@@ -126,7 +127,7 @@ static bt_status parse(const command *c, char **arguments, bt_invocation *call, 
                   .text = &call->name},
         [REFERENCE] = {"--reference", NULL, "gives the tables of all keys instead, in Markdown",
                        .present = &call->reference},
-        [SLURM] = {"--slurm", NULL, "also runs a short job on two nodes, below the working folder",
+        [SLURM] = {"--slurm", NULL, "also runs a smoke test on two nodes, below the working folder",
                    .present = &call->slurm},
         [JSON] = {"--json", NULL, "prints one JSON value and nothing else", .present = &call->json},
     };
@@ -149,7 +150,7 @@ static bt_status hand_to_worker(const command *c, char **arguments, bt_error *er
     bt_strings_add(&line, "%s", bt_installed_path("bin/bt-worker").text);
     bt_strings_add(&line, "%s", c->name);
     bt_strings_append(&line, (const char *const *)arguments);
-    bt_status status = bt_process_become(&line, err);
+    bt_status status = bt_process_exec(&line, err);
     bt_strings_clear(&line);
     return status;
 }

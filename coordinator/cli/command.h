@@ -1,6 +1,6 @@
 /* The commands of bt, and what they are given. */
-#ifndef BT_CLI_COMMAND_H
-#define BT_CLI_COMMAND_H
+#ifndef BT_COORDINATOR_CLI_COMMAND_H
+#define BT_COORDINATOR_CLI_COMMAND_H
 
 #include "base/flags.h"
 #include "base/json.h"
@@ -9,7 +9,7 @@ typedef struct {
     const char *operand, *stop_at, *sort, *name; /* or NULL */
     bt_words operands, overrides, sweeps;
     bool wait, dry_run, allow_change, profile, follow, all, reference, slurm, json;
-    int exit_status; /* what the command leaves, if it does not fail */
+    int exit_status; /* of the process, if the command returns BT_OK */
 } bt_invocation;
 
 typedef bt_status bt_command_function(bt_invocation *call, bt_error *err);

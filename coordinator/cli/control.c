@@ -16,13 +16,13 @@ static bt_status stop_and_wait(bt_invocation *call, bool for_good, Bt__Job **job
     stop.for_good = for_good;
     BT_TRY(err, bt_parse_job_id(call->operand, &stop.id, err));
     BT_TRY(err, bt_client_call_for_job(&BT_REQUEST(STOP, .stop = &stop), job, err));
-    bool is_guest;
-    BT_TRY(err, bt_client_is_guest(&is_guest, err));
-    if (is_guest)
-        BT_TRY(err, bt_guest_stop(*job, err));
+    bool is_remote;
+    BT_TRY(err, bt_client_is_remote(&is_remote, err));
+    if (is_remote)
+        BT_TRY(err, bt_remote_client_stop(*job, err));
     BT_TRY(err, bt_follow(job, (bt_following){.shows_progress = true}, err));
     BT_TRY(err, bt_conclude(*job, false, call, err));
-    /* Here a job that has stopped is what was asked for. */
+    /* For pause and cancel, a stopped job is success. */
     call->exit_status = (*job)->state == BT__STATE__FAILED ? BT_EXIT_FAILED : BT_EXIT_DONE;
     return BT_OK;
 }
@@ -51,7 +51,7 @@ static bt_status shut_down(const bt_coordinator *coordinator, bt_error *err)
     Bt__Reply *reply;
     BT_TRY(err, bt_client_call(&BT_REQUEST(SHUT_DOWN, .shut_down = &empty), &reply, err));
     bt_message_free(reply);
-    /* The wait is bounded, since a client that follows a job starts another at once. */
+    /* The wait is bounded, since a client that follows a job starts a new coordinator at once. */
     double end = bt_clock_seconds() + SHUT_DOWN_SECONDS;
     while (coordinator->is_own && !coordinator->is_elsewhere &&
            !bt_coordinator_is_stopped(coordinator) && bt_clock_seconds() < end)
@@ -59,7 +59,7 @@ static bt_status shut_down(const bt_coordinator *coordinator, bt_error *err)
     return BT_OK;
 }
 
-/* `reply` is NULL if it is stopped. */
+/* `reply` is NULL if the coordinator is stopped. */
 static bt_status describe(const bt_coordinator *coordinator, const Bt__Reply *reply, bool as_json,
                           bt_error *err)
 {

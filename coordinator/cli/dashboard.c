@@ -1,4 +1,4 @@
-/* bt dashboard: the way to the coordinator's page. */
+/* bt dashboard: prints the address of the coordinator's web page. */
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
@@ -43,7 +43,7 @@ static bt_status find_id(const char *run, bt_path *id, bt_error *err)
     return status;
 }
 
-/* A few runs open side by side. More than a chart can tell apart open as the list. */
+/* Up to COMPARED_MAX runs open in the comparison view, and more in the list. */
 static bt_status choose_view(const bt_words *runs, bt_path *view, bt_error *err)
 {
     enum { COMPARED_MAX = 10 };

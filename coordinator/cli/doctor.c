@@ -101,7 +101,8 @@ static bt_finding check_compiler(const json_t *probe)
     return (bt_finding){true, program};
 }
 
-/* By the command that starts a job's ranks. A launcher that does not suit the library may hang. */
+/* Launches two ranks as a job would. An mpirun that does not match the MPI library may hang, hence
+ * the timeout. */
 static bt_finding check_mpi(const json_t *probe)
 {
     (void)probe;
@@ -175,7 +176,7 @@ static bt_finding check_state(const json_t *probe)
     (void)probe;
     bt_home home;
     bt_error err = {0};
-    if (bt_home_prepare(&home, &err) != BT_OK || bt_ledger_check(&home, &err) != BT_OK)
+    if (bt_home_prepare(&home, &err) != BT_OK || bt_store_check(&home, &err) != BT_OK)
         return from_error(&err);
     return check_writable(home.folder);
 }
@@ -225,9 +226,9 @@ static void add_to_report(json_t *report, const char *name, const bt_finding *re
 
 static bt_status check_cluster(bt_invocation *call, json_t *report, bt_error *err)
 {
-    bt_trial_finding findings[BT_TRIAL_FINDINGS];
-    BT_TRY(err, bt_trial_run(call, findings, err));
-    for (const bt_trial_finding *f = findings; f < findings + BT_TRIAL_FINDINGS; f++) {
+    bt_smoke_test_finding findings[BT_SMOKE_TEST_FINDINGS];
+    BT_TRY(err, bt_smoke_test_run(call, findings, err));
+    for (const bt_smoke_test_finding *f = findings; f < findings + BT_SMOKE_TEST_FINDINGS; f++) {
         add_to_report(report, f->name, &f->result, f->fix, !call->json);
         if (!f->result.found)
             call->exit_status = BT_EXIT_FAILED;

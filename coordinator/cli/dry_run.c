@@ -15,11 +15,11 @@ typedef struct {
     char *script; /* under Slurm */
 } preview;
 
-static bt_status make_preview(const bt_draft *draft, preview *r, bt_error *err)
+static bt_status make_preview(const bt_submission *submission, preview *r, bt_error *err)
 {
-    const bt_spec *spec = draft->spec;
-    const bt_launcher *launcher = bt_launcher_named(draft->message.launcher);
-    BT_TRY(err, launcher->admit(&r->job, spec, &draft->message, err));
+    const bt_spec *spec = submission->spec;
+    const bt_launcher *launcher = bt_launcher_named(submission->message.launcher);
+    BT_TRY(err, launcher->admit(&r->job, spec, &submission->message, err));
     if (launcher != &bt_slurm_launcher) {
         bt_ranks_command(&r->command, spec->resources.ranks, "SPEC");
         return BT_OK;
@@ -29,45 +29,45 @@ static bt_status make_preview(const bt_draft *draft, preview *r, bt_error *err)
         bt_strings_add(&r->command, "%s", spec->resources.sbatch_args.items[i]);
     bt_strings_add(&r->command, "SCRIPT");
     bt_slurm_request request;
-    bt_slurm_request_make(&request, spec, draft->plan);
+    bt_slurm_request_make(&request, spec, submission->plan);
     return bt_slurm_script(&request.spec, "JOB_FOLDER", &r->script, err);
 }
 
-static json_t *preview_to_json(const bt_draft *draft, const preview *r)
+static json_t *preview_to_json(const bt_submission *submission, const preview *r)
 {
     json_t *words = json_array();
     BT_EACH(word, r->command.list)
         json_array_append_new(words, json_string(*word));
-    return json_pack("{ss ss ss sI sI sI so ss? ss sO?}", "name", draft->spec->name, "output",
-                     draft->spec->output, "launcher", draft->message.launcher, "ranks",
+    return json_pack("{ss ss ss sI sI sI so ss? ss sO?}", "name", submission->spec->name, "output",
+                     submission->spec->output, "launcher", submission->message.launcher, "ranks",
                      (json_int_t)r->job.ranks, "cores", (json_int_t)r->job.cores, "gpu_count",
                      (json_int_t)r->job.gpu_count, "command", words, "script", r->script, "spec",
-                     draft->spec_text, "plan", draft->plan);
+                     submission->spec_text, "plan", submission->plan);
 }
 
-static void print_preview(const bt_draft *draft, const preview *r)
+static void print_preview(const bt_submission *submission, const preview *r)
 {
-    bt_plan_print(draft);
-    printf("# launcher: %s\n", draft->message.launcher);
+    bt_plan_print(submission);
+    printf("# launcher: %s\n", submission->message.launcher);
     if (!r->script)
         printf("# cores: %" PRId64 "\n# GPUs: %" PRId64 "\n", r->job.cores, r->job.gpu_count);
     printf("# command:");
     BT_EACH(word, r->command.list)
         printf(" %s", bt_printable(*word).text);
-    printf("\n%s%s", draft->spec_text, r->script ? "\n--- the batch script ---\n" : "");
+    printf("\n%s%s", submission->spec_text, r->script ? "\n--- the batch script ---\n" : "");
     for (char *rest, *line = r->script ? strtok_r(r->script, "\n", &rest) : NULL; line;
          line = strtok_r(NULL, "\n", &rest))
         puts(bt_printable(line).text);
 }
 
-bt_status bt_dry_run(const bt_draft *draft, json_t *json, bt_error *err)
+bt_status bt_dry_run(const bt_submission *submission, json_t *json, bt_error *err)
 {
     preview r = {.job = BT__JOB__INIT};
-    bt_status status = make_preview(draft, &r, err);
+    bt_status status = make_preview(submission, &r, err);
     if (status == BT_OK && json)
-        json_array_append_new(json, preview_to_json(draft, &r));
+        json_array_append_new(json, preview_to_json(submission, &r));
     else if (status == BT_OK)
-        print_preview(draft, &r);
+        print_preview(submission, &r);
     bt_strings_clear(&r.command);
     free(r.script);
     return status;

@@ -5,6 +5,6 @@
 #include "coordinator/cli/submission.h"
 
 /* With `json` it appends to that list instead of printing. */
-bt_status bt_dry_run(const bt_draft *draft, json_t *json, bt_error *err);
+bt_status bt_dry_run(const bt_submission *submission, json_t *json, bt_error *err);
 
 #endif

@@ -41,7 +41,7 @@ void bt_copy_log(const Bt__Job *job, bt_following *following)
         following->log_offset += length;
         bt_mask_control_characters(line);
         if (following->log_to == stderr)
-            bt_log(BT_LOG_INFO, "%s", line); /* which makes way for the bar */
+            bt_log(BT_LOG_INFO, "%s", line); /* which clears the progress bar first */
         else
             fprintf(following->log_to, "%s\n", line);
     }
@@ -80,7 +80,7 @@ static void show_progress(const Bt__Job *job, const bt_following *following, sho
         *last = (shown_progress){line, bt_clock_seconds()};
     }
     const char *sparkline = following->watch ? bt_watch_sparkline(following->watch, job) : "";
-    /* A full bar would end its line, and the job has yet to end. */
+    /* A full progress bar would end its line while the job is still active. */
     bt_log_progress((double)job->step / ((double)job->steps + 1), "%s%s%s", line.text,
                     *sparkline ? "  " : "", sparkline);
 }

@@ -1,4 +1,4 @@
-/* bt init: a spec to start from. */
+/* bt init: prints or writes a commented example spec. */
 #include <errno.h>
 
 #include "base/log.h"

@@ -15,7 +15,7 @@ enum { WORKERS_MAX = 4, JOBS_PER_WORKER_MIN = 4 };
 
 typedef struct {
     uint64_t plan_key, inputs_key;
-    size_t leader; /* the first draft with the same plan, whose answer this one takes */
+    size_t leader; /* the first submission with the same plan key, whose result this one reuses */
 } member;
 
 typedef struct {
@@ -25,7 +25,7 @@ typedef struct {
 } worker;
 
 typedef struct {
-    bt_draft *drafts;
+    bt_submission *submissions;
     member *members;
     size_t count, leaders, worker_count;
     worker workers[WORKERS_MAX];
@@ -41,13 +41,14 @@ static bt_status hash_spec(const bt_spec *spec, bool resumes, uint64_t *hash, bt
     return BT_OK;
 }
 
-/* Keys are blanked by name, so that one that is added later counts until it is listed here. */
-static bt_status find_keys(const bt_draft *draft, member *m, bt_error *err)
+/* Hashes the spec without the keys that cannot change a plan. A key that is added later counts
+ * until it is listed here. */
+static bt_status find_keys(const bt_submission *submission, member *m, bt_error *err)
 {
-    bt_spec spec = *draft->spec;
+    bt_spec spec = *submission->spec;
     spec.name = NULL;
     /* A folder that exists may hold the user's own files, which the worker looks for. */
-    if (draft->resumes || !bt_folder_exists(spec.output))
+    if (submission->resumes || !bt_folder_exists(spec.output))
         spec.output = NULL;
     spec.seed = 0;
     bt_spec_optimizer *o = &spec.optimizer;
@@ -56,21 +57,21 @@ static bt_status find_keys(const bt_draft *draft, member *m, bt_error *err)
     o->clip = o->clip > 0;
     o->warmup = o->decay_steps = 0;
     o->schedule = BT_SPEC_SCHEDULE_CONSTANT;
-    BT_TRY(err, hash_spec(&spec, draft->resumes, &m->plan_key, err));
+    BT_TRY(err, hash_spec(&spec, submission->resumes, &m->plan_key, err));
 
-    /* The model's sizes matter to its files only if it starts from some. */
+    /* The model's config matters to the check of inputs only if there are weights to load. */
     bt_spec inputs = {.data = spec.data, .train.from = spec.train.from};
     inputs.data.sequence = 0;
     if (spec.model.from || spec.train.from)
         inputs.model = spec.model;
-    return hash_spec(&inputs, draft->resumes, &m->inputs_key, err);
+    return hash_spec(&inputs, submission->resumes, &m->inputs_key, err);
 }
 
 static bt_status group(preflight *p, bt_error *err)
 {
     for (size_t i = 0; i < p->count; i++) {
         member *m = &p->members[i];
-        BT_TRY(err, find_keys(&p->drafts[i], m, err));
+        BT_TRY(err, find_keys(&p->submissions[i], m, err));
         while (p->members[m->leader].plan_key != m->plan_key)
             m->leader++;
         p->leaders += m->leader == i;
@@ -91,7 +92,7 @@ static FILE *open_capture(void)
     return file;
 }
 
-/* Leaders go to the workers in turn. */
+/* Distributes the distinct plans over the workers, round-robin. */
 static bt_status write_jobs(preflight *p, bt_error *err)
 {
     for (worker *w = p->workers; w < p->workers + p->worker_count; w++)
@@ -103,8 +104,8 @@ static bt_status write_jobs(preflight *p, bt_error *err)
         size_t first = 0;
         while (p->members[first].inputs_key != p->members[i].inputs_key)
             first++;
-        json_t *job = json_pack("{ss sb sb}", "spec", p->drafts[i].spec_text, "resumes",
-                                p->drafts[i].resumes, "checks_inputs", first == i);
+        json_t *job = json_pack("{ss sb sb}", "spec", p->submissions[i].spec_text, "resumes",
+                                p->submissions[i].resumes, "checks_inputs", first == i);
         FILE *jobs = p->workers[turn++ % p->worker_count].jobs;
         bool written = json_dumpf(job, jobs, 0) == 0 && fflush(jobs) == 0;
         json_decref(job);
@@ -121,7 +122,7 @@ static bt_status start_worker(worker *w, bt_error *err)
     bt_strings_add(&command, "/proc/self/fd/%d", fileno(w->jobs));
     w->errors = bt_capture_open();
     const bt_process process = {&command, .output = fileno(w->answers), .errors = w->errors,
-                                .handed_down = fileno(w->jobs), .parent_death_signal = SIGKILL};
+                                .inherited = fileno(w->jobs), .parent_death_signal = SIGKILL};
     pid_t pid;
     bt_status status = bt_process_start(&process, &pid, err);
     w->pid = status == BT_OK ? pid : 0;
@@ -132,36 +133,36 @@ static bt_status start_worker(worker *w, bt_error *err)
 static bt_status await_worker(worker *w, bt_error *err)
 {
     int exit_status = bt_process_wait(w->pid);
-    char complaint[BT_ERROR_MESSAGE_MAX / 2];
-    bt_capture_read(w->errors, complaint, sizeof complaint);
+    char error_output[BT_ERROR_MESSAGE_MAX / 2];
+    bt_capture_read(w->errors, error_output, sizeof error_output);
     w->pid = w->errors = 0;
     rewind(w->answers);
     if (exit_status != 0)
         return BT_FAIL(err, BT_FAILED, "the planner ended with status %d%s%s", exit_status,
-                       *complaint ? ": " : "", complaint);
+                       *error_output ? ": " : "", error_output);
     return BT_OK;
 }
 
-static bt_status take_answer(preflight *p, bt_draft *draft, json_t *answer, bt_error *err)
+static bt_status take_answer(preflight *p, bt_submission *submission, json_t *answer, bt_error *err)
 {
     const char *error = json_string_value(json_object_get(answer, "error"));
     if (!error) {
-        draft->plan = json_incref(json_object_get(answer, "plan"));
-        draft->plan_text = json_incref(json_object_get(answer, "text"));
-        return draft->plan ? BT_OK : BT_FAIL(err, BT_FAILED, "the planner gave no answer");
+        submission->plan = json_incref(json_object_get(answer, "plan"));
+        submission->plan_text = json_incref(json_object_get(answer, "text"));
+        return submission->plan ? BT_OK : BT_FAIL(err, BT_FAILED, "the planner gave no answer");
     }
     bt_status status = json_integer_value(json_object_get(answer, "status")) == BT_FAILED
                            ? BT_FAILED
                            : BT_BAD_INPUT;
     if (status != BT_BAD_INPUT || !json_is_true(json_object_get(answer, "is_of_plan")) ||
         !strstr(error, "resources.gpu_type"))
-        return BT_FAIL(err, status, "%s%s%s", p->count > 1 ? draft->spec->name : "",
+        return BT_FAIL(err, status, "%s%s%s", p->count > 1 ? submission->spec->name : "",
                        p->count > 1 ? ": " : "", error);
     if (!p->has_warned)
         bt_log(BT_LOG_WARNING,
                "the planner does not know the GPU '%s', so the job may not fit; "
                "describe it with resources.gpu_memory",
-               draft->spec->resources.gpu_type);
+               submission->spec->resources.gpu_type);
     p->has_warned = true;
     return BT_OK;
 }
@@ -175,24 +176,25 @@ static bt_status run(preflight *p, bt_error *err)
     for (size_t i = 0; i < p->worker_count; i++)
         BT_TRY(err, await_worker(&p->workers[i], err));
     for (size_t i = 0, turn = 0; i < p->count; i++) {
-        bt_draft *draft = &p->drafts[i], *leader = &p->drafts[p->members[i].leader];
-        if (leader != draft) {
-            draft->plan = json_incref(leader->plan);
-            draft->plan_text = json_incref(leader->plan_text);
+        bt_submission *submission = &p->submissions[i],
+                      *leader = &p->submissions[p->members[i].leader];
+        if (leader != submission) {
+            submission->plan = json_incref(leader->plan);
+            submission->plan_text = json_incref(leader->plan_text);
             continue;
         }
         json_t *answer =
             json_loadf(p->workers[turn++ % p->worker_count].answers, JSON_DISABLE_EOF_CHECK, NULL);
-        bt_status status = take_answer(p, draft, answer, err);
+        bt_status status = take_answer(p, submission, answer, err);
         json_decref(answer);
         BT_TRY(err, status);
     }
     return BT_OK;
 }
 
-bt_status bt_preflight(bt_draft *drafts, size_t count, bt_error *err)
+bt_status bt_preflight(bt_submission *submissions, size_t count, bt_error *err)
 {
-    preflight p = {drafts, calloc(count, sizeof *p.members), .count = count};
+    preflight p = {submissions, calloc(count, sizeof *p.members), .count = count};
     bt_status status = p.members ? run(&p, err) : BT_OUT_OF_MEMORY(err);
     for (worker *w = p.workers; w < p.workers + p.worker_count; w++) {
         if (w->pid && kill(w->pid, SIGKILL) == 0)

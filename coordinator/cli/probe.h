@@ -1,6 +1,6 @@
-/* What the worker finds on this machine. bt itself loads no GPU library. */
-#ifndef BT_CLI_PROBE_H
-#define BT_CLI_PROBE_H
+/* Asks bt-worker about this machine's hardware, since bt itself loads no GPU library. */
+#ifndef BT_COORDINATOR_CLI_PROBE_H
+#define BT_COORDINATOR_CLI_PROBE_H
 
 #include <jansson.h>
 

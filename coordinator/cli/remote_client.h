@@ -1,14 +1,16 @@
-/* Using the coordinator of another account. It launches nothing for a guest and opens none of the
- * guest's files, so the client does both, and the coordinator only keeps the record. */
+/* A remote client is one that uses another account's coordinator. That coordinator launches nothing
+ * for it and opens none of its files, so the client runs sbatch itself, and the coordinator only
+ * keeps the job's record. */
 #ifndef BT_COORDINATOR_CLI_REMOTE_CLIENT_H
 #define BT_COORDINATOR_CLI_REMOTE_CLIENT_H
 
 #include "coordinator/cli/submission.h"
 
 /* Registers the job, and runs sbatch. */
-bt_status bt_guest_submit(bt_draft *draft, bt_error *err);
+bt_status bt_remote_client_submit(bt_submission *submission, bt_error *err);
 
-/* Passes on the wish that the coordinator has accepted. */
-bt_status bt_guest_stop(const Bt__Job *job, bt_error *err);
+/* Writes the requested state into the job's folder, and cancels the job in Slurm if it is pending.
+ */
+bt_status bt_remote_client_stop(const Bt__Job *job, bt_error *err);
 
 #endif

@@ -1,7 +1,7 @@
 /* The values of resources.env may be secrets, so a run folder holds only their names. The values
- * wait in BT_HOME, under the run folder's path, for whoever submits that folder's spec again. */
-#ifndef BT_CLI_SECRETS_H
-#define BT_CLI_SECRETS_H
+ * are kept in BT_HOME, keyed by the run folder's path, for a later resume. */
+#ifndef BT_COORDINATOR_CLI_SECRETS_H
+#define BT_COORDINATOR_CLI_SECRETS_H
 
 #include "spec/spec.h"
 

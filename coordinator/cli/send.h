@@ -4,9 +4,9 @@
 
 #include "coordinator/cli/submission.h"
 
-bt_status bt_draft_send(bt_draft *draft, bt_error *err);
+bt_status bt_submission_send(bt_submission *submission, bt_error *err);
 
 /* Queues all of the jobs, or leaves none active. */
-bt_status bt_sweep_send(bt_draft *drafts, size_t count, bt_error *err);
+bt_status bt_sweep_send(bt_submission *submissions, size_t count, bt_error *err);
 
 #endif

@@ -11,7 +11,8 @@
 #include "coordinator/cli/send.h"
 #include "coordinator/cli/submission.h"
 
-/* It trains on its own text. The site's defaults give the partition, the GPUs and the rest. */
+/* The smoke test trains on the text of this spec. The site's defaults give the partition and the
+ * GPUs. */
 static const char spec_text[] = "name: doctor\n"
                                 "output: run\n"
                                 "model: {arch: gpt2, layers: 1, width: 64, heads: 2}\n"
@@ -20,84 +21,87 @@ static const char spec_text[] = "name: doctor\n"
                                 "resources: {launcher: slurm, nodes: 2, time: 5m}\n"
                                 "recovery: {retries: 0, stall: 1m}\n";
 
-static bt_status run_job(const bt_invocation *call, const char *folder, bt_draft *draft,
+static bt_status run_job(const bt_invocation *call, const char *folder, bt_submission *submission,
                          bt_error *err)
 {
     bt_path spec = bt_path_format("%s/job.yaml", folder),
             text = bt_path_format("%s/text.txt", folder);
     BT_TRY(err, bt_file_replace(spec.text, spec_text, strlen(spec_text), err));
     BT_TRY(err, bt_file_replace(text.text, spec_text, strlen(spec_text), err));
-    BT_TRY(err, bt_draft_load(draft, spec.text, &call->overrides, false, err));
-    BT_TRY(err, bt_draft_send(draft, err));
+    BT_TRY(err, bt_submission_load(submission, spec.text, &call->overrides, false, err));
+    BT_TRY(err, bt_submission_send(submission, err));
     bt_log(BT_LOG_INFO, "waiting for job %" PRId64 "; after Ctrl-C, `bt cancel` ends it",
-           draft->job->id);
-    return bt_follow(&draft->job, (bt_following){.shows_progress = true}, err);
+           submission->job->id);
+    return bt_follow(&submission->job, (bt_following){.shows_progress = true}, err);
 }
 
-static int64_t count_pulses(const Bt__Job *job)
+static int64_t count_heartbeats(const Bt__Job *job)
 {
     int64_t count = 0;
     bt_nfs_revalidate(bt_attempt_folder((bt_attempt){job->folder, job->attempts}).text);
     for (int rank = 0; rank < job->ranks; rank++)
-        count += bt_file_exists(bt_pulse_path((bt_attempt){job->folder, job->attempts}, rank).text);
+        count +=
+            bt_file_exists(bt_heartbeat_path((bt_attempt){job->folder, job->attempts}, rank).text);
     return count;
 }
 
 static bt_finding find_limits(const Bt__Job *job)
 {
-    Bt__Pulse *pulse = bt_record_read(
-        bt_pulse_path((bt_attempt){job->folder, job->attempts}, 0).text, &bt__pulse__descriptor);
+    bt_heartbeat *heartbeat =
+        bt_record_read(bt_heartbeat_path((bt_attempt){job->folder, job->attempts}, 0).text,
+                       &bt__pulse__descriptor);
     bt_finding limits = {false, {"no rank has started"}};
-    if (pulse)
-        limits = (bt_finding){true, bt_path_format("on %s: %s", pulse->host, pulse->limits)};
-    bt_message_free(pulse);
+    if (heartbeat)
+        limits =
+            (bt_finding){true, bt_path_format("on %s: %s", heartbeat->host, heartbeat->limits)};
+    bt_message_free(heartbeat);
     return limits;
 }
 
-static void judge(const Bt__Job *job, bt_trial_finding findings[BT_TRIAL_FINDINGS])
+static void judge(const Bt__Job *job, bt_smoke_test_finding findings[BT_SMOKE_TEST_FINDINGS])
 {
-    int64_t pulses = count_pulses(job);
-    bool started = pulses == job->ranks, trained = job->step > 0,
+    int64_t heartbeats = count_heartbeats(job);
+    bool started = heartbeats == job->ranks, trained = job->step > 0,
          reported = !isnan(job->reported_at);
     bool saved = job->state == BT__STATE__SUCCEEDED;
     bt_path cause = bt_path_format("%s", job->reason);
-    findings[0] = (bt_trial_finding){
+    findings[0] = (bt_smoke_test_finding){
         "launch",
         "see the job's log; set resources.partition, account, setup or mpi, and put BT_HOME on "
         "shared storage",
-        {started, started ? bt_path_format("%" PRId64 " ranks started in Slurm job %s", pulses,
+        {started, started ? bt_path_format("%" PRId64 " ranks started in Slurm job %s", heartbeats,
                                            job->slurm_id)
                           : cause}};
-    findings[1] = (bt_trial_finding){
+    findings[1] = (bt_smoke_test_finding){
         "collectives",
         "try another resources.mpi, or name the network to MPI and NCCL in resources.env",
         {trained,
          trained ? bt_path_format("they took %" PRId64 " steps together", job->step) : cause}};
-    findings[2] = (bt_trial_finding){
+    findings[2] = (bt_smoke_test_finding){
         "storage",
         "work in a folder that every node can write",
         {saved, saved ? bt_path_format("each wrote its part of a checkpoint") : cause}};
-    findings[3] = (bt_trial_finding){
+    findings[3] = (bt_smoke_test_finding){
         "reports",
         "set coordinator.host, and coordinator.port for a firewall; until then progress shows late",
         {reported,
          bt_path_format("%s the coordinator", reported ? "they reached" : "none reached")}};
-    findings[4] = (bt_trial_finding){"job_limits", "mend the launch first", find_limits(job)};
+    findings[4] = (bt_smoke_test_finding){"job_limits", "mend the launch first", find_limits(job)};
 }
 
-bt_status bt_trial_run(const bt_invocation *call, bt_trial_finding findings[BT_TRIAL_FINDINGS],
-                       bt_error *err)
+bt_status bt_smoke_test_run(const bt_invocation *call,
+                            bt_smoke_test_finding findings[BT_SMOKE_TEST_FINDINGS], bt_error *err)
 {
     char folder[] = "bt-doctor-XXXXXX";
     if (!mkdtemp(folder))
         return BT_FAIL(err, BT_BAD_INPUT,
                        "cannot write here (%m); go to a folder that the nodes share");
-    bt_draft draft = {0};
-    bt_status status = run_job(call, folder, &draft, err);
+    bt_submission submission = {0};
+    bt_status status = run_job(call, folder, &submission, err);
     if (status == BT_OK)
-        judge(draft.job, findings);
-    if (!draft.job || draft.job->state == BT__STATE__SUCCEEDED)
+        judge(submission.job, findings);
+    if (!submission.job || submission.job->state == BT__STATE__SUCCEEDED)
         bt_folder_remove(folder, &(bt_error){0});
-    bt_draft_release(&draft);
+    bt_submission_release(&submission);
     return status;
 }

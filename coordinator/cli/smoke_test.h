@@ -1,4 +1,5 @@
-/* bt doctor --slurm: a few steps of a tiny model on two nodes, by the path that every job takes. */
+/* The smoke test of `bt doctor --slurm`: a few steps of a tiny model on two nodes, submitted like
+ * any other job. */
 #ifndef BT_COORDINATOR_CLI_SMOKE_TEST_H
 #define BT_COORDINATOR_CLI_SMOKE_TEST_H
 
@@ -13,12 +14,12 @@ typedef struct {
 typedef struct {
     const char *name, *fix;
     bt_finding result;
-} bt_trial_finding;
+} bt_smoke_test_finding;
 
-enum { BT_TRIAL_FINDINGS = 5 };
+enum { BT_SMOKE_TEST_FINDINGS = 5 };
 
 /* Waits for the job. Its folder, below the working folder, stays only if it fails. */
-bt_status bt_trial_run(const bt_invocation *call, bt_trial_finding findings[BT_TRIAL_FINDINGS],
-                       bt_error *err);
+bt_status bt_smoke_test_run(const bt_invocation *call,
+                            bt_smoke_test_finding findings[BT_SMOKE_TEST_FINDINGS], bt_error *err);
 
 #endif

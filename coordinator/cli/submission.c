@@ -14,7 +14,8 @@
 #include "coordinator/launchers/slurm/script.h"
 #include "spec/secrets.h"
 
-/* The worker checks this too, but by then the user may have gone home. */
+/* Checks that the spec can resume its run folder. The worker checks this too, but perhaps hours
+ * later. */
 static bt_status check_against_run(const bt_spec *spec, bool allow_change, bt_error *err)
 {
     bt_spec *before;
@@ -27,8 +28,8 @@ static bt_status check_against_run(const bt_spec *spec, bool allow_change, bt_er
     return status;
 }
 
-/* The nearest folder of its path that exists must let us in. Compute nodes may mount it otherwise,
- * so a read-only file system is left for the job to judge. */
+/* The output's nearest existing ancestor must be writable. Compute nodes may mount it differently,
+ * so a read-only file system is left for the job to report. */
 static bt_status check_writable(const char *output, bt_error *err)
 {
     bt_path folder;
@@ -45,7 +46,7 @@ static bt_status check_writable(const char *output, bt_error *err)
     return BT_OK;
 }
 
-/* A probe takes up to seconds, so all the jobs of a sweep share one. */
+/* Probing the GPUs can take seconds, so all the jobs of a sweep share one probe. */
 static bt_status list_gpus(bt_strings *gpus, bt_error *err)
 {
     static bt_strings probed;
@@ -73,54 +74,54 @@ static bt_status check_template(const bt_spec *spec, bt_error *err)
     return status;
 }
 
-bt_status bt_draft_load(bt_draft *draft, const char *path, const bt_words *overrides,
-                        bool allow_change, bt_error *err)
+bt_status bt_submission_load(bt_submission *submission, const char *path, const bt_words *overrides,
+                             bool allow_change, bt_error *err)
 {
-    BT_TRY(err, bt_spec_load(path, overrides->items, overrides->count, &draft->spec, err));
-    draft->resumes = bt_newest_checkpoint(draft->spec->output) > 0;
-    BT_TRY(err, check_writable(draft->spec->output, err));
-    BT_TRY(err, check_against_run(draft->spec, allow_change, err));
-    BT_TRY(err, bt_secrets_restore(draft->spec, path, err));
-    BT_TRY(err, bt_spec_format(draft->spec, &draft->spec_text, err));
-    BT_TRY(err, bt_spec_format_with_secrets(draft->spec, &draft->private_spec_text, err));
-    const bt_launcher *launcher = choose_launcher(draft->spec);
+    BT_TRY(err, bt_spec_load(path, overrides->items, overrides->count, &submission->spec, err));
+    submission->resumes = bt_newest_checkpoint(submission->spec->output) > 0;
+    BT_TRY(err, check_writable(submission->spec->output, err));
+    BT_TRY(err, check_against_run(submission->spec, allow_change, err));
+    BT_TRY(err, bt_secrets_restore(submission->spec, path, err));
+    BT_TRY(err, bt_spec_format(submission->spec, &submission->spec_text, err));
+    BT_TRY(err, bt_spec_format_with_secrets(submission->spec, &submission->private_spec_text, err));
+    const bt_launcher *launcher = choose_launcher(submission->spec);
     if (launcher == &bt_slurm_launcher)
-        BT_TRY(err, check_template(draft->spec, err));
-    else if (draft->spec->train.device != BT_SPEC_DEVICE_CPU)
-        BT_TRY(err, list_gpus(&draft->gpus, err));
-    BT_TRY(err, bt_key_generate(&draft->token, err));
-    if (!getcwd(draft->working_folder.text, sizeof draft->working_folder.text))
+        BT_TRY(err, check_template(submission->spec, err));
+    else if (submission->spec->train.device != BT_SPEC_DEVICE_CPU)
+        BT_TRY(err, list_gpus(&submission->gpus, err));
+    BT_TRY(err, bt_key_generate(&submission->token, err));
+    if (!getcwd(submission->working_folder.text, sizeof submission->working_folder.text))
         return BT_FAIL(err, BT_BAD_INPUT, "cannot find the working folder: %m");
 
-    Bt__Submission *message = &draft->message;
+    Bt__Submission *message = &submission->message;
     bt__submission__init(message);
-    message->token = draft->token.text;
-    message->resumes = draft->job ? draft->job->id : 0;
-    message->spec = draft->private_spec_text;
+    message->token = submission->token.text;
+    message->resumes = submission->job ? submission->job->id : 0;
+    message->spec = submission->private_spec_text;
     message->launcher = (char *)launcher->name;
     message->allow_change = allow_change;
-    message->working_folder = draft->working_folder.text;
-    message->gpus = draft->gpus.list.items;
-    message->n_gpus = draft->gpus.list.count;
+    message->working_folder = submission->working_folder.text;
+    message->gpus = submission->gpus.list.items;
+    message->n_gpus = submission->gpus.list.count;
     message->environment = environ;
     while (environ[message->n_environment])
         message->n_environment++;
     return BT_OK;
 }
 
-bt_status bt_draft_check_resources(const bt_draft *draft, bt_error *err)
+bt_status bt_submission_check_resources(const bt_submission *submission, bt_error *err)
 {
-    return bt_launcher_named(draft->message.launcher)
-        ->admit(&(Bt__Job)BT__JOB__INIT, draft->spec, &draft->message, err);
+    return bt_launcher_named(submission->message.launcher)
+        ->admit(&(Bt__Job)BT__JOB__INIT, submission->spec, &submission->message, err);
 }
 
-void bt_draft_release(bt_draft *draft)
+void bt_submission_release(bt_submission *submission)
 {
-    bt_spec_destroy(draft->spec);
-    free(draft->spec_text);
-    free(draft->private_spec_text);
-    bt_strings_clear(&draft->gpus);
-    json_decref(draft->plan);
-    json_decref(draft->plan_text);
-    bt_message_free(draft->job);
+    bt_spec_destroy(submission->spec);
+    free(submission->spec_text);
+    free(submission->private_spec_text);
+    bt_strings_clear(&submission->gpus);
+    json_decref(submission->plan);
+    json_decref(submission->plan_text);
+    bt_message_free(submission->job);
 }

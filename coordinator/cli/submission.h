@@ -1,4 +1,4 @@
-/* A submission in the making, and everything that it points to. */
+/* A submission on the client's side: the message, and everything that it points to. */
 #ifndef BT_COORDINATOR_CLI_SUBMISSION_H
 #define BT_COORDINATOR_CLI_SUBMISSION_H
 
@@ -16,16 +16,16 @@ typedef struct {
     bool resumes;             /* its run folder has a checkpoint */
     bt_key token;
     bt_path working_folder;
-    Bt__Job *job; /* the one that it resumes, and once it is sent the one that it became */
-} bt_draft;
+    Bt__Job *job; /* the job that it resumes; once it is sent, the job that was queued */
+} bt_submission;
 
-/* Reads a spec, and refuses what the job would refuse much later. */
-bt_status bt_draft_load(bt_draft *draft, const char *path, const bt_words *overrides,
-                        bool allow_change, bt_error *err);
+/* Reads a spec, and fails early on what would fail the job when it starts. */
+bt_status bt_submission_load(bt_submission *submission, const char *path, const bt_words *overrides,
+                             bool allow_change, bt_error *err);
 
-/* Refuses what the launcher would, without asking the coordinator. */
-bt_status bt_draft_check_resources(const bt_draft *draft, bt_error *err);
+/* Applies the launcher's admission check, without asking the coordinator. */
+bt_status bt_submission_check_resources(const bt_submission *submission, bt_error *err);
 
-void bt_draft_release(bt_draft *draft);
+void bt_submission_release(bt_submission *submission);
 
 #endif

@@ -16,24 +16,24 @@
 
 typedef struct {
     bt_invocation *call;
-    bt_draft *drafts; /* several in a sweep */
+    bt_submission *submissions; /* several in a sweep */
     size_t count;
     json_t *json; /* a list, for --json */
 } submitting;
 
-static bt_status send_drafts(const submitting *s, bt_error *err)
+static bt_status send_submissions(const submitting *s, bt_error *err)
 {
     for (size_t i = 0; i < s->count && s->call->dry_run; i++)
-        BT_TRY(err, bt_dry_run(&s->drafts[i], s->json, err));
+        BT_TRY(err, bt_dry_run(&s->submissions[i], s->json, err));
     if (s->call->dry_run)
         return BT_OK;
-    BT_TRY(err,
-           s->count > 1 ? bt_sweep_send(s->drafts, s->count, err) : bt_draft_send(s->drafts, err));
+    BT_TRY(err, s->count > 1 ? bt_sweep_send(s->submissions, s->count, err)
+                             : bt_submission_send(s->submissions, err));
     for (size_t i = 0; i < s->count && !s->json; i++)
-        printf("%" PRId64 "\n", s->drafts[i].job->id);
+        printf("%" PRId64 "\n", s->submissions[i].job->id);
     if (bt_stdout_flush(err) != BT_OK)
         return BT_FAIL(err, BT_FAILED, "%s; `bt jobs` lists what was queued, from job %" PRId64,
-                       err->message, s->drafts->job->id);
+                       err->message, s->submissions->job->id);
     return BT_OK;
 }
 
@@ -50,25 +50,26 @@ static bt_status await_job(const submitting *s, Bt__Job **job, off_t log_offset,
     return BT_OK;
 }
 
-/* Every spec is checked before the first is sent, so that a slip leaves no half of a sweep. */
+/* Every spec is checked before the first is sent, so that a mistake does not queue half of a sweep.
+ */
 static bt_status send_specs(submitting *s, const char *path, bt_error *err)
 {
     const bt_invocation *call = s->call;
-    off_t log_offset = s->drafts->job ? bt_log_end(s->drafts->job) : 0;
+    off_t log_offset = s->submissions->job ? bt_log_end(s->submissions->job) : 0;
     for (size_t i = 0; i < s->count; i++)
-        BT_TRY(err, bt_sweep_load(call, path, i, &s->drafts[i], err));
-    BT_TRY(err, bt_sweep_check_outputs(s->drafts, s->count, err));
-    BT_TRY(err, bt_preflight(s->drafts, s->count, err));
+        BT_TRY(err, bt_sweep_load(call, path, i, &s->submissions[i], err));
+    BT_TRY(err, bt_sweep_check_outputs(s->submissions, s->count, err));
+    BT_TRY(err, bt_preflight(s->submissions, s->count, err));
     for (size_t i = 0; i < s->count; i++) {
-        BT_TRY(err, bt_plan_check(&s->drafts[i], err));
-        BT_TRY(err, bt_draft_check_resources(&s->drafts[i], err));
+        BT_TRY(err, bt_plan_check(&s->submissions[i], err));
+        BT_TRY(err, bt_submission_check_resources(&s->submissions[i], err));
     }
-    BT_TRY(err, send_drafts(s, err));
+    BT_TRY(err, send_submissions(s, err));
     for (size_t i = 0; i < s->count && !call->dry_run; i++) {
         if (call->wait)
-            BT_TRY(err, await_job(s, &s->drafts[i].job, log_offset, err));
+            BT_TRY(err, await_job(s, &s->submissions[i].job, log_offset, err));
         if (s->json)
-            json_array_append_new(s->json, bt_job_to_json(s->drafts[i].job));
+            json_array_append_new(s->json, bt_job_to_json(s->submissions[i].job));
     }
     if (!s->json)
         return BT_OK;
@@ -129,32 +130,32 @@ static bt_status resume(submitting *s, bt_error *err)
     int64_t id;
     if (bt_parse_job_id(s->call->operand, &id, &(bt_error){0}) != BT_OK)
         return resume_folder(s, err);
-    BT_TRY(err, bt_client_fetch_job(id, &s->drafts->job, err));
-    return send_stored_spec(s, bt_job_spec_path(s->drafts->job->folder).text, err);
+    BT_TRY(err, bt_client_fetch_job(id, &s->submissions->job, err));
+    return send_stored_spec(s, bt_job_spec_path(s->submissions->job->folder).text, err);
 }
 
-static bt_status with_drafts(bt_status (*act)(submitting *, bt_error *), bt_invocation *call,
-                             bt_error *err)
+static bt_status with_submissions(bt_status (*act)(submitting *, bt_error *), bt_invocation *call,
+                                  bt_error *err)
 {
     submitting s = {.call = call};
     BT_TRY(err, bt_sweep_count(&call->sweeps, &s.count, err));
-    if (!(s.drafts = calloc(s.count, sizeof *s.drafts)))
+    if (!(s.submissions = calloc(s.count, sizeof *s.submissions)))
         return BT_OUT_OF_MEMORY(err);
     s.json = call->json ? json_array() : NULL;
     bt_status status = act(&s, err);
     for (size_t i = 0; i < s.count; i++)
-        bt_draft_release(&s.drafts[i]);
-    free(s.drafts);
+        bt_submission_release(&s.submissions[i]);
+    free(s.submissions);
     json_decref(s.json);
     return status;
 }
 
 bt_status bt_command_submit(bt_invocation *call, bt_error *err)
 {
-    return with_drafts(submit_file, call, err);
+    return with_submissions(submit_file, call, err);
 }
 
 bt_status bt_command_resume(bt_invocation *call, bt_error *err)
 {
-    return with_drafts(resume, call, err);
+    return with_submissions(resume, call, err);
 }

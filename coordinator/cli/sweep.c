@@ -80,11 +80,11 @@ static bt_status assign(const bt_invocation *call, const char *path, size_t inde
     return assignments->incomplete ? BT_OUT_OF_MEMORY(err) : BT_OK;
 }
 
-bt_status bt_sweep_load(const bt_invocation *call, const char *path, size_t index, bt_draft *draft,
-                        bt_error *err)
+bt_status bt_sweep_load(const bt_invocation *call, const char *path, size_t index,
+                        bt_submission *submission, bt_error *err)
 {
     if (!call->sweeps.count)
-        return bt_draft_load(draft, path, &call->overrides, call->allow_change, err);
+        return bt_submission_load(submission, path, &call->overrides, call->allow_change, err);
     bt_strings assignments = {0};
     BT_EACH(assignment, call->overrides)
         bt_strings_add(&assignments, "%s", *assignment);
@@ -92,20 +92,20 @@ bt_status bt_sweep_load(const bt_invocation *call, const char *path, size_t inde
     const bt_words overrides = {(const char **)assignments.list.items,
                                 .count = assignments.list.count};
     if (status == BT_OK)
-        status = bt_draft_load(draft, path, &overrides, call->allow_change, err);
+        status = bt_submission_load(submission, path, &overrides, call->allow_change, err);
     bt_strings_clear(&assignments);
     return status;
 }
 
-bt_status bt_sweep_check_outputs(const bt_draft *drafts, size_t count, bt_error *err)
+bt_status bt_sweep_check_outputs(const bt_submission *submissions, size_t count, bt_error *err)
 {
     for (size_t i = 0; i < count; i++)
         for (size_t j = 0; j < i; j++)
-            if (strcmp(drafts[i].spec->output, drafts[j].spec->output) == 0)
+            if (strcmp(submissions[i].spec->output, submissions[j].spec->output) == 0)
                 return BT_FAIL(err, BT_BAD_INPUT,
                                "jobs %zu and %zu of the sweep would both have the run folder %s; "
                                "give each value once, and let values differ in more than "
                                "slashes, spaces, brackets and commas",
-                               j + 1, i + 1, drafts[i].spec->output);
+                               j + 1, i + 1, submissions[i].spec->output);
     return BT_OK;
 }

@@ -25,7 +25,8 @@ static void add_flags(bt_strings *command, const bt_invocation *call)
         bt_strings_add(command, "--json");
 }
 
-/* mpirun ignores a failed write to its standard output, so the outcome passes through here. */
+/* mpirun ignores a failed write to its standard output, so the ranks' JSON is captured and printed
+ * here. */
 static bt_status run_ranks(const bt_strings *command, bt_invocation *call, bt_error *err)
 {
     bt_ranks_control control = {.output = call->json ? BT_MAX(bt_capture_open(), 0) : 0};
@@ -54,8 +55,7 @@ bt_status bt_command_train(bt_invocation *call, bt_error *err)
         bt_launch_announce((int)ranks);
         bt_ranks_hold_signals();
     }
-    bt_status status =
-        ranks == 1 ? bt_process_become(&command, err) : run_ranks(&command, call, err);
+    bt_status status = ranks == 1 ? bt_process_exec(&command, err) : run_ranks(&command, call, err);
     bt_strings_clear(&command);
     return status;
 }

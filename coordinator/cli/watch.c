@@ -37,7 +37,7 @@ static int count_cells(void)
     return BT_MIN(BT_MAX(window.ws_col - COLUMNS_BESIDE_CELLS, CELLS_MIN), CELLS_MAX);
 }
 
-/* Heights go by the square root, or the fall of the first steps would flatten all that follows. */
+/* Sparkline heights use a square-root scale, or the early drop in loss would flatten the rest. */
 static int level_of(const double *losses, int count, double loss)
 {
     double least = loss, most = loss;
@@ -83,7 +83,7 @@ static bt_path bar_line(const Bt__Job *job)
 
 void bt_watch_draw(bt_watch *watch, const Bt__Job *job, const char *progress)
 {
-    /* A line that wrapped could not be drawn over, so the terminal is told to cut them. */
+    /* Line wrapping is turned off, since a wrapped line could not be redrawn in place. */
     fputs("\x1b[?7l", stderr);
     if (watch->lines_drawn)
         fprintf(stderr, "\x1b[%dF", watch->lines_drawn);

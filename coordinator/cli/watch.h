@@ -1,6 +1,6 @@
 /* What `bt watch` shows of a job: progress, time left and a sparkline of the loss. */
-#ifndef BT_CLI_WATCH_H
-#define BT_CLI_WATCH_H
+#ifndef BT_COORDINATOR_CLI_WATCH_H
+#define BT_COORDINATOR_CLI_WATCH_H
 
 #include "coordinator/job/job.h"
 

@@ -1,4 +1,4 @@
-/* Whose request it is, and whether that account may use this coordinator. */
+/* Authenticates a request, and checks its account against the allow list. */
 #ifndef BT_COORDINATOR_DAEMON_ACCESS_H
 #define BT_COORDINATOR_DAEMON_ACCESS_H
 

@@ -33,7 +33,7 @@ static bt_path own_place(const bt_home *home)
     return bt_path_format("%s:%s", host, home->socket.text);
 }
 
-/* -1, with errno, if a transient error hides it. */
+/* The highest lease number, or -1, with errno, after a transient error. */
 static int64_t highest_number(const bt_home *home)
 {
     int64_t highest = 0;
@@ -62,7 +62,7 @@ bt_lease bt_lease_find(const bt_home *home)
     return (bt_lease){record, .number = number, .failure = is_known ? 0 : errno};
 }
 
-/* Opening the file makes NFS ask its server. -1 if a transient error hides the time. */
+/* A file's mtime, or -1 after a transient error. Opening the file makes NFS ask its server. */
 static time_t changed_at(const char *path)
 {
     struct stat info = {0};
@@ -84,7 +84,7 @@ bool bt_lease_is_held_elsewhere(const bt_home *home, const bt_lease *lease)
     return renewed < 0 || changed_at(leases_folder(home).text) < renewed + BT_LEASE_SECONDS;
 }
 
-bt_status bt_lease_draft(const bt_home *home, bt_lease *lease, bt_error *err)
+bt_status bt_lease_prepare(const bt_home *home, bt_lease *lease, bt_error *err)
 {
     if (lease->failure)
         return BT_FAIL(err, BT_FAILED, "cannot read the lease in %s: %s; try again",
@@ -108,18 +108,18 @@ bt_status bt_lease_take(const bt_home *home, bt_lease *lease, bool *taken, bt_er
 {
     bt_path path = lease_path(home, lease->number);
     BT_TRY(err, bt_private_folder_create(leases_folder(home).text, err));
-    bt_status status = bt_record_write(path.text, &lease->record->base, BT_RECORD_FIRST, err);
+    bt_status status = bt_record_write(path.text, &lease->record->base, BT_RECORD_EXCLUSIVE, err);
     while (status != BT_OK && !bt_file_exists(path.text) && bt_reserve_spend(home))
-        status = bt_record_write(path.text, &lease->record->base, BT_RECORD_FIRST, err);
+        status = bt_record_write(path.text, &lease->record->base, BT_RECORD_EXCLUSIVE, err);
     int64_t highest = highest_number(home);
     *taken = status == BT_OK && highest == lease->number;
-    /* The one before stays, for a reader that has just listed the folder. */
+    /* The previous lease stays, for a reader that has just listed the folder. */
     if (*taken)
         unlink(lease_path(home, lease->number - 2).text);
     return highest >= lease->number ? BT_OK : status;
 }
 
-bt_status bt_lease_keep(const bt_home *home, bt_lease *lease, bt_error *err)
+bt_status bt_lease_renew(const bt_home *home, bt_lease *lease, bt_error *err)
 {
     int64_t highest = highest_number(home);
     int failure = errno;
@@ -138,7 +138,7 @@ bt_status bt_lease_keep(const bt_home *home, bt_lease *lease, bt_error *err)
     return BT_OK;
 }
 
-void bt_lease_give_up(const bt_home *home, const bt_lease *lease)
+void bt_lease_release(const bt_home *home, const bt_lease *lease)
 {
     utimensat(AT_FDCWD, lease_path(home, lease->number).text, (struct timespec[2]){0}, 0);
 }

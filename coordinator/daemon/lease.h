@@ -1,6 +1,6 @@
-/* Which of the login nodes that share a home has its coordinator. File locks may be local to a
- * node, so the holder is whoever made the highest number in BT_HOME/leases. It keeps that file's
- * time fresh, and once it has not, another may make the next number. */
+/* Leader election among the login nodes that share a BT_HOME. File locks may be local to a node, so
+ * the lease belongs to whoever created the highest number in BT_HOME/leases. The holder renews that
+ * file's mtime; once it expires, another node may create the next number. */
 #ifndef BT_COORDINATOR_DAEMON_LEASE_H
 #define BT_COORDINATOR_DAEMON_LEASE_H
 
@@ -10,7 +10,8 @@
 enum { BT_LEASE_SECONDS = 20 };
 
 typedef struct {
-    Bt__Lease *record; /* NULL if the home never had a coordinator; the holder of this frees it */
+    Bt__Lease
+        *record; /* NULL if the home never had a coordinator; the owner of this struct frees it */
     int64_t number;
     double renewed_at;
     int failure; /* the errno of a transient error that hid the record, or 0 */
@@ -19,18 +20,18 @@ typedef struct {
 
 bt_lease bt_lease_find(const bt_home *home);
 
-/* True if it is fresh, and held from another machine. */
+/* True if the lease has not expired, and another machine holds it. */
 bool bt_lease_is_held_elsewhere(const bt_home *home, const bt_lease *lease);
 
-/* Turns the last lease into the draft of ours, with keys if it had none. */
-bt_status bt_lease_draft(const bt_home *home, bt_lease *lease, bt_error *err);
+/* Prepares our lease from the last one, generating keys if there were none. */
+bt_status bt_lease_prepare(const bt_home *home, bt_lease *lease, bt_error *err);
 
-/* Publishes the draft. *taken is false if another coordinator was first. */
+/* Publishes the prepared lease. *taken is false if another coordinator was first. */
 bt_status bt_lease_take(const bt_home *home, bt_lease *lease, bool *taken, bt_error *err);
 
-/* Call it often, and before each change to the home. It fails, and sets `is_lost`, once the lease
- * is another's. A failure that leaves that unset may pass. */
-bt_status bt_lease_keep(const bt_home *home, bt_lease *lease, bt_error *err);
-void bt_lease_give_up(const bt_home *home, const bt_lease *lease);
+/* Call it often, and before each change to the home. It fails, and sets `is_lost`, once another
+ * coordinator holds the lease. Any other failure may be transient. */
+bt_status bt_lease_renew(const bt_home *home, bt_lease *lease, bt_error *err);
+void bt_lease_release(const bt_home *home, const bt_lease *lease);
 
 #endif

@@ -5,6 +5,6 @@
 #include "coordinator/daemon/job_table.h"
 
 /* Brings the job's record up to date, and takes the next step that is due. It never blocks. */
-bt_status bt_local_job_advance(bt_ledger *ledger, bt_active_job *job, bt_error *err);
+bt_status bt_local_job_advance(bt_job_table *table, bt_active_job *job, bt_error *err);
 
 #endif

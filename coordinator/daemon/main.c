@@ -26,7 +26,8 @@ static const char help[] =
  * the descriptor returned, or with the child's status if that ends first. */
 static int fork_daemon(void)
 {
-    /* Whoever waits for a pipe that we inherited would wait for ever. */
+    /* Inherited pipes are closed, or whoever reads them would wait for as long as the daemon runs.
+     */
     for (int descriptor = STDERR_FILENO + 1; descriptor < INHERITED_DESCRIPTORS_MAX; descriptor++)
         close(descriptor);
     int ready[2];
@@ -66,9 +67,9 @@ static bt_status serve(bt_server *server, bool detach, bt_error *err)
         return BT_FAIL(err, BT_FAILED,
                        "%s has a coordinator already; `bt coordinator stop` ends it",
                        server->home.folder.text);
-    /* It may have been given relative to the working folder, which a daemon leaves. */
+    /* BT_HOME may be relative to the working folder, which a daemon leaves. */
     setenv("BT_HOME", server->home.folder.text, 1);
-    /* Jobs can be stopped without a log, as on a full disk. */
+    /* The log is optional, so that jobs can be stopped even on a full disk. */
     bt_path log = bt_path_format("%s/coordinator.log", server->home.folder.text);
     if (bt_log_copy_to(log.text, err) == BT_OK)
         chmod(log.text, 0600);
@@ -88,8 +89,9 @@ int main(int argc, char **argv)
     if (strcmp(role, BT_SUBMIT_TO_SLURM) == 0)
         return bt_slurm_submit_folder(argv[2], &err) == BT_OK ? BT_EXIT_DONE
                                                               : bt_error_report(&err);
-    if (strcmp(role, BT_READMIT_SUSPECTS) == 0)
-        return bt_suspects_readmit(argv[2], &err) == BT_OK ? BT_EXIT_DONE : bt_error_report(&err);
+    if (strcmp(role, BT_READMIT_NODES) == 0)
+        return bt_excluded_nodes_readmit(argv[2], &err) == BT_OK ? BT_EXIT_DONE
+                                                                 : bt_error_report(&err);
     bool detach = argc == 2 && strcmp(argv[1], "--detach") == 0;
     if (argc > 1 && !detach) {
         bool asked = strcmp(argv[1], "--help") == 0 || strcmp(argv[1], "-h") == 0;

@@ -43,7 +43,7 @@ bt_status bt_munge_sign(const char *audience, bt_path *credential, bt_error *err
     int result = m.encode(&text, m.context, audience, (int)strlen(audience));
     m.destroy(m.context);
     if (result != MUNGE_SUCCESS)
-        return BT_FAIL(err, BT_FAILED, "MUNGE cannot vouch for you: %s; is munged running?",
+        return BT_FAIL(err, BT_FAILED, "MUNGE cannot make a credential: %s; is munged running?",
                        m.explain(result));
     *credential = bt_path_format("%s", text);
     free(text);

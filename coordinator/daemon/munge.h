@@ -7,7 +7,7 @@
 
 #include "base/files.h"
 
-/* A credential serves once, and only with the `audience` that it was made for. */
+/* A credential is valid once, and only for the `audience` that it was made for. */
 bt_status bt_munge_sign(const char *audience, bt_path *credential, bt_error *err);
 bt_status bt_munge_check(const char *credential, const char *audience, int64_t *uid, bt_error *err);
 

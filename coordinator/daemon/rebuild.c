@@ -95,7 +95,7 @@ void bt_backup_ensure(const bt_home *home, const Bt__Job *job, const Bt__Submiss
     bt_backup_submission(home, job->id, submission, &(bt_error){0});
 }
 
-/* A coordinator was killed before it had stored the job, and so never acknowledged it. */
+/* True for the folder of a submission that a killed coordinator never stored or acknowledged. */
 static bool is_abandoned(const bt_home *home, int64_t id)
 {
     bt_path_kind record, log;
@@ -109,7 +109,7 @@ static bool is_abandoned(const bt_home *home, int64_t id)
 static bool holds_job(const bt_home *home, int64_t id)
 {
     return bt_file_exists(backup_path(home, id, RECORD).text) ||
-           bt_file_exists(bt_charter_path(bt_backup_folder(home, id).text).text);
+           bt_file_exists(bt_job_info_path(bt_backup_folder(home, id).text).text);
 }
 
 static int compare_ids(const void *a, const void *b)
@@ -138,11 +138,12 @@ static bt_status list_folders_after(const bt_home *home, int64_t last, id_list *
     return status;
 }
 
-/* What a job's folder tells when it has no copies, as those of the first release do not. */
+/* The files from which a job's record is inferred when its folder has no backup, as in the first
+ * release. */
 typedef struct {
     bt_path folder;
-    Bt__Charter *charter;
-    Bt__Standing *standing;
+    bt_job_info *job_info;
+    bt_job_status *job_status;
     bt_spec *spec;
     char *spec_text;
     Bt__Submission submission;
@@ -150,38 +151,37 @@ typedef struct {
 
 static bool gather_evidence(evidence *e)
 {
-    e->charter = bt_record_read(bt_charter_path(e->folder.text).text, &bt__charter__descriptor);
-    e->standing = bt_standing_read(e->folder.text);
+    e->job_info = bt_record_read(bt_job_info_path(e->folder.text).text, &bt__charter__descriptor);
+    e->job_status = bt_job_status_read(e->folder.text);
     bt_error ignored;
-    if (!e->charter ||
+    if (!e->job_info ||
         bt_spec_load_stored(bt_job_spec_path(e->folder.text).text, &e->spec, &ignored) != BT_OK ||
         bt_spec_format_with_secrets(e->spec, &e->spec_text, &ignored) != BT_OK)
         return false;
     Bt__Submission *s = &e->submission;
     bt__submission__init(s);
-    s->token = e->charter->token;
+    s->token = e->job_info->token;
     s->spec = e->spec_text;
-    s->allow_change = e->charter->allow_change;
-    s->working_folder = e->charter->working_folder;
+    s->allow_change = e->job_info->allow_change;
+    s->working_folder = e->job_info->working_folder;
     s->launcher =
-        (char *)(bt_address_key(e->charter->address) ? &bt_slurm_launcher : &bt_local_launcher)
+        (char *)(bt_address_key(e->job_info->address) ? &bt_slurm_launcher : &bt_local_launcher)
             ->name;
     for (s->environment = environ; environ[s->n_environment];)
         s->n_environment++;
     return true;
 }
 
-/* A job that never started may have been cancelled, which left no trace, so it waits for its owner.
- */
+/* A job that never started may have been cancelled without a trace, so it is restored as paused. */
 static void infer_state(const evidence *e, Bt__Job *job)
 {
     const char *folder = e->folder.text;
-    job->wanted_state = bt_wish_read(folder);
-    job->attempts = e->standing ? e->standing->attempts : 0;
-    if (e->standing && !bt_state_is_active(e->standing->state)) {
-        job->state = e->standing->state;
-        job->exit_status = e->standing->exit_status;
-        bt_job_set_text(&job->reason, bt_printable(e->standing->reason).text);
+    job->wanted_state = bt_requested_state_read(folder);
+    job->attempts = e->job_status ? e->job_status->attempts : 0;
+    if (e->job_status && !bt_state_is_active(e->job_status->state)) {
+        job->state = e->job_status->state;
+        job->exit_status = e->job_status->exit_status;
+        bt_job_set_text(&job->reason, bt_printable(e->job_status->reason).text);
     } else if (bt_job_helper_is_alive(folder) || *bt_slurm_id_read(folder).text) {
         job->state = BT__STATE__RUNNING;
     } else {
@@ -207,7 +207,7 @@ static Bt__Job *infer_record(const evidence *e, int64_t id)
     if (job->attempts && job->exit_status != BT_EXIT_BAD_INPUT)
         bt_progress_read_run(job);
     struct stat info = {0};
-    stat(bt_charter_path(e->folder.text).text, &info);
+    stat(bt_job_info_path(e->folder.text).text, &info);
     job->submitted_at = (double)info.st_mtime;
     stat(e->folder.text, &info);
     if (!bt_job_is_active(job))
@@ -254,8 +254,8 @@ static bt_status adopt(const bt_home *home, bt_store *store, int64_t id, size_t 
     }
     bt_message_free(job);
     bt_message_free(submission);
-    bt_message_free(e.charter);
-    bt_message_free(e.standing);
+    bt_message_free(e.job_info);
+    bt_message_free(e.job_status);
     bt_spec_destroy(e.spec);
     free(e.spec_text);
     return status;
@@ -302,7 +302,7 @@ bt_status bt_rebuild_open_store(const bt_home *home, bt_store **out, bt_error *e
         BT_TRY(err, set_aside(home, err));
         BT_TRY(err, bt_store_open(database_path(home).text, out, err));
     }
-    chmod(jobs_folder(home).text, 0700); /* the first release let every account in */
+    chmod(jobs_folder(home).text, 0700); /* the first release left it readable by every account */
     int64_t last;
     BT_TRY(err, bt_store_last_id(*out, &last, err));
     id_list ids = {0};
@@ -313,7 +313,7 @@ bt_status bt_rebuild_open_store(const bt_home *home, bt_store **out, bt_error *e
     return status;
 }
 
-bt_status bt_ledger_check(const bt_home *home, bt_error *err)
+bt_status bt_store_check(const bt_home *home, bt_error *err)
 {
     static const char remedy[] =
         "`bt coordinator stop && bt jobs` rebuilds it from the jobs' folders";

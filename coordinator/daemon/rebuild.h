@@ -9,13 +9,13 @@
 #include "coordinator/daemon/store.h"
 #include "coordinator/job/home.h"
 
-/* Also for a job whose own folder is elsewhere, such as one of `bt batch`. */
+/* BT_HOME/jobs/ID, which also holds the backups of a job whose own folder is elsewhere. */
 bt_path bt_backup_folder(const bt_home *home, int64_t id);
 
 bt_status bt_backup_submission(const bt_home *home, int64_t id, const Bt__Submission *submission,
                                bt_error *err);
 
-/* Only a rebuild reads it, so a failure is passed over. */
+/* Only a rebuild reads the backup, so a failure to write it is ignored. */
 void bt_backup_record(const bt_home *home, const Bt__Job *job);
 
 /* For an active job: makes the copies if they are missing, as after an upgrade. */
@@ -26,6 +26,6 @@ void bt_backup_ensure(const bt_home *home, const Bt__Job *job, const Bt__Submiss
 bt_status bt_rebuild_open_store(const bt_home *home, bt_store **out, bt_error *err);
 
 /* Fails, with the remedy, if the database is damaged or lacks jobs. It changes nothing. */
-bt_status bt_ledger_check(const bt_home *home, bt_error *err);
+bt_status bt_store_check(const bt_home *home, bt_error *err);
 
 #endif

@@ -1,4 +1,4 @@
-/* What clients and jobs can ask of the ledger. Every request is safe to repeat. */
+/* What clients and jobs can ask of the job table. Every request is safe to repeat. */
 #ifndef BT_COORDINATOR_DAEMON_REQUESTS_H
 #define BT_COORDINATOR_DAEMON_REQUESTS_H
 
@@ -6,10 +6,10 @@
 
 /* For an account that has access. Fills an empty list with copies of the jobs concerned, as they
  * are afterwards. */
-bt_status bt_request_answer(bt_ledger *ledger, int64_t uid, const Bt__Request *request,
+bt_status bt_request_answer(bt_job_table *table, int64_t uid, const Bt__Request *request,
                             bt_job_list *jobs, bt_error *err);
 
-/* A report carries its own authority, which is for one job. */
-void bt_request_take_report(bt_ledger *ledger, const Bt__Report *report);
+/* A report is authenticated by its job's token, not by an account. */
+void bt_request_take_report(bt_job_table *table, const Bt__Report *report);
 
 #endif

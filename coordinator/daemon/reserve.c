@@ -18,7 +18,7 @@ void bt_reserve_fill(const bt_home *home)
     if (descriptor < 0)
         return;
     struct stat info;
-    /* A failed allocation may keep what it got, and so fill the disk. */
+    /* A failed posix_fallocate() may keep the blocks that it got, and so fill the disk. */
     if (fstat(descriptor, &info) == 0 && info.st_size < RESERVE_BYTES &&
         posix_fallocate(descriptor, 0, RESERVE_BYTES) != 0 &&
         ftruncate(descriptor, info.st_size) != 0)

@@ -4,10 +4,11 @@
 
 #include "coordinator/job/home.h"
 
-/* Does nothing where there is no room for all of it. */
+/* Does nothing unless there is room for the whole reserve. */
 void bt_reserve_fill(const bt_home *home);
 
-/* Frees a part, since whatever filled the disk may take the rest. False once none is left. */
+/* Frees only a part of the reserve, since whatever filled the disk may take that too. False once
+ * none is left. */
 bool bt_reserve_spend(const bt_home *home);
 
 #endif

@@ -16,7 +16,7 @@
 enum {
     BUSY_TICK_MS = 100,
     IDLE_TICK_MS = 1000,
-    MESSAGES_PER_TURN = 256, /* so that a flood of them cannot starve the scheduler */
+    MESSAGES_PER_TURN = 256, /* so that a flood of messages cannot starve the scheduler */
 
 };
 
@@ -38,7 +38,7 @@ static bt_status take_home(bt_server *server, bt_error *err)
     server->lease = bt_lease_find(&server->home);
     if (server->lock < 0 || bt_lease_is_held_elsewhere(&server->home, &server->lease))
         return BT_OK;
-    BT_TRY(err, bt_lease_draft(&server->home, &server->lease, err));
+    BT_TRY(err, bt_lease_prepare(&server->home, &server->lease, err));
     BT_TRY(err,
            bt_endpoints_bind(&server->endpoints, &server->settings, server->lease.record, err));
     BT_TRY(err, bt_key_generate(&server->page_token, err));
@@ -53,24 +53,26 @@ static bt_status serve_endpoints(bt_server *server, bt_error *err)
 
 bt_status bt_server_open(bt_server *server, bt_error *err)
 {
-    *server = (bt_server){
-        .lock = -1, .signals = -1, .endpoints = BT_NO_ENDPOINTS, .turn = PTHREAD_MUTEX_INITIALIZER};
+    *server = (bt_server){.lock = -1,
+                          .signals = -1,
+                          .endpoints = BT_NO_ENDPOINTS,
+                          .mutex = PTHREAD_MUTEX_INITIALIZER};
     BT_TRY(err, bt_coordinator_settings_read(&server->settings, err));
     BT_TRY(err, bt_home_prepare(&server->home, err));
     BT_TRY(err, open_signals(server, err));
     BT_TRY(err, take_home(server, err));
     if (!server->holds_home)
         return BT_OK;
-    BT_TRY(err, bt_ledger_open(&server->ledger, &server->home, &server->lease, err));
+    BT_TRY(err, bt_job_table_open(&server->table, &server->home, &server->lease, err));
     return serve_endpoints(server, err);
 }
 
 void bt_server_close(bt_server *server)
 {
     bt_endpoints_close(&server->endpoints);
-    bt_ledger_close(&server->ledger);
+    bt_job_table_close(&server->table);
     if (server->holds_home)
-        bt_lease_give_up(&server->home, &server->lease);
+        bt_lease_release(&server->home, &server->lease);
     bt_message_free(server->lease.record);
     bt_strings_clear(&server->settings.allow);
 
@@ -83,39 +85,39 @@ void bt_server_close(bt_server *server)
 static bt_status answer(bt_server *server, int64_t uid, const Bt__Request *request,
                         bt_job_list *jobs, bt_error *err)
 {
-    BT_TRY(err, bt_lease_keep(&server->home, &server->lease, err));
+    BT_TRY(err, bt_lease_renew(&server->home, &server->lease, err));
     /* If the store cannot be replaced, jobs can still be stopped. */
-    bt_ledger_maintain(&server->ledger, &(bt_error){0});
-    if (bt_request_answer(&server->ledger, uid, request, jobs, err) != BT_OK) {
-        if (!bt_store_is_lost(server->ledger.store))
+    bt_job_table_maintain(&server->table, &(bt_error){0});
+    if (bt_request_answer(&server->table, uid, request, jobs, err) != BT_OK) {
+        if (!bt_store_is_lost(server->table.store))
             return err->status;
         bt_job_list_clear(jobs);
-        BT_TRY(err, bt_ledger_maintain(&server->ledger, err));
-        BT_TRY(err, bt_request_answer(&server->ledger, uid, request, jobs, err));
+        BT_TRY(err, bt_job_table_maintain(&server->table, err));
+        BT_TRY(err, bt_request_answer(&server->table, uid, request, jobs, err));
     }
     server->stopping |= request->kind_case == BT__REQUEST__KIND_SHUT_DOWN;
     return BT_OK;
 }
 
-/* The dashboard's thread calls this and the next, between two turns of the loop. */
+/* The dashboard's thread calls this and copy_metrics(), while the event loop is waiting. */
 static bt_status answer_page(void *context, const Bt__Request *request, bt_job_list *jobs,
                              bt_error *err)
 {
     bt_server *server = context;
-    pthread_mutex_lock(&server->turn);
+    pthread_mutex_lock(&server->mutex);
     bt_status status = answer(server, geteuid(), request, jobs, err);
-    pthread_mutex_unlock(&server->turn);
+    pthread_mutex_unlock(&server->mutex);
     return status;
 }
 
 static bt_latest_metrics copy_metrics(void *context, int64_t id)
 {
     bt_server *server = context;
-    pthread_mutex_lock(&server->turn);
-    const bt_active_job *job = bt_ledger_find_active(&server->ledger, id);
+    pthread_mutex_lock(&server->mutex);
+    const bt_active_job *job = bt_job_table_find_active(&server->table, id);
     bt_latest_metrics copy = job ? job->metrics : (bt_latest_metrics){0};
     copy.values = json_deep_copy(copy.values);
-    pthread_mutex_unlock(&server->turn);
+    pthread_mutex_unlock(&server->mutex);
     return copy;
 }
 
@@ -165,7 +167,7 @@ static bool serve_message(bt_server *server, bt_wire *wire)
     bt_wire_receive(wire, &peer, &bt__request__descriptor, &request, &err);
     Bt__Request__KindCase kind = request ? request->kind_case : BT__REQUEST__KIND__NOT_SET;
     if (kind == BT__REQUEST__KIND_REPORT)
-        bt_request_take_report(&server->ledger, request->report);
+        bt_request_take_report(&server->table, request->report);
     else
         reply_to(server, wire, &peer, request, &err);
     bt_message_free(request);
@@ -180,17 +182,17 @@ static bool serve_signals(bt_server *server)
         server->stopping |= info.ssi_signo != SIGCHLD;
     bool reaped = false;
     for (int child, status; (child = waitpid(-1, &status, WNOHANG)) > 0; reaped = true)
-        bt_survey_child_ended(&server->ledger.survey, &server->ledger.queue, child, status);
+        bt_slurm_poll_child_ended(&server->table.poll, &server->table.queue, child, status);
     return reaped;
 }
 
 static bt_status tick(bt_server *server, bt_error *err)
 {
-    if (bt_lease_keep(&server->home, &server->lease, err) != BT_OK)
+    if (bt_lease_renew(&server->home, &server->lease, err) != BT_OK)
         return server->lease.is_lost ? err->status : BT_OK;
     BT_TRY(err, serve_endpoints(server, err));
-    bt_ledger_maintain(&server->ledger, &(bt_error){0});
-    bt_scheduler_advance(&server->ledger);
+    bt_job_table_maintain(&server->table, &(bt_error){0});
+    bt_scheduler_advance(&server->table);
     return BT_OK;
 }
 
@@ -201,16 +203,16 @@ static bt_status loop(bt_server *server, bt_error *err)
         if (due || bt_clock_seconds() >= next_tick) {
             BT_TRY(err, tick(server, err));
             next_tick = bt_clock_seconds() +
-                        1e-3 * (server->ledger.queue.count ? BUSY_TICK_MS : IDLE_TICK_MS);
+                        1e-3 * (server->table.queue.count ? BUSY_TICK_MS : IDLE_TICK_MS);
         }
         zmq_pollitem_t sources[] = {
             {.socket = server->endpoints.local.socket, .events = ZMQ_POLLIN},
             {.socket = server->endpoints.network.socket, .events = ZMQ_POLLIN},
             {.fd = server->signals, .events = ZMQ_POLLIN}};
         double wait_ms = 1e3 * (next_tick - bt_clock_seconds());
-        pthread_mutex_unlock(&server->turn);
+        pthread_mutex_unlock(&server->mutex);
         zmq_poll(sources, BT_COUNT(sources), 1 + (long)BT_MAX(wait_ms, 0));
-        pthread_mutex_lock(&server->turn);
+        pthread_mutex_lock(&server->mutex);
         due = serve_signals(server);
         bt_wire *wires[] = {&server->endpoints.local, &server->endpoints.network};
         for (size_t w = 0; w < BT_COUNT(wires); w++)
@@ -233,9 +235,9 @@ bt_status bt_server_run(bt_server *server, bt_error *err)
                                     server};
     BT_TRY(err, bt_page_start(backend, &server->endpoints.page, server->endpoints.page_connections,
                               &page, err));
-    pthread_mutex_lock(&server->turn);
+    pthread_mutex_lock(&server->mutex);
     bt_status status = loop(server, err);
-    pthread_mutex_unlock(&server->turn);
+    pthread_mutex_unlock(&server->mutex);
     bt_page_stop(page);
     return status;
 }

@@ -1,4 +1,4 @@
-/* The coordinator's one event loop: requests, reports, signals and the passing of time. */
+/* The coordinator's event loop: requests, reports, signals and the scheduler's tick. */
 #ifndef BT_COORDINATOR_DAEMON_SERVER_H
 #define BT_COORDINATOR_DAEMON_SERVER_H
 
@@ -13,12 +13,13 @@ typedef struct {
     bt_coordinator_settings settings;
     int lock, signals; /* descriptors */
     bt_lease lease;
-    /* It ends with this process, since an open page goes on sending it to whoever has the port. */
+    /* The dashboard's token is new for each process, since an open page goes on sending it to
+     * whoever has the port. */
     bt_key page_token;
     bool holds_home;
-    bt_ledger ledger;
+    bt_job_table table;
     bt_endpoints endpoints;
-    pthread_mutex_t turn; /* the loop's, except while it waits */
+    pthread_mutex_t mutex; /* held by the event loop, except while it polls */
     bool stopping;
 } bt_server;
 

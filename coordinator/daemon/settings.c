@@ -66,7 +66,7 @@ static const yaml_node_t *find_section(yaml_document_t *document)
     return NULL;
 }
 
-/* Returns the first node that makes no sense, or NULL. */
+/* Returns the first invalid node, or NULL. */
 static const yaml_node_t *read_section(yaml_document_t *document, bt_coordinator_settings *settings)
 {
     const yaml_node_t *section = find_section(document);

@@ -7,13 +7,13 @@
 #include "coordinator/job/process.h"
 
 typedef struct {
-    bt_path machine;   /* its own name, which is no setting */
+    bt_path machine;   /* this machine's host name, which cannot be set */
     bt_path host;      /* the name by which other machines reach this one */
     int64_t port;      /* or 0 for the last one used, else any */
     bt_path page_host; /* where HTTP is served */
     int64_t page_port; /* as `port` */
     bt_path socket;    /* a Unix socket for other accounts, or empty */
-    bt_strings allow;  /* their names */
+    bt_strings allow;  /* the names of the other accounts that may use it */
 } bt_coordinator_settings;
 
 /* The caller clears `allow`, even after a failure. */

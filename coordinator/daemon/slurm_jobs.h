@@ -8,6 +8,6 @@
 
 /* Brings the job's record up to date, and takes the next step that is due. It never waits for
  * Slurm. */
-bt_status bt_slurm_job_advance(bt_ledger *ledger, bt_active_job *job, bt_error *err);
+bt_status bt_slurm_job_advance(bt_job_table *table, bt_active_job *job, bt_error *err);
 
 #endif

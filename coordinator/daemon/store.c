@@ -34,7 +34,7 @@ static const char *const migrations[] = {
 struct bt_store {
     sqlite3 *database;
     char *columns, *placeholders; /* a job's fields, in order */
-    int failure;                  /* SQLite's code for the last */
+    int failure;                  /* SQLite's last error code */
     bool is_damaged;
 };
 
@@ -135,7 +135,8 @@ static bt_status check_integrity(bt_store *store, bt_error *err)
     sqlite3_stmt *query = prepare(store, "PRAGMA quick_check(1)");
     int result = sqlite3_step(query);
     const char *verdict = result == SQLITE_ROW ? (const char *)sqlite3_column_text(query, 0) : NULL;
-    /* SQLite words a page that it failed to read as a finding, but that may pass. */
+    /* quick_check reports a page that it failed to read as damage, but that error may be transient.
+     */
     bool is_unread = verdict && strstr(verdict, "unable to get the page");
     bool is_damaged = verdict && strcmp(verdict, "ok") != 0;
     BT_TRY(err, conclude(store, query, result, err));

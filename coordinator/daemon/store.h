@@ -11,7 +11,7 @@ typedef struct bt_store bt_store;
 bt_status bt_store_open(const char *path, bt_store **out, bt_error *err);
 void bt_store_close(bt_store *store); /* accepts NULL */
 
-/* Opens an existing one only to check it, and the caller likewise closes it. */
+/* Opens an existing database only to check it. The caller closes *out, even after a failure. */
 bt_status bt_store_inspect(const char *path, bt_store **out, int64_t *last_id, bt_error *err);
 
 /* True once its file has proved damaged, or has been removed or replaced. */
@@ -36,7 +36,8 @@ bt_status bt_store_list(bt_store *store, int64_t limit, bt_job_list *jobs, bt_er
 bt_status bt_store_find_by_token(bt_store *store, const char *token, bt_job_list *jobs,
                                  bt_error *err);
 
-/* A job's latest submission is kept until it succeeds or is cancelled; its token for good. */
+/* A job's latest submission is kept until it succeeds or is cancelled. Its token is kept for good.
+ */
 bt_status bt_store_save_submission(bt_store *store, int64_t id, const Bt__Submission *submission,
                                    bt_error *err);
 bt_status bt_store_load_submission(bt_store *store, int64_t id, Bt__Submission **out,

@@ -16,7 +16,7 @@
 /* Syncing a whole file system waits for other writers too, so it pays only for many jobs. */
 enum { SEPARATE_SYNCS_MAX = 32 };
 
-static bt_status admit_spec(const bt_ledger *ledger, Bt__Job *job, const bt_spec *spec,
+static bt_status admit_spec(const bt_job_table *table, Bt__Job *job, const bt_spec *spec,
                             const Bt__Submission *submission, bt_error *err)
 {
     const bt_launcher *launcher = bt_launcher_named(submission->launcher);
@@ -24,7 +24,7 @@ static bt_status admit_spec(const bt_ledger *ledger, Bt__Job *job, const bt_spec
         return BT_FAIL(err, BT_BAD_INPUT,
                        "a coordinator launches jobs only for its own account, and follows others "
                        "only under Slurm; unset BT_COORDINATOR to use your own");
-    BT_EACH(other, ledger->queue)
+    BT_EACH(other, table->queue)
         if (other->record->owner_uid == job->owner_uid)
             BT_TRY(err, bt_job_check_apart(other->record, spec->output, err));
     bt_job_set_text(&job->name, spec->name);
@@ -43,45 +43,45 @@ static bt_status admit_spec(const bt_ledger *ledger, Bt__Job *job, const bt_spec
     return launcher->admit(job, spec, submission, err);
 }
 
-static bt_status admit(const bt_ledger *ledger, Bt__Job *job, const Bt__Submission *submission,
+static bt_status admit(const bt_job_table *table, Bt__Job *job, const Bt__Submission *submission,
                        bt_error *err)
 {
     bt_spec *spec;
     BT_TRY(err, bt_spec_parse_stored(submission->spec, strlen(submission->spec), &spec, err));
-    bt_status status = admit_spec(ledger, job, spec, submission, err);
+    bt_status status = admit_spec(table, job, spec, submission, err);
     bt_spec_destroy(spec);
     return status;
 }
 
-/* An id whose folder exists is passed over, whatever that folder holds. */
-static bt_status choose_id(const bt_ledger *ledger, Bt__Job *job, bt_error *err)
+/* An id whose folder exists is skipped, whatever that folder holds. */
+static bt_status choose_id(const bt_job_table *table, Bt__Job *job, bt_error *err)
 {
     int64_t id;
-    BT_TRY(err, bt_store_last_id(ledger->store, &id, err));
+    BT_TRY(err, bt_store_last_id(table->store, &id, err));
     for (bt_path_kind kind = BT_PATH_FOLDER; kind != BT_PATH_MISSING;)
-        BT_TRY(err, bt_path_probe(bt_backup_folder(ledger->home, ++id).text, &kind, err));
+        BT_TRY(err, bt_path_probe(bt_backup_folder(table->home, ++id).text, &kind, err));
     job->id = id;
     return BT_OK;
 }
 
-static bt_status store_submission(bt_ledger *ledger, Bt__Job *job, const Bt__Submission *submission,
-                                  bool is_durable, bt_error *err)
+static bt_status store_submission(bt_job_table *table, Bt__Job *job,
+                                  const Bt__Submission *submission, bool is_durable, bt_error *err)
 {
     if (!job->id)
-        BT_TRY(err, choose_id(ledger, job, err));
-    BT_TRY(err, bt_backup_submission(ledger->home, job->id, submission, err));
+        BT_TRY(err, choose_id(table, job, err));
+    BT_TRY(err, bt_backup_submission(table->home, job->id, submission, err));
     if (*submission->folder || !*job->folder)
         bt_job_set_text(&job->folder, *submission->folder
                                           ? submission->folder
-                                          : bt_backup_folder(ledger->home, job->id).text);
+                                          : bt_backup_folder(table->home, job->id).text);
     const char *address = bt_launcher_named(job->launcher)->leaves_machine
-                              ? ledger->lease->record->network_address
-                              : ledger->home->address.text;
+                              ? table->lease->record->network_address
+                              : table->home->address.text;
     if (!*submission->folder)
         BT_TRY(err,
-               bt_job_folder_furnish(job->folder, submission, job->id, address, is_durable, err));
-    BT_TRY(err, bt_store_save(ledger->store, job, err));
-    return bt_store_save_submission(ledger->store, job->id, submission, err);
+               bt_job_folder_create(job->folder, submission, job->id, address, is_durable, err));
+    BT_TRY(err, bt_store_save(table->store, job, err));
+    return bt_store_save_submission(table->store, job->id, submission, err);
 }
 
 static bt_status sync_home(const bt_home *home, bt_error *err)
@@ -96,41 +96,41 @@ static bt_status sync_home(const bt_home *home, bt_error *err)
 }
 
 /* A large sweep takes long enough on shared storage for the lease to need renewing. */
-static bt_status store_all(bt_ledger *ledger, Bt__Job **jobs, Bt__Submission **submissions,
+static bt_status store_all(bt_job_table *table, Bt__Job **jobs, Bt__Submission **submissions,
                            size_t count, bt_error *err)
 {
     bool syncs_each = count <= SEPARATE_SYNCS_MAX;
     for (size_t i = 0; i < count; i++) {
-        BT_TRY(err, store_submission(ledger, jobs[i], submissions[i], syncs_each, err));
-        BT_TRY(err, bt_lease_keep(ledger->home, ledger->lease, err));
+        BT_TRY(err, store_submission(table, jobs[i], submissions[i], syncs_each, err));
+        BT_TRY(err, bt_lease_renew(table->home, table->lease, err));
     }
-    return syncs_each ? BT_OK : sync_home(ledger->home, err);
+    return syncs_each ? BT_OK : sync_home(table->home, err);
 }
 
-/* Either one job, or several new ones. */
-static bt_status queue(bt_ledger *ledger, Bt__Job **jobs, Bt__Submission **submissions,
+/* Queues either one job, or several new ones in a single transaction. */
+static bt_status queue(bt_job_table *table, Bt__Job **jobs, Bt__Submission **submissions,
                        size_t count, bt_error *err)
 {
     bool are_new = !jobs[0]->id;
     for (size_t i = 0; i < count; i++) {
-        BT_TRY(err, admit(ledger, jobs[i], submissions[i], err));
+        BT_TRY(err, admit(table, jobs[i], submissions[i], err));
         for (size_t j = 0; j < i; j++)
             if (strcmp(jobs[i]->output, jobs[j]->output) == 0)
                 return BT_FAIL(err, BT_BAD_INPUT, "two jobs of the sweep have the run folder %s",
                                jobs[i]->output);
     }
-    bt_reserve_fill(ledger->home);
-    BT_TRY(err, bt_store_begin(ledger->store, err));
+    bt_reserve_fill(table->home);
+    BT_TRY(err, bt_store_begin(table->store, err));
     bt_status status =
-        bt_store_finish(ledger->store, store_all(ledger, jobs, submissions, count, err), err);
+        bt_store_finish(table->store, store_all(table, jobs, submissions, count, err), err);
     for (size_t i = 0; i < count && status != BT_OK && are_new && jobs[i]->id; i++)
-        bt_folder_remove(bt_backup_folder(ledger->home, jobs[i]->id).text, &(bt_error){0});
+        bt_folder_remove(bt_backup_folder(table->home, jobs[i]->id).text, &(bt_error){0});
     BT_TRY(err, status);
     for (size_t i = 0; i < count; i++) {
-        bt_lease_keep(ledger->home, ledger->lease, &(bt_error){0});
-        bt_ledger_note_saved(ledger, jobs[i]);
+        bt_lease_renew(table->home, table->lease, &(bt_error){0});
+        bt_job_table_note_saved(table, jobs[i]);
         bt_log(BT_LOG_INFO, "job %" PRId64 ": queued", jobs[i]->id);
-        BT_TRY(err, bt_ledger_enqueue(ledger, jobs[i], err));
+        BT_TRY(err, bt_job_table_enqueue(table, jobs[i], err));
     }
     return BT_OK;
 }
@@ -148,12 +148,12 @@ static bt_status add_blank(int64_t uid, bt_job_list *jobs, bt_error *err)
 }
 
 /* The record that a submission starts from: a blank one, or that of the job that it resumes. */
-static bt_status find_subject(bt_ledger *ledger, int64_t uid, int64_t resumes, bt_job_list *jobs,
+static bt_status find_subject(bt_job_table *table, int64_t uid, int64_t resumes, bt_job_list *jobs,
                               bt_error *err)
 {
     if (!resumes)
         return add_blank(uid, jobs, err);
-    BT_TRY(err, bt_ledger_find(ledger, resumes, jobs, err));
+    BT_TRY(err, bt_job_table_find(table, resumes, jobs, err));
     const Bt__Job *job = jobs->items[0];
     BT_TRY(err, bt_job_check_owner(job, uid, err));
     if (bt_job_is_active(job))
@@ -167,8 +167,10 @@ static bt_status find_subject(bt_ledger *ledger, int64_t uid, int64_t resumes, b
     return BT_OK;
 }
 
-/* Whoever ran sbatch the last time, now the coordinator does. */
-static bt_status queue_as_before(bt_ledger *ledger, Bt__Job *job, const char *token, bt_error *err)
+/* Resumes a job with its stored submission. The coordinator runs sbatch, even if the user did
+ * before. */
+static bt_status queue_as_before(bt_job_table *table, Bt__Job *job, const char *token,
+                                 bt_error *err)
 {
     if (job->state == BT__STATE__SUCCEEDED)
         return BT_FAIL(err, BT_BAD_INPUT,
@@ -176,36 +178,36 @@ static bt_status queue_as_before(bt_ledger *ledger, Bt__Job *job, const char *to
                        " has succeeded; to extend it, give `bt resume` more train.steps",
                        job->id);
     Bt__Submission *before;
-    BT_TRY(err, bt_store_load_submission(ledger->store, job->id, &before, err));
+    BT_TRY(err, bt_store_load_submission(table->store, job->id, &before, err));
     bt_job_set_text(&before->token, token);
     bt_job_set_text(&before->folder, "");
-    bt_status status = queue(ledger, &job, &before, 1, err);
+    bt_status status = queue(table, &job, &before, 1, err);
     bt_message_free(before);
     return status;
 }
 
-static bt_status find_repeated(const bt_ledger *ledger, const Bt__Submission *submission,
+static bt_status find_repeated(const bt_job_table *table, const Bt__Submission *submission,
                                bt_job_list *jobs, bt_error *err)
 {
     if (!*submission->token)
         return BT_FAIL(err, BT_BAD_INPUT, "a submission needs a token");
-    return bt_store_find_by_token(ledger->store, submission->token, jobs, err);
+    return bt_store_find_by_token(table->store, submission->token, jobs, err);
 }
 
-bt_status bt_submit_job(bt_ledger *ledger, int64_t uid, Bt__Submission *submission,
+bt_status bt_submit_job(bt_job_table *table, int64_t uid, Bt__Submission *submission,
                         bt_job_list *jobs, bt_error *err)
 {
-    BT_TRY(err, find_repeated(ledger, submission, jobs, err));
+    BT_TRY(err, find_repeated(table, submission, jobs, err));
     if (jobs->count)
         return BT_OK;
-    BT_TRY(err, find_subject(ledger, uid, submission->resumes, jobs, err));
+    BT_TRY(err, find_subject(table, uid, submission->resumes, jobs, err));
     if (submission->resumes && !*submission->spec)
-        return queue_as_before(ledger, jobs->items[0], submission->token, err);
-    return queue(ledger, jobs->items, &submission, 1, err);
+        return queue_as_before(table, jobs->items[0], submission->token, err);
+    return queue(table, jobs->items, &submission, 1, err);
 }
 
-bt_status bt_submit_sweep(bt_ledger *ledger, int64_t uid, const Bt__Sweep *sweep, bt_job_list *jobs,
-                          bt_error *err)
+bt_status bt_submit_sweep(bt_job_table *table, int64_t uid, const Bt__Sweep *sweep,
+                          bt_job_list *jobs, bt_error *err)
 {
     size_t count = sweep->n_jobs;
     if (count < 1 || count > BT_SWEEP_JOBS_MAX)
@@ -213,7 +215,7 @@ bt_status bt_submit_sweep(bt_ledger *ledger, int64_t uid, const Bt__Sweep *sweep
     for (size_t i = 0; i < count; i++) {
         if (sweep->jobs[i]->resumes)
             return BT_FAIL(err, BT_BAD_INPUT, "a sweep has only new jobs");
-        BT_TRY(err, find_repeated(ledger, sweep->jobs[i], jobs, err));
+        BT_TRY(err, find_repeated(table, sweep->jobs[i], jobs, err));
     }
     if (jobs->count)
         return jobs->count == count
@@ -230,7 +232,7 @@ bt_status bt_submit_sweep(bt_ledger *ledger, int64_t uid, const Bt__Sweep *sweep
         status = add_blank(uid, jobs, err);
     }
     if (status == BT_OK)
-        status = queue(ledger, jobs->items, pointers, count, err);
+        status = queue(table, jobs->items, pointers, count, err);
     free(members);
     return status;
 }

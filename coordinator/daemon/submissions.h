@@ -1,4 +1,5 @@
-/* Taking jobs into the ledger. A submission that is repeated gets its first answer again. */
+/* Adds jobs to the job table. Submitting is idempotent: a repeated token gets its first answer
+ * again. */
 #ifndef BT_COORDINATOR_DAEMON_SUBMISSIONS_H
 #define BT_COORDINATOR_DAEMON_SUBMISSIONS_H
 
@@ -7,11 +8,11 @@
 enum { BT_SWEEP_JOBS_MAX = 1000 };
 
 /* Each fills an empty list with copies of the jobs. */
-bt_status bt_submit_job(bt_ledger *ledger, int64_t uid, Bt__Submission *submission,
+bt_status bt_submit_job(bt_job_table *table, int64_t uid, Bt__Submission *submission,
                         bt_job_list *jobs, bt_error *err);
 
 /* All of the jobs are queued, or none, even if the coordinator is killed. */
-bt_status bt_submit_sweep(bt_ledger *ledger, int64_t uid, const Bt__Sweep *sweep, bt_job_list *jobs,
-                          bt_error *err);
+bt_status bt_submit_sweep(bt_job_table *table, int64_t uid, const Bt__Sweep *sweep,
+                          bt_job_list *jobs, bt_error *err);
 
 #endif

@@ -14,7 +14,7 @@ void bt_active_job_release(bt_active_job *job)
     bt_message_free(job->record);
     bt_message_free(job->submission);
     json_decref(job->metrics.values);
-    bt_message_free(job->standing);
+    bt_message_free(job->job_status);
 }
 
 bool bt_job_is_own(const Bt__Job *job)
@@ -22,25 +22,25 @@ bool bt_job_is_own(const Bt__Job *job)
     return job->owner_uid == geteuid();
 }
 
-static void adopt_standing(bt_active_job *job, Bt__Standing *standing)
+static void adopt_status(bt_active_job *job, bt_job_status *job_status)
 {
-    if (!standing)
+    if (!job_status)
         return;
     Bt__Job *record = job->record;
-    bt_message_free(job->standing);
-    job->standing = standing;
-    if (standing->attempts > record->attempts) {
-        record->attempts = standing->attempts;
-        job->futile_starts = 0;
+    bt_message_free(job->job_status);
+    job->job_status = job_status;
+    if (job_status->attempts > record->attempts) {
+        record->attempts = job_status->attempts;
+        job->failed_starts = 0;
     }
-    if (standing->ranks)
-        record->ranks = standing->ranks;
-    bt_job_set_text(&record->incident, bt_printable(standing->incident).text);
-    if (!bt_job_is_own(record) && !bt_slurm_is_same_job(record->slurm_id, standing->slurm_id))
-        bt_job_set_text(&record->slurm_id, bt_slurm_id_of(standing->slurm_id).text);
+    if (job_status->ranks)
+        record->ranks = job_status->ranks;
+    bt_job_set_text(&record->incident, bt_printable(job_status->incident).text);
+    if (!bt_job_is_own(record) && !bt_slurm_is_same_job(record->slurm_id, job_status->slurm_id))
+        bt_job_set_text(&record->slurm_id, bt_slurm_id_of(job_status->slurm_id).text);
 }
 
-/* What an earlier attempt still says is passed over. */
+/* Reports from an earlier attempt are ignored. */
 void bt_active_job_take_report(bt_active_job *job, const Bt__Report *report)
 {
     Bt__Job *record = job->record;
@@ -55,9 +55,9 @@ void bt_active_job_take_report(bt_active_job *job, const Bt__Report *report)
         job->read_run_at = bt_clock_seconds() + QUIET_SECONDS;
         return;
     }
-    job->look_at = 0;
+    job->check_at = 0;
     if (!bt_job_is_own(record) && report->standing)
-        adopt_standing(job, bt_message_copy(&report->standing->base));
+        adopt_status(job, bt_message_copy(&report->standing->base));
 }
 
 void bt_active_job_refresh(bt_active_job *job)
@@ -67,8 +67,8 @@ void bt_active_job_refresh(bt_active_job *job)
         return;
     bt_nfs_revalidate(record->folder);
     bt_job_set_text(&record->slurm_id, bt_slurm_id_read(record->folder).text);
-    adopt_standing(job, bt_standing_read(record->folder));
-    if (job->standing && job->standing->state == BT__STATE__RUNNING &&
+    adopt_status(job, bt_job_status_read(record->folder));
+    if (job->job_status && job->job_status->state == BT__STATE__RUNNING &&
         bt_clock_seconds() >= job->read_run_at) {
         bt_progress_read_run(record);
         bt_latest_metrics_read(&job->metrics, record->output);
@@ -78,16 +78,18 @@ void bt_active_job_refresh(bt_active_job *job)
 
 bool bt_active_job_has_ended(const bt_active_job *job)
 {
-    return job->standing && !bt_state_is_active(job->standing->state);
+    return job->job_status && !bt_state_is_active(job->job_status->state);
 }
 
-/* It follows from the stored wish, so a new coordinator passes on what the last did not. */
-bt_status bt_active_job_pass_on_wish(bt_active_job *job, bt_error *err)
+/* The requested state is in the database, so a new coordinator forwards what the last one did not.
+ */
+bt_status bt_active_job_forward_requested_state(bt_active_job *job, bt_error *err)
 {
     Bt__State wanted = job->record->wanted_state;
-    if (wanted != BT__STATE__RUNNING && wanted != job->passed_wish && bt_job_is_own(job->record))
-        BT_TRY(err, bt_wish_write(job->record->folder, wanted, err));
-    job->passed_wish = wanted;
+    if (wanted != BT__STATE__RUNNING && wanted != job->forwarded_state &&
+        bt_job_is_own(job->record))
+        BT_TRY(err, bt_requested_state_write(job->record->folder, wanted, err));
+    job->forwarded_state = wanted;
     return BT_OK;
 }
 

@@ -18,9 +18,9 @@ void bt_attempt_summary_write(bt_attempt attempt, const json_t *summary)
     free(text);
 }
 
-static bt_path log_path(const char *run, const char *name, int attempt, const char *ending)
+static bt_path log_path(const char *run, const char *name, int attempt, const char *extension)
 {
-    return bt_path_format("%s/logs/%s-%d.%s", run, name, attempt, ending);
+    return bt_path_format("%s/logs/%s-%d.%s", run, name, attempt, extension);
 }
 
 static int count_attempts(const char *run)
@@ -32,9 +32,9 @@ static int count_attempts(const char *run)
     return count;
 }
 
-bt_path bt_latest_log_path(const char *run, const char *name, const char *ending)
+bt_path bt_latest_log_path(const char *run, const char *name, const char *extension)
 {
-    return log_path(run, name, count_attempts(run), ending);
+    return log_path(run, name, count_attempts(run), extension);
 }
 
 json_t *bt_attempts_to_json(const char *run, const char *job_folder)

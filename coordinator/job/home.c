@@ -28,7 +28,7 @@ static bt_status prepare_socket(bt_home *home, bt_error *err)
                        folder.text);
     home->socket = bt_path_format("%s/%016" PRIx64, folder.text,
                                   XXH64(home->folder.text, strlen(home->folder.text), 0));
-    /* Their names are no longer, as a socket's path has little room. */
+    /* The backends' paths have the same length, as a socket's path is limited to 107 bytes. */
     home->local_backend = home->network_backend = home->socket;
     home->local_backend.text[strlen(home->socket.text) - 1] = 'l';
     home->network_backend.text[strlen(home->socket.text) - 1] = 'r';

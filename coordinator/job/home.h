@@ -1,4 +1,4 @@
-/* Where a coordinator keeps its state, and where it can be reached. */
+/* BT_HOME, where a coordinator keeps its state, and the paths of its sockets. */
 #ifndef BT_COORDINATOR_JOB_HOME_H
 #define BT_COORDINATOR_JOB_HOME_H
 

@@ -107,7 +107,8 @@ json_t *bt_job_to_json(const Bt__Job *job)
         json_t *value = field_to_json(job, field); /* none for NaN */
         json_object_set_new(object, field->name, value ? value : json_null());
     }
-    json_object_set(object, "mfu", json_object_get(object, "utilisation")); /* its released name */
+    json_object_set(object, "mfu",
+                    json_object_get(object, "utilisation")); /* an alias of the released key */
     return object;
 }
 

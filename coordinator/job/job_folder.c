@@ -10,7 +10,7 @@
 #include "base/private.h"
 #include "coordinator/job/home.h"
 
-static const char PAUSE[] = "pause", CANCEL[] = "cancel", STANDING[] = "standing";
+static const char PAUSE[] = "pause", CANCEL[] = "cancel", STATUS_FILE[] = "standing";
 static const char LOCK[] = "lock";
 
 static bt_path file_in(const char *folder, const char *name)
@@ -31,7 +31,7 @@ bt_path bt_job_log_path(const char *folder)
 static bt_status prepare(const char *folder, const Bt__Submission *submission, bool is_durable,
                          bt_error *err)
 {
-    static const char *const outdated[] = {PAUSE, CANCEL, STANDING};
+    static const char *const outdated[] = {PAUSE, CANCEL, STATUS_FILE};
     BT_TRY(err, bt_private_folder_create(folder, err));
     for (size_t i = 0; i < BT_COUNT(outdated); i++)
         unlink(file_in(folder, outdated[i]).text);
@@ -40,17 +40,17 @@ static bt_status prepare(const char *folder, const Bt__Submission *submission, b
                                    strlen(submission->spec), is_durable, err);
 }
 
-static bt_status enrol(const char *folder, const Bt__Submission *submission, int64_t id,
-                       const char *address, bool is_durable, bt_error *err)
+static bt_status write_job_info(const char *folder, const Bt__Submission *submission, int64_t id,
+                                const char *address, bool is_durable, bt_error *err)
 {
-    Bt__Charter charter = BT__CHARTER__INIT;
-    charter.job = id;
-    charter.token = submission->token;
-    charter.address = (char *)address;
-    charter.allow_change = submission->allow_change;
-    charter.working_folder = submission->working_folder;
-    return bt_record_write(bt_charter_path(folder).text, &charter.base,
-                           is_durable ? BT_RECORD_DURABLE : BT_RECORD_FLEETING, err);
+    bt_job_info job_info = BT__CHARTER__INIT;
+    job_info.job = id;
+    job_info.token = submission->token;
+    job_info.address = (char *)address;
+    job_info.allow_change = submission->allow_change;
+    job_info.working_folder = submission->working_folder;
+    return bt_record_write(bt_job_info_path(folder).text, &job_info.base,
+                           is_durable ? BT_RECORD_DURABLE : BT_RECORD_VOLATILE, err);
 }
 
 bt_status bt_job_folder_prepare(const char *folder, const Bt__Submission *submission, bt_error *err)
@@ -58,20 +58,20 @@ bt_status bt_job_folder_prepare(const char *folder, const Bt__Submission *submis
     return prepare(folder, submission, true, err);
 }
 
-bt_status bt_job_folder_enrol(const char *folder, const Bt__Submission *submission, int64_t id,
-                              const char *address, bt_error *err)
+bt_status bt_job_folder_register(const char *folder, const Bt__Submission *submission, int64_t id,
+                                 const char *address, bt_error *err)
 {
-    return enrol(folder, submission, id, address, true, err);
+    return write_job_info(folder, submission, id, address, true, err);
 }
 
-bt_status bt_job_folder_furnish(const char *folder, const Bt__Submission *submission, int64_t id,
-                                const char *address, bool is_durable, bt_error *err)
+bt_status bt_job_folder_create(const char *folder, const Bt__Submission *submission, int64_t id,
+                               const char *address, bool is_durable, bt_error *err)
 {
     BT_TRY(err, prepare(folder, submission, is_durable, err));
-    return enrol(folder, submission, id, address, is_durable, err);
+    return write_job_info(folder, submission, id, address, is_durable, err);
 }
 
-Bt__State bt_wish_read(const char *folder)
+Bt__State bt_requested_state_read(const char *folder)
 {
     bt_nfs_revalidate_parent(file_in(folder, CANCEL).text);
     if (bt_file_exists(file_in(folder, CANCEL).text))
@@ -79,7 +79,7 @@ Bt__State bt_wish_read(const char *folder)
     return bt_file_exists(file_in(folder, PAUSE).text) ? BT__STATE__PAUSED : BT__STATE__RUNNING;
 }
 
-bt_status bt_wish_write(const char *folder, Bt__State wanted, bt_error *err)
+bt_status bt_requested_state_write(const char *folder, Bt__State wanted, bt_error *err)
 {
     bt_path path = file_in(folder, wanted == BT__STATE__CANCELLED ? CANCEL : PAUSE);
     if (!bt_file_claim(path.text) && errno != EEXIST)
@@ -87,14 +87,15 @@ bt_status bt_wish_write(const char *folder, Bt__State wanted, bt_error *err)
     return BT_OK;
 }
 
-Bt__Standing *bt_standing_read(const char *folder)
+bt_job_status *bt_job_status_read(const char *folder)
 {
-    return bt_record_read(file_in(folder, STANDING).text, &bt__standing__descriptor);
+    return bt_record_read(file_in(folder, STATUS_FILE).text, &bt__standing__descriptor);
 }
 
-bt_status bt_standing_write(const char *folder, const Bt__Standing *standing, bt_error *err)
+bt_status bt_job_status_write(const char *folder, const bt_job_status *job_status, bt_error *err)
 {
-    return bt_record_write(file_in(folder, STANDING).text, &standing->base, BT_RECORD_DURABLE, err);
+    return bt_record_write(file_in(folder, STATUS_FILE).text, &job_status->base, BT_RECORD_DURABLE,
+                           err);
 }
 
 int64_t bt_latest_attempt(const char *folder, int64_t known)
@@ -114,7 +115,7 @@ static bt_status start_with_lock(const char *folder, const char *role,
     bt_strings_append(&arguments,
                       BT_WORDS(bt_installed_path("bin/bt-coordinator").text, role, folder));
     const bt_process helper = {&arguments, environment, .output = log, .errors = log,
-                               .handed_down = lock};
+                               .inherited = lock};
     bt_status status = bt_process_start(&helper, &(pid_t){0}, err);
     bt_strings_clear(&arguments);
     close(log);

@@ -1,10 +1,11 @@
-/* A job's folder. Its supervisor and the coordinator speak only through the files here, so either
- * may be killed, and its successor carries on. proto/attempt.h and rebuild.h list more.
+/* A job's folder. Its supervisor and the coordinator communicate only through the files here, so
+ * either may be killed, and its successor carries on. proto/attempt.h and daemon/rebuild.h list
+ * more.
  *
  *   spec.yaml, log   the spec as submitted, with resources.env; the output of every attempt
  *   lock             held by the supervisor on this machine, or by the process that runs sbatch
- *   pause, cancel    the owner's wish
- *   standing         the supervisor's record
+ *   pause, cancel    the state that the owner has requested
+ *   standing         the job's status, as the supervisor last wrote it
  *   slurm-id         the one Slurm job that may train
  */
 #ifndef BT_COORDINATOR_JOB_JOB_FOLDER_H
@@ -18,25 +19,26 @@
 bt_path bt_job_spec_path(const char *folder);
 bt_path bt_job_log_path(const char *folder);
 
-/* Readies a new folder, or that of a stopped job, for the submission. */
+/* Prepares a new folder, or that of a stopped job, for the submission. */
 bt_status bt_job_folder_prepare(const char *folder, const Bt__Submission *submission,
                                 bt_error *err);
 
-/* Says that the coordinator at `address` knows the job by this id. */
-bt_status bt_job_folder_enrol(const char *folder, const Bt__Submission *submission, int64_t id,
-                              const char *address, bt_error *err);
+/* Writes the job info: the job's id, and the address of the coordinator that it reports to. */
+bt_status bt_job_folder_register(const char *folder, const Bt__Submission *submission, int64_t id,
+                                 const char *address, bt_error *err);
 
-/* Both of those. Unless `is_durable`, the caller syncs the file system, once for many jobs. */
-bt_status bt_job_folder_furnish(const char *folder, const Bt__Submission *submission, int64_t id,
-                                const char *address, bool is_durable, bt_error *err);
+/* Prepares and registers. Unless `is_durable`, the caller syncs the file system, once for many
+ * jobs. */
+bt_status bt_job_folder_create(const char *folder, const Bt__Submission *submission, int64_t id,
+                               const char *address, bool is_durable, bt_error *err);
 
-/* RUNNING, unless someone has wished for PAUSED or CANCELLED. */
-Bt__State bt_wish_read(const char *folder);
-bt_status bt_wish_write(const char *folder, Bt__State wanted, bt_error *err);
+/* RUNNING, unless the owner has requested PAUSED or CANCELLED. */
+Bt__State bt_requested_state_read(const char *folder);
+bt_status bt_requested_state_write(const char *folder, Bt__State wanted, bt_error *err);
 
-/* NULL until a supervisor has begun. The caller frees it. */
-Bt__Standing *bt_standing_read(const char *folder);
-bt_status bt_standing_write(const char *folder, const Bt__Standing *standing, bt_error *err);
+/* NULL until a supervisor has started. The caller frees the status. */
+bt_job_status *bt_job_status_read(const char *folder);
+bt_status bt_job_status_write(const char *folder, const bt_job_status *job_status, bt_error *err);
 
 /* The number of the job's latest attempt, given that of some earlier one. */
 int64_t bt_latest_attempt(const char *folder, int64_t known);
@@ -45,7 +47,7 @@ int64_t bt_latest_attempt(const char *folder, int64_t known);
 #define BT_SUPERVISE_HERE "--supervise"
 #define BT_SUPERVISE_IN_SLURM "--supervise-in-slurm"
 #define BT_SUBMIT_TO_SLURM "--sbatch"
-#define BT_READMIT_SUSPECTS "--readmit"
+#define BT_READMIT_NODES "--readmit"
 
 /* Starts `bt-coordinator ROLE FOLDER`, which holds the folder's lock and writes to its log. */
 bt_status bt_job_helper_start(const char *folder, const char *role, const bt_strings *environment,

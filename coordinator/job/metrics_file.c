@@ -119,8 +119,9 @@ static const char *read_digits(const char *at, uint64_t *number)
     return at;
 }
 
-/* With jansson, or even strtod, a million lines would take seconds. A quotient of two exact doubles
- * is rounded as strtod would round it, and strtod gets the numbers that are not such. */
+/* A fast path for decimal numbers: with jansson, or even strtod, a million lines would take
+ * seconds. A quotient of two exact doubles rounds as strtod would, and strtod parses all other
+ * numbers. */
 static const char *read_number(const char *text, double *value)
 {
     static const double powers[] = {1e0,  1e1,  1e2,  1e3,  1e4,  1e5,  1e6,  1e7,
@@ -218,7 +219,7 @@ json_t *bt_metric_line_named(const bt_metric_line *line)
     return named;
 }
 
-/* Reads grow, so that a glance costs little and a scan few calls. */
+/* The read size doubles, so that sampling a few lines reads little and a scan makes few calls. */
 static bool refill(bt_metrics_file *file)
 {
     if (file->end - file->start == file->capacity &&

@@ -12,7 +12,7 @@
 typedef enum {
     BT_METRIC_STEP,
     BT_METRIC_TOKENS,
-    BT_METRIC_LOSS, /* from here on they are worth a chart */
+    BT_METRIC_LOSS, /* the fields from here on are charted */
     BT_METRIC_VALIDATION_LOSS,
     BT_METRIC_GRAD_NORM,
     BT_METRIC_LR,
@@ -53,7 +53,7 @@ void bt_metrics_select(bt_metrics_file *file, const char *const *names, size_t c
 /* Goes back from the end by some dozens of lines, or hundreds of short ones. */
 void bt_metrics_seek_tail(bt_metrics_file *file);
 
-/* Any offset will do: what is not a whole line with a step is passed over. */
+/* Any offset will do: partial lines, and lines without a step, are skipped. */
 void bt_metrics_seek(bt_metrics_file *file, off_t offset);
 bool bt_metrics_next(bt_metrics_file *file, bt_metric_line *line);
 

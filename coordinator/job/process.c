@@ -50,7 +50,7 @@ static void execute(const bt_process *process)
     if (setsid() < 0 || dup2(nothing, STDIN_FILENO) < 0 ||
         (process->output && dup2(process->output, STDOUT_FILENO) < 0) ||
         (process->errors && dup2(process->errors, STDERR_FILENO) < 0) ||
-        (process->handed_down && fcntl(process->handed_down, F_SETFD, 0) != 0) ||
+        (process->inherited && fcntl(process->inherited, F_SETFD, 0) != 0) ||
         (process->folder && chdir(process->folder) != 0) ||
         prctl(PR_SET_PDEATHSIG, process->parent_death_signal) != 0)
         return;
@@ -118,19 +118,20 @@ bt_status bt_process_read(const char *const *words, const bt_strings *environmen
     bt_status status = bt_process_start(&process, &pid, err);
     int exit_status = status == BT_OK ? bt_process_wait(pid) : 0;
     bt_strings_clear(&arguments);
-    char complaint[BT_ERROR_MESSAGE_MAX / 2];
+    char error_output[BT_ERROR_MESSAGE_MAX / 2];
     bt_capture_read(process.output, output, size);
-    bt_capture_read(process.errors, complaint, sizeof complaint);
+    bt_capture_read(process.errors, error_output, sizeof error_output);
     static const char label[] = "error: ";
-    if (exit_status != 0 && *complaint)
+    if (exit_status != 0 && *error_output)
         return BT_FAIL(err, exit_status == BT_EXIT_BAD_INPUT ? BT_BAD_INPUT : BT_FAILED, "%s",
-                       complaint + (strncmp(complaint, label, strlen(label)) ? 0 : strlen(label)));
+                       error_output +
+                           (strncmp(error_output, label, strlen(label)) ? 0 : strlen(label)));
     if (exit_status != 0)
         return BT_FAIL(err, BT_FAILED, "%s ended with status %d", *words, exit_status);
     return status;
 }
 
-bt_status bt_process_become(const bt_strings *arguments, bt_error *err)
+bt_status bt_process_exec(const bt_strings *arguments, bt_error *err)
 {
     if (arguments->incomplete)
         return BT_OUT_OF_MEMORY(err);

@@ -25,19 +25,19 @@ typedef struct {
     const bt_strings *environment; /* or NULL for this process's */
     const char *folder;            /* or NULL for this process's */
     int output, errors;      /* descriptors for its standard streams, or 0 for this process's */
-    int handed_down;         /* a descriptor that it keeps open, or 0 */
+    int inherited;           /* a descriptor that it keeps open, or 0 */
     int parent_death_signal; /* or 0 */
 } bt_process;
 
-/* The child reads no input, and leads a session of its own, so a terminal's signals miss it.
- * The caller reaps it. */
+/* The child's stdin is /dev/null, and it leads a new session, so the terminal's signals do not
+ * reach it. The caller reaps it. */
 bt_status bt_process_start(const bt_process *process, pid_t *pid, bt_error *err);
 
 /* Waits for a child. A death by signal N gives 128 + N. */
 int bt_process_wait(pid_t pid);
 
 /* Runs a program to its end and keeps the start of its standard output, less the last line break.
- * Unless it exits with 0, its complaint becomes the error: BT_BAD_INPUT for status 2.
+ * Unless it exits with 0, its standard error becomes the message, with BT_BAD_INPUT for status 2.
  * `environment` may be NULL. */
 bt_status bt_process_read(const char *const *words, const bt_strings *environment, char *output,
                           size_t size, bt_error *err);
@@ -47,6 +47,6 @@ int bt_capture_open(void);
 void bt_capture_read(int capture, char *text, size_t size);
 
 /* Replaces this process, and so returns only on failure. */
-bt_status bt_process_become(const bt_strings *arguments, bt_error *err);
+bt_status bt_process_exec(const bt_strings *arguments, bt_error *err);
 
 #endif

@@ -1,4 +1,4 @@
-/* How far a job has come, from its reports and from what it leaves on disk. */
+/* Updates a job's progress from its reports and from its run folder. */
 #ifndef BT_COORDINATOR_JOB_PROGRESS_H
 #define BT_COORDINATOR_JOB_PROGRESS_H
 
@@ -9,13 +9,13 @@ void bt_progress_apply(Bt__Job *job, const Bt__Report *report);
 
 typedef BT_ARRAY(int64_t) bt_steps;
 
-/* In no order. The caller frees the items. */
+/* The steps of a run's checkpoints, unordered. The caller frees the items. */
 bt_steps bt_checkpoint_steps(const char *output);
 
 /* The step of the newest checkpoint in a run folder, or 0. */
 int64_t bt_newest_checkpoint(const char *output);
 
-/* Reports are lost while no coordinator listens, but the run folder has it all. */
+/* Reads the progress from the run folder, since reports are lost while no coordinator listens. */
 void bt_progress_read_run(Bt__Job *job);
 
 /* At the current speed. NaN unless the job is running and has taken a step. */

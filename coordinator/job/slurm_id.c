@@ -59,10 +59,10 @@ void bt_slurm_id_forget(const char *folder)
 
 bool bt_slurm_id_claim(const char *folder, bt_slurm_id id, bt_slurm_id predecessor)
 {
-    bt_path path = link_path(folder), draft = bt_path_format("%s.%s", path.text, id.text);
+    bt_path path = link_path(folder), temporary = bt_path_format("%s.%s", path.text, id.text);
     if (symlink(id.text, path.text) != 0 && *predecessor.text &&
         bt_slurm_is_same_job(bt_slurm_id_read(folder).text, predecessor.text) &&
-        (symlink(id.text, draft.text) == 0 || errno == EEXIST))
-        rename(draft.text, path.text);
+        (symlink(id.text, temporary.text) == 0 || errno == EEXIST))
+        rename(temporary.text, path.text);
     return bt_slurm_is_same_job(bt_slurm_id_read(folder).text, id.text);
 }

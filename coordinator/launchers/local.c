@@ -33,7 +33,7 @@ bt_status bt_local_admit(Bt__Job *job, const bt_spec *spec, const Bt__Submission
                        "node, or leave out resources.nodes",
                        resources->nodes);
     if (!demands_gpus && (spec->train.device == BT_SPEC_DEVICE_CPU || !seen)) {
-        /* Left to itself, the worker takes every core. */
+        /* With no cpus_per_rank, the worker takes every core. */
         int64_t asked = resources->ranks * resources->cpus_per_rank;
         job->cores = asked ? BT_MIN(asked, machine_cores()) : machine_cores();
         return BT_OK;
@@ -75,8 +75,9 @@ static int64_t choose_gpus(const bt_active_job *job, const bt_queue *queue, bt_p
     return chosen;
 }
 
-/* A small job that passed a large one whenever it fitted could starve it. */
-static const Bt__Job *rival_ahead(const bt_active_job *job, const bt_queue *queue)
+/* The queued job ahead that wants the same kind of resource. There is no backfill, which could
+ * starve a large job. */
+static const Bt__Job *find_job_ahead(const bt_active_job *job, const bt_queue *queue)
 {
     for (const bt_active_job *other = job; other-- > queue->items;)
         if (other->record->state == BT__STATE__QUEUED &&
@@ -95,9 +96,9 @@ static bool hold(Bt__Job *record, bt_path reason)
 bool bt_local_place(bt_active_job *job, const bt_queue *queue)
 {
     Bt__Job *record = job->record;
-    const Bt__Job *rival = rival_ahead(job, queue);
-    if (rival)
-        return hold(record, bt_path_format("waiting behind job %" PRId64, rival->id));
+    const Bt__Job *ahead = find_job_ahead(job, queue);
+    if (ahead)
+        return hold(record, bt_path_format("waiting behind job %" PRId64, ahead->id));
 
     int64_t all_cores = machine_cores(), free_cores = all_cores;
     BT_EACH(other, *queue)

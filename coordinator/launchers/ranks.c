@@ -14,7 +14,7 @@
 enum {
     ASK_EVERY_MS = 100,
     REPEAT_ORDER_SECONDS = 1,
-    KILL_PATIENCE_SECONDS = 6,
+    KILL_TIMEOUT_SECONDS = 6,
     SIGNAL_STATUS = 128
 };
 
@@ -36,8 +36,8 @@ static mpirun_kind identify_mpirun(void)
     return kind = OTHER_MPI;
 }
 
-/* The worker shares out the cores itself, and has said what went wrong before it exits. MPICH's
- * Hydra, like its relatives from Intel and MVAPICH, needs to be told neither. */
+/* The worker binds its own threads and reports its own errors, so Open MPI is told to do neither.
+ * Hydra (MPICH, Intel MPI, MVAPICH) needs no such options. */
 void bt_ranks_add_mpirun(bt_strings *command, int64_t ranks, int64_t per_node)
 {
     mpirun_kind kind = identify_mpirun();
@@ -125,8 +125,9 @@ static process_entry describe_process(pid_t pid)
                            strstr(line, " (bt-")};
 }
 
-/* Not every mpirun passes USR1 on. One rank's request stops them all, so the ranks on this machine
- * get it: Open MPI's children, or the children of Hydra's proxy. Returns how many there were. */
+/* Not every mpirun forwards USR1, so it is sent directly to the ranks on this machine: Open MPI's
+ * children, or those of Hydra's proxy. One rank's request stops them all. Returns how many were
+ * signalled. */
 static int stop_ranks_below(pid_t launcher)
 {
     int count = 0;
@@ -145,8 +146,8 @@ static int stop_ranks_below(pid_t launcher)
     return count;
 }
 
-/* A launcher answers TERM by killing its ranks, but may wait for ever on a dead node. An order that
- * comes before the ranks exist is lost, so it is repeated. */
+/* mpirun and srun answer TERM by killing their ranks, but may wait for ever on a dead node, so KILL
+ * follows. A signal that comes before the ranks exist is lost, so it is repeated. */
 static void give_order(running_ranks *ranks, bt_order order)
 {
     double now = bt_clock_seconds();
@@ -157,7 +158,7 @@ static void give_order(running_ranks *ranks, bt_order order)
     if (ranks->order == BT_ORDER_RUN || now < ranks->repeat_at)
         return;
     ranks->repeat_at = now + REPEAT_ORDER_SECONDS;
-    bool is_patient = ranks->has_launcher && now < ranks->ordered_at + KILL_PATIENCE_SECONDS;
+    bool is_patient = ranks->has_launcher && now < ranks->ordered_at + KILL_TIMEOUT_SECONDS;
     if (ranks->order == BT_ORDER_KILL)
         kill(ranks->pid, is_patient ? SIGTERM : SIGKILL);
     else if (!ranks->is_mpirun || (!stop_ranks_below(ranks->pid) && identify_mpirun() == OTHER_MPI))

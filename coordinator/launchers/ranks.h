@@ -20,7 +20,7 @@ void bt_ranks_add_worker(bt_strings *command, const char *spec_path);
 /* The command that trains a spec on this machine, to which the worker's flags may be added. */
 void bt_ranks_command(bt_strings *command, int64_t ranks, const char *spec_path);
 
-/* From now on TERM, INT, HUP and USR1 do not end this process, but wait for the next two calls. */
+/* Blocks TERM, INT, HUP and USR1. bt_ranks_await_signal() and bt_ranks_run() then receive them. */
 void bt_ranks_hold_signals(void);
 
 /* Sleeps for a moment, and gives the signal that cut the sleep short, or 0. */
@@ -29,12 +29,12 @@ int bt_ranks_await_signal(void);
 typedef struct {
     bt_order (*ask)(void *context); /* called often, unless it is NULL */
     void *context;
-    int signal; /* is set to the last that came */
+    int signal; /* set to the last signal received */
     int output; /* a descriptor for the ranks' standard output, or 0 for this process's */
 } bt_ranks_control;
 
-/* Runs a command to its end and gives an exit status of ours. A held signal stops the ranks, and a
- * second INT kills them. So do the orders of `ask`. */
+/* Runs a command to its end and gives a BT_EXIT status. A blocked signal makes the ranks checkpoint
+ * and stop, and a second INT kills them. `ask` can order either. */
 bt_status bt_ranks_run(const bt_strings *command, bt_ranks_control *control, int *exit_status,
                        bt_error *err);
 

@@ -14,14 +14,15 @@
 #include "coordinator/launchers/slurm/excluded_nodes.h"
 
 enum {
-    CANCEL_GRACE_SECONDS = 30, /* then the ranks are killed; a pause may take its time */
-    REPORT_SECONDS = 10,       /* for a coordinator that has started since, and cannot read files */
+    CANCEL_GRACE_SECONDS = 30, /* until the ranks are killed; a pause has no such limit */
+    REPORT_SECONDS =
+        10, /* the status is resent, for a restarted coordinator that cannot read the job's files */
     PROBED_NODES_MAX = 64,
 };
 
 typedef struct {
     bt_supervision *supervision;
-    bt_pulses *pulses;
+    bt_heartbeats *heartbeats;
     double read_at, report_at, kill_at;
     json_t *summary; /* once the attempt has its number */
     bt_ranks_control control;
@@ -31,7 +32,7 @@ typedef struct {
 
 bool bt_supervision_is_superseded(const bt_supervision *s)
 {
-    return bt_attempt_is_superseded((bt_attempt){s->folder, s->standing->attempts});
+    return bt_attempt_is_superseded((bt_attempt){s->folder, s->job_status->attempts});
 }
 
 void bt_supervision_publish(const bt_supervision *s)
@@ -39,29 +40,29 @@ void bt_supervision_publish(const bt_supervision *s)
     bt_error err = {0};
     if (bt_supervision_is_superseded(s))
         return;
-    if (bt_standing_write(s->folder, s->standing, &err) != BT_OK)
+    if (bt_job_status_write(s->folder, s->job_status, &err) != BT_OK)
         bt_log(BT_LOG_WARNING, "%s", err.message);
-    bt_reporter_standing(s->reporter, s->standing);
+    bt_reporter_status(s->reporter, s->job_status);
 }
 
 void bt_supervision_note(bt_supervision *s, const char *incident)
 {
-    bt_path line = bt_path_format("attempt %" PRId64 ": %s", s->standing->attempts, incident);
+    bt_path line = bt_path_format("attempt %" PRId64 ": %s", s->job_status->attempts, incident);
     bt_log(BT_LOG_WARNING, "%s", line.text);
-    bt_job_set_text(&s->standing->incident, line.text);
+    bt_job_set_text(&s->job_status->incident, line.text);
     bt_supervision_publish(s);
 }
 
 static void check_ranks(watch *w)
 {
     bt_supervision *s = w->supervision;
-    bt_pulses_read(w->pulses);
+    bt_heartbeats_read(w->heartbeats);
     /* The first verdict stands: ranks that die later were killed because of it. */
-    w->has_verdict = w->has_verdict || bt_pulses_find_fault(w->pulses, &w->verdict);
+    w->has_verdict = w->has_verdict || bt_heartbeats_find_fault(w->heartbeats, &w->verdict);
     if (w->has_verdict || bt_supervision_is_superseded(s))
         w->kill_at = 0;
     bt_path straggler;
-    if (bt_pulses_find_straggler(w->pulses, &straggler))
+    if (bt_heartbeats_find_straggler(w->heartbeats, &straggler))
         bt_supervision_note(s, straggler.text);
 }
 
@@ -71,74 +72,75 @@ static bt_order decide(void *context)
     const bt_supervision *s = w->supervision;
     double now = bt_clock_seconds();
     if (now >= w->read_at) {
-        w->read_at = now + bt_pulse_seconds(s->spec->recovery.stall);
+        w->read_at = now + bt_heartbeat_seconds(s->spec->recovery.stall);
         check_ranks(w);
     }
     if (now >= w->report_at) {
         w->report_at = now + REPORT_SECONDS;
-        bt_reporter_standing(s->reporter, s->standing);
+        bt_reporter_status(s->reporter, s->job_status);
     }
-    Bt__State wish = bt_wish_read(s->folder);
-    if (wish == BT__STATE__CANCELLED)
+    Bt__State requested = bt_requested_state_read(s->folder);
+    if (requested == BT__STATE__CANCELLED)
         w->kill_at = BT_MIN(w->kill_at, now + CANCEL_GRACE_SECONDS);
     if (now >= w->kill_at)
         return BT_ORDER_KILL;
-    bool stops = wish != BT__STATE__RUNNING || bt_allocation_is_running_out(s->allocation);
+    bool stops = requested != BT__STATE__RUNNING || bt_allocation_is_running_out(s->allocation);
     /* mpirun may have no rank on this machine, and need not pass a signal on. */
     if ((stops || w->control.signal) && !w->has_asked_to_stop)
         w->has_asked_to_stop =
-            bt_file_claim(bt_stop_path((bt_attempt){s->folder, s->standing->attempts}).text);
+            bt_file_claim(bt_stop_path((bt_attempt){s->folder, s->job_status->attempts}).text);
     return stops ? BT_ORDER_STOP : BT_ORDER_RUN;
 }
 
 static bt_status compose_command(const bt_supervision *s, bt_strings *command, bt_error *err)
 {
     bt_path spec_path = bt_job_spec_path(s->folder);
-    s->standing->ranks = s->spec->resources.ranks;
+    s->job_status->ranks = s->spec->resources.ranks;
     if (s->allocation)
         BT_TRY(err,
-               bt_allocation_command(s->allocation, s->standing, spec_path.text, command, err));
+               bt_allocation_command(s->allocation, s->job_status, spec_path.text, command, err));
     else
-        bt_ranks_command(command, s->standing->ranks, spec_path.text);
-    bt_launch_announce((int)s->standing->ranks);
-    if (s->charter->allow_change)
+        bt_ranks_command(command, s->job_status->ranks, spec_path.text);
+    bt_launch_announce((int)s->job_status->ranks);
+    if (s->job_info->allow_change)
         bt_strings_add(command, "--allow-change");
     return BT_OK;
 }
 
 static bt_status take_number(const bt_supervision *s, bt_attempt *attempt, bt_error *err)
 {
-    *attempt = (bt_attempt){s->folder, s->standing->attempts + 1};
+    *attempt = (bt_attempt){s->folder, s->job_status->attempts + 1};
     if (mkdir(bt_attempt_folder(*attempt).text, 0777) != 0)
         return BT_FAIL(err, BT_FAILED, "cannot create %s: %m", bt_attempt_folder(*attempt).text);
-    s->standing->attempts = attempt->number;
+    s->job_status->attempts = attempt->number;
     setenv(BT_JOB_FOLDER_VARIABLE, s->folder, 1);
     setenv(BT_ATTEMPT_VARIABLE, bt_path_format("%" PRId64, attempt->number).text, 1);
-    setenv(BT_PULSE_SECONDS_VARIABLE,
-           bt_path_format("%g", bt_pulse_seconds(s->spec->recovery.stall)).text, 1);
+    setenv(BT_HEARTBEAT_SECONDS_VARIABLE,
+           bt_path_format("%g", bt_heartbeat_seconds(s->spec->recovery.stall)).text, 1);
     bt_log(BT_LOG_INFO, "--- attempt %" PRId64 "%s%s ---", attempt->number,
-           s->allocation ? " in Slurm job " : "", s->standing->slurm_id);
+           s->allocation ? " in Slurm job " : "", s->job_status->slurm_id);
     return BT_OK;
 }
 
-/* Ranks that never started cannot name their node. One that the job avoids may not have been asked
- * to start any, so it comes last. After a failed launch Slurm kills the other nodes' ranks, which
- * may then seem to be at fault, or be gone before their first pulse: so nodes are asked. */
+/* Finds a node that started no ranks, and so wrote no heartbeat. An excluded node may not have been
+ * asked to start any, so it is blamed last. After a failed launch Slurm kills the other nodes'
+ * ranks, which may then seem to be at fault, or be gone before their first heartbeat; in those
+ * cases the nodes are probed. */
 static void blame_absent_node(watch *w)
 {
     const bt_supervision *s = w->supervision;
-    int started = bt_pulses_count_on(w->pulses, NULL), probes = 0;
+    int started = bt_heartbeats_count_on(w->heartbeats, NULL), probes = 0;
     bool is_plain = started > 0 && !(w->has_verdict && *w->verdict.host.text);
-    bool is_ending = s->signal || bt_wish_read(s->folder) != BT__STATE__RUNNING;
-    if (!s->allocation || started == s->standing->ranks || (!is_plain && is_ending) ||
+    bool is_ending = s->signal || bt_requested_state_read(s->folder) != BT__STATE__RUNNING;
+    if (!s->allocation || started == s->job_status->ranks || (!is_plain && is_ending) ||
         (w->has_verdict && (w->verdict.exit_status != BT_EXIT_FAILED || w->verdict.has_diverged)))
         return;
     bt_strings nodes = {0};
     bt_allocation_list_nodes(s->allocation, &nodes);
-    bt_path avoided = bt_suspects_to_avoid(s->standing);
+    bt_path avoided = bt_excluded_nodes(s->job_status);
     const char *absent = NULL;
     BT_EACH(node, nodes.list)
-        if (!bt_pulses_count_on(w->pulses, *node) &&
+        if (!bt_heartbeats_count_on(w->heartbeats, *node) &&
             (!absent || bt_nodes_count_in(avoided.text, absent)) &&
             (is_plain || (probes++ < PROBED_NODES_MAX && !bt_node_answers(*node))))
             absent = *node;
@@ -159,28 +161,29 @@ static bt_status run_ranks(watch *w, bt_strings *command, int *exit_status, bt_e
     bt_attempt attempt;
     BT_TRY(err, take_number(s, &attempt, err));
     w->summary =
-        json_pack("{sf ss}", "started_at", bt_clock_date(), "slurm_id", s->standing->slurm_id);
+        json_pack("{sf ss}", "started_at", bt_clock_date(), "slurm_id", s->job_status->slurm_id);
     bt_attempt_summary_write(attempt, w->summary);
     BT_TRY(err, compose_command(s, command, err));
     bt_supervision_publish(s);
-    w->pulses = bt_pulses_create(attempt, (int)s->standing->ranks, s->spec->recovery.stall);
-    if (!w->pulses)
+    w->heartbeats =
+        bt_heartbeats_create(attempt, (int)s->job_status->ranks, s->spec->recovery.stall);
+    if (!w->heartbeats)
         return BT_OUT_OF_MEMORY(err);
     w->control = (bt_ranks_control){decide, w, .signal = s->signal};
     bt_status status = bt_ranks_run(command, &w->control, exit_status, err);
     s->signal = w->control.signal;
-    /* A launcher's status mixes those of all ranks, the ones that it killed included. */
-    bt_pulses_read(w->pulses);
-    w->has_verdict = w->has_verdict || bt_pulses_find_ending(w->pulses, &w->verdict);
+    /* The exit status of srun or mpirun mixes those of all ranks, even the ones that it killed. */
+    bt_heartbeats_read(w->heartbeats);
+    w->has_verdict = w->has_verdict || bt_heartbeats_find_exit(w->heartbeats, &w->verdict);
     blame_absent_node(w);
     return status;
 }
 
 static const char *cause_of_stop(const bt_supervision *s)
 {
-    Bt__State wish = bt_wish_read(s->folder);
-    if (wish != BT__STATE__RUNNING)
-        return bt_stop_reason(wish);
+    Bt__State requested = bt_requested_state_read(s->folder);
+    if (requested != BT__STATE__RUNNING)
+        return bt_stop_reason(requested);
     if (s->allocation && (s->signal == SIGUSR1 || bt_allocation_is_running_out(s->allocation)))
         return "stopped before the time limit";
     return s->allocation ? "stopped by a pre-emption, a requeue or a signal"
@@ -195,7 +198,7 @@ static void sum_up(const watch *w)
     json_object_set_new(w->summary, "ended_at", json_real(bt_clock_date()));
     json_object_set_new(w->summary, "exit_status", json_integer(exit_status));
     json_object_set_new(w->summary, "cause", json_string(bt_printable(cause).text));
-    bt_attempt_summary_write((bt_attempt){s->folder, s->standing->attempts}, w->summary);
+    bt_attempt_summary_write((bt_attempt){s->folder, s->job_status->attempts}, w->summary);
     json_decref(w->summary);
 }
 
@@ -207,13 +210,14 @@ bt_verdict bt_supervision_attempt(bt_supervision *s)
     int exit_status = BT_EXIT_FAILED;
     bt_status status = run_ranks(&w, &command, &exit_status, &err);
     bt_strings_clear(&command);
-    bt_pulses_destroy(w.pulses);
-    /* Only a rank can say that the job is done or refused: srun may exit with 0 having run none. */
+    bt_heartbeats_destroy(w.heartbeats);
+    /* Only a rank's exit record can report success or bad input: srun may exit with 0 having run no
+     * rank. */
     if (!w.has_verdict && status != BT_OK)
         w.verdict = (bt_verdict){BT_EXIT_FAILED, .cause = bt_path_format("%s", err.message)};
     else if (!w.has_verdict)
         w.verdict = (bt_verdict){exit_status == BT_EXIT_STOPPED ? BT_EXIT_STOPPED : BT_EXIT_FAILED,
-                                 .cause = {"the ranks did not start, or ended without a word"}};
+                                 .cause = {"the ranks did not start, or left no exit record"}};
     sum_up(&w);
     return w.verdict;
 }

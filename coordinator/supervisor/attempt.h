@@ -10,22 +10,23 @@
 typedef struct {
     const char *folder;
     bt_spec *spec;
-    Bt__Charter *charter;
-    Bt__Standing *standing;
+    bt_job_info *job_info;
+    bt_job_status *job_status;
     bt_reporter *reporter;
     bt_allocation *allocation; /* NULL outside Slurm */
-    int signal;                /* the last that asked this process to stop, or 0 */
+    int signal;                /* the last stop signal received, or 0 */
 } bt_supervision;
 
 bool bt_supervision_is_superseded(const bt_supervision *s);
 
-/* Stores and reports the standing. A full disk must not end the job, so failing is a warning. */
+/* Stores and reports the job's status. A full disk must not end the job, so failing is a warning.
+ */
 void bt_supervision_publish(const bt_supervision *s);
 
 /* Logs and publishes something that went wrong without ending the job. */
 void bt_supervision_note(bt_supervision *s, const char *incident);
 
-/* Takes the next attempt's number, starts the ranks, and stays until they are gone. */
+/* Runs the next attempt, and returns when its ranks are gone. */
 bt_verdict bt_supervision_attempt(bt_supervision *s);
 
 #endif

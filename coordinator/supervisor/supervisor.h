@@ -1,8 +1,8 @@
-/* The process that looks after one job, with or without a coordinator. It runs attempts until the
- * job is done, refused, stopped by its owner or past hope. Under Slurm it is the batch script's
- * last command, and also carries the job from one allocation to the next. */
-#ifndef BT_SUPERVISOR_SUPERVISOR_H
-#define BT_SUPERVISOR_SUPERVISOR_H
+/* A job's supervisor, which runs with or without a coordinator. It starts attempts until the job
+ * succeeds, has bad input, is stopped by its owner or runs out of retries. Under Slurm it is the
+ * batch script's last command, and also requeues the job. */
+#ifndef BT_COORDINATOR_SUPERVISOR_SUPERVISOR_H
+#define BT_COORDINATOR_SUPERVISOR_SUPERVISOR_H
 
 #include <stdbool.h>
 

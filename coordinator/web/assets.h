@@ -1,6 +1,6 @@
 /* The page's files, which are built into the program. */
-#ifndef BT_WEB_ASSETS_H
-#define BT_WEB_ASSETS_H
+#ifndef BT_COORDINATOR_WEB_ASSETS_H
+#define BT_COORDINATOR_WEB_ASSETS_H
 
 typedef struct {
     const char *path, *type;

@@ -31,13 +31,14 @@ static off_t size_of(const char *path)
     return stat(path, &info) == 0 && S_ISREG(info.st_mode) ? info.st_size : 0;
 }
 
-/* The run's own says what `auto` became, but may be that of an earlier job until this one steps. */
+/* The run folder's spec shows what `auto` resolved to, but may be an earlier job's until this one
+ * has taken a step. */
 static json_t *read_spec(const Bt__Job *job)
 {
     bt_path path = bt_path_format("%s/spec.yaml", job->output);
     if (*job->folder && (!job->step || job->state == BT__STATE__QUEUED || !size_of(path.text)))
         path = bt_job_spec_path(job->folder);
-    /* It is written afresh, since a job's file has the values of resources.env. */
+    /* The spec is formatted afresh, since a job's own file has the values of resources.env. */
     bt_spec *spec = NULL;
     char *text = NULL;
     if (bt_spec_load_stored(path.text, &spec, &(bt_error){0}) == BT_OK)
@@ -109,7 +110,7 @@ typedef struct {
     size_t sent, length;
 } csv_stream;
 
-/* With NULL for the values, the heading. */
+/* With NULL for the values, formats the header row. */
 static void format_row(csv_stream *csv, const double *values)
 {
     csv->sent = csv->length = 0;

@@ -14,13 +14,13 @@ enum { SECONDS_AFTER_STOP = 15 * 60 }; /* long enough for an alert on how it sto
 typedef struct {
     const char *name, *help;
     double value; /* NaN leaves the series out */
-} figure;
+} series;
 
 /* Returns false past the last. */
-static bool figure_of(const Bt__Job *job, size_t index, figure *out)
+static bool series_of(const Bt__Job *job, size_t index, series *out)
 {
     double while_running = job->state == BT__STATE__RUNNING ? 1 : NAN;
-    const figure figures[] = {
+    const series all[] = {
         {"step", "Steps done.", (double)job->step},
         {"target_steps", "Steps wanted.", (double)job->steps},
         {"remaining_seconds", "Time left at the current speed.", bt_seconds_left(job)},
@@ -32,9 +32,10 @@ static bool figure_of(const Bt__Job *job, size_t index, figure *out)
         {"step_duration_seconds", "A moving average.", while_running * 1e-3 * job->step_ms},
         {"mfu_ratio", "MFU: model FLOP/s over the GPUs' peak.", while_running * job->utilisation},
         {"utilisation_ratio", "The same as mfu_ratio.", while_running * job->utilisation},
-        {"memory_bytes", "Held by the first rank.", while_running * (double)job->memory_bytes},
+        {"memory_bytes", "Device memory reserved by rank 0.",
+         while_running * (double)job->memory_bytes},
         {"ranks", "Worker processes.", (double)job->ranks},
-        {"straggling_ratio", "The share of a step by which every other rank outwaits one.",
+        {"straggling_ratio", "The share of a step for which all other ranks wait for the slowest.",
          while_running * job->straggling},
         {"last_step_timestamp_seconds", "When it last took a step, or else started to run.",
          while_running * fmax(job->advanced_at, job->started_at)},
@@ -45,9 +46,9 @@ static bool figure_of(const Bt__Job *job, size_t index, figure *out)
          job->state == BT__STATE__FAILED && strstr(job->reason, "is not finite") &&
              !strstr(job->reason, "hardware fault")},
     };
-    if (index < BT_COUNT(figures))
-        *out = figures[index];
-    return index < BT_COUNT(figures);
+    if (index < BT_COUNT(all))
+        *out = all[index];
+    return index < BT_COUNT(all);
 }
 
 /* Prometheus keeps the label `job` for itself. `extra` may be {0}. */
@@ -103,11 +104,11 @@ void bt_prometheus_write_jobs(const bt_web_backend *backend, const bt_job_list *
     bt_prometheus_family(of_job, "state", NULL, "1, with the job's state as a label.");
     BT_EACH(job, *jobs)
         write_sample(of_job, *job, "state", (bt_label){"state", bt_state_name((*job)->state)}, 1);
-    figure f;
-    for (size_t i = 0; jobs->count && figure_of(*jobs->items, i, &f); i++) {
+    series f;
+    for (size_t i = 0; jobs->count && series_of(*jobs->items, i, &f); i++) {
         bt_prometheus_family(of_job, f.name, NULL, f.help);
         BT_EACH(job, *jobs) {
-            figure_of(*job, i, &f);
+            series_of(*job, i, &f);
             write_sample(of_job, *job, f.name, (bt_label){0}, f.value);
         }
     }

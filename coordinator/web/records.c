@@ -36,7 +36,7 @@ bt_status bt_web_find_run(bt_web_call *call, bt_error *err)
     return call->job ? BT_OK : BT_FAIL(err, BT_BAD_INPUT, "there is no run '%s'", call->id);
 }
 
-/* `folder_id` is that of a run that is no job. */
+/* `folder_id` names a run folder that has no job. */
 static json_t *describe(const bt_web_call *call, const Bt__Job *job, const char *folder_id)
 {
     json_t *description = bt_job_to_json(job), *left = json_real(bt_seconds_left(job));
@@ -47,7 +47,8 @@ static json_t *describe(const bt_web_call *call, const Bt__Job *job, const char 
     return description;
 }
 
-/* One at a time, since jansson would hold many times the text. */
+/* Runs are serialised one at a time, since a jansson tree of all of them would take many times the
+ * memory. */
 static void write_run(const bt_web_call *call, const Bt__Job *job, const char *folder_id,
                       size_t *written, FILE *out)
 {
@@ -136,10 +137,10 @@ static bt_status act(bt_web_call *call, const Bt__Request *request, bt_error *er
 
 static bt_status stop(bt_web_call *call, bool for_good, bt_error *err)
 {
-    Bt__Stop wish = BT__STOP__INIT;
-    wish.id = call->job->id;
-    wish.for_good = for_good;
-    return act(call, &BT_REQUEST(STOP, .stop = &wish), err);
+    Bt__Stop request = BT__STOP__INIT;
+    request.id = call->job->id;
+    request.for_good = for_good;
+    return act(call, &BT_REQUEST(STOP, .stop = &request), err);
 }
 
 bt_status bt_route_pause(bt_web_call *call, bt_error *err)

@@ -14,7 +14,8 @@
 #include "coordinator/job/progress.h"
 #include "spec/spec.h"
 
-/* A run is taken for dead once it has been silent for this long, and this many steps' time. */
+/* A run counts as dead once it has written nothing for this many seconds plus this many steps'
+ * time. */
 enum { SILENT_SECONDS = 120, SILENT_STEPS = 5 };
 
 static bt_path link_path(const bt_home *home, const char *id)
@@ -56,19 +57,20 @@ void bt_shown_run_list(const bt_home *home, bt_strings *ids)
     bt_names_list_release(&names);
 }
 
-/* The folder's lock would tell for certain, but trying it could turn a starting run away. */
+/* Infers a run's state from its files. Testing its lock would be certain, but could make a starting
+ * run fail. */
 static void judge(Bt__Job *job, const json_t *attempt)
 {
     const json_t *exit_status = json_object_get(attempt, "exit_status");
     const char *cause = json_string_value(json_object_get(attempt, "cause"));
     double heard_at =
         fmax(job->advanced_at, json_number_value(json_object_get(attempt, "updated_at")));
-    double patience = SILENT_SECONDS + SILENT_STEPS * 1e-3 * fmax(job->step_ms, 0);
+    double timeout = SILENT_SECONDS + SILENT_STEPS * 1e-3 * fmax(job->step_ms, 0);
     job->started_at = job->submitted_at = json_number_value(json_object_get(attempt, "started_at"));
     job->ended_at = heard_at;
     if (job->checkpoint_step >= job->steps) {
         job->state = BT__STATE__SUCCEEDED;
-    } else if (!exit_status && bt_clock_date() < heard_at + patience) {
+    } else if (!exit_status && bt_clock_date() < heard_at + timeout) {
         job->state = BT__STATE__RUNNING;
         job->ended_at = NAN;
     } else if (exit_status && !(cause && *cause)) {
@@ -76,7 +78,8 @@ static void judge(Bt__Job *job, const json_t *attempt)
         bt_job_set_text(&job->reason, "stopped after a checkpoint; the same spec goes on");
     } else {
         job->state = BT__STATE__FAILED;
-        bt_job_set_text(&job->reason, cause ? cause : "it fell silent, and was probably killed");
+        bt_job_set_text(&job->reason,
+                        cause ? cause : "it stopped writing metrics, and was probably killed");
     }
 }
 

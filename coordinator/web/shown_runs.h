@@ -1,5 +1,5 @@
-/* Run folders that the page shows although no job stands for them, such as those of `bt train`.
- * Each is a symbolic link in BT_HOME/shown, and the link's name is its id. */
+/* Run folders that the dashboard lists although they have no job, such as those of `bt train`. Each
+ * is a symbolic link in BT_HOME/shown, and the link's name is its id. */
 #ifndef BT_COORDINATOR_WEB_SHOWN_RUNS_H
 #define BT_COORDINATOR_WEB_SHOWN_RUNS_H
 

@@ -56,7 +56,7 @@ function describeCharts(runs) {
       formatValue: format.milliseconds,
     },
     {
-      title: "Memory of the first rank",
+      title: "Memory of rank 0",
       points: plotted("memory_bytes"),
       fromZero: true,
       formatValue: format.bytes,

@@ -1,4 +1,5 @@
-/* What this process last began, so that a watchdog can say where it hangs. Any thread may call. */
+/* The operation that this process last began, so that the watchdog can say where it hangs.
+ * Thread-safe. */
 #ifndef BT_BASE_ACTIVITY_H
 #define BT_BASE_ACTIVITY_H
 
@@ -7,16 +8,16 @@
 
 typedef struct {
     const char *operation;
-    uint64_t count; /* of notes so far: it stands still when the process does */
+    uint64_t count; /* of operations so far; it stops growing when the process hangs */
     double seconds; /* by bt_clock_seconds(), of the last note */
 
     /* A GPU runs far behind the host, so it reports its own progress. All zero on a CPU. */
-    uint64_t device_count;        /* it stands still when the GPU does */
+    uint64_t device_count;        /* it stops growing when the GPU hangs */
     bool device_is_busy;          /* work is queued that the GPU has not finished */
     const char *device_operation; /* the mesh axis of the collective that it is in, or NULL */
 } bt_activity;
 
-/* The operation of a rank that has done its part, and so is not the one that holds things up. */
+/* The operation of a rank that is blocked on others, and so is not the cause of a hang. */
 extern const char BT_ACTIVITY_WAITING[];
 extern const char BT_ACTIVITY_READING[]; /* a step's data */
 
@@ -24,7 +25,7 @@ extern const char BT_ACTIVITY_READING[]; /* a step's data */
 void bt_activity_note(const char *operation);
 bt_activity bt_activity_last(void);
 
-/* The seconds that this thread has spent on those two, each up to the note that followed it. */
+/* The seconds that this thread has spent in those two operations. */
 typedef struct {
     double waiting, reading;
 } bt_time_spent;
@@ -41,7 +42,7 @@ typedef struct {
     const char *_Atomic axis_names[BT_PROGRESS_AXES_MAX];
 } bt_device_progress;
 
-/* The process's only one, on a page of its own. */
+/* The process has one set of counters, on a memory page of its own. */
 bt_device_progress *bt_activity_device_progress(void);
 
 /* Ends the process with status 1, for a failure that another thread finds while the main one is

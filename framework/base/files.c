@@ -26,7 +26,8 @@ bt_path bt_path_format(const char *format, ...)
     va_start(arguments, format);
     int length = vsnprintf(path.text, sizeof path.text, format, arguments);
     va_end(arguments);
-    /* Cut short, it could name another file. No name may be this long. */
+    /* A truncated path could name another file, so it is replaced by a name that is too long to
+     * exist. */
     if (length < 0 || length >= BT_PATH_MAX) {
         memset(path.text, '~', BT_PATH_MAX - 1);
         path.text[BT_PATH_MAX - 1] = '\0';
@@ -105,7 +106,7 @@ void bt_path_refresh(const char *path)
     bt_nfs_revalidate(path);
 }
 
-/* "No" often leads to a default, so one transient error must not be the answer. */
+/* A missing file often leads to a default, so one transient error must not count as missing. */
 static bt_path_kind kind_with_retries(const char *path)
 {
     bt_path_kind kind;

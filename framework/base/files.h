@@ -33,8 +33,8 @@ bt_path bt_user_folder(const char *variable, const char *xdg_variable, const cha
 /* Names the folder of the submitted job that a rank belongs to. */
 #define BT_JOB_FOLDER_VARIABLE "BT_JOB_FOLDER"
 
-/* Is this errno a fact about the path (ENOENT, EACCES, EISDIR ...)? Any other, such as EIO, ESTALE,
- * EMFILE or ENOMEM, is transient: it says nothing of the file, which must not be judged by it. */
+/* Whether an errno is a fact about the path (ENOENT, EACCES, EISDIR ...). Any other, such as EIO,
+ * ESTALE, EMFILE or ENOMEM, is transient, and says nothing about the file. */
 bool bt_errno_is_lasting(int number);
 
 /* BT_FAIL after a system call, with BT_BAD_INPUT for a lasting errno and BT_FAILED for another. */
@@ -82,14 +82,13 @@ void bt_file_forget(const bt_mapping *mapping);
 bt_status bt_file_write_all(int descriptor, const void *bytes, size_t size, const char *path,
                             bt_error *err);
 
-/* Also a folder, within its file system. */
+/* Renames a file or folder within its file system. */
 bt_status bt_file_move(const char *from, const char *to, bt_error *err);
 
 /* Creates an empty file. Of several that try, one succeeds and the others get EEXIST in errno. */
 bool bt_file_claim(const char *path);
 
-/* A file that is written under a name of its own, and takes the place of `path` once it is whole.
- */
+/* A temporary file that atomically replaces `path` once it is complete. */
 typedef struct {
     bt_path path, own_path;
     int descriptor;
@@ -102,7 +101,8 @@ bt_status bt_new_file_append(const bt_new_file *file, const void *bytes, size_t 
 bt_status bt_new_file_publish(const bt_new_file *file, bt_error *err); /* durably */
 void bt_new_file_close(bt_new_file *file);                             /* accepts {0} */
 
-/* Durably replaces the file: a reader sees the old content or the new, never a part. */
+/* Replaces the file atomically and durably: a reader sees the old content or the new, never a part.
+ */
 bt_status bt_file_replace(const char *path, const void *bytes, size_t size, bt_error *err);
 
 bt_status bt_folder_create(const char *path, bt_error *err); /* with its parents */

@@ -1,4 +1,4 @@
-/* Command lines, read and explained from one table. */
+/* Parses a command line and prints its help, both from one table of flags. */
 #ifndef BT_BASE_FLAGS_H
 #define BT_BASE_FLAGS_H
 

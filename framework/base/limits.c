@@ -164,8 +164,8 @@ static size_t resident_bytes(void)
     return or_zero(read_number("/proc/self", "status", "RssAnon:")) << 10;
 }
 
-/* A site without cgroups may poll, and kill a job that passes this. A site that does not schedule
- * memory gives its nodes 1 MiB, which is no limit. */
+/* A site without cgroups may poll memory use, and kill a job that exceeds its allocation. A site
+ * that does not schedule memory gives its nodes 1 MiB, which is no limit. */
 static size_t slurm_memory(void)
 {
     size_t mebibytes = slurm_number("SLURM_MEM_PER_NODE");

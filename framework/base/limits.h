@@ -28,7 +28,7 @@ int bt_host_cores_per_rank(int ranks);
  * InfiniBand pins its buffers, and Slurm hands a job the soft limit of whoever ran sbatch. */
 size_t bt_memlock_raise(void);
 
-/* All of them, for a person. */
+/* All the limits, as one line for people. */
 bt_path bt_limits_text(void);
 
 #endif

@@ -1,4 +1,4 @@
-/* Lines for people, on standard error. Control characters in them are shown as '?'. */
+/* Log lines, on standard error. Control characters in them are shown as '?'. */
 #ifndef BT_BASE_LOG_H
 #define BT_BASE_LOG_H
 

@@ -1,4 +1,5 @@
-/* What every command owes its output: a place that harms no run, and a report if it was lost. */
+/* Checks on a command's output: that its path harms no run, and that standard output was written.
+ */
 #ifndef BT_BASE_OUTPUT_H
 #define BT_BASE_OUTPUT_H
 

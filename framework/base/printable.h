@@ -1,4 +1,4 @@
-/* Users' text on its way to a terminal, which would obey the escape sequences in it. */
+/* Makes users' text safe for a terminal, which would obey the escape sequences in it. */
 #ifndef BT_BASE_PRINTABLE_H
 #define BT_BASE_PRINTABLE_H
 

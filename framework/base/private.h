@@ -14,7 +14,7 @@ bt_status bt_private_file_replace(const char *path, const void *bytes, size_t si
 /* Durably creates the file whole, and fails if it exists. Of several that try, one succeeds. */
 bt_status bt_private_file_create(const char *path, const void *bytes, size_t size, bt_error *err);
 
-/* BT_HOME or its default. Whichever command needs it first makes it with the second of these. */
+/* The first gives BT_HOME or its default, and the second creates it with mode 700. */
 bt_path bt_state_folder(void);
 bt_status bt_state_folder_create(bt_error *err);
 

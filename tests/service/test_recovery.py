@@ -77,7 +77,7 @@ def test_a_slow_rank_is_named(site):
 def test_failures_without_progress_stop_with_the_cause(site):
     limit = (16 << 10, 16 << 10)  # which the metrics soon pass
     job = site.submit_endless("job", {"recovery.retries": 2})
-    supervisor = int(Path(f"/proc/{site.processes('bt-keeper')[0]}/stat").read_text().split()[3])
+    supervisor = int(Path(f"/proc/{site.processes('bt-reaper')[0]}/stat").read_text().split()[3])
     for pid in (supervisor, site.ranks()[0]):
         resource.prlimit(pid, resource.RLIMIT_FSIZE, limit)
     reason = site.reach(job, "failed")["reason"]

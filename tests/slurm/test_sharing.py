@@ -15,7 +15,7 @@ from tests.support.project import BUILD, ROOT, wait_for
 
 pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as other accounts")
 
-HOST, GUEST, OTHER_GUEST, STRANGER = "daemon", "nobody", "bin", "sys"
+HOST, CLIENT, OTHER_CLIENT, STRANGER = "daemon", "nobody", "bin", "sys"
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +36,7 @@ def installed():
 def accounts(cluster, installed):
     with contextlib.ExitStack() as stack:
         sites = {}
-        for name in (HOST, GUEST, OTHER_GUEST, STRANGER):
+        for name in (HOST, CLIENT, OTHER_CLIENT, STRANGER):
             site = sites[name] = stack.enter_context(cluster.open_site(cluster.folder / name))
             site.bin, account = installed / "bin", pwd.getpwnam(name)
             site.options = {"user": account.pw_uid, "group": account.pw_gid, "extra_groups": []}
@@ -51,42 +51,42 @@ def share(accounts, way):
     host = accounts[HOST]
     host.folder.chmod(0o755)
     socket = host.folder / "shared"
-    settings = f"coordinator: {{socket: {socket}, allow: [{GUEST}, {OTHER_GUEST}]}}"
+    settings = f"coordinator: {{socket: {socket}, allow: [{CLIENT}, {OTHER_CLIENT}]}}"
     (host.folder / "config.yaml").write_text(settings)
     started = host.json("coordinator", "start")
-    for name in (GUEST, OTHER_GUEST, STRANGER):
+    for name in (CLIENT, OTHER_CLIENT, STRANGER):
         address = f"ipc://{socket}" if way == "socket" else started["network_address"]
         accounts[name].environment["BT_COORDINATOR"] = address
     return started
 
 
 def test_an_account_without_root_trains_from_the_package(accounts, installed):
-    job = accounts[GUEST].json("submit", "job.yaml", "--wait", settings={"resources.nodes": 2})
-    assert (job["owner"], job["launcher"], job["step"]) == (GUEST, "slurm", 12)
+    job = accounts[CLIENT].json("submit", "job.yaml", "--wait", settings={"resources.nodes": 2})
+    assert (job["owner"], job["launcher"], job["step"]) == (CLIENT, "slurm", 12)
     assert str(ROOT) not in (Path(job["folder"]) / "batch.sh").read_text()
     assert (installed / "share/blutrain/slurm/many-nodes.sbatch").exists()
 
 
 @pytest.mark.parametrize("way", ["socket", "munge"])
-def test_a_guests_job_runs_as_the_guest_who_alone_controls_it(accounts, cluster, way):
-    started, guest = share(accounts, way), accounts[GUEST]
-    guest.environment["PASSWORD"] = "swordfish"
-    job = guest.submit_endless("job")
-    assert cluster.ask(guest.status(job)["slurm_id"], "UserName") == GUEST
+def test_a_remote_clients_job_runs_as_its_owner_who_alone_controls_it(accounts, cluster, way):
+    started, client = share(accounts, way), accounts[CLIENT]
+    client.environment["PASSWORD"] = "swordfish"
+    job = client.submit_endless("job")
+    assert cluster.ask(client.status(job)["slurm_id"], "UserName") == CLIENT
     assert b"swordfish" not in (accounts[HOST].home / "jobs.sqlite").read_bytes()
-    for name in (HOST, OTHER_GUEST):
-        assert accounts[name].status(job)["owner"] == GUEST
-        assert f"belongs to {GUEST}" in accounts[name].run("cancel", job, status=2).stderr
-    assert "only its own account" in guest.run("coordinator", "stop", status=2).stderr
-    local = guest.run("submit", "job.yaml", settings={"resources.launcher": "local"}, status=2)
+    for name in (HOST, OTHER_CLIENT):
+        assert accounts[name].status(job)["owner"] == CLIENT
+        assert f"belongs to {CLIENT}" in accounts[name].run("cancel", job, status=2).stderr
+    assert "only its own account" in client.run("coordinator", "stop", status=2).stderr
+    local = client.run("submit", "job.yaml", settings={"resources.launcher": "local"}, status=2)
     assert "only for its own account" in local.stderr
 
-    hosts_page, guests_page = Dashboard(accounts[HOST]), Dashboard(guest)
-    assert guests_page.token == hosts_page.addresses["metrics_token"]
+    hosts_page, clients_page = Dashboard(accounts[HOST]), Dashboard(client)
+    assert clients_page.token == hosts_page.addresses["metrics_token"]
     assert "spec" not in hosts_page.json(f"api/runs/{job}")
     hosts_page.fetch(f"api/runs/{job}/log", status=403)
     hosts_page.fetch(f"api/runs/{job}/cancel", "POST", status=403)
-    own_page = Dashboard(guest, "runs/job")
+    own_page = Dashboard(client, "runs/job")
     assert own_page.json(f"api/runs/{own_page.runs}/curves")["last_step"] > 0
 
     stranger = accounts[STRANGER]
@@ -95,19 +95,19 @@ def test_a_guests_job_runs_as_the_guest_who_alone_controls_it(accounts, cluster,
     stranger.environment["BT_COORDINATOR"] = started["address"]
     assert "no coordinator listens that you can reach" in stranger.run("jobs", status=2).stderr
 
-    steps = guest.json("pause", job)["step"] + 2
-    assert guest.json("resume", job, "--wait", settings={"train.steps": steps})["step"] == steps
+    steps = client.json("pause", job)["step"] + 2
+    assert client.json("resume", job, "--wait", settings={"train.steps": steps})["step"] == steps
 
 
-def test_a_guests_jobs_are_found_again_after_a_restart(accounts, cluster):
+def test_a_remote_clients_jobs_are_found_again_after_a_restart(accounts, cluster):
     share(accounts, "socket")
-    host, guest = accounts[HOST], accounts[GUEST]
+    host, client = accounts[HOST], accounts[CLIENT]
     held = {"resources.sbatch_args": "[--hold]"}
-    first, second = guest.submit("first", held), guest.submit("second", held)
+    first, second = client.submit("first", held), client.submit("second", held)
     host.kill_coordinator()
     cluster.run("scontrol", "release", 1)
     wait_for(lambda: cluster.ask(1, "State") == "COMPLETED")
     host.run("coordinator", "start")
-    guest.reach(first, "succeeded")
-    assert guest.json("cancel", second)["state"] == "cancelled"
+    client.reach(first, "succeeded")
+    assert client.json("cancel", second)["state"] == "cancelled"
     assert cluster.ask(2, "State") == "CANCELLED"

@@ -22,31 +22,31 @@ static void beat(const rank_view views[RANKS], int64_t beats)
     assert_ok(bt_folder_create(bt_attempt_folder(attempt).text, &test_error));
     for (int rank = 0; rank < RANKS; rank++) {
         const rank_view *view = &views[rank];
-        Bt__Pulse pulse = BT__PULSE__INIT;
-        pulse.host = rank < 2 ? "n1" : "n2";
-        pulse.beats = beats;
-        pulse.is_training = true;
-        pulse.operation = view->host_operation ? (char *)view->host_operation : "replay";
-        pulse.idle_seconds = RANKS - rank; /* by the hosts alone, rank 0 would be blamed */
-        pulse.device_operations = view->progress;
-        pulse.device_is_busy = view->collective != NULL;
-        pulse.device_operation = view->collective ? (char *)view->collective : "";
-        assert_ok(bt_record_write(bt_pulse_path(attempt, rank).text, &pulse.base,
-                                  BT_RECORD_FLEETING, &test_error));
+        bt_heartbeat heartbeat = BT__PULSE__INIT;
+        heartbeat.host = rank < 2 ? "n1" : "n2";
+        heartbeat.beats = beats;
+        heartbeat.is_training = true;
+        heartbeat.operation = view->host_operation ? (char *)view->host_operation : "replay";
+        heartbeat.idle_seconds = RANKS - rank; /* by the hosts alone, rank 0 would be blamed */
+        heartbeat.device_operations = view->progress;
+        heartbeat.device_is_busy = view->collective != NULL;
+        heartbeat.device_operation = view->collective ? (char *)view->collective : "";
+        assert_ok(bt_record_write(bt_heartbeat_path(attempt, rank).text, &heartbeat.base,
+                                  BT_RECORD_VOLATILE, &test_error));
     }
 }
 
 /* The verdict on two heartbeats that are further apart than the stall limit. */
 static bool judge(const rank_view before[RANKS], const rank_view after[RANKS], bt_verdict *verdict)
 {
-    bt_pulses *pulses = bt_pulses_create(attempt, RANKS, stall_seconds);
+    bt_heartbeats *heartbeats = bt_heartbeats_create(attempt, RANKS, stall_seconds);
     beat(before, 1);
-    bt_pulses_read(pulses);
+    bt_heartbeats_read(heartbeats);
     usleep((useconds_t)(2e6 * stall_seconds));
     beat(after, 2);
-    bt_pulses_read(pulses);
-    bool has_fault = bt_pulses_find_fault(pulses, verdict);
-    bt_pulses_destroy(pulses);
+    bt_heartbeats_read(heartbeats);
+    bool has_fault = bt_heartbeats_find_fault(heartbeats, verdict);
+    bt_heartbeats_destroy(heartbeats);
     return has_fault;
 }
 
@@ -104,14 +104,14 @@ static void a_gpu_that_moves_while_its_host_waits_is_no_hang(void **state)
 
 static void end(int rank, double at, bool has_lost_link)
 {
-    Bt__Ending ending = BT__ENDING__INIT;
-    ending.exit_status = BT_EXIT_FAILED;
-    ending.is_alone = true;
-    ending.at = at;
-    ending.has_lost_link = has_lost_link;
-    ending.failure = has_lost_link ? "remote process exited" : "ECC error";
-    assert_ok(bt_record_write(bt_ending_path(attempt, rank).text, &ending.base, BT_RECORD_FIRST,
-                              &test_error));
+    bt_exit_record exit_record = BT__ENDING__INIT;
+    exit_record.exit_status = BT_EXIT_FAILED;
+    exit_record.is_alone = true;
+    exit_record.at = at;
+    exit_record.has_lost_link = has_lost_link;
+    exit_record.failure = has_lost_link ? "remote process exited" : "ECC error";
+    assert_ok(bt_record_write(bt_exit_record_path(attempt, rank).text, &exit_record.base,
+                              BT_RECORD_EXCLUSIVE, &test_error));
 }
 
 static void a_lost_link_is_not_counted_against_the_rank_that_reports_it(void **state)

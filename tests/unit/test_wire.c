@@ -16,28 +16,28 @@ static Bt__Request *receive(bt_wire *wire, bt_peer *peer)
     return request;
 }
 
-static bt_reporter *open_reporter(Bt__Charter *charter, const char *address)
+static bt_reporter *open_reporter(bt_job_info *job_info, const char *address)
 {
-    bt__charter__init(charter);
-    charter->job = 7;
-    charter->token = "secret";
-    charter->address = (char *)address;
-    return bt_reporter_open(charter, 2);
+    bt__charter__init(job_info);
+    job_info->job = 7;
+    job_info->token = "secret";
+    job_info->address = (char *)address;
+    return bt_reporter_open(job_info, 2);
 }
 
 static void reports_arrive_even_if_the_listener_comes_late(void **state)
 {
     (void)state;
     assert_null(bt_reporter_open(NULL, 0));
-    Bt__Charter charter;
-    bt_reporter *reporter = open_reporter(&charter, "ipc://socket");
+    bt_job_info job_info;
+    bt_reporter *reporter = open_reporter(&job_info, "ipc://socket");
     /* Far more than the queue holds: none of these may wait. */
     for (int64_t step = 1; step <= 10000; step++)
         bt_reporter_step(reporter, &(bt_step_report){.step = step, .loss = 2.5});
 
     bt_wire wire = {0};
     bt_peer peer;
-    assert_ok(bt_wire_listen(&wire, charter.address, NULL, NULL, &test_error));
+    assert_ok(bt_wire_listen(&wire, job_info.address, NULL, NULL, &test_error));
     Bt__Request *request = receive(&wire, &peer);
     const Bt__Report *report = request->report;
     assert_true(report->job == 7 && report->attempt == 2 && peer.uid == geteuid());
@@ -61,8 +61,8 @@ static void tcp_takes_only_those_who_know_the_key(void **state)
     for (int64_t step = 0; step < 2; step++) {
         bt_path address =
             bt_path_format("tcp://127.0.0.1:%d/%s", (int)port, bt_key_public(known[step]).text);
-        Bt__Charter charter;
-        bt_reporter *reporter = open_reporter(&charter, address.text);
+        bt_job_info job_info;
+        bt_reporter *reporter = open_reporter(&job_info, address.text);
         bt_reporter_checkpoint(reporter, step);
         assert_int_equal(bt_wire_wait(&wire, step ? PATIENCE_MS : 300), step);
         bt_reporter_close(reporter);

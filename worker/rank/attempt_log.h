@@ -1,10 +1,11 @@
-/* What an attempt leaves in its run folder for dashboards, besides the metrics:
+/* The attempt log: what an attempt writes into its run folder for dashboards, besides
+ * metrics.jsonl.
  *
  *   logs/attempt-N.json   when it ran, over which steps, on what, and how it ended
  *   logs/ranks-N.json     where each rank's time went in its last few steps
  *   tensorboard/
  *
- * Training does not depend on any of it. Every rank makes the calls, and the first writes. */
+ * Training does not depend on any of it. Every rank makes the calls, and rank 0 writes. */
 #ifndef BT_WORKER_RANK_ATTEMPT_LOG_H
 #define BT_WORKER_RANK_ATTEMPT_LOG_H
 
@@ -32,18 +33,20 @@ typedef struct {
     double peak_tokens_per_s; /* or NaN */
 
     bt_rank_times own, *all; /* summed over the steps after `gathered_step` */
-    int64_t gathered_step, next_gathering;
-    double straggling; /* the share of a step by which every other rank outwaits one */
-} bt_journal;
+    int64_t last_gather_step, next_gather_step;
+    double straggling; /* the share of a step for which all other ranks wait for the slowest */
+} bt_attempt_log;
 
-/* The job's world and spec must outlive the journal. */
-bt_status bt_journal_begin(bt_journal *journal, const bt_job *job, int attempt, bt_error *err);
-void bt_journal_step(bt_journal *journal, const bt_metrics *metrics);
+/* The job's world and spec must outlive the attempt log. */
+bt_status bt_attempt_log_begin(bt_attempt_log *attempt_log, const bt_job *job, int attempt,
+                               bt_error *err);
+void bt_attempt_log_step(bt_attempt_log *attempt_log, const bt_metrics *metrics);
 
-/* Records the outcome, and releases the journal whether or not it had begun. */
-void bt_journal_end(bt_journal *journal, int64_t step, int exit_status, const char *failure);
+/* Records the outcome, and releases the attempt log whether or not it had begun. */
+void bt_attempt_log_end(bt_attempt_log *attempt_log, int64_t step, int exit_status,
+                        const char *failure);
 
-/* The share of the GPUs' peak that a step reached, or NaN where no peak is known. */
-double bt_journal_utilisation(const bt_journal *journal, const bt_metrics *metrics);
+/* A step's MFU, or NaN where the GPUs' peak is not known. */
+double bt_attempt_log_mfu(const bt_attempt_log *attempt_log, const bt_metrics *metrics);
 
 #endif

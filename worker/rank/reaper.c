@@ -22,11 +22,11 @@ static int await_rank(pid_t rank, const sigset_t *signals)
     return status;
 }
 
-char *bt_keeper_fork(const char *ending_path)
+char *bt_reaper_fork(const char *exit_record_path)
 {
-    char *last_words =
-        mmap(NULL, BT_LAST_WORDS_BYTES, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    last_words = last_words == MAP_FAILED ? NULL : last_words;
+    char *last_operation = mmap(NULL, BT_LAST_OPERATION_BYTES, PROT_READ | PROT_WRITE,
+                                MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    last_operation = last_operation == MAP_FAILED ? NULL : last_operation;
     sigset_t signals;
     sigemptyset(&signals);
     sigaddset(&signals, SIGTERM);
@@ -38,19 +38,20 @@ char *bt_keeper_fork(const char *ending_path)
     if (rank == 0)
         prctl(PR_SET_PDEATHSIG, SIGKILL);
     if (rank <= 0)
-        return last_words;
+        return last_operation;
 
-    prctl(PR_SET_NAME, "bt-keeper");
+    prctl(PR_SET_NAME, "bt-reaper");
     sigaddset(&signals, SIGCHLD);
     sigprocmask(SIG_BLOCK, &signals, NULL);
     int status = await_rank(rank, &signals);
-    Bt__Ending ending = BT__ENDING__INIT;
-    ending.signal = WIFSIGNALED(status) ? WTERMSIG(status) : 0;
-    ending.exit_status = ending.signal ? SIGNAL_STATUS + ending.signal : WEXITSTATUS(status);
-    ending.at = bt_clock_date();
-    ending.is_alone = true;
-    ending.operation = last_words;
+    bt_exit_record exit_record = BT__ENDING__INIT;
+    exit_record.signal = WIFSIGNALED(status) ? WTERMSIG(status) : 0;
+    exit_record.exit_status =
+        exit_record.signal ? SIGNAL_STATUS + exit_record.signal : WEXITSTATUS(status);
+    exit_record.at = bt_clock_date();
+    exit_record.is_alone = true;
+    exit_record.operation = last_operation;
     /* What the rank has recorded itself stands. */
-    bt_record_write(ending_path, &ending.base, BT_RECORD_FIRST, &(bt_error){0});
-    _exit((int)ending.exit_status);
+    bt_record_write(exit_record_path, &exit_record.base, BT_RECORD_EXCLUSIVE, &(bt_error){0});
+    _exit((int)exit_record.exit_status);
 }

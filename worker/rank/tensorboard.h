@@ -13,8 +13,8 @@ typedef struct {
 bt_tensorboard bt_tensorboard_open(const char *run, int attempt, int64_t step);
 void bt_tensorboard_close(bt_tensorboard *board); /* accepts {0} */
 
-/* `utilisation` may be NaN. */
-void bt_tensorboard_record(bt_tensorboard *board, const bt_metrics *metrics, double utilisation);
+/* `mfu` may be NaN. */
+void bt_tensorboard_record(bt_tensorboard *board, const bt_metrics *metrics, double mfu);
 void bt_tensorboard_sync(const bt_tensorboard *board);
 
 #endif

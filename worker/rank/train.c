@@ -19,7 +19,7 @@ typedef struct {
     bt_world world;
     bt_watchdog *watchdog;
     bt_reporter *reporter;
-    bt_journal journal;
+    bt_attempt_log attempt_log;
     bt_spec *spec;
     bt_run_result result;
 } command;
@@ -51,13 +51,13 @@ static void catch_signals(void)
 static bt_status report_beginning(void *listener, const bt_job *job, int attempt, bt_error *err)
 {
     command *c = listener;
-    return bt_journal_begin(&c->journal, job, attempt, err);
+    return bt_attempt_log_begin(&c->attempt_log, job, attempt, err);
 }
 
 static void report_step(void *listener, const bt_metrics *metrics)
 {
     command *c = listener;
-    bt_journal_step(&c->journal, metrics);
+    bt_attempt_log_step(&c->attempt_log, metrics);
     bt_step_report report = {
         .step = metrics->step,
         .steps = c->spec->train.steps,
@@ -70,8 +70,8 @@ static void report_step(void *listener, const bt_metrics *metrics)
         .tokens_per_s = metrics->tokens_per_s,
         .validated = metrics->validated,
         .validation_loss = metrics->validation_loss,
-        .utilisation = bt_journal_utilisation(&c->journal, metrics),
-        .straggling = c->journal.straggling,
+        .mfu = bt_attempt_log_mfu(&c->attempt_log, metrics),
+        .straggling = c->attempt_log.straggling,
         .named = metrics->named,
     };
     bt_reporter_step(c->reporter, &report);
@@ -81,7 +81,7 @@ static void report_step(void *listener, const bt_metrics *metrics)
 static void report_checkpoint(void *listener, int64_t step)
 {
     const command *c = listener;
-    bt_tensorboard_sync(&c->journal.board);
+    bt_tensorboard_sync(&c->attempt_log.board);
     bt_reporter_checkpoint(c->reporter, step);
 }
 
@@ -141,7 +141,7 @@ static bt_status train(command *c, bt_error *err)
 static int run_rank(command *c)
 {
     bt_json_exit_without_memory();
-    c->journal.started_at = bt_clock_date();
+    c->attempt_log.started_at = bt_clock_date();
     c->watchdog = bt_watchdog_start();
     catch_signals();
     bt_world_join(&c->world);
@@ -161,14 +161,14 @@ static int run_rank(command *c)
     bool stopped = status == BT_OK && c->result.interrupted;
     int exit_status = stopped ? BT_EXIT_STOPPED : bt_exit_status(status);
     const char *failure = status == BT_OK ? "" : err.message;
-    bt_journal_end(&c->journal, c->result.step, exit_status, failure);
+    bt_attempt_log_end(&c->attempt_log, c->result.step, exit_status, failure);
     bt_reporter_close(c->reporter);
     if (c->result.diverged)
         bt_watchdog_note_divergence(c->watchdog);
     if (c->result.culprit >= 0)
         bt_watchdog_note_culprit(c->watchdog, c->result.culprit);
-    bt_watchdog_record_ending(c->watchdog, exit_status, failure,
-                              status != BT_OK && c->world.size > 1 && !c->world.failure_is_shared);
+    bt_watchdog_record_exit(c->watchdog, exit_status, failure,
+                            status != BT_OK && c->world.size > 1 && !c->world.failure_is_shared);
     bt_spec_destroy(c->spec);
     bt_world_leave(&c->world, status != BT_OK, exit_status);
     bt_watchdog_stop(c->watchdog);

@@ -22,29 +22,30 @@ enum { SAMPLE_MS = 20 };
 struct bt_watchdog {
     bt_attempt attempt;
     int rank;
-    double pulse_seconds;
-    char *last_words; /* or NULL */
-    Bt__Charter *charter;
+    double heartbeat_seconds;
+    char *last_operation; /* or NULL */
+    bt_job_info *job_info;
     pthread_t thread;
     atomic_bool is_training, is_stopping;
     bool has_diverged, has_culprit, has_lost_link;
     int culprit;
 };
 
-static void beat(const bt_watchdog *watchdog, Bt__Pulse *pulse, bt_activity activity)
+static void beat(const bt_watchdog *watchdog, bt_heartbeat *heartbeat, bt_activity activity)
 {
     if (bt_attempt_is_superseded(watchdog->attempt))
         _exit(BT_EXIT_FAILED);
-    pulse->beats++;
-    pulse->operations = (int64_t)activity.count;
-    pulse->operation = (char *)activity.operation;
-    pulse->idle_seconds = bt_clock_seconds() - activity.seconds;
-    pulse->device_operations = (int64_t)activity.device_count;
-    pulse->device_is_busy = activity.device_is_busy;
-    pulse->device_operation = activity.device_operation ? (char *)activity.device_operation : "";
-    pulse->is_training = watchdog->is_training;
-    bt_record_write(bt_pulse_path(watchdog->attempt, watchdog->rank).text, &pulse->base,
-                    BT_RECORD_FLEETING, &(bt_error){0});
+    heartbeat->beats++;
+    heartbeat->operations = (int64_t)activity.count;
+    heartbeat->operation = (char *)activity.operation;
+    heartbeat->idle_seconds = bt_clock_seconds() - activity.seconds;
+    heartbeat->device_operations = (int64_t)activity.device_count;
+    heartbeat->device_is_busy = activity.device_is_busy;
+    heartbeat->device_operation =
+        activity.device_operation ? (char *)activity.device_operation : "";
+    heartbeat->is_training = watchdog->is_training;
+    bt_record_write(bt_heartbeat_path(watchdog->attempt, watchdog->rank).text, &heartbeat->base,
+                    BT_RECORD_VOLATILE, &(bt_error){0});
     if (watchdog->rank > 0) /* one rank's request stops them all */
         return;
     bt_nfs_revalidate_parent(bt_stop_path(watchdog->attempt).text);
@@ -56,21 +57,22 @@ static void *watch(void *argument)
 {
     const bt_watchdog *watchdog = argument;
     bt_path host = bt_node_name(), limits = bt_limits_text();
-    Bt__Pulse pulse = BT__PULSE__INIT;
-    pulse.host = host.text;
-    pulse.limits = limits.text;
+    bt_heartbeat heartbeat = BT__PULSE__INIT;
+    heartbeat.host = host.text;
+    heartbeat.limits = limits.text;
     for (double before = bt_clock_seconds(), next_beat = 0; !watchdog->is_stopping;) {
         bt_activity activity = bt_activity_last();
-        if (watchdog->last_words)
-            strncpy(watchdog->last_words, activity.operation, BT_LAST_WORDS_BYTES - 1);
+        if (watchdog->last_operation)
+            strncpy(watchdog->last_operation, activity.operation, BT_LAST_OPERATION_BYTES - 1);
         double now = bt_clock_seconds();
-        pulse.seconds += now - before;
+        heartbeat.seconds += now - before;
         if (strcmp(activity.operation, BT_ACTIVITY_WAITING) == 0)
-            pulse.waiting_seconds += BT_MIN(now - before, 2e-3 * SAMPLE_MS); /* or it was frozen */
+            heartbeat.waiting_seconds +=
+                BT_MIN(now - before, 2e-3 * SAMPLE_MS); /* or it was frozen */
         before = now;
         if (now >= next_beat) {
-            beat(watchdog, &pulse, activity);
-            next_beat = now + watchdog->pulse_seconds;
+            beat(watchdog, &heartbeat, activity);
+            next_beat = now + watchdog->heartbeat_seconds;
         }
         usleep(SAMPLE_MS * 1000);
     }
@@ -91,32 +93,32 @@ static void record_abort(void *context, const char *cause)
 {
     bt_watchdog *watchdog = context;
     watchdog->has_lost_link = true;
-    bt_watchdog_record_ending(watchdog, BT_EXIT_FAILED, cause, true);
+    bt_watchdog_record_exit(watchdog, BT_EXIT_FAILED, cause, true);
 }
 
 bt_watchdog *bt_watchdog_start(void)
 {
     const char *folder = getenv(BT_JOB_FOLDER_VARIABLE), *number = getenv(BT_ATTEMPT_VARIABLE);
-    const char *pulse_seconds = getenv(BT_PULSE_SECONDS_VARIABLE);
-    if (!folder || !number || !pulse_seconds)
+    const char *heartbeat_seconds = getenv(BT_HEARTBEAT_SECONDS_VARIABLE);
+    if (!folder || !number || !heartbeat_seconds)
         return NULL;
     bt_attempt attempt = {folder, strtoll(number, NULL, 10)};
     bt_path_refresh(bt_attempt_folder(attempt).text);
     if (bt_attempt_is_superseded(attempt))
         _exit(BT_EXIT_FAILED);
-    char *last_words = bt_keeper_fork(bt_ending_path(attempt, bt_launch_rank()).text);
+    char *last_operation = bt_reaper_fork(bt_exit_record_path(attempt, bt_launch_rank()).text);
     bt_activity_note("starting MPI");
     bt_watchdog *watchdog = malloc(sizeof *watchdog);
     if (watchdog)
-        *watchdog =
-            (bt_watchdog){attempt, bt_launch_rank(), .pulse_seconds = strtod(pulse_seconds, NULL),
-                          .last_words = last_words};
+        *watchdog = (bt_watchdog){attempt, bt_launch_rank(),
+                                  .heartbeat_seconds = strtod(heartbeat_seconds, NULL),
+                                  .last_operation = last_operation};
     if (!watchdog || !start_thread(watchdog)) {
-        bt_log(BT_LOG_WARNING, "cannot start the watchdog, so this rank will pass for hung");
+        bt_log(BT_LOG_WARNING, "cannot start the watchdog, so this rank will be reported as hung");
         free(watchdog);
         return NULL;
     }
-    watchdog->charter = bt_record_read(bt_charter_path(folder).text, &bt__charter__descriptor);
+    watchdog->job_info = bt_record_read(bt_job_info_path(folder).text, &bt__charter__descriptor);
     bt_activity_on_abort(record_abort, watchdog);
     return watchdog;
 }
@@ -128,13 +130,13 @@ void bt_watchdog_stop(bt_watchdog *watchdog)
     bt_activity_on_abort(NULL, NULL);
     watchdog->is_stopping = true;
     pthread_join(watchdog->thread, NULL);
-    bt_message_free(watchdog->charter);
+    bt_message_free(watchdog->job_info);
     free(watchdog);
 }
 
 bt_reporter *bt_watchdog_open_reporter(const bt_watchdog *watchdog)
 {
-    return watchdog ? bt_reporter_open(watchdog->charter, watchdog->attempt.number) : NULL;
+    return watchdog ? bt_reporter_open(watchdog->job_info, watchdog->attempt.number) : NULL;
 }
 
 void bt_watchdog_note_step(bt_watchdog *watchdog)
@@ -157,21 +159,21 @@ void bt_watchdog_note_culprit(bt_watchdog *watchdog, int rank)
     watchdog->culprit = rank;
 }
 
-void bt_watchdog_record_ending(const bt_watchdog *watchdog, int exit_status, const char *failure,
-                               bool is_alone)
+void bt_watchdog_record_exit(const bt_watchdog *watchdog, int exit_status, const char *failure,
+                             bool is_alone)
 {
     if (!watchdog)
         return;
-    Bt__Ending ending = BT__ENDING__INIT;
-    ending.exit_status = exit_status;
-    ending.at = bt_clock_date();
-    ending.failure = (char *)failure;
-    ending.is_alone = is_alone;
-    ending.has_diverged = watchdog->has_diverged;
-    ending.has_lost_link = watchdog->has_lost_link;
-    ending.has_culprit = watchdog->has_culprit;
-    ending.culprit = watchdog->culprit;
-    ending.operation = (char *)bt_activity_last().operation;
-    bt_record_write(bt_ending_path(watchdog->attempt, watchdog->rank).text, &ending.base,
-                    BT_RECORD_FIRST, &(bt_error){0});
+    bt_exit_record exit_record = BT__ENDING__INIT;
+    exit_record.exit_status = exit_status;
+    exit_record.at = bt_clock_date();
+    exit_record.failure = (char *)failure;
+    exit_record.is_alone = is_alone;
+    exit_record.has_diverged = watchdog->has_diverged;
+    exit_record.has_lost_link = watchdog->has_lost_link;
+    exit_record.has_culprit = watchdog->has_culprit;
+    exit_record.culprit = watchdog->culprit;
+    exit_record.operation = (char *)bt_activity_last().operation;
+    bt_record_write(bt_exit_record_path(watchdog->attempt, watchdog->rank).text, &exit_record.base,
+                    BT_RECORD_EXCLUSIVE, &(bt_error){0});
 }

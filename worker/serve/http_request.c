@@ -13,22 +13,22 @@ enum { UPLOADS_BYTES_MAX = 64 << 20 };
 
 static const size_t json_style = JSON_COMPACT | JSON_REAL_PRECISION(DIGITS);
 
-enum MHD_Result bt_exchange_respond(bt_exchange *x, unsigned status, const char *type,
-                                    struct MHD_Response *response)
+enum MHD_Result bt_http_request_respond(bt_http_request *x, unsigned status, const char *type,
+                                        struct MHD_Response *response)
 {
     x->server->metrics.responses[status] += response != NULL;
     return bt_http_respond(x->connection, status, type, response);
 }
 
-enum MHD_Result bt_exchange_respond_json(bt_exchange *x, unsigned status, json_t *value)
+enum MHD_Result bt_http_request_respond_json(bt_http_request *x, unsigned status, json_t *value)
 {
     char *text = json_dumps(value, json_style);
     json_decref(value);
-    return bt_exchange_respond(x, status, "application/json", bt_http_text_response(text));
+    return bt_http_request_respond(x, status, "application/json", bt_http_text_response(text));
 }
 
-enum MHD_Result bt_exchange_refuse(bt_exchange *x, unsigned status, const char *code,
-                                   const char *format, ...)
+enum MHD_Result bt_http_request_refuse(bt_http_request *x, unsigned status, const char *code,
+                                       const char *format, ...)
 {
     bt_error err;
     va_list arguments;
@@ -39,13 +39,13 @@ enum MHD_Result bt_exchange_refuse(bt_exchange *x, unsigned status, const char *
                        : status == MHD_HTTP_TOO_MANY_REQUESTS   ? "rate_limit_error"
                                                                 : "invalid_request_error";
     json_t *message = bt_reply_text(err.message, strlen(err.message));
-    return bt_exchange_respond_json(x, status,
-                                    json_pack("{s{so ss sn ss}}", "error", "message", message,
-                                              "type", type, "param", "code", code));
+    return bt_http_request_respond_json(x, status,
+                                        json_pack("{s{so ss sn ss}}", "error", "message", message,
+                                                  "type", type, "param", "code", code));
 }
 
-/* Takes the choices and the usage, which may be NULL. */
-static json_t *envelope(const bt_exchange *x, json_t *choices, json_t *usage)
+/* The response object. It takes ownership of the choices and of the usage, which may be NULL. */
+static json_t *envelope(const bt_http_request *x, json_t *choices, json_t *usage)
 {
     const char *object = !x->request.chat     ? "text_completion"
                          : x->request.streams ? "chat.completion.chunk"
@@ -60,7 +60,7 @@ static int add_to_events(const char *bytes, size_t length, void *events)
     return bt_text_append(events, bytes, length) ? 0 : -1;
 }
 
-static bool add_event(bt_exchange *x, json_t *value)
+static bool add_event(bt_http_request *x, json_t *value)
 {
     bool added = value && bt_text_append(&x->events, "data: ", 6) &&
                  json_dump_callback(value, add_to_events, &x->events, json_style) == 0 &&
@@ -69,16 +69,17 @@ static bool add_event(bt_exchange *x, json_t *value)
     return added;
 }
 
-/* Events are made only when the client can take them, so a slow one gets fewer and longer ones. */
-static bool gather_events(bt_exchange *x)
+/* Server-sent events are built only when the client can take them, so a slow client gets fewer and
+ * longer chunks. */
+static bool gather_events(bt_http_request *x)
 {
     static const char done[] = "data: [DONE]\n\n";
     const bt_request *request = &x->request;
     x->sent = x->events.count = 0;
     for (size_t i = 0; i < request->completions.count; i++) {
-        if (!bt_reply_has_news(request, i, &x->told[i]))
+        if (!bt_reply_has_delta(request, i, &x->streamed[i]))
             continue;
-        json_t *choice = bt_reply_news(&x->server->engine, request, i, &x->told[i]);
+        json_t *choice = bt_reply_delta(&x->server->engine, request, i, &x->streamed[i]);
         if (!add_event(x, envelope(x, json_pack("[o]", choice), NULL)))
             return false;
     }
@@ -89,7 +90,7 @@ static bool gather_events(bt_exchange *x)
     return !x->ended || bt_text_append(&x->events, done, strlen(done));
 }
 
-static void set_suspended(bt_exchange *x, bool suspended)
+static void set_suspended(bt_http_request *x, bool suspended)
 {
     if (suspended != x->suspended)
         (suspended ? MHD_suspend_connection : MHD_resume_connection)(x->connection);
@@ -99,7 +100,7 @@ static void set_suspended(bt_exchange *x, bool suspended)
 static ssize_t read_events(void *opaque, uint64_t position, char *buffer, size_t room)
 {
     (void)position;
-    bt_exchange *x = opaque;
+    bt_http_request *x = opaque;
     if (x->sent == x->events.count && x->ended)
         return MHD_CONTENT_READER_END_OF_STREAM;
     if (x->abandoned || (x->sent == x->events.count && !gather_events(x)))
@@ -113,21 +114,21 @@ static ssize_t read_events(void *opaque, uint64_t position, char *buffer, size_t
     return (ssize_t)length;
 }
 
-static enum MHD_Result submit(bt_exchange *x, uint64_t id)
+static enum MHD_Result submit(bt_http_request *x, uint64_t id)
 {
     bt_model_server *server = x->server;
     size_t count = x->request.completions.count, most = (size_t)server->max_requests;
     if (count > most)
-        return bt_exchange_refuse(x, MHD_HTTP_BAD_REQUEST, "invalid_request",
-                                  "this server holds up to %zu choices: ask for fewer", most);
-    /* A quarter of the connections stay free, to tell others so. */
+        return bt_http_request_refuse(x, MHD_HTTP_BAD_REQUEST, "invalid_request",
+                                      "this server holds up to %zu choices: ask for fewer", most);
+    /* A quarter of the connections stay free, so that further clients can be given 429. */
     size_t places = server->connections.capacity - server->connections.capacity / 4;
-    if (bt_engine_load(&server->engine) + count > most || server->exchanges.count >= places)
-        return bt_exchange_refuse(x, MHD_HTTP_TOO_MANY_REQUESTS, "overloaded",
-                                  "the server is full, with %zu requests: try again later",
-                                  bt_engine_load(&server->engine));
+    if (bt_engine_load(&server->engine) + count > most || server->requests.count >= places)
+        return bt_http_request_refuse(x, MHD_HTTP_TOO_MANY_REQUESTS, "overloaded",
+                                      "the server is full, with %zu requests: try again later",
+                                      bt_engine_load(&server->engine));
     bt_error err = {0};
-    if (!(x->told = calloc(count, sizeof *x->told)) || !BT_PUSH(server->exchanges, x) ||
+    if (!(x->streamed = calloc(count, sizeof *x->streamed)) || !BT_PUSH(server->requests, x) ||
         bt_request_submit(&x->request, &server->engine, &err) != BT_OK)
         return MHD_NO;
     bt_http_mark(&server->connections, x->connection, BT_CONNECTION_BUSY);
@@ -136,14 +137,15 @@ static enum MHD_Result submit(bt_exchange *x, uint64_t id)
     x->created = (int64_t)bt_clock_date();
     x->start = bt_clock_seconds();
     if (x->request.streams)
-        return bt_exchange_respond(x, MHD_HTTP_OK, "text/event-stream",
-                                   MHD_create_response_from_callback(
-                                       MHD_SIZE_UNKNOWN, EVENT_BLOCK_BYTES, read_events, x, NULL));
+        return bt_http_request_respond(x, MHD_HTTP_OK, "text/event-stream",
+                                       MHD_create_response_from_callback(MHD_SIZE_UNKNOWN,
+                                                                         EVENT_BLOCK_BYTES,
+                                                                         read_events, x, NULL));
     set_suspended(x, true);
     return MHD_YES;
 }
 
-static void drop_body(bt_exchange *x)
+static void drop_body(bt_http_request *x)
 {
     bt_model_server *server = x->server;
     size_t kept = 0;
@@ -156,7 +158,7 @@ static void drop_body(bt_exchange *x)
     x->body = (bt_text){0};
 }
 
-bool bt_exchange_receive(bt_exchange *x, const char *bytes, size_t length)
+bool bt_http_request_receive(bt_http_request *x, const char *bytes, size_t length)
 {
     bt_model_server *server = x->server;
     if ((!x->body.count && !BT_PUSH(server->uploads, x)) ||
@@ -164,28 +166,28 @@ bool bt_exchange_receive(bt_exchange *x, const char *bytes, size_t length)
         return false;
     server->upload_bytes += length;
     while (server->upload_bytes > UPLOADS_BYTES_MAX) {
-        bt_exchange *oldest = server->uploads.items[server->uploads.items[0] == x];
+        bt_http_request *oldest = server->uploads.items[server->uploads.items[0] == x];
         oldest->displaced = true;
         drop_body(oldest);
     }
     return true;
 }
 
-static enum MHD_Result begin(bt_exchange *x, bool chat)
+static enum MHD_Result begin(bt_http_request *x, bool chat)
 {
     bt_error err = {0};
     if (bt_request_check_size(x->body.items, x->body.count, &err) != BT_OK) {
         drop_body(x);
-        return bt_exchange_refuse(x, MHD_HTTP_BAD_REQUEST, "invalid_json", "%s", err.message);
+        return bt_http_request_refuse(x, MHD_HTTP_BAD_REQUEST, "invalid_json", "%s", err.message);
     }
     json_error_t problem;
     json_t *body =
         json_loadb(x->body.count ? x->body.items : "", x->body.count, JSON_ALLOW_NUL, &problem);
     drop_body(x);
     if (!body)
-        return bt_exchange_refuse(x, MHD_HTTP_BAD_REQUEST, "invalid_json",
-                                  "the body is not valid JSON: %s, at byte %d", problem.text,
-                                  problem.position);
+        return bt_http_request_refuse(x, MHD_HTTP_BAD_REQUEST, "invalid_json",
+                                      "the body is not valid JSON: %s, at byte %d", problem.text,
+                                      problem.position);
     uint64_t random[2] = {0};
     bool seeded = getrandom(random, sizeof random, 0) == sizeof random;
     x->request = (bt_request){chat,
@@ -194,47 +196,48 @@ static enum MHD_Result begin(bt_exchange *x, bool chat)
                               .body = body};
     const char *model = json_string_value(json_object_get(body, "model"));
     if (model && strcmp(model, x->server->name) != 0)
-        return bt_exchange_refuse(x, MHD_HTTP_NOT_FOUND, "model_not_found",
-                                  "this server has only the model '%s'", x->server->name);
+        return bt_http_request_refuse(x, MHD_HTTP_NOT_FOUND, "model_not_found",
+                                      "this server has only the model '%s'", x->server->name);
     if (bt_request_parse(&x->request, &x->server->engine, body, &err) == BT_OK)
         return seeded ? submit(x, random[1]) : MHD_NO;
     if (err.status != BT_BAD_INPUT)
-        return bt_exchange_refuse(x, MHD_HTTP_INTERNAL_SERVER_ERROR, "failed", "%s", err.message);
-    return bt_exchange_refuse(x, MHD_HTTP_BAD_REQUEST,
-                              x->request.too_long ? "context_length_exceeded" : "invalid_request",
-                              "%s", err.message);
+        return bt_http_request_refuse(x, MHD_HTTP_INTERNAL_SERVER_ERROR, "failed", "%s",
+                                      err.message);
+    return bt_http_request_refuse(
+        x, MHD_HTTP_BAD_REQUEST,
+        x->request.too_long ? "context_length_exceeded" : "invalid_request", "%s", err.message);
 }
 
-enum MHD_Result bt_exchange_complete(bt_exchange *x, bool chat)
+enum MHD_Result bt_http_request_complete(bt_http_request *x, bool chat)
 {
-    if (x->told && bt_request_is_finished(&x->request))
-        return bt_exchange_respond_json(x, MHD_HTTP_OK,
-                                        envelope(x,
-                                                 bt_reply_choices(&x->server->engine, &x->request),
-                                                 bt_reply_usage(&x->request)));
+    if (x->streamed && bt_request_is_finished(&x->request))
+        return bt_http_request_respond_json(
+            x, MHD_HTTP_OK,
+            envelope(x, bt_reply_choices(&x->server->engine, &x->request),
+                     bt_reply_usage(&x->request)));
     if (x->server->stopping)
-        return bt_exchange_refuse(x, MHD_HTTP_SERVICE_UNAVAILABLE, "stopping",
-                                  "the server is stopping");
-    return x->told ? MHD_NO : begin(x, chat);
+        return bt_http_request_refuse(x, MHD_HTTP_SERVICE_UNAVAILABLE, "stopping",
+                                      "the server is stopping");
+    return x->streamed ? MHD_NO : begin(x, chat);
 }
 
-void bt_exchange_advance(bt_exchange *x)
+void bt_http_request_advance(bt_http_request *x)
 {
     bt_serving_metrics *metrics = &x->server->metrics;
     const bt_request *request = &x->request;
-    bool finished = bt_request_is_finished(request), news = finished, has_token = x->has_token;
+    bool finished = bt_request_is_finished(request), has_delta = finished, has_token = x->has_token;
     for (size_t i = 0; i < request->completions.count; i++) {
-        news |= request->streams && bt_reply_has_news(request, i, &x->told[i]);
+        has_delta |= request->streams && bt_reply_has_delta(request, i, &x->streamed[i]);
         x->has_token |= bt_decode_sequence_made(&request->completions.items[i].sequence) > 0;
     }
     if (x->has_token && !has_token)
         bt_histogram_add(&metrics->first_token, bt_clock_seconds() - x->start);
-    if (news)
+    if (has_delta)
         set_suspended(x, false);
 }
 
-/* The daemon does not watch a suspended connection. */
-void bt_exchange_watch(bt_exchange *x)
+/* libmicrohttpd does not notice that a suspended connection has closed, so it is polled here. */
+void bt_http_request_watch(bt_http_request *x)
 {
     struct pollfd socket = {
         MHD_get_connection_info(x->connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd,
@@ -245,20 +248,20 @@ void bt_exchange_watch(bt_exchange *x)
     }
 }
 
-void bt_exchange_destroy(bt_exchange *x)
+void bt_http_request_destroy(bt_http_request *x)
 {
     bt_model_server *server = x->server;
-    for (size_t i = 0; i < server->exchanges.count; i++)
-        if (server->exchanges.items[i] == x)
-            server->exchanges.items[i] = server->exchanges.items[--server->exchanges.count];
-    if (x->told)
+    for (size_t i = 0; i < server->requests.count; i++)
+        if (server->requests.items[i] == x)
+            server->requests.items[i] = server->requests.items[--server->requests.count];
+    if (x->streamed)
         bt_http_mark(&server->connections, x->connection, BT_CONNECTION_AUTHENTICATED);
-    if (x->told && bt_request_is_finished(&x->request))
+    if (x->streamed && bt_request_is_finished(&x->request))
         bt_histogram_add(&server->metrics.completion, bt_clock_seconds() - x->start);
-    else if (x->told)
+    else if (x->streamed)
         server->metrics.cancelled++;
     bt_request_release(&x->request, &server->engine);
-    free(x->told);
+    free(x->streamed);
     drop_body(x);
     free(x->events.items);
     free(x);

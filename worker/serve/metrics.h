@@ -1,4 +1,4 @@
-/* What /metrics tells Prometheus. */
+/* The server's Prometheus metrics. */
 #ifndef BT_WORKER_SERVE_METRICS_H
 #define BT_WORKER_SERVE_METRICS_H
 

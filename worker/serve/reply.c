@@ -111,55 +111,55 @@ static json_t *text_scores(const bt_engine *engine, const bt_completion *c, size
                      others, "text_offset", offsets);
 }
 
-static size_t first_untold(const bt_completion *c, const bt_told *told)
+static size_t first_unsent(const bt_completion *c, const bt_stream_position *streamed)
 {
-    return told->tokens + (size_t)(c->sampling.echoes ? 0 : c->sequence.prompt_length);
+    return streamed->tokens + (size_t)(c->sampling.echoes ? 0 : c->sequence.prompt_length);
 }
 
-/* Nothing is told before the first new token, as an echoed prompt is still being scored. */
-bool bt_reply_has_news(const bt_request *request, size_t index, const bt_told *told)
+/* Nothing is streamed before the first new token, as an echoed prompt is still being scored. */
+bool bt_reply_has_delta(const bt_request *request, size_t index, const bt_stream_position *streamed)
 {
     const bt_completion *c = &request->completions.items[index];
     if (c->finish != BT_FINISH_NONE || bt_decode_sequence_made(&c->sequence) == 0)
-        return c->finish != BT_FINISH_NONE && !told->ended;
-    return c->transcript.settled > told->bytes ||
-           (request->returns_ids && c->sequence.tokens.count > first_untold(c, told));
+        return c->finish != BT_FINISH_NONE && !streamed->ended;
+    return c->transcript.settled > streamed->bytes ||
+           (request->returns_ids && c->sequence.tokens.count > first_unsent(c, streamed));
 }
 
 static json_t *choice_json(const bt_engine *engine, const bt_request *request, size_t index,
-                           bt_told *told, const char *chat_key)
+                           bt_stream_position *streamed, const char *chat_key)
 {
     static const char *const reasons[] = {[BT_FINISH_STOP] = "stop", [BT_FINISH_LENGTH] = "length"};
     const bt_completion *c = &request->completions.items[index];
-    size_t first = first_untold(c, told), end = c->sequence.tokens.count;
-    size_t bytes = c->transcript.settled - told->bytes;
-    json_t *text = json_stringn(bytes ? c->transcript.text.items + told->bytes : "", bytes);
+    size_t first = first_unsent(c, streamed), end = c->sequence.tokens.count;
+    size_t bytes = c->transcript.settled - streamed->bytes;
+    json_t *text = json_stringn(bytes ? c->transcript.text.items + streamed->bytes : "", bytes);
     json_t *scores = !c->sampling.scored ? json_null()
                      : request->chat     ? chat_scores(engine, c, first, end)
-                                         : text_scores(engine, c, first, end, &told->characters);
+                                     : text_scores(engine, c, first, end, &streamed->characters);
     json_t *ids = request->returns_ids ? json_array() : NULL;
     for (size_t i = first; ids && i < end; i++)
         json_array_append_new(ids, json_integer(c->sequence.tokens.items[i]));
     if (request->chat)
-        text = json_pack("{ss* so}", "role", told->begun ? NULL : "assistant", "content", text);
-    *told = (bt_told){c->transcript.settled, told->tokens + end - first, told->characters, true,
-                      c->finish != BT_FINISH_NONE};
+        text = json_pack("{ss* so}", "role", streamed->begun ? NULL : "assistant", "content", text);
+    *streamed = (bt_stream_position){c->transcript.settled, streamed->tokens + end - first,
+                                     streamed->characters, true, c->finish != BT_FINISH_NONE};
     return json_pack("{sI so so ss? so*}", "index", (json_int_t)index,
                      request->chat ? chat_key : "text", text, "logprobs", scores, "finish_reason",
                      reasons[c->finish], "token_ids", ids);
 }
 
-json_t *bt_reply_news(const bt_engine *engine, const bt_request *request, size_t index,
-                      bt_told *told)
+json_t *bt_reply_delta(const bt_engine *engine, const bt_request *request, size_t index,
+                       bt_stream_position *streamed)
 {
-    return choice_json(engine, request, index, told, "delta");
+    return choice_json(engine, request, index, streamed, "delta");
 }
 
 json_t *bt_reply_choices(const bt_engine *engine, const bt_request *request)
 {
     json_t *choices = json_array();
     for (size_t i = 0; i < request->completions.count; i++) {
-        json_t *choice = choice_json(engine, request, i, &(bt_told){0}, "message");
+        json_t *choice = choice_json(engine, request, i, &(bt_stream_position){0}, "message");
         if (json_array_append_new(choices, choice) != 0) {
             json_decref(choices);
             return NULL;

@@ -4,16 +4,18 @@
 
 #include "worker/serve/request.h"
 
-/* How much of a completion has been told. Start it as {0}. */
+/* How much of a completion has been streamed. Start it as {0}. */
 typedef struct {
     size_t bytes, tokens, characters;
     bool begun, ended;
-} bt_told;
+} bt_stream_position;
 
-/* A choice of a stream's next chunk, if the completion has news, which then count as told. */
-bool bt_reply_has_news(const bt_request *request, size_t index, const bt_told *told);
-json_t *bt_reply_news(const bt_engine *engine, const bt_request *request, size_t index,
-                      bt_told *told);
+/* The first says whether a completion has output that has not been streamed. The second gives that
+ * output as a choice of the next chunk, and advances the position. */
+bool bt_reply_has_delta(const bt_request *request, size_t index,
+                        const bt_stream_position *streamed);
+json_t *bt_reply_delta(const bt_engine *engine, const bt_request *request, size_t index,
+                       bt_stream_position *streamed);
 
 /* Of a finished request. */
 json_t *bt_reply_choices(const bt_engine *engine, const bt_request *request);

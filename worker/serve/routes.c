@@ -8,7 +8,7 @@
 
 enum { BODY_MIB = 8, IDLE_SECONDS = 120, SPARE_CONNECTIONS = 1024, SPARE_FILES = 16 };
 
-static bool has_key(const bt_exchange *x)
+static bool has_key(const bt_http_request *x)
 {
     return !*x->server->key.text || bt_http_has_bearer(x->connection, x->server->key.text);
 }
@@ -20,28 +20,29 @@ static json_t *model_json(const bt_model_server *server)
                      (json_int_t)server->engine.context);
 }
 
-static enum MHD_Result respond_metrics(bt_exchange *x)
+static enum MHD_Result respond_metrics(bt_http_request *x)
 {
     char *text = bt_serving_metrics_text(&x->server->metrics, &x->server->engine);
-    return bt_exchange_respond(x, MHD_HTTP_OK, BT_PROMETHEUS_CONTENT_TYPE,
-                               bt_http_text_response(text));
+    return bt_http_request_respond(x, MHD_HTTP_OK, BT_PROMETHEUS_CONTENT_TYPE,
+                                   bt_http_text_response(text));
 }
 
-static enum MHD_Result route(bt_exchange *x, const char *method, const char *path)
+static enum MHD_Result route(bt_http_request *x, const char *method, const char *path)
 {
     static const char one_model[] = "/v1/models/";
     if (!has_key(x))
-        return bt_exchange_refuse(
+        return bt_http_request_refuse(
             x, MHD_HTTP_UNAUTHORIZED, "invalid_api_key",
             "give the server's key as 'Authorization: Bearer KEY'; `bt serve` "
             "says where it is kept when it starts");
     if (x->too_large)
-        return bt_exchange_refuse(x, MHD_HTTP_CONTENT_TOO_LARGE, "too_large",
-                                  "a request may have up to %d MiB: send less at once", BODY_MIB);
+        return bt_http_request_refuse(x, MHD_HTTP_CONTENT_TOO_LARGE, "too_large",
+                                      "a request may have up to %d MiB: send less at once",
+                                      BODY_MIB);
     if (x->displaced)
-        return bt_exchange_refuse(x, MHD_HTTP_TOO_MANY_REQUESTS, "overloaded",
-                                  "too many large requests were arriving at once: try again");
-    if (!x->told)
+        return bt_http_request_refuse(x, MHD_HTTP_TOO_MANY_REQUESTS, "overloaded",
+                                      "too many large requests were arriving at once: try again");
+    if (!x->streamed)
         bt_http_mark(&x->server->connections, x->connection, BT_CONNECTION_AUTHENTICATED);
     bool chat = strcmp(path, "/v1/chat/completions") == 0;
     bool completes = chat || strcmp(path, "/v1/completions") == 0;
@@ -50,19 +51,19 @@ static enum MHD_Result route(bt_exchange *x, const char *method, const char *pat
                  strcmp(path + strlen(one_model), x->server->name) == 0;
     const char *wanted = completes ? MHD_HTTP_METHOD_POST : MHD_HTTP_METHOD_GET;
     if (!completes && !metrics && !list && !model)
-        return bt_exchange_refuse(x, MHD_HTTP_NOT_FOUND, "not_found",
-                                  "there is nothing at %.200s: the paths are /v1/models, "
-                                  "/v1/completions, /v1/chat/completions and /metrics",
-                                  path);
+        return bt_http_request_refuse(x, MHD_HTTP_NOT_FOUND, "not_found",
+                                      "there is nothing at %.200s: the paths are /v1/models, "
+                                      "/v1/completions, /v1/chat/completions and /metrics",
+                                      path);
     if (strcmp(method, wanted) != 0)
-        return bt_exchange_refuse(x, MHD_HTTP_METHOD_NOT_ALLOWED, "wrong_method", "%s takes %s",
-                                  path, wanted);
+        return bt_http_request_refuse(x, MHD_HTTP_METHOD_NOT_ALLOWED, "wrong_method", "%s takes %s",
+                                      path, wanted);
     if (completes)
-        return bt_exchange_complete(x, chat);
+        return bt_http_request_complete(x, chat);
     if (metrics)
         return respond_metrics(x);
     json_t *entry = model_json(x->server);
-    return bt_exchange_respond_json(
+    return bt_http_request_respond_json(
         x, MHD_HTTP_OK, list ? json_pack("{ss s[o]}", "object", "list", "data", entry) : entry);
 }
 
@@ -73,11 +74,11 @@ static enum MHD_Result receive(void *opaque, struct MHD_Connection *connection, 
 {
     (void)version;
     bt_model_server *server = opaque;
-    bt_exchange *x = *state;
+    bt_http_request *x = *state;
     server->calls++;
     if (!x) {
         if ((*state = x = calloc(1, sizeof *x)))
-            *x = (bt_exchange){.server = server, .connection = connection};
+            *x = (bt_http_request){.server = server, .connection = connection};
         if (x && *server->key.text && has_key(x))
             bt_http_mark(&server->connections, connection, BT_CONNECTION_AUTHENTICATED);
         return x ? MHD_YES : MHD_NO;
@@ -86,7 +87,7 @@ static enum MHD_Result receive(void *opaque, struct MHD_Connection *connection, 
         return route(x, method, path);
     x->too_large |= x->body.count + *length > (size_t)BODY_MIB << 20;
     bool taken =
-        x->too_large || x->displaced || !has_key(x) || bt_exchange_receive(x, bytes, *length);
+        x->too_large || x->displaced || !has_key(x) || bt_http_request_receive(x, bytes, *length);
     *length = 0;
     return taken ? MHD_YES : MHD_NO;
 }
@@ -96,7 +97,7 @@ static void end_request(void *opaque, struct MHD_Connection *connection, void **
 {
     (void)opaque, (void)connection, (void)why;
     if (*state)
-        bt_exchange_destroy(*state);
+        bt_http_request_destroy(*state);
     *state = NULL;
 }
 
@@ -109,7 +110,7 @@ static enum MHD_Result note_connection(void *opaque, const struct sockaddr *addr
 
 bt_status bt_routes_start(bt_model_server *server, int listener, bt_error *err)
 {
-    /* More than the requests that it holds, so that the rest can be told so. */
+    /* There are more connections than --max-requests, so that further requests can be given 429. */
     size_t open_files = (size_t)BT_MAX(bt_folder_count("/proc/self/fd"), 0);
     bt_connections_init(&server->connections,
                         BT_MIN((size_t)server->max_requests * 4 / 3 + SPARE_CONNECTIONS,

@@ -1,5 +1,4 @@
-/* What the parts of `bt serve` share. One thread does it all, and answers HTTP while a GPU works.
- */
+/* The state of `bt serve`. It has one thread, which answers HTTP while the GPU runs a step. */
 #ifndef BT_WORKER_SERVE_SERVER_H
 #define BT_WORKER_SERVE_SERVER_H
 
@@ -14,10 +13,10 @@ typedef struct {
     bt_engine engine;
     struct MHD_Daemon *daemon;
     bt_connections connections;
-    BT_ARRAY(struct bt_exchange *) uploads; /* those that hold a body, oldest first */
+    BT_ARRAY(struct bt_http_request *) uploads; /* requests whose body is held, oldest first */
     size_t upload_bytes;
-    BT_ARRAY(struct bt_exchange *) exchanges; /* those that were submitted */
-    int64_t calls;                            /* from the daemon, which tell that it has had work */
+    BT_ARRAY(struct bt_http_request *) requests; /* requests that were submitted to the engine */
+    int64_t calls; /* callbacks from libmicrohttpd so far, which show whether it has had work */
     bool stopping;
     bt_serving_metrics metrics;
 } bt_model_server;

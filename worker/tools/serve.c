@@ -50,13 +50,13 @@ static bt_status parse(command *c, char **arguments, bool *helped, bt_error *err
          .text = &c->key_file},
         {"--no-key", NULL, "lets everyone on this machine in", .present = &c->no_key},
         {"--name", "NAME", "what clients call the model (MODEL)", .text = &server->name},
-        {"--max-requests", "N", "the most that run or wait; more get 429 (512)",
+        {"--max-requests", "N", "the most sequences that run or wait; more get 429 (512)",
          .count = &server->max_requests},
         BT_ENGINE_FLAGS(&c->flags, "auto"),
         {"--json", NULL, "prints the address, once ready, as JSON", .present = &c->json},
         {0},
     };
-    const bt_usage_text usage = {"bt serve", "Serves a model to OpenAI's clients.",
+    const bt_usage_text usage = {"bt serve", "Serves a model through an OpenAI-compatible API.",
                                  "bt serve runs/shakespeare --port 8000", flags};
     BT_TRY(err, bt_flags_parse(&usage, arguments, helped, err));
     if (*helped)
@@ -112,7 +112,7 @@ static bt_status announce(const command *c, bt_error *err)
     const bt_engine *engine = &c->server.engine;
     long long cache = (long long)engine->sizes.pages * BT_PAGE_TOKENS;
     bt_log(BT_LOG_INFO,
-           "serving %s on %s: %s of weights, a context of %lld tokens and a cache of %lld",
+           "serving %s on %s: %s of weights, a context of %lld tokens and a KV cache of %lld",
            c->server.name, engine->device->info.name,
            bt_bytes_text((double)bt_decoder_parameter_bytes(engine->decoder)).text,
            (long long)engine->context, cache);
@@ -133,7 +133,7 @@ static bt_status announce(const command *c, bt_error *err)
     return status == BT_OK ? bt_stdout_flush(err) : status;
 }
 
-/* A request takes the daemon several rounds, and a step may be long. */
+/* A request takes libmicrohttpd several rounds, and should not wait a decoding step for each. */
 static void answer_all(bt_model_server *server)
 {
     int64_t before = -1;
@@ -153,14 +153,15 @@ static bt_status run(bt_model_server *server, bt_error *err)
         BT_TRY(err, bt_engine_begin_step(&server->engine, err));
         if (bt_clock_seconds() >= next_watch) {
             next_watch = bt_clock_seconds() + watch_seconds;
-            BT_EACH(x, server->exchanges)
-                bt_exchange_watch(*x);
+            BT_EACH(x, server->requests)
+                bt_http_request_watch(*x);
         }
         answer_all(server);
         BT_TRY(err, bt_engine_end_step(&server->engine, err));
-        BT_EACH(x, server->exchanges)
-            bt_exchange_advance(*x);
-        /* A CPU computes within begin_step, and nothing should wait for that. */
+        BT_EACH(x, server->requests)
+            bt_http_request_advance(*x);
+        /* On a CPU, begin_step blocks for the whole step, so replies are sent before the next
+         * begins. */
         if (server->engine.device->backend->target == BT_TARGET_CPU)
             answer_all(server);
     }
@@ -194,13 +195,13 @@ static bt_status serve(command *c, char **arguments, bt_error *err)
 static void stop(bt_model_server *server)
 {
     server->stopping = true;
-    BT_EACH(x, server->exchanges)
-        bt_exchange_watch(*x);
+    BT_EACH(x, server->requests)
+        bt_http_request_watch(*x);
     if (server->daemon) {
         answer_all(server);
         MHD_stop_daemon(server->daemon);
     }
-    free(server->exchanges.items);
+    free(server->requests.items);
     free(server->uploads.items);
     bt_engine_close(&server->engine);
 }

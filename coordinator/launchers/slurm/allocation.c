@@ -43,13 +43,14 @@ static const char *choose_mpi(const bt_spec_resources *resources)
         return "none";
     if (strcmp(resources->mpi, "auto") != 0)
         return resources->mpi;
-    /* Releases of Slurm differ in which stream gets the list. */
+    /* Releases of Slurm differ in whether this list goes to stdout or stderr. */
     bt_path list = {""}, library = {""};
     bt_process_read(BT_WORDS("sh", "-c", "srun --mpi=list 2>&1"), NULL, list.text, sizeof list.text,
                     &(bt_error){0});
     bt_process_read(BT_WORDS(bt_installed_path("bin/bt-worker").text, "probe", "--mpi"), NULL,
                     library.text, sizeof library.text, &(bt_error){0});
-    /* MPICH gets its own launcher: Slurm's pmi2 cuts the long addresses that it may send. */
+    /* MPICH is started by its own mpirun: Slurm's pmi2 truncates the long addresses that it may
+     * send. */
     static const char *const plugins[][2] = {{"Open MPI", "pmix"}, {"CRAY", "cray_shasta"}};
     for (size_t i = 0; i < BT_COUNT(plugins); i++)
         if (strstr(library.text, plugins[i][0]))
@@ -119,7 +120,7 @@ static bool was_requeued(const bt_allocation *allocation)
     return number_in(bt_slurm_ask(allocation->id, "RestartCnt").text) > allocation->restarts;
 }
 
-/* A controller that does not answer has ended nothing. */
+/* If slurmctld does not answer, the allocation is taken to be live. */
 bool bt_allocation_is_live(const bt_allocation *allocation)
 {
     bt_path state = bt_slurm_ask(allocation->id, "State");
@@ -163,7 +164,7 @@ static int64_t fewest_nodes(const bt_allocation *allocation)
     return resources->min_nodes ? resources->min_nodes : resources->nodes;
 }
 
-/* The step asks for no GPU, so that no way of asking for them can make a healthy node fail. */
+/* The probe asks for no GPU, so that the job's GPU options cannot make a healthy node fail it. */
 bool bt_node_answers(const char *node)
 {
     bt_strings environment = {0};
@@ -189,12 +190,12 @@ bool bt_allocation_is_held_up_by(const bt_allocation *allocation, const char *no
            !bt_node_answers(node);
 }
 
-bool bt_allocation_should_move(const bt_allocation *allocation, const Bt__Standing *standing)
+bool bt_allocation_should_move(const bt_allocation *allocation, const bt_job_status *job_status)
 {
-    node_count count = count_nodes(allocation, bt_suspects_to_avoid(standing).text);
+    node_count count = count_nodes(allocation, bt_excluded_nodes(job_status).text);
     bool avoids = false;
     if (count.good < fewest_nodes(allocation))
-        bt_suspects_exclusion(allocation->folder, allocation->spec, standing, &avoids);
+        bt_excluded_nodes_for_sbatch(allocation->folder, allocation->spec, job_status, &avoids);
     return avoids || count.all < fewest_nodes(allocation);
 }
 
@@ -208,7 +209,7 @@ static void add_srun(const bt_allocation *allocation, int64_t nodes, int64_t per
     bt_strings_add(command, "--nodes=%" PRId64, nodes);
     bt_strings_add(command, "--ntasks=%" PRId64, nodes * per_node);
     bt_strings_add(command, "--ntasks-per-node=%" PRId64, per_node);
-    /* Some releases of srun do not inherit it from the job. */
+    /* Some releases of srun do not inherit --cpus-per-task from the job. */
     int64_t cores = number_in(getenv("SLURM_CPUS_PER_TASK"));
     if (!cores && !getenv("SLURM_CPUS_PER_GPU"))
         cores = allocation->spec->resources.cpus_per_rank;
@@ -218,12 +219,12 @@ static void add_srun(const bt_allocation *allocation, int64_t nodes, int64_t per
         bt_strings_add(command, "--exclude=%s", excluded);
 }
 
-bt_status bt_allocation_command(const bt_allocation *allocation, Bt__Standing *standing,
+bt_status bt_allocation_command(const bt_allocation *allocation, bt_job_status *job_status,
                                 const char *spec_path, bt_strings *command, bt_error *err)
 {
     const bt_spec_resources *resources = &allocation->spec->resources;
     bool uses_mpirun = strcmp(allocation->mpi, "mpirun") == 0;
-    bt_path bad = bt_suspects_to_avoid(standing);
+    bt_path bad = bt_excluded_nodes(job_status);
     node_count count = count_nodes(allocation, bad.text);
     bool avoids = !uses_mpirun && count.good < count.all && count.good >= fewest_nodes(allocation);
     int64_t nodes = BT_MIN(avoids ? count.good : count.all, resources->nodes);
@@ -232,9 +233,9 @@ bt_status bt_allocation_command(const bt_allocation *allocation, Bt__Standing *s
                        "the job needs %" PRId64 " nodes, and Slurm gives it %" PRId64,
                        fewest_nodes(allocation), nodes);
     int64_t per_node = resources->ranks / resources->nodes;
-    standing->ranks = nodes * per_node;
+    job_status->ranks = nodes * per_node;
     if (uses_mpirun) {
-        bt_ranks_add_mpirun(command, standing->ranks, per_node);
+        bt_ranks_add_mpirun(command, job_status->ranks, per_node);
     } else {
         add_srun(allocation, nodes, per_node, avoids ? bad.text : "", command);
     }
@@ -243,12 +244,12 @@ bt_status bt_allocation_command(const bt_allocation *allocation, Bt__Standing *s
         bt_log(BT_LOG_WARNING, "going on with %" PRId64 " of %" PRId64 " nodes", nodes,
                resources->nodes);
         bt_strings_add(command, "--set=resources.nodes=%" PRId64, nodes);
-        bt_strings_add(command, "--set=resources.ranks=%" PRId64, standing->ranks);
+        bt_strings_add(command, "--set=resources.ranks=%" PRId64, job_status->ranks);
     }
     return BT_OK;
 }
 
-/* Of the ways in which Slurm ends a job, these two leave it to us to go on. */
+/* After a time limit or a pre-emption, Slurm does not continue the job, so we must. */
 static bool was_cut_short(const bt_allocation *allocation)
 {
     return strcmp(bt_slurm_ask(allocation->id, "Reason").text, "TimeLimit") == 0 ||
@@ -267,15 +268,15 @@ static bt_status resubmit(const bt_allocation *allocation, const char *excluded,
     return status == BT_OK ? BT_OK : bt_error_prefix(err, "cannot submit the job again");
 }
 
-bt_status bt_allocation_hand_over(const bt_allocation *allocation, Bt__Standing *standing,
-                                  bt_error *err)
+bt_status bt_allocation_requeue(const bt_allocation *allocation, bt_job_status *job_status,
+                                bt_error *err)
 {
     bool is_live = bt_allocation_is_live(allocation);
     if (!is_live && (was_requeued(allocation) || !was_cut_short(allocation)))
         return BT_OK;
     bool avoids;
     bt_path excluded =
-        bt_suspects_exclusion(allocation->folder, allocation->spec, standing, &avoids);
+        bt_excluded_nodes_for_sbatch(allocation->folder, allocation->spec, job_status, &avoids);
     /* A requeue keeps the job's age, but also the nodes that it excludes. Without it, a job that
      * exits in the grace time of a pre-emption would count as finished. */
     if (is_live && strcmp(excluded.text, bt_slurm_excluded(allocation->id).text) == 0) {
@@ -287,8 +288,8 @@ bt_status bt_allocation_hand_over(const bt_allocation *allocation, Bt__Standing 
             return BT_OK;
     }
     BT_TRY(err, resubmit(allocation, excluded.text, err));
-    bt_job_set_text(&standing->slurm_id, bt_slurm_id_read(allocation->folder).text);
-    bt_log(BT_LOG_INFO, "going on as Slurm job %s%s%s", standing->slurm_id,
-           avoids ? ", away from " : "", avoids ? bt_suspects_to_avoid(standing).text : "");
+    bt_job_set_text(&job_status->slurm_id, bt_slurm_id_read(allocation->folder).text);
+    bt_log(BT_LOG_INFO, "going on as Slurm job %s%s%s", job_status->slurm_id,
+           avoids ? ", away from " : "", avoids ? bt_excluded_nodes(job_status).text : "");
     return BT_OK;
 }

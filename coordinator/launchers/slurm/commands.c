@@ -82,8 +82,8 @@ static bool starts_with(const char *text, const char *start)
     return strncmp(text, start, strlen(start)) == 0;
 }
 
-/* SBATCH_ variables prevail over a script's directives, and the SLURM_ ones of a job that we run
- * in would pass for the new job's. Sites use a few of the former as defaults. */
+/* SBATCH_ variables override a script's directives, and the SLURM_ variables of an enclosing job
+ * would be taken for the new job's. So only those that sites use as defaults are passed on. */
 static bool is_passed_on(const char *variable, const bt_spec_resources *resources)
 {
     const struct {
@@ -125,13 +125,13 @@ static void compose(const bt_sbatch *request, const char *script_path, bt_string
 {
     const bt_spec_resources *resources = &request->spec->resources;
     bt_strings_append(command,
-                      BT_WORDS("sbatch", request->is_trial ? "--test-only" : "--parsable"));
+                      BT_WORDS("sbatch", request->is_test_only ? "--test-only" : "--parsable"));
     add_log_option(command, request->folder);
     for (size_t i = 0; i < resources->sbatch_args.count; i++)
         bt_strings_add(command, "%s", resources->sbatch_args.items[i]);
     if (request->excluded && *request->excluded)
         bt_strings_add(command, "--exclude=%s", request->excluded);
-    /* A dependency, and the names of nodes, hold on one cluster alone. */
+    /* Job ids and node names are valid on one cluster only. */
     bt_slurm_id current = bt_slurm_id_read(request->folder);
     if (*bt_slurm_id_cluster(current.text))
         bt_strings_add(command, "--clusters=%s", bt_slurm_id_cluster(current.text));
@@ -198,58 +198,60 @@ static json_t *make_plan(const char *folder)
     return json_loads(output, 0, NULL);
 }
 
-/* sbatch accepts more cores than any node has, and the job then waits for ever. Its trial refuses
- * them, but also refuses any job while nodes are down, so it is asked both ways. */
+/* sbatch accepts more cores than any node has, and the job then waits for ever. With --test-only it
+ * refuses them, but also refuses any job while nodes are down, so it is asked with and without the
+ * cores. */
 static bool has_too_many_cores(const bt_sbatch *request, const bt_spec *derived)
 {
-    bt_sbatch trial = *request;
-    trial.is_trial = true;
+    bt_sbatch test_only = *request;
+    test_only.is_test_only = true;
     bt_spec modest = *derived;
     modest.resources.cpus_per_rank = BT_SPEC_AUTO;
     modest.resources.memory = request->spec->resources.memory;
     bt_spec eager = modest;
     eager.resources.cpus_per_rank = derived->resources.cpus_per_rank;
     return eager.resources.cpus_per_rank > 1 &&
-           submit_script(&trial, &eager, &(bt_slurm_id){""}, &(bt_error){0}) == BT_BAD_INPUT &&
-           submit_script(&trial, &modest, &(bt_slurm_id){""}, &(bt_error){0}) == BT_OK;
+           submit_script(&test_only, &eager, &(bt_slurm_id){""}, &(bt_error){0}) == BT_BAD_INPUT &&
+           submit_script(&test_only, &modest, &(bt_slurm_id){""}, &(bt_error){0}) == BT_OK;
 }
 
-/* Cores and memory that we chose are a wish: a site may have smaller nodes, or forbid the options.
- * If Slurm refuses the job, it is offered without the cores, without the memory, and without both.
- */
+/* The cores and memory that we derived are only a preference: a site may have smaller nodes, or
+ * forbid the options. If Slurm refuses the job, it is submitted again without the cores, without
+ * the memory, and without both. */
 static bt_status submit_derived(const bt_sbatch *request, bt_slurm_id *id, bt_error *err)
 {
     const bt_spec_resources *given = &request->spec->resources;
     bool needs_plan = !given->memory || given->cpus_per_rank == BT_SPEC_AUTO;
-    json_t *plan = needs_plan && !request->is_trial ? make_plan(request->folder) : NULL;
+    json_t *plan = needs_plan && !request->is_test_only ? make_plan(request->folder) : NULL;
     bt_slurm_request derived;
     bt_slurm_request_make(&derived, request->spec, plan);
     json_decref(plan);
     enum { CORES = 1, MEMORY = 2 };
-    const bt_spec_resources *wished = &derived.spec.resources;
-    int ours = (wished->cpus_per_rank != given->cpus_per_rank ? CORES : 0) |
-               (wished->memory != given->memory ? MEMORY : 0);
+    const bt_spec_resources *derived_resources = &derived.spec.resources;
+    int ours = (derived_resources->cpus_per_rank != given->cpus_per_rank ? CORES : 0) |
+               (derived_resources->memory != given->memory ? MEMORY : 0);
     bool must_drop_cores = (ours & CORES) && has_too_many_cores(request, &derived.spec);
     bt_status status = BT_BAD_INPUT;
     for (int dropped = 0; dropped <= ours && status == BT_BAD_INPUT; dropped++) {
         if ((dropped & ~ours) || (must_drop_cores && !(dropped & CORES)))
             continue;
         bt_spec asked = derived.spec;
-        asked.resources.cpus_per_rank = (dropped & CORES ? given : wished)->cpus_per_rank;
-        asked.resources.memory = (dropped & MEMORY ? given : wished)->memory;
+        asked.resources.cpus_per_rank =
+            (dropped & CORES ? given : derived_resources)->cpus_per_rank;
+        asked.resources.memory = (dropped & MEMORY ? given : derived_resources)->memory;
         status = submit_script(request, &asked, id, err);
-        if (status != BT_OK || request->is_trial)
+        if (status != BT_OK || request->is_test_only)
             continue;
         if (dropped & CORES)
             bt_log(BT_LOG_WARNING,
                    "Slurm refused %d cores a rank, so the job has the site's default; set "
                    "resources.cpus_per_rank",
-                   (int)wished->cpus_per_rank);
+                   (int)derived_resources->cpus_per_rank);
         if (dropped & MEMORY)
             bt_log(BT_LOG_WARNING,
                    "Slurm refused %s of memory a node, so the job has the site's default; set "
                    "resources.memory",
-                   wished->memory);
+                   derived_resources->memory);
     }
     return status;
 }
@@ -258,7 +260,7 @@ bt_status bt_slurm_submit(const bt_sbatch *request, bt_error *err)
 {
     bt_slurm_id id = {""};
     BT_TRY(err, submit_derived(request, &id, err));
-    if (request->is_trial)
+    if (request->is_test_only)
         return BT_OK;
     if (!*id.text)
         return BT_FAIL(err, BT_BAD_INPUT, "sbatch gave no job id; see resources.sbatch_args");
@@ -274,15 +276,15 @@ bt_status bt_slurm_submit(const bt_sbatch *request, bt_error *err)
 
 bt_status bt_slurm_enter_job(const char *folder, bt_spec **spec, bt_error *err)
 {
-    Bt__Charter *charter = bt_record_read(bt_charter_path(folder).text, &bt__charter__descriptor);
-    bool entered = (charter && chdir(charter->working_folder) == 0) || chdir(folder) == 0;
-    bt_message_free(charter);
+    bt_job_info *job_info = bt_record_read(bt_job_info_path(folder).text, &bt__charter__descriptor);
+    bool entered = (job_info && chdir(job_info->working_folder) == 0) || chdir(folder) == 0;
+    bt_message_free(job_info);
     if (!entered)
         return BT_FAIL(err, BT_FAILED, "cannot enter %s: %m", folder);
     return bt_spec_load_stored(bt_job_spec_path(folder).text, spec, err);
 }
 
-static bt_status submit_as_chartered(const char *folder, bt_error *err)
+static bt_status submit_from_folder(const char *folder, bt_error *err)
 {
     bt_spec *spec;
     BT_TRY(err, bt_slurm_enter_job(folder, &spec, err));
@@ -293,15 +295,15 @@ static bt_status submit_as_chartered(const char *folder, bt_error *err)
 
 bt_status bt_slurm_submit_folder(const char *folder, bt_error *err)
 {
-    bt_status status = submit_as_chartered(folder, err);
+    bt_status status = submit_from_folder(folder, err);
     if (status == BT_OK)
         return BT_OK;
-    Bt__Standing *before = bt_standing_read(folder);
-    Bt__Standing standing = before ? *before : (Bt__Standing)BT__STANDING__INIT;
-    standing.state = status == BT_FAILED ? BT__STATE__QUEUED : BT__STATE__FAILED;
-    standing.exit_status = bt_exit_status(status);
-    standing.reason = err->message;
-    bt_standing_write(folder, &standing, &(bt_error){0});
+    bt_job_status *before = bt_job_status_read(folder);
+    bt_job_status job_status = before ? *before : (bt_job_status)BT__STANDING__INIT;
+    job_status.state = status == BT_FAILED ? BT__STATE__QUEUED : BT__STATE__FAILED;
+    job_status.exit_status = bt_exit_status(status);
+    job_status.reason = err->message;
+    bt_job_status_write(folder, &job_status, &(bt_error){0});
     bt_message_free(before);
     return status;
 }

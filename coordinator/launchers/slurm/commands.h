@@ -1,4 +1,5 @@
-/* Slurm's programs. Each call waits for one, so the coordinator's loop makes none of them. */
+/* Submitting to Slurm and querying it. Each call blocks on sbatch or squeue, so the coordinator's
+ * event loop makes none of them. */
 #ifndef BT_COORDINATOR_LAUNCHERS_SLURM_COMMANDS_H
 #define BT_COORDINATOR_LAUNCHERS_SLURM_COMMANDS_H
 
@@ -11,13 +12,13 @@
 /* True if sbatch is on the PATH and has a configuration. It asks no daemon. */
 bool bt_slurm_is_set_up(void);
 
-/* That of the Slurm job that this process runs in. It names its cluster if SLURM_CLUSTERS sent it
+/* The id of the Slurm job that this process runs in. It names its cluster if SLURM_CLUSTERS sent it
  * there. */
 bt_slurm_id bt_slurm_own_id(void);
 
 /* One of squeue's --Format fields, such as "State". Empty if Slurm cannot or will not say. */
 bt_path bt_slurm_ask(bt_slurm_id id, const char *field);
-bt_path bt_slurm_excluded(bt_slurm_id id); /* the nodes that it must not get */
+bt_path bt_slurm_excluded(bt_slurm_id id); /* the job's --exclude list */
 
 /* Reads [DAYS-][HOURS:]MINUTES:SECONDS. Anything else, such as UNLIMITED, gives 0. */
 double bt_slurm_seconds(const char *time);
@@ -27,7 +28,8 @@ typedef struct {
     const bt_spec *spec;
     bt_slurm_id predecessor; /* which must end first, or none */
     const char *excluded;    /* nodes, in place of those that the user excludes; or NULL */
-    bool is_trial;           /* only asks whether Slurm has the nodes for it, busy or not */
+    bool is_test_only; /* sbatch --test-only: only asks whether the cluster has the nodes, busy or
+                          not */
 } bt_sbatch;
 
 /* Writes the batch script and submits it. BT_BAD_INPUT is Slurm's refusal, and BT_FAILED is worth

@@ -11,21 +11,21 @@
 #include "base/log.h"
 #include "coordinator/launchers/slurm/programs.h"
 
-enum { INTERVAL_SECONDS_MIN = 1, INTERVAL_SECONDS_MAX = 30, PATIENCE_SECONDS = 120 };
+enum { INTERVAL_SECONDS_MIN = 1, INTERVAL_SECONDS_MAX = 30, TIMEOUT_SECONDS = 120 };
 enum { CALM_PER_INTERVAL = 8, FIELD_COUNT = 5 };
 
-/* Names and comments are left out: they may hold anything, line breaks too. */
+/* Job names and comments are not requested: they may hold anything, even line breaks. */
 #define FIELDS "--Format=JobArrayID:|,State:|,exit_code:|,NodeList:|,Reason:"
 
-void bt_survey_hasten(bt_schema_infer *survey)
+void bt_slurm_poll_hasten(bt_schema_infer *poll)
 {
-    survey->changed_at = bt_clock_seconds();
+    poll->changed_at = bt_clock_seconds();
 }
 
 static const bt_active_job *find_due(const bt_queue *queue)
 {
     BT_EACH(job, *queue)
-        if (job->sighting.is_due && *job->record->slurm_id)
+        if (job->squeue.is_due && *job->record->slurm_id)
             return job;
     return NULL;
 }
@@ -45,12 +45,12 @@ static char *list_jobs(const Bt__Job *first, bt_queue *queue)
     if (out)
         fprintf(out, "--jobs=%s", bt_slurm_id_number(bt_slurm_id_of(first->slurm_id)).text);
     BT_EACH(job, *queue) {
-        bt_sighting *sighting = &job->sighting;
+        bt_squeue_row *squeue = &job->squeue;
         bool is_asked = *job->record->slurm_id && are_asked_together(first, job->record);
-        sighting->asked = bt_slurm_id_of(is_asked ? job->record->slurm_id : "");
-        sighting->is_due &= !is_asked;
+        squeue->asked = bt_slurm_id_of(is_asked ? job->record->slurm_id : "");
+        squeue->is_due &= !is_asked;
         if (is_asked && out)
-            fprintf(out, ",%s", bt_slurm_id_number(sighting->asked).text);
+            fprintf(out, ",%s", bt_slurm_id_number(squeue->asked).text);
     }
     if (out)
         fclose(out);
@@ -59,41 +59,41 @@ static char *list_jobs(const Bt__Job *first, bt_queue *queue)
 
 /* For a list of ids, squeue fetches the whole queue from the controller, unless it is given one
  * user. So there is one squeue for each account on each cluster. */
-static void start(bt_schema_infer *survey, const Bt__Job *first, bt_queue *queue)
+static void start(bt_schema_infer *poll, const Bt__Job *first, bt_queue *queue)
 {
     char *jobs = list_jobs(first, queue);
     if (!jobs)
         return;
     bt_path user = bt_path_format("--user=%u", (unsigned)first->owner_uid);
-    survey->started_at = bt_clock_seconds();
-    survey->output = bt_capture_open();
+    poll->started_at = bt_clock_seconds();
+    poll->output = bt_capture_open();
     bt_error err = {0};
     if (bt_slurm_start(
             bt_slurm_id_of(first->slurm_id),
             BT_WORDS("squeue", "--noheader", "--states=all", "--array", FIELDS, user.text, jobs),
-            survey->output, &survey->pid, &err) != BT_OK) {
+            poll->output, &poll->pid, &err) != BT_OK) {
         bt_log(BT_LOG_WARNING, "%s; start the coordinator where Slurm's programs work",
                err.message);
-        close(survey->output);
-        *survey = (bt_schema_infer){.started_at = survey->started_at};
+        close(poll->output);
+        *poll = (bt_schema_infer){.started_at = poll->started_at};
     }
     free(jobs);
 }
 
-void bt_survey_advance(bt_schema_infer *survey, bt_queue *queue)
+void bt_slurm_poll_advance(bt_schema_infer *poll, bt_queue *queue)
 {
-    double now = bt_clock_seconds(), age = now - survey->started_at;
-    double interval = BT_MIN((now - survey->changed_at) / CALM_PER_INTERVAL, INTERVAL_SECONDS_MAX);
-    if (survey->pid && age > PATIENCE_SECONDS)
-        kill(survey->pid, SIGKILL);
-    if (survey->pid)
+    double now = bt_clock_seconds(), age = now - poll->started_at;
+    double interval = BT_MIN((now - poll->changed_at) / CALM_PER_INTERVAL, INTERVAL_SECONDS_MAX);
+    if (poll->pid && age > TIMEOUT_SECONDS)
+        kill(poll->pid, SIGKILL);
+    if (poll->pid)
         return;
     if (!find_due(queue) && age >= BT_MAX(interval, INTERVAL_SECONDS_MIN))
         BT_EACH(job, *queue)
-            job->sighting.is_due = true;
+            job->squeue.is_due = true;
     const bt_active_job *first = find_due(queue);
     if (first)
-        start(survey, first->record, queue);
+        start(poll, first->record, queue);
 }
 
 /* Slurm 23.02 and later print STATUS:SIGNAL, and earlier releases what wait() gives. */
@@ -114,12 +114,12 @@ static void read_row(char *row, bt_queue *queue)
         if (!(fields[i] = strsep(&row, "|")))
             return;
     BT_EACH(job, *queue) {
-        bt_sighting *sighting = &job->sighting;
-        if (!*sighting->asked.text || !bt_slurm_is_same_job(sighting->asked.text, fields[0]))
+        bt_squeue_row *squeue = &job->squeue;
+        if (!*squeue->asked.text || !bt_slurm_is_same_job(squeue->asked.text, fields[0]))
             continue;
-        sighting->exit_status = parse_exit_code(fields[2]);
-        snprintf(sighting->state, sizeof sighting->state, "%s", fields[1]);
-        snprintf(sighting->reason, sizeof sighting->reason, "%s", fields[4]);
+        squeue->exit_status = parse_exit_code(fields[2]);
+        snprintf(squeue->state, sizeof squeue->state, "%s", fields[1]);
+        snprintf(squeue->reason, sizeof squeue->reason, "%s", fields[4]);
         bt_job_set_text(&job->record->nodes, bt_printable(fields[3]).text);
     }
 }
@@ -127,11 +127,11 @@ static void read_row(char *row, bt_queue *queue)
 static void read_rows(FILE *rows, bt_queue *queue)
 {
     BT_EACH(job, *queue) {
-        bt_slurm_id asked = job->sighting.asked;
+        bt_slurm_id asked = job->squeue.asked;
         if (!*asked.text)
             continue;
-        job->sighting = (bt_sighting){asked, asked, .is_new = true};
-        job->look_at = 0;
+        job->squeue = (bt_squeue_row){asked, asked, .is_new = true};
+        job->check_at = 0;
     }
     rewind(rows);
     char *row = NULL;
@@ -141,12 +141,12 @@ static void read_rows(FILE *rows, bt_queue *queue)
 }
 
 /* A failed squeue says nothing about any job: the controller may just be down. */
-void bt_survey_child_ended(bt_schema_infer *survey, bt_queue *queue, pid_t pid, int wait_status)
+void bt_slurm_poll_child_ended(bt_schema_infer *poll, bt_queue *queue, pid_t pid, int wait_status)
 {
-    if (pid != survey->pid)
+    if (pid != poll->pid)
         return;
-    survey->pid = 0;
-    FILE *rows = fdopen(survey->output, "r");
+    poll->pid = 0;
+    FILE *rows = fdopen(poll->output, "r");
     if (rows && wait_status == 0)
         read_rows(rows, queue);
     if (rows)

@@ -1,5 +1,5 @@
-/* Asks Slurm about all active jobs, in the background. It asks often just after something
- * has changed, and ever more rarely while nothing does, to spare a busy controller. */
+/* Polls squeue for all active jobs, in the background. It polls often just after a change, and
+ * backs off while nothing changes, to spare slurmctld. */
 #ifndef BT_COORDINATOR_LAUNCHERS_SLURM_POLL_H
 #define BT_COORDINATOR_LAUNCHERS_SLURM_POLL_H
 
@@ -11,11 +11,10 @@ typedef struct {
     double started_at, changed_at;
 } bt_schema_infer;
 
-void bt_survey_advance(bt_schema_infer *survey, bt_queue *queue);
-void bt_survey_hasten(bt_schema_infer *survey);
+void bt_slurm_poll_advance(bt_schema_infer *poll, bt_queue *queue);
+void bt_slurm_poll_hasten(bt_schema_infer *poll);
 
-/* Takes the end of any child. If it was squeue, each job that it was asked about gets a sighting.
- */
-void bt_survey_child_ended(bt_schema_infer *survey, bt_queue *queue, pid_t pid, int wait_status);
+/* Call it for every child that ends. If that was squeue, each job in its list gets a new row. */
+void bt_slurm_poll_child_ended(bt_schema_infer *poll, bt_queue *queue, pid_t pid, int wait_status);
 
 #endif

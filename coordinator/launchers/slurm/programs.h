@@ -1,4 +1,4 @@
-/* How Slurm's programs are called: about the right cluster, and deaf to the user's defaults. */
+/* Runs Slurm's programs against the right cluster, without the user's default options. */
 #ifndef BT_COORDINATOR_LAUNCHERS_SLURM_PROGRAMS_H
 #define BT_COORDINATOR_LAUNCHERS_SLURM_PROGRAMS_H
 
@@ -14,7 +14,7 @@ bt_status bt_slurm_run(bt_slurm_id id, const char *const *words, char *output, s
 bt_status bt_slurm_start(bt_slurm_id id, const char *const *words, int output, pid_t *pid,
                          bt_error *err);
 
-/* Cancels the job unless it has started. A failure is passed over. */
+/* Cancels the job unless it has started. A failure is ignored. */
 void bt_slurm_cancel_pending(bt_slurm_id id);
 
 #endif

@@ -13,7 +13,7 @@
 /* A GPU rank keeps busy its own thread, NCCL's proxy, the checkpoint writer and the tokenizer. */
 enum { GPU_RANK_CORES = 4, CPU_RANK_CORES_MAX = 16, GRES_BYTES_MAX = 16 << 10 };
 
-/* A CPU rank gets a core for each part of this size in its share of a step. */
+/* A CPU rank gets one core for this many FLOPs in its share of a step. */
 static const double step_flops_per_core = 1e10;
 
 /* Beside what the plan counts: a node's supervisor and compiler; a rank's libraries and MPI; and on

@@ -1,5 +1,5 @@
-/* What a job asks of Slurm where its spec leaves that open. Slurm's own defaults, one core and
- * often little memory for each task, starve a rank or get it killed. */
+/* The cores, memory and GRES type that a job requests where its spec leaves them open. Slurm's own
+ * defaults, one core and often little memory for each task, starve a rank or get it killed. */
 #ifndef BT_COORDINATOR_LAUNCHERS_SLURM_REQUEST_H
 #define BT_COORDINATOR_LAUNCHERS_SLURM_REQUEST_H
 

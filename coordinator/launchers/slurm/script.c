@@ -21,7 +21,7 @@ typedef struct {
     FILE *out;
 } filling;
 
-/* The spec has held each of these values to a plain word. */
+/* The spec parser allows only plain words as these values, so they need no quoting. */
 static void write_option(const filling *f, const char *name, const char *value)
 {
     if (value)
@@ -43,14 +43,15 @@ static bt_path plain_name(const char *name)
     return plain;
 }
 
-/* sbatch refuses two ways of asking for one thing, so ours gives way to the user's. */
+/* sbatch refuses conflicting options, so ours give way to the user's. */
 static void write_nodes(const filling *f)
 {
     const bt_spec_resources *resources = &f->spec->resources;
     int64_t per_node = resources->ranks / resources->nodes, gpus = bt_slurm_gpus_per_node(f->spec);
     int64_t cores = bt_slurm_user_gives(f->spec, "--cpus-per-gpu") ? 0 : resources->cpus_per_rank;
     if (resources->min_nodes) {
-        /* From a count of tasks a node, sbatch would infer a total that keeps the job small. */
+        /* From --ntasks-per-node, sbatch would infer a task count that holds the job at its minimum
+         * size. */
         fprintf(f->out, "#SBATCH --nodes=%" PRId64 "-%" PRId64 "\n#SBATCH --no-kill\n",
                 resources->min_nodes, resources->nodes);
         write_count(f, "mincpus", per_node * BT_MAX(cores, 1));
