@@ -1,50 +1,70 @@
 #include "proto/record.h"
 
 #include <fcntl.h>
+#include <stdlib.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "base/nfs.h"
 #include "base/private.h"
 
-enum { RECORD_BYTES_MAX = 32 << 10, READ_TRIES = 4 };
+/* Small records need no allocation, so that a rank that is out of memory can still say so. */
+enum { STACK_BYTES = 32 << 10, READ_TRIES = 4 };
 
 bt_status bt_record_write(const char *path, const ProtobufCMessage *message, bt_record_kind kind,
                           bt_error *err)
 {
-    char frame[RECORD_BYTES_MAX];
+    char small[STACK_BYTES];
     size_t size = BT_WIRE_HEADER_BYTES + protobuf_c_message_get_packed_size(message);
-    if (size > sizeof frame)
-        return BT_FAIL(err, BT_FAILED, "%s would pass the limit of %zu bytes", path, sizeof frame);
+    char *frame = size <= sizeof small ? small : malloc(size);
+    if (!frame)
+        return BT_OUT_OF_MEMORY(err);
     bt_wire_encode(message, frame);
-    if (kind == BT_RECORD_EXCLUSIVE)
-        return bt_private_file_create(path, frame, size, err);
-    return bt_private_file_replace(path, frame, size, kind == BT_RECORD_DURABLE, err);
+    bt_status status =
+        kind == BT_RECORD_EXCLUSIVE
+            ? bt_private_file_create(path, frame, size, err)
+            : bt_private_file_replace(path, frame, size, kind == BT_RECORD_DURABLE, err);
+    if (frame != small)
+        free(frame);
+    return status;
 }
 
-/* It is read, not mapped: on NFS, touching a page of a replaced file kills the reader. */
-static ssize_t read_frame(const char *path, char frame[RECORD_BYTES_MAX])
+/* Returns 0 or an errno. The file is read, not mapped: on NFS, touching a page of a replaced file
+ * kills the reader. */
+static int read_message(int descriptor, const ProtobufCMessageDescriptor *type, void **message)
 {
-    bt_nfs_revalidate_parent(path);
-    int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-    if (descriptor < 0)
-        return -errno;
-    ssize_t size = read(descriptor, frame, RECORD_BYTES_MAX);
-    size = size < 0 ? -errno : size;
-    close(descriptor);
-    return size;
+    struct stat info;
+    if (fstat(descriptor, &info) != 0)
+        return errno;
+    if (info.st_size > 2 * (off_t)BT_WIRE_REQUEST_BYTES_MAX)
+        return EINVAL;
+    char small[STACK_BYTES];
+    size_t room = BT_MAX((size_t)info.st_size, sizeof small);
+    char *frame = room == sizeof small ? small : malloc(room);
+    ssize_t size = frame ? read(descriptor, frame, room) : -1;
+    int failure = size < 0 ? errno : EINVAL;
+    if (size > 0)
+        bt_wire_decode(frame, (size_t)size, type, message, &(bt_error){0});
+    if (frame != small)
+        free(frame);
+    return *message ? 0 : failure;
 }
 
-/* A record that another host replaces between the open and the read gives ESTALE. */
+/* A record that another host replaces between the open and the read gives ESTALE, so transient
+ * errors are retried. */
 void *bt_record_read(const char *path, const ProtobufCMessageDescriptor *type)
 {
-    char frame[RECORD_BYTES_MAX];
-    ssize_t size = read_frame(path, frame);
-    for (int tries = 1; size < 0 && !bt_errno_is_lasting((int)-size) && tries < READ_TRIES; tries++)
-        size = read_frame(path, frame);
     void *message = NULL;
-    if (size > 0)
-        bt_wire_decode(frame, (size_t)size, type, &message, &(bt_error){0});
-    if (!message)
-        errno = size < 0 ? (int)-size : EINVAL;
+    int failure = EAGAIN;
+    for (int tries = 0;
+         failure && failure != EINVAL && !bt_errno_is_lasting(failure) && tries < READ_TRIES;
+         tries++) {
+        bt_nfs_revalidate_parent(path);
+        int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+        failure = descriptor < 0 ? errno : read_message(descriptor, type, &message);
+        if (descriptor >= 0)
+            close(descriptor);
+    }
+    errno = failure;
     return message;
 }

@@ -16,6 +16,10 @@ typedef Bt__Ending bt_exit_record;
 
 enum { BT_WIRE_VERSION = 1, BT_WIRE_HEADER_BYTES = 4, BT_WIRE_REQUEST_BYTES_MAX = 20 << 20 };
 
+/* It rises when requests gain fields that must not be ignored. 1 added stop_at, after and command.
+ */
+enum { BT_WIRE_REVISION = 1 };
+
 /* A request of one kind, as in BT_REQUEST(STOP, .stop = &stop). */
 #define BT_REQUEST(KIND, ...)                                                                      \
     ((Bt__Request){PROTOBUF_C_MESSAGE_INIT(&bt__request__descriptor),                              \

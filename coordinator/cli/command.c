@@ -6,6 +6,7 @@
 
 #include "base/log.h"
 #include "base/output.h"
+#include "coordinator/cli/chain.h"
 #include "coordinator/job/process.h"
 #include "spec/spelling.h"
 
@@ -15,6 +16,7 @@ typedef enum {
     WAIT,
     DRY_RUN,
     STOP_AT,
+    AFTER,
     ALLOW_CHANGE,
     PROFILE,
     F,
@@ -36,7 +38,8 @@ typedef struct {
 } command;
 
 #define TAKES(flag) (1u << (flag))
-#define SUBMITS (TAKES(SET) | TAKES(WAIT) | TAKES(DRY_RUN) | TAKES(ALLOW_CHANGE) | TAKES(JSON))
+#define SUBMITS                                                                                    \
+    (TAKES(SET) | TAKES(WAIT) | TAKES(DRY_RUN) | TAKES(STOP_AT) | TAKES(ALLOW_CHANGE) | TAKES(JSON))
 #define NO_OPERAND NULL, NULL
 #define A_SPEC "SPEC", "the job spec"
 #define A_JOB "ID", "a job, as `bt jobs` lists it"
@@ -45,9 +48,10 @@ static const command commands[] = {
     {"init", "[FILE]", "a new file to write, instead of printing",
      "Prints a commented spec to start from.", "bt init job.yaml", bt_command_init,
      TAKES(REFERENCE)},
-    {"submit", A_SPEC, "Queues a job and prints its id. Same as bt-submit.",
+    {"submit", "SPEC", "the job spec; or last of all, -- and a command of data, eval or export",
+     "Queues a job and prints its id. Same as bt-submit.",
      "bt-submit job.yaml --set optimizer.lr=3e-4 --wait", bt_command_submit,
-     SUBMITS | TAKES(SWEEP)},
+     SUBMITS | TAKES(SWEEP) | TAKES(AFTER)},
     {"jobs", NO_OPERAND, "Lists the jobs, or ranks those of a sweep.",
      "bt jobs --name job-lr --sort validation_loss", bt_command_jobs,
      TAKES(ALL) | TAKES(SORT) | TAKES(NAME) | TAKES(JSON)},
@@ -113,6 +117,9 @@ static bt_status parse(const command *c, char **arguments, bt_invocation *call, 
                      .present = &call->dry_run},
         [STOP_AT] = {"--stop-at", "STEP", "checkpoints at that step and ends",
                      .text = &call->stop_at},
+        [AFTER] = {"--after", "ID",
+                   "starts once that job has succeeded; inputs need not exist until then",
+                   .text = &call->after},
         [ALLOW_CHANGE] = {"--allow-change", NULL,
                           "resumes with another seed, data, optimizer or batch",
                           .present = &call->allow_change},
@@ -155,6 +162,25 @@ static bt_status hand_to_worker(const command *c, char **arguments, bt_error *er
     return status;
 }
 
+/* `bt-submit [FLAG]... -- TOOL ARGUMENT...` queues a tool in place of a spec. */
+static const command submit_tool = {"submit",
+                                    NO_OPERAND,
+                                    "Queues a command of `bt data`, `bt eval` or `bt export`.",
+                                    "bt-submit --after 7 -- export runs/job model",
+                                    bt_command_submit,
+                                    TAKES(SET) | TAKES(AFTER) | TAKES(WAIT) | TAKES(JSON)};
+
+/* Ends the arguments at `--`, if a tool and its own arguments follow. */
+static char **split_off_tool(char **arguments)
+{
+    while (*arguments && strcmp(*arguments, "--") != 0)
+        arguments++;
+    if (!*arguments || !arguments[1] || !arguments[2])
+        return NULL;
+    *arguments = NULL;
+    return arguments + 1;
+}
+
 static bt_status run(const char *name, char **arguments, bt_invocation *call, bt_error *err)
 {
     const command *nearest = commands;
@@ -167,6 +193,8 @@ static bt_status run(const char *name, char **arguments, bt_invocation *call, bt
                        name, nearest->name);
     if (!nearest->run)
         return hand_to_worker(nearest, arguments, err);
+    if (nearest->run == bt_command_submit && (call->tool = split_off_tool(arguments)))
+        nearest = &submit_tool;
     bool helped;
     BT_TRY(err, parse(nearest, arguments, call, &helped, err));
     return helped ? BT_OK : nearest->run(call, err);
@@ -180,7 +208,9 @@ int bt_command_main(const char *name, char **arguments)
     }
     bt_invocation call = {0};
     bt_error err = {0};
-    bt_status status = run(name, arguments, &call, &err);
+    bt_status status = strcmp(name, BT_RESOLVE_SPEC) == 0 && *arguments
+                           ? bt_chain_resolve(*arguments, &err)
+                           : run(name, arguments, &call, &err);
     free(call.operands.items);
     free(call.overrides.items);
     free(call.sweeps.items);

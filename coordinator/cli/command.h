@@ -6,8 +6,9 @@
 #include "base/json.h"
 
 typedef struct {
-    const char *operand, *stop_at, *sort, *name; /* or NULL */
+    const char *operand, *stop_at, *after, *sort, *name; /* or NULL */
     bt_words operands, overrides, sweeps;
+    char **tool; /* the words after `--` of a tool job, or NULL */
     bool wait, dry_run, allow_change, profile, follow, all, reference, slurm, json;
     int exit_status; /* of the process, if the command returns BT_OK */
 } bt_invocation;

@@ -22,6 +22,8 @@ static bt_status make_preview(const bt_submission *submission, preview *r, bt_er
     BT_TRY(err, launcher->admit(&r->job, spec, &submission->message, err));
     if (launcher != &bt_slurm_launcher) {
         bt_ranks_command(&r->command, spec->resources.ranks, "SPEC");
+        if (submission->message.stop_at)
+            bt_strings_add(&r->command, "--stop-at=%" PRId64, submission->message.stop_at);
         return BT_OK;
     }
     bt_strings_add(&r->command, "sbatch");

@@ -115,10 +115,10 @@ static bool log_gives_reason(const Bt__Job *job)
 bt_status bt_conclude(const Bt__Job *job, bool log_was_shown, bt_invocation *call, bt_error *err)
 {
     const char *state = bt_state_name(job->state);
-    if (job->state == BT__STATE__SUCCEEDED)
+    if (job->state == BT__STATE__SUCCEEDED && strcmp(job->output, job->folder) != 0)
         bt_log(BT_LOG_INFO, "job %" PRId64 " succeeded; its run folder is %s", job->id,
                job->output);
-    else if (log_was_shown && log_gives_reason(job))
+    else if (job->state == BT__STATE__SUCCEEDED || (log_was_shown && log_gives_reason(job)))
         bt_log(BT_LOG_INFO, "job %" PRId64 " %s", job->id, state);
     else
         bt_log(BT_LOG_INFO, "job %" PRId64 " %s at step %" PRId64 ": %s", job->id, state, job->step,

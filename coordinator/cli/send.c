@@ -8,6 +8,13 @@
 #include "coordinator/cli/secrets.h"
 #include "coordinator/daemon/submissions.h"
 
+/* A placeholder spec has no run folder to save them for. */
+static void save_secrets(const bt_submission *submission)
+{
+    if (submission->spec && !submission->deferred && !submission->message.n_command)
+        bt_secrets_save(submission->spec);
+}
+
 bt_status bt_submission_send(bt_submission *submission, bt_error *err)
 {
     bool is_remote;
@@ -16,7 +23,7 @@ bt_status bt_submission_send(bt_submission *submission, bt_error *err)
                     ? bt_remote_client_submit(submission, err)
                     : bt_client_call_for_job(&BT_REQUEST(SUBMIT, .submit = &submission->message),
                                              &submission->job, err));
-    bt_secrets_save(submission->spec);
+    save_secrets(submission);
     return BT_OK;
 }
 
@@ -51,7 +58,8 @@ static bt_status cancel(bt_submission *submission, bool is_remote, bt_error *err
 static bt_status send_one_by_one(bt_submission *submissions, size_t count, bool is_remote,
                                  bt_error *err)
 {
-    BT_TRY(err, check_against_active_jobs(submissions, count, err));
+    if (!submissions->deferred)
+        BT_TRY(err, check_against_active_jobs(submissions, count, err));
     size_t sent = 0;
     while (sent < count && bt_submission_send(&submissions[sent], err) == BT_OK)
         sent++;
@@ -78,7 +86,7 @@ static bt_status take_jobs(bt_submission *submissions, size_t count, const Bt__R
     for (size_t i = 0; i < count; i++) {
         if (!(submissions[i].job = bt_message_copy(&reply->jobs[i]->base)))
             return BT_OUT_OF_MEMORY(err);
-        bt_secrets_save(submissions[i].spec);
+        save_secrets(&submissions[i]);
     }
     return BT_OK;
 }

@@ -78,10 +78,21 @@ bt_status bt_submission_load(bt_submission *submission, const char *path, const 
                              bool allow_change, bt_error *err)
 {
     BT_TRY(err, bt_spec_load(path, overrides->items, overrides->count, &submission->spec, err));
+    return bt_submission_check_run(submission, path, allow_change, err);
+}
+
+bt_status bt_submission_check_run(bt_submission *submission, const char *path, bool allow_change,
+                                  bt_error *err)
+{
     submission->resumes = bt_newest_checkpoint(submission->spec->output) > 0;
     BT_TRY(err, check_writable(submission->spec->output, err));
     BT_TRY(err, check_against_run(submission->spec, allow_change, err));
     BT_TRY(err, bt_secrets_restore(submission->spec, path, err));
+    return bt_submission_build(submission, allow_change, err);
+}
+
+bt_status bt_submission_build(bt_submission *submission, bool allow_change, bt_error *err)
+{
     BT_TRY(err, bt_spec_format(submission->spec, &submission->spec_text, err));
     BT_TRY(err, bt_spec_format_with_secrets(submission->spec, &submission->private_spec_text, err));
     const bt_launcher *launcher = choose_launcher(submission->spec);
@@ -123,5 +134,6 @@ void bt_submission_release(bt_submission *submission)
     bt_strings_clear(&submission->gpus);
     json_decref(submission->plan);
     json_decref(submission->plan_text);
+    bt_message_free(submission->deferred);
     bt_message_free(submission->job);
 }

@@ -16,12 +16,20 @@ typedef struct {
     bool resumes;             /* its run folder has a checkpoint */
     bt_key token;
     bt_path working_folder;
+    Bt__DeferredSpec *deferred; /* or NULL */
     Bt__Job *job; /* the job that it resumes; once it is sent, the job that was queued */
 } bt_submission;
 
 /* Reads a spec, and fails early on what would fail the job when it starts. */
 bt_status bt_submission_load(bt_submission *submission, const char *path, const bt_words *overrides,
                              bool allow_change, bt_error *err);
+
+/* The second half of that, for a submission whose `spec` has been read from `path`. */
+bt_status bt_submission_check_run(bt_submission *submission, const char *path, bool allow_change,
+                                  bt_error *err);
+
+/* Only builds the message from the `spec`. */
+bt_status bt_submission_build(bt_submission *submission, bool allow_change, bt_error *err);
 
 /* Applies the launcher's admission check, without asking the coordinator. */
 bt_status bt_submission_check_resources(const bt_submission *submission, bt_error *err);

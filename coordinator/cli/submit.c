@@ -6,6 +6,7 @@
 
 #include "base/log.h"
 #include "base/output.h"
+#include "coordinator/cli/chain.h"
 #include "coordinator/cli/client.h"
 #include "coordinator/cli/dry_run.h"
 #include "coordinator/cli/follow.h"
@@ -18,7 +19,8 @@ typedef struct {
     bt_invocation *call;
     bt_submission *submissions; /* several in a sweep */
     size_t count;
-    json_t *json; /* a list, for --json */
+    json_t *json;           /* a list, for --json */
+    int64_t after, stop_at; /* or 0 */
 } submitting;
 
 static bt_status send_submissions(const submitting *s, bt_error *err)
@@ -50,20 +52,70 @@ static bt_status await_job(const submitting *s, Bt__Job **job, off_t log_offset,
     return BT_OK;
 }
 
-/* Every spec is checked before the first is sent, so that a mistake does not queue half of a sweep.
- */
-static bt_status send_specs(submitting *s, const char *path, bt_error *err)
+static bt_status parse_options(submitting *s, bt_error *err)
 {
     const bt_invocation *call = s->call;
-    off_t log_offset = s->submissions->job ? bt_log_end(s->submissions->job) : 0;
-    for (size_t i = 0; i < s->count; i++)
-        BT_TRY(err, bt_sweep_load(call, path, i, &s->submissions[i], err));
+    char *end = "";
+    s->stop_at = call->stop_at ? strtoll(call->stop_at, &end, 10) : 0;
+    if (*end || (call->stop_at && s->stop_at < 1))
+        return BT_FAIL(err, BT_BAD_INPUT, "--stop-at takes a step, from 1, not '%s'",
+                       call->stop_at);
+    if (call->after && call->dry_run)
+        return BT_FAIL(err, BT_BAD_INPUT, "--dry-run needs the job's inputs, so leave out --after");
+    return call->after ? bt_parse_job_id(call->after, &s->after, err) : BT_OK;
+}
+
+/* An older coordinator would ignore the newer fields, and start the job at once or not stop it. */
+static bt_status check_coordinator(const submitting *s, bt_error *err)
+{
+    bool is_chained = s->after || s->call->tool;
+    if (s->call->dry_run || (!is_chained && !s->stop_at))
+        return BT_OK;
+    Bt__Empty empty = BT__EMPTY__INIT;
+    Bt__Reply *reply;
+    BT_TRY(err, bt_client_call(&BT_REQUEST(DESCRIBE, .describe = &empty), &reply, err));
+    bool is_older = reply->revision < BT_WIRE_REVISION, is_remote = reply->uid != geteuid();
+    bt_message_free(reply);
+    if (is_remote && is_chained)
+        return BT_FAIL(err, BT_BAD_INPUT,
+                       "another account's coordinator cannot start a job for you later, or run a "
+                       "tool; unset BT_COORDINATOR to use your own");
+    if (is_older)
+        return BT_FAIL(err, BT_FAILED,
+                       "the coordinator is of an older release; restart it with `bt coordinator "
+                       "stop`, which leaves its jobs running");
+    return BT_OK;
+}
+
+/* Every spec is checked before the first is sent, so that a mistake does not queue half of a sweep.
+ */
+static bt_status load_submissions(submitting *s, const char *path, bt_error *err)
+{
+    const bt_invocation *call = s->call;
+    for (size_t i = 0; i < s->count; i++) {
+        bt_submission *submission = &s->submissions[i];
+        BT_TRY(err, call->tool ? bt_chain_tool(submission, call->tool, &call->overrides, err)
+                               : bt_sweep_load(call, path, i, submission, err));
+        submission->message.after = s->after;
+        submission->message.stop_at = s->stop_at;
+    }
     BT_TRY(err, bt_sweep_check_outputs(s->submissions, s->count, err));
-    BT_TRY(err, bt_preflight(s->submissions, s->count, err));
+    if (!call->tool && !s->after)
+        BT_TRY(err, bt_preflight(s->submissions, s->count, err));
     for (size_t i = 0; i < s->count; i++) {
         BT_TRY(err, bt_plan_check(&s->submissions[i], err));
         BT_TRY(err, bt_submission_check_resources(&s->submissions[i], err));
     }
+    return check_coordinator(s, err);
+}
+
+/* With NULL for the path, a tool job; or the job that is resumed, as it was last submitted. */
+static bt_status send_specs(submitting *s, const char *path, bt_error *err)
+{
+    const bt_invocation *call = s->call;
+    off_t log_offset = s->submissions->job ? bt_log_end(s->submissions->job) : 0;
+    if (path || call->tool)
+        BT_TRY(err, load_submissions(s, path, err));
     BT_TRY(err, send_submissions(s, err));
     for (size_t i = 0; i < s->count && !call->dry_run; i++) {
         if (call->wait)
@@ -125,19 +177,52 @@ static bt_status resume_folder(submitting *s, bt_error *err)
     return send_stored_spec(s, path.text, err);
 }
 
+/* A tool job, and one that never got past waiting, have no spec of their own to change. */
+static bt_status resume_unchanged(submitting *s, bt_error *err)
+{
+    const bt_invocation *call = s->call;
+    bt_submission *again = s->submissions;
+    if (call->overrides.count || call->stop_at || call->dry_run || call->allow_change)
+        return BT_FAIL(err, BT_BAD_INPUT,
+                       "job %" PRId64 " is a tool job or has not started, so it resumes only "
+                       "unchanged; to change it, submit it again",
+                       again->job->id);
+    BT_TRY(err, bt_key_generate(&again->token, err));
+    bt__submission__init(&again->message);
+    again->message.token = again->token.text;
+    again->message.resumes = again->job->id;
+    return send_specs(s, NULL, err);
+}
+
+/* --stop-at holds until the job has succeeded at that step. */
+static int64_t pending_stop(const Bt__Job *job)
+{
+    bt_job_info *info =
+        bt_record_read(bt_job_info_path(job->folder).text, &bt__charter__descriptor);
+    int64_t step = info && job->state != BT__STATE__SUCCEEDED ? info->stop_at : 0;
+    bt_message_free(info);
+    return step;
+}
+
 static bt_status resume(submitting *s, bt_error *err)
 {
     int64_t id;
     if (bt_parse_job_id(s->call->operand, &id, &(bt_error){0}) != BT_OK)
         return resume_folder(s, err);
     BT_TRY(err, bt_client_fetch_job(id, &s->submissions->job, err));
-    return send_stored_spec(s, bt_job_spec_path(s->submissions->job->folder).text, err);
+    const Bt__Job *job = s->submissions->job;
+    if (bt_job_folder_has_tool(job->folder) ||
+        bt_file_exists(bt_job_deferred_path(job->folder).text))
+        return resume_unchanged(s, err);
+    s->stop_at = s->stop_at ? s->stop_at : pending_stop(job);
+    return send_stored_spec(s, bt_job_spec_path(job->folder).text, err);
 }
 
 static bt_status with_submissions(bt_status (*act)(submitting *, bt_error *), bt_invocation *call,
                                   bt_error *err)
 {
     submitting s = {.call = call};
+    BT_TRY(err, parse_options(&s, err));
     BT_TRY(err, bt_sweep_count(&call->sweeps, &s.count, err));
     if (!(s.submissions = calloc(s.count, sizeof *s.submissions)))
         return BT_OUT_OF_MEMORY(err);

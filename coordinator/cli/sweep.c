@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "coordinator/cli/chain.h"
 #include "coordinator/daemon/submissions.h"
 
 /* Commas within brackets or braces belong to the value, as in betas=[0.9,0.95],[0.9,0.99]. */
@@ -72,8 +73,9 @@ static bt_status assign(const bt_invocation *call, const char *path, size_t inde
         suffix = bt_path_format("%s%s", suffix.text, suffix_of(assignment.text, place).text);
     }
     bt_spec *spec;
-    BT_TRY(err, bt_spec_load(path, (const char *const *)assignments->list.items,
-                             assignments->list.count, &spec, err));
+    BT_TRY(err, (call->after ? bt_spec_load_outline
+                             : bt_spec_load)(path, (const char *const *)assignments->list.items,
+                                             assignments->list.count, &spec, err));
     bt_strings_add(assignments, "name=%s%s", spec->name, suffix.text);
     bt_strings_add(assignments, "output=%s%s", spec->output, suffix.text);
     bt_spec_destroy(spec);
@@ -83,8 +85,9 @@ static bt_status assign(const bt_invocation *call, const char *path, size_t inde
 bt_status bt_sweep_load(const bt_invocation *call, const char *path, size_t index,
                         bt_submission *submission, bt_error *err)
 {
+    __typeof__(bt_submission_load) *load = call->after ? bt_chain_defer : bt_submission_load;
     if (!call->sweeps.count)
-        return bt_submission_load(submission, path, &call->overrides, call->allow_change, err);
+        return load(submission, path, &call->overrides, call->allow_change, err);
     bt_strings assignments = {0};
     BT_EACH(assignment, call->overrides)
         bt_strings_add(&assignments, "%s", *assignment);
@@ -92,7 +95,7 @@ bt_status bt_sweep_load(const bt_invocation *call, const char *path, size_t inde
     const bt_words overrides = {(const char **)assignments.list.items,
                                 .count = assignments.list.count};
     if (status == BT_OK)
-        status = bt_submission_load(submission, path, &overrides, call->allow_change, err);
+        status = load(submission, path, &overrides, call->allow_change, err);
     bt_strings_clear(&assignments);
     return status;
 }

@@ -92,6 +92,11 @@ int main(int argc, char **argv)
     if (strcmp(role, BT_READMIT_NODES) == 0)
         return bt_excluded_nodes_readmit(argv[2], &err) == BT_OK ? BT_EXIT_DONE
                                                                  : bt_error_report(&err);
+    if (strcmp(role, BT_RESOLVE_SPEC) == 0) { /* which is bt-submit's work */
+        execl(bt_installed_path("bin/bt").text, "bt", role, argv[2], NULL);
+        bt_log(BT_LOG_ERROR, "cannot run %s: %m", bt_installed_path("bin/bt").text);
+        return BT_EXIT_FAILED;
+    }
     bool detach = argc == 2 && strcmp(argv[1], "--detach") == 0;
     if (argc > 1 && !detach) {
         bool asked = strcmp(argv[1], "--help") == 0 || strcmp(argv[1], "-h") == 0;

@@ -39,21 +39,12 @@ static bt_path backup_path(const bt_home *home, int64_t id, const char *name)
     return bt_path_format("%s/%s", bt_backup_folder(home, id).text, name);
 }
 
-/* Not bt_record_write(), since a submission can pass its limit. */
 static bt_status write_backup(const bt_home *home, int64_t id, const char *name,
                               const ProtobufCMessage *message, bt_error *err)
 {
     BT_TRY(err, bt_private_folder_create(jobs_folder(home).text, err));
     BT_TRY(err, bt_private_folder_create(bt_backup_folder(home, id).text, err));
-    size_t size = BT_WIRE_HEADER_BYTES + protobuf_c_message_get_packed_size(message);
-    void *frame = malloc(size);
-    if (!frame)
-        return BT_OUT_OF_MEMORY(err);
-    bt_wire_encode(message, frame);
-    bt_status status =
-        bt_private_file_replace(backup_path(home, id, name).text, frame, size, false, err);
-    free(frame);
-    return status;
+    return bt_record_write(backup_path(home, id, name).text, message, BT_RECORD_VOLATILE, err);
 }
 
 /* Leaves the message NULL if the copy is missing or damaged. */
@@ -164,6 +155,9 @@ static bool gather_evidence(evidence *e)
     s->spec = e->spec_text;
     s->allow_change = e->job_info->allow_change;
     s->working_folder = e->job_info->working_folder;
+    s->stop_at = e->job_info->stop_at;
+    s->command = e->job_info->command;
+    s->n_command = e->job_info->n_command;
     s->launcher =
         (char *)(bt_address_key(e->job_info->address) ? &bt_slurm_launcher : &bt_local_launcher)
             ->name;

@@ -7,12 +7,15 @@
 #include "coordinator/daemon/local_jobs.h"
 #include "coordinator/daemon/reserve.h"
 #include "coordinator/daemon/slurm_jobs.h"
+#include "coordinator/daemon/waiting_jobs.h"
 #include "coordinator/launchers/launcher.h"
 
 enum { RETRY_SECONDS = 5 };
 
 static bt_status advance(bt_job_table *table, bt_active_job *job, bt_error *err)
 {
+    if (job->submission->after)
+        return bt_waiting_job_advance(table, job, err);
     return bt_launcher_named(job->record->launcher) == &bt_slurm_launcher
                ? bt_slurm_job_advance(table, job, err)
                : bt_local_job_advance(table, job, err);

@@ -148,6 +148,7 @@ static void reply_to(bt_server *server, bt_wire *wire, const bt_peer *peer,
         reply.page = request->kind_case == BT__REQUEST__KIND_DESCRIBE ? &page : NULL;
         reply.jobs = jobs.items;
         reply.n_jobs = jobs.count;
+        reply.revision = BT_WIRE_REVISION;
         reply.pid = getpid();
         reply.uid = geteuid();
         reply.network_address = server->lease.record->network_address;

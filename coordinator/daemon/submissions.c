@@ -24,8 +24,15 @@ static bt_status admit_spec(const bt_job_table *table, Bt__Job *job, const bt_sp
         return BT_FAIL(err, BT_BAD_INPUT,
                        "a coordinator launches jobs only for its own account, and follows others "
                        "only under Slurm; unset BT_COORDINATOR to use your own");
+    bool is_chained = submission->after || submission->deferred || submission->n_command;
+    if ((is_chained && *submission->folder) || (submission->deferred && !submission->after))
+        return BT_FAIL(
+            err, BT_BAD_INPUT,
+            "only a job that the coordinator launches can wait for another, or run a tool");
+    /* A job that waits may have the run folder of the job before it. It is checked when it starts.
+     */
     BT_EACH(other, table->queue)
-        if (other->record->owner_uid == job->owner_uid)
+        if (other->record->owner_uid == job->owner_uid && !is_chained && !other->submission->after)
             BT_TRY(err, bt_job_check_apart(other->record, spec->output, err));
     bt_job_set_text(&job->name, spec->name);
     bt_job_set_text(&job->output, spec->output);
@@ -39,8 +46,12 @@ static bt_status admit_spec(const bt_job_table *table, Bt__Job *job, const bt_sp
     job->ended_at = NAN;
     if (isnan(job->submitted_at))
         job->submitted_at = bt_clock_date();
-    job->steps = spec->train.steps;
-    return launcher->admit(job, spec, submission, err);
+    job->steps = submission->stop_at > 0 ? BT_MIN(submission->stop_at, spec->train.steps)
+                                         : spec->train.steps;
+    BT_TRY(err, launcher->admit(job, spec, submission, err));
+    if (submission->after) /* so that it holds up no job behind it in the local queue */
+        job->cores = job->gpu_count = 0;
+    return BT_OK;
 }
 
 static bt_status admit(const bt_job_table *table, Bt__Job *job, const Bt__Submission *submission,
@@ -74,6 +85,8 @@ static bt_status store_submission(bt_job_table *table, Bt__Job *job,
         bt_job_set_text(&job->folder, *submission->folder
                                           ? submission->folder
                                           : bt_backup_folder(table->home, job->id).text);
+    if (submission->n_command) /* a tool job has no run folder */
+        bt_job_set_text(&job->output, job->folder);
     const char *address = bt_launcher_named(job->launcher)->leaves_machine
                               ? table->lease->record->network_address
                               : table->home->address.text;
@@ -107,12 +120,30 @@ static bt_status store_all(bt_job_table *table, Bt__Job **jobs, Bt__Submission *
     return syncs_each ? BT_OK : sync_home(table->home, err);
 }
 
+static bt_status check_dependency(bt_job_table *table, const Bt__Submission *submission,
+                                  bt_error *err)
+{
+    if (!submission->after)
+        return BT_OK;
+    bt_job_list found = {0};
+    bt_status status = bt_job_table_find(table, submission->after, &found, err);
+    const Bt__Job *before = status == BT_OK ? found.items[0] : NULL;
+    if (before && (before->state == BT__STATE__FAILED || before->state == BT__STATE__CANCELLED))
+        status = BT_FAIL(
+            err, BT_BAD_INPUT,
+            "job %" PRId64 " %s, so a job after it could not start; resume or replace it first",
+            before->id, before->state == BT__STATE__FAILED ? "has failed" : "was cancelled");
+    bt_job_list_clear(&found);
+    return status;
+}
+
 /* Queues either one job, or several new ones in a single transaction. */
 static bt_status queue(bt_job_table *table, Bt__Job **jobs, Bt__Submission **submissions,
                        size_t count, bt_error *err)
 {
     bool are_new = !jobs[0]->id;
     for (size_t i = 0; i < count; i++) {
+        BT_TRY(err, check_dependency(table, submissions[i], err));
         BT_TRY(err, admit(table, jobs[i], submissions[i], err));
         for (size_t j = 0; j < i; j++)
             if (strcmp(jobs[i]->output, jobs[j]->output) == 0)
@@ -132,6 +163,33 @@ static bt_status queue(bt_job_table *table, Bt__Job **jobs, Bt__Submission **sub
         bt_log(BT_LOG_INFO, "job %" PRId64 ": queued", jobs[i]->id);
         BT_TRY(err, bt_job_table_enqueue(table, jobs[i], err));
     }
+    return BT_OK;
+}
+
+bt_status bt_submit_release(bt_job_table *table, bt_active_job *job, const Bt__Submission *resolved,
+                            bt_error *err)
+{
+    Bt__Submission ready = *job->submission;
+    ready.after = 0;
+    ready.deferred = NULL;
+    if (resolved) {
+        ready.spec = resolved->spec;
+        ready.launcher = resolved->launcher;
+        ready.gpus = resolved->gpus;
+        ready.n_gpus = resolved->n_gpus;
+    }
+    bt_active_job released = {bt_message_copy(&job->record->base),
+                              .submission = bt_message_copy(&ready.base)};
+    bt_status status = released.record && released.submission
+                           ? admit(table, released.record, &ready, err)
+                           : BT_OUT_OF_MEMORY(err);
+    if (status == BT_OK && (status = bt_store_begin(table->store, err)) == BT_OK)
+        status = bt_store_finish(
+            table->store, store_all(table, &released.record, &released.submission, 1, err), err);
+    bt_active_job_release(status == BT_OK ? job : &released);
+    BT_TRY(err, status);
+    *job = released;
+    bt_job_table_note_saved(table, job->record);
     return BT_OK;
 }
 

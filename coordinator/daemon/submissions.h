@@ -15,4 +15,9 @@ bt_status bt_submit_job(bt_job_table *table, int64_t uid, Bt__Submission *submis
 bt_status bt_submit_sweep(bt_job_table *table, int64_t uid, const Bt__Sweep *sweep,
                           bt_job_list *jobs, bt_error *err);
 
+/* Lets a waiting job into its launcher's queue. A deferred spec is replaced by `resolved`, which is
+ * NULL for a tool job. On failure the job stays as it was. */
+bt_status bt_submit_release(bt_job_table *table, bt_active_job *job, const Bt__Submission *resolved,
+                            bt_error *err);
+
 #endif

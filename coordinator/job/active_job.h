@@ -23,7 +23,8 @@ typedef struct {
     bt_squeue_row squeue;
     bt_latest_metrics metrics;
     Bt__State forwarded_state;
-    int failed_starts; /* by this coordinator, since the last attempt began */
+    bool is_dependency_met; /* of a job that still waits for its spec to be resolved */
+    int failed_starts;      /* by this coordinator, since the last attempt began */
     double check_at, start_at, read_run_at, readmit_at;
 } bt_active_job;
 

@@ -11,7 +11,7 @@
 #include "coordinator/job/home.h"
 
 static const char PAUSE[] = "pause", CANCEL[] = "cancel", STATUS_FILE[] = "standing";
-static const char LOCK[] = "lock";
+static const char LOCK[] = "lock", DEFERRED[] = "deferred", RESOLVED[] = "resolved";
 
 static bt_path file_in(const char *folder, const char *name)
 {
@@ -28,14 +28,35 @@ bt_path bt_job_log_path(const char *folder)
     return file_in(folder, "log");
 }
 
+bt_path bt_job_deferred_path(const char *folder)
+{
+    return file_in(folder, DEFERRED);
+}
+
+bt_path bt_job_resolved_path(const char *folder)
+{
+    return file_in(folder, RESOLVED);
+}
+
+bool bt_job_folder_has_tool(const char *folder)
+{
+    bt_job_info *info = bt_record_read(bt_job_info_path(folder).text, &bt__charter__descriptor);
+    bool has_tool = info && info->n_command;
+    bt_message_free(info);
+    return has_tool;
+}
+
 static bt_status prepare(const char *folder, const Bt__Submission *submission, bool is_durable,
                          bt_error *err)
 {
-    static const char *const outdated[] = {PAUSE, CANCEL, STATUS_FILE};
+    static const char *const outdated[] = {PAUSE, CANCEL, STATUS_FILE, DEFERRED, RESOLVED};
     BT_TRY(err, bt_private_folder_create(folder, err));
     for (size_t i = 0; i < BT_COUNT(outdated); i++)
         unlink(file_in(folder, outdated[i]).text);
     bt_slurm_id_forget(folder);
+    if (submission->deferred)
+        BT_TRY(err, bt_record_write(bt_job_deferred_path(folder).text, &submission->deferred->base,
+                                    is_durable ? BT_RECORD_DURABLE : BT_RECORD_VOLATILE, err));
     return bt_private_file_replace(bt_job_spec_path(folder).text, submission->spec,
                                    strlen(submission->spec), is_durable, err);
 }
@@ -49,6 +70,9 @@ static bt_status write_job_info(const char *folder, const Bt__Submission *submis
     job_info.address = (char *)address;
     job_info.allow_change = submission->allow_change;
     job_info.working_folder = submission->working_folder;
+    job_info.stop_at = submission->stop_at;
+    job_info.command = submission->command;
+    job_info.n_command = submission->n_command;
     return bt_record_write(bt_job_info_path(folder).text, &job_info.base,
                            is_durable ? BT_RECORD_DURABLE : BT_RECORD_VOLATILE, err);
 }

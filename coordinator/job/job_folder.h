@@ -6,7 +6,8 @@
  *   lock             held by the supervisor on this machine, or by the process that runs sbatch
  *   pause, cancel    the state that the owner has requested
  *   standing         the job's status, as the supervisor last wrote it
- *   slurm-id         the one Slurm job that may train
+ *   deferred         the user's spec, while the job waits for another; `resolved` is made from it
+ *   slurm-id          the one Slurm job that may train
  */
 #ifndef BT_COORDINATOR_JOB_JOB_FOLDER_H
 #define BT_COORDINATOR_JOB_JOB_FOLDER_H
@@ -18,6 +19,13 @@
 
 bt_path bt_job_spec_path(const char *folder);
 bt_path bt_job_log_path(const char *folder);
+
+bt_path bt_job_deferred_path(const char *folder); /* a DeferredSpec */
+bt_path
+bt_job_resolved_path(const char *folder); /* a Submission, with only its spec, launcher and GPUs */
+
+/* Whether the job runs a tool, such as `bt export`, instead of training. */
+bool bt_job_folder_has_tool(const char *folder);
 
 /* Prepares a new folder, or that of a stopped job, for the submission. */
 bt_status bt_job_folder_prepare(const char *folder, const Bt__Submission *submission,
@@ -46,6 +54,7 @@ int64_t bt_latest_attempt(const char *folder, int64_t known);
 /* The roles of a job's helper processes. */
 #define BT_SUPERVISE_HERE "--supervise"
 #define BT_SUPERVISE_IN_SLURM "--supervise-in-slurm"
+#define BT_RESOLVE_SPEC "--resolve"
 #define BT_SUBMIT_TO_SLURM "--sbatch"
 #define BT_READMIT_NODES "--readmit"
 

@@ -102,12 +102,14 @@ static bt_status compose_command(const bt_supervision *s, bt_strings *command, b
     else
         bt_ranks_command(command, s->job_status->ranks, spec_path.text);
     bt_launch_announce((int)s->job_status->ranks);
+    if (s->job_info->stop_at)
+        bt_strings_add(command, "--stop-at=%" PRId64, s->job_info->stop_at);
     if (s->job_info->allow_change)
         bt_strings_add(command, "--allow-change");
     return BT_OK;
 }
 
-static bt_status take_number(const bt_supervision *s, bt_attempt *attempt, bt_error *err)
+bt_status bt_supervision_claim_attempt(const bt_supervision *s, bt_attempt *attempt, bt_error *err)
 {
     *attempt = (bt_attempt){s->folder, s->job_status->attempts + 1};
     if (mkdir(bt_attempt_folder(*attempt).text, 0777) != 0)
@@ -159,7 +161,7 @@ static bt_status run_ranks(watch *w, bt_strings *command, int *exit_status, bt_e
 {
     bt_supervision *s = w->supervision;
     bt_attempt attempt;
-    BT_TRY(err, take_number(s, &attempt, err));
+    BT_TRY(err, bt_supervision_claim_attempt(s, &attempt, err));
     w->summary =
         json_pack("{sf ss}", "started_at", bt_clock_date(), "slurm_id", s->job_status->slurm_id);
     bt_attempt_summary_write(attempt, w->summary);

@@ -26,6 +26,9 @@ void bt_supervision_publish(const bt_supervision *s);
 /* Logs and publishes something that went wrong without ending the job. */
 void bt_supervision_note(bt_supervision *s, const char *incident);
 
+/* Takes the next attempt's number, which fences off the attempt before it. */
+bt_status bt_supervision_claim_attempt(const bt_supervision *s, bt_attempt *attempt, bt_error *err);
+
 /* Runs the next attempt, and returns when its ranks are gone. */
 bt_verdict bt_supervision_attempt(bt_supervision *s);
 

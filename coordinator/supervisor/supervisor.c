@@ -15,6 +15,7 @@
 #include "coordinator/launchers/ranks.h"
 #include "coordinator/launchers/slurm/excluded_nodes.h"
 #include "coordinator/supervisor/attempt.h"
+#include "coordinator/supervisor/tool.h"
 
 enum { BACK_OFF_FACTOR = 4, BACK_OFF_SECONDS_MAX = 300 };
 enum { NODE_TIMEOUT_SECONDS = 450, NODE_PROBE_SECONDS = 5 }; /* SlurmdTimeout is 300 by default */
@@ -73,7 +74,9 @@ static bool after_interruption(bt_supervision *s)
      * would go on for ever. */
     bool ran_out = s->signal == SIGUSR1 || bt_allocation_is_running_out(s->allocation);
     if (ran_out && is_out_of_retries(s))
-        return give_up(s, "its time ran out before the first step; raise resources.time");
+        return give_up(s, s->job_info->n_command
+                              ? "its time ran out"
+                              : "its time ran out before the first step; raise resources.time");
     if (!ran_out && s->job_status->barren_attempts > 0)
         s->job_status->barren_attempts--;
     return go_to_next_allocation(s);
@@ -168,7 +171,8 @@ static bool make_attempt(bt_supervision *s)
     s->job_status->state = BT__STATE__RUNNING;
     s->job_status->exit_status = BT_EXIT_STOPPED;
     bt_job_set_text(&s->job_status->reason, "");
-    bt_verdict verdict = bt_supervision_attempt(s);
+    bt_verdict verdict =
+        s->job_info->n_command ? bt_supervision_run_tool(s) : bt_supervision_attempt(s);
     return after_attempt(s, &verdict);
 }
 

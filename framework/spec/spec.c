@@ -1,8 +1,11 @@
 /* From layers of settings to a spec. */
 #include "spec/spec.h"
 
+#include <libgen.h>
 #include <stdlib.h>
+#include <string.h>
 
+#include "base/files.h"
 #include "spec/defaults.h"
 #include "spec/hub.h"
 #include "spec/origin.h"
@@ -74,14 +77,39 @@ static bt_status inherit_model(bt_settings *settings, const char *name, bt_error
     return status == BT_OK ? BT_OK : bt_error_prefix(err, "%s: %s", from->origin, name);
 }
 
-static bt_status gather(bt_settings *settings, const char *path, const char *const *overrides,
-                        size_t override_count, bt_error *err)
+/* Makes the paths that were read from `copy` relative to the folder of `path`. */
+static bt_status move_to_original(bt_settings *settings, const char *copy, const char *path,
+                                  bt_error *err)
+{
+    bt_path original = bt_path_format("%s", path);
+    const char *folder = dirname(original.text);
+    for (bt_setting *s = settings->of_key; s < settings->of_key + BT_COUNT(settings->of_key); s++) {
+        if (!s->origin || strncmp(s->origin, copy, strlen(copy)) != 0)
+            continue;
+        free(s->folder);
+        if (!(s->folder = strdup(folder)))
+            return BT_OUT_OF_MEMORY(err);
+    }
+    return BT_OK;
+}
+
+/* `copy` may be NULL. */
+static bt_status gather_given(bt_settings *settings, const char *copy, const char *path,
+                              const char *const *overrides, size_t override_count, bt_error *err)
 {
     BT_TRY(err, bt_defaults_read_configs(settings, err));
-    BT_TRY(err, bt_settings_read_file(settings, path, err));
+    BT_TRY(err, bt_settings_read_file(settings, copy ? copy : path, err));
+    if (copy)
+        BT_TRY(err, move_to_original(settings, copy, path, err));
     for (size_t i = 0; i < override_count; i++)
         BT_TRY(err, bt_settings_assign(settings, overrides[i], err));
-    BT_TRY(err, bt_defaults_name_run(settings, path, err));
+    return bt_defaults_name_run(settings, path, err);
+}
+
+static bt_status gather(bt_settings *settings, const char *copy, const char *path,
+                        const char *const *overrides, size_t override_count, bt_error *err)
+{
+    BT_TRY(err, gather_given(settings, copy, path, overrides, override_count, err));
     BT_TRY(err, bt_origin_recall(settings, err));
     BT_TRY(err, inherit_model(settings, "train.from", err));
     return inherit_model(settings, "model.from", err);
@@ -90,8 +118,35 @@ static bt_status gather(bt_settings *settings, const char *path, const char *con
 bt_status bt_spec_load(const char *path, const char *const *overrides, size_t override_count,
                        bt_spec **out, bt_error *err)
 {
+    return bt_spec_load_copy(NULL, path, overrides, override_count, out, err);
+}
+
+bt_status bt_spec_load_outline(const char *path, const char *const *overrides,
+                               size_t override_count, bt_spec **out, bt_error *err)
+{
     bt_settings settings = {0};
-    bt_status status = gather(&settings, path, overrides, override_count, err);
+    bt_status status = gather_given(&settings, NULL, path, overrides, override_count, err);
+    if (status != BT_OK ||
+        (!bt_settings_get(&settings, "train.from") && !bt_settings_get(&settings, "model.from")))
+        return finish(status, &settings, path, false, out, err);
+    /* The model is not known yet, so each key is checked by itself. */
+    status = (*out = calloc(1, sizeof **out)) ? BT_OK : BT_OUT_OF_MEMORY(err);
+    for (size_t i = 0; i < bt_spec_key_count && status == BT_OK; i++)
+        status = read_field(&settings, &bt_spec_keys[i], false,
+                            (char *)*out + bt_spec_keys[i].offset, err);
+    bt_settings_clear(&settings);
+    if (status != BT_OK) {
+        bt_spec_destroy(*out);
+        *out = NULL;
+    }
+    return status;
+}
+
+bt_status bt_spec_load_copy(const char *copy, const char *path, const char *const *overrides,
+                            size_t override_count, bt_spec **out, bt_error *err)
+{
+    bt_settings settings = {0};
+    bt_status status = gather(&settings, copy, path, overrides, override_count, err);
     return finish(status, &settings, path, true, out, err);
 }
 
@@ -99,7 +154,7 @@ bt_status bt_spec_load_without_data(const char *path, const char *const *overrid
                                     size_t override_count, bt_spec **out, bt_error *err)
 {
     bt_settings settings = {0};
-    bt_status status = gather(&settings, path, overrides, override_count, err);
+    bt_status status = gather(&settings, NULL, path, overrides, override_count, err);
     return finish(status, &settings, path, false, out, err);
 }
 

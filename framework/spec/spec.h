@@ -177,7 +177,17 @@ bool bt_spec_classifies(const bt_spec_model *model);
 bt_status bt_spec_load(const char *path, const char *const *overrides, size_t override_count,
                        bt_spec **out, bt_error *err);
 
-/* The same for planning, where the data files need not exist yet. */
+/* The same from a copy of the spec, as if it were still at `path`, whose folder must be absolute.
+ */
+bt_status bt_spec_load_copy(const char *copy, const char *path, const char *const *overrides,
+                            size_t override_count, bt_spec **out, bt_error *err);
+
+/* For a job whose data and starting weights need not exist yet: checks what can be checked without
+ * them, and gives a spec in which only the name, the output and train.steps mean anything. */
+bt_status bt_spec_load_outline(const char *path, const char *const *overrides,
+                               size_t override_count, bt_spec **out, bt_error *err);
+
+/* Like bt_spec_load(), for planning, where the data files need not exist yet. */
 bt_status bt_spec_load_without_data(const char *path, const char *const *overrides,
                                     size_t override_count, bt_spec **out, bt_error *err);
 

@@ -168,3 +168,17 @@ def test_doctor_runs_a_job_on_two_nodes(site):
     assert not list(site.folder.glob("bt-doctor-*"))
     report = site.json("doctor", "--slurm", settings={"resources.partition": "nowhere"}, status=1)
     assert "invalid partition" in report["launch"]["detail"]
+
+
+def test_tools_and_training_queue_as_a_chain(site, cluster):
+    tokenize = ["data", "tokenize", "input.txt", "--tokenizer=bytes", "--output=tokens.npy"]
+    site.run("submit", "--set=resources.sbatch_args=[--hold]", "--", *tokenize)
+    settings = {"data.train": "tokens.npy", "resources.nodes": 2}
+    site.run("submit", "job.yaml", "--after=1", "--stop-at=7", settings=settings)
+    site.run("submit", "--after=2", "--", "eval", "runs/job/spec.yaml")
+    wait_for(lambda: site.status(1)["slurm_id"])
+    cluster.run("scontrol", "release", site.status(1)["slurm_id"])
+    site.reach(3, "succeeded")
+    jobs = [(job["launcher"], job["ranks"], job["step"]) for job in site.json("jobs")]
+    assert jobs == [("slurm", 1, 1), ("slurm", 2, 7), ("slurm", 1, 1)]
+    assert "loss" in site.run("logs", 3).stdout

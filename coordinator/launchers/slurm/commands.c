@@ -8,7 +8,7 @@
 #include "coordinator/launchers/slurm/request.h"
 #include "coordinator/launchers/slurm/script.h"
 
-enum { PLAN_BYTES_MAX = 16 << 10 };
+enum { PLAN_BYTES_MAX = 16 << 10, TOOL_CORES = 4 };
 
 static bt_path folder_of_sbatch(void)
 {
@@ -222,10 +222,17 @@ static bt_status submit_derived(const bt_sbatch *request, bt_slurm_id *id, bt_er
 {
     const bt_spec_resources *given = &request->spec->resources;
     bool needs_plan = !given->memory || given->cpus_per_rank == BT_SPEC_AUTO;
-    json_t *plan = needs_plan && !request->is_test_only ? make_plan(request->folder) : NULL;
+    /* A tool job's spec has a placeholder for a model, which says nothing of what it needs. */
+    bool is_tool = bt_job_folder_has_tool(request->folder);
+    json_t *plan =
+        needs_plan && !is_tool && !request->is_test_only ? make_plan(request->folder) : NULL;
     bt_slurm_request derived;
     bt_slurm_request_make(&derived, request->spec, plan);
     json_decref(plan);
+    if (is_tool && given->cpus_per_rank == BT_SPEC_AUTO &&
+        derived.spec.resources.cpus_per_rank == 1)
+        derived.spec.resources.cpus_per_rank = TOOL_CORES;
+
     enum { CORES = 1, MEMORY = 2 };
     const bt_spec_resources *derived_resources = &derived.spec.resources;
     int ours = (derived_resources->cpus_per_rank != given->cpus_per_rank ? CORES : 0) |
