@@ -28,7 +28,7 @@ all: programs $(MODULES)
 programs: $(PROGRAMS) $(SHARED_LIBRARY)
 
 dependencies:
-	@scripts/install-dependencies.sh build compiler
+	@scripts/install-dependencies.sh build compiler parquet
 
 demo:
 	@scripts/install-dependencies.sh build
@@ -38,6 +38,9 @@ demo:
 install: all install-library
 	install -D -t "$(DESTDIR)$(PREFIX)/bin" $(PROGRAMS)
 	$(if $(MODULES),install -D -m 644 -t "$(DESTDIR)$(PREFIX)/lib/blutrain" $(MODULES))
+	$(if $(wildcard $(BUILD)/lib/blutrain/duckdb/lib/libduckdb.so),\
+	    mkdir -p "$(DESTDIR)$(PREFIX)/lib/blutrain/duckdb" && \
+	    cp -a $(BUILD)/lib/blutrain/duckdb/lib "$(DESTDIR)$(PREFIX)/lib/blutrain/duckdb")
 	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/share/doc/blutrain" README.md docs/*
 	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/share/doc/blutrain/examples" examples/*.yaml \
 	    examples/README.md

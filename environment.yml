@@ -6,6 +6,8 @@ channels:
   - nodefaults
 dependencies:
   - jansson
+  - json-c
+  - libduckdb>=1.5
   - libmicrohttpd
   - libsqlite
   - libutf8proc

@@ -37,7 +37,7 @@ def run(*command):
 
 
 def definition(name, folder):
-    """The SentencePiece-style pipelines run around 32,000 tokens that are trained on the corpora."""
+    """The SentencePiece-style pipelines get 32,000 tokens that are trained on the corpora."""
     if name in ("gpt2", "smollm2"):
         return TEST_DATA / f"tokenizers/{name}/tokenizer.json"
     path = folder / f"{name}.json"

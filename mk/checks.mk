@@ -19,7 +19,7 @@ HAS_GPU = $$($(BUILD)/bin/bt-worker probe | grep -q '"capability"' && echo cuda 
 
 .PHONY: test test-sanitizers test-gpu test-peers
 test:
-	@scripts/install-dependencies.sh build compiler test dashboards
+	@scripts/install-dependencies.sh build compiler parquet test dashboards
 	@$(BUILD_AGAIN) programs c-tests
 	@$(call PYTEST,playwright tensorboard openai) tests --ignore=tests/gpu --ignore=tests/peers
 
@@ -37,16 +37,16 @@ test-gpu:
 	    tests/serving/test_engine.py
 
 test-peers:
-	@scripts/install-dependencies.sh build peers
+	@scripts/install-dependencies.sh build parquet peers
 	@$(BUILD_AGAIN) all c-tests
-	@$(call PYTEST,torch transformers peft ml_dtypes sklearn pyarrow) --device=$(HAS_GPU) tests/peers
+	@$(call PYTEST,torch transformers trl peft ml_dtypes sklearn pyarrow) --device=$(HAS_GPU) tests/peers
 
 $(BUILD)/bench/data_loader: $(call objects,bench/data_loader.c) $(LIBRARY)
 	$(call link,$(LIBRARY_LIBS))
 
 .PHONY: bench
 bench:
-	@scripts/install-dependencies.sh build compiler peers bench
+	@scripts/install-dependencies.sh build compiler parquet peers bench
 	@$(BUILD_AGAIN) all $(BUILD)/bench/cpu_gemm $(BUILD)/bench/data_loader $(CUDA_BENCHES) \
 	    $(BUILD)/bench/generated $(BUILD)/examples/swish.so
 	@$(call python_with,torch transformers numpy pytest tokenizers) -m bench.run $(BENCH_OPTIONS)

@@ -11,7 +11,7 @@ comma := ,
 PKG_CONFIG ?= pkg-config
 PROTOC_C   ?= protoc-c
 
-PACKAGES := jansson libmicrohttpd libprotobuf-c libpcre2-8 libutf8proc libxxhash libzmq libzstd \
+PACKAGES := jansson json-c libmicrohttpd libprotobuf-c libpcre2-8 libutf8proc libxxhash libzmq libzstd \
             sqlite3 yaml-0.1 zlib
 package_libs = $(shell $(PKG_CONFIG) --libs $(1) 2>/dev/null)
 as_system = $(patsubst -I%,-isystem %,$(1))

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Installs what is missing for each named purpose, on Debian or Ubuntu, and says so first.
 #
-#     install-dependencies.sh build|compiler|test|dashboards|lint|peers|bench...
+#     install-dependencies.sh build|compiler|parquet|test|dashboards|lint|peers|bench...
 #
 # System packages come from apt. Python tools that Debian lacks go into $BUILD/venv.
 set -euo pipefail
@@ -39,6 +39,7 @@ for purpose in "$@"; do
         want protobuf-c-compiler command -v protoc-c
         want libcsv-dev "${compiler[@]}" -fsyntax-only -include csv.h -x c /dev/null
         want_library libjansson-dev jansson
+        want_library libjson-c-dev json-c
         want_library libmicrohttpd-dev libmicrohttpd
         [ -n "${CHART_JS+set}" ] || want libjs-chart.js test -e /usr/share/javascript/chart.js/chart.min.js
         want_library libpcre2-dev libpcre2-8
@@ -56,6 +57,18 @@ for purpose in "$@"; do
         if [ -z "${MLIR_HOME+set}" ] && ! apt_lacks libmlir-19-dev; then
             want libmlir-19-dev test -e /usr/lib/llvm-19/lib/libMLIRCAPIIR.a
             want llvm-19-dev test -e /usr/lib/llvm-19/include/llvm-c/Core.h
+        fi
+        ;;
+    parquet)
+        # DuckDB is optional, and Debian 12 does not have it.
+        duckdb=$build/lib/blutrain/duckdb
+        conda=$(command -v micromamba || command -v conda || true)
+        if [ -n "$conda" ] && [ -z "${BT_DUCKDB+set}" ] && [ ! -e "$duckdb/lib/libduckdb.so" ] &&
+            [ ! -e "${DEPENDENCIES:-$duckdb}/lib/libduckdb.so" ]; then
+            echo "DuckDB, which reads Parquet, will now be installed from conda-forge into $duckdb" >&2
+            "$conda" create --quiet --yes --prefix "$(realpath -m "$duckdb")" --override-channels \
+                --channel conda-forge 'libduckdb>=1.5' >/dev/null ||
+                echo "That failed, so Parquet files will be refused." >&2
         fi
         ;;
     test)
@@ -89,14 +102,14 @@ for purpose in "$@"; do
         [ -x "$build/venv/bin/ruff" ] || python_tools+=('ruff==0.14.*')
         ;;
     peers)
-        has_python_with torch transformers peft ml_dtypes sklearn pyarrow pytest numpy xxhash yaml >/dev/null 2>&1 ||
-            python_tools+=(torch transformers peft ml_dtypes scikit-learn pyarrow pytest numpy xxhash pyyaml)
+        has_python_with torch transformers trl peft ml_dtypes sklearn pyarrow pytest numpy xxhash yaml >/dev/null 2>&1 ||
+            python_tools+=(torch transformers trl peft ml_dtypes scikit-learn pyarrow pytest numpy xxhash pyyaml)
         ;;
     bench)
         want libopenblas0-openmp sh -c '/sbin/ldconfig -p | grep -q libopenblas.so.0'
         ;;
     *)
-        echo "unknown purpose '$purpose': use build, compiler, test, dashboards, lint, peers or bench" >&2
+        echo "unknown purpose '$purpose': use build, compiler, parquet, test, dashboards, lint, peers or bench" >&2
         exit 2
         ;;
     esac

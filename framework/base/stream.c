@@ -1,10 +1,15 @@
 #include "base/stream.h"
 
 #include <fcntl.h>
+#include <signal.h>
+#include <spawn.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/wait.h>
 #include <unistd.h>
 #include <zlib.h>
 #include <zstd.h>
@@ -12,11 +17,18 @@
 
 #include "base/files.h"
 
-enum { COMPRESSED_BYTES = 128 << 10, GZIP_MAGIC = 0x088b1f, GZIP_WINDOW = MAX_WBITS + 16 };
+enum {
+    PIPE_BYTES = 1 << 20,
+    COMPRESSED_BYTES = 128 << 10,
+    GZIP_MAGIC = 0x088b1f,
+    GZIP_WINDOW = MAX_WBITS + 16
+};
 
 struct bt_stream {
     const char *path, *compression;
     FILE *file;
+    pid_t program;      /* while one runs */
+    int program_errors; /* a file in memory */
     z_stream gzip;
     ZSTD_DStream *zstd;
     bool between_frames; /* where a compressed file may end */
@@ -62,10 +74,68 @@ bt_status bt_stream_open(const char *path, bt_stream **out, bt_error *err)
     return choose_decoder(stream, magic, err);
 }
 
+bt_status bt_stream_open_program(const char *path, char *const *arguments, bt_stream **out,
+                                 bt_error *err)
+{
+    bt_stream *stream = *out = calloc(1, sizeof *stream);
+    if (!stream)
+        return BT_OUT_OF_MEMORY(err);
+    stream->path = path;
+    int ends[2];
+    if (pipe2(ends, O_CLOEXEC) != 0)
+        return BT_FAIL(err, BT_FAILED, "cannot read %s: %m", path);
+    fcntl(ends[0], F_SETPIPE_SZ, PIPE_BYTES); /* lets the program work ahead */
+    stream->file = fdopen(ends[0], "r");
+    stream->program_errors = stream->file ? memfd_create("errors", MFD_CLOEXEC) : -1;
+    int problem = stream->program_errors < 0 ? errno : 0;
+    posix_spawn_file_actions_t actions;
+    posix_spawn_file_actions_init(&actions);
+    if (!problem &&
+        !(problem = posix_spawn_file_actions_adddup2(&actions, ends[1], STDOUT_FILENO)) &&
+        !(problem =
+              posix_spawn_file_actions_adddup2(&actions, stream->program_errors, STDERR_FILENO)))
+        problem = posix_spawn(&stream->program, *arguments, &actions, NULL, arguments, environ);
+    posix_spawn_file_actions_destroy(&actions);
+    close(ends[1]);
+    if (!stream->file)
+        close(ends[0]);
+    if (!problem)
+        return BT_OK;
+    stream->program = 0;
+    if (stream->program_errors >= 0)
+        close(stream->program_errors);
+    return BT_FAIL(err, BT_FAILED, "cannot run %s to read %s: %s", *arguments, path,
+                   strerror(problem));
+}
+
+static bt_status await_program(bt_stream *stream, bt_error *err)
+{
+    int status = -1;
+    while (waitpid(stream->program, &status, 0) < 0 && errno == EINTR)
+        continue;
+    stream->program = 0;
+    char message[BT_ERROR_MESSAGE_MAX / 2] = "";
+    if (pread(stream->program_errors, message, sizeof message - 1, 0) <= 0)
+        snprintf(message, sizeof message, "its reader died (%s); fetch the file again",
+                 WIFSIGNALED(status) ? strsignal(WTERMSIG(status)) : "with no message");
+    close(stream->program_errors);
+    message[strcspn(message, "\n")] = '\0';
+    bool is_bad_input = WIFEXITED(status)
+                            ? WEXITSTATUS(status) == BT_EXIT_BAD_INPUT
+                            : WTERMSIG(status) == SIGSEGV || WTERMSIG(status) == SIGABRT;
+    return status ? BT_FAIL(err, is_bad_input ? BT_BAD_INPUT : BT_FAILED, "%s: %s", stream->path,
+                            message)
+                  : BT_OK;
+}
+
 void bt_stream_close(bt_stream *stream)
 {
     if (!stream)
         return;
+    if (stream->program) {
+        kill(stream->program, SIGKILL);
+        await_program(stream, &(bt_error){0});
+    }
     if (stream->file)
         fclose(stream->file);
     inflateEnd(&stream->gzip);
@@ -75,10 +145,14 @@ void bt_stream_close(bt_stream *stream)
 
 static bt_status read_file(bt_stream *stream, void *bytes, size_t size, size_t *got, bt_error *err)
 {
-    *got = fread(bytes, 1, size, stream->file);
+    *got = 0;
+    do {
+        clearerr(stream->file);
+        *got += fread((char *)bytes + *got, 1, size - *got, stream->file);
+    } while (ferror(stream->file) && errno == EINTR);
     if (ferror(stream->file))
         return BT_FAIL(err, BT_FAILED, "cannot read %s: %m", stream->path);
-    return BT_OK;
+    return stream->program && *got < size ? await_program(stream, err) : BT_OK;
 }
 
 static bt_status refuse(const bt_stream *stream, const char *cause, bt_error *err)
@@ -144,5 +218,6 @@ const char *bt_stream_compression(const bt_stream *stream)
 
 int64_t bt_stream_consumed(const bt_stream *stream)
 {
-    return ftello(stream->file);
+    off_t offset = ftello(stream->file);
+    return offset < 0 ? 0 : offset;
 }

@@ -11,6 +11,10 @@ typedef struct bt_stream bt_stream;
 
 /* The path is borrowed. The caller closes *out, even after a failure. */
 bt_status bt_stream_open(const char *path, bt_stream **out, bt_error *err);
+/* The output of a program that converts the file. If it exits with 2 or crashes, that is bad input,
+ * and its standard error is the message. */
+bt_status bt_stream_open_program(const char *path, char *const *arguments, bt_stream **out,
+                                 bt_error *err);
 void bt_stream_close(bt_stream *stream); /* accepts NULL */
 
 /* Gives fewer than `size` bytes only at the end. `size` is below 2 GiB. */

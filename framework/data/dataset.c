@@ -43,6 +43,7 @@ struct bt_dataset {
     double next_check; /* by the clock */
     int64_t train_tokens, train_samples, sequence;
     bool shuffle, packed;
+    bt_long_examples long_examples;
     uint64_t seed;
     bt_row_table *table;
 };
@@ -62,13 +63,26 @@ static bt_status pack(bt_dataset *dataset, token_range *part, bt_error *err)
     const bt_shard *shard = &dataset->shards.items[part->shard];
     dataset->packed = true;
     if (bt_pack(&shard->file, part->start, part->start + part->tokens, dataset->sequence,
-                &part->packing, err) != BT_OK)
+                dataset->long_examples, &part->packing, err) != BT_OK)
         return bt_error_prefix(err, "%s", shard->name);
-    if (part->packing.cut_documents)
+    static const char *const outcomes[] = {[BT_LONG_SPLIT] =
+                                               "are cut into parts that do not see each other, so "
+                                               "an answer may be trained without its question",
+                                           [BT_LONG_TRUNCATE] = "are truncated",
+                                           [BT_LONG_DROP] = "are dropped"};
+    const bt_packing_counts *counts = &part->packing.counts;
+    if (counts->too_long)
         bt_log(BT_LOG_WARNING,
-               "%s: %" PRId64 " examples are longer than data.sequence, and are cut into parts "
-               "that do not see each other: raise it",
-               shard->name, part->packing.cut_documents);
+               "%s: %" PRId64 " examples are longer than data.sequence, and %s. The first is %s. "
+               "Raise data.sequence to %" PRId64
+               ", or set data.long_examples to split, truncate or drop",
+               shard->name, counts->too_long, outcomes[dataset->long_examples],
+               bt_shard_place_of(shard, counts->first_too_long).text, counts->longest);
+    if (counts->pairs)
+        bt_log(BT_LOG_WARNING,
+               "%s: %" PRId64
+               " examples are preference pairs, of which only the chosen side is trained on",
+               shard->name, counts->pairs);
     part->samples = (int64_t)part->packing.rows.count;
     return BT_OK;
 }
@@ -108,7 +122,8 @@ static bt_status add_files(bt_dataset *dataset, const bt_dataset_source *source,
         if (!BT_PUSH(dataset->shards, (bt_shard){0}))
             return BT_OUT_OF_MEMORY(err);
         bt_shard *shard = &dataset->shards.items[dataset->shards.count - 1];
-        bt_documents rest = {paths + done, count - done, source->tokenizer, count > 1};
+        bt_documents rest = {paths + done, count - done, source->tokenizer, count > 1,
+                             source->fields};
         BT_TRY(err, bt_shard_open(rest, source->bare, source->vocab, shard, &taken, err));
         tokens += shard->file.count;
     }
@@ -205,8 +220,10 @@ bt_status bt_dataset_open(const bt_dataset_source *source, bt_dataset **out, bt_
     bt_dataset *dataset = malloc(sizeof *dataset);
     if (!dataset)
         return BT_OUT_OF_MEMORY(err);
-    *dataset = (bt_dataset){
-        .sequence = source->sequence, .shuffle = source->shuffle, .seed = source->seed};
+    *dataset = (bt_dataset){.sequence = source->sequence,
+                            .shuffle = source->shuffle,
+                            .long_examples = source->long_examples,
+                            .seed = source->seed};
     if (dataset_init(dataset, source, err) != BT_OK) {
         bt_dataset_close(dataset);
         return bt_error_trace(err, __FILE__, __LINE__);
@@ -272,6 +289,25 @@ int64_t bt_dataset_validation_samples(const bt_dataset *dataset)
 bool bt_dataset_is_packed(const bt_dataset *dataset)
 {
     return dataset->packed;
+}
+
+void bt_dataset_log_examples(const bt_dataset *dataset)
+{
+    bt_packing_counts all = {0};
+    BT_EACH(source, dataset->sources)
+        BT_EACH(part, source->ranges) {
+            all.examples += part->packing.counts.examples;
+            all.too_long += part->packing.counts.too_long;
+            all.labels += part->packing.counts.labels;
+            all.unmasked += part->packing.counts.unmasked;
+        }
+    if (all.examples)
+        bt_log(BT_LOG_INFO,
+               "data: %" PRId64 " examples with %" PRId64
+               " tokens, of which %.1f%% are unmasked labels; %" PRId64
+               " are longer than data.sequence",
+               all.examples, all.labels,
+               100.0 * (double)all.unmasked / (double)BT_MAX(all.labels, 1), all.too_long);
 }
 
 static uint64_t hash_range(const bt_token_file *file, const token_range *part, int64_t stride,

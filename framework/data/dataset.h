@@ -8,8 +8,10 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "data/fields.h"
 #include "data/formats.h"
 #include "data/mix.h"
+#include "data/packing.h"
 #include "data/sample.h"
 #include "tabular/table.h"
 #include "tokenizer/tokenizer.h"
@@ -27,6 +29,8 @@ typedef struct {
     size_t mix_count;
     double validation_fraction;    /* holds back the end of each source's tokens */
     const bt_tokenizer *tokenizer; /* borrowed; with NULL, text is refused */
+    const bt_fields *fields;       /* or NULL */
+    bt_long_examples long_examples;
     bt_bare_format bare;
     int64_t vocab; /* the model's: every id must be below it */
     int64_t sequence;
@@ -55,6 +59,9 @@ int64_t bt_dataset_validation_samples(const bt_dataset *dataset); /* 0 without v
 
 /* Can a sample hold several documents, which attention must keep apart? */
 bool bt_dataset_is_packed(const bt_dataset *dataset);
+
+/* Logs the examples, tokens, unmasked share and over-long examples of packed training data. */
+void bt_dataset_log_examples(const bt_dataset *dataset);
 
 /* Tells one training corpus from another by content, not by path, in time that does not grow
  * with the corpus. */

@@ -35,14 +35,11 @@ static bt_status parse_llmc(bt_token_file *file, bt_error *err)
     return bt_token_file_place(file, LLMC_HEADER_BYTES, file->mapping.size, err);
 }
 
-#define PARQUET_TO_JSON_LINES                                                                      \
-    "python3 -c 'import json, sys, pyarrow.parquet as p; sys.stdout.writelines(json.dumps(row, "   \
-    "default=str) + \"\\n\" for rows in p.ParquetFile(sys.argv[1]).iter_batches() for row in "     \
-    "rows.to_pylist())' IN.parquet > OUT.jsonl"
 #define WRONG_LLMC_FILE .remedy = "give llm.c's token shards instead"
 #define UNPACK(command) .remedy = "unpack it with `" command "`, and name the files that it holds"
 
 static const format megatron = {BT_MEGATRON_MAGIC, .name = "megatron"};
+static const format parquet = {"PAR1\x15", .name = "parquet"};
 static const format headerless = {.name = "headerless"};
 /* Text can begin as these do, but has no zero bytes. */
 static const format binary_formats[] = {
@@ -57,9 +54,8 @@ static const format formats[] = {
     {"\x8a\xd8\x34\x01", "an llm.c multiple-choice file", WRONG_LLMC_FILE},
     {"\xc7\xd7\x34\x01", "an llm.c debug state", WRONG_LLMC_FILE},
     {"\xc8\xd7\x34\x01", "an llm.c tokenizer", WRONG_LLMC_FILE},
-    {"PAR1\x15", "a Parquet file",
-     .remedy = "convert it to JSON Lines with `" PARQUET_TO_JSON_LINES "`"},
-    {"ARROW1", "an Arrow file", .remedy = "write its rows as JSON Lines"},
+    {"ARROW1", "an Arrow file", .remedy = "write its rows as Parquet or JSON Lines"},
+
     {"PK\x03\x04", "a zip or .npz archive", .remedy = "unpack it with unzip"},
     {"\xfd\x37zXZ", "packed with xz", .remedy = "unpack it with unxz, or pack it with zstd"},
     {"1AY&SY", "packed with bzip2", .remedy = "unpack it with bunzip2, or pack it with zstd",
@@ -115,10 +111,9 @@ static bool is_binary(const opening *start)
            (!valid || zeros > start->size / 8);
 }
 
-/* Do its first two marks, past any byte-order mark and in any encoding, open a JSON object? */
-static bool opens_json_object(const opening *start)
+/* Does it begin with these characters, past any byte-order mark and whitespace, in any encoding? */
+static bool opens_with(const opening *start, const char *expected)
 {
-    const char *expected = "{\"";
     for (size_t at = 0; at < start->size && *expected; at++)
         if (!strchr(" \t\r\n\xef\xbb\xbf\xfe\xff", start->bytes[at]) &&
             start->bytes[at] != *expected++)
@@ -135,6 +130,14 @@ static bt_status identify(const char *path, bt_bare_format bare, const format **
         return BT_OK;
     opening start = {0};
     BT_TRY(err, read_opening(path, &start, err));
+    if (has_magic(&start, &parquet)) {
+        *found = NULL;
+        *kind = BT_FILE_PARQUET;
+        return start.compression
+                   ? BT_FAIL(err, BT_BAD_INPUT, "%s is Parquet inside %s; decompress it", path,
+                             start.compression)
+                   : BT_OK;
+    }
     *found = has_magic(&start, &megatron) ? &megatron : NULL;
     for (size_t i = 0; i < BT_COUNT(formats); i++)
         *found = has_magic(&start, &formats[i]) ? &formats[i] : *found;
@@ -151,10 +154,11 @@ static bt_status identify(const char *path, bt_bare_format bare, const format **
                        "are read in place",
                        path, start.compression);
     if (!*found)
-        *kind =
-            is_named(path, "*.@(jsonl|ndjson|json)?(.gz|.zst|.zstd)") || opens_json_object(&start)
-                ? BT_FILE_JSON_LINES
-                : BT_FILE_TEXT;
+        *kind = is_named(path, "*.@(jsonl|ndjson|json)?(.gz|.zst|.zstd)") ||
+                        opens_with(&start, "{\"") ||
+                        (opens_with(&start, "[{\"") && !is_named(path, "*.txt?(.*)"))
+                    ? BT_FILE_JSON
+                    : BT_FILE_TEXT;
     if (*found == &headerless && !bare)
         return BT_FAIL(err, BT_BAD_INPUT,
                        "%s is neither text nor a token file with a header; save text as UTF-8, and "

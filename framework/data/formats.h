@@ -4,7 +4,8 @@
 
 #include "data/token_file.h"
 
-typedef enum { BT_FILE_TEXT, BT_FILE_JSON_LINES, BT_FILE_TOKENS } bt_file_kind;
+/* Folders of shards store a hash of these numbers. JSON is lines, or one array. */
+typedef enum { BT_FILE_TEXT, BT_FILE_JSON, BT_FILE_TOKENS, BT_FILE_PARQUET } bt_file_kind;
 
 /* What the user says of token files that have no header. */
 typedef enum { BT_BARE_UNKNOWN, BT_BARE_UINT16, BT_BARE_UINT32 } bt_bare_format;

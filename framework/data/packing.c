@@ -9,6 +9,7 @@ typedef struct {
 typedef struct {
     const bt_token_file *file;
     int64_t sequence;
+    bt_long_examples long_examples;
     bt_packing *out;
     open_row rows[OPEN_ROWS];
 } packer;
@@ -31,36 +32,53 @@ static bt_status place(packer *p, bt_segment segment, bt_error *err)
     return BT_OK;
 }
 
-static bool has_unmasked_label(const bt_token_file *file, const bt_segment *segment)
+static int64_t unmasked_labels(const bt_token_file *file, const bt_segment *segment)
 {
+    int64_t count = 0, first = segment->start + 1, end = first + segment->inputs;
     for (int64_t index = segment->span;; index++) {
         bt_span span = bt_token_file_span(file, index);
-        if (span.start > segment->start + segment->inputs)
-            return false;
+        if (span.start >= end)
+            return count;
         if (span.marks & BT_SPAN_UNMASKED)
-            return true;
+            count +=
+                BT_MIN(bt_token_file_span(file, index + 1).start, end) - BT_MAX(span.start, first);
     }
 }
 
-static bt_status add_document(packer *p, int64_t span, int64_t end, bt_error *err)
+static bt_status add_document(packer *p, int64_t document, int64_t span, int64_t end, bt_error *err)
 {
-    int64_t start = bt_token_file_span(p->file, span).start;
-    p->out->cut_documents += end - 1 - start > p->sequence;
+    bt_packing_counts *counts = &p->out->counts;
+    bt_span opening = bt_token_file_span(p->file, span);
+    int64_t start = opening.start, inputs = end - 1 - start;
+    if (opening.marks & BT_SPAN_REJECTED) {
+        counts->pairs++;
+        return BT_OK;
+    }
+    counts->examples++;
+    counts->longest = BT_MAX(counts->longest, inputs);
+    if (inputs > p->sequence && !counts->too_long++)
+        counts->first_too_long = document;
+    if (inputs > p->sequence && p->long_examples != BT_LONG_SPLIT)
+        end = p->long_examples == BT_LONG_TRUNCATE ? start + p->sequence + 1 : start;
     for (; start < end - 1; start += p->sequence) {
         while (bt_token_file_span(p->file, span + 1).start <= start + 1)
             span++;
         bt_segment segment = {start, BT_MIN(p->sequence, end - 1 - start), span, BT_ROW_ENDS};
-        if (has_unmasked_label(p->file, &segment))
-            BT_TRY(err, place(p, segment, err));
+        int64_t unmasked = unmasked_labels(p->file, &segment);
+        if (!unmasked)
+            continue;
+        counts->labels += segment.inputs;
+        counts->unmasked += unmasked;
+        BT_TRY(err, place(p, segment, err));
     }
     return BT_OK;
 }
 
 bt_status bt_pack(const bt_token_file *file, int64_t first, int64_t end, int64_t sequence,
-                  bt_packing *out, bt_error *err)
+                  bt_long_examples long_examples, bt_packing *out, bt_error *err)
 {
-    packer p = {file, sequence, .out = out};
-    for (int64_t index = 0, opening = 0; index < file->span_count; index++) {
+    packer p = {file, sequence, long_examples, .out = out};
+    for (int64_t index = 0, opening = 0, document = 0; index < file->span_count; index++) {
         bt_span span = bt_token_file_span(file, index), next = bt_token_file_span(file, index + 1);
         if (span.start < 0 || next.start <= span.start || next.start > file->count)
             return BT_FAIL(err, BT_BAD_INPUT,
@@ -69,8 +87,9 @@ bt_status bt_pack(const bt_token_file *file, int64_t first, int64_t end, int64_t
             continue;
         int64_t start = bt_token_file_span(file, opening).start;
         if (start >= first && start < end)
-            BT_TRY(err, add_document(&p, opening, next.start, err));
+            BT_TRY(err, add_document(&p, document, opening, next.start, err));
         opening = index + 1;
+        document++;
     }
     return BT_OK;
 }

@@ -7,6 +7,7 @@
 #include "base/log.h"
 #include "data/megatron.h"
 #include "data/token_cache.h"
+#include "data/token_writer.h"
 
 static bt_status open_text(bt_documents documents, bt_shard *shard, bt_error *err)
 {
@@ -18,7 +19,9 @@ static bt_status open_text(bt_documents documents, bt_shard *shard, bt_error *er
     shard->name = strdup(bt_path_format("%s%s, as tokenised", documents.paths[0],
                                         documents.count > 1 ? " and the files after it" : "")
                              .text);
-    return bt_token_cache_open(&documents, &shard->file, err);
+    shard->text_paths = documents.paths;
+    shard->text_count = documents.count;
+    return bt_token_cache_open(&documents, &shard->file, &shard->lines, err);
 }
 
 static bt_status open_tokens(const char *path, bt_bare_format bare, bt_shard *shard, bt_error *err)
@@ -59,8 +62,20 @@ bt_status bt_shard_open(bt_documents files, bt_bare_format bare, int64_t vocab, 
 void bt_shard_close(bt_shard *shard)
 {
     bt_file_unmap(&shard->file.mapping);
+    bt_file_unmap(&shard->lines);
     free(shard->name);
     free(shard->path);
+}
+
+bt_path bt_shard_place_of(const bt_shard *shard, int64_t document)
+{
+    uint64_t place = UINT64_MAX;
+    if ((size_t)document < shard->lines.size / sizeof place)
+        memcpy(&place, shard->lines.bytes + document * sizeof place, sizeof place);
+    if (place >> BT_LINE_BITS >= shard->text_count)
+        return bt_path_format("example %" PRId64, document + 1);
+    return bt_path_format("%s:%" PRIu64, shard->text_paths[place >> BT_LINE_BITS],
+                          place % ((uint64_t)1 << BT_LINE_BITS));
 }
 
 bt_status bt_shard_read(const bt_shard *shard, int64_t first, int64_t count, int32_t *ids,

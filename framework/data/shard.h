@@ -11,6 +11,9 @@ typedef struct {
     bt_token_file file;
     char *name;
     int64_t vocab;
+    const char *const *text_paths; /* borrowed, and only while the data set is being opened */
+    size_t text_count;
+    bt_mapping lines; /* of the examples in those files */
 
     /* For data/shard_watch.h. */
     char *path; /* of the mapped file; NULL for text, whose ids lie in the cache */
@@ -24,6 +27,9 @@ typedef struct {
 bt_status bt_shard_open(bt_documents files, bt_bare_format bare, int64_t vocab, bt_shard *shard,
                         size_t *taken, bt_error *err);
 void bt_shard_close(bt_shard *shard);
+
+/* "FILE:LINE" of a document, or its number where that is not known. */
+bt_path bt_shard_place_of(const bt_shard *shard, int64_t document);
 
 /* Refuses an id beyond the vocabulary, with its file and position. */
 bt_status bt_shard_read(const bt_shard *shard, int64_t first, int64_t count, int32_t *ids,

@@ -71,13 +71,14 @@ static bt_status read_progress(work *w, const char *path, bt_error *err)
     const char *sample = json_string_value(json_object_get(json, "sample"));
     fits &= !sample || strcmp(sample, w->sample) == 0;
     json_decref(json);
+    w->result->conflicts = !fits;
     if (!fits)
         return BT_FAIL(err, BT_BAD_INPUT,
                        "%s holds shards of other files, another tokenizer or other settings; "
                        "repeat the first command, or choose an empty folder",
                        w->job->folder);
     if (strcmp(path, progress_path(w->job).text) == 0) {
-        *w->result = (bt_sharding_result){shards, tokens};
+        *w->result = (bt_sharding_result){shards, .tokens = tokens};
         w->corpus.place = (bt_corpus_place){(size_t)file, block};
     }
     return BT_OK;

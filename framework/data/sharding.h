@@ -14,6 +14,7 @@ typedef struct {
 
 typedef struct {
     int64_t shards, tokens; /* of this part, earlier runs included */
+    bool conflicts;         /* the folder holds other work, which is why it fails */
 } bt_sharding_result;
 
 bt_status bt_shards_write(const bt_sharding *job, bt_sharding_result *result, bt_error *err);

@@ -12,7 +12,7 @@
 #define CACHE_FOLDER "tokens-v1"
 
 /* Raise it whenever the same text would get other ids or marks, or be refused. */
-enum { READER_REVISION = 1 };
+enum { READER_REVISION = 2 };
 
 enum { LARGE_CORPUS_BYTES = 1 << 30 };
 
@@ -30,7 +30,8 @@ static bt_status write_entry(const bt_documents *documents, const char *path, bt
                "the job waits while %s of text is tokenised: `bt data tokenize`, or Slurm's "
                "tokenize.sbatch, does that beforehand and without a GPU",
                bt_bytes_text(corpus.bytes).text);
-    bt_status status = bt_tokens_write(&corpus, INT64_MAX, path, &(int64_t){0}, err);
+    bt_status status =
+        bt_tokens_write_with_lines(&corpus, path, bt_path_format("%s.lines", path).text, err);
     bt_corpus_close(&corpus);
     return status == BT_OK ? bt_token_file_open(path, BT_BARE_UNKNOWN, file, err) : status;
 }
@@ -50,7 +51,8 @@ static bt_status make_entry(const bt_documents *documents, const char *folder, c
     return status;
 }
 
-bt_status bt_token_cache_open(const bt_documents *documents, bt_token_file *file, bt_error *err)
+bt_status bt_token_cache_open(const bt_documents *documents, bt_token_file *file, bt_mapping *lines,
+                              bt_error *err)
 {
     uint64_t identity;
     BT_TRY(err, bt_documents_cache_key(documents, &identity, err));
@@ -64,5 +66,9 @@ bt_status bt_token_cache_open(const bt_documents *documents, bt_token_file *file
         return BT_FAIL(err, status,
                        "%s; set BT_CACHE to a writable folder with room for the tokens",
                        err->message);
+    /* Only messages need the lines. */
+    if (status != BT_OK || !file->span_count ||
+        bt_file_map(bt_path_format("%s.lines", path.text).text, lines, &(bt_error){0}) != BT_OK)
+        *lines = (bt_mapping){0};
     return status;
 }

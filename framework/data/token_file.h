@@ -6,7 +6,11 @@
 
 #include "base/files.h"
 
-enum { BT_SPAN_UNMASKED = 1, BT_SPAN_BEGINS_DOCUMENT = 2 };
+enum {
+    BT_SPAN_UNMASKED = 1,
+    BT_SPAN_BEGINS_DOCUMENT = 2,
+    BT_SPAN_REJECTED = 4, /* of a preference pair's second document, which follows the chosen one */
+};
 
 /* The loss mask, run-length encoded: a span covers the ids from `start` up to the next span's. */
 typedef struct {

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 #include "io/checkpoint/history.h"
-#include "tokenizer/chat.h"
+
 #include "train/hardware.h"
 
 /* A long prompt is prefilled in chunks, so that decoding streams wait only so long for a token.
@@ -12,7 +12,7 @@ enum { GPU_PREFILL_TOKENS = 4096, GPU_STEP_TOKENS = 1024, CPU_STEP_TOKENS = 256,
 
 bt_status bt_engine_open(bt_engine *engine, const char *model, bt_error *err)
 {
-    *engine = (bt_engine){.end_tokens = {-1, -1}};
+    *engine = (bt_engine){0};
     BT_TRY(err, bt_history_open_model(model, &engine->checkpoint, err));
     const bt_spec *spec = engine->checkpoint.spec;
     if (bt_spec_classifies(&spec->model))
@@ -26,8 +26,7 @@ bt_status bt_engine_open(bt_engine *engine, const char *model, bt_error *err)
     BT_TRY(err, bt_tokenizer_check(engine->tokenizer, err));
     /* A model may have more ids than its tokenizer can spell. */
     engine->sizes.vocab = BT_MIN(spec->model.vocab, bt_tokenizer_vocab(engine->tokenizer));
-    engine->end_tokens[0] = bt_tokenizer_eos(engine->tokenizer);
-    engine->end_tokens[1] = bt_chat_end_of_turn(engine->tokenizer);
+    bt_chat_open(engine->tokenizer, &engine->chat, &engine->chat_refusal);
     return BT_OK;
 }
 
@@ -37,6 +36,7 @@ void bt_engine_close(bt_engine *engine)
     bt_scheduler_release(&engine->scheduler);
     bt_decoder_destroy(engine->decoder);
     bt_device_close(engine->device);
+    bt_chat_close(&engine->chat);
     bt_tokenizer_destroy(engine->tokenizer);
     bt_checkpoint_close(&engine->checkpoint);
 }
@@ -187,8 +187,8 @@ static bool take_choice(bt_engine *engine, bt_completion *c, const bt_sample_res
         return BT_PUSH(c->scores, *choice);
     if (sequence->max_tokens == 0)
         return finish(engine, c, BT_FINISH_LENGTH);
-    if (!c->sampling.ignores_end &&
-        (token == engine->end_tokens[0] || token == engine->end_tokens[1]))
+    if (!c->sampling.ignores_end && engine->tokenizer &&
+        bt_token_list_has(&bt_tokenizer_special(engine->tokenizer)->stops, token))
         return finish(engine, c, BT_FINISH_STOP);
     if (!BT_PUSH(sequence->tokens, token) || (c->sampling.scored && !BT_PUSH(c->scores, *choice)) ||
         !spell(engine, c, token, &c->sampling.stops))

@@ -6,6 +6,7 @@
 #include "infer/decoder.h"
 #include "infer/detokenizer.h"
 #include "infer/scheduler.h"
+#include "tokenizer/chat.h"
 
 typedef struct {
     double temperature; /* 0 always takes the likeliest */
@@ -47,7 +48,8 @@ typedef struct {
     bt_checkpoint checkpoint;
     bt_tokenizer *tokenizer; /* or NULL */
     int64_t context;         /* the most tokens that the model sees at once */
-    int32_t end_tokens[2];
+    bt_chat chat;
+    bt_error chat_refusal; /* why the model cannot chat, if it cannot */
     bt_device *device;
     bt_decoder *decoder;
     bt_decoder_sizes sizes;

@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 #include <string.h>
+
 #include <xxhash.h>
 
 #include "base/files.h"
@@ -14,16 +15,14 @@ enum { DEFINITION_MIB_MAX = 256, CHUNK_BYTES = 64 << 10 };
 
 static const char BPE_FILE[] = "tokenizer.json", CHAR_TOKENIZER_FILE[] = "alphabet.json";
 
-/* What comes with a tokenizer.json, and is kept for other tools. */
-static const char *const companion_files[] = {"tokenizer_config.json", "special_tokens_map.json",
-                                              "chat_template.jinja", "generation_config.json"};
-
 struct bt_tokenizer {
-    bt_text companions[BT_COUNT(companion_files)];
+    bt_model_files files;
+    bt_special_tokens special;
+    json_t *post_processor;
     bt_error refusal;   /* why one that was loaded can only be saved again */
     bt_text definition; /* the JSON that it was made from, and is saved as */
     bt_vocabulary vocabulary;
-    bt_bpe *bpe;   /* NULL for an alphabet, */
+    bt_bpe *bpe;   /* NULL for a character tokenizer, */
     bool of_bytes; /* which has bytes or characters */
 };
 
@@ -38,6 +37,7 @@ static bt_status read_definition(bt_tokenizer *tokenizer, bool is_bpe, bt_error 
     bt_status status =
         is_bpe ? bt_bpe_read(json, &tokenizer->vocabulary, &tokenizer->bpe, err)
                : bt_char_tokenizer_read(json, &tokenizer->vocabulary, &tokenizer->of_bytes, err);
+    tokenizer->post_processor = json_incref(json_object_get(json, "post_processor"));
     json_decref(json);
     if (is_bpe && status == BT_BAD_INPUT)
         return BT_FAIL(err, status, "%s; use a BPE tokenizer, or give token files as .npy",
@@ -45,24 +45,24 @@ static bt_status read_definition(bt_tokenizer *tokenizer, bool is_bpe, bt_error 
     return status;
 }
 
-static bt_status read_companions(bt_tokenizer *tokenizer, const char *path, bt_error *err)
+static bt_status resolve_special_tokens(bt_tokenizer *tokenizer, bt_error *err)
 {
-    const char *slash = strrchr(path, '/'), *name = slash ? slash + 1 : path;
-    for (size_t i = 0; i < BT_COUNT(companion_files) && strcmp(name, BPE_FILE) == 0; i++) {
-        bt_path file = bt_path_format("%.*s%s", (int)(name - path), path, companion_files[i]);
-        if (bt_file_exists(file.text))
-            BT_TRY(err, bt_text_read_file(file.text, DEFINITION_MIB_MAX, &tokenizer->companions[i],
-                                          err));
-    }
-    return BT_OK;
+    return bt_special_tokens_resolve(tokenizer->bpe, tokenizer->post_processor, &tokenizer->files,
+                                     &tokenizer->special, err);
 }
 
 static bt_status read_file(bt_tokenizer *tokenizer, const char *path, bool is_bpe, bt_error *err)
 {
+    const char *slash = strrchr(path, '/'), *name = slash ? slash + 1 : path;
+    bt_path folder =
+        slash ? bt_path_format("%.*s", (int)(slash - path), path) : bt_path_format(".");
+    bool has_model_files = !is_bpe || strcmp(name, BPE_FILE) == 0;
+    tokenizer->special =
+        (bt_special_tokens){.bos = BT_NO_TOKEN, .eos = BT_NO_TOKEN, .pad = BT_NO_TOKEN};
     BT_TRY(err, bt_text_read_file(path, DEFINITION_MIB_MAX, &tokenizer->definition, err));
-    BT_TRY(err, read_companions(tokenizer, path, err));
+    BT_TRY(err, bt_model_files_read(has_model_files ? folder.text : NULL, &tokenizer->files, err));
     if (read_definition(tokenizer, is_bpe, err) == BT_OK)
-        return BT_OK;
+        return resolve_special_tokens(tokenizer, err);
     bt_error_prefix(err, "%s", path);
     tokenizer->refusal = *err;
     return err->status;
@@ -74,7 +74,9 @@ static bt_status define(bt_tokenizer *tokenizer, const char *characters, size_t 
     if (!(tokenizer->definition.items = bt_char_tokenizer_define(characters, length)))
         return BT_OUT_OF_MEMORY(err);
     tokenizer->definition.count = strlen(tokenizer->definition.items);
-    return read_definition(tokenizer, false, err);
+    BT_TRY(err, bt_model_files_read(NULL, &tokenizer->files, err));
+    BT_TRY(err, read_definition(tokenizer, false, err));
+    return resolve_special_tokens(tokenizer, err);
 }
 
 static bt_status keep_if_made(bt_status status, bt_tokenizer **tokenizer)
@@ -110,23 +112,27 @@ static bool is_char_tokenizer(const bt_tokenizer *tokenizer)
     return !tokenizer->bpe && tokenizer->refusal.status == BT_OK;
 }
 
-bt_status bt_tokenizer_save(const bt_tokenizer *tokenizer, const char *folder, bt_error *err)
+static bt_status save(const bt_tokenizer *tokenizer, const char *folder, bool with_settings,
+                      bt_error *err)
 {
-    for (size_t i = 0; i < BT_COUNT(companion_files); i++) {
-        const bt_text *text = &tokenizer->companions[i];
-        if (text->count)
-            BT_TRY(err, bt_file_replace(bt_path_format("%s/%s", folder, companion_files[i]).text,
-                                        text->items, text->count, err));
-    }
+    BT_TRY(err, bt_model_files_save(&tokenizer->files, folder, with_settings, err));
     bt_path path = bt_path_format("%s/%s", folder,
                                   is_char_tokenizer(tokenizer) ? CHAR_TOKENIZER_FILE : BPE_FILE);
     return bt_file_replace(path.text, tokenizer->definition.items, tokenizer->definition.count,
                            err);
 }
 
-bt_status bt_tokenizer_export(const bt_tokenizer *tokenizer, const char *folder, bt_error *err)
+bt_status bt_tokenizer_save(const bt_tokenizer *tokenizer, const char *folder, bt_error *err)
 {
-    BT_TRY(err, bt_tokenizer_save(tokenizer, folder, err));
+    bool has_settings =
+        !is_char_tokenizer(tokenizer) || bt_model_files_template(&tokenizer->files, false).kind;
+    return save(tokenizer, folder, has_settings, err);
+}
+
+bt_status bt_tokenizer_save_for_others(const bt_tokenizer *tokenizer, const char *folder,
+                                       bt_error *err)
+{
+    BT_TRY(err, save(tokenizer, folder, false, err));
     if (!is_char_tokenizer(tokenizer))
         return BT_OK;
     return bt_json_write(bt_path_format("%s/%s", folder, BPE_FILE).text,
@@ -163,8 +169,9 @@ void bt_tokenizer_destroy(bt_tokenizer *tokenizer)
         return;
     bt_bpe_destroy(tokenizer->bpe);
     bt_vocabulary_clear(&tokenizer->vocabulary);
-    for (size_t i = 0; i < BT_COUNT(companion_files); i++)
-        free(tokenizer->companions[i].items);
+    bt_model_files_release(&tokenizer->files);
+    bt_special_tokens_release(&tokenizer->special);
+    json_decref(tokenizer->post_processor);
     free(tokenizer->definition.items);
     free(tokenizer);
 }
@@ -179,19 +186,44 @@ int32_t bt_tokenizer_added_token(const bt_tokenizer *tokenizer, const char *name
     return tokenizer->bpe ? bt_bpe_added_token(tokenizer->bpe, name) : BT_NO_TOKEN;
 }
 
-/* A tokenizer.json does not say what its tokens are for, so they are known by their names. */
+const bt_model_files *bt_tokenizer_files(const bt_tokenizer *tokenizer)
+{
+    return &tokenizer->files;
+}
+
+const bt_special_tokens *bt_tokenizer_special(const bt_tokenizer *tokenizer)
+{
+    return &tokenizer->special;
+}
+
 int32_t bt_tokenizer_eos(const bt_tokenizer *tokenizer)
 {
-    static const char *const names[] = {"<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>"};
-    int32_t id = BT_NO_TOKEN;
-    for (size_t i = 0; i < BT_COUNT(names) && id == BT_NO_TOKEN; i++)
-        id = bt_tokenizer_added_token(tokenizer, names[i]);
-    return id;
+    return tokenizer->special.eos;
 }
 
 int32_t bt_tokenizer_bos(const bt_tokenizer *tokenizer)
 {
-    return bt_tokenizer_added_token(tokenizer, "<|begin_of_text|>");
+    return tokenizer->special.prefix.count ? *tokenizer->special.prefix.items : BT_NO_TOKEN;
+}
+
+bool bt_tokenizer_is_added(const bt_tokenizer *tokenizer, int32_t id)
+{
+    return tokenizer->bpe && bt_bpe_is_added(tokenizer->bpe, id);
+}
+
+bt_var bt_tokenizer_name(const bt_tokenizer *tokenizer, int32_t id)
+{
+    size_t length = 0;
+    const char *name = tokenizer->bpe ? bt_bpe_name(tokenizer->bpe, id, &length) : "";
+    return length && bt_utf8_valid_length(name, length) == length ? bt_var_string(name, length)
+                                                                  : (bt_var){0};
+}
+
+bt_status bt_tokenizer_configure(bt_tokenizer *tokenizer, const bt_tokenizer_settings *settings,
+                                 bt_error *err)
+{
+    BT_TRY(err, bt_model_files_configure(&tokenizer->files, settings, err));
+    return tokenizer->refusal.status == BT_OK ? resolve_special_tokens(tokenizer, err) : BT_OK;
 }
 
 uint64_t bt_tokenizer_identity(const bt_tokenizer *tokenizer)
@@ -322,4 +354,22 @@ bt_status bt_tokenizer_encode_ranges(const bt_tokenizer *tokenizer, const char *
         done = bytes.end;
     }
     return encode_serially(tokenizer, text + done, length - done, true, ids, err);
+}
+
+bt_status bt_tokenizer_encode_with_bos(const bt_tokenizer *tokenizer, const char *text,
+                                       size_t length, bt_token_list *ids, bt_error *err)
+{
+    const bt_token_list *prefix = &tokenizer->special.prefix;
+    size_t first = ids->count, size = prefix->count * sizeof *ids->items;
+    BT_EACH(id, *prefix)
+        if (!BT_PUSH(*ids, *id))
+            return BT_OUT_OF_MEMORY(err);
+    BT_TRY(err, encode(tokenizer, text, length, false, ids, err));
+    size_t own = first + prefix->count;
+    if (size && !bt_model_files_are_legacy(&tokenizer->files) &&
+        ids->count - own >= prefix->count && memcmp(ids->items + own, prefix->items, size) == 0) {
+        memmove(ids->items + first, ids->items + own, (ids->count - own) * sizeof *ids->items);
+        ids->count -= prefix->count;
+    }
+    return BT_OK;
 }

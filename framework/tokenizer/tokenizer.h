@@ -5,7 +5,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#include "tokenizer/vocabulary.h"
+#include "tokenizer/special_tokens.h"
 
 typedef struct bt_tokenizer bt_tokenizer;
 
@@ -26,17 +26,36 @@ bt_status bt_tokenizer_load(const char *folder, bt_tokenizer **out, bt_error *er
  * on. This refuses such a one, as encoding does. */
 bt_status bt_tokenizer_check(const bt_tokenizer *tokenizer, bt_error *err);
 
-/* Saves it with a tokenizer.json for other tools, whatever its kind. */
-bt_status bt_tokenizer_export(const bt_tokenizer *tokenizer, const char *folder, bt_error *err);
+/* Checkpoints keep the settings, so that generation and export follow them. */
+bt_status bt_tokenizer_configure(bt_tokenizer *tokenizer, const bt_tokenizer_settings *settings,
+                                 bt_error *err);
+
+/* Saves the files that it came from, and a tokenizer.json whatever its kind, without the settings.
+ */
+bt_status bt_tokenizer_save_for_others(const bt_tokenizer *tokenizer, const char *folder,
+                                       bt_error *err);
 
 void bt_tokenizer_destroy(bt_tokenizer *tokenizer); /* accepts NULL */
 
 int64_t bt_tokenizer_vocab(const bt_tokenizer *tokenizer); /* its highest id, plus one */
 
-/* Each is -1 where the tokenizer has no such token. */
+const bt_model_files *bt_tokenizer_files(const bt_tokenizer *tokenizer);
+const bt_special_tokens *bt_tokenizer_special(const bt_tokenizer *tokenizer);
+
+/* Each is BT_NO_TOKEN where the tokenizer has no such token. */
 int32_t bt_tokenizer_added_token(const bt_tokenizer *tokenizer, const char *name);
 int32_t bt_tokenizer_eos(const bt_tokenizer *tokenizer); /* follows a document */
-int32_t bt_tokenizer_bos(const bt_tokenizer *tokenizer); /* comes before a prompt */
+int32_t bt_tokenizer_bos(const bt_tokenizer *tokenizer); /* if one comes before a prompt */
+
+bool bt_tokenizer_is_added(const bt_tokenizer *tokenizer, int32_t id);
+
+/* A special token as it is written in a template or a config; undefined for BT_NO_TOKEN. */
+bt_var bt_tokenizer_name(const bt_tokenizer *tokenizer, int32_t id);
+
+/* Appends the ids of a prompt or a document after the BOS, which is not doubled if the text begins
+ * with it. */
+bt_status bt_tokenizer_encode_with_bos(const bt_tokenizer *tokenizer, const char *text,
+                                       size_t length, bt_token_list *ids, bt_error *err);
 
 /* Appends the text's ids, using threads for a long one. */
 bt_status bt_tokenizer_encode(const bt_tokenizer *tokenizer, const char *text, size_t length,

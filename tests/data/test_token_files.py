@@ -85,7 +85,6 @@ def test_real_files(project, name, tokens, first):
         ({"a.bin": IDS.astype("<u2").tobytes()}, "set data.format"),
         ({"a.npy": b"\x93NUMPY\x02\x00\xff\xff\xff\xff{"}, "header is damaged"),
         ({"a.zst": b"\x28\xb5\x2f\xfd\x00\xa8\x01\x00\x00"}, "limit of 128 MiB"),
-        ({"a.parquet": b"PAR1\x15\x04"}, "pyarrow.parquet"),
     ],
 )
 def test_a_damaged_or_foreign_file_is_refused_by_name(project, files, words):

@@ -1,11 +1,9 @@
-"""Live against the tokenizers library, and the conversion that a Parquet file's message gives."""
+"""Live against the tokenizers library, and Parquet files that PyArrow writes."""
 
 import json
 import os
 import random
-import re
 import subprocess
-import sys
 import unicodedata
 
 import numpy as np
@@ -96,10 +94,14 @@ def test_added_tokens_that_strip_in_a_byte_level_tokenizer(project):
     assert ours(project, "a.txt", "tokenizer.json") == tokenizer.encode(text).ids
 
 
-def test_the_message_for_parquet_gives_a_conversion_that_works(project):
-    table = pyarrow.table({"text": ["café\n", "b"], "id": [2**63 - 1, None], "raw": [b"\xff", b""]})
-    pyarrow.parquet.write_table(table, project.folder / "IN.parquet")
-    message = project.bt("data", "inspect", "IN.parquet", status=2).stderr
-    command = re.search("`python3 (.*)`", message)[1]
-    subprocess.run(f"{sys.executable} {command}", shell=True, cwd=project.folder, check=True)
-    assert bytes(ours(project, "OUT.jsonl", "bytes")).decode() == "café\nb"
+@pytest.mark.parametrize("compression", ["none", "snappy", "gzip", "zstd", "brotli", "lz4"])
+def test_parquet_as_pyarrow_writes_it(project, compression):
+    texts = list(random_texts(3000))
+    unused = {
+        "id": [2**63 - 1, None, 0] * 1000,
+        "raw": [b"\xff"] * 3000,
+        "weight": [float("nan")] * 3000,
+    }
+    table = pyarrow.table({"text": pyarrow.array(texts, pyarrow.large_string())} | unused)
+    pyarrow.parquet.write_table(table, project.folder / "a.parquet", 700, compression=compression)
+    assert bytes(ours(project, "a.parquet", "bytes")).decode() == "".join(texts)

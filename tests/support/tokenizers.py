@@ -20,16 +20,44 @@ def vectors():
     return json.loads((ROOT / "tests/data/tokenizer_vectors.json").read_text())
 
 
-def write_tokenizer(folder, form):
+def write_tokenizer(folder, form, more=()):
     """Returns the ids of the added tokens."""
     stored = vectors()
     definition = stored["base"] | stored["forms"][form]["pipeline"]
     definition["model"]["ignore_merges"] = stored["forms"][form]["ignore_merges"]
     added = definition["added_tokens"]
-    for name in CHAT_TOKENS.get(form, []):
+    for name in [*CHAT_TOKENS.get(form, []), *more]:
         added.append(added[0] | {"content": name, "id": added[-1]["id"] + 1})
     (folder / "tokenizer.json").write_text(json.dumps(definition))
     return {token["content"]: token["id"] for token in added}
+
+
+def write_chat_tokenizer(folder, template=None, **config):
+    """With a BOS and an EOS that only its tokenizer_config.json names."""
+    added = write_tokenizer(folder, "qwen", ["<|channel|>", "<|call|>", "[BEGIN]", "[END]"])
+    config = {
+        "bos_token": "[BEGIN]",
+        "eos_token": {"content": "[END]", "__type": "AddedToken"},
+    } | config
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    if template:
+        (folder / "chat_template.jinja").write_text(template)
+    return added
+
+
+def shown(project, rows, *flags, tokenizer="."):
+    """The rows' examples as `bt data inspect --show` has them, and its warnings."""
+    if not isinstance(rows, str | Path):
+        (project.folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        rows = "rows.jsonl"
+    result = project.bt(
+        "data", "inspect", rows, "--tokenizer", tokenizer, "--show=1000", "--json", *flags
+    )
+    return json.loads(result.stdout)["files"][0]["shown"], result.stderr
+
+
+def marked_text(example):
+    return "".join(f"«{p['text']}»" if p["unmasked"] else p["text"] for p in example["parts"])
 
 
 def shared_file(name):

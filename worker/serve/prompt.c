@@ -3,7 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "tokenizer/chat.h"
+#include "base/json_data.h"
+#include "tokenizer/messages.h"
 
 static bt_status require_tokenizer(const bt_engine *engine, bt_error *err)
 {
@@ -25,14 +26,12 @@ static bt_status check_token(const bt_engine *engine, long long token, bt_error 
 }
 
 static bt_status encode_text(const bt_engine *engine, const char *text, size_t length,
-                             bt_token_list *tokens, bt_error *err)
+                             bool adds_bos, bt_token_list *tokens, bt_error *err)
 {
     BT_TRY(err, require_tokenizer(engine, err));
-    int32_t start = bt_tokenizer_bos(engine->tokenizer);
     int32_t end = bt_tokenizer_eos(engine->tokenizer);
-    if (start >= 0 && !BT_PUSH(*tokens, start))
-        return BT_OUT_OF_MEMORY(err);
-    if (bt_tokenizer_encode(engine->tokenizer, text, length, tokens, err) != BT_OK)
+    if ((adds_bos ? bt_tokenizer_encode_with_bos
+                  : bt_tokenizer_encode)(engine->tokenizer, text, length, tokens, err) != BT_OK)
         return bt_error_prefix(err, "the prompt");
     if (tokens->count == 0 && end < 0)
         return BT_FAIL(err, BT_BAD_INPUT, "this model needs text to start from: give a prompt");
@@ -47,8 +46,8 @@ bt_status bt_prompt_encode(const bt_engine *engine, const json_t *prompt, bt_tok
                            bt_error *err)
 {
     if (json_is_string(prompt))
-        return encode_text(engine, json_string_value(prompt), json_string_length(prompt), tokens,
-                           err);
+        return encode_text(engine, json_string_value(prompt), json_string_length(prompt), true,
+                           tokens, err);
     size_t i;
     const json_t *id;
     json_array_foreach(prompt, i, id) {
@@ -63,69 +62,78 @@ bt_status bt_prompt_encode(const bt_engine *engine, const json_t *prompt, bt_tok
     return BT_OK;
 }
 
-/* NULL for one that a chat has no place for. */
-static const char *role_of(const json_t *message)
+bool bt_prompt_takes_tools(const bt_engine *engine)
 {
-    static const char *const roles[] = {"system", "user", "assistant"};
-    const char *role = json_string_value(json_object_get(message, "role"));
-    for (size_t i = 0; role && i < BT_COUNT(roles); i++)
-        if (strcmp(role, roles[i]) == 0)
-            return roles[i];
-    return role && strcmp(role, "developer") == 0 ? "system" : NULL;
+    return engine->tokenizer && engine->chat_refusal.status == BT_OK &&
+           bt_chat_mentions(&engine->chat, "tools");
 }
 
-/* The content is a string, or parts of text that each go on a line of their own. */
-static bt_status gather_content(const json_t *content, bt_text *text, bt_error *err)
+static bt_status convert(const json_t *value, bt_bump_arena *arena, bt_var *out, bt_error *err)
 {
-    text->count = 0;
-    size_t parts = BT_MAX(json_array_size(content), 1);
-    for (size_t i = 0; i < parts; i++) {
-        const json_t *part =
-            json_is_array(content) ? json_object_get(json_array_get(content, i), "text") : content;
-        if (!json_is_string(part))
-            return BT_FAIL(err, BT_BAD_INPUT,
-                           "its content must be a string, or parts of type text");
-        if (!bt_text_append(text, "\n", i > 0) ||
-            !bt_text_append(text, json_string_value(part), json_string_length(part)))
-            return BT_OUT_OF_MEMORY(err);
-    }
-    return BT_OK;
+    *out = (bt_var){0};
+    if (!value)
+        return BT_OK;
+    char *text = json_dumps(value, JSON_ENCODE_ANY);
+    bt_status status = text ? bt_json_parse_once(text, strlen(text), arena, out, err)
+                            : BT_FAIL(err, BT_BAD_INPUT, "the prompt: the text is not UTF-8");
+    free(text);
+    return status;
 }
 
-static bt_status spell_chat(const bt_chat_layout *layout, const json_t *messages, bt_text *content,
-                            bt_text *text, bt_error *err)
+/* The built-in layouts have only three roles. OpenAI's "developer" is "system" to a template that
+ * does not know it. */
+static bt_status read_message(const bt_chat *chat, bt_bump_arena *arena, bt_var *message,
+                              bt_error *err)
+{
+    bt_var role = bt_var_get(*message, "role");
+    bool is_developer = bt_var_is(role, "developer");
+    bool is_basic = is_developer || bt_var_is(role, "system") || bt_var_is(role, "user") ||
+                    bt_var_is(role, "assistant");
+    if (!is_basic && (chat->is_built_in || role.kind != BT_VAR_STRING))
+        return BT_FAIL(err, BT_BAD_INPUT, "its role must be system, user or assistant");
+    if (is_developer && !bt_chat_mentions(chat, "developer") &&
+        !bt_var_put(arena, message, BT_VAR_LITERAL("role"), BT_VAR_LITERAL("system")))
+        return BT_OUT_OF_MEMORY(err);
+    return bt_message_read(*message, (bt_message_options){.keeps_parts = chat->reads_parts}, arena,
+                           message, err);
+}
+
+static bt_status render(const bt_engine *engine, const json_t *messages, const json_t *tools,
+                        const json_t *arguments, bt_bump_arena *arena, bt_jinja_output *output,
+                        bt_error *err)
 {
     if (json_array_size(messages) == 0)
         return BT_FAIL(err, BT_BAD_INPUT, "messages must be a list of {\"role\", \"content\"}");
-    size_t i;
-    const json_t *message;
-    json_array_foreach(messages, i, message) {
-        const char *role = role_of(message);
-        if (!role)
-            return BT_FAIL(err, BT_BAD_INPUT,
-                           "messages[%zu]: its role must be system, user or assistant", i);
-        if (gather_content(json_object_get(message, "content"), content, err) != BT_OK)
+    if (arguments && !json_is_object(arguments))
+        return BT_FAIL(err, BT_BAD_INPUT, "chat_template_kwargs must be an object");
+    bt_chat chat = engine->chat;
+    localtime_r(&(time_t){time(NULL)}, &chat.now);
+    bt_conversation conversation;
+    BT_TRY(err, convert(messages, arena, &conversation.messages, err));
+    BT_TRY(err, convert(arguments, arena, &conversation.arguments, err));
+    BT_TRY(err, convert(json_is_array(tools) && !json_array_size(tools) ? NULL : tools, arena,
+                        &conversation.tools, err));
+    BT_TRY(err, bt_tools_read(conversation.tools, arena, &conversation.tools, err));
+    for (size_t i = 0; i < conversation.messages.count; i++)
+        if (read_message(&chat, arena, (bt_var *)conversation.messages.object + i, err) != BT_OK)
             return bt_error_prefix(err, "messages[%zu]", i);
-        if (!bt_chat_add_heading(layout, role, text) ||
-            !bt_chat_add_message(layout, content->items, content->count, text) ||
-            !bt_text_append(text, layout->between_turns, strlen(layout->between_turns)))
-            return BT_OUT_OF_MEMORY(err);
-    }
-    return bt_chat_add_heading(layout, "assistant", text) ? BT_OK : BT_OUT_OF_MEMORY(err);
+    return bt_chat_render_adapting(&chat, &conversation, true, arena, output, err);
 }
 
+/* The template writes the BOS, if the model has one. */
 bt_status bt_prompt_encode_chat(const bt_engine *engine, const json_t *messages,
-                                bt_token_list *tokens, bt_error *err)
+                                const json_t *tools, const json_t *arguments, bt_token_list *tokens,
+                                bt_error *err)
 {
     BT_TRY(err, require_tokenizer(engine, err));
-    const bt_chat_layout *layout = bt_chat_layout_of(engine->tokenizer);
-    if (!layout)
-        return BT_FAIL(err, BT_BAD_INPUT, BT_CHAT_UNKNOWN ": give a plain prompt");
-    bt_text content = {0}, text = {0};
-    bt_status status = spell_chat(layout, messages, &content, &text, err);
+    if (engine->chat_refusal.status != BT_OK)
+        return (*err = engine->chat_refusal).status;
+    bt_bump_arena arena = {0};
+    bt_jinja_output output = {0};
+    bt_status status = render(engine, messages, tools, arguments, &arena, &output, err);
     if (status == BT_OK)
-        status = encode_text(engine, text.items, text.count, tokens, err);
-    free(content.items);
-    free(text.items);
+        status = encode_text(engine, output.text.items, output.text.count, false, tokens, err);
+    bt_jinja_output_release(&output);
+    bt_bump_release(&arena);
     return status;
 }

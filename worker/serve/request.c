@@ -143,7 +143,8 @@ static bt_status refuse_the_rest(const reading *r)
     for (size_t i = 0; i < BT_COUNT(labels); i++)
         take(r, labels[i]);
     for (size_t i = 0; i < BT_COUNT(lacking); i++) {
-        const json_t *value = take(r, lacking[i].name);
+        const json_t *value =
+            json_object_get(r->left, lacking[i].name) ? take(r, lacking[i].name) : NULL;
         if (value && !is_neutral(value, lacking[i].neutral) &&
             !(lacking[i].also_neutral && is_neutral(value, lacking[i].also_neutral)))
             return BT_FAIL(r->err, BT_BAD_INPUT, "%s is not supported: leave it out, or give %s",
@@ -170,8 +171,9 @@ static bt_status add_completion(bt_request *request, const bt_engine *engine, co
         c->sampling.seed = bt_random_key(~c->sampling.seed, choice);
     c->transcript.at_start = request->chat;
     bt_token_list *tokens = &c->sequence.tokens;
-    BT_TRY(err,
-           (request->chat ? bt_prompt_encode_chat : bt_prompt_encode)(engine, prompt, tokens, err));
+    BT_TRY(err, request->chat ? bt_prompt_encode_chat(engine, prompt, request->tools,
+                                                      request->template_arguments, tokens, err)
+                              : bt_prompt_encode(engine, prompt, tokens, err));
     int64_t room = engine->context - (int64_t)tokens->count;
     int64_t max_tokens = asked >= 0 ? asked : BT_MIN(request->max_tokens, BT_MAX(room, 1));
     request->too_long = max_tokens > room;
@@ -202,6 +204,8 @@ static bt_status read_request(const reading *r, bt_request *request, const bt_en
     const json_t *prompt = take(r, field), *first = json_array_get(prompt, 0);
     if (!prompt)
         return BT_FAIL(err, BT_BAD_INPUT, "the request lacks its \"%s\"", field);
+    request->tools = request->chat && bt_prompt_takes_tools(engine) ? take(r, "tools") : NULL;
+    request->template_arguments = request->chat ? take(r, "chat_template_kwargs") : NULL;
     BT_TRY(err, refuse_the_rest(r));
 
     bool several = !request->chat && first && !json_is_number(first);

@@ -15,6 +15,7 @@ typedef struct {
     int64_t max_tokens; /* as a default, it gives way to the end of the context */
 
     json_t *body; /* once parsed, only the part in which the stop strings lie */
+    const json_t *tools, *template_arguments; /* while it is parsed */
     bool streams, streams_usage, returns_ids;
     bool too_long;                       /* set when that is why it is refused */
     int64_t choices;                     /* for each prompt */

@@ -6,6 +6,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/data_folder.h"
+#include "base/log.h"
 #include "base/output.h"
 #include "base/printable.h"
 #include "data/corpus_tokenizer.h"
@@ -15,15 +17,65 @@
 #include "spec/hub.h"
 #include "worker/commands.h"
 #include "worker/json_memory.h"
+#include "worker/tools/data_show.h"
 
 enum { SHARD_TOKENS = 100 * 1000 * 1000, PARTS_MAX = 9999, SHOWN_IDS = 8 };
 
 typedef struct {
-    bt_words files;
+    bt_words operands, field_words, template_arguments;
+    const char *tokenizer_name;
+    bt_tokenizer_settings settings;
+    int64_t shown; /* examples of each file */
     bool json;
+
+    bt_names_list files; /* the operands, with each folder's files in its place */
+    bt_fields fields;
     bt_tokenizer *tokenizer;
     json_t *rows;
 } command;
+
+#define TOKENIZER_FLAGS(c)                                                                         \
+    {"--tokenizer", "T", "bytes, chars, a tokenizer.json, or a Hugging Face model",                \
+     .text = &(c)->tokenizer_name},                                                                \
+        {"--field", "PART=COLUMN", "which column plays a part, as in text=content",                \
+         .words = &(c)->field_words},                                                              \
+        {"--chat-template", "FILE", "a Jinja file, chatml or llama3 (the tokenizer's own)",        \
+         .text = &(c)->settings.chat_template},                                                    \
+        {"--chat-template-kwarg", "NAME=VALUE", "a variable for the template",                     \
+         .words = &(c)->template_arguments},                                                       \
+        {"--bos-token", "TOKEN", "starts a document, or none (the tokenizer's own)",               \
+         .text = &(c)->settings.bos_token},                                                        \
+    {                                                                                              \
+        "--eos-token", "TOKEN", "ends a document, or none (the tokenizer's own)",                  \
+            .text = &(c)->settings.eos_token                                                       \
+    }
+
+static bt_documents documents_of(const command *c)
+{
+    return (bt_documents){(const char *const *)c->files.items, c->files.count, c->tokenizer,
+                          c->files.count > 1, &c->fields};
+}
+
+static bt_status open_inputs(command *c, bt_error *err)
+{
+    BT_EACH(operand, c->operands) {
+        if (bt_folder_exists(*operand))
+            BT_TRY(err, bt_data_folder_list(*operand, &c->files, err));
+        else if (!BT_PUSH(c->files, strdup(*operand)) || !c->files.items[c->files.count - 1])
+            return BT_OUT_OF_MEMORY(err);
+    }
+    BT_TRY(err, bt_fields_read(c->field_words.items, c->field_words.count, &c->fields, err));
+    const char *name = c->tokenizer_name;
+    if (!name)
+        return BT_OK;
+    bt_path path = bt_hub_resolve(name, name);
+    if (strcmp(name, "bytes") != 0 && strcmp(name, "chars") != 0)
+        BT_TRY(err, bt_hub_check(path.text, name, err));
+    BT_TRY(err, bt_corpus_tokenizer_open(path.text, documents_of(c), &c->tokenizer, err));
+    c->settings.template_arguments = c->template_arguments.items;
+    c->settings.template_argument_count = c->template_arguments.count;
+    return bt_tokenizer_configure(c->tokenizer, &c->settings, err);
+}
 
 /* A part's shards come after its progress record, so one without that record is someone else's. */
 static bt_status check_shard_folder(const bt_sharding *job, bt_error *err)
@@ -67,17 +119,37 @@ static bt_status write_tokens(bt_sharding *job, bt_sharding_result *result, bt_e
     bt_path copy = path;
     BT_TRY(err, bt_folder_create(dirname(copy.text), err));
     *result = (bt_sharding_result){.shards = 1};
-    return bt_tokens_write_for_user(job->documents, path.text, &result->tokens, err);
+    return bt_tokens_write_for_user(job->documents, path.text, &result->tokens, &result->conflicts,
+                                    err);
+}
+
+/* Output that the first release began goes on by its rules, so that a repeated command mixes no
+ * tokens. */
+static bt_status write_by_either_rules(command *c, bt_sharding *job, bt_sharding_result *result,
+                                       bt_error *err)
+{
+    bt_status status = write_tokens(job, result, err);
+    if (status != BT_BAD_INPUT || !result->conflicts)
+        return status;
+    bt_error second = {0};
+    c->settings.legacy = true;
+    if (bt_tokenizer_configure(c->tokenizer, &c->settings, &second) != BT_OK ||
+        write_tokens(job, result, &second) != BT_OK)
+        return result->conflicts ? status : (*err = second).status;
+    bt_log(BT_LOG_WARNING,
+           "%s was begun by the first release, and keeps its tokens, which do not follow the "
+           "model's own chat template, BOS and EOS; remove it to tokenise by those",
+           job->folder);
+    return BT_OK;
 }
 
 static bt_status tokenize(command *c, char **arguments, bt_error *err)
 {
-    const char *tokenizer = NULL;
     bt_sharding job = {.shard_tokens = SHARD_TOKENS, .part = 1, .parts = 1};
     const bt_flag flags[] = {
-        {"FILE...", NULL, "text or JSON Lines: plain, gzip or zstd", .words = &c->files},
-        {"--tokenizer", "T", "bytes, chars, a tokenizer.json, or a Hugging Face model",
-         .text = &tokenizer},
+        {"FILE...", NULL, "text, JSON, JSON Lines or Parquet files, or their folder",
+         .words = &c->operands},
+        TOKENIZER_FLAGS(c),
         {"--output", "OUT", "NAME.npy, or else a folder for shards", .text = &job.folder},
         {"--shard-tokens", "N", "about how many a shard holds (100000000)",
          .count = &job.shard_tokens},
@@ -95,19 +167,13 @@ static bt_status tokenize(command *c, char **arguments, bt_error *err)
     BT_TRY(err, bt_flags_parse(&usage, arguments, &helped, err));
     if (helped)
         return BT_OK;
-    if (!tokenizer || !job.folder || !*job.folder)
+    if (!c->tokenizer_name || !job.folder || !*job.folder)
         return BT_FAIL(err, BT_BAD_INPUT, "give --tokenizer and --output, as in: %s",
                        usage.example);
-    bt_path path = bt_hub_resolve(tokenizer, tokenizer);
-    if (strcmp(tokenizer, "bytes") != 0 && strcmp(tokenizer, "chars") != 0)
-        BT_TRY(err, bt_hub_check(path.text, tokenizer, err));
-    BT_TRY(err, bt_corpus_tokenizer_open(path.text,
-                                         (bt_documents){c->files.items, .count = c->files.count},
-                                         &c->tokenizer, err));
-    job.documents =
-        (bt_documents){c->files.items, c->files.count, c->tokenizer, c->files.count > 1};
-    bt_sharding_result result;
-    BT_TRY(err, write_tokens(&job, &result, err));
+    BT_TRY(err, open_inputs(c, err));
+    job.documents = documents_of(c);
+    bt_sharding_result result = {0};
+    BT_TRY(err, write_by_either_rules(c, &job, &result, err));
     if (c->json)
         return bt_print_json(json_pack("{sI sI sI}", "tokens", (json_int_t)result.tokens, "files",
                                        (json_int_t)result.shards, "vocab",
@@ -140,7 +206,10 @@ static bt_status describe(const char *path, bt_bare_format bare, json_t **row, b
     BT_TRY(err, bt_file_kind_of(path, bare, &kind, err));
     if (kind != BT_FILE_TOKENS) {
         *row = json_pack("{so? ss sn}", "path", json_string(path), "format",
-                         kind == BT_FILE_TEXT ? "text" : "jsonl", "tokens");
+                         kind == BT_FILE_TEXT      ? "text"
+                         : kind == BT_FILE_PARQUET ? "parquet"
+                                                   : "jsonl",
+                         "tokens");
         return BT_OK;
     }
     bt_token_file file;
@@ -168,7 +237,7 @@ static void print_row(const char *path, json_t *row)
     if (dtype)
         printf(", %lld tokens of %s", json_integer_value(json_object_get(row, "tokens")), dtype);
     if (examples)
-        printf(", %lld examples with %lld counted targets", examples, counted);
+        printf(", %lld examples with %lld unmasked labels", examples, counted);
     size_t index;
     json_t *id;
     json_array_foreach(json_object_get(row, "first"), index, id)
@@ -188,8 +257,15 @@ static bt_status report(command *c, bt_bare_format bare, bt_error *err)
         const char *own = json_string_value(json_object_get(row, "format"));
         format = !format || strcmp(format, own) == 0 ? own : "mixed";
         tokens += json_integer_value(json_object_get(row, "tokens"));
-        if (!c->json)
+        bt_documents one = documents_of(c);
+        one.paths = (const char *const *)path;
+        one.count = 1;
+        if (c->shown)
+            BT_TRY(err, bt_examples_describe(one, bare, (size_t)c->shown, row, err));
+        if (!c->json) {
             print_row(*path, row);
+            bt_examples_print(row);
+        }
     }
     if (c->json)
         return bt_print_json(
@@ -205,18 +281,27 @@ static bt_status inspect(command *c, char **arguments, bt_error *err)
         [BT_BARE_UNKNOWN] = "auto", [BT_BARE_UINT16] = "uint16", [BT_BARE_UINT32] = "uint32"};
     const char *format = "auto";
     const bt_flag flags[] = {
-        {"FILE...", NULL, "token files", .words = &c->files},
+        {"FILE...", NULL, "data files, or their folder", .words = &c->operands},
+        {"--show", "N", "prints the first N examples as they are trained on", .count = &c->shown},
+        TOKENIZER_FLAGS(c),
         {"--format", "TYPE", "uint16 or uint32, for files with no header", .text = &format},
         {"--json", NULL, "prints the result as JSON", .present = &c->json},
         {0},
     };
-    const bt_usage_text usage = {"bt data inspect", "Says what each file holds, by its header.",
-                                 "bt data inspect shards/*.npy", flags};
+    const bt_usage_text usage = {
+        "bt data inspect",
+        "Says what each file holds, and shows its examples with their loss mask.",
+        "bt data inspect chats.jsonl --tokenizer Qwen/Qwen3-0.6B --show 2", flags};
     bool helped;
     BT_TRY(err, bt_flags_parse(&usage, arguments, &helped, err));
+    if (helped)
+        return BT_OK;
+    if (c->shown && !c->tokenizer_name)
+        return BT_FAIL(err, BT_BAD_INPUT, "--show needs --tokenizer, as in: %s", usage.example);
+    BT_TRY(err, open_inputs(c, err));
     for (bt_bare_format bare = 0; bare < BT_COUNT(formats); bare++)
         if (strcmp(format, formats[bare]) == 0)
-            return helped ? BT_OK : report(c, bare, err);
+            return report(c, bare, err);
     return BT_FAIL(err, BT_BAD_INPUT, "--format takes uint16 or uint32, not '%s'", format);
 }
 
@@ -229,7 +314,7 @@ static bt_status act(command *c, char **arguments, bt_error *err)
         return inspect(c, arguments + 1, err);
     const bt_flag flags[] = {
         {"ACTION", NULL, "tokenize or inspect, each with its own --help", .text = &action}, {0}};
-    const bt_usage_text usage = {"bt data", "Tokenises text, or inspects token files.",
+    const bt_usage_text usage = {"bt data", "Tokenises text, or inspects data files.",
                                  "bt data inspect train.npy", flags};
     bool helped;
     BT_TRY(err, bt_flags_parse(&usage, (char *[]){*arguments, NULL}, &helped, err));
@@ -243,7 +328,10 @@ int bt_data_command(char **arguments)
     command c = {.rows = json_array()};
     bt_error err = {0};
     bt_status status = act(&c, arguments, &err);
-    free(c.files.items);
+    free(c.operands.items);
+    free(c.field_words.items);
+    free(c.template_arguments.items);
+    bt_names_list_release(&c.files);
     json_decref(c.rows);
     bt_tokenizer_destroy(c.tokenizer);
     return status == BT_OK ? BT_EXIT_DONE : bt_error_report(&err);

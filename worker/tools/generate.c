@@ -73,8 +73,8 @@ static bt_status encode_prompt(command *c, bt_error *err)
     json_t *prompt = chat ? json_pack("[o* o]", c->system ? turn("system", c->system) : NULL,
                                       turn("user", c->prompt))
                           : json_string_nocheck(c->prompt);
-    bt_status status =
-        (chat ? bt_prompt_encode_chat : bt_prompt_encode)(&c->engine, prompt, &c->tokens, err);
+    bt_status status = chat ? bt_prompt_encode_chat(&c->engine, prompt, NULL, NULL, &c->tokens, err)
+                            : bt_prompt_encode(&c->engine, prompt, &c->tokens, err);
     json_decref(prompt);
     return status;
 }

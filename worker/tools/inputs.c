@@ -11,15 +11,13 @@
 #include "io/checkpoint/history.h"
 
 /* Of each list of files, so that a large corpus is still submitted in seconds. */
-enum { HEADERS_MAX = 1000, TEXTS_MAX = 8, ENCODED_BYTES = 64 << 10 };
+enum { HEADERS_MAX = 1000, TEXTS_MAX = 8, ROWS_MAX = 200 };
 
 typedef struct {
     const bt_spec *spec;
     bt_checkpoint start;
     bt_tokenizer *tokenizer;
-    bt_text_reader reader;
-    bt_text text;
-    bt_encoded encoded;
+    bt_tokenizer *bytes; /* stands in where the job's own is not known yet */
 } inputs;
 
 static bt_status check_readable(const char *path, bt_error *err)
@@ -85,23 +83,18 @@ static bt_status open_origin(inputs *in, bt_error *err)
     return BT_OK;
 }
 
-static bt_status check_text(inputs *in, const char *path, bt_file_kind kind, bt_error *err)
+static bt_status check_text(inputs *in, const char *path, bt_error *err)
 {
-    bt_text_close(&in->reader);
-    in->text.count = in->encoded.ids.count = in->encoded.spans.count = 0;
-    BT_TRY(err, bt_text_open(path, &in->reader, err));
-    BT_TRY(err, bt_text_read(&in->reader, &in->text, err));
-    if (!in->tokenizer)
-        return BT_OK;
-    BT_TRY(err, bt_tokenizer_check(in->tokenizer, err));
-    if (kind != BT_FILE_JSON_LINES)
-        return BT_OK;
-    size_t length = BT_MIN(in->text.count, ENCODED_BYTES);
-    while (length && (length < in->text.count || !in->reader.ended) &&
-           in->text.items[length - 1] != '\n')
-        length--;
-    return bt_json_lines_encode(in->tokenizer, (bt_lines){path, 1, in->text.items, length},
-                                &in->encoded, err);
+    if (!in->tokenizer && !in->bytes)
+        BT_TRY(err, bt_tokenizer_open("bytes", &in->bytes, err));
+    BT_TRY(err, in->tokenizer ? bt_tokenizer_check(in->tokenizer, err) : BT_OK);
+    bt_corpus corpus = bt_corpus_start(
+        (bt_documents){&path, 1, .tokenizer = in->tokenizer ? in->tokenizer : in->bytes});
+    corpus.rows_max = ROWS_MAX;
+    bt_status status =
+        in->tokenizer ? bt_corpus_read(&corpus, err) : bt_corpus_check_syntax(&corpus, err);
+    bt_corpus_close(&corpus);
+    return status;
 }
 
 static bt_status check_files(inputs *in, const bt_spec_paths *paths, bt_error *err)
@@ -122,7 +115,7 @@ static bt_status check_files(inputs *in, const bt_spec_paths *paths, bt_error *e
             BT_TRY(err, bt_token_file_open(path, bare, &file, err));
             bt_file_unmap(&file.mapping);
         } else if (texts++ < TEXTS_MAX) {
-            BT_TRY(err, check_text(in, path, kind, err));
+            BT_TRY(err, check_text(in, path, err));
         }
     }
     return BT_OK;
@@ -145,9 +138,6 @@ bt_status bt_inputs_check(const bt_spec *spec, bool resumes, bt_error *err)
     bt_status status = check(&in, resumes, err);
     bt_checkpoint_close(&in.start);
     bt_tokenizer_destroy(in.tokenizer);
-    bt_text_close(&in.reader);
-    free(in.text.items);
-    free(in.encoded.ids.items);
-    free(in.encoded.spans.items);
+    bt_tokenizer_destroy(in.bytes);
     return status;
 }

@@ -6,6 +6,7 @@
 #include "base/files.h"
 #include "base/json.h"
 #include "tokenizer/chat.h"
+#include "tokenizer/export.h"
 
 static bt_status refuse(const char *what, const bt_spec_model *model, bt_error *err)
 {

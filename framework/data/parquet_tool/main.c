@@ -1,0 +1,215 @@
+/* bt-parquet FILE [COLUMN...]: prints a Parquet file's rows as JSON Lines, in order. Of the
+ * columns, it prints those that the file has, or all if it has none of them. DuckDB is optional, so
+ * it is loaded here, and as its package has no header the few functions used are declared here. */
+#include <dlfcn.h>
+#include <fcntl.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/files.h"
+
+enum { INLINE_STRING_BYTES = 12, OUTPUT_BUFFER_BYTES = 256 << 10 };
+
+/* duckdb_result, which is passed by value; and duckdb_string_t. */
+typedef struct {
+    uint64_t unused[5];
+    void *internal;
+} result;
+
+typedef struct {
+    uint32_t length;
+    char start[4]; /* a short string goes on through the pointer's bytes */
+    const char *pointer;
+} string;
+
+/* Those that return an int return 0 on success. */
+static struct {
+    int (*create_config)(void **config);
+    int (*set_config)(void *config, const char *name, const char *value);
+    int (*open_ext)(const char *path, void **database, void *config, char **error);
+    int (*connect)(void *database, void **connection);
+    int (*prepare)(void *connection, const char *query, void **statement);
+    const char *(*prepare_error)(void *statement);
+    int (*bind_varchar)(void *statement, uint64_t index, const char *value);
+    int (*execute_prepared_streaming)(void *statement, result *out);
+    const char *(*result_error)(result *rows);
+    void (*destroy_result)(result *rows);
+    uint64_t (*column_count)(result *rows);
+    const char *(*column_name)(result *rows, uint64_t column);
+    void *(*fetch_chunk)(result rows);
+    uint64_t (*data_chunk_get_size)(void *chunk);
+    void *(*data_chunk_get_vector)(void *chunk, uint64_t column);
+    void *(*vector_get_data)(void *vector);
+    void (*destroy_data_chunk)(void **chunk);
+} duckdb;
+
+static bt_status load_duckdb(bt_error *err)
+{
+    const char *chosen = getenv("BT_DUCKDB");
+    bt_path prefix = bt_installed_path("lib/blutrain/duckdb"),
+            own = bt_path_format("%s/lib/libduckdb.so", prefix.text);
+    void *library = dlopen(chosen                     ? chosen
+                           : bt_file_exists(own.text) ? own.text
+                                                      : "libduckdb.so",
+                           RTLD_LAZY);
+    if (!library)
+        return BT_FAIL(err, BT_BAD_INPUT,
+                       "Parquet is read with DuckDB, which is not installed; install it with "
+                       "`micromamba create -y -p %s -c conda-forge libduckdb` (or conda), or set "
+                       "BT_DUCKDB to a libduckdb.so [%s]",
+                       prefix.text, dlerror());
+#define FUNCTION(name)                                                                             \
+    {                                                                                              \
+        "duckdb_" #name, (void **)&duckdb.name                                                     \
+    }
+    const struct {
+        const char *name;
+        void **address;
+    } functions[] = {
+        FUNCTION(create_config),
+        FUNCTION(set_config),
+        FUNCTION(open_ext),
+        FUNCTION(connect),
+        FUNCTION(prepare),
+        FUNCTION(prepare_error),
+        FUNCTION(bind_varchar),
+        FUNCTION(execute_prepared_streaming),
+        FUNCTION(result_error),
+        FUNCTION(destroy_result),
+        FUNCTION(column_count),
+        FUNCTION(column_name),
+        FUNCTION(fetch_chunk),
+        FUNCTION(data_chunk_get_size),
+        FUNCTION(data_chunk_get_vector),
+        FUNCTION(vector_get_data),
+        FUNCTION(destroy_data_chunk),
+    };
+    for (size_t i = 0; i < BT_COUNT(functions); i++)
+        if (!(*functions[i].address = dlsym(library, functions[i].name)))
+            return BT_FAIL(err, BT_BAD_INPUT, "this DuckDB lacks %s; install version 1.5",
+                           functions[i].name);
+    return BT_OK;
+}
+
+/* One thread keeps the rows in order without buffering them. Nothing is downloaded, spilled or
+ * cached. */
+static bt_status connect_in_memory(void **connection, bt_error *err)
+{
+    static const char *const settings[][2] = {{"threads", "1"},
+                                              {"autoinstall_known_extensions", "false"},
+                                              {"autoload_known_extensions", "false"},
+                                              {"temp_directory", ""},
+                                              {"enable_external_file_cache", "false"}};
+    static void *config, *database;
+    char *problem = NULL;
+    bool failed = duckdb.create_config(&config);
+    for (size_t i = 0; !failed && i < BT_COUNT(settings); i++)
+        failed = duckdb.set_config(config, settings[i][0], settings[i][1]);
+    if (failed || duckdb.open_ext(NULL, &database, config, &problem) ||
+        duckdb.connect(database, connection))
+        return BT_FAIL(err, BT_FAILED,
+                       "cannot start DuckDB, which must be version 1.3 or later: %s",
+                       problem ? problem : "it refuses a setting");
+    return BT_OK;
+}
+
+static bt_status refuse(const char *cause, bt_error *err)
+{
+    cause = cause ? cause : "no cause given";
+    bool is_passing = strstr(cause, "Out of Memory") || strstr(cause, "Input/output error") ||
+                      strstr(cause, "Stale file");
+    return BT_FAIL(err, is_passing ? BT_FAILED : BT_BAD_INPUT,
+                   "DuckDB cannot read it (%.*s); fetch the file again", (int)strcspn(cause, "\n"),
+                   cause);
+}
+
+static bt_status run(void *connection, const char *query, const char *path, result *rows,
+                     bt_error *err)
+{
+    void *statement;
+    if (duckdb.prepare(connection, query, &statement))
+        return refuse(duckdb.prepare_error(statement), err);
+    if (duckdb.bind_varchar(statement, 1, path) ||
+        duckdb.execute_prepared_streaming(statement, rows))
+        return refuse(duckdb.result_error(rows), err);
+    return BT_OK;
+}
+
+#define FROM_FILE " FROM read_parquet(?, binary_as_string = true, hive_partitioning = false)"
+
+/* Columns are chosen by position, so that no name enters the query. */
+static char *write_query(result *header, char **wanted)
+{
+    char *query = NULL;
+    size_t size, chosen = 0;
+    FILE *text = open_memstream(&query, &size);
+    if (!text)
+        return NULL;
+    fputs("SELECT to_json(bt_row) FROM (SELECT ", text);
+    for (uint64_t column = 0; column < duckdb.column_count(header); column++) {
+        char **name = wanted;
+        while (*name && strcmp(*name, duckdb.column_name(header, column)) != 0)
+            name++;
+        if (*name)
+            fprintf(text, "%s#%llu", chosen++ ? ", " : "", (unsigned long long)column + 1);
+    }
+    fprintf(text, "%s" FROM_FILE ") bt_row", chosen ? "" : "*");
+    return fclose(text) == 0 ? query : NULL;
+}
+
+static bt_status print_rows(result *rows, bt_error *err)
+{
+    for (void *chunk; !ferror(stdout) && (chunk = duckdb.fetch_chunk(*rows));
+         duckdb.destroy_data_chunk(&chunk)) {
+        const string *lines = duckdb.vector_get_data(duckdb.data_chunk_get_vector(chunk, 0));
+        for (const string *line = lines; line < lines + duckdb.data_chunk_get_size(chunk); line++) {
+            fwrite(line->length <= INLINE_STRING_BYTES
+                       ? (const char *)line + offsetof(string, start)
+                       : line->pointer,
+                   1, line->length, stdout);
+            putchar('\n');
+        }
+    }
+    if (duckdb.result_error(rows))
+        return refuse(duckdb.result_error(rows), err);
+    return fflush(stdout) == 0 && !ferror(stdout)
+               ? BT_OK
+               : BT_FAIL(err, BT_FAILED, "cannot print the rows: %m");
+}
+
+static bt_status convert(char **arguments, bt_error *err)
+{
+    if (!*arguments)
+        return BT_FAIL(err, BT_BAD_INPUT, "usage: bt-parquet FILE [COLUMN...]");
+    /* DuckDB would take some names for globs or URLs, so it gets the open file. */
+    int descriptor = open(*arguments, O_RDONLY);
+    if (descriptor < 0)
+        return BT_FAIL_ERRNO(err, "cannot read it: %m");
+    bt_path path = bt_path_format("/proc/self/fd/%d", descriptor);
+    static void *connection;
+    result rows = {0};
+    BT_TRY(err, load_duckdb(err));
+    BT_TRY(err, connect_in_memory(&connection, err));
+    BT_TRY(err, run(connection, "SELECT *" FROM_FILE " LIMIT 0", path.text, &rows, err));
+    char *query = write_query(&rows, arguments + 1);
+    duckdb.destroy_result(&rows);
+    bt_status status =
+        query ? run(connection, query, path.text, &rows, err) : BT_OUT_OF_MEMORY(err);
+    free(query);
+    return status == BT_OK ? print_rows(&rows, err) : status;
+}
+
+int main(int argc, char **argv)
+{
+    (void)argc;
+    static char buffer[OUTPUT_BUFFER_BYTES];
+    setvbuf(stdout, buffer, _IOFBF, sizeof buffer);
+    bt_error err = {0};
+    bt_status status = convert(argv + 1, &err);
+    if (status != BT_OK)
+        fprintf(stderr, "%s\n", err.message);
+    /* DuckDB's objects are left to the system. */
+    _Exit(bt_exit_status(status));
+}
