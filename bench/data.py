@@ -6,6 +6,7 @@ Run as a module, it shows how our time and memory grow with the input.
 import json
 import random
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -23,14 +24,23 @@ CORPORA = ["tinyshakespeare.txt", "wikitext2-test.txt", "wikitext2-valid.txt"]
 DOCUMENT_CHARACTERS, REPEATS, SEQUENCE = 4000, 3, 1024
 
 
+def peak_mib(pid):
+    """Of a process and its children, such as bt-parquet."""
+    try:
+        found = re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())
+        children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+    except OSError:
+        return 0
+    return (int(found[1]) >> 10 if found else 0) + sum(map(peak_mib, children))
+
+
 def run(*command):
     """Its seconds, its peak of resident MiB, and its output."""
     started, peak = time.perf_counter(), 0
     environment = SAME_THREADS | {"RAYON_NUM_THREADS": str(CPU_THREADS)}
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE) as process:
         while process.poll() is None:
-            found = re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text())
-            peak = int(found[1]) >> 10 if found else peak
+            peak = max(peak, peak_mib(process.pid))
             time.sleep(0.005)
         assert process.returncode == 0
         return time.perf_counter() - started, peak, process.stdout.read()
@@ -49,7 +59,8 @@ def definition(name, folder):
 
 
 def run_ours(source, name="gpt2"):
-    flags = ["--tokenizer", definition(name, source.parent), "--output", source.parent / "ours.npy"]
+    tokenizer = name if isinstance(name, Path) else definition(name, source.parent)
+    flags = ["--tokenizer", tokenizer, "--output", source.parent / "ours.npy"]
     return run(BUILD / "bin/bt", "data", "tokenize", source, *flags)[:2]
 
 
@@ -62,6 +73,10 @@ def write_lines(path, copies):
     lines = [json.dumps({"text": text[at : at + size]}) + "\n" for at in range(0, len(text), size)]
     path.write_text("".join(lines) * copies)
     return path
+
+
+def write_array(path, copies):
+    path.write_text("[" + ",\n".join(write_lines(path, copies).read_text().splitlines()) + "]")
 
 
 def tokenize():
@@ -84,6 +99,73 @@ def tokenize():
                 "theirs": spread([megabytes / float(theirs[2]) for _, theirs in runs]),
                 "mib": [side[1] for side in runs[-1]],
             }
+
+
+CHAT_TEMPLATE = """{% for m in messages %}<|im_start|>{{ m.role }}
+{{ m.content | trim }}<|im_end|>
+{% endfor %}{{ '<|im_start|>assistant\n' if add_generation_prompt }}"""
+
+
+def write_chats(path, copies):
+    text, size, roles = real_text(), 500, ["user", "assistant"] * 3
+    turns = [text[at : at + size] for at in range(0, len(text), size)]
+    chats = [
+        [{"role": role, "content": turns[first + i]} for i, role in enumerate(roles)]
+        for first in range(0, len(turns) - len(roles), len(roles))
+    ]
+    path.write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats) * copies)
+    return path
+
+
+def chats():
+    """Ours also finds the loss mask, which transformers cannot for a template with no marks."""
+    if not TEST_DATA.exists():
+        print("chats-cpu: skipped, as there is no BT_TEST_DATA")
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        source, saved = write_chats(folder / "a.jsonl", 4), folder / "theirs.npy"
+        shutil.copy(definition("smollm2", folder), folder)
+        (folder / "chat_template.jinja").write_text(CHAT_TEMPLATE)
+        peer = [sys.executable, ROOT / "bench/data_peer.py", source, folder, saved]
+        runs = [(run_ours(source, folder), run(*peer)) for _ in range(REPEATS)]
+        assert np.array_equal(np.load(folder / "ours.npy"), np.load(saved))
+        megabytes = source.stat().st_size / 1e6
+        yield {
+            "work": "tokenising chats, smollm2",
+            "peer": "apply_chat_template",
+            "unit": "MB/s",
+            "ours": spread([megabytes / ours[0] for ours, _ in runs]),
+            "theirs": spread([megabytes / float(theirs[2]) for _, theirs in runs]),
+        }
+
+
+def write_parquet(path, copies):
+    """The rows of write_lines(), in row groups of 1,000 as in FineWeb."""
+    import pyarrow.json
+    import pyarrow.parquet
+
+    lines = write_lines(path.with_suffix(".jsonl"), copies)
+    pyarrow.parquet.write_table(pyarrow.json.read_json(lines), path, 1000, use_dictionary=False)
+    return lines
+
+
+def parquet():
+    if not TEST_DATA.exists():
+        print("parquet-cpu: skipped, as there is no BT_TEST_DATA")
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        source = Path(scratch, "a.parquet")
+        lines = write_parquet(source, 24)
+        megabytes = lines.stat().st_size / 1e6
+        runs = [(run_ours(source)[0], run_ours(lines)[0]) for _ in range(REPEATS)]
+        yield {
+            "work": "tokenising Parquet, gpt2",
+            "peer": "our JSON Lines",
+            "unit": "MB/s",
+            "ours": spread([megabytes / ours for ours, _ in runs]),
+            "theirs": spread([megabytes / theirs for _, theirs in runs]),
+        }
 
 
 def numpy_rate(shards, samples=50_000):
@@ -118,6 +200,8 @@ def main():
     letters = random.Random(1)
     inputs = {
         "JSON Lines": ([10, 40, 160], lambda path, mb: write_lines(path, round(mb / 3.6))),
+        "Parquet": ([16, 160], lambda path, mb: write_parquet(path, round(mb / 3.6))),
+        "JSON array": ([16, 160], lambda path, mb: write_array(path, round(mb / 3.6))),
         "plain text": (
             [10, 40, 160],
             lambda path, mb: path.write_text(real_text() * round(mb / 3.5)),

@@ -1,9 +1,11 @@
-"""What `bt data tokenize` does, with the tokenizers library. Prints its seconds after imports."""
+"""What `bt data tokenize` does, with the tokenizers library or, for a model's folder of chats,
+with apply_chat_template. Prints its seconds after imports."""
 
 import itertools
 import json
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 from tokenizers import Tokenizer
@@ -23,5 +25,18 @@ def main(source, definition, output):
     print(time.perf_counter() - started)
 
 
+def chats(source, folder, output):
+    from transformers import PreTrainedTokenizerFast
+
+    started, parts = time.perf_counter(), []
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
+    with open(source) as lines:
+        while rows := [json.loads(line)["messages"] for line in itertools.islice(lines, BATCH)]:
+            for ids in tokenizer.apply_chat_template(rows, return_dict=False):
+                parts.append(np.array(ids, np.uint16))
+    np.save(output, np.concatenate(parts))
+    print(time.perf_counter() - started)
+
+
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    (chats if Path(sys.argv[2]).is_dir() else main)(*sys.argv[1:])

@@ -42,6 +42,8 @@ BENCHMARKS = {name: partial(training.measure, w) for name, w in training.WORKLOA
     "sweep-cpu": sweep.measure,
     "gemm-cpu": kernels.cpu_gemm,
     "tokenize-cpu": data.tokenize,
+    "chats-cpu": data.chats,
+    "parquet-cpu": data.parquet,
     "loader-cpu": data.load,
 }
 
