@@ -48,7 +48,7 @@ off_t bt_metrics_size(const bt_metrics_file *file);
 double bt_metrics_changed_at(const bt_metrics_file *file);
 
 /* Borrows the names of metrics, fixed or named, whose values each line then gives. */
-void bt_metrics_select(bt_metrics_file *file, const char *const *names, size_t count);
+void bt_metrics_select(bt_metrics_file *file, const char *const *selected, size_t count);
 
 /* Goes back from the end by some dozens of lines, or hundreds of short ones. */
 void bt_metrics_seek_tail(bt_metrics_file *file);
