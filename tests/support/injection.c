@@ -211,7 +211,7 @@ static void flip_bit(void)
     const bt_tensor *slot = &weights->slots[flip.slot];
     const bt_device *device = slot->device;
     BT_EACH(parameter, weights->parameters) {
-        if (!strstr(parameter->port.name.text, *flip.name ? flip.name : ".gain"))
+        if (!strstr(parameter->io.name.text, *flip.name ? flip.name : ".gain"))
             continue;
         int64_t element = weights->buckets.items[parameter->bucket].starts[flip.slot];
         char *address = (char *)slot->data + flip.bit / 8 +
@@ -221,7 +221,7 @@ static void flip_bit(void)
         byte ^= 1U << flip.bit % 8;
         device->backend->upload(&device->launch, address, &byte, 1);
         fprintf(stderr, "injected: bit %d of %s flipped after step %lld\n", flip.bit,
-                parameter->port.name.text, (long long)trainer->position.step);
+                parameter->io.name.text, (long long)trainer->position.step);
         return;
     }
 }
