@@ -1,7 +1,10 @@
 /* Most workspaces are needed only by the CUDA kernels. */
 #include "kernels/workspace.h"
 
-#include "kernels/kernels.h"
+#include "kernels/decoding.h"
+#include "kernels/embedding.h"
+#include "kernels/norm.h"
+#include "kernels/qk_norm_rope.h"
 
 static size_t floats_on_gpu(int64_t count, bt_target target)
 {

@@ -102,19 +102,20 @@ static void add_sink(const query_block *block, int lane, buffers *own)
 static void attend(const query_block *block, float *logsumexp, buffers *own)
 {
     const bt_attention_args *args = block->args;
-    load_columns(block, like_q(args, args->q), own->queries);
+    load_columns(block, bt_like_q(args, args->q), own->queries);
     for (int i = 0; i < QUERIES; i++) {
         own->maxima[i] = -FLT_MAX; /* finite, as a query may see no key in its first steps */
         own->sums[i] = 0;
     }
     for (int64_t key = block->first_key; key < block->end_key; key += KEYS) {
         const int64_t count = lesser(KEYS, block->end_key - key);
-        const left_operand keys = step_rows(block, like_k(args, args->k), key, count, own->tokens);
+        const left_operand keys =
+            step_rows(block, bt_like_k(args, args->k), key, count, own->tokens);
         score_step(keys, count, args->width, own->queries, own->scores);
         for (int part = 0; part < QUERY_VECTORS; part++)
             advance_softmax(block, part, key, count, own);
         const left_operand values =
-            step_rows(block, like_v(args, args->v), key, count, own->tokens);
+            step_rows(block, bt_like_v(args, args->v), key, count, own->tokens);
         mix_step(values, args->value_width, own->scores, count, own->out, key > block->first_key);
     }
     for (int lane = 0; lane < QUERIES; lane += LANES) {
@@ -125,7 +126,7 @@ static void attend(const query_block *block, float *logsumexp, buffers *own)
         scale_out(own, args->value_width, lane, 1 / sums);
         store(floats(logsumexp), lane, block->count, get(own->maxima + lane) + logs);
     }
-    const matrix out = queries_of(block, like_out(args, args->out));
+    const matrix out = queries_of(block, bt_like_out(args, args->out));
     ISA(store_columns)(own->out, own->tokens, &out);
 }
 

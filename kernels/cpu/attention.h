@@ -3,6 +3,7 @@
 #ifndef BT_KERNELS_CPU_ATTENTION_H
 #define BT_KERNELS_CPU_ATTENTION_H
 
+#include "kernels/attention_operands.h"
 #include "kernels/attention_workspace.h"
 #include "kernels/cpu/functions.h"
 #include "kernels/cpu/tile.h"
@@ -40,36 +41,9 @@ void ISA(multiply_tiles)(left_operand a, int64_t rows, const float *b, int64_t b
 /* Rounds each query's column into its row of `to`. */
 void ISA(store_columns)(query_columns from, token_rows spare, const matrix *to);
 
-/* An array of heads, with the tokens of a sample and the columns of a head. */
-typedef struct {
-    bt_heads heads;
-    int64_t tokens, width;
-} operand;
-
-static inline operand like_q(const bt_attention_args *args, bt_heads heads)
-{
-    return (operand){heads, args->sequence, args->width};
-}
-
-static inline operand like_k(const bt_attention_args *args, bt_heads heads)
-{
-    return (operand){heads, args->key_sequence, args->width};
-}
-
-static inline operand like_v(const bt_attention_args *args, bt_heads heads)
-{
-    return (operand){heads, args->key_sequence, args->value_width};
-}
-
-static inline operand like_out(const bt_attention_args *args, const void *data)
-{
-    const int64_t head_stride = args->group * args->value_width;
-    return (operand){
-        {(void *)data, args->heads * head_stride, head_stride}, args->sequence, args->value_width};
-}
-
 /* Some tokens of the block's KV head. */
-static inline matrix tokens_of(const query_block *block, operand x, int64_t first, int64_t count)
+static inline matrix tokens_of(const query_block *block, bt_attention_operand x, int64_t first,
+                               int64_t count)
 {
     const int64_t token = block->sample * x.tokens + first;
     return (matrix){reals_at(x.heads.data, block->args->type,
@@ -77,14 +51,14 @@ static inline matrix tokens_of(const query_block *block, operand x, int64_t firs
                     x.heads.token_stride, count, x.width};
 }
 
-static inline matrix queries_of(const query_block *block, operand x)
+static inline matrix queries_of(const query_block *block, bt_attention_operand x)
 {
     matrix rows = tokens_of(block, x, block->first, block->count);
     rows.start = skip(rows.start, block->member * rows.columns);
     return rows;
 }
 
-static inline void load_columns(const query_block *block, operand x, query_columns to)
+static inline void load_columns(const query_block *block, bt_attention_operand x, query_columns to)
 {
     const matrix rows = queries_of(block, x);
     if (block->count < QUERIES)
@@ -93,8 +67,8 @@ static inline void load_columns(const query_block *block, operand x, query_colum
 }
 
 /* `count` keys or values as floats. They are read where they lie if whole tiles cover them. */
-static inline left_operand step_rows(const query_block *block, operand heads, int64_t key,
-                                     int64_t count, token_rows copy)
+static inline left_operand step_rows(const query_block *block, bt_attention_operand heads,
+                                     int64_t key, int64_t count, token_rows copy)
 {
     const matrix x = tokens_of(block, heads, key, count);
     if (x.start.type == BT_REAL_F32 && x.rows % TILE_ROWS == 0 && x.columns % TILE_ROWS == 0)

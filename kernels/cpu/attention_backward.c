@@ -25,13 +25,13 @@ static void load_queries(const bt_attention_backward_args *args, const query_blo
                          int64_t first_row, buffers *own)
 {
     const bt_attention_args *forward = &args->forward;
-    const matrix queries = queries_of(block, like_q(forward, forward->q));
-    const matrix d_out = queries_of(block, like_out(forward, args->d_out));
-    const matrix out = queries_of(block, like_out(forward, forward->out));
+    const matrix queries = queries_of(block, bt_like_q(forward, forward->q));
+    const matrix d_out = queries_of(block, bt_like_out(forward, args->d_out));
+    const matrix out = queries_of(block, bt_like_out(forward, forward->out));
     ISA(copy_rows)(&queries, own->query_rows[0], PADDED_WIDTH);
     ISA(copy_rows)(&d_out, own->d_out_rows[0], PADDED_WIDTH);
-    load_columns(block, like_q(forward, forward->q), own->queries);
-    load_columns(block, like_out(forward, args->d_out), own->d_out);
+    load_columns(block, bt_like_q(forward, forward->q), own->queries);
+    load_columns(block, bt_like_out(forward, args->d_out), own->d_out);
     for (int64_t i = 0; i < block->count; i++) {
         own->logsumexp[i] = forward->logsumexp[first_row + i];
         own->deltas[i] = delta_of(args, first_row + i, skip(out.start, i * out.stride),
@@ -77,9 +77,9 @@ static void differentiate_block(const bt_attention_backward_args *args, const qu
     for (int64_t key = block->first_key; key < block->end_key; key += KEYS) {
         const int64_t count = lesser(KEYS, block->end_key - key), place = key * sums.stride;
         const left_operand keys =
-            step_rows(block, like_k(forward, forward->k), key, count, own->keys);
+            step_rows(block, bt_like_k(forward, forward->k), key, count, own->keys);
         const left_operand values =
-            step_rows(block, like_v(forward, forward->v), key, count, own->values);
+            step_rows(block, bt_like_v(forward, forward->v), key, count, own->values);
         score_step(keys, count, width, own->queries, own->weights);
         score_step(values, count, value_width, own->d_out, own->d_scores);
         differentiate_softmax(block, key, count, own);
@@ -89,7 +89,7 @@ static void differentiate_block(const bt_attention_backward_args *args, const qu
         add_to_keys(block, own->weights, count, own->d_out_rows[0], value_width, sums.dv + place,
                     sums.stride);
     }
-    const matrix dq = queries_of(block, like_q(forward, args->dq));
+    const matrix dq = queries_of(block, bt_like_q(forward, args->dq));
     ISA(store_columns)(own->dq, own->keys, &dq);
 }
 
@@ -110,7 +110,7 @@ static void run_share(const bt_attention_backward_args *args, const bt_cpu_atten
 
 /* Adds up the shares of one head's dk, or its dv. */
 static void gather(const bt_attention_args *args, const bt_cpu_attention_plan *plan, int64_t head,
-                   const float *sums, operand gradient)
+                   const float *sums, bt_attention_operand gradient)
 {
     const query_block owner = {
         .args = args, .sample = head / args->heads, .head = head % args->heads};
@@ -129,8 +129,8 @@ static void finish_head(const bt_attention_backward_args *args, const bt_cpu_att
                         int64_t head, const float *workspace)
 {
     const float *sums = workspace + head * plan->shares * 2 * plan->floats;
-    gather(&args->forward, plan, head, sums, like_k(&args->forward, args->dk));
-    gather(&args->forward, plan, head, sums + plan->floats, like_v(&args->forward, args->dv));
+    gather(&args->forward, plan, head, sums, bt_like_k(&args->forward, args->dk));
+    gather(&args->forward, plan, head, sums + plan->floats, bt_like_v(&args->forward, args->dv));
 }
 
 /* A sink's value is zero, so its gradient is -delta times its probability, over all queries. */

@@ -1,5 +1,4 @@
 #include "kernels/cuda/activation.cuh"
-#include "kernels/cuda/pending.cuh"
 
 namespace bt
 {
@@ -26,23 +25,23 @@ __global__ void activation_backward_kernel(bt_activation_backward_args args)
 }
 
 template <typename T, int N>
-__global__ void swiglu_kernel(bt_activation_args args)
+__global__ void gated_kernel(bt_activation_args args)
 {
     int64_t at = flat_index() * PAIRS<N>;
     if (at >= args.count)
         return;
-    store<T>(args.y, at, swiglu<T>(load_pairs<T, N>(args.x, 2 * at)));
+    store<T>(args.y, at, gated<T>(args.function, args.limit, load_pairs<T, N>(args.x, 2 * at)));
 }
 
 template <typename T, int N>
-__global__ void swiglu_backward_kernel(bt_activation_backward_args args)
+__global__ void gated_backward_kernel(bt_activation_backward_args args)
 {
     int64_t at = flat_index() * PAIRS<N>;
     if (at >= args.count)
         return;
     auto x = load_pairs<T, N>(args.x, 2 * at);
     auto dy = load<T, PAIRS<N>>(args.dy, at);
-    store_pairs<T, N>(args.dx, 2 * at, swiglu_gradient<T>(x, dy));
+    store_pairs<T, N>(args.dx, 2 * at, gated_gradient<T>(args.function, args.limit, x, dy));
 }
 
 } // namespace
@@ -52,11 +51,10 @@ using namespace bt;
 
 bt_fault bt_cuda_activation(const bt_activation_args *args, const bt_launch *launch)
 {
-    BT_REFUSE(args->function > BT_ACTIVATE_SWIGLU, "GeGLU, SiLU and clamped SwiGLU");
     return with_vector(args->type, args->count, aligned(args->x, args->y), [&](auto t, auto n) {
         using T = decltype(t);
-        if (args->function == BT_ACTIVATE_SWIGLU)
-            launch_flat(swiglu_kernel<T, n>, args->count / PAIRS<n>, args, launch);
+        if (bt_is_gated(args->function))
+            launch_flat(gated_kernel<T, n>, args->count / PAIRS<n>, args, launch);
         else
             launch_flat(activation_kernel<T, n>, args->count / n, args, launch);
     });
@@ -65,12 +63,11 @@ bt_fault bt_cuda_activation(const bt_activation_args *args, const bt_launch *lau
 bt_fault bt_cuda_activation_backward(const bt_activation_backward_args *args,
                                      const bt_launch *launch)
 {
-    BT_REFUSE(args->function > BT_ACTIVATE_SWIGLU, "GeGLU, SiLU and clamped SwiGLU");
     bool wide = aligned(args->x, args->dy, args->dx);
     return with_vector(args->type, args->count, wide, [&](auto t, auto n) {
         using T = decltype(t);
-        if (args->function == BT_ACTIVATE_SWIGLU)
-            launch_flat(swiglu_backward_kernel<T, n>, args->count / PAIRS<n>, args, launch);
+        if (bt_is_gated(args->function))
+            launch_flat(gated_backward_kernel<T, n>, args->count / PAIRS<n>, args, launch);
         else
             launch_flat(activation_backward_kernel<T, n>, args->count / n, args, launch);
     });

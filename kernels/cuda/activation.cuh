@@ -43,6 +43,8 @@ BT_DEVICE float gate_of(bt_activate function, float x)
         return unit_tanh<T>(gelu_argument(x));
     if (function == BT_ACTIVATE_GELU_ERF)
         return fmaf(erff(x * SQRT_HALF), 0.5f, 0.5f);
+    if (function == BT_ACTIVATE_SILU)
+        return unit_tanh<T>(0.5f * x);
     return x > 0.0f ? 1.0f : 0.0f;
 }
 
@@ -59,6 +61,13 @@ BT_DEVICE float gelu_gradient(float x, float dy)
         float t = rough_tanh(u);
         return fmaf(t, dy, dy) * fmaf(third, fmaf(t, -1.5f, 1.5f), 0.5f);
     }
+}
+
+template <typename T>
+BT_DEVICE float silu_slope(float x)
+{
+    const float sigmoid = unit_tanh<T>(0.5f * x);
+    return fmaf(x * sigmoid, 1.0f - sigmoid, sigmoid);
 }
 
 template <typename T, int N>
@@ -80,6 +89,8 @@ BT_DEVICE Floats<N> gradient(bt_activate function, const Floats<N> &x, Floats<N>
         else if (function == BT_ACTIVATE_GELU_ERF)
             dy[i] *= fmaf(x[i] * (0.5f * GELU_LINEAR), expf(-0.5f * x[i] * x[i]),
                           gate_of<T>(function, x[i]));
+        else if (function == BT_ACTIVATE_SILU)
+            dy[i] *= silu_slope<T>(x[i]);
         else
             dy[i] *= gate_of<T>(function, x[i]);
     }
@@ -108,7 +119,66 @@ BT_DEVICE Floats<N> swiglu_gradient(Floats<N> pairs, const Floats<N / 2> &dy)
     return pairs;
 }
 
-/* SwiGLU's x and dx move as whole vectors, and its y and dy as halves. */
+BT_DEVICE bt_activate gelu_of(bt_activate geglu)
+{
+    return geglu == BT_ACTIVATE_GEGLU_TANH ? BT_ACTIVATE_GELU_TANH : BT_ACTIVATE_GELU_ERF;
+}
+
+/* Clamped SwiGLU's two factors. Comparisons keep a NaN, which fminf would not. */
+template <typename T>
+struct Clamped {
+    float scaled, activated, linear;
+
+    BT_DEVICE Clamped(float gate, float up, float limit)
+    {
+        gate = gate > limit ? limit : gate;
+        scaled = BT_CLAMPED_SWIGLU_ALPHA * gate;
+        activated = gate * unit_tanh<T>(0.5f * scaled);
+        linear = (fabsf(up) > limit ? copysignf(limit, up) : up) + 1.0f;
+    }
+};
+
+template <typename T, int N>
+BT_DEVICE Floats<N / 2> gated(bt_activate function, float limit, const Floats<N> &pairs)
+{
+    if (function == BT_ACTIVATE_SWIGLU)
+        return swiglu<T>(pairs);
+    Floats<N / 2> y;
+    BT_UNROLL
+    for (int i = 0; i < N; i += 2) {
+        if (function == BT_ACTIVATE_CLAMPED_SWIGLU) {
+            const Clamped<T> x(pairs[i], pairs[i + 1], bt_swiglu_limit(limit));
+            y[i / 2] = x.activated * x.linear;
+        } else {
+            y[i / 2] = pairs[i] * gate_of<T>(gelu_of(function), pairs[i]) * pairs[i + 1];
+        }
+    }
+    return y;
+}
+
+template <typename T, int N>
+BT_DEVICE Floats<N> gated_gradient(bt_activate function, float limit, Floats<N> pairs,
+                                   const Floats<N / 2> &dy)
+{
+    if (function == BT_ACTIVATE_SWIGLU)
+        return swiglu_gradient<T>(pairs, dy);
+    limit = bt_swiglu_limit(limit);
+    BT_UNROLL
+    for (int i = 0; i < N; i += 2) {
+        const float gate = pairs[i], up = pairs[i + 1], d = dy[i / 2];
+        if (function == BT_ACTIVATE_CLAMPED_SWIGLU) {
+            const Clamped<T> x(gate, up, limit);
+            pairs[i] = gate > limit ? 0.0f : d * x.linear * silu_slope<T>(x.scaled);
+            pairs[i + 1] = fabsf(up) > limit ? 0.0f : d * x.activated;
+        } else {
+            pairs[i] = gradient<T, 1>(gelu_of(function), {gate}, {d * up})[0];
+            pairs[i + 1] = d * gate * gate_of<T>(gelu_of(function), gate);
+        }
+    }
+    return pairs;
+}
+
+/* A gated function's x and dx move as whole vectors, and its y and dy as halves. */
 template <int N>
 constexpr int PAIRS = (N + 1) / 2;
 

@@ -1,13 +1,15 @@
 /* The expert kernels' steps other than the GEMMs. */
 #include "kernels/cuda/activation.cuh"
 #include "kernels/cuda/gemm.cuh"
-#include "kernels/cuda/pending.cuh"
 #include "kernels/cuda/reduce.cuh"
 
 namespace bt
 {
 namespace
 {
+
+static_assert(int{BT_MAX_EXPERTS} <= BT_SORT_PIECE,
+              "a block of the sort has a thread for each expert");
 
 /* A block has a piece of the choices, and a thread one of them. */
 BT_DEVICE int own_choice()
@@ -35,7 +37,7 @@ __global__ void tally_kernel(bt_experts_args args, bt_sorting sorting)
 }
 
 /* A thread for each expert. Its tallies become the sums of those before them. */
-__global__ void offsets_kernel(bt_sorting sorting, int pieces)
+__global__ __launch_bounds__(BT_MAX_EXPERTS) void offsets_kernel(bt_sorting sorting, int pieces)
 {
     __shared__ int totals[BT_MAX_EXPERTS];
     const int expert = threadIdx.x, experts = blockDim.x;
@@ -111,7 +113,14 @@ __global__ void gather_kernel(bt_rows_args step)
         to[i] = choice == BT_NO_ROW ? Packed<T, N>{} : load_packed<T, N>(step.from, from + i * N);
 }
 
-template <typename T, int N>
+/* The bias of a choice's expert, or NULL if there are none. */
+BT_DEVICE const float *bias_of(const bt_experts_args &args, const float *biases, int choice,
+                               int64_t width)
+{
+    return biases ? biases + (args.choices[choice] - args.first) * width : nullptr;
+}
+
+template <typename T, int N, bool BIASED>
 __global__ void combine_kernel(bt_rows_args step)
 {
     const bt_experts_args &args = step.args;
@@ -125,6 +134,8 @@ __global__ void combine_kernel(bt_rows_args step)
             if (row == BT_NO_ROW)
                 continue;
             Floats<N> x = load<T, N>(step.from, row * args.width + column);
+            if constexpr (BIASED)
+                x += load<float, N>(bias_of(args, args.down_bias, choice, args.width), column);
             BT_UNROLL
             for (int i = 0; i < N; i++)
                 total[i] = fmaf(gate, x[i], total[i]);
@@ -135,6 +146,56 @@ __global__ void combine_kernel(bt_rows_args step)
 }
 
 template <typename T, int N>
+__global__ void activate_rows_kernel(bt_expert_activation_args step)
+{
+    const bt_experts_args &args = step.args;
+    const int64_t row = blockIdx.x, width = args.hidden;
+    if (row >= step.sorting.offsets[args.experts] || step.sorting.sources[row] == BT_NO_ROW)
+        return;
+    const float *bias = bias_of(args, args.up_bias, step.sorting.sources[row], 2 * width);
+    for (int64_t column = threadIdx.x * PAIRS<N>; column < width; column += blockDim.x * PAIRS<N>) {
+        auto pairs = load_pairs<T, N>(step.pairs, 2 * (row * width + column));
+        if (bias) {
+            pairs += load_pairs<float, N>(bias, 2 * column);
+            pairs = pack<T>(pairs).unpack(); /* as the backward pass will find them */
+            store_pairs<T, N>(step.pairs, 2 * (row * width + column), pairs);
+        }
+        store<T>(step.hidden, row * width + column,
+                 gated<T>(bt_expert_function(&args), args.limit, pairs));
+    }
+}
+
+constexpr int BIAS_WARPS = 16;
+
+/* Block (columns, expert). Each warp sums every BIAS_WARPS-th row. */
+template <typename T, int N>
+__global__ __launch_bounds__(BIAS_WARPS *WARP) void bias_gradient_kernel(bt_bias_gradient_args step)
+{
+    __shared__ Floats<N> of_warps[BIAS_WARPS][WARP];
+    const int64_t column = (blockIdx.x * WARP + threadIdx.x) * N, expert = blockIdx.y;
+    const int end = column < step.width ? step.sorting.offsets[expert + 1] : 0;
+    Floats<N> sum = {};
+#pragma unroll 4
+    for (int row = step.sorting.offsets[expert] + threadIdx.y; row < end; row += BIAS_WARPS) {
+        const int choice = step.sorting.sources[row];
+        const Floats<N> x = load<T, N>(step.rows, row * step.width + column);
+        const float gate = step.gates && choice != BT_NO_ROW ? step.gates[choice] : 1.0f;
+        BT_UNROLL
+        for (int i = 0; i < N; i++)
+            sum[i] = fmaf(gate, x[i], sum[i]); /* a row that only pads is zeros */
+    }
+    of_warps[threadIdx.y][threadIdx.x] = sum;
+    __syncthreads();
+    if (threadIdx.y > 0 || column >= step.width)
+        return;
+    for (int warp = 1; warp < BIAS_WARPS; warp++)
+        sum += of_warps[warp][threadIdx.x];
+    sum += load_addend<float, N>(step.addend, expert * step.width + column);
+    store<float>(step.sums, expert * step.width + column, sum);
+}
+
+/* PLAIN is SwiGLU with no down_bias. */
+template <typename T, int N, bool PLAIN>
 __global__ void gate_gradient_kernel(bt_gate_gradient_args step)
 {
     __shared__ TeamSlots<1> slots;
@@ -149,10 +210,12 @@ __global__ void gate_gradient_kernel(bt_gate_gradient_args step)
     }
     const int64_t from = bt_pairs_row(&step, row, choice) * width;
     const float gate = step.args.gates[choice];
+    const bt_activate function = PLAIN ? BT_ACTIVATE_SWIGLU : bt_expert_function(&step.args);
     float d_gate = 0.0f;
     for (int64_t column = threadIdx.x * PAIRS<N>; column < width; column += blockDim.x * PAIRS<N>) {
         auto pairs = load_pairs<T, N>(step.pairs, 2 * (from + column));
-        auto g = load<T, PAIRS<N>>(step.hidden, row * width + column), h = swiglu<T>(pairs);
+        auto g = load<T, PAIRS<N>>(step.hidden, row * width + column);
+        auto h = gated<T>(function, step.args.limit, pairs);
         BT_UNROLL
         for (int i = 0; i < PAIRS<N>; i++) {
             d_gate = fmaf(g[i], h[i], d_gate);
@@ -160,7 +223,15 @@ __global__ void gate_gradient_kernel(bt_gate_gradient_args step)
             h[i] *= gate;
         }
         store<T>(step.hidden, row * width + column, h);
-        store_pairs<T, N>(step.d_pairs, 2 * (row * width + column), swiglu_gradient<T>(pairs, g));
+        store_pairs<T, N>(step.d_pairs, 2 * (row * width + column),
+                          gated_gradient<T>(function, step.args.limit, pairs, g));
+    }
+    if (!PLAIN && step.args.down_bias) {
+        const int outputs = step.args.width;
+        const float *bias = bias_of(step.args, step.args.down_bias, choice, outputs);
+#pragma unroll 4
+        for (int i = threadIdx.x; i < outputs; i += blockDim.x)
+            d_gate = fmaf(load<T, 1>(step.dy, row * outputs + i)[0], bias[i], d_gate);
     }
     d_gate = team_sum(d_gate, slots);
     if (threadIdx.x == 0)
@@ -177,10 +248,13 @@ bt_fault gather(const bt_rows_args *step, const bt_launch *launch)
 bt_fault combine(const bt_rows_args *step, const bt_launch *launch)
 {
     const bt_experts_args &args = step->args;
-    return with_vector(args.type, args.width, aligned(args.addend, step->to), [&](auto t, auto n) {
-        int threads = team_threads(args.width / n, ROW_THREADS);
-        combine_kernel<decltype(t), n><<<args.tokens, threads, 0, stream_of(launch)>>>(*step);
-    });
+    return with_vector(
+        args.type, args.width, aligned(args.addend, args.down_bias, step->to), [&](auto t, auto n) {
+            int threads = team_threads(args.width / n, ROW_THREADS);
+            using T = decltype(t);
+            auto kernel = args.down_bias ? combine_kernel<T, n, true> : combine_kernel<T, n, false>;
+            kernel<<<args.tokens, threads, 0, stream_of(launch)>>>(*step);
+        });
 }
 
 bt_fault gate_gradient(const bt_gate_gradient_args *step, const bt_launch *launch)
@@ -190,27 +264,46 @@ bt_fault gate_gradient(const bt_gate_gradient_args *step, const bt_launch *launc
         cudaMemsetAsync(step->d_gates, 0, step->sorting.count * sizeof(float), stream_of(launch))));
     return with_vector(args.type, args.hidden, aligned(step->pairs), [&](auto t, auto n) {
         int threads = team_threads(args.hidden / PAIRS<n>, ROW_THREADS);
-        gate_gradient_kernel<decltype(t), n>
+        using T = decltype(t);
+        const bool plain = args.activation == BT_EXPERT_SWIGLU && !args.down_bias;
+        auto kernel = plain ? gate_gradient_kernel<T, n, true> : gate_gradient_kernel<T, n, false>;
+        kernel<<<step->sorting.capacity, threads, 0, stream_of(launch)>>>(*step);
+    });
+}
+
+bt_fault activate_rows(const bt_expert_activation_args *step, const bt_launch *launch)
+{
+    const bt_experts_args &args = step->args;
+    const bool wide = aligned(step->pairs, args.up_bias);
+    return with_vector(args.type, args.hidden, wide, [&](auto t, auto n) {
+        int threads = team_threads(args.hidden / PAIRS<n>, ROW_THREADS);
+        activate_rows_kernel<decltype(t), n>
             <<<step->sorting.capacity, threads, 0, stream_of(launch)>>>(*step);
     });
 }
 
-constexpr bt_experts_steps STEPS = {sort,          gather,  combine, grouped_gemm,
-                                    gate_gradient, nullptr, nullptr};
+bt_fault bias_gradient(const bt_bias_gradient_args *step, const bt_launch *launch)
+{
+    const bool wide = aligned(step->addend, step->sums);
+    return with_vector(step->type, step->width, wide, [&](auto t, auto n) {
+        const dim3 grid(bt_ceil_div(step->width / n, WARP), step->experts);
+        bias_gradient_kernel<decltype(t), n>
+            <<<grid, dim3(WARP, BIAS_WARPS), 0, stream_of(launch)>>>(*step);
+    });
+}
+
+constexpr bt_experts_steps STEPS = {sort,          gather,        combine,      grouped_gemm,
+                                    gate_gradient, activate_rows, bias_gradient};
 
 } // namespace
 } // namespace bt
 
 bt_fault bt_cuda_experts(const bt_experts_args *args, const bt_launch *launch)
 {
-    BT_REFUSE(args->activation || args->up_bias || args->down_bias,
-              "expert biases, and experts other than SwiGLU");
     return bt_experts_run(args, &bt::STEPS, launch);
 }
 
 bt_fault bt_cuda_experts_backward(const bt_experts_backward_args *args, const bt_launch *launch)
 {
-    BT_REFUSE(args->forward.activation || args->forward.up_bias || args->forward.down_bias,
-              "expert biases, and experts other than SwiGLU");
     return bt_experts_run_backward(args, &bt::STEPS, launch);
 }

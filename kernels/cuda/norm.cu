@@ -1,5 +1,4 @@
 #include "kernels/cuda/norm.cuh"
-#include "kernels/cuda/pending.cuh"
 
 namespace bt
 {
@@ -63,7 +62,7 @@ __global__ __launch_bounds__(MAX_TEAM, 4) void norm_kernel(bt_norm_args args)
                   y = load_addend<float, N>(args.bias, column);
         BT_UNROLL
         for (int i = 0; i < N; i++)
-            y[i] = fmaf((values[i] - mean) * scale, weight[i], y[i]);
+            y[i] = fmaf((values[i] - mean) * scale, weight[i] + args.weight_offset, y[i]);
         store<T>(args.y, row * args.width + column, y);
     });
     if (threadIdx.x == 0 && row >= 0) {
@@ -79,7 +78,6 @@ using namespace bt;
 
 bt_fault bt_cuda_norm(const bt_norm_args *args, const bt_launch *launch)
 {
-    BT_REFUSE(args->weight_offset != 0, "an offset on a norm's weight");
     bool wide = aligned(args->x, args->weight, args->bias, args->y);
     return with_vector(args->type, args->width, wide, [&](auto t, auto n) {
         dim3 block = block_of_teams(args->width / n, 128);

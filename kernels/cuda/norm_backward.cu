@@ -2,7 +2,6 @@
  * it walks over the rows, each block leaves one row of such sums, and a second kernel adds those.
  */
 #include "kernels/cuda/norm.cuh"
-#include "kernels/cuda/pending.cuh"
 
 namespace bt
 {
@@ -38,6 +37,16 @@ struct Partials {
             store<float>(bias, column, sums.bias);
     }
 };
+
+template <int N>
+BT_DEVICE Floats<N> weight_at(const bt_norm_backward_args &args, int64_t column)
+{
+    Floats<N> weight = load<float, N>(args.weight, column);
+    BT_UNROLL
+    for (int i = 0; i < N; i++)
+        weight[i] += args.weight_offset;
+    return weight;
+}
 
 struct Moments {
     float mean = 0.0f, scale = 0.0f;
@@ -114,7 +123,7 @@ struct FarColumns {
         for (int64_t at = column_of<N>(HELD); at < args.width; at += blockDim.x * N) {
             ColumnSums<N> sums = first ? ColumnSums<N>{} : partials.read<N>(at);
             Piece<T, N>::read(args, row, at)
-                .add_to(row_sums, sums, moments, load<float, N>(args.weight, at));
+                .add_to(row_sums, sums, moments, weight_at<N>(args, at));
             partials.write(at, sums);
         }
     }
@@ -123,9 +132,9 @@ struct FarColumns {
     {
 #pragma unroll 1
         for (int64_t at = column_of<N>(HELD); at < args.width; at += blockDim.x * N)
-            store<T>(args.dx, row * args.width + at,
-                     Piece<T, N>::read(args, row, at)
-                         .dx(row_means, moments, load<float, N>(args.weight, at)));
+            store<T>(
+                args.dx, row * args.width + at,
+                Piece<T, N>::read(args, row, at).dx(row_means, moments, weight_at<N>(args, at)));
     }
 };
 
@@ -163,8 +172,8 @@ __global__ __launch_bounds__(MAX_TEAM, 1) void norm_backward_kernel(bt_norm_back
     BT_UNROLL
     for (int i = 0; i < HELD; i++) {
         pieces[i] = Piece<T, N>::read(args, row, column_of<N>(i));
-        weight[i] = load_addend<float, N>(column_of<N>(i) < args.width ? args.weight : nullptr,
-                                          column_of<N>(i));
+        weight[i] =
+            column_of<N>(i) < args.width ? weight_at<N>(args, column_of<N>(i)) : Floats<N>{};
     }
 
     for (int lap = 0; row + threadIdx.y >= 0; lap++, row -= step) {
@@ -214,7 +223,6 @@ using namespace bt;
 
 bt_fault bt_cuda_norm_backward(const bt_norm_backward_args *args, const bt_launch *launch)
 {
-    BT_REFUSE(args->weight_offset != 0, "an offset on a norm's weight");
     float *partials = static_cast<float *>(launch->workspace);
     int parts = 0;
     bool wide = aligned(args->dy, args->x, args->weight, args->dx, args->dx_addend);

@@ -1,10 +1,9 @@
-/* Attention over a paged cache. A block serves up to four queries of one KV head, so that
- * they share its reads. With few tokens, several blocks split the sequence. */
+/* PagedAttention for decoding. A block serves up to four queries of one KV head, so that
+ * they share its reads. With few tokens, several blocks split the keys (flash-decoding). */
 #include <cfloat>
 
 #include "kernels/cuda/arrival.cuh"
 #include "kernels/cuda/attention/hopper.cuh"
-#include "kernels/cuda/pending.cuh"
 #include "kernels/cuda/vector.cuh"
 #include "kernels/workspace.h"
 
@@ -48,30 +47,33 @@ __global__ void append_kernel(const __grid_constant__ bt_paged_attention_args ar
     T *entry = static_cast<T *>(args.cache) +
                bt_paged_entry(&args, args.pages + start, head, args.positions[token]);
     for (int i = threadIdx.x; i < args.width; i += blockDim.x) {
-        const T key = head_at<T>(args.k, token, head)[i],
-                value = head_at<T>(args.v, token, head)[i];
+        const bool in_value = i < args.value_width;
+        const T key = head_at<T>(args.k, token, head)[i];
+        const T value = in_value ? head_at<T>(args.v, token, head)[i] : key;
         entry[i] = key;
-        entry[args.width + i] = value;
+        if (in_value)
+            entry[args.width + i] = value;
     }
-    const int cleared = 2 * args.width * bt_entries_to_clear(&args, token);
+    const int size = args.width + args.value_width;
+    const int cleared = size * bt_entries_to_clear(&args, token);
     for (int i = threadIdx.x; i < cleared; i += blockDim.x)
-        entry[2 * args.width + i] = 0.0f;
+        entry[size + i] = 0.0f;
 }
 
 /* Zeros from the head's width on. */
 template <typename T>
-BT_DEVICE Packed<T, SLICE> load_slice(const Problem &p, const T *row, int first)
+BT_DEVICE Packed<T, SLICE> load_slice(const Problem &p, const T *row, int first, int width)
 {
     if (p.wide)
-        return first < p.width ? load_packed<T, SLICE>(row, first) : Packed<T, SLICE>{};
+        return first < width ? load_packed<T, SLICE>(row, first) : Packed<T, SLICE>{};
     Floats<SLICE> x;
     BT_UNROLL
     for (int i = 0; i < SLICE; i++)
-        x[i] = first + i < p.width ? float(row[first + i]) : 0.0f;
+        x[i] = first + i < width ? float(row[first + i]) : 0.0f;
     return pack<T>(x);
 }
 
-/* One query's softmax in base 2, as a lane sees it. */
+/* One query's online softmax in base 2, as a lane sees it. */
 struct Running {
     float maximum = -FLT_MAX, sum = 0;
     Floats<SLICE> mixed = {};
@@ -86,9 +88,10 @@ struct Running {
             mixed[i] *= shrink;
     }
 
-    template <int LANES, typename T>
+    /* `cap` is in base 2, as the scores are. */
+    template <int LANES, bool CAPPED, typename T>
     BT_DEVICE void take(const Floats<SLICE> &query, const Packed<T, SLICE> (&keys)[AHEAD],
-                        const Packed<T, SLICE> (&values)[AHEAD], int count)
+                        const Packed<T, SLICE> (&values)[AHEAD], int count, float cap)
     {
         float scores[AHEAD], larger = maximum;
         BT_UNROLL
@@ -99,6 +102,8 @@ struct Running {
             for (int i = 0; i < SLICE; i++)
                 score += query[i] * key[i];
             score = warp_sum<LANES>(score);
+            if constexpr (CAPPED)
+                score = cap * tanhf(__fdividef(score, cap));
             scores[j] = j < count ? score : -INFINITY;
             larger = fmaxf(larger, scores[j]);
         }
@@ -147,46 +152,57 @@ BT_DEVICE Joined join(const Share (*shares)[QUERIES], int count, int query, int 
     return all;
 }
 
+/* `query` counts [heads, group]. A sink far above the scores makes the sum infinite, and the
+ * result the zero that it should be. */
+BT_DEVICE float finished(const Problem &p, const Joined &all, int query)
+{
+    return all.mixed /
+           (p.sinks ? all.sum + fast_exp2(p.sinks[query] * LOG2_E - all.maximum) : all.sum);
+}
+
 /* A team of LANES lanes reads an entry. The grid is [tokens, heads * sets of queries, splits]. */
-template <typename T, int LANES>
+template <typename T, int LANES, bool CAPPED>
 __global__ __launch_bounds__(THREADS, 3) void attend_kernel(const __grid_constant__ Problem p)
 {
     __shared__ Share of_warps[WARPS][QUERIES];
     await_inputs_in_chain();
-    const int token = blockIdx.x, head = blockIdx.y % p.heads, width = p.width;
+    const int token = blockIdx.x, head = blockIdx.y % p.heads;
+    const int key_width = p.width, width = p.value_width;
     const int member = blockIdx.y / p.heads * QUERIES,
               members = min(QUERIES, int(p.group) - member);
     const int start = p.starts[token], length = start < 0 ? 0 : p.positions[token] + 1;
-    const int share = max((length + gridDim.z - 1) / gridDim.z, LEAST_SHARE);
-    const int splits = max((length + share - 1) / share, 1), split = blockIdx.z;
+    const int begin = bt_window_start(p.window, length), seen = length - begin;
+    const int share = max((seen + gridDim.z - 1) / gridDim.z, LEAST_SHARE);
+    const int splits = max((seen + share - 1) / share, 1), split = blockIdx.z;
     if (split >= splits ||
         (p.prefilled && (bt_continues_chunk(&p, token) || bt_continues_chunk(&p, token + 1))))
         return;
 
-    const int column = threadIdx.x % LANES * SLICE, end = min(length, (split + 1) * share);
+    const int column = threadIdx.x % LANES * SLICE, end = min(length, begin + (split + 1) * share);
     Floats<SLICE> queries[QUERIES];
     Running running[QUERIES];
     BT_UNROLL
     for (int q = 0; q < QUERIES; q++) {
-        const T *query = head_at<T>(p.q, token, head) + (member + min(q, members - 1)) * width;
-        queries[q] = load_slice(p, query, column).unpack();
+        const T *query = head_at<T>(p.q, token, head) + (member + min(q, members - 1)) * key_width;
+        queries[q] = load_slice(p, query, column, key_width).unpack();
         BT_UNROLL
         for (int i = 0; i < SLICE; i++)
             queries[q][i] *= p.scale * LOG2_E;
     }
-    for (int first = split * share; first < end; first += THREADS / LANES * AHEAD) {
+    for (int first = begin + split * share; first < end; first += THREADS / LANES * AHEAD) {
         const int own = first + threadIdx.x / LANES * AHEAD;
         Packed<T, SLICE> keys[AHEAD], values[AHEAD];
         BT_UNROLL
         for (int j = 0; j < AHEAD; j++) {
             const T *entry = static_cast<const T *>(p.cache) +
                              bt_paged_entry(&p, p.pages + start, head, min(own + j, end - 1));
-            keys[j] = load_slice(p, entry, column);
-            values[j] = load_slice(p, entry + width, column);
+            keys[j] = load_slice(p, entry, column, key_width);
+            values[j] = load_slice(p, entry + key_width, column, width);
         }
         BT_UNROLL
         for (int q = 0; q < QUERIES; q++)
-            running[q].template take<LANES>(queries[q], keys, values, end - own);
+            running[q].template take<LANES, CAPPED>(queries[q], keys, values, end - own,
+                                                    p.soft_cap * LOG2_E);
     }
     BT_UNROLL
     for (int q = 0; q < QUERIES; q++) {
@@ -202,11 +218,12 @@ __global__ __launch_bounds__(THREADS, 3) void attend_kernel(const __grid_constan
 
     const int line = blockIdx.x * gridDim.y + blockIdx.y;
     Share(*of_blocks)[QUERIES] = p.shares + line * gridDim.z;
+    const int query = head * p.group + member;
     T *out = static_cast<T *>(p.out) + ((token * p.heads + head) * p.group + member) * width;
     for (int i = threadIdx.x; i < members * width; i += THREADS) {
         const Joined all = join(of_warps, WARPS, i / width, i % width, [](auto x) { return *x; });
         if (splits == 1) {
-            out[i] = length > 0 ? all.mixed / all.sum : 0.0f;
+            out[i] = length > 0 ? finished(p, all, query + i / width) : 0.0f;
             continue;
         }
         Share &own = of_blocks[split][i / width];
@@ -219,14 +236,22 @@ __global__ __launch_bounds__(THREADS, 3) void attend_kernel(const __grid_constan
     for (int i = threadIdx.x; i < members * width; i += THREADS) {
         const Joined all =
             join(of_blocks, splits, i / width, i % width, [](auto x) { return __ldcg(x); });
-        out[i] = all.mixed / all.sum;
+        out[i] = finished(p, all, query + i / width);
     }
 }
 
 bool allows_vectors(const bt_paged_attention_args &args)
 {
     return aligned(args.q.data, args.cache) &&
-           (args.width | args.q.token_stride | args.q.head_stride) % SLICE == 0;
+           (args.width | args.value_width | args.q.token_stride | args.q.head_stride) % SLICE == 0;
+}
+
+template <typename T, bool CAPPED>
+auto attend_kernel_for(int64_t width)
+{
+    return width <= 8 * SLICE    ? attend_kernel<T, 8, CAPPED>
+           : width <= 16 * SLICE ? attend_kernel<T, 16, CAPPED>
+                                 : attend_kernel<T, 32, CAPPED>;
 }
 
 } // namespace
@@ -238,7 +263,6 @@ bt_fault bt_cuda_paged_attention(const bt_paged_attention_args *given, const bt_
 {
     bt_paged_attention_args resolved = *given, *args = &resolved;
     BT_PASS_FAULT(bt_paged_attention_resolve(args));
-    BT_PASS_FAULT(pending_softmax(*args));
     constexpr int BLOCKS = Scratch::ARRIVALS / 2;
     static_assert(BLOCKS * QUERIES * sizeof(Share) <= sizeof(Scratch::staging));
     const int64_t sets = args->heads * bt_ceil_div(args->group, QUERIES);
@@ -253,9 +277,8 @@ bt_fault bt_cuda_paged_attention(const bt_paged_attention_args *given, const bt_
         launch_early(append_kernel<T>, dim3(args->tokens, args->heads), 64, 0, launch, *args);
         if (problem.prefilled)
             BT_PASS_FAULT(sm90::attention::prefill(*args, launch));
-        launch_early(args->width <= 8 * SLICE    ? attend_kernel<T, 8>
-                     : args->width <= 16 * SLICE ? attend_kernel<T, 16>
-                                                 : attend_kernel<T, 32>,
+        launch_early(args->soft_cap > 0 ? attend_kernel_for<T, true>(args->width)
+                                        : attend_kernel_for<T, false>(args->width),
                      grid, THREADS, 0, launch, problem);
         return launch_fault();
     });

@@ -1,5 +1,4 @@
-/* Scaling, filling, dropout and rotary positions. */
-#include "kernels/cuda/pending.cuh"
+/* Scaling, filling and dropout. */
 #include "kernels/cuda/vector.cuh"
 
 namespace bt
@@ -60,40 +59,6 @@ __global__ void dropout_kernel(bt_dropout_args args)
     store<T>(args.y, at, y);
 }
 
-/* A thread turns N pairs in every member of one head, so the sines are computed once for all. */
-template <typename T, int N>
-__global__ void rope_kernel(const __grid_constant__ bt_rope_args args)
-{
-    await_inputs_in_chain();
-    int half = args.width / 2, first = flat_index() * N % half;
-    int64_t head = flat_index() * N / half;
-    if (head >= args.tokens * args.heads)
-        return;
-    float position = args.positions[head / args.heads];
-    Floats<N> sine, cosine;
-    BT_UNROLL
-    for (int i = 0; i < N; i++) {
-        sincosf(position * args.frequencies[first + i], &sine[i], &cosine[i]);
-        sine[i] = args.inverse ? -sine[i] : sine[i];
-    }
-
-    int members = args.x == args.y ? args.rotated : args.members;
-    for (int member = blockIdx.y; member < members; member += gridDim.y) {
-        int64_t at = (head * args.members + member) * args.width + first;
-        Floats<N> low = load<T, N>(args.x, at), high = load<T, N>(args.x, at + half);
-        if (member < args.rotated) {
-            BT_UNROLL
-            for (int i = 0; i < N; i++) {
-                float turned = low[i] * cosine[i] - high[i] * sine[i];
-                high[i] = high[i] * cosine[i] + low[i] * sine[i];
-                low[i] = turned;
-            }
-        }
-        store<T>(args.y, at, low);
-        store<T>(args.y, at + half, high);
-    }
-}
-
 } // namespace
 } // namespace bt
 
@@ -122,18 +87,5 @@ bt_fault bt_cuda_dropout(const bt_dropout_args *args, const bt_launch *launch)
     bool wide = aligned(args->x, args->addend, args->y);
     return with_vector(args->type, args->width, wide, [&](auto t, auto n) {
         launch_flat(dropout_kernel<decltype(t), n>, count / n, args, launch);
-    });
-}
-
-bt_fault bt_cuda_rope(const bt_rope_args *args, const bt_launch *launch)
-{
-    BT_PASS_FAULT(pending_rope(*args));
-    int64_t half = args->width / 2;
-    const int64_t pairs = args->tokens * args->heads * half;
-    /* A few tokens take as long as one thread does, so each pair of each member gets its own. */
-    const bool few = pairs <= FLAT_THREADS * launch->workers;
-    return with_vector(args->type, half, !few && aligned(args->x, args->y), [&](auto t, auto n) {
-        const dim3 grid(bt_ceil_div(pairs / n, FLAT_THREADS), few ? args->members : 1);
-        launch_early(rope_kernel<decltype(t), n>, grid, FLAT_THREADS, 0, launch, *args);
     });
 }

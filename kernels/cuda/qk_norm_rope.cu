@@ -1,8 +1,7 @@
 /* A team of lanes takes one KV head of one token, member by member, so that the sines are computed
  * once for all. A lane has the same columns of both halves of a row: the pairs that RoPE turns. */
-#include "kernels/cuda/pending.cuh"
 #include "kernels/cuda/reduce.cuh"
-#include "kernels/cuda/vector.cuh"
+#include "kernels/cuda/rope.cuh"
 
 namespace bt
 {
@@ -11,12 +10,15 @@ namespace
 
 constexpr int THREADS = 256;
 
-/* A lane's pairs, in vectors of N. Unaligned rows get several vectors of 1. */
-template <typename T, int N>
+/* A lane's pairs, in vectors of N. Unaligned and interleaved rows get several vectors of 1.
+ * PLAIN is whole-head RoPE with no magnitude and no weight offset. */
+template <typename T, int N_, bool PLAIN>
 struct Lane {
+    static constexpr int N = N_;
     static constexpr int VECTORS = N > 1 ? 1 : BT_MAX_HEAD_DIM / 2 / WARP, PAIRS = N * VECTORS;
     using Row = Floats<2 * PAIRS>; /* the low halves, then the high ones */
 
+    const bt_rope_args &rope;
     int team_size, half, index;
 
     __host__ BT_DEVICE static int team_size_for(int64_t width)
@@ -27,8 +29,9 @@ struct Lane {
         return size;
     }
 
-    BT_DEVICE explicit Lane(int width)
-        : team_size(team_size_for(width)), half(width / 2), index(threadIdx.x % team_size)
+    BT_DEVICE explicit Lane(const bt_rope_args &args)
+        : rope(args), team_size(team_size_for(int(args.width))), half(int(args.width) / 2),
+          index(threadIdx.x % team_size)
     {
     }
 
@@ -44,8 +47,10 @@ struct Lane {
         BT_UNROLL
         for (int pair = 0; pair < PAIRS; pair += N)
             if (column(pair) < half) {
-                visit(pair, column(pair));
-                visit(PAIRS + pair, half + column(pair));
+                const int2 columns = PLAIN ? int2{column(pair), half + column(pair)}
+                                           : rope_columns<N>(rope, column(pair));
+                visit(pair, columns.x);
+                visit(PAIRS + pair, columns.y);
             }
     }
 
@@ -59,6 +64,15 @@ struct Lane {
             for (int i = 0; i < N; i++)
                 row[place + i] = x[i];
         });
+        return row;
+    }
+
+    BT_DEVICE Row read_weight(const float *weight, float offset) const
+    {
+        Row row = read<float>(weight, 0);
+        BT_UNROLL
+        for (int i = 0; i < 2 * PAIRS && !PLAIN; i++)
+            row[i] += offset;
         return row;
     }
 
@@ -95,6 +109,12 @@ struct Lane {
         for (int i = 0; i < PAIRS; i++)
             sincosf(position * args.frequencies[min(column(i), half - 1)], &turn[PAIRS + i],
                     &turn[i]);
+        BT_UNROLL
+        for (int i = 0; i < PAIRS && !PLAIN; i++) {
+            const bool rotary = 2 * column(i) < args.rotary_width;
+            turn[i] = rotary ? turn[i] * args.magnitude : 1.0f;
+            turn[PAIRS + i] = rotary ? turn[PAIRS + i] * args.magnitude : 0.0f;
+        }
         return turn;
     }
 
@@ -109,14 +129,13 @@ struct Lane {
     }
 };
 
-template <typename T, int N>
+template <typename L>
 __global__ void __launch_bounds__(THREADS)
     forward_kernel(const __grid_constant__ bt_qk_norm_rope_args args)
 {
     await_inputs_in_chain();
-    using L = Lane<T, N>;
     const bt_rope_args &rope = args.rope;
-    const L lane(rope.width);
+    const L lane(rope);
     const int64_t head = (int64_t{blockIdx.x} * THREADS + threadIdx.x) / lane.team_size;
     if (head >= rope.tokens * rope.heads)
         return;
@@ -130,7 +149,7 @@ __global__ void __launch_bounds__(THREADS)
             next = lane.read(rope.x, at + rope.width);
         if (member < rope.rotated) {
             const auto weight =
-                lane.template read<float>(args.weights[member == rope.rotated - 1], 0);
+                lane.read_weight(args.weights[member == rope.rotated - 1], args.weight_offset);
             const float scale = rsqrtf(lane.mean_product(x, x) + args.epsilon);
             BT_UNROLL
             for (int i = 0; i < 2 * L::PAIRS; i++)
@@ -141,14 +160,13 @@ __global__ void __launch_bounds__(THREADS)
     }
 }
 
-template <typename T, int N>
-BT_DEVICE void differentiate_row(const bt_qk_norm_rope_backward_args &args, const Lane<T, N> &lane,
-                                 int64_t at, const typename Lane<T, N>::Row &turn,
-                                 const float *weights, typename Lane<T, N>::Row &d_weight)
+template <typename L>
+BT_DEVICE void differentiate_row(const bt_qk_norm_rope_backward_args &args, const L &lane,
+                                 int64_t at, const typename L::Row &turn, const float *weights,
+                                 typename L::Row &d_weight)
 {
-    using L = Lane<T, N>;
     typename L::Row x = lane.read(args.forward.rope.x, at), dy = lane.read(args.dy, at);
-    const auto weight = lane.template read<float>(weights, 0);
+    const auto weight = lane.read_weight(weights, args.forward.weight_offset);
     const float scale = rsqrtf(lane.mean_product(x, x) + args.forward.epsilon);
     L::rotate(dy, turn, -1);
     BT_UNROLL
@@ -165,13 +183,12 @@ BT_DEVICE void differentiate_row(const bt_qk_norm_rope_backward_args &args, cons
 }
 
 /* Leaves [2, blocks, width] partial sums of the weights' gradients. */
-template <typename T, int N>
+template <typename L>
 __global__ void __launch_bounds__(THREADS, 2)
     backward_kernel(const __grid_constant__ bt_qk_norm_rope_backward_args args, float *partials)
 {
-    using L = Lane<T, N>;
     const bt_rope_args &rope = args.forward.rope;
-    const L lane(rope.width);
+    const L lane(rope);
     const int teams = THREADS / lane.team_size, team = threadIdx.x / lane.team_size;
     const int width = rope.width, key = rope.rotated - 1;
     typename L::Row d_weights[2] = {};
@@ -193,7 +210,7 @@ __global__ void __launch_bounds__(THREADS, 2)
     for (int which = 0; which < 2; which++)
         lane.each_vector([&](int place, int column) {
             BT_UNROLL
-            for (int i = 0; i < N; i++)
+            for (int i = 0; i < L::N; i++)
                 sums[which][team * width + column + i] = d_weights[which][place + i];
         });
     __syncthreads();
@@ -205,10 +222,27 @@ __global__ void __launch_bounds__(THREADS, 2)
     }
 }
 
-template <typename T, int N>
+template <typename L>
 int64_t blocks_for(const bt_rope_args &rope)
 {
-    return bt_ceil_div(rope.tokens * rope.heads * Lane<T, N>::team_size_for(rope.width), THREADS);
+    return bt_ceil_div(rope.tokens * rope.heads * L::team_size_for(rope.width), THREADS);
+}
+
+/* Calls `body` with a null pointer to the type of lane that suits the resolved arguments. */
+template <typename Body>
+bt_fault with_lane(const bt_qk_norm_rope_args &args, bool arrays_aligned, Body body)
+{
+    const bt_rope_args &rope = args.rope;
+    const bool plain = rope.rotary_width == rope.width && !rope.interleaved &&
+                       rope.magnitude == 1 && args.weight_offset == 0;
+    const bool wide =
+        arrays_aligned && !rope.interleaved && aligned(rope.x, args.weights[0], args.weights[1]);
+    return with_vector(rope.type, rope_sizes(rope), wide, [&](auto t, auto n) {
+        if (plain)
+            body(static_cast<Lane<decltype(t), n, true> *>(nullptr));
+        else
+            body(static_cast<Lane<decltype(t), n, false> *>(nullptr));
+    });
 }
 
 } // namespace
@@ -216,33 +250,30 @@ int64_t blocks_for(const bt_rope_args &rope)
 
 using namespace bt;
 
-bt_fault bt_cuda_qk_norm_rope(const bt_qk_norm_rope_args *args, const bt_launch *launch)
+bt_fault bt_cuda_qk_norm_rope(const bt_qk_norm_rope_args *given, const bt_launch *launch)
 {
-    BT_REFUSE(args->weight_offset != 0, "an offset on a norm's weight");
-    BT_PASS_FAULT(pending_rope(args->rope));
-    const bt_rope_args &rope = args->rope;
-    const bool wide = aligned(rope.x, rope.y, args->weights[0], args->weights[1]);
-    return with_vector(rope.type, rope.width / 2, wide, [&](auto t, auto n) {
-        launch_early(forward_kernel<decltype(t), n>, blocks_for<decltype(t), n>(rope), THREADS, 0,
-                     launch, *args);
+    bt_qk_norm_rope_args args = *given;
+    BT_PASS_FAULT(bt_rope_resolve(&args.rope));
+    return with_lane(args, aligned(args.rope.y), [&](auto *lane) {
+        using L = std::remove_pointer_t<decltype(lane)>;
+        launch_early(forward_kernel<L>, blocks_for<L>(args.rope), THREADS, 0, launch, args);
     });
 }
 
-bt_fault bt_cuda_qk_norm_rope_backward(const bt_qk_norm_rope_backward_args *args,
+bt_fault bt_cuda_qk_norm_rope_backward(const bt_qk_norm_rope_backward_args *given,
                                        const bt_launch *launch)
 {
-    BT_REFUSE(args->forward.weight_offset != 0, "an offset on a norm's weight");
-    BT_PASS_FAULT(pending_rope(args->forward.rope));
-    const bt_rope_args &rope = args->forward.rope;
-    const float *const *weights = args->forward.weights;
+    bt_qk_norm_rope_backward_args args = *given;
+    bt_rope_args &rope = args.forward.rope;
+    BT_PASS_FAULT(bt_rope_resolve(&rope));
     float *partials = static_cast<float *>(launch->workspace);
     int parts = 0;
-    const bool wide = aligned(rope.x, args->dy, args->dx, weights[0], weights[1]);
-    BT_PASS_FAULT(with_vector(rope.type, rope.width / 2, wide, [&](auto t, auto n) {
-        parts = bt_least(blocks_for<decltype(t), n>(rope), BT_QK_NORM_PARTS);
-        backward_kernel<decltype(t), n><<<parts, THREADS, 0, stream_of(launch)>>>(*args, partials);
+    BT_PASS_FAULT(with_lane(args.forward, aligned(args.dy, args.dx), [&](auto *lane) {
+        using L = std::remove_pointer_t<decltype(lane)>;
+        parts = bt_least(blocks_for<L>(rope), BT_QK_NORM_PARTS);
+        backward_kernel<L><<<parts, THREADS, 0, stream_of(launch)>>>(args, partials);
     }));
-    return finish_sums(
-        parts, rope.width, {partials, args->d_weight_addends[0], args->d_weights[0]},
-        {partials + parts * rope.width, args->d_weight_addends[1], args->d_weights[1]}, launch);
+    return finish_sums(parts, rope.width, {partials, args.d_weight_addends[0], args.d_weights[0]},
+                       {partials + parts * rope.width, args.d_weight_addends[1], args.d_weights[1]},
+                       launch);
 }

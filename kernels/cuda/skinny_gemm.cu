@@ -1,5 +1,4 @@
 /* GEMMs of few rows, whose pace is that at which memory gives the weights. */
-#include "kernels/cuda/pending.cuh"
 #include "kernels/cuda/skinny/common.cuh"
 #include "kernels/workspace.h"
 
@@ -20,7 +19,7 @@ bt_fault multiply_in_bands(const bt_skinny_gemm_args &args, const bt_launch *lau
         p.a.data = from_top(p.a.data, p.k);
         p.addend = from_top(p.addend, p.n);
         p.out = from_top(p.out, p.n);
-        p.activated = from_top(p.activated, p.function == BT_ACTIVATE_SWIGLU ? p.n / 2 : p.n);
+        p.activated = from_top(p.activated, p.n / bt_inputs_per_output(p.function));
         BT_PASS_FAULT(args.exponents ? multiply_mxfp4(p, args.exponents, launch)
                                      : multiply_bf16(p, launch));
     }
@@ -64,7 +63,6 @@ using namespace bt;
 
 bt_fault bt_cuda_skinny_gemm(const bt_skinny_gemm_args *args, const bt_launch *launch)
 {
-    BT_REFUSE(args->matmul.function > BT_ACTIVATE_SWIGLU, "GeGLU, SiLU and clamped SwiGLU");
     const bt_gemm_args &p = args->matmul;
     const bool wide = aligned(p.a.data, p.b.data, args->exponents);
     if (!args->exponents)

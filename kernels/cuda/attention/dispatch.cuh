@@ -34,9 +34,7 @@ bt_fault with_instance(const bt_attention_args &args, Run run)
             return run(math, std::integral_constant<int, 64>{});
         if (args.width <= 128)
             return run(math, std::integral_constant<int, 128>{});
-        if (args.width <= BT_MAX_HEAD_DIM)
-            return run(math, std::integral_constant<int, BT_MAX_HEAD_DIM>{});
-        return "attention heads are at most 256 wide";
+        return run(math, std::integral_constant<int, BT_MAX_HEAD_DIM>{});
     };
     if (args.type == BT_REAL_BF16)
         return with_width(Bf16Math{});

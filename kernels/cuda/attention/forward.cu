@@ -2,7 +2,6 @@
 #include "kernels/cuda/attention/dispatch.cuh"
 #include "kernels/cuda/attention/hopper.cuh"
 #include "kernels/cuda/attention/queries.cuh"
-#include "kernels/cuda/pending.cuh"
 
 namespace bt::attention
 {
@@ -15,12 +14,12 @@ struct ForwardStorage {
     KeyStream<W> stream;
 };
 
-/* Softmax over scores that arrive a step at a time, in base 2. */
+/* Online softmax over scores that arrive a step at a time, in base 2. */
 template <typename W>
-struct RunningSoftmax {
+struct OnlineSoftmax {
     float maxima[W::LANE_ROWS], sums[W::LANE_ROWS] = {};
 
-    __device__ RunningSoftmax()
+    __device__ OnlineSoftmax()
     {
 #pragma unroll
         for (float &maximum : maxima)
@@ -54,14 +53,21 @@ __global__ void __launch_bounds__(THREADS) forward(const __grid_constant__ bt_at
 {
     auto &storage = shared_storage<ForwardStorage<W>>();
     const QueryBlock<W> block(args);
-    storage.queries.load(block.rows(args.q), block.first);
+    storage.queries.load(block.rows(bt_like_q(&args, args.q)), block.first);
 
     const float scale = args.scale * LOG2_E;
-    RunningSoftmax<W> softmax;
+    OnlineSoftmax<W> softmax;
     typename W::Result result;
     block.stream(storage.stream, [&](int key, auto &keys, auto &values) {
         auto scores = block.score(storage.queries, keys);
-        scores.each([&](int row, int column) { scores(row, column) *= scale; });
+        if (args.soft_cap > 0) {
+            const SoftCap<typename W::T> cap(args);
+            scores.each([&](int row, int column) {
+                scores(row, column) = cap.height * cap.tanh_of(scores(row, column));
+            });
+        } else {
+            scores.each([&](int row, int column) { scores(row, column) *= scale; });
+        }
         block.mask(scores, key);
         softmax.advance(scores, result);
         block.drop(scores, key);
@@ -71,13 +77,14 @@ __global__ void __launch_bounds__(THREADS) forward(const __grid_constant__ bt_at
     float *logsumexp = args.logsumexp + block.head.first_row(args), inverses[W::LANE_ROWS];
 #pragma unroll
     for (int row = 0; row < W::LANE_ROWS; row++) {
-        const float sum = warp_sum<QUAD>(softmax.sums[row]);
-        inverses[row] = 1 / sum;
+        float sum = warp_sum<QUAD>(softmax.sums[row]);
+        const float shrink = args.sinks ? block.head.add_sink(args, softmax.maxima[row], sum) : 1;
+        inverses[row] = shrink / sum;
         if (block.left == 0 && block.lane % 4 == 0 && block.query(row) < args.sequence)
             logsumexp[block.query(row)] = (softmax.maxima[row] + log2f(sum)) * LN_2;
     }
     result.each([&](int row, int column) { result(row, column) *= inverses[row]; });
-    block.store(result, storage.queries, block.rows(dense_heads(args, args.out)), block.first);
+    block.store(result, storage.queries, block.rows(bt_like_out(&args, args.out)), block.first);
 }
 
 } // namespace
@@ -87,7 +94,6 @@ bt_fault bt_cuda_attention(const bt_attention_args *given, const bt_launch *laun
 {
     bt_attention_args resolved = *given, *args = &resolved;
     BT_PASS_FAULT(bt_attention_resolve(args));
-    BT_PASS_FAULT(bt::pending_attention(*args));
     using namespace bt;
     using namespace bt::attention;
     if (sm90::attention::serves(*args, launch))

@@ -15,11 +15,18 @@ inline bool copyable(const bt_heads &heads)
     return aligned(heads.data) && heads.token_stride % 8 == 0 && heads.head_stride % 8 == 0;
 }
 
+/* The persistent kernels have no registers to spare for these. */
+inline bool needs_wide_kernels(const bt_attention_args &args)
+{
+    return args.width > 128 || args.soft_cap > 0;
+}
+
 inline bool serves(const bt_attention_args &args, const bt_launch *launch)
 {
-    const int widest_bf16 = args.dropout.rate > 0 ? 128 : BT_MAX_HEAD_DIM;
-    const int widest = args.type == BT_REAL_BF16 ? widest_bf16 : args.tf32 ? 64 : 0;
-    return launch->hopper && args.width <= widest && args.width % 8 == 0 && args.scale > 0 &&
+    const bool fits = needs_wide_kernels(args)
+                          ? args.type == BT_REAL_BF16 && args.dropout.rate == 0
+                          : args.type == BT_REAL_BF16 || (args.tf32 && args.width <= 64);
+    return launch->hopper && fits && (args.width | args.value_width) % 8 == 0 && args.scale > 0 &&
            copyable(args.q) && copyable(args.k) && copyable(args.v) && aligned(args.out);
 }
 
@@ -33,7 +40,7 @@ inline bool serves(const bt_attention_backward_args &args, const bt_launch *laun
 inline bool prefills(const bt_paged_attention_args &args, const bt_launch *launch)
 {
     return launch->hopper && args.tokens > 128 && args.tokens <= PREFILL_TOKENS_MAX &&
-           args.type == BT_REAL_BF16 && args.width <= 128 && args.width % 8 == 0 &&
+           args.type == BT_REAL_BF16 && (args.width | args.value_width) % 8 == 0 &&
            args.scale > 0 && copyable(args.q) && aligned(args.cache, args.out);
 }
 

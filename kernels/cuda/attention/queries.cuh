@@ -46,9 +46,9 @@ struct QueryBlock : W {
         return first + W::resident(row);
     }
 
-    __device__ Rows<T> rows(const bt_heads &heads) const
+    __device__ Rows<T> rows(const bt_attention_operand &x) const
     {
-        return {args, heads, head};
+        return {x, head};
     }
 
     /* Sets the scores of unseen keys to minus infinity. */
@@ -79,8 +79,10 @@ struct QueryBlock : W {
     template <typename Step>
     __device__ void stream(KeyStream<W> &stream, Step step) const
     {
-        const Rows<T> keys(args, args.k, head.shared()), values(args, args.v, head.shared());
-        const int end = args.causal ? min(first + W::RESIDENT, keys.count) : keys.count;
+        const Rows<T> keys(bt_like_k(&args, args.k), head.shared()),
+            values(bt_like_v(&args, args.v), head.shared());
+        const int end = args.causal ? min(first + int(args.query_offset) + W::RESIDENT, keys.count)
+                                    : keys.count;
         /* The first round only loads. */
         const int start = earliest_key(stream.earliest) / W::STEP * W::STEP;
         for (int key = start - W::STEP, stage = 0; key < end; key += W::STEP, stage ^= 1) {
@@ -104,9 +106,9 @@ struct QueryBlock : W {
   private:
     __device__ int earliest_key(int (&of_warp)[THREADS / 32]) const
     {
-        if (!args.positions)
+        if (!args.positions && !args.window)
             return 0;
-        int key = first;
+        int key = first + int(args.query_offset);
 #pragma unroll
         for (const Window &window : windows)
             key = min(key, window.first);

@@ -16,9 +16,9 @@ struct Rows {
     int64_t stride;
     int count, width;
 
-    __device__ Rows(const bt_attention_args &args, const bt_heads &heads, Head head)
-        : data(static_cast<T *>(heads.data) + head.offset(args, heads)), stride(heads.token_stride),
-          count(args.sequence), width(args.width)
+    __device__ Rows(const bt_attention_operand &x, Head head)
+        : data(static_cast<T *>(x.heads.data) + head.offset(x)), stride(x.heads.token_stride),
+          count(x.tokens), width(x.width)
     {
     }
 

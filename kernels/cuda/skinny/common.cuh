@@ -132,8 +132,8 @@ BT_DEVICE void finish(const bt_gemm_args &p, int row, int64_t column, float2 sum
     store_pair(p.out);
     if (p.epilogue != BT_EPILOGUE_ACTIVATE)
         return;
-    if (p.function == BT_ACTIVATE_SWIGLU)
-        return store<bf16>(p.activated, at / 2, swiglu<bf16>(pair));
+    if (bt_is_gated(p.function))
+        return store<bf16>(p.activated, at / 2, gated<bf16>(p.function, p.limit, pair));
     pair = activate<bf16>(p.function, pair);
     store_pair(p.activated);
 }

@@ -1,5 +1,6 @@
 /* The instances of Hopper attention, each in the shape that measured fastest. */
 #include "kernels/cuda/attention/hopper.cuh"
+#include "kernels/cuda/attention/sinks.cuh"
 #include "kernels/cuda/sm90/attention/forward.cuh"
 #include "kernels/cuda/sm90/attention/key_gradients.cuh"
 #include "kernels/cuda/sm90/attention/query_gradients.cuh"
@@ -51,10 +52,9 @@ bt_fault with_operands(const bt_attention_args &args, Run run)
 }
 
 template <typename Run>
-bt_fault with_shapes(const bt_attention_args &args, Run run)
+bt_fault with_shapes(const bt_attention_args &args, bool extras, Run run)
 {
-    return args.positions || args.dropout.rate > 0 ? with_operands<true>(args, run)
-                                                   : with_operands<false>(args, run);
+    return extras ? with_operands<true>(args, run) : with_operands<false>(args, run);
 }
 
 /* A thread adds up eight columns of one token's dk or dv. */
@@ -65,13 +65,14 @@ __global__ void sum_splits_kernel(bt_attention_backward_args backward, bt_heads 
     const int64_t vectors = args.width / WIDE<bf16>, row = flat_index() / vectors;
     const int64_t token = row / args.heads, head = row % args.heads;
     const int64_t column = flat_index() % vectors * WIDE<bf16>;
-    if (token >= args.batch * args.sequence)
+    const int64_t width = blockIdx.y == 0 ? args.width : args.value_width;
+    if (token >= args.batch * args.key_sequence || column >= width)
         return;
     const int64_t first = token * partials.token_stride + head * partials.head_stride + column;
     Floats<WIDE<bf16>> sum = {};
     for (int split = 0; split < splits; split++)
         sum += load<bf16, WIDE<bf16>>(partials.data,
-                                      first + (blockIdx.y * splits + split) * args.width);
+                                      first + blockIdx.y * splits * args.width + split * width);
     const bt_heads &to = blockIdx.y == 0 ? backward.dk : backward.dv;
     store<bf16>(to.data, token * to.token_stride + head * to.head_stride + column, sum);
 }
@@ -79,22 +80,35 @@ __global__ void sum_splits_kernel(bt_attention_backward_args backward, bt_heads 
 bt_fault sum_splits(const bt_attention_backward_args &backward, int splits, const bt_launch *launch)
 {
     const bt_attention_args &args = backward.forward;
-    const int64_t threads = args.batch * args.sequence * args.heads * args.width / WIDE<bf16>;
+    const int64_t threads = args.batch * args.key_sequence * args.heads * args.width / WIDE<bf16>;
     sum_splits_kernel<<<dim3(bt_ceil_div(threads, FLAT_THREADS), 2), FLAT_THREADS, 0,
                         stream_of(launch)>>>(backward, partial_gradients(backward, splits, launch),
                                              splits);
     return launch_fault();
 }
 
+/* The deltas among the statistics in the workspace, whose blocks are `stride` bytes apart. */
+struct BlockDeltas {
+    const char *stats;
+    int64_t blocks, stride;
+
+    __device__ float operator()(int index, int query) const
+    {
+        const auto *block = reinterpret_cast<const QueryStats<false> *>(
+            stats + (index * blocks + query / TOKENS) * stride);
+        return block->deltas[block->place_of(query % TOKENS)];
+    }
+};
+
 } // namespace
 
 bt_fault forward(const bt_attention_args &args, const bt_launch *launch)
 {
-    if (args.width > 128)
+    if (needs_wide_kernels(args))
         return wide_forward(args, launch);
     ForwardParameters parameters;
     BT_PASS_FAULT(describe(parameters, args));
-    return with_shapes(args, [&](auto shapes) {
+    return with_shapes(args, bt_attention_has_extras(&args), [&](auto shapes) {
         return launch_pass<ForwardPass<typename decltype(shapes)::Forward>>(parameters, launch);
     });
 }
@@ -103,15 +117,21 @@ bt_fault backward(const bt_attention_backward_args &args, const bt_launch *launc
 {
     BackwardParameters parameters;
     BT_PASS_FAULT(describe(parameters, args, launch));
-    if (args.forward.width > 128)
+    const bool wide = needs_wide_kernels(args.forward);
+    const bool extras = !wide && bt_attention_backward_has_extras(&args);
+    if (wide)
         BT_PASS_FAULT(wide_backward(parameters, launch));
     else
-        BT_PASS_FAULT(with_shapes(args.forward, [&](auto shapes) {
+        BT_PASS_FAULT(with_shapes(args.forward, extras, [&](auto shapes) {
             using Shapes = decltype(shapes);
             BT_PASS_FAULT(
                 launch_pass<QueryGradientPass<typename Shapes::Queries>>(parameters, launch));
             return launch_pass<KeyGradientPass<typename Shapes::Keys>>(parameters, launch);
         }));
+    const BlockDeltas deltas = {
+        static_cast<const char *>(launch->workspace), bt_ceil_div(args.forward.sequence, TOKENS),
+        extras ? BT_CUDA_ATTENTION_EXTRA_STATS_BYTES : BT_CUDA_ATTENTION_STATS_BYTES};
+    BT_PASS_FAULT(differentiate_sinks(args, deltas, launch));
     return parameters.splits > 1 ? sum_splits(args, parameters.splits, launch) : nullptr;
 }
 

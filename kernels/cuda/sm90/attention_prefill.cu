@@ -55,7 +55,7 @@ __global__ void __launch_bounds__(FINDERS)
         found->count = count;
 }
 
-/* `k` describes the cache, with a page for a sample and the key and value for members. */
+/* `k` and `v` describe the KV cache, with a page for a sample. */
 struct PrefillParameters : ForwardParameters {
     const Chunks *chunks;
     const int32_t *pages;
@@ -69,10 +69,12 @@ class PrefillPass : public ForwardPass<S>
 
   public:
     using Parameters = PrefillParameters;
+    using Results = Nothing;
 
-    static BT_DEVICE Span span(const Parameters &, const Item &item, int first)
+    static BT_DEVICE Span span(const Parameters &parameters, const Item &item, int first)
     {
-        return {0, min((first + 2 * TOKENS - 1) / TOKENS, item.steps)};
+        return {Base::steps_before_window(parameters.args, item, first),
+                min((first - item.start + 2 * TOKENS - 1) / TOKENS, item.steps)};
     }
 
     static BT_DEVICE void load_slot(const Parameters &parameters, const Item &item,
@@ -100,7 +102,7 @@ class PrefillPass : public ForwardPass<S>
 #pragma unroll
         for (int i = 0; i < PAGES; i++) {
             stage.keys.load(parameters.k, {pages[i], head.head, 0}, 0, full, i * BT_PAGE_TOKENS);
-            stage.values.load(parameters.k, {pages[i], head.head, 1}, 0, full, i * BT_PAGE_TOKENS);
+            stage.values.load(parameters.v, {pages[i], head.head, 0}, 0, full, i * BT_PAGE_TOKENS);
         }
     }
 
@@ -110,20 +112,35 @@ class PrefillPass : public ForwardPass<S>
     {
     }
 
+    BT_DEVICE void weigh(const Nothing &stats, bool first_step)
+    {
+        const bt_attention_args &args = QueryPass<S>::args;
+        if (S::EXTRAS && args.soft_cap > 0) {
+            const SoftCap<bf16> cap(args);
+            const float unscaled_height = __fdividef(1, cap.factor);
+            auto &dots = Base::scores;
+            dots.pin();
+            dots.each([&](int i, int, int) { dots[i] = unscaled_height * cap.tanh_of(dots[i]); });
+        }
+        Base::weigh(stats, first_step);
+    }
+
     /* Rows past the chunk's end are other sequences', so no whole tile may be stored. */
-    BT_DEVICE void finish(typename Base::Results &)
+    BT_DEVICE void finish(Nothing &)
     {
         const bt_attention_args &args = QueryPass<S>::args;
         const Head head = QueryPass<S>::head;
         const Chunk &chunk = chunks[head.sample];
-        const bt_heads out = dense_heads(args, args.out);
+        const bt_heads out = bt_like_out(&args, args.out).heads;
+        const float2 factors = Base::normalise();
 #pragma unroll
         for (int row = 0; row < 2; row++) {
-            const float factor = __fdividef(1, warp_sum<QUAD>(Base::sums[row]));
+            const float factor = row == 0 ? factors.x : factors.y;
             const int position = QueryPass<S>::first + thread_row(row);
             bf16 *to = static_cast<bf16 *>(out.data) + (position + chunk.shift) * out.token_stride +
-                       head.head * out.head_stride + head.member * args.width + thread_column();
-            const int columns = position < chunk.end ? args.width : 0;
+                       head.head * out.head_stride + head.member * args.value_width +
+                       thread_column();
+            const int columns = position < chunk.end ? args.value_width : 0;
 #pragma unroll
             for (int column = 0; column < S::WIDTH; column += 8) {
                 const float *x = Base::out.value + column / 2 + 2 * row;
@@ -155,8 +172,10 @@ struct Dealer<PrefillPass<S>> {
             while (item < before + tiles * heads) {
                 const int head = (item - before) % heads;
                 const int first = chunk.first + (tiles - 1 - (item - before) / heads) * S::ROWS;
-                const int steps = (min(first + S::ROWS, chunk.end) + TOKENS - 1) / TOKENS;
-                take(Item{{index, head / group, head % group}, head, first, 0, steps});
+                const int window = S::EXTRAS ? parameters.args.window : 0;
+                const int start = bt_window_start(window, first + 1) / TOKENS * TOKENS;
+                const int steps = (min(first + S::ROWS, chunk.end) - start + TOKENS - 1) / TOKENS;
+                take(Item{{index, head / group, head % group}, head, first, start, steps});
                 wave++;
                 item = wave * gridDim.x + (wave % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
             }
@@ -169,6 +188,18 @@ struct Dealer<PrefillPass<S>> {
         return INT32_MAX;
     }
 };
+
+static bt_fault map_cache(CUtensorMap *map, const bt_paged_attention_args &paged, int64_t column,
+                          int64_t width)
+{
+    const int64_t entry = paged.width + paged.value_width, head_stride = BT_PAGE_TOKENS * entry;
+    return make_tensor_map(map, sizeof(bf16), static_cast<bf16 *>(paged.cache) + column,
+                           {{width, 1, ROW_BYTES / sizeof(bf16)},
+                            {BT_PAGE_TOKENS, entry, BT_PAGE_TOKENS},
+                            {1, entry, 1},
+                            {paged.heads, head_stride, 1},
+                            {INT32_MAX / BT_PAGE_TOKENS, paged.heads * head_stride, 1}});
+}
 
 bt_fault prefill(const bt_paged_attention_args &paged, const bt_launch *launch)
 {
@@ -186,19 +217,25 @@ bt_fault prefill(const bt_paged_attention_args &paged, const bt_launch *launch)
     args.scale = paged.scale;
     args.causal = true;
     args.out = paged.out;
-    BT_PASS_FAULT(map_heads(&parameters.q, args, paged.q, args.group));
-    args.sequence = INT32_MAX; /* from here on it bounds positions */
-    const int64_t head_stride = BT_PAGE_TOKENS * 2 * args.width;
-    BT_PASS_FAULT(make_tensor_map(&parameters.k, sizeof(bf16), paged.cache,
-                                  {{args.width, 1, ROW_BYTES / sizeof(bf16)},
-                                   {BT_PAGE_TOKENS, 2 * args.width, BT_PAGE_TOKENS},
-                                   {2, args.width, 1},
-                                   {args.heads, head_stride, 1},
-                                   {INT32_MAX / BT_PAGE_TOKENS, args.heads * head_stride, 1}}));
-    using Narrow = Shape<bf16, 64, false, 4, false, 3, 6, Order::TOGETHER>;
-    using Wide = Shape<bf16, 128, false, 3, false, 1, 4, Order::TOGETHER>;
-    return args.width <= 64 ? launch_pass<PrefillPass<Narrow>>(parameters, launch)
-                            : launch_pass<PrefillPass<Wide>>(parameters, launch);
+    args.value_width = paged.value_width;
+    args.window = paged.window;
+    args.soft_cap = paged.soft_cap;
+    args.sinks = paged.sinks;
+    BT_PASS_FAULT(map_heads(&parameters.q, args, bt_like_q(&args, paged.q), args.group));
+    args.sequence = args.key_sequence = INT32_MAX; /* from here on they bound positions */
+    BT_PASS_FAULT(map_cache(&parameters.k, paged, 0, paged.width));
+    BT_PASS_FAULT(map_cache(&parameters.v, paged, paged.width, paged.value_width));
+
+    const auto run = [&](auto shape) {
+        return launch_pass<PrefillPass<decltype(shape)>>(parameters, launch);
+    };
+    if (args.width > 128)
+        return run(Shape<bf16, 256, true, 2, false, 1, 2, Order::TOGETHER>{});
+    if (args.window || args.soft_cap > 0 || args.sinks)
+        return args.width <= 64 ? run(Shape<bf16, 64, true, 3, false, 3, 6, Order::TOGETHER>{})
+                                : run(Shape<bf16, 128, true, 2, false, 1, 4, Order::TOGETHER>{});
+    return args.width <= 64 ? run(Shape<bf16, 64, false, 4, false, 3, 6, Order::TOGETHER>{})
+                            : run(Shape<bf16, 128, false, 3, false, 1, 4, Order::TOGETHER>{});
 }
 
 } // namespace bt::sm90::attention

@@ -1,5 +1,5 @@
 /* FlashAttention for heads of up to 256 columns, where one result fills half of a thread's
- * registers and one tile a seventh of shared memory.
+ * registers and one tile a seventh of shared memory. It also serves the soft cap.
  *
  * So each of out, dq, dk and dv has a pass of its own, and all four have one form. A block keeps
  * 128 tokens resident and streams the tokens that they meet through a ring of single tiles. Each
@@ -14,21 +14,28 @@ namespace bt::sm90::attention
 namespace
 {
 
-constexpr int WIDTH = BT_MAX_HEAD_DIM;
 constexpr int HEADS_IN_FLIGHT = 8; /* so that their keys and values stay in the L2 cache */
 
 /* It lends this file the other passes' planning of items. */
-using Planned = Shape<bf16, WIDTH, true, 2, false, 1, 1, Order::TOGETHER>;
-using Rows = Planned::Rows;
+using Planned = Shape<bf16, BT_MAX_HEAD_DIM, true, 2, false, 1, 1, Order::TOGETHER>;
 using Stats = QueryStats<false>;
 
 enum class Result { OUT, DQ, DK, DV };
 
-template <Result RESULT>
+/* The padded head_dims of q and k and of v, and whether scores are capped. */
+template <int KEY_WIDTH_, int VALUE_WIDTH_, bool CAPPED_>
+struct Form {
+    static constexpr int KEY_WIDTH = KEY_WIDTH_, VALUE_WIDTH = VALUE_WIDTH_;
+    static constexpr bool CAPPED = CAPPED_;
+};
+
+template <typename F, Result RESULT>
 struct Pass {
     static constexpr bool KEYS_RESIDENT = RESULT == Result::DK || RESULT == Result::DV;
     static constexpr bool GRADIENT_OF_SCORES = RESULT == Result::DQ || RESULT == Result::DK;
-    static constexpr int RESIDENTS = GRADIENT_OF_SCORES ? 2 : 1, TILES = 7 - 2 * RESIDENTS;
+    static constexpr int RESIDENTS = GRADIENT_OF_SCORES ? 2 : 1;
+    using Rows = Tile<bf16, F::KEY_WIDTH>;
+    static constexpr int TILES = std::min<int>((224 << 10) / sizeof(Rows) - 2 * RESIDENTS, 8);
     using Parameters =
         std::conditional_t<RESULT == Result::OUT, ForwardParameters, BackwardParameters>;
     using Plan = std::conditional_t<KEYS_RESIDENT, KeyGradientPass<Planned>, QueryPass<Planned>>;
@@ -40,7 +47,19 @@ struct Pass {
         Barrier loaded;
     };
 
-    /* Side 0 is queries and keys, whose GEMM gives the scores. Side 1 is d_out and values. */
+    /* Side 0 is queries and keys, whose GEMM gives the scores. Side 1 is d_out and values,
+     * which may fill only the first panels of a tile. */
+    template <int SIDE>
+    using Side = Tile<bf16, SIDE == 0 ? F::KEY_WIDTH : F::VALUE_WIDTH>;
+    static constexpr int SCORED = GRADIENT_OF_SCORES, MIXED = !GRADIENT_OF_SCORES;
+    static constexpr int RESULT_WIDTH = MIXED == 0 ? F::KEY_WIDTH : F::VALUE_WIDTH;
+
+    template <int SIDE>
+    static BT_DEVICE Side<SIDE> &as_side(Rows &tile)
+    {
+        return reinterpret_cast<Side<SIDE> &>(tile);
+    }
+
     static BT_DEVICE const CUtensorMap &map_of(const Parameters &parameters, int side, bool keys)
     {
         if constexpr (RESULT != Result::OUT)
@@ -59,46 +78,60 @@ struct Pass {
                                           : parameters.dv;
     }
 
+    template <int SIDE>
+    static BT_DEVICE void load_resident(const Parameters &parameters, const Item &item,
+                                        Storage &storage)
+    {
+        for (int part = 0; part < Planned::GROUPS; part++)
+            as_side<SIDE>(storage.resident[SIDE][part])
+                .load(map_of(parameters, SIDE, KEYS_RESIDENT),
+                      KEYS_RESIDENT ? item.head.shared() : item.head, item.first + part * TOKENS,
+                      storage.loaded);
+    }
+
+    template <int SIDE>
+    static BT_DEVICE void load_tile(const Parameters &parameters, Head head, int token,
+                                    Ring<TILES> &place, Storage &storage)
+    {
+        constexpr bool WITH_STATS = KEYS_RESIDENT && SIDE == MIXED;
+        auto &tile = as_side<SIDE>(storage.tiles[place.stage]);
+        Barrier &full = storage.ring.claim(place);
+        full.arrive_expecting(sizeof tile + WITH_STATS * sizeof(Stats));
+        tile.load(map_of(parameters, SIDE, !KEYS_RESIDENT), KEYS_RESIDENT ? head : head.shared(),
+                  token, full);
+        if constexpr (WITH_STATS) {
+            const bt_attention_args &args = parameters.args;
+            const int index =
+                (head.sample * int(args.heads) + head.head) * int(args.group) + head.member;
+            load_object(storage.stats[place.stage], parameters.template stats<false>(index, token),
+                        full);
+        }
+        place.advance();
+    }
+
     /* A step's first tile is only scored, and its second is the one that is mixed. */
     static BT_DEVICE void load(const Parameters &parameters, const Item &item, Storage &storage)
     {
-        const bt_attention_args &args = parameters.args;
-        storage.loaded.arrive_expecting(sizeof storage.resident);
-        for (int side = 0; side < RESIDENTS; side++)
-            for (int part = 0; part < Planned::GROUPS; part++)
-                storage.resident[side][part].load(map_of(parameters, side, KEYS_RESIDENT),
-                                                  KEYS_RESIDENT ? item.head.shared() : item.head,
-                                                  item.first + part * TOKENS, storage.loaded);
+        storage.loaded.arrive_expecting(Planned::GROUPS *
+                                        (sizeof(Rows) + (RESIDENTS - 1) * sizeof(Side<1>)));
+        load_resident<0>(parameters, item, storage);
+        if constexpr (RESIDENTS == 2)
+            load_resident<1>(parameters, item, storage);
         Ring<TILES> place;
         Head head = item.head;
         for (int step = 0, token = item.start; step < item.steps; step++) {
-            for (int second = 0; second < 2; second++, place.advance()) {
-                Barrier &full = storage.ring.claim(place);
-                const bool with_stats = KEYS_RESIDENT && second;
-                full.arrive_expecting(sizeof(Rows) + with_stats * sizeof(Stats));
-                storage.tiles[place.stage].load(
-                    map_of(parameters, second != GRADIENT_OF_SCORES, !KEYS_RESIDENT),
-                    KEYS_RESIDENT ? head : head.shared(), token, full);
-                if constexpr (KEYS_RESIDENT)
-                    if (second)
-                        load_object(
-                            storage.stats[place.stage],
-                            parameters.template stats<false>(
-                                (head.sample * int(args.heads) + head.head) * int(args.group) +
-                                    head.member,
-                                token),
-                            full);
-            }
+            load_tile<SCORED>(parameters, head, token, place, storage);
+            load_tile<MIXED>(parameters, head, token, place, storage);
             Plan::advance(parameters, item, head, token);
         }
     }
 };
 
 /* A warpgroup's 64 resident tokens, and their result. */
-template <Result RESULT>
+template <typename F, Result RESULT>
 class Consumer
 {
-    using P = Pass<RESULT>;
+    using P = Pass<F, RESULT>;
 
   public:
     BT_DEVICE Consumer(const typename P::Parameters &given, const Item &planned,
@@ -110,11 +143,11 @@ class Consumer
 
     BT_DEVICE void run()
     {
-        const bool inside = first >= 0 && first < int(args.sequence);
+        const bool inside = first >= 0 && first < P::Plan::resident_tokens(args);
         const Span span = inside ? P::Plan::span(parameters, item, first) : Span{0, 0};
         if constexpr (!P::KEYS_RESIDENT)
             if (inside)
-                read_query_facts();
+                read_query_stats();
         storage.loaded.wait(0);
         Head head = item.head;
         skip(span.begin);
@@ -138,13 +171,13 @@ class Consumer
     typename P::Storage &storage;
     const int part, first;
     Ring<P::TILES> place;
-    Sums<WIDTH> result = {};
+    Sums<P::RESULT_WIDTH> result = {};
     /* Of the thread's two rows, where those are queries. Forward, a base is a running maximum, and
      * backward the logsumexp; both are in base 2. */
     Window windows[2];
     float bases[2] = {-FLT_MAX, -FLT_MAX}, sums[2] = {}, deltas[2];
 
-    BT_DEVICE void read_query_facts()
+    BT_DEVICE void read_query_stats()
     {
 #pragma unroll
         for (int row = 0; row < 2; row++) {
@@ -174,28 +207,38 @@ class Consumer
         return tile;
     }
 
-    BT_DEVICE void score(Sums<TOKENS> &scores, int side, Ring<P::TILES> tile)
+    template <int SIDE>
+    BT_DEVICE void score(Sums<TOKENS> &scores, Ring<P::TILES> tile)
     {
+        const InPlace<bf16, SIDE == 0 ? F::KEY_WIDTH : F::VALUE_WIDTH> resident = {
+            &P::template as_side<SIDE>(storage.resident[SIDE][part])};
         wgmma_fence();
-        start_scores(scores, InPlace<bf16, WIDTH>{&storage.resident[side][part]},
-                     storage.tiles[tile.stage]);
+        start_scores(scores, resident, P::template as_side<SIDE>(storage.tiles[tile.stage]));
+    }
+
+    /* The factor from what `scores` holds to a score in base 2. */
+    BT_DEVICE float score_scale() const
+    {
+        return (F::CAPPED ? args.soft_cap : args.scale) * LOG2_E;
     }
 
     BT_DEVICE void work(int token)
     {
         Sums<TOKENS> scores, d_scores;
         const auto scored = next_tile();
-        score(P::GRADIENT_OF_SCORES ? d_scores : scores, P::GRADIENT_OF_SCORES, scored);
+        score<P::SCORED>(P::GRADIENT_OF_SCORES ? d_scores : scores, scored);
         const bool masks = needs_mask(token);
         const auto mixed = next_tile();
         if constexpr (P::GRADIENT_OF_SCORES)
-            score(scores, 0, mixed);
+            score<0>(scores, mixed);
         wgmma_wait<P::GRADIENT_OF_SCORES>();
         storage.ring.release(scored);
         wgmma_wait<0>();
         scores.pin();
         if constexpr (P::GRADIENT_OF_SCORES)
             d_scores.pin();
+        if constexpr (F::CAPPED)
+            cap(scores, d_scores, storage.stats[mixed.stage]);
         if (masks)
             mask(scores, token);
         if constexpr (RESULT == Result::OUT)
@@ -207,13 +250,13 @@ class Consumer
         weights.pin();
         result.pin();
         wgmma_fence();
-        start_mix(result, weights, storage.tiles[mixed.stage]);
+        start_mix(result, weights, P::template as_side<P::MIXED>(storage.tiles[mixed.stage]));
         wgmma_commit();
         wgmma_wait<0>();
         result.pin();
         weights.pin();
         if constexpr (P::KEYS_RESIDENT)
-            fence_async_shared(); /* the notes were read with ordinary loads */
+            fence_async_shared(); /* the statistics were read with ordinary loads */
         storage.ring.release(mixed);
     }
 
@@ -243,13 +286,29 @@ class Consumer
         });
     }
 
+    /* Turns q.k into the soft cap's tanh. Backward, `d_scores` loses its delta and takes the cap's
+     * slope here, before the mask makes scores infinite. */
+    BT_DEVICE void cap(Sums<TOKENS> &scores, Sums<TOKENS> &d_scores, const Stats &stats) const
+    {
+        const SoftCap<bf16> soft_cap(args);
+        ColumnStats of_column;
+        if constexpr (RESULT == Result::DK)
+            of_column.load(stats.deltas);
+        scores.each([&](int i, int row, int column) {
+            const float t = scores[i] = soft_cap.tanh_of(scores[i]);
+            if constexpr (P::GRADIENT_OF_SCORES)
+                d_scores[i] = (d_scores[i] - (P::KEYS_RESIDENT ? of_column[column] : deltas[row])) *
+                              (1 - t * t);
+        });
+    }
+
     /* Online softmax. A base may lag its row's maximum, so most steps rescale nothing. */
     BT_DEVICE void raise_bases(Sums<TOKENS> &scores)
     {
         constexpr float SLACK = 16;
         float maxima[2] = {-INFINITY, -INFINITY}, shrink[2];
         scores.each([&](int i, int row, int) { maxima[row] = fmaxf(maxima[row], scores[i]); });
-        const float scale = args.scale * LOG2_E;
+        const float scale = score_scale();
         if (!__any_sync(ALL_LANES, maxima[0] * scale > bases[0] + SLACK ||
                                        maxima[1] * scale > bases[1] + SLACK))
             return;
@@ -266,7 +325,7 @@ class Consumer
     /* Turns the scores into probabilities, or into their own gradients. */
     BT_DEVICE void weigh(Sums<TOKENS> &scores, Sums<TOKENS> &d_scores, const Stats &stats)
     {
-        const float scale = args.scale * LOG2_E;
+        const float scale = score_scale();
         ColumnStats of_column;
         if constexpr (P::KEYS_RESIDENT)
             of_column.load(stats.logsumexp);
@@ -276,9 +335,11 @@ class Consumer
             if constexpr (RESULT == Result::OUT)
                 sums[row] += scores[i];
         });
-        if constexpr (RESULT == Result::DK)
+        if constexpr (RESULT == Result::DK && !F::CAPPED)
             of_column.load(stats.deltas);
-        if constexpr (P::GRADIENT_OF_SCORES)
+        if constexpr (P::GRADIENT_OF_SCORES && F::CAPPED)
+            scores.each([&](int i, int, int) { scores[i] *= d_scores[i]; });
+        else if constexpr (P::GRADIENT_OF_SCORES)
             scores.each([&](int i, int row, int column) {
                 scores[i] *= d_scores[i] - (P::KEYS_RESIDENT ? of_column[column] : deltas[row]);
             });
@@ -287,8 +348,10 @@ class Consumer
     BT_DEVICE void finish()
     {
         if constexpr (RESULT == Result::OUT) {
-            const float upper = warp_sum<QUAD>(sums[0]), lower = warp_sum<QUAD>(sums[1]);
-            result.scale(__fdividef(1, upper), __fdividef(1, lower));
+            float upper = warp_sum<QUAD>(sums[0]), lower = warp_sum<QUAD>(sums[1]);
+            const float upper_shrink = args.sinks ? item.head.add_sink(args, bases[0], upper) : 1;
+            const float lower_shrink = args.sinks ? item.head.add_sink(args, bases[1], lower) : 1;
+            result.scale(__fdividef(upper_shrink, upper), __fdividef(lower_shrink, lower));
             const int row = threadIdx.x % QUAD, query = first + thread_row(row);
             if (row < 2 && query < int(args.sequence))
                 args.logsumexp[item.head.first_row(args) + query] =
@@ -298,7 +361,7 @@ class Consumer
         }
         /* The warpgroup's resident tile is free now, and stages the result. */
         named_sync(1 + part, WARPGROUP);
-        using Staging = EpilogueStaging<bf16, Rows::PANELS>;
+        using Staging = EpilogueStaging<bf16, P::Rows::PANELS>;
         const Head head = {item.head.sample, item.head.head,
                            P::KEYS_RESIDENT ? item.index : item.head.member};
         reinterpret_cast<Staging *>(&storage.resident[0][part])[warp_row() / WARP_ROWS].send(
@@ -308,11 +371,11 @@ class Consumer
 };
 
 /* Within a few heads at a time, the longest items go first. */
-template <Result RESULT>
+template <typename F, Result RESULT>
 __global__ void __launch_bounds__(Planned::WORKERS + WARPGROUP, 1)
-    run_wide_pass(const __grid_constant__ typename Pass<RESULT>::Parameters parameters)
+    run_wide_pass(const __grid_constant__ typename Pass<F, RESULT>::Parameters parameters)
 {
-    using P = Pass<RESULT>;
+    using P = Pass<F, RESULT>;
     extern __shared__ __align__(TILE_ALIGNMENT) char aligned_bytes[];
     auto &storage = *reinterpret_cast<typename P::Storage *>(aligned_bytes);
     if (threadIdx.x == 0) {
@@ -322,7 +385,7 @@ __global__ void __launch_bounds__(Planned::WORKERS + WARPGROUP, 1)
     }
     __syncthreads();
 
-    const int tiles = bt_ceil_div(parameters.args.sequence, Planned::ROWS);
+    const int tiles = bt_ceil_div(P::Plan::resident_tokens(parameters.args), Planned::ROWS);
     const int section = blockIdx.x / (tiles * HEADS_IN_FLIGHT) * HEADS_IN_FLIGHT;
     const int heads = min(HEADS_IN_FLIGHT, P::Plan::heads(parameters) - section);
     const int within = blockIdx.x - section * tiles, warp = warp_index();
@@ -333,34 +396,37 @@ __global__ void __launch_bounds__(Planned::WORKERS + WARPGROUP, 1)
             P::load(parameters, item, storage);
     } else {
         grow_registers<240>();
-        Consumer<RESULT>(parameters, item, storage, warp / (WARPGROUP / WARP)).run();
+        Consumer<F, RESULT>(parameters, item, storage, warp / (WARPGROUP / WARP)).run();
     }
 }
 
-template <Result RESULT>
-bt_fault launch_wide(const typename Pass<RESULT>::Parameters &parameters, const bt_launch *launch)
+template <typename F, Result RESULT>
+bt_fault launch_wide(const typename Pass<F, RESULT>::Parameters &parameters,
+                     const bt_launch *launch)
 {
-    constexpr size_t BYTES = sizeof(typename Pass<RESULT>::Storage);
+    constexpr size_t BYTES = sizeof(typename Pass<F, RESULT>::Storage);
     static_assert(BYTES <= 227 << 10, "more shared memory than a block can have");
-    const int64_t blocks = Pass<RESULT>::Plan::heads(parameters) *
-                           bt_ceil_div(parameters.args.sequence, Planned::ROWS);
-    BT_PASS_FAULT(allow_shared_bytes(run_wide_pass<RESULT>, BYTES));
-    run_wide_pass<RESULT>
+    const int64_t blocks =
+        Pass<F, RESULT>::Plan::heads(parameters) *
+        bt_ceil_div(Pass<F, RESULT>::Plan::resident_tokens(parameters.args), Planned::ROWS);
+    BT_PASS_FAULT(allow_shared_bytes(run_wide_pass<F, RESULT>, BYTES));
+    run_wide_pass<F, RESULT>
         <<<blocks, Planned::WORKERS + WARPGROUP, BYTES, stream_of(launch)>>>(parameters);
     return launch_fault();
 }
 
-/* A warp finds one query's logsumexp and delta. A block of notes is whole even past the end. */
+/* A warp finds one query's logsumexp and delta. A block of statistics is whole even past the end.
+ */
 __global__ void write_stats(const __grid_constant__ BackwardParameters parameters)
 {
     const bt_attention_args &args = parameters.args;
     const int padded = bt_round_up(args.sequence, TOKENS), column = threadIdx.x % WARP * WIDE<bf16>;
     const int index = flat_index() / WARP / padded, query = flat_index() / WARP % padded;
     const Head head = Head::of(args, index);
-    const bt_heads out = dense_heads(args, args.out);
-    const int64_t at = head.offset(args, out) + query * out.token_stride + column;
+    const bt_attention_operand out = bt_like_out(&args, args.out);
+    const int64_t at = head.offset(out) + query * out.heads.token_stride + column;
     float delta = 0;
-    if (query < args.sequence && column < args.width) {
+    if (query < args.sequence && column < out.width) {
         const auto x = load<bf16, WIDE<bf16>>(args.out, at);
         const auto y = load<bf16, WIDE<bf16>>(parameters.d_out_data, at);
 #pragma unroll
@@ -370,10 +436,21 @@ __global__ void write_stats(const __grid_constant__ BackwardParameters parameter
     delta = warp_sum(delta);
     if (column > 0)
         return;
+    if (parameters.d_logsumexp && query < args.sequence)
+        delta -= parameters.d_logsumexp[head.first_row(args) + query];
     Stats &stats = *parameters.stats<false>(index, query);
     stats.deltas[Stats::place_of(query % TOKENS)] = delta;
     stats.logsumexp[Stats::place_of(query % TOKENS)] =
         query < args.sequence ? args.logsumexp[head.first_row(args) + query] * LOG2_E : INFINITY;
+}
+
+template <typename Run>
+bt_fault with_form(const bt_attention_args &args, Run run)
+{
+    if (args.soft_cap > 0)
+        return args.width <= 128 ? run(Form<128, 128, true>{}) : run(Form<256, 256, true>{});
+    const bool like_mla = args.width <= 192 && args.value_width <= 128;
+    return like_mla ? run(Form<192, 128, false>{}) : run(Form<256, 256, false>{});
 }
 
 } // namespace
@@ -382,7 +459,9 @@ bt_fault wide_forward(const bt_attention_args &args, const bt_launch *launch)
 {
     ForwardParameters parameters;
     BT_PASS_FAULT(describe(parameters, args));
-    return launch_wide<Result::OUT>(parameters, launch);
+    return with_form(args, [&](auto form) {
+        return launch_wide<decltype(form), Result::OUT>(parameters, launch);
+    });
 }
 
 bt_fault wide_backward(const BackwardParameters &parameters, const bt_launch *launch)
@@ -390,9 +469,12 @@ bt_fault wide_backward(const BackwardParameters &parameters, const bt_launch *la
     const bt_attention_args &args = parameters.args;
     const int64_t rows = args.batch * args.heads * args.group * bt_round_up(args.sequence, TOKENS);
     write_stats<<<rows * WARP / FLAT_THREADS, FLAT_THREADS, 0, stream_of(launch)>>>(parameters);
-    BT_PASS_FAULT(launch_wide<Result::DQ>(parameters, launch));
-    BT_PASS_FAULT(launch_wide<Result::DK>(parameters, launch));
-    return launch_wide<Result::DV>(parameters, launch);
+    return with_form(args, [&](auto form) {
+        using F = decltype(form);
+        BT_PASS_FAULT((launch_wide<F, Result::DQ>(parameters, launch)));
+        BT_PASS_FAULT((launch_wide<F, Result::DK>(parameters, launch)));
+        return launch_wide<F, Result::DV>(parameters, launch);
+    });
 }
 
 } // namespace bt::sm90::attention

@@ -180,8 +180,10 @@ bool hopper_gemm_fits(const bt_gemm_args &args)
     int64_t strides = (args.a.stride | args.b.stride | args.low_a.stride | args.low_b.stride) *
                           bt_gemm_operand_bytes(&args) |
                       result_stride(args) * bt_real_bytes(args.out_type);
+    bool geglu = args.function == BT_ACTIVATE_GEGLU_TANH && args.out_type == BT_REAL_BF16 &&
+                 args.n % (2 * WIDE<bf16>) == 0;
     bool fusable = args.epilogue == BT_EPILOGUE_STORE || args.function == BT_ACTIVATE_GELU_TANH ||
-                   args.function == BT_ACTIVATE_SWIGLU;
+                   args.function == BT_ACTIVATE_SWIGLU || geglu;
     return kernel_for(args) && fusable &&
            (args.m | args.n | args.k | result_stride(args)) < MAX_SIZE && strides % 16 == 0 &&
            aligned(args.a.data, args.b.data, args.bias, args.out, args.addend, args.activated,

@@ -2,40 +2,35 @@
 #ifndef BT_TESTS_GPU_KERNELS_ATTENTION_REFERENCE_CUH
 #define BT_TESTS_GPU_KERNELS_ATTENTION_REFERENCE_CUH
 
+#include "kernels/attention_operands.h"
 #include "kernels/cuda/common.cuh"
 
-enum Output { OUT, LOGSUMEXP, DQ, DK, DV, OUTPUTS };
+enum Output { OUT, LOGSUMEXP, DQ, DK, DV, D_SINKS, OUTPUTS };
 
 struct Deviation {
     double error, norm; /* sums of squares */
 };
 
 struct Reference {
-    bt_attention_backward_args args;
+    bt_attention_backward_args args; /* resolved */
     int sample, head;
-    double *weights, *d_scores; /* [group, sequence, sequence] */
+    double *weights, *d_scores; /* [group, sequence, key_sequence] */
+    double *d_sinks;            /* [heads, group], summed over the samples so far */
     Deviation *deviations;      /* [OUTPUTS] */
 
-    __device__ double at(const bt_heads &x, int token, int member, int column) const
+    __device__ double at(const bt_attention_operand &x, int token, int member, int column) const
     {
-        const bt_attention_args &a = args.forward;
-        const int64_t i = (sample * a.sequence + token) * x.token_stride + head * x.head_stride +
-                          member * a.width + column;
-        return a.type == BT_REAL_F32 ? static_cast<float *>(x.data)[i]
-                                     : float(static_cast<bt::bf16 *>(x.data)[i]);
+        const int64_t i = (sample * x.tokens + token) * x.heads.token_stride +
+                          head * x.heads.head_stride + member * x.width + column;
+        return args.forward.type == BT_REAL_F32 ? static_cast<float *>(x.heads.data)[i]
+                                                : float(static_cast<bt::bf16 *>(x.heads.data)[i]);
     }
 
-    __device__ bt_heads dense(const void *data) const
-    {
-        const bt_attention_args &a = args.forward;
-        return {const_cast<void *>(data), a.heads * a.group * a.width, a.group * a.width};
-    }
-
-    __device__ double dot(const bt_heads &x, int query, int member, const bt_heads &y,
-                          int key) const
+    __device__ double dot(const bt_attention_operand &x, int query, int member,
+                          const bt_attention_operand &y, int key) const
     {
         double sum = 0;
-        for (int i = 0; i < args.forward.width; i++)
+        for (int i = 0; i < x.width; i++)
             sum += at(x, query, member, i) * at(y, key, 0, i);
         return sum;
     }
@@ -68,52 +63,84 @@ __device__ inline double sum_over_warp(double x)
 static __global__ void reference_scores(Reference r)
 {
     const bt_attention_args &a = r.args.forward;
-    const int query = blockIdx.x, member = blockIdx.y;
-    const int first = a.positions ? query - a.positions[r.sample * a.sequence + query] : 0;
-    double *weights = r.weights + (member * a.sequence + query) * a.sequence;
+    const int query = blockIdx.x, member = blockIdx.y, own = query + a.query_offset;
+    const int first = a.positions ? own - a.positions[r.sample * a.sequence + query] : 0;
+    const int64_t line = r.head * a.group + member;
+    const int64_t row = (r.sample * a.heads * a.group + line) * a.sequence + query;
+    const double cap = a.soft_cap, sink = a.sinks ? exp(double(a.sinks[line])) : 0;
+    double *weights = r.weights + (member * a.sequence + query) * a.key_sequence;
     double *d_scores = r.d_scores + (weights - r.weights), sum = 0, delta = 0;
-    for (int key = threadIdx.x; key < a.sequence; key += 32) {
+    for (int key = threadIdx.x; key < a.key_sequence; key += 32) {
         weights[key] = d_scores[key] = 0;
-        if (key < first || (a.causal && key > query))
+        if (key < first || (a.causal && key > own) || (a.window && own - key >= a.window))
             continue;
-        weights[key] = exp(a.scale * r.dot(a.q, query, member, a.k, key));
+        const double score =
+            a.scale * r.dot(bt_like_q(&a, a.q), query, member, bt_like_k(&a, a.k), key);
+        weights[key] = exp(cap > 0 ? cap * tanh(score / cap) : score);
         d_scores[key] =
-            r.dot(r.dense(r.args.d_out), query, member, a.v, key) * r.kept(query, member, key);
+            r.dot(bt_like_out(&a, r.args.d_out), query, member, bt_like_v(&a, a.v), key) *
+            r.kept(own, member, key);
         sum += weights[key];
         delta += weights[key] * d_scores[key];
     }
-    sum = sum_over_warp(sum);
-    delta = sum_over_warp(delta) / sum;
-    for (int key = threadIdx.x; key < a.sequence; key += 32) {
-        d_scores[key] = a.scale * weights[key] / sum * (d_scores[key] - delta);
-        weights[key] *= r.kept(query, member, key) / sum;
+    sum = sum_over_warp(sum) + sink;
+    delta = sum_over_warp(delta) / sum - (r.args.d_logsumexp ? r.args.d_logsumexp[row] : 0);
+    for (int key = threadIdx.x; key < a.key_sequence; key += 32) {
+        const double slope = cap > 0 && weights[key] > 0 ? 1 - pow(log(weights[key]) / cap, 2) : 1;
+        d_scores[key] = a.scale * slope * weights[key] / sum * (d_scores[key] - delta);
+        weights[key] *= r.kept(own, member, key) / sum;
     }
-    const int64_t row = ((r.sample * a.heads + r.head) * a.group + member) * a.sequence + query;
-    if (threadIdx.x == 0)
-        r.compare(LOGSUMEXP, a.logsumexp[row], log(sum));
+    if (threadIdx.x > 0)
+        return;
+    r.compare(LOGSUMEXP, a.logsumexp[row], log(sum));
+    atomicAdd(&r.d_sinks[line], -sink / sum * delta);
 }
 
-/* A block for each token, a thread for each column. */
-static __global__ void reference_outputs(Reference r)
+/* A block for each query, a thread for each column. */
+static __global__ void reference_queries(Reference r)
 {
     const bt_attention_args &a = r.args.forward;
-    const int token = blockIdx.x, column = threadIdx.x;
-    double dk = 0, dv = 0;
+    const int query = blockIdx.x, column = threadIdx.x;
+    const bool in_value = column < a.value_width;
     for (int member = 0; member < a.group; member++) {
         double out = 0, dq = 0;
-        for (int other = 0; other < a.sequence; other++) {
-            const int64_t as_query = (member * a.sequence + token) * a.sequence + other;
-            const int64_t as_key = (member * a.sequence + other) * a.sequence + token;
-            out += r.weights[as_query] * r.at(a.v, other, 0, column);
-            dq += r.d_scores[as_query] * r.at(a.k, other, 0, column);
-            dk += r.d_scores[as_key] * r.at(a.q, other, member, column);
-            dv += r.weights[as_key] * r.at(r.dense(r.args.d_out), other, member, column);
+        for (int key = 0; key < a.key_sequence; key++) {
+            const int64_t i = (member * a.sequence + query) * a.key_sequence + key;
+            out += in_value ? r.weights[i] * r.at(bt_like_v(&a, a.v), key, 0, column) : 0;
+            dq += r.d_scores[i] * r.at(bt_like_k(&a, a.k), key, 0, column);
         }
-        r.compare(OUT, r.at(r.dense(a.out), token, member, column), out);
-        r.compare(DQ, r.at(r.args.dq, token, member, column), dq);
+        if (in_value)
+            r.compare(OUT, r.at(bt_like_out(&a, a.out), query, member, column), out);
+        r.compare(DQ, r.at(bt_like_q(&a, r.args.dq), query, member, column), dq);
     }
-    r.compare(DK, r.at(r.args.dk, token, 0, column), dk);
-    r.compare(DV, r.at(r.args.dv, token, 0, column), dv);
+}
+
+/* A block for each key, a thread for each column. */
+static __global__ void reference_keys(Reference r)
+{
+    const bt_attention_args &a = r.args.forward;
+    const int key = blockIdx.x, column = threadIdx.x;
+    const bool in_value = column < a.value_width;
+    double dk = 0, dv = 0;
+    for (int member = 0; member < a.group; member++) {
+        for (int query = 0; query < a.sequence; query++) {
+            const int64_t i = (member * a.sequence + query) * a.key_sequence + key;
+            dk += r.d_scores[i] * r.at(bt_like_q(&a, a.q), query, member, column);
+            dv += in_value
+                      ? r.weights[i] * r.at(bt_like_out(&a, r.args.d_out), query, member, column)
+                      : 0;
+        }
+    }
+    r.compare(DK, r.at(bt_like_k(&a, r.args.dk), key, 0, column), dk);
+    if (in_value)
+        r.compare(DV, r.at(bt_like_v(&a, r.args.dv), key, 0, column), dv);
+}
+
+/* A thread for each query head, once every sample and head has been through reference_scores. */
+static __global__ void reference_sinks(Reference r)
+{
+    const int line = threadIdx.x;
+    r.compare(D_SINKS, r.args.d_sinks[line], r.d_sinks[line] + r.args.d_sinks_addend[line]);
 }
 
 #endif

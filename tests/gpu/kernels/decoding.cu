@@ -13,7 +13,10 @@ namespace
 
 constexpr bt_real F32 = BT_REAL_F32, BF16 = BT_REAL_BF16;
 
-enum Kind { PLAIN, BIASED, RESIDUAL, GELU, SWIGLU, KINDS };
+enum Kind { PLAIN, BIASED, RESIDUAL, GELU, SWIGLU, GEGLU, CLAMPED, SILU, KINDS };
+constexpr bt_activate FUNCTIONS[] = {BT_ACTIVATE_GELU_TANH, BT_ACTIVATE_SWIGLU,
+                                     BT_ACTIVATE_GEGLU_TANH, BT_ACTIVATE_CLAMPED_SWIGLU,
+                                     BT_ACTIVATE_SILU};
 
 bt_gemm_args matmul_of(bt_real type, int64_t m, int64_t n, int64_t k, const void *x,
                        const void *weights, void *out)
@@ -45,7 +48,8 @@ void check_matmul(Mirror &m, bt_real type, bool mxfp4, int kind, int64_t rows, i
         args.matmul.bias = c(bias, kind == BIASED || kind == GELU);
         args.matmul.addend = c(out, kind == RESIDUAL);
         args.matmul.epilogue = kind < GELU ? BT_EPILOGUE_STORE : BT_EPILOGUE_ACTIVATE;
-        args.matmul.function = kind == SWIGLU ? BT_ACTIVATE_SWIGLU : BT_ACTIVATE_GELU_TANH;
+        args.matmul.function = FUNCTIONS[std::max(kind - GELU, 0)];
+        args.matmul.limit = 1.3f;
         args.matmul.activated = c(activated, kind >= GELU);
         RUN(c, skinny_gemm, args);
     });
@@ -85,9 +89,15 @@ bt_paged_attention_args attention_of(bt_real type, int64_t tokens, int64_t heads
     return args;
 }
 
+struct Variant {
+    int64_t window = 0, value_width = 0;
+    float soft_cap = 0;
+    bool sinks = false;
+};
+
 /* Each sequence brings its last `fresh` tokens, and one more token pads the batch. */
 void check_attention(Mirror &m, bt_real type, int64_t heads, int64_t group, int64_t width,
-                     std::vector<int> lengths, int fresh)
+                     std::vector<int> lengths, int fresh, Variant v = {})
 {
     constexpr int PAGES = 401;
     const int64_t tokens = lengths.size() * fresh + 1;
@@ -95,6 +105,7 @@ void check_attention(Mirror &m, bt_real type, int64_t heads, int64_t group, int6
                 cache = m.add("cache", type, PAGES * heads * BT_PAGE_TOKENS * 2 * width),
                 out =
                     m.add("out", type, tokens * heads * group * width, type == BF16 ? 8e-3 : 1e-5);
+    const Array sinks = m.add("sinks", F32, heads * group, EXACT, 2.0f, 6.0f);
     const Array positions = m.add("positions", F32, tokens, EXACT, 0.0f),
                 starts = m.add("starts", F32, tokens), pages = m.add("pages", F32, PAGES);
     int32_t *position = m.initial(positions), *start = m.initial(starts), taken = 0;
@@ -106,12 +117,17 @@ void check_attention(Mirror &m, bt_real type, int64_t heads, int64_t group, int6
         taken += bt_ceil_div(length, BT_PAGE_TOKENS);
     }
     *start = -1;
-    m.check(title_of("attention", {type, heads, group, width, tokens}), [&](const Copy &c) {
-        bt_paged_attention_args args = attention_of(type, tokens, heads, group, width, c(qkv));
-        args.positions = c(positions), args.starts = c(starts), args.pages = c(pages);
-        args.cache = c(cache), args.out = c(out);
-        RUN(c, paged_attention, args);
-    });
+    m.check(title_of("attention", {type, heads, group, width, tokens, v.window, v.value_width}),
+            [&](const Copy &c) {
+                bt_paged_attention_args args =
+                    attention_of(type, tokens, heads, group, width, c(qkv));
+                args.positions = c(positions), args.starts = c(starts), args.pages = c(pages);
+                args.cache = c(cache), args.out = c(out);
+                args.window = v.window, args.value_width = v.value_width,
+                args.soft_cap = v.soft_cap;
+                args.sinks = c(sinks, v.sinks);
+                RUN(c, paged_attention, args);
+            });
 }
 
 void check_sample(Mirror &m, bt_real type, int64_t count, int64_t stride)
@@ -149,7 +165,7 @@ void check(Mirror &m)
         for (int64_t rows : {1, 7, 9, 16, 37})
             for (bool mxfp4 : {false, true}) {
                 kind = (kind + 1 + mxfp4) % KINDS;
-                check_matmul(m, BF16, mxfp4, n % 2 && kind == SWIGLU ? GELU : kind, rows, n, k);
+                check_matmul(m, BF16, mxfp4, n % 2 && kind >= SWIGLU ? GELU : kind, rows, n, k);
             }
     for (kind = 0; kind < KINDS; kind++) {
         check_matmul(m, BF16, false, kind, 3, 98, 72);
@@ -169,6 +185,14 @@ void check(Mirror &m)
         check_attention(m, type, 3, 2, 128, {333, 1000, 64, 65}, 64);
         check_attention(m, type, 1, 3, 80, std::vector<int>(70, 19), 2);
         check_attention(m, type, 1, 2, 200, {3, 515}, 3);
+        check_attention(m, type, 2, 4, 64, {5000, 90}, 1, {1000, 0, 0, true});
+        check_attention(m, type, 2, 5, 192, {1, 700}, 1, {0, 128, 5});
+        check_attention(m, type, 2, 3, 21, {90, 300}, 90, {7, 13, 5, true});
+        check_attention(m, type, 2, 4, 64, {700, 3001, 777}, 700, {128, 0, 0, true});
+        check_attention(m, type, 3, 2, 128, {333, 1000, 64, 65}, 64, {3, 0, 5});
+        check_attention(m, type, 2, 2, 48, {333, 200}, 130, {0, 32});
+        check_attention(m, type, 2, 1, 192, {333, 1000}, 200, {0, 128});
+        check_attention(m, type, 2, 2, 256, {700, 1501, 333}, 333, {200, 0, 5});
         check_sample(m, type, 1, 1);
         check_sample(m, type, 1003, 1003);
         check_sample(m, type, 50257, 50304);
@@ -186,6 +210,8 @@ void check_small(Mirror &m)
     check_attention(m, BF16, 2, 4, 64, {1200}, 1);
     check_attention(m, BF16, 1, 7, 128, {1, 17, 129}, 1);
     check_attention(m, BF16, 1, 2, 64, {70, 150}, 70);
+    check_attention(m, BF16, 1, 2, 64, {70, 300, 1}, 1, {90, 32, 5, true});
+    check_attention(m, BF16, 1, 2, 192, {70, 300}, 70, {90, 128, 5, true});
     check_attention(m, F32, 2, 3, 20, {9, 70}, 9);
     check_sample(m, BF16, 5003, 5056);
 }

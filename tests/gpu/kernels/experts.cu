@@ -8,8 +8,10 @@ namespace
 
 constexpr bt_real F32 = BT_REAL_F32, BF16 = BT_REAL_BF16;
 
+enum Routing { UNNORMALIZED = 1, SIGMOID = 2, BIASED = 4, SCALED = 8 };
+
 void check_route(Mirror &m, bt_real type, int64_t batch, int64_t sequence, int64_t experts,
-                 int64_t top_k)
+                 int64_t top_k, int variant = 0, int64_t groups = 0, int64_t top_groups = 0)
 {
     const int64_t tokens = batch * sequence;
     const Array logits = m.add("logits", type, tokens * experts, EXACT, 2.0f),
@@ -20,16 +22,36 @@ void check_route(Mirror &m, bt_real type, int64_t batch, int64_t sequence, int64
     const Array load = m.add("load", F32, batch * experts),
                 importance = m.add("importance", F32, batch * experts, 1e-5),
                 d_importance = m.add("d_importance", F32, batch * experts);
-    m.check(title_of("route", {type, batch, sequence, experts, top_k}), [&](const Copy &c) {
-        bt_route_args forward = {type,      batch,    sequence,   experts, top_k,
-                                 c(logits), c(gates), c(choices), c(load), c(importance)};
-        bt_route_backward_args backward = {type,       batch,      sequence,
-                                           experts,    top_k,      c(logits),
-                                           c(choices), c(d_gates), c(d_importance, batch > 1),
-                                           c(d_logits)};
-        RUN(c, route, forward);
-        RUN(c, route_backward, backward);
-    });
+    const Array bias = m.add("bias", F32, experts, EXACT, 0.1f);
+    const bool unnormalized = variant & UNNORMALIZED, sigmoid = variant & SIGMOID;
+    const float scale = variant & SCALED ? 2.5f : 0;
+    m.check(title_of("route", {type, batch, sequence, experts, top_k, variant, groups}),
+            [&](const Copy &c) {
+                bt_route_args forward = {type,
+                                         batch,
+                                         sequence,
+                                         experts,
+                                         top_k,
+                                         c(logits),
+                                         c(gates),
+                                         c(choices),
+                                         c(load),
+                                         c(importance),
+                                         unnormalized,
+                                         sigmoid,
+                                         c(bias, variant & BIASED),
+                                         groups,
+                                         top_groups,
+                                         scale};
+                bt_route_backward_args backward = {
+                    type,        batch,        sequence,
+                    experts,     top_k,        c(logits),
+                    c(choices),  c(d_gates),   c(d_importance, batch > 1),
+                    c(d_logits), unnormalized, sigmoid,
+                    scale};
+                RUN(c, route, forward);
+                RUN(c, route_backward, backward);
+            });
 }
 
 struct Sizes {
@@ -46,7 +68,8 @@ void choose(const Sizes &s, int32_t *choices)
     }
 }
 
-void check_experts(Mirror &m, bt_real type, bool tf32, const Sizes &s, bool saves)
+void check_experts(Mirror &m, bt_real type, bool tf32, const Sizes &s, bool saves,
+                   bt_expert_activation activation = BT_EXPERT_SWIGLU, bool biased = false)
 {
     const double tolerance = type == BF16 ? 2e-2 : tf32 ? 3e-3 : 1e-5;
     const int64_t count = s.tokens * s.top_k, size = s.tokens * s.width;
@@ -60,19 +83,51 @@ void check_experts(Mirror &m, bt_real type, bool tf32, const Sizes &s, bool save
                 d_gates = m.add("d_gates", F32, count, tolerance),
                 d_up = m.add("d_up", F32, 2 * weights, tolerance),
                 d_down = m.add("d_down", F32, weights, tolerance);
+    const Array up_bias = m.add("up_bias", F32, 2 * s.experts * s.hidden),
+                down_bias = m.add("down_bias", F32, s.experts * s.width),
+                d_up_bias = m.add("d_up_bias", F32, up_bias.count, tolerance),
+                d_down_bias = m.add("d_down_bias", F32, down_bias.count, tolerance);
+    /* Coarser rounding could carry a value across a clamp, where the slope jumps. */
+    const float limit = type == F32 && !tf32 ? 1.3f : 20;
     choose(s, m.initial(choices));
-    m.check(title_of("experts", {type, tf32, s.tokens, s.width, s.hidden, saves}),
-            [&](const Copy &c) {
-                bt_experts_args forward = {
-                    type,        tf32, s.tokens, s.width,    s.hidden, s.top_k, s.first,
-                    s.experts,   c(x), c(gates), c(choices), c(up),    c(down), c(saved, saves),
-                    c(y, saves), c(y)};
-                bt_experts_backward_args backward = {
-                    forward, c(dy),     c(dx),          c(d_gates),
-                    c(d_up), c(d_down), c(d_up, saves), c(d_down, !saves)};
-                RUN(c, experts, forward);
-                RUN(c, experts_backward, backward);
-            });
+    m.check(
+        title_of("experts", {type, tf32, s.tokens, s.width, s.hidden, saves, activation, biased}),
+        [&](const Copy &c) {
+            bt_experts_args forward = {type,
+                                       tf32,
+                                       s.tokens,
+                                       s.width,
+                                       s.hidden,
+                                       s.top_k,
+                                       s.first,
+                                       s.experts,
+                                       c(x),
+                                       c(gates),
+                                       c(choices),
+                                       c(up),
+                                       c(down),
+                                       c(saved, saves),
+                                       c(y, saves),
+                                       c(y),
+                                       activation,
+                                       limit,
+                                       c(up_bias, biased),
+                                       c(down_bias, biased)};
+            bt_experts_backward_args backward = {forward,
+                                                 c(dy),
+                                                 c(dx),
+                                                 c(d_gates),
+                                                 c(d_up),
+                                                 c(d_down),
+                                                 c(d_up, saves),
+                                                 c(d_down, !saves),
+                                                 c(d_up_bias, biased),
+                                                 c(d_down_bias, biased),
+                                                 c(d_up_bias, saves),
+                                                 c(d_down_bias, !saves)};
+            RUN(c, experts, forward);
+            RUN(c, experts_backward, backward);
+        });
 }
 
 void time_experts(bt_real type, bool hopper, const Sizes &s, Arena arena)
@@ -102,10 +157,23 @@ void time_experts(bt_real type, bool hopper, const Sizes &s, Arena arena)
                                      random(type, weights, 0.02f),
                                      random(type, 2 * count * s.hidden),
                                      nullptr,
-                                     random(type, size)};
-    const bt_experts_backward_args backward = {
-        forward, random(type, size), random(type, size), random(F32, count), d_up, d_down, d_up,
-        d_down};
+                                     random(type, size),
+                                     BT_EXPERT_SWIGLU,
+                                     0,
+                                     nullptr,
+                                     nullptr};
+    const bt_experts_backward_args backward = {forward,
+                                               random(type, size),
+                                               random(type, size),
+                                               random(F32, count),
+                                               d_up,
+                                               d_down,
+                                               d_up,
+                                               d_down,
+                                               nullptr,
+                                               nullptr,
+                                               nullptr,
+                                               nullptr};
     bt_launch launch = *arena.launch;
     launch.hopper = hopper;
     launch.workspace = random(F32, bt_experts_backward_workspace(&backward, BT_TARGET_CUDA) / 4);
@@ -124,8 +192,9 @@ void time_experts(bt_real type, bool hopper, const Sizes &s, Arena arena)
 }
 
 constexpr Sizes EDGES[] = {
-    {1, 1, 1, 1, 0, 1, 1},      {700, 37, 19, 2, 0, 5, 4},     {1100, 136, 200, 2, 0, 5, 4},
-    {530, 264, 72, 3, 2, 3, 8}, {300, 64, 32, 8, 0, 256, 256}, {90, 16, 8, 2, 6, 2, 4},
+    {1, 1, 1, 1, 0, 1, 1},           {700, 37, 19, 2, 0, 5, 4},     {1100, 136, 200, 2, 0, 5, 4},
+    {530, 264, 72, 3, 2, 3, 8},      {300, 64, 32, 8, 0, 256, 256}, {90, 16, 8, 2, 6, 2, 4},
+    {200, 16, 8, 16, 0, 1024, 1024},
 };
 constexpr Sizes TIMED[] = {{16384, 1024, 3584, 2, 0, 8, 8}, {8192, 2048, 768, 8, 0, 64, 64}};
 
@@ -141,10 +210,22 @@ int main(int count, char **words)
         check_route(mirror, type, 3, 301, 8, 2);
         check_route(mirror, type, 2, 17, 256, 8);
         check_route(mirror, type, 1, 99, 45, 7);
+        check_route(mirror, type, 2, 70, 1024, 16);
+        check_route(mirror, type, 2, 33, 512, 10, UNNORMALIZED);
+        check_route(mirror, type, 2, 40, 256, 8, SIGMOID | BIASED | SCALED, 8, 4);
+        check_route(mirror, type, 1, 40, 384, 8, SIGMOID | BIASED, 32, 3);
+        for (int variant = 1; variant < 8; variant++)
+            check_route(mirror, type, 1 + variant % 2, 50, 45, 4, variant | SCALED,
+                        variant & BIASED ? 5 : 0, 2);
     }
     for (const Sizes &sizes : EDGES) {
         for (int i = 0; i < 6; i++)
             check_experts(mirror, i < 2 ? BF16 : F32, i / 2 == 1, sizes, i % 2);
+    }
+    for (int i = 0; i < 12; i++) {
+        const auto activation = bt_expert_activation(i % 3);
+        check_experts(mirror, i % 2 ? F32 : BF16, false, EDGES[i / 6 ? 3 : 1], i / 2 % 2,
+                      activation, i % 6 != 5 && i != 2);
     }
     const int status = mirror.report();
     if (edges)

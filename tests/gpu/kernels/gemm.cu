@@ -71,7 +71,7 @@ bt_gemm_args make_inputs(const Case &c, Arena &arena)
     args.out_stride = bt_round_up(c.n, c.workers ? 8 : 64);
     if (c.extras & ACTIVATION) {
         args.epilogue = c.layout == FORWARD ? BT_EPILOGUE_ACTIVATE : BT_EPILOGUE_GRADIENT;
-        args.out_stride = c.layout == DX && c.function == BT_ACTIVATE_SWIGLU ? 2 * c.n : c.n;
+        args.out_stride = c.layout == DX && bt_is_gated(c.function) ? 2 * c.n : c.n;
     }
     if (args.epilogue == BT_EPILOGUE_GRADIENT)
         args.saved = arena.random(c.type(), c.m * args.out_stride);
@@ -95,7 +95,7 @@ struct Side {
         args.out =
             add_output(outputs, arena, {"out", args.out_type, c.m, args.out_stride, nullptr});
         if (args.epilogue == BT_EPILOGUE_ACTIVATE) {
-            int64_t width = c.function == BT_ACTIVATE_SWIGLU ? c.n / 2 : c.n;
+            int64_t width = c.n / bt_inputs_per_output(c.function);
             args.activated =
                 add_output(outputs, arena, {"activated", c.type(), c.m, width, nullptr});
         }

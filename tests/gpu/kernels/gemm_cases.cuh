@@ -103,6 +103,10 @@ inline void add_edges(std::vector<Case> &cases, Precision precision)
         add(FORWARD, 131, 392, 200, BIAS | ACTIVATION, 2, function);
         add(DX, 131, 392, 200, ACTIVATION | IN_PLACE, 2, function);
     }
+    if (precision == BF16) {
+        add(FORWARD, 131, 400, 200, BIAS | ACTIVATION, 2, BT_ACTIVATE_GEGLU_TANH);
+        add(DX, 131, 400, 200, ACTIVATION | IN_PLACE, 2, BT_ACTIVATE_GEGLU_TANH);
+    }
     add(DW, 77, 40, 2500, A_SUMS, 8);
     add(DW, 700, 132, 4001, IN_PLACE | A_SUMS, 10);
     add(DW, 515, 260, 2200, RESIDUAL | A_SUMS, 10);

@@ -87,7 +87,8 @@ void check_matmul(Mirror &m, int kind, int64_t rows, int64_t n, int64_t k)
                              c(maximum, kind >= GELU),
                              0,
                              {},
-                             {}};
+                             {},
+                             0};
         RUN(c, gemm, args);
     });
 }

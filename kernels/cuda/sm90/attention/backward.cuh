@@ -17,7 +17,7 @@ template <bool EXTRAS>
 struct alignas(16) QueryStats {
 
     float logsumexp[TOKENS]; /* in base 2; infinite past the sequence, so that weights are zero */
-    float deltas[TOKENS];    /* out . d_out: the mean of the weights' gradients */
+    float deltas[TOKENS];    /* out . d_out, less the gradient of the logsumexp */
 
     /* The order lets a thread read four of its queries at once. */
     static BT_DEVICE int place_of(int query)
@@ -26,7 +26,7 @@ struct alignas(16) QueryStats {
     }
 };
 
-/* A note for each of a thread's columns of scores. */
+/* A statistic for each of a thread's columns of scores. */
 struct ColumnStats {
     float value[TOKENS / QUAD];
 
@@ -60,6 +60,7 @@ struct BackwardParameters {
     CUtensorMap q, k, v, out, d_out, dq, dk, dv;
     bt_attention_args args;
     const void *d_out_data;
+    const float *d_logsumexp;
     void *workspace;
     int splits, members; /* of a GQA group among the blocks for dk and dv, and the heads in each */
 
@@ -71,7 +72,7 @@ struct BackwardParameters {
     }
 };
 
-/* [batch, sequence, heads, 2, splits, width]: dk's partial sums, then dv's. */
+/* For each key and KV head: dk's partial sums, [splits, width], then dv's in as much room. */
 inline bt_heads partial_gradients(const bt_attention_backward_args &backward, int splits,
                                   const bt_launch *launch)
 {
@@ -87,6 +88,7 @@ inline bt_fault describe(BackwardParameters &parameters, const bt_attention_back
     const bt_attention_args &args = parameters.args = backward.forward;
     parameters.workspace = launch->workspace;
     parameters.d_out_data = backward.d_out;
+    parameters.d_logsumexp = backward.d_logsumexp;
     const int splits = parameters.splits = bt_cuda_attention_splits(&args);
     parameters.members = args.group / splits;
     bt_heads dk = backward.dk, dv = backward.dv;
@@ -94,14 +96,15 @@ inline bt_fault describe(BackwardParameters &parameters, const bt_attention_back
         dk = dv = partial_gradients(backward, splits, launch);
         dv.data = static_cast<bf16 *>(dk.data) + splits * args.width;
     }
-    BT_PASS_FAULT(map_heads(&parameters.dq, args, backward.dq, args.group, Use::RESULT));
-    BT_PASS_FAULT(map_heads(&parameters.dk, args, dk, splits, Use::RESULT));
-    BT_PASS_FAULT(map_heads(&parameters.dv, args, dv, splits, Use::RESULT));
-    BT_PASS_FAULT(map_heads(&parameters.q, args, args.q, args.group));
-    BT_PASS_FAULT(map_heads(&parameters.k, args, args.k, 1));
-    BT_PASS_FAULT(map_heads(&parameters.v, args, args.v, 1));
-    BT_PASS_FAULT(map_heads(&parameters.out, args, dense_heads(args, args.out), args.group));
-    return map_heads(&parameters.d_out, args, dense_heads(args, backward.d_out), args.group);
+    BT_PASS_FAULT(
+        map_heads(&parameters.dq, args, bt_like_q(&args, backward.dq), args.group, Use::RESULT));
+    BT_PASS_FAULT(map_heads(&parameters.dk, args, bt_like_k(&args, dk), splits, Use::RESULT));
+    BT_PASS_FAULT(map_heads(&parameters.dv, args, bt_like_v(&args, dv), splits, Use::RESULT));
+    BT_PASS_FAULT(map_heads(&parameters.q, args, bt_like_q(&args, args.q), args.group));
+    BT_PASS_FAULT(map_heads(&parameters.k, args, bt_like_k(&args, args.k), 1));
+    BT_PASS_FAULT(map_heads(&parameters.v, args, bt_like_v(&args, args.v), 1));
+    BT_PASS_FAULT(map_heads(&parameters.out, args, bt_like_out(&args, args.out), args.group));
+    return map_heads(&parameters.d_out, args, bt_like_out(&args, backward.d_out), args.group);
 }
 
 } // namespace bt::sm90::attention

@@ -12,9 +12,9 @@ struct ForwardParameters {
     bt_attention_args args;
 };
 
-/* Weights are taken relative to a base for each row. It need not be the row's maximum, as bf16
- * has the range of fp32: it is the first step's, and moves only when weights grow very large.
- * Most steps thus look for no maximum and rescale nothing. */
+/* Online softmax with lazy rescaling. Weights are taken relative to a base for each row. It need
+ * not be the row's maximum, as bf16 has the range of fp32: it is the first step's, and moves only
+ * when weights grow very large. Most steps thus look for no maximum and rescale nothing. */
 template <typename S>
 class ForwardPass : public QueryPass<S>
 {
@@ -96,8 +96,9 @@ class ForwardPass : public QueryPass<S>
 
     BT_DEVICE void finish(typename Base::Results &staging)
     {
-        const float upper = warp_sum<QUAD>(sums[0]), lower = warp_sum<QUAD>(sums[1]);
-        out.scale(__fdividef(1, upper), __fdividef(1, lower));
+        const float2 factors = normalise();
+        const float upper = sums[0], lower = sums[1];
+        out.scale(factors.x, factors.y);
         staging.send(out, target, head, first);
 
         const int row = threadIdx.x % QUAD, query = first + thread_row(row);
@@ -117,6 +118,19 @@ class ForwardPass : public QueryPass<S>
     Sums<S::WIDTH> out = {};
     float bases[2] = {-FLT_MAX, -FLT_MAX}; /* finite, as a row may see no key in its first steps */
     float sums[2] = {};
+
+    /* Completes both rows' sums, and returns the factors that turn `out` into a weighted mean. */
+    BT_DEVICE float2 normalise()
+    {
+        float shrink[2] = {1, 1};
+#pragma unroll
+        for (int row = 0; row < 2; row++) {
+            sums[row] = warp_sum<QUAD>(sums[row]);
+            if (S::EXTRAS && args.sinks)
+                shrink[row] = head.add_sink(args, bases[row], sums[row]);
+        }
+        return {__fdividef(shrink[0], sums[0]), __fdividef(shrink[1], sums[1])};
+    }
 
     BT_DEVICE void move_bases(bool first_step)
     {
@@ -149,10 +163,10 @@ class ForwardPass : public QueryPass<S>
 inline bt_fault describe(ForwardParameters &parameters, const bt_attention_args &args)
 {
     parameters.args = args;
-    BT_PASS_FAULT(map_heads(&parameters.q, args, args.q, args.group));
-    BT_PASS_FAULT(map_heads(&parameters.k, args, args.k, 1));
-    BT_PASS_FAULT(map_heads(&parameters.v, args, args.v, 1));
-    return map_heads(&parameters.out, args, dense_heads(args, args.out), args.group, Use::RESULT);
+    BT_PASS_FAULT(map_heads(&parameters.q, args, bt_like_q(&args, args.q), args.group));
+    BT_PASS_FAULT(map_heads(&parameters.k, args, bt_like_k(&args, args.k), 1));
+    BT_PASS_FAULT(map_heads(&parameters.v, args, bt_like_v(&args, args.v), 1));
+    return map_heads(&parameters.out, args, bt_like_out(&args, args.out), args.group, Use::RESULT);
 }
 
 } // namespace bt::sm90::attention

@@ -31,16 +31,27 @@ class KeyGradientPass : public S
         return parameters.args.batch * parameters.args.heads * parameters.splits;
     }
 
+    static __host__ BT_DEVICE int resident_tokens(const bt_attention_args &args)
+    {
+        return args.key_sequence;
+    }
+
     /* The item's head is the first of its split. */
     static BT_DEVICE Item plan(const Parameters &parameters, int index, int rank)
     {
         const bt_attention_args &args = parameters.args;
         const Head head = Head::of(args, index * parameters.members);
-        const int first = rank * S::ROWS, start = args.causal ? first : 0, sequence = args.sequence;
-        int last = sequence - 1;
+        const int first = rank * S::ROWS;
+        int start = args.causal ? first : 0, last = int(args.sequence) - 1;
+        if constexpr (S::EXTRAS) {
+            const QueryRange range = QueryRange::seeing(args, first, S::ROWS);
+            start = range.first / TOKENS * TOKENS;
+            last = range.last;
+        }
         if (S::EXTRAS && args.positions) {
+            const int end = last + 1;
             last = start;
-            for (int query = start + threadIdx.x % WARP; query < sequence; query += WARP)
+            for (int query = start + threadIdx.x % WARP; query < end; query += WARP)
                 if (Window::of(args, head.sample, query).first < first + S::ROWS)
                     last = query;
             last = __reduce_max_sync(ALL_LANES, last);
@@ -51,8 +62,13 @@ class KeyGradientPass : public S
 
     static BT_DEVICE Span span(const Parameters &parameters, const Item &item, int first)
     {
-        return {parameters.args.causal ? (first - item.start) / TOKENS * parameters.members : 0,
-                item.steps};
+        const int members = parameters.members;
+        if (!S::EXTRAS)
+            return {parameters.args.causal ? (first - item.start) / TOKENS * members : 0,
+                    item.steps};
+        const QueryRange range = QueryRange::seeing(parameters.args, first, TOKENS);
+        const int end = min(((range.last - item.start) / TOKENS + 1) * members, item.steps);
+        return {min((range.first - item.start) / TOKENS * members, end - members), end};
     }
 
     static BT_DEVICE void load_slot(const Parameters &parameters, const Item &item, Slot &slot,
@@ -110,7 +126,7 @@ class KeyGradientPass : public S
         start_mix(dk, d_weights, stage.queries);
     }
 
-    /* Shared memory is slow to answer while GEMMs read it, so notes are asked for early. */
+    /* Shared memory is slow to answer while GEMMs read it, so statistics are asked for early. */
     BT_DEVICE void prepare(const StageStats &stats, bool first_step)
     {
         logsumexp.load(stats.logsumexp);

@@ -1,11 +1,11 @@
-/* The persistent kernel that runs each of attention's three passes.
+/* The persistent, warp-specialised kernel that runs each of FlashAttention's three passes.
  *
  * An item keeps some tokens resident, 64 for each working warpgroup, and streams the tokens that
  * they meet in steps of 64. One warp plans items and loads their resident tokens; another loads the
  * steps. No sum is shared between items, so the bits never depend on timing.
  *
- * A Pass's static functions say what an item is (heads, plan, span), and fill a slot (load_slot,
- * write_stats) or a stage (load_stage, advance). */
+ * A Pass's static functions say what an item is (heads, resident_tokens, plan, span), and fill a
+ * slot (load_slot, write_stats) or a stage (load_stage, advance). */
 #ifndef BT_KERNELS_CUDA_SM90_ATTENTION_PIPELINE_CUH
 #define BT_KERNELS_CUDA_SM90_ATTENTION_PIPELINE_CUH
 
@@ -24,7 +24,7 @@ struct Dealer {
     template <typename Take>
     static BT_DEVICE void deal(const typename Pass::Parameters &parameters, Take take)
     {
-        const int tiles = bt_ceil_div(parameters.args.sequence, Pass::ROWS),
+        const int tiles = bt_ceil_div(Pass::resident_tokens(parameters.args), Pass::ROWS),
                   pairs = (tiles + 1) / 2;
         for (int pair = blockIdx.x; pair < Pass::heads(parameters) * pairs; pair += gridDim.x) {
             for (int rank = pair % pairs, half = 0; half < 2; rank = tiles - 1 - rank, half++) {
@@ -37,7 +37,8 @@ struct Dealer {
 
     static int64_t most_blocks(const typename Pass::Parameters &parameters)
     {
-        return Pass::heads(parameters) * bt_ceil_div(parameters.args.sequence, 2 * Pass::ROWS);
+        return Pass::heads(parameters) *
+               bt_ceil_div(Pass::resident_tokens(parameters.args), 2 * Pass::ROWS);
     }
 };
 

@@ -7,7 +7,7 @@
 namespace bt::sm90::attention
 {
 
-/* What documents and dropout need to know of a query. */
+/* A query's mask and dropout key. */
 struct alignas(16) QueryExtras {
     Window window;
     uint64_t dropout_key;
@@ -35,6 +35,11 @@ struct QueryPass : S {
         return parameters.args.batch * parameters.args.heads * parameters.args.group;
     }
 
+    static __host__ BT_DEVICE int resident_tokens(const bt_attention_args &args)
+    {
+        return args.sequence;
+    }
+
     /* Tiles are counted from the end, so that a partial one has the fewest keys. */
     template <typename Parameters>
     static BT_DEVICE Item plan(const Parameters &parameters, int index, int rank)
@@ -43,9 +48,10 @@ struct QueryPass : S {
         const Head head = Head::of(args, index);
         const int first = bt_round_up(args.sequence, TOKENS) - (rank + 1) * S::ROWS;
         int start = 0;
-        if (S::EXTRAS && args.positions) {
-            start = max(first, 0);
-            for (int query = start + threadIdx.x % WARP; query < first + S::ROWS; query += WARP)
+        if (S::EXTRAS && (args.positions || args.window)) {
+            start = INT32_MAX;
+            for (int query = max(first, 0) + threadIdx.x % WARP; query < first + S::ROWS;
+                 query += WARP)
                 start = min(start, Window::of(args, head.sample, query).first);
             start = __reduce_min_sync(ALL_LANES, start) / TOKENS * TOKENS;
         }
@@ -55,7 +61,8 @@ struct QueryPass : S {
     template <typename Parameters>
     static BT_DEVICE Span span(const Parameters &parameters, const Item &item, int first)
     {
-        return {0, steps_until(parameters.args, item.start, first + TOKENS)};
+        return {steps_before_window(parameters.args, item, first),
+                steps_until(parameters.args, item.start, first + TOKENS)};
     }
 
     template <typename Parameters>
@@ -77,17 +84,27 @@ struct QueryPass : S {
     const bt_attention_args &args;
     const Head head;
     const int index, first;
-    const int last_whole; /* the last step that needs no mask, but for documents */
+    const int last_whole; /* the last step that needs no mask, without EXTRAS */
     int key;              /* of the step that is weighed next */
     QueryExtras extras[2];
 
     BT_DEVICE QueryPass(const bt_attention_args &arguments, const Item &item, int part)
         : args(arguments), head(item.head), index(item.index), first(item.first + part * TOKENS),
-          last_whole((args.causal ? first : int(args.sequence)) - TOKENS), key(item.start)
+          last_whole((args.causal ? first : int(args.sequence)) - TOKENS),
+          key(item.start + steps_before_window(arguments, item, first) * TOKENS)
     {
         if constexpr (S::EXTRAS)
             for (int row = 0; row < 2; row++)
                 extras[row] = QueryExtras::of(args, head, first + thread_row(row));
+    }
+
+    /* The warpgroup of the queries from `first` on skips the steps before their sliding window. */
+    static BT_DEVICE int steps_before_window(const bt_attention_args &args, const Item &item,
+                                             int first)
+    {
+        const int window = S::EXTRAS ? args.window : 0;
+        const int key = bt_window_start(window, first + int(args.query_offset) + 1);
+        return window ? min(max(key - item.start, 0) / TOKENS, item.steps - 1) : 0;
     }
 
     /* Sets the scores of unseen keys to minus infinity. */
@@ -122,7 +139,10 @@ struct QueryPass : S {
   private:
     static BT_DEVICE int steps_until(const bt_attention_args &args, int start, int end_of_queries)
     {
-        return ((args.causal ? end_of_queries : int(args.sequence)) - start + TOKENS - 1) / TOKENS;
+        const int keys = S::EXTRAS ? args.key_sequence : args.sequence;
+        const int end =
+            S::EXTRAS ? min(end_of_queries + int(args.query_offset), keys) : end_of_queries;
+        return ((args.causal ? end : keys) - start + TOKENS - 1) / TOKENS;
     }
 };
 

@@ -1,4 +1,4 @@
-/* The first backward pass: dq, and the notes that the second needs. */
+/* The first backward pass: dq, and each query's logsumexp and delta for the second. */
 #ifndef BT_KERNELS_CUDA_SM90_ATTENTION_QUERY_GRADIENTS_CUH
 #define BT_KERNELS_CUDA_SM90_ATTENTION_QUERY_GRADIENTS_CUH
 
@@ -145,6 +145,18 @@ class QueryGradientPass : public QueryPass<S>
         }
         deltas[0] = warp_sum<QUAD>(deltas[0]);
         deltas[1] = warp_sum<QUAD>(deltas[1]);
+        if constexpr (S::EXTRAS)
+            subtract_logsumexp_gradient();
+    }
+
+    BT_DEVICE void subtract_logsumexp_gradient()
+    {
+        if (!parameters.d_logsumexp)
+            return;
+#pragma unroll
+        for (int row = 0; row < 2; row++)
+            if (const int query = first + thread_row(row); query < int(args.sequence))
+                deltas[row] -= parameters.d_logsumexp[Base::index * args.sequence + query];
     }
 };
 

@@ -109,9 +109,10 @@ struct Fragments {
 #define BT_SECOND_32                                                                               \
     "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "             \
     "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define BT_LAST_64                                                                                 \
+#define BT_THIRD_32                                                                                \
     "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, "             \
-    "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, "             \
+    "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+#define BT_FOURTH_32                                                                               \
     "%96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, " \
     "%112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, "   \
     "%127"
@@ -124,9 +125,14 @@ struct Fragments {
                  "}, " operands ";"                                                                \
                  : BT_SUMS_32(mode, 0), BT_SUMS_8(mode, 32), BT_SUMS_8(mode, 40)                   \
                  : __VA_ARGS__, "l"(b), "n"(ADD), "n"(DOWN))
+#define BT_WGMMA_192(mode, form, operands, ...)                                                    \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n192" form " {" BT_FIRST_32 ", " BT_SECOND_32    \
+                 ", " BT_THIRD_32 "}, " operands ";"                                               \
+                 : BT_SUMS_32(mode, 0), BT_SUMS_32(mode, 32), BT_SUMS_32(mode, 64)                 \
+                 : __VA_ARGS__, "l"(b), "n"(ADD), "n"(DOWN))
 #define BT_WGMMA_256(mode, form, operands, ...)                                                    \
     asm volatile("wgmma.mma_async.sync.aligned.m64n256" form " {" BT_FIRST_32 ", " BT_SECOND_32    \
-                 ", " BT_LAST_64 "}, " operands ";"                                                \
+                 ", " BT_THIRD_32 ", " BT_FOURTH_32 "}, " operands ";"                             \
                  : BT_SUMS_32(mode, 0), BT_SUMS_32(mode, 32), BT_SUMS_32(mode, 64),                \
                    BT_SUMS_32(mode, 96)                                                            \
                  : __VA_ARGS__, "l"(b), "n"(ADD), "n"(DOWN))
@@ -160,6 +166,8 @@ BT_DEVICE void multiply(Sums<COLUMNS> &sums, const Words<4> &a, uint64_t b)
         BT_WGMMA(96, BT_BF16, "{%48, %49, %50, %51}, %52, %53, 1, 1, %54", BT_WORDS);
     else if constexpr (COLUMNS == 128)
         BT_WGMMA(128, BT_BF16, "{%64, %65, %66, %67}, %68, %69, 1, 1, %70", BT_WORDS);
+    else if constexpr (COLUMNS == 192)
+        BT_WGMMA(192, BT_BF16, "{%96, %97, %98, %99}, %100, %101, 1, 1, %102", BT_WORDS);
     else
         BT_WGMMA(256, BT_BF16, "{%128, %129, %130, %131}, %132, %133, 1, 1, %134", BT_WORDS);
 }
@@ -178,10 +186,12 @@ BT_DEVICE void multiply(Sums<64> &sums, uint64_t a, uint64_t b)
 #undef BT_FIRST_32
 #undef BT_NEXT_16
 #undef BT_SECOND_32
-#undef BT_LAST_64
+#undef BT_THIRD_32
+#undef BT_FOURTH_32
 #undef BT_WGMMA_64
 #undef BT_WGMMA_96
 #undef BT_WGMMA_128
+#undef BT_WGMMA_192
 #undef BT_WGMMA_256
 #undef BT_WGMMA
 #undef BT_BF16

@@ -15,8 +15,9 @@ enum class Order {
     IN_TURNS,   /* waits for each, to save registers; the warpgroups take strict turns */
 };
 
-/* EXTRAS are documents and dropout. GROUPS of warps work; they keep their resident rows HELD in
- * registers, or in place. There are SLOTS for resident tokens, and STAGES for streamed ones. */
+/* EXTRAS are as in bt_attention_has_extras(). GROUPS of warps work; they keep their resident rows
+ * HELD in registers, or in place. There are SLOTS for resident tokens, and STAGES for streamed
+ * ones. */
 template <typename T_, int WIDTH_, bool EXTRAS_, int GROUPS_, bool HELD_, int SLOTS_, int STAGES_,
           Order ORDER_>
 struct Shape {

@@ -23,16 +23,16 @@ constexpr bool is_bf16 = std::is_same_v<T, bf16>;
  */
 enum class Use { OPERAND, RESULT };
 
-inline bt_fault map_heads(CUtensorMap *map, const bt_attention_args &args, const bt_heads &heads,
-                          int64_t members, Use use = Use::OPERAND)
+inline bt_fault map_heads(CUtensorMap *map, const bt_attention_args &args,
+                          const bt_attention_operand &x, int64_t members, Use use = Use::OPERAND)
 {
     return make_tensor_map(
-        map, bt_real_bytes(args.type), heads.data,
-        {{args.width, 1, int(ROW_BYTES / bt_real_bytes(args.type))},
-         {args.sequence, heads.token_stride, use == Use::OPERAND ? TOKENS : WARP_ROWS},
-         {members, args.width, 1},
-         {args.heads, heads.head_stride, 1},
-         {args.batch, args.sequence * heads.token_stride, 1}},
+        map, bt_real_bytes(args.type), x.heads.data,
+        {{x.width, 1, int(ROW_BYTES / bt_real_bytes(args.type))},
+         {x.tokens, x.heads.token_stride, use == Use::OPERAND ? TOKENS : WARP_ROWS},
+         {members, x.width, 1},
+         {args.heads, x.heads.head_stride, 1},
+         {args.batch, x.tokens * x.heads.token_stride, 1}},
         use == Use::OPERAND);
 }
 

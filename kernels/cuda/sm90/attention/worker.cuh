@@ -68,7 +68,7 @@ class Worker
     BT_DEVICE void serve(const Item &item, int part, Ring<Pass::SLOTS> slot)
     {
         const int first = item.first + part * TOKENS;
-        if (first < 0 || first >= int(parameters.args.sequence)) {
+        if (first < 0 || first >= Pass::resident_tokens(parameters.args)) {
             storage.resident.release(slot);
             skip(item.steps);
             take_turn();

@@ -183,15 +183,15 @@ struct GeluGradient {
     }
 };
 
-template <typename T, bool WATCHING>
-struct Swiglu : WithoutInput {
+template <typename T, bool WATCHING, bt_activate FUNCTION>
+struct Gated : WithoutInput {
     Watch<T, WATCHING> &watch;
     T *out, *activated;
 
     BT_DEVICE void finish(Place place, Vector<T> r, Nothing) const
     {
         put<STREAM>(out + place.at, place, r);
-        watch.put(activated + place.at / 2, place, pack<T>(swiglu<T>(r.unpack())));
+        watch.put(activated + place.at / 2, place, pack<T>(gated<T>(FUNCTION, 0, r.unpack())));
     }
 };
 
@@ -215,8 +215,8 @@ struct SwigluGradient {
 
 /* The same where rows end on a pair of vectors. A thread's 32 bytes would take two accesses of half
  * a sector each, so neighbouring threads swap halves of r, and each access fills whole sectors. */
-template <typename T, bool WATCHING>
-struct PairedSwigluGradient {
+template <typename T, bool WATCHING, bt_activate FUNCTION>
+struct PairedGatedGradient {
     static constexpr int N = WIDE<T>;
     using Pairs = Packed<T, 2 * N>;
     Watch<T, WATCHING> &watch;
@@ -247,7 +247,7 @@ struct PairedSwigluGradient {
             r.words[i] = odd ? other : r.words[i];
             r.words[2 + i] = odd ? r.words[2 + i] : other;
         }
-        const Pairs gradient = pack<T>(swiglu_gradient<T>(x.unpack(), r.unpack()));
+        const Pairs gradient = pack<T>(gated_gradient<T>(FUNCTION, 0, x.unpack(), r.unpack()));
         BT_UNROLL
         for (int i = 0; i < 2; i++)
             watch.put(out + first_of(place) + 2 * N * i, place,

@@ -153,15 +153,24 @@ BT_DEVICE void finish_tile(const Problem &problem, Shared &shared, const Work &w
     }
     if (V::ACTIVATES && !V::TF32X3 && problem.shifts)
         return drain.through(Exponentiate<T>{out, advanced<float>(problem.shifts, top)});
+    if constexpr (std::is_same_v<T, bf16>) {
+        constexpr bt_activate GEGLU = BT_ACTIVATE_GEGLU_TANH;
+        if (V::ACTIVATES && args.epilogue == BT_EPILOGUE_ACTIVATE && args.function == GEGLU)
+            return drain.through(
+                Gated<T, V::FP8, GEGLU>{{}, watch, out, advanced<T>(args.activated, corner / 2)});
+        if (V::DIFFERENTIATES && args.epilogue == BT_EPILOGUE_GRADIENT && args.function == GEGLU)
+            return drain.through(PairedGatedGradient<T, V::FP8, GEGLU>{
+                watch, advanced<T>(out, corner), advanced<T>(args.saved, 2 * corner)});
+    }
     if (V::ACTIVATES && args.epilogue == BT_EPILOGUE_ACTIVATE)
-        return swiglu ? drain.through(Swiglu<T, V::FP8>{
+        return swiglu ? drain.through(Gated<T, V::FP8, BT_ACTIVATE_SWIGLU>{
                             {}, watch, out, advanced<T>(args.activated, corner / 2)})
                       : drain.through(
                             Gelu<T, V::FP8>{{}, watch, out, advanced<T>(args.activated, corner)});
     if (V::DIFFERENTIATES && args.epilogue == BT_EPILOGUE_GRADIENT && swiglu &&
         args.n % (2 * WIDE<T>) == 0)
-        return drain.through(PairedSwigluGradient<T, V::FP8>{watch, advanced<T>(out, corner),
-                                                             advanced<T>(args.saved, 2 * corner)});
+        return drain.through(PairedGatedGradient<T, V::FP8, BT_ACTIVATE_SWIGLU>{
+            watch, advanced<T>(out, corner), advanced<T>(args.saved, 2 * corner)});
     if (V::DIFFERENTIATES && args.epilogue == BT_EPILOGUE_GRADIENT)
         return swiglu ? drain.through(SwigluGradient<T, V::FP8>{
                             watch, advanced<T>(out, corner), advanced<T>(args.saved, 2 * corner)})
