@@ -65,6 +65,11 @@ BT_INLINE float bt_load_real(const void *array, bt_element type, int64_t index)
     return (float)bt_load_integer(array, type, index);
 }
 
+BT_INLINE bt_element bt_element_of(bt_real type)
+{
+    return type == BT_REAL_F32 ? BT_ELEMENT_F32 : BT_ELEMENT_BF16;
+}
+
 /* A 32-bit integer wraps. */
 BT_INLINE void bt_store_integer(void *array, bt_element type, int64_t index, int64_t x)
 {

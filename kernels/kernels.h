@@ -12,8 +12,10 @@ extern "C" {
 
 #include "kernels/attention.h"
 #include "kernels/batch_norm.h"
+#include "kernels/causal_conv.h"
 #include "kernels/class_loss.h"
 #include "kernels/decoding.h"
+#include "kernels/delta_rule.h"
 #include "kernels/embedding.h"
 #include "kernels/experts.h"
 #include "kernels/gemm.h"
