@@ -26,8 +26,8 @@ BT_INLINE bool bt_attention_backward_has_extras(const bt_attention_backward_args
 }
 
 /* With few KV heads there are too few tiles of keys to fill a GPU, so each GQA group is split among
- * this many blocks, whose partial dk and dv follow the statistics. It depends on the sizes alone.
- */
+ * this many blocks, whose partial dk and dv follow the statistics. It depends on the sizes
+ * alone. */
 int64_t bt_cuda_attention_splits(const bt_attention_args *args);
 size_t bt_cuda_attention_stats_bytes(const bt_attention_backward_args *args);
 

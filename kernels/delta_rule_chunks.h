@@ -420,8 +420,8 @@ TEAM_FUNCTION void write_output(const bt_delta_plan *plan, int64_t task, float *
     }
 }
 
-/* Adds `factor` times row i of `term` to that of `sum`, and returns its dot product with `other`'s.
- */
+/* Adds `factor` times row i of `term` to that of `sum`, and returns its dot product with
+ * `other`'s. */
 TEAM_FUNCTION float add_row(int width, int i, float factor, const float *term, const float *other,
                             float *sum)
 {

@@ -1,3 +1,4 @@
+/* The MoE experts' forward and backward passes, as the steps in experts.h. */
 #include "kernels/experts.h"
 
 #include "kernels/workspace.h"

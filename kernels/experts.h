@@ -78,9 +78,8 @@ typedef struct {
     float *sums;
 } bt_bias_gradient_args;
 
-/* With g the gradient of a row's hidden values h before its gate: d_gates = g . h +
- * dy . down_bias, `d_pairs` is the gradient of `pairs`, and `hidden`, which held g, becomes gate *
- * h. */
+/* With g the gradient of a row's hidden values h before its gate: d_gates = g . h + dy . down_bias,
+ * `d_pairs` is the gradient of `pairs`, and `hidden`, which held g, becomes gate * h. */
 typedef struct {
     bt_experts_args args;
     bt_sorting sorting;
@@ -114,7 +113,7 @@ bt_fault bt_experts_run(const bt_experts_args *args, const bt_experts_steps *ste
 bt_fault bt_experts_run_backward(const bt_experts_backward_args *args,
                                  const bt_experts_steps *steps, const bt_launch *launch);
 
-/* A key that grows with a logit, is never 0, and gives NaN a place too. */
+/* A sort key for top-k that grows with a logit, is never 0, and gives NaN a place too. */
 BT_INLINE uint32_t bt_logit_rank(float logit)
 {
     const uint32_t bits = bt_float_bits(logit == 0 ? 0.0f : logit);

@@ -24,8 +24,8 @@ typedef enum {
  *
  * Only BT_EPILOGUE_STORE takes an addend, a wider out_stride, or an out_type other than `type`
  * (then fp32). With a gated activation, `activated` is [m, n / 2], and a gradient's `saved` and
- * `out` are [m, 2 * n]. `out` may be `saved`. A GPU may round the biased GEMM to out_type before it
- * meets the addend or a gradient. */
+ * `out` are [m, 2 * n]. `out` may be `saved`. A GPU may round the biased result to out_type before
+ * it meets the addend or a gradient. */
 typedef struct {
     bt_real type, out_type;
     bool tf32; /* fp32 operands may be rounded to tf32 */
@@ -49,7 +49,7 @@ typedef struct {
     /* With scales, the operands are k-major copies from bt_quantize_args, and `type` is that of
      * all else. A GPU keeps only about 14 bits in its accumulators. */
     const float *a_scale, *b_scale;
-    /* NULL, or receives the greatest magnitude in `activated` or in a gradient's `out`. */
+    /* NULL, or receives the amax (greatest magnitude) of `activated` or in a gradient's `out`. */
     float *maximum;
 
     /* LoRA's term, as more columns of k in a bf16 GEMM on a GPU: r also gets the sum over p < rank

@@ -7,7 +7,7 @@
 enum { BT_GENERATED_INPUTS = 8, BT_GENERATED_OUTPUTS = 5 };
 enum { BT_GENERATED_TENSORS = BT_GENERATED_INPUTS + BT_GENERATED_OUTPUTS };
 
-/* The rows are dealt out into parts, and a sum over the rows comes back as a row for each part. */
+/* The rows are split into parts, and a sum over the rows comes back as a row for each part. */
 typedef struct {
     int64_t rows, parts;
     int lanes;                   /* neighbouring elements that are one vector */

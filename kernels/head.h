@@ -1,4 +1,4 @@
-/* The output head of a language model with its loss and gradients, for a chunk of rows. */
+/* Fused linear cross-entropy: the LM head with its loss and gradients, for a chunk of rows. */
 #ifndef BT_KERNELS_HEAD_H
 #define BT_KERNELS_HEAD_H
 

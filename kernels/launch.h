@@ -8,8 +8,8 @@
  * Arrays are dense and row-major unless strides are given. Any size of 1 or more is right, and a
  * pointer need only be aligned to its element; aligned ones take the fast paths.
  *
- * An `addend` may be NULL. Otherwise it has the type and shape of its output, is added to the
- * result, and may be the output itself. */
+ * An `addend` is a fused residual or, where it is the output itself, a gradient accumulator. It may
+ * be NULL. Otherwise it has the type and shape of its output, and is added to the result. */
 #ifndef BT_KERNELS_LAUNCH_H
 #define BT_KERNELS_LAUNCH_H
 
@@ -69,7 +69,7 @@ BT_INLINE float bt_bits_float(uint32_t bits)
     return x;
 }
 
-/* Packing buffers of CPU threads; cuBLASLt's workspace and split sums on a GPU. */
+/* Packing buffers of CPU threads; cuBLASLt's workspace and split-K partial sums on a GPU. */
 BT_INLINE size_t bt_scratch_bytes(bt_target target, int workers)
 {
     return target == BT_TARGET_CPU ? ((size_t)workers + 1) * (4u << 20) : (size_t)64 << 20;

@@ -25,7 +25,8 @@ typedef struct {
     float *losses;
 } bt_cross_entropy_args;
 
-/* The same in two steps, where each of `parts` ranks holds the `classes` from its own `first`. */
+/* Vocabulary-parallel cross-entropy: the same in two steps, where each of `parts` ranks holds the
+ * `classes` from its own `first`. */
 
 /* logsumexp[i] = ln of the sum of exp(logits[i]). */
 typedef struct {

@@ -69,9 +69,9 @@ typedef enum {
 } bt_expert_activation;
 
 /* y[t] = addend[t] + the sum, over the choices c of token t in their order, of
- * gates[t, c] * (down[e] * activation(up[e] * x[t] + up_bias[e]) + down_bias[e]),
- * where e = choices[t, c] - first.
- * The weights are those of `experts` experts from `first`; other choices add nothing. */
+ *     gates[t, c] * (down[e] * activation(up[e] * x[t] + up_bias[e]) + down_bias[e])
+ * where e = choices[t, c] - first. The weights are those of `experts` experts from `first`; other
+ * choices add nothing. */
 typedef struct {
     bt_real type;
     bool tf32;

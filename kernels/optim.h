@@ -1,4 +1,4 @@
-/* Weight updates. What changes from step to step is read from device memory. */
+/* Gradient clipping and fused AdamW. What changes from step to step is read from device memory. */
 #ifndef BT_KERNELS_OPTIM_H
 #define BT_KERNELS_OPTIM_H
 
@@ -19,7 +19,7 @@ typedef struct {
  *
  * A bf16 exp_avg and exp_avg_sq are stored with stochastic rounding, since most updates are below
  * their last place. Element i draws r = bt_random_bits(bt_random_key(key, *step), first + i): its
- * low half is added to the exp_avg's fp32 bits before they are cut, and its high half to the
+ * low half is added to exp_avg's fp32 bits before they are cut, and its high half to
  * exp_avg_sq's. */
 typedef struct {
     int64_t count;
@@ -31,7 +31,7 @@ typedef struct {
     void *exp_avg, *exp_avg_sq;
     void *compute_copy; /* the master in bf16, or NULL */
 
-    bt_real state_type;   /* of the exp_avg and exp_avg_sq; the rest serves only bf16 */
+    bt_real state_type;   /* of exp_avg and exp_avg_sq; the rest serves only bf16 */
     uint64_t key;         /* tells this array from the others */
     int64_t first;        /* where this rank's part starts in the array */
     const uint64_t *step; /* any number that differs from step to step */

@@ -4,7 +4,7 @@
 
 #include "kernels/pointwise.h"
 
-/* RoPE of the RMS norm of each query and key. A head's last rotated member is its key. */
+/* RoPE of the RMSNorm of each query and key. A head's last rotated member is its key. */
 typedef struct {
     bt_rope_args rope;
     float epsilon;

@@ -1,11 +1,11 @@
-/* fp8: the e4m3 format, whose greatest number is 448, with one scale for a whole tensor. */
+/* fp8: the e4m3 format, whose greatest number is 448, with per-tensor scaling. */
 #ifndef BT_KERNELS_QUANTIZE_H
 #define BT_KERNELS_QUANTIZE_H
 
 #include "kernels/launch.h"
 
-/* *scale = bt_fp8_scale(the greatest magnitude in x), and the copies hold x / *scale, rounded to
- * nearest even. */
+/* *scale = bt_fp8_scale(x's amax, its greatest magnitude), and the copies hold x / *scale, rounded
+ * to nearest even. */
 typedef struct {
     bt_real type;
     int64_t rows, columns;

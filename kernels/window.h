@@ -1,5 +1,6 @@
-/* Windows that slide over images [batch, rows, columns, channels]: a convolution's patches, and
- * pooling. Gradients are gathered by the element that they belong to, never scattered. */
+/* Windows that slide over images [batch, rows, columns, channels]: a convolution's patches
+ * (im2col), and pooling. Gradients are gathered by the element that they belong to, never
+ * scattered. */
 #ifndef BT_KERNELS_WINDOW_H
 #define BT_KERNELS_WINDOW_H
 

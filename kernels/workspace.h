@@ -54,7 +54,7 @@ BT_INLINE bt_column_sum_args bt_gemm_a_sums(const bt_gemm_args *args)
 }
 
 /* The array whose `maximum` a GEMM takes, and its length. */
-BT_INLINE const void *bt_gemm_watched(const bt_gemm_args *args, int64_t *count)
+BT_INLINE const void *bt_gemm_amax_source(const bt_gemm_args *args, int64_t *count)
 {
     const bool activates = args->epilogue == BT_EPILOGUE_ACTIVATE;
     const int64_t spread = bt_inputs_per_output(args->function);

@@ -1,3 +1,4 @@
+/* GELU, ReLU and SiLU, and their gated forms (GeGLU, SwiGLU). */
 #include "kernels/cpu/activation.h"
 
 #include "kernels/cpu/functions.h"

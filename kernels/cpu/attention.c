@@ -1,3 +1,4 @@
+/* FlashAttention's forward pass. */
 #include "kernels/cpu/attention.h"
 
 #include <float.h>

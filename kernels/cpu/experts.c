@@ -1,3 +1,4 @@
+/* The steps of the MoE experts: sort, dispatch, grouped GEMM and combine. */
 #include "kernels/cpu/activation.h"
 #include "kernels/cpu/tile.h"
 

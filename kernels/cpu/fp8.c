@@ -1,4 +1,4 @@
-/* No CPU that we build for multiplies in fp8, so these give the GPU's numbers without its gain. */
+/* No CPU that we build for multiplies in fp8, so these give the GPU's numbers without its speed. */
 #include "kernels/cpu/fp8.h"
 
 enum { RUN = 2048, SQUARE = 64, EXPONENT_GAP = (127 - 7) << 3 };

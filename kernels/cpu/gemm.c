@@ -1,4 +1,4 @@
-/* GEMMs. A thread owns a block of the result and packs its own operands, so threads
+/* Cache-blocked GEMM. A thread owns a block of the result and packs its own operands, so threads
  * never wait for one another, and an element's terms are added in an order that only k decides. */
 #include "kernels/cpu/activation.h"
 #include "kernels/cpu/fp8.h"
@@ -221,7 +221,7 @@ static void multiply_block(const bt_gemm_args *args, range rows, range columns, 
         multiply_slice(args, rows, columns, (range){p, lesser(slice, args->k - p)}, own);
 }
 
-/* Decoding reads each weight about once, so packing it would double the work. */
+/* Skinny GEMM: decoding reads each weight about once, so packing it would double the work. */
 static void multiply_few_rows(const bt_gemm_args *args, range rows, range columns, buffers *own)
 {
     for (int64_t j = 0; j < columns.count; j++)
@@ -237,7 +237,8 @@ typedef struct {
     int64_t rows, columns, across, count;
 } blocking;
 
-/* The blocks that finish soonest, when packing an element costs as much as PACKING GEMMs. */
+/* The blocks that finish soonest, when packing an element costs as much as PACKING
+ * multiply-adds. */
 static blocking choose_blocks(int64_t m, int64_t n, int threads)
 {
     enum { PACKING = 2 * LANES };
@@ -284,8 +285,8 @@ bt_fault ISA(gemm)(const bt_gemm_args *args, const bt_launch *launch)
     multiply(&wide, launch);
     if (args->maximum) {
         int64_t count;
-        const reals watched = reals_at(bt_gemm_watched(args, &count), args->type, 0);
-        *args->maximum = ISA(greatest_magnitude)(watched, count, launch);
+        const reals source = reals_at(bt_gemm_amax_source(args, &count), args->type, 0);
+        *args->maximum = ISA(greatest_magnitude)(source, count, launch);
     }
     return NULL;
 }

@@ -1,3 +1,4 @@
+/* LayerNorm and RMSNorm. */
 #include "kernels/cpu/functions.h"
 
 static void normalise_row(const bt_norm_args *args, int64_t row)

@@ -1,4 +1,4 @@
-/* Scaling, random filling, dropout and rotary positions. */
+/* Scaling, random filling and dropout. */
 #include "kernels/cpu/functions.h"
 
 bt_fault ISA(scale)(const bt_scale_args *args, const bt_launch *launch)

@@ -1,4 +1,4 @@
-/* The choice of a token from its logits. */
+/* Sampling a token: greedy, or with temperature, top-k and top-p. */
 #include "kernels/cpu/functions.h"
 
 typedef struct {

@@ -1,4 +1,4 @@
-/* GEMMs with MXFP4 weights. */
+/* Skinny GEMMs with MXFP4 weights. */
 #include "kernels/cpu/activation.h"
 
 enum { STRIP = 64, VECTORS = BT_MXFP4_BLOCK / LANES };

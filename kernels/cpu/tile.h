@@ -1,4 +1,4 @@
-/* The register tiles under every GEMM, and the copies that lay their operands out. */
+/* The GEMM micro-kernels, and the copies that pack their operands. */
 #ifndef BT_KERNELS_CPU_TILE_H
 #define BT_KERNELS_CPU_TILE_H
 
@@ -22,7 +22,7 @@ typedef struct {
 void ISA(multiply_tile)(const left_operand *a, const float *b, int64_t b_stride, int64_t depth,
                         float *c, int64_t c_stride, bool accumulate);
 
-/* Memory that later work needs. Asked for all at once, it would stall the core. */
+/* Cache lines to prefetch. Asked for all at once, they would stall the core. */
 typedef struct {
     const char *start;
     int64_t lines;
@@ -32,8 +32,8 @@ typedef struct {
     prefetch_run *next, *end;
 } prefetch_queue;
 
-/* The same for at least `columns` of a wide tile, whose b is packed. Between its terms it brings
- * as many prefetches as it has time for into the second-level cache. */
+/* The same for at least `columns` of a wide tile, whose b is packed. Between its terms it
+ * prefetches as many runs as it has time for into the second-level cache. */
 void ISA(multiply_wide_tile)(const left_operand *a, const float *b, int64_t columns, int64_t depth,
                              float *c, int64_t c_stride, bool accumulate,
                              prefetch_queue *prefetches);

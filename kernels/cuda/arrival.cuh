@@ -1,5 +1,5 @@
-/* Blocks that share a sum leave their parts in scratch memory, and the last to arrive adds them up
- * in a fixed order. */
+/* A deterministic reduction across blocks in one launch. Blocks that share a sum leave their parts
+ * in scratch memory, and the last to arrive adds them up in a fixed order. */
 #ifndef BT_KERNELS_CUDA_ARRIVAL_CUH
 #define BT_KERNELS_CUDA_ARRIVAL_CUH
 

@@ -1,5 +1,5 @@
-/* The backward pass sorts the rows by id, so that sums need no atomics. The sorted rows are cut
- * into equal pieces, so that a frequent id is shared among many blocks. */
+/* Embedding look-ups. The backward pass sorts the rows by id, so that sums need no atomics. The
+ * sorted rows are cut into equal pieces, so that a frequent id is shared among many blocks. */
 #include "kernels/cuda/reduce.cuh"
 
 namespace bt

@@ -1,4 +1,4 @@
-/* The expert kernels' steps other than the GEMMs. */
+/* The MoE experts' steps other than the grouped GEMMs: sort, dispatch, activation and combine. */
 #include "kernels/cuda/activation.cuh"
 #include "kernels/cuda/gemm.cuh"
 #include "kernels/cuda/reduce.cuh"

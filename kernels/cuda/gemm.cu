@@ -130,6 +130,6 @@ bt_fault bt_cuda_gemm(const bt_gemm_args *args, const bt_launch *launch)
     if (!args->maximum || (own && fp8))
         return nullptr;
     int64_t count;
-    const void *watched = bt_gemm_watched(args, &count);
-    return bt::take_maximum(args->type, watched, count, args->maximum, launch);
+    const void *source = bt_gemm_amax_source(args, &count);
+    return bt::take_maximum(args->type, source, count, args->maximum, launch);
 }

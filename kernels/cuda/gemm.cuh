@@ -1,4 +1,4 @@
-/* The makers of GEMMs, and the scratch memory that they share. */
+/* The GEMM implementations, and the scratch memory that they share. */
 #ifndef BT_KERNELS_CUDA_GEMM_CUH
 #define BT_KERNELS_CUDA_GEMM_CUH
 
@@ -7,17 +7,17 @@
 namespace bt
 {
 
-/* Where blocks agree on a maximum. It is all zeros between kernels. */
-struct Poll {
-    uint32_t greatest, votes;
+/* Where blocks reduce a tensor's amax. It is all zeros between kernels. */
+struct AmaxReduction {
+    uint32_t greatest, arrivals;
 };
 
-/* How launch->scratch is used. The Hopper kernel has all before the poll for split sums. */
+/* How launch->scratch is used. The Hopper kernel has all before `amax` for split-K partial sums. */
 struct Scratch {
     unsigned char library[32 << 20]; /* cuBLASLt's workspace */
     unsigned char staging[28 << 20]; /* a GEMM on its way to an unfused epilogue */
     unsigned char bias[3 << 20];     /* the bias in the output's type */
-    Poll poll;
+    AmaxReduction amax;
     float maximum; /* on its way to a quantising kernel */
 
     static constexpr int ARRIVALS = 1024;

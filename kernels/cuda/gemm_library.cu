@@ -108,7 +108,7 @@ bt_fault describe(Plan *plan, const bt_gemm_args &args, int workers)
     return nullptr;
 }
 
-/* Takes the library's first guess, which involves no timing. Split sums must stay in fp32. */
+/* Takes the library's first guess, which involves no timing. Split-K sums must stay in fp32. */
 bt_fault choose(Plan *plan, const bt_gemm_args &args, cublasLtHandle_t handle)
 {
     cublasLtMatmulPreferenceOpaque_t prefetch_run;

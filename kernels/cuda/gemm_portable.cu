@@ -1,5 +1,5 @@
-/* The GEMMs that cuBLASLt cannot do, for any GPU and size: grouped ones, since it wants their
- * sizes on the host, and fp8, which is widened to bf16. A block makes one square of a result. */
+/* The GEMMs that cuBLASLt cannot do, for any GPU and size: grouped GEMM, since it wants their sizes
+ * on the host, and fp8, which is widened to bf16. A block makes one square tile of a result. */
 #include <cuda_fp8.h>
 #include <mma.h>
 

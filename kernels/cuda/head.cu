@@ -1,4 +1,4 @@
-/* The head and its loss with no pass over the logits.
+/* Fused linear cross-entropy, with no pass over the logits.
  *
  * A softmax may take its exponentials relative to any number in the row's range, and the target's
  * logit is one that is known beforehand. So the first GEMM stores the exponentials, e. With the

@@ -1,5 +1,6 @@
-/* A block takes a row. It finds the softmax's sum while the row streams into shared memory, and
- * writes the gradient from there. What does not fit is read again from the cache. */
+/* Softmax cross-entropy. A block takes a row. An online softmax finds its sum while the row streams
+ * into shared memory, and writes the gradient from there. What does not fit is read again from the
+ * cache. */
 #include "kernels/cuda/reduce.cuh"
 
 namespace bt

@@ -1,5 +1,5 @@
-/* The greatest magnitude in a tensor, taken by the warps that pass over it. Magnitudes are compared
- * as integers: no order changes the result, and NaN wins. */
+/* A tensor's amax (its greatest magnitude) for fp8 scaling, taken by the warps that pass over it.
+ * Magnitudes are compared as integers: no order changes the result, and NaN wins. */
 #ifndef BT_KERNELS_CUDA_MAXIMUM_CUH
 #define BT_KERNELS_CUDA_MAXIMUM_CUH
 
@@ -36,14 +36,16 @@ struct Magnitude {
     }
 };
 
-/* One thread speaks for each of the launch's `voters`. The last leaves the poll clear again. */
-BT_DEVICE void vote(Poll *poll, uint32_t voters, uint32_t magnitude, float *maximum)
+/* One thread reports for each of the launch's `contributors`. The last clears the reduction
+ * again. */
+BT_DEVICE void contribute_amax(AmaxReduction *amax, uint32_t contributors, uint32_t magnitude,
+                               float *maximum)
 {
-    atomicMax(&poll->greatest, magnitude);
+    atomicMax(&amax->greatest, magnitude);
     __threadfence();
-    if (atomicInc(&poll->votes, voters - 1) == voters - 1) {
+    if (atomicInc(&amax->arrivals, contributors - 1) == contributors - 1) {
         __threadfence();
-        *maximum = __uint_as_float(atomicExch(&poll->greatest, 0));
+        *maximum = __uint_as_float(atomicExch(&amax->greatest, 0));
     }
 }
 

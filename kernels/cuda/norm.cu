@@ -1,3 +1,4 @@
+/* The forward pass of LayerNorm and RMSNorm. */
 #include "kernels/cuda/norm.cuh"
 
 namespace bt

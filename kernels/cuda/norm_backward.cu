@@ -1,6 +1,6 @@
-/* One pass makes dx. Each thread sums the gradients of the weight and the bias for its columns as
- * it walks over the rows, each block leaves one row of such sums, and a second kernel adds those.
- */
+/* The backward pass of LayerNorm and RMSNorm. One pass makes dx. Each thread sums the gradients of
+ * the weight and the bias for its columns as it walks over the rows, each block leaves one row of
+ * such sums, and a second kernel adds those. */
 #include "kernels/cuda/norm.cuh"
 
 namespace bt

@@ -1,5 +1,6 @@
-/* A team of lanes takes one KV head of one token, member by member, so that the sines are computed
- * once for all. A lane has the same columns of both halves of a row: the pairs that RoPE turns. */
+/* Fused QK norm and RoPE. A team of lanes takes one KV head of one token, member by member, so that
+ * the sines are computed once for all. A lane has the same columns of both halves of a row: the
+ * pairs that RoPE turns. */
 #include "kernels/cuda/reduce.cuh"
 #include "kernels/cuda/rope.cuh"
 

@@ -10,8 +10,8 @@ namespace
 constexpr int THREADS = 256, BATCH = 8;
 
 template <typename T, int N>
-__global__ __launch_bounds__(THREADS) void maximum_kernel(const void *x, int64_t count, Poll *poll,
-                                                          float *maximum)
+__global__ __launch_bounds__(THREADS) void maximum_kernel(const void *x, int64_t count,
+                                                          AmaxReduction *amax, float *maximum)
 {
     __shared__ uint32_t of_warps[THREADS / WARP];
     Magnitude<T> magnitude;
@@ -34,7 +34,7 @@ __global__ __launch_bounds__(THREADS) void maximum_kernel(const void *x, int64_t
         return;
     for (uint32_t other : of_warps)
         greatest = max(greatest, other);
-    vote(poll, gridDim.x, greatest, maximum);
+    contribute_amax(amax, gridDim.x, greatest, maximum);
 }
 
 template <typename T, bool WHOLE>
@@ -60,7 +60,7 @@ bt_fault take_maximum(bt_real type, const void *x, int64_t count, float *maximum
     return with_vector(type, count, aligned(x), [&](auto t, auto n) {
         int blocks = bt_least(bt_ceil_div(count / n, THREADS * BATCH), 4 * launch->workers);
         launch_early(maximum_kernel<decltype(t), n>, blocks, THREADS, 0, launch, x, count,
-                     &scratch_of(launch)->poll, maximum);
+                     &scratch_of(launch)->amax, maximum);
     });
 }
 

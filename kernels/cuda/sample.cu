@@ -1,5 +1,5 @@
-/* The choice of a token from its logits. A block has a row, which stays in the cache while it is
- * read again and again. */
+/* Sampling a token: greedy, or with temperature, top-k and top-p. A block has a row, which stays in
+ * the cache while it is read again and again. */
 #include "kernels/cuda/reduce.cuh"
 
 namespace bt

@@ -1,4 +1,4 @@
-/* GEMMs of few rows, whose pace is that at which memory gives the weights. */
+/* Skinny GEMMs, for decoding: they have few rows, so reading the weights bounds their speed. */
 #include "kernels/cuda/skinny/common.cuh"
 #include "kernels/workspace.h"
 

@@ -48,6 +48,8 @@ def test_hopper_kernels_match_their_references(check):
 @pytest.mark.parametrize("check", SMALL_CHECKS)
 def test_racecheck_finds_nothing_in_hopper_kernels(check):
     """Racecheck is slow and uses one core, so the programs of many cases are sharded."""
-    shards = SHARDS if check.split()[0] in ("experts", "narrow", "rows", "deltanet", "decoding") else 1
+    shards = (
+        SHARDS if check.split()[0] in ("experts", "narrow", "rows", "deltanet", "decoding") else 1
+    )
     for report in run_sharded([*RACECHECK, *command_of(check)], {}, shards):
         assert_no_race_of_ours(report)

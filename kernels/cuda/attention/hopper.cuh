@@ -1,4 +1,4 @@
-/* The way from the portable entry points to the kernels in sm90/. */
+/* When attention goes to the Hopper kernels in sm90/, and their entry points. */
 #ifndef BT_KERNELS_CUDA_ATTENTION_HOPPER_CUH
 #define BT_KERNELS_CUDA_ATTENTION_HOPPER_CUH
 

@@ -79,7 +79,8 @@ struct Tf32Math {
     }
 };
 
-/* Each operand is the sum of two tf32 numbers; the product of the two small ones is dropped. */
+/* 3xTF32: each operand is the sum of two tf32 numbers; the product of the two small ones is
+ * dropped. */
 struct Fp32Math {
     using Element = float;
 

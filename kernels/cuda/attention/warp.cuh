@@ -1,5 +1,6 @@
-/* The plan that the three portable kernels share. A block keeps some tokens resident, split among
- * its warps, and streams the tokens that they meet past them, a step at a time. */
+/* The plan that the three portable FlashAttention kernels share. A block keeps some tokens
+ * resident, split among its warps, and streams the tokens that they meet past them, a step at a
+ * time. */
 #ifndef BT_KERNELS_CUDA_ATTENTION_WARP_CUH
 #define BT_KERNELS_CUDA_ATTENTION_WARP_CUH
 

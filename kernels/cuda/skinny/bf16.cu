@@ -1,4 +1,4 @@
-/* Blocks stream their rows of weights, and x, through shared memory. */
+/* The bf16 skinny GEMM. Blocks stream their rows of weights, and x, through shared memory. */
 #include "kernels/cuda/skinny/common.cuh"
 
 namespace bt::skinny

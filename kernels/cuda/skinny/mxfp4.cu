@@ -1,6 +1,7 @@
-/* Unpacking takes half as long as the memory does, so the two must overlap. Each warp therefore
- * loads its own steps along k straight into registers, and waits for no other. Where few rows of
- * weights would have a block read more of x than of them, a cluster of two blocks splits k. */
+/* The MXFP4 skinny GEMM. Unpacking takes half as long as the memory does, so the two must overlap.
+ * Each warp therefore loads its own steps along k straight into registers, and waits for no other.
+ * Where few rows of weights would have a block read more of x than of them, a cluster of two blocks
+ * splits k. */
 #include <cooperative_groups.h>
 
 #include "kernels/cuda/skinny/common.cuh"

@@ -157,12 +157,12 @@ class PrefillPass : public ForwardPass<S>
 
 } // namespace
 
-/* A chunk's last tiles are its longest, and go first. Every other wave is dealt backward, so that
- * a block with a long item gets a short one next. */
+/* A chunk's last tiles are its longest, and go first. Every other wave is assigned backward, so
+ * that a block with a long item gets a short one next. */
 template <typename S>
-struct Dealer<PrefillPass<S>> {
+struct TileScheduler<PrefillPass<S>> {
     template <typename Take>
-    static BT_DEVICE void deal(const PrefillParameters &parameters, Take take)
+    static BT_DEVICE void each_item(const PrefillParameters &parameters, Take take)
     {
         const int group = parameters.args.group, heads = int(parameters.args.heads) * group;
         int wave = 0, item = blockIdx.x;

@@ -415,8 +415,8 @@ bt_fault launch_wide(const typename Pass<F, RESULT>::Parameters &parameters,
     return launch_fault();
 }
 
-/* A warp finds one query's logsumexp and delta. A block of statistics is whole even past the end.
- */
+/* A warp finds one query's logsumexp and delta. A block of statistics is whole even past the
+ * end. */
 __global__ void write_stats(const __grid_constant__ BackwardParameters parameters)
 {
     const bt_attention_args &args = parameters.args;

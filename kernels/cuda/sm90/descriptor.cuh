@@ -1,4 +1,4 @@
-/* Tiles in shared memory as wgmma reads them, and the ordering of its asynchronous GEMMs.
+/* Tiles in shared memory as wgmma reads them, and the ordering of its asynchronous instructions.
  *
  * A tile is what TMA leaves: rows of 128 bytes from a 1024-byte boundary, the 16-byte
  * pieces of row r permuted by XOR with r % 8. */
@@ -19,7 +19,7 @@ BT_DEVICE uint32_t swizzled_offset(uint32_t row, uint32_t piece)
     return row * ROW_BYTES + ((piece ^ (row % 8)) << 4);
 }
 
-/* When k runs along the rows, the next GEMM's operand is 32 bytes on. When k runs down them it
+/* When k runs along the rows, the next wgmma's operand is 32 bytes on. When k runs down them it
  * is 16 rows on, and an operand wider than a row continues in a tile `next_tile_bytes` away. */
 BT_DEVICE uint64_t tile_descriptor(uint32_t address, uint32_t next_tile_bytes = 16)
 {
@@ -34,7 +34,7 @@ BT_DEVICE uint64_t advance_descriptor(uint64_t descriptor, uint32_t bytes)
     return (descriptor & 0xffffffff00000000u) | (static_cast<uint32_t>(descriptor) + (bytes >> 4));
 }
 
-/* Goes before a batch of GEMMs, after ordinary code has touched their registers. */
+/* Goes before a batch of wgmmas, after ordinary code has touched their registers. */
 BT_DEVICE void wgmma_fence()
 {
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");

@@ -1,6 +1,6 @@
-/* GEMMs on Hopper: a persistent kernel in which each warp has one job. One loads the operands
- * into a ring of stages, eight multiply, and three apply the epilogue. Two blocks form a cluster
- * and share their loads of b. */
+/* GEMM on Hopper: a persistent kernel with warp specialisation. A producer warp loads the operands
+ * by TMA into a ring of stages, two consumer warpgroups multiply with wgmma, and three warps apply
+ * the epilogue. Two blocks form a cluster, and multicast their loads of b. */
 #include "kernels/cuda/gemm.cuh"
 #include "kernels/cuda/sm90/gemm/finish.cuh"
 #include "kernels/cuda/sm90/gemm/load.cuh"
@@ -18,11 +18,11 @@ BT_DEVICE void init_barriers(Shared &shared)
 {
     for (int stage = 0; stage < STAGES; stage++) {
         shared.stage_full[stage].init(1);
-        shared.stage_empty[stage].init(CLUSTER * MULTIPLIERS * GROUP_WARPS);
+        shared.stage_empty[stage].init(CLUSTER * CONSUMERS * GROUP_WARPS);
     }
-    for (int group = 0; group < MULTIPLIERS; group++) {
+    for (int group = 0; group < CONSUMERS; group++) {
         shared.piece_full[group].init(WARPGROUP);
-        shared.piece_empty[group].init(FINISHERS);
+        shared.piece_empty[group].init(EPILOGUE_THREADS);
     }
     fence_barrier_init();
 }
@@ -48,26 +48,26 @@ __global__ __launch_bounds__(THREADS, 1)
     cluster_sync();
     await_inputs();
 
-    if (group == MULTIPLIERS) {
-        shrink_registers<V::FINISHER_REGISTERS>();
-        if (warp < FINISHERS / WARP)
+    if (group == CONSUMERS) {
+        shrink_registers<V::EPILOGUE_REGISTERS>();
+        if (warp < EPILOGUE_THREADS / WARP)
             finish_tiles<V>(problem, shared);
         else if (elect_one())
             load_operands<V>(problem, shared);
     } else {
-        grow_registers<V::MULTIPLIER_REGISTERS>();
-        Multiplier<V>{problem, shared, group}.run();
+        grow_registers<V::CONSUMER_REGISTERS>();
+        Consumer<V>{problem, shared, group}.run();
     }
 }
 
-constexpr int GATHER_ROWS = 4;
+constexpr int REDUCE_ROWS = 4;
 
-/* Adds up the slots of split tile blockIdx.y. */
-__global__ void gather_kernel(bt_gemm_args args, Schedule schedule, const Slot *slots)
+/* The split-K reduction: adds up the slots of split tile blockIdx.y. */
+__global__ void split_k_reduce_kernel(bt_gemm_args args, Schedule schedule, const Slot *slots)
 {
     constexpr int N = WIDE<float>;
     Work tile = schedule.part_of(schedule.whole_tiles + blockIdx.y, 0, 0, NO_SLOT);
-    int down = blockIdx.x * GATHER_ROWS + threadIdx.y, across = threadIdx.x * N;
+    int down = blockIdx.x * REDUCE_ROWS + threadIdx.y, across = threadIdx.x * N;
     int row = tile.row + down, column = tile.column + across;
     await_inputs();
     if (row >= args.m || column >= args.n)
@@ -209,13 +209,14 @@ bt_fault hopper_gemm(const bt_gemm_args &args, const bt_launch *launch, const fl
     problem.args.out_stride = result_stride(args);
     problem.schedule = plan_schedule(args, !shifts, launch->workers, &cost);
     problem.shifts = shifts;
-    problem.poll = &scratch_of(launch)->poll;
+    problem.amax = &scratch_of(launch)->amax;
     problem.slots = static_cast<Slot *>(launch->scratch);
     BT_PASS_FAULT(start(problem, args, launch));
     if (problem.schedule.split_tiles > 0) {
-        dim3 grid(TILE / GATHER_ROWS, problem.schedule.split_tiles),
-            block(problem.schedule.columns / WIDE<float>, GATHER_ROWS);
-        launch_early(gather_kernel, grid, block, 0, launch, args, problem.schedule, problem.slots);
+        dim3 grid(TILE / REDUCE_ROWS, problem.schedule.split_tiles),
+            block(problem.schedule.columns / WIDE<float>, REDUCE_ROWS);
+        launch_early(split_k_reduce_kernel, grid, block, 0, launch, args, problem.schedule,
+                     problem.slots);
     }
     return launch_fault();
 }

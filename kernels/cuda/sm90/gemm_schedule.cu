@@ -1,3 +1,4 @@
+/* Chooses a Hopper GEMM's tile order, and whether split-K pays. */
 #include <algorithm>
 
 #include "kernels/cuda/gemm.cuh"
@@ -10,14 +11,14 @@ namespace
 {
 
 /* Times, in blocks of k: to hand over a tile of fp32 sums, and to add up the slots. */
-constexpr int HANDOVER_COST = 3, GATHER_COST = 16;
+constexpr int HANDOVER_COST = 3, REDUCE_COST = 16;
 constexpr int SHORTEST_SLICE = 8;
 
 /* What stays in the L2 cache while the other operand and the output stream past. */
 constexpr int64_t CACHED_BYTES = 12 << 20;
 
 /* There are at most two slots for each cluster. */
-constexpr int MAX_CLUSTERS = offsetof(Scratch, poll) / sizeof(Slot) / 2;
+constexpr int MAX_CLUSTERS = offsetof(Scratch, amax) / sizeof(Slot) / 2;
 
 int band_of(const Schedule &schedule)
 {
@@ -72,12 +73,12 @@ Schedule plan_schedule(const bt_gemm_args &args, bool linear, int workers, int64
 
     Schedule split = whole;
     split.split_tiles = whole.whole_tiles % whole.clusters;
-    if (!linear || !may_split(args) || split.split_tiles == 0 || split.blocks <= GATHER_COST)
+    if (!linear || !may_split(args) || split.split_tiles == 0 || split.blocks <= REDUCE_COST)
         return whole;
     split.whole_tiles -= split.split_tiles;
     split.slices = std::min(split.clusters / split.split_tiles, split.blocks / SHORTEST_SLICE);
     balance(split);
-    int64_t saving = split.blocks - bt_ceil_div(split.sliced_blocks, split.slices) - GATHER_COST;
+    int64_t saving = split.blocks - bt_ceil_div(split.sliced_blocks, split.slices) - REDUCE_COST;
     if (saving <= 0)
         return whole;
     *cost -= saving;

@@ -1,5 +1,6 @@
-/* TMA (TMA): boxes of a tensor moved between global and shared memory. Coordinates
- * are in elements, innermost first. Loads give zeros outside the tensor, and stores skip it. */
+/* The Tensor Memory Accelerator (TMA): boxes of a tensor moved between global and shared memory.
+ * Coordinates are in elements, innermost first. Loads give zeros outside the tensor, and stores
+ * skip it. */
 #ifndef BT_KERNELS_CUDA_SM90_TMA_CUH
 #define BT_KERNELS_CUDA_SM90_TMA_CUH
 

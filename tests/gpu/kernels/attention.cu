@@ -278,9 +278,9 @@ class Problem
                     allocate<double>(scores),
                     allocate<double>(scores),
                     allocate<double>(a.heads * a.group),
-                    allocate<Deviation>(OUTPUTS)};
+                    allocate<SquaredError>(OUTPUTS)};
         require(cudaMemset(r.d_sinks, 0, a.heads * a.group * sizeof(double)));
-        require(cudaMemset(r.deviations, 0, OUTPUTS * sizeof(Deviation)));
+        require(cudaMemset(r.squared_errors, 0, OUTPUTS * sizeof(SquaredError)));
         const int heads = a.batch * a.heads, count = std::min(heads, limit);
         for (int i = 0; i < count; i++) {
             const int index = heads - 1 - i * (heads - 1) / std::max(count - 1, 1);
@@ -292,8 +292,8 @@ class Problem
         }
         if (a.sinks && count == heads)
             reference_sinks<<<1, a.heads * a.group>>>(r);
-        Deviation found[OUTPUTS];
-        require(cudaMemcpy(found, r.deviations, sizeof found, cudaMemcpyDeviceToHost));
+        SquaredError found[OUTPUTS];
+        require(cudaMemcpy(found, r.squared_errors, sizeof found, cudaMemcpyDeviceToHost));
         for (int i = 0; i < OUTPUTS; i++)
             errors[i] = found[i].error == 0 ? 0 : sqrt(found[i].error / found[i].norm);
     }

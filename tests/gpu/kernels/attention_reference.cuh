@@ -7,16 +7,16 @@
 
 enum Output { OUT, LOGSUMEXP, DQ, DK, DV, D_SINKS, OUTPUTS };
 
-struct Deviation {
+struct SquaredError {
     double error, norm; /* sums of squares */
 };
 
 struct Reference {
     bt_attention_backward_args args; /* resolved */
     int sample, head;
-    double *weights, *d_scores; /* [group, sequence, key_sequence] */
-    double *d_sinks;            /* [heads, group], summed over the samples so far */
-    Deviation *deviations;      /* [OUTPUTS] */
+    double *weights, *d_scores;   /* [group, sequence, key_sequence] */
+    double *d_sinks;              /* [heads, group], summed over the samples so far */
+    SquaredError *squared_errors; /* [OUTPUTS] */
 
     __device__ double at(const bt_attention_operand &x, int token, int member, int column) const
     {
@@ -47,8 +47,8 @@ struct Reference {
 
     __device__ void compare(Output output, double found, double expected) const
     {
-        atomicAdd(&deviations[output].error, (found - expected) * (found - expected));
-        atomicAdd(&deviations[output].norm, expected * expected);
+        atomicAdd(&squared_errors[output].error, (found - expected) * (found - expected));
+        atomicAdd(&squared_errors[output].norm, expected * expected);
     }
 };
 

@@ -1,5 +1,6 @@
-/* What the two backward passes share. Each computes the scores anew: seven GEMMs in place of
- * five, but no fp32 sums of dq pass through memory, and no block waits for another. */
+/* What the two passes of FlashAttention's backward share. Each computes the scores anew: seven
+ * matmuls in place of five, but no fp32 sums of dq pass through memory, and no block waits for
+ * another. */
 #ifndef BT_KERNELS_CUDA_SM90_ATTENTION_BACKWARD_CUH
 #define BT_KERNELS_CUDA_SM90_ATTENTION_BACKWARD_CUH
 
@@ -12,7 +13,8 @@ extern "C" {
 namespace bt::sm90::attention
 {
 
-/* What the pass for dq leaves in the workspace about 64 queries, for the pass for dk and dv. */
+/* The logsumexp and delta of 64 queries, which the pass for dq leaves in the workspace for the pass
+ * for dk and dv. */
 template <bool EXTRAS>
 struct alignas(16) QueryStats {
 

@@ -1,4 +1,4 @@
-/* The way out for a warp's 16 rows of a result. */
+/* Epilogue staging: a warp's 16 rows of a result pass through shared memory to a TMA store. */
 #ifndef BT_KERNELS_CUDA_SM90_ATTENTION_EPILOGUE_STAGING_CUH
 #define BT_KERNELS_CUDA_SM90_ATTENTION_EPILOGUE_STAGING_CUH
 
@@ -59,7 +59,7 @@ struct alignas(TILE_ALIGNMENT) StagedPanel {
     }
 };
 
-/* Room for BUFFERS on their way, used in rotation. */
+/* BUFFERS panels on their way out, used in rotation. */
 template <typename T, int BUFFERS>
 struct EpilogueStaging {
     StagedPanel<T> buffers[BUFFERS];

@@ -1,4 +1,4 @@
-/* The forward pass: out = softmax(q k^T) v. */
+/* FlashAttention's forward pass: out = softmax(q k^T) v. */
 #ifndef BT_KERNELS_CUDA_SM90_ATTENTION_FORWARD_CUH
 #define BT_KERNELS_CUDA_SM90_ATTENTION_FORWARD_CUH
 

@@ -1,4 +1,4 @@
-/* A warpgroup's two GEMMs, resident rows with streamed ones and weights with streamed rows. */
+/* A warpgroup's two matmuls, resident rows with streamed ones and weights with streamed rows. */
 #ifndef BT_KERNELS_CUDA_SM90_ATTENTION_MATMULS_CUH
 #define BT_KERNELS_CUDA_SM90_ATTENTION_MATMULS_CUH
 

@@ -20,9 +20,9 @@ namespace bt::sm90::attention
  * tiles together cost as much as any other such pair, so dealing pairs in turn balances the blocks.
  * Few heads are under way at once, and they stay in the cache. */
 template <typename Pass>
-struct Dealer {
+struct TileScheduler {
     template <typename Take>
-    static BT_DEVICE void deal(const typename Pass::Parameters &parameters, Take take)
+    static BT_DEVICE void each_item(const typename Pass::Parameters &parameters, Take take)
     {
         const int tiles = bt_ceil_div(Pass::resident_tokens(parameters.args), Pass::ROWS),
                   pairs = (tiles + 1) / 2;
@@ -46,7 +46,7 @@ template <typename Pass>
 BT_DEVICE void plan_items(const typename Pass::Parameters &parameters, Storage<Pass> &storage)
 {
     Ring<Pass::SLOTS> place;
-    Dealer<Pass>::deal(parameters, [&](const Item &item) {
+    TileScheduler<Pass>::each_item(parameters, [&](const Item &item) {
         Barrier &full = storage.resident.claim(place);
         if (elect_one()) {
             storage.items[place.stage] = item;
@@ -117,7 +117,8 @@ template <typename Pass>
 bt_fault launch_pass(const typename Pass::Parameters &parameters, const bt_launch *launch)
 {
     static_assert(sizeof(Storage<Pass>) <= 227 << 10, "more shared memory than a block can have");
-    const int blocks = std::min<int64_t>(Dealer<Pass>::most_blocks(parameters), launch->workers);
+    const int blocks =
+        std::min<int64_t>(TileScheduler<Pass>::most_blocks(parameters), launch->workers);
     BT_PASS_FAULT(allow_shared_bytes(run_pass<Pass>, sizeof(Storage<Pass>)));
     run_pass<Pass><<<blocks, Pass::WORKERS + WARPGROUP, sizeof(Storage<Pass>), stream_of(launch)>>>(
         parameters);

@@ -1,4 +1,4 @@
-/* The way to the kernels for bf16 heads wider than 128, or with a soft cap. */
+/* The entry points of the kernels for bf16 heads wider than 128, or with a soft cap. */
 #ifndef BT_KERNELS_CUDA_SM90_ATTENTION_WIDE_CUH
 #define BT_KERNELS_CUDA_SM90_ATTENTION_WIDE_CUH
 

@@ -1,8 +1,9 @@
-/* A working warpgroup scores a step, weighs the scores, and mixes the step's rows into its result.
- * With narrow heads, every cycle between its GEMMs shows: hence the care over waits.
+/* A consumer warpgroup scores a step (the matmul Q K^T), weighs the scores (the softmax), and mixes
+ * the step's rows into its result (the matmul P V). With narrow heads, every cycle between its
+ * GEMMs shows: hence the care over waits.
  *
  * A Pass object lives for one item. For each step it is told, in this order, to:
- *     start_scoring   start its SCORINGS batches of GEMMs
+ *     start_scoring   start its SCORINGS batches of wgmmas
  *     prepare         do what needs no scores
  *     weigh           use the first batch
  *     round_weights   use the second, and write the operands of the mix

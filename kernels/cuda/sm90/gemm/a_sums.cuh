@@ -1,4 +1,5 @@
-/* The sums of a along k, which multipliers take from the stages while their GEMMs run. */
+/* The fused bias gradient: the sums of a along k, which consumers take from the stages while their
+ * wgmmas run. */
 #ifndef BT_KERNELS_CUDA_SM90_GEMM_A_SUMS_CUH
 #define BT_KERNELS_CUDA_SM90_GEMM_A_SUMS_CUH
 
@@ -13,7 +14,7 @@ template <typename V>
 struct ASums {
     using In = std::conditional_t<V::FP8, bf16, typename V::In>; /* fp8 is never active */
     static constexpr int N = WIDE<In>, ROWS = V::A_K_MAJOR ? 1 : N, SHARERS = WARP * ROWS / 16;
-    static constexpr int VECTORS = PANEL_BYTES / 16 / (MULTIPLIERS * WARPGROUP);
+    static constexpr int VECTORS = PANEL_BYTES / 16 / (CONSUMERS * WARPGROUP);
 
     const bool active; /* in the first column of tiles */
     Floats<ROWS> sums = {};

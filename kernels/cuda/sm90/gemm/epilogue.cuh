@@ -60,15 +60,15 @@ BT_DEVICE void put(T *to, Place place, Packed<T, N> value)
 }
 
 /* Stores what a GEMM may take the maximum of. */
-template <typename T, bool WATCHING>
-struct Watch {
+template <typename T, bool TRACKS_AMAX>
+struct AmaxTracker {
     Magnitude<T> magnitude;
 
     template <int N>
     BT_DEVICE void put(T *to, Place place, Packed<T, N> value)
     {
         gemm::put<STREAM>(to, place, value);
-        if constexpr (WATCHING) {
+        if constexpr (TRACKS_AMAX) {
             Magnitude<T> with_value = magnitude;
             with_value.see(value);
             magnitude.bits = place.inside ? with_value.bits : magnitude.bits;
@@ -152,22 +152,22 @@ struct Ragged : WithoutInput {
     }
 };
 
-template <typename T, bool WATCHING>
+template <typename T, bool TRACKS_AMAX>
 struct Gelu : WithoutInput {
-    Watch<T, WATCHING> &watch;
+    AmaxTracker<T, TRACKS_AMAX> &amax;
     T *out, *activated;
 
     BT_DEVICE void finish(Place place, Vector<T> r, Nothing) const
     {
         put<STREAM>(out + place.at, place, r);
-        watch.put(activated + place.at, place,
-                  pack<T>(activate<T>(BT_ACTIVATE_GELU_TANH, r.unpack())));
+        amax.put(activated + place.at, place,
+                 pack<T>(activate<T>(BT_ACTIVATE_GELU_TANH, r.unpack())));
     }
 };
 
-template <typename T, bool WATCHING>
+template <typename T, bool TRACKS_AMAX>
 struct GeluGradient {
-    Watch<T, WATCHING> &watch;
+    AmaxTracker<T, TRACKS_AMAX> &amax;
     T *out;
     const T *saved;
 
@@ -178,27 +178,27 @@ struct GeluGradient {
 
     BT_DEVICE void finish(Place place, Vector<T> r, Vector<T> x) const
     {
-        watch.put(out + place.at, place,
-                  pack<T>(gradient<T>(BT_ACTIVATE_GELU_TANH, x.unpack(), r.unpack())));
+        amax.put(out + place.at, place,
+                 pack<T>(gradient<T>(BT_ACTIVATE_GELU_TANH, x.unpack(), r.unpack())));
     }
 };
 
-template <typename T, bool WATCHING, bt_activate FUNCTION>
+template <typename T, bool TRACKS_AMAX, bt_activate FUNCTION>
 struct Gated : WithoutInput {
-    Watch<T, WATCHING> &watch;
+    AmaxTracker<T, TRACKS_AMAX> &amax;
     T *out, *activated;
 
     BT_DEVICE void finish(Place place, Vector<T> r, Nothing) const
     {
         put<STREAM>(out + place.at, place, r);
-        watch.put(activated + place.at / 2, place, pack<T>(gated<T>(FUNCTION, 0, r.unpack())));
+        amax.put(activated + place.at / 2, place, pack<T>(gated<T>(FUNCTION, 0, r.unpack())));
     }
 };
 
-template <typename T, bool WATCHING>
+template <typename T, bool TRACKS_AMAX>
 struct SwigluGradient {
     using Pairs = Packed<T, 2 * WIDE<T>>;
-    Watch<T, WATCHING> &watch;
+    AmaxTracker<T, TRACKS_AMAX> &amax;
     T *out;
     const T *saved;
 
@@ -209,17 +209,17 @@ struct SwigluGradient {
 
     BT_DEVICE void finish(Place place, Vector<T> r, Pairs x) const
     {
-        watch.put(out + 2 * place.at, place, pack<T>(swiglu_gradient<T>(x.unpack(), r.unpack())));
+        amax.put(out + 2 * place.at, place, pack<T>(swiglu_gradient<T>(x.unpack(), r.unpack())));
     }
 };
 
 /* The same where rows end on a pair of vectors. A thread's 32 bytes would take two accesses of half
  * a sector each, so neighbouring threads swap halves of r, and each access fills whole sectors. */
-template <typename T, bool WATCHING, bt_activate FUNCTION>
+template <typename T, bool TRACKS_AMAX, bt_activate FUNCTION>
 struct PairedGatedGradient {
     static constexpr int N = WIDE<T>;
     using Pairs = Packed<T, 2 * N>;
-    Watch<T, WATCHING> &watch;
+    AmaxTracker<T, TRACKS_AMAX> &amax;
     T *out;
     const T *saved;
 
@@ -250,8 +250,8 @@ struct PairedGatedGradient {
         const Pairs gradient = pack<T>(gated_gradient<T>(FUNCTION, 0, x.unpack(), r.unpack()));
         BT_UNROLL
         for (int i = 0; i < 2; i++)
-            watch.put(out + first_of(place) + 2 * N * i, place,
-                      reinterpret_cast<const Vector<T> *>(&gradient)[i]);
+            amax.put(out + first_of(place) + 2 * N * i, place,
+                     reinterpret_cast<const Vector<T> *>(&gradient)[i]);
     }
 };
 

@@ -8,19 +8,19 @@
 namespace bt::sm90::gemm
 {
 
-/* Takes a block's tile from the multipliers, a piece from each in turn. Of a piece, a thread has
+/* Takes a block's tile from the consumers, a piece from each in turn. Of a piece, a thread has
  * one vector in every ROW_STEP-th row. The steps past the piece's end are skipped. */
 template <typename V>
 struct Drain {
     using T = typename V::Out;
-    static constexpr int ROW_STEP = FINISHERS / PIECE_VECTORS, STEPS = 12;
-    static constexpr int TURNS = PIECES<V> * MULTIPLIERS;
+    static constexpr int ROW_STEP = EPILOGUE_THREADS / PIECE_VECTORS, STEPS = 12;
+    static constexpr int TURNS = PIECES<V> * CONSUMERS;
 
     Shared &shared;
     uint32_t stride;
     int rows, columns; /* from the tile's corner to the GEMM's edges */
     float scale;
-    const uint32_t thread_row = (threadIdx.x - MULTIPLIERS * WARPGROUP) / PIECE_VECTORS;
+    const uint32_t thread_row = (threadIdx.x - CONSUMERS * WARPGROUP) / PIECE_VECTORS;
     const uint32_t thread_vector = threadIdx.x % PIECE_VECTORS;
 
     /* A round is some steps of one turn, from a multiple of four on. */
@@ -30,7 +30,7 @@ struct Drain {
 
     BT_DEVICE static constexpr bool exists(int step)
     {
-        return step * ROW_STEP < MULTIPLIER_ROWS;
+        return step * ROW_STEP < CONSUMER_ROWS;
     }
 
     template <int LENGTH>
@@ -41,11 +41,10 @@ struct Drain {
 
     BT_DEVICE Place place(Round round, int step) const
     {
-        int first = round.turn % MULTIPLIERS * MULTIPLIER_ROWS,
-            row = first + round.top + thread_row;
-        int column = round.turn / MULTIPLIERS * PIECE_COLUMNS<T> + thread_vector * WIDE<T>;
+        int first = round.turn % CONSUMERS * CONSUMER_ROWS, row = first + round.top + thread_row;
+        int column = round.turn / CONSUMERS * PIECE_COLUMNS<T> + thread_vector * WIDE<T>;
         int rows_left =
-            column < columns && round.turn < TURNS ? min(rows, first + MULTIPLIER_ROWS) - row : 0;
+            column < columns && round.turn < TURNS ? min(rows, first + CONSUMER_ROWS) - row : 0;
         return {row * stride + column + step * ROW_STEP * stride, row + step * ROW_STEP,
                 columns - column, step * ROW_STEP < rows_left};
     }
@@ -54,10 +53,10 @@ struct Drain {
     BT_DEVICE Vector<T> result(Round round, int step) const
     {
         uint32_t row = round.top + step * ROW_STEP;
-        if (row + ROW_STEP > MULTIPLIER_ROWS && row + thread_row >= MULTIPLIER_ROWS)
+        if (row + ROW_STEP > CONSUMER_ROWS && row + thread_row >= CONSUMER_ROWS)
             return {};
         uint32_t offset = Piece::offset<T>(thread_row + step % 4 * ROW_STEP, thread_vector);
-        return load_packed<T, WIDE<T>>(shared.pieces[round.turn % MULTIPLIERS].at(offset),
+        return load_packed<T, WIDE<T>>(shared.pieces[round.turn % CONSUMERS].at(offset),
                                        (round.top + step / 4 * 4 * ROW_STEP) * PIECE_COLUMNS<T>);
     }
 
@@ -83,7 +82,7 @@ struct Drain {
     {
         using Input = decltype(epilogue.fetch({}));
         constexpr bool LIGHT = sizeof(Input) < 16;
-        constexpr bool ROOMY = sizeof(Input) == 16 && V::FINISHER_REGISTERS >= 120;
+        constexpr bool ROOMY = sizeof(Input) == 16 && V::EPILOGUE_REGISTERS >= 120;
         constexpr int LENGTH = LIGHT || ROOMY ? STEPS : 4, BATCH = LIGHT ? STEPS : ROOMY ? 3 : 2;
         Input inputs[LENGTH], next[LENGTH];
         auto fetch = [&](uint32_t index, int from, int to) {
@@ -96,12 +95,12 @@ struct Drain {
 #pragma unroll 1
         for (uint32_t index = 0; index < TURNS * STEPS / LENGTH; index++) {
             const Round round = round_at<LENGTH>(index);
-            const uint32_t group = round.turn % MULTIPLIERS;
+            const uint32_t group = round.turn % CONSUMERS;
             BT_UNROLL
             for (int step = 0; step < LENGTH && exists(step); step++)
                 inputs[step] = next[step];
             if (round.top == 0)
-                shared.piece_full[group].wait(round.turn / MULTIPLIERS % 2);
+                shared.piece_full[group].wait(round.turn / CONSUMERS % 2);
             BT_UNROLL
             for (int first = 0; first < LENGTH; first += BATCH) {
                 fetch(index + 1, 2 * first, 2 * (first + BATCH));
@@ -132,7 +131,7 @@ BT_DEVICE T *advanced(const void *array, int64_t offset)
 
 template <typename V>
 BT_DEVICE void finish_tile(const Problem &problem, Shared &shared, const Work &work, float scale,
-                           Watch<typename V::Out, V::FP8> &watch)
+                           AmaxTracker<typename V::Out, V::FP8> &amax)
 {
     using T = typename V::Out;
     const bt_gemm_args &args = problem.args;
@@ -157,25 +156,25 @@ BT_DEVICE void finish_tile(const Problem &problem, Shared &shared, const Work &w
         constexpr bt_activate GEGLU = BT_ACTIVATE_GEGLU_TANH;
         if (V::ACTIVATES && args.epilogue == BT_EPILOGUE_ACTIVATE && args.function == GEGLU)
             return drain.through(
-                Gated<T, V::FP8, GEGLU>{{}, watch, out, advanced<T>(args.activated, corner / 2)});
+                Gated<T, V::FP8, GEGLU>{{}, amax, out, advanced<T>(args.activated, corner / 2)});
         if (V::DIFFERENTIATES && args.epilogue == BT_EPILOGUE_GRADIENT && args.function == GEGLU)
             return drain.through(PairedGatedGradient<T, V::FP8, GEGLU>{
-                watch, advanced<T>(out, corner), advanced<T>(args.saved, 2 * corner)});
+                amax, advanced<T>(out, corner), advanced<T>(args.saved, 2 * corner)});
     }
     if (V::ACTIVATES && args.epilogue == BT_EPILOGUE_ACTIVATE)
         return swiglu ? drain.through(Gated<T, V::FP8, BT_ACTIVATE_SWIGLU>{
-                            {}, watch, out, advanced<T>(args.activated, corner / 2)})
+                            {}, amax, out, advanced<T>(args.activated, corner / 2)})
                       : drain.through(
-                            Gelu<T, V::FP8>{{}, watch, out, advanced<T>(args.activated, corner)});
+                            Gelu<T, V::FP8>{{}, amax, out, advanced<T>(args.activated, corner)});
     if (V::DIFFERENTIATES && args.epilogue == BT_EPILOGUE_GRADIENT && swiglu &&
         args.n % (2 * WIDE<T>) == 0)
         return drain.through(PairedGatedGradient<T, V::FP8, BT_ACTIVATE_SWIGLU>{
-            watch, advanced<T>(out, corner), advanced<T>(args.saved, 2 * corner)});
+            amax, advanced<T>(out, corner), advanced<T>(args.saved, 2 * corner)});
     if (V::DIFFERENTIATES && args.epilogue == BT_EPILOGUE_GRADIENT)
         return swiglu ? drain.through(SwigluGradient<T, V::FP8>{
-                            watch, advanced<T>(out, corner), advanced<T>(args.saved, 2 * corner)})
+                            amax, advanced<T>(out, corner), advanced<T>(args.saved, 2 * corner)})
                       : drain.through(
-                            GeluGradient<T, V::FP8>{watch, out, advanced<T>(args.saved, corner)});
+                            GeluGradient<T, V::FP8>{amax, out, advanced<T>(args.saved, corner)});
     if (drain.columns < V::COLUMNS && drain.columns % WIDE<T>)
         return drain.through(
             Ragged<T>{{}, out, args.addend ? advanced<T>(args.addend, corner) : nullptr});
@@ -192,13 +191,14 @@ template <typename V>
 BT_DEVICE void finish_tiles(const Problem &problem, Shared &shared)
 {
     const float scale = problem.args.bias ? 1.0f : scale_of<V>(problem);
-    Watch<typename V::Out, V::FP8> watch;
-    for (uint32_t index = 0; Work work = shared.works[index % AGENDA]; index++)
-        finish_tile<V>(problem, shared, work, scale, watch);
+    AmaxTracker<typename V::Out, V::FP8> amax;
+    for (uint32_t index = 0; Work work = shared.works[index % WORK_QUEUE]; index++)
+        finish_tile<V>(problem, shared, work, scale, amax);
     if (V::FP8 && problem.args.maximum) {
-        uint32_t greatest = watch.magnitude.of_warp();
+        uint32_t greatest = amax.magnitude.of_warp();
         if (threadIdx.x % WARP == 0)
-            vote(problem.poll, gridDim.x * (FINISHERS / WARP), greatest, problem.args.maximum);
+            contribute_amax(problem.amax, gridDim.x * (EPILOGUE_THREADS / WARP), greatest,
+                            problem.args.maximum);
     }
 }
 

@@ -1,4 +1,4 @@
-/* The thread that feeds the stages. */
+/* The producer: one thread, which fills the stages by TMA. */
 #ifndef BT_KERNELS_CUDA_SM90_GEMM_LOAD_CUH
 #define BT_KERNELS_CUDA_SM90_GEMM_LOAD_CUH
 
@@ -26,7 +26,7 @@ BT_DEVICE void load_operands(const Problem &problem, Shared &shared)
 {
     const int offset = block_rank() * BLOCK_ROWS;
     Ring<STAGES> ring;
-    for (uint32_t index = 0; Work work = shared.works[index % AGENDA]; index++) {
+    for (uint32_t index = 0; Work work = shared.works[index % WORK_QUEUE]; index++) {
         const int b_row =
             work.column * (TILE / V::COLUMNS) + offset + work.group * problem.groups.b_rows;
         const int b_depth = work.group * problem.groups.b_depth;

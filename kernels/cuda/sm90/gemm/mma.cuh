@@ -1,5 +1,5 @@
 /* How a warpgroup feeds one stage to the tensor cores. There are three ways, with one interface:
- * `start` begins a block's GEMMs, and `finish` waits for the last and leaves them in `sums`. */
+ * `start` begins a block's wgmmas, and `finish` waits for the last and leaves them in `sums`. */
 #ifndef BT_KERNELS_CUDA_SM90_GEMM_MMA_CUH
 #define BT_KERNELS_CUDA_SM90_GEMM_MMA_CUH
 
@@ -20,7 +20,7 @@ BT_DEVICE uint64_t operand(const void *panel, int step)
 }
 
 /* The row, of its group's 64, that a lane's upper or lower sums belong to. Where lanes fetch `a`
- * with k running down, the rows are dealt out so that their loads do not meet in a bank. */
+ * with k running down, the rows are permuted so that their loads do not meet in a bank. */
 template <typename V>
 BT_DEVICE uint32_t own_row(int lower)
 {
@@ -86,9 +86,9 @@ struct RegisterMma : DirectMma<V> {
     }
 };
 
-/* fp32 from three tf32 GEMMs of the operands' high and low parts. The tensor cores round their
- * sums towards zero. So they sum only one block, the small terms first, and the ordinary adders
- * take it from there. */
+/* 3xTF32: fp32's accuracy from three tf32 products of the operands' high and low parts. The tensor
+ * cores round their sums towards zero. So they sum only one block, the small terms first, and the
+ * ordinary adders take it from there. */
 template <typename V>
 struct Tf32x3Mma {
     float sums[V::COLUMNS / 2] = {}, block_sums[V::COLUMNS / 2] = {};

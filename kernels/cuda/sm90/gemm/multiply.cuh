@@ -1,6 +1,6 @@
-/* A warpgroup that multiplies. The tensor cores wait while it gets rid of its sums, so it only
- * adds the bias, rounds, and hands them to the epilogue's warps. Shared memory has room for one
- * piece, so the last piece waits in registers while the next tile begins. */
+/* A consumer warpgroup, which issues the wgmmas. The tensor cores wait while it gets rid of its
+ * sums, so it only adds the bias, rounds, and hands them to the epilogue's warps. Shared memory has
+ * room for one piece, so the last piece waits in registers while the next tile begins. */
 #ifndef BT_KERNELS_CUDA_SM90_GEMM_MULTIPLY_CUH
 #define BT_KERNELS_CUDA_SM90_GEMM_MULTIPLY_CUH
 
@@ -20,7 +20,7 @@ BT_DEVICE void store_matrices(void *row, const uint32_t *words)
 }
 
 template <typename V>
-struct Multiplier {
+struct Consumer {
     using Out = typename V::Out;
     static constexpr int WORDS = 2 * PIECE_VECTORS; /* a thread's share of a piece */
     static constexpr bool HOLDS = !V::TF32X3;       /* whether it has registers for one */
@@ -33,23 +33,23 @@ struct Multiplier {
     Ring<STAGES> ring = {};
     uint32_t piece_parity = 1;
     bool holding = false;
-    Mma<V> matmuls = {};
+    Mma<V> mma = {};
     uint32_t words[WORDS] = {};
 
     BT_DEVICE void run()
     {
         int blocks = blocks_of(0);
         for (uint32_t index = 0; blocks > 0; index++) {
-            const Work &work = shared.works[index % AGENDA];
+            const Work &work = shared.works[index % WORK_QUEUE];
             ASums<V> a_sums(problem, work);
             uint32_t last_stage = multiply(blocks, a_sums);
-            /* All that does not need the sums is done while the last GEMMs run. */
+            /* All that does not need the sums is done while the last wgmmas run. */
             a_sums.finish(problem, work);
             blocks = blocks_of(index + 1);
             if (holding)
                 hand_over();
             shared.piece_empty[group].wait(piece_parity);
-            matmuls.finish();
+            mma.finish();
             release(last_stage);
             if (problem.args.bias)
                 add_bias(shared.bias[index % 2]);
@@ -62,18 +62,18 @@ struct Multiplier {
     /* The shuffle tells the compiler that the whole warp loops alike. */
     BT_DEVICE int blocks_of(uint32_t index) const
     {
-        const Work &work = shared.works[index % AGENDA];
+        const Work &work = shared.works[index % WORK_QUEUE];
         return __shfl_sync(ALL_LANES, work.end - work.begin, 0);
     }
 
-    /* Returns the stage that the last GEMMs are still reading. */
+    /* Returns the stage that the last wgmmas are still reading. */
     BT_DEVICE uint32_t multiply(int blocks, ASums<V> &a_sums)
     {
         uint32_t previous = 0;
         for (int block = 0; block < blocks; block++, ring.advance()) {
             shared.stage_full[ring.stage].wait(ring.parity);
             const Stage &stage = shared.stages[ring.stage];
-            matmuls.start(stage.a + group * MULTIPLIER_ROWS * ROW_BYTES, stage, block > 0);
+            mma.start(stage.a + group * CONSUMER_ROWS * ROW_BYTES, stage, block > 0);
             wgmma_wait<1>();
             if (block > 0)
                 release(previous);
@@ -99,8 +99,8 @@ struct Multiplier {
         BT_UNROLL
         for (int pair = 0; pair < V::COLUMNS / 4; pair++) {
             float2 bias = reinterpret_cast<const float2 *>(biases)[pair / 2 * 4 + lane % 4];
-            matmuls.sums[2 * pair] = fmaf(matmuls.sums[2 * pair], scale, bias.x);
-            matmuls.sums[2 * pair + 1] = fmaf(matmuls.sums[2 * pair + 1], scale, bias.y);
+            mma.sums[2 * pair] = fmaf(mma.sums[2 * pair], scale, bias.x);
+            mma.sums[2 * pair + 1] = fmaf(mma.sums[2 * pair + 1], scale, bias.y);
         }
     }
 
@@ -123,7 +123,7 @@ struct Multiplier {
         BT_UNROLL
         for (int i = 0; i < PAIRS; i++) {
             int pair = piece * PAIRS + i;
-            float2 r = {matmuls.sums[2 * pair], matmuls.sums[2 * pair + 1]};
+            float2 r = {mma.sums[2 * pair], mma.sums[2 * pair + 1]};
             if constexpr (std::is_same_v<Out, bf16>) {
                 words[i] = pack_bf16(r.x, r.y);
             } else {

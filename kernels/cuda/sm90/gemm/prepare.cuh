@@ -1,4 +1,4 @@
-/* A copy of an fp32 `b` in the workspace, as the tensor cores need it: k-major, and for a triple
+/* A copy of an fp32 `b` in the workspace, as the tensor cores need it: k-major, and for a 3xTF32
  * GEMM in high and low parts. Each BLOCK_ROWS high rows are then followed by their low ones. */
 #ifndef BT_KERNELS_CUDA_SM90_GEMM_PREPARE_CUH
 #define BT_KERNELS_CUDA_SM90_GEMM_PREPARE_CUH

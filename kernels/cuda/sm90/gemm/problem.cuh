@@ -22,7 +22,7 @@ struct Variant {
     using Out = Out_;
     static constexpr bool A_K_MAJOR = A_K_MAJOR_, B_K_MAJOR = B_K_MAJOR_;
     static constexpr bool TF32 = std::is_same_v<In, float>, FP8 = sizeof(In) == 1;
-    static constexpr bool TF32X3 = TF32X3_; /* fp32's accuracy from three tf32 GEMMs */
+    static constexpr bool TF32X3 = TF32X3_; /* fp32's accuracy from three tf32 products */
     static constexpr int COLUMNS = tile_columns(TF32X3);
     static constexpr bool MAY_SPLIT = std::is_same_v<Out, float>;
     /* Only the layouts that meet these epilogues in training carry their code. */
@@ -31,12 +31,12 @@ struct Variant {
     static constexpr bool DIFFERENTIATES = FUSES && (TF32 || FP8 || !B_K_MAJOR);
     static constexpr bool SUMS_A = !FP8 && (!A_K_MAJOR || DIFFERENTIATES);
     static constexpr int BLOCK_K = ROW_BYTES / sizeof(In);
-    /* Two multipliers and the third warpgroup share 504 registers a lane. */
-    static constexpr int MULTIPLIER_REGISTERS = !A_K_MAJOR ? 208 : TF32X3 ? 200 : 192;
-    static constexpr int FINISHER_REGISTERS = 504 - 2 * MULTIPLIER_REGISTERS;
+    /* Two consumers and the third warpgroup share 504 registers a lane. */
+    static constexpr int CONSUMER_REGISTERS = !A_K_MAJOR ? 208 : TF32X3 ? 200 : 192;
+    static constexpr int EPILOGUE_REGISTERS = 504 - 2 * CONSUMER_REGISTERS;
 };
 
-/* A part of a split tile. */
+/* One split-K partial sum of a tile. */
 struct Slot {
     float sums[TILE][TILE];
     float a_sums[TILE];
@@ -50,14 +50,14 @@ struct Problem {
     Groups groups;
     const float *shifts;
     Slot *slots;
-    Poll *poll;
+    AmaxReduction *amax;
 };
 
 constexpr int STAGES = 4;
-constexpr int MULTIPLIERS = 2, MULTIPLIER_ROWS = BLOCK_ROWS / MULTIPLIERS;
-/* A thread of a block of 512 would start with too few registers for one wgmma. So the loader and
- * the finishers share the third warpgroup. */
-constexpr int THREADS = (MULTIPLIERS + 1) * WARPGROUP, FINISHERS = WARPGROUP - WARP;
+constexpr int CONSUMERS = 2, CONSUMER_ROWS = BLOCK_ROWS / CONSUMERS;
+/* A thread of a block of 512 would start with too few registers for one wgmma. So the producer and
+ * the epilogue warps share the third warpgroup. */
+constexpr int THREADS = (CONSUMERS + 1) * WARPGROUP, EPILOGUE_THREADS = WARPGROUP - WARP;
 
 /* 128 rows of a, or of b, over one block of k. When k runs down the tile's rows it is a series of
  * square boxes. */
@@ -67,7 +67,7 @@ struct Stage {
     unsigned char a[PANEL_BYTES], b[CLUSTER][PANEL_BYTES];
 };
 
-/* A multiplier hands its results to the epilogue in pieces of this many 16-byte vectors a row. */
+/* A consumer hands its results to the epilogue in pieces of this many 16-byte vectors a row. */
 constexpr int PIECE_VECTORS = 16;
 
 template <typename Out>
@@ -77,7 +77,7 @@ template <typename V>
 constexpr int PIECES = V::COLUMNS / PIECE_COLUMNS<typename V::Out>;
 
 struct Piece {
-    uint4 vectors[MULTIPLIER_ROWS][PIECE_VECTORS];
+    uint4 vectors[CONSUMER_ROWS][PIECE_VECTORS];
 
     /* In bytes. Permuted, so that the rows written at once do not meet in a bank. */
     template <typename Out>
@@ -94,20 +94,20 @@ struct Piece {
     }
 };
 
-/* Only the loader follows the schedule: its divisions would hold the tensor cores up. */
-constexpr int AGENDA = 16, LOOKAHEAD = 2;
+/* Only the producer follows the schedule: its divisions would hold the tensor cores up. */
+constexpr int WORK_QUEUE = 16, LOOKAHEAD = 2;
 
-/* A bias is fetched with its work's last block. With this many blocks to a work, the multipliers
+/* A bias is fetched with its work's last block. With this many blocks to a work, the consumers
  * have by then finished with the bias two before. */
 constexpr int LEAST_BLOCKS = STAGES / 2 + 1;
 
 struct Shared {
     Stage stages[STAGES];
-    Piece pieces[MULTIPLIERS];
-    float bias[2][TILE]; /* of even and odd works */
-    Work works[AGENDA];  /* written by the loader, LOOKAHEAD before it starts them */
+    Piece pieces[CONSUMERS];
+    float bias[2][TILE];    /* of even and odd works */
+    Work works[WORK_QUEUE]; /* written by the producer, LOOKAHEAD before it starts them */
     Barrier stage_full[STAGES], stage_empty[STAGES];
-    Barrier piece_full[MULTIPLIERS], piece_empty[MULTIPLIERS];
+    Barrier piece_full[CONSUMERS], piece_empty[CONSUMERS];
 };
 
 /* The element of a panel at `row` and `k`, when k runs down. */
@@ -123,7 +123,7 @@ template <typename V>
 BT_DEVICE void post_work(const Problem &problem, Shared &shared, uint32_t index)
 {
     const int cluster = blockIdx.x / CLUSTER;
-    shared.works[index % AGENDA] =
+    shared.works[index % WORK_QUEUE] =
         problem.groups.count ? problem.groups.work<V::BLOCK_K>(problem.schedule, cluster, index)
                              : problem.schedule.work<V::MAY_SPLIT>(cluster, index);
 }

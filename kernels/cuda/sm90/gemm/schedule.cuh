@@ -1,10 +1,11 @@
-/* Which cluster computes which part of a GEMM. It follows from the sizes alone.
+/* The tile scheduler: which cluster computes which part of a GEMM. It follows from the sizes alone.
  *
- * The clusters take whole tiles in waves. The tiles of a last, skinny wave may instead be split
- * along k. Each then gets `slices` clusters that share its first `sliced_blocks`, and the spare
- * clusters divide all that remains evenly. So every cluster is busy to the end, and most of them
- * pass through k in step, which lets the cache serve their common operands. Each part of a split
- * tile goes to a slot, and a second kernel adds the slots in order. */
+ * The clusters take whole tiles in waves. The tiles of a last, partial wave may instead be split
+ * along k (split-K, with stream-K for what is left over). Each then gets `slices` clusters that
+ * share its first `sliced_blocks`, and the spare clusters divide all that remains evenly. So every
+ * cluster is busy to the end, and most of them pass through k in step, which lets the cache serve
+ * their common operands. Each part of a split tile goes to a slot, and a second kernel adds the
+ * slots in order. */
 #ifndef BT_KERNELS_CUDA_SM90_GEMM_SCHEDULE_CUH
 #define BT_KERNELS_CUDA_SM90_GEMM_SCHEDULE_CUH
 
@@ -16,7 +17,7 @@ namespace bt::sm90::gemm
 /* Each block of a cluster has half of its tile's rows. */
 constexpr int TILE = 256, CLUSTER = 2, BLOCK_ROWS = TILE / CLUSTER;
 
-/* In a triple GEMM, the high and low parts of half as many columns fill b's room. */
+/* In a 3xTF32 GEMM, the high and low parts of half as many columns fill b's room. */
 constexpr int tile_columns(bool tf32x3)
 {
     return tf32x3 ? TILE / 2 : TILE;

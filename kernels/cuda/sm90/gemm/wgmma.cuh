@@ -1,4 +1,4 @@
-/* The tensor-core instruction: 64 rows by 256 or 128 columns, over 32 bytes of k. */
+/* The tensor-core instruction, wgmma: 64 rows by 256 or 128 columns, over 32 bytes of k. */
 #ifndef BT_KERNELS_CUDA_SM90_GEMM_WGMMA_CUH
 #define BT_KERNELS_CUDA_SM90_GEMM_WGMMA_CUH
 
