@@ -48,6 +48,6 @@ typedef struct {
 void bt_row_encoder_release(bt_row_encoder *encoder);
 
 /* Appends the row's document, or a preference pair's two. */
-bt_status bt_row_encode(bt_row_encoder *encoder, bt_var row, int64_t line, bt_error *err);
+bt_status bt_row_encode(bt_row_encoder *encoder, bt_var given, int64_t line, bt_error *err);
 
 #endif

@@ -13,7 +13,7 @@ typedef enum {
     BT_IGNORED_KINDS
 } bt_ignored_kind;
 
-/* A bit for each kind of which the text lacks something that the conversation has. */
-unsigned bt_chat_ignored(const bt_conversation *conversation, const bt_text *text);
+/* A bit for each kind of which the rendered text lacks something that the conversation has. */
+unsigned bt_chat_ignored(const bt_conversation *conversation, const bt_text *rendered);
 
 #endif

@@ -216,7 +216,7 @@ bt_var bt_jinja_escape(jinja_context *c, bt_var value)
     if (text.flags & JINJA_IS_MARKUP)
         return text;
     for (size_t at = 0; at < text.count; at++) {
-        const char *found = memchr(special, text.text[at], strlen(special));
+        const char *found = text.text[at] ? strchr(special, text.text[at]) : NULL;
         bt_jinja_write(c, &out, found ? entities[found - special] : text.text + at,
                        found ? strlen(entities[found - special]) : 1);
     }
