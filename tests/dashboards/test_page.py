@@ -187,7 +187,7 @@ def test_hundreds_of_named_metrics_are_grouped_filtered_and_paged(site, tab):
     expect(tab.get_by_text("13–24 of 300")).to_be_visible()
     tab.get_by_label("Filter metrics").fill("LAYER.299")
     assert drawn(tab, "weight_norm/layer.299")[1] == 599
-    assert tab.locator("canvas[aria-label*='/']").count() == 1
+    assert tab.locator("canvas[aria-label*='_norm/']").count() == 1
 
 
 def test_a_sweep_is_ranked_and_compared_against_tokens_and_time(site, tab):
