@@ -21,13 +21,13 @@ BT_INLINE void bt_conv_push(float *by_lag, float x)
 BT_INLINE float bt_conv_load(const bt_causal_conv_args *args, const void *array, int64_t token,
                              int64_t channel)
 {
-    return bt_load_real(array, bt_element_of(args->type), token * args->channels + channel);
+    return bt_load_real(array, bt_element_of_real(args->type), token * args->channels + channel);
 }
 
 BT_INLINE void bt_conv_store(const bt_causal_conv_args *args, void *array, int64_t token,
                              int64_t channel, float x)
 {
-    bt_store_real(array, bt_element_of(args->type), token * args->channels + channel, x);
+    bt_store_real(array, bt_element_of_real(args->type), token * args->channels + channel, x);
 }
 
 BT_INLINE bt_conv_segment bt_conv_begin(const bt_causal_conv_args *args, int64_t index,

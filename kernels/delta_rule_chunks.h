@@ -185,7 +185,7 @@ typedef struct {
 TEAM_FUNCTION argument keys_in(const bt_delta_plan *plan, const record *r, bt_heads heads)
 {
     const argument x = {heads.data,
-                        bt_element_of(plan->args.forward.type),
+                        bt_element_of_real(plan->args.forward.type),
                         r->token * heads.token_stride + r->head * heads.head_stride,
                         heads.token_stride,
                         r->count,

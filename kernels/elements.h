@@ -65,7 +65,7 @@ BT_INLINE float bt_load_real(const void *array, bt_element type, int64_t index)
     return (float)bt_load_integer(array, type, index);
 }
 
-BT_INLINE bt_element bt_element_of(bt_real type)
+BT_INLINE bt_element bt_element_of_real(bt_real type)
 {
     return type == BT_REAL_F32 ? BT_ELEMENT_F32 : BT_ELEMENT_BF16;
 }
