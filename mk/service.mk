@@ -1,4 +1,4 @@
-# The messages, the coordinator and its clients. None of them needs MPI or the framework.
+# The messages, the coordinator and its clients. None of them needs MPI.
 
 PROTO_HEADERS := $(patsubst proto/%.proto,$(BUILD)/generated/%.pb-c.h,$(wildcard proto/*.proto))
 $(BUILD)/generated/%.pb-c.c $(BUILD)/generated/%.pb-c.h: proto/%.proto
@@ -26,8 +26,9 @@ SERVICE_PROGRAMS := $(addprefix $(BUILD)/bin/,bt bt-submit bt-coordinator)
 $(BUILD)/bin/bt: $(call objects,coordinator/cli/bt.c)
 $(BUILD)/bin/bt-submit: $(call objects,coordinator/cli/bt_submit.c)
 $(BUILD)/bin/bt-coordinator: $(call objects,coordinator/daemon/main.c)
-$(SERVICE_PROGRAMS): $(SERVICE_LIBRARY) $(PROTO_LIBRARY)
-	$(call link,$(SERVICE_LIBRARY) $(PROTO_LIBRARY) $(SERVICE_LIBS))
+# From the framework they take only the families' and objectives' descriptors, to check specs.
+$(SERVICE_PROGRAMS): $(SERVICE_LIBRARY) $(PROTO_LIBRARY) $(LIBRARY)
+	$(call link,$(SERVICE_LIBRARY) $(PROTO_LIBRARY) $(LIBRARY) $(SERVICE_LIBRARY) $(SERVICE_LIBS))
 
 $(BUILD)/tests/unit_verdicts: $(call objects,coordinator/supervisor/heartbeats.c)
 $(BUILD)/tests/unit_wire $(BUILD)/tests/unit_verdicts: $(PROTO_LIBRARY)

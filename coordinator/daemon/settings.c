@@ -106,8 +106,8 @@ bt_status bt_coordinator_settings_read(bt_coordinator_settings *settings, bt_err
     *settings = (bt_coordinator_settings){.page_host = {"127.0.0.1"}};
     gethostname(settings->machine.text, BT_PATH_MAX - 1);
     settings->host = settings->machine;
-    for (bt_config config = 0; config < BT_CONFIG_COUNT; config++)
-        if (bt_file_exists(bt_config_path(config).text))
-            BT_TRY(err, read_file(bt_config_path(config).text, settings, err));
+    for (bt_defaults_file config = 0; config < BT_CONFIG_COUNT; config++)
+        if (bt_file_exists(bt_defaults_path(config).text))
+            BT_TRY(err, read_file(bt_defaults_path(config).text, settings, err));
     return settings->allow.incomplete ? BT_OUT_OF_MEMORY(err) : BT_OK;
 }

@@ -19,7 +19,7 @@ typedef struct {
     const char *type;
 } bt_web_call;
 
-typedef bt_status bt_route(bt_web_call *call, bt_error *err);
+typedef bt_status bt_web_route(bt_web_call *call, bt_error *err);
 
 bool bt_web_may_open_files(const bt_web_call *call, const Bt__Job *job);
 

@@ -20,7 +20,7 @@ typedef enum { READS_RECORDS, READS_FILES, ACTS } reach;
 
 typedef struct {
     const char *path; /* with * for a run's id */
-    bt_route *answer;
+    bt_web_route *answer;
     reach reach;
 } route;
 

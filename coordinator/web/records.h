@@ -4,8 +4,8 @@
 
 #include "coordinator/web/call.h"
 
-bt_route bt_route_metrics, bt_route_list, bt_route_run;
-bt_route bt_route_pause, bt_route_resume, bt_route_cancel, bt_route_hide;
+bt_web_route bt_route_metrics, bt_route_list, bt_route_run;
+bt_web_route bt_route_pause, bt_route_resume, bt_route_cancel, bt_route_hide;
 
 /* Sets the call's `job` from its `id`. */
 bt_status bt_web_find_run(bt_web_call *call, bt_error *err);

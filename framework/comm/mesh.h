@@ -19,7 +19,7 @@ typedef enum {
     BT_AXIS_COUNT,
 } bt_axis;
 
-typedef struct {
+typedef struct bt_mesh {
     int sizes[BT_MESH_AXES];
     int rank;
     int zero;       /* the ZeRO stage along the replicas; 0 if there is only one */

@@ -3,7 +3,8 @@
 #ifndef BT_COMM_MONITOR_H
 #define BT_COMM_MONITOR_H
 
-#include "comm/group.h"
+#include "base/error.h"
+#include "comm/collectives.h"
 
 typedef struct bt_monitor bt_monitor;
 

@@ -148,10 +148,15 @@ bt_status bt_world_collect(const bt_world *world, const char *mine, bt_text_take
     return status;
 }
 
-double bt_world_sum(const bt_world *world, double number)
+void bt_world_sum_each(const bt_world *world, double *numbers, size_t count)
 {
     if (world->uses_mpi)
-        MPI_Allreduce(MPI_IN_PLACE, &number, 1, MPI_DOUBLE, MPI_SUM, MPI_COMM_WORLD);
+        MPI_Allreduce(MPI_IN_PLACE, numbers, (int)count, MPI_DOUBLE, MPI_SUM, MPI_COMM_WORLD);
+}
+
+double bt_world_sum(const bt_world *world, double number)
+{
+    bt_world_sum_each(world, &number, 1);
     return number;
 }
 

@@ -52,6 +52,7 @@ bt_status bt_world_collect(const bt_world *world, const char *mine, bt_text_take
                            void *context, bt_error *err);
 
 double bt_world_sum(const bt_world *world, double number);
+void bt_world_sum_each(const bt_world *world, double *numbers, size_t count);
 double bt_world_minimum(const bt_world *world, double number);
 
 #endif

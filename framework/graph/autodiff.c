@@ -93,8 +93,8 @@ void bt_differentiate(bt_graph *g, bt_value output, bt_value seed)
                       bt_type_text(bt_type_of(g, seed)).text,
                       bt_type_text(bt_type_of(g, output)).text);
     contribute(g, adjoints, output, seed);
-    BT_EACH(penalty, g->penalties)
-        contribute(g, adjoints, penalty->term, penalty->seed);
+    BT_EACH(aux, g->aux_losses)
+        contribute(g, adjoints, aux->term, aux->seed);
     for (size_t i = forward_nodes; i-- > 0 && !bt_graph_failed(g);)
         differentiate_node(g, adjoints, g->nodes.items[i]);
 

@@ -3,8 +3,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "graph/signature.h"
-
 bt_status bt_graph_create(bt_precision precision, bt_graph **out, bt_error *err)
 {
     bt_graph *g = calloc(1, sizeof *g);
@@ -29,7 +27,8 @@ void bt_graph_destroy(bt_graph *g)
     free(g->ios.items);
     free(g->port_index.by_name);
     free(g->scopes.items);
-    free(g->penalties.items);
+    free(g->aux_losses.items);
+    free(g->rope_tables.items);
     BT_EACH(kernel, g->generated)
         free(kernel->source);
     free(g->generated.items);
@@ -45,11 +44,12 @@ void bt_graph_clear(bt_graph *g)
                     g->ios,
                     .scopes = g->scopes,
                     .generated = g->generated,
-                    .penalties = g->penalties,
+                    .rope_tables = g->rope_tables,
+                    .aux_losses = g->aux_losses,
                     .origin.block = BT_NO_BLOCK,
                     .observer = g->observer};
     g->types.count = g->scopes.count = 1;
-    g->nodes.count = g->ios.count = g->penalties.count = 0;
+    g->nodes.count = g->ios.count = g->aux_losses.count = g->rope_tables.count = 0;
 }
 
 bool bt_graph_failed(const bt_graph *g)
@@ -140,14 +140,6 @@ bt_value bt_value_create(bt_graph *g, bt_type type)
     return (bt_value)(g->types.count - 1);
 }
 
-static bool infer(bt_graph *g, bt_node *node, bt_inference *inference)
-{
-    bt_error mismatch = {0};
-    if (!bt_graph_failed(g) && bt_signature_infer(g, node, inference, &mismatch) != BT_OK)
-        bt_graph_fail(g, "%s", mismatch.message);
-    return !bt_graph_failed(g);
-}
-
 void bt_graph_keep(bt_graph *g, const bt_node *node)
 {
     if (!BT_PUSH(g->nodes, *node))
@@ -156,38 +148,11 @@ void bt_graph_keep(bt_graph *g, const bt_node *node)
         g->observer->on_node(g, node);
 }
 
-bt_node bt_emit(bt_graph *g, bt_node node)
-{
-    bt_inference inference;
-    if (!infer(g, &node, &inference))
-        return (bt_node){0};
-    node.origin = g->origin;
-    for (int i = 0; i < BT_MAX_OUTPUTS; i++)
-        node.out[i] = i < inference.outputs ? bt_value_create(g, inference.types[i]) : BT_NONE;
-    bt_graph_keep(g, &node);
-    return bt_graph_failed(g) ? (bt_node){0} : node;
-}
-
-bt_value bt_emit_as(bt_graph *g, bt_node node, bt_type type)
-{
-    node.origin = g->origin;
-    node.out[0] = bt_value_create(g, type);
-    bt_graph_append(g, node);
-    return bt_graph_failed(g) ? BT_NONE : node.out[0];
-}
-
 bt_node_list bt_graph_take_nodes(bt_graph *g)
 {
     bt_node_list nodes = g->nodes;
     g->nodes = (bt_node_list){0};
     return nodes;
-}
-
-void bt_graph_append(bt_graph *g, bt_node node)
-{
-    bt_inference inference;
-    if (infer(g, &node, &inference))
-        bt_graph_keep(g, &node);
 }
 
 const char *bt_node_signature(const bt_node *node)

@@ -4,6 +4,7 @@
 
 #include "base/array.h"
 #include "base/error.h"
+#include "blutrain/ops.h"
 #include "graph/op.h"
 #include "kernels/generated.h"
 #include "tensor/extent.h"
@@ -70,13 +71,20 @@ struct bt_graph {
     } port_index;
     BT_ARRAY(bt_name) scopes; /* paths, each ending in a dot; the first is empty */
     BT_ARRAY(bt_generated) generated;
+    BT_ARRAY(bt_rope_table) rope_tables; /* which nodes name by index */
     int blocks;
 
     /* What a step gives every layer, without the model passing it along. Each may be BT_NONE. */
     bt_value sample_keys;        /* i64[batch] that seed dropout, in training */
     bt_value document_positions; /* i32[batch, seq], where a sample holds several documents */
-    bt_value targets, loss_scale, loss; /* in training; `loss` is the input that the terms add to */
-    BT_ARRAY(bt_aux_loss) penalties;
+    bt_value labels, loss_scale; /* in training and validation */
+    bt_value loss;               /* in training: the accumulator that auxiliary losses add to */
+    BT_ARRAY(bt_aux_loss) aux_losses;
+    double logit_cap; /* from bt_cap_logits, or 0 */
+
+    /* In an update, bt_metric adds the sum of a vector times this. */
+    bool is_update;
+    double metric_scale;
 
     bt_value unit; /* the gradient of the loss by itself, which rules need not multiply by */
 

@@ -9,10 +9,10 @@
 #include "graph/formula.h"
 
 enum {
-    BT_MAX_OPERANDS = 8,
-    BT_MAX_OUTPUTS = 5,
+    BT_MAX_OPERANDS = 12,
+    BT_MAX_OUTPUTS = 6,
     BT_INPUT_SLOTS = BT_MAX_OPERANDS + BT_MAX_OUTPUTS,
-    BT_MAX_ATTRIBUTES = 5,
+    BT_MAX_ATTRIBUTES = 10,
     BT_MAX_LETTERS = BT_INPUT_SLOTS + 1,
     BT_NO_BLOCK = -1,
 };
@@ -45,6 +45,13 @@ typedef struct {
 
 typedef struct bt_op bt_op;
 typedef struct bt_call bt_call;
+struct bt_mesh;
+
+/* What the ops with a `decode` hook share: the inputs of bt_paged_attention_args. */
+typedef struct {
+    bt_value positions, starts, pages;
+    int states; /* how many the hooks have declared */
+} bt_decode_inputs;
 
 /* What an op's `signature` and `unsplit` say, for a node that a builder or pass gave its own. */
 typedef struct {
@@ -61,7 +68,7 @@ typedef struct {
         bt_phase phase;
     } origin;
     struct {
-        int starts, awaits; /* a collective that runs aside and its wait share a ticket, from 1 */
+        int starts, awaits; /* an asynchronous collective and its wait share an event, from 1 */
         bool closing;       /* it works in place, and only in a step's last micro-batch */
     } overlap;
     bt_form form;
@@ -86,7 +93,7 @@ struct bt_op {
      * "g:dim" the dim g, where the operands leave them open. */
     const char *attributes;
 
-    unsigned accumulates;            /* outputs that can take an addend at no cost */
+    unsigned accumulates;            /* outputs that can take a fused residual at no cost */
     unsigned auxiliary;              /* outputs that serve the backward pass, with no gradient */
     unsigned reuses[BT_MAX_OUTPUTS]; /* for each output, the operands that it may overwrite */
     bool (*may_reuse)(const bt_node *node, int output, int operand); /* if not in every node */
@@ -101,14 +108,23 @@ struct bt_op {
     unsigned additive;     /* operands that are only added, so that one part takes them */
     unsigned ignores[BT_MAX_OUTPUTS]; /* for each output, the operands that it does not depend on */
 
-    /* Tells the node which part it has, where indices matter. False if it cannot work on that. */
-    bool (*localise)(bt_node *node, const bt_split *split);
+    unsigned combined; /* outputs that `partition` makes whole, where they would be partial sums */
+
+    /* Tells the node which shard it has, where indices matter. False if it cannot work on that. */
+    bool (*take_shard)(bt_node *node, const bt_split *split);
+
+    /* Appends nodes, collectives among them, in the place of a node that has been sharded. */
+    void (*partition)(bt_graph *g, const struct bt_mesh *mesh, bt_node node);
+
+    /* Turns a node that mixes tokens into one that decodes, and declares the state that it keeps
+     * between steps, such as a KV cache. A model that mixes tokens without one cannot decode. */
+    void (*decode)(bt_graph *g, bt_node *node, bt_decode_inputs *inputs);
 
     /* Adds nodes that turn the outputs' gradients into the operands'. What it reads from the
      * forward node is what gets kept or recomputed. It may leave any of `d_in` BT_NONE. */
     void (*gradient)(bt_graph *g, const bt_node *node, const bt_value *d_out, bt_value *d_in);
 
-    /* For an op that works on each element alone, or that folds: gives its result from its
+    /* For an op that works on each element alone, or that reduces: gives its result from its
      * operands', so that it can be part of a generated kernel. */
     bt_step_id (*formula)(bt_formula *f, const bt_node *node, const bt_step_id *in);
 

@@ -4,12 +4,15 @@
 #include <string.h>
 
 #include "base/units.h"
-#include "infer/device_state.h"
 #include "ops/decoding.h"
+#include "passes/compile.h"
 #include "passes/decode.h"
 #include "passes/passes.h"
 #include "passes/token_mixing.h"
 #include "train/hardware.h"
+#include "train/model.h"
+
+enum { CHECKED_ROWS = 7 };
 
 typedef struct {
     int32_t tokens, draws;
@@ -17,18 +20,32 @@ typedef struct {
     bt_executable *executable;
 } bucket;
 
+/* What an op keeps between steps, such as a KV cache. All the programs share it. */
+typedef struct {
+    bt_name name;
+    bt_tensor tensor;
+} state;
+
 struct bt_decoder {
     const bt_checkpoint *checkpoint;
     bt_device *device;
     bt_precision precision;
     bt_decoder_sizes sizes;
     BT_ARRAY(bucket) buckets; /* smallest first */
-    bt_device_state residents;
+    bt_weights weights;
+    BT_ARRAY(state) states;
     void *arenas[BT_ARENA_COUNT];
     bt_decoding_step step;
     char *inputs, *device_inputs; /* the step's arrays, which one copy takes there */
     void *device_choices;
 };
+
+static bool is_mxfp4(const void *context, const bt_graph_io *weight)
+{
+    const bt_checkpoint *checkpoint = context;
+    return checkpoint->pretrained &&
+           bt_pretrained_is_mxfp4(checkpoint->pretrained, weight->name.text, &weight->box.whole);
+}
 
 static bt_status compile(const bt_decoder *d, bucket *b, int32_t pages, bt_error *err)
 {
@@ -43,12 +60,15 @@ static bt_status compile(const bt_decoder *d, bucket *b, int32_t pages, bt_error
     bt_value x = bt_reshape(g, prediction.hidden, BT_DIMS({b->tokens, BT_ROLE_NONE}, width));
     x = bt_embedding(g, x, rows);
     x = bt_affine(g, x, prediction.head, BT_NONE, 1);
+    if (g->logit_cap > 0)
+        x = bt_times(g, bt_tanh(g, bt_times(g, bt_cast(g, x, BT_F32), 1 / g->logit_cap)),
+                     g->logit_cap);
     x = bt_sample(g, x, bt_input(g, "draws", BT_I32, BT_DIMS(draws, words)), d->sizes.vocab);
     bt_output(g, "choices", x);
     bt_prune(g);
     bt_fuse(g, false);
-    bt_page_attention(g, pages);
-    bt_skinny_layers(g, d->checkpoint);
+    bt_add_decode_state(g, pages);
+    bt_skinny_layers(g, is_mxfp4, d->checkpoint);
     bt_compile_options options = {"decode", d->device->backend->target, .fuse = true};
     return bt_compile(g, &options, &b->program, err);
 }
@@ -76,15 +96,38 @@ static bt_status fit_cache(bt_decoder *d, const bt_program *with_one_page, bt_er
     return BT_OK;
 }
 
+static bt_status check_mixing(const bt_model *model, bt_shape tokens, int dim, bt_error *err)
+{
+    if (tokens.dims[dim].size == 1)
+        return BT_OK;
+    bt_graph *g;
+    BT_TRY(err, bt_graph_create(BT_PRECISION_FP32, &g, err));
+    bt_output(g, "hidden", bt_model_trace(model, g, tokens).hidden);
+    bt_check_token_mixing(g, dim, tokens.dims[dim]);
+    bt_status status = bt_graph_status(g, err);
+    bt_graph_destroy(g);
+    return status;
+}
+
+static bt_status load_weights(bt_decoder *d, const bt_graph *g, bt_error *err)
+{
+    BT_TRY(err, bt_weights_add(&d->weights, g, err));
+    bt_weights_lay_out(&d->weights);
+    BT_TRY(err, bt_weights_allocate(&d->weights, d->device, err));
+    return bt_checkpoint_load(d->checkpoint, &d->weights, false, err);
+}
+
 static bt_status load_model(bt_decoder *d, bt_error *err)
 {
     bt_model model;
     BT_TRY(err, bt_model_from_spec(&d->checkpoint->spec->model, &model, err));
-    BT_TRY(err, bt_check_token_mixing(&model, err));
+    /* A model may take another path past some length, such as its window, so it gets the longest.
+     */
+    BT_TRY(err, check_mixing(&model, bt_token_shape(1, model.config.context.size), 1, err));
+    BT_TRY(err, check_mixing(&model, bt_token_shape(CHECKED_ROWS, 1), 0, err));
     bucket trial = {d->sizes.tokens, d->sizes.draws, NULL, NULL};
     BT_TRY(err, compile(d, &trial, 1, err));
-    bt_status status =
-        bt_device_state_load(&d->residents, trial.program->graph, d->checkpoint, err);
+    bt_status status = load_weights(d, trial.program->graph, err);
     if (status == BT_OK)
         status = fit_cache(d, trial.program, err);
     bt_program_destroy(trial.program);
@@ -112,7 +155,7 @@ static bt_status allocate_step(bt_decoder *d, bt_error *err)
     return bt_device_allocate(d->device, draws * sizeof *step->choices, &d->device_choices, err);
 }
 
-/* NULL for a port that is none of the step's arrays. */
+/* NULL for an input that is none of the step's arrays. */
 static void *step_memory(const bt_decoder *d, const char *name)
 {
     const struct {
@@ -128,14 +171,31 @@ static void *step_memory(const bt_decoder *d, const char *name)
     return strcmp(name, "choices") == 0 ? d->device_choices : NULL;
 }
 
+static bt_status find_state(bt_decoder *d, const bt_name *name, bt_tensor *tensor, bt_error *err)
+{
+    BT_EACH(known, d->states)
+        if (strcmp(known->name.text, name->text) == 0)
+            tensor->data = known->tensor.data;
+    if (tensor->data)
+        return BT_OK;
+    if (!BT_RESERVE(d->states, d->states.count + 1))
+        return BT_OUT_OF_MEMORY(err);
+    BT_TRY(err, bt_tensor_create(d->device, tensor->type, tensor, err));
+    d->states.items[d->states.count++] = (state){*name, *tensor};
+    return BT_OK;
+}
+
 static bt_status bind(bt_decoder *d, bucket *b, bt_error *err)
 {
     const bt_graph *g = b->program->graph;
     BT_TRY(err, bt_executable_create(b->program, d->device, NULL, d->arenas, &b->executable, err));
+    BT_TRY(err, bt_weights_bind(&d->weights, b->executable, err));
     BT_EACH(io, g->ios) {
+        if (bt_graph_io_is_parameter(io))
+            continue;
         bt_tensor tensor = {*bt_graph_io_type(g, io), d->device, step_memory(d, io->name.text)};
         if (!tensor.data)
-            BT_TRY(err, bt_device_state_find(&d->residents, g, io, &tensor.data, err));
+            BT_TRY(err, find_state(d, &io->name, &tensor, err));
         BT_TRY(err, bt_executable_bind(b->executable, io->name.text, io->kind, &tensor, err));
     }
     return BT_OK;
@@ -172,7 +232,8 @@ bt_status bt_decoder_create(const bt_checkpoint *checkpoint, bt_device *device,
     bt_decoder *d = *out = calloc(1, sizeof *d);
     if (!d)
         return BT_OUT_OF_MEMORY(err);
-    *d = (bt_decoder){checkpoint, device, precision, *sizes, .residents.device = device};
+    *d = (bt_decoder){checkpoint, device, precision, *sizes,
+                      .weights = bt_weights_start(BT_MESH_OF_ONE, precision)};
     BT_TRY(err, load_model(d, err));
     *sizes = d->sizes;
     BT_TRY(err, allocate_step(d, err));
@@ -187,7 +248,10 @@ void bt_decoder_destroy(bt_decoder *decoder)
         bt_executable_destroy(b->executable);
         bt_program_destroy(b->program);
     }
-    bt_device_state_release(&decoder->residents);
+    bt_weights_release(&decoder->weights);
+    BT_EACH(each, decoder->states)
+        bt_tensor_release(&each->tensor);
+    free(decoder->states.items);
     bt_device_free(decoder->device, decoder->arenas[BT_ARENA_SCRATCH]);
     bt_device_free(decoder->device, decoder->device_inputs);
     bt_device_free(decoder->device, decoder->device_choices);
@@ -199,7 +263,11 @@ void bt_decoder_destroy(bt_decoder *decoder)
 
 size_t bt_decoder_parameter_bytes(const bt_decoder *decoder)
 {
-    return decoder->residents.parameter_bytes;
+    size_t bytes = 0;
+    BT_EACH(io, decoder->buckets.items[0].program->graph->ios)
+        if (bt_graph_io_is_parameter(io))
+            bytes += bt_type_bytes(bt_graph_io_type(decoder->buckets.items[0].program->graph, io));
+    return bytes;
 }
 
 bt_decoding_step *bt_decoder_new_step(bt_decoder *decoder)

@@ -15,17 +15,19 @@ bt_status bt_engine_open(bt_engine *engine, const char *model, bt_error *err)
     *engine = (bt_engine){0};
     BT_TRY(err, bt_history_open_model(model, &engine->checkpoint, err));
     const bt_spec *spec = engine->checkpoint.spec;
-    if (bt_spec_classifies(&spec->model))
+    if (bt_spec_reads_table(&spec->model))
         return BT_FAIL(err, BT_BAD_INPUT, "this model classifies tables: use `bt predict`");
     BT_TRY(err, bt_tokenizer_load(engine->checkpoint.folder.text, &engine->tokenizer, err));
     /* A model that was trained before this run may have seen longer texts than it did here. */
-    engine->context = spec->model.from ? spec->model.context : spec->data.sequence;
-    engine->sizes.vocab = spec->model.vocab;
+    engine->context = spec->model.from ? bt_model_size(&spec->model, "max_position_embeddings")
+                                       : spec->data.sequence;
+    engine->sizes.vocab = bt_model_size(&spec->model, "vocab_size");
     if (!engine->tokenizer)
         return BT_OK;
     BT_TRY(err, bt_tokenizer_check(engine->tokenizer, err));
     /* A model may have more ids than its tokenizer can spell. */
-    engine->sizes.vocab = BT_MIN(spec->model.vocab, bt_tokenizer_vocab(engine->tokenizer));
+    engine->sizes.vocab =
+        BT_MIN(bt_model_size(&spec->model, "vocab_size"), bt_tokenizer_vocab(engine->tokenizer));
     bt_chat_open(engine->tokenizer, &engine->chat, &engine->chat_refusal);
     return BT_OK;
 }

@@ -9,7 +9,7 @@
 #include "tensor/tensor.h"
 
 typedef struct {
-    char name[160];
+    char name[192];
     bt_tensor tensor;
 } bt_named_tensor;
 

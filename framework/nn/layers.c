@@ -37,7 +37,7 @@ bt_value bt_activated_linear(bt_graph *g, const char *name, bt_value x, bt_dim f
 {
     const bt_dim gate_and_value = {2, BT_ROLE_NONE};
     bt_shape shape =
-        activation == BT_SWIGLU ? BT_DIMS(features, gate_and_value) : BT_DIMS(features);
+        activation >= BT_SWIGLU ? BT_DIMS(features, gate_and_value) : BT_DIMS(features);
     bt_value y = bt_linear(g, name, x, shape, options);
     return bt_nonlinearity(g, y, activation);
 }

@@ -1,4 +1,4 @@
-/* GELU and ReLU, and the gated SwiGLU, which differs from them only in shape. */
+/* GELU and ReLU, and the gated SwiGLU and GeGLU, which differ from them only in shape. */
 #include "ops/ops.h"
 
 bt_activate bt_activate_of(bt_activation activation)
@@ -8,6 +8,8 @@ bt_activate bt_activate_of(bt_activation activation)
         [BT_GELU] = BT_ACTIVATE_GELU_ERF,
         [BT_RELU] = BT_ACTIVATE_RELU,
         [BT_SWIGLU] = BT_ACTIVATE_SWIGLU,
+        [BT_GEGLU_TANH] = BT_ACTIVATE_GEGLU_TANH,
+        [BT_GEGLU] = BT_ACTIVATE_GEGLU_ERF,
     };
     return functions[activation];
 }
@@ -121,9 +123,9 @@ const bt_op bt_op_gated = {
 
 bt_value bt_nonlinearity(bt_graph *g, bt_value x, bt_activation activation)
 {
-    if (activation > BT_SWIGLU)
+    if (activation > BT_GEGLU)
         return bt_graph_fail(g, "%d is not a bt_activation", (int)activation);
-    const bt_op *op = activation == BT_SWIGLU ? &bt_op_gated : &bt_op_activation;
+    const bt_op *op = activation >= BT_SWIGLU ? &bt_op_gated : &bt_op_activation;
     return bt_emit(g, (bt_node){op, .in = {x}, .attributes = {{bt_activate_of(activation)}}})
         .out[0];
 }

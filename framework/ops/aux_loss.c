@@ -1,25 +1,25 @@
-/* Terms of the loss that layers add. */
+/* Auxiliary losses, which layers add to the objective's. */
 #include "ops/primitive.h"
 
 void bt_add_to_loss(bt_graph *g, bt_value per_sample)
 {
     if (!g->loss)
         return;
-    bt_shape samples = BT_DIMS(bt_shape_of(g, g->targets).dims[0]);
+    bt_shape samples = BT_DIMS(bt_shape_of(g, g->labels).dims[0]);
     if (!bt_shape_equal(&samples, &bt_type_of(g, per_sample)->shape)) {
         bt_graph_fail(g, "bt_add_to_loss takes one number for each sample, not %s",
                       bt_type_text(bt_type_of(g, per_sample)).text);
         return;
     }
-    /* Counting it at every target makes it a partial sum however the tokens are split, and leaves
+    /* Counting it at every label makes it a partial sum however the tokens are split, and leaves
      * out the rows that only fill a batch. */
-    bt_value ignored = bt_map(g, BT_FUNCTION_LESS, g->targets, BT_NONE, BT_NONE, 0);
+    bt_value ignored = bt_map(g, BT_FUNCTION_LESS, g->labels, BT_NONE, BT_NONE, 0);
     bt_value counted = bt_map(g, BT_FUNCTION_EQUAL, ignored, BT_NONE, BT_NONE, 0);
     bt_value weights = bt_multiply(g, counted, g->loss_scale);
     bt_value column = bt_reshape(g, per_sample, BT_DIMS(samples.dims[0], {1, BT_ROLE_NONE}));
-    bt_aux_loss penalty = {.term = bt_sum_all(g, bt_multiply(g, weights, column))};
-    penalty.seed = bt_constant(g, 1);
-    bt_accumulate(g, g->loss, penalty.term);
-    if (!BT_PUSH(g->penalties, penalty))
+    bt_aux_loss aux = {.term = bt_sum_all(g, bt_multiply(g, weights, column))};
+    aux.seed = bt_constant(g, 1);
+    bt_accumulate(g, g->loss, aux.term);
+    if (!BT_PUSH(g->aux_losses, aux))
         bt_graph_fail_allocation(g);
 }

@@ -8,6 +8,7 @@ bt_call bt_call_describe(const bt_graph *g, const bt_node *node, bt_target targe
         .tf32 = g->precision == BT_PRECISION_TF32,
         .target = target,
         .generated = g->generated.items,
+        .rope_tables = g->rope_tables.items,
     };
 }
 

@@ -19,6 +19,7 @@ struct bt_call {
     const bt_groups *groups;
     const bt_generated *generated; /* the graph's, and where each is loaded */
     void *const *entries;
+    const bt_rope_table *rope_tables;
 };
 
 /* All but the pointers and the device. */

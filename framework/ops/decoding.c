@@ -1,46 +1,7 @@
 /* The ops that decoding puts into a model's graph. They have no gradients. */
 #include "ops/decoding.h"
 
-#include <math.h>
 #include <stdio.h>
-
-enum { IN_QKV, IN_POSITIONS, IN_STARTS, IN_PAGES, IN_CACHE };
-enum { OUT_Y, OUT_CACHE };
-
-static bt_fault run_attention(const bt_call *call)
-{
-    if (call->out[OUT_CACHE] != call->in[IN_CACHE])
-        return "the cache must be updated in place";
-    int64_t width = bt_size(call, 'd'), head_stride = bt_size(call, 'm') * width;
-    size_t member_bytes = (size_t)width * bt_real_bytes(call->type);
-    bt_paged_attention_args args = {
-        .type = call->type,
-        .tokens = bt_size(call, 'T'),
-        .heads = bt_size(call, 'h'),
-        .group = bt_size(call, 'g'),
-        .width = width,
-        .scale = (float)(1 / sqrt((double)width)),
-        .positions = call->in[IN_POSITIONS],
-        .starts = call->in[IN_STARTS],
-        .pages = call->in[IN_PAGES],
-        .q = {call->in[IN_QKV], bt_size(call, 'h') * head_stride, head_stride},
-        .cache = call->out[OUT_CACHE],
-        .out = call->out[OUT_Y],
-    };
-    args.k = args.v = args.q;
-    args.k.data = (char *)args.q.data + (size_t)args.group * member_bytes;
-    args.v.data = (char *)args.k.data + member_bytes;
-    return BT_LAUNCH(call, paged_attention, &args);
-}
-
-/* As `attention`, over the keys and values that earlier runs left in [p]ages of [e]ntries. */
-const bt_op bt_op_paged_attention = {
-    .name = "paged_attention",
-    .signature = "Thmd, T:i32, T:i32, p:i32, phe2d -> Thgd, phe2d",
-    .attributes = "g:dim",
-    .reuses = {[OUT_CACHE] = BT_BIT(IN_CACHE)},
-    .run = run_attention,
-};
 
 static bt_fault run_sample(const bt_call *call)
 {
@@ -71,14 +32,14 @@ bt_value bt_sample(bt_graph *g, bt_value logits, bt_value draws, int64_t count)
     return bt_emit(g, node).out[0];
 }
 
-enum { OUT_ACTIVATED = 1, PACKED = BT_LINEAR_FUNCTION + 1 };
+enum { OUT_Y, OUT_ACTIVATED, PACKED = BT_LINEAR_FUNCTION + 1 };
 
-static bt_skinny_gemm_args thin_args(const bt_call *call)
+static bt_skinny_gemm_args skinny_args(const bt_call *call)
 {
     bt_activate function = (bt_activate)call->node->attributes[BT_LINEAR_FUNCTION].integer;
     bool activates = call->out[OUT_ACTIVATED] != NULL;
     int64_t k = bt_size(call, 'K');
-    int64_t n = bt_size(call, 'N') * (activates && function == BT_ACTIVATE_SWIGLU ? 2 : 1);
+    int64_t n = bt_size(call, 'N') * (activates ? bt_inputs_per_output(function) : 1);
     const uint8_t *weights = call->in[BT_LINEAR_WEIGHT];
     bt_gemm_args product = {
         .type = call->type,
@@ -101,15 +62,15 @@ static bt_skinny_gemm_args thin_args(const bt_call *call)
     return (bt_skinny_gemm_args){product, packed ? weights + n * k / 2 : NULL};
 }
 
-static bt_fault run_thin(const bt_call *call)
+static bt_fault run_skinny(const bt_call *call)
 {
-    bt_skinny_gemm_args args = thin_args(call);
+    bt_skinny_gemm_args args = skinny_args(call);
     return BT_LAUNCH(call, skinny_gemm, &args);
 }
 
-static size_t thin_workspace(const bt_call *call)
+static size_t skinny_workspace(const bt_call *call)
 {
-    bt_skinny_gemm_args args = thin_args(call);
+    bt_skinny_gemm_args args = skinny_args(call);
     return bt_skinny_gemm_workspace(&args, call->target);
 }
 
@@ -118,8 +79,8 @@ const bt_op bt_op_skinny_linear = {
     .name = "skinny_linear",
     .attributes = "K:rank function:integer packed:integer",
     .accumulates = BT_BIT(OUT_Y),
-    .run = run_thin,
-    .workspace = thin_workspace,
+    .run = run_skinny,
+    .workspace = skinny_workspace,
 };
 
 bool bt_make_skinny(bt_node *node, bool packed)

@@ -56,7 +56,7 @@ static void gradient(bt_graph *g, const bt_node *node, const bt_value *d_out, bt
 }
 
 /* A part's lines must follow each other in the whole. */
-static bool localise(bt_node *node, const bt_split *split)
+static bool take_shard(bt_node *node, const bt_split *split)
 {
     if (split->letter == 'A')
         bt_dropout_start_at(node, (uint64_t)(split->first * split->inner));
@@ -70,7 +70,7 @@ const bt_op bt_op_dropout = {
     .accumulates = BT_BIT(0),
     .reuses = {BT_BIT(IN_X)},
     .unsplit = "d",
-    .localise = localise,
+    .take_shard = take_shard,
     .gradient = gradient,
     .run = run,
 };

@@ -6,7 +6,7 @@ enum { BACKWARD_DY, BACKWARD_IDS };
 enum { FIRST, ENTRIES };
 
 /* A part of the table gives zeros for the ids of the other parts. */
-static bool localise(bt_node *node, const bt_split *split)
+static bool take_shard(bt_node *node, const bt_split *split)
 {
     if (split->letter == 'v')
         node->attributes[FIRST].integer = split->first;
@@ -45,7 +45,7 @@ const bt_op bt_op_embedding_backward = {
     .signature = "Ad, A:i32 -> vd:f32",
     .attributes = "first:integer v:dim",
     .accumulates = BT_BIT(0),
-    .localise = localise,
+    .take_shard = take_shard,
     .run = run_backward,
     .workspace = backward_workspace,
 };
@@ -81,7 +81,7 @@ const bt_op bt_op_embedding = {
     .signature = "vd, A:i32 -> Ad",
     .attributes = "first:integer",
     .accumulates = BT_BIT(0),
-    .localise = localise,
+    .take_shard = take_shard,
     .gradient = gradient,
     .run = run_forward,
 };

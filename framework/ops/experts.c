@@ -1,4 +1,5 @@
-/* The SwiGLU networks, of width [d] and size [f], of each token's [k] chosen [e]xperts. */
+/* MoE dispatch, grouped GEMMs and combine, fused: the SwiGLU MLPs of each token's [k] chosen
+ * [e]xperts, with hidden_size [d] and intermediate_size [f]. */
 #include "ops/ops.h"
 
 enum { IN_X, IN_GATES, IN_CHOICES, IN_UP, IN_DOWN, BACKWARD_SAVED, BACKWARD_DY };
@@ -28,9 +29,9 @@ static bt_experts_args forward_args(const bt_call *call)
     };
 }
 
-/* With only some of the experts, the room for every token's first products would be mostly empty
- * from the forward pass to the backward pass. So they are made twice. */
-static bool localise(bt_node *node, const bt_split *split)
+/* Under expert parallelism, recompute the up-projection: a saved buffer would be sized for all
+ * tokens and stay mostly empty. */
+static bool take_shard(bt_node *node, const bt_split *split)
 {
     if (split->letter != 'e')
         return true;
@@ -83,7 +84,7 @@ const bt_op bt_op_experts_backward = {
     .attributes = "first:integer parts:integer",
     .accumulates = BT_BIT(OUT_D_UP) | BT_BIT(OUT_D_DOWN),
     .unsplit = "dk",
-    .localise = localise,
+    .take_shard = take_shard,
     .run = run_backward,
     .workspace = backward_workspace,
     .flops = backward_flops,
@@ -121,7 +122,7 @@ const bt_op bt_op_experts = {
     .accumulates = BT_BIT(OUT_Y),
     .auxiliary = BT_BIT(OUT_SAVED),
     .unsplit = "dk",
-    .localise = localise,
+    .take_shard = take_shard,
     .gradient = gradient,
     .run = run_forward,
     .workspace = forward_workspace,

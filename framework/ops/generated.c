@@ -1,16 +1,17 @@
 /* A kernel that the compiler made from several nodes, and the op that finishes its sums. */
 #include "ops/ops.h"
 
-_Static_assert((int)BT_GENERATED_INPUTS == (int)BT_MAX_OPERANDS &&
-                   (int)BT_GENERATED_OUTPUTS == (int)BT_MAX_OUTPUTS,
-               "a kernel takes all that a node has");
+_Static_assert((int)BT_GENERATED_INPUTS <= (int)BT_MAX_OPERANDS &&
+                   (int)BT_GENERATED_OUTPUTS <= (int)BT_MAX_OUTPUTS,
+               "a node has room for a kernel's tensors");
 
 static bt_fault run(const bt_call *call)
 {
     int64_t kernel = call->node->attributes[BT_GENERATED_KERNEL].integer;
     bt_generated_args args = {call->entries[kernel], .tiling = call->generated[kernel].tiling};
     for (int i = 0; i < BT_GENERATED_TENSORS; i++) {
-        args.tensors[i] = i < BT_MAX_OPERANDS ? call->in[i] : call->out[i - BT_MAX_OPERANDS];
+        args.tensors[i] =
+            i < BT_GENERATED_INPUTS ? call->in[i] : call->out[i - BT_GENERATED_INPUTS];
         if ((uintptr_t)args.tensors[i] % 16 != 0)
             return "a tensor is not aligned for a generated kernel: set train.compile to false";
     }
@@ -22,7 +23,7 @@ static bool may_reuse(const bt_node *node, int output, int operand)
     return node->attributes[BT_GENERATED_REUSES].integer & BT_REUSE_BIT(output, operand);
 }
 
-enum { ANY = BT_BIT(BT_MAX_OPERANDS) - 1 };
+enum { ANY = BT_BIT(BT_GENERATED_INPUTS) - 1 };
 
 const bt_op bt_op_generated = {
     .name = "generated",

@@ -74,7 +74,7 @@ static bt_gemm_args input_gradient_args(const bt_call *call)
         args.epilogue = BT_EPILOGUE_GRADIENT;
         args.function = (bt_activate)call->node->attributes[BT_LINEAR_FUNCTION].integer;
         args.saved = call->in[BT_LINEAR_SAVED];
-        args.out_stride = args.function == BT_ACTIVATE_SWIGLU ? 2 * inputs : inputs;
+        args.out_stride = bt_inputs_per_output(args.function) * inputs;
     }
     return args;
 }

@@ -19,15 +19,16 @@ void bt_accumulate(bt_graph *g, bt_value input, bt_value term);
 /* If the value is a parameter, notes it as a layer's matrix, whose last dims count inputs. */
 void bt_note_matrix(bt_graph *g, bt_value weight, int contracted);
 
+/* x where the labels are not masked, and 0 elsewhere. */
+bt_value bt_where_labelled(bt_graph *g, bt_value labels, bt_value x);
+
 /* Zeros in the place of x. */
 bt_value bt_clear(bt_graph *g, bt_value x);
 
-/* The angle by which that pair of a head turns from one position to the next. */
-float bt_rope_frequency(bt_rope_settings settings, int index, int64_t width);
-
-/* Turns a forward node of `rope` into one that first norms the queries and keys of `qkv`. */
-void bt_rope_take_qk_norm(bt_node *rope, bt_value qkv, bt_value query_weight, bt_value key_weight,
-                          double epsilon);
+/* Turns a forward node of `rope` into one that first norms the queries and keys of `qkv`. False if
+ * the node does not rotate exactly those. */
+bool bt_rope_take_qk_norm(const bt_graph *g, bt_node *rope, bt_value qkv, bt_value query_weight,
+                          bt_value key_weight, double epsilon);
 
 /* Whether it is a node of `norm` that is an RMS norm, and then its epsilon. */
 bool bt_node_is_rms_norm(const bt_node *node, double *epsilon);
@@ -46,9 +47,9 @@ enum { BT_HEAD_LOSS_HEAD = 1, BT_HEAD_LOSS_FP8 = 4 };
 
 /* A node of `generated` has a bit for each operand that each output may overwrite. */
 enum { BT_GENERATED_KERNEL, BT_GENERATED_REUSES };
-#define BT_REUSE_BIT(output, operand) ((int64_t)1 << ((output)*BT_MAX_OPERANDS + (operand)))
+#define BT_REUSE_BIT(output, operand) ((int64_t)1 << ((output)*BT_GENERATED_INPUTS + (operand)))
 
-/* Whether a node of `attention` hides later tokens. */
-bool bt_attention_is_causal(const bt_node *node);
+/* The prefix of the names of bt_metric's accumulators. */
+#define BT_METRIC_PREFIX "metric/"
 
 #endif

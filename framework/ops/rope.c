@@ -1,40 +1,52 @@
 /* Rotary position embedding (RoPE), alone and fused with QK norm. The gradient of a rotation is the
  * rotation back. */
 #include <math.h>
+#include <string.h>
 
 #include "ops/ops.h"
 
 enum { IN_QKV, IN_POSITIONS, IN_QUERY_WEIGHT, IN_KEY_WEIGHT, BACKWARD_DY };
-enum { INVERSE, EPSILON = INVERSE, BASE, FACTOR, SLOW, FAST };
+enum { INVERSE, EPSILON = INVERSE, TABLE, ROTATED };
 
-float bt_rope_frequency(bt_rope_settings s, int index, int64_t width)
+_Static_assert(2 * BT_ROPE_PAIRS_MAX == BT_MAX_HEAD_DIM, "a table covers the widest head");
+
+static double frequency_at(bt_rope_settings s, int index, int width)
 {
-    double frequency = pow(s.base, -2.0 * index / (double)width), wavelength = 2 * M_PI / frequency;
+    double frequency = pow(s.base, -2.0 * index / width), wavelength = 2 * M_PI / frequency;
     if (s.factor == 0 || wavelength <= s.fast)
-        return (float)frequency;
+        return frequency;
     double kept =
         wavelength >= s.slow ? 0 : (1 / wavelength - 1 / s.slow) / (1 / s.fast - 1 / s.slow);
-    return (float)(frequency * (kept + (1 - kept) / s.factor));
+    return frequency * (kept + (1 - kept) / s.factor);
+}
+
+bt_rope_table bt_rope_table_of(bt_rope_settings settings, int width)
+{
+    bt_rope_table table = {width, .magnitude = 1};
+    for (int i = 0; i < BT_MIN(width / 2, BT_ROPE_PAIRS_MAX); i++)
+        table.frequencies[i] = (float)frequency_at(settings, i, width);
+    return table;
 }
 
 static bt_rope_args rope_args(const bt_call *call)
 {
+    const bt_rope_table *table = &call->rope_tables[call->node->attributes[TABLE].integer];
     bt_rope_args args = {
         .type = call->type,
         .tokens = bt_size(call, 'A'),
         .heads = bt_size(call, 'h'),
         .members = bt_size(call, 'm'),
-        .rotated = bt_size(call, 'm') - 1, /* all but the value */
+        .rotated = call->node->attributes[ROTATED].integer,
         .width = bt_size(call, 'd'),
         .positions = call->in[IN_POSITIONS],
         .x = call->in[IN_QKV],
         .y = call->out[0],
+        .rotary_width = table->width,
+        .rotary_start = table->start,
+        .interleaved = table->interleaved,
+        .magnitude = table->magnitude,
     };
-    const bt_attribute *given = call->node->attributes;
-    bt_rope_settings settings = {given[BASE].real, given[FACTOR].real, given[SLOW].real,
-                                 given[FAST].real};
-    for (int i = 0; i < args.width / 2; i++)
-        args.frequencies[i] = bt_rope_frequency(settings, i, args.width);
+    memcpy(args.frequencies, table->frequencies, sizeof args.frequencies);
     return args;
 }
 
@@ -56,7 +68,7 @@ static void gradient(bt_graph *g, const bt_node *node, const bt_value *d_out, bt
 const bt_op bt_op_rope = {
     .name = "rope",
     .signature = "Ahmd, A:i32 -> Ahmd",
-    .attributes = "inverse:integer base:real factor:real slow:real fast:real",
+    .attributes = "inverse:integer table:integer rotated:integer",
     .reuses = {BT_BIT(IN_QKV)},
     .unsplit = "md",
     .gradient = gradient,
@@ -94,7 +106,7 @@ static size_t qk_norm_backward_workspace(const bt_call *call)
     return bt_qk_norm_rope_backward_workspace(&args, call->target);
 }
 
-static const char qk_norm_attributes[] = "epsilon:real base:real factor:real slow:real fast:real";
+static const char qk_norm_attributes[] = "epsilon:real table:integer rotated:integer";
 
 const bt_op bt_op_qk_norm_rope_backward = {
     .name = "qk_norm_rope_backward",
@@ -136,28 +148,44 @@ const bt_op bt_op_qk_norm_rope = {
     .run = run_qk_norm,
 };
 
-void bt_rope_take_qk_norm(bt_node *rope, bt_value qkv, bt_value query_weight, bt_value key_weight,
-                          double epsilon)
+bool bt_rope_take_qk_norm(const bt_graph *g, bt_node *rope, bt_value qkv, bt_value query_weight,
+                          bt_value key_weight, double epsilon)
 {
+    const bt_shape shape = bt_shape_of(g, qkv);
+    if (rope->attributes[ROTATED].integer != shape.dims[shape.rank - 2].size - 1)
+        return false;
     rope->op = &bt_op_qk_norm_rope;
     rope->in[IN_QKV] = qkv;
     rope->in[IN_QUERY_WEIGHT] = query_weight;
     rope->in[IN_KEY_WEIGHT] = key_weight;
     rope->attributes[EPSILON].real = epsilon;
+    return true;
 }
 
-bt_value bt_rope(bt_graph *g, bt_value qkv, bt_value positions, bt_rope_settings settings)
+bt_value bt_rotate(bt_graph *g, bt_value x, bt_value positions, const bt_rope_table *table,
+                   int64_t members)
 {
-    bt_shape shape = bt_shape_of(g, qkv);
+    bt_shape shape = bt_shape_of(g, x);
     int64_t width = shape.rank > 0 ? shape.dims[shape.rank - 1].size : 0;
     if (width % 2 != 0 || width > BT_MAX_HEAD_DIM)
         return bt_graph_fail(g, "RoPE needs an even head width of at most %d, not %lld",
                              BT_MAX_HEAD_DIM, (long long)width);
-    bt_node node = {&bt_op_rope, .in = {qkv, positions},
-                    .attributes = {{false},
-                                   {.real = settings.base},
-                                   {.real = settings.factor},
-                                   {.real = settings.slow},
-                                   {.real = settings.fast}}};
+    if (!table || table->width < 2 || table->width % 2 != 0 || table->start < 0 ||
+        table->start > width - table->width || shape.rank < 2 || members < 0 ||
+        members > shape.dims[shape.rank - 2].size)
+        return bt_graph_fail(g, "RoPE needs a table whose even width, and members, lie within %s",
+                             bt_type_text(bt_type_of(g, x)).text);
+    if (!BT_PUSH(g->rope_tables, *table))
+        return bt_graph_fail_allocation(g);
+    bt_node node = {&bt_op_rope, .in = {x, positions},
+                    .attributes = {{false}, {(int64_t)g->rope_tables.count - 1}, {members}}};
     return bt_emit(g, node).out[0];
+}
+
+bt_value bt_rope(bt_graph *g, bt_value qkv, bt_value positions, bt_rope_settings settings)
+{
+    const bt_shape shape = bt_shape_of(g, qkv);
+    const bt_dim *last = &shape.dims[BT_MAX(shape.rank, 2) - 1];
+    const bt_rope_table table = bt_rope_table_of(settings, (int)BT_MIN(last->size, INT32_MAX));
+    return bt_rotate(g, qkv, positions, &table, last[-1].size - 1);
 }

@@ -6,14 +6,8 @@
 
 enum { ITERATIONS = 5 };
 
-/* Of the odd polynomial that Newton and Schulz's iteration applies to each singular value. */
+/* Of the odd polynomial that the Newton-Schulz iteration applies to each singular value. */
 static const double linear = 3.4445, cubic = -4.7750, quintic = 2.0315;
-
-bt_value bt_step_along(bt_graph *g, bt_value weights, bt_value direction, bt_value lr, double decay)
-{
-    bt_value decayed = bt_multiply(g, weights, bt_plus(g, bt_times(g, lr, -decay), 1));
-    return bt_subtract(g, decayed, bt_multiply(g, direction, lr));
-}
 
 static bt_shape as_matrices(bt_shape shape, int contracted)
 {
@@ -27,7 +21,7 @@ static bt_shape as_matrices(bt_shape shape, int contracted)
     return stack;
 }
 
-/* It squares x along its longer side, which leaves the smaller product. */
+/* It squares x along its longer side, which gives the smaller Gram matrix. */
 static bt_value iterate(bt_graph *g, bt_value x, bool tall)
 {
     bt_value square = bt_matmul(g, x, x, tall ? BT_FIRST_TRANSPOSED : BT_SECOND_TRANSPOSED);
@@ -53,3 +47,17 @@ bt_value bt_orthogonalise(bt_graph *g, bt_value matrix, int contracted)
     return bt_reshape(g, bt_times(g, x, 0.2 * sqrt((double)(rows > columns ? rows : columns))),
                       shape);
 }
+
+static void update(bt_graph *g, bt_update *u, const bt_config *options)
+{
+    double momentum = bt_config_real(options, "momentum");
+    u->state[0] = bt_add(g, bt_times(g, u->state[0], momentum), u->gradient);
+    bt_value nesterov = bt_add(g, bt_times(g, u->state[0], momentum), u->gradient);
+    bt_value direction = bt_orthogonalise(g, u->gather_matrix(g, u, nesterov), u->contracted);
+    u->weights =
+        bt_step_along(g, u->weights, u->shard_matrix(g, u, direction), u->lr, u->weight_decay);
+}
+
+const bt_optimizer bt_optimizer_muon = {
+    sizeof(bt_optimizer), "muon", update, .state = {"momentum"}, .of_matrices = true,
+};

@@ -3,10 +3,7 @@
 #define BT_PASSES_COMPILE_H
 
 #include "comm/mesh.h"
-#include "runtime/program.h"
-
-/* What the backward pass computes again instead of keeping. */
-typedef enum { BT_RECOMPUTE_NONE, BT_RECOMPUTE_CHEAP, BT_RECOMPUTE_BLOCK } bt_recompute;
+#include "passes/passes.h"
 
 typedef struct {
     const char *name; /* for dumps */

@@ -3,14 +3,15 @@
 #define BT_PASSES_DECODE_H
 
 #include "graph/graph.h"
-#include "io/checkpoint/checkpoint.h"
 
-/* Gives each attention a cache of `pages` pages, as a port that it updates in place. Adds the
- * inputs "starts" and "pages" of bt_paged_attention_args. */
-void bt_page_attention(bt_graph *g, int64_t pages);
+/* Runs each op's `decode` hook, with KV caches of `pages` pages. Adds the inputs "starts" and
+ * "pages" of bt_paged_attention_args, and an input for each state, which is updated in place. */
+void bt_add_decode_state(bt_graph *g, int64_t pages);
 
-/* Gives the layers the product for few rows, which keeps in MXFP4 what the checkpoint has so. Their
- * additions and activations must be fused by now. */
-void bt_skinny_layers(bt_graph *g, const bt_checkpoint *checkpoint);
+/* Whether a weight is to stay in MXFP4. */
+typedef bool bt_is_quantized(const void *context, const bt_graph_io *weight);
+
+/* Gives the linear layers the skinny GEMM. Their additions and activations must be fused by now. */
+void bt_skinny_layers(bt_graph *g, bt_is_quantized *is_quantized, const void *context);
 
 #endif

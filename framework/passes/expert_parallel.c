@@ -43,7 +43,7 @@ static bt_type of_all_ranks(const bt_graph *g, const bt_mesh *mesh, bt_value val
     return type;
 }
 
-static void localise(bt_graph *g, const bt_mesh *mesh, bt_node *node, int operand)
+static void take_shard(bt_graph *g, const bt_mesh *mesh, bt_node *node, int operand)
 {
     bt_inference signature;
     int dim = expert_dim(g, node->in[operand]);
@@ -52,7 +52,7 @@ static void localise(bt_graph *g, const bt_mesh *mesh, bt_node *node, int operan
     bt_split split = {signature.operand_labels[operand][dim].letter, .whole = own * mesh->expert,
                       .first = own * bt_mesh_index(mesh, BT_AXIS_EXPERT), .axis = BT_AXIS_EXPERT,
                       .parts = mesh->expert};
-    if (node->op->localise && !node->op->localise(node, &split))
+    if (node->op->take_shard && !node->op->take_shard(node, &split))
         bt_graph_fail(g, "%s needs every expert: set parallel.expert to 1", node->op->name);
 }
 
@@ -89,7 +89,7 @@ void bt_spread_experts(bt_graph *g, const bt_mesh *mesh)
             bt_graph_append(g, *node);
             continue;
         }
-        localise(g, mesh, node, operand);
+        take_shard(g, mesh, node, operand);
         append_with_exchange(g, mesh, *node);
     }
     g->origin = outside;

@@ -86,7 +86,7 @@ void bt_fuse_qk_norm(bt_graph *g)
         if (node->op == &bt_op_rope)
             collect(&m, node->in[0]);
         if (is_qk_norm(&m))
-            bt_rope_take_qk_norm(node, m.parts[0].source, m.parts[QUERIES].norm_weight,
+            bt_rope_take_qk_norm(g, node, m.parts[0].source, m.parts[QUERIES].norm_weight,
                                  m.parts[KEY].norm_weight, m.parts[KEY].epsilon);
     }
     free(usage);

@@ -2,7 +2,10 @@
 #ifndef BT_PASSES_PASSES_H
 #define BT_PASSES_PASSES_H
 
-#include "passes/compile.h"
+#include "runtime/program.h"
+
+/* Activation checkpointing: what the backward pass recomputes instead of keeping. */
+typedef enum { BT_RECOMPUTE_NONE, BT_RECOMPUTE_CHEAP, BT_RECOMPUTE_BLOCK } bt_recompute;
 
 /* Removes the nodes, and the optional outputs, that no result depends on. */
 void bt_prune(bt_graph *g);

@@ -144,7 +144,8 @@ static void partition_axis(const sharding *s, partition *p, bt_axis axis)
     }
     for (int i = 0; i < BT_MAX_OUTPUTS; i++) {
         int dim = dim_with(p->signature.output_labels[i], label);
-        bool partial = carried || (dim < 0 && (split_operands & ~op->ignores[i]));
+        bool partial = carried || (dim < 0 && (split_operands & ~op->ignores[i]) &&
+                                   !(op->combined & BT_BIT(i)));
         p->out[i].along[axis] = partial ? BT_PARTIAL : dim;
         sums |= partial && p->node.out[i];
     }
@@ -162,8 +163,8 @@ static void resize_attribute(bt_node *node, char letter, int64_t size)
             value->dim.size = size;
 }
 
-static void localise_dim(const sharding *s, partition *p, bt_value value, const bt_label *labels,
-                         bt_layout layout, int dim)
+static void take_shard_dim(const sharding *s, partition *p, bt_value value, const bt_label *labels,
+                           bt_layout layout, int dim)
 {
     bt_shard_extent box = bt_layout_extent(s->mesh, whole_shape(s, value), layout);
     bt_split split = {labels[dim].letter, labels[dim].position, 1, box.whole.dims[dim].size,
@@ -175,13 +176,13 @@ static void localise_dim(const sharding *s, partition *p, bt_value value, const 
         split.axis++;
     split.parts = s->mesh->sizes[split.axis];
     resize_attribute(&p->node, split.letter, box.sizes[dim]);
-    if (p->node.op->localise && !p->node.op->localise(&p->node, &split))
+    if (p->node.op->take_shard && !p->node.op->take_shard(&p->node, &split))
         bt_graph_fail(s->g, "%s cannot be split along dim %d: set parallel.%s to 1",
                       p->node.op->name, dim, bt_axis_name((bt_axis)split.axis));
 }
 
 /* Tells the node of each split dim once, though several tensors and two axes may share it. */
-static void localise(const sharding *s, partition *p)
+static void take_shard(const sharding *s, partition *p)
 {
     bt_label told[BT_MAX_RANK] = {0};
     int told_count = 0;
@@ -194,7 +195,7 @@ static void localise(const sharding *s, partition *p)
             if (dim < 0 || dim_with(told, labels[dim]) >= 0)
                 continue;
             told[told_count++] = labels[dim];
-            localise_dim(s, p, value, labels, layout, dim);
+            take_shard_dim(s, p, value, labels, layout, dim);
         }
     }
 }
@@ -217,13 +218,16 @@ static void shard_node(sharding *s, const bt_node *node)
 
     for (bt_axis axis = 0; axis < (bt_axis)BT_SHARDED_AXES; axis++)
         partition_axis(s, &p, axis);
-    localise(s, &p);
+    take_shard(s, &p);
     for (int i = 0; i < BT_MAX_OPERANDS; i++)
         p.node.in[i] = p.node.in[i] ? in_layout(s, p.node.in[i], p.in[i]) : BT_NONE;
     for (int i = 0; i < BT_MAX_OUTPUTS; i++)
         if (node->out[i])
             place(s, node->out[i], p.out[i]);
-    bt_graph_append(g, p.node);
+    if (p.node.op->partition)
+        p.node.op->partition(g, s->mesh, p.node);
+    else
+        bt_graph_append(g, p.node);
 
     /* At once, so that an activation is ready when the forward pass ends. */
     for (bt_boundary boundary = 0; boundary < BT_BOUNDARY_COUNT; boundary++) {

@@ -8,8 +8,6 @@
 #include "ops/primitive.h"
 #include "passes/passes.h"
 
-enum { TRACED_ROWS = 7 };
-
 /* Where a value's elements change from one token to the next. */
 typedef struct {
     int dim;
@@ -62,7 +60,8 @@ static bool follow(const analysis *a, bt_node *node, const bt_usage *usage)
     bt_signature_infer(a->g, node, &signature, &a->g->error);
     bt_label label = {0};
     int64_t stride = 0;
-    for (int i = 0; i < BT_MAX_OPERANDS; i++) {
+    /* An op with a decode hook may give its keys a letter of their own. */
+    for (int i = 0; i < (node->op->decode ? 1 : BT_MAX_OPERANDS); i++) {
         token_axis axis = a->axes[node->in[i]];
         if (!axis.stride)
             continue;
@@ -73,7 +72,7 @@ static bool follow(const analysis *a, bt_node *node, const bt_usage *usage)
         stride = axis.stride;
     }
     /* Batch norm lets ranks split its rows, but each row depends on the others all the same. */
-    bool cached = node->op == &bt_op_attention && label.letter == 't';
+    bool cached = node->op->decode && label.letter == 't';
     if (stride && !cached &&
         (!bt_node_may_split(node, label.letter) || node->op == &bt_op_batch_norm))
         return false;
@@ -81,6 +80,8 @@ static bool follow(const analysis *a, bt_node *node, const bt_usage *usage)
         int dim = 0;
         while (dim < BT_MAX_RANK && !same_label(signature.output_labels[i][dim], label))
             dim++;
+        if (cached && i > 0 && node->out[i] && usage[node->out[i]].uses > 0)
+            return false; /* decoding gives only the first output */
         if (node->out[i] && dim < BT_MAX_RANK)
             a->axes[node->out[i]] = (token_axis){dim, stride};
         else if (node->out[i] && usage[node->out[i]].uses > 0)
@@ -89,8 +90,9 @@ static bool follow(const analysis *a, bt_node *node, const bt_usage *usage)
     return true;
 }
 
-static void analyse(bt_graph *g, int dim, bt_dim axis)
+void bt_check_token_mixing(bt_graph *g, int dim, bt_dim axis)
 {
+    bt_prune(g);
     bt_usage *usage = bt_usage_find(g);
     analysis a = {g, axis.role, axis.size, calloc(g->types.count, sizeof *a.axes)};
     if (!a.axes)
@@ -110,27 +112,4 @@ static void analyse(bt_graph *g, int dim, bt_dim axis)
     }
     free(a.axes);
     free(usage);
-}
-
-static bt_status check_dim(const bt_model *model, bt_shape tokens, int dim, bt_error *err)
-{
-    if (tokens.dims[dim].size == 1)
-        return BT_OK;
-    bt_graph *g;
-    BT_TRY(err, bt_graph_create(BT_PRECISION_FP32, &g, err));
-    bt_output(g, "hidden", bt_model_trace(model, g, tokens).hidden);
-    bt_prune(g);
-    analyse(g, dim, tokens.dims[dim]);
-    bt_status status = bt_graph_status(g, err);
-    bt_graph_destroy(g);
-    return status;
-}
-
-bt_status bt_check_token_mixing(const bt_model *model, bt_error *err)
-{
-    /* A model may take another path past some length, such as its window, so it gets the longest.
-     */
-    int64_t sequence = model->config.context.size;
-    BT_TRY(err, check_dim(model, bt_token_shape(1, sequence), 1, err));
-    return check_dim(model, bt_token_shape(TRACED_ROWS, 1), 0, err);
 }

@@ -1,12 +1,11 @@
-/* Decoding runs one token of each sequence at a time, and only attention has a KV cache. Any other
- * op that mixes tokens would decode without its history, so such a model is refused. */
+/* Decoding sees one token of each sequence at a time, so it is wrong for a model that mixes tokens
+ * in an op with no `decode` hook. */
 #ifndef BT_PASSES_TOKEN_MIXING_H
 #define BT_PASSES_TOKEN_MIXING_H
 
-#include "train/model.h"
+#include "graph/graph.h"
 
-/* Traces the model, and names the first op other than attention that mixes along the sequence or
- * across the batch. */
-bt_status bt_check_token_mixing(const bt_model *model, bt_error *err);
+/* Fails a traced model, naming the op, if its outputs mix along that dim of its inputs. */
+void bt_check_token_mixing(bt_graph *g, int dim, bt_dim axis);
 
 #endif

@@ -41,7 +41,8 @@ static void try_layout(search *s, bt_spec_parallel parallel)
 static void try_storage(search *s, bt_spec_parallel p)
 {
     int64_t replicas = s->spec->resources.ranks / (p.tensor * p.pipeline);
-    int64_t most = BT_MIN(s->per_node / p.tensor, BT_MAX(s->spec->model.experts, 1));
+    int64_t most = BT_MIN(s->per_node / p.tensor,
+                          BT_MAX(bt_model_size(&s->spec->model, "num_local_experts"), 1));
     for (p.expert = 1; p.expert <= most; p.expert *= 2)
         for (p.zero = replicas > 1; p.zero <= (replicas > 1 ? 3 : 0); p.zero += 2)
             try_layout(s, p);

@@ -16,7 +16,6 @@ struct bt_executable {
     void **events;          /* by ticket; the first starts every collective */
     int under_way;          /* collectives that have started aside */
     bool closing, has_closing_nodes;
-    bt_executable *sequel;
     struct variant {
         bool has_run;
         void *capture;
@@ -209,10 +208,7 @@ static bt_status run_nodes(bt_executable *e, bt_part part, bt_error *err)
     bt_node_range nodes = bt_program_part(e->program, part);
     for (size_t index = nodes.first; index < nodes.end; index++)
         BT_TRY(err, run_node(e, index, err));
-    if (!e->sequel)
-        return BT_OK;
-    BT_TRY(err, prepare_calls(e->sequel, err));
-    return run_nodes(e->sequel, part, err);
+    return BT_OK;
 }
 
 static bt_status capture(bt_executable *e, bt_part part, void **out, bt_error *err)
@@ -222,11 +218,6 @@ static bt_status capture(bt_executable *e, bt_part part, void **out, bt_error *e
     bt_status status = run_nodes(e, part, err);
     bt_fault fault = device->backend->capture_end(&device->launch, out);
     return status != BT_OK ? status : bt_device_check(device, fault, err);
-}
-
-void bt_executable_set_sequel(bt_executable *executable, bt_executable *sequel)
-{
-    executable->sequel = sequel;
 }
 
 void bt_executable_set_closing(bt_executable *executable, bool closing)

@@ -25,10 +25,6 @@ bt_status bt_executable_bind(bt_executable *executable, const char *name, bt_gra
 /* Whether the runs from now on are of a step's last micro-batch, which sums the gradients. */
 void bt_executable_set_closing(bt_executable *executable, bool closing);
 
-/* Before the first run: each run, though no timing, is to go on with that part of the sequel, in
- * the same CUDA graph. */
-void bt_executable_set_sequel(bt_executable *executable, bt_executable *sequel);
-
 /* Queues the part. On a GPU its second run records a CUDA graph, which later runs replay: the
  * first has then loaded the kernels and connected the ranks, which cannot be recorded. */
 bt_status bt_executable_run(bt_executable *executable, bt_part part, bt_error *err);

@@ -6,15 +6,13 @@
 #include "spec/spec.h"
 #include "spec/types.h"
 
-#define NAME_CHARACTERS "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789_"
-
 enum { LABEL_BYTES_MAX = 200 };
 
 /* In an #SBATCH line a space would begin another option, and a line break a command. */
 static bt_status read_label(const bt_spec_reading *reading, void *field, bt_error *err)
 {
     const char *word = reading->setting->words.items[0];
-    size_t length = strspn(word, NAME_CHARACTERS ".,:@&|*+-[]()");
+    size_t length = strspn(word, BT_SPEC_NAME_CHARACTERS ".,:@&|*+-[]()");
     if (word[length] || length == 0 || length > LABEL_BYTES_MAX)
         return bt_spec_refuse(reading->key, word, err);
     return bt_spec_keep_text(word, field, err);
@@ -62,7 +60,7 @@ static bt_status read_variables(const bt_spec_reading *reading, void *field, bt_
 {
     bool is_secret = reading->key->offset == offsetof(bt_spec, resources.env);
     BT_EACH(word, reading->setting->words) {
-        size_t length = strspn(*word, NAME_CHARACTERS);
+        size_t length = strspn(*word, BT_SPEC_NAME_CHARACTERS);
         bool is_bare = is_secret && reading->setting->is_list && !(*word)[length];
         if (length > 0 && ((*word)[length] == '=' || is_bare))
             continue;

@@ -3,59 +3,22 @@
 #include <libgen.h>
 #include <stdlib.h>
 #include <string.h>
-#include <strings.h>
 
 #include "spec/pretrained.h"
-
-typedef struct {
-    const char *key, *value; /* when this key has this value, */
-    const char *model;       /* these model keys follow */
-} bundle;
-
-#define GPT2 "arch: gpt2, vocab: 50257, context: 1024, "
-#define LLAMA3 "arch: llama, vocab: 128256, heads: 32, kv_heads: 8, rope_base: 500000, "
-
-/* Presets come first, since they choose the architecture. */
-static const bundle bundles[] = {
-    {"model.preset", "gpt2-tiny",
-     "arch: gpt2, vocab: 512, context: 256, layers: 4, width: 256, heads: 4"},
-    {"model.preset", "gpt2-124m", GPT2 "layers: 12, width: 768, heads: 12"},
-    {"model.preset", "gpt2-355m", GPT2 "layers: 24, width: 1024, heads: 16"},
-    {"model.preset", "gpt2-774m", GPT2 "layers: 36, width: 1280, heads: 20"},
-    {"model.preset", "gpt2-1558m", GPT2 "layers: 48, width: 1600, heads: 25"},
-    {"model.preset", "llama-1b",
-     LLAMA3 "layers: 16, width: 2048, hidden: 8192, context: 2048, tied: true"},
-    {"model.preset", "llama-8b", LLAMA3 "layers: 32, width: 4096, hidden: 14336, context: 8192"},
-    {"model.preset", "moe-small",
-     "arch: moe, vocab: 50257, context: 1024, layers: 12, width: 768, heads: 12, kv_heads: 4, "
-     "hidden: 2048"},
-    {"model.arch", "moe", "activation: swiglu, bias: false, tied: false, experts: 8"},
-    {"model.arch", "gpt2", "activation: gelu_tanh, bias: true, tied: true"},
-    {"model.arch", "llama", "activation: swiglu, bias: false, tied: false"},
-    {"model.arch", "cnn-bilstm",
-     "layers: 1, width: 64, hidden: 64, activation: relu, bias: true, tied: false, heads: 1, "
-     "head_width: 1, context: 1"},
-    {"model.arch", "library", "activation: swiglu, bias: false, tied: false"},
-};
-
-/* The key's one word; NULL if it is unset or a list. */
-static const char *word_of(const bt_settings *settings, const char *name)
-{
-    const bt_setting *setting = bt_settings_get(settings, name);
-    return setting && !setting->is_list ? setting->words.items[0] : NULL;
-}
+#include "spec/registry.h"
 
 static bt_status fill_from_text(bt_settings *settings, const char *source, const char *text,
                                 bt_error *err)
 {
     bt_settings lower = {0};
     bt_status status = bt_settings_read_text(&lower, source, text, strlen(text), err);
-    bt_settings_fill(settings, &lower, "");
+    if (status == BT_OK)
+        status = bt_settings_fill(settings, &lower, "", err);
     bt_settings_clear(&lower);
     return status;
 }
 
-bt_path bt_config_path(bt_config config)
+bt_path bt_defaults_path(bt_defaults_file config)
 {
     if (config == BT_CONFIG_USER)
         return bt_path_format("%s/config.yaml",
@@ -67,9 +30,9 @@ bt_path bt_config_path(bt_config config)
 bt_status bt_defaults_read_configs(bt_settings *settings, bt_error *err)
 {
     settings->skipped_section = BT_CONFIG_COORDINATOR_SECTION;
-    for (bt_config config = 0; config < BT_CONFIG_COUNT; config++)
-        if (bt_file_exists(bt_config_path(config).text))
-            BT_TRY(err, bt_settings_read_file(settings, bt_config_path(config).text, err));
+    for (bt_defaults_file config = 0; config < BT_CONFIG_COUNT; config++)
+        if (bt_file_exists(bt_defaults_path(config).text))
+            BT_TRY(err, bt_settings_read_file(settings, bt_defaults_path(config).text, err));
     settings->skipped_section = NULL;
     return BT_OK;
 }
@@ -88,21 +51,40 @@ bt_status bt_defaults_inherit_model(bt_settings *settings, const char *folder, b
     bt_settings lower = {0};
     bt_status status = bt_settings_read_file(&lower, path.text, err);
     bt_settings_unset(&lower, "model.preset");
-    bt_settings_fill(settings, &lower, "model.");
+    /* A library that only gave that run its objective or optimizer is no part of the model. */
+    if (bt_family_is_built_in(bt_settings_word(&lower, "model.arch")))
+        bt_settings_unset(&lower, "model.library");
+    if (status == BT_OK)
+        status = bt_settings_fill(settings, &lower, "model.", err);
     bt_settings_clear(&lower);
     return status;
 }
 
+static bool library_has_other_use(const bt_settings *settings)
+{
+    const char *objective = bt_settings_word(settings, "objective.name");
+    const char *optimizer = bt_settings_word(settings, "optimizer.name");
+    return (objective && !bt_objective_find(objective)) ||
+           (optimizer && !bt_optimizer_find(optimizer));
+}
+
+/* A library is taken for the family's, unless it has another use and a preset names a family. */
+static bt_status fill_model(bt_settings *settings, bt_error *err)
+{
+    const bt_family *family;
+    const bt_preset *preset = bt_preset_find(bt_settings_word(settings, "model.preset"), &family);
+    if (bt_settings_word(settings, "model.library") && !(preset && library_has_other_use(settings)))
+        BT_TRY(err,
+               fill_from_text(settings, "model.library", "model.arch: " BT_LIBRARY_FAMILY, err));
+    if (!preset)
+        return BT_OK;
+    bt_path text = bt_path_format("model: {arch: %s, %s}", family->name, preset->fields);
+    return fill_from_text(settings, preset->name, text.text, err);
+}
+
 bt_status bt_defaults_fill(bt_settings *settings, bt_error *err)
 {
-    if (word_of(settings, "model.library"))
-        BT_TRY(err, fill_from_text(settings, "model.library", "model.arch: library", err));
-    for (const bundle *b = bundles; b < bundles + BT_COUNT(bundles); b++) {
-        const char *value = word_of(settings, b->key);
-        if (value && strcasecmp(value, b->value) == 0)
-            BT_TRY(err, fill_from_text(settings, b->value,
-                                       bt_path_format("model: {%s}", b->model).text, err));
-    }
+    BT_TRY(err, fill_model(settings, err));
     /* Only a list needs the YAML parser, which a sweep would start thousands of times. */
     for (const bt_spec_key *key = bt_spec_keys; key < bt_spec_keys + bt_spec_key_count; key++) {
         if (!key->fallback || bt_settings_get(settings, key->name))
@@ -127,7 +109,7 @@ bt_status bt_defaults_name_run(bt_settings *settings, const char *spec_path, bt_
         BT_TRY(err, bt_settings_put(settings, "name", bt_path_format("%.*s", length, file).text,
                                     spec_path, err));
     }
-    const char *name = word_of(settings, "name");
+    const char *name = bt_settings_word(settings, "name");
     if (bt_settings_get(settings, "output") || !name)
         return BT_OK;
     if (!realpath(dirname(copy.text), folder.text))

@@ -22,12 +22,14 @@ typedef struct {
     const char *derived;  /* or, in words, how the default follows from other keys */
     const char *example;  /* makes it one of the keys that `bt init` sets */
     bool required;
+    bool hidden; /* from `bt init`, as users have no reason to set it */
 
     double least, most;
     bool excludes_most;
-    const char *zero_word;      /* a word, such as "auto", that is stored as 0 */
-    const char *const *choices; /* ends with NULL */
-    const char *limit;          /* why no other value is accepted */
+    const char *zero_word;              /* a word, such as "auto", that is stored as 0 */
+    const char *const *choices;         /* ends with NULL */
+    const char *(*names)(size_t index); /* or a registry has them */
+    const char *limit;                  /* why no other value is accepted */
     bt_spec_change change;
 } bt_spec_key;
 
@@ -43,8 +45,9 @@ extern const size_t bt_spec_key_count;
 const bt_spec_key *bt_spec_key_find(const char *name);
 const bt_spec_section *bt_spec_section_find(const char *name);
 
-/* The key or section that someone who typed `name` most likely meant. */
-const char *bt_spec_nearest_name(const char *name);
+/* The key or section that someone who typed `name` most likely meant, and how far off it is. */
+const char *bt_spec_nearest_name(const char *name, size_t *distance);
+size_t bt_spec_name_distance(const char *typed, const char *known);
 
 /* The part of a name after its section. */
 const char *bt_spec_leaf(const char *name);

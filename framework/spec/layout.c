@@ -6,7 +6,9 @@
 
 bool bt_spec_layout_works(const bt_spec *spec, bt_spec_parallel p, int64_t ranks, bt_error *why)
 {
-    const bt_spec_model *model = &spec->model;
+    const int64_t layers = bt_model_size(&spec->model, "num_hidden_layers");
+    const int64_t kv_heads = bt_model_size(&spec->model, "num_key_value_heads");
+    const int64_t experts = bt_model_size(&spec->model, "num_local_experts");
     int64_t replica = p.tensor * p.context * p.pipeline, sequence_parts = p.tensor * p.context;
     int64_t chunks = p.pipeline > 1 ? p.pipeline * p.interleave : 1;
     if (ranks % replica != 0)
@@ -14,26 +16,26 @@ bool bt_spec_layout_works(const bt_spec *spec, bt_spec_parallel p, int64_t ranks
                       "%" PRId64 " ranks are not a multiple of tensor %" PRId64
                       " x context %" PRId64 " x pipeline %" PRId64,
                       ranks, p.tensor, p.context, p.pipeline);
-    else if (model->kv_heads < p.tensor || (p.context > 1 && model->kv_heads % sequence_parts != 0))
+    else if (kv_heads < p.tensor || (p.context > 1 && kv_heads % sequence_parts != 0))
         (void)BT_FAIL(why, BT_BAD_INPUT,
                       "tensor %" PRId64 " x context %" PRId64 " cannot share %" PRId64
                       " key/value heads",
-                      p.tensor, p.context, model->kv_heads);
+                      p.tensor, p.context, kv_heads);
     else if (spec->data.sequence % sequence_parts != 0)
         (void)BT_FAIL(why, BT_BAD_INPUT,
                       "tensor %" PRId64 " x context %" PRId64
                       " does not divide the sequence of %" PRId64,
                       p.tensor, p.context, spec->data.sequence);
-    else if (model->layers < chunks)
+    else if (layers < chunks)
         (void)BT_FAIL(why, BT_BAD_INPUT,
                       "%" PRId64 " layers are too few for %" PRId64 " stages of %" PRId64 " each",
-                      model->layers, p.pipeline, p.interleave);
-    else if (p.expert > 1 && (model->experts == 0 || model->experts % p.expert != 0 ||
+                      layers, p.pipeline, p.interleave);
+    else if (p.expert > 1 && (experts == 0 || experts % p.expert != 0 ||
                               ranks / (p.tensor * p.pipeline) % p.expert != 0))
         (void)BT_FAIL(why, BT_BAD_INPUT,
                       "expert %" PRId64 " must divide both the %" PRId64 " experts and the %" PRId64
                       " data and context ranks",
-                      p.expert, model->experts, ranks / (p.tensor * p.pipeline));
+                      p.expert, experts, ranks / (p.tensor * p.pipeline));
     else if (spec->train.batch < ranks / replica)
         (void)BT_FAIL(why, BT_BAD_INPUT,
                       "a train.batch of %" PRId64 " sequences is too few for %" PRId64
@@ -56,11 +58,12 @@ static bool find_nearest(const bt_spec *spec, int64_t ranks, bt_spec_parallel *n
     bt_spec_parallel p = *asked;
     bt_error ignored;
     double least = 0;
-    for (p.tensor = 1; p.tensor <= BT_MIN(ranks, spec->model.kv_heads); p.tensor++) {
-        for (p.context = 1; p.tensor * p.context <= BT_MIN(ranks, spec->model.kv_heads);
-             p.context++) {
+    const int64_t layers = bt_model_size(&spec->model, "num_hidden_layers");
+    const int64_t kv_heads = bt_model_size(&spec->model, "num_key_value_heads");
+    for (p.tensor = 1; p.tensor <= BT_MIN(ranks, kv_heads); p.tensor++) {
+        for (p.context = 1; p.tensor * p.context <= BT_MIN(ranks, kv_heads); p.context++) {
             int64_t rest = ranks % (p.tensor * p.context) ? 0 : ranks / (p.tensor * p.context);
-            for (p.pipeline = 1; p.pipeline <= BT_MIN(rest, spec->model.layers); p.pipeline++) {
+            for (p.pipeline = 1; p.pipeline <= BT_MIN(rest, layers); p.pipeline++) {
                 for (p.expert = asked->expert;
                      p.expert > 1 && !bt_spec_layout_works(spec, p, ranks, &ignored);)
                     p.expert--;

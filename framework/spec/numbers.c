@@ -47,6 +47,8 @@ static bool parse_in_range(const bt_spec_key *key, const char *word, double *num
 
 static void describe_range(const bt_spec_key *key, FILE *out)
 {
+    if (key->least <= -0x1p53)
+        return;
     if (isinf(key->most))
         fprintf(out, " of %.16g or more", key->least);
     else

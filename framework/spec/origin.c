@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/files.h"
+#include "spec/registry.h"
 #include "spec/types.h"
 
 /* A key's path without a look at the file. It is empty if the key is unset, or is wrong, which is
@@ -12,8 +13,8 @@
 static bt_status path_of(const bt_settings *settings, const char *name, bt_path *path,
                          bt_error *err)
 {
-    const bt_spec_reading reading = {bt_spec_key_find(name), bt_settings_get(settings, name),
-                                     false};
+    const bt_spec_reading reading = {.key = bt_spec_key_find(name),
+                                     .setting = bt_settings_get(settings, name)};
     char *text = NULL;
     bt_status status = reading.setting && !reading.setting->is_list
                            ? reading.key->type->read(&reading, &text, err)
@@ -68,7 +69,9 @@ static bt_status recall_model(bt_settings *settings, bt_settings *stored, bt_err
         (!has_gone && strcmp(origin.text, stored_origin.text) != 0))
         return BT_OK;
     bt_settings_unset(stored, "model.preset");
-    bt_settings_fill(settings, stored, "model.");
+    if (bt_family_is_built_in(bt_settings_word(stored, "model.arch")))
+        bt_settings_unset(stored, "model.library");
+    BT_TRY(err, bt_settings_fill(settings, stored, "model.", err));
     excuse(settings, "train.from");
     excuse(settings, "model.from");
     return BT_OK;
@@ -90,7 +93,7 @@ static bt_status recall_tokenizer(bt_settings *settings, bt_settings *stored, bt
         strcmp(kept.text, bt_path_format("%s/tokenizer.json", given.text).text) != 0)
         return BT_OK;
     bt_settings_unset(settings, key);
-    bt_settings_fill(settings, stored, key);
+    BT_TRY(err, bt_settings_fill(settings, stored, key, err));
     excuse(settings, key);
     return BT_OK;
 }

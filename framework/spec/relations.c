@@ -3,7 +3,11 @@
 #include <inttypes.h>
 #include <string.h>
 
-enum { CONTEXT_DEFAULT = 1024, TUNING_SEQUENCE = 2048, LLAMA_HIDDEN_MULTIPLE = 64 };
+#include "base/files.h"
+#include "spec/fields.h"
+#include "spec/registry.h"
+
+enum { CONTEXT_DEFAULT = 1024, TUNING_SEQUENCE = 2048 };
 
 typedef struct {
     const bt_settings *settings;
@@ -24,18 +28,8 @@ static bt_status refuse(const checker *c, const char *name, const char *format, 
     return bt_error_prefix(c->err, "%s: %s", setting ? setting->origin : c->source, name);
 }
 
-static bt_status check_presence(const checker *c, const bt_spec *spec)
+static bt_status check_presence(const checker *c)
 {
-    static const char *const sizes[] = {"model.layers", "model.width", "model.heads"};
-    if (!spec->model.arch)
-        return BT_FAIL(
-            c->err, BT_BAD_INPUT,
-            "%s: the model is missing; set model.preset (such as gpt2-tiny), model.from, "
-            "or model.arch with layers, width and heads",
-            c->source);
-    for (size_t i = 0; i < BT_COUNT(sizes); i++)
-        if (!bt_settings_get(c->settings, sizes[i]))
-            return refuse(c, sizes[i], "this key is missing; set it, or choose a model.preset");
     for (const bt_spec_key *key = bt_spec_keys; key < bt_spec_keys + bt_spec_key_count; key++)
         if (key->required && !bt_settings_get(c->settings, key->name))
             return refuse(c, key->name, "this key is missing; add it, as in '%s: %s'",
@@ -43,101 +37,107 @@ static bt_status check_presence(const checker *c, const bt_spec *spec)
     return BT_OK;
 }
 
-static bt_status relate_heads(const checker *c, bt_spec_model *model, bool rotary)
+/* Reports what the family's hook refused, by the name and the place that the user knows. */
+static bt_status settle_fields(const checker *c, const bt_spec_model *model)
 {
-    if (!model->kv_heads)
-        model->kv_heads = model->heads;
-    if (model->heads % model->kv_heads)
-        return refuse(c, "model.kv_heads", "%" PRId64 " must divide the %" PRId64 " heads",
-                      model->kv_heads, model->heads);
-    if (!model->head_width && model->width % model->heads)
-        return refuse(c, "model.heads",
-                      "%" PRId64 " does not divide the width of %" PRId64
-                      "; change one, or set model.head_width",
-                      model->heads, model->width);
-    if (!model->head_width)
-        model->head_width = model->width / model->heads;
-    double widest = bt_spec_key_find("model.head_width")->most;
-    if ((double)model->head_width > widest)
-        return refuse(c, "model.heads",
-                      "each head would be %" PRId64 " wide, and the limit is %g; use more heads",
-                      model->head_width, widest);
-    if (rotary && model->head_width % 2)
-        return refuse(c, "model.head_width", "rotary positions need an even size, not %" PRId64,
-                      model->head_width);
+    bt_config *config = model->config.fields;
+    if (model->family->settle)
+        model->family->settle(config);
+    if (config->error.status == BT_OK)
+        return BT_OK;
+    bt_field_list fields;
+    bt_field_list_of_family(model->family, &fields);
+    size_t length = strcspn(config->refused, ".");
+    const bt_field *field = bt_field_find(&fields, config->refused, length);
+    const bt_open_setting *given =
+        field ? bt_field_setting(c->settings, bt_open_section_of("model."), field) : NULL;
+    bt_path name =
+        given   ? bt_path_format("%s%s", given->name, config->refused + length)
+        : field ? bt_path_format("model.%s%s", bt_field_spec_key(field), config->refused + length)
+                : bt_path_format("model.%s", config->refused);
+    *c->err = config->error;
+    return bt_error_prefix(c->err, "%s: %s", given ? given->origin : c->source, name.text);
+}
+
+static bt_status relate_library(const checker *c, const bt_spec *spec)
+{
+    bool is_used = false;
+    for (const bt_open_section *s = bt_open_sections; s < bt_open_sections + BT_OPEN_SECTIONS;
+         s++) {
+        bt_field_list fields;
+        bool built_in = bt_spec_section_fields(spec, s, &fields);
+        if (built_in && bt_spec_section_component(spec, s)->options.count > 0)
+            return refuse(c, bt_path_format("%s.options", s->name).text,
+                          "only what comes from model.library has options; leave them out");
+        is_used |= !built_in;
+    }
+    if (is_used && !spec->model.library)
+        return refuse(c, "model.arch", "it is library, so set model.library to a shared object");
+    if (!is_used && spec->model.library)
+        return refuse(c, "model.library",
+                      "nothing in it is used; name its family in model.arch (library for a "
+                      "bt_library), its objective in objective.name, or its optimizer in "
+                      "optimizer.name");
     return BT_OK;
 }
 
-static bt_status relate_variants(const checker *c, bt_spec_model *model, bool llama)
+static bt_status relate_sequence(const checker *c, bt_spec_model *model, bt_spec_data *data)
 {
-    bool mixture = strcmp(model->arch, "moe") == 0;
-    if (!bt_settings_get(c->settings, "model.qkv_bias"))
-        model->qkv_bias = model->bias;
-    if ((strcmp(model->arch, "library") == 0) != (model->library != NULL))
-        return refuse(c, "model.arch",
-                      "it is library exactly where model.library is set; change one");
-    if (model->options.count > 0 && !model->library)
-        return refuse(c, "model.options", "only a model.library has options; leave them out");
-    if (!model->library && mixture != (model->experts > 0))
-        return refuse(c, "model.experts", "only model.arch moe has experts, and it needs some");
-    if (mixture && model->top_k > model->experts)
-        return refuse(c, "model.top_k", "there are only %" PRId64 " experts; lower it",
-                      model->experts);
-    if (mixture && (model->bias || model->activation != BT_SPEC_ACTIVATION_SWIGLU))
-        return refuse(c, model->bias ? "model.bias" : "model.activation",
-                      "experts use swiglu and have no biases; leave this key out");
-    if (!llama && model->qk_norm)
-        return refuse(c, "model.qk_norm", "only llama and moe have it; leave it out");
-    if (model->rope_high <= model->rope_low)
-        return refuse(c, "model.rope_high", "it must be above model.rope_low");
-    return BT_OK;
-}
-
-static bt_status relate_model(const checker *c, bt_spec_model *model, bt_spec_data *data)
-{
-    bool llama = strcmp(model->arch, "gpt2") != 0 && !bt_spec_classifies(model);
-    BT_TRY(c->err, relate_variants(c, model, llama));
-    BT_TRY(c->err, relate_heads(c, model, llama));
-    int64_t multiple = LLAMA_HIDDEN_MULTIPLE;
-    if (!model->hidden && llama)
-        model->hidden = (8 * model->width + 3 * multiple - 1) / (3 * multiple) * multiple;
-    if (!model->hidden)
-        model->hidden = 4 * model->width;
-    if (!model->context)
-        model->context = data->sequence ? data->sequence : CONTEXT_DEFAULT;
+    static const char name[] = "max_position_embeddings";
+    bt_field_list fields;
+    bt_field_list_of_family(model->family, &fields);
+    const bt_field *field = bt_field_find(&fields, name, strlen(name));
+    int64_t context = bt_model_size(model, name);
+    /* A published model's context is usually far longer than anyone would train on by default. */
+    bool is_published =
+        model->from ||
+        (context && !bt_field_setting(c->settings, bt_open_section_of("model."), field));
+    if (!context) {
+        context = data->sequence ? data->sequence : CONTEXT_DEFAULT;
+        BT_TRY(c->err, bt_model_settle_size(model, name, context, c->err));
+    }
     if (!data->sequence)
-        data->sequence = model->from ? BT_MIN(model->context, TUNING_SEQUENCE) : model->context;
-    if (data->sequence > model->context)
+        data->sequence = is_published ? BT_MIN(context, TUNING_SEQUENCE) : context;
+    if (data->sequence > context)
         return refuse(c, "data.sequence",
                       "%" PRId64 " is beyond the model's context of %" PRId64
                       "; lower it, or raise model.context",
-                      data->sequence, model->context);
+                      data->sequence, context);
     return BT_OK;
 }
 
+static const char *a_family_of_tables(void)
+{
+    const bt_family *const *family = bt_families;
+    while (*family && (*family)->reads != BT_READS_TABLE)
+        family++;
+    return *family ? (*family)->name : "";
+}
+
 /* A row counts as a sequence of one token, which leaves nothing for heads or context to split. */
-static bt_status relate_table(const checker *c, bt_spec *spec)
+static bt_status relate_data(const checker *c, bt_spec *spec)
 {
     const bt_spec_model *model = &spec->model;
     const bt_spec_data *data = &spec->data;
-    if (!bt_spec_classifies(model))
+    const bt_objective *objective = bt_objective_find(spec->objective.name);
+    if (objective && objective->reads != model->family->reads)
+        return refuse(c, "objective.name", "%s does not suit what %s reads; leave this key out",
+                      objective->name, model->arch);
+    if (!bt_spec_reads_table(model))
         return data->label ? refuse(c, "data.label",
-                                    "only model.arch cnn-bilstm reads tables; choose it, or leave "
-                                    "this key out")
+                                    "only a model.arch such as %s reads tables; choose it, or "
+                                    "leave this key out",
+                                    a_family_of_tables())
                            : BT_OK;
     if (!data->label)
         return refuse(c, "data.label", "this key is missing; name the column to predict");
-    const char *foreign = model->heads != 1                                ? "model.heads"
-                          : model->context != 1                            ? "model.context"
-                          : model->lora_rank                               ? "model.lora_rank"
-                          : !model->bias                                   ? "model.bias"
-                          : model->activation == BT_SPEC_ACTIVATION_SWIGLU ? "model.activation"
-                          : data->tokenizer                                ? "data.tokenizer"
-                          : spec->parallel.tensor > 1                      ? "parallel.tensor"
-                          : spec->parallel.context > 1                     ? "parallel.context"
-                                                                           : NULL;
+    const char *foreign = model->lora_rank             ? "model.lora_rank"
+                          : data->tokenizer            ? "data.tokenizer"
+                          : spec->parallel.tensor > 1  ? "parallel.tensor"
+                          : spec->parallel.context > 1 ? "parallel.context"
+                                                       : NULL;
     if (foreign)
-        return refuse(c, foreign, "cnn-bilstm cannot use this setting; leave it out");
+        return refuse(c, foreign, "%s cannot use this setting; leave it out", model->arch);
     if (data->mix_count)
         return refuse(c, "data.train", "tables cannot be mixed by weight; use data.class_weights");
     if (spec->train.precision == BT_SPEC_PRECISION_AUTO)
@@ -147,8 +147,10 @@ static bt_status relate_table(const checker *c, bt_spec *spec)
 
 static bt_status relate_optimizer(const checker *c, const bt_spec_optimizer *optimizer)
 {
-    if (optimizer->state == BT_SPEC_STATE_BF16 && optimizer->name != BT_SPEC_OPTIMIZER_ADAMW)
-        return refuse(c, "optimizer.state", "only adamw can keep its state in bf16; use fp32");
+    const bt_optimizer *built_in = bt_optimizer_find(optimizer->name);
+    if (optimizer->state == BT_SPEC_STATE_BF16 && built_in && !built_in->bf16_state)
+        return refuse(c, "optimizer.state", "%s cannot keep its state in bf16; use fp32, or adamw",
+                      optimizer->name);
     if (optimizer->min_lr > optimizer->lr)
         return refuse(c, "optimizer.min_lr", "%g is above optimizer.lr, which is %g; lower it",
                       optimizer->min_lr, optimizer->lr);
@@ -205,9 +207,11 @@ bt_status bt_spec_relate(bt_spec *spec, const bt_settings *settings, const char 
                          bt_error *err)
 {
     const checker c = {settings, source, err};
-    BT_TRY(err, check_presence(&c, spec));
-    BT_TRY(err, relate_table(&c, spec));
-    BT_TRY(err, relate_model(&c, &spec->model, &spec->data));
+    BT_TRY(err, settle_fields(&c, &spec->model));
+    BT_TRY(err, check_presence(&c));
+    BT_TRY(err, relate_library(&c, spec));
+    BT_TRY(err, relate_data(&c, spec));
+    BT_TRY(err, relate_sequence(&c, &spec->model, &spec->data));
     BT_TRY(err, relate_optimizer(&c, &spec->optimizer));
     BT_TRY(err, relate_resources(&c, spec));
     return relate_nodes(&c, spec);

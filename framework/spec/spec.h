@@ -6,7 +6,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#include "base/error.h"
+#include "base/config.h"
+#include "blutrain/model.h"
 
 enum { BT_SPEC_INTERLEAVE_MAX = 16 };
 enum { BT_SPEC_AUTO = 0 }; /* a count left to the worker */
@@ -35,13 +36,6 @@ typedef enum {
     BT_SPEC_SCHEDULE_WSD,
 } bt_spec_schedule;
 
-typedef enum {
-    BT_SPEC_ACTIVATION_GELU_TANH,
-    BT_SPEC_ACTIVATION_GELU,
-    BT_SPEC_ACTIVATION_RELU,
-    BT_SPEC_ACTIVATION_SWIGLU,
-} bt_spec_activation;
-
 typedef struct {
     char **items;
     size_t count;
@@ -49,21 +43,28 @@ typedef struct {
 
 typedef bt_spec_texts bt_spec_paths; /* absolute, with globs expanded and sorted */
 
+/* The settings of a family, an objective or an optimizer. Only a worker may run a library's code,
+ * so the spec keeps what it has no field for as options, which the worker then checks. */
+typedef struct {
+    bt_config *fields;
+    bt_spec_texts options; /* NAME=VALUE */
+} bt_spec_component;
+
 typedef struct {
     char *preset, *arch;
     char *from; /* a run folder, a checkpoint, a Hugging Face folder or its config.json, or NULL */
-    char *library;         /* the shared object of a user's architecture, or NULL */
-    bt_spec_texts options; /* its own, as NAME=VALUE */
-    int64_t layers, width, heads, kv_heads, head_width, hidden, context;
-    int64_t vocab;             /* BT_SPEC_AUTO takes the tokenizer's */
-    int64_t features, classes; /* of a classifier; BT_SPEC_AUTO takes the table's */
-    int64_t kernel, pool;
-    int64_t experts, top_k, lora_rank, rope_context;
-    double dropout, norm_eps, router_loss, lora_alpha;
-    double rope_base, rope_factor, rope_low, rope_high;
-    bool bias, qkv_bias, qk_norm, tied;
-    bt_spec_activation activation;
+    char *library; /* a shared object with a user's family, objective or optimizer, or NULL */
+    const bt_family *family; /* for a library's own, the built-in one that gives it its fields */
+    bt_spec_component config;
+    char *imported_config; /* the config.json that the model came from, or NULL */
+    int64_t lora_rank;
+    double lora_alpha;
 } bt_spec_model;
+
+typedef struct {
+    char *name;
+    bt_spec_component config;
+} bt_spec_objective;
 
 typedef enum {
     BT_SPEC_FORMAT_AUTO,
@@ -101,14 +102,23 @@ typedef struct {
     char *from; /* the checkpoint or run folder that this run branches from, or NULL */
 } bt_spec_train;
 
-typedef enum {
-    BT_SPEC_OPTIMIZER_ADAMW,
-    BT_SPEC_OPTIMIZER_MUON,
-    BT_SPEC_OPTIMIZER_SGD
-} bt_spec_optimizer_name;
+/* The parameters whose names match a glob, and that no earlier group has taken. */
+typedef struct {
+    char *match;
+    double weight_decay; /* below 0 where it is not set */
+    double lr_scale;
+    bool frozen;
+} bt_spec_group;
 
 typedef struct {
-    bt_spec_optimizer_name name;
+    bt_spec_group *items;
+    size_t count;
+} bt_spec_groups;
+
+typedef struct {
+    char *name;
+    bt_spec_component config;
+    bt_spec_groups groups;
     enum { BT_SPEC_STATE_FP32, BT_SPEC_STATE_BF16 } state;
     double momentum, lr, min_lr, betas[2], eps, weight_decay;
     double clip; /* 0 for none */
@@ -158,6 +168,7 @@ typedef struct bt_spec {
     char *name, *output;
     int64_t version, seed;
     bt_spec_model model;
+    bt_spec_objective objective;
     bt_spec_data data;
     bt_spec_train train;
     bt_spec_optimizer optimizer;
@@ -169,8 +180,14 @@ typedef struct bt_spec {
     bt_spec_recovery recovery;
 } bt_spec;
 
-/* Is it a model of tables, not of text? */
-bool bt_spec_classifies(const bt_spec_model *model);
+/* A whole-number field of the model, such as "vocab_size"; 0 if its family has none. */
+int64_t bt_model_size(const bt_spec_model *model, const char *field);
+
+/* Gives a field that was left to `auto` its value. */
+bt_status bt_model_settle_size(bt_spec_model *model, const char *field, int64_t size,
+                               bt_error *err);
+
+bool bt_spec_reads_table(const bt_spec_model *model);
 
 /* Reads a user's spec over the site's and the user's defaults, applies KEY=VALUE overrides, and
  * checks that the files it names exist. On success the caller owns *out. */
@@ -201,8 +218,10 @@ bt_status bt_spec_check_layout(const bt_spec *spec, int64_t ranks, bt_error *err
 bt_status bt_spec_load_stored(const char *path, bt_spec **out, bt_error *err);
 bt_status bt_spec_parse_stored(const char *text, size_t length, bt_spec **out, bt_error *err);
 
-/* A spec in which only the model means anything: that of a Hugging Face folder, without dropout. */
+/* A spec in which only the model means anything: that of a Hugging Face folder, or of the content
+ * of a config.json. It is not for training. */
 bt_status bt_spec_load_pretrained(const char *folder, bt_spec **out, bt_error *err);
+bt_status bt_spec_of_config(const json_t *config, const char *source, bt_spec **out, bt_error *err);
 
 void bt_spec_destroy(bt_spec *spec); /* accepts NULL */
 

@@ -4,11 +4,6 @@
 
 #include "spec/types.h"
 
-bool bt_spec_classifies(const bt_spec_model *model)
-{
-    return model->arch && strcmp(model->arch, "cnn-bilstm") == 0;
-}
-
 static bt_status read_column(const bt_spec_reading *reading, void *field, bt_error *err)
 {
     const char *word = reading->setting->words.items[0];

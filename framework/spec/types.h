@@ -8,15 +8,19 @@
 #include "spec/settings.h"
 #include "spec/spec.h"
 
+#define BT_SPEC_NAME_CHARACTERS "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789_"
+
 typedef struct {
     const bt_spec_key *key;
     const bt_setting *setting;
     bool looks_at_files; /* expands globs, and checks that inputs exist */
+    bool has_library;    /* which may supply what is not built in */
 } bt_spec_reading;
 
 struct bt_spec_type {
     bool takes_list;
     bool takes_mapping; /* whose pairs are read as a list of KEY=VALUE */
+    bool takes_tree;    /* any YAML value, which is read as JSON */
     bool takes_weights; /* a list of {path, weight} */
     bt_status (*read)(const bt_spec_reading *reading, void *field, bt_error *err);
     void (*write)(const bt_spec_key *key, const void *field, FILE *out);
@@ -30,6 +34,8 @@ extern const bt_spec_type bt_spec_flag, bt_spec_choice, bt_spec_word, bt_spec_na
 extern const bt_spec_type bt_spec_path, bt_spec_mix, bt_spec_split, bt_spec_tokenizer;
 extern const bt_spec_type bt_spec_duration, bt_spec_label, bt_spec_lines, bt_spec_options;
 extern const bt_spec_type bt_spec_model_path, bt_spec_variables;
+extern const bt_spec_type bt_spec_component_name, bt_spec_json_text;
+extern const bt_spec_type bt_spec_parameter_groups;
 extern const bt_spec_type bt_spec_column, bt_spec_class_weights;
 
 /* Writes what the key accepts, such as "a whole number from 1 to 64". */

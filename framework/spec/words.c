@@ -7,7 +7,7 @@
 #include "base/printable.h"
 #include "spec/types.h"
 
-enum { NAME_BYTES_MAX = 200, QUOTED_BYTES_MAX = 80 };
+enum { NAME_BYTES_MAX = 200, QUOTED_BYTES_MAX = 80, COMPONENT_BYTES_MAX = 32 };
 
 void bt_spec_describe(const bt_spec_key *key, FILE *out)
 {
@@ -159,10 +159,19 @@ static void write_choice(const bt_spec_key *key, const void *field, FILE *out)
     fputs(key->choices[*(const int *)field], out);
 }
 
+static const char *choice_at(const bt_spec_key *key, size_t index)
+{
+    return key->names ? key->names(index) : key->choices[index];
+}
+
 static void describe_choices(const bt_spec_key *key, FILE *out)
 {
-    for (const char *const *choice = key->choices; *choice; choice++)
-        fprintf(out, "%s%s", choice == key->choices ? "" : choice[1] ? ", " : " or ", *choice);
+    for (size_t i = 0; choice_at(key, i); i++)
+        fprintf(out, "%s%s",
+                i == 0                  ? ""
+                : choice_at(key, i + 1) ? ", "
+                                        : " or ",
+                choice_at(key, i));
 }
 
 const bt_spec_type bt_spec_choice = {
@@ -170,9 +179,17 @@ const bt_spec_type bt_spec_choice = {
 
 static bt_status read_word(const bt_spec_reading *reading, void *field, bt_error *err)
 {
-    int index = 0;
-    BT_TRY(err, read_choice(reading, &index, err));
-    return bt_spec_keep_text(reading->key->choices[index], field, err);
+    const bt_spec_key *key = reading->key;
+    const char *word = reading->setting->words.items[0];
+    for (size_t i = 0; choice_at(key, i); i++)
+        if (strcasecmp(choice_at(key, i), word) == 0)
+            return bt_spec_keep_text(choice_at(key, i), field, err);
+    /* A library's is the end of a symbol's name. */
+    size_t length = strspn(word, BT_SPEC_NAME_CHARACTERS);
+    if (key->type == &bt_spec_component_name && reading->has_library && !word[length] &&
+        length > 0 && length <= COMPONENT_BYTES_MAX && strcasecmp(word, "null") != 0)
+        return bt_spec_keep_text(word, field, err);
+    return bt_spec_refuse(key, word, err);
 }
 
 static void write_word(const bt_spec_key *key, const void *field, FILE *out)
@@ -188,6 +205,28 @@ const bt_spec_type bt_spec_word = {
     .write = write_word,
     .release = bt_spec_release_text,
     .describe = describe_choices,
+};
+
+/* A built-in family, objective or optimizer, or a library's. */
+const bt_spec_type bt_spec_component_name = {
+    .read = read_word,
+    .write = write_word,
+    .release = bt_spec_release_text,
+    .describe = describe_choices,
+};
+
+static bt_status read_json_text(const bt_spec_reading *reading, void *field, bt_error *err)
+{
+    const char *text = json_string_value(reading->setting->tree);
+    return text ? bt_spec_keep_text(text, field, err) : bt_spec_refuse(reading->key, NULL, err);
+}
+
+const bt_spec_type bt_spec_json_text = {
+    .takes_tree = true,
+    .read = read_json_text,
+    .write = bt_spec_write_text,
+    .release = bt_spec_release_text,
+    .accepts = "JSON, as one string",
 };
 
 static bt_status read_name(const bt_spec_reading *reading, void *field, bt_error *err)

@@ -1,31 +1,49 @@
 #include "state/store.h"
 
+#include <fnmatch.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "ops/collective.h"
+#include "spec/registry.h"
 
 enum { ALIGNED_ELEMENTS = 128 };
 
-bt_weights bt_weights_start(bt_mesh mesh, bt_precision precision,
-                            const bt_spec_optimizer *optimizer)
+bt_weights bt_weights_start(bt_mesh mesh, bt_precision precision)
 {
-    static const bt_update_rule rules[] = {[BT_SPEC_OPTIMIZER_ADAMW] = BT_RULE_ADAMW,
-                                           [BT_SPEC_OPTIMIZER_MUON] = BT_RULE_MUON,
-                                           [BT_SPEC_OPTIMIZER_SGD] = BT_RULE_SGD};
-    bool narrow = optimizer && optimizer->state == BT_SPEC_STATE_BF16;
-    return (bt_weights){mesh, bt_precision_dtype(precision), narrow ? BT_BF16 : BT_F32,
-                        .rule = optimizer ? rules[optimizer->name] : BT_RULE_FROZEN};
+    return (bt_weights){mesh, bt_precision_dtype(precision), .state_dtype = BT_F32};
 }
 
-/* Muon leaves tables, gains and biases to AdamW. */
+void bt_weights_train_with(bt_weights *weights, const bt_optimizer *optimizer,
+                           const bt_spec_optimizer *settings)
+{
+    weights->optimizer = *optimizer;
+    weights->groups = settings->groups;
+    weights->state_dtype = settings->state == BT_SPEC_STATE_BF16 ? BT_BF16 : BT_F32;
+}
+
+const bt_spec_group *bt_group_of_parameter(bt_spec_groups groups, const char *name)
+{
+    for (size_t i = 0; i < groups.count; i++)
+        if (fnmatch(groups.items[i].match, name, 0) == 0)
+            return &groups.items[i];
+    return NULL;
+}
+
 static bt_update_rule rule_for(const bt_weights *weights, const bt_graph_io *io)
 {
-    if (io->frozen || weights->rule == BT_RULE_FROZEN)
+    if (io->frozen || !weights->optimizer.update)
         return BT_RULE_FROZEN;
     if (io->averaged)
         return BT_RULE_AVERAGE;
-    return weights->rule == BT_RULE_MUON && !io->contracted ? BT_RULE_ADAMW : weights->rule;
+    return weights->optimizer.of_matrices && !io->contracted ? BT_RULE_ADAMW : BT_RULE_OPTIMIZER;
+}
+
+const bt_optimizer *bt_bucket_optimizer(const bt_weights *weights, const bt_bucket *bucket)
+{
+    return bucket->rule == BT_RULE_OPTIMIZER ? &weights->optimizer
+           : bucket->rule == BT_RULE_ADAMW   ? bt_optimizers[0]
+                                             : NULL;
 }
 
 static int64_t elements_of(const bt_parameter *parameter)
@@ -36,8 +54,10 @@ static int64_t elements_of(const bt_parameter *parameter)
 
 static size_t find_bucket(const bt_weights *weights, bt_bucket like)
 {
+    if (like.matrix)
+        return weights->buckets.count;
     BT_EACH(bucket, weights->buckets)
-        if (!like.matrix && !bucket->matrix && bucket->split == like.split &&
+        if (!bucket->matrix && bucket->group == like.group && bucket->split == like.split &&
             bucket->partial == like.partial && bucket->tied == like.tied &&
             bucket->rule == like.rule && bucket->replicas == like.replicas)
             return (size_t)(bucket - weights->buckets.items);
@@ -55,7 +75,9 @@ bt_status bt_weights_add(bt_weights *weights, const bt_graph *g, bt_error *err)
             .split = io->split,
             .partial = gradient && gradient->partial,
             .tied = io->tied,
+            .quantized = !bt_dtype_is_real(bt_graph_io_type(g, io)->dtype),
             .rule = rule_for(weights, io),
+            .group = bt_group_of_parameter(weights->groups, io->name.text),
             .replicas = bt_replicas_of(&weights->mesh, &io->box.whole),
             .parameter = weights->parameters.count,
         };
@@ -64,24 +86,38 @@ bt_status bt_weights_add(bt_weights *weights, const bt_graph *g, bt_error *err)
             return BT_OUT_OF_MEMORY(err);
         bt_bucket *bucket = &weights->buckets.items[parameter.bucket];
         parameter.first = bt_round_up(bucket->elements, ALIGNED_ELEMENTS);
-        bucket->elements = parameter.first + elements_of(&parameter);
+        bucket->elements =
+            parameter.first + (like.quantized ? bt_shape_elements(&bt_graph_io_type(g, io)->shape)
+                                              : elements_of(&parameter));
         if (!BT_PUSH(weights->parameters, parameter))
             return BT_OUT_OF_MEMORY(err);
     }
     return BT_OK;
 }
 
+/* In a run that trains, frozen weights keep their fp32 masters, which its checkpoints hold. */
+bt_slot bt_bucket_primary_slot(const bt_weights *weights, const bt_bucket *bucket)
+{
+    if (bucket->quantized)
+        return BT_SLOT_QUANTIZED;
+    return bucket->matrix && !weights->optimizer.update && weights->compute_dtype != BT_F32
+               ? BT_SLOT_COMPUTE
+               : BT_SLOT_MASTER;
+}
+
 bool bt_bucket_has(const bt_weights *weights, const bt_bucket *bucket, bt_slot slot)
 {
+    const bt_optimizer *optimizer = bt_bucket_optimizer(weights, bucket);
+    bt_slot primary = bt_bucket_primary_slot(weights, bucket);
+    if (slot == primary || primary != BT_SLOT_MASTER)
+        return slot == primary;
     bool gathered_for_good = bt_bucket_is_sharded(weights, bucket, BT_SLOT_MASTER) &&
                              !bt_bucket_is_sharded(weights, bucket, BT_SLOT_COMPUTE);
     if (slot == BT_SLOT_COMPUTE)
-        return bucket->matrix && (weights->working_dtype != BT_F32 || gathered_for_good);
-    if (slot == BT_SLOT_EXP_AVG_SQ)
-        return bucket->rule == BT_RULE_ADAMW;
-    if (slot == BT_SLOT_EXP_AVG && bucket->rule == BT_RULE_AVERAGE)
-        return false;
-    return slot == BT_SLOT_MASTER || bucket->rule != BT_RULE_FROZEN;
+        return bucket->matrix && (weights->compute_dtype != BT_F32 || gathered_for_good);
+    if (slot >= BT_SLOT_STATE)
+        return optimizer && optimizer->state[slot - BT_SLOT_STATE];
+    return slot == BT_SLOT_GRADIENT && bucket->rule != BT_RULE_FROZEN;
 }
 
 bool bt_bucket_is_sharded(const bt_weights *weights, const bt_bucket *bucket, bt_slot slot)
@@ -97,7 +133,7 @@ bool bt_bucket_is_original(const bt_weights *weights, const bt_bucket *bucket)
            (!bucket->tied || bt_mesh_index(&weights->mesh, BT_AXIS_PIPELINE) == 0);
 }
 
-static int64_t share_of(const bt_weights *weights, const bt_bucket *bucket)
+static int64_t shard_size(const bt_weights *weights, const bt_bucket *bucket)
 {
     return bt_ceil_div(bucket->elements, bt_mesh_size(&weights->mesh, bucket->replicas));
 }
@@ -107,12 +143,12 @@ void bt_weights_lay_out(bt_weights *weights)
     BT_EACH(bucket, weights->buckets) {
         int replicas = bt_mesh_size(&weights->mesh, bucket->replicas);
         for (bt_slot slot = 0; slot < BT_SLOT_COUNT; slot++) {
-            /* A whole bucket has room for every replica's share, to be gathered in place. */
-            int shares = bt_bucket_is_sharded(weights, bucket, slot) ? 1 : replicas;
+            /* A whole bucket has room for every replica's shard, to be gathered in place. */
+            int shards = bt_bucket_is_sharded(weights, bucket, slot) ? 1 : replicas;
             bucket->starts[slot] = weights->elements[slot];
             if (bt_bucket_has(weights, bucket, slot))
                 weights->elements[slot] +=
-                    bt_round_up(shares * share_of(weights, bucket), ALIGNED_ELEMENTS);
+                    bt_round_up(shards * shard_size(weights, bucket), ALIGNED_ELEMENTS);
         }
     }
 }
@@ -128,9 +164,10 @@ void bt_weights_release(bt_weights *weights)
 
 static bt_type vector_type(const bt_weights *weights, bt_slot slot, int64_t elements)
 {
-    bt_dtype dtype = slot == BT_SLOT_COMPUTE   ? weights->working_dtype
-                     : slot >= BT_SLOT_EXP_AVG ? weights->state_dtype
-                                               : BT_F32;
+    bt_dtype dtype = slot == BT_SLOT_COMPUTE     ? weights->compute_dtype
+                     : slot == BT_SLOT_QUANTIZED ? BT_I32
+                     : slot >= BT_SLOT_STATE     ? weights->state_dtype
+                                                 : BT_F32;
     return (bt_type){dtype, BT_DIMS({elements, BT_ROLE_NONE})};
 }
 
@@ -160,9 +197,9 @@ bt_status bt_weights_clear(const bt_weights *weights, bt_error *err)
 
 bt_tensor bt_bucket_view(const bt_weights *weights, const bt_bucket *bucket, bt_slot slot)
 {
-    bool shared = bt_bucket_is_sharded(weights, bucket, slot);
+    bool sharded = bt_bucket_is_sharded(weights, bucket, slot);
     bt_type type =
-        vector_type(weights, slot, shared ? share_of(weights, bucket) : bucket->elements);
+        vector_type(weights, slot, sharded ? shard_size(weights, bucket) : bucket->elements);
     if (!weights->slots[slot].data || !bt_bucket_has(weights, bucket, slot))
         return (bt_tensor){.type = type};
     return bt_tensor_view(&weights->slots[slot], bucket->starts[slot], type.shape);
@@ -177,27 +214,27 @@ bt_piece bt_parameter_piece(const bt_weights *weights, const bt_parameter *param
 {
     const bt_bucket *bucket = bucket_of(weights, parameter);
     bt_piece piece = {parameter->io.box, 0, elements_of(parameter)};
-    if (bt_bucket_is_sharded(weights, bucket, BT_SLOT_MASTER)) {
-        int64_t share = share_of(weights, bucket);
-        piece.first = BT_MIN(share * bt_mesh_index(&weights->mesh, bucket->replicas), piece.count);
-        piece.count = BT_MIN(share, piece.count - piece.first);
+    if (bt_bucket_is_sharded(weights, bucket, bt_bucket_primary_slot(weights, bucket))) {
+        int64_t shard = shard_size(weights, bucket);
+        piece.first = BT_MIN(shard * bt_mesh_index(&weights->mesh, bucket->replicas), piece.count);
+        piece.count = BT_MIN(shard, piece.count - piece.first);
     }
     return piece;
 }
 
-/* As a port of the compiled graph has it. */
-static bt_tensor port_view(const bt_weights *weights, const bt_parameter *parameter, bt_slot slot)
+/* As the compiled graph's input has it. */
+static bt_tensor input_view(const bt_weights *weights, const bt_parameter *parameter, bt_slot slot)
 {
     const bt_bucket *bucket = bucket_of(weights, parameter);
     bt_tensor view = bt_bucket_view(weights, bucket, slot);
-    if (bt_bucket_is_sharded(weights, bucket, slot))
+    if (bt_bucket_is_sharded(weights, bucket, slot) || bucket->quantized)
         return view;
     return bt_tensor_view(&view, parameter->first, bt_shard_extent_shape(&parameter->io.box));
 }
 
 bt_tensor bt_piece_view(const bt_weights *weights, const bt_parameter *parameter, bt_slot slot)
 {
-    bt_tensor view = port_view(weights, parameter, slot);
+    bt_tensor view = input_view(weights, parameter, slot);
     if (bt_bucket_is_sharded(weights, bucket_of(weights, parameter), slot))
         view.type.shape.dims[0].size = bt_parameter_piece(weights, parameter).count;
     return view;
@@ -210,7 +247,8 @@ static bt_status initialise(const bt_weights *weights, const bt_parameter *param
     const bt_graph_io *io = &parameter->io;
     uint64_t key = bt_graph_io_key(io, seed);
     bt_piece piece = bt_parameter_piece(weights, parameter);
-    bt_tensor master = bt_piece_view(weights, parameter, BT_SLOT_MASTER);
+    bt_tensor master = bt_piece_view(
+        weights, parameter, bt_bucket_primary_slot(weights, bucket_of(weights, parameter)));
     for (bt_run_of_elements run = {0};
          (run = bt_piece_run_from(&piece, run.in_whole + run.count)).count > 0;) {
         bt_tensor part = bt_tensor_view(&master, run.in_piece, BT_DIMS({run.count, BT_ROLE_NONE}));
@@ -230,23 +268,24 @@ static bt_status refresh(const bt_weights *weights, const bt_bucket *bucket,
                          const bt_groups *groups, bt_error *err)
 {
     bt_tensor master = bt_bucket_view(weights, bucket, BT_SLOT_MASTER);
-    bt_tensor working = bt_bucket_view(weights, bucket, BT_SLOT_COMPUTE);
+    bt_tensor compute = bt_bucket_view(weights, bucket, BT_SLOT_COMPUTE);
     if (bt_bucket_is_sharded(weights, bucket, BT_SLOT_MASTER) ==
         bt_bucket_is_sharded(weights, bucket, BT_SLOT_COMPUTE))
-        return bt_tensor_convert(&working, &master, err);
+        return bt_tensor_convert(&compute, &master, err);
 
-    int64_t first = share_of(weights, bucket) * bt_mesh_index(&weights->mesh, bucket->replicas);
-    bt_tensor own = bt_tensor_view(&working, first, master.type.shape);
+    int64_t first = shard_size(weights, bucket) * bt_mesh_index(&weights->mesh, bucket->replicas);
+    bt_tensor own = bt_tensor_view(&compute, first, master.type.shape);
     BT_TRY(err, bt_tensor_convert(&own, &master, err));
     bt_fault fault = BT_COLLECTIVE(groups, all_gather, bucket->replicas, &own.device->launch,
-                                   own.data, working.data, bt_type_bytes(&own.type));
+                                   own.data, compute.data, bt_type_bytes(&own.type));
     return bt_device_check(own.device, fault, err);
 }
 
 bt_status bt_weights_refresh(const bt_weights *weights, const bt_groups *groups, bt_error *err)
 {
     BT_EACH(bucket, weights->buckets)
-        if (bt_bucket_has(weights, bucket, BT_SLOT_COMPUTE))
+        if (bt_bucket_has(weights, bucket, BT_SLOT_COMPUTE) &&
+            bt_bucket_has(weights, bucket, BT_SLOT_MASTER))
             BT_TRY(err, refresh(weights, bucket, groups, err));
     return BT_OK;
 }
@@ -255,12 +294,15 @@ bt_status bt_weights_bind(const bt_weights *weights, bt_executable *executable, 
 {
     BT_EACH(parameter, weights->parameters) {
         const bt_graph_io *io = &parameter->io;
-        bool working = bt_bucket_has(weights, bucket_of(weights, parameter), BT_SLOT_COMPUTE);
-        bt_tensor view = port_view(weights, parameter, working ? BT_SLOT_COMPUTE : BT_SLOT_MASTER);
+        const bt_bucket *bucket = bucket_of(weights, parameter);
+        bt_tensor view = input_view(weights, parameter,
+                                    bt_bucket_has(weights, bucket, BT_SLOT_COMPUTE)
+                                        ? BT_SLOT_COMPUTE
+                                        : bt_bucket_primary_slot(weights, bucket));
         BT_TRY(err, bt_executable_bind(executable, io->name.text, io->kind, &view, err));
-        if (!bt_bucket_has(weights, bucket_of(weights, parameter), BT_SLOT_GRADIENT))
+        if (!bt_bucket_has(weights, bucket, BT_SLOT_GRADIENT))
             continue;
-        view = port_view(weights, parameter, BT_SLOT_GRADIENT);
+        view = input_view(weights, parameter, BT_SLOT_GRADIENT);
         BT_TRY(err, bt_executable_bind(executable, io->name.text, BT_IO_GRADIENT, &view, err));
     }
     return BT_OK;

@@ -1,21 +1,24 @@
-/* A rank's parameters, with their gradients and optimizer state.
+/* The parameter store: a rank's parameters, with their gradients and optimizer state. Training,
+ * evaluation and decoding all keep their weights in one.
  *
- * Each kind of state is one flat tensor, cut into buckets that are reduced and updated as one
- * vector. A matrix is a bucket of its own, of which ZeRO keeps only a replica's share. Gains and
- * biases that are summed alike share one. The gaps that align them hold zeros, and stay so. */
+ * Each slot is one flat tensor, cut into buckets that are reduced and updated as one vector. A
+ * matrix is a bucket of its own, which ZeRO shards among its replicas. Norm weights and biases that
+ * are treated alike share one. The gaps that align them hold zeros, and stay so. */
 #ifndef BT_STATE_STORE_H
 #define BT_STATE_STORE_H
 
+#include "blutrain/optim.h"
 #include "runtime/executable.h"
 #include "spec/spec.h"
 
 typedef enum {
     BT_SLOT_MASTER,
-    BT_SLOT_COMPUTE, /* the matrices as ops read them, where the masters cannot serve */
+    BT_SLOT_COMPUTE, /* the compute copy: matrices as ops read them, where the masters cannot serve
+                      */
     BT_SLOT_GRADIENT,
-    BT_SLOT_EXP_AVG,
-    BT_SLOT_EXP_AVG_SQ,
-    BT_SLOT_COUNT,
+    BT_SLOT_QUANTIZED, /* frozen matrices in MXFP4, as words */
+    BT_SLOT_STATE,     /* the first of those that an optimizer declares */
+    BT_SLOT_COUNT = BT_SLOT_STATE + BT_OPTIMIZER_STATES,
 } bt_slot;
 
 typedef struct {
@@ -25,16 +28,17 @@ typedef struct {
 } bt_parameter;
 
 typedef enum {
-    BT_RULE_ADAMW,
-    BT_RULE_MUON,
-    BT_RULE_SGD,
-    BT_RULE_AVERAGE,
+    BT_RULE_OPTIMIZER,
+    BT_RULE_ADAMW,   /* for what an optimizer of matrices leaves */
+    BT_RULE_AVERAGE, /* a running statistic */
     BT_RULE_FROZEN
 } bt_update_rule;
 
 typedef struct {
     bool matrix, split, partial, tied; /* the last three as in bt_graph_io */
+    bool quantized;
     bt_update_rule rule;
+    const bt_spec_group *group; /* or NULL */
     bt_axis replicas;
     size_t parameter; /* its first */
     int64_t elements;
@@ -43,9 +47,10 @@ typedef struct {
 
 typedef struct {
     bt_mesh mesh;
-    bt_dtype working_dtype, state_dtype;
-    bt_update_rule rule;   /* of the layers' matrices */
-    int64_t micro_batches; /* of a step, on all data ranks */
+    bt_dtype compute_dtype, state_dtype;
+    bt_optimizer optimizer; /* with no `update` where nothing is trained */
+    bt_spec_groups groups;  /* borrowed */
+    int64_t micro_batches;  /* of a step, on all data ranks */
     BT_ARRAY(bt_parameter) parameters;
     BT_ARRAY(bt_bucket) buckets;
     int64_t elements[BT_SLOT_COUNT];
@@ -53,15 +58,25 @@ typedef struct {
 } bt_weights;
 
 /* Add the parameters of each compiled graph, then lay them out. That takes no device memory.
- * With no optimizer, every parameter is frozen. */
-bt_weights bt_weights_start(bt_mesh mesh, bt_precision precision,
-                            const bt_spec_optimizer *optimizer);
+ * Until an optimizer is given, every parameter is frozen, and has one copy and nothing else. */
+bt_weights bt_weights_start(bt_mesh mesh, bt_precision precision);
+void bt_weights_train_with(bt_weights *weights, const bt_optimizer *optimizer,
+                           const bt_spec_optimizer *settings);
 bt_status bt_weights_add(bt_weights *weights, const bt_graph *g, bt_error *err);
 void bt_weights_lay_out(bt_weights *weights);
 void bt_weights_release(bt_weights *weights);
 
 size_t bt_slot_bytes(const bt_weights *weights, bt_slot slot);
 bt_status bt_weights_allocate(bt_weights *weights, bt_device *device, bt_error *err);
+
+/* The first group whose glob matches the parameter's name, or NULL. */
+const bt_spec_group *bt_group_of_parameter(bt_spec_groups groups, const char *name);
+
+/* NULL for a bucket that is frozen, or a running statistic. */
+const bt_optimizer *bt_bucket_optimizer(const bt_weights *weights, const bt_bucket *bucket);
+
+/* The slot whose numbers are the weights: the master, or a frozen matrix's only copy. */
+bt_slot bt_bucket_primary_slot(const bt_weights *weights, const bt_bucket *bucket);
 
 bool bt_bucket_has(const bt_weights *weights, const bt_bucket *bucket, bt_slot slot);
 bool bt_bucket_is_sharded(const bt_weights *weights, const bt_bucket *bucket, bt_slot slot);
@@ -80,13 +95,13 @@ bt_tensor bt_piece_view(const bt_weights *weights, const bt_parameter *parameter
 /* Zeroes every slot, as allocation does. */
 bt_status bt_weights_clear(const bt_weights *weights, bt_error *err);
 
-/* Writes the first masters. */
+/* Gives every parameter its initialisation. */
 bt_status bt_weights_initialise(const bt_weights *weights, uint64_t seed, bt_error *err);
 
 /* Every replica calls it after its masters were written. */
 bt_status bt_weights_refresh(const bt_weights *weights, const bt_groups *groups, bt_error *err);
 
-/* Binds the executable's parameter and gradient ports. */
+/* Binds the executable's parameter and gradient inputs. */
 bt_status bt_weights_bind(const bt_weights *weights, bt_executable *executable, bt_error *err);
 
 #endif

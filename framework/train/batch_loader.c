@@ -4,172 +4,158 @@
 #include <string.h>
 
 #include "base/activity.h"
+#include "kernels/random.h"
 #include "train/plan.h"
 
-typedef bt_status sample_reader(const bt_dataset *dataset, int64_t sample, bt_sequence out,
-                                bt_error *err);
+/* In the order of bt_batch_columns(). */
+enum { TOKENS, FEATURES = TOKENS, LABELS, POSITIONS, CLASS_WEIGHTS = POSITIONS, SAMPLE_KEYS };
 
-static int64_t padded_rows(const bt_batch_loader *feed)
+static int64_t padded_rows(const bt_batch_loader *loader)
 {
-    return feed->micro_batches * feed->micro_batch;
+    return loader->micro_batches * loader->micro_batch;
 }
 
-static bt_status init_table(bt_batch_loader *feed, const bt_spec_model *model, bt_device *device,
-                            bt_error *err)
+static bt_status open_input(bt_batch_loader *loader, int index, bt_batch_column column,
+                            bt_device *device, bt_error *err)
 {
-    bt_type rows = {BT_F32,
-                    BT_DIMS({feed->micro_batch, BT_ROLE_BATCH}, {model->features, BT_ROLE_NONE})};
-    bt_type classes = {BT_F32, BT_DIMS({model->classes, BT_ROLE_NONE})};
-    if (!(feed->host_features = calloc((size_t)feed->micro_batches, bt_type_bytes(&rows))))
-        return BT_OUT_OF_MEMORY(err);
-    BT_TRY(err, bt_tensor_create(device, rows, &feed->features, err));
-    return bt_tensor_create(device, classes, &feed->class_weights, err);
+    bt_loaded_input *input = &loader->inputs[index];
+    input->name = column.name;
+    if (!(input->host = calloc((size_t)loader->micro_batches, bt_type_bytes(&column.type))))
+        return BT_FAIL(err, BT_NO_MEMORY, "a batch does not fit in host memory: lower train.batch");
+    return bt_tensor_create(device, column.type, &input->tensor, err);
 }
 
-static float *features_of(const bt_batch_loader *feed, int64_t row)
-{
-    return feed->host_features + row * feed->features.type.shape.dims[1].size;
-}
-
-bt_status bt_batch_loader_init(bt_batch_loader *feed, const bt_spec *spec, const bt_mesh *mesh,
+bt_status bt_batch_loader_init(bt_batch_loader *loader, const bt_spec *spec, const bt_mesh *mesh,
                                bt_device *device, bt_error *err)
 {
-    int64_t share = bt_rows_per_rank(spec, mesh);
-    feed->first_row = BT_MIN(share * bt_mesh_index(mesh, BT_AXIS_DATA), spec->train.batch);
-    feed->rows = BT_MIN(share, spec->train.batch - feed->first_row);
-    feed->sequence = spec->data.sequence;
-    feed->columns = feed->sequence / mesh->sizes[BT_AXIS_CONTEXT];
-    feed->first_column = feed->columns * bt_mesh_index(mesh, BT_AXIS_CONTEXT);
-    feed->micro_batch = spec->train.micro_batch;
-    feed->micro_batches = bt_ceil_div(share, feed->micro_batch);
+    int64_t rows = bt_rows_per_rank(spec, mesh);
+    loader->first_row = BT_MIN(rows * bt_mesh_index(mesh, BT_AXIS_DATA), spec->train.batch);
+    loader->rows = BT_MIN(rows, spec->train.batch - loader->first_row);
+    loader->sequence = spec->data.sequence;
+    loader->columns = loader->sequence / mesh->sizes[BT_AXIS_CONTEXT];
+    loader->first_column = loader->columns * bt_mesh_index(mesh, BT_AXIS_CONTEXT);
+    loader->micro_batch = spec->train.micro_batch;
+    loader->micro_batches = bt_ceil_div(rows, loader->micro_batch);
+    if (!(loader->sample = calloc(3 * (size_t)loader->sequence, sizeof *loader->sample)))
+        return BT_OUT_OF_MEMORY(err);
 
-    size_t rows = (size_t)padded_rows(feed), row_bytes = (size_t)feed->columns * sizeof(int32_t);
-    feed->sample = calloc(3 * (size_t)feed->sequence, sizeof *feed->sample);
-    feed->host_tokens = calloc(rows, row_bytes);
-    feed->host_targets = calloc(rows, row_bytes);
-    feed->host_positions = calloc(rows, row_bytes);
-    feed->host_keys = calloc(rows, sizeof *feed->host_keys);
-    if (!feed->sample || !feed->host_tokens || !feed->host_targets || !feed->host_positions ||
-        !feed->host_keys)
-        return BT_FAIL(err, BT_NO_MEMORY, "a batch does not fit in host memory: lower train.batch");
-
-    bt_type ids = {BT_I32, bt_token_shape(feed->micro_batch, feed->columns)};
-    bt_type keys = {BT_I64, BT_DIMS(ids.shape.dims[0])};
-    BT_TRY(err, bt_tensor_create(device, ids, &feed->tokens, err));
-    BT_TRY(err, bt_tensor_create(device, ids, &feed->positions, err));
-    BT_TRY(err, bt_tensor_create(device, ids, &feed->targets, err));
-    BT_TRY(err, bt_tensor_create(device, keys, &feed->sample_keys, err));
-    if (bt_spec_classifies(&spec->model))
-        return init_table(feed, &spec->model, device, err);
-
-    for (int64_t i = 0; i < padded_rows(feed) * feed->columns; i++)
-        feed->host_positions[i] = (int32_t)(feed->first_column + i % feed->columns);
-    return bt_tensor_write(&feed->positions, feed->host_positions, err);
-}
-
-void bt_batch_loader_release(bt_batch_loader *feed)
-{
-    bt_tensor_release(&feed->tokens);
-    bt_tensor_release(&feed->positions);
-    bt_tensor_release(&feed->targets);
-    bt_tensor_release(&feed->sample_keys);
-    bt_tensor_release(&feed->features);
-    bt_tensor_release(&feed->class_weights);
-    free(feed->host_features);
-    free(feed->sample);
-    free(feed->host_tokens);
-    free(feed->host_targets);
-    free(feed->host_positions);
-    free(feed->host_keys);
-    *feed = (bt_batch_loader){0};
-}
-
-bt_status bt_batch_loader_bind(const bt_batch_loader *feed, bt_executable *executable,
-                               bt_error *err)
-{
-    BT_TRY(err, bt_executable_bind(executable, "tokens", BT_IO_DATA, &feed->tokens, err));
-    BT_TRY(err, bt_executable_bind(executable, "positions", BT_IO_DATA, &feed->positions, err));
-    BT_TRY(err, bt_executable_bind(executable, "targets", BT_IO_DATA, &feed->targets, err));
-    BT_TRY(err, bt_executable_bind(executable, "features", BT_IO_DATA, &feed->features, err));
-    BT_TRY(err,
-           bt_executable_bind(executable, "class_weights", BT_IO_DATA, &feed->class_weights, err));
-    return bt_executable_bind(executable, "sample_keys", BT_IO_DATA, &feed->sample_keys, err);
-}
-
-static bt_status read_rows(bt_batch_loader *feed, sample_reader *read, const bt_dataset *dataset,
-                           int64_t first, int64_t end, bt_error *err)
-{
-    bt_activity_note(BT_ACTIVITY_READING);
-    int64_t filled = 0, counted = 0;
-    first += feed->first_row;
-    feed->packed = bt_dataset_is_packed(dataset);
-    bt_sequence sample = {feed->sample, feed->sample + feed->sequence,
-                          feed->sample + 2 * feed->sequence};
-    size_t row_bytes = (size_t)feed->columns * sizeof *feed->sample;
-    for (int64_t row = 0; row < feed->rows && first + row < end; row++, filled += feed->columns) {
-        BT_TRY(err, read(dataset, first + row, sample, err));
-        memcpy(feed->host_tokens + filled, sample.inputs + feed->first_column, row_bytes);
-        memcpy(feed->host_targets + filled, sample.targets + feed->first_column, row_bytes);
-        memcpy(feed->host_positions + filled, sample.positions + feed->first_column, row_bytes);
-    }
-    for (int64_t i = 0; i < filled; i++)
-        counted += feed->host_targets[i] != BT_NO_TARGET;
-    for (int64_t i = filled; i < padded_rows(feed) * feed->columns; i++) {
-        feed->host_tokens[i] = 0;
-        feed->host_targets[i] = BT_NO_TARGET;
-    }
-    feed->counted = (double)counted;
+    const bt_shape tokens = bt_token_shape(loader->micro_batch, loader->columns);
+    bt_batch_column columns[SAMPLE_KEYS + 1] = {
+        [SAMPLE_KEYS] = {"sample_keys", {BT_I64, BT_DIMS(tokens.dims[0])}, false}};
+    bt_batch_columns(&spec->model, tokens, columns);
+    for (int i = 0; i <= SAMPLE_KEYS; i++)
+        BT_TRY(err, open_input(loader, i, columns[i], device, err));
     return BT_OK;
 }
 
-/* The padding is real rows with no target, since batch norm sees it. */
-static bt_status read_table(bt_batch_loader *feed, const bt_row_table *table, bool training,
+void bt_batch_loader_release(bt_batch_loader *loader)
+{
+    for (int i = 0; i <= SAMPLE_KEYS; i++) {
+        bt_tensor_release(&loader->inputs[i].tensor);
+        free(loader->inputs[i].host);
+    }
+    free(loader->sample);
+    *loader = (bt_batch_loader){0};
+}
+
+bt_status bt_batch_loader_bind(const bt_batch_loader *loader, bt_executable *executable,
+                               bt_error *err)
+{
+    for (const bt_loaded_input *input = loader->inputs; input <= loader->inputs + SAMPLE_KEYS;
+         input++)
+        BT_TRY(err, bt_executable_bind(executable, input->name, BT_IO_DATA, &input->tensor, err));
+    return BT_OK;
+}
+
+static void *row_of(const bt_batch_loader *loader, int index, int64_t row)
+{
+    const bt_loaded_input *input = &loader->inputs[index];
+    return input->host +
+           (size_t)row * (bt_type_bytes(&input->tensor.type) / (size_t)loader->micro_batch);
+}
+
+static bt_status make_constant(bt_loaded_input *input, const void *host, bt_error *err)
+{
+    if (!input->is_constant)
+        BT_TRY(err, bt_tensor_write(&input->tensor, host, err));
+    input->is_constant = true;
+    return BT_OK;
+}
+
+static bt_status read_text(bt_batch_loader *loader, const bt_dataset *dataset, bool training,
+                           int64_t first, int64_t end, bt_error *err)
+{
+    bt_activity_note(BT_ACTIVITY_READING);
+    const bt_sequence sample = {loader->sample, loader->sample + loader->sequence,
+                                loader->sample + 2 * loader->sequence};
+    const int64_t rows = BT_MAX(BT_MIN(loader->rows, end - first), 0),
+                  skipped = loader->first_column;
+    int64_t unmasked = 0;
+    for (int64_t row = 0; row < padded_rows(loader); row++) {
+        int32_t *tokens = row_of(loader, TOKENS, row), *labels = row_of(loader, LABELS, row);
+        int32_t *positions = row_of(loader, POSITIONS, row);
+        if (row < rows)
+            BT_TRY(err, (training ? bt_dataset_read_train
+                                  : bt_dataset_read_validation)(dataset, first + row, sample, err));
+        for (int64_t i = 0; i < loader->columns; i++) {
+            tokens[i] = row < rows ? sample.inputs[skipped + i] : 0;
+            labels[i] = row < rows ? sample.targets[skipped + i] : BT_NO_TARGET;
+            positions[i] = row < rows ? sample.positions[skipped + i] : (int32_t)(skipped + i);
+            unmasked += labels[i] != BT_NO_TARGET;
+        }
+    }
+    loader->counts[BT_PER_LABEL] = (double)unmasked;
+    loader->counts[BT_PER_SAMPLE] = skipped == 0 ? (double)rows : 0;
+    bt_loaded_input *positions = &loader->inputs[POSITIONS];
+    return bt_dataset_is_packed(dataset) ? BT_OK : make_constant(positions, positions->host, err);
+}
+
+/* The padding is real rows with a masked label, since batch norm sees it. */
+static bt_status read_table(bt_batch_loader *loader, const bt_row_table *table, bool training,
                             int64_t first, int64_t end, bt_error *err)
 {
-    feed->counted = 0;
-    for (int64_t row = 0, sample = first + feed->first_row; row < padded_rows(feed);
-         row++, sample++) {
+    loader->counts[BT_PER_LABEL] = loader->counts[BT_PER_SAMPLE] = 0;
+    for (int64_t row = 0, sample = first; row < padded_rows(loader); row++, sample++) {
         int64_t source =
             training ? bt_row_table_sample(table, sample) : table->train_rows + sample % end;
-        int32_t class = bt_row_table_get(table, source, features_of(feed, row));
-        bool counts = row < feed->rows && sample < end;
-        feed->host_targets[row] = counts ? class : BT_NO_TARGET;
-        feed->counted += counts ? table->class_weights[class] : 0;
+        int32_t class = bt_row_table_get(table, source, row_of(loader, FEATURES, row));
+        bool counts = row < loader->rows && sample < end;
+        *(int32_t *)row_of(loader, LABELS, row) = counts ? class : BT_NO_TARGET;
+        loader->counts[BT_PER_LABEL] += counts ? table->class_weights[class] : 0;
+        loader->counts[BT_PER_SAMPLE] += counts;
     }
-    if (feed->has_class_weights)
-        return BT_OK;
-    feed->has_class_weights = true;
-    return bt_tensor_write(&feed->class_weights, table->class_weights, err);
+    return make_constant(&loader->inputs[CLASS_WEIGHTS], table->class_weights, err);
 }
 
-bt_status bt_batch_loader_read_train(bt_batch_loader *feed, const bt_dataset *dataset,
+static bt_status read_rows(bt_batch_loader *loader, const bt_dataset *dataset, bool training,
+                           int64_t first, int64_t end, bt_error *err)
+{
+    const bt_row_table *table = bt_dataset_table(dataset);
+    first += loader->first_row;
+    return table ? read_table(loader, table, training, first, end, err)
+                 : read_text(loader, dataset, training, first, end, err);
+}
+
+bt_status bt_batch_loader_read_train(bt_batch_loader *loader, const bt_dataset *dataset,
                                      int64_t first, uint64_t dropout_key, bt_error *err)
 {
-    for (int64_t row = 0; row < feed->rows; row++)
-        feed->host_keys[row] =
-            bt_random_key(dropout_key, (uint64_t)(first + feed->first_row + row));
-    if (feed->host_features)
-        return read_table(feed, bt_dataset_table(dataset), true, first, INT64_MAX, err);
-    return read_rows(feed, bt_dataset_read_train, dataset, first, INT64_MAX, err);
+    for (int64_t row = 0; row < loader->rows; row++)
+        *(uint64_t *)row_of(loader, SAMPLE_KEYS, row) =
+            bt_random_key(dropout_key, (uint64_t)(first + loader->first_row + row));
+    return read_rows(loader, dataset, true, first, INT64_MAX, err);
 }
 
-bt_status bt_batch_loader_read_validation(bt_batch_loader *feed, const bt_dataset *dataset,
+bt_status bt_batch_loader_read_validation(bt_batch_loader *loader, const bt_dataset *dataset,
                                           int64_t first, int64_t end, bt_error *err)
 {
-    if (feed->host_features)
-        return read_table(feed, bt_dataset_table(dataset), false, first, end, err);
-    return read_rows(feed, bt_dataset_read_validation, dataset, first, end, err);
+    return read_rows(loader, dataset, false, first, end, err);
 }
 
-bt_status bt_batch_loader_upload(const bt_batch_loader *feed, int64_t micro_batch, bt_error *err)
+bt_status bt_batch_loader_upload(const bt_batch_loader *loader, int64_t micro_batch, bt_error *err)
 {
-    int64_t row = micro_batch * feed->micro_batch;
-    BT_TRY(err, feed->host_features
-                    ? bt_tensor_write(&feed->features, features_of(feed, row), err)
-                    : bt_tensor_write(&feed->tokens, feed->host_tokens + row * feed->columns, err));
-    BT_TRY(err, bt_tensor_write(&feed->targets, feed->host_targets + row * feed->columns, err));
-    if (feed->packed)
-        BT_TRY(err,
-               bt_tensor_write(&feed->positions, feed->host_positions + row * feed->columns, err));
-    return bt_tensor_write(&feed->sample_keys, feed->host_keys + row, err);
+    for (int i = 0; i <= SAMPLE_KEYS; i++)
+        if (!loader->inputs[i].is_constant)
+            BT_TRY(err, bt_tensor_write(&loader->inputs[i].tensor,
+                                        row_of(loader, i, micro_batch * loader->micro_batch), err));
+    return BT_OK;
 }

@@ -7,6 +7,11 @@
 #include "io/checkpoint/manifest.h"
 #include "train/job_binding.h"
 
+static bt_status await_copy(void *saver, bt_error *err)
+{
+    return bt_saver_await_copy(saver, err);
+}
+
 bt_status bt_checkpointer_open(bt_checkpointer *c, bt_error *err)
 {
     const bt_job *job = c->job;
@@ -17,14 +22,25 @@ bt_status bt_checkpointer_open(bt_checkpointer *c, bt_error *err)
     c->begun_at = bt_clock_seconds();
     if (has_own && job->world->rank == 0)
         bt_job_binding_write(c->pruner.run_id);
-    bt_checkpoint_source source = {job->trainer, job->tokenizer,
-                                   bt_dataset_fingerprint(job->dataset), job->encoding};
-    return bt_world_agree(job->world, bt_saver_create(source, &c->saver, err), err);
+    bt_trainer *trainer = job->trainer;
+    const bt_checkpoint_source source = {job->spec,
+                                         &trainer->plan.weights,
+                                         &trainer->position,
+                                         &trainer->checksums,
+                                         job->world,
+                                         job->tokenizer,
+                                         bt_dataset_fingerprint(job->dataset),
+                                         job->encoding};
+    BT_TRY(err, bt_world_agree(job->world, bt_saver_create(source, &c->saver, err), err));
+    trainer->before_update = (bt_hook){await_copy, c->saver};
+    return BT_OK;
 }
 
 void bt_checkpointer_close(bt_checkpointer *c)
 {
     bt_pruner_release(&c->pruner);
+    if (c->saver)
+        c->job->trainer->before_update = (bt_hook){0};
     bt_saver_destroy(c->saver);
     c->saver = NULL;
 }

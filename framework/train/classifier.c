@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "passes/compile.h"
+#include "train/model.h"
 
 static bt_status compile(bt_classifier *c, const bt_spec *spec, bt_error *err)
 {
@@ -32,8 +33,9 @@ bt_status bt_classifier_open(const bt_checkpoint *checkpoint, bt_device *device,
 {
     const bt_spec_model *model = &checkpoint->spec->model;
     bt_classifier *c = classifier;
-    *c = (bt_classifier){rows, model->features, model->classes, .device = device,
-                         .weights = bt_weights_start(BT_MESH_OF_ONE, BT_PRECISION_FP32, NULL)};
+    *c = (bt_classifier){rows, bt_model_size(model, "features"), bt_model_size(model, "classes"),
+                         .device = device,
+                         .weights = bt_weights_start(BT_MESH_OF_ONE, BT_PRECISION_FP32)};
     BT_TRY(err, compile(c, checkpoint->spec, err));
     BT_TRY(err, bt_weights_add(&c->weights, c->program->graph, err));
     bt_weights_lay_out(&c->weights);

@@ -3,6 +3,7 @@
 #define BT_TRAIN_CLASSIFIER_H
 
 #include "io/checkpoint/checkpoint.h"
+#include "tabular/table.h"
 
 typedef struct {
     int64_t rows, features, classes;

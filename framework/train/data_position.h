@@ -2,6 +2,7 @@
 #ifndef BT_TRAIN_DATA_POSITION_H
 #define BT_TRAIN_DATA_POSITION_H
 
+#include "data/dataset.h"
 #include "io/checkpoint/checkpoint.h"
 
 /* The dataset is fresh, and is the spec's. */

@@ -109,11 +109,11 @@ static bt_status default_tokenizer(const bt_spec *spec, const char **name, bt_er
     const bt_spec_paths *train = &spec->data.train;
     BT_TRY(err, bt_files_hold_text((const char *const *)train->items, train->count,
                                    bare_formats[spec->data.format], &text, err));
-    if (text && spec->model.vocab > BYTES_VOCAB_MAX)
+    if (text && bt_model_size(&spec->model, "vocab_size") > BYTES_VOCAB_MAX)
         return BT_FAIL(err, BT_BAD_INPUT,
                        "the data is text, and a vocabulary of %" PRId64 " needs a tokenizer: set "
                        "data.tokenizer to a tokenizer.json, or to bytes or chars",
-                       spec->model.vocab);
+                       bt_model_size(&spec->model, "vocab_size"));
     *name = text ? "bytes" : NULL;
     return BT_OK;
 }
@@ -171,22 +171,21 @@ static bt_status open_tokenizer(bt_job *job, bt_error *err)
 
 static bt_status settle_vocab(const bt_job *job, bt_error *err)
 {
-    int64_t *vocab = &job->spec->model.vocab;
-    if (*vocab != BT_SPEC_AUTO)
+    if (bt_model_size(&job->spec->model, "vocab_size") != BT_SPEC_AUTO)
         return BT_OK;
     if (!job->tokenizer)
         return BT_FAIL(err, BT_BAD_INPUT,
                        "token files do not say how large their vocabulary is: set model.vocab, or "
                        "data.tokenizer");
-    *vocab = bt_tokenizer_vocab(job->tokenizer);
-    return BT_OK;
+    return bt_model_settle_size(&job->spec->model, "vocab_size", bt_tokenizer_vocab(job->tokenizer),
+                                err);
 }
 
 bt_status bt_job_open_model(bt_job *job, bt_error *err)
 {
     BT_TRY(err, agree_on_start(job, err));
     const char *stored = job->start.manifest ? job->start.folder.text : NULL;
-    if (bt_spec_classifies(&job->spec->model))
+    if (bt_spec_reads_table(&job->spec->model))
         return bt_world_agree(job->world,
                               bt_tables_open_encoding(job->spec, stored, &job->encoding, err), err);
     BT_TRY(err, bt_world_agree(job->world, open_tokenizer(job, err), err));
@@ -211,7 +210,7 @@ static bt_status open_tokens(bt_job *job, bt_error *err)
         .bare = bare_formats[spec->data.format],
         .validation_fraction = spec->data.validation_fraction,
         .tokenizer = job->tokenizer,
-        .vocab = spec->model.vocab,
+        .vocab = bt_model_size(&spec->model, "vocab_size"),
         .sequence = spec->data.sequence,
         .shuffle = spec->data.shuffle,
         .seed = (uint64_t)spec->seed,

@@ -3,7 +3,7 @@
 #ifndef BT_TRAIN_JOB_H
 #define BT_TRAIN_JOB_H
 
-#include "io/checkpoint/checkpoint.h"
+#include "train/trainer.h"
 
 /* Evaluates `call` on the first rank alone, and gives every rank its status. */
 #define BT_ON_FIRST_RANK(world, err, call)                                                         \

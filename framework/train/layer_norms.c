@@ -26,27 +26,20 @@ size_t bt_layer_norm_index(const bt_metric_names *names, const char *parameter)
     return names->count;
 }
 
-bt_status bt_layer_norm_names(const bt_spec_model *spec, bt_metric_names *names, bt_error *err)
+bt_status bt_layer_norm_names(bt_graph *model, bt_metric_names *names, bt_error *err)
 {
-    bt_model model;
-    bt_graph *g;
-    BT_TRY(err, bt_model_from_spec(spec, &model, err));
-    BT_TRY(err, bt_graph_create(BT_PRECISION_FP32, &g, err));
-    bt_model_trace(&model, g, bt_token_shape(1, 1));
-    BT_EACH(io, g->ios) {
+    BT_EACH(io, model->ios) {
         const char *name = io->name.text;
         if (!bt_graph_io_is_parameter(io) || io->frozen || io->averaged ||
             bt_layer_norm_index(names, name) < names->count)
             continue;
         if (!BT_RESERVE(*names, names->count + 2)) {
-            bt_graph_fail_allocation(g);
+            bt_graph_fail_allocation(model);
             break;
         }
         for (int i = 0; i < 2; i++)
-            names->items[names->count++] =
-                bt_name_format(g, "%s%.*s", i ? WEIGHT_NORM : GRAD_NORM, layer_length(name), name);
+            names->items[names->count++] = bt_name_format(
+                model, "%s%.*s", i ? WEIGHT_NORM : GRAD_NORM, layer_length(name), name);
     }
-    bt_status status = bt_graph_status(g, err);
-    bt_graph_destroy(g);
-    return status;
+    return bt_graph_status(model, err);
 }

@@ -1,10 +1,17 @@
-/* A user's architecture, from the shared object that model.library names. */
+/* The spec's family, objective and optimizer: built in, or from the shared object in model.library.
+ * Opening one of the library's adds its options to that section's fields. The object stays loaded.
+ */
 #ifndef BT_TRAIN_LIBRARY_H
 #define BT_TRAIN_LIBRARY_H
 
-#include "train/model.h"
+#include "blutrain/objective.h"
+#include "blutrain/optim.h"
+#include "spec/spec.h"
 
-/* Sets the model's `build` and options. The object stays loaded. */
-bt_status bt_model_library_open(const bt_spec_model *spec, bt_model *model, bt_error *err);
+/* `options` gets those of a bt_model_library. */
+bt_status bt_family_open(const bt_spec_model *spec, bt_family *out,
+                         double options[BT_MODEL_OPTIONS_MAX], bt_error *err);
+bt_status bt_objective_open(const bt_spec *spec, bt_objective *out, bt_error *err);
+bt_status bt_optimizer_open(const bt_spec *spec, bt_optimizer *out, bt_error *err);
 
 #endif

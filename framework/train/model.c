@@ -1,71 +1,85 @@
 #include "train/model.h"
 
+#include <string.h>
+
 #include "passes/lora.h"
 #include "passes/passes.h"
 #include "train/library.h"
 
-static const bt_activation activations[] = {
-    [BT_SPEC_ACTIVATION_GELU_TANH] = BT_GELU_TANH,
-    [BT_SPEC_ACTIVATION_GELU] = BT_GELU,
-    [BT_SPEC_ACTIVATION_RELU] = BT_RELU,
-    [BT_SPEC_ACTIVATION_SWIGLU] = BT_SWIGLU,
-};
-
-static bt_rope_settings rope_of(const bt_spec_model *spec)
+static double real_or(const bt_config *c, const char *field, double fallback)
 {
-    double context = (double)spec->rope_context;
-    return (bt_rope_settings){spec->rope_base, spec->rope_factor, context / spec->rope_low,
-                              context / spec->rope_high};
+    const json_t *value = bt_config_find(c, field);
+    return value ? json_number_value(value) : fallback;
 }
 
-static bt_classifier_config classifier_of(const bt_spec_model *spec)
+static bool flag_of(const bt_config *c, const char *field)
 {
-    return (bt_classifier_config){
-        .layers = (int)spec->layers,
-        .kernel = (int)spec->kernel,
-        .pool = (int)spec->pool,
-        .hidden = spec->hidden,
-        .channels = {spec->width, BT_ROLE_NONE},
-        .classes = {spec->classes, BT_ROLE_NONE},
-        .activation = activations[spec->activation],
-        .dropout = spec->dropout,
-        .norm_epsilon = spec->norm_eps,
+    return json_is_true(bt_config_find(c, field));
+}
+
+/* The first release's `activation` names the whole function, and hidden_act that of a gate. */
+static bt_activation activation_of(const bt_config *c)
+{
+    static const struct {
+        const char *field, *word;
+        bt_activation activation;
+    } known[] = {
+        {"activation", "gelu_tanh", BT_GELU_TANH},
+        {"activation", "gelu", BT_GELU},
+        {"activation", "relu", BT_RELU},
+        {"hidden_act", "gelu", BT_GEGLU},
+        {"hidden_act", "gelu_new", BT_GEGLU_TANH},
+        {"hidden_act", "gelu_fast", BT_GEGLU_TANH},
+        {"hidden_act", "gelu_pytorch_tanh", BT_GEGLU_TANH},
+    };
+    for (size_t i = 0; i < BT_COUNT(known); i++) {
+        const char *word = json_string_value(bt_config_find(c, known[i].field));
+        if (word && strcmp(word, known[i].word) == 0)
+            return known[i].activation;
+    }
+    return BT_SWIGLU;
+}
+
+static bt_model_config config_of(const bt_spec_model *spec)
+{
+    const bt_config *c = spec->config.fields;
+    const int64_t kv_heads = bt_model_size(spec, "num_key_value_heads");
+    const double rope_context = real_or(c, "rope_context", 0);
+    return (bt_model_config){
+        .layers = (int)bt_model_size(spec, "num_hidden_layers"),
+        .vocab = {bt_model_size(spec, "vocab_size"), BT_ROLE_VOCAB},
+        .context = {bt_model_size(spec, "max_position_embeddings"), BT_ROLE_NONE},
+        .embed = {bt_model_size(spec, "hidden_size"), BT_ROLE_EMBED},
+        .ffn = {bt_model_size(spec, "intermediate_size"), BT_ROLE_FFN},
+        .kv_heads = {kv_heads, BT_ROLE_HEADS},
+        .qkv = {bt_model_size(spec, "num_attention_heads") / BT_MAX(kv_heads, 1) + 2, BT_ROLE_NONE},
+        .head = {bt_model_size(spec, "head_dim"), BT_ROLE_NONE},
+        .activation = activation_of(c),
+        .rope = {real_or(c, "rope_theta", 0), real_or(c, "rope_factor", 1),
+                 rope_context / real_or(c, "rope_low", 1),
+                 rope_context / real_or(c, "rope_high", 1)},
+        .dropout = real_or(c, "dropout", 0),
+        .norm_epsilon = real_or(c, "rms_norm_eps", 0),
+        .bias = flag_of(c, "bias") || flag_of(c, "mlp_bias"),
+        .qkv_bias = flag_of(c, "qkv_bias"),
+        .qk_norm = flag_of(c, "qk_norm"),
+        .tied = flag_of(c, "tie_word_embeddings"),
+        .experts = {bt_model_size(spec, "num_local_experts"), BT_ROLE_EXPERT},
+        .top_k = (int)bt_model_size(spec, "num_experts_per_tok"),
+        .router_loss = real_or(c, "router_loss", 0),
+        .fields = c,
+        .init_std = real_or(c, "initializer_range", 0.02),
     };
 }
 
 bt_status bt_model_from_spec(const bt_spec_model *spec, bt_model *out, bt_error *err)
 {
-    if (bt_spec_classifies(spec)) {
-        *out = (bt_model){.features = spec->features, .classifier = classifier_of(spec)};
-        return BT_OK;
-    }
-    *out = (bt_model){.build = bt_architecture_find(spec->arch)};
-    if (!out->build && !spec->library)
-        return BT_FAIL(err, BT_BAD_INPUT, "this version has no architecture %s", spec->arch);
-    out->config = (bt_model_config){
-        .layers = (int)spec->layers,
-        .vocab = {spec->vocab, BT_ROLE_VOCAB},
-        .context = {spec->context, BT_ROLE_NONE},
-        .embed = {spec->width, BT_ROLE_EMBED},
-        .ffn = {spec->hidden, BT_ROLE_FFN},
-        .kv_heads = {spec->kv_heads, BT_ROLE_HEADS},
-        .qkv = {spec->heads / spec->kv_heads + 2, BT_ROLE_NONE},
-        .head = {spec->head_width, BT_ROLE_NONE},
-        .activation = activations[spec->activation],
-        .dropout = spec->dropout,
-        .norm_epsilon = spec->norm_eps,
-        .rope = rope_of(spec),
-        .bias = spec->bias,
-        .qkv_bias = spec->qkv_bias,
-        .qk_norm = spec->qk_norm,
-        .tied = spec->tied,
-        .experts = {spec->experts, BT_ROLE_EXPERT},
-        .top_k = (int)spec->top_k,
-        .router_loss = spec->router_loss,
-    };
-    out->lora_rank = spec->lora_rank;
-    out->lora_alpha = spec->lora_alpha;
-    return spec->library ? bt_model_library_open(spec, out, err) : BT_OK;
+    double options[BT_MODEL_OPTIONS_MAX] = {0};
+    *out = (bt_model){.spec = spec};
+    BT_TRY(err, bt_family_open(spec, &out->family, options, err));
+    out->config = config_of(spec);
+    memcpy(out->config.options, options, sizeof options);
+    return BT_OK;
 }
 
 bt_shape bt_token_shape(int64_t rows, int64_t sequence)
@@ -73,39 +87,99 @@ bt_shape bt_token_shape(int64_t rows, int64_t sequence)
     return BT_DIMS({rows, BT_ROLE_BATCH}, {sequence, BT_ROLE_SEQ});
 }
 
+void bt_batch_columns(const bt_spec_model *spec, bt_shape tokens,
+                      bt_batch_column columns[BT_BATCH_COLUMNS])
+{
+    const bt_type ids = {BT_I32, tokens};
+    const bt_dim features = {bt_model_size(spec, "features"), BT_ROLE_NONE};
+    const bt_dim classes = {bt_model_size(spec, "classes"), BT_ROLE_NONE};
+    const bt_batch_column by_kind[][BT_BATCH_COLUMNS] = {
+        [BT_READS_TEXT] = {{"tokens", ids, false},
+                           {"labels", ids, true},
+                           {"positions", ids, false}},
+        [BT_READS_TABLE] = {{"features", {BT_F32, BT_DIMS(tokens.dims[0], features)}, false},
+                            {"labels", ids, true},
+                            {"class_weights", {BT_F32, BT_DIMS(classes)}, true}},
+    };
+    memcpy(columns, by_kind[spec->family->reads], sizeof *by_kind);
+}
+
+void bt_report_config(bt_graph *g, const bt_config *fields, const char *section)
+{
+    /* It comes first, since a wrong setting is the likely cause of whatever else has failed. */
+    bt_error mistake;
+    if (bt_config_status(fields, section, &mistake) != BT_OK)
+        g->error = mistake;
+}
+
+bt_prediction bt_forward(bt_graph *g, const bt_model *model)
+{
+    bool reads_text = !bt_spec_reads_table(model->spec);
+    bt_value inputs = bt_batch_input(g, reads_text ? "tokens" : "features");
+    bt_value positions = reads_text ? bt_batch_input(g, "positions") : BT_NONE;
+    g->document_positions = model->within_documents ? positions : BT_NONE;
+    bt_prediction prediction = model->family.build(g, &model->config, inputs, positions);
+    bt_report_config(g, model->config.fields, "model");
+    bt_required(g, prediction.hidden, "the prediction's hidden state");
+    if (reads_text) {
+        bt_required(g, prediction.head, "the prediction's head");
+        prediction.hidden = bt_cast(g, prediction.hidden, bt_dtype_of(g, prediction.head));
+    }
+    bt_fuse_qk_norm(g);
+    if (model->spec->lora_rank > 0)
+        bt_lora_adapt(g, model->spec->lora_rank, model->spec->lora_alpha);
+    return prediction;
+}
+
 bt_prediction bt_model_trace(const bt_model *model, bt_graph *g, bt_shape tokens)
 {
-    if (model->features) {
-        bt_value rows = bt_input(g, "features", BT_F32,
-                                 BT_DIMS(tokens.dims[0], {model->features, BT_ROLE_NONE}));
-        return (bt_prediction){bt_cnn_bilstm(g, &model->classifier, rows), BT_NONE};
+    bt_batch_column columns[BT_BATCH_COLUMNS];
+    bt_batch_columns(model->spec, tokens, columns);
+    for (const bt_batch_column *column = columns; column < columns + BT_BATCH_COLUMNS; column++)
+        if (!column->is_label)
+            bt_input(g, column->name, column->type.dtype, column->type.shape);
+    return bt_forward(g, model);
+}
+
+bt_status bt_trace_parameters(const bt_spec_model *spec, bt_graph **out, bt_error *err)
+{
+    bt_model model;
+    *out = NULL;
+    BT_TRY(err, bt_model_from_spec(spec, &model, err));
+    BT_TRY(err, bt_graph_create(BT_PRECISION_FP32, out, err));
+    bt_model_trace(&model, *out, bt_token_shape(1, 1));
+    return bt_graph_status(*out, err);
+}
+
+/* With `active`, only the experts that a token is routed to count. */
+static int64_t count_parameters(const bt_spec_model *spec, bool active)
+{
+    bt_graph *g;
+    int64_t count = 0, top_k = bt_model_size(spec, "num_experts_per_tok");
+    if (bt_trace_parameters(spec, &g, &(bt_error){0}) == BT_OK) {
+        BT_EACH(io, g->ios) {
+            bt_shape shape = io->box.whole;
+            int experts = active ? bt_shape_find(&shape, BT_ROLE_EXPERT) : -1;
+            if (experts >= 0)
+                shape.dims[experts].size = BT_MIN(shape.dims[experts].size, top_k);
+            count += bt_graph_io_is_parameter(io) && !io->averaged ? bt_shape_elements(&shape) : 0;
+        }
     }
-    bt_value ids = bt_input(g, "tokens", BT_I32, tokens);
-    bt_value positions = bt_input(g, "positions", BT_I32, tokens);
-    g->document_positions = model->within_documents ? positions : BT_NONE;
-    bt_prediction prediction = model->build(g, &model->config, ids, positions);
-    bt_required(g, prediction.hidden, "the prediction's hidden state");
-    bt_required(g, prediction.head, "the prediction's head");
-    prediction.hidden = bt_cast(g, prediction.hidden, bt_dtype_of(g, prediction.head));
-    bt_fuse_qk_norm(g);
-    if (model->lora_rank > 0)
-        bt_lora_adapt(g, model->lora_rank, model->lora_alpha);
-    return prediction;
+    bt_graph_destroy(g);
+    return count;
 }
 
 int64_t bt_parameter_count(const bt_spec_model *spec)
 {
-    bt_model model;
-    bt_graph *g;
-    bt_error ignored;
-    if (bt_model_from_spec(spec, &model, &ignored) != BT_OK ||
-        bt_graph_create(BT_PRECISION_FP32, &g, &ignored) != BT_OK)
-        return 0;
-    bt_model_trace(&model, g, bt_token_shape(1, 1));
-    int64_t count = 0;
-    BT_EACH(io, g->ios)
-        count +=
-            bt_graph_io_is_parameter(io) && !io->averaged ? bt_shape_elements(&io->box.whole) : 0;
-    bt_graph_destroy(g);
-    return count;
+    return count_parameters(spec, false);
+}
+
+/* PaLM's count: two operations for each weight and four for each pair of positions in a head, and
+ * twice as many again in the backward pass. */
+double bt_flops_per_token(const bt_spec_model *spec, int64_t sequence)
+{
+    int64_t head_elements = bt_model_size(spec, "num_hidden_layers") *
+                            bt_model_size(spec, "num_attention_heads") *
+                            bt_model_size(spec, "head_dim");
+    return 6 * (double)count_parameters(spec, true) + 12 * (double)head_elements * (double)sequence;
 }

@@ -2,11 +2,12 @@
 
 #include <stdlib.h>
 
-#include "blutrain/signals.h"
 #include "graph/autodiff.h"
 #include "ops/ops.h"
 #include "passes/compile.h"
 #include "train/hardware.h"
+#include "train/library.h"
+#include "train/model.h"
 #include "train/update.h"
 
 static const bt_recompute recompute_policies[] = {
@@ -35,37 +36,65 @@ int64_t bt_rows_per_rank(const bt_spec *spec, const bt_mesh *mesh)
     return bt_ceil_div(spec->train.batch, mesh->sizes[BT_AXIS_DATA]);
 }
 
-static bt_value classifier_loss(bt_graph *g, const bt_model *model, bt_value logits,
-                                bt_value targets, bt_value scale)
+/* Each group must take a parameter, so that a mistyped glob does not pass unnoticed. */
+static void apply_groups(bt_graph *g, bt_spec_groups groups)
 {
-    bt_value weights = bt_input(g, "class_weights", BT_F32, BT_DIMS(model->classifier.classes));
-    bt_value classes = bt_reshape(g, targets, BT_DIMS(bt_shape_of(g, targets).dims[0]));
-    return bt_multiply(g, bt_sum_all(g, bt_cross_entropy(g, logits, classes, weights)), scale);
+    const char *example = NULL;
+    bool trains = false;
+    for (const bt_spec_group *group = groups.items; group && group < groups.items + groups.count;
+         group++) {
+        bool matches = false;
+        BT_EACH(io, g->ios) {
+            example = bt_graph_io_is_parameter(io) && (!example || io->contracted) ? io->name.text
+                                                                                   : example;
+            if (!bt_graph_io_is_parameter(io) ||
+                bt_group_of_parameter(groups, io->name.text) != group)
+                continue;
+            matches = true;
+            io->frozen |= group->frozen;
+        }
+        if (!matches && example)
+            bt_graph_fail(g,
+                          "optimizer.groups: '%.100s' matches no parameter that an earlier group "
+                          "has left; their names are such as %s",
+                          group->match, example);
+    }
+    BT_EACH(io, g->ios)
+        trains |= bt_graph_io_is_parameter(io) && !io->frozen && !io->averaged;
+    if (groups.count > 0 && !trains)
+        bt_graph_fail(g, "optimizer.groups freezes every parameter: leave some to train");
 }
 
 /* For one device that takes every data rank's micro-batch. */
 static void trace_micro_batch(bt_graph *g, const bt_spec *spec, const bt_mesh *mesh,
-                              const bt_model *model, bt_purpose purpose)
+                              const bt_model *model, const bt_objective *objective,
+                              bt_purpose purpose)
 {
     bt_shape tokens =
         bt_token_shape(spec->train.micro_batch * mesh->sizes[BT_AXIS_DATA], spec->data.sequence);
-    bt_value targets = bt_input(g, "targets", BT_I32, tokens);
-    bt_value loss_scale = bt_input(g, "loss_scale", BT_F32, BT_SCALAR);
-    bt_value total = bt_input(g, "loss", BT_F32, BT_SCALAR);
+    bt_batch_column columns[BT_BATCH_COLUMNS];
+    bt_batch_columns(&spec->model, tokens, columns);
+    for (const bt_batch_column *column = columns; column < columns + BT_BATCH_COLUMNS; column++)
+        bt_input(g, column->name, column->type.dtype, column->type.shape);
+    g->labels = bt_batch_input(g, "labels");
+    g->loss_scale = bt_input(g, "loss_scale", BT_F32, BT_SCALAR);
+    bt_value accumulator = bt_input(g, "loss", BT_F32, BT_SCALAR);
     if (purpose == BT_TRAIN) {
         g->sample_keys = bt_input(g, "sample_keys", BT_I64, BT_DIMS(tokens.dims[0]));
-        g->targets = targets;
-        g->loss_scale = loss_scale;
-        g->loss = total;
+        g->loss = accumulator;
     }
 
-    bt_prediction prediction = bt_model_trace(model, g, tokens);
-    bt_value loss = model->features
-                        ? classifier_loss(g, model, prediction.hidden, targets, loss_scale)
-                        : bt_head_loss(g, prediction.hidden, prediction.head, targets, loss_scale);
-    bt_accumulate(g, total, loss);
-    if (purpose == BT_TRAIN)
+    bt_value loss = objective->loss(g, model, spec->objective.config.fields);
+    bt_report_config(g, spec->objective.config.fields, "objective");
+    if (!bt_type_equal(bt_type_of(g, bt_required(g, loss, "the objective's loss")),
+                       bt_type_of(g, accumulator)))
+        bt_graph_fail(g, "an objective's loss is an fp32 scalar, such as a bt_batch_mean, not %s",
+                      bt_type_text(bt_type_of(g, loss)).text);
+    bt_accumulate(g, accumulator, loss);
+    if (purpose == BT_TRAIN) {
+        apply_groups(g, spec->optimizer.groups);
         bt_differentiate(g, loss, BT_NONE);
+    }
 }
 
 static bt_status compile(bt_plan *plan, const bt_spec *spec, bt_graph *g,
@@ -94,18 +123,38 @@ static bt_status note_boundary(bt_plan *plan, const bt_graph *g, bt_error *err)
     return BT_OK;
 }
 
+/* What every rank must know of the whole model, before the pipeline cuts it. */
+static bt_status survey(bt_plan *plan, const bt_spec *spec, bt_purpose purpose, bt_graph *g,
+                        bt_error *err)
+{
+    BT_TRY(err, bt_metric_names_collect(&plan->work[purpose].metrics, g, err));
+    if (purpose != BT_TRAIN)
+        return BT_OK;
+    BT_EACH(io, g->ios)
+        if (bt_graph_io_is_parameter(io) && !io->frozen && !io->averaged)
+            plan->trained_elements += bt_shape_elements(&io->box.whole);
+    return spec->train.layer_norms ? bt_layer_norm_names(g, &plan->layer_norms, err) : BT_OK;
+}
+
 static bt_status plan_work(bt_plan *plan, const bt_spec *spec, bt_purpose purpose, bt_error *err)
 {
     const bt_mesh *mesh = &plan->mesh;
     bt_work *work = &plan->work[purpose];
     int stages = mesh->sizes[BT_AXIS_PIPELINE];
     bt_model model;
+    bt_objective objective;
     BT_TRY(err, bt_model_from_spec(&spec->model, &model, err));
+    BT_TRY(err, bt_objective_open(spec, &objective, err));
     model.within_documents = spec->data.packed;
+    plan->normalizer = objective.normalizer;
     for (int turn = 0; turn < mesh->interleave; turn++) {
         bt_graph *g;
         BT_TRY(err, bt_graph_create(bt_precision_of(spec), &g, err));
-        trace_micro_batch(g, spec, mesh, &model, purpose);
+        trace_micro_batch(g, spec, mesh, &model, &objective, purpose);
+        if (turn == 0 && survey(plan, spec, purpose, g, err) != BT_OK) {
+            bt_graph_destroy(g);
+            return err->status;
+        }
         bt_compile_options options = {
             .name = purpose == BT_TRAIN ? "learn" : "evaluate",
             .mesh = mesh,
@@ -121,12 +170,86 @@ static bt_status plan_work(bt_plan *plan, const bt_spec *spec, bt_purpose purpos
     return BT_OK;
 }
 
+static bt_status start_store(const bt_spec *spec, bt_mesh mesh, bt_precision precision,
+                             bt_weights *weights, bt_error *err)
+{
+    bt_optimizer optimizer;
+    *weights = bt_weights_start(mesh, precision);
+    BT_TRY(err, bt_optimizer_open(spec, &optimizer, err));
+    bt_weights_train_with(weights, &optimizer, &spec->optimizer);
+    return BT_OK;
+}
+
+/* The whole model on one rank, laid out. The caller releases it either way. */
+static bt_status whole_store(const bt_spec *spec, bt_weights *weights, bt_error *err)
+{
+    BT_TRY(err, start_store(spec, BT_MESH_OF_ONE, BT_PRECISION_FP32, weights, err));
+    bt_graph *g;
+    bt_status status = bt_trace_parameters(&spec->model, &g, err);
+    if (status == BT_OK) {
+        apply_groups(g, spec->optimizer.groups);
+        status = bt_weights_add(weights, g, err);
+    }
+    bt_graph_destroy(g);
+    bt_weights_lay_out(weights);
+    weights->micro_batches = 1;
+    return status;
+}
+
+bt_status bt_checkpoint_bytes(const bt_spec *spec, double *bytes, bt_error *err)
+{
+    bt_weights weights;
+    bt_status status = whole_store(spec, &weights, err);
+    *bytes = 0;
+    for (bt_slot slot = 0; slot < BT_SLOT_COUNT; slot++)
+        if (slot == BT_SLOT_MASTER || slot >= BT_SLOT_STATE)
+            *bytes += sizeof(float) * (double)weights.elements[slot];
+    bt_weights_release(&weights);
+    return status;
+}
+
+static bt_status trace_update(bt_plan *plan, const bt_spec *spec, const bt_weights *weights,
+                              bt_graph **out, bt_error *err)
+{
+    BT_TRY(err, bt_graph_create(bt_precision_of(spec), out, err));
+    bt_update_trace(*out, &(bt_update_source){weights, &spec->optimizer, &plan->layer_norms,
+                                              plan->trained_elements});
+    return bt_metric_names_collect(&plan->work[BT_TRAIN].metrics, *out, err);
+}
+
+/* A pipeline stage may lack the parameters for which an optimizer reports some metric, and all
+ * ranks must sum the same list. Built-in optimizers report none. */
+static bt_status collect_optimizer_metrics(bt_plan *plan, const bt_spec *spec, bt_error *err)
+{
+    if (plan->mesh.sizes[BT_AXIS_PIPELINE] == 1 || !spec->model.library)
+        return BT_OK;
+    bt_weights whole;
+    bt_graph *g = NULL;
+    bt_status status = whole_store(spec, &whole, err);
+    if (status == BT_OK)
+        status = trace_update(plan, spec, &whole, &g, err);
+    bt_graph_destroy(g);
+    bt_weights_release(&whole);
+    return status;
+}
+
+static bt_status plan_update(bt_plan *plan, const bt_spec *spec, bt_error *err)
+{
+    BT_TRY(err, collect_optimizer_metrics(plan, spec, err));
+    bt_graph *g = NULL;
+    if (trace_update(plan, spec, &plan->weights, &g, err) == BT_OK)
+        return compile(plan, spec, g, (bt_compile_options){.name = "update"}, &plan->update, err);
+    bt_graph_destroy(g);
+    return err->status;
+}
+
 static bt_status plan_purposes(const bt_spec *spec, bt_mesh mesh, bt_purpose first, bt_purpose last,
                                bt_plan *plan, bt_error *err)
 {
     bool training = last == BT_TRAIN;
-    *plan = (bt_plan){mesh, .weights = bt_weights_start(mesh, bt_precision_of(spec),
-                                                        training ? &spec->optimizer : NULL)};
+    *plan = (bt_plan){mesh, .weights = bt_weights_start(mesh, bt_precision_of(spec))};
+    if (training)
+        BT_TRY(err, start_store(spec, mesh, bt_precision_of(spec), &plan->weights, err));
     for (bt_purpose purpose = first; purpose <= last; purpose++)
         BT_TRY(err, plan_work(plan, spec, purpose, err));
     for (int turn = 0; turn < mesh.interleave; turn++)
@@ -135,15 +258,7 @@ static bt_status plan_purposes(const bt_spec *spec, bt_mesh mesh, bt_purpose fir
     plan->weights.micro_batches =
         mesh.sizes[BT_AXIS_DATA] *
         bt_ceil_div(bt_rows_per_rank(spec, &mesh), spec->train.micro_batch);
-    if (!training)
-        return BT_OK;
-
-    if (spec->train.layer_norms)
-        BT_TRY(err, bt_layer_norm_names(&spec->model, &plan->metrics, err));
-    bt_graph *g;
-    BT_TRY(err, bt_graph_create(bt_precision_of(spec), &g, err));
-    bt_update_trace(g, &plan->weights, &spec->optimizer, &plan->metrics);
-    return compile(plan, spec, g, (bt_compile_options){.name = "update"}, &plan->update, err);
+    return training ? plan_update(plan, spec, err) : BT_OK;
 }
 
 bt_status bt_plan_create(const bt_spec *spec, bt_mesh mesh, bool training, bt_plan *plan,
@@ -163,9 +278,10 @@ void bt_plan_release(bt_plan *plan)
         for (int turn = 0; turn < BT_SPEC_INTERLEAVE_MAX; turn++)
             bt_program_destroy(plan->work[purpose].chunks[turn]);
         free(plan->work[purpose].timetable.ticks.items);
+        free(plan->work[purpose].metrics.items);
     }
     bt_program_destroy(plan->update);
-    free(plan->metrics.items);
+    free(plan->layer_norms.items);
     bt_weights_release(&plan->weights);
     *plan = (bt_plan){0};
 }
@@ -175,11 +291,13 @@ bt_memory bt_plan_memory_use(const bt_plan *plan)
     const bt_weights *weights = &plan->weights;
     size_t slot =
         plan->arena_bytes[BT_ARENA_KEPT] + BT_BOUNDARY_COUNT * bt_type_bytes(&plan->boundary);
+    size_t state = 0;
+    for (bt_slot each = BT_SLOT_STATE; each < BT_SLOT_COUNT; each++)
+        state += bt_slot_bytes(weights, each);
     return (bt_memory){
         .weights = bt_slot_bytes(weights, BT_SLOT_MASTER) + bt_slot_bytes(weights, BT_SLOT_COMPUTE),
         .gradients = bt_slot_bytes(weights, BT_SLOT_GRADIENT),
-        .optimizer =
-            bt_slot_bytes(weights, BT_SLOT_EXP_AVG) + bt_slot_bytes(weights, BT_SLOT_EXP_AVG_SQ),
+        .optimizer = state,
         .activations = plan->arena_bytes[BT_ARENA_SCRATCH] + (size_t)plan->slots * slot,
     };
 }

@@ -2,6 +2,7 @@
 #ifndef BT_TRAIN_PLAN_H
 #define BT_TRAIN_PLAN_H
 
+#include "blutrain/objective.h"
 #include "passes/pipeline_schedule.h"
 #include "state/store.h"
 #include "train/layer_norms.h"
@@ -15,14 +16,17 @@ typedef enum {
 typedef struct {
     bt_program *chunks[BT_SPEC_INTERLEAVE_MAX]; /* this stage's */
     bt_pipeline_schedule timetable;
+    bt_metric_names metrics; /* of all stages, and in training of the optimizer too */
 } bt_work;
 
 typedef struct {
     bt_mesh mesh;
     bt_work work[BT_PURPOSE_COUNT]; /* only the first, unless it is for training */
     bt_program *update;
-    bt_metric_names metrics; /* that the update measures */
-    bt_weights weights;      /* laid out, not allocated */
+    bt_metric_names layer_norms; /* that the update measures */
+    bt_normalizer normalizer;
+    int64_t trained_elements; /* of the whole model */
+    bt_weights weights;       /* laid out, not allocated */
     size_t arena_bytes[BT_ARENA_COUNT];
     int slots;        /* each has a kept arena and the boundaries */
     bt_type boundary; /* of rank 0 without a pipeline */
@@ -40,6 +44,9 @@ bt_status bt_plan_create(const bt_spec *spec, bt_mesh mesh, bool training, bt_pl
 /* Only the training step's programs, which set the memory. It cannot validate. */
 bt_status bt_plan_estimate(const bt_spec *spec, bt_mesh mesh, bt_plan *plan, bt_error *err);
 void bt_plan_release(bt_plan *plan);
+
+/* The bytes of the masters and the optimizer state of the whole model, in fp32. */
+bt_status bt_checkpoint_bytes(const bt_spec *spec, double *bytes, bt_error *err);
 
 typedef struct {
     size_t weights, gradients, optimizer, activations;

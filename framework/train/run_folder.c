@@ -18,22 +18,6 @@ static bt_path path_in(const bt_run_folder *folder, const char *name)
     return bt_path_format("%s/%s", folder->place.path.text, name);
 }
 
-static bt_path attempt_folder(const bt_run_place *place, int attempt)
-{
-    return bt_path_format("%s/checkpoints/.attempt-%d", place->path.text, attempt);
-}
-
-static bt_path private_folder(const bt_run_place *place)
-{
-    return bt_path_format("%s/%016" PRIx64, attempt_folder(place, place->attempt).text,
-                          place->nonce);
-}
-
-bt_path bt_attempt_path(const bt_run_place *place, const char *name)
-{
-    return bt_path_format("%s/%s", private_folder(place).text, name);
-}
-
 static bt_path log_name(int attempt)
 {
     return bt_path_format("logs/attempt-%d.log", attempt);
@@ -91,7 +75,7 @@ static bt_status lock(bt_run_folder *folder, bt_error *err)
  * that folder, so a plain file in its place stops them for good. */
 static bt_status fence_off(const bt_run_folder *folder, int attempt, bt_error *err)
 {
-    bt_path path = attempt_folder(&folder->place, attempt);
+    bt_path path = bt_fence_folder(&folder->place, attempt);
     bt_path remains = bt_attempt_path(&folder->place, "remains");
     for (bt_path_kind kind;;) {
         bt_path_refresh(path.text);
@@ -119,7 +103,7 @@ static bt_status claim_number(bt_run_folder *folder, bt_error *err)
             return BT_FAIL(err, BT_FAILED, "cannot write %s: %m", log.text);
         bt_path_kind fence = BT_PATH_FILE;
         if (claimed)
-            BT_TRY(err, bt_path_probe(attempt_folder(&folder->place, *attempt).text, &fence, err));
+            BT_TRY(err, bt_path_probe(bt_fence_folder(&folder->place, *attempt).text, &fence, err));
         if (fence == BT_PATH_MISSING)
             return bt_log_copy_to(log.text, err);
     }
@@ -131,7 +115,7 @@ static bt_status take_attempt(bt_run_folder *folder, bt_error *err)
     if (getrandom(&place->nonce, sizeof place->nonce, 0) != sizeof place->nonce)
         return BT_FAIL(err, BT_FAILED, "cannot draw a random number: %m");
     BT_TRY(err, claim_number(folder, err));
-    BT_TRY(err, bt_folder_create(private_folder(place).text, err));
+    BT_TRY(err, bt_folder_create(bt_private_folder(place).text, err));
     for (int older = 1; older < place->attempt; older++)
         BT_TRY(err, fence_off(folder, older, err));
     return BT_OK;
@@ -148,8 +132,8 @@ bt_status bt_run_folder_open(const char *path, bool profiles, bt_run_folder *fol
 void bt_run_folder_close(bt_run_folder *folder)
 {
     const bt_run_place *place = &folder->place;
-    if (folder->lock && bt_folder_exists(private_folder(place).text))
-        bt_folder_remove(attempt_folder(place, place->attempt).text, &(bt_error){0});
+    if (folder->lock && bt_folder_exists(bt_private_folder(place).text))
+        bt_folder_remove(bt_fence_folder(place, place->attempt).text, &(bt_error){0});
     if (folder->metrics)
         fclose(folder->metrics);
     if (folder->lock) {
@@ -349,13 +333,13 @@ bt_status bt_run_folder_record(const bt_run_folder *folder, const bt_metrics *me
  * lock's holder makes the folder again, and a fence in its place makes that fail. */
 static bt_status mend_private_folder(const bt_run_folder *folder, bt_error *err)
 {
-    bt_path path = private_folder(&folder->place);
+    bt_path path = bt_private_folder(&folder->place);
     bt_path_kind kind;
     BT_TRY(err, bt_path_probe(path.text, &kind, err));
     if (kind == BT_PATH_FOLDER)
         return BT_OK;
     bt_path lock_path = path_in(folder, BT_RUN_LOCK_FILE);
-    bt_path fence = attempt_folder(&folder->place, folder->place.attempt);
+    bt_path fence = bt_fence_folder(&folder->place, folder->place.attempt);
     bt_path_refresh(lock_path.text);
     bt_path_refresh(fence.text);
     if (bt_file_exists(fence.text))

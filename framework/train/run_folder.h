@@ -6,6 +6,7 @@
 
 #include "base/files.h"
 #include "base/metrics.h"
+#include "io/checkpoint/run_place.h"
 #include "spec/spec.h"
 
 /* Comes before a checkpoint's path in the log, which is how a later attempt knows of it. */
@@ -20,13 +21,6 @@ typedef struct {
     int skipped_batches;        /* that this step diverged on, before the one that it trained on */
     bt_metric_list named;       /* borrowed, until the next step */
 } bt_metrics;
-
-/* What every rank knows of the folder. */
-typedef struct {
-    bt_path path;
-    int attempt;
-    uint64_t nonce; /* random, so that no other run's attempt has this one's paths */
-} bt_run_place;
 
 typedef struct {
     bt_run_place place;
@@ -58,10 +52,5 @@ typedef enum { BT_FOLDER_IN_PLACE, BT_FOLDER_MOVED, BT_FOLDER_GONE } bt_folder_f
 
 /* If the folder has been moved, changes its path to the new one. */
 bt_folder_fate bt_run_folder_follow(bt_run_folder *folder);
-
-/* A path in a folder that only this attempt uses, on the checkpoints' file system. All that an
- * attempt publishes or prunes is renamed from or to there. That fails once a later attempt has
- * begun, or another folder has taken the run's path. */
-bt_path bt_attempt_path(const bt_run_place *place, const char *name);
 
 #endif

@@ -7,8 +7,8 @@
 #include "train/schedule.h"
 #include "train/update.h"
 
-static bt_status load_chunk(bt_stage *s, bt_work_slot *slot, const bt_program *program,
-                            bt_executable **out, bt_error *err)
+static bt_status load_chunk(bt_stage *s, bt_work_slot *slot, bt_purpose purpose,
+                            const bt_program *program, bt_executable **out, bt_error *err)
 {
     void *arenas[] = {[BT_ARENA_SCRATCH] = s->scratch, [BT_ARENA_KEPT] = slot->kept};
     BT_TRY(err, bt_executable_create(program, s->device, s->groups, arenas, out, err));
@@ -17,6 +17,7 @@ static bt_status load_chunk(bt_stage *s, bt_work_slot *slot, const bt_program *p
                                        &slot->boundaries[boundary], err));
     BT_TRY(err, bt_executable_bind(*out, "loss", BT_IO_DATA, &s->loss, err));
     BT_TRY(err, bt_executable_bind(*out, "loss_scale", BT_IO_DATA, &s->loss_scale, err));
+    BT_TRY(err, bt_metric_sums_bind(&s->metrics[purpose], *out, err));
     BT_TRY(err, bt_batch_loader_bind(&s->feed, *out, err));
     return bt_weights_bind(&s->plan->weights, *out, err);
 }
@@ -31,34 +32,40 @@ static bt_status open_slot(bt_stage *s, int index, bt_error *err)
     for (bt_purpose purpose = 0; purpose < BT_PURPOSE_COUNT; purpose++) {
         const bt_work *work = &plan->work[purpose];
         for (int turn = 0; index < work->timetable.slots && turn < plan->mesh.interleave; turn++)
-            BT_TRY(err, load_chunk(s, slot, work->chunks[turn], &slot->chunks[purpose][turn], err));
+            BT_TRY(err, load_chunk(s, slot, purpose, work->chunks[turn],
+                                   &slot->chunks[purpose][turn], err));
     }
     return BT_OK;
 }
 
 static bt_status open_metrics(bt_stage *s, bt_error *err)
 {
-    const bt_metric_names *names = &s->plan->metrics;
-    if (names->count == 0)
-        return BT_OK;
-    /* The values that bt_stage_read_metrics() downloads follow the list. */
-    if (!(s->named = calloc(names->count, sizeof *s->named + sizeof(float))))
+    const bt_plan *plan = s->plan;
+    size_t count = plan->layer_norms.count;
+    for (bt_purpose purpose = 0; purpose < BT_PURPOSE_COUNT; purpose++) {
+        const bt_metric_names *names = &plan->work[purpose].metrics;
+        count += names->count;
+        BT_TRY(err, bt_metric_sums_open(&s->metrics[purpose], names, s->device, err));
+    }
+    if (count > 0 && !(s->named = calloc(count, sizeof *s->named)))
         return BT_OUT_OF_MEMORY(err);
-    const bt_type vector = {BT_F32, BT_DIMS({(int64_t)names->count, BT_ROLE_NONE})};
-    BT_TRY(err, bt_tensor_create(s->device, vector, &s->metrics, err));
-    return bt_executable_bind(s->update, "metrics", BT_IO_DATA, &s->metrics, err);
+    const bt_type norms = {BT_F32, BT_DIMS({(int64_t)plan->layer_norms.count, BT_ROLE_NONE})};
+    return plan->layer_norms.count ? bt_tensor_create(s->device, norms, &s->layer_norms, err)
+                                   : BT_OK;
 }
 
-bt_status bt_stage_read_metrics(const bt_stage *stage, bt_error *err)
+bt_status bt_stage_read_layer_norms(const bt_stage *stage, bt_named_metric *out, bt_error *err)
 {
-    const bt_metric_names *names = &stage->plan->metrics;
+    const bt_metric_names *names = &stage->plan->layer_norms;
     if (names->count == 0)
         return BT_OK;
-    float *values = (float *)(stage->named + names->count);
-    BT_TRY(err, bt_tensor_read(&stage->metrics, values, err));
-    for (size_t i = 0; i < names->count; i++)
-        stage->named[i] = (bt_named_metric){names->items[i].text, values[i]};
-    return BT_OK;
+    float *values = calloc(names->count, sizeof *values);
+    bt_status status =
+        values ? bt_tensor_read(&stage->layer_norms, values, err) : BT_OUT_OF_MEMORY(err);
+    for (size_t i = 0; values && i < names->count; i++)
+        out[i] = (bt_named_metric){names->items[i].text, values[i]};
+    free(values);
+    return status;
 }
 
 static bt_status load_update(bt_stage *s, bt_error *err)
@@ -73,7 +80,8 @@ static bt_status load_update(bt_stage *s, bt_error *err)
     BT_TRY(err, bt_executable_bind(s->update, "rates", BT_IO_DATA, &s->rates, err));
     BT_TRY(err, bt_executable_bind(s->update, "step", BT_IO_DATA, &s->step, err));
     BT_TRY(err, bt_executable_bind(s->update, "grad_norm", BT_IO_DATA, &s->grad_norm, err));
-    BT_TRY(err, open_metrics(s, err));
+    BT_TRY(err, bt_executable_bind(s->update, "layer_norms", BT_IO_DATA, &s->layer_norms, err));
+    BT_TRY(err, bt_metric_sums_bind(&s->metrics[BT_TRAIN], s->update, err));
     return bt_update_bind(s->update, &s->plan->weights, err);
 }
 
@@ -87,6 +95,7 @@ bt_status bt_stage_open(bt_stage *stage, const bt_spec *spec, bt_error *err)
     BT_TRY(err, bt_tensor_create(stage->device, scalar, &stage->loss_scale, err));
     BT_TRY(err, bt_device_allocate(stage->device, plan->arena_bytes[BT_ARENA_SCRATCH],
                                    &stage->scratch, err));
+    BT_TRY(err, open_metrics(stage, err));
     stage->slots = calloc((size_t)plan->slots, sizeof *stage->slots);
     if (!stage->slots)
         return BT_OUT_OF_MEMORY(err);
@@ -117,7 +126,9 @@ void bt_stage_release(bt_stage *stage)
     bt_tensor_release(&stage->rates);
     bt_tensor_release(&stage->step);
     bt_tensor_release(&stage->grad_norm);
-    bt_tensor_release(&stage->metrics);
+    bt_tensor_release(&stage->layer_norms);
+    for (bt_purpose purpose = 0; purpose < BT_PURPOSE_COUNT; purpose++)
+        bt_metric_sums_release(&stage->metrics[purpose]);
     free(stage->named);
     if (stage->scratch)
         bt_device_free(stage->device, stage->scratch);
@@ -157,6 +168,7 @@ static bt_status start_loss(const bt_stage *stage, double scale, bt_error *err)
 bt_status bt_stage_run(const bt_stage *stage, bt_purpose purpose, double scale, bt_error *err)
 {
     BT_TRY(err, start_loss(stage, scale, err));
+    BT_TRY(err, bt_metric_sums_clear(&stage->metrics[purpose], err));
     BT_EACH(tick, stage->plan->work[purpose].timetable.ticks) {
         if (tick->hand_over_count > 0)
             BT_TRY(err, hand_over(stage, tick, err));
@@ -175,8 +187,9 @@ static bt_status write_rates(const bt_stage *stage, const bt_spec *spec, int64_t
                              bt_error *err)
 {
     float rates[BT_ADAMW_RATES];
-    bt_adamw_rates(bt_adamw_settings_of(&spec->optimizer), bt_learning_rate(spec, step), step,
-                   rates);
+    const bt_adamw_settings betas = {.beta1 = spec->optimizer.betas[0],
+                                     .beta2 = spec->optimizer.betas[1]};
+    bt_adamw_rates(betas, bt_learning_rate(spec, step), step, rates);
     BT_TRY(err, bt_tensor_write(&stage->rates, rates, err));
     return bt_tensor_write(&stage->step, &step, err);
 }
@@ -185,22 +198,4 @@ bt_status bt_stage_update(const bt_stage *stage, const bt_spec *spec, int64_t st
 {
     BT_TRY(err, write_rates(stage, spec, step, err));
     return run_part(stage, stage->update, BT_BEFORE_PAUSE, err);
-}
-
-bool bt_stage_steps_at_once(const bt_stage *stage)
-{
-    return stage->feed.host_features && stage->feed.micro_batches == 1 && !stage->profile &&
-           stage->plan->mesh.sizes[BT_AXIS_PIPELINE] == 1;
-}
-
-bt_status bt_stage_step(const bt_stage *stage, const bt_spec *spec, int64_t step, double scale,
-                        bt_error *err)
-{
-    bt_executable *learn = stage->slots[0].chunks[BT_TRAIN][0];
-    BT_TRY(err, start_loss(stage, scale, err));
-    BT_TRY(err, write_rates(stage, spec, step, err));
-    BT_TRY(err, bt_batch_loader_upload(&stage->feed, 0, err));
-    bt_executable_set_closing(learn, true);
-    bt_executable_set_sequel(learn, stage->update);
-    return run_part(stage, learn, BT_BEFORE_PAUSE, err);
 }

@@ -23,8 +23,9 @@ typedef struct {
 
     bt_batch_loader feed;
     bt_tensor loss, loss_scale, rates, step, grad_norm;
-    bt_tensor metrics;      /* the plan's, on the device, */
-    bt_named_metric *named; /* and on the host */
+    bt_metric_sums metrics[BT_PURPOSE_COUNT];
+    bt_tensor layer_norms;
+    bt_named_metric *named; /* room for every metric of a step */
     void *scratch;
     bt_work_slot *slots;
     bt_executable *update;
@@ -41,13 +42,7 @@ bt_status bt_stage_run(const bt_stage *stage, bt_purpose purpose, double scale, 
 /* Applies the gradients as the spec's step `step`, and leaves their norm in `grad_norm`. */
 bt_status bt_stage_update(const bt_stage *stage, const bt_spec *spec, int64_t step, bt_error *err);
 
-/* Waits for the update, and fills `named`, which has one for each of the plan's metrics. */
-bt_status bt_stage_read_metrics(const bt_stage *stage, bt_error *err);
-
-/* A classifier's step is so short that launches set its pace. With one micro-batch and no pipeline,
- * it can do both of the above as one CUDA graph. */
-bool bt_stage_steps_at_once(const bt_stage *stage);
-bt_status bt_stage_step(const bt_stage *stage, const bt_spec *spec, int64_t step, double scale,
-                        bt_error *err);
+/* Waits for the update, and writes one for each of the plan's layer norms. */
+bt_status bt_stage_read_layer_norms(const bt_stage *stage, bt_named_metric *out, bt_error *err);
 
 #endif

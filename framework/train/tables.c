@@ -25,14 +25,14 @@ static bt_table_source source_of(const bt_spec_data *data)
     };
 }
 
-static bt_status settle(int64_t *size, const char *key, int64_t found, bt_error *err)
+static bt_status settle(bt_spec_model *model, const char *key, int64_t found, bt_error *err)
 {
-    if (*size != BT_SPEC_AUTO && *size != found)
+    int64_t size = bt_model_size(model, key);
+    if (size != BT_SPEC_AUTO && size != found)
         return BT_FAIL(err, BT_BAD_INPUT,
                        "model.%s is %lld, but the table has %lld: set it to auto", key,
-                       (long long)*size, (long long)found);
-    *size = found;
-    return BT_OK;
+                       (long long)size, (long long)found);
+    return bt_model_settle_size(model, key, found, err);
 }
 
 bt_status bt_tables_open_encoding(bt_spec *spec, const char *checkpoint, bt_encoding **out,
@@ -41,8 +41,8 @@ bt_status bt_tables_open_encoding(bt_spec *spec, const char *checkpoint, bt_enco
     const bt_table_source source = source_of(&spec->data);
     BT_TRY(err, checkpoint ? bt_encoding_load(checkpoint, out, err)
                            : bt_schema_infer(&source, out, err));
-    BT_TRY(err, settle(&spec->model.features, "features", (*out)->features, err));
-    return settle(&spec->model.classes, "classes", (*out)->classes, err);
+    BT_TRY(err, settle(&spec->model, "features", (*out)->features, err));
+    return settle(&spec->model, "classes", (*out)->classes, err);
 }
 
 bt_status bt_tables_open_dataset(const bt_spec *spec, const bt_encoding *encoding, bt_dataset **out,

@@ -81,10 +81,15 @@ bt_status bt_trainer_clear(const bt_trainer *trainer, bt_error *err)
 }
 
 /* The ranks along the tensor axis and the pipeline all read the same rows. */
-static double targets_of_all_ranks(const bt_trainer *t, double own)
+static double count_of_all_ranks(const bt_trainer *t, double own)
 {
     const int *sizes = t->groups.mesh.sizes;
     return bt_world_sum(t->world, own) / sizes[BT_AXIS_TENSOR] / sizes[BT_AXIS_PIPELINE];
+}
+
+static double own_normalizer(const bt_trainer *t)
+{
+    return t->stage.feed.counts[t->plan.normalizer];
 }
 
 static bt_status read_batch(bt_trainer *t, const bt_dataset *dataset, bt_error *err)
@@ -122,21 +127,32 @@ static bt_status launch_step(bt_trainer *t, double scale, bt_outcome *out, bool 
 {
     const bt_hook *hook = &t->before_update;
     int64_t step = t->position.step + 1;
-    bool at_once = bt_stage_steps_at_once(&t->stage);
     bt_activity_note("launching a step");
-    if (!at_once)
-        BT_TRY(err, bt_stage_run(&t->stage, BT_TRAIN, scale, err));
-    if (!at_once && t->world->size > 1)
+    BT_TRY(err, bt_stage_run(&t->stage, BT_TRAIN, scale, err));
+    if (t->world->size > 1)
         BT_TRY(err, bt_checksums_add_local_gradients(&t->plan.weights, &t->gradient_sum, err));
     if (hook->call)
         BT_TRY(err, hook->call(hook->context, err));
-    if ((*has_loss = !at_once && sums_loss_before_update(t)))
+    if ((*has_loss = sums_loss_before_update(t)))
         BT_TRY(err, sum_loss(t, out, err));
     if (!(out->updated = isfinite(out->loss)))
         return BT_OK;
     bt_activity_note("launching a step");
-    return at_once ? bt_stage_step(&t->stage, t->spec, step, scale, err)
-                   : bt_stage_update(&t->stage, t->spec, step, err);
+    return bt_stage_update(&t->stage, t->spec, step, err);
+}
+
+static bt_status read_metrics(const bt_trainer *t, bt_outcome *out, bt_error *err)
+{
+    const bt_stage *stage = &t->stage;
+    const size_t norms = t->plan.layer_norms.count;
+    if (!stage->named)
+        return BT_OK;
+    BT_TRY(err, bt_stage_read_layer_norms(stage, stage->named, err));
+    BT_TRY(err, bt_metric_sums_read(&stage->metrics[BT_TRAIN], err));
+    out->named = stage->named;
+    out->named_count =
+        norms + bt_metric_sums_finish(&stage->metrics[BT_TRAIN], t->world, 1, stage->named + norms);
+    return BT_OK;
 }
 
 bt_status bt_trainer_step(bt_trainer *trainer, bt_dataset *dataset, bt_outcome *out, bt_error *err)
@@ -148,7 +164,7 @@ bt_status bt_trainer_step(bt_trainer *trainer, bt_dataset *dataset, bt_outcome *
     BT_TRY(err, bt_world_agree(trainer->world, read, err));
 
     /* Dividing by the whole step's count makes the sum of micro-batches and ranks the mean. */
-    double targets = targets_of_all_ranks(trainer, trainer->stage.feed.counted);
+    double targets = count_of_all_ranks(trainer, own_normalizer(trainer));
     *out = (bt_outcome){.targets = (int64_t)targets,
                         .lr = bt_learning_rate(trainer->spec, position->step + 1)};
     bool has_loss = false;
@@ -158,9 +174,7 @@ bt_status bt_trainer_step(bt_trainer *trainer, bt_dataset *dataset, bt_outcome *
     float grad_norm = NAN;
     if (out->updated) {
         BT_TRY(err, bt_tensor_read(&trainer->stage.grad_norm, &grad_norm, err));
-        BT_TRY(err, bt_stage_read_metrics(&trainer->stage, err));
-        out->named = trainer->stage.named;
-        out->named_count = trainer->plan.metrics.count;
+        BT_TRY(err, read_metrics(trainer, out, err));
     }
     out->grad_norm = grad_norm;
     if (!has_loss)
@@ -175,7 +189,7 @@ bt_status bt_trainer_peek(bt_trainer *trainer, const bt_dataset *dataset, double
                           bt_error *err)
 {
     BT_TRY(err, bt_world_agree(trainer->world, read_batch(trainer, dataset, err), err));
-    double targets = targets_of_all_ranks(trainer, trainer->stage.feed.counted);
+    double targets = count_of_all_ranks(trainer, own_normalizer(trainer));
     bt_outcome outcome;
     BT_TRY(err, bt_stage_run(&trainer->stage, BT_EVALUATE, 1 / targets, err));
     BT_TRY(err, sum_loss(trainer, &outcome, err));
@@ -195,6 +209,7 @@ bt_status bt_trainer_validate(bt_trainer *trainer, const bt_dataset *dataset, in
     int64_t batch = trainer->spec->train.batch, end = bt_dataset_validation_samples(dataset);
     if (batches > 0 && batches <= end / batch)
         end = batches * batch;
+    const bt_metric_sums *metrics = &trainer->stage.metrics[BT_EVALUATE];
     double loss_sum = 0, targets = 0;
     for (int64_t first = 0; first < end; first += batch) {
         bt_status read =
@@ -204,10 +219,14 @@ bt_status bt_trainer_validate(bt_trainer *trainer, const bt_dataset *dataset, in
         BT_TRY(err, bt_stage_run(&trainer->stage, BT_EVALUATE, 1, err));
         BT_TRY(err, bt_tensor_read(&trainer->stage.loss, &loss, err));
         loss_sum += loss;
-        targets += trainer->stage.feed.counted;
+        BT_TRY(err, bt_metric_sums_read(metrics, err));
+        targets += own_normalizer(trainer);
     }
     loss_sum = bt_world_sum(trainer->world, loss_sum);
-    targets = targets_of_all_ranks(trainer, targets);
-    *out = (bt_outcome){.loss = loss_sum / targets, .targets = (int64_t)targets};
+    targets = count_of_all_ranks(trainer, targets);
+    *out = (bt_outcome){
+        .loss = loss_sum / targets, .targets = (int64_t)targets, .named = trainer->stage.named};
+    out->named_count =
+        bt_metric_sums_finish(metrics, trainer->world, 1 / targets, trainer->stage.named);
     return BT_OK;
 }

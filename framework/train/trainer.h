@@ -3,14 +3,8 @@
 #ifndef BT_TRAIN_TRAINER_H
 #define BT_TRAIN_TRAINER_H
 
-#include "train/checksums.h"
+#include "io/checkpoint/checkpoint.h"
 #include "train/stage.h"
-
-/* How far a run has come. With the seed and the mix, that is all the state of its data and its
- * dropout. */
-typedef struct {
-    int64_t step, samples, tokens;
-} bt_position;
 
 typedef struct {
     bt_status (*call)(void *context, bt_error *err); /* or NULL */

@@ -7,26 +7,22 @@
 
 #include "ops/collective.h"
 #include "passes/layout.h"
+#include "train/model.h"
 
-bt_adamw_settings bt_adamw_settings_of(const bt_spec_optimizer *optimizer)
+static bt_name input_name(size_t bucket, bt_slot slot)
 {
-    return (bt_adamw_settings){optimizer->betas[0], optimizer->betas[1], optimizer->eps,
-                               .decay = optimizer->weight_decay};
-}
-
-static bt_name port_name(size_t bucket, bt_slot slot)
-{
-    static const char *const slots[] = {"master", "working", "gradient", "mean", "square"};
+    static const char *const slots[] = {"master", "compute", "gradient", "quantized", "state"};
     bt_name name;
-    snprintf(name.text, sizeof name.text, "bucket.%zu.%s", bucket, slots[slot]);
+    snprintf(name.text, sizeof name.text, "bucket.%zu.%s%.0d", bucket,
+             slots[BT_MIN(slot, BT_SLOT_STATE)], BT_MAX((int)slot - BT_SLOT_STATE, 0));
     return name;
 }
 
 static bt_value bucket_input(bt_graph *g, const bt_weights *weights, size_t index, bt_slot slot)
 {
     bt_type type = bt_bucket_view(weights, &weights->buckets.items[index], slot).type;
-    const bt_graph_io *known = bt_graph_io_find(g, port_name(index, slot).text, BT_IO_DATA);
-    return known ? known->in : bt_input(g, port_name(index, slot).text, type.dtype, type.shape);
+    const bt_graph_io *known = bt_graph_io_find(g, input_name(index, slot).text, BT_IO_DATA);
+    return known ? known->in : bt_input(g, input_name(index, slot).text, type.dtype, type.shape);
 }
 
 /* The sum over all ranks, of the part of the bucket that this rank updates. The last micro-batch
@@ -120,107 +116,159 @@ static bt_value layer_norms(bt_graph *g, const bt_weights *weights, const bt_val
     return norms;
 }
 
-/* Every rank that has a part of the matrix gathers it, works on all of it, and keeps its part. */
-static bt_value muon_direction(bt_graph *g, const bt_weights *weights, const bt_bucket *bucket,
-                               bt_value part)
-{
-    const bt_mesh *mesh = &weights->mesh;
-    const bt_graph_io *io = &weights->parameters.items[bucket->parameter].io;
-    const bt_shape vector = BT_DIMS({bucket->elements, BT_ROLE_NONE}),
-                   box = bt_shard_extent_shape(&io->box);
-    bool shared = bt_bucket_is_sharded(weights, bucket, BT_SLOT_MASTER);
-    bt_shape whole = io->box.whole;
-    int experts = bt_shape_find(&whole, BT_ROLE_EXPERT);
-    if (experts >= 0)
-        whole.dims[experts] = box.dims[experts];
-    bt_layout split = bt_layout_by_roles(mesh, &whole, BT_BIT(BT_AXIS_TENSOR));
-
-    bt_value x = bt_cast(g, part, weights->working_dtype);
-    x = shared ? bt_gather_shards(g, mesh, bucket->replicas, x, vector) : x;
-    x = bt_layout_convert(g, mesh, bt_reshape(g, x, box), &whole, split, BT_WHOLE);
-    x = bt_orthogonalise(g, x, io->contracted);
-    x = bt_reshape(g, bt_layout_convert(g, mesh, x, &whole, BT_WHOLE, split), vector);
-    return shared ? bt_take_shard(g, mesh, bucket->replicas, &bt_op_own_part, x) : x;
-}
-
-typedef struct {
+struct bt_update_context {
     const bt_weights *weights;
-    const bt_spec_optimizer *optimizer;
-    bt_value rates, lr, gradient_scale, number;
-} step;
+    const bt_bucket *bucket;
+};
 
-static bt_adamw_state descend(bt_graph *g, const step *s, const bt_bucket *bucket,
-                              bt_adamw_state before)
+/* A bucket's matrix as this rank has it after ZeRO's gather, and as all tensor ranks have it. */
+typedef struct {
+    const bt_mesh *mesh;
+    bt_axis replicas;
+    bool is_sharded;
+    bt_shape vector, part, whole;
+    bt_layout layout;
+} matrix_layout;
+
+static matrix_layout matrix_layout_of(bt_graph *g, const bt_update *update)
 {
-    bt_adamw_settings settings = bt_adamw_settings_of(s->optimizer);
-    settings.decay = bucket->matrix ? settings.decay : 0;
-    /* Ranks that hold the same moments must round them alike. */
-    bool shared = bt_bucket_is_sharded(s->weights, bucket, BT_SLOT_MASTER);
-    const char *name = s->weights->parameters.items[bucket->parameter].io.name.text;
-    settings.key = (int64_t)XXH3_64bits(name, strlen(name)) ^
-                   (shared ? bt_mesh_index(&s->weights->mesh, bucket->replicas) : 0);
-    before.step = s->number;
-    if (bucket->rule == BT_RULE_ADAMW)
-        return bt_adamw(g, before, s->rates, s->gradient_scale, settings);
-
-    if (bucket->rule == BT_RULE_AVERAGE) {
-        const double pace = 0.1;
-        bt_value seen = bt_times(g, before.gradient, pace / (double)s->weights->micro_batches);
-        bt_value average = bt_add(g, bt_times(g, before.master, 1 - pace), seen);
-        return (bt_adamw_state){average, .gradient = bt_clear(g, before.gradient)};
-    }
-
-    bt_value gradient = bt_multiply(g, before.gradient, s->gradient_scale);
-    bt_adamw_state after = {.gradient = bt_clear(g, before.gradient)};
-    after.mean = bt_add(g, bt_times(g, before.mean, s->optimizer->momentum), gradient);
-    bt_value direction = after.mean;
-    if (bucket->rule == BT_RULE_MUON) {
-        bt_value nesterov = bt_add(g, bt_times(g, after.mean, s->optimizer->momentum), gradient);
-        direction = muon_direction(g, s->weights, bucket, nesterov);
-    }
-    after.master = bt_step_along(g, before.master, direction, s->lr, settings.decay);
-    return after;
+    const bt_weights *weights = update->context->weights;
+    const bt_bucket *bucket = update->context->bucket;
+    const bt_graph_io *io = &weights->parameters.items[bucket->parameter].io;
+    if (!bucket->matrix)
+        bt_graph_fail(g, "%s is no matrix: set the optimizer's of_matrices", io->name.text);
+    matrix_layout m = {&weights->mesh,
+                       bucket->replicas,
+                       bt_bucket_is_sharded(weights, bucket, BT_SLOT_MASTER),
+                       BT_DIMS({bucket->elements, BT_ROLE_NONE}),
+                       bt_shard_extent_shape(&io->box),
+                       .whole = io->box.whole};
+    int experts = bt_shape_find(&m.whole, BT_ROLE_EXPERT);
+    if (experts >= 0)
+        m.whole.dims[experts] = m.part.dims[experts];
+    m.layout = bt_layout_by_roles(m.mesh, &m.whole, BT_BIT(BT_AXIS_TENSOR));
+    return m;
 }
 
-static void update_bucket(bt_graph *g, const step *s, size_t index, bt_value gradient)
+static bt_value gather_matrix(bt_graph *g, const bt_update *update, bt_value shard)
 {
-    const bt_weights *weights = s->weights;
+    const matrix_layout m = matrix_layout_of(g, update);
+    bt_value x = bt_cast(g, shard, update->context->weights->compute_dtype);
+    x = m.is_sharded ? bt_gather_shards(g, m.mesh, m.replicas, x, m.vector) : x;
+    return bt_layout_convert(g, m.mesh, bt_reshape(g, x, m.part), &m.whole, m.layout, BT_WHOLE);
+}
+
+static bt_value shard_matrix(bt_graph *g, const bt_update *update, bt_value matrix)
+{
+    const matrix_layout m = matrix_layout_of(g, update);
+    bt_value x = bt_layout_convert(g, m.mesh, matrix, &m.whole, BT_WHOLE, m.layout);
+    x = bt_reshape(g, x, m.vector);
+    return m.is_sharded ? bt_take_shard(g, m.mesh, m.replicas, &bt_op_own_part, x) : x;
+}
+
+/* A running statistic moves a tenth of the way to the mean of what the micro-batches saw. */
+static void move_average(bt_graph *g, const bt_weights *weights, bt_update *u)
+{
+    const double pace = 0.1;
+    bt_value seen = bt_times(g, u->unclipped_gradient, pace / (double)weights->micro_batches);
+    u->weights = bt_add(g, bt_times(g, u->weights, 1 - pace), seen);
+}
+
+/* `shared` has what is the same for all buckets. */
+static bt_update update_of(bt_graph *g, const bt_update_source *source, size_t index,
+                           bt_update shared, bt_value gradient)
+{
+    const bt_weights *weights = source->weights;
     const bt_bucket *bucket = &weights->buckets.items[index];
-    bool has_working = bt_bucket_has(weights, bucket, BT_SLOT_COMPUTE);
-    bool gathers = bt_bucket_is_sharded(weights, bucket, BT_SLOT_MASTER) &&
-                   !bt_bucket_is_sharded(weights, bucket, BT_SLOT_COMPUTE);
-    bt_adamw_state before = {.gradient = gradient};
-    before.master = bucket_input(g, weights, index, BT_SLOT_MASTER);
-    if (bt_bucket_has(weights, bucket, BT_SLOT_EXP_AVG))
-        before.mean = bucket_input(g, weights, index, BT_SLOT_EXP_AVG);
-    if (bucket->rule == BT_RULE_ADAMW)
-        before.square = bucket_input(g, weights, index, BT_SLOT_EXP_AVG_SQ);
-    if (bucket->rule == BT_RULE_ADAMW && has_working && !gathers)
-        before.working = bucket_input(g, weights, index, BT_SLOT_COMPUTE);
+    const bt_graph_io *first = &weights->parameters.items[bucket->parameter].io;
+    const bt_spec_group *group = bucket->group;
+    bool is_sharded = bt_bucket_is_sharded(weights, bucket, BT_SLOT_MASTER);
+    bt_update u = shared;
+    u.weights = bucket_input(g, weights, index, BT_SLOT_MASTER);
+    u.unclipped_gradient = gradient;
+    u.gradient = bt_multiply(g, gradient, u.clip_factor);
+    for (int i = 0; i < BT_OPTIMIZER_STATES; i++)
+        if (bt_bucket_has(weights, bucket, BT_SLOT_STATE + i))
+            u.state[i] = bucket_input(g, weights, index, BT_SLOT_STATE + i);
+    if (bt_bucket_has(weights, bucket, BT_SLOT_COMPUTE) &&
+        is_sharded == bt_bucket_is_sharded(weights, bucket, BT_SLOT_COMPUTE))
+        u.compute_copy = bucket_input(g, weights, index, BT_SLOT_COMPUTE);
+    u.weight_decay = group && group->weight_decay >= 0 ? group->weight_decay
+                     : bucket->matrix                  ? source->optimizer->weight_decay
+                                                       : 0;
+    if (group && group->lr_scale != 1) {
+        u.lr = bt_times(g, u.lr, group->lr_scale);
+        u.adamw_rates =
+            bt_concatenate(g, u.lr, bt_slice(g, u.adamw_rates, 0, 1, BT_ADAMW_RATES), 0);
+    }
+    u.contracted = first->contracted;
+    /* Ranks that hold the same state must round it alike. */
+    u.rounding_key = (int64_t)XXH3_64bits(first->name.text, strlen(first->name.text)) ^
+                     (is_sharded ? bt_mesh_index(&weights->mesh, bucket->replicas) : 0);
+    return u;
+}
 
-    bt_adamw_state after = descend(g, s, bucket, before);
-    bt_overwrite(g, before.master, after.master);
-    if (before.mean)
-        bt_overwrite(g, before.mean, after.mean);
-    if (before.square)
-        bt_overwrite(g, before.square, after.square);
-    bt_graph_io *stored = bt_graph_io_find(g, port_name(index, BT_SLOT_GRADIENT).text, BT_IO_DATA);
-    if (stored && !stored->out)
-        stored->out = after.gradient;
-    if (before.working) {
-        bt_overwrite(g, before.working, after.working);
-    } else if (has_working) {
+static void write_back(bt_graph *g, bt_value input, bt_value value, const char *what)
+{
+    const bt_shape shape = bt_shape_of(g, input);
+    if (!input || value == input || bt_graph_failed(g))
+        return;
+    if (!value || !bt_shape_equal(&shape, &bt_type_of(g, value)->shape))
+        bt_graph_fail(g, "an optimizer must leave its %s a vector like %s, not %s", what,
+                      bt_type_text(bt_type_of(g, input)).text,
+                      bt_type_text(bt_type_of(g, value)).text);
+    value = bt_cast(g, value, bt_dtype_of(g, input));
+    /* One value cannot live in two slots, as it would after `state[1] = state[0]`. */
+    bool is_taken = bt_graph_io_of(g, value) != NULL;
+    for (size_t back = 1; back <= BT_MIN(g->ios.count, BT_SLOT_COUNT); back++)
+        is_taken |= g->ios.items[g->ios.count - back].out == value;
+    bt_overwrite(g, input, is_taken ? bt_times(g, value, 1) : value);
+}
+
+static void update_bucket(bt_graph *g, const bt_update_source *source, size_t index,
+                          bt_update shared, bt_value gradient)
+{
+    const bt_weights *weights = source->weights;
+    const bt_bucket *bucket = &weights->buckets.items[index];
+    const bt_optimizer *optimizer = bt_bucket_optimizer(weights, bucket);
+    const struct bt_update_context context = {weights, bucket};
+    shared.context = &context;
+    const bt_update before = update_of(g, source, index, shared, gradient);
+    bt_update after = before;
+    /* The host sums a metric over all ranks, so one of those that hold an element counts it. */
+    bool counts = bt_bucket_is_original(weights, bucket) &&
+                  (bt_bucket_is_sharded(weights, bucket, BT_SLOT_MASTER) ||
+                   bt_mesh_index(&weights->mesh, bucket->replicas) == 0);
+    g->metric_scale = counts ? 1 / (double)source->trained_elements : 0;
+    if (optimizer)
+        optimizer->update(g, &after, source->optimizer->config.fields);
+    else
+        move_average(g, weights, &after);
+
+    write_back(g, before.weights, after.weights, "weights");
+    for (int i = 0; i < BT_OPTIMIZER_STATES; i++)
+        write_back(g, before.state[i], after.state[i], "state");
+    const bt_graph_io *stored =
+        bt_graph_io_find(g, input_name(index, BT_SLOT_GRADIENT).text, BT_IO_DATA);
+    if (stored && !stored->out) {
+        bt_value input = stored->in, zeros = after.unclipped_gradient;
+        bt_overwrite(g, input, zeros != gradient ? zeros : bt_clear(g, gradient));
+    }
+    if (after.compute_copy != before.compute_copy) {
+        bt_overwrite(g, before.compute_copy, after.compute_copy);
+    } else if (before.compute_copy) {
+        bt_overwrite(g, before.compute_copy, bt_cast(g, after.weights, weights->compute_dtype));
+    } else if (bt_bucket_has(weights, bucket, BT_SLOT_COMPUTE)) {
         bt_type whole = bt_bucket_view(weights, bucket, BT_SLOT_COMPUTE).type;
-        bt_value own = bt_cast(g, after.master, whole.dtype);
-        bt_output(g, port_name(index, BT_SLOT_COMPUTE).text,
-                  gathers ? bt_gather_shards(g, &weights->mesh, bucket->replicas, own, whole.shape)
-                          : own);
+        bt_value own = bt_cast(g, after.weights, whole.dtype);
+        bt_output(g, input_name(index, BT_SLOT_COMPUTE).text,
+                  bt_gather_shards(g, &weights->mesh, bucket->replicas, own, whole.shape));
     }
 }
 
-void bt_update_trace(bt_graph *g, const bt_weights *weights, const bt_spec_optimizer *optimizer,
-                     const bt_metric_names *metrics)
+void bt_update_trace(bt_graph *g, const bt_update_source *source)
 {
+    const bt_weights *weights = source->weights;
     size_t count = weights->buckets.count;
     bt_value *gradients = calloc(2 * count + 1, sizeof *gradients);
     if (!gradients) {
@@ -230,18 +278,22 @@ void bt_update_trace(bt_graph *g, const bt_weights *weights, const bt_spec_optim
     for (size_t i = 0; i < count; i++)
         gradients[i] = summed_gradient(g, weights, i);
     bt_value squares = global_squares(g, weights, gradients, gradients + count);
-    bt_clipping clipping = bt_clip_factor(g, squares, optimizer->clip);
+    bt_clipping clipping = bt_clip_factor(g, squares, source->optimizer->clip);
     bt_output(g, "grad_norm", clipping.norm);
-    if (metrics->count > 0)
-        bt_output(g, "metrics", layer_norms(g, weights, gradients, metrics));
+    if (source->layer_norms->count > 0)
+        bt_output(g, "layer_norms", layer_norms(g, weights, gradients, source->layer_norms));
 
-    step s = {weights, optimizer, .gradient_scale = clipping.factor};
-    s.number = bt_input(g, "step", BT_I64, BT_SCALAR);
-    s.rates = bt_input(g, "rates", BT_F32, BT_DIMS({BT_ADAMW_RATES, BT_ROLE_NONE}));
-    s.lr = bt_slice(g, s.rates, 0, 0, 1);
+    bt_update shared = {.clip_factor = clipping.factor,
+                        .gather_matrix = gather_matrix,
+                        .shard_matrix = shard_matrix};
+    shared.step = bt_input(g, "step", BT_I64, BT_SCALAR);
+    shared.adamw_rates = bt_input(g, "rates", BT_F32, BT_DIMS({BT_ADAMW_RATES, BT_ROLE_NONE}));
+    shared.lr = bt_slice(g, shared.adamw_rates, 0, 0, 1);
+    g->is_update = true;
     for (size_t i = 0; i < count; i++)
         if (gradients[i])
-            update_bucket(g, &s, i, gradients[i]);
+            update_bucket(g, source, i, shared, gradients[i]);
+    bt_report_config(g, source->optimizer->config.fields, "optimizer");
     free(gradients);
 }
 
@@ -251,7 +303,7 @@ bt_status bt_update_bind(bt_executable *update, const bt_weights *weights, bt_er
         for (bt_slot slot = 0; slot < BT_SLOT_COUNT; slot++) {
             bt_tensor view = bt_bucket_view(weights, &weights->buckets.items[i], slot);
             BT_TRY(err,
-                   bt_executable_bind(update, port_name(i, slot).text, BT_IO_DATA, &view, err));
+                   bt_executable_bind(update, input_name(i, slot).text, BT_IO_DATA, &view, err));
         }
     }
     return BT_OK;

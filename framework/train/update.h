@@ -3,16 +3,18 @@
 #ifndef BT_TRAIN_UPDATE_H
 #define BT_TRAIN_UPDATE_H
 
-#include "blutrain/optim.h"
-#include "spec/spec.h"
 #include "state/store.h"
 #include "train/layer_norms.h"
 
-bt_adamw_settings bt_adamw_settings_of(const bt_spec_optimizer *optimizer);
+typedef struct {
+    const bt_weights *weights;
+    const bt_spec_optimizer *optimizer;
+    const bt_metric_names *layer_norms; /* if there are any, the output "layer_norms" has them */
+    int64_t trained_elements;           /* of the whole model */
+} bt_update_source;
 
-/* Besides the buckets, it has the inputs "rates" and "step", and the result "grad_norm". */
-void bt_update_trace(bt_graph *g, const bt_weights *weights, const bt_spec_optimizer *optimizer,
-                     const bt_metric_names *metrics); /* if any, the output "metrics" has them */
+/* Besides the buckets, it has the inputs "rates" and "step", and the output "grad_norm". */
+void bt_update_trace(bt_graph *g, const bt_update_source *source);
 bt_status bt_update_bind(bt_executable *update, const bt_weights *weights, bt_error *err);
 
 #endif

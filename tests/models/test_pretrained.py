@@ -122,7 +122,7 @@ def test_a_name_is_found_in_the_cache_or_its_download_is_given(project):
     ("name", "change", "words"),
     [
         ("llama", {"model_type": "gemma"}, "gemma"),
-        ("llama", {"rope_scaling": {"rope_type": "yarn", "factor": 4}}, "yarn"),
+        ("llama", {"rope_scaling": {"rope_type": "dynamic", "factor": 4}}, "dynamic"),
         ("llama", {"hidden_act": "gelu"}, "hidden_act"),
         ("llama", {"attention_bias": True}, "attention_bias"),
         ("llama", {"quantization_config": {"bits": 4}}, "quantization_config"),
@@ -130,7 +130,7 @@ def test_a_name_is_found_in_the_cache_or_its_download_is_given(project):
         ("llama", {"tie_word_embeddings": True}, "differs from the embedding"),
         ("llama", {"intermediate_size": 1 << 20}, "gate_proj"),
         ("qwen2", {"use_sliding_window": True}, "use_sliding_window"),
-        ("mixtral", {"sliding_window": 8}, "sliding_window"),
+        ("mixtral", {"router_jitter_noise": 0.1}, "router_jitter_noise"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
         ("gpt2", {"attn_pdrop": 0.3}, "attn_pdrop"),
     ],

@@ -151,13 +151,18 @@ static bt_value mixture(bt_graph *g, const int64_t *n)
     bt_value nudge =
         bt_cast(g, bt_weight(g, "nudge", BT_DIMS(batch(2), seq(n[0]), dim(1)), 0.1), BT_F32);
     bt_value logits = bt_multiply(g, steps, bt_plus(g, nudge, 1));
-    bt_routing routing = bt_route(g, bt_cast(g, logits, bt_dtype_of(g, x)), (int)n[4]);
+    bt_routing_options options = {
+        .unnormalized = n[5] == 1, .sigmoid = n[5] == 2, .scale = n[5] ? 1.5 : 0};
+    bt_routing routing =
+        bt_route_with(g, bt_cast(g, logits, bt_dtype_of(g, x)), (int)n[4], options);
     bt_value up = bt_weight(g, "up", BT_DIMS(dim(n[3]), dim(n[2]), dim(2), dim(n[1])),
                             1 / sqrt((double)n[1]));
     bt_value down =
         bt_weight(g, "down", BT_DIMS(dim(n[3]), dim(n[1]), dim(n[2])), 1 / sqrt((double)n[2]));
     bt_value y = bt_add(g, x, bt_experts(g, x, routing, up, down));
-    return bt_add(g, y, bt_reshape(g, routing.imbalance, BT_DIMS(batch(2), dim(1), dim(1))));
+    /* Every element gets the same rounding error from it, which would drown the small gradients. */
+    bt_value imbalance = bt_times(g, routing.imbalance, n[5] ? 0.1 : 1);
+    return bt_add(g, y, bt_reshape(g, imbalance, BT_DIMS(batch(2), dim(1), dim(1))));
 }
 
 /* count, activation */
@@ -266,24 +271,70 @@ static bt_value attention(bt_graph *g, const int64_t *n)
     return bt_attention(g, packed_heads(g, n), (bt_mask)n[5], (double)n[6] / 100);
 }
 
-/* those of packed_heads, pages. It has one token, as random pages would make several collide. */
+/* The keys and values are tensors of their own, and the values are narrower. */
+static bt_qkv unpacked_heads(bt_graph *g, const int64_t *n, int64_t keys)
+{
+    bt_value q = operand(g, "q", BT_DIMS(batch(n[0]), seq(n[1]), dim(n[2]), dim(n[3]), dim(n[4])));
+    bt_value k = operand(g, "k", BT_DIMS(batch(n[0]), seq(keys), dim(n[2]), dim(1), dim(n[4])));
+    bt_value v =
+        operand(g, "v", BT_DIMS(batch(n[0]), seq(keys), dim(n[2]), dim(1), dim(n[4] / 3 * 2)));
+    return (bt_qkv){q, k, v};
+}
+
+static bt_attention_options every_option(bt_graph *g, const int64_t *n, int64_t window)
+{
+    bt_value sinks = bt_coefficients(g, "sinks", BT_DIMS(dim(n[2]), dim(n[3])), 0.5);
+    return (bt_attention_options){BT_MASK_CAUSAL, 0.7 / sqrt((double)n[4]), window, 4, sinks, 0};
+}
+
+/* those of packed_heads, window, keys before the first query or -1 for a packed tensor */
+static bt_value open_attention(bt_graph *g, const int64_t *n)
+{
+    bt_qkv qkv = n[6] < 0 ? bt_split_qkv(g, packed_heads(g, n)) : unpacked_heads(g, n, n[1] + n[6]);
+    bt_attended y = bt_scaled_dot_product_attention(g, qkv, every_option(g, n, n[5]));
+    return bt_add(g, y.out, bt_times(g, bt_sum_all(g, y.logsumexp), 0.1 / (double)n[1]));
+}
+
+/* those of packed_heads, rotary width, interleaved */
+static bt_value partial_rope(bt_graph *g, const int64_t *n)
+{
+    bt_rope_table table = bt_rope_table_of((bt_rope_settings){.base = 100}, (int)n[5]);
+    table.start = (int)(n[4] - n[5]);
+    table.interleaved = n[6];
+    table.magnitude = 1.25F;
+    bt_value positions = ids(g, "positions", BT_DIMS(batch(n[0]), seq(n[1])), 0, 50);
+    return bt_rotate(g, packed_heads(g, n), positions, &table, n[3]);
+}
+
+/* those of packed_heads, pages, window of an unpacked form with every option. It has one token, as
+ * random pages would make several collide. */
 static bt_value decoding(bt_graph *g, const int64_t *n)
 {
     ids(g, "positions", BT_DIMS(batch(n[0]), seq(n[1])), n[5] * 15, n[5] * BT_PAGE_TOKENS);
-    bt_output(g, "y", bt_attention(g, packed_heads(g, n), BT_MASK_CAUSAL, 0));
-    bt_page_attention(g, n[5]);
+    bt_output(g, "y",
+              n[6] ? bt_scaled_dot_product_attention(g, unpacked_heads(g, n, n[1]),
+                                                     every_option(g, n, n[6]))
+                         .out
+                   : bt_attention(g, packed_heads(g, n), BT_MASK_CAUSAL, 0));
+    bt_add_decode_state(g, n[5]);
     bt_graph_io_find(g, "starts", BT_IO_DATA)->deviation = 1;
     bt_graph_io_find(g, "pages", BT_IO_DATA)->deviation = (double)n[5];
-    bt_graph_io_find(g, "cache.0", BT_IO_DATA)->deviation = 1;
+    bt_graph_io_find(g, "kv_cache.0", BT_IO_DATA)->deviation = 1;
     return BT_NONE;
 }
 
+static bool never_quantized(const void *context, const bt_graph_io *weight)
+{
+    (void)context, (void)weight;
+    return false;
+}
+
 /* rows, inputs, outputs */
-static bt_value thin_layer(bt_graph *g, const int64_t *n)
+static bt_value skinny_layer(bt_graph *g, const int64_t *n)
 {
     bt_value x = operand(g, "x", BT_DIMS(batch(n[0]), (bt_dim){n[1], BT_ROLE_EMBED}));
     bt_output(g, "y", bt_linear(g, "layer", x, BT_DIMS(dim(n[2])), unit_variance(n[1], true)));
-    bt_skinny_layers(g, &(bt_checkpoint){0});
+    bt_skinny_layers(g, never_quantized, NULL);
     return BT_NONE;
 }
 
@@ -292,6 +343,17 @@ static bt_value loss_of(bt_graph *g, bt_prediction prediction, bt_shape rows, in
     bt_value targets = ids(g, "targets", rows, -1, classes);
     bt_value scale = data(g, "scale", (bt_type){BT_F32, BT_SCALAR}, 0.5, 0.01);
     return bt_head_loss(g, prediction.hidden, prediction.head, targets, scale);
+}
+
+/* rows, width, classes, soft cap */
+static bt_value log_probs(bt_graph *g, const int64_t *n)
+{
+    bt_value hidden = operand(g, "hidden", BT_DIMS(batch(n[0]), dim(n[1])));
+    bt_value head = bt_weight(g, "head", BT_DIMS(dim(n[2]), dim(n[1])), 2 / sqrt((double)n[1]));
+    bt_cap_logits(g, (double)n[3]);
+    bt_token_scores scores =
+        bt_log_probs(g, hidden, head, ids(g, "targets", BT_DIMS(batch(n[0])), -1, n[2]));
+    return bt_add(g, scores.log_probs, bt_times(g, scores.logsumexp, 0.5));
 }
 
 /* rows, width, classes */
@@ -447,6 +509,8 @@ const op_case op_cases[] = {
     SMALL(products, 2, 136, 72, 264),
     SMALL(mixture, 1, 3, 5, 2, 1),
     SMALL(mixture, 19, 10, 21, 5, 3),
+    SMALL(mixture, 19, 10, 21, 5, 3, 1),
+    SMALL(mixture, 19, 10, 21, 5, 2, 2),
     SMALL(mixture, 150, 136, 72, 4, 2),
     LARGE(mixture, 1500, 768, 1024, 8, 2),
     SMALL(activation, 1031, BT_GELU_TANH),
@@ -508,7 +572,19 @@ const op_case op_cases[] = {
     LARGE(attention, 2, 1000, 2, 4, 128, BT_MASK_CAUSAL),
     FORWARD(decoding, 1, 1, 2, 3, 10, 3),
     FORWARD(decoding, 1, 1, 3, 1, 64, 44),
-    FORWARD(thin_layer, 3, 72, 37),
+    FORWARD(skinny_layer, 3, 72, 37),
+    FORWARD(decoding, 1, 1, 2, 3, 12, 3, 20),
+    FORWARD(decoding, 1, 1, 2, 1, 192, 9, 100),
+    SMALL(open_attention, 2, 19, 2, 2, 12, 5, -1),
+    SMALL(open_attention, 1, 21, 2, 3, 12, 0, 0),
+    SMALL(open_attention, 2, 9, 1, 2, 6, 7, 4),
+    LARGE(open_attention, 2, 600, 2, 4, 64, 128, -1),
+    LARGE(open_attention, 2, 600, 4, 1, 192, 0, 0),
+    SMALL(partial_rope, 2, 5, 2, 2, 12, 4, false),
+    SMALL(partial_rope, 1, 7, 1, 3, 192, 64, true),
+    SMALL(log_probs, 29, 13, 65),
+    SMALL(log_probs, 300, 8, 9001, 3),
+    LARGE(log_probs, 5700, 768, 12001, 30),
     SMALL(head_loss, 1, 4, 2),
     SMALL(head_loss, 29, 13, 65),
     SMALL(head_loss, 300, 16, 9001),

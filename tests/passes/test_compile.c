@@ -67,22 +67,16 @@ static void misuse_is_refused(void **state)
 
 static bt_program *compile_gpt2(bt_recompute recompute, bool fuse)
 {
-    const bt_spec_model sizes = {.arch = "gpt2",
-                                 .layers = 12,
-                                 .width = 768,
-                                 .heads = 12,
-                                 .kv_heads = 12,
-                                 .head_width = 64,
-                                 .hidden = 3072,
-                                 .context = 1024,
-                                 .vocab = 50304,
-                                 .bias = true,
-                                 .tied = true};
+    static const char text[] = "{name: test, output: /, data.train: /, train.steps: 1, "
+                               "model: {preset: gpt2-124m, vocab: 50304}}";
+    bt_spec *spec;
+    assert_int_equal(bt_spec_parse_stored(text, sizeof text - 1, &spec, &err), BT_OK);
     bt_model model;
-    assert_int_equal(bt_model_from_spec(&sizes, &model, &err), BT_OK);
+    assert_int_equal(bt_model_from_spec(&spec->model, &model, &err), BT_OK);
     bt_graph *g = new_graph();
     bt_shape tokens = bt_token_shape(64, 1024); /* its logits are past 2^31 */
     bt_prediction prediction = bt_model_trace(&model, g, tokens);
+    bt_spec_destroy(spec);
     bt_value targets = bt_input(g, "targets", BT_I32, tokens);
     bt_value loss = bt_head_loss(g, prediction.hidden, prediction.head, targets, bt_constant(g, 1));
     bt_output(g, "loss", loss);

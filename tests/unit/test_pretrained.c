@@ -7,6 +7,7 @@
 #include "io/huggingface/names.h"
 #include "ops/ops.h"
 #include "tests/unit/scratch.h"
+#include "train/model.h"
 
 static bt_rope_settings rope_of(const char *config)
 {
@@ -22,10 +23,10 @@ static bt_rope_settings rope_of(const char *config)
 static void published_configs_give_their_frequencies(void **state)
 {
     (void)state;
-    const bt_rope_settings llama = rope_of("configs/Llama-3.2-1B.json");
-    assert_float_equal(bt_rope_frequency(llama, 14, 64) / 3.211446e-03, 1, 2e-6);
-    assert_float_equal(bt_rope_frequency(llama, 16, 64) / 4.295568e-04, 1, 2e-6);
-    assert_float_equal(bt_rope_frequency(llama, 31, 64) / 9.418307e-08, 1, 2e-6);
+    const bt_rope_table table = bt_rope_table_of(rope_of("configs/Llama-3.2-1B.json"), 64);
+    assert_float_equal(table.frequencies[14] / 3.211446e-03, 1, 2e-6);
+    assert_float_equal(table.frequencies[16] / 4.295568e-04, 1, 2e-6);
+    assert_float_equal(table.frequencies[31] / 9.418307e-08, 1, 2e-6);
     assert_float_equal(rope_of("configs/SmolLM2-135M.json").base, 100000, 0);
 }
 

@@ -40,16 +40,11 @@ static void write_summary(const bt_attempt_log *attempt_log, int64_t step)
     write_entry(attempt_log, "attempt", attempt_log->summary);
 }
 
-/* Two operations for each weight and four for each pair of positions in a head, and twice as many
- * again in the backward pass. Of the experts, a token meets only those that it is routed to. */
 static double flops_per_token(const bt_spec *spec)
 {
-    if (bt_spec_classifies(&spec->model))
+    if (bt_spec_reads_table(&spec->model))
         return NAN; /* it uses a weight many times a row */
-    bt_spec_model model = spec->model;
-    model.experts = BT_MIN(model.experts, model.top_k);
-    return 6 * (double)bt_parameter_count(&model) +
-           12 * (double)(model.layers * model.heads * model.head_width * spec->data.sequence);
+    return bt_flops_per_token(&spec->model, spec->data.sequence);
 }
 
 /* fp8 is measured against the bf16 peak, since much of its step stays in bf16. */

@@ -5,6 +5,7 @@
 #include "blutrain/eager.h"
 #include "blutrain/model.h"
 #include "blutrain/nn.h"
+#include "blutrain/objective.h"
 #include "blutrain/signals.h"
 
 #endif

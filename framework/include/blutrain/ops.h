@@ -8,36 +8,81 @@
  * [rows..., out...]. `in` is the last `contracted` dims. */
 bt_value bt_affine(bt_graph *g, bt_value x, bt_value weight, bt_value bias, int contracted);
 
-/* BT_SWIGLU takes a last dim of 2, the gate and then the value, and removes it. */
-typedef enum { BT_GELU_TANH, BT_GELU, BT_RELU, BT_SWIGLU } bt_activation;
+/* The gated ones, from BT_SWIGLU on, take a last dim of 2, the gate and then the value, and remove
+ * it. */
+typedef enum { BT_GELU_TANH, BT_GELU, BT_RELU, BT_SWIGLU, BT_GEGLU_TANH, BT_GEGLU } bt_activation;
 bt_value bt_nonlinearity(bt_graph *g, bt_value x, bt_activation activation);
 
-/* Over the last dim, with an fp32 gain and bias. The bias may be BT_NONE. */
+/* Over the last dim, with an fp32 weight (`gain`) and bias. The bias may be BT_NONE. */
 bt_value bt_layer_norm(bt_graph *g, bt_value x, bt_value gain, bt_value bias, double epsilon);
 bt_value bt_rms_norm(bt_graph *g, bt_value x, bt_value gain, double epsilon);
 
-/* The rows of table [entries, width] that the BT_I32 ids name. */
+/* The rows of an embedding [entries, width] that the BT_I32 ids name. */
 bt_value bt_embedding(bt_graph *g, bt_value table, bt_value ids);
 
 /* Over [batch, ...]; does nothing outside training. The mask depends on the seed, the step, the
  * sample, and `name` within the current scope. */
 bt_value bt_dropout(bt_graph *g, const char *name, bt_value x, double rate);
 
-/* Queries, keys and values travel as one tensor, so that one product makes them:
- * [batch, seq, kv heads, group + 2, head width] holds each head's queries, its key, its value. */
+/* Queries, keys and values are usually packed in one tensor, so that one GEMM makes them:
+ * [batch, seq, kv heads, group + 2, head_dim] holds each GQA group's queries, its key, its value.
+ */
 
-/* Waves longer than `slow` positions are stretched by `factor`, those shorter than `fast` not at
- * all, and those between by a blend, as in Llama 3. With all three 0 there is no scaling. */
+/* RoPE frequencies whose wavelength is over `slow` positions are divided by `factor`, those under
+ * `fast` not at all, and those between by a blend, as in Llama 3. With all three 0 there is no
+ * scaling. */
 typedef struct {
     double base, factor, slow, fast;
 } bt_rope_settings;
 
-/* Rotates queries and keys by their BT_I32 positions, pairing element i with i + width / 2. */
+enum { BT_ROPE_PAIRS_MAX = 128 };
+
+/* Any form of RoPE. It rotates `width` elements of a head from `start` on: element i with
+ * i + width / 2, or with `interleaved` 2i with 2i + 1, by position * frequencies[i]. */
+typedef struct {
+    int width, start;
+    bool interleaved;
+    float magnitude; /* YaRN's attention factor, on cos and sin */
+    float frequencies[BT_ROPE_PAIRS_MAX];
+} bt_rope_table;
+
+bt_rope_table bt_rope_table_of(bt_rope_settings settings, int width);
+
+/* Rotates the first `members` of each head in x [..., heads, members, head_dim], by the BT_I32
+ * positions. bt_rope does so for the queries and keys of a packed tensor. */
+bt_value bt_rotate(bt_graph *g, bt_value x, bt_value positions, const bt_rope_table *table,
+                   int64_t members);
 bt_value bt_rope(bt_graph *g, bt_value qkv, bt_value positions, bt_rope_settings settings);
 
-/* Gives [batch, seq, kv heads, group, head width]. Where the data packs several documents into a
- * sample, causal attention stays within each. */
 typedef enum { BT_MASK_NONE, BT_MASK_CAUSAL } bt_mask;
+
+/* Zeros give plain attention. */
+typedef struct {
+    bt_mask mask;
+    double scale;    /* of the scores; 0 for 1 / sqrt(head_dim) */
+    int64_t window;  /* a causal query sees this many keys, with its own */
+    double soft_cap; /* score = soft_cap * tanh(score / soft_cap) */
+    bt_value sinks;  /* fp32 [kv heads, group]: one more logit in each softmax, with no value */
+    double dropout;
+} bt_attention_options;
+
+typedef struct {
+    bt_value q;    /* [batch, seq, kv heads, group, head_dim] */
+    bt_value k, v; /* [batch, keys, kv heads, 1, head_dim]; v may be narrower */
+} bt_qkv;
+
+/* Views of a packed tensor: attention reads them in place while all three are unchanged. */
+bt_qkv bt_split_qkv(bt_graph *g, bt_value qkv);
+
+typedef struct {
+    bt_value out;       /* [batch, seq, kv heads, group, v's head_dim] */
+    bt_value logsumexp; /* fp32 [batch, kv heads, group, seq] */
+} bt_attended;
+
+/* FlashAttention, which decodes with a paged KV cache. With more keys than queries, the queries are
+ * the last. Where the data packs several documents into a sample, causal attention stays within
+ * each. bt_attention is its plain form, on a packed tensor. */
+bt_attended bt_scaled_dot_product_attention(bt_graph *g, bt_qkv qkv, bt_attention_options options);
 bt_value bt_attention(bt_graph *g, bt_value qkv, bt_mask mask, double dropout);
 
 /* scale times the summed cross-entropy of the logits hidden * head^T, which are never whole in
@@ -46,19 +91,42 @@ bt_value bt_attention(bt_graph *g, bt_value qkv, bt_mask mask, double dropout);
 bt_value bt_head_loss(bt_graph *g, bt_value hidden, bt_value head, bt_value targets,
                       bt_value scale);
 
-/* Adds to the training loss the mean of an fp32 [batch], each sample weighing as many targets as
- * it has. */
+typedef struct {
+    bt_value log_probs; /* of the targets; 0 where there is none */
+    bt_value logsumexp; /* of all logits */
+} bt_token_scores;
+
+/* Each token's fp32 scores, from which any loss can be made. The logits are never whole in memory,
+ * so the backward pass computes them again: that is one GEMM more than bt_head_loss takes. */
+bt_token_scores bt_log_probs(bt_graph *g, bt_value hidden, bt_value head, bt_value targets);
+
+/* A model calls it to make its logits cap * tanh(logit / cap), for both of those and in decoding.
+ */
+void bt_cap_logits(bt_graph *g, double cap);
+
+/* Adds an auxiliary loss in training: the mean of an fp32 [batch], in which each sample weighs as
+ * many unmasked labels as it has. */
 void bt_add_to_loss(bt_graph *g, bt_value per_sample);
 
 typedef struct {
     bt_value gates, choices; /* [batch, seq, top_k] */
-    bt_value imbalance;      /* [batch]: the balance loss, which is top_k for an even load */
+    bt_value imbalance;      /* [batch]: the load-balancing loss, which is top_k for an even load */
 } bt_routing;
 
-/* Mixtral's routing of logits [batch, seq, experts]: a softmax over each token's greatest. */
+/* Zeros give Mixtral's routing: a softmax over each token's top-k logits. */
+typedef struct {
+    bool sigmoid;           /* the scores are sigmoids, not a softmax over all experts */
+    bool unnormalized;      /* the gates are the chosen scores, not divided by their sum */
+    double scale;           /* of the gates; 0 for 1 */
+    bt_value bias;          /* fp32 [experts], added to the scores for the choice alone */
+    int groups, top_groups; /* DeepSeek-V3's group-limited routing */
+} bt_routing_options;
+
+/* Of logits [batch, seq, experts]. */
+bt_routing bt_route_with(bt_graph *g, bt_value logits, int top_k, bt_routing_options options);
 bt_routing bt_route(bt_graph *g, bt_value logits, int top_k);
 
-/* The gated sum of the chosen experts' SwiGLU networks, whose weights are
+/* The gated sum of the chosen experts' SwiGLU MLPs, whose weights are
  * up [experts, ffn, 2, embed] and down [experts, embed, ffn]. No token is dropped. */
 bt_value bt_experts(bt_graph *g, bt_value x, bt_routing routing, bt_value up, bt_value down);
 

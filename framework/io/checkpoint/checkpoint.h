@@ -6,22 +6,37 @@
 #include "base/files.h"
 #include "io/huggingface/import.h"
 #include "io/safetensors.h"
-#include "train/trainer.h"
+#include "tabular/encoding.h"
+#include "tokenizer/tokenizer.h"
+#include "train/checksums.h"
 
+/* How far a run has come. With the seed and the mix, that is all the state of its data and its
+ * dropout. */
 typedef struct {
-    bt_trainer *trainer;
+    int64_t step, samples, tokens;
+} bt_position;
+
+/* All is borrowed. */
+typedef struct {
+    const bt_spec *spec;
+    const bt_weights *weights;
+    const bt_position *position;
+    const bt_tensor *checksum_scratch; /* for bt_checksums_take(), on the weights' device */
+    bt_world *world;
     const bt_tokenizer *tokenizer; /* or NULL */
     uint64_t data_fingerprint;
     const bt_encoding *encoding; /* or NULL */
 } bt_checkpoint_source;
 
-/* Writes a trainer's checkpoints in the background, one at a time. Every rank makes the same calls.
+/* Writes a run's checkpoints in the background, one at a time. Every rank makes the same calls.
  */
 typedef struct bt_saver bt_saver;
 
-/* From then on, the trainer's updates wait until a checkpoint has read what they change. */
 bt_status bt_saver_create(bt_checkpoint_source source, bt_saver **out, bt_error *err);
-void bt_saver_destroy(bt_saver *saver); /* before the trainer; accepts NULL */
+void bt_saver_destroy(bt_saver *saver); /* before the weights; accepts NULL */
+
+/* Call it before each update: it waits until a checkpoint has read what that will change. */
+bt_status bt_saver_await_copy(bt_saver *saver, bt_error *err);
 
 /* Says that training will go on beside a checkpoint soon. A rank may call it alone. */
 void bt_saver_prepare(bt_saver *saver);

@@ -3,8 +3,8 @@
 #define BT_IO_CHECKPOINT_HISTORY_H
 
 #include "io/checkpoint/checkpoint.h"
+#include "io/checkpoint/run_place.h"
 #include "io/checkpoint/trash.h"
-#include "train/run_folder.h"
 
 bt_path bt_checkpoint_path(const char *run, int64_t step);
 

@@ -9,22 +9,23 @@
 
 bool bt_slot_is_stored(const bt_weights *weights, const bt_parameter *parameter, bt_slot slot)
 {
-    return slot != BT_SLOT_COMPUTE && slot != BT_SLOT_GRADIENT &&
-           bt_bucket_has(weights, &weights->buckets.items[parameter->bucket], slot);
+    const bt_bucket *bucket = &weights->buckets.items[parameter->bucket];
+    return slot == bt_bucket_primary_slot(weights, bucket) ||
+           (slot >= BT_SLOT_STATE && bt_bucket_has(weights, bucket, slot));
 }
 
 bt_named_tensor bt_stored_tensor(const bt_weights *weights, const bt_parameter *parameter,
                                  bt_slot slot)
 {
-    static const char *const means[] = {[BT_RULE_ADAMW] = "adamw.mean",
-                                        [BT_RULE_MUON] = "muon.momentum",
-                                        [BT_RULE_SGD] = "sgd.momentum"};
-    const char *kind = slot == BT_SLOT_MASTER ? "weights"
-                       : slot == BT_SLOT_EXP_AVG_SQ
-                           ? "adamw.square"
-                           : means[weights->buckets.items[parameter->bucket].rule];
+    const bt_optimizer *optimizer =
+        bt_bucket_optimizer(weights, &weights->buckets.items[parameter->bucket]);
+    const char *name = parameter->io.name.text;
     bt_named_tensor named = {.tensor = bt_piece_view(weights, parameter, slot)};
-    snprintf(named.name, sizeof named.name, "%s/%s", kind, parameter->io.name.text);
+    if (slot < BT_SLOT_STATE)
+        snprintf(named.name, sizeof named.name, "weights/%s", name);
+    else
+        snprintf(named.name, sizeof named.name, "%s.%s/%s", optimizer->name,
+                 optimizer->state[slot - BT_SLOT_STATE], name);
     return named;
 }
 

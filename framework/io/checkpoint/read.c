@@ -4,6 +4,7 @@
 #include "base/activity.h"
 #include "io/checkpoint/checkpoint.h"
 #include "io/checkpoint/manifest.h"
+#include "kernels/mxfp4.h"
 
 static bt_path path_in(const bt_checkpoint *checkpoint, const char *name)
 {
@@ -239,6 +240,19 @@ void bt_checkpoint_reader_close(bt_checkpoint_reader *reader)
     free(reader->staging.items);
 }
 
+/* The numbers came out of MXFP4, so packing them again changes none. */
+static bt_status write_quantized(const bt_tensor *tensor, const float *numbers, int64_t count,
+                                 bt_error *err)
+{
+    uint8_t *packed = calloc(1, bt_type_bytes(&tensor->type));
+    if (!packed)
+        return BT_OUT_OF_MEMORY(err);
+    bt_mxfp4_pack(numbers, count / BT_MXFP4_BLOCK, packed, packed + count / 2);
+    bt_status status = bt_tensor_write(tensor, packed, err);
+    free(packed);
+    return status;
+}
+
 static bt_status load_piece(bt_checkpoint_reader *l, const bt_weights *weights,
                             const bt_parameter *parameter, bt_slot slot, bt_error *err)
 {
@@ -250,10 +264,19 @@ static bt_status load_piece(bt_checkpoint_reader *l, const bt_weights *weights,
     if (!BT_RESERVE(l->staging, (size_t)piece.count))
         return BT_OUT_OF_MEMORY(err);
     float *numbers = l->staging.items;
-    BT_TRY(err, slot == BT_SLOT_MASTER
+    BT_TRY(err, slot < BT_SLOT_STATE
                     ? bt_checkpoint_read(l, parameter->io.name.text, &piece, numbers, err)
                     : read_piece(l, target.name, &piece, numbers, err));
-    return bt_tensor_write_floats(&target.tensor, numbers, err);
+    return slot == BT_SLOT_QUANTIZED ? write_quantized(&target.tensor, numbers, piece.count, err)
+                                     : bt_tensor_write_floats(&target.tensor, numbers, err);
+}
+
+/* A parameter that a group no longer freezes starts with an optimizer state of zeros. */
+static bool was_frozen(const bt_checkpoint *checkpoint, const bt_parameter *parameter)
+{
+    const bt_spec_group *group =
+        bt_group_of_parameter(checkpoint->spec->optimizer.groups, parameter->io.name.text);
+    return group && group->frozen;
 }
 
 bt_status bt_checkpoint_load(const bt_checkpoint *checkpoint, const bt_weights *weights,
@@ -264,7 +287,7 @@ bt_status bt_checkpoint_load(const bt_checkpoint *checkpoint, const bt_weights *
     BT_EACH(parameter, weights->parameters)
         for (bt_slot slot = 0; slot < BT_SLOT_COUNT && status == BT_OK; slot++)
             if (bt_slot_is_stored(weights, parameter, slot) &&
-                (slot == BT_SLOT_MASTER || with_optimizer) &&
+                (slot < BT_SLOT_STATE || (with_optimizer && !was_frozen(checkpoint, parameter))) &&
                 (!parameter->io.adapter || checkpoint->spec->model.lora_rank))
                 status = load_piece(&l, weights, parameter, slot, err);
     bt_checkpoint_reader_close(&l);

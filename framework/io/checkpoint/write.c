@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 #include <xxhash.h>
 
+#include "base/activity.h"
 #include "io/checkpoint/checkpoint.h"
 #include "io/checkpoint/manifest.h"
 #include "io/checkpoint/snapshot.h"
@@ -140,7 +141,7 @@ static bt_status write_manifest(writing *w, bt_error *err)
 
 static bt_status publish(writing *w, const char *folder, bt_error *err)
 {
-    BT_TRY(err, bt_spec_format(w->saver->source.trainer->spec, &w->spec_text, err));
+    BT_TRY(err, bt_spec_format(w->saver->source.spec, &w->spec_text, err));
     BT_TRY(err, write_text(w, "spec.yaml", w->spec_text, err));
     if (w->saver->source.tokenizer)
         BT_TRY(err, bt_tokenizer_save(w->saver->source.tokenizer, w->staging, err));
@@ -153,28 +154,27 @@ static bt_status publish(writing *w, const char *folder, bt_error *err)
 }
 
 /* Checksums come after the copy, so that a bit that flipped before it was saved shows in them. */
-static bt_status await_copy(void *context, bt_error *err)
+bt_status bt_saver_await_copy(bt_saver *saver, bt_error *err)
 {
-    bt_saver *saver = context;
     bt_snapshot_await_copy(saver->snapshot);
     if (!saver->awaits_checksums)
         return BT_OK;
     saver->awaits_checksums = false;
-    return bt_trainer_checksums(saver->source.trainer, &saver->checksums, err);
+    bt_activity_note("taking checksums");
+    return bt_checksums_take(saver->weights, saver->source.checksum_scratch, &saver->checksums,
+                             err);
 }
 
 static bt_status saver_init(bt_saver *s, bt_error *err)
 {
-    bt_trainer *trainer = s->source.trainer;
     BT_EACH(parameter, s->weights->parameters)
         for (bt_slot slot = 0; slot < BT_SLOT_COUNT; slot++)
             if (bt_slot_is_stored(s->weights, parameter, slot) && writes(s->weights, parameter))
                 BT_TRY(err, add_to_share(s, parameter, slot, err));
-    BT_TRY(err, bt_snapshot_create(trainer->stage.device, s->share.items, s->share.count,
-                                   &s->snapshot, err));
+    BT_TRY(err, bt_snapshot_create(s->source.checksum_scratch->device, s->share.items,
+                                   s->share.count, &s->snapshot, err));
     /* Half, so that the data's pages and the file's have room too. */
     s->host_room = bt_cpu_backend.free_bytes() / 2 / (size_t)s->world->node_size;
-    trainer->before_update = (bt_hook){await_copy, s};
     return BT_OK;
 }
 
@@ -184,8 +184,7 @@ bt_status bt_saver_create(bt_checkpoint_source source, bt_saver **out, bt_error 
     bt_saver *saver = calloc(1, sizeof *saver);
     if (!saver)
         return BT_OUT_OF_MEMORY(err);
-    *saver = (bt_saver){source, &source.trainer->plan.weights, source.trainer->world,
-                        .own_tensors = json_object()};
+    *saver = (bt_saver){source, source.weights, source.world, .own_tensors = json_object()};
     if (saver_init(saver, err) != BT_OK) {
         bt_saver_destroy(saver);
         return err->status;
@@ -198,7 +197,6 @@ void bt_saver_destroy(bt_saver *saver)
 {
     if (!saver)
         return;
-    saver->source.trainer->before_update = (bt_hook){0};
     bt_snapshot_destroy(saver->snapshot);
     free(saver->share.items);
     json_decref(saver->own_tensors);
@@ -227,7 +225,7 @@ bt_status bt_saver_begin(bt_saver *saver, const char *staging, json_t *fields, b
     json_decref(saver->fields);
     saver->fields = fields;
     saver->staging = bt_path_format("%s", staging);
-    saver->position = saver->source.trainer->position;
+    saver->position = *saver->source.position;
     BT_TRY(err, bt_world_agree(world, make_staging(saver, err), err));
     if (!bt_folder_exists(staging))
         bt_path_refresh(staging);
@@ -249,7 +247,7 @@ bt_status bt_saver_await(bt_saver *saver, bool *is_finite, bt_checksums *checksu
     bt_status status = bt_snapshot_finish(saver->snapshot, &saver->digest, err);
     bool has_nan = status == BT_BAD_INPUT;
     if (status == BT_OK || has_nan)
-        status = await_copy(saver, err);
+        status = bt_saver_await_copy(saver, err);
     BT_TRY(err, bt_world_agree(saver->world, status, err));
     *is_finite = bt_world_sum(saver->world, has_nan) == 0;
     *checksums = saver->checksums;

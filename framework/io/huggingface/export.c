@@ -11,17 +11,18 @@
 #include "base/log.h"
 #include "base/output.h"
 #include "base/units.h"
-#include "io/huggingface/config.h"
 #include "io/huggingface/gather.h"
 #include "io/safetensors.h"
 #include "kernels/mxfp4.h"
 #include "spec/pretrained.h"
+#include "tokenizer/export.h"
+#include "train/model.h"
 
 enum { CHUNK_ELEMENTS = 1 << 20, PROGRESS_SECONDS = 2 };
 
 typedef struct {
     const bt_graph_io *ours;
-    bt_counterpart theirs;
+    bt_hf_tensor tensor;
     bool packed;
     int64_t shard;
 } planned_tensor;
@@ -31,11 +32,12 @@ typedef struct {
     bt_export_result *result;
     bt_tokenizer *tokenizer;
     json_t *config, *header, *index;
+    bt_spec *described;
     bt_graph *graph;
-    bt_counterparts counterparts;
+    bt_hf_tensors mapped;
     BT_ARRAY(planned_tensor) tensors;
     bt_gatherer gatherer;
-    bt_floats theirs;
+    bt_floats tensor;
     BT_ARRAY(uint8_t) codes, scales;
     bt_new_file file;
     double written, next_progress;
@@ -43,12 +45,12 @@ typedef struct {
 
 static int64_t bytes_of(const exporter *e, const planned_tensor *t)
 {
-    int64_t count = bt_shape_elements(&t->theirs.shape);
+    int64_t count = bt_shape_elements(&t->tensor.shape);
     return t->packed ? count / 2 + count / BT_MXFP4_BLOCK
                      : count * (int64_t)bt_dtype_bytes(e->request->dtype);
 }
 
-/* Embeddings, the head and routers lose too much, and experts have no product that unpacks. */
+/* Embeddings, the head and routers lose too much, and experts have no GEMM that unpacks. */
 static bool is_dense_layer(const bt_graph_io *io)
 {
     return io->contracted > 0 && strncmp(io->name.text, "layer.", strlen("layer.")) == 0 &&
@@ -57,30 +59,26 @@ static bool is_dense_layer(const bt_graph_io *io)
 
 static bt_status plan(exporter *e, bt_error *err)
 {
-    bt_spec_model model = e->request->model->spec->model;
-    model.lora_rank = 0;
-    /* Theirs has biases wherever this says, and those that we lack are zero. */
-    model.bias |= bt_naming_of(&model) == BT_NAMING_GPT2;
-    model.qkv_bias |= model.bias;
-    BT_TRY(err, bt_trace_parameters(&model, &e->graph, err));
+    /* The files hold the model that config.json describes. Its biases that ours lacks are zero. */
+    BT_TRY(err, bt_spec_of_config(e->config, "the exported config.json", &e->described, err));
+    BT_TRY(err, bt_trace_parameters(&e->described->model, &e->graph, err));
     bt_export_result *result = e->result;
     int64_t room = 0;
     BT_EACH(io, e->graph->ios) {
         if (!bt_graph_io_is_parameter(io))
             continue;
-        BT_TRY(err, bt_counterparts_of(bt_naming_of(&model), io->name.text, &io->box.whole,
-                                       &e->counterparts, err));
-        BT_EACH(theirs, e->counterparts) {
-            bool packed =
-                e->request->mxfp4 && is_dense_layer(io) && bt_counterpart_can_pack(theirs);
-            theirs->transposed &= !packed;
-            planned_tensor t = {io, *theirs, packed, 0};
+        BT_TRY(err, bt_hf_tensors_of(e->described->model.family, false, io->name.text,
+                                     &io->box.whole, &e->mapped, err));
+        BT_EACH(tensor, e->mapped) {
+            bool packed = e->request->mxfp4 && is_dense_layer(io) && bt_hf_tensor_can_pack(tensor);
+            tensor->transposed &= !packed;
+            planned_tensor t = {io, *tensor, packed, 0};
             int64_t bytes = bytes_of(e, &t);
             result->shards += bytes > room;
             room = (bytes > room ? e->request->shard_bytes : room) - bytes;
             result->bytes += bytes;
-            result->parameters += theirs->rows * theirs->columns;
-            result->packed_parameters += packed ? theirs->rows * theirs->columns : 0;
+            result->parameters += tensor->rows * tensor->columns;
+            result->packed_parameters += packed ? tensor->rows * tensor->columns : 0;
             t.shard = result->shards;
             if (!BT_PUSH(e->tensors, t))
                 return BT_OUT_OF_MEMORY(err);
@@ -110,15 +108,15 @@ static bt_status write_numbers(exporter *e, bool packed, int64_t count, bt_error
 {
     if (!packed) {
         if (e->request->dtype == BT_BF16)
-            narrow(e->theirs.items, count);
-        return bt_new_file_append(&e->file, e->theirs.items,
+            narrow(e->tensor.items, count);
+        return bt_new_file_append(&e->file, e->tensor.items,
                                   (size_t)count * bt_dtype_bytes(e->request->dtype), err);
     }
     size_t blocks = (size_t)count / BT_MXFP4_BLOCK;
     if (!BT_RESERVE(e->codes, (size_t)count / 2) ||
         !BT_RESERVE(e->scales, e->scales.count + blocks))
         return BT_OUT_OF_MEMORY(err);
-    bt_mxfp4_pack(e->theirs.items, (int64_t)blocks, e->codes.items,
+    bt_mxfp4_pack(e->tensor.items, (int64_t)blocks, e->codes.items,
                   e->scales.items + e->scales.count);
     e->scales.count += blocks;
     return bt_new_file_append(&e->file, e->codes.items, (size_t)count / 2, err);
@@ -126,16 +124,16 @@ static bt_status write_numbers(exporter *e, bool packed, int64_t count, bt_error
 
 static bt_status write_tensor(exporter *e, const planned_tensor *t, bt_error *err)
 {
-    const bt_counterpart *theirs = &t->theirs;
-    bool in_order = !theirs->transposed && !theirs->stretches[1].count;
-    int64_t chunk = in_order ? bt_ceil_div(CHUNK_ELEMENTS, theirs->columns) : theirs->rows;
-    for (int64_t first = 0; first < theirs->rows; first += chunk) {
-        int64_t rows = BT_MIN(chunk, theirs->rows - first);
-        if (!BT_RESERVE(e->theirs, (size_t)(rows * theirs->columns)))
+    const bt_hf_tensor *tensor = &t->tensor;
+    bool in_order = !tensor->transposed && !tensor->ranges[1].count;
+    int64_t chunk = in_order ? bt_ceil_div(CHUNK_ELEMENTS, tensor->columns) : tensor->rows;
+    for (int64_t first = 0; first < tensor->rows; first += chunk) {
+        int64_t rows = BT_MIN(chunk, tensor->rows - first);
+        if (!BT_RESERVE(e->tensor, (size_t)(rows * tensor->columns)))
             return BT_OUT_OF_MEMORY(err);
-        BT_TRY(err, bt_gather_rows(&e->gatherer, t->ours->name.text, theirs, first, rows,
-                                   e->theirs.items, err));
-        BT_TRY(err, write_numbers(e, t->packed, rows * theirs->columns, err));
+        BT_TRY(err, bt_gather_rows(&e->gatherer, t->ours->name.text, tensor, first, rows,
+                                   e->tensor.items, err));
+        BT_TRY(err, write_numbers(e, t->packed, rows * tensor->columns, err));
     }
     BT_TRY(err, bt_new_file_append(&e->file, e->scales.items, e->scales.count, err));
     e->scales.count = 0;
@@ -157,7 +155,7 @@ static bt_status write_header(exporter *e, int64_t shard, const char *file, bt_e
     int failures = 0;
     BT_EACH(t, e->tensors) {
         for (int i = 0; t->shard == shard && i <= t->packed; i++) {
-            bt_counterpart part = t->packed ? bt_counterpart_packed(&t->theirs, i) : t->theirs;
+            bt_hf_tensor part = t->packed ? bt_hf_tensor_packed(&t->tensor, i) : t->tensor;
             json_int_t end = begin + (t->packed ? bt_shape_elements(&part.shape) : bytes_of(e, t));
             const char *dtype = t->packed ? "U8" : e->request->dtype == BT_F32 ? "F32" : "BF16";
             json_t *entry = json_pack("{ss so s[II]}", "dtype", dtype, "shape",
@@ -169,11 +167,11 @@ static bt_status write_header(exporter *e, int64_t shard, const char *file, bt_e
     }
     uint64_t length = json_dumpb(e->header, NULL, 0, JSON_COMPACT);
     length = (uint64_t)bt_round_up((int64_t)length, sizeof length);
-    if (failures || !BT_RESERVE(e->theirs, length))
+    if (failures || !BT_RESERVE(e->tensor, length))
         return BT_OUT_OF_MEMORY(err);
-    json_dumpb(e->header, memset(e->theirs.items, ' ', length), length, JSON_COMPACT);
+    json_dumpb(e->header, memset(e->tensor.items, ' ', length), length, JSON_COMPACT);
     BT_TRY(err, bt_new_file_append(&e->file, &length, sizeof length, err));
-    return bt_new_file_append(&e->file, e->theirs.items, length, err);
+    return bt_new_file_append(&e->file, e->tensor.items, length, err);
 }
 
 static bt_path in_folder(const exporter *e, const char *name)
@@ -201,8 +199,12 @@ static bt_status write_folder(exporter *e, bt_error *err)
     bt_export_result *result = e->result;
     const bt_spec_model *model = &request->model->spec->model;
     BT_TRY(err, bt_tokenizer_load(request->model->folder.text, &e->tokenizer, err));
-    BT_TRY(err, bt_config_of(model, e->tokenizer, request->dtype == BT_F32 ? "float32" : "bfloat16",
-                             &e->config, err));
+    BT_TRY(err, bt_pretrained_config_of(model, &e->config, err));
+    bt_tokenizer_export_ids(e->tokenizer, bt_model_size(model, "vocab_size"), e->config);
+    const char *dtype = request->dtype == BT_F32 ? "float32" : "bfloat16";
+    if (json_object_update_new(e->config,
+                               json_pack("{ss ss}", "dtype", dtype, "torch_dtype", dtype)) != 0)
+        return BT_OUT_OF_MEMORY(err);
     if (request->mxfp4 && json_object_set_new(e->config, "quantization_config",
                                               json_loads(BT_MXFP4_CONFIG, 0, NULL)) != 0)
         return BT_OUT_OF_MEMORY(err);
@@ -217,7 +219,7 @@ static bt_status write_folder(exporter *e, bt_error *err)
                                             (json_int_t)result->parameters, "weight_map", e->index),
                                   err));
     if ((result->has_tokenizer = e->tokenizer != NULL))
-        BT_TRY(err, bt_config_write_tokenizer(e->tokenizer, request->folder, err));
+        BT_TRY(err, bt_tokenizer_export(e->tokenizer, request->folder, err));
     return bt_json_write(in_folder(e, "config.json").text, json_incref(e->config), err);
 }
 
@@ -253,12 +255,13 @@ bt_status bt_export_write(const bt_export *request, bt_export_result *result, bt
     bt_gatherer_close(&e.gatherer);
     bt_tokenizer_destroy(e.tokenizer);
     bt_graph_destroy(e.graph);
+    bt_spec_destroy(e.described);
     json_decref(e.config);
     json_decref(e.header);
     json_decref(e.index);
-    free(e.counterparts.items);
+    free(e.mapped.items);
     free(e.tensors.items);
-    free(e.theirs.items);
+    free(e.tensor.items);
     free(e.codes.items);
     free(e.scales.items);
     return status;

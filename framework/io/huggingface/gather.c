@@ -3,6 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "train/model.h"
+
 bt_status bt_gatherer_open(const bt_checkpoint *checkpoint, bt_gatherer *gatherer, bt_error *err)
 {
     *gatherer = (bt_gatherer){.reader.checkpoint = checkpoint};
@@ -56,30 +58,30 @@ static void add_change(const bt_gatherer *g, int64_t row, int64_t rank, int64_t 
     }
 }
 
-bt_status bt_gather_rows(bt_gatherer *gatherer, const char *parameter, const bt_counterpart *theirs,
+bt_status bt_gather_rows(bt_gatherer *gatherer, const char *parameter, const bt_hf_tensor *tensor,
                          int64_t first, int64_t rows, float *out, bt_error *err)
 {
     bt_gatherer *g = gatherer;
     const bt_graph_io *io = find_parameter(g->model, parameter);
     const bt_graph_io *a = find_adapter(g->model, parameter, "lora_a");
     const bt_graph_io *b = find_adapter(g->model, parameter, "lora_b");
-    int64_t columns = theirs->columns, rank = a ? a->box.whole.dims[0].size : 0;
+    int64_t columns = tensor->columns, rank = a ? a->box.whole.dims[0].size : 0;
     if (!io) {
         memset(out, 0, rows * columns * sizeof *out);
         return BT_OK;
     }
-    int64_t lowest = bt_counterpart_row(theirs, first);
-    int64_t spanned = bt_counterpart_row(theirs, first + rows - 1) + 1 - lowest;
+    int64_t lowest = bt_hf_tensor_row(tensor, first);
+    int64_t spanned = bt_hf_tensor_row(tensor, first + rows - 1) + 1 - lowest;
     BT_TRY(err, read_rows(g, io, lowest, spanned, columns, &g->weights, err));
     if (a) {
         BT_TRY(err, read_rows(g, a, 0, rank, columns, &g->lora_a, err));
         BT_TRY(err, read_rows(g, b, lowest, spanned, rank, &g->lora_b, err));
     }
-    int64_t row_step = theirs->transposed ? 1 : columns,
-            column_step = theirs->transposed ? rows : 1;
+    int64_t row_step = tensor->transposed ? 1 : columns,
+            column_step = tensor->transposed ? rows : 1;
 #pragma omp parallel for if (a)
     for (int64_t row = 0; row < rows; row++) {
-        int64_t ours = bt_counterpart_row(theirs, first + row) - lowest;
+        int64_t ours = bt_hf_tensor_row(tensor, first + row) - lowest;
         if (a)
             add_change(g, ours, rank, columns);
         for (int64_t column = 0; column < columns; column++)

@@ -18,7 +18,7 @@ bt_status bt_gatherer_open(const bt_checkpoint *checkpoint, bt_gatherer *gathere
 void bt_gatherer_close(bt_gatherer *gatherer); /* accepts {0} */
 
 /* Writes the rows in the order of storing. They are zero if the model lacks the parameter. */
-bt_status bt_gather_rows(bt_gatherer *gatherer, const char *parameter, const bt_counterpart *theirs,
+bt_status bt_gather_rows(bt_gatherer *gatherer, const char *parameter, const bt_hf_tensor *tensor,
                          int64_t first, int64_t rows, float *out, bt_error *err);
 
 #endif

@@ -9,16 +9,20 @@
 #include "io/huggingface/names.h"
 #include "io/safetensors.h"
 #include "kernels/mxfp4.h"
+#include "train/model.h"
 
-#define HEAD "lm_head.weight"
+/* Every family calls its embedding and its output head so. */
+enum { EMBEDDING, HEAD };
+static const char *const tied_names[] = {[EMBEDDING] = "tokens.weight", [HEAD] = "head.weight"};
 
 struct bt_pretrained {
     bt_path folder;
     const bt_spec_model *config;
-    bt_naming naming;
+    const bt_family *family;
+    bt_hf_tensor tied[2];
     BT_ARRAY(bt_safetensors) files;
     json_t *tensors; /* by name without prefix: the header's entry, with its "file" added */
-    bt_counterparts counterparts;
+    bt_hf_tensors mapped;
     BT_ARRAY(float) unpacked;
 };
 
@@ -55,15 +59,13 @@ static bt_status add_file(bt_pretrained *p, const char *name, bt_error *err)
     json_object_foreach(p->files.items[index].header, tensor, entry) {
         if (strcmp(tensor, "__metadata__") == 0)
             continue;
-        if (json_object_get(p->tensors, bt_without_prefix(tensor)) ||
+        if (json_object_get(p->tensors, bt_without_prefix(p->family, tensor)) ||
             json_object_set_new(entry, "file", json_integer(index)) != 0 ||
-            json_object_set(p->tensors, bt_without_prefix(tensor), entry) != 0)
+            json_object_set(p->tensors, bt_without_prefix(p->family, tensor), entry) != 0)
             return BT_FAIL(err, BT_BAD_INPUT,
                            "%s: %.100s is malformed, or is there twice: fetch "
                            "the model again",
                            path.text, tensor);
-        if (strstr(tensor, ".experts.gate_up_proj"))
-            p->naming = BT_NAMING_JOINED_EXPERTS;
     }
     return BT_OK;
 }
@@ -89,7 +91,13 @@ bt_status bt_pretrained_open(const char *folder, const bt_spec_model *config, bt
         return BT_OUT_OF_MEMORY(err);
     p->folder = bt_path_format("%s", folder);
     p->config = config;
-    p->naming = bt_naming_of(config);
+    p->family = config->family;
+    for (int i = EMBEDDING; i <= HEAD; i++) {
+        BT_TRY(err,
+               bt_hf_tensors_of(p->family, false, tied_names[i],
+                                &BT_DIMS({1, BT_ROLE_NONE}, {1, BT_ROLE_NONE}), &p->mapped, err));
+        p->tied[i] = p->mapped.items[0];
+    }
     if (bt_file_exists(bt_path_format("%s/model.safetensors", folder).text))
         return add_file(p, "model.safetensors", err);
     bt_path path = bt_path_format("%s/model.safetensors.index.json", folder);
@@ -113,40 +121,56 @@ void bt_pretrained_close(bt_pretrained *files)
     BT_EACH(file, files->files)
         bt_safetensors_close(file);
     free(files->files.items);
-    free(files->counterparts.items);
+    free(files->mapped.items);
     free(files->unpacked.items);
     json_decref(files->tensors);
     free(files);
 }
 
-static const char *embedding_name(const bt_pretrained *p)
+static bool is_tied(const bt_spec_model *model)
 {
-    return p->naming == BT_NAMING_GPT2 ? "wte.weight" : "embed_tokens.weight";
+    return json_is_true(bt_config_find(model->config.fields, "tie_word_embeddings"));
 }
 
-/* A tied model's files may hold its table under either name. */
+static json_t *entry_named(const bt_pretrained *p, const char *name)
+{
+    return json_object_get(p->tensors, bt_without_prefix(p->family, name));
+}
+
+/* A tied model's files may hold its embedding under either name. */
 static json_t *find_entry(const bt_pretrained *p, const char *name)
 {
-    json_t *entry = json_object_get(p->tensors, name);
-    if (entry || !p->config->tied)
-        return entry;
-    if (strcmp(name, HEAD) == 0)
-        return json_object_get(p->tensors, embedding_name(p));
-    return strcmp(name, embedding_name(p)) == 0 ? json_object_get(p->tensors, HEAD) : NULL;
+    json_t *entry = entry_named(p, name);
+    for (int i = EMBEDDING; !entry && is_tied(p->config) && i <= HEAD; i++)
+        if (strcmp(name, p->tied[i].name) == 0)
+            entry = entry_named(p, p->tied[!i].name);
+    return entry;
+}
+
+/* Leaves the parameter's tensors in the list, as these files name them. */
+static bt_status list_tensors(bt_pretrained *p, const char *parameter, const bt_shape *shape,
+                              bt_error *err)
+{
+    BT_TRY(err, bt_hf_tensors_of(p->family, true, parameter, shape, &p->mapped, err));
+    if (p->mapped.count > 0 && entry_named(p, p->mapped.items[0].name))
+        return BT_OK;
+    return bt_hf_tensors_of(p->family, false, parameter, shape, &p->mapped, err);
 }
 
 static bt_status find(const bt_pretrained *p, const char *name, const bt_shape *shape, bool packed,
                       stored_tensor *out, bt_error *err)
 {
     static const char *const types[] = {[F32] = "F32", [F16] = "F16", [BF16] = "BF16", [U8] = "U8"};
-    json_t *entry = find_entry(p, bt_without_prefix(name)), *wanted = bt_shape_json(shape);
+    json_t *entry = find_entry(p, name), *wanted = bt_shape_json(shape);
     bool fits = json_equal(wanted, json_object_get(entry, "shape"));
     json_decref(wanted);
     if (!fits)
-        return BT_FAIL(err, BT_BAD_INPUT,
-                       "%s has no tensor %s of type %s: check its config.json, and the model keys "
-                       "that the spec sets",
-                       p->folder.text, name, bt_type_text(&(bt_type){BT_F32, *shape}).text);
+        return BT_FAIL(
+            err, BT_BAD_INPUT,
+            "%s has no tensor %s of type %s: check its config.json%s, and the model keys "
+            "that the spec sets",
+            p->folder.text, name, bt_type_text(&(bt_type){BT_F32, *shape}).text,
+            strstr(name, ".bias") ? " for keys such as attention_bias" : "");
     const char *dtype = "";
     json_int_t begin = -1, end = 0, index = json_integer_value(json_object_get(entry, "file"));
     json_unpack(entry, "{ss s[II]}", "dtype", &dtype, "data_offsets", &begin, &end);
@@ -164,19 +188,18 @@ static bt_status find(const bt_pretrained *p, const char *name, const bt_shape *
     return BT_OK;
 }
 
-static bool is_packed(const bt_pretrained *p, const bt_counterpart *theirs)
+static bool is_packed(const bt_pretrained *p, const bt_hf_tensor *tensor)
 {
-    return bt_counterpart_can_pack(theirs) &&
-           find_entry(p, bt_without_prefix(bt_counterpart_packed(theirs, false).name));
+    return bt_hf_tensor_can_pack(tensor) && find_entry(p, bt_hf_tensor_packed(tensor, false).name);
 }
 
 /* The codes and then the scales of a packed one. Otherwise both are the tensor itself. */
-static bt_status find_parts(const bt_pretrained *p, const bt_counterpart *theirs,
+static bt_status find_parts(const bt_pretrained *p, const bt_hf_tensor *tensor,
                             stored_tensor parts[2], bt_error *err)
 {
-    bool packed = is_packed(p, theirs);
+    bool packed = is_packed(p, tensor);
     for (int i = 0; i < 2; i++) {
-        bt_counterpart part = packed ? bt_counterpart_packed(theirs, i) : *theirs;
+        bt_hf_tensor part = packed ? bt_hf_tensor_packed(tensor, i) : *tensor;
         BT_TRY(err, find(p, part.name, &part.shape, packed, &parts[i], err));
     }
     return BT_OK;
@@ -185,14 +208,14 @@ static bt_status find_parts(const bt_pretrained *p, const bt_counterpart *theirs
 static bt_status check_tie(bt_pretrained *p, const bt_shape *shape, bt_error *err)
 {
     stored_tensor table, head;
-    BT_TRY(err, find(p, embedding_name(p), shape, false, &table, err));
-    BT_TRY(err, find(p, HEAD, shape, false, &head, err));
+    BT_TRY(err, find(p, p->tied[EMBEDDING].name, shape, false, &table, err));
+    BT_TRY(err, find(p, p->tied[HEAD].name, shape, false, &head, err));
     if (table.entry != head.entry &&
         (table.type != head.type || memcmp(table.numbers, head.numbers, head.bytes) != 0))
         return BT_FAIL(err, BT_BAD_INPUT,
-                       "%s: " HEAD " differs from the embedding: set "
+                       "%s: %s differs from the embedding: set "
                        "tie_word_embeddings in its config.json to false",
-                       p->folder.text);
+                       p->folder.text, p->tied[HEAD].name);
     json_object_set(head.entry, "used", json_true());
     return BT_OK;
 }
@@ -206,15 +229,14 @@ static bt_status check_parameters(bt_pretrained *p, const bt_graph *g, bool tied
     BT_EACH(io, g->ios) {
         if (!bt_graph_io_is_parameter(io) || io->adapter)
             continue;
-        BT_TRY(err,
-               bt_counterparts_of(p->naming, io->name.text, &io->box.whole, &p->counterparts, err));
-        BT_EACH(theirs, p->counterparts) {
+        BT_TRY(err, list_tensors(p, io->name.text, &io->box.whole, err));
+        BT_EACH(tensor, p->mapped) {
             stored_tensor parts[2];
-            BT_TRY(err, find_parts(p, theirs, parts, err));
+            BT_TRY(err, find_parts(p, tensor, parts, err));
             json_object_set(parts[0].entry, "used", json_true());
             json_object_set(parts[1].entry, "used", json_true());
         }
-        if (tied && strcmp(io->name.text, "tokens.weight") == 0)
+        if (tied && strcmp(io->name.text, tied_names[EMBEDDING]) == 0)
             BT_TRY(err, check_tie(p, &io->box.whole, err));
     }
     return BT_OK;
@@ -222,18 +244,18 @@ static bt_status check_parameters(bt_pretrained *p, const bt_graph *g, bool tied
 
 bt_status bt_pretrained_check(bt_pretrained *files, const bt_spec_model *model, bt_error *err)
 {
-    /* Constants that old files carry. */
-    static const char constants[] = "*.@(attn.bias|attn.masked_bias|rotary_emb.inv_freq)";
+    const char *ignored = files->family->ignored_tensors;
     bt_graph *g;
     bt_status status = bt_trace_parameters(model, &g, err);
     if (status == BT_OK)
-        status = check_parameters(files, g, model->tied, err);
+        status = check_parameters(files, g, is_tied(model), err);
     bt_graph_destroy(g);
     BT_TRY(err, status);
     const char *name;
     json_t *entry;
     json_object_foreach(files->tensors, name, entry)
-        if (!json_object_get(entry, "used") && fnmatch(constants, name, FNM_EXTMATCH) != 0)
+        if (!json_object_get(entry, "used") &&
+            (!ignored || fnmatch(ignored, name, FNM_EXTMATCH) != 0))
             return BT_FAIL(err, BT_BAD_INPUT,
                            "%s holds %.100s, for which the model has no place: check its "
                            "config.json, and the model keys that the spec sets",
@@ -258,19 +280,19 @@ static float widen(const unsigned char *bytes, number_type type)
     return (half & 0x7c00) == 0x7c00 ? NAN : number.value * 0x1p112f;
 }
 
-static void copy_rows(const bt_counterpart *theirs, const stored_tensor *stored,
+static void copy_rows(const bt_hf_tensor *tensor, const stored_tensor *stored,
                       const bt_piece *wanted, float *numbers)
 {
     int64_t width = stored->type == F32 ? 4 : 2;
-    int64_t row_step = width * (theirs->transposed ? 1 : theirs->columns);
-    int64_t column_step = width * (theirs->transposed ? theirs->rows : 1);
-    for (int64_t row = 0; row < theirs->rows; row++) {
-        int64_t start = bt_counterpart_row(theirs, row) * theirs->columns;
-        int64_t end = start + theirs->columns;
+    int64_t row_step = width * (tensor->transposed ? 1 : tensor->columns);
+    int64_t column_step = width * (tensor->transposed ? tensor->rows : 1);
+    for (int64_t row = 0; row < tensor->rows; row++) {
+        int64_t start = bt_hf_tensor_row(tensor, row) * tensor->columns;
+        int64_t end = start + tensor->columns;
         for (bt_run_of_elements run = bt_piece_run_from(wanted, start);
              run.count > 0 && run.in_whole < end;
              run = bt_piece_run_from(wanted, run.in_whole + run.count)) {
-            const unsigned char *from = stored->numbers + theirs->first_element * width +
+            const unsigned char *from = stored->numbers + tensor->first_element * width +
                                         row * row_step + (run.in_whole - start) * column_step;
             for (int64_t i = 0, count = BT_MIN(run.count, end - run.in_whole); i < count; i++)
                 numbers[run.in_piece + i] = widen(from + i * column_step, stored->type);
@@ -279,7 +301,7 @@ static void copy_rows(const bt_counterpart *theirs, const stored_tensor *stored,
 }
 
 /* Makes the first part stand for the numbers themselves. */
-static bt_status unpack(bt_pretrained *p, bt_counterpart *theirs, stored_tensor parts[2],
+static bt_status unpack(bt_pretrained *p, bt_hf_tensor *tensor, stored_tensor parts[2],
                         bt_error *err)
 {
     if (!BT_RESERVE(p->unpacked, parts[1].bytes * BT_MXFP4_BLOCK))
@@ -287,21 +309,20 @@ static bt_status unpack(bt_pretrained *p, bt_counterpart *theirs, stored_tensor 
     bt_mxfp4_unpack(parts[0].numbers, parts[1].numbers, (int64_t)parts[1].bytes, p->unpacked.items);
     parts[0].numbers = (const unsigned char *)p->unpacked.items;
     parts[0].type = F32;
-    theirs->transposed = false;
+    tensor->transposed = false;
     return BT_OK;
 }
 
 bt_status bt_pretrained_read(bt_pretrained *files, const char *parameter, const bt_piece *wanted,
                              float *numbers, bt_error *err)
 {
-    BT_TRY(err, bt_counterparts_of(files->naming, parameter, &wanted->box.whole,
-                                   &files->counterparts, err));
-    BT_EACH(theirs, files->counterparts) {
+    BT_TRY(err, list_tensors(files, parameter, &wanted->box.whole, err));
+    BT_EACH(tensor, files->mapped) {
         stored_tensor parts[2];
-        BT_TRY(err, find_parts(files, theirs, parts, err));
+        BT_TRY(err, find_parts(files, tensor, parts, err));
         if (parts[0].type == U8)
-            BT_TRY(err, unpack(files, theirs, parts, err));
-        copy_rows(theirs, &parts[0], wanted, numbers);
+            BT_TRY(err, unpack(files, tensor, parts, err));
+        copy_rows(tensor, &parts[0], wanted, numbers);
         bt_file_forget(&parts[0].file->mapping);
     }
     return BT_OK;
@@ -310,9 +331,8 @@ bt_status bt_pretrained_read(bt_pretrained *files, const char *parameter, const 
 bool bt_pretrained_is_mxfp4(bt_pretrained *files, const char *parameter, const bt_shape *shape)
 {
     bt_error ignored;
-    bool packed = bt_counterparts_of(files->naming, parameter, shape, &files->counterparts,
-                                     &ignored) == BT_OK;
-    BT_EACH(theirs, files->counterparts)
-        packed &= is_packed(files, theirs);
+    bool packed = list_tensors(files, parameter, shape, &ignored) == BT_OK;
+    BT_EACH(tensor, files->mapped)
+        packed &= is_packed(files, tensor);
     return packed;
 }

@@ -1,0 +1,26 @@
+/* A rank's communicators along each axis of the mesh, and how a collective is called on one. */
+#ifndef BT_COMM_COLLECTIVES_H
+#define BT_COMM_COLLECTIVES_H
+
+#include "comm/mesh.h"
+#include "comm/transport.h"
+
+typedef struct {
+    bt_mesh mesh;
+    const bt_transport *transport; /* NULL in a mesh of one */
+    void *links[BT_AXIS_COUNT];
+    bool is_serial;             /* collectives must all go on one stream, or they could deadlock */
+    struct bt_monitor *monitor; /* the thread that polls for asynchronous errors, or NULL */
+} bt_groups;
+
+/* Calls one of the transport's collectives, with the arguments that follow its launch. */
+#define BT_COLLECTIVE(groups, name, axis, launch, ...)                                             \
+    bt_collective_end(axis, launch,                                                                \
+                      (bt_collective_begin(axis, launch),                                          \
+                       (groups)->transport->name((groups)->links[axis], launch, __VA_ARGS__)))
+
+/* They mark the device's progress. The second passes `fault` on. */
+void bt_collective_begin(bt_axis axis, const bt_launch *launch);
+bt_fault bt_collective_end(bt_axis axis, const bt_launch *launch, bt_fault fault);
+
+#endif

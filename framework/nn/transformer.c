@@ -1,0 +1,156 @@
+#include "nn/transformer.h"
+
+#include "nn/rope_config.h"
+
+static bool flag_if_declared(const bt_model_config *c, const char *field)
+{
+    return bt_config_has(c->fields, "%s", field) && bt_config_flag(c->fields, "%s", field);
+}
+
+bt_value bt_model_norm(bt_graph *g, const bt_model_config *c, const char *name, bt_value x)
+{
+    if (!c->zero_centred_norms)
+        return bt_rms_norm_layer(g, name, x, c->norm_epsilon);
+    const bt_shape shape = bt_shape_of(g, x);
+    bt_scope_begin(g, name);
+    bt_value weight =
+        bt_coefficients(g, "gain", BT_DIMS(shape.dims[shape.rank ? shape.rank - 1 : 0]), 0);
+    x = bt_rms_norm(g, x, bt_plus(g, weight, 1), c->norm_epsilon);
+    bt_scope_end(g);
+    return x;
+}
+
+/* The sum over the heads is a partial sum under tensor parallelism, so it is written out. */
+static bt_value norm_across_heads(bt_graph *g, const bt_model_config *c, const char *name,
+                                  bt_value x)
+{
+    const bt_shape shape = bt_shape_of(g, x);
+    const bt_dim *head = shape.dims + 2;
+    bt_scope_begin(g, name);
+    bt_value weight = bt_coefficients(g, "gain", BT_DIMS(head[0], head[1], head[2]), 1);
+    bt_value wide = bt_cast(g, x, BT_F32), squares = bt_power(g, wide, 2);
+    for (int dim = 4; dim >= 2; dim--)
+        squares = bt_sum(g, squares, dim, true);
+    double count = (double)(head[0].size * head[1].size * head[2].size);
+    bt_value scale = bt_rsqrt(g, bt_plus(g, bt_times(g, squares, 1 / count), c->norm_epsilon));
+    bt_value y = bt_cast(g, bt_multiply(g, bt_multiply(g, wide, scale), weight), bt_dtype_of(g, x));
+    bt_scope_end(g);
+    return y;
+}
+
+static bt_value norm_queries_and_keys(bt_graph *g, const bt_model_config *c, bt_value packed,
+                                      bt_qk_norm kind)
+{
+    const int members = -2;
+    bt_qkv qkv = bt_split_qkv(g, packed);
+    bool per_head = kind == BT_QK_NORM_PER_HEAD;
+    qkv.q = (per_head ? bt_model_norm : norm_across_heads)(g, c, "query_norm", qkv.q);
+    qkv.k = (per_head ? bt_model_norm : norm_across_heads)(g, c, "key_norm", qkv.k);
+    return bt_concatenate(g, qkv.q, bt_concatenate(g, qkv.k, qkv.v, members), members);
+}
+
+bt_self_attention_options bt_self_attention_options_of(const bt_model_config *c)
+{
+    bool bias = flag_if_declared(c, "attention_bias");
+    double dropout = bt_config_real(c->fields, "attention_dropout");
+    return (bt_self_attention_options){
+        .qkv_bias = bias,
+        .output_bias = bias,
+        .rope = bt_rope_of_config(c->fields, (int)c->head.size),
+        .attention = {BT_MASK_CAUSAL, .dropout = dropout > 0 ? dropout : c->dropout},
+    };
+}
+
+bt_value bt_self_attention(bt_graph *g, const bt_model_config *c, bt_value x, bt_value positions,
+                           const bt_self_attention_options *options)
+{
+    x = bt_linear(g, "qkv", x, BT_DIMS(c->kv_heads, c->qkv, c->head),
+                  (bt_linear_options){c->init_std, options->qkv_bias});
+    if (options->qk_norm)
+        x = norm_queries_and_keys(g, c, x, options->qk_norm);
+    if (options->rope.width)
+        x = bt_rotate(g, x, positions, &options->rope, c->qkv.size - 1);
+    x = bt_scaled_dot_product_attention(g, bt_split_qkv(g, x), options->attention).out;
+    return bt_linear(g, "output", x, BT_DIMS(c->embed),
+                     (bt_linear_options){c->init_std, options->output_bias});
+}
+
+bt_value bt_mlp(bt_graph *g, const bt_model_config *c, bt_value x, bt_dim intermediate)
+{
+    const bt_linear_options options = {c->init_std, c->bias};
+    x = bt_activated_linear(g, "up", x, intermediate, c->activation, options);
+    return bt_linear(g, "down", x, BT_DIMS(c->embed), options);
+}
+
+bt_value bt_moe(bt_graph *g, const bt_model_config *c, bt_value x, bt_dim intermediate,
+                bt_routing_options routing)
+{
+    const bt_dim scores = {c->experts.size, BT_ROLE_NONE}, pair = {2, BT_ROLE_NONE};
+    if (c->activation != BT_SWIGLU)
+        bt_config_refuse(c->fields, "hidden_act", "experts use silu; leave this key out");
+    bt_value logits =
+        bt_linear(g, "router", x, BT_DIMS(scores), (bt_linear_options){c->init_std, false});
+    bt_routing routed = bt_route_with(g, logits, c->top_k, routing);
+    if (c->router_loss > 0)
+        bt_add_to_loss(g, bt_times(g, routed.imbalance, c->router_loss / c->layers));
+    bt_value up =
+        bt_weight(g, "up.weight", BT_DIMS(c->experts, intermediate, pair, c->embed), c->init_std);
+    bt_value down =
+        bt_weight(g, "down.weight", BT_DIMS(c->experts, c->embed, intermediate), c->init_std);
+    return bt_experts(g, x, routed, up, down);
+}
+
+bt_value bt_dense_feed_forward(bt_graph *g, const bt_model_config *c, int layer, bt_value x)
+{
+    (void)layer;
+    return bt_mlp(g, c, x, c->ffn);
+}
+
+bt_value bt_pre_norm_block(bt_graph *g, const bt_model_config *c, int layer, bt_value x,
+                           bt_value positions, const bt_self_attention_options *attention,
+                           bt_feed_forward *feed_forward)
+{
+    bt_scope_begin(g, "attention");
+    bt_value h = bt_self_attention(g, c, bt_model_norm(g, c, "norm", x), positions, attention);
+    h = bt_dropout(g, "dropout", h, c->dropout);
+    bt_scope_end(g);
+    x = bt_add(g, x, h);
+
+    bt_scope_begin(g, "ffn");
+    h = feed_forward(g, c, layer, bt_model_norm(g, c, "norm", x));
+    h = bt_dropout(g, "dropout", h, c->dropout);
+    bt_scope_end(g);
+    return bt_add(g, x, h);
+}
+
+/* As with PyTorch's padding_idx, the padding token's embedding gets no gradient from the lookup. */
+static bt_value embed(bt_graph *g, const bt_model_config *c, bt_value embedding, bt_value tokens)
+{
+    bt_value x = bt_embedding(g, embedding, tokens);
+    if (!bt_config_has(c->fields, "pad_token_id") || !bt_is_training(g))
+        return x;
+    const bt_shape ids = bt_shape_of(g, tokens);
+    bt_value column = bt_reshape(g, tokens, BT_DIMS(ids.dims[0], ids.dims[1], {1, BT_ROLE_NONE}));
+    int64_t pad = bt_config_integer(c->fields, "pad_token_id");
+    bt_value is_pad =
+        bt_equal(g, column, bt_constant(g, (double)(pad < 0 ? pad + c->vocab.size : pad)));
+    return bt_select(g, is_pad, bt_detach(g, x), x);
+}
+
+bt_prediction bt_transformer(bt_graph *g, const bt_model_config *c, bt_value tokens,
+                             bt_value positions, bt_transformer_parts parts)
+{
+    bt_value embedding = bt_table(g, "tokens", c->vocab, c->embed, c->init_std);
+    bt_value x =
+        parts.trains_padding ? bt_embedding(g, embedding, tokens) : embed(g, c, embedding, tokens);
+    if (parts.embedding_scale != 0)
+        x = bt_times(g, x, parts.embedding_scale);
+    for (int layer = 0; layer < c->layers; layer++) {
+        bt_block_begin(g, "layer", layer);
+        x = parts.block(g, c, layer, x, positions);
+        bt_scope_end(g);
+    }
+    x = (parts.final_norm ? parts.final_norm : bt_model_norm)(g, c, "norm", x);
+    return (bt_prediction){x, c->tied ? embedding
+                                      : bt_table(g, "head", c->vocab, c->embed, c->init_std)};
+}

@@ -1,0 +1,66 @@
+/* What an objective sees of the micro-batch: its inputs, its part of a mean, and metrics. */
+#include <string.h>
+
+#include "blutrain/objective.h"
+#include "ops/primitive.h"
+
+bt_value bt_batch_input(bt_graph *g, const char *name)
+{
+    const bt_graph_io *io = name ? bt_graph_io_find(g, name, BT_IO_DATA) : NULL;
+    if (io && io->in)
+        return io->in;
+    return bt_graph_fail(g,
+                         "the batch has no input %.80s: text has tokens, positions and labels, "
+                         "and a table features, labels and class_weights",
+                         name ? name : "NULL");
+}
+
+bt_value bt_loss_scale(bt_graph *g)
+{
+    return g->loss_scale ? g->loss_scale : bt_graph_fail(g, "only an objective has a batch");
+}
+
+bt_value bt_where_labelled(bt_graph *g, bt_value labels, bt_value x)
+{
+    bt_value masked = bt_map(g, BT_FUNCTION_LESS, labels, BT_NONE, BT_NONE, 0);
+    return bt_select(g, masked, bt_constant(g, 0), x);
+}
+
+bt_value bt_batch_mean(bt_graph *g, bt_value x)
+{
+    bt_value scale = bt_loss_scale(g), labels = g->labels;
+    const bt_shape shape = bt_shape_of(g, labels);
+    x = bt_where_labelled(g, labels, bt_cast(g, x, BT_F32));
+    if (!bt_graph_failed(g) && !bt_shape_equal(&shape, &bt_type_of(g, x)->shape))
+        return bt_graph_fail(g, "a batch's mean takes a number for each label, not %s",
+                             bt_type_text(bt_type_of(g, x)).text);
+    const bt_graph_io *weights = bt_graph_io_find(g, "class_weights", BT_IO_DATA);
+    if (weights) {
+        bt_value all = weights->in, classes = bt_reshape(g, labels, BT_DIMS(shape.dims[0]));
+        x = bt_multiply(g, x, bt_reshape(g, bt_take(g, all, 0, classes), shape));
+    }
+    return bt_multiply(g, bt_sum_all(g, x), scale);
+}
+
+/* Within a scope the name gains it, as in "load/layer.3.ffn". */
+static bt_value accumulator_for(bt_graph *g, const char *name)
+{
+    const char *scope = g->scopes.items[g->origin.scope].text;
+    bt_graph_io io = {.name =
+                          bt_name_format(g, BT_METRIC_PREFIX "%s%s%.*s", name, *scope ? "/" : "",
+                                         (int)strlen(scope) - (*scope != '\0'), scope)};
+    const bt_graph_io *known = bt_graph_io_find(g, io.name.text, BT_IO_DATA);
+    return known ? known->in : bt_graph_io_add(g, io, (bt_type){BT_F32, BT_SCALAR});
+}
+
+void bt_metric(bt_graph *g, const char *name, bt_value x)
+{
+    if (!name || !*name)
+        bt_graph_fail(g, "a metric needs a name");
+    if (bt_graph_failed(g) || (!g->labels && !g->is_update))
+        return;
+    bt_value part = g->is_update
+                        ? bt_times(g, bt_sum_all(g, bt_cast(g, x, BT_F32)), g->metric_scale)
+                        : bt_batch_mean(g, x);
+    bt_accumulate(g, accumulator_for(g, name), part);
+}

@@ -1,0 +1,57 @@
+#include "ops/head_chunks.h"
+
+bool bt_head_take_shard(bt_node *node, const bt_split *split)
+{
+    if (split->letter == 'v') {
+        node->attributes[BT_HEAD_FIRST_CLASS].integer = split->first;
+        node->attributes[BT_HEAD_ALL_CLASSES].integer = split->whole;
+        node->attributes[BT_HEAD_AXIS].integer = split->axis;
+        node->attributes[BT_HEAD_PARTS].integer = split->parts;
+    }
+    return true;
+}
+
+/* Every chunk reads and writes the head's whole gradient, so chunks have a least size. On a GPU
+ * it also makes the hidden states' gradient whole waves of 66 tiles of 256 x 256. */
+static int64_t least_chunk_rows(bt_target target, int64_t width)
+{
+    if (target == BT_TARGET_CPU)
+        return 256;
+    int64_t wave_rows = 256 * BT_MAX(1, 66 / bt_ceil_div(width, 256));
+    return bt_round_up(4096, BT_MIN(wave_rows, 8192));
+}
+
+int64_t bt_head_chunk_rows(const bt_call *call)
+{
+    int64_t least_rows = least_chunk_rows(call->target, bt_size(call, 'd'));
+    int64_t budget_bytes = call->target == BT_TARGET_CUDA ? 256 << 20 : 8 << 20;
+    /* Shards of unequal size must still cut the rows alike. */
+    const bt_attribute *shard = call->node->attributes;
+    int64_t parts = shard[BT_HEAD_PARTS].integer;
+    int64_t widest =
+        parts ? bt_ceil_div(shard[BT_HEAD_ALL_CLASSES].integer, parts) : bt_size(call, 'v');
+    int64_t row_bytes = widest * (int64_t)bt_real_bytes(call->type);
+    int64_t rows_in_budget = budget_bytes / row_bytes / least_rows * least_rows;
+    return BT_MIN(bt_size(call, 'A'), BT_MAX(least_rows, rows_in_budget));
+}
+
+bt_head_loss_args bt_head_chunk(const bt_call *call, int64_t first, void *d_hidden, int d_head)
+{
+    size_t offset = (size_t)(first * bt_size(call, 'd')) * bt_real_bytes(call->type);
+    bt_head_loss_args args = {
+        .type = call->type,
+        .tf32 = call->tf32,
+        .rows = BT_MIN(bt_head_chunk_rows(call), bt_size(call, 'A') - first),
+        .width = bt_size(call, 'd'),
+        .classes = bt_size(call, 'v'),
+        .hidden = (char *)call->in[BT_HEAD_HIDDEN] + offset,
+        .head = call->in[BT_HEAD_WEIGHT],
+        .targets = (const int32_t *)call->in[BT_HEAD_TARGETS] + first,
+        .d_hidden = d_hidden ? (char *)d_hidden + offset : NULL,
+    };
+    if (d_head != BT_NO_OUTPUT) {
+        args.d_head = call->out[d_head];
+        args.d_head_addend = first == 0 ? call->in[BT_RESIDUAL(d_head)] : call->out[d_head];
+    }
+    return args;
+}

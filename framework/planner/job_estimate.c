@@ -1,0 +1,63 @@
+/* A whole job's estimate: settles what the spec left open, and chooses its layout. */
+#include <stdio.h>
+
+#include "data/corpus_tokenizer.h"
+#include "planner/choice.h"
+#include "train/model.h"
+#include "train/tables.h"
+
+static bt_status settle_vocab(bt_spec *spec, bt_error *err)
+{
+    if (bt_model_size(&spec->model, "vocab_size") != BT_SPEC_AUTO)
+        return BT_OK;
+    bt_tokenizer *tokenizer;
+    const bt_spec_paths *texts = &spec->data.train;
+    BT_TRY(err, bt_corpus_tokenizer_open(
+                    spec->data.tokenizer ? spec->data.tokenizer : "bytes",
+                    (bt_documents){(const char *const *)texts->items, .count = texts->count},
+                    &tokenizer, err));
+    int64_t vocab = bt_tokenizer_vocab(tokenizer);
+    bt_tokenizer_destroy(tokenizer);
+    return bt_model_settle_size(&spec->model, "vocab_size", vocab, err);
+}
+
+static bt_status settle_table(bt_spec *spec, bt_error *err)
+{
+    if (bt_model_size(&spec->model, "features") != BT_SPEC_AUTO &&
+        bt_model_size(&spec->model, "classes") != BT_SPEC_AUTO)
+        return BT_OK;
+    bt_encoding *encoding;
+    bt_status status = bt_tables_open_encoding(spec, NULL, &encoding, err);
+    bt_encoding_destroy(encoding);
+    return status;
+}
+
+/* The newest is written before an old one goes. */
+static double most_checkpoints(const bt_spec *spec)
+{
+    const bt_spec_checkpoint *policy = &spec->checkpoint;
+    int64_t steps = spec->train.steps;
+    int64_t saved = policy->every_steps ? bt_ceil_div(steps, policy->every_steps) : steps;
+    int64_t spared = policy->keep_every ? steps / policy->keep_every : 0;
+    return (double)BT_MIN(saved, policy->keep + 1 + spared);
+}
+
+bt_status bt_estimate_job(bt_spec *spec, bt_estimate *out, bt_error *err)
+{
+    *out = (bt_estimate){0};
+    BT_TRY(err, bt_machine_choose(spec, &out->machine, err));
+    BT_TRY(err, (bt_spec_reads_table(&spec->model) ? settle_table : settle_vocab)(spec, err));
+    if (spec->layout == BT_SPEC_LAYOUT_AUTO) {
+        bt_choice choice = bt_choose_layout(spec, &out->machine);
+        if (choice.found)
+            spec->parallel = choice.parallel;
+        else if (!bt_spec_layout_works(spec, spec->parallel, spec->resources.ranks, err))
+            return bt_error_prefix(err, "%s", choice.reason);
+        snprintf(out->reason, sizeof out->reason, "%s", choice.reason);
+    }
+    BT_TRY(err, bt_estimate_layout(spec, false, out, err));
+    out->parameters = bt_parameter_count(&spec->model);
+    BT_TRY(err, bt_checkpoint_bytes(spec, &out->checkpoint_bytes, err));
+    out->peak_disk_bytes = out->checkpoint_bytes * most_checkpoints(spec);
+    return BT_OK;
+}
