@@ -43,7 +43,7 @@ bt_status bt_fields_read(const char *const *words, size_t count, bt_fields *fiel
     return BT_OK;
 }
 
-const char *bt_fields_column(const bt_fields *fields, bt_field field)
+const char *bt_fields_column(const bt_fields *fields, bt_row_field field)
 {
     if (fields && fields->columns[field])
         return fields->columns[field];

@@ -29,7 +29,7 @@ typedef enum {
     BT_FIELD_REJECTED_MESSAGES,
     BT_FIELD_WEIGHT,
     BT_FIELD_COUNT,
-} bt_field;
+} bt_row_field;
 
 /* As {0}, each part is in the column of its own name. The strings are borrowed. */
 typedef struct {
@@ -41,7 +41,7 @@ bt_status bt_fields_read(const char *const *words, size_t count, bt_fields *fiel
 
 /* NULL for a part whose usual column has been given to another. `fields` may be NULL in all of
  * these. */
-const char *bt_fields_column(const bt_fields *fields, bt_field field);
+const char *bt_fields_column(const bt_fields *fields, bt_row_field field);
 
 /* 0 where no column was chosen. */
 uint64_t bt_fields_identity(const bt_fields *fields);

@@ -31,7 +31,7 @@ bt_status bt_row_format_open(const bt_tokenizer *tokenizer, const bt_fields *fie
                              bt_row_format *format, bt_error *err)
 {
     *format = (bt_row_format){.tokenizer = tokenizer};
-    for (bt_field field = 0; field < BT_FIELD_COUNT; field++) {
+    for (bt_row_field field = 0; field < BT_FIELD_COUNT; field++) {
         format->columns[field] = bt_fields_column(fields, field);
         format->is_chosen[field] = fields && fields->columns[field];
     }
@@ -53,7 +53,7 @@ void bt_row_encoder_release(bt_row_encoder *encoder)
     bt_loss_mask_release(&encoder->mask);
 }
 
-static bool has(const row *r, bt_field field)
+static bool has(const row *r, bt_row_field field)
 {
     return bt_var_is_given(r->values[field]);
 }
@@ -63,7 +63,7 @@ static bool is_legacy(const row *r)
     return bt_model_files_are_legacy(bt_tokenizer_files(r->tokenizer));
 }
 
-static bt_status refuse_field(const row *r, bt_field field, const char *expected)
+static bt_status refuse_field(const row *r, bt_row_field field, const char *expected)
 {
     const char *column = r->encoder->format->columns[field];
     return BT_FAIL(
@@ -201,7 +201,7 @@ static bt_status add_sharegpt(row *r)
 
 static bt_status add_instruction(const row *r, bt_chat_row *chat)
 {
-    for (bt_field field = BT_FIELD_INSTRUCTION; field <= BT_FIELD_INPUT; field++)
+    for (bt_row_field field = BT_FIELD_INSTRUCTION; field <= BT_FIELD_INPUT; field++)
         if (r->values[field].kind != BT_VAR_STRING &&
             (field == BT_FIELD_INSTRUCTION || has(r, field)))
             return refuse_field(r, field, "a string");
@@ -252,7 +252,7 @@ static bool is_text_or_chat(bt_var value)
 
 static bt_status add_completion(row *r)
 {
-    for (bt_field field = BT_FIELD_PROMPT; field <= BT_FIELD_COMPLETION; field++)
+    for (bt_row_field field = BT_FIELD_PROMPT; field <= BT_FIELD_COMPLETION; field++)
         if (!is_text_or_chat(r->values[field]))
             return refuse_field(r, field, "a string, or a list of messages");
 
@@ -281,12 +281,12 @@ static size_t shared_text(bt_var a, bt_var b)
 
 static bt_status add_pair(row *r)
 {
-    bt_field first =
+    bt_row_field first =
         has(r, BT_FIELD_CHOSEN_MESSAGES) && !r->encoder->format->is_chosen[BT_FIELD_CHOSEN]
             ? BT_FIELD_CHOSEN_MESSAGES
             : BT_FIELD_CHOSEN;
     const bt_var *sides = &r->values[first];
-    for (bt_field field = first; field <= first + 1; field++)
+    for (bt_row_field field = first; field <= first + 1; field++)
         if (!is_text_or_chat(r->values[field]) || r->values[field].kind != sides->kind)
             return refuse_field(r, field,
                                 "a string or a list of messages, as the pair's other side is");
@@ -322,7 +322,7 @@ static bool is_integer(bt_var value)
 static bt_status add_ids(row *r)
 {
     const bt_var *values = r->values;
-    for (bt_field field = BT_FIELD_INPUT_IDS; field <= BT_FIELD_ASSISTANT_MASKS; field++) {
+    for (bt_row_field field = BT_FIELD_INPUT_IDS; field <= BT_FIELD_ASSISTANT_MASKS; field++) {
         bool fits = values[field].kind == BT_VAR_LIST &&
                     values[field].count == values[BT_FIELD_INPUT_IDS].count;
         for (size_t i = 0; fits && i < values[field].count; i++)
@@ -347,7 +347,8 @@ static bt_status add_ids(row *r)
                 r, BT_FIELD_LABELS,
                 "the ids themselves, not shifted, with -100 for those that are masked");
         bool unmasked = label == id;
-        for (bt_field field = BT_FIELD_COMPLETION_MASK; field <= BT_FIELD_ASSISTANT_MASKS; field++)
+        for (bt_row_field field = BT_FIELD_COMPLETION_MASK; field <= BT_FIELD_ASSISTANT_MASKS;
+             field++)
             unmasked &= !has(r, field) || values[field].items[i].integer;
         if (!BT_PUSH(*ids, (int32_t)id))
             return BT_OUT_OF_MEMORY(r->err);
@@ -359,7 +360,7 @@ static bt_status add_ids(row *r)
 /* The first kind whose key the row has wins. A kind that data.fields chooses a part of is the only
  * one. */
 static const struct {
-    bt_field key, other_part;
+    bt_row_field key, other_part;
     bt_status (*add)(row *r);
 } kinds[] = {
     {BT_FIELD_MESSAGES, BT_FIELD_MESSAGES, add_messages},
@@ -394,7 +395,7 @@ bt_status bt_row_encode(bt_row_encoder *encoder, bt_var given, int64_t line, bt_
     row r = {encoder, format->tokenizer, .line = line, .marks = BT_SPAN_BEGINS_DOCUMENT,
              .err = err};
     encoder->ignored = 0;
-    for (bt_field field = 0; field < BT_FIELD_COUNT; field++)
+    for (bt_row_field field = 0; field < BT_FIELD_COUNT; field++)
         if (format->columns[field])
             r.values[field] = bt_var_get(given, format->columns[field]);
     size_t kind = 0;

@@ -284,7 +284,7 @@ static int compare_options(const void *a, const void *b)
     return strcmp(*(char *const *)a, *(char *const *)b);
 }
 
-bt_status bt_fields_read(const bt_settings *settings, const bt_open_section *section, bt_spec *spec,
+bt_status bt_component_read(const bt_settings *settings, const bt_open_section *section, bt_spec *spec,
                          bt_error *err)
 {
     static const char options[] = "options.";

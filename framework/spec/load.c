@@ -43,7 +43,7 @@ static bt_status read_components(bt_spec *spec, const bt_settings *settings, con
         BT_TRY(err, bt_spec_keep_text(family->objective ? family->objective : bt_objective_name(0),
                                       &spec->objective.name, err));
     for (int i = 0; i < BT_OPEN_SECTIONS; i++)
-        BT_TRY(err, bt_fields_read(settings, &bt_open_sections[i], spec, err));
+        BT_TRY(err, bt_component_read(settings, &bt_open_sections[i], spec, err));
     return BT_OK;
 }
 
