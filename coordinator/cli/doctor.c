@@ -176,7 +176,7 @@ static bt_finding check_state(const json_t *probe)
     (void)probe;
     bt_home home;
     bt_error err = {0};
-    if (bt_home_prepare(&home, &err) != BT_OK || bt_store_check(&home, &err) != BT_OK)
+    if (bt_home_prepare(&home, &err) != BT_OK || bt_job_store_check(&home, &err) != BT_OK)
         return from_error(&err);
     return check_writable(home.folder);
 }

@@ -23,7 +23,7 @@ bt_active_job *bt_job_table_find_active(const bt_job_table *table, int64_t id)
 bt_status bt_job_table_enqueue(bt_job_table *table, const Bt__Job *record, bt_error *err)
 {
     bt_active_job job = {0};
-    BT_TRY(err, bt_store_load_submission(table->store, record->id, &job.submission, err));
+    BT_TRY(err, bt_job_store_load_submission(table->store, record->id, &job.submission, err));
     job.record = bt_message_copy(&record->base);
     if (job.record && BT_PUSH(table->queue, job))
         return BT_OK;
@@ -61,7 +61,7 @@ bt_status bt_job_table_open(bt_job_table *table, const bt_home *home, bt_lease *
     *table = (bt_job_table){home, .lease = lease};
     BT_TRY(err, bt_rebuild_open_store(home, &table->store, err));
     bt_job_list active = {0};
-    bt_status status = bt_store_list(table->store, 0, &active, err);
+    bt_status status = bt_job_store_list(table->store, 0, &active, err);
     for (size_t i = 0; i < active.count && status == BT_OK; i++)
         status = take_over(table, active.items[i], err);
     bt_job_list_clear(&active);
@@ -95,28 +95,28 @@ void bt_job_table_note_saved(bt_job_table *table, const Bt__Job *job)
 static void retry_unsaved(bt_job_table *table)
 {
     while (table->unsaved.count &&
-           bt_store_save(table->store, table->unsaved.items[0], &(bt_error){0}) == BT_OK)
+           bt_job_store_save(table->store, table->unsaved.items[0], &(bt_error){0}) == BT_OK)
         bt_job_table_note_saved(table, table->unsaved.items[0]);
     table->save_at = bt_clock_seconds() + SAVE_RETRY_SECONDS;
 }
 
 /* The records in memory are newer than those that were rebuilt from the jobs' folders. */
-static bt_status store_queue(const bt_job_table *table, bt_store *store, bt_error *err)
+static bt_status store_queue(const bt_job_table *table, bt_job_store *store, bt_error *err)
 {
     BT_EACH(job, table->queue) {
-        BT_TRY(err, bt_store_save(store, job->record, err));
-        BT_TRY(err, bt_store_save_submission(store, job->record->id, job->submission, err));
+        BT_TRY(err, bt_job_store_save(store, job->record, err));
+        BT_TRY(err, bt_job_store_save_submission(store, job->record->id, job->submission, err));
     }
     return BT_OK;
 }
 
 static bt_status replace_store(bt_job_table *table, bt_error *err)
 {
-    bt_store *store = NULL;
+    bt_job_store *store = NULL;
     bt_status status = bt_rebuild_open_store(table->home, &store, err);
-    if (status == BT_OK && (status = bt_store_begin(store, err)) == BT_OK)
-        status = bt_store_finish(store, store_queue(table, store, err), err);
-    bt_store_close(status == BT_OK ? table->store : store);
+    if (status == BT_OK && (status = bt_job_store_begin(store, err)) == BT_OK)
+        status = bt_job_store_finish(store, store_queue(table, store, err), err);
+    bt_job_store_close(status == BT_OK ? table->store : store);
     if (status == BT_OK)
         table->store = store;
     return status;
@@ -124,7 +124,7 @@ static bt_status replace_store(bt_job_table *table, bt_error *err)
 
 bt_status bt_job_table_maintain(bt_job_table *table, bt_error *err)
 {
-    if (bt_store_is_lost(table->store))
+    if (bt_job_store_is_lost(table->store))
         BT_TRY(err, replace_store(table, err));
     if (bt_clock_seconds() >= table->save_at)
         retry_unsaved(table);
@@ -138,7 +138,7 @@ void bt_job_table_close(bt_job_table *table)
     BT_EACH(job, table->queue)
         bt_active_job_release(job);
     free(table->queue.items);
-    bt_store_close(table->store);
+    bt_job_store_close(table->store);
 }
 
 static bt_status defer(bt_job_table *table, const Bt__Job *job, bt_error *err)
@@ -157,10 +157,10 @@ static bt_status defer(bt_job_table *table, const Bt__Job *job, bt_error *err)
 bt_status bt_job_table_save(bt_job_table *table, Bt__Job *job, bt_error *err)
 {
     bool stops = !bt_job_is_active(job) || job->wanted_state != BT__STATE__RUNNING;
-    while (bt_store_save(table->store, job, err) != BT_OK) {
+    while (bt_job_store_save(table->store, job, err) != BT_OK) {
         if (!stops)
             return err->status;
-        if (!bt_store_may_be_full(table->store) || !bt_reserve_spend(table->home))
+        if (!bt_job_store_may_be_full(table->store) || !bt_reserve_spend(table->home))
             return defer(table, job, err);
     }
     bt_job_table_note_saved(table, job);
@@ -226,7 +226,7 @@ static void freshen(const bt_job_table *table, bt_job_list *jobs)
 
 bt_status bt_job_table_find(bt_job_table *table, int64_t id, bt_job_list *jobs, bt_error *err)
 {
-    BT_TRY(err, bt_store_find(table->store, id, jobs, err));
+    BT_TRY(err, bt_job_store_find(table->store, id, jobs, err));
     if (!jobs->count)
         return BT_FAIL(err, BT_BAD_INPUT, "there is no job %" PRId64 "; `bt jobs` lists them", id);
     freshen(table, jobs);
@@ -235,7 +235,7 @@ bt_status bt_job_table_find(bt_job_table *table, int64_t id, bt_job_list *jobs, 
 
 bt_status bt_job_table_list(bt_job_table *table, int64_t limit, bt_job_list *jobs, bt_error *err)
 {
-    BT_TRY(err, bt_store_list(table->store, limit, jobs, err));
+    BT_TRY(err, bt_job_store_list(table->store, limit, jobs, err));
     freshen(table, jobs);
     return BT_OK;
 }

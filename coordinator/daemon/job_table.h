@@ -17,7 +17,7 @@
 typedef struct {
     const bt_home *home; /* borrowed */
     bt_lease *lease;     /* borrowed */
-    bt_store *store;
+    bt_job_store *store;
     bt_queue queue; /* active jobs in order of arrival; their progress and reasons are newer than
                        the store's */
     bt_job_list unsaved; /* records of stopping or stopped jobs that could not be stored yet */
@@ -34,7 +34,7 @@ void bt_job_table_close(bt_job_table *table); /* accepts {0} */
 /* Rebuilds a store that has been damaged or removed, and retries the unsaved records. */
 bt_status bt_job_table_maintain(bt_job_table *table, bt_error *err);
 
-/* Each fills an empty list with copies. `limit` is as in bt_store_list(). */
+/* Each fills an empty list with copies. `limit` is as in bt_job_store_list(). */
 bt_status bt_job_table_find(bt_job_table *table, int64_t id, bt_job_list *jobs, bt_error *err);
 bt_status bt_job_table_list(bt_job_table *table, int64_t limit, bt_job_list *jobs, bt_error *err);
 

@@ -209,7 +209,7 @@ static Bt__Job *infer_record(const evidence *e, int64_t id)
     return job;
 }
 
-static bt_status store_job(bt_store *store, Bt__Job *job, const Bt__Submission *submission,
+static bt_status store_job(bt_job_store *store, Bt__Job *job, const Bt__Submission *submission,
                            bt_error *err)
 {
     if (!submission && bt_job_is_active(job)) {
@@ -217,12 +217,13 @@ static bt_status store_job(bt_store *store, Bt__Job *job, const Bt__Submission *
         job->ended_at = job->submitted_at;
         bt_job_set_text(&job->reason, "its submission was lost with the job database");
     }
-    BT_TRY(err, bt_store_save(store, job, err));
-    return submission && may_go_on(job) ? bt_store_save_submission(store, job->id, submission, err)
-                                        : BT_OK;
+    BT_TRY(err, bt_job_store_save(store, job, err));
+    return submission && may_go_on(job)
+               ? bt_job_store_save_submission(store, job->id, submission, err)
+               : BT_OK;
 }
 
-static bt_status adopt(const bt_home *home, bt_store *store, int64_t id, size_t *adopted,
+static bt_status adopt(const bt_home *home, bt_job_store *store, int64_t id, size_t *adopted,
                        bt_error *err)
 {
     Bt__Job *job = NULL;
@@ -255,18 +256,19 @@ static bt_status adopt(const bt_home *home, bt_store *store, int64_t id, size_t 
     return status;
 }
 
-static bt_status adopt_all(const bt_home *home, bt_store *store, const id_list *ids, bt_error *err)
+static bt_status adopt_all(const bt_home *home, bt_job_store *store, const id_list *ids,
+                           bt_error *err)
 {
     size_t adopted = 0;
     bt_status status = BT_OK;
-    BT_TRY(err, bt_store_begin(store, err));
+    BT_TRY(err, bt_job_store_begin(store, err));
     for (size_t i = 0; i < ids->count && status == BT_OK; i++) {
         if (is_abandoned(home, ids->items[i]))
             bt_folder_remove(bt_backup_folder(home, ids->items[i]).text, &(bt_error){0});
         else if (holds_job(home, ids->items[i]))
             status = adopt(home, store, ids->items[i], &adopted, err);
     }
-    BT_TRY(err, bt_store_finish(store, status, err));
+    BT_TRY(err, bt_job_store_finish(store, status, err));
     if (adopted)
         bt_log(BT_LOG_WARNING, "the job database lacked %zu job%s, now restored from %s", adopted,
                adopted == 1 ? "" : "s", jobs_folder(home).text);
@@ -286,19 +288,19 @@ static bt_status set_aside(const bt_home *home, bt_error *err)
     return BT_OK;
 }
 
-bt_status bt_rebuild_open_store(const bt_home *home, bt_store **out, bt_error *err)
+bt_status bt_rebuild_open_store(const bt_home *home, bt_job_store **out, bt_error *err)
 {
-    if (bt_store_open(database_path(home).text, out, err) != BT_OK) {
-        if (!*out || !bt_store_is_lost(*out))
+    if (bt_job_store_open(database_path(home).text, out, err) != BT_OK) {
+        if (!*out || !bt_job_store_is_lost(*out))
             return err->status;
-        bt_store_close(*out);
+        bt_job_store_close(*out);
         *out = NULL;
         BT_TRY(err, set_aside(home, err));
-        BT_TRY(err, bt_store_open(database_path(home).text, out, err));
+        BT_TRY(err, bt_job_store_open(database_path(home).text, out, err));
     }
     chmod(jobs_folder(home).text, 0700); /* the first release left it readable by every account */
     int64_t last;
-    BT_TRY(err, bt_store_last_id(*out, &last, err));
+    BT_TRY(err, bt_job_store_last_id(*out, &last, err));
     id_list ids = {0};
     bt_status status = list_folders_after(home, last, &ids, err);
     if (status == BT_OK && ids.count)
@@ -307,17 +309,17 @@ bt_status bt_rebuild_open_store(const bt_home *home, bt_store **out, bt_error *e
     return status;
 }
 
-bt_status bt_store_check(const bt_home *home, bt_error *err)
+bt_status bt_job_store_check(const bt_home *home, bt_error *err)
 {
     static const char remedy[] =
         "`bt coordinator stop && bt jobs` rebuilds it from the jobs' folders";
     int64_t last = 0;
     bt_path path = database_path(home);
-    bt_store *store = NULL;
+    bt_job_store *store = NULL;
     bt_status status =
-        bt_file_exists(path.text) ? bt_store_inspect(path.text, &store, &last, err) : BT_OK;
-    bool is_lost = store && bt_store_is_lost(store);
-    bt_store_close(store);
+        bt_file_exists(path.text) ? bt_job_store_inspect(path.text, &store, &last, err) : BT_OK;
+    bool is_lost = store && bt_job_store_is_lost(store);
+    bt_job_store_close(store);
     if (status != BT_OK)
         return is_lost ? BT_FAIL(err, BT_FAILED, "%s; %s", err->message, remedy) : status;
     id_list ids = {0};

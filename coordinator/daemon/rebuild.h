@@ -23,9 +23,9 @@ void bt_backup_ensure(const bt_home *home, const Bt__Job *job, const Bt__Submiss
 
 /* Opens the home's database. A damaged one is set aside and replaced, and jobs that only the
  * folders know are added. The caller closes *out, even after a failure. */
-bt_status bt_rebuild_open_store(const bt_home *home, bt_store **out, bt_error *err);
+bt_status bt_rebuild_open_store(const bt_home *home, bt_job_store **out, bt_error *err);
 
 /* Fails, with the remedy, if the database is damaged or lacks jobs. It changes nothing. */
-bt_status bt_store_check(const bt_home *home, bt_error *err);
+bt_status bt_job_store_check(const bt_home *home, bt_error *err);
 
 #endif

@@ -89,7 +89,7 @@ static bt_status answer(bt_server *server, int64_t uid, const Bt__Request *reque
     /* If the store cannot be replaced, jobs can still be stopped. */
     bt_job_table_maintain(&server->table, &(bt_error){0});
     if (bt_request_answer(&server->table, uid, request, jobs, err) != BT_OK) {
-        if (!bt_store_is_lost(server->table.store))
+        if (!bt_job_store_is_lost(server->table.store))
             return err->status;
         bt_job_list_clear(jobs);
         BT_TRY(err, bt_job_table_maintain(&server->table, err));

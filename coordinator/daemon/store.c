@@ -31,14 +31,14 @@ static const char *const migrations[] = {
     "  BEGIN DELETE FROM submissions WHERE job = NEW.id; END;",
 };
 
-struct bt_store {
+struct bt_job_store {
     sqlite3 *database;
     char *columns, *placeholders; /* a job's fields, in order */
     int failure;                  /* SQLite's last error code */
     bool is_damaged;
 };
 
-static bt_status fail(bt_store *store, bt_error *err)
+static bt_status fail(bt_job_store *store, bt_error *err)
 {
     const char *message = sqlite3_errmsg(store->database);
     store->failure = sqlite3_errcode(store->database);
@@ -49,7 +49,7 @@ static bt_status fail(bt_store *store, bt_error *err)
                    store->failure == SQLITE_FULL ? "; free some space there" : "");
 }
 
-bool bt_store_is_lost(const bt_store *store)
+bool bt_job_store_is_lost(const bt_job_store *store)
 {
     int has_moved = 0;
     if (store->database)
@@ -58,20 +58,20 @@ bool bt_store_is_lost(const bt_store *store)
 }
 
 /* A quota that is used up comes as an I/O error, or as a journal that cannot be created. */
-bool bt_store_may_be_full(const bt_store *store)
+bool bt_job_store_may_be_full(const bt_job_store *store)
 {
     return store->failure == SQLITE_FULL || store->failure == SQLITE_IOERR ||
            store->failure == SQLITE_CANTOPEN;
 }
 
-static bt_status execute(bt_store *store, const char *sql, bt_error *err)
+static bt_status execute(bt_job_store *store, const char *sql, bt_error *err)
 {
     return sqlite3_exec(store->database, sql, NULL, NULL, NULL) == SQLITE_OK ? BT_OK
                                                                              : fail(store, err);
 }
 
 /* NULL on failure, which SQLite's other calls accept and conclude() reports. */
-static sqlite3_stmt *prepare(bt_store *store, const char *sql)
+static sqlite3_stmt *prepare(bt_job_store *store, const char *sql)
 {
     sqlite3_stmt *statement = NULL;
     sqlite3_prepare_v2(store->database, sql, -1, &statement, NULL);
@@ -79,19 +79,19 @@ static sqlite3_stmt *prepare(bt_store *store, const char *sql)
 }
 
 /* Disposes of a statement whose last step gave `result`. */
-static bt_status conclude(bt_store *store, sqlite3_stmt *statement, int result, bt_error *err)
+static bt_status conclude(bt_job_store *store, sqlite3_stmt *statement, int result, bt_error *err)
 {
     bt_status status = result == SQLITE_DONE || result == SQLITE_ROW ? BT_OK : fail(store, err);
     sqlite3_finalize(statement);
     return status;
 }
 
-bt_status bt_store_begin(bt_store *store, bt_error *err)
+bt_status bt_job_store_begin(bt_job_store *store, bt_error *err)
 {
     return execute(store, "BEGIN IMMEDIATE", err);
 }
 
-bt_status bt_store_finish(bt_store *store, bt_status work, bt_error *err)
+bt_status bt_job_store_finish(bt_job_store *store, bt_status work, bt_error *err)
 {
     if (work == BT_OK && execute(store, "COMMIT", err) == BT_OK)
         return BT_OK;
@@ -99,7 +99,7 @@ bt_status bt_store_finish(bt_store *store, bt_status work, bt_error *err)
     return err->status;
 }
 
-static bt_status migrate(bt_store *store, bt_error *err)
+static bt_status migrate(bt_job_store *store, bt_error *err)
 {
     sqlite3_stmt *query = prepare(store, "PRAGMA user_version");
     int result = sqlite3_step(query);
@@ -118,7 +118,7 @@ static bt_status migrate(bt_store *store, bt_error *err)
     return BT_OK;
 }
 
-static bt_status name_columns(bt_store *store, bt_error *err)
+static bt_status name_columns(bt_job_store *store, bt_error *err)
 {
     sqlite3_str *columns = sqlite3_str_new(NULL), *placeholders = sqlite3_str_new(NULL);
     for (unsigned i = 0; i < bt__job__descriptor.n_fields; i++) {
@@ -130,7 +130,7 @@ static bt_status name_columns(bt_store *store, bt_error *err)
     return store->columns && store->placeholders ? BT_OK : BT_OUT_OF_MEMORY(err);
 }
 
-static bt_status check_integrity(bt_store *store, bt_error *err)
+static bt_status check_integrity(bt_job_store *store, bt_error *err)
 {
     sqlite3_stmt *query = prepare(store, "PRAGMA quick_check(1)");
     int result = sqlite3_step(query);
@@ -149,7 +149,7 @@ static bt_status check_integrity(bt_store *store, bt_error *err)
     return BT_OK;
 }
 
-bt_status bt_store_last_id(bt_store *store, int64_t *id, bt_error *err)
+bt_status bt_job_store_last_id(bt_job_store *store, int64_t *id, bt_error *err)
 {
     sqlite3_stmt *query = prepare(store, "SELECT max(id) FROM jobs");
     int result = sqlite3_step(query);
@@ -157,9 +157,10 @@ bt_status bt_store_last_id(bt_store *store, int64_t *id, bt_error *err)
     return conclude(store, query, result, err);
 }
 
-bt_status bt_store_inspect(const char *path, bt_store **out, int64_t *last_id, bt_error *err)
+bt_status bt_job_store_inspect(const char *path, bt_job_store **out, int64_t *last_id,
+                               bt_error *err)
 {
-    bt_store *store = *out = calloc(1, sizeof *store);
+    bt_job_store *store = *out = calloc(1, sizeof *store);
     if (!store)
         return BT_OUT_OF_MEMORY(err);
     /* Not read-only, as SQLite must first undo what a killed coordinator left half done. */
@@ -167,12 +168,12 @@ bt_status bt_store_inspect(const char *path, bt_store **out, int64_t *last_id, b
         return BT_FAIL(err, BT_FAILED, "cannot open the job database %s: %m", path);
     sqlite3_busy_timeout(store->database, BUSY_TIMEOUT_MS);
     BT_TRY(err, check_integrity(store, err));
-    return bt_store_last_id(store, last_id, err);
+    return bt_job_store_last_id(store, last_id, err);
 }
 
-bt_status bt_store_open(const char *path, bt_store **out, bt_error *err)
+bt_status bt_job_store_open(const char *path, bt_job_store **out, bt_error *err)
 {
-    bt_store *store = *out = calloc(1, sizeof *store);
+    bt_job_store *store = *out = calloc(1, sizeof *store);
     if (!store)
         return BT_OUT_OF_MEMORY(err);
     /* Created here so that it is private: SQLite would let every account read it. */
@@ -188,12 +189,12 @@ bt_status bt_store_open(const char *path, bt_store **out, bt_error *err)
                         err));
     BT_TRY(err, check_integrity(store, err));
     BT_TRY(err, name_columns(store, err));
-    BT_TRY(err, bt_store_begin(store, err));
-    BT_TRY(err, bt_store_finish(store, migrate(store, err), err));
+    BT_TRY(err, bt_job_store_begin(store, err));
+    BT_TRY(err, bt_job_store_finish(store, migrate(store, err), err));
     return execute(store, "SELECT 1 FROM jobs, tokens, submissions LIMIT 0", err);
 }
 
-void bt_store_close(bt_store *store)
+void bt_job_store_close(bt_job_store *store)
 {
     if (!store)
         return;
@@ -234,7 +235,7 @@ static void read_field(sqlite3_stmt *row, Bt__Job *job, int index)
         bt_job_set_text(value, (const char *)sqlite3_column_text(row, index));
 }
 
-bt_status bt_store_save(bt_store *store, Bt__Job *job, bt_error *err)
+bt_status bt_job_store_save(bt_job_store *store, Bt__Job *job, bt_error *err)
 {
     sqlite3_stmt *insert = prepare(store, bt_path_format("REPLACE INTO jobs (%s) VALUES (%s)",
                                                          store->columns, store->placeholders)
@@ -246,14 +247,15 @@ bt_status bt_store_save(bt_store *store, Bt__Job *job, bt_error *err)
     return BT_OK;
 }
 
-static sqlite3_stmt *select_jobs(bt_store *store, const char *condition)
+static sqlite3_stmt *select_jobs(bt_job_store *store, const char *condition)
 {
     return prepare(
         store,
         bt_path_format("SELECT %s FROM jobs WHERE %s ORDER BY id", store->columns, condition).text);
 }
 
-static bt_status read_jobs(bt_store *store, sqlite3_stmt *query, bt_job_list *jobs, bt_error *err)
+static bt_status read_jobs(bt_job_store *store, sqlite3_stmt *query, bt_job_list *jobs,
+                           bt_error *err)
 {
     int result;
     while ((result = sqlite3_step(query)) == SQLITE_ROW) {
@@ -269,14 +271,14 @@ static bt_status read_jobs(bt_store *store, sqlite3_stmt *query, bt_job_list *jo
     return conclude(store, query, result, err);
 }
 
-bt_status bt_store_find(bt_store *store, int64_t id, bt_job_list *jobs, bt_error *err)
+bt_status bt_job_store_find(bt_job_store *store, int64_t id, bt_job_list *jobs, bt_error *err)
 {
     sqlite3_stmt *query = select_jobs(store, "id = ?");
     sqlite3_bind_int64(query, 1, id);
     return read_jobs(store, query, jobs, err);
 }
 
-bt_status bt_store_list(bt_store *store, int64_t limit, bt_job_list *jobs, bt_error *err)
+bt_status bt_job_store_list(bt_job_store *store, int64_t limit, bt_job_list *jobs, bt_error *err)
 {
     sqlite3_stmt *query =
         select_jobs(store, "state IN ('queued', 'running') OR id IN (SELECT id FROM jobs"
@@ -285,16 +287,16 @@ bt_status bt_store_list(bt_store *store, int64_t limit, bt_job_list *jobs, bt_er
     return read_jobs(store, query, jobs, err);
 }
 
-bt_status bt_store_find_by_token(bt_store *store, const char *token, bt_job_list *jobs,
-                                 bt_error *err)
+bt_status bt_job_store_find_by_token(bt_job_store *store, const char *token, bt_job_list *jobs,
+                                     bt_error *err)
 {
     sqlite3_stmt *query = select_jobs(store, "id = (SELECT job FROM tokens WHERE token = ?)");
     sqlite3_bind_text(query, 1, token, -1, NULL);
     return read_jobs(store, query, jobs, err);
 }
 
-bt_status bt_store_save_submission(bt_store *store, int64_t id, const Bt__Submission *submission,
-                                   bt_error *err)
+bt_status bt_job_store_save_submission(bt_job_store *store, int64_t id,
+                                       const Bt__Submission *submission, bt_error *err)
 {
     sqlite3_stmt *insert = prepare(store, "REPLACE INTO tokens VALUES (?, ?)");
     sqlite3_bind_text(insert, 1, submission->token, -1, NULL);
@@ -310,7 +312,8 @@ bt_status bt_store_save_submission(bt_store *store, int64_t id, const Bt__Submis
     return conclude(store, insert, sqlite3_step(insert), err);
 }
 
-bt_status bt_store_load_submission(bt_store *store, int64_t id, Bt__Submission **out, bt_error *err)
+bt_status bt_job_store_load_submission(bt_job_store *store, int64_t id, Bt__Submission **out,
+                                       bt_error *err)
 {
     sqlite3_stmt *query = prepare(store, "SELECT message FROM submissions WHERE job = ?");
     sqlite3_bind_int64(query, 1, id);

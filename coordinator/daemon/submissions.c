@@ -68,7 +68,7 @@ static bt_status admit(const bt_job_table *table, Bt__Job *job, const Bt__Submis
 static bt_status choose_id(const bt_job_table *table, Bt__Job *job, bt_error *err)
 {
     int64_t id;
-    BT_TRY(err, bt_store_last_id(table->store, &id, err));
+    BT_TRY(err, bt_job_store_last_id(table->store, &id, err));
     for (bt_path_kind kind = BT_PATH_FOLDER; kind != BT_PATH_MISSING;)
         BT_TRY(err, bt_path_probe(bt_backup_folder(table->home, ++id).text, &kind, err));
     job->id = id;
@@ -93,8 +93,8 @@ static bt_status store_submission(bt_job_table *table, Bt__Job *job,
     if (!*submission->folder)
         BT_TRY(err,
                bt_job_folder_create(job->folder, submission, job->id, address, is_durable, err));
-    BT_TRY(err, bt_store_save(table->store, job, err));
-    return bt_store_save_submission(table->store, job->id, submission, err);
+    BT_TRY(err, bt_job_store_save(table->store, job, err));
+    return bt_job_store_save_submission(table->store, job->id, submission, err);
 }
 
 static bt_status sync_home(const bt_home *home, bt_error *err)
@@ -151,9 +151,9 @@ static bt_status queue(bt_job_table *table, Bt__Job **jobs, Bt__Submission **sub
                                jobs[i]->output);
     }
     bt_reserve_fill(table->home);
-    BT_TRY(err, bt_store_begin(table->store, err));
+    BT_TRY(err, bt_job_store_begin(table->store, err));
     bt_status status =
-        bt_store_finish(table->store, store_all(table, jobs, submissions, count, err), err);
+        bt_job_store_finish(table->store, store_all(table, jobs, submissions, count, err), err);
     for (size_t i = 0; i < count && status != BT_OK && are_new && jobs[i]->id; i++)
         bt_folder_remove(bt_backup_folder(table->home, jobs[i]->id).text, &(bt_error){0});
     BT_TRY(err, status);
@@ -183,8 +183,8 @@ bt_status bt_submit_release(bt_job_table *table, bt_active_job *job, const Bt__S
     bt_status status = released.record && released.submission
                            ? admit(table, released.record, &ready, err)
                            : BT_OUT_OF_MEMORY(err);
-    if (status == BT_OK && (status = bt_store_begin(table->store, err)) == BT_OK)
-        status = bt_store_finish(
+    if (status == BT_OK && (status = bt_job_store_begin(table->store, err)) == BT_OK)
+        status = bt_job_store_finish(
             table->store, store_all(table, &released.record, &released.submission, 1, err), err);
     bt_active_job_release(status == BT_OK ? job : &released);
     BT_TRY(err, status);
@@ -236,7 +236,7 @@ static bt_status queue_as_before(bt_job_table *table, Bt__Job *job, const char *
                        " has succeeded; to extend it, give `bt resume` more train.steps",
                        job->id);
     Bt__Submission *before;
-    BT_TRY(err, bt_store_load_submission(table->store, job->id, &before, err));
+    BT_TRY(err, bt_job_store_load_submission(table->store, job->id, &before, err));
     bt_job_set_text(&before->token, token);
     bt_job_set_text(&before->folder, "");
     bt_status status = queue(table, &job, &before, 1, err);
@@ -249,7 +249,7 @@ static bt_status find_repeated(const bt_job_table *table, const Bt__Submission *
 {
     if (!*submission->token)
         return BT_FAIL(err, BT_BAD_INPUT, "a submission needs a token");
-    return bt_store_find_by_token(table->store, submission->token, jobs, err);
+    return bt_job_store_find_by_token(table->store, submission->token, jobs, err);
 }
 
 bt_status bt_submit_job(bt_job_table *table, int64_t uid, Bt__Submission *submission,

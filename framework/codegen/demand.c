@@ -5,7 +5,7 @@
 #include "graph/signature.h"
 
 /* A GPU keeps a row in one block's registers while it folds it. */
-enum { FOLDED_COLUMNS_MAX = 16384 };
+enum { REDUCED_COLUMNS_MAX = 16384 };
 
 /* Dims of one element make no difference to where anything lies. */
 static bt_term term_of(const bt_node *node, int slot)
@@ -38,14 +38,14 @@ static bool find_span(const bt_node *node, int slot, const char *visited, bt_dem
            (earlier == 0 || earlier == columns);
 }
 
-static bool can_fold(const bt_node *node, const bt_demand *demand)
+static bool can_reduce(const bt_node *node, const bt_demand *demand)
 {
     if (demand->result == BT_PER_ROW)
-        return demand->columns <= FOLDED_COLUMNS_MAX;
+        return demand->columns <= REDUCED_COLUMNS_MAX;
     return demand->result == BT_PER_COLUMN && node->op->linear;
 }
 
-static bool is_fold(const bt_node *node)
+static bool is_reduction(const bt_node *node)
 {
     bt_formula f = {0};
     return f.steps[node->op->formula(&f, node, (bt_step_id[BT_MAX_OPERANDS]){0})].kind ==
@@ -57,9 +57,9 @@ bt_demand bt_demand_of(const bt_graph *g, const bt_node *node)
     const bt_demand none = {0};
     if (!node->op->formula)
         return none;
-    bool folds = is_fold(node);
-    bt_term visited = term_of(node, folds ? 0 : BT_RESIDUAL(0));
-    bt_shape shape = bt_shape_of(g, folds ? node->in[0] : node->out[0]);
+    bool reduces = is_reduction(node);
+    bt_term visited = term_of(node, reduces ? 0 : BT_RESIDUAL(0));
+    bt_shape shape = bt_shape_of(g, reduces ? node->in[0] : node->out[0]);
     bt_demand demand = {.elements = bt_shape_elements(&shape)};
     for (int dim = 0; dim < shape.rank; dim++)
         if (shape.dims[dim].size > 1)
@@ -68,5 +68,5 @@ bt_demand bt_demand_of(const bt_graph *g, const bt_node *node)
         if (node->in[slot] && !find_span(node, slot, visited.letters, &demand, &demand.spans[slot]))
             return none;
     bool fits = find_span(node, BT_RESIDUAL(0), visited.letters, &demand, &demand.result);
-    return fits && (!folds || can_fold(node, &demand)) ? demand : none;
+    return fits && (!reduces || can_reduce(node, &demand)) ? demand : none;
 }

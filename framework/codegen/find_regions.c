@@ -89,11 +89,11 @@ static bool can_take_span(const finder *f, int32_t index, space s)
         return false;
     bt_member member = member_at(f, index);
     for (int slot = 0; slot < BT_INPUT_SLOTS; slot++) {
-        int32_t maker = member.node->in[slot] ? f->usage[member.node->in[slot]].producer : -1;
-        if (maker < 0 || f->entries[maker].done)
+        int32_t producer = member.node->in[slot] ? f->usage[member.node->in[slot]].producer : -1;
+        if (producer < 0 || f->entries[producer].done)
             continue;
-        bt_member made = member_at(f, maker);
-        if (!f->entries[maker].fits || made.demand->result == BT_PER_COLUMN ||
+        bt_member made = member_at(f, producer);
+        if (!f->entries[producer].fits || made.demand->result == BT_PER_COLUMN ||
             bt_member_result_span(&made) != bt_member_operand_span(&member, slot))
             return false;
     }
@@ -137,9 +137,10 @@ static bool touches_region(const finder *f, int32_t index, bool *seen)
         bt_tensor_span span = bt_member_operand_span(&member, slot);
         if (!value || span == BT_PER_COLUMN || span == BT_PER_KERNEL)
             continue;
-        int32_t maker = f->usage[value].producer;
-        if (maker >= 0 && !f->entries[maker].done &&
-            (f->entries[maker].kept || (!seen[maker - f->first] && touches_region(f, maker, seen))))
+        int32_t producer = f->usage[value].producer;
+        if (producer >= 0 && !f->entries[producer].done &&
+            (f->entries[producer].kept ||
+             (!seen[producer - f->first] && touches_region(f, producer, seen))))
             return true;
         for (int32_t i = f->first; i < f->end && span == BT_PER_ELEMENT; i++)
             if (f->entries[i].kept && reads(&f->nodes.items[i], value))
@@ -274,25 +275,25 @@ static void run_now(finder *f, int32_t index)
         append_region(f, index);
 }
 
-static void survey(finder *f)
+static void find_terminals(finder *f)
 {
     for (size_t i = 0; i < f->nodes.count; i++) {
         const bt_node *node = &f->nodes.items[i];
         f->entries[i].demand = bt_demand_of(f->g, node);
         f->entries[i].terminal = f->entries[i].demand.result == BT_PER_COLUMN;
         for (int slot = 0; slot < BT_INPUT_SLOTS; slot++) {
-            int32_t maker = node->in[slot] ? f->usage[node->in[slot]].producer : -1;
-            if (maker >= 0)
-                f->entries[maker].terminal |=
+            int32_t producer = node->in[slot] ? f->usage[node->in[slot]].producer : -1;
+            if (producer >= 0)
+                f->entries[producer].terminal |=
                     !f->entries[i].demand.elements ||
-                    f->nodes.items[maker].origin.phase != node->origin.phase;
+                    f->nodes.items[producer].origin.phase != node->origin.phase;
         }
     }
     BT_EACH(io, f->g->ios) {
-        int32_t maker = io->out ? f->usage[io->out].producer : -1;
-        if (maker >= 0) {
-            f->entries[maker].terminal = true;
-            f->entries[maker].replaces = io->in;
+        int32_t producer = io->out ? f->usage[io->out].producer : -1;
+        if (producer >= 0) {
+            f->entries[producer].terminal = true;
+            f->entries[producer].replaces = io->in;
         }
     }
 }
@@ -341,7 +342,7 @@ void bt_find_regions(bt_graph *g, bt_target target)
     if (f && f->usage && f->entries) {
         struct bt_origin outside = g->origin;
         f->nodes = bt_graph_take_nodes(g);
-        survey(f);
+        find_terminals(f);
         sweep(f);
         g->origin = outside;
         free(f->nodes.items);

@@ -59,11 +59,11 @@ bool bt_region_fill(bt_region *region, const bt_graph *g, const bt_member *membe
         bt_step_id in[BT_INPUT_SLOTS] = {0};
         for (int slot = 0; slot < BT_INPUT_SLOTS; slot++) {
             bt_value value = members[m].node->in[slot];
-            int maker = m - 1;
-            while (maker >= 0 && members[maker].node->out[0] != value)
-                maker--;
-            if (maker >= 0)
-                in[slot] = results[maker];
+            int producer = m - 1;
+            while (producer >= 0 && members[producer].node->out[0] != value)
+                producer--;
+            if (producer >= 0)
+                in[slot] = results[producer];
             else if (value)
                 in[slot] = input_step(region, g, value, bt_member_operand_span(&members[m], slot));
         }

@@ -8,7 +8,7 @@
 typedef struct {
     bt_mesh mesh;
     const bt_transport *transport; /* NULL in a mesh of one */
-    void *links[BT_AXIS_COUNT];
+    void *comms[BT_AXIS_COUNT];
     bool is_serial;             /* collectives must all go on one stream, or they could deadlock */
     struct bt_monitor *monitor; /* the thread that polls for asynchronous errors, or NULL */
 } bt_groups;
@@ -17,7 +17,7 @@ typedef struct {
 #define BT_COLLECTIVE(groups, name, axis, launch, ...)                                             \
     bt_collective_end(axis, launch,                                                                \
                       (bt_collective_begin(axis, launch),                                          \
-                       (groups)->transport->name((groups)->links[axis], launch, __VA_ARGS__)))
+                       (groups)->transport->name((groups)->comms[axis], launch, __VA_ARGS__)))
 
 /* They mark the device's progress. The second passes `fault` on. */
 void bt_collective_begin(bt_axis axis, const bt_launch *launch);

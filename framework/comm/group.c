@@ -48,7 +48,7 @@ static bool uses_all_to_all(bt_axis axis)
 
 /* `meetings` has room for one from each rank. */
 static bt_status open_axis(bt_world *world, bt_groups *groups, bt_axis axis,
-                           bt_rendezvous *meetings, bt_error *err)
+                           bt_rendezvous *all_rendezvous, bt_error *err)
 {
     const bt_mesh *mesh = &groups->mesh;
     bt_rendezvous mine = {
@@ -60,15 +60,16 @@ static bt_status open_axis(bt_world *world, bt_groups *groups, bt_axis axis,
                  : uses_all_to_all(axis)  ? BT_PEERS_ALL
                                           : BT_PEERS_NONE,
     };
-    bt_fault fault = mine.index == 0 && mine.size > 1 ? groups->transport->invite(&mine) : NULL;
+    bt_fault fault =
+        mine.index == 0 && mine.size > 1 ? groups->transport->make_unique_id(&mine) : NULL;
     BT_TRY(err, bt_world_agree(world, check(groups, fault, err), err));
-    bt_world_gather(world, &mine, meetings, sizeof mine);
-    memcpy(mine.token, meetings[mine.first_rank].token, sizeof mine.token);
-    return check(groups, groups->transport->open(&mine, &groups->links[axis]), err);
+    bt_world_gather(world, &mine, all_rendezvous, sizeof mine);
+    memcpy(mine.unique_id, all_rendezvous[mine.first_rank].unique_id, sizeof mine.unique_id);
+    return check(groups, groups->transport->open(&mine, &groups->comms[axis]), err);
 }
 
 /* The replicas' link serves for the data axis, and for experts that are not shared out. */
-static bool needs_link(const bt_mesh *mesh, bt_axis axis)
+static bool needs_comm(const bt_mesh *mesh, bt_axis axis)
 {
     return bt_mesh_size(mesh, axis) > 1 && axis != BT_AXIS_DATA &&
            (axis != BT_AXIS_EXPERT_REPLICAS || mesh->expert > 1);
@@ -83,7 +84,7 @@ size_t bt_groups_device_bytes(const bt_mesh *mesh)
     size_t mib = 0;
     for (bt_axis axis = 0; axis < BT_AXIS_COUNT; axis++) {
         int most = uses_all_to_all(axis) ? NODE_PEERS : axis == BT_AXIS_PIPELINE ? 2 : 0;
-        if (needs_link(&first, axis))
+        if (needs_comm(&first, axis))
             mib +=
                 COMMUNICATOR_MIB + PEER_MIB * (size_t)BT_MIN(bt_mesh_size(&first, axis) - 1, most);
     }
@@ -100,20 +101,20 @@ bt_status bt_groups_open(bt_world *world, bt_mesh mesh, bt_target target, bt_gro
         pose_as_own_host(world->rank);
     BT_TRY(err, bt_world_agree(world, bt_transport_find(target, &groups->transport, err), err));
 
-    bt_rendezvous *meetings = calloc((size_t)world->size, sizeof *meetings);
-    bt_status status = bt_world_agree(world, meetings ? BT_OK : BT_OUT_OF_MEMORY(err), err);
-    int links = 0;
+    bt_rendezvous *all_rendezvous = calloc((size_t)world->size, sizeof *all_rendezvous);
+    bt_status status = bt_world_agree(world, all_rendezvous ? BT_OK : BT_OUT_OF_MEMORY(err), err);
+    int comms = 0;
     mesh.rank = 0; /* which has every axis that any rank has */
     for (bt_axis axis = 0; axis < BT_AXIS_COUNT && status == BT_OK; axis++)
-        if (needs_link(&mesh, axis)) {
-            status = open_axis(world, groups, axis, meetings, err);
-            links++;
+        if (needs_comm(&mesh, axis)) {
+            status = open_axis(world, groups, axis, all_rendezvous, err);
+            comms++;
         }
-    free(meetings);
+    free(all_rendezvous);
     BT_TRY(err, status);
     const bt_transport *transport = groups->transport;
     groups->is_serial =
-        links > 1 && transport->orders_communicators && !transport->orders_communicators();
+        comms > 1 && transport->orders_communicators && !transport->orders_communicators();
     return transport->asynchronous_fault ? bt_monitor_start(groups, &groups->monitor, err) : BT_OK;
 }
 
@@ -121,7 +122,7 @@ void bt_groups_close(bt_groups *groups)
 {
     bt_monitor_stop(groups->monitor);
     for (bt_axis axis = 0; axis < BT_AXIS_COUNT; axis++)
-        if (groups->links[axis])
-            groups->transport->close(groups->links[axis]);
+        if (groups->comms[axis])
+            groups->transport->close(groups->comms[axis]);
     *groups = (bt_groups){0};
 }

@@ -37,8 +37,9 @@ static line line_along(const bt_mesh *mesh, bt_axis axis)
     if (axis == BT_AXIS_EMBEDDING) {
         line stages = line_along(mesh, BT_AXIS_PIPELINE);
         int last = stages.size - 1;
-        bool at_an_end = last > 0 && (stages.index == 0 || stages.index == last);
-        return at_an_end ? (line){2, stages.index / last, stages.stride * last} : (line){1, 0, 0};
+        bool in_embedding_group = last > 0 && (stages.index == 0 || stages.index == last);
+        return in_embedding_group ? (line){2, stages.index / last, stages.stride * last}
+                                  : (line){1, 0, 0};
     }
     if (axis == BT_AXIS_EXPERT || axis == BT_AXIS_EXPERT_REPLICAS) {
         line all = line_along(mesh, BT_AXIS_REPLICAS);

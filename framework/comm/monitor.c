@@ -19,9 +19,9 @@ struct bt_monitor {
 /* An idle communicator may see a peer close that has simply finished first. */
 static void check(const bt_groups *groups, bt_axis axis)
 {
-    if (!groups->links[axis] || !bt_activity_last().device_operation)
+    if (!groups->comms[axis] || !bt_activity_last().device_operation)
         return;
-    bt_fault fault = groups->transport->asynchronous_fault(groups->links[axis]);
+    bt_fault fault = groups->transport->asynchronous_fault(groups->comms[axis]);
     if (fault)
         bt_activity_abort(bt_path_format("the %s link of rank %d along the %s axis has failed: %s",
                                          groups->transport->name, groups->mesh.rank,

@@ -20,26 +20,26 @@ typedef struct {
     int64_t slice; /* the most elements that a rank adds up in one round */
     float *sums;
     char *outgoing, *incoming; /* a slice for each rank */
-} mpi_link;
+} mpi_comm;
 
-static bt_fault invite(bt_rendezvous *meeting)
+static bt_fault make_unique_id(bt_rendezvous *rendezvous)
 {
-    (void)meeting;
+    (void)rendezvous;
     return NULL;
 }
 
-static bt_fault open_link(const bt_rendezvous *meeting, void **out)
+static bt_fault open_comm(const bt_rendezvous *rendezvous, void **out)
 {
     MPI_Comm communicator;
-    MPI_Comm_split(MPI_COMM_WORLD, meeting->first_rank, meeting->index, &communicator);
-    int64_t slice = bt_ceil_div(ROUND_ELEMENTS, meeting->size), round = slice * meeting->size;
-    mpi_link *link = calloc(1, sizeof *link + (size_t)(slice + 2 * round) * sizeof(float));
-    if (!link)
+    MPI_Comm_split(MPI_COMM_WORLD, rendezvous->first_rank, rendezvous->index, &communicator);
+    int64_t slice = bt_ceil_div(ROUND_ELEMENTS, rendezvous->size), round = slice * rendezvous->size;
+    mpi_comm *comm = calloc(1, sizeof *comm + (size_t)(slice + 2 * round) * sizeof(float));
+    if (!comm)
         return "out of memory";
-    float *sums = (float *)(link + 1), *outgoing = sums + slice, *incoming = outgoing + round;
-    *link = (mpi_link){communicator, meeting->index,   meeting->size,   slice,
-                       sums,         (char *)outgoing, (char *)incoming};
-    *out = link;
+    float *sums = (float *)(comm + 1), *outgoing = sums + slice, *incoming = outgoing + round;
+    *comm = (mpi_comm){communicator, rendezvous->index, rendezvous->size, slice,
+                       sums,         (char *)outgoing,  (char *)incoming};
+    *out = comm;
     return NULL;
 }
 
@@ -47,13 +47,13 @@ static bt_fault all_gather(void *opaque, const bt_launch *launch, const void *pa
                            size_t bytes)
 {
     (void)launch;
-    const mpi_link *link = opaque;
+    const mpi_comm *comm = opaque;
     if (bytes > INT_MAX)
         return too_large;
-    bool in_place = part == (char *)parts + (size_t)link->index * bytes;
+    bool in_place = part == (char *)parts + (size_t)comm->index * bytes;
     bt_activity_note(BT_ACTIVITY_WAITING);
     MPI_Allgather(in_place ? MPI_IN_PLACE : part, (int)bytes, MPI_BYTE, parts, (int)bytes, MPI_BYTE,
-                  link->communicator);
+                  comm->communicator);
     return NULL;
 }
 
@@ -61,41 +61,41 @@ static bt_fault all_to_all(void *opaque, const bt_launch *launch, const void *ou
                            void *incoming, size_t bytes)
 {
     (void)launch;
-    const mpi_link *link = opaque;
+    const mpi_comm *comm = opaque;
     if (bytes > INT_MAX)
         return too_large;
     bt_activity_note(BT_ACTIVITY_WAITING);
     MPI_Alltoall(outgoing, (int)bytes, MPI_BYTE, incoming, (int)bytes, MPI_BYTE,
-                 link->communicator);
+                 comm->communicator);
     return NULL;
 }
 
 /* Sends slice r of `outgoing` to rank r, and writes the sum of what arrives. */
-static void add_slices(mpi_link *link, const bt_launch *launch, bt_real type, void *sum,
+static void add_slices(mpi_comm *comm, const bt_launch *launch, bt_real type, void *sum,
                        int64_t count)
 {
     size_t bytes = (size_t)count * bt_real_bytes(type);
-    all_to_all(link, launch, link->outgoing, link->incoming, bytes);
-    bt_scale_args add = {.x_type = type, .count = count, .factor = 1, .y = link->sums};
-    for (int rank = 0; rank < link->size; rank++, add.addend = link->sums) {
-        add.x = link->incoming + (size_t)rank * bytes;
+    all_to_all(comm, launch, comm->outgoing, comm->incoming, bytes);
+    bt_scale_args add = {.x_type = type, .count = count, .factor = 1, .y = comm->sums};
+    for (int rank = 0; rank < comm->size; rank++, add.addend = comm->sums) {
+        add.x = comm->incoming + (size_t)rank * bytes;
         bt_cpu_scale(&add, launch);
     }
-    bt_scale_args store = {.y_type = type, .count = count, .x = link->sums, .factor = 1, .y = sum};
+    bt_scale_args store = {.y_type = type, .count = count, .x = comm->sums, .factor = 1, .y = sum};
     bt_cpu_scale(&store, launch);
 }
 
 static bt_fault reduce_scatter(void *opaque, const bt_launch *launch, bt_real type,
                                const void *parts, void *sum, int64_t count)
 {
-    mpi_link *link = opaque;
+    mpi_comm *comm = opaque;
     size_t unit = bt_real_bytes(type);
-    for (int64_t first = 0; first < count; first += link->slice) {
-        int64_t slice = BT_MIN(link->slice, count - first);
-        for (int64_t rank = 0; rank < link->size; rank++)
-            memcpy(link->outgoing + rank * slice * unit,
+    for (int64_t first = 0; first < count; first += comm->slice) {
+        int64_t slice = BT_MIN(comm->slice, count - first);
+        for (int64_t rank = 0; rank < comm->size; rank++)
+            memcpy(comm->outgoing + rank * slice * unit,
                    (const char *)parts + (rank * count + first) * unit, slice * unit);
-        add_slices(link, launch, type, (char *)sum + first * unit, slice);
+        add_slices(comm, launch, type, (char *)sum + first * unit, slice);
     }
     return NULL;
 }
@@ -103,35 +103,35 @@ static bt_fault reduce_scatter(void *opaque, const bt_launch *launch, bt_real ty
 static bt_fault all_reduce(void *opaque, const bt_launch *launch, bt_real type, const void *part,
                            void *sum, int64_t count)
 {
-    mpi_link *link = opaque;
+    mpi_comm *comm = opaque;
     size_t unit = bt_real_bytes(type);
-    for (int64_t first = 0; first < count; first += link->slice * link->size) {
-        int64_t round = BT_MIN(link->slice * link->size, count - first);
-        int64_t slice = bt_ceil_div(round, link->size);
-        char *own = link->outgoing + link->index * slice * unit;
-        memcpy(link->outgoing, (const char *)part + first * unit, round * unit);
-        add_slices(link, launch, type, own, slice);
-        all_gather(link, launch, own, link->outgoing, slice * unit);
-        memcpy((char *)sum + first * unit, link->outgoing, round * unit);
+    for (int64_t first = 0; first < count; first += comm->slice * comm->size) {
+        int64_t round = BT_MIN(comm->slice * comm->size, count - first);
+        int64_t slice = bt_ceil_div(round, comm->size);
+        char *own = comm->outgoing + comm->index * slice * unit;
+        memcpy(comm->outgoing, (const char *)part + first * unit, round * unit);
+        add_slices(comm, launch, type, own, slice);
+        all_gather(comm, launch, own, comm->outgoing, slice * unit);
+        memcpy((char *)sum + first * unit, comm->outgoing, round * unit);
     }
     return NULL;
 }
 
-static bt_fault exchange(void *opaque, const bt_launch *launch, const bt_transfer *transfers,
-                         int count)
+static bt_fault send_recv(void *opaque, const bt_launch *launch, const bt_transfer *transfers,
+                          int count)
 {
     (void)launch;
-    const mpi_link *link = opaque;
+    const mpi_comm *comm = opaque;
     MPI_Request requests[BT_TRANSFERS_MAX];
     for (int i = 0; i < count; i++) {
         const bt_transfer *t = &transfers[i];
         if (t->bytes > INT_MAX)
             return too_large;
         if (t->sends)
-            MPI_Isend(t->data, (int)t->bytes, MPI_BYTE, t->peer, 0, link->communicator,
+            MPI_Isend(t->data, (int)t->bytes, MPI_BYTE, t->peer, 0, comm->communicator,
                       &requests[i]);
         else
-            MPI_Irecv(t->data, (int)t->bytes, MPI_BYTE, t->peer, 0, link->communicator,
+            MPI_Irecv(t->data, (int)t->bytes, MPI_BYTE, t->peer, 0, comm->communicator,
                       &requests[i]);
     }
     bt_activity_note(BT_ACTIVITY_WAITING);
@@ -141,7 +141,6 @@ static bt_fault exchange(void *opaque, const bt_launch *launch, const bt_transfe
 
 /* Freeing a communicator may wait for the other ranks, so that is left to MPI_Finalize. */
 const bt_transport bt_mpi_transport = {
-    "MPI",      invite,     open_link,
-    free,       all_reduce, reduce_scatter,
-    all_gather, all_to_all, .exchange = exchange,
+    "MPI",      make_unique_id,         open_comm, free, all_reduce, reduce_scatter, all_gather,
+    all_to_all, .send_recv = send_recv,
 };

@@ -6,13 +6,13 @@
 
 /* Who belongs to a group: its first rank makes the token, and each member opens with a copy. */
 typedef struct {
-    char token[128];
+    char unique_id[128];
     int first_rank, index, size;
-    bool overlaps; /* its collectives run beside kernels, on BT_OVERLAP_WORKERS of a GPU's */
+    bool overlaps; /* its collectives run beside kernels, on BT_OVERLAP_SMS of a GPU's */
     enum { BT_PEERS_NONE, BT_PEERS_NEIGHBOURS, BT_PEERS_ALL } peers; /* of its sends and receives */
 } bt_rendezvous;
 
-enum { BT_OVERLAP_WORKERS = 16 };
+enum { BT_OVERLAP_SMS = 16 };
 
 typedef struct {
     int peer; /* its index in the group */
@@ -27,30 +27,30 @@ enum { BT_TRANSFERS_MAX = 4 };
 typedef struct {
     const char *name;
 
-    bt_fault (*invite)(bt_rendezvous *meeting);
+    bt_fault (*make_unique_id)(bt_rendezvous *rendezvous);
     /* Every rank of the world calls it at once, each for its own group, even one of size 1.
      * It makes every connection, so that no collective allocates after memory was planned. */
-    bt_fault (*open)(const bt_rendezvous *meeting, void **link);
-    void (*close)(void *link); /* never waits for the other ranks */
+    bt_fault (*open)(const bt_rendezvous *rendezvous, void **comm);
+    void (*close)(void *comm); /* never waits for the other ranks */
 
     /* `sum` may be `part`. */
-    bt_fault (*all_reduce)(void *link, const bt_launch *launch, bt_real type, const void *part,
+    bt_fault (*all_reduce)(void *comm, const bt_launch *launch, bt_real type, const void *part,
                            void *sum, int64_t count);
-    bt_fault (*reduce_scatter)(void *link, const bt_launch *launch, bt_real type, const void *parts,
+    bt_fault (*reduce_scatter)(void *comm, const bt_launch *launch, bt_real type, const void *parts,
                                void *sum, int64_t count);
     /* `part` may be in its own place within `parts`. */
-    bt_fault (*all_gather)(void *link, const bt_launch *launch, const void *part, void *parts,
+    bt_fault (*all_gather)(void *comm, const bt_launch *launch, const void *part, void *parts,
                            size_t bytes);
-    bt_fault (*all_to_all)(void *link, const bt_launch *launch, const void *outgoing,
+    bt_fault (*all_to_all)(void *comm, const bt_launch *launch, const void *outgoing,
                            void *incoming, size_t bytes);
     /* The transfers go on together, so that no order among them can block. */
-    bt_fault (*exchange)(void *link, const bt_launch *launch, const bt_transfer *transfers,
-                         int count);
+    bt_fault (*send_recv)(void *comm, const bt_launch *launch, const bt_transfer *transfers,
+                          int count);
 
     /* The rest are NULL where a call returns only once it is done. */
 
     /* What has gone wrong in a collective that was queued. Any thread may ask. */
-    bt_fault (*asynchronous_fault)(void *link);
+    bt_fault (*asynchronous_fault)(void *comm);
     /* Whether collectives of different communicators may be in flight at once without deadlock. */
     bool (*orders_communicators)(void);
 } bt_transport;

@@ -26,7 +26,7 @@ static bt_status device_init(bt_device *device, int index, int threads, bt_error
     device->index = index;
     if (backend->stream_open)
         BT_TRY(err,
-               bt_device_check(device, backend->stream_open(index, &device->side_stream), err));
+               bt_device_check(device, backend->stream_open(index, &device->comm_stream), err));
     if (backend->target == BT_TARGET_CPU && threads > 0)
         launch->workers = threads;
     size_t scratch_bytes = bt_scratch_bytes(backend->target, launch->workers);
@@ -60,8 +60,8 @@ void bt_device_close(bt_device *device)
     if (!device)
         return;
     bt_allocator_destroy(&device->allocator);
-    if (device->side_stream)
-        device->backend->stream_close(device->side_stream);
+    if (device->comm_stream)
+        device->backend->stream_close(device->comm_stream);
     device->backend->close(&device->launch);
     free(device);
 }

@@ -11,7 +11,7 @@ typedef struct {
     bt_device_info info;
     int index;
     bt_launch launch;
-    void *side_stream; /* for collectives that run aside; NULL on the host */
+    void *comm_stream; /* for collectives that run aside; NULL on the host */
     bt_allocator allocator;
 } bt_device;
 

@@ -5,7 +5,7 @@ enum { SIDE = 64, ELEMENTS = SIDE * SIDE };
 /* The operands are small integers, so every path of the GEMM gives exact sums. */
 static bt_status multiply_and_check(bt_device *device, float *memory, bt_error *err)
 {
-    float a[ELEMENTS], product[ELEMENTS];
+    float a[ELEMENTS], result[ELEMENTS];
     for (int i = 0; i < ELEMENTS; i++)
         a[i] = (float)(i * 7 % 11 - 5);
     BT_TRY(err, bt_device_upload(device, memory, a, sizeof a, err));
@@ -17,13 +17,13 @@ static bt_status multiply_and_check(bt_device *device, float *memory, bt_error *
                                    &launch.workspace, err));
     bt_fault fault = device->backend->kernels.gemm(&args, &launch);
     if (!fault)
-        fault = device->backend->download(&launch, product, args.out, sizeof product);
+        fault = device->backend->download(&launch, result, args.out, sizeof result);
     bt_device_free(device, launch.workspace);
     for (int i = 0; i < ELEMENTS && !fault; i++) {
         float expected = 0;
         for (int p = 0; p < SIDE; p++)
             expected += a[i / SIDE * SIDE + p] * a[i % SIDE * SIDE + p];
-        fault = product[i] == expected ? NULL : "a test GEMM gave a wrong result";
+        fault = result[i] == expected ? NULL : "a test GEMM gave a wrong result";
     }
     return bt_device_check(device, fault, err);
 }

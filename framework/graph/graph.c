@@ -25,7 +25,7 @@ void bt_graph_destroy(bt_graph *g)
     free(g->types.items);
     free(g->nodes.items);
     free(g->ios.items);
-    free(g->port_index.by_name);
+    free(g->io_index.by_name);
     free(g->scopes.items);
     free(g->aux_losses.items);
     free(g->rope_tables.items);
@@ -37,7 +37,7 @@ void bt_graph_destroy(bt_graph *g)
 
 void bt_graph_clear(bt_graph *g)
 {
-    free(g->port_index.by_name);
+    free(g->io_index.by_name);
     *g = (bt_graph){g->precision,
                     g->types,
                     g->nodes,

@@ -37,12 +37,12 @@ typedef struct {
     bt_name name;
     bt_graph_io_kind kind;
     bt_value in, out;
-    double mean, deviation; /* of a parameter's first values */
-    bt_shard_extent box;    /* the part of the traced tensor that this rank has */
+    double mean, init_std;  /* of a parameter's first values */
+    bt_shard_extent extent; /* the part of the traced tensor that this rank has */
     int contracted;         /* of a layer's matrix, how many of its last dims count inputs */
     bool frozen, adapter;   /* a parameter that is not trained, and one that LoRA adds */
     bool averaged;          /* coefficients that are a running average */
-    bool split;             /* along the tensor axis */
+    bool tensor_sharded;    /* along the tensor axis */
     bool partial;           /* a gradient that is still to be summed along the tensor axis */
     bool tied;              /* a parameter that the first and the last stage both hold */
 } bt_graph_io;
@@ -68,7 +68,7 @@ struct bt_graph {
     struct bt_graph_io_index {
         uint32_t *by_name, *by_input; /* hash tables of a port's index plus one */
         size_t size;                  /* of each: a power of two, or 0 */
-    } port_index;
+    } io_index;
     BT_ARRAY(bt_name) scopes; /* paths, each ending in a dot; the first is empty */
     BT_ARRAY(bt_generated) generated;
     BT_ARRAY(bt_rope_table) rope_tables; /* which nodes name by index */
@@ -95,7 +95,7 @@ struct bt_graph {
 
     /* In eager mode, told of each new port and node. */
     struct bt_observer {
-        void (*on_port)(bt_graph *g, const bt_graph_io *io);
+        void (*on_io)(bt_graph *g, const bt_graph_io *io);
         void (*on_node)(bt_graph *g, const bt_node *node);
     } * observer;
 };

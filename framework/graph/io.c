@@ -24,7 +24,7 @@ uint64_t bt_graph_io_key(const bt_graph_io *io, uint64_t seed)
  * gradient share a name; no other two ports may. */
 static uint32_t *name_slot(const bt_graph *g, const char *name, bool gradient)
 {
-    const struct bt_graph_io_index *index = &g->port_index;
+    const struct bt_graph_io_index *index = &g->io_index;
     for (size_t at = XXH3_64bits_withSeed(name, strlen(name), gradient);; at++) {
         uint32_t *slot = &index->by_name[at & (index->size - 1)];
         const bt_graph_io *io = *slot ? &g->ios.items[*slot - 1] : NULL;
@@ -35,7 +35,7 @@ static uint32_t *name_slot(const bt_graph *g, const char *name, bool gradient)
 
 static uint32_t *input_slot(const bt_graph *g, bt_value in)
 {
-    const struct bt_graph_io_index *index = &g->port_index;
+    const struct bt_graph_io_index *index = &g->io_index;
     for (size_t at = XXH3_64bits(&in, sizeof in);; at++) {
         uint32_t *slot = &index->by_input[at & (index->size - 1)];
         if (!*slot || g->ios.items[*slot - 1].in == in)
@@ -45,17 +45,17 @@ static uint32_t *input_slot(const bt_graph *g, bt_value in)
 
 bt_graph_io *bt_graph_io_find(const bt_graph *g, const char *name, bt_graph_io_kind kind)
 {
-    uint32_t number = g->port_index.size ? *name_slot(g, name, kind == BT_IO_GRADIENT) : 0;
+    uint32_t number = g->io_index.size ? *name_slot(g, name, kind == BT_IO_GRADIENT) : 0;
     return number && g->ios.items[number - 1].kind == kind ? &g->ios.items[number - 1] : NULL;
 }
 
 bt_graph_io *bt_graph_io_of(const bt_graph *g, bt_value in)
 {
-    uint32_t number = in != BT_NONE && g->port_index.size ? *input_slot(g, in) : 0;
+    uint32_t number = in != BT_NONE && g->io_index.size ? *input_slot(g, in) : 0;
     return number ? &g->ios.items[number - 1] : NULL;
 }
 
-static void index_port(bt_graph *g, size_t index)
+static void index_io(bt_graph *g, size_t index)
 {
     const bt_graph_io *io = &g->ios.items[index];
     *name_slot(g, io->name.text, io->kind == BT_IO_GRADIENT) = (uint32_t)index + 1;
@@ -68,28 +68,28 @@ void bt_graph_io_reindex(bt_graph *g)
     size_t size = 16;
     while (size < 4 * g->ios.count)
         size *= 2;
-    free(g->port_index.by_name);
+    free(g->io_index.by_name);
     uint32_t *tables = calloc(2 * size, sizeof *tables);
-    g->port_index = tables ? (struct bt_graph_io_index){tables, tables + size, size}
-                           : (struct bt_graph_io_index){0};
+    g->io_index = tables ? (struct bt_graph_io_index){tables, tables + size, size}
+                         : (struct bt_graph_io_index){0};
     if (!tables)
         bt_graph_fail_allocation(g);
     for (size_t i = 0; tables && i < g->ios.count; i++)
-        index_port(g, i);
+        index_io(g, i);
 }
 
-static void push_port(bt_graph *g, bt_graph_io io)
+static void push_io(bt_graph *g, bt_graph_io io)
 {
-    if (g->port_index.size && *name_slot(g, io.name.text, io.kind == BT_IO_GRADIENT))
+    if (g->io_index.size && *name_slot(g, io.name.text, io.kind == BT_IO_GRADIENT))
         bt_graph_fail(g, "the name %s is taken: give each layer its own", io.name.text);
     if (bt_graph_failed(g))
         return;
     if (!BT_PUSH(g->ios, io))
         bt_graph_fail_allocation(g);
-    else if (2 * g->ios.count > g->port_index.size)
+    else if (2 * g->ios.count > g->io_index.size)
         bt_graph_io_reindex(g);
     else
-        index_port(g, g->ios.count - 1);
+        index_io(g, g->ios.count - 1);
 }
 
 bt_value bt_graph_io_add(bt_graph *g, bt_graph_io io, bt_type type)
@@ -97,10 +97,10 @@ bt_value bt_graph_io_add(bt_graph *g, bt_graph_io io, bt_type type)
     io.in = bt_value_create(g, type);
     if (!io.in)
         return BT_NONE;
-    io.box = bt_shard_extent_whole(type.shape);
-    push_port(g, io);
+    io.extent = bt_shard_extent_whole(type.shape);
+    push_io(g, io);
     if (g->observer && !bt_graph_failed(g))
-        g->observer->on_port(g, &io);
+        g->observer->on_io(g, &io);
     return bt_graph_failed(g) ? BT_NONE : io.in;
 }
 
@@ -112,7 +112,7 @@ bt_value bt_input(bt_graph *g, const char *name, bt_dtype dtype, bt_shape shape)
 
 void bt_output(bt_graph *g, const char *name, bt_value value)
 {
-    push_port(g, (bt_graph_io){.name = bt_scoped_name(g, name), .out = value});
+    push_io(g, (bt_graph_io){.name = bt_scoped_name(g, name), .out = value});
 }
 
 void bt_overwrite(bt_graph *g, bt_value input, bt_value value)
@@ -124,9 +124,9 @@ void bt_overwrite(bt_graph *g, bt_value input, bt_value value)
         bt_graph_fail(g, "only an input can be overwritten");
 }
 
-bt_value bt_weight(bt_graph *g, const char *name, bt_shape shape, double deviation)
+bt_value bt_weight(bt_graph *g, const char *name, bt_shape shape, double init_std)
 {
-    bt_graph_io io = {bt_scoped_name(g, name), BT_IO_WEIGHT, .deviation = deviation};
+    bt_graph_io io = {bt_scoped_name(g, name), BT_IO_WEIGHT, .init_std = init_std};
     return bt_graph_io_add(g, io, (bt_type){bt_precision_dtype(g->precision), shape});
 }
 

@@ -69,7 +69,7 @@ typedef struct {
     } origin;
     struct {
         int starts, awaits; /* an asynchronous collective and its wait share an event, from 1 */
-        bool closing;       /* it works in place, and only in a step's last micro-batch */
+        bool last_micro_batch_only; /* it works in place, and only in a step's last micro-batch */
     } overlap;
     bt_form form;
     /* What the signature left open, filled in when the node joins a graph. */

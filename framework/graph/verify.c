@@ -7,17 +7,17 @@
 static const char *output_flaw(const bt_graph *g, const bt_node *node, int index,
                                const bt_inference *expected)
 {
-    bt_value output = node->out[index], addend = node->in[BT_RESIDUAL(index)];
+    bt_value output = node->out[index], residual = node->in[BT_RESIDUAL(index)];
     if (!output) {
         bool required = index < expected->outputs && !(expected->optional & BT_BIT(index));
-        return required || addend ? "lacks an output" : NULL;
+        return required || residual ? "lacks an output" : NULL;
     }
     if (index >= expected->outputs ||
         !bt_type_equal(bt_type_of(g, output), &expected->types[index]))
         return "has an output that its signature does not give";
-    if (addend && !(node->op->accumulates & BT_BIT(index)))
+    if (residual && !(node->op->accumulates & BT_BIT(index)))
         return "cannot take an addend";
-    if (addend && !bt_type_equal(bt_type_of(g, addend), bt_type_of(g, output)))
+    if (residual && !bt_type_equal(bt_type_of(g, residual), bt_type_of(g, output)))
         return "has an addend unlike its output";
     return NULL;
 }

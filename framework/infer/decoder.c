@@ -15,7 +15,7 @@
 enum { CHECKED_ROWS = 7 };
 
 typedef struct {
-    int32_t tokens, draws;
+    int32_t tokens, samples;
     bt_program *program;
     bt_executable *executable;
 } bucket;
@@ -32,7 +32,7 @@ struct bt_decoder {
     bt_precision precision;
     bt_decoder_sizes sizes;
     BT_ARRAY(bucket) buckets; /* smallest first */
-    bt_weights weights;
+    bt_store store;
     BT_ARRAY(state) states;
     void *arenas[BT_ARENA_COUNT];
     bt_decoding_step step;
@@ -44,7 +44,7 @@ static bool is_mxfp4(const void *context, const bt_graph_io *weight)
 {
     const bt_checkpoint *checkpoint = context;
     return checkpoint->pretrained &&
-           bt_pretrained_is_mxfp4(checkpoint->pretrained, weight->name.text, &weight->box.whole);
+           bt_pretrained_is_mxfp4(checkpoint->pretrained, weight->name.text, &weight->extent.whole);
 }
 
 static bt_status compile(const bt_decoder *d, bucket *b, int32_t pages, bt_error *err)
@@ -54,16 +54,17 @@ static bt_status compile(const bt_decoder *d, bucket *b, int32_t pages, bt_error
     BT_TRY(err, bt_model_from_spec(&d->checkpoint->spec->model, &model, err));
     BT_TRY(err, bt_graph_create(d->precision, &g, err));
     bt_prediction prediction = bt_model_trace(&model, g, bt_token_shape(b->tokens, 1));
-    bt_dim draws = {b->draws, BT_ROLE_NONE}, words = {sizeof(bt_sample_options) / 4, BT_ROLE_NONE};
+    bt_dim samples = {b->samples, BT_ROLE_NONE},
+           words = {sizeof(bt_sample_options) / 4, BT_ROLE_NONE};
     bt_dim width = bt_shape_of(g, prediction.head).dims[1];
-    bt_value rows = bt_input(g, "rows", BT_I32, BT_DIMS(draws));
+    bt_value rows = bt_input(g, "rows", BT_I32, BT_DIMS(samples));
     bt_value x = bt_reshape(g, prediction.hidden, BT_DIMS({b->tokens, BT_ROLE_NONE}, width));
     x = bt_embedding(g, x, rows);
     x = bt_affine(g, x, prediction.head, BT_NONE, 1);
     if (g->logit_cap > 0)
         x = bt_times(g, bt_tanh(g, bt_times(g, bt_cast(g, x, BT_F32), 1 / g->logit_cap)),
                      g->logit_cap);
-    x = bt_sample(g, x, bt_input(g, "draws", BT_I32, BT_DIMS(draws, words)), d->sizes.vocab);
+    x = bt_sample(g, x, bt_input(g, "samples", BT_I32, BT_DIMS(samples, words)), d->sizes.vocab);
     bt_output(g, "choices", x);
     bt_prune(g);
     bt_fuse(g, false);
@@ -74,7 +75,7 @@ static bt_status compile(const bt_decoder *d, bucket *b, int32_t pages, bt_error
 }
 
 /* On a CPU the memory is shared with everything else. */
-static bt_status fit_cache(bt_decoder *d, const bt_program *with_one_page, bt_error *err)
+static bt_status size_kv_cache(bt_decoder *d, const bt_program *with_one_page, bt_error *err)
 {
     const bt_graph *g = with_one_page->graph;
     double page = 0, room = (double)d->device->backend->free_bytes();
@@ -111,10 +112,10 @@ static bt_status check_mixing(const bt_model *model, bt_shape tokens, int dim, b
 
 static bt_status load_weights(bt_decoder *d, const bt_graph *g, bt_error *err)
 {
-    BT_TRY(err, bt_weights_add(&d->weights, g, err));
-    bt_weights_lay_out(&d->weights);
-    BT_TRY(err, bt_weights_allocate(&d->weights, d->device, err));
-    return bt_checkpoint_load(d->checkpoint, &d->weights, false, err);
+    BT_TRY(err, bt_store_add(&d->store, g, err));
+    bt_store_lay_out(&d->store);
+    BT_TRY(err, bt_store_allocate(&d->store, d->device, err));
+    return bt_checkpoint_load(d->checkpoint, &d->store, false, err);
 }
 
 static bt_status load_model(bt_decoder *d, bt_error *err)
@@ -125,34 +126,34 @@ static bt_status load_model(bt_decoder *d, bt_error *err)
      */
     BT_TRY(err, check_mixing(&model, bt_token_shape(1, model.config.context.size), 1, err));
     BT_TRY(err, check_mixing(&model, bt_token_shape(CHECKED_ROWS, 1), 0, err));
-    bucket trial = {d->sizes.tokens, d->sizes.draws, NULL, NULL};
-    BT_TRY(err, compile(d, &trial, 1, err));
-    bt_status status = load_weights(d, trial.program->graph, err);
+    bucket probe = {d->sizes.tokens, d->sizes.samples, NULL, NULL};
+    BT_TRY(err, compile(d, &probe, 1, err));
+    bt_status status = load_weights(d, probe.program->graph, err);
     if (status == BT_OK)
-        status = fit_cache(d, trial.program, err);
-    bt_program_destroy(trial.program);
+        status = size_kv_cache(d, probe.program, err);
+    bt_program_destroy(probe.program);
     return status;
 }
 
 /* The pages come last, since only those in use are copied. */
 static bt_status allocate_step(bt_decoder *d, bt_error *err)
 {
-    size_t tokens = (size_t)d->sizes.tokens, draws = (size_t)d->sizes.draws;
-    size_t bytes =
-        draws * sizeof(bt_sample_options) + (draws + 3 * tokens + d->sizes.pages) * sizeof(int32_t);
+    size_t tokens = (size_t)d->sizes.tokens, samples = (size_t)d->sizes.samples;
+    size_t bytes = samples * sizeof(bt_sample_options) +
+                   (samples + 3 * tokens + d->sizes.pages) * sizeof(int32_t);
     bt_decoding_step *step = &d->step;
-    step->draws = calloc(1, bytes);
-    step->choices = calloc(draws, sizeof *step->choices);
-    d->inputs = (char *)step->draws;
-    if (!step->draws || !step->choices)
+    step->samples = calloc(1, bytes);
+    step->choices = calloc(samples, sizeof *step->choices);
+    d->inputs = (char *)step->samples;
+    if (!step->samples || !step->choices)
         return BT_OUT_OF_MEMORY(err);
-    step->rows = (int32_t *)(step->draws + draws);
-    step->tokens = step->rows + draws;
+    step->rows = (int32_t *)(step->samples + samples);
+    step->tokens = step->rows + samples;
     step->positions = step->tokens + tokens;
     step->starts = step->positions + tokens;
     step->pages = step->starts + tokens;
     BT_TRY(err, bt_device_allocate(d->device, bytes, (void **)&d->device_inputs, err));
-    return bt_device_allocate(d->device, draws * sizeof *step->choices, &d->device_choices, err);
+    return bt_device_allocate(d->device, samples * sizeof *step->choices, &d->device_choices, err);
 }
 
 /* NULL for an input that is none of the step's arrays. */
@@ -162,7 +163,7 @@ static void *step_memory(const bt_decoder *d, const char *name)
         const char *name;
         const void *array;
     } inputs[] = {
-        {"draws", d->step.draws},         {"rows", d->step.rows},     {"tokens", d->step.tokens},
+        {"samples", d->step.samples},     {"rows", d->step.rows},     {"tokens", d->step.tokens},
         {"positions", d->step.positions}, {"starts", d->step.starts}, {"pages", d->step.pages},
     };
     for (size_t i = 0; i < BT_COUNT(inputs); i++)
@@ -189,7 +190,7 @@ static bt_status bind(bt_decoder *d, bucket *b, bt_error *err)
 {
     const bt_graph *g = b->program->graph;
     BT_TRY(err, bt_executable_create(b->program, d->device, NULL, d->arenas, &b->executable, err));
-    BT_TRY(err, bt_weights_bind(&d->weights, b->executable, err));
+    BT_TRY(err, bt_store_bind(&d->store, b->executable, err));
     BT_EACH(io, g->ios) {
         if (bt_graph_io_is_parameter(io))
             continue;
@@ -213,7 +214,7 @@ static bt_status prepare_programs(bt_decoder *d, bt_error *err)
     size_t arena_bytes = 0;
     for (int32_t size = 0; size < d->sizes.tokens;) {
         size = BT_MIN(next_size(size), d->sizes.tokens);
-        if (!BT_PUSH(d->buckets, (bucket){size, BT_MIN(size, d->sizes.draws), NULL, NULL}))
+        if (!BT_PUSH(d->buckets, (bucket){size, BT_MIN(size, d->sizes.samples), NULL, NULL}))
             return BT_OUT_OF_MEMORY(err);
         bucket *b = &d->buckets.items[d->buckets.count - 1];
         BT_TRY(err, compile(d, b, d->sizes.pages, err));
@@ -233,7 +234,7 @@ bt_status bt_decoder_create(const bt_checkpoint *checkpoint, bt_device *device,
     if (!d)
         return BT_OUT_OF_MEMORY(err);
     *d = (bt_decoder){checkpoint, device, precision, *sizes,
-                      .weights = bt_weights_start(BT_MESH_OF_ONE, precision)};
+                      .store = bt_store_start(BT_MESH_OF_ONE, precision)};
     BT_TRY(err, load_model(d, err));
     *sizes = d->sizes;
     BT_TRY(err, allocate_step(d, err));
@@ -248,7 +249,7 @@ void bt_decoder_destroy(bt_decoder *decoder)
         bt_executable_destroy(b->executable);
         bt_program_destroy(b->program);
     }
-    bt_weights_release(&decoder->weights);
+    bt_store_release(&decoder->store);
     BT_EACH(each, decoder->states)
         bt_tensor_release(&each->tensor);
     free(decoder->states.items);
@@ -273,7 +274,7 @@ size_t bt_decoder_parameter_bytes(const bt_decoder *decoder)
 bt_decoding_step *bt_decoder_new_step(bt_decoder *decoder)
 {
     bt_decoding_step *step = &decoder->step;
-    step->token_count = step->page_count = step->draw_count = 0;
+    step->token_count = step->page_count = step->sample_count = 0;
     return step;
 }
 
@@ -282,8 +283,8 @@ static bt_status run(const bt_decoder *d, const bucket *b, bt_error *err)
     const bt_decoding_step *step = &d->step;
     for (int32_t i = step->token_count; i < b->tokens; i++)
         step->tokens[i] = step->positions[i] = 0, step->starts[i] = -1;
-    for (int32_t i = step->draw_count; i < b->draws; i++)
-        step->rows[i] = 0, step->draws[i] = (bt_sample_options){.given = 0};
+    for (int32_t i = step->sample_count; i < b->samples; i++)
+        step->rows[i] = 0, step->samples[i] = (bt_sample_options){.given = 0};
     size_t bytes = (size_t)((char *)(step->pages + step->page_count) - d->inputs);
     BT_TRY(err, bt_device_upload(d->device, d->device_inputs, d->inputs, bytes, err));
     return bt_executable_run(b->executable, BT_BEFORE_PAUSE, err);
@@ -300,7 +301,7 @@ bt_status bt_decoder_start(bt_decoder *decoder, bt_error *err)
 /* A step that draws nothing is awaited too, so that the host never runs far ahead. */
 bt_status bt_decoder_await(bt_decoder *decoder, bt_error *err)
 {
-    size_t bytes = (size_t)BT_MAX(decoder->step.draw_count, 1) * sizeof(bt_sample_result);
+    size_t bytes = (size_t)BT_MAX(decoder->step.sample_count, 1) * sizeof(bt_sample_result);
     return bt_device_download(decoder->device, decoder->step.choices, decoder->device_choices,
                               bytes, err);
 }

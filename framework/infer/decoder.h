@@ -6,18 +6,18 @@
 #include "io/checkpoint/checkpoint.h"
 
 typedef struct {
-    int32_t tokens, draws; /* the most in a step */
-    int32_t pages;         /* of the cache */
-    bool may_shrink;       /* to fewer pages, where the device has no room for them */
-    int64_t vocab;         /* the ids that may be drawn */
+    int32_t tokens, samples; /* the most in a step */
+    int32_t pages;           /* of the cache */
+    bool may_shrink;         /* to fewer pages, where the device has no room for them */
+    int64_t vocab;           /* the ids that may be drawn */
 } bt_decoder_sizes;
 
 /* The arrays are the decoder's. The first four are those of bt_paged_attention_args. */
 typedef struct {
-    int32_t token_count, page_count, draw_count;
+    int32_t token_count, page_count, sample_count;
     int32_t *tokens, *positions, *starts, *pages;
     int32_t *rows; /* for each draw, the index of the token that it follows */
-    bt_sample_options *draws;
+    bt_sample_options *samples;
     bt_sample_result *choices;
 } bt_decoding_step;
 

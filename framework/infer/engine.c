@@ -8,7 +8,12 @@
 
 /* A long prompt is prefilled in chunks, so that decoding streams wait only so long for a token.
  * While none is decoding, a GPU takes larger chunks, which fill its GEMMs. */
-enum { GPU_PREFILL_TOKENS = 4096, GPU_STEP_TOKENS = 1024, CPU_STEP_TOKENS = 256, LEAST_DRAWS = 8 };
+enum {
+    GPU_PREFILL_TOKENS = 4096,
+    GPU_STEP_TOKENS = 1024,
+    CPU_STEP_TOKENS = 256,
+    LEAST_SAMPLES = 8
+};
 
 bt_status bt_engine_open(bt_engine *engine, const char *model, bt_error *err)
 {
@@ -34,7 +39,7 @@ bt_status bt_engine_open(bt_engine *engine, const char *model, bt_error *err)
 
 void bt_engine_close(bt_engine *engine)
 {
-    free(engine->drawers);
+    free(engine->sample_owners);
     bt_scheduler_release(&engine->scheduler);
     bt_decoder_destroy(engine->decoder);
     bt_device_close(engine->device);
@@ -60,22 +65,23 @@ bt_status bt_engine_start(bt_engine *engine, const bt_engine_options *options, b
                            : streams * bt_ceil_div(engine->context, BT_PAGE_TOKENS);
     int64_t usual = bt_target_of(spec) == BT_TARGET_CUDA ? GPU_PREFILL_TOKENS : CPU_STEP_TOKENS;
     sizes->tokens = (int32_t)BT_MAX(BT_MIN(usual, streams * engine->context), 2 * streams);
-    sizes->draws = (int32_t)BT_MIN(BT_MAX(streams, LEAST_DRAWS), sizes->tokens);
+    sizes->samples = (int32_t)BT_MIN(BT_MAX(streams, LEAST_SAMPLES), sizes->tokens);
     sizes->pages = (int32_t)BT_MIN(pages, INT32_MAX / BT_PAGE_TOKENS);
     sizes->may_shrink = tokens == 0;
     BT_TRY(err, bt_decoder_create(&engine->checkpoint, engine->device, bt_precision_of(spec), sizes,
                                   &engine->decoder, err));
     engine->context = BT_MIN(engine->context, (int64_t)sizes->pages * BT_PAGE_TOKENS);
-    if (!(engine->drawers = calloc((size_t)sizes->draws, sizeof(bt_completion *))))
+    if (!(engine->sample_owners = calloc((size_t)sizes->samples, sizeof(bt_completion *))))
         return BT_OUT_OF_MEMORY(err);
     return bt_scheduler_init(&engine->scheduler, options->policy, (int32_t)streams, sizes->pages,
                              err);
 }
 
-static bool spell(const bt_engine *engine, bt_completion *c, int32_t token, const bt_stops *stops)
+static bool detokenize(const bt_engine *engine, bt_completion *c, int32_t token,
+                       const bt_stops *stops)
 {
     return !engine->tokenizer ||
-           bt_detokenizer_add_token(&c->transcript, engine->tokenizer, token, stops);
+           bt_detokenizer_add_token(&c->detokenizer, engine->tokenizer, token, stops);
 }
 
 bt_status bt_engine_submit(bt_engine *engine, bt_completion *completion, bt_error *err)
@@ -85,11 +91,11 @@ bt_status bt_engine_submit(bt_engine *engine, bt_completion *completion, bt_erro
     sequence->prompt_length = (int32_t)sequence->tokens.count;
     sampling->alternatives = BT_MIN(sampling->alternatives, engine->sizes.vocab);
     completion->known = sampling->echoes && sampling->scored ? 1 : sequence->prompt_length;
-    completion->transcript.at_start |= sampling->echoes;
+    completion->detokenizer.at_start |= sampling->echoes;
     int32_t start = engine->tokenizer ? bt_tokenizer_bos(engine->tokenizer) : -1;
     for (int32_t i = 0; sampling->echoes && i < sequence->prompt_length; i++)
         if ((i > 0 || sequence->tokens.items[i] != start) &&
-            !spell(engine, completion, sequence->tokens.items[i], &(bt_stops){0}))
+            !detokenize(engine, completion, sequence->tokens.items[i], &(bt_stops){0}))
             return BT_OUT_OF_MEMORY(err);
     BT_TRY(err, bt_scheduler_add(&engine->scheduler, sequence, err));
     completion->submitted = true;
@@ -100,8 +106,8 @@ bt_status bt_engine_submit(bt_engine *engine, bt_completion *completion, bt_erro
 static void withdraw(bt_engine *engine, bt_completion *c)
 {
     bt_scheduler_remove(&engine->scheduler, &c->sequence, c->finish != BT_FINISH_NONE);
-    for (int32_t i = 0; i < engine->sizes.draws; i++)
-        engine->drawers[i] = engine->drawers[i] == c ? NULL : engine->drawers[i];
+    for (int32_t i = 0; i < engine->sizes.samples; i++)
+        engine->sample_owners[i] = engine->sample_owners[i] == c ? NULL : engine->sample_owners[i];
 }
 
 void bt_engine_release(bt_engine *engine, bt_completion *completion)
@@ -109,7 +115,7 @@ void bt_engine_release(bt_engine *engine, bt_completion *completion)
     if (completion->submitted && completion->finish == BT_FINISH_NONE)
         withdraw(engine, completion);
     free(completion->sequence.tokens.items);
-    free(completion->transcript.text.items);
+    free(completion->detokenizer.text.items);
     free(completion->scores.items);
     *completion = (bt_completion){0};
 }
@@ -120,7 +126,7 @@ size_t bt_engine_load(const bt_engine *engine)
 }
 
 /* For the token at `index`, which an echoed prompt already has. */
-static bt_sample_options draw_of(const bt_completion *c, int32_t index)
+static bt_sample_options sample_options_of(const bt_completion *c, int32_t index)
 {
     const bt_sampling *sampling = &c->sampling;
     const bt_decode_sequence *sequence = &c->sequence;
@@ -143,16 +149,16 @@ static void add_to_step(bt_engine *engine, bt_completion *c, int32_t later, int3
     bt_decode_sequence *sequence = &c->sequence;
     while (sequence->cached < (int32_t)sequence->tokens.count &&
            step->token_count + later < most_tokens &&
-           step->draw_count + later < engine->sizes.draws) {
+           step->sample_count + later < engine->sizes.samples) {
         int32_t row = step->token_count++, position = sequence->cached++;
         step->tokens[row] = sequence->tokens.items[position];
         step->positions[row] = position;
         step->starts[row] = step->page_count;
         if (position + 1 < c->known)
             continue;
-        step->rows[step->draw_count] = row;
-        step->draws[step->draw_count] = draw_of(c, position + 1);
-        engine->drawers[step->draw_count++] = c;
+        step->rows[step->sample_count] = row;
+        step->samples[step->sample_count] = sample_options_of(c, position + 1);
+        engine->sample_owners[step->sample_count++] = c;
     }
     BT_EACH(page, sequence->pages)
         step->pages[step->page_count++] = *page;
@@ -165,7 +171,7 @@ bt_status bt_engine_begin_step(bt_engine *engine, bt_error *err)
     int32_t later = (int32_t)engine->scheduler.running.count;
     int32_t most_tokens = engine->sizes.tokens;
     BT_EACH(sequence, engine->scheduler.running)
-        if (bt_decode_sequence_made(*sequence) > 0)
+        if (bt_decode_sequence_generated(*sequence) > 0)
             most_tokens =
                 BT_MIN(most_tokens, BT_MAX(GPU_STEP_TOKENS, 2 * engine->scheduler.streams));
     BT_EACH(sequence, engine->scheduler.running)
@@ -177,7 +183,7 @@ static bool finish(bt_engine *engine, bt_completion *c, bt_finish why)
 {
     c->finish = why;
     withdraw(engine, c);
-    return bt_detokenizer_end(&c->transcript);
+    return bt_detokenizer_end(&c->detokenizer);
 }
 
 /* False when memory runs out. */
@@ -189,25 +195,25 @@ static bool take_choice(bt_engine *engine, bt_completion *c, const bt_sample_res
         return BT_PUSH(c->scores, *choice);
     if (sequence->max_tokens == 0)
         return finish(engine, c, BT_FINISH_LENGTH);
-    if (!c->sampling.ignores_end && engine->tokenizer &&
+    if (!c->sampling.ignore_eos && engine->tokenizer &&
         bt_token_list_has(&bt_tokenizer_special(engine->tokenizer)->stops, token))
         return finish(engine, c, BT_FINISH_STOP);
     if (!BT_PUSH(sequence->tokens, token) || (c->sampling.scored && !BT_PUSH(c->scores, *choice)) ||
-        !spell(engine, c, token, &c->sampling.stops))
+        !detokenize(engine, c, token, &c->sampling.stops))
         return false;
     engine->generated_tokens++;
-    if (c->transcript.stopped)
+    if (c->detokenizer.stopped)
         return finish(engine, c, BT_FINISH_STOP);
-    return bt_decode_sequence_made(sequence) < sequence->max_tokens ||
+    return bt_decode_sequence_generated(sequence) < sequence->max_tokens ||
            finish(engine, c, BT_FINISH_LENGTH);
 }
 
 bt_status bt_engine_end_step(bt_engine *engine, bt_error *err)
 {
     BT_TRY(err, bt_decoder_await(engine->decoder, err));
-    for (int32_t i = 0; i < engine->step->draw_count; i++)
-        if (engine->drawers[i] &&
-            !take_choice(engine, engine->drawers[i], &engine->step->choices[i]))
+    for (int32_t i = 0; i < engine->step->sample_count; i++)
+        if (engine->sample_owners[i] &&
+            !take_choice(engine, engine->sample_owners[i], &engine->step->choices[i]))
             return BT_OUT_OF_MEMORY(err);
     return BT_OK;
 }

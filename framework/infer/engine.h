@@ -14,8 +14,8 @@ typedef struct {
     int64_t top_k;      /* 0 for no limit */
     uint64_t seed;      /* a token's draw depends on this and its index alone */
     bt_stops stops;
-    bool ignores_end; /* goes on past the end of a document or a turn */
-    bool echoes;      /* the text, and the scores, begin with the prompt's */
+    bool ignore_eos; /* goes on past the end of a document or a turn */
+    bool echoes;     /* the text, and the scores, begin with the prompt's */
     bool scored;
     int64_t alternatives;
 } bt_sampling;
@@ -28,7 +28,7 @@ typedef struct {
     bt_decode_sequence sequence;
     bt_sampling sampling;
 
-    bt_detokenizer transcript;
+    bt_detokenizer detokenizer;
     BT_ARRAY(bt_sample_result) scores; /* of the last tokens; an echoed prompt's first has none */
     bt_finish finish;
     int32_t known; /* tokens that need no draw, or have had theirs */
@@ -55,7 +55,7 @@ typedef struct {
     bt_decoder_sizes sizes;
     bt_scheduler scheduler;
     bt_decoding_step *step;
-    bt_completion **drawers; /* whose each draw of the step is */
+    bt_completion **sample_owners; /* whose each draw of the step is */
     int64_t prompt_tokens, generated_tokens;
 } bt_engine;
 

@@ -43,7 +43,7 @@ double bt_predictor_predict(const bt_predictor *predictor, const bt_features *fe
     return exp((double)logarithm_for(predictor, features));
 }
 
-void bt_predictor_learn(bt_predictor *predictor, const bt_features *features, int32_t length)
+void bt_predictor_train(bt_predictor *predictor, const bt_features *features, int32_t length)
 {
     float logarithm = logf((float)BT_MAX(length, 1));
     predictor->examples++;

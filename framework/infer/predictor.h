@@ -22,6 +22,6 @@ typedef struct {
 bt_features bt_features_of(const int32_t *prompt, int32_t length, int32_t max_tokens);
 
 double bt_predictor_predict(const bt_predictor *predictor, const bt_features *features);
-void bt_predictor_learn(bt_predictor *predictor, const bt_features *features, int32_t length);
+void bt_predictor_train(bt_predictor *predictor, const bt_features *features, int32_t length);
 
 #endif

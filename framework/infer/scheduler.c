@@ -42,9 +42,10 @@ static void predict(const bt_scheduler *s, bt_decode_sequence *sequence)
 /* One that has outlived its prediction is expected to go on in proportion. */
 static int64_t expected_length(const bt_scheduler *s, const bt_decode_sequence *sequence)
 {
-    int64_t made = bt_decode_sequence_made(sequence);
-    int64_t length = s->policy == BT_POLICY_FCFS ? made + BT_PAGE_TOKENS
-                                                 : BT_MAX(sequence->predicted, made + made / 4 + 1);
+    int64_t generated = bt_decode_sequence_generated(sequence);
+    int64_t length = s->policy == BT_POLICY_FCFS
+                         ? generated + BT_PAGE_TOKENS
+                         : BT_MAX(sequence->predicted, generated + generated / 4 + 1);
     return BT_MIN(length, sequence->max_tokens);
 }
 
@@ -110,8 +111,9 @@ void bt_scheduler_remove(bt_scheduler *s, bt_decode_sequence *sequence, bool fin
     free(sequence->pages.items);
     sequence->pages = (bt_token_list){0};
     if (finished)
-        bt_predictor_learn(s->predictor, &sequence->features, bt_decode_sequence_made(sequence));
-    s->has_learned |= finished;
+        bt_predictor_train(s->predictor, &sequence->features,
+                           bt_decode_sequence_generated(sequence));
+    s->predictor_changed |= finished;
 }
 
 /* The pages that the running will hold that many steps from now, if they end as expected. */
@@ -119,7 +121,7 @@ static int64_t demand_after(const bt_scheduler *s, int64_t steps)
 {
     int64_t pages = 0;
     BT_EACH(each, s->running)
-        if (steps == 0 || bt_decode_sequence_made(*each) + steps < expected_length(s, *each))
+        if (steps == 0 || bt_decode_sequence_generated(*each) + steps < expected_length(s, *each))
             pages += pages_for((int64_t)(*each)->tokens.count + steps);
     return pages;
 }
@@ -128,7 +130,8 @@ static int64_t demand_after(const bt_scheduler *s, int64_t steps)
 static bool is_expected_to_fit(const bt_scheduler *s)
 {
     BT_EACH(each, s->running) {
-        int64_t last = BT_MAX(expected_length(s, *each) - bt_decode_sequence_made(*each) - 1, 0);
+        int64_t last =
+            BT_MAX(expected_length(s, *each) - bt_decode_sequence_generated(*each) - 1, 0);
         if (demand_after(s, last) > s->pages)
             return false;
     }
@@ -151,10 +154,10 @@ static void admit(bt_scheduler *s)
 void bt_scheduler_plan(bt_scheduler *s)
 {
     s->steps++;
-    if (s->has_learned)
+    if (s->predictor_changed)
         BT_EACH(each, s->waiting)
             predict(s, *each);
-    s->has_learned = false;
+    s->predictor_changed = false;
     while (demand_after(s, 0) > s->pages) {
         bt_decode_sequence *latest = by_deadline(s, &s->running, false);
         stop_running(s, latest);

@@ -35,7 +35,7 @@ typedef struct {
     bt_decode_sequences running, waiting; /* the running, in the order of their admission */
     bt_token_list free_pages;
     bt_predictor *predictor;
-    bool has_learned; /* since the waiting were predicted */
+    bool predictor_changed; /* since the waiting were predicted */
     int64_t steps, arrivals, preemptions;
 } bt_scheduler;
 
@@ -53,7 +53,7 @@ void bt_scheduler_remove(bt_scheduler *s, bt_decode_sequence *sequence, bool fin
 /* Begins a step: afterwards each running sequence has pages for all its tokens. */
 void bt_scheduler_plan(bt_scheduler *s);
 
-static inline int32_t bt_decode_sequence_made(const bt_decode_sequence *sequence)
+static inline int32_t bt_decode_sequence_generated(const bt_decode_sequence *sequence)
 {
     return (int32_t)sequence->tokens.count - sequence->prompt_length;
 }

@@ -42,20 +42,21 @@ bt_value bt_activated_linear(bt_graph *g, const char *name, bt_value x, bt_dim f
     return bt_nonlinearity(g, y, activation);
 }
 
-bt_value bt_table(bt_graph *g, const char *name, bt_dim entries, bt_dim width, double deviation)
+bt_value bt_table(bt_graph *g, const char *name, bt_dim entries, bt_dim hidden_size,
+                  double init_std)
 {
     bt_scope_begin(g, name);
-    bt_value table = bt_weight(g, "weight", BT_DIMS(entries, width), deviation);
+    bt_value embedding = bt_weight(g, "weight", BT_DIMS(entries, hidden_size), init_std);
     bt_scope_end(g);
-    return table;
+    return embedding;
 }
 
 bt_value bt_layer_norm_layer(bt_graph *g, const char *name, bt_value x, double epsilon, bool bias)
 {
     bt_scope_begin(g, name);
-    bt_value gain = bt_coefficients(g, "gain", last_dim(g, x), 1);
+    bt_value weight = bt_coefficients(g, "gain", last_dim(g, x), 1);
     bt_value shift = bias ? bt_coefficients(g, "bias", last_dim(g, x), 0) : BT_NONE;
-    bt_value y = bt_layer_norm(g, x, gain, shift, epsilon);
+    bt_value y = bt_layer_norm(g, x, weight, shift, epsilon);
     bt_scope_end(g);
     return y;
 }
@@ -63,8 +64,8 @@ bt_value bt_layer_norm_layer(bt_graph *g, const char *name, bt_value x, double e
 bt_value bt_rms_norm_layer(bt_graph *g, const char *name, bt_value x, double epsilon)
 {
     bt_scope_begin(g, name);
-    bt_value gain = bt_coefficients(g, "gain", last_dim(g, x), 1);
-    bt_value y = bt_rms_norm(g, x, gain, epsilon);
+    bt_value weight = bt_coefficients(g, "gain", last_dim(g, x), 1);
+    bt_value y = bt_rms_norm(g, x, weight, epsilon);
     bt_scope_end(g);
     return y;
 }

@@ -11,9 +11,9 @@ static bt_value below_maximum(bt_graph *g, bt_value x, int dim)
 bt_value bt_softmax(bt_graph *g, bt_value x, int dim)
 {
     bt_dtype dtype = bt_dtype_of(g, x);
-    bt_value powers = bt_exp(g, below_maximum(g, x, dim));
-    bt_value shares = bt_divide(g, powers, bt_sum(g, powers, dim, true));
-    return dtype == BT_BF16 || dtype == BT_F16 ? bt_cast(g, shares, dtype) : shares;
+    bt_value exponentials = bt_exp(g, below_maximum(g, x, dim));
+    bt_value probabilities = bt_divide(g, exponentials, bt_sum(g, exponentials, dim, true));
+    return dtype == BT_BF16 || dtype == BT_F16 ? bt_cast(g, probabilities, dtype) : probabilities;
 }
 
 bt_value bt_log_softmax(bt_graph *g, bt_value x, int dim)

@@ -7,7 +7,7 @@ static bt_dim plain(int64_t size)
     return (bt_dim){size, BT_ROLE_NONE};
 }
 
-static double deviation_for(int64_t inputs)
+static double init_std_for(int64_t inputs)
 {
     return 1 / sqrt(3.0 * (double)inputs);
 }
@@ -17,7 +17,7 @@ static bt_value matrix(bt_graph *g, bt_shape features, bt_shape inputs, int firs
 {
     for (int dim = first; dim < inputs.rank && features.rank < BT_MAX_RANK; dim++)
         features.dims[features.rank++] = inputs.dims[dim];
-    return bt_weight(g, "weight", features, deviation_for(fan));
+    return bt_weight(g, "weight", features, init_std_for(fan));
 }
 
 bt_value bt_convolution_layer(bt_graph *g, const char *name, bt_value x, bt_dim outputs,

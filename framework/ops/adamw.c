@@ -5,12 +5,12 @@
 #include "ops/ops.h"
 
 /* The first five are both operands and outputs. */
-enum { MASTER, GRADIENT, MEAN, SQUARE, WORKING, IN_RATES, IN_GRADIENT_SCALE, IN_STEP };
+enum { MASTER, GRADIENT, EXP_AVG, EXP_AVG_SQ, COMPUTE_COPY, IN_RATES, IN_GRADIENT_SCALE, IN_STEP };
 enum { BETA1, BETA2, EPSILON, DECAY, KEY };
 
 static bt_fault run(const bt_call *call)
 {
-    for (int i = MASTER; i <= SQUARE; i++)
+    for (int i = MASTER; i <= EXP_AVG_SQ; i++)
         if (call->out[i] != call->in[i])
             return "the optimizer's state must be updated in place";
     const bt_attribute *settings = call->node->attributes;
@@ -24,9 +24,9 @@ static bt_fault run(const bt_call *call)
         .gradient_scale = call->in[IN_GRADIENT_SCALE],
         .master = call->out[MASTER],
         .gradient = call->out[GRADIENT],
-        .exp_avg = call->out[MEAN],
-        .exp_avg_sq = call->out[SQUARE],
-        .compute_copy = call->out[WORKING],
+        .exp_avg = call->out[EXP_AVG],
+        .exp_avg_sq = call->out[EXP_AVG_SQ],
+        .compute_copy = call->out[COMPUTE_COPY],
         .state_type = call->type,
         .key = (uint64_t)settings[KEY].integer,
         .step = call->in[IN_STEP],
@@ -38,8 +38,9 @@ const bt_op bt_op_adamw = {
     .name = "adamw",
     .signature = "A:f32, A:f32, A, A, A:bf16?, 3:f32, :f32, :i64? -> A:f32, A:f32, A, A, A:bf16?",
     .attributes = "beta1:real beta2:real epsilon:real decay:real key:integer",
-    .reuses = {BT_BIT(MASTER), BT_BIT(GRADIENT), BT_BIT(MEAN), BT_BIT(SQUARE), BT_BIT(WORKING)},
-    .in_place = BT_BIT(MASTER) | BT_BIT(GRADIENT) | BT_BIT(MEAN) | BT_BIT(SQUARE),
+    .reuses = {BT_BIT(MASTER), BT_BIT(GRADIENT), BT_BIT(EXP_AVG), BT_BIT(EXP_AVG_SQ),
+               BT_BIT(COMPUTE_COPY)},
+    .in_place = BT_BIT(MASTER) | BT_BIT(GRADIENT) | BT_BIT(EXP_AVG) | BT_BIT(EXP_AVG_SQ),
     .run = run,
 };
 
@@ -69,8 +70,8 @@ bt_adamw_state bt_adamw(bt_graph *g, bt_adamw_state state, bt_value rates, bt_va
     node = bt_emit(g, node);
     return (bt_adamw_state){node.out[MASTER],
                             node.out[GRADIENT],
-                            node.out[MEAN],
-                            node.out[SQUARE],
-                            state.working ? node.out[WORKING] : BT_NONE,
+                            node.out[EXP_AVG],
+                            node.out[EXP_AVG_SQ],
+                            state.working ? node.out[COMPUTE_COPY] : BT_NONE,
                             state.step};
 }

@@ -14,15 +14,15 @@ enum { VIEW_SEARCH_NODES = 256 };
 
 bt_attention_heads bt_attention_heads_of(const bt_call *call, void *q, void *k, void *v)
 {
-    int64_t heads = bt_size(call, 'h'), group = bt_size(call, 'g'), width = bt_size(call, 'd');
+    int64_t heads = bt_size(call, 'h'), group = bt_size(call, 'g'), head_dim = bt_size(call, 'd');
     if (k) {
-        int64_t value_width = bt_size(call, 'e');
-        return (bt_attention_heads){{q, heads * group * width, group * width},
-                                    {k, heads * width, width},
-                                    {v, heads * value_width, value_width}};
+        int64_t value_dim = bt_size(call, 'e');
+        return (bt_attention_heads){{q, heads * group * head_dim, group * head_dim},
+                                    {k, heads * head_dim, head_dim},
+                                    {v, heads * value_dim, value_dim}};
     }
-    size_t member_bytes = (size_t)width * bt_real_bytes(call->type);
-    const bt_heads packed = {q, heads * (group + 2) * width, (group + 2) * width};
+    size_t member_bytes = (size_t)head_dim * bt_real_bytes(call->type);
+    const bt_heads packed = {q, heads * (group + 2) * head_dim, (group + 2) * head_dim};
     bt_attention_heads all = {packed, packed, packed};
     all.k.data = (char *)q + (size_t)group * member_bytes;
     all.v.data = (char *)all.k.data + member_bytes;

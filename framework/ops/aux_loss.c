@@ -13,9 +13,9 @@ void bt_add_to_loss(bt_graph *g, bt_value per_sample)
     }
     /* Counting it at every label makes it a partial sum however the tokens are split, and leaves
      * out the rows that only fill a batch. */
-    bt_value ignored = bt_map(g, BT_FUNCTION_LESS, g->labels, BT_NONE, BT_NONE, 0);
-    bt_value counted = bt_map(g, BT_FUNCTION_EQUAL, ignored, BT_NONE, BT_NONE, 0);
-    bt_value weights = bt_multiply(g, counted, g->loss_scale);
+    bt_value masked = bt_map(g, BT_FUNCTION_LESS, g->labels, BT_NONE, BT_NONE, 0);
+    bt_value unmasked = bt_map(g, BT_FUNCTION_EQUAL, masked, BT_NONE, BT_NONE, 0);
+    bt_value weights = bt_multiply(g, unmasked, g->loss_scale);
     bt_value column = bt_reshape(g, per_sample, BT_DIMS(samples.dims[0], {1, BT_ROLE_NONE}));
     bt_aux_loss aux = {.term = bt_sum_all(g, bt_multiply(g, weights, column))};
     aux.seed = bt_constant(g, 1);

@@ -3,7 +3,7 @@
 #include "blutrain/signals.h"
 #include "ops/ops.h"
 
-enum { IN_X, IN_GAIN, IN_BIAS, IN_MEAN, IN_VARIANCE };
+enum { IN_X, IN_WEIGHT, IN_BIAS, IN_MEAN, IN_VARIANCE };
 enum { BACKWARD_DY = IN_BIAS };
 enum { EPSILON };
 
@@ -15,7 +15,7 @@ static bt_batch_norm_args shared_args(const bt_call *call)
         .channels = bt_size(call, 'c'),
         .epsilon = (float)call->node->attributes[EPSILON].real,
         .x = call->in[IN_X],
-        .weight = call->in[IN_GAIN],
+        .weight = call->in[IN_WEIGHT],
     };
 }
 
@@ -32,7 +32,7 @@ static bt_fault run_backward(const bt_call *call)
         .forward = shared_args(call),
         .dy = call->in[BACKWARD_DY],
         .dx = call->out[IN_X],
-        .d_weight = call->out[IN_GAIN],
+        .d_weight = call->out[IN_WEIGHT],
         .d_bias = call->out[IN_BIAS],
         .mean = call->out[IN_MEAN],
         .variance = call->out[IN_VARIANCE],
@@ -60,7 +60,7 @@ static bt_fault run_forward(const bt_call *call)
 static void gradient(bt_graph *g, const bt_node *node, const bt_value *d_out, bt_value *d_in)
 {
     bt_node backward = {&bt_op_batch_norm_backward,
-                        .in = {node->in[IN_X], node->in[IN_GAIN], d_out[0]},
+                        .in = {node->in[IN_X], node->in[IN_WEIGHT], d_out[0]},
                         .attributes = {node->attributes[EPSILON]}};
     backward = bt_emit(g, backward);
     for (int operand = IN_X; operand <= IN_VARIANCE; operand++)

@@ -246,8 +246,8 @@ bt_value bt_all_reduce(bt_graph *g, const bt_mesh *mesh, bt_axis axis, bt_value 
 
 bt_axis bt_replicas_of(const bt_mesh *mesh, const bt_shape *shape)
 {
-    bool shared_out = mesh->expert > 1 && bt_shape_find(shape, BT_ROLE_EXPERT) >= 0;
-    return shared_out ? BT_AXIS_EXPERT_REPLICAS : BT_AXIS_REPLICAS;
+    bool experts_are_sharded = mesh->expert > 1 && bt_shape_find(shape, BT_ROLE_EXPERT) >= 0;
+    return experts_are_sharded ? BT_AXIS_EXPERT_REPLICAS : BT_AXIS_REPLICAS;
 }
 
 bt_shape bt_shard_shape(const bt_mesh *mesh, bt_axis replicas, const bt_shape *shape)
@@ -263,9 +263,9 @@ bt_value bt_take_shard(bt_graph *g, const bt_mesh *mesh, bt_axis replicas, const
                           bt_shard_shape(mesh, replicas, &bt_type_of(g, x)->shape));
 }
 
-bt_value bt_gather_shards(bt_graph *g, const bt_mesh *mesh, bt_axis replicas, bt_value share,
+bt_value bt_gather_shards(bt_graph *g, const bt_mesh *mesh, bt_axis replicas, bt_value shard,
                           bt_shape shape)
 {
     bt_collective gather = {&bt_op_all_gather, replicas, BT_NO_DIM, 0};
-    return bt_communicate(g, mesh, gather, share, shape);
+    return bt_communicate(g, mesh, gather, shard, shape);
 }

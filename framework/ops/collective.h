@@ -31,7 +31,7 @@ bt_axis bt_replicas_of(const bt_mesh *mesh, const bt_shape *shape);
 bt_shape bt_shard_shape(const bt_mesh *mesh, bt_axis replicas, const bt_shape *shape);
 bt_value bt_take_shard(bt_graph *g, const bt_mesh *mesh, bt_axis replicas, const bt_op *op,
                        bt_value x);
-bt_value bt_gather_shards(bt_graph *g, const bt_mesh *mesh, bt_axis replicas, bt_value share,
+bt_value bt_gather_shards(bt_graph *g, const bt_mesh *mesh, bt_axis replicas, bt_value shard,
                           bt_shape shape);
 
 #endif

@@ -25,10 +25,11 @@ const bt_op bt_op_sample = {
     .run = run_sample,
 };
 
-bt_value bt_sample(bt_graph *g, bt_value logits, bt_value draws, int64_t count)
+bt_value bt_sample(bt_graph *g, bt_value logits, bt_value samples, int64_t count)
 {
     bt_dim words = {sizeof(bt_sample_result) / sizeof(int32_t), BT_ROLE_NONE};
-    bt_node node = {&bt_op_sample, .in = {logits, draws}, .attributes = {{count}, {.dim = words}}};
+    bt_node node = {&bt_op_sample, .in = {logits, samples},
+                    .attributes = {{count}, {.dim = words}}};
     return bt_emit(g, node).out[0];
 }
 
@@ -41,7 +42,7 @@ static bt_skinny_gemm_args skinny_args(const bt_call *call)
     int64_t k = bt_size(call, 'K');
     int64_t n = bt_size(call, 'N') * (activates ? bt_inputs_per_output(function) : 1);
     const uint8_t *weights = call->in[BT_LINEAR_WEIGHT];
-    bt_gemm_args product = {
+    bt_gemm_args gemm = {
         .type = call->type,
         .out_type = call->type,
         .tf32 = call->tf32,
@@ -59,7 +60,7 @@ static bt_skinny_gemm_args skinny_args(const bt_call *call)
         .activated = call->out[OUT_ACTIVATED],
     };
     bool packed = call->node->attributes[PACKED].integer;
-    return (bt_skinny_gemm_args){product, packed ? weights + n * k / 2 : NULL};
+    return (bt_skinny_gemm_args){gemm, packed ? weights + n * k / 2 : NULL};
 }
 
 static bt_fault run_skinny(const bt_call *call)

@@ -6,7 +6,7 @@
 
 /* A bt_sample_result for each row of logits, among its first `count`. `draws` holds a
  * bt_sample_options for each. */
-bt_value bt_sample(bt_graph *g, bt_value logits, bt_value draws, int64_t count);
+bt_value bt_sample(bt_graph *g, bt_value logits, bt_value samples, int64_t count);
 
 /* Turns a layer's forward node into one for weights that never change, and is false for any other
  * node. With `packed`, its weight is to have bt_packed_type(). */

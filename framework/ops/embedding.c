@@ -1,7 +1,7 @@
 /* Looking rows up in a table. */
 #include "ops/ops.h"
 
-enum { IN_TABLE, IN_IDS };
+enum { IN_WEIGHT, IN_IDS };
 enum { BACKWARD_DY, BACKWARD_IDS };
 enum { FIRST, ENTRIES };
 
@@ -59,7 +59,7 @@ static bt_fault run_forward(const bt_call *call)
         .entries = bt_size(call, 'v'),
         .width = bt_size(call, 'd'),
         .ids = call->in[IN_IDS],
-        .weight = call->in[IN_TABLE],
+        .weight = call->in[IN_WEIGHT],
         .addend = call->in[BT_RESIDUAL(0)],
         .y = call->out[0],
     };
@@ -71,9 +71,9 @@ static void gradient(bt_graph *g, const bt_node *node, const bt_value *d_out, bt
     bt_node backward = {
         &bt_op_embedding_backward,
         .in = {d_out[0], node->in[IN_IDS]},
-        .attributes = {[ENTRIES] = {.dim = bt_shape_of(g, node->in[IN_TABLE]).dims[0]}},
+        .attributes = {[ENTRIES] = {.dim = bt_shape_of(g, node->in[IN_WEIGHT]).dims[0]}},
     };
-    d_in[IN_TABLE] = bt_emit(g, backward).out[0];
+    d_in[IN_WEIGHT] = bt_emit(g, backward).out[0];
 }
 
 const bt_op bt_op_embedding = {
@@ -86,7 +86,7 @@ const bt_op bt_op_embedding = {
     .run = run_forward,
 };
 
-bt_value bt_embedding(bt_graph *g, bt_value table, bt_value ids)
+bt_value bt_embedding(bt_graph *g, bt_value weight, bt_value ids)
 {
-    return bt_emit(g, (bt_node){&bt_op_embedding, .in = {table, ids}}).out[0];
+    return bt_emit(g, (bt_node){&bt_op_embedding, .in = {weight, ids}}).out[0];
 }

@@ -13,11 +13,11 @@ bool bt_head_take_shard(bt_node *node, const bt_split *split)
 
 /* Every chunk reads and writes the head's whole gradient, so chunks have a least size. On a GPU
  * it also makes the hidden states' gradient whole waves of 66 tiles of 256 x 256. */
-static int64_t least_chunk_rows(bt_target target, int64_t width)
+static int64_t least_chunk_rows(bt_target target, int64_t hidden_size)
 {
     if (target == BT_TARGET_CPU)
         return 256;
-    int64_t wave_rows = 256 * BT_MAX(1, 66 / bt_ceil_div(width, 256));
+    int64_t wave_rows = 256 * BT_MAX(1, 66 / bt_ceil_div(hidden_size, 256));
     return bt_round_up(4096, BT_MIN(wave_rows, 8192));
 }
 

@@ -24,7 +24,7 @@ static bool is_fp8(const bt_call *call)
     return call->in[BT_LINEAR_SCALES] != NULL;
 }
 
-static bt_gemm_args product(const bt_call *call, int64_t m, int64_t n, int64_t k)
+static bt_gemm_args gemm_args(const bt_call *call, int64_t m, int64_t n, int64_t k)
 {
     bt_real type = is_fp8(call) ? BT_REAL_BF16 : call->type;
     return (bt_gemm_args){
@@ -47,7 +47,7 @@ static bt_gemm_args product(const bt_call *call, int64_t m, int64_t n, int64_t k
 static bt_gemm_args forward_args(const bt_call *call)
 {
     int64_t inputs = bt_size(call, 'K');
-    bt_gemm_args args = product(call, bt_size(call, 'M'), outputs_of(call->node), inputs);
+    bt_gemm_args args = gemm_args(call, bt_size(call, 'M'), outputs_of(call->node), inputs);
     args.a = (bt_gemm_operand){call->in[BT_LINEAR_X], inputs, true};
     args.b = (bt_gemm_operand){call->in[BT_LINEAR_WEIGHT], inputs, true};
     args.bias = call->in[BT_LINEAR_BIAS];
@@ -64,7 +64,7 @@ static bt_gemm_args forward_args(const bt_call *call)
 static bt_gemm_args input_gradient_args(const bt_call *call)
 {
     int64_t inputs = bt_size(call, 'K'), outputs = bt_size(call, 'N');
-    bt_gemm_args args = product(call, bt_size(call, 'M'), inputs, outputs);
+    bt_gemm_args args = gemm_args(call, bt_size(call, 'M'), inputs, outputs);
     args.a = (bt_gemm_operand){call->in[BT_LINEAR_X], outputs, true};
     args.b = (bt_gemm_operand){call->in[BT_LINEAR_WEIGHT], is_fp8(call) ? outputs : inputs,
                                is_fp8(call)};
@@ -82,7 +82,7 @@ static bt_gemm_args input_gradient_args(const bt_call *call)
 static bt_gemm_args weight_gradient_args(const bt_call *call)
 {
     int64_t inputs = bt_size(call, 'K'), outputs = bt_size(call, 'N');
-    bt_gemm_args args = product(call, outputs, inputs, bt_size(call, 'M'));
+    bt_gemm_args args = gemm_args(call, outputs, inputs, bt_size(call, 'M'));
     args.out_type = BT_REAL_F32;
     args.a = (bt_gemm_operand){call->in[1], is_fp8(call) ? args.k : outputs, is_fp8(call)};
     args.b = (bt_gemm_operand){call->in[0], is_fp8(call) ? args.k : inputs, is_fp8(call)};
@@ -94,7 +94,7 @@ static bt_gemm_args weight_gradient_args(const bt_call *call)
 }
 
 /* Defines run_PASS and PASS_workspace from PASS_args. */
-#define PRODUCT_BINDINGS(pass)                                                                     \
+#define GEMM_BINDINGS(pass)                                                                        \
     static bt_fault run_##pass(const bt_call *call)                                                \
     {                                                                                              \
         bt_gemm_args args = pass##_args(call);                                                     \
@@ -106,9 +106,9 @@ static bt_gemm_args weight_gradient_args(const bt_call *call)
         return bt_gemm_workspace(&args, call->target);                                             \
     }
 
-PRODUCT_BINDINGS(forward)
-PRODUCT_BINDINGS(input_gradient)
-PRODUCT_BINDINGS(weight_gradient)
+GEMM_BINDINGS(forward)
+GEMM_BINDINGS(input_gradient)
+GEMM_BINDINGS(weight_gradient)
 
 const bt_op bt_op_linear_weight_gradient = {
     .name = "linear_weight_gradient",

@@ -5,7 +5,7 @@
 enum { IN_INPUTS, IN_WEIGHT };
 enum { OUT_Y, OUT_GATES, OUT_CELLS, OUT_PREVIOUS };
 enum { BACKWARD_DY, BACKWARD_WEIGHT, BACKWARD_GATES, BACKWARD_CELLS };
-enum { PRODUCT_D_INPUTS, PRODUCT_PREVIOUS };
+enum { GEMM_D_INPUTS, GEMM_PREVIOUS };
 
 static bt_lstm_shape shape_of(const bt_call *call)
 {
@@ -25,7 +25,7 @@ static double flops(const bt_node *node)
     return 2.0 * BT_GATES * bt_node_volume(node, "btrhh");
 }
 
-static bt_gemm_args weight_product(const bt_call *call)
+static bt_gemm_args weight_gemm(const bt_call *call)
 {
     const int64_t width = bt_size(call, 'h'), directions = bt_size(call, 'r');
     return (bt_gemm_args){
@@ -35,8 +35,8 @@ static bt_gemm_args weight_product(const bt_call *call)
         .m = BT_GATES * width,
         .n = width,
         .k = bt_size(call, 'b') * bt_size(call, 't'),
-        .a = {call->in[PRODUCT_D_INPUTS], directions * BT_GATES * width, false},
-        .b = {call->in[PRODUCT_PREVIOUS], directions * width, false},
+        .a = {call->in[GEMM_D_INPUTS], directions * BT_GATES * width, false},
+        .b = {call->in[GEMM_PREVIOUS], directions * width, false},
         .addend = call->in[BT_RESIDUAL(0)],
         .out = call->out[0],
         .out_stride = width,
@@ -45,7 +45,7 @@ static bt_gemm_args weight_product(const bt_call *call)
 
 static bt_fault run_weight_gradient(const bt_call *call)
 {
-    bt_gemm_args args = weight_product(call);
+    bt_gemm_args args = weight_gemm(call);
     bt_fault fault = BT_LAUNCH(call, gemm, &args);
     if (fault || bt_size(call, 'r') == 1)
         return fault;
@@ -59,7 +59,7 @@ static bt_fault run_weight_gradient(const bt_call *call)
 
 static size_t weight_gradient_workspace(const bt_call *call)
 {
-    bt_gemm_args args = weight_product(call);
+    bt_gemm_args args = weight_gemm(call);
     return bt_gemm_workspace(&args, call->target);
 }
 

@@ -105,12 +105,12 @@ static bt_step_id formula(bt_formula *f, const bt_node *node, const bt_step_id *
 
 MAP_OP(map, .linear = false);
 MAP_OP(linear_map, .linear = true);
-MAP_OP(product, .proportional = BT_BIT(0) | BT_BIT(1));
+MAP_OP(multiply, .proportional = BT_BIT(0) | BT_BIT(1));
 
 static const bt_op *op_for(bt_function function, bt_value b, bt_dtype dtype)
 {
     if (function == BT_FUNCTION_MULTIPLY)
-        return &bt_op_product;
+        return &bt_op_multiply;
     bool sums = b && (function == BT_FUNCTION_ADD || function == BT_FUNCTION_SUBTRACT);
     return sums || (function == BT_FUNCTION_COPY && bt_dtype_is_real(dtype)) ? &bt_op_linear_map
                                                                              : &bt_op_map;

@@ -2,7 +2,7 @@
  */
 #include "ops/ops.h"
 
-static bt_gemm_args first_product(const bt_call *call)
+static bt_gemm_args first_gemm(const bt_call *call)
 {
     const bt_op *op = call->node->op;
     int64_t m = bt_size(call, 'm'), n = bt_size(call, 'n'), k = bt_size(call, 'k');
@@ -25,7 +25,7 @@ static bt_gemm_args first_product(const bt_call *call)
 
 static bt_fault run(const bt_call *call)
 {
-    bt_gemm_args args = first_product(call);
+    bt_gemm_args args = first_gemm(call);
     int64_t unit = (int64_t)bt_real_bytes(call->type);
     bt_fault fault = NULL;
     for (int64_t i = 0; i < bt_size(call, 'B') && !fault; i++) {
@@ -41,7 +41,7 @@ static bt_fault run(const bt_call *call)
 
 static size_t workspace(const bt_call *call)
 {
-    bt_gemm_args args = first_product(call);
+    bt_gemm_args args = first_gemm(call);
     return bt_gemm_workspace(&args, call->target);
 }
 

@@ -1,9 +1,9 @@
 /* Layer norm, which is centred, and RMS norm, which is not. */
 #include "ops/ops.h"
 
-enum { IN_X, IN_GAIN, IN_BIAS };
+enum { IN_X, IN_WEIGHT, IN_BIAS };
 enum { OUT_Y, OUT_MOMENTS };
-enum { BACKWARD_DY, BACKWARD_X, BACKWARD_GAIN, BACKWARD_MOMENTS };
+enum { BACKWARD_DY, BACKWARD_X, BACKWARD_WEIGHT, BACKWARD_MOMENTS };
 enum { CENTRED, EPSILON };
 
 /* Its outputs are in the order of the forward operands. */
@@ -16,13 +16,13 @@ static bt_norm_backward_args backward_args(const bt_call *call)
         .width = bt_size(call, 'd'),
         .dy = call->in[BACKWARD_DY],
         .x = call->in[BACKWARD_X],
-        .weight = call->in[BACKWARD_GAIN],
+        .weight = call->in[BACKWARD_WEIGHT],
         .moments = call->in[BACKWARD_MOMENTS],
         .dx = call->out[IN_X],
-        .d_weight = call->out[IN_GAIN],
+        .d_weight = call->out[IN_WEIGHT],
         .d_bias = call->out[IN_BIAS],
         .dx_addend = call->in[BT_RESIDUAL(IN_X)],
-        .d_weight_addend = call->in[BT_RESIDUAL(IN_GAIN)],
+        .d_weight_addend = call->in[BT_RESIDUAL(IN_WEIGHT)],
         .d_bias_addend = call->in[BT_RESIDUAL(IN_BIAS)],
     };
 }
@@ -43,7 +43,7 @@ const bt_op bt_op_norm_backward = {
     .name = "norm_backward",
     .signature = "Ad, Ad, d:f32, A2:f32 -> Ad, d:f32, d:f32?",
     .attributes = "centred:integer",
-    .accumulates = BT_BIT(IN_X) | BT_BIT(IN_GAIN) | BT_BIT(IN_BIAS),
+    .accumulates = BT_BIT(IN_X) | BT_BIT(IN_WEIGHT) | BT_BIT(IN_BIAS),
     .reuses = {[IN_X] = BT_BIT(BACKWARD_DY)},
     .unsplit = "d",
     .run = run_backward,
@@ -59,7 +59,7 @@ static bt_fault run_forward(const bt_call *call)
         .width = bt_size(call, 'd'),
         .epsilon = (float)call->node->attributes[EPSILON].real,
         .x = call->in[IN_X],
-        .weight = call->in[IN_GAIN],
+        .weight = call->in[IN_WEIGHT],
         .bias = call->in[IN_BIAS],
         .y = call->out[OUT_Y],
         .moments = call->out[OUT_MOMENTS],
@@ -71,7 +71,7 @@ static void gradient(bt_graph *g, const bt_node *node, const bt_value *d_out, bt
 {
     bt_node backward = {
         &bt_op_norm_backward,
-        .in = {d_out[OUT_Y], node->in[IN_X], node->in[IN_GAIN], node->out[OUT_MOMENTS]},
+        .in = {d_out[OUT_Y], node->in[IN_X], node->in[IN_WEIGHT], node->out[OUT_MOMENTS]},
         .attributes = {node->attributes[CENTRED]},
     };
     backward = bt_emit(g, backward);
@@ -90,15 +90,16 @@ const bt_op bt_op_norm = {
     .run = run_forward,
 };
 
-bt_value bt_layer_norm(bt_graph *g, bt_value x, bt_value gain, bt_value bias, double epsilon)
+bt_value bt_layer_norm(bt_graph *g, bt_value x, bt_value weight, bt_value bias, double epsilon)
 {
-    bt_node node = {&bt_op_norm, .in = {x, gain, bias}, .attributes = {{true}, {.real = epsilon}}};
+    bt_node node = {&bt_op_norm, .in = {x, weight, bias},
+                    .attributes = {{true}, {.real = epsilon}}};
     return bt_emit(g, node).out[OUT_Y];
 }
 
-bt_value bt_rms_norm(bt_graph *g, bt_value x, bt_value gain, double epsilon)
+bt_value bt_rms_norm(bt_graph *g, bt_value x, bt_value weight, double epsilon)
 {
-    bt_node node = {&bt_op_norm, .in = {x, gain}, .attributes = {{false}, {.real = epsilon}}};
+    bt_node node = {&bt_op_norm, .in = {x, weight}, .attributes = {{false}, {.real = epsilon}}};
     return bt_emit(g, node).out[OUT_Y];
 }
 

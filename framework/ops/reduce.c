@@ -18,9 +18,9 @@ static bt_reduce_args args_of(const bt_call *call)
     };
     int64_t *kept = &args.outer;
     for (const char *letter = x.letters; *letter; letter++) {
-        bool folded = !strchr(y.letters, *letter);
-        kept = folded ? &args.inner : kept;
-        *(folded ? &args.length : kept) *= bt_size(call, *letter);
+        bool reduced = !strchr(y.letters, *letter);
+        kept = reduced ? &args.inner : kept;
+        *(reduced ? &args.length : kept) *= bt_size(call, *letter);
     }
     return args;
 }
@@ -95,7 +95,8 @@ static bt_dtype result_dtype(bt_reduction_kind kind, bt_dtype dtype)
 }
 
 /* Over the dims from `first` to before `end`. */
-static bt_value fold(bt_graph *g, bt_reduction_kind kind, bt_value x, int first, int end, bool keep)
+static bt_value emit_reduce(bt_graph *g, bt_reduction_kind kind, bt_value x, int first, int end,
+                            bool keep)
 {
     bt_node node = {kind == BT_REDUCE_SUM ? &bt_op_sum : &bt_op_maximum, .in = {x},
                     .attributes = {{kind}}};
@@ -125,7 +126,7 @@ bt_value bt_sum_to(bt_graph *g, bt_value x, const char *from, const char *to, bt
         if (first == end)
             continue;
         bool keep = strlen(to) == strlen(from) && strspn(to + first, "1") >= (size_t)(end - first);
-        x = fold(g, BT_REDUCE_SUM, x, first, end, keep);
+        x = emit_reduce(g, BT_REDUCE_SUM, x, first, end, keep);
         if (keep)
             memset(left + first, '1', (size_t)(end - first));
         else
@@ -146,7 +147,7 @@ int bt_dim_index(bt_graph *g, bt_value x, int dim, const char *caller)
 bt_value bt_sum(bt_graph *g, bt_value x, int dim, bool keep)
 {
     dim = bt_dim_index(g, x, dim, __func__);
-    return fold(g, BT_REDUCE_SUM, x, dim, dim + 1, keep);
+    return emit_reduce(g, BT_REDUCE_SUM, x, dim, dim + 1, keep);
 }
 
 bt_value bt_mean(bt_graph *g, bt_value x, int dim, bool keep)
@@ -159,16 +160,16 @@ bt_value bt_mean(bt_graph *g, bt_value x, int dim, bool keep)
 bt_value bt_max(bt_graph *g, bt_value x, int dim, bool keep)
 {
     dim = bt_dim_index(g, x, dim, __func__);
-    return fold(g, BT_REDUCE_MAXIMUM, x, dim, dim + 1, keep);
+    return emit_reduce(g, BT_REDUCE_MAXIMUM, x, dim, dim + 1, keep);
 }
 
 bt_value bt_argmax(bt_graph *g, bt_value x, int dim)
 {
     dim = bt_dim_index(g, x, dim, __func__);
-    return fold(g, BT_REDUCE_ARGMAX, x, dim, dim + 1, false);
+    return emit_reduce(g, BT_REDUCE_ARGMAX, x, dim, dim + 1, false);
 }
 
 bt_value bt_sum_all(bt_graph *g, bt_value x)
 {
-    return fold(g, BT_REDUCE_SUM, x, 0, bt_shape_of(g, x).rank, false);
+    return emit_reduce(g, BT_REDUCE_SUM, x, 0, bt_shape_of(g, x).rank, false);
 }

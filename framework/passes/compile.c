@@ -36,10 +36,10 @@ static void shard(bt_graph *g, const bt_compile_options *options)
         bt_shard(g, options->mesh);
 }
 
-static void spread_experts(bt_graph *g, const bt_compile_options *options)
+static void shard_experts(bt_graph *g, const bt_compile_options *options)
 {
     if (options->mesh && options->mesh->expert > 1)
-        bt_spread_experts(g, options->mesh);
+        bt_shard_experts(g, options->mesh);
 }
 
 static void overlap(bt_graph *g, const bt_compile_options *options)
@@ -48,7 +48,7 @@ static void overlap(bt_graph *g, const bt_compile_options *options)
         bt_overlap(g, options->mesh);
 }
 
-static void share_storage(bt_graph *g, const bt_compile_options *options)
+static void shard_storage(bt_graph *g, const bt_compile_options *options)
 {
     if (options->mesh && options->mesh->zero >= 2)
         bt_shard_storage(g, options->mesh);
@@ -74,10 +74,10 @@ static void fuse(bt_graph *g, const bt_compile_options *options)
 /* Validation and sampling stay in bf16, as an exported model would. */
 static void use_fp8(bt_graph *g, const bt_compile_options *options)
 {
-    bool learns = false;
+    bool trains = false;
     BT_EACH(io, g->ios)
-        learns |= io->kind == BT_IO_GRADIENT;
-    if (g->precision == BT_PRECISION_FP8 && learns)
+        trains |= io->kind == BT_IO_GRADIENT;
+    if (g->precision == BT_PRECISION_FP8 && trains)
         bt_use_fp8(g, options->recompute == BT_RECOMPUTE_NONE && !is_pipelined(options) &&
                           (!options->mesh || options->mesh->zero < 3));
 }
@@ -115,9 +115,9 @@ static const struct {
     {"pruned", prune},
     {"cut", cut},
     {"sharded", shard},
-    {"experts", spread_experts},
+    {"experts", shard_experts},
     {"recomputed", recompute},
-    {"zero", share_storage},
+    {"zero", shard_storage},
     {"fused", fuse},
     {"fp8", use_fp8},
     {"generated", generate},

@@ -30,7 +30,7 @@ void bt_skinny_layers(bt_graph *g, bt_is_quantized *is_quantized, const void *co
         if (io && io->kind == BT_IO_WEIGHT) {
             bool packed = is_quantized(context, io);
             if (bt_make_skinny(node, packed) && packed)
-                g->types.items[io->in] = bt_packed_type(bt_shape_elements(&io->box.whole));
+                g->types.items[io->in] = bt_packed_type(bt_shape_elements(&io->extent.whole));
         }
         bt_graph_append(g, *node);
     }

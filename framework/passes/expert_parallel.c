@@ -26,8 +26,8 @@ static void keep_own_experts(bt_graph *g, const bt_mesh *mesh)
         int dim = expert_dim(g, io->in);
         if (dim < 0)
             continue;
-        io->box.sizes[dim] /= mesh->expert;
-        io->box.starts[dim] = io->box.sizes[dim] * bt_mesh_index(mesh, BT_AXIS_EXPERT);
+        io->extent.sizes[dim] /= mesh->expert;
+        io->extent.starts[dim] = io->extent.sizes[dim] * bt_mesh_index(mesh, BT_AXIS_EXPERT);
     }
 }
 
@@ -75,7 +75,7 @@ static void append_with_exchange(bt_graph *g, const bt_mesh *mesh, bt_node node)
             g->nodes.items[g->nodes.count - 1].out[0] = own.out[i];
 }
 
-void bt_spread_experts(bt_graph *g, const bt_mesh *mesh)
+void bt_shard_experts(bt_graph *g, const bt_mesh *mesh)
 {
     struct bt_origin outside = g->origin;
     bt_node_list nodes = bt_graph_take_nodes(g);

@@ -17,10 +17,10 @@ typedef struct {
     int copies[2];   /* which of each operand it reads */
     char columns[2]; /* the letter of each operand's last dims */
     int maximum;     /* the output that gives the greatest magnitude in the one before it */
-} product;
+} fp8_gemm;
 
 #define SCALES ", :f32, :f32 -> "
-static const product products[] = {
+static const fp8_gemm gemms[] = {
     {&bt_op_linear, "MK:f8, NK:f8, N:f32?" SCALES "MN:bf16", {PLAIN, PLAIN}, "KK", NO_MAXIMUM},
     {&bt_op_linear_activation,
      "MK:f8, NK:f8, N:f32?" SCALES "MN:bf16, MN:bf16, :f32?",
@@ -91,19 +91,19 @@ static int rank_of(const bt_label *labels, char letter)
 /* The fp8 product cannot give it. */
 static void append_bias_gradient(bt_graph *g, bt_node *node)
 {
-    bt_value dy = node->in[1], sum = node->out[1], addend = node->in[BT_RESIDUAL(1)];
+    bt_value dy = node->in[1], sum = node->out[1], residual = node->in[BT_RESIDUAL(1)];
     bt_term all = bt_plain_term(bt_type_of(g, dy));
     bt_shape shape = bt_shape_of(g, sum);
     bt_value own =
         bt_sum_to(g, dy, all.letters, all.letters + bt_shape_of(g, dy).rank - shape.rank, shape);
-    if (addend)
-        own = bt_add(g, addend, own);
+    if (residual)
+        own = bt_add(g, residual, own);
     if (own)
         g->nodes.items[g->nodes.count - 1].out[0] = sum;
     node->out[1] = node->in[BT_RESIDUAL(1)] = BT_NONE;
 }
 
-static void convert(const conversion *c, const product *form, bt_node *node)
+static void convert(const conversion *c, const fp8_gemm *form, bt_node *node)
 {
     bt_inference before;
     bt_signature_infer(c->g, node, &before, &c->g->error);
@@ -141,9 +141,9 @@ void bt_use_fp8(bt_graph *g, bool keeps_weights)
     bt_node_list nodes = bt_graph_take_nodes(g);
     BT_EACH(node, nodes) {
         g->origin = node->origin;
-        for (size_t i = 0; i < BT_COUNT(products); i++)
-            if (node->op == products[i].op && is_large(g, node))
-                convert(&c, &products[i], node);
+        for (size_t i = 0; i < BT_COUNT(gemms); i++)
+            if (node->op == gemms[i].op && is_large(g, node))
+                convert(&c, &gemms[i], node);
         if (node->op == &bt_op_head_loss) {
             const quantised *head = quantise(&c, node->in[BT_HEAD_LOSS_HEAD], 1);
             node->in[BT_HEAD_LOSS_FP8] = head->copies[PLAIN];

@@ -35,16 +35,16 @@ static void give_output(const fusion *f, bt_node *producer, int output, bt_value
 }
 
 /* Residuals, and gradients that add to an accumulator. */
-static bool fold_addition(const fusion *f, const bt_node *node)
+static bool fuse_addition(const fusion *f, const bt_node *node)
 {
     for (int side = 0; node->op == &bt_op_add && side < 2; side++) {
-        bt_value value = node->in[side], addend = node->in[1 - side];
-        bt_node *producer = absorbing_producer(f, value, addend);
+        bt_value value = node->in[side], residual = node->in[1 - side];
+        bt_node *producer = absorbing_producer(f, value, residual);
         int output = f->usage[value].output;
         if (!producer || !(producer->op->accumulates & BT_BIT(output)) ||
             producer->in[BT_RESIDUAL(output)])
             continue;
-        producer->in[BT_RESIDUAL(output)] = addend;
+        producer->in[BT_RESIDUAL(output)] = residual;
         give_output(f, producer, output, node->out[0]);
         return true;
     }
@@ -85,7 +85,7 @@ static bool has_output_dims(const bt_node *linear)
     return bt_node_extent(linear, 'N') > 1;
 }
 
-static bool fold_activation(const fusion *f, const bt_node *node)
+static bool fuse_activation(const fusion *f, const bt_node *node)
 {
     if (node->op != &bt_op_activation && node->op != &bt_op_gated)
         return false;
@@ -100,19 +100,19 @@ static bool fold_activation(const fusion *f, const bt_node *node)
     return true;
 }
 
-static bool fold_activation_backward(const fusion *f, const bt_node *node)
+static bool fuse_activation_backward(const fusion *f, const bt_node *node)
 {
     if (node->op != &bt_op_activation_backward && node->op != &bt_op_gated_backward)
         return false;
     bt_value dy = node->in[0], saved = node->in[1];
-    bt_node *product = absorbing_producer(f, dy, saved);
-    if (!is_plain(product, &bt_op_linear_input_gradient))
+    bt_node *gemm = absorbing_producer(f, dy, saved);
+    if (!is_plain(gemm, &bt_op_linear_input_gradient))
         return false;
-    product->op = node->op == &bt_op_gated_backward ? &bt_op_linear_gated_backward
-                                                    : &bt_op_linear_activation_backward;
-    product->in[BT_LINEAR_SAVED] = saved;
-    product->attributes[BT_LINEAR_FUNCTION] = node->attributes[0];
-    give_output(f, product, 0, node->out[0]);
+    gemm->op = node->op == &bt_op_gated_backward ? &bt_op_linear_gated_backward
+                                                 : &bt_op_linear_activation_backward;
+    gemm->in[BT_LINEAR_SAVED] = saved;
+    gemm->attributes[BT_LINEAR_FUNCTION] = node->attributes[0];
+    give_output(f, gemm, 0, node->out[0]);
     return true;
 }
 
@@ -136,7 +136,7 @@ static int64_t row_dims(const fusion *f, const bt_node *gemm)
 }
 
 /* Unlike the other patterns, it leaves the fused node where the later of the two GEMMs was. */
-static bool fold_low_rank(const fusion *f, const bt_node *node)
+static bool fuse_low_rank(const fusion *f, const bt_node *node)
 {
     if (node->op != &bt_op_add || !is_bare_gemm(f, node->in[0]) || !is_bare_gemm(f, node->in[1]))
         return false;
@@ -155,19 +155,19 @@ static bool fold_low_rank(const fusion *f, const bt_node *node)
     return true;
 }
 
-static bool fold_epilogue(const fusion *f, const bt_node *node)
+static bool fuse_epilogue(const fusion *f, const bt_node *node)
 {
-    return fold_addition(f, node) || fold_activation(f, node) || fold_activation_backward(f, node);
+    return fuse_addition(f, node) || fuse_activation(f, node) || fuse_activation_backward(f, node);
 }
 
-static void apply(bt_graph *g, bool (*fold)(const fusion *f, const bt_node *node))
+static void apply(bt_graph *g, bool (*pattern)(const fusion *f, const bt_node *node))
 {
     fusion f = {g, .usage = bt_usage_find(g)};
     if (!f.usage)
         return;
     f.nodes = bt_graph_take_nodes(g);
     BT_EACH(node, f.nodes)
-        if (fold(&f, node))
+        if (pattern(&f, node))
             node->op = NULL;
     BT_EACH(node, f.nodes) {
         sign_low_rank(node);
@@ -180,10 +180,10 @@ static void apply(bt_graph *g, bool (*fold)(const fusion *f, const bt_node *node
 
 void bt_fuse(bt_graph *g, bool additions_only)
 {
-    apply(g, additions_only ? fold_addition : fold_epilogue);
+    apply(g, additions_only ? fuse_addition : fuse_epilogue);
 }
 
 void bt_fuse_low_rank(bt_graph *g)
 {
-    apply(g, fold_low_rank);
+    apply(g, fuse_low_rank);
 }

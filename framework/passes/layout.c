@@ -36,23 +36,23 @@ static bool applies(const bt_rule *rule, const bt_shape *whole, bt_layout layout
 
 bt_shard_extent bt_layout_extent(const bt_mesh *mesh, const bt_shape *whole, bt_layout layout)
 {
-    bt_shard_extent box = bt_shard_extent_whole(*whole);
+    bt_shard_extent extent = bt_shard_extent_whole(*whole);
     for (const bt_rule *rule = bt_rules; rule < bt_rules + bt_rule_count; rule++) {
         int dim = layout.along[rule->axis];
         if (dim < 0 || !applies(rule, whole, layout, dim))
             continue;
         int64_t parts = mesh->sizes[rule->axis], index = bt_mesh_index(mesh, rule->axis);
-        int64_t each = box.sizes[dim] / parts, larger = box.sizes[dim] % parts;
-        box.starts[dim] += index * each + BT_MIN(index, larger);
-        box.sizes[dim] = each + (index < larger);
+        int64_t each = extent.sizes[dim] / parts, larger = extent.sizes[dim] % parts;
+        extent.starts[dim] += index * each + BT_MIN(index, larger);
+        extent.sizes[dim] = each + (index < larger);
     }
-    return box;
+    return extent;
 }
 
 bt_shape bt_layout_shape(const bt_mesh *mesh, const bt_shape *whole, bt_layout layout)
 {
-    bt_shard_extent box = bt_layout_extent(mesh, whole, layout);
-    return bt_shard_extent_shape(&box);
+    bt_shard_extent extent = bt_layout_extent(mesh, whole, layout);
+    return bt_shard_extent_shape(&extent);
 }
 
 /* A collective moves equal parts, and only the innermost cut of a dim. */

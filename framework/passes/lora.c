@@ -8,10 +8,10 @@
 #include "ops/ops.h"
 
 static bt_value adapter(bt_graph *g, const bt_graph_io *weight, const char *leaf, bt_shape shape,
-                        double deviation)
+                        double init_std)
 {
     const char *name = weight->name.text, *dot = strrchr(name, '.');
-    bt_graph_io io = {.kind = BT_IO_WEIGHT, .deviation = deviation, .adapter = true};
+    bt_graph_io io = {.kind = BT_IO_WEIGHT, .init_std = init_std, .adapter = true};
     snprintf(io.name.text, sizeof io.name.text, "%.*s%s", (int)(dot ? dot + 1 - name : 0), name,
              leaf);
     return bt_graph_io_add(g, io, (bt_type){bt_dtype_of(g, weight->in), shape});
@@ -20,16 +20,16 @@ static bt_value adapter(bt_graph *g, const bt_graph_io *weight, const char *leaf
 static void append_adapted(bt_graph *g, bt_node linear, bt_graph_io weight, bt_dim rank,
                            double scale)
 {
-    const bt_shape *matrix = &weight.box.whole;
+    const bt_shape *matrix = &weight.extent.whole;
     bt_shape a = BT_DIMS(rank), b = *matrix;
     b.rank -= weight.contracted;
     for (int dim = b.rank; dim < matrix->rank; dim++)
         a.dims[a.rank++] = matrix->dims[dim];
     b.dims[b.rank++] = rank;
     /* The variance that PEFT's uniform start has. */
-    double deviation = sqrt((double)rank.size / (3.0 * (double)bt_shape_elements(&a)));
+    double init_std = sqrt((double)rank.size / (3.0 * (double)bt_shape_elements(&a)));
 
-    bt_value y = linear.out[0], down = adapter(g, &weight, "lora_a", a, deviation);
+    bt_value y = linear.out[0], down = adapter(g, &weight, "lora_a", a, init_std);
     bt_value up = adapter(g, &weight, "lora_b", b, 0);
     linear.out[0] = bt_value_create(g, *bt_type_of(g, y));
     bt_graph_append(g, linear);

@@ -11,8 +11,8 @@ typedef struct {
     const bt_mesh *mesh;
     bt_node_list nodes;
     bt_graph_io *
-        *unsummed; /* by value: the matrix's gradient that it is, where ZeRO leaves it whole */
-    int tickets;
+        *unreduced; /* by value: the matrix's gradient that it is, where ZeRO leaves it whole */
+    int events;
     bt_node gather;            /* the wait for the gather that is under way */
     bt_node scatter, addition; /* the wait for the scatter, and what then stores its result */
     bt_node_list reductions;   /* their waits */
@@ -29,7 +29,7 @@ static bt_node start(overlapping *o, bt_node collective)
 {
     bt_node wait = collective;
     collective.out[0] = bt_value_create(o->g, *bt_type_of(o->g, wait.out[0]));
-    collective.overlap.starts = wait.overlap.awaits = ++o->tickets;
+    collective.overlap.starts = wait.overlap.awaits = ++o->events;
     bt_graph_append(o->g, collective);
     wait.op = &bt_op_wait;
     wait.in[0] = collective.out[0];
@@ -50,7 +50,7 @@ static bool is_forward(const bt_node *node)
 }
 
 /* Never across the turn to the backward pass, where a pipeline's program pauses. */
-static void gather_ahead(overlapping *o, const bt_node *node)
+static void prefetch_gather(overlapping *o, const bt_node *node)
 {
     if (!o->gather.op)
         o->gather = start(o, *node);
@@ -72,16 +72,16 @@ static void start_reductions(overlapping *o, const bt_node *node)
 {
     bt_graph *g = o->g;
     for (int i = 0; i < BT_MAX_OUTPUTS; i++) {
-        bt_graph_io *io = node->out[i] ? o->unsummed[node->out[i]] : NULL;
+        bt_graph_io *io = node->out[i] ? o->unreduced[node->out[i]] : NULL;
         if (!io)
             continue;
         bt_collective sum = {o->mesh->zero ? &bt_op_reduce_own_shard : &bt_op_all_reduce,
-                             bt_replicas_of(o->mesh, &io->box.whole), BT_NO_DIM, BT_NO_DIM};
+                             bt_replicas_of(o->mesh, &io->extent.whole), BT_NO_DIM, BT_NO_DIM};
         io->out = bt_communicate(g, o->mesh, sum, io->out, bt_shape_of(g, io->out));
         if (io->out == node->out[i] || bt_graph_failed(g))
             continue;
         bt_node reduction = g->nodes.items[--g->nodes.count];
-        reduction.overlap.closing = true;
+        reduction.overlap.last_micro_batch_only = true;
         if (!BT_PUSH(o->reductions, start(o, reduction)))
             bt_graph_fail_allocation(g);
     }
@@ -93,7 +93,7 @@ static void sweep(overlapping *o)
     BT_EACH(node, o->nodes) {
         o->g->origin = node->origin;
         if (is_among_replicas(node, &bt_op_all_gather)) {
-            gather_ahead(o, node);
+            prefetch_gather(o, node);
         } else if (is_among_replicas(node, &bt_op_reduce_scatter)) {
             finish_scatter(o);
             o->scatter = start(o, *node);
@@ -114,18 +114,18 @@ static void sweep(overlapping *o)
 void bt_overlap(bt_graph *g, const bt_mesh *mesh)
 {
     struct bt_origin outside = g->origin;
-    overlapping o = {g, mesh, .unsummed = calloc(g->types.count, sizeof(bt_graph_io *))};
-    if (!o.unsummed) {
+    overlapping o = {g, mesh, .unreduced = calloc(g->types.count, sizeof(bt_graph_io *))};
+    if (!o.unreduced) {
         bt_graph_fail_allocation(g);
         return;
     }
     BT_EACH(io, g->ios)
         if (io->kind == BT_IO_GRADIENT && mesh->zero < 2 &&
             bt_graph_io_find(g, io->name.text, BT_IO_WEIGHT))
-            o.unsummed[io->out] = io;
+            o.unreduced[io->out] = io;
     o.nodes = bt_graph_take_nodes(g);
     sweep(&o);
-    free(o.unsummed);
+    free(o.unreduced);
     g->origin = outside;
     free(o.nodes.items);
     free(o.reductions.items);

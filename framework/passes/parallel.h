@@ -26,7 +26,7 @@ void bt_cut_chunk(bt_graph *g, int chunk, int chunks);
 void bt_shard(bt_graph *g, const bt_mesh *mesh);
 
 /* Keeps only this rank's experts, and exchanges tokens with the ranks that have the others. */
-void bt_spread_experts(bt_graph *g, const bt_mesh *mesh);
+void bt_shard_experts(bt_graph *g, const bt_mesh *mesh);
 
 /* ZeRO 2 and 3: keeps only a replica's share of each matrix's gradient, and then of the matrix. */
 void bt_shard_storage(bt_graph *g, const bt_mesh *mesh);

@@ -17,7 +17,7 @@ typedef struct {
     int chunk, chunks;
     bt_node_list nodes;
     bt_usage *usage;
-    int *totals;
+    int *accumulators;
     readers *readers; /* by value */
     bt_value boundaries[BT_BOUNDARY_COUNT];
 } cutting;
@@ -37,19 +37,19 @@ static int chunk_of(const cutting *c, const bt_node *node)
     return block < longer * (each + 1) ? block / (each + 1) : (block - longer) / each;
 }
 
-static void note_crossing(cutting *c, bt_value value, int maker, int reader)
+static void note_crossing(cutting *c, bt_value value, int sender, int reader)
 {
-    if (maker == reader || (maker != c->chunk && reader != c->chunk))
+    if (sender == reader || (sender != c->chunk && reader != c->chunk))
         return;
-    bt_boundary boundary = maker < reader ? BT_ACTIVATION_IN : BT_GRADIENT_IN;
-    bt_value *known = &c->boundaries[boundary + (maker == c->chunk)];
-    if (abs(maker - reader) != 1 || (*known && *known != value))
+    bt_boundary boundary = sender < reader ? BT_ACTIVATION_IN : BT_GRADIENT_IN;
+    bt_value *known = &c->boundaries[boundary + (sender == c->chunk)];
+    if (abs(sender - reader) != 1 || (*known && *known != value))
         bt_graph_fail(c->g, "a pipeline needs each block to hand one tensor to the next, and no "
                             "more: set parallel.pipeline to 1");
     *known = value;
 }
 
-static void survey(cutting *c)
+static void find_readers(cutting *c)
 {
     for (size_t value = 0; value < c->g->types.count; value++)
         c->readers[value] = (readers){c->chunks, -1, false};
@@ -61,7 +61,7 @@ static void survey(cutting *c)
             *r = (readers){BT_MIN(r->first, reader), BT_MAX(r->last, reader),
                            r->here || reader == c->chunk};
             int32_t producer = c->usage[value].producer;
-            if (value && producer != BT_BEFORE_GRAPH && c->totals[value] == BT_NO_IO)
+            if (value && producer != BT_BEFORE_GRAPH && c->accumulators[value] == BT_NO_IO)
                 note_crossing(c, value, chunk_of(c, &c->nodes.items[producer]), reader);
         }
     }
@@ -77,16 +77,16 @@ static void keep_nodes(const cutting *c)
         bt_node node = *original;
         if (chunk_of(c, &node) != c->chunk)
             continue;
-        int total = c->totals[node.out[0]];
-        if (total != BT_NO_IO) {
-            node.in[0] = c->g->ios.items[total].out;
-            c->g->ios.items[total].out = node.out[0];
+        int accumulator = c->accumulators[node.out[0]];
+        if (accumulator != BT_NO_IO) {
+            node.in[0] = c->g->ios.items[accumulator].out;
+            c->g->ios.items[accumulator].out = node.out[0];
         }
         bt_graph_keep(c->g, &node);
     }
 }
 
-static void keep_ports(const cutting *c)
+static void keep_ios(const cutting *c)
 {
     size_t kept = 0;
     BT_EACH(io, c->g->ios) {
@@ -122,13 +122,14 @@ void bt_cut_chunk(bt_graph *g, int chunk, int chunks)
     if (g->blocks < chunks)
         bt_graph_fail(g, "%d blocks are too few for %d pipeline chunks: lower parallel.pipeline",
                       g->blocks, chunks);
-    cutting c = {g, chunk, chunks, .usage = bt_usage_find(g), .totals = bt_accumulators_find(g)};
+    cutting c = {g, chunk, chunks, .usage = bt_usage_find(g),
+                 .accumulators = bt_accumulators_find(g)};
     c.readers = calloc(g->types.count, sizeof *c.readers);
-    if (c.usage && c.totals && c.readers) {
+    if (c.usage && c.accumulators && c.readers) {
         c.nodes = bt_graph_take_nodes(g);
-        survey(&c);
+        find_readers(&c);
         keep_nodes(&c);
-        keep_ports(&c);
+        keep_ios(&c);
         add_boundaries(&c);
         bt_graph_io_reindex(g);
     } else {
@@ -136,6 +137,6 @@ void bt_cut_chunk(bt_graph *g, int chunk, int chunks)
     }
     free(c.nodes.items);
     free(c.usage);
-    free(c.totals);
+    free(c.accumulators);
     free(c.readers);
 }

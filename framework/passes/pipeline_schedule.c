@@ -10,7 +10,7 @@ typedef struct {
 
 typedef struct {
     int64_t done_at[2]; /* forward and backward: the tick after, or 0 */
-    int slot;
+    int stash;
 } record;
 
 typedef struct {
@@ -20,7 +20,7 @@ typedef struct {
     int64_t passes;  /* of each stage in one direction, counting a short last group as full */
     int64_t *next;   /* by stage: its place in its order */
     record *records; /* by chunk and micro-batch */
-    BT_ARRAY(bool) slot_in_use;
+    BT_ARRAY(bool) stash_in_use;
 } simulation;
 
 static record *record_of(const simulation *s, int chunk, int64_t micro_batch)
@@ -31,9 +31,10 @@ static record *record_of(const simulation *s, int chunk, int64_t micro_batch)
 /* Micro-batches go in groups as large as the pipeline, each through all of a stage's chunks. */
 static task nth_pass(const simulation *s, int stage, int64_t n, bool backward)
 {
-    int turn = (int)(n / s->stages % s->interleave);
-    turn = backward ? s->interleave - 1 - turn : turn;
-    return (task){backward, turn * s->stages + stage, n / s->chunks * s->stages + n % s->stages};
+    int virtual_stage = (int)(n / s->stages % s->interleave);
+    virtual_stage = backward ? s->interleave - 1 - virtual_stage : virtual_stage;
+    return (task){backward, virtual_stage * s->stages + stage,
+                  n / s->chunks * s->stages + n % s->stages};
 }
 
 /* Some forward passes to fill the pipeline, then one of each in turn, then the backward ones left.
@@ -41,14 +42,14 @@ static task nth_pass(const simulation *s, int stage, int64_t n, bool backward)
 static task nth_task(const simulation *s, int stage, int64_t n)
 {
     int later = s->stages - 1 - stage;
-    int64_t ahead = s->interleave == 1 ? later : 2 * later + (s->interleave - 1) * s->stages;
-    ahead = s->backward ? BT_MIN(ahead, s->passes) : s->passes;
-    if (n < ahead)
+    int64_t warmup = s->interleave == 1 ? later : 2 * later + (s->interleave - 1) * s->stages;
+    warmup = s->backward ? BT_MIN(warmup, s->passes) : s->passes;
+    if (n < warmup)
         return nth_pass(s, stage, n, false);
-    if (n >= 2 * s->passes - ahead)
+    if (n >= 2 * s->passes - warmup)
         return nth_pass(s, stage, n - s->passes, true);
-    bool backward = (n - ahead) % 2;
-    return nth_pass(s, stage, (n - ahead) / 2 + (backward ? 0 : ahead), backward);
+    bool backward = (n - warmup) % 2;
+    return nth_pass(s, stage, (n - warmup) / 2 + (backward ? 0 : warmup), backward);
 }
 
 /* False once the stage has finished. */
@@ -74,33 +75,34 @@ static bool is_ready(const simulation *s, task t, int64_t now)
     return done_at != 0 && done_at <= now;
 }
 
-static void send_for(const simulation *s, task t, bt_pipeline_slot *tick)
+static void send_for(const simulation *s, task t, bt_pipeline_slot *slot)
 {
-    int slot = record_of(s, source_of(s, t), t.micro_batch)->slot;
-    tick->hand_overs[tick->hand_over_count++] =
-        (bt_hand_over){t.backward ? BT_GRADIENT_OUT : BT_ACTIVATION_OUT, t.chunk % s->stages, slot};
+    int stash = record_of(s, source_of(s, t), t.micro_batch)->stash;
+    slot->send_recvs[slot->send_recv_count++] = (bt_send_recv){
+        t.backward ? BT_GRADIENT_OUT : BT_ACTIVATION_OUT, t.chunk % s->stages, stash};
     if (t.backward == s->backward)
-        s->slot_in_use.items[slot] = false;
+        s->stash_in_use.items[stash] = false;
 }
 
-static bool take_on(simulation *s, task t, bt_pipeline_slot *tick)
+static bool assign_task(simulation *s, task t, bt_pipeline_slot *slot)
 {
-    int *slot = &record_of(s, t.chunk, t.micro_batch)->slot;
+    int *stash = &record_of(s, t.chunk, t.micro_batch)->stash;
     if (!t.backward) {
-        while ((size_t)*slot < s->slot_in_use.count && s->slot_in_use.items[*slot])
-            ++*slot;
-        if ((size_t)*slot == s->slot_in_use.count && !BT_PUSH(s->slot_in_use, false))
+        while ((size_t)*stash < s->stash_in_use.count && s->stash_in_use.items[*stash])
+            ++*stash;
+        if ((size_t)*stash == s->stash_in_use.count && !BT_PUSH(s->stash_in_use, false))
             return false;
     }
     /* The slot is free again after its last task, unless that leaves something to send. */
-    s->slot_in_use.items[*slot] = t.backward ? t.chunk > 0 : s->backward || t.chunk < s->chunks - 1;
+    s->stash_in_use.items[*stash] =
+        t.backward ? t.chunk > 0 : s->backward || t.chunk < s->chunks - 1;
     if (source_of(s, t) >= 0)
-        tick->hand_overs[tick->hand_over_count++] = (bt_hand_over){
-            t.backward ? BT_GRADIENT_IN : BT_ACTIVATION_IN, source_of(s, t) % s->stages, *slot};
-    tick->backward = t.backward;
-    tick->turn = t.chunk / s->stages;
-    tick->slot = *slot;
-    tick->micro_batch = t.micro_batch;
+        slot->send_recvs[slot->send_recv_count++] = (bt_send_recv){
+            t.backward ? BT_GRADIENT_IN : BT_ACTIVATION_IN, source_of(s, t) % s->stages, *stash};
+    slot->backward = t.backward;
+    slot->virtual_stage = t.chunk / s->stages;
+    slot->stash = *stash;
+    slot->micro_batch = t.micro_batch;
     return true;
 }
 
@@ -108,7 +110,7 @@ static bool take_on(simulation *s, task t, bt_pipeline_slot *tick)
 static bool simulate(simulation *s, bt_pipeline_schedule *out)
 {
     for (int64_t now = 0;; now++) {
-        bt_pipeline_slot tick = {0};
+        bt_pipeline_slot slot = {0};
         task t, own = {0};
         bool anyone_works = false;
         for (int stage = 0; stage < s->stages; stage++) {
@@ -118,13 +120,13 @@ static bool simulate(simulation *s, bt_pipeline_schedule *out)
             s->next[stage]++;
             record_of(s, t.chunk, t.micro_batch)->done_at[t.backward] = now + 1;
             if (stage == s->own_stage)
-                own = t, tick.works = true;
+                own = t, slot.works = true;
             else if (source_of(s, t) >= 0 && source_of(s, t) % s->stages == s->own_stage)
-                send_for(s, t, &tick);
+                send_for(s, t, &slot);
         }
         if (!anyone_works)
             return true;
-        if ((tick.works && !take_on(s, own, &tick)) || !BT_PUSH(out->ticks, tick))
+        if ((slot.works && !assign_task(s, own, &slot)) || !BT_PUSH(out->slots, slot))
             return false;
     }
 }
@@ -149,17 +151,17 @@ bt_status bt_pipeline_schedule_create(const bt_mesh *mesh, int64_t micro_batches
     for (int stage = 0; status == BT_OK && stage < s.stages; stage++)
         if (next_task(&s, stage, &left))
             status = BT_FAIL(err, BT_FAILED, "pipeline stage %d would wait for ever", stage);
-    out->slots = (int)s.slot_in_use.count;
+    out->stashes = (int)s.stash_in_use.count;
     free(s.next);
     free(s.records);
-    free(s.slot_in_use.items);
+    free(s.stash_in_use.items);
     return status;
 }
 
-double bt_pipeline_schedule_bubble(const bt_pipeline_schedule *timetable)
+double bt_pipeline_schedule_bubble(const bt_pipeline_schedule *schedule)
 {
     double idle = 0;
-    BT_EACH(tick, timetable->ticks)
-        idle += !tick->works;
-    return idle / (double)timetable->ticks.count;
+    BT_EACH(slot, schedule->slots)
+        idle += !slot->works;
+    return idle / (double)schedule->slots.count;
 }

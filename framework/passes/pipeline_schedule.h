@@ -12,20 +12,20 @@
 /* A slot holds what one micro-batch leaves in one chunk between its forward and backward pass. */
 typedef struct {
     bt_boundary boundary;
-    int stage, slot;
-} bt_hand_over;
+    int stage, stash;
+} bt_send_recv;
 
 typedef struct {
-    bt_hand_over hand_overs[BT_TRANSFERS_MAX]; /* first, and together */
-    int hand_over_count;
+    bt_send_recv send_recvs[BT_TRANSFERS_MAX]; /* first, and together */
+    int send_recv_count;
     bool works, backward;
-    int turn, slot; /* `turn` counts this stage's own chunks */
+    int virtual_stage, stash; /* `turn` counts this stage's own chunks */
     int64_t micro_batch;
 } bt_pipeline_slot;
 
 typedef struct {
-    BT_ARRAY(bt_pipeline_slot) ticks;
-    int slots;
+    BT_ARRAY(bt_pipeline_slot) slots;
+    int stashes;
 } bt_pipeline_schedule;
 
 /* With no `backward`, each task is a whole program. The caller frees the ticks either way. */
@@ -33,6 +33,6 @@ bt_status bt_pipeline_schedule_create(const bt_mesh *mesh, int64_t micro_batches
                                       bt_pipeline_schedule *out, bt_error *err);
 
 /* The share of the ticks in which the stage does no work. */
-double bt_pipeline_schedule_bubble(const bt_pipeline_schedule *timetable);
+double bt_pipeline_schedule_bubble(const bt_pipeline_schedule *schedule);
 
 #endif

@@ -37,14 +37,14 @@ static bool may_overwrite(const planning *p, int32_t index, int output, int slot
 }
 
 /* Puts `value` in the port's memory, if a chain of overwrites leads to it from the port's input. */
-static bool chain_to_port(const planning *p, bt_value value, size_t io)
+static bool chain_to_io(const planning *p, bt_value value, size_t io)
 {
     const bt_usage *usage = &p->usage[value];
     if (usage->producer == BT_BEFORE_GRAPH || p->program->values[value].where != BT_NOWHERE)
         return value == p->g->ios.items[io].in;
     for (int slot = 0; slot < BT_INPUT_SLOTS; slot++) {
         bt_value input = p->g->nodes.items[usage->producer].in[slot];
-        if (may_overwrite(p, usage->producer, usage->output, slot) && chain_to_port(p, input, io)) {
+        if (may_overwrite(p, usage->producer, usage->output, slot) && chain_to_io(p, input, io)) {
             p->overwritten[input] = true;
             p->program->values[value] = (bt_place){BT_IN_IO, io};
             return true;
@@ -53,7 +53,7 @@ static bool chain_to_port(const planning *p, bt_value value, size_t io)
     return false;
 }
 
-static void place_ports(const planning *p)
+static void place_ios(const planning *p)
 {
     bt_place *places = p->program->values;
     for (size_t i = 0; i < p->g->ios.count; i++)
@@ -63,7 +63,7 @@ static void place_ports(const planning *p)
         const bt_graph_io *io = &p->g->ios.items[i];
         if (!io->out)
             continue;
-        if (io->in && chain_to_port(p, io->out, i))
+        if (io->in && chain_to_io(p, io->out, i))
             continue;
         bool is_free = !io->in || p->usage[io->in].last_use < p->usage[io->out].producer;
         if (is_free && places[io->out].where == BT_NOWHERE)
@@ -125,7 +125,7 @@ void bt_plan_memory(bt_program *program)
     program->values = calloc(g->types.count, sizeof *program->values);
     program->workspaces = calloc(g->nodes.count + 1, sizeof *program->workspaces);
     if (p.usage && p.overwritten && program->values && program->workspaces) {
-        place_ports(&p);
+        place_ios(&p);
         for (int32_t index = 0; index < (int32_t)g->nodes.count; index++)
             place_node(&p, index);
         if (!bt_pack_buffers(program))

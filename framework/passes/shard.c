@@ -166,16 +166,16 @@ static void resize_attribute(bt_node *node, char letter, int64_t size)
 static void take_shard_dim(const sharding *s, partition *p, bt_value value, const bt_label *labels,
                            bt_layout layout, int dim)
 {
-    bt_shard_extent box = bt_layout_extent(s->mesh, whole_shape(s, value), layout);
-    bt_split split = {labels[dim].letter, labels[dim].position, 1, box.whole.dims[dim].size,
-                      .first = box.starts[dim]};
-    for (int later = dim + 1; later < box.whole.rank && labels[later].letter == split.letter;
+    bt_shard_extent extent = bt_layout_extent(s->mesh, whole_shape(s, value), layout);
+    bt_split split = {labels[dim].letter, labels[dim].position, 1, extent.whole.dims[dim].size,
+                      .first = extent.starts[dim]};
+    for (int later = dim + 1; later < extent.whole.rank && labels[later].letter == split.letter;
          later++)
-        split.inner *= box.whole.dims[later].size;
+        split.inner *= extent.whole.dims[later].size;
     while (layout.along[split.axis] != dim)
         split.axis++;
     split.parts = s->mesh->sizes[split.axis];
-    resize_attribute(&p->node, split.letter, box.sizes[dim]);
+    resize_attribute(&p->node, split.letter, extent.sizes[dim]);
     if (p->node.op->take_shard && !p->node.op->take_shard(&p->node, &split))
         bt_graph_fail(s->g, "%s cannot be split along dim %d: set parallel.%s to 1",
                       p->node.op->name, dim, bt_axis_name((bt_axis)split.axis));
@@ -247,15 +247,15 @@ static void place_input(const sharding *s, bt_graph_io *io)
                                                : BT_BIT(BT_AXIS_TENSOR);
     bt_layout layout = bt_layout_by_roles(s->mesh, whole, axes);
     place(s, io->in, layout);
-    io->box = bt_layout_extent(s->mesh, whole, layout);
-    io->split = layout.along[BT_AXIS_TENSOR] >= 0;
+    io->extent = bt_layout_extent(s->mesh, whole, layout);
+    io->tensor_sharded = layout.along[BT_AXIS_TENSOR] >= 0;
 }
 
 /* The trainer sums the loss over every rank, and the update each gradient over the replicas. */
-static void check_total(const sharding *s, bt_graph_io *io)
+static void check_accumulator(const sharding *s, bt_graph_io *io)
 {
     bt_layout layout = s->layouts[io->out];
-    bt_layout stored = bt_layout_by_roles(s->mesh, &io->box.whole, BT_BIT(BT_AXIS_TENSOR));
+    bt_layout stored = bt_layout_by_roles(s->mesh, &io->extent.whole, BT_BIT(BT_AXIS_TENSOR));
     for (bt_axis axis = 0; axis < (bt_axis)BT_SHARDED_AXES; axis++) {
         bool of_parameter = axis == BT_AXIS_TENSOR && io->kind == BT_IO_GRADIENT;
         bool fits = layout.along[axis] == BT_PARTIAL
@@ -284,7 +284,7 @@ static void sweep(sharding *s)
     g->origin = outside;
     BT_EACH(io, g->ios)
         if (bt_graph_io_is_accumulator(io) && !bt_graph_failed(g))
-            check_total(s, io);
+            check_accumulator(s, io);
     free(nodes.items);
 }
 

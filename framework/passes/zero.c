@@ -7,7 +7,7 @@
 
 /* A matrix of which only a share is stored. */
 typedef struct {
-    bt_value share, gathered;
+    bt_value shard, gathered;
     int blocks_begun; /* where it was last gathered */
     bool backward;
 } matrix;
@@ -15,22 +15,22 @@ typedef struct {
 typedef struct {
     bt_graph *g;
     const bt_mesh *mesh;
-    int *totals;
+    int *accumulators;
     matrix *matrices; /* by value */
-} sharing;
+} zero_pass;
 
-static bt_axis replicas_of(const sharing *s, bt_value whole)
+static bt_axis replicas_of(const zero_pass *s, bt_value whole)
 {
     return bt_replicas_of(s->mesh, &bt_type_of(s->g, whole)->shape);
 }
 
-static bool is_shared(const sharing *s, const bt_graph_io *io)
+static bool is_sharded(const zero_pass *s, const bt_graph_io *io)
 {
     return io && io->kind == BT_IO_WEIGHT &&
-           bt_mesh_size(s->mesh, bt_replicas_of(s->mesh, &io->box.whole)) > 1;
+           bt_mesh_size(s->mesh, bt_replicas_of(s->mesh, &io->extent.whole)) > 1;
 }
 
-static bt_value new_share(const sharing *s, bt_value whole)
+static bt_value new_shard(const zero_pass *s, bt_value whole)
 {
     bt_type type = *bt_type_of(s->g, whole);
     type.shape = bt_shard_shape(s->mesh, replicas_of(s, whole), &type.shape);
@@ -38,29 +38,29 @@ static bt_value new_share(const sharing *s, bt_value whole)
 }
 
 /* Once for each block and direction, so that a matrix is whole only while its block runs. */
-static bt_value gathered(const sharing *s, bt_value whole, struct bt_origin origin)
+static bt_value gathered(const zero_pass *s, bt_value whole, struct bt_origin origin)
 {
     matrix *m = &s->matrices[whole];
     bool backward = origin.phase != BT_PHASE_FORWARD;
     if (!m->gathered || m->blocks_begun != origin.blocks_begun || m->backward != backward)
-        *m = (matrix){m->share,
-                      bt_gather_shards(s->g, s->mesh, replicas_of(s, whole), m->share,
+        *m = (matrix){m->shard,
+                      bt_gather_shards(s->g, s->mesh, replicas_of(s, whole), m->shard,
                                        bt_shape_of(s->g, whole)),
                       origin.blocks_begun, backward};
     return m->gathered;
 }
 
-static bt_graph_io *matrix_gradient_of(const sharing *s, const bt_node *node)
+static bt_graph_io *matrix_gradient_of(const zero_pass *s, const bt_node *node)
 {
-    int index = s->totals[node->out[0]];
+    int index = s->accumulators[node->out[0]];
     bt_graph_io *io = index == BT_NO_IO ? NULL : &s->g->ios.items[index];
     bool of_matrix = io && io->kind == BT_IO_GRADIENT &&
-                     is_shared(s, bt_graph_io_find(s->g, io->name.text, BT_IO_WEIGHT));
+                     is_sharded(s, bt_graph_io_find(s->g, io->name.text, BT_IO_WEIGHT));
     return of_matrix ? io : NULL;
 }
 
 /* The chain now starts at its first contribution, and only its end goes into the stored share. */
-static void add_to_gradient(const sharing *s, bt_graph_io *io, bt_node addition)
+static void add_to_gradient(const zero_pass *s, bt_graph_io *io, bt_node addition)
 {
     matrix *sum = &s->matrices[io->in];
     bt_value end = io->out;
@@ -73,23 +73,23 @@ static void add_to_gradient(const sharing *s, bt_graph_io *io, bt_node addition)
         return;
     bt_value scattered =
         bt_take_shard(s->g, s->mesh, replicas_of(s, end), &bt_op_reduce_scatter, sum->gathered);
-    io->in = new_share(s, end);
+    io->in = new_shard(s, end);
     io->out = bt_add(s->g, io->in, scattered);
 }
 
-static void rewrite(const sharing *s, bt_node_list nodes)
+static void rewrite(const zero_pass *s, bt_node_list nodes)
 {
     BT_EACH(io, s->g->ios) {
-        if (!is_shared(s, io) || s->mesh->zero < 3)
+        if (!is_sharded(s, io) || s->mesh->zero < 3)
             continue;
         matrix *m = &s->matrices[io->in];
-        io->in = m->share = new_share(s, io->in);
+        io->in = m->shard = new_shard(s, io->in);
     }
     BT_EACH(original, nodes) {
         bt_node node = *original;
         s->g->origin = node.origin;
         for (int i = 0; i < BT_INPUT_SLOTS; i++)
-            if (s->matrices[node.in[i]].share)
+            if (s->matrices[node.in[i]].shard)
                 node.in[i] = gathered(s, node.in[i], node.origin);
         bt_graph_io *gradient = matrix_gradient_of(s, &node);
         if (gradient)
@@ -101,8 +101,8 @@ static void rewrite(const sharing *s, bt_node_list nodes)
 
 void bt_shard_storage(bt_graph *g, const bt_mesh *mesh)
 {
-    sharing s = {g, mesh, bt_accumulators_find(g), calloc(g->types.count, sizeof(matrix))};
-    if (s.totals && s.matrices) {
+    zero_pass s = {g, mesh, bt_accumulators_find(g), calloc(g->types.count, sizeof(matrix))};
+    if (s.accumulators && s.matrices) {
         struct bt_origin outside = g->origin;
         bt_node_list nodes = bt_graph_take_nodes(g);
         rewrite(&s, nodes);
@@ -112,6 +112,6 @@ void bt_shard_storage(bt_graph *g, const bt_mesh *mesh)
     } else {
         bt_graph_fail_allocation(g);
     }
-    free(s.totals);
+    free(s.accumulators);
     free(s.matrices);
 }

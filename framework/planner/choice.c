@@ -21,15 +21,15 @@ typedef struct {
 static void try_layout(search *s, bt_spec_parallel parallel)
 {
     bt_spec spec = *s->spec;
-    bt_estimate forecast = {.machine = *s->machine};
+    bt_estimate estimate = {.machine = *s->machine};
     bt_error ignored;
     spec.parallel = parallel;
     if (!bt_spec_layout_works(&spec, parallel, spec.resources.ranks, &ignored))
         return;
     s->tried++;
-    if (bt_estimate_layout(&spec, true, &forecast, &ignored) != BT_OK || !forecast.fits)
+    if (bt_estimate_layout(&spec, true, &estimate, &ignored) != BT_OK || !estimate.fits)
         return;
-    candidate found = {parallel, forecast.mesh, forecast.step_seconds};
+    candidate found = {parallel, estimate.mesh, estimate.step_seconds};
     bool wins = s->fitting++ == 0 || found.cost < s->best.cost;
     if (wins || s->fitting == 2 || found.cost < s->second.cost)
         s->second = wins ? s->best : found;
@@ -38,7 +38,7 @@ static void try_layout(search *s, bt_spec_parallel parallel)
 }
 
 /* ZeRO 1 sends no more than plain data parallelism does, and ZeRO 2 nearly as much as ZeRO 3. */
-static void try_storage(search *s, bt_spec_parallel p)
+static void try_zero_and_experts(search *s, bt_spec_parallel p)
 {
     int64_t replicas = s->spec->resources.ranks / (p.tensor * p.pipeline);
     int64_t most = BT_MIN(s->per_node / p.tensor,
@@ -49,14 +49,16 @@ static void try_storage(search *s, bt_spec_parallel p)
 }
 
 /* Tensor and context ranks stay within a node. */
-static void try_sharing(search *s, int64_t sharing)
+static void try_model_parallel(search *s, int64_t model_parallel)
 {
     bt_spec_parallel p = {.interleave = 1};
-    for (p.tensor = 1; p.tensor <= sharing; p.tensor++) {
-        for (p.context = 1; p.tensor * p.context <= BT_MIN(sharing, s->per_node); p.context++) {
-            p.pipeline = sharing / (p.tensor * p.context);
-            if (sharing % (p.tensor * p.context) == 0 && s->per_node % (p.tensor * p.context) == 0)
-                try_storage(s, p);
+    for (p.tensor = 1; p.tensor <= model_parallel; p.tensor++) {
+        for (p.context = 1; p.tensor * p.context <= BT_MIN(model_parallel, s->per_node);
+             p.context++) {
+            p.pipeline = model_parallel / (p.tensor * p.context);
+            if (model_parallel % (p.tensor * p.context) == 0 &&
+                s->per_node % (p.tensor * p.context) == 0)
+                try_zero_and_experts(s, p);
         }
     }
 }
@@ -65,10 +67,10 @@ bt_choice bt_choose_layout(const bt_spec *spec, const bt_machine *machine)
 {
     int64_t ranks = spec->resources.ranks;
     search s = {spec, machine, .per_node = BT_MAX(1, ranks / spec->resources.nodes)};
-    for (int64_t sharing = 1; sharing <= ranks; sharing++) {
+    for (int64_t model_parallel = 1; model_parallel <= ranks; model_parallel++) {
         const search before = s;
-        if (ranks % sharing == 0)
-            try_sharing(&s, sharing);
+        if (ranks % model_parallel == 0)
+            try_model_parallel(&s, model_parallel);
         if (before.fitting > 0 && s.fitting > before.fitting && s.best.cost == before.best.cost)
             break;
     }

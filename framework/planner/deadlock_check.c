@@ -13,7 +13,7 @@ typedef struct {
 typedef struct {
     bt_mesh mesh;
     rank_state *ranks;
-} play;
+} deadlock_check;
 
 static int call_length(const rank_state *r)
 {
@@ -33,14 +33,14 @@ static void complete(rank_state *r, int index)
     }
 }
 
-static rank_state *partner(const play *p, int rank, bt_axis axis, int index)
+static rank_state *partner(const deadlock_check *p, int rank, bt_axis axis, int index)
 {
     bt_mesh mesh = p->mesh;
     mesh.rank = rank;
     return &p->ranks[bt_mesh_rank_at(&mesh, axis, index)];
 }
 
-static bool try_collective(const play *p, const bt_mesh *own)
+static bool try_collective(const deadlock_check *p, const bt_mesh *own)
 {
     const bt_message message = *p->ranks[own->rank].call;
     int size = bt_mesh_size(own, message.axis);
@@ -55,7 +55,7 @@ static bool try_collective(const play *p, const bt_mesh *own)
     return true;
 }
 
-static bool try_send(const play *p, const bt_mesh *own, int index)
+static bool try_send(const deadlock_check *p, const bt_mesh *own, int index)
 {
     rank_state *sender = &p->ranks[own->rank];
     const bt_message *send = &sender->call[index];
@@ -74,7 +74,7 @@ static bool try_send(const play *p, const bt_mesh *own, int index)
 }
 
 /* A group's first rank speaks for its collectives, and a sender for its transfer. */
-static bool advance(const play *p, int rank)
+static bool advance(const deadlock_check *p, int rank)
 {
     bt_mesh own = p->mesh;
     own.rank = rank;
@@ -91,7 +91,7 @@ static bool advance(const play *p, int rank)
 bt_status bt_check_messages(bt_mesh mesh, const bt_messages *by_rank, bt_error *err)
 {
     int ranks = bt_mesh_ranks(&mesh);
-    play p = {mesh, calloc((size_t)ranks, sizeof *p.ranks)};
+    deadlock_check p = {mesh, calloc((size_t)ranks, sizeof *p.ranks)};
     if (!p.ranks)
         return BT_OUT_OF_MEMORY(err);
     for (int rank = 0; rank < ranks; rank++)

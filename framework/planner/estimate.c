@@ -33,10 +33,10 @@ bt_status bt_estimate_layout(bt_spec *spec, bool only_if_fits, bt_estimate *out,
     size_t room = bt_machine_room(&out->machine, spec);
     if (bt_target_of(spec) == BT_TARGET_CUDA)
         room -= BT_MIN(room, bt_groups_device_bytes(&out->mesh));
-    bt_status fitted = bt_auto_micro_batch(spec, out->mesh, true, room, err);
-    if (fitted != BT_OK && fitted != BT_NO_MEMORY)
-        return fitted;
-    out->fits = fitted == BT_OK;
+    bt_status status = bt_auto_micro_batch(spec, out->mesh, true, room, err);
+    if (status != BT_OK && status != BT_NO_MEMORY)
+        return status;
+    out->fits = status == BT_OK;
 
     /* The stages between the second and the last do no more than the second. */
     int stages = out->mesh.sizes[BT_AXIS_PIPELINE];

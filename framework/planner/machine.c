@@ -6,7 +6,7 @@
 
 /* The shares of the data sheets' rates that whole steps reach on an H100, and a network of
  * 400 Gbit/s for each GPU. */
-static const double arithmetic_share = 0.62, transfer_share = 0.8, network_rate = 50e9;
+static const double assumed_mfu = 0.62, bandwidth_efficiency = 0.8, network_rate = 50e9;
 
 /* The CUDA context, which the allocator does not count. */
 static const double context_bytes = 0.6 * GIB;
@@ -91,23 +91,22 @@ double bt_step_seconds(const bt_machine *machine, const bt_spec *spec, const bt_
                                       [BT_PRECISION_FP32] = 7};
     static const bt_machine any_cpu = {.flops = 2e12, .memory_rate = 20e9, .link_rate = 2e9};
     machine = machine->flops > 0 ? machine : &any_cpu;
-    double work =
-        rank->flops * slowdown[bt_precision_of(spec)] / (arithmetic_share * machine->flops) +
-        rank->bytes_moved / (transfer_share * machine->memory_rate);
-    double transfers = 0, aside = 0;
+    double work = rank->flops * slowdown[bt_precision_of(spec)] / (assumed_mfu * machine->flops) +
+                  rank->bytes_moved / (bandwidth_efficiency * machine->memory_rate);
+    double transfers = 0, overlapped = 0;
     int64_t per_node = spec->resources.gpus_per_node ? spec->resources.gpus_per_node : 8;
     bt_mesh first = *mesh;
     first.rank = 0;
     for (bt_axis axis = 0; axis < BT_AXIS_COUNT; axis++) {
         bool within_node = bt_mesh_rank_at(&first, axis, bt_mesh_size(&first, axis) - 1) < per_node;
         double rate = within_node ? machine->link_rate : BT_MIN(machine->link_rate, network_rate);
-        transfers += rank->sent[axis] / (transfer_share * rate);
-        aside += rank->sent_aside[axis] / (transfer_share * rate);
+        transfers += rank->sent[axis] / (bandwidth_efficiency * rate);
+        overlapped += rank->sent_overlapped[axis] / (bandwidth_efficiency * rate);
     }
     double cover = machine == &any_cpu ? 0
                    : mesh->zero >= 2   ? work
                                        : work * 2 / 3 / (double)rank->micro_batches;
     /* Kernels leave an eighth of the multiprocessors to the collectives meanwhile. */
-    double narrowing = aside > 0 ? cover / 8 : 0;
-    return (work + narrowing + transfers - BT_MIN(aside, cover)) / (1 - rank->bubble);
+    double narrowing = overlapped > 0 ? cover / 8 : 0;
+    return (work + narrowing + transfers - BT_MIN(overlapped, cover)) / (1 - rank->bubble);
 }

@@ -74,47 +74,47 @@ bt_backend bt_mock_backend(bt_target target)
 
 static bt_fault note(void *opaque, bt_message message)
 {
-    const struct bt_mock_link *link = opaque;
-    message.axis = link->axis;
-    return BT_PUSH(*link->messages, message) ? NULL : "out of memory";
+    const struct bt_mock_comm *comm = opaque;
+    message.axis = comm->axis;
+    return BT_PUSH(*comm->messages, message) ? NULL : "out of memory";
 }
 
-static bt_fault all_reduce(void *link, const bt_launch *launch, bt_real type, const void *part,
+static bt_fault all_reduce(void *comm, const bt_launch *launch, bt_real type, const void *part,
                            void *sum, int64_t count)
 {
     (void)launch, (void)part, (void)sum;
-    return note(link, (bt_message){BT_ALL_REDUCE, .bytes = (size_t)count * bt_real_bytes(type)});
+    return note(comm, (bt_message){BT_ALL_REDUCE, .bytes = (size_t)count * bt_real_bytes(type)});
 }
 
-static bt_fault reduce_scatter(void *link, const bt_launch *launch, bt_real type, const void *parts,
+static bt_fault reduce_scatter(void *comm, const bt_launch *launch, bt_real type, const void *parts,
                                void *sum, int64_t count)
 {
     (void)launch, (void)parts, (void)sum;
-    return note(link,
+    return note(comm,
                 (bt_message){BT_REDUCE_SCATTER, .bytes = (size_t)count * bt_real_bytes(type)});
 }
 
-static bt_fault all_gather(void *link, const bt_launch *launch, const void *part, void *parts,
+static bt_fault all_gather(void *comm, const bt_launch *launch, const void *part, void *parts,
                            size_t bytes)
 {
     (void)launch, (void)part, (void)parts;
-    return note(link, (bt_message){BT_ALL_GATHER, .bytes = bytes});
+    return note(comm, (bt_message){BT_ALL_GATHER, .bytes = bytes});
 }
 
-static bt_fault all_to_all(void *link, const bt_launch *launch, const void *outgoing,
+static bt_fault all_to_all(void *comm, const bt_launch *launch, const void *outgoing,
                            void *incoming, size_t bytes)
 {
     (void)launch, (void)outgoing, (void)incoming;
-    return note(link, (bt_message){BT_ALL_TO_ALL, .bytes = bytes});
+    return note(comm, (bt_message){BT_ALL_TO_ALL, .bytes = bytes});
 }
 
-static bt_fault exchange(void *link, const bt_launch *launch, const bt_transfer *transfers,
-                         int count)
+static bt_fault send_recv(void *comm, const bt_launch *launch, const bt_transfer *transfers,
+                          int count)
 {
     (void)launch;
     bt_fault fault = NULL;
     for (const bt_transfer *t = transfers; t < transfers + count && !fault; t++)
-        fault = note(link, (bt_message){t->sends ? BT_SEND : BT_RECEIVE, .bytes = t->bytes,
+        fault = note(comm, (bt_message){t->sends ? BT_SEND : BT_RECEIVE, .bytes = t->bytes,
                                         .peer = t->peer, .with_next = t + 1 < transfers + count});
     return fault;
 }
@@ -125,15 +125,15 @@ static const bt_transport recorder = {
     .reduce_scatter = reduce_scatter,
     .all_gather = all_gather,
     .all_to_all = all_to_all,
-    .exchange = exchange,
+    .send_recv = send_recv,
 };
 
-void bt_mock_groups_init(bt_mock_groups *dry, bt_mesh mesh, bt_messages *messages)
+void bt_mock_groups_init(bt_mock_groups *mock, bt_mesh mesh, bt_messages *messages)
 {
-    dry->groups = (bt_groups){mesh, .transport = &recorder};
+    mock->groups = (bt_groups){mesh, .transport = &recorder};
     for (bt_axis axis = 0; axis < BT_AXIS_COUNT; axis++) {
-        dry->links[axis] = (struct bt_mock_link){axis, messages};
-        dry->groups.links[axis] = &dry->links[axis];
+        mock->comms[axis] = (struct bt_mock_comm){axis, messages};
+        mock->groups.comms[axis] = &mock->comms[axis];
     }
 }
 

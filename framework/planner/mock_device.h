@@ -31,14 +31,14 @@ typedef BT_ARRAY(bt_message) bt_messages;
 
 typedef struct {
     bt_groups groups;
-    struct bt_mock_link {
+    struct bt_mock_comm {
         bt_axis axis;
         bt_messages *messages;
-    } links[BT_AXIS_COUNT];
+    } comms[BT_AXIS_COUNT];
 } bt_mock_groups;
 
 /* Groups that append what they are asked to do to `messages`. They must not be moved. */
-void bt_mock_groups_init(bt_mock_groups *dry, bt_mesh mesh, bt_messages *messages);
+void bt_mock_groups_init(bt_mock_groups *mock, bt_mesh mesh, bt_messages *messages);
 
 /* What a rank sends for it, with rings for the collectives. */
 double bt_message_bytes_sent(const bt_message *message, const bt_mesh *mesh);

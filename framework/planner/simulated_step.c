@@ -7,10 +7,10 @@
 
 typedef struct {
     bt_backend backend;
-    bt_mock_groups dry;
+    bt_mock_groups mock;
     bt_plan plan;
     bt_stage stage;
-} theatre;
+} simulation;
 
 static void count_work(const bt_program *program, double runs, bt_simulated_step *out)
 {
@@ -24,27 +24,27 @@ static void count_work(const bt_program *program, double runs, bt_simulated_step
     }
 }
 
-static bt_status perform(theatre *t, const bt_spec *spec, bt_mesh mesh, int threads,
-                         bt_simulated_step *out, bt_error *err)
+static bt_status simulate(simulation *t, const bt_spec *spec, bt_mesh mesh, int threads,
+                          bt_simulated_step *out, bt_error *err)
 {
-    bt_mock_groups_init(&t->dry, mesh, &out->messages);
+    bt_mock_groups_init(&t->mock, mesh, &out->messages);
     BT_TRY(err, bt_device_open(&t->backend, 0, threads, &t->stage.device, err));
     BT_TRY(err, bt_plan_estimate(spec, mesh, &t->plan, err));
-    BT_TRY(err, bt_weights_allocate(&t->plan.weights, t->stage.device, err));
+    BT_TRY(err, bt_store_allocate(&t->plan.store, t->stage.device, err));
     BT_TRY(err, bt_stage_open(&t->stage, spec, err));
     BT_TRY(err, bt_stage_run(&t->stage, BT_TRAIN, 1, err));
     BT_EACH(message, out->messages)
         if (bt_axis_is_of_replicas(message->axis))
-            out->sent_aside[message->axis] += bt_message_bytes_sent(message, &mesh);
+            out->sent_overlapped[message->axis] += bt_message_bytes_sent(message, &mesh);
     BT_TRY(err, bt_stage_update(&t->stage, spec, 1, err));
 
     const bt_work *work = &t->plan.work[BT_TRAIN];
     out->memory = bt_plan_memory_use(&t->plan);
     out->memory_bytes = t->stage.device->allocator.statistics.reserved;
-    out->micro_batches = t->stage.feed.micro_batches;
-    out->bubble = bt_pipeline_schedule_bubble(&work->timetable);
-    for (int turn = 0; turn < mesh.interleave; turn++)
-        count_work(work->chunks[turn], (double)t->stage.feed.micro_batches, out);
+    out->micro_batches = t->stage.loader.micro_batches;
+    out->bubble = bt_pipeline_schedule_bubble(&work->schedule);
+    for (int virtual_stage = 0; virtual_stage < mesh.interleave; virtual_stage++)
+        count_work(work->chunks[virtual_stage], (double)t->stage.loader.micro_batches, out);
     count_work(t->plan.update, 1, out);
     BT_EACH(message, out->messages)
         out->sent[message->axis] += bt_message_bytes_sent(message, &mesh);
@@ -55,11 +55,11 @@ bt_status bt_simulate_step(const bt_spec *spec, bt_mesh mesh, int threads, bt_si
                            bt_error *err)
 {
     *out = (bt_simulated_step){0};
-    theatre t = {
+    simulation t = {
         .backend = bt_mock_backend(bt_target_of(spec)),
-        .stage = {.plan = &t.plan, .groups = &t.dry.groups},
+        .stage = {.plan = &t.plan, .groups = &t.mock.groups},
     };
-    bt_status status = perform(&t, spec, mesh, threads, out, err);
+    bt_status status = simulate(&t, spec, mesh, threads, out, err);
     bt_device *device = t.stage.device;
     bt_stage_release(&t.stage);
     bt_plan_release(&t.plan);
@@ -75,9 +75,9 @@ bt_status bt_check_layout(const bt_spec *spec, bt_mesh mesh, bt_error *err)
         return BT_OUT_OF_MEMORY(err);
     bt_status status = BT_OK;
     for (mesh.rank = 0; mesh.rank < ranks && status == BT_OK; mesh.rank++) {
-        bt_simulated_step rehearsal;
-        status = bt_simulate_step(spec, mesh, 1, &rehearsal, err);
-        by_rank[mesh.rank] = rehearsal.messages;
+        bt_simulated_step step;
+        status = bt_simulate_step(spec, mesh, 1, &step, err);
+        by_rank[mesh.rank] = step.messages;
     }
     if (status == BT_OK)
         status = bt_check_messages(mesh, by_rank, err);

@@ -9,8 +9,8 @@ typedef struct {
     bt_memory memory;
     size_t memory_bytes; /* all that the allocator holds */
     bt_messages messages;
-    double sent[BT_AXIS_COUNT];       /* bytes */
-    double sent_aside[BT_AXIS_COUNT]; /* the part of that which goes beside the computation */
+    double sent[BT_AXIS_COUNT];            /* bytes */
+    double sent_overlapped[BT_AXIS_COUNT]; /* the part of that which goes beside the computation */
     int64_t micro_batches;
     double flops;       /* of the ops that arithmetic limits */
     double bytes_moved; /* by the others */

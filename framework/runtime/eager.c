@@ -101,8 +101,8 @@ static bt_status store(bt_eager *e, const bt_graph_io *io, bt_type type, bt_erro
     bt_status status = BT_RESERVE(e->stored, e->stored.count + 1)
                            ? bt_tensor_create(e->device, type, &stored.tensor, err)
                            : BT_OUT_OF_MEMORY(err);
-    if (status == BT_OK && (io->mean != 0 || io->deviation != 0))
-        status = bt_tensor_fill(&stored.tensor, io->mean, io->deviation,
+    if (status == BT_OK && (io->mean != 0 || io->init_std != 0))
+        status = bt_tensor_fill(&stored.tensor, io->mean, io->init_std,
                                 bt_graph_io_key(io, e->seed), 0, err);
     if (status == BT_OK)
         e->stored.items[e->stored.count++] = stored;
@@ -111,7 +111,7 @@ static bt_status store(bt_eager *e, const bt_graph_io *io, bt_type type, bt_erro
     return status;
 }
 
-static bt_status open_port(bt_graph *g, const bt_graph_io *io, bt_error *err)
+static bt_status open_io(bt_graph *g, const bt_graph_io *io, bt_error *err)
 {
     bt_eager *e = (bt_eager *)g->observer;
     const bt_type *type = bt_type_of(g, io->in);
@@ -129,9 +129,9 @@ static bt_status open_port(bt_graph *g, const bt_graph_io *io, bt_error *err)
     return set_address(e, io->in, tensor->data, err);
 }
 
-static void on_port(bt_graph *g, const bt_graph_io *io)
+static void on_io(bt_graph *g, const bt_graph_io *io)
 {
-    open_port(g, io, &g->error);
+    open_io(g, io, &g->error);
 }
 
 static bt_status open_device(const char *name, bt_device **out, bt_error *err)
@@ -157,7 +157,7 @@ bt_status bt_eager_open(const char *device, uint64_t seed, bt_graph **out, bt_er
     BT_TRY(err, bt_graph_create(BT_PRECISION_FP32, out, err));
     bt_eager *e = calloc(1, sizeof *e);
     if (e) {
-        *e = (bt_eager){{on_port, on_node}, .seed = seed};
+        *e = (bt_eager){{on_io, on_node}, .seed = seed};
         (*out)->observer = &e->observer;
     }
     bt_status status = e ? open_device(device, &e->device, err) : BT_OUT_OF_MEMORY(err);

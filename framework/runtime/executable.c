@@ -14,8 +14,8 @@ struct bt_executable {
     void **code, **entries; /* of each generated kernel */
     bt_call *calls;         /* one for each node, once every port is bound */
     void **events;          /* by ticket; the first starts every collective */
-    int under_way;          /* collectives that have started aside */
-    bool closing, has_closing_nodes;
+    int in_flight;          /* collectives that have started aside */
+    bool is_last_micro_batch, has_last_micro_batch_nodes;
     struct variant {
         bool has_run;
         void *capture;
@@ -151,7 +151,7 @@ static bt_status prepare_calls(bt_executable *e, bt_error *err)
         call->kernels = &e->device->backend->kernels;
         call->groups = e->groups;
         call->entries = e->entries;
-        e->has_closing_nodes |= node->overlap.closing;
+        e->has_last_micro_batch_nodes |= node->overlap.last_micro_batch_only;
         call->launch = e->device->launch;
         call->launch.workspace = address_of(e, program->workspaces[index]);
         for (int i = 0; i < BT_INPUT_SLOTS; i++)
@@ -162,11 +162,11 @@ static bt_status prepare_calls(bt_executable *e, bt_error *err)
     return BT_OK;
 }
 
-static bt_fault run_aside(const bt_executable *e, bt_call call)
+static bt_fault run_on_comm_stream(const bt_executable *e, bt_call call)
 {
     const bt_backend *backend = e->device->backend;
     bt_fault fault = backend->signal(call.launch.stream, &e->events[0]);
-    call.launch.stream = e->device->side_stream;
+    call.launch.stream = e->device->comm_stream;
     if (!fault)
         fault = backend->await(call.launch.stream, e->events[0]);
     if (!fault)
@@ -178,23 +178,23 @@ static bt_fault run_aside(const bt_executable *e, bt_call call)
 static bt_fault launch(bt_executable *e, const bt_call *call)
 {
     const bt_node *node = call->node;
-    if (!e->device->side_stream || (!node->overlap.starts && !e->under_way) || e->groups->is_serial)
+    if (!e->device->comm_stream || (!node->overlap.starts && !e->in_flight) || e->groups->is_serial)
         return node->op->run(call);
-    e->under_way += (node->overlap.starts > 0) - (node->overlap.awaits > 0);
+    e->in_flight += (node->overlap.starts > 0) - (node->overlap.awaits > 0);
     if (node->overlap.starts)
-        return run_aside(e, *call);
+        return run_on_comm_stream(e, *call);
     if (node->overlap.awaits)
         return e->device->backend->await(call->launch.stream, e->events[node->overlap.awaits]);
     /* A persistent kernel that counted on every multiprocessor would take twice as long. */
     bt_call narrower = *call;
-    narrower.launch.workers -= BT_MIN(BT_OVERLAP_WORKERS, call->launch.workers / 4);
+    narrower.launch.workers -= BT_MIN(BT_OVERLAP_SMS, call->launch.workers / 4);
     return node->op->run(&narrower);
 }
 
 static bt_status run_node(bt_executable *e, size_t index, bt_error *err)
 {
     const bt_node *node = e->calls[index].node;
-    if (node->overlap.closing && !e->closing)
+    if (node->overlap.last_micro_batch_only && !e->is_last_micro_batch)
         return BT_OK;
     bt_activity_note(node->op->name);
     if (bt_device_check(e->device, launch(e, &e->calls[index]), err) == BT_OK)
@@ -220,17 +220,17 @@ static bt_status capture(bt_executable *e, bt_part part, void **out, bt_error *e
     return status != BT_OK ? status : bt_device_check(device, fault, err);
 }
 
-void bt_executable_set_closing(bt_executable *executable, bool closing)
+void bt_executable_set_last_micro_batch(bt_executable *executable, bool is_last_micro_batch)
 {
-    executable->closing = closing;
+    executable->is_last_micro_batch = is_last_micro_batch;
 }
 
 bt_status bt_executable_run(bt_executable *executable, bt_part part, bt_error *err)
 {
     const bt_device *device = executable->device;
     BT_TRY(err, prepare_calls(executable, err));
-    bool closes = executable->closing && executable->has_closing_nodes;
-    struct variant *variant = &executable->variants[part + closes * BT_PART_COUNT];
+    bool reduces = executable->is_last_micro_batch && executable->has_last_micro_batch_nodes;
+    struct variant *variant = &executable->variants[part + reduces * BT_PART_COUNT];
     if (!variant->has_run || !device->backend->replay) {
         variant->has_run = true;
         return run_nodes(executable, part, err);

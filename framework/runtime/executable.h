@@ -23,7 +23,7 @@ bt_status bt_executable_bind(bt_executable *executable, const char *name, bt_gra
                              const bt_tensor *tensor, bt_error *err);
 
 /* Whether the runs from now on are of a step's last micro-batch, which sums the gradients. */
-void bt_executable_set_closing(bt_executable *executable, bool closing);
+void bt_executable_set_last_micro_batch(bt_executable *executable, bool is_last_micro_batch);
 
 /* Queues the part. On a GPU its second run records a CUDA graph, which later runs replay: the
  * first has then loaded the kernels and connected the ranks, which cannot be recorded. */

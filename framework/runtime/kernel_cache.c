@@ -112,73 +112,74 @@ static bt_status create_folder(bt_error *err)
 }
 
 typedef struct {
-    bt_path path, draft, draft_source;
+    bt_path path, temporary, temporary_source;
 } compilation;
 
 /* The first to finish wins, and nobody replaces its file: on NFS that would kill a rank of another
  * host that has the old one mapped. A file system without hard links gets a rename. */
-static bt_status publish(const char *draft, const char *path, bt_error *err)
+static bt_status publish(const char *temporary, const char *path, bt_error *err)
 {
-    if (link(draft, path) == 0 || errno == EEXIST)
+    if (link(temporary, path) == 0 || errno == EEXIST)
         return BT_OK;
     if (errno == EPERM || errno == ENOTSUP)
-        return bt_file_move(draft, path, err);
+        return bt_file_move(temporary, path, err);
     return BT_FAIL(err, BT_FAILED, "cannot write %s: %m", path);
 }
 
 /* Each kernel's source goes beside it, as PATH.mlir. `count` is set to the drafts that were begun.
  */
 static bt_status compile_missing(const bt_generated *kernels, size_t kernel_count,
-                                 const char *flavour, compilation *drafts, size_t *count,
+                                 const char *flavour, compilation *pending, size_t *count,
                                  bt_error *err)
 {
     char *arguments[KERNELS_PER_CALL + 4] = {NULL, "--target", (char *)flavour};
     char host[64] = "";
     gethostname(host, sizeof host - 1);
     for (const bt_generated *kernel = kernels; kernel < kernels + kernel_count; kernel++) {
-        compilation *c = &drafts[*count];
+        compilation *c = &pending[*count];
         c->path = bt_kernel_path(kernel, flavour);
         if (bt_file_exists(c->path.text))
             continue;
-        c->draft = bt_path_format("%s.%s.%d.%zu", c->path.text, host, (int)getpid(), *count);
-        c->draft_source = bt_path_format("%s.mlir", c->draft.text);
-        arguments[3 + (*count)++] = c->draft_source.text;
+        c->temporary = bt_path_format("%s.%s.%d.%zu", c->path.text, host, (int)getpid(), *count);
+        c->temporary_source = bt_path_format("%s.mlir", c->temporary.text);
+        arguments[3 + (*count)++] = c->temporary_source.text;
         BT_TRY(err, create_folder(err));
-        BT_TRY(err,
-               bt_file_replace(c->draft_source.text, kernel->source, strlen(kernel->source), err));
+        BT_TRY(err, bt_file_replace(c->temporary_source.text, kernel->source,
+                                    strlen(kernel->source), err));
     }
     bt_activity_note("compiling kernels");
     bool compiled = *count == 0 || run_compiler(arguments, false);
-    for (const compilation *c = drafts; c < drafts + *count; c++) {
-        BT_TRY(err,
-               publish(c->draft_source.text, bt_path_format("%s.mlir", c->path.text).text, err));
+    for (const compilation *c = pending; c < pending + *count; c++) {
+        BT_TRY(err, publish(c->temporary_source.text, bt_path_format("%s.mlir", c->path.text).text,
+                            err));
         if (compiled)
-            BT_TRY(err, publish(c->draft.text, c->path.text, err));
+            BT_TRY(err, publish(c->temporary.text, c->path.text, err));
     }
     return compiled ? BT_OK : BT_FAIL(err, BT_FAILED, "bt-compile failed");
 }
 
 static bt_status build_some(const bt_generated *kernels, size_t kernel_count, const char *flavour,
-                            compilation *drafts, bt_error *err)
+                            compilation *pending, bt_error *err)
 {
     size_t count = 0;
     bt_nfs_revalidate(bt_kernel_folder().text);
-    bt_status status = compile_missing(kernels, kernel_count, flavour, drafts, &count, err);
-    for (const compilation *c = drafts; c < drafts + count; c++) {
-        unlink(c->draft.text);
-        unlink(c->draft_source.text);
+    bt_status status = compile_missing(kernels, kernel_count, flavour, pending, &count, err);
+    for (const compilation *c = pending; c < pending + count; c++) {
+        unlink(c->temporary.text);
+        unlink(c->temporary_source.text);
     }
     return status;
 }
 
 bt_status bt_kernels_build(const bt_graph *g, const char *flavour, bt_error *err)
 {
-    compilation *drafts = malloc(KERNELS_PER_CALL * sizeof *drafts);
-    bt_status status = drafts ? BT_OK : BT_OUT_OF_MEMORY(err);
+    compilation *pending = malloc(KERNELS_PER_CALL * sizeof *pending);
+    bt_status status = pending ? BT_OK : BT_OUT_OF_MEMORY(err);
     for (size_t i = 0; i < g->generated.count && status == BT_OK; i += KERNELS_PER_CALL)
-        status = build_some(g->generated.items + i,
-                            BT_MIN(g->generated.count - i, KERNELS_PER_CALL), flavour, drafts, err);
-    free(drafts);
+        status =
+            build_some(g->generated.items + i, BT_MIN(g->generated.count - i, KERNELS_PER_CALL),
+                       flavour, pending, err);
+    free(pending);
     if (status != BT_OK)
         bt_error_prefix(
             err, "cannot make kernels (choose another BT_CACHE, or set train.compile to false)");

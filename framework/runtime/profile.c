@@ -41,12 +41,12 @@ void bt_profile_release(bt_profile *profile)
 }
 
 /* Its arithmetic or one pass over its operands and outputs, whichever takes longer. */
-static double floor_seconds(const bt_profile_event *event, bt_roofline ceilings)
+static double floor_seconds(const bt_profile_event *event, bt_roofline roofline)
 {
     const bt_node *node = event->node;
     double bytes = bt_node_bytes(event->graph, node);
     double flops = node->op->flops ? node->op->flops(node) : 0;
-    return fmax(flops / ceilings.flops_per_second, bytes / ceilings.bytes_per_second);
+    return fmax(flops / roofline.flops_per_second, bytes / roofline.bytes_per_second);
 }
 
 static row row_of(const bt_node *node)
@@ -59,7 +59,7 @@ static row row_of(const bt_node *node)
     return r;
 }
 
-static bool add_event(table *rows, const bt_profile_event *event, bt_roofline ceilings)
+static bool add_event(table *rows, const bt_profile_event *event, bt_roofline roofline)
 {
     row key = row_of(event->node);
     size_t i = 0;
@@ -70,7 +70,7 @@ static bool add_event(table *rows, const bt_profile_event *event, bt_roofline ce
         return false;
     rows->items[i].calls++;
     rows->items[i].seconds += event->seconds;
-    rows->items[i].floor += floor_seconds(event, ceilings);
+    rows->items[i].floor += floor_seconds(event, roofline);
     return true;
 }
 
@@ -80,7 +80,7 @@ static int slower_first(const void *left, const void *right)
     return (a->seconds < b->seconds) - (a->seconds > b->seconds);
 }
 
-static void log_table(table rows, bt_roofline ceilings)
+static void log_table(table rows, bt_roofline roofline)
 {
     double seconds = 0, floor = 0;
     BT_EACH(r, rows) {
@@ -89,7 +89,7 @@ static void log_table(table rows, bt_roofline ceilings)
     }
     qsort(rows.items, rows.count, sizeof *rows.items, slower_first);
     bt_log(BT_LOG_INFO, "one step by op, with floors at %.4g TFLOP/s and %.4g GB/s:",
-           ceilings.flops_per_second / 1e12, ceilings.bytes_per_second / 1e9);
+           roofline.flops_per_second / 1e12, roofline.bytes_per_second / 1e9);
     bt_log(BT_LOG_INFO, "%9s %9s %6s %6s  %s", "ms", "floor ms", "share", "calls", "op");
     BT_EACH(r, rows)
         bt_log(BT_LOG_INFO, "%9.3f %9.3f %5.1f%% %6" PRId64 "  %s%s", 1e3 * r->seconds,
@@ -98,7 +98,7 @@ static void log_table(table rows, bt_roofline ceilings)
 }
 
 /* The Trace Event format: complete events, in microseconds. */
-static bt_status write_trace(const bt_profile *profile, bt_roofline ceilings, const char *path,
+static bt_status write_trace(const bt_profile *profile, bt_roofline roofline, const char *path,
                              bt_error *err)
 {
     json_t *events = json_array();
@@ -110,7 +110,7 @@ static bt_status write_trace(const bt_profile *profile, bt_roofline ceilings, co
             json_pack("{s:s, s:s, s:f, s:f, s:i, s:i, s:{s:s, s:f}}", "name", node->op->name, "ph",
                       "X", "ts", 1e6 * start, "dur", 1e6 * event->seconds, "pid", 1, "tid", 1,
                       "args", "scope", event->graph->scopes.items[node->origin.scope].text,
-                      "floor_us", 1e6 * floor_seconds(event, ceilings));
+                      "floor_us", 1e6 * floor_seconds(event, roofline));
         failures += json_array_append_new(events, entry) != 0;
         start += event->seconds;
     }
@@ -122,15 +122,15 @@ static bt_status write_trace(const bt_profile *profile, bt_roofline ceilings, co
 bt_status bt_profile_report(const bt_profile *profile, bt_device *device, bt_precision precision,
                             const char *trace_path, bt_error *err)
 {
-    bt_roofline ceilings;
-    BT_TRY(err, bt_roofline_measure(device, precision, &ceilings, err));
-    BT_TRY(err, write_trace(profile, ceilings, trace_path, err));
+    bt_roofline roofline;
+    BT_TRY(err, bt_roofline_measure(device, precision, &roofline, err));
+    BT_TRY(err, write_trace(profile, roofline, trace_path, err));
     table rows = {0};
     bool complete = true;
     BT_EACH(event, *profile)
-        complete = complete && add_event(&rows, event, ceilings);
+        complete = complete && add_event(&rows, event, roofline);
     if (complete && rows.count > 0)
-        log_table(rows, ceilings);
+        log_table(rows, roofline);
     free(rows.items);
     bt_log(BT_LOG_INFO, "wrote %s, which ui.perfetto.dev opens", trace_path);
     return complete ? BT_OK : BT_OUT_OF_MEMORY(err);

@@ -7,7 +7,7 @@ enum { REPEATS = 8, MATRICES = 8 };
 typedef struct {
     bt_device *device;
     bt_tensor source, target; /* each holds MATRICES square matrices, to overflow the caches */
-    bt_gemm_args product;
+    bt_gemm_args gemm;
     void *workspace;
 } bench;
 
@@ -15,7 +15,7 @@ static bt_status multiply(const bench *b, bt_error *err)
 {
     bt_launch launch = b->device->launch;
     launch.workspace = b->workspace;
-    return bt_device_check(b->device, b->device->backend->kernels.gemm(&b->product, &launch), err);
+    return bt_device_check(b->device, b->device->backend->kernels.gemm(&b->gemm, &launch), err);
 }
 
 static bt_status copy(const bench *b, bt_error *err)
@@ -46,7 +46,7 @@ static bt_status measure(bench *b, bt_precision precision, bt_roofline *out, bt_
     BT_TRY(err, bt_tensor_create(b->device, type, &b->source, err));
     BT_TRY(err, bt_tensor_create(b->device, type, &b->target, err));
     BT_TRY(err, bt_tensor_fill(&b->source, 0, 1, 1, 0, err));
-    b->product = (bt_gemm_args){
+    b->gemm = (bt_gemm_args){
         .type = bt_real_of(type.dtype),
         .out_type = bt_real_of(type.dtype),
         .tf32 = precision == BT_PRECISION_TF32,
@@ -58,13 +58,13 @@ static bt_status measure(bench *b, bt_precision precision, bt_roofline *out, bt_
         .out = b->target.data,
         .out_stride = side,
     };
-    size_t workspace_bytes = bt_gemm_workspace(&b->product, target);
+    size_t workspace_bytes = bt_gemm_workspace(&b->gemm, target);
     BT_TRY(err, bt_device_allocate(b->device, workspace_bytes, &b->workspace, err));
 
-    double product_seconds, copy_seconds;
-    BT_TRY(err, time_work(b, multiply, &product_seconds, err));
+    double gemm_seconds, copy_seconds;
+    BT_TRY(err, time_work(b, multiply, &gemm_seconds, err));
     BT_TRY(err, time_work(b, copy, &copy_seconds, err));
-    out->flops_per_second = 2.0 * (double)(side * side * side) / product_seconds;
+    out->flops_per_second = 2.0 * (double)(side * side * side) / gemm_seconds;
     out->bytes_per_second = 2.0 * (double)bt_type_bytes(&type) / copy_seconds;
     return BT_OK;
 }

@@ -9,17 +9,17 @@
 
 enum { ALIGNED_ELEMENTS = 128 };
 
-bt_weights bt_weights_start(bt_mesh mesh, bt_precision precision)
+bt_store bt_store_start(bt_mesh mesh, bt_precision precision)
 {
-    return (bt_weights){mesh, bt_precision_dtype(precision), .state_dtype = BT_F32};
+    return (bt_store){mesh, bt_precision_dtype(precision), .state_dtype = BT_F32};
 }
 
-void bt_weights_train_with(bt_weights *weights, const bt_optimizer *optimizer,
-                           const bt_spec_optimizer *settings)
+void bt_store_train_with(bt_store *store, const bt_optimizer *optimizer,
+                         const bt_spec_optimizer *settings)
 {
-    weights->optimizer = *optimizer;
-    weights->groups = settings->groups;
-    weights->state_dtype = settings->state == BT_SPEC_STATE_BF16 ? BT_BF16 : BT_F32;
+    store->optimizer = *optimizer;
+    store->groups = settings->groups;
+    store->state_dtype = settings->state == BT_SPEC_STATE_BF16 ? BT_BF16 : BT_F32;
 }
 
 const bt_spec_group *bt_group_of_parameter(bt_spec_groups groups, const char *name)
@@ -30,41 +30,42 @@ const bt_spec_group *bt_group_of_parameter(bt_spec_groups groups, const char *na
     return NULL;
 }
 
-static bt_update_rule rule_for(const bt_weights *weights, const bt_graph_io *io)
+static bt_update_rule rule_for(const bt_store *store, const bt_graph_io *io)
 {
-    if (io->frozen || !weights->optimizer.update)
+    if (io->frozen || !store->optimizer.update)
         return BT_RULE_FROZEN;
     if (io->averaged)
         return BT_RULE_AVERAGE;
-    return weights->optimizer.of_matrices && !io->contracted ? BT_RULE_ADAMW : BT_RULE_OPTIMIZER;
+    return store->optimizer.of_matrices && !io->contracted ? BT_RULE_ADAMW : BT_RULE_OPTIMIZER;
 }
 
-const bt_optimizer *bt_bucket_optimizer(const bt_weights *weights, const bt_bucket *bucket)
+const bt_optimizer *bt_bucket_optimizer(const bt_store *store, const bt_bucket *bucket)
 {
-    return bucket->rule == BT_RULE_OPTIMIZER ? &weights->optimizer
+    return bucket->rule == BT_RULE_OPTIMIZER ? &store->optimizer
            : bucket->rule == BT_RULE_ADAMW   ? bt_optimizers[0]
                                              : NULL;
 }
 
 static int64_t elements_of(const bt_parameter *parameter)
 {
-    bt_shape shape = bt_shard_extent_shape(&parameter->io.box);
+    bt_shape shape = bt_shard_extent_shape(&parameter->io.extent);
     return bt_shape_elements(&shape);
 }
 
-static size_t find_bucket(const bt_weights *weights, bt_bucket like)
+static size_t find_bucket(const bt_store *store, bt_bucket like)
 {
     if (like.matrix)
-        return weights->buckets.count;
-    BT_EACH(bucket, weights->buckets)
-        if (!bucket->matrix && bucket->group == like.group && bucket->split == like.split &&
-            bucket->partial == like.partial && bucket->tied == like.tied &&
-            bucket->rule == like.rule && bucket->replicas == like.replicas)
-            return (size_t)(bucket - weights->buckets.items);
-    return weights->buckets.count;
+        return store->buckets.count;
+    BT_EACH(bucket, store->buckets)
+        if (!bucket->matrix && bucket->group == like.group &&
+            bucket->tensor_sharded == like.tensor_sharded && bucket->partial == like.partial &&
+            bucket->tied == like.tied && bucket->rule == like.rule &&
+            bucket->replicas == like.replicas)
+            return (size_t)(bucket - store->buckets.items);
+    return store->buckets.count;
 }
 
-bt_status bt_weights_add(bt_weights *weights, const bt_graph *g, bt_error *err)
+bt_status bt_store_add(bt_store *store, const bt_graph *g, bt_error *err)
 {
     BT_EACH(io, g->ios) {
         if (!bt_graph_io_is_parameter(io))
@@ -72,208 +73,207 @@ bt_status bt_weights_add(bt_weights *weights, const bt_graph *g, bt_error *err)
         const bt_graph_io *gradient = bt_graph_io_find(g, io->name.text, BT_IO_GRADIENT);
         bt_bucket like = {
             .matrix = io->kind == BT_IO_WEIGHT,
-            .split = io->split,
+            .tensor_sharded = io->tensor_sharded,
             .partial = gradient && gradient->partial,
             .tied = io->tied,
             .quantized = !bt_dtype_is_real(bt_graph_io_type(g, io)->dtype),
-            .rule = rule_for(weights, io),
-            .group = bt_group_of_parameter(weights->groups, io->name.text),
-            .replicas = bt_replicas_of(&weights->mesh, &io->box.whole),
-            .parameter = weights->parameters.count,
+            .rule = rule_for(store, io),
+            .group = bt_group_of_parameter(store->groups, io->name.text),
+            .replicas = bt_replicas_of(&store->mesh, &io->extent.whole),
+            .parameter = store->parameters.count,
         };
-        bt_parameter parameter = {*io, .bucket = find_bucket(weights, like)};
-        if (parameter.bucket == weights->buckets.count && !BT_PUSH(weights->buckets, like))
+        bt_parameter parameter = {*io, .bucket = find_bucket(store, like)};
+        if (parameter.bucket == store->buckets.count && !BT_PUSH(store->buckets, like))
             return BT_OUT_OF_MEMORY(err);
-        bt_bucket *bucket = &weights->buckets.items[parameter.bucket];
+        bt_bucket *bucket = &store->buckets.items[parameter.bucket];
         parameter.first = bt_round_up(bucket->elements, ALIGNED_ELEMENTS);
         bucket->elements =
             parameter.first + (like.quantized ? bt_shape_elements(&bt_graph_io_type(g, io)->shape)
                                               : elements_of(&parameter));
-        if (!BT_PUSH(weights->parameters, parameter))
+        if (!BT_PUSH(store->parameters, parameter))
             return BT_OUT_OF_MEMORY(err);
     }
     return BT_OK;
 }
 
 /* In a run that trains, frozen weights keep their fp32 masters, which its checkpoints hold. */
-bt_slot bt_bucket_primary_slot(const bt_weights *weights, const bt_bucket *bucket)
+bt_slot bt_bucket_primary_slot(const bt_store *store, const bt_bucket *bucket)
 {
     if (bucket->quantized)
         return BT_SLOT_QUANTIZED;
-    return bucket->matrix && !weights->optimizer.update && weights->compute_dtype != BT_F32
+    return bucket->matrix && !store->optimizer.update && store->compute_dtype != BT_F32
                ? BT_SLOT_COMPUTE
                : BT_SLOT_MASTER;
 }
 
-bool bt_bucket_has(const bt_weights *weights, const bt_bucket *bucket, bt_slot slot)
+bool bt_bucket_has(const bt_store *store, const bt_bucket *bucket, bt_slot slot)
 {
-    const bt_optimizer *optimizer = bt_bucket_optimizer(weights, bucket);
-    bt_slot primary = bt_bucket_primary_slot(weights, bucket);
+    const bt_optimizer *optimizer = bt_bucket_optimizer(store, bucket);
+    bt_slot primary = bt_bucket_primary_slot(store, bucket);
     if (slot == primary || primary != BT_SLOT_MASTER)
         return slot == primary;
-    bool gathered_for_good = bt_bucket_is_sharded(weights, bucket, BT_SLOT_MASTER) &&
-                             !bt_bucket_is_sharded(weights, bucket, BT_SLOT_COMPUTE);
+    bool gathered_for_good = bt_bucket_is_sharded(store, bucket, BT_SLOT_MASTER) &&
+                             !bt_bucket_is_sharded(store, bucket, BT_SLOT_COMPUTE);
     if (slot == BT_SLOT_COMPUTE)
-        return bucket->matrix && (weights->compute_dtype != BT_F32 || gathered_for_good);
+        return bucket->matrix && (store->compute_dtype != BT_F32 || gathered_for_good);
     if (slot >= BT_SLOT_STATE)
         return optimizer && optimizer->state[slot - BT_SLOT_STATE];
     return slot == BT_SLOT_GRADIENT && bucket->rule != BT_RULE_FROZEN;
 }
 
-bool bt_bucket_is_sharded(const bt_weights *weights, const bt_bucket *bucket, bt_slot slot)
+bool bt_bucket_is_sharded(const bt_store *store, const bt_bucket *bucket, bt_slot slot)
 {
     int from_stage = slot == BT_SLOT_COMPUTE ? 3 : slot == BT_SLOT_GRADIENT ? 2 : 1;
-    return bucket->matrix && weights->mesh.zero >= from_stage &&
-           bt_mesh_size(&weights->mesh, bucket->replicas) > 1;
+    return bucket->matrix && store->mesh.zero >= from_stage &&
+           bt_mesh_size(&store->mesh, bucket->replicas) > 1;
 }
 
-bool bt_bucket_is_original(const bt_weights *weights, const bt_bucket *bucket)
+bool bt_bucket_is_original(const bt_store *store, const bt_bucket *bucket)
 {
-    return (bucket->split || bt_mesh_index(&weights->mesh, BT_AXIS_TENSOR) == 0) &&
-           (!bucket->tied || bt_mesh_index(&weights->mesh, BT_AXIS_PIPELINE) == 0);
+    return (bucket->tensor_sharded || bt_mesh_index(&store->mesh, BT_AXIS_TENSOR) == 0) &&
+           (!bucket->tied || bt_mesh_index(&store->mesh, BT_AXIS_PIPELINE) == 0);
 }
 
-static int64_t shard_size(const bt_weights *weights, const bt_bucket *bucket)
+static int64_t shard_size(const bt_store *store, const bt_bucket *bucket)
 {
-    return bt_ceil_div(bucket->elements, bt_mesh_size(&weights->mesh, bucket->replicas));
+    return bt_ceil_div(bucket->elements, bt_mesh_size(&store->mesh, bucket->replicas));
 }
 
-void bt_weights_lay_out(bt_weights *weights)
+void bt_store_lay_out(bt_store *store)
 {
-    BT_EACH(bucket, weights->buckets) {
-        int replicas = bt_mesh_size(&weights->mesh, bucket->replicas);
+    BT_EACH(bucket, store->buckets) {
+        int replicas = bt_mesh_size(&store->mesh, bucket->replicas);
         for (bt_slot slot = 0; slot < BT_SLOT_COUNT; slot++) {
             /* A whole bucket has room for every replica's shard, to be gathered in place. */
-            int shards = bt_bucket_is_sharded(weights, bucket, slot) ? 1 : replicas;
-            bucket->starts[slot] = weights->elements[slot];
-            if (bt_bucket_has(weights, bucket, slot))
-                weights->elements[slot] +=
-                    bt_round_up(shards * shard_size(weights, bucket), ALIGNED_ELEMENTS);
+            int shards = bt_bucket_is_sharded(store, bucket, slot) ? 1 : replicas;
+            bucket->starts[slot] = store->elements[slot];
+            if (bt_bucket_has(store, bucket, slot))
+                store->elements[slot] +=
+                    bt_round_up(shards * shard_size(store, bucket), ALIGNED_ELEMENTS);
         }
     }
 }
 
-void bt_weights_release(bt_weights *weights)
+void bt_store_release(bt_store *store)
 {
     for (bt_slot slot = 0; slot < BT_SLOT_COUNT; slot++)
-        bt_tensor_release(&weights->slots[slot]);
-    free(weights->parameters.items);
-    free(weights->buckets.items);
-    *weights = (bt_weights){0};
+        bt_tensor_release(&store->slots[slot]);
+    free(store->parameters.items);
+    free(store->buckets.items);
+    *store = (bt_store){0};
 }
 
-static bt_type vector_type(const bt_weights *weights, bt_slot slot, int64_t elements)
+static bt_type vector_type(const bt_store *store, bt_slot slot, int64_t elements)
 {
-    bt_dtype dtype = slot == BT_SLOT_COMPUTE     ? weights->compute_dtype
+    bt_dtype dtype = slot == BT_SLOT_COMPUTE     ? store->compute_dtype
                      : slot == BT_SLOT_QUANTIZED ? BT_I32
-                     : slot >= BT_SLOT_STATE     ? weights->state_dtype
+                     : slot >= BT_SLOT_STATE     ? store->state_dtype
                                                  : BT_F32;
     return (bt_type){dtype, BT_DIMS({elements, BT_ROLE_NONE})};
 }
 
-size_t bt_slot_bytes(const bt_weights *weights, bt_slot slot)
+size_t bt_slot_bytes(const bt_store *store, bt_slot slot)
 {
-    bt_type type = vector_type(weights, slot, weights->elements[slot]);
+    bt_type type = vector_type(store, slot, store->elements[slot]);
     return bt_type_bytes(&type);
 }
 
-bt_status bt_weights_allocate(bt_weights *weights, bt_device *device, bt_error *err)
+bt_status bt_store_allocate(bt_store *store, bt_device *device, bt_error *err)
 {
     for (bt_slot slot = 0; slot < BT_SLOT_COUNT; slot++) {
-        bt_type type = vector_type(weights, slot, weights->elements[slot]);
-        if (weights->elements[slot] > 0)
-            BT_TRY(err, bt_tensor_create(device, type, &weights->slots[slot], err));
+        bt_type type = vector_type(store, slot, store->elements[slot]);
+        if (store->elements[slot] > 0)
+            BT_TRY(err, bt_tensor_create(device, type, &store->slots[slot], err));
     }
     return BT_OK;
 }
 
-bt_status bt_weights_clear(const bt_weights *weights, bt_error *err)
+bt_status bt_store_clear(const bt_store *store, bt_error *err)
 {
-    for (const bt_tensor *slot = weights->slots; slot < weights->slots + BT_SLOT_COUNT; slot++)
+    for (const bt_tensor *slot = store->slots; slot < store->slots + BT_SLOT_COUNT; slot++)
         if (slot->data)
             BT_TRY(err, bt_device_clear(slot->device, slot->data, bt_type_bytes(&slot->type), err));
     return BT_OK;
 }
 
-bt_tensor bt_bucket_view(const bt_weights *weights, const bt_bucket *bucket, bt_slot slot)
+bt_tensor bt_bucket_view(const bt_store *store, const bt_bucket *bucket, bt_slot slot)
 {
-    bool sharded = bt_bucket_is_sharded(weights, bucket, slot);
-    bt_type type =
-        vector_type(weights, slot, sharded ? shard_size(weights, bucket) : bucket->elements);
-    if (!weights->slots[slot].data || !bt_bucket_has(weights, bucket, slot))
+    bool sharded = bt_bucket_is_sharded(store, bucket, slot);
+    bt_type type = vector_type(store, slot, sharded ? shard_size(store, bucket) : bucket->elements);
+    if (!store->slots[slot].data || !bt_bucket_has(store, bucket, slot))
         return (bt_tensor){.type = type};
-    return bt_tensor_view(&weights->slots[slot], bucket->starts[slot], type.shape);
+    return bt_tensor_view(&store->slots[slot], bucket->starts[slot], type.shape);
 }
 
-static const bt_bucket *bucket_of(const bt_weights *weights, const bt_parameter *parameter)
+static const bt_bucket *bucket_of(const bt_store *store, const bt_parameter *parameter)
 {
-    return &weights->buckets.items[parameter->bucket];
+    return &store->buckets.items[parameter->bucket];
 }
 
-bt_piece bt_parameter_piece(const bt_weights *weights, const bt_parameter *parameter)
+bt_piece bt_parameter_piece(const bt_store *store, const bt_parameter *parameter)
 {
-    const bt_bucket *bucket = bucket_of(weights, parameter);
-    bt_piece piece = {parameter->io.box, 0, elements_of(parameter)};
-    if (bt_bucket_is_sharded(weights, bucket, bt_bucket_primary_slot(weights, bucket))) {
-        int64_t shard = shard_size(weights, bucket);
-        piece.first = BT_MIN(shard * bt_mesh_index(&weights->mesh, bucket->replicas), piece.count);
+    const bt_bucket *bucket = bucket_of(store, parameter);
+    bt_piece piece = {parameter->io.extent, 0, elements_of(parameter)};
+    if (bt_bucket_is_sharded(store, bucket, bt_bucket_primary_slot(store, bucket))) {
+        int64_t shard = shard_size(store, bucket);
+        piece.first = BT_MIN(shard * bt_mesh_index(&store->mesh, bucket->replicas), piece.count);
         piece.count = BT_MIN(shard, piece.count - piece.first);
     }
     return piece;
 }
 
 /* As the compiled graph's input has it. */
-static bt_tensor input_view(const bt_weights *weights, const bt_parameter *parameter, bt_slot slot)
+static bt_tensor input_view(const bt_store *store, const bt_parameter *parameter, bt_slot slot)
 {
-    const bt_bucket *bucket = bucket_of(weights, parameter);
-    bt_tensor view = bt_bucket_view(weights, bucket, slot);
-    if (bt_bucket_is_sharded(weights, bucket, slot) || bucket->quantized)
+    const bt_bucket *bucket = bucket_of(store, parameter);
+    bt_tensor view = bt_bucket_view(store, bucket, slot);
+    if (bt_bucket_is_sharded(store, bucket, slot) || bucket->quantized)
         return view;
-    return bt_tensor_view(&view, parameter->first, bt_shard_extent_shape(&parameter->io.box));
+    return bt_tensor_view(&view, parameter->first, bt_shard_extent_shape(&parameter->io.extent));
 }
 
-bt_tensor bt_piece_view(const bt_weights *weights, const bt_parameter *parameter, bt_slot slot)
+bt_tensor bt_piece_view(const bt_store *store, const bt_parameter *parameter, bt_slot slot)
 {
-    bt_tensor view = input_view(weights, parameter, slot);
-    if (bt_bucket_is_sharded(weights, bucket_of(weights, parameter), slot))
-        view.type.shape.dims[0].size = bt_parameter_piece(weights, parameter).count;
+    bt_tensor view = input_view(store, parameter, slot);
+    if (bt_bucket_is_sharded(store, bucket_of(store, parameter), slot))
+        view.type.shape.dims[0].size = bt_parameter_piece(store, parameter).count;
     return view;
 }
 
 /* Numbers go by their index in the whole tensor, so no layout changes them. */
-static bt_status initialise(const bt_weights *weights, const bt_parameter *parameter, uint64_t seed,
+static bt_status initialise(const bt_store *store, const bt_parameter *parameter, uint64_t seed,
                             bt_error *err)
 {
     const bt_graph_io *io = &parameter->io;
     uint64_t key = bt_graph_io_key(io, seed);
-    bt_piece piece = bt_parameter_piece(weights, parameter);
-    bt_tensor master = bt_piece_view(
-        weights, parameter, bt_bucket_primary_slot(weights, bucket_of(weights, parameter)));
+    bt_piece piece = bt_parameter_piece(store, parameter);
+    bt_tensor master =
+        bt_piece_view(store, parameter, bt_bucket_primary_slot(store, bucket_of(store, parameter)));
     for (bt_run_of_elements run = {0};
          (run = bt_piece_run_from(&piece, run.in_whole + run.count)).count > 0;) {
         bt_tensor part = bt_tensor_view(&master, run.in_piece, BT_DIMS({run.count, BT_ROLE_NONE}));
-        BT_TRY(err, bt_tensor_fill(&part, io->mean, io->deviation, key, run.in_whole, err));
+        BT_TRY(err, bt_tensor_fill(&part, io->mean, io->init_std, key, run.in_whole, err));
     }
     return BT_OK;
 }
 
-bt_status bt_weights_initialise(const bt_weights *weights, uint64_t seed, bt_error *err)
+bt_status bt_store_initialise(const bt_store *store, uint64_t seed, bt_error *err)
 {
-    BT_EACH(parameter, weights->parameters)
-        BT_TRY(err, initialise(weights, parameter, seed, err));
+    BT_EACH(parameter, store->parameters)
+        BT_TRY(err, initialise(store, parameter, seed, err));
     return BT_OK;
 }
 
-static bt_status refresh(const bt_weights *weights, const bt_bucket *bucket,
-                         const bt_groups *groups, bt_error *err)
+static bt_status refresh(const bt_store *store, const bt_bucket *bucket, const bt_groups *groups,
+                         bt_error *err)
 {
-    bt_tensor master = bt_bucket_view(weights, bucket, BT_SLOT_MASTER);
-    bt_tensor compute = bt_bucket_view(weights, bucket, BT_SLOT_COMPUTE);
-    if (bt_bucket_is_sharded(weights, bucket, BT_SLOT_MASTER) ==
-        bt_bucket_is_sharded(weights, bucket, BT_SLOT_COMPUTE))
+    bt_tensor master = bt_bucket_view(store, bucket, BT_SLOT_MASTER);
+    bt_tensor compute = bt_bucket_view(store, bucket, BT_SLOT_COMPUTE);
+    if (bt_bucket_is_sharded(store, bucket, BT_SLOT_MASTER) ==
+        bt_bucket_is_sharded(store, bucket, BT_SLOT_COMPUTE))
         return bt_tensor_convert(&compute, &master, err);
 
-    int64_t first = shard_size(weights, bucket) * bt_mesh_index(&weights->mesh, bucket->replicas);
+    int64_t first = shard_size(store, bucket) * bt_mesh_index(&store->mesh, bucket->replicas);
     bt_tensor own = bt_tensor_view(&compute, first, master.type.shape);
     BT_TRY(err, bt_tensor_convert(&own, &master, err));
     bt_fault fault = BT_COLLECTIVE(groups, all_gather, bucket->replicas, &own.device->launch,
@@ -281,28 +281,28 @@ static bt_status refresh(const bt_weights *weights, const bt_bucket *bucket,
     return bt_device_check(own.device, fault, err);
 }
 
-bt_status bt_weights_refresh(const bt_weights *weights, const bt_groups *groups, bt_error *err)
+bt_status bt_store_refresh(const bt_store *store, const bt_groups *groups, bt_error *err)
 {
-    BT_EACH(bucket, weights->buckets)
-        if (bt_bucket_has(weights, bucket, BT_SLOT_COMPUTE) &&
-            bt_bucket_has(weights, bucket, BT_SLOT_MASTER))
-            BT_TRY(err, refresh(weights, bucket, groups, err));
+    BT_EACH(bucket, store->buckets)
+        if (bt_bucket_has(store, bucket, BT_SLOT_COMPUTE) &&
+            bt_bucket_has(store, bucket, BT_SLOT_MASTER))
+            BT_TRY(err, refresh(store, bucket, groups, err));
     return BT_OK;
 }
 
-bt_status bt_weights_bind(const bt_weights *weights, bt_executable *executable, bt_error *err)
+bt_status bt_store_bind(const bt_store *store, bt_executable *executable, bt_error *err)
 {
-    BT_EACH(parameter, weights->parameters) {
+    BT_EACH(parameter, store->parameters) {
         const bt_graph_io *io = &parameter->io;
-        const bt_bucket *bucket = bucket_of(weights, parameter);
-        bt_tensor view = input_view(weights, parameter,
-                                    bt_bucket_has(weights, bucket, BT_SLOT_COMPUTE)
+        const bt_bucket *bucket = bucket_of(store, parameter);
+        bt_tensor view = input_view(store, parameter,
+                                    bt_bucket_has(store, bucket, BT_SLOT_COMPUTE)
                                         ? BT_SLOT_COMPUTE
-                                        : bt_bucket_primary_slot(weights, bucket));
+                                        : bt_bucket_primary_slot(store, bucket));
         BT_TRY(err, bt_executable_bind(executable, io->name.text, io->kind, &view, err));
-        if (!bt_bucket_has(weights, bucket, BT_SLOT_GRADIENT))
+        if (!bt_bucket_has(store, bucket, BT_SLOT_GRADIENT))
             continue;
-        view = input_view(weights, parameter, BT_SLOT_GRADIENT);
+        view = input_view(store, parameter, BT_SLOT_GRADIENT);
         BT_TRY(err, bt_executable_bind(executable, io->name.text, BT_IO_GRADIENT, &view, err));
     }
     return BT_OK;

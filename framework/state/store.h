@@ -35,7 +35,7 @@ typedef enum {
 } bt_update_rule;
 
 typedef struct {
-    bool matrix, split, partial, tied; /* the last three as in bt_graph_io */
+    bool matrix, tensor_sharded, partial, tied; /* the last three as in bt_graph_io */
     bool quantized;
     bt_update_rule rule;
     const bt_spec_group *group; /* or NULL */
@@ -55,53 +55,53 @@ typedef struct {
     BT_ARRAY(bt_bucket) buckets;
     int64_t elements[BT_SLOT_COUNT];
     bt_tensor slots[BT_SLOT_COUNT];
-} bt_weights;
+} bt_store;
 
 /* Add the parameters of each compiled graph, then lay them out. That takes no device memory.
  * Until an optimizer is given, every parameter is frozen, and has one copy and nothing else. */
-bt_weights bt_weights_start(bt_mesh mesh, bt_precision precision);
-void bt_weights_train_with(bt_weights *weights, const bt_optimizer *optimizer,
-                           const bt_spec_optimizer *settings);
-bt_status bt_weights_add(bt_weights *weights, const bt_graph *g, bt_error *err);
-void bt_weights_lay_out(bt_weights *weights);
-void bt_weights_release(bt_weights *weights);
+bt_store bt_store_start(bt_mesh mesh, bt_precision precision);
+void bt_store_train_with(bt_store *store, const bt_optimizer *optimizer,
+                         const bt_spec_optimizer *settings);
+bt_status bt_store_add(bt_store *store, const bt_graph *g, bt_error *err);
+void bt_store_lay_out(bt_store *store);
+void bt_store_release(bt_store *store);
 
-size_t bt_slot_bytes(const bt_weights *weights, bt_slot slot);
-bt_status bt_weights_allocate(bt_weights *weights, bt_device *device, bt_error *err);
+size_t bt_slot_bytes(const bt_store *store, bt_slot slot);
+bt_status bt_store_allocate(bt_store *store, bt_device *device, bt_error *err);
 
 /* The first group whose glob matches the parameter's name, or NULL. */
 const bt_spec_group *bt_group_of_parameter(bt_spec_groups groups, const char *name);
 
 /* NULL for a bucket that is frozen, or a running statistic. */
-const bt_optimizer *bt_bucket_optimizer(const bt_weights *weights, const bt_bucket *bucket);
+const bt_optimizer *bt_bucket_optimizer(const bt_store *store, const bt_bucket *bucket);
 
 /* The slot whose numbers are the weights: the master, or a frozen matrix's only copy. */
-bt_slot bt_bucket_primary_slot(const bt_weights *weights, const bt_bucket *bucket);
+bt_slot bt_bucket_primary_slot(const bt_store *store, const bt_bucket *bucket);
 
-bool bt_bucket_has(const bt_weights *weights, const bt_bucket *bucket, bt_slot slot);
-bool bt_bucket_is_sharded(const bt_weights *weights, const bt_bucket *bucket, bt_slot slot);
+bool bt_bucket_has(const bt_store *store, const bt_bucket *bucket, bt_slot slot);
+bool bt_bucket_is_sharded(const bt_store *store, const bt_bucket *bucket, bt_slot slot);
 
 /* What this rank holds of the bucket, as a vector. Before allocation only its type is good. */
-bt_tensor bt_bucket_view(const bt_weights *weights, const bt_bucket *bucket, bt_slot slot);
+bt_tensor bt_bucket_view(const bt_store *store, const bt_bucket *bucket, bt_slot slot);
 
 /* Of the ranks that hold the same part of the bucket along the tensor axis and the pipeline, only
  * one counts it in a norm or writes it to a checkpoint. */
-bool bt_bucket_is_original(const bt_weights *weights, const bt_bucket *bucket);
+bool bt_bucket_is_original(const bt_store *store, const bt_bucket *bucket);
 
 /* The part of the parameter whose master and optimizer state this rank holds, and that memory. */
-bt_piece bt_parameter_piece(const bt_weights *weights, const bt_parameter *parameter);
-bt_tensor bt_piece_view(const bt_weights *weights, const bt_parameter *parameter, bt_slot slot);
+bt_piece bt_parameter_piece(const bt_store *store, const bt_parameter *parameter);
+bt_tensor bt_piece_view(const bt_store *store, const bt_parameter *parameter, bt_slot slot);
 
 /* Zeroes every slot, as allocation does. */
-bt_status bt_weights_clear(const bt_weights *weights, bt_error *err);
+bt_status bt_store_clear(const bt_store *store, bt_error *err);
 
 /* Gives every parameter its initialisation. */
-bt_status bt_weights_initialise(const bt_weights *weights, uint64_t seed, bt_error *err);
+bt_status bt_store_initialise(const bt_store *store, uint64_t seed, bt_error *err);
 
 /* Every replica calls it after its masters were written. */
-bt_status bt_weights_refresh(const bt_weights *weights, const bt_groups *groups, bt_error *err);
+bt_status bt_store_refresh(const bt_store *store, const bt_groups *groups, bt_error *err);
 
 /* Binds the executable's parameter and gradient inputs. */
-bt_status bt_weights_bind(const bt_weights *weights, bt_executable *executable, bt_error *err);
+bt_status bt_store_bind(const bt_store *store, bt_executable *executable, bt_error *err);
 
 #endif

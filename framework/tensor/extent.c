@@ -6,32 +6,32 @@
 
 bt_shard_extent bt_shard_extent_whole(bt_shape whole)
 {
-    bt_shard_extent box = {.whole = whole};
+    bt_shard_extent extent = {.whole = whole};
     for (int dim = 0; dim < whole.rank; dim++)
-        box.sizes[dim] = whole.dims[dim].size;
-    return box;
+        extent.sizes[dim] = whole.dims[dim].size;
+    return extent;
 }
 
-bt_shape bt_shard_extent_shape(const bt_shard_extent *box)
+bt_shape bt_shard_extent_shape(const bt_shard_extent *extent)
 {
-    bt_shape shape = box->whole;
+    bt_shape shape = extent->whole;
     for (int dim = 0; dim < shape.rank; dim++)
-        shape.dims[dim].size = box->sizes[dim];
+        shape.dims[dim].size = extent->sizes[dim];
     return shape;
 }
 
 /* How many of the box's elements come before that index of the whole. */
-static int64_t elements_before(const bt_shard_extent *box, int64_t in_whole)
+static int64_t elements_before(const bt_shard_extent *extent, int64_t in_whole)
 {
-    bt_shape shape = bt_shard_extent_shape(box);
-    int64_t whole_stride = bt_shape_elements(&box->whole), stride = bt_shape_elements(&shape);
+    bt_shape shape = bt_shard_extent_shape(extent);
+    int64_t whole_stride = bt_shape_elements(&extent->whole), stride = bt_shape_elements(&shape);
     int64_t count = 0;
     for (int dim = 0; dim < shape.rank; dim++) {
-        whole_stride /= box->whole.dims[dim].size;
-        stride /= box->sizes[dim];
-        int64_t along = in_whole / whole_stride - box->starts[dim];
-        count += BT_MIN(BT_MAX(along, 0), box->sizes[dim]) * stride;
-        if (along < 0 || along >= box->sizes[dim])
+        whole_stride /= extent->whole.dims[dim].size;
+        stride /= extent->sizes[dim];
+        int64_t along = in_whole / whole_stride - extent->starts[dim];
+        count += BT_MIN(BT_MAX(along, 0), extent->sizes[dim]) * stride;
+        if (along < 0 || along >= extent->sizes[dim])
             return count;
         in_whole %= whole_stride;
     }
@@ -40,17 +40,18 @@ static int64_t elements_before(const bt_shard_extent *box, int64_t in_whole)
 
 bt_run_of_elements bt_piece_run_from(const bt_piece *piece, int64_t in_whole)
 {
-    const bt_shard_extent *box = &piece->box;
-    const int64_t in_box = BT_MAX(elements_before(box, in_whole), piece->first);
-    bt_run_of_elements run = {.in_piece = in_box - piece->first};
-    int64_t rest = in_box, whole_stride = 1, length = 1;
-    for (int dim = box->whole.rank - 1; dim >= 0; dim--) {
-        run.in_whole += (box->starts[dim] + rest % box->sizes[dim]) * whole_stride;
-        rest /= box->sizes[dim];
-        length *= length == whole_stride ? box->sizes[dim] : 1;
-        whole_stride *= box->whole.dims[dim].size;
+    const bt_shard_extent *extent = &piece->extent;
+    const int64_t in_extent = BT_MAX(elements_before(extent, in_whole), piece->first);
+    bt_run_of_elements run = {.in_piece = in_extent - piece->first};
+    int64_t rest = in_extent, whole_stride = 1, length = 1;
+    for (int dim = extent->whole.rank - 1; dim >= 0; dim--) {
+        run.in_whole += (extent->starts[dim] + rest % extent->sizes[dim]) * whole_stride;
+        rest /= extent->sizes[dim];
+        length *= length == whole_stride ? extent->sizes[dim] : 1;
+        whole_stride *= extent->whole.dims[dim].size;
     }
-    run.count = BT_MIN(BT_MAX(0, piece->first + piece->count - in_box), length - in_box % length);
+    run.count =
+        BT_MIN(BT_MAX(0, piece->first + piece->count - in_extent), length - in_extent % length);
     return run;
 }
 

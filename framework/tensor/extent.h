@@ -12,11 +12,11 @@ typedef struct {
 
 bt_shard_extent bt_shard_extent_whole(bt_shape whole);
 
-bt_shape bt_shard_extent_shape(const bt_shard_extent *box);
+bt_shape bt_shard_extent_shape(const bt_shard_extent *extent);
 
 /* The elements `first` to `first + count` of a box, in its own row-major order. */
 typedef struct {
-    bt_shard_extent box;
+    bt_shard_extent extent;
     int64_t first, count;
 } bt_piece;
 

@@ -58,7 +58,7 @@ bt_status bt_tensor_read_floats(const bt_tensor *tensor, float *numbers, bt_erro
     return BT_OK;
 }
 
-bt_status bt_tensor_fill(const bt_tensor *tensor, double mean, double deviation, uint64_t key,
+bt_status bt_tensor_fill(const bt_tensor *tensor, double mean, double std, uint64_t key,
                          int64_t first, bt_error *err)
 {
     const bt_device *device = tensor->device;
@@ -66,7 +66,7 @@ bt_status bt_tensor_fill(const bt_tensor *tensor, double mean, double deviation,
         .type = bt_real_of(tensor->type.dtype),
         .count = bt_shape_elements(&tensor->type.shape),
         .mean = (float)mean,
-        .std = (float)deviation,
+        .std = (float)std,
         .key = key,
         .first = first,
         .y = tensor->data,

@@ -27,7 +27,7 @@ bt_status bt_tensor_write_floats(const bt_tensor *tensor, float *numbers, bt_err
 bt_status bt_tensor_read_floats(const bt_tensor *tensor, float *numbers, bt_error *err);
 
 /* Normal numbers that depend on `key` and their index alone, counted from `first`. */
-bt_status bt_tensor_fill(const bt_tensor *tensor, double mean, double deviation, uint64_t key,
+bt_status bt_tensor_fill(const bt_tensor *tensor, double mean, double std, uint64_t key,
                          int64_t first, bt_error *err);
 
 /* Copies between real tensors of one size, rounding to the target's dtype. */

@@ -24,7 +24,7 @@ bt_status bt_checkpointer_open(bt_checkpointer *c, bt_error *err)
         bt_job_binding_write(c->pruner.run_id);
     bt_trainer *trainer = job->trainer;
     const bt_checkpoint_source source = {job->spec,
-                                         &trainer->plan.weights,
+                                         &trainer->plan.store,
                                          &trainer->position,
                                          &trainer->checksums,
                                          job->world,

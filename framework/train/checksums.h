@@ -16,7 +16,7 @@ typedef struct {
 } bt_checksums;
 
 /* `scratch` is an I64 vector with an element for each class. It waits for the device. */
-bt_status bt_checksums_take(const bt_weights *weights, const bt_tensor *scratch, bt_checksums *out,
+bt_status bt_checksums_take(const bt_store *store, const bt_tensor *scratch, bt_checksums *out,
                             bt_error *err);
 
 /* Does `own` differ from a replica's in `all`, with no majority of those replicas on its side? */
@@ -28,7 +28,7 @@ bool bt_checksums_differ(const bt_checksums *a, const bt_checksums *b, bool of_c
 
 /* Queues the addition to `sum` of a checksum of the gradients of norm weights and biases. Until
  * the update all-reduces them they are this rank's own, and every layer bears on them. */
-bt_status bt_checksums_add_local_gradients(const bt_weights *weights, const bt_tensor *sum,
+bt_status bt_checksums_add_local_gradients(const bt_store *store, const bt_tensor *sum,
                                            bt_error *err);
 
 #endif

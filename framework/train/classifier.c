@@ -17,8 +17,8 @@ static bt_status compile(bt_classifier *c, const bt_spec *spec, bt_error *err)
     return bt_compile(g, &options, &c->program, err);
 }
 
-static bt_status allocate_port(bt_classifier *c, const char *name, bt_tensor *tensor, float **host,
-                               bt_error *err)
+static bt_status allocate_io(bt_classifier *c, const char *name, bt_tensor *tensor, float **host,
+                             bt_error *err)
 {
     const bt_graph *g = c->program->graph;
     const bt_type *type = bt_graph_io_type(g, bt_graph_io_find(g, name, BT_IO_DATA));
@@ -35,18 +35,18 @@ bt_status bt_classifier_open(const bt_checkpoint *checkpoint, bt_device *device,
     bt_classifier *c = classifier;
     *c = (bt_classifier){rows, bt_model_size(model, "features"), bt_model_size(model, "classes"),
                          .device = device,
-                         .weights = bt_weights_start(BT_MESH_OF_ONE, BT_PRECISION_FP32)};
+                         .store = bt_store_start(BT_MESH_OF_ONE, BT_PRECISION_FP32)};
     BT_TRY(err, compile(c, checkpoint->spec, err));
-    BT_TRY(err, bt_weights_add(&c->weights, c->program->graph, err));
-    bt_weights_lay_out(&c->weights);
-    BT_TRY(err, bt_weights_allocate(&c->weights, device, err));
-    BT_TRY(err, bt_checkpoint_load(checkpoint, &c->weights, false, err));
+    BT_TRY(err, bt_store_add(&c->store, c->program->graph, err));
+    bt_store_lay_out(&c->store);
+    BT_TRY(err, bt_store_allocate(&c->store, device, err));
+    BT_TRY(err, bt_checkpoint_load(checkpoint, &c->store, false, err));
     BT_TRY(err, bt_device_allocate(device, c->program->arena_bytes[BT_ARENA_SCRATCH],
                                    &c->arenas[BT_ARENA_SCRATCH], err));
     BT_TRY(err, bt_executable_create(c->program, device, NULL, c->arenas, &c->executable, err));
-    BT_TRY(err, bt_weights_bind(&c->weights, c->executable, err));
-    BT_TRY(err, allocate_port(c, "features", &c->device_inputs, &c->inputs, err));
-    return allocate_port(c, "logits", &c->logits, &c->probabilities, err);
+    BT_TRY(err, bt_store_bind(&c->store, c->executable, err));
+    BT_TRY(err, allocate_io(c, "features", &c->device_inputs, &c->inputs, err));
+    return allocate_io(c, "logits", &c->logits, &c->probabilities, err);
 }
 
 void bt_classifier_close(bt_classifier *classifier)
@@ -56,7 +56,7 @@ void bt_classifier_close(bt_classifier *classifier)
     bt_tensor_release(&classifier->logits);
     if (classifier->arenas[BT_ARENA_SCRATCH])
         bt_device_free(classifier->device, classifier->arenas[BT_ARENA_SCRATCH]);
-    bt_weights_release(&classifier->weights);
+    bt_store_release(&classifier->store);
     bt_program_destroy(classifier->program);
     free(classifier->inputs);
     free(classifier->probabilities);
@@ -88,8 +88,8 @@ bt_status bt_classifier_run(const bt_classifier *classifier, bt_error *err)
     return BT_OK;
 }
 
-bt_status bt_classifier_confuse(const bt_classifier *classifier, const bt_row_table *table,
-                                int64_t *confusion, bt_error *err)
+bt_status bt_classifier_confusion_matrix(const bt_classifier *classifier, const bt_row_table *table,
+                                         int64_t *confusion, bt_error *err)
 {
     const bt_classifier *c = classifier;
     for (int64_t first = table->train_rows, end = first + table->validation_rows; first < end;

@@ -13,7 +13,7 @@ typedef struct {
     bt_device *device;
     bt_program *program;
     bt_executable *executable;
-    bt_weights weights;
+    bt_store store;
     void *arenas[BT_ARENA_COUNT];
     bt_tensor device_inputs, logits;
 } bt_classifier;
@@ -29,7 +29,7 @@ bt_status bt_classifier_run(const bt_classifier *classifier, bt_error *err);
 int64_t bt_classifier_choice(const bt_classifier *classifier, int64_t row);
 
 /* Adds each validation row to confusion[its class][the chosen one]. */
-bt_status bt_classifier_confuse(const bt_classifier *classifier, const bt_row_table *table,
-                                int64_t *confusion, bt_error *err);
+bt_status bt_classifier_confusion_matrix(const bt_classifier *classifier, const bt_row_table *table,
+                                         int64_t *confusion, bt_error *err);
 
 #endif

@@ -281,8 +281,8 @@ static void repeat_choices(bt_spec *spec, const bt_spec *stored, int ranks)
 
 static bt_status load_weights(const bt_job *job, bool training, bt_error *err)
 {
-    const bt_weights *weights = &job->trainer->plan.weights;
-    BT_TRY(err, bt_weights_initialise(weights, (uint64_t)job->spec->seed, err));
+    const bt_store *store = &job->trainer->plan.store;
+    BT_TRY(err, bt_store_initialise(store, (uint64_t)job->spec->seed, err));
     if (!job->start.manifest)
         return BT_OK;
     if (job->start.spec->model.lora_rank && !job->spec->model.lora_rank)
@@ -292,7 +292,7 @@ static bt_status load_weights(const bt_job *job, bool training, bt_error *err)
                        job->start.folder.text);
     if (job->resuming)
         job->trainer->position = job->start.position;
-    return bt_checkpoint_load(&job->start, weights, training && job->resuming, err);
+    return bt_checkpoint_load(&job->start, store, training && job->resuming, err);
 }
 
 bt_status bt_job_open_trainer(bt_job *job, bool training, bt_error *err)
@@ -305,7 +305,7 @@ bt_status bt_job_open_trainer(bt_job *job, bool training, bt_error *err)
     BT_TRY(err,
            bt_trainer_create(job->spec, job->world, job->device, training, &job->trainer, err));
     BT_TRY(err, bt_world_agree(job->world, load_weights(job, training, err), err));
-    return bt_weights_refresh(&job->trainer->plan.weights, &job->trainer->groups, err);
+    return bt_store_refresh(&job->trainer->plan.store, &job->trainer->groups, err);
 }
 
 static bt_status load_own(bt_job *job, const char *folder, bt_checkpoint *checkpoint, bt_error *err)
@@ -314,18 +314,18 @@ static bt_status load_own(bt_job *job, const char *folder, bt_checkpoint *checkp
            BT_ON_FIRST_RANK(job->world, err, bt_checkpoint_open(folder, true, checkpoint, err)));
     BT_TRY(err, share_checkpoint(job->world, checkpoint, err));
     return bt_world_agree(
-        job->world, bt_checkpoint_load(checkpoint, &job->trainer->plan.weights, true, err), err);
+        job->world, bt_checkpoint_load(checkpoint, &job->trainer->plan.store, true, err), err);
 }
 
 bt_status bt_job_restore(bt_job *job, const char *checkpoint, bt_error *err)
 {
-    const bt_weights *weights = &job->trainer->plan.weights;
+    const bt_store *store = &job->trainer->plan.store;
     BT_TRY(err, bt_world_agree(job->world, bt_trainer_clear(job->trainer, err), err));
     bt_checkpoint own = {0};
     bt_status status = checkpoint ? load_own(job, checkpoint, &own, err)
                                   : bt_world_agree(job->world, load_weights(job, true, err), err);
     bt_checkpoint_close(&own);
-    return status == BT_OK ? bt_weights_refresh(weights, &job->trainer->groups, err) : status;
+    return status == BT_OK ? bt_store_refresh(store, &job->trainer->groups, err) : status;
 }
 
 void bt_job_close(bt_job *job)

@@ -158,7 +158,7 @@ static int64_t count_parameters(const bt_spec_model *spec, bool active)
     int64_t count = 0, top_k = bt_model_size(spec, "num_experts_per_tok");
     if (bt_trace_parameters(spec, &g, &(bt_error){0}) == BT_OK) {
         BT_EACH(io, g->ios) {
-            bt_shape shape = io->box.whole;
+            bt_shape shape = io->extent.whole;
             int experts = active ? bt_shape_find(&shape, BT_ROLE_EXPERT) : -1;
             if (experts >= 0)
                 shape.dims[experts].size = BT_MIN(shape.dims[experts].size, top_k);

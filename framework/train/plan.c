@@ -124,15 +124,15 @@ static bt_status note_boundary(bt_plan *plan, const bt_graph *g, bt_error *err)
 }
 
 /* What every rank must know of the whole model, before the pipeline cuts it. */
-static bt_status survey(bt_plan *plan, const bt_spec *spec, bt_purpose purpose, bt_graph *g,
-                        bt_error *err)
+static bt_status inspect_model(bt_plan *plan, const bt_spec *spec, bt_purpose purpose, bt_graph *g,
+                               bt_error *err)
 {
     BT_TRY(err, bt_metric_names_collect(&plan->work[purpose].metrics, g, err));
     if (purpose != BT_TRAIN)
         return BT_OK;
     BT_EACH(io, g->ios)
         if (bt_graph_io_is_parameter(io) && !io->frozen && !io->averaged)
-            plan->trained_elements += bt_shape_elements(&io->box.whole);
+            plan->trained_elements += bt_shape_elements(&io->extent.whole);
     return spec->train.layer_norms ? bt_layer_norm_names(g, &plan->layer_norms, err) : BT_OK;
 }
 
@@ -147,72 +147,72 @@ static bt_status plan_work(bt_plan *plan, const bt_spec *spec, bt_purpose purpos
     BT_TRY(err, bt_objective_open(spec, &objective, err));
     model.within_documents = spec->data.packed;
     plan->normalizer = objective.normalizer;
-    for (int turn = 0; turn < mesh->interleave; turn++) {
+    for (int virtual_stage = 0; virtual_stage < mesh->interleave; virtual_stage++) {
         bt_graph *g;
         BT_TRY(err, bt_graph_create(bt_precision_of(spec), &g, err));
         trace_micro_batch(g, spec, mesh, &model, &objective, purpose);
-        if (turn == 0 && survey(plan, spec, purpose, g, err) != BT_OK) {
+        if (virtual_stage == 0 && inspect_model(plan, spec, purpose, g, err) != BT_OK) {
             bt_graph_destroy(g);
             return err->status;
         }
         bt_compile_options options = {
             .name = purpose == BT_TRAIN ? "learn" : "evaluate",
             .mesh = mesh,
-            .chunk = turn * stages + bt_mesh_index(mesh, BT_AXIS_PIPELINE),
+            .chunk = virtual_stage * stages + bt_mesh_index(mesh, BT_AXIS_PIPELINE),
         };
-        BT_TRY(err, compile(plan, spec, g, options, &work->chunks[turn], err));
-        BT_TRY(err, note_boundary(plan, work->chunks[turn]->graph, err));
+        BT_TRY(err, compile(plan, spec, g, options, &work->chunks[virtual_stage], err));
+        BT_TRY(err, note_boundary(plan, work->chunks[virtual_stage]->graph, err));
     }
     int64_t micro_batches = bt_ceil_div(bt_rows_per_rank(spec, mesh), spec->train.micro_batch);
     BT_TRY(err, bt_pipeline_schedule_create(mesh, micro_batches, purpose == BT_TRAIN && stages > 1,
-                                            &work->timetable, err));
-    plan->slots = BT_MAX(plan->slots, work->timetable.slots);
+                                            &work->schedule, err));
+    plan->stashes = BT_MAX(plan->stashes, work->schedule.stashes);
     return BT_OK;
 }
 
 static bt_status start_store(const bt_spec *spec, bt_mesh mesh, bt_precision precision,
-                             bt_weights *weights, bt_error *err)
+                             bt_store *store, bt_error *err)
 {
     bt_optimizer optimizer;
-    *weights = bt_weights_start(mesh, precision);
+    *store = bt_store_start(mesh, precision);
     BT_TRY(err, bt_optimizer_open(spec, &optimizer, err));
-    bt_weights_train_with(weights, &optimizer, &spec->optimizer);
+    bt_store_train_with(store, &optimizer, &spec->optimizer);
     return BT_OK;
 }
 
 /* The whole model on one rank, laid out. The caller releases it either way. */
-static bt_status whole_store(const bt_spec *spec, bt_weights *weights, bt_error *err)
+static bt_status whole_store(const bt_spec *spec, bt_store *store, bt_error *err)
 {
-    BT_TRY(err, start_store(spec, BT_MESH_OF_ONE, BT_PRECISION_FP32, weights, err));
+    BT_TRY(err, start_store(spec, BT_MESH_OF_ONE, BT_PRECISION_FP32, store, err));
     bt_graph *g;
     bt_status status = bt_trace_parameters(&spec->model, &g, err);
     if (status == BT_OK) {
         apply_groups(g, spec->optimizer.groups);
-        status = bt_weights_add(weights, g, err);
+        status = bt_store_add(store, g, err);
     }
     bt_graph_destroy(g);
-    bt_weights_lay_out(weights);
-    weights->micro_batches = 1;
+    bt_store_lay_out(store);
+    store->micro_batches = 1;
     return status;
 }
 
 bt_status bt_checkpoint_bytes(const bt_spec *spec, double *bytes, bt_error *err)
 {
-    bt_weights weights;
-    bt_status status = whole_store(spec, &weights, err);
+    bt_store store;
+    bt_status status = whole_store(spec, &store, err);
     *bytes = 0;
     for (bt_slot slot = 0; slot < BT_SLOT_COUNT; slot++)
         if (slot == BT_SLOT_MASTER || slot >= BT_SLOT_STATE)
-            *bytes += sizeof(float) * (double)weights.elements[slot];
-    bt_weights_release(&weights);
+            *bytes += sizeof(float) * (double)store.elements[slot];
+    bt_store_release(&store);
     return status;
 }
 
-static bt_status trace_update(bt_plan *plan, const bt_spec *spec, const bt_weights *weights,
+static bt_status trace_update(bt_plan *plan, const bt_spec *spec, const bt_store *store,
                               bt_graph **out, bt_error *err)
 {
     BT_TRY(err, bt_graph_create(bt_precision_of(spec), out, err));
-    bt_update_trace(*out, &(bt_update_source){weights, &spec->optimizer, &plan->layer_norms,
+    bt_update_trace(*out, &(bt_update_source){store, &spec->optimizer, &plan->layer_norms,
                                               plan->trained_elements});
     return bt_metric_names_collect(&plan->work[BT_TRAIN].metrics, *out, err);
 }
@@ -223,13 +223,13 @@ static bt_status collect_optimizer_metrics(bt_plan *plan, const bt_spec *spec, b
 {
     if (plan->mesh.sizes[BT_AXIS_PIPELINE] == 1 || !spec->model.library)
         return BT_OK;
-    bt_weights whole;
+    bt_store whole;
     bt_graph *g = NULL;
     bt_status status = whole_store(spec, &whole, err);
     if (status == BT_OK)
         status = trace_update(plan, spec, &whole, &g, err);
     bt_graph_destroy(g);
-    bt_weights_release(&whole);
+    bt_store_release(&whole);
     return status;
 }
 
@@ -237,7 +237,7 @@ static bt_status plan_update(bt_plan *plan, const bt_spec *spec, bt_error *err)
 {
     BT_TRY(err, collect_optimizer_metrics(plan, spec, err));
     bt_graph *g = NULL;
-    if (trace_update(plan, spec, &plan->weights, &g, err) == BT_OK)
+    if (trace_update(plan, spec, &plan->store, &g, err) == BT_OK)
         return compile(plan, spec, g, (bt_compile_options){.name = "update"}, &plan->update, err);
     bt_graph_destroy(g);
     return err->status;
@@ -247,17 +247,16 @@ static bt_status plan_purposes(const bt_spec *spec, bt_mesh mesh, bt_purpose fir
                                bt_plan *plan, bt_error *err)
 {
     bool training = last == BT_TRAIN;
-    *plan = (bt_plan){mesh, .weights = bt_weights_start(mesh, bt_precision_of(spec))};
+    *plan = (bt_plan){mesh, .store = bt_store_start(mesh, bt_precision_of(spec))};
     if (training)
-        BT_TRY(err, start_store(spec, mesh, bt_precision_of(spec), &plan->weights, err));
+        BT_TRY(err, start_store(spec, mesh, bt_precision_of(spec), &plan->store, err));
     for (bt_purpose purpose = first; purpose <= last; purpose++)
         BT_TRY(err, plan_work(plan, spec, purpose, err));
-    for (int turn = 0; turn < mesh.interleave; turn++)
-        BT_TRY(err, bt_weights_add(&plan->weights, plan->work[last].chunks[turn]->graph, err));
-    bt_weights_lay_out(&plan->weights);
-    plan->weights.micro_batches =
-        mesh.sizes[BT_AXIS_DATA] *
-        bt_ceil_div(bt_rows_per_rank(spec, &mesh), spec->train.micro_batch);
+    for (int virtual_stage = 0; virtual_stage < mesh.interleave; virtual_stage++)
+        BT_TRY(err, bt_store_add(&plan->store, plan->work[last].chunks[virtual_stage]->graph, err));
+    bt_store_lay_out(&plan->store);
+    plan->store.micro_batches = mesh.sizes[BT_AXIS_DATA] *
+                                bt_ceil_div(bt_rows_per_rank(spec, &mesh), spec->train.micro_batch);
     return training ? plan_update(plan, spec, err) : BT_OK;
 }
 
@@ -275,30 +274,30 @@ bt_status bt_plan_estimate(const bt_spec *spec, bt_mesh mesh, bt_plan *plan, bt_
 void bt_plan_release(bt_plan *plan)
 {
     for (bt_purpose purpose = 0; purpose < BT_PURPOSE_COUNT; purpose++) {
-        for (int turn = 0; turn < BT_SPEC_INTERLEAVE_MAX; turn++)
-            bt_program_destroy(plan->work[purpose].chunks[turn]);
-        free(plan->work[purpose].timetable.ticks.items);
+        for (int virtual_stage = 0; virtual_stage < BT_SPEC_INTERLEAVE_MAX; virtual_stage++)
+            bt_program_destroy(plan->work[purpose].chunks[virtual_stage]);
+        free(plan->work[purpose].schedule.slots.items);
         free(plan->work[purpose].metrics.items);
     }
     bt_program_destroy(plan->update);
     free(plan->layer_norms.items);
-    bt_weights_release(&plan->weights);
+    bt_store_release(&plan->store);
     *plan = (bt_plan){0};
 }
 
 bt_memory bt_plan_memory_use(const bt_plan *plan)
 {
-    const bt_weights *weights = &plan->weights;
-    size_t slot =
+    const bt_store *store = &plan->store;
+    size_t stash =
         plan->arena_bytes[BT_ARENA_KEPT] + BT_BOUNDARY_COUNT * bt_type_bytes(&plan->boundary);
     size_t state = 0;
     for (bt_slot each = BT_SLOT_STATE; each < BT_SLOT_COUNT; each++)
-        state += bt_slot_bytes(weights, each);
+        state += bt_slot_bytes(store, each);
     return (bt_memory){
-        .weights = bt_slot_bytes(weights, BT_SLOT_MASTER) + bt_slot_bytes(weights, BT_SLOT_COMPUTE),
-        .gradients = bt_slot_bytes(weights, BT_SLOT_GRADIENT),
+        .weights = bt_slot_bytes(store, BT_SLOT_MASTER) + bt_slot_bytes(store, BT_SLOT_COMPUTE),
+        .gradients = bt_slot_bytes(store, BT_SLOT_GRADIENT),
         .optimizer = state,
-        .activations = plan->arena_bytes[BT_ARENA_SCRATCH] + (size_t)plan->slots * slot,
+        .activations = plan->arena_bytes[BT_ARENA_SCRATCH] + (size_t)plan->stashes * stash,
     };
 }
 

@@ -15,7 +15,7 @@ typedef enum {
 
 typedef struct {
     bt_program *chunks[BT_SPEC_INTERLEAVE_MAX]; /* this stage's */
-    bt_pipeline_schedule timetable;
+    bt_pipeline_schedule schedule;
     bt_metric_names metrics; /* of all stages, and in training of the optimizer too */
 } bt_work;
 
@@ -26,9 +26,9 @@ typedef struct {
     bt_metric_names layer_norms; /* that the update measures */
     bt_normalizer normalizer;
     int64_t trained_elements; /* of the whole model */
-    bt_weights weights;       /* laid out, not allocated */
+    bt_store store;           /* laid out, not allocated */
     size_t arena_bytes[BT_ARENA_COUNT];
-    int slots;        /* each has a kept arena and the boundaries */
+    int stashes;      /* each has a kept arena and the boundaries */
     bt_type boundary; /* of rank 0 without a pipeline */
 } bt_plan;
 

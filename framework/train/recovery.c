@@ -66,8 +66,8 @@ static bt_path what_is_kept(const bt_checkpointer *c)
                : bt_path_format("The checkpoint of step %" PRId64 " is kept", c->saved_step);
 }
 
-static bt_status blame_maths(const bt_checkpointer *c, const bt_incident *incident, int skips,
-                             bt_error *err)
+static bt_status blame_divergence(const bt_checkpointer *c, const bt_incident *incident, int skips,
+                                  bt_error *err)
 {
     bt_path remedy = {""};
     if (skips)
@@ -129,5 +129,5 @@ bt_status bt_recover(bt_checkpointer *checkpointer, bt_incident incident, int sk
     if (may_skip && replay->position.step == incident.step - 1)
         return skip_batch(replay, &incident, err);
     recovery->diverged = true;
-    return bt_world_agree(job->world, blame_maths(checkpointer, &incident, skips, err), err);
+    return bt_world_agree(job->world, blame_divergence(checkpointer, &incident, skips, err), err);
 }

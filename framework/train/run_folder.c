@@ -225,17 +225,17 @@ static char *lines_through(const bt_mapping *metrics, int64_t step, size_t *size
 }
 
 /* Moves a file from this attempt's folder into the run's, which fails once it is fenced off. */
-static bt_status publish(const bt_run_folder *folder, const char *draft, const char *name,
+static bt_status publish(const bt_run_folder *folder, const char *staged, const char *name,
                          bt_error *err)
 {
     bt_path path = path_in(folder, name);
-    if (rename(bt_attempt_path(&folder->place, draft).text, path.text) != 0)
+    if (rename(bt_attempt_path(&folder->place, staged).text, path.text) != 0)
         return BT_FAIL(err, BT_FAILED, "cannot write %s: %m", path.text);
     return bt_folder_sync(folder->place.path.text, err);
 }
 
-static bt_status write_draft(const bt_run_folder *folder, const char *name, const void *bytes,
-                             size_t size, bt_error *err)
+static bt_status write_staged(const bt_run_folder *folder, const char *name, const void *bytes,
+                              size_t size, bt_error *err)
 {
     return bt_file_replace(bt_attempt_path(&folder->place, name).text, bytes, size, err);
 }
@@ -244,14 +244,14 @@ static bt_status keep_edited(const bt_run_folder *folder, const char *name, cons
                              bt_error *err)
 {
     bt_path copy = bt_path_format("%s.edited-%d", name, folder->place.attempt);
-    BT_TRY(err, write_draft(folder, copy.text, old->bytes, old->size, err));
+    BT_TRY(err, write_staged(folder, copy.text, old->bytes, old->size, err));
     BT_TRY(err, publish(folder, copy.text, copy.text, err));
     bt_log(BT_LOG_WARNING, "%s has been edited, and each attempt writes it anew: it is kept as %s",
            path_in(folder, name).text, copy.text);
     return BT_OK;
 }
 
-static bt_status draft_metrics(const bt_run_folder *folder, const bt_mapping *old, int64_t step,
+static bt_status stage_metrics(const bt_run_folder *folder, const bt_mapping *old, int64_t step,
                                bt_error *err)
 {
     if (!bt_is_run_metrics(old))
@@ -259,7 +259,7 @@ static bt_status draft_metrics(const bt_run_folder *folder, const bt_mapping *ol
     size_t size;
     char *kept = lines_through(old, step, &size);
     bt_status status =
-        kept ? write_draft(folder, BT_RUN_METRICS_FILE, kept, size, err) : BT_OUT_OF_MEMORY(err);
+        kept ? write_staged(folder, BT_RUN_METRICS_FILE, kept, size, err) : BT_OUT_OF_MEMORY(err);
     free(kept);
     return status;
 }
@@ -269,7 +269,7 @@ static bt_status rewind_metrics(bt_run_folder *folder, int64_t step, bt_error *e
 {
     bt_mapping old;
     BT_TRY(err, bt_run_file_map(folder->place.path.text, BT_RUN_METRICS_FILE, &old, err));
-    bt_status status = draft_metrics(folder, &old, step, err);
+    bt_status status = stage_metrics(folder, &old, step, err);
     bt_file_unmap(&old);
     BT_TRY(err, status);
     if (!(folder->metrics = fopen(bt_attempt_path(&folder->place, BT_RUN_METRICS_FILE).text, "ae")))
@@ -289,7 +289,7 @@ static bt_status store_spec(const bt_run_folder *folder, const bt_spec *spec, bt
     BT_TRY(err, status);
     char *text;
     BT_TRY(err, bt_spec_format(spec, &text, err));
-    status = write_draft(folder, BT_RUN_SPEC_FILE, text, strlen(text), err);
+    status = write_staged(folder, BT_RUN_SPEC_FILE, text, strlen(text), err);
     free(text);
     BT_TRY(err, status);
     return publish(folder, BT_RUN_SPEC_FILE, BT_RUN_SPEC_FILE, err);

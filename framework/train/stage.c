@@ -7,33 +7,35 @@
 #include "train/schedule.h"
 #include "train/update.h"
 
-static bt_status load_chunk(bt_stage *s, bt_work_slot *slot, bt_purpose purpose,
+static bt_status load_chunk(bt_stage *s, bt_stash *stash, bt_purpose purpose,
                             const bt_program *program, bt_executable **out, bt_error *err)
 {
-    void *arenas[] = {[BT_ARENA_SCRATCH] = s->scratch, [BT_ARENA_KEPT] = slot->kept};
+    void *arenas[] = {[BT_ARENA_SCRATCH] = s->scratch, [BT_ARENA_KEPT] = stash->kept};
     BT_TRY(err, bt_executable_create(program, s->device, s->groups, arenas, out, err));
     for (bt_boundary boundary = 0; boundary < BT_BOUNDARY_COUNT; boundary++)
         BT_TRY(err, bt_executable_bind(*out, bt_boundary_name(boundary), BT_IO_BOUNDARY,
-                                       &slot->boundaries[boundary], err));
+                                       &stash->boundaries[boundary], err));
     BT_TRY(err, bt_executable_bind(*out, "loss", BT_IO_DATA, &s->loss, err));
     BT_TRY(err, bt_executable_bind(*out, "loss_scale", BT_IO_DATA, &s->loss_scale, err));
     BT_TRY(err, bt_metric_sums_bind(&s->metrics[purpose], *out, err));
-    BT_TRY(err, bt_batch_loader_bind(&s->feed, *out, err));
-    return bt_weights_bind(&s->plan->weights, *out, err);
+    BT_TRY(err, bt_batch_loader_bind(&s->loader, *out, err));
+    return bt_store_bind(&s->plan->store, *out, err);
 }
 
-static bt_status open_slot(bt_stage *s, int index, bt_error *err)
+static bt_status open_stash(bt_stage *s, int index, bt_error *err)
 {
     const bt_plan *plan = s->plan;
-    bt_work_slot *slot = &s->slots[index];
-    BT_TRY(err, bt_device_allocate(s->device, plan->arena_bytes[BT_ARENA_KEPT], &slot->kept, err));
+    bt_stash *stash = &s->stashes[index];
+    BT_TRY(err, bt_device_allocate(s->device, plan->arena_bytes[BT_ARENA_KEPT], &stash->kept, err));
     for (bt_boundary boundary = 0; boundary < BT_BOUNDARY_COUNT; boundary++)
-        BT_TRY(err, bt_tensor_create(s->device, plan->boundary, &slot->boundaries[boundary], err));
+        BT_TRY(err, bt_tensor_create(s->device, plan->boundary, &stash->boundaries[boundary], err));
     for (bt_purpose purpose = 0; purpose < BT_PURPOSE_COUNT; purpose++) {
         const bt_work *work = &plan->work[purpose];
-        for (int turn = 0; index < work->timetable.slots && turn < plan->mesh.interleave; turn++)
-            BT_TRY(err, load_chunk(s, slot, purpose, work->chunks[turn],
-                                   &slot->chunks[purpose][turn], err));
+        for (int virtual_stage = 0;
+             index < work->schedule.stashes && virtual_stage < plan->mesh.interleave;
+             virtual_stage++)
+            BT_TRY(err, load_chunk(s, stash, purpose, work->chunks[virtual_stage],
+                                   &stash->chunks[purpose][virtual_stage], err));
     }
     return BT_OK;
 }
@@ -82,7 +84,7 @@ static bt_status load_update(bt_stage *s, bt_error *err)
     BT_TRY(err, bt_executable_bind(s->update, "grad_norm", BT_IO_DATA, &s->grad_norm, err));
     BT_TRY(err, bt_executable_bind(s->update, "layer_norms", BT_IO_DATA, &s->layer_norms, err));
     BT_TRY(err, bt_metric_sums_bind(&s->metrics[BT_TRAIN], s->update, err));
-    return bt_update_bind(s->update, &s->plan->weights, err);
+    return bt_update_bind(s->update, &s->plan->store, err);
 }
 
 bt_status bt_stage_open(bt_stage *stage, const bt_spec *spec, bt_error *err)
@@ -90,37 +92,37 @@ bt_status bt_stage_open(bt_stage *stage, const bt_spec *spec, bt_error *err)
     const bt_plan *plan = stage->plan;
     const bt_type scalar = {BT_F32, BT_SCALAR};
     bt_progress_enable(stage->device->backend);
-    BT_TRY(err, bt_batch_loader_init(&stage->feed, spec, &plan->mesh, stage->device, err));
+    BT_TRY(err, bt_batch_loader_init(&stage->loader, spec, &plan->mesh, stage->device, err));
     BT_TRY(err, bt_tensor_create(stage->device, scalar, &stage->loss, err));
     BT_TRY(err, bt_tensor_create(stage->device, scalar, &stage->loss_scale, err));
     BT_TRY(err, bt_device_allocate(stage->device, plan->arena_bytes[BT_ARENA_SCRATCH],
                                    &stage->scratch, err));
     BT_TRY(err, open_metrics(stage, err));
-    stage->slots = calloc((size_t)plan->slots, sizeof *stage->slots);
-    if (!stage->slots)
+    stage->stashes = calloc((size_t)plan->stashes, sizeof *stage->stashes);
+    if (!stage->stashes)
         return BT_OUT_OF_MEMORY(err);
-    for (int slot = 0; slot < plan->slots; slot++)
-        BT_TRY(err, open_slot(stage, slot, err));
+    for (int stash = 0; stash < plan->stashes; stash++)
+        BT_TRY(err, open_stash(stage, stash, err));
     return plan->update ? load_update(stage, err) : BT_OK;
 }
 
-static void release_slot(bt_device *device, bt_work_slot *slot)
+static void release_stash(bt_device *device, bt_stash *stash)
 {
     for (bt_purpose purpose = 0; purpose < BT_PURPOSE_COUNT; purpose++)
-        for (int turn = 0; turn < BT_SPEC_INTERLEAVE_MAX; turn++)
-            bt_executable_destroy(slot->chunks[purpose][turn]);
+        for (int virtual_stage = 0; virtual_stage < BT_SPEC_INTERLEAVE_MAX; virtual_stage++)
+            bt_executable_destroy(stash->chunks[purpose][virtual_stage]);
     for (bt_boundary boundary = 0; boundary < BT_BOUNDARY_COUNT; boundary++)
-        bt_tensor_release(&slot->boundaries[boundary]);
-    bt_device_free(device, slot->kept);
+        bt_tensor_release(&stash->boundaries[boundary]);
+    bt_device_free(device, stash->kept);
 }
 
 void bt_stage_release(bt_stage *stage)
 {
-    for (int slot = 0; stage->slots && slot < stage->plan->slots; slot++)
-        release_slot(stage->device, &stage->slots[slot]);
-    free(stage->slots);
+    for (int stash = 0; stage->stashes && stash < stage->plan->stashes; stash++)
+        release_stash(stage->device, &stage->stashes[stash]);
+    free(stage->stashes);
     bt_executable_destroy(stage->update);
-    bt_batch_loader_release(&stage->feed);
+    bt_batch_loader_release(&stage->loader);
     bt_tensor_release(&stage->loss);
     bt_tensor_release(&stage->loss_scale);
     bt_tensor_release(&stage->rates);
@@ -143,18 +145,18 @@ static bt_status run_part(const bt_stage *s, bt_executable *executable, bt_part 
     return bt_device_check(s->device, bt_progress_mark_program(&s->device->launch), err);
 }
 
-static bt_status hand_over(const bt_stage *s, const bt_pipeline_slot *tick, bt_error *err)
+static bt_status send_and_receive(const bt_stage *s, const bt_pipeline_slot *slot, bt_error *err)
 {
     bt_transfer transfers[BT_TRANSFERS_MAX];
-    for (int i = 0; i < tick->hand_over_count; i++) {
-        const bt_hand_over *h = &tick->hand_overs[i];
-        const bt_tensor *tensor = &s->slots[h->slot].boundaries[h->boundary];
+    for (int i = 0; i < slot->send_recv_count; i++) {
+        const bt_send_recv *h = &slot->send_recvs[i];
+        const bt_tensor *tensor = &s->stashes[h->stash].boundaries[h->boundary];
         bool sends = h->boundary == BT_ACTIVATION_OUT || h->boundary == BT_GRADIENT_OUT;
         transfers[i] = (bt_transfer){h->stage, sends, tensor->data, bt_type_bytes(&tensor->type)};
     }
     bt_activity_note("exchanging with the neighbouring stages");
-    bt_fault fault = BT_COLLECTIVE(s->groups, exchange, BT_AXIS_PIPELINE, &s->device->launch,
-                                   transfers, tick->hand_over_count);
+    bt_fault fault = BT_COLLECTIVE(s->groups, send_recv, BT_AXIS_PIPELINE, &s->device->launch,
+                                   transfers, slot->send_recv_count);
     return bt_device_check(s->device, fault, err);
 }
 
@@ -169,16 +171,17 @@ bt_status bt_stage_run(const bt_stage *stage, bt_purpose purpose, double scale, 
 {
     BT_TRY(err, start_loss(stage, scale, err));
     BT_TRY(err, bt_metric_sums_clear(&stage->metrics[purpose], err));
-    BT_EACH(tick, stage->plan->work[purpose].timetable.ticks) {
-        if (tick->hand_over_count > 0)
-            BT_TRY(err, hand_over(stage, tick, err));
-        if (!tick->works)
+    BT_EACH(slot, stage->plan->work[purpose].schedule.slots) {
+        if (slot->send_recv_count > 0)
+            BT_TRY(err, send_and_receive(stage, slot, err));
+        if (!slot->works)
             continue;
         /* Again for a backward pass, since other micro-batches have come between. */
-        BT_TRY(err, bt_batch_loader_upload(&stage->feed, tick->micro_batch, err));
-        bt_executable *chunk = stage->slots[tick->slot].chunks[purpose][tick->turn];
-        bt_executable_set_closing(chunk, tick->micro_batch == stage->feed.micro_batches - 1);
-        BT_TRY(err, run_part(stage, chunk, tick->backward ? BT_AFTER_PAUSE : BT_BEFORE_PAUSE, err));
+        BT_TRY(err, bt_batch_loader_upload(&stage->loader, slot->micro_batch, err));
+        bt_executable *chunk = stage->stashes[slot->stash].chunks[purpose][slot->virtual_stage];
+        bt_executable_set_last_micro_batch(chunk,
+                                           slot->micro_batch == stage->loader.micro_batches - 1);
+        BT_TRY(err, run_part(stage, chunk, slot->backward ? BT_AFTER_PAUSE : BT_BEFORE_PAUSE, err));
     }
     return BT_OK;
 }

@@ -13,7 +13,7 @@ typedef struct {
     void *kept;
     bt_tensor boundaries[BT_BOUNDARY_COUNT];
     bt_executable *chunks[BT_PURPOSE_COUNT][BT_SPEC_INTERLEAVE_MAX];
-} bt_work_slot;
+} bt_stash;
 
 /* Start it with the first three, which are borrowed, and release it whether or not it opened. */
 typedef struct {
@@ -21,13 +21,13 @@ typedef struct {
     bt_device *device;
     const bt_groups *groups;
 
-    bt_batch_loader feed;
+    bt_batch_loader loader;
     bt_tensor loss, loss_scale, rates, step, grad_norm;
     bt_metric_sums metrics[BT_PURPOSE_COUNT];
     bt_tensor layer_norms;
     bt_named_metric *named; /* room for every metric of a step */
     void *scratch;
-    bt_work_slot *slots;
+    bt_stash *stashes;
     bt_executable *update;
     bt_profile *profile; /* while set, programs are timed into it node by node */
 } bt_stage;

@@ -15,7 +15,7 @@ static bt_status prepare(bt_trainer *t, bt_spec *spec, bool training, size_t roo
 {
     BT_TRY(err, bt_auto_micro_batch(spec, t->groups.mesh, training, room, err));
     BT_TRY(err, bt_plan_create(spec, t->groups.mesh, training, &t->plan, err));
-    BT_TRY(err, bt_weights_allocate(&t->plan.weights, t->stage.device, err));
+    BT_TRY(err, bt_store_allocate(&t->plan.store, t->stage.device, err));
     const bt_type sums = {BT_I64, BT_DIMS({BT_CHECKSUM_CLASSES, BT_ROLE_NONE})};
     BT_TRY(err, bt_tensor_create(t->stage.device, sums, &t->checksums, err));
     BT_TRY(err,
@@ -75,9 +75,9 @@ static bt_status clear_arena(const bt_trainer *t, void *memory, bt_arena arena, 
 bt_status bt_trainer_clear(const bt_trainer *trainer, bt_error *err)
 {
     BT_TRY(err, clear_arena(trainer, trainer->stage.scratch, BT_ARENA_SCRATCH, err));
-    for (int slot = 0; slot < trainer->plan.slots; slot++)
-        BT_TRY(err, clear_arena(trainer, trainer->stage.slots[slot].kept, BT_ARENA_KEPT, err));
-    return bt_weights_clear(&trainer->plan.weights, err);
+    for (int stash = 0; stash < trainer->plan.stashes; stash++)
+        BT_TRY(err, clear_arena(trainer, trainer->stage.stashes[stash].kept, BT_ARENA_KEPT, err));
+    return bt_store_clear(&trainer->plan.store, err);
 }
 
 /* The ranks along the tensor axis and the pipeline all read the same rows. */
@@ -89,13 +89,13 @@ static double count_of_all_ranks(const bt_trainer *t, double own)
 
 static double own_normalizer(const bt_trainer *t)
 {
-    return t->stage.feed.counts[t->plan.normalizer];
+    return t->stage.loader.counts[t->plan.normalizer];
 }
 
 static bt_status read_batch(bt_trainer *t, const bt_dataset *dataset, bt_error *err)
 {
     uint64_t dropout_key = bt_random_key((uint64_t)t->spec->seed, DROPOUT_STREAM);
-    return bt_batch_loader_read_train(&t->stage.feed, dataset, t->position.samples, dropout_key,
+    return bt_batch_loader_read_train(&t->stage.loader, dataset, t->position.samples, dropout_key,
                                       err);
 }
 
@@ -130,7 +130,7 @@ static bt_status launch_step(bt_trainer *t, double scale, bt_outcome *out, bool 
     bt_activity_note("launching a step");
     BT_TRY(err, bt_stage_run(&t->stage, BT_TRAIN, scale, err));
     if (t->world->size > 1)
-        BT_TRY(err, bt_checksums_add_local_gradients(&t->plan.weights, &t->gradient_sum, err));
+        BT_TRY(err, bt_checksums_add_local_gradients(&t->plan.store, &t->gradient_sum, err));
     if (hook->call)
         BT_TRY(err, hook->call(hook->context, err));
     if ((*has_loss = sums_loss_before_update(t)))
@@ -164,11 +164,11 @@ bt_status bt_trainer_step(bt_trainer *trainer, bt_dataset *dataset, bt_outcome *
     BT_TRY(err, bt_world_agree(trainer->world, read, err));
 
     /* Dividing by the whole step's count makes the sum of micro-batches and ranks the mean. */
-    double targets = count_of_all_ranks(trainer, own_normalizer(trainer));
-    *out = (bt_outcome){.targets = (int64_t)targets,
+    double normalizer = count_of_all_ranks(trainer, own_normalizer(trainer));
+    *out = (bt_outcome){.unmasked_labels = (int64_t)normalizer,
                         .lr = bt_learning_rate(trainer->spec, position->step + 1)};
     bool has_loss = false;
-    BT_TRY(err, launch_step(trainer, 1 / targets, out, &has_loss, err));
+    BT_TRY(err, launch_step(trainer, 1 / normalizer, out, &has_loss, err));
 
     bt_activity_note("waiting for the device");
     float grad_norm = NAN;
@@ -189,9 +189,9 @@ bt_status bt_trainer_peek(bt_trainer *trainer, const bt_dataset *dataset, double
                           bt_error *err)
 {
     BT_TRY(err, bt_world_agree(trainer->world, read_batch(trainer, dataset, err), err));
-    double targets = count_of_all_ranks(trainer, own_normalizer(trainer));
+    double normalizer = count_of_all_ranks(trainer, own_normalizer(trainer));
     bt_outcome outcome;
-    BT_TRY(err, bt_stage_run(&trainer->stage, BT_EVALUATE, 1 / targets, err));
+    BT_TRY(err, bt_stage_run(&trainer->stage, BT_EVALUATE, 1 / normalizer, err));
     BT_TRY(err, sum_loss(trainer, &outcome, err));
     *loss = outcome.loss;
     return BT_OK;
@@ -200,7 +200,7 @@ bt_status bt_trainer_peek(bt_trainer *trainer, const bt_dataset *dataset, double
 bt_status bt_trainer_checksums(const bt_trainer *trainer, bt_checksums *out, bt_error *err)
 {
     bt_activity_note("taking checksums");
-    return bt_checksums_take(&trainer->plan.weights, &trainer->checksums, out, err);
+    return bt_checksums_take(&trainer->plan.store, &trainer->checksums, out, err);
 }
 
 bt_status bt_trainer_validate(bt_trainer *trainer, const bt_dataset *dataset, int64_t batches,
@@ -210,23 +210,24 @@ bt_status bt_trainer_validate(bt_trainer *trainer, const bt_dataset *dataset, in
     if (batches > 0 && batches <= end / batch)
         end = batches * batch;
     const bt_metric_sums *metrics = &trainer->stage.metrics[BT_EVALUATE];
-    double loss_sum = 0, targets = 0;
+    double loss_sum = 0, normalizer = 0;
     for (int64_t first = 0; first < end; first += batch) {
         bt_status read =
-            bt_batch_loader_read_validation(&trainer->stage.feed, dataset, first, end, err);
+            bt_batch_loader_read_validation(&trainer->stage.loader, dataset, first, end, err);
         BT_TRY(err, bt_world_agree(trainer->world, read, err));
         float loss;
         BT_TRY(err, bt_stage_run(&trainer->stage, BT_EVALUATE, 1, err));
         BT_TRY(err, bt_tensor_read(&trainer->stage.loss, &loss, err));
         loss_sum += loss;
         BT_TRY(err, bt_metric_sums_read(metrics, err));
-        targets += own_normalizer(trainer);
+        normalizer += own_normalizer(trainer);
     }
     loss_sum = bt_world_sum(trainer->world, loss_sum);
-    targets = count_of_all_ranks(trainer, targets);
-    *out = (bt_outcome){
-        .loss = loss_sum / targets, .targets = (int64_t)targets, .named = trainer->stage.named};
+    normalizer = count_of_all_ranks(trainer, normalizer);
+    *out = (bt_outcome){.loss = loss_sum / normalizer,
+                        .unmasked_labels = (int64_t)normalizer,
+                        .named = trainer->stage.named};
     out->named_count =
-        bt_metric_sums_finish(metrics, trainer->world, 1 / targets, trainer->stage.named);
+        bt_metric_sums_finish(metrics, trainer->world, 1 / normalizer, trainer->stage.named);
     return BT_OK;
 }

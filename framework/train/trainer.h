@@ -32,8 +32,8 @@ bt_status bt_trainer_create(bt_spec *spec, bt_world *world, bt_device *device, b
 void bt_trainer_destroy(bt_trainer *trainer); /* accepts NULL */
 
 typedef struct {
-    double loss;     /* the mean over every rank's targets */
-    int64_t targets; /* that were counted */
+    double loss;             /* the mean over every rank's targets */
+    int64_t unmasked_labels; /* that were counted */
     double grad_norm, lr;
     uint32_t fingerprint;         /* of this rank's own part of the loss and the gradients */
     bool updated;                 /* it may not have, where the loss is not finite */

@@ -18,26 +18,26 @@ static bt_name input_name(size_t bucket, bt_slot slot)
     return name;
 }
 
-static bt_value bucket_input(bt_graph *g, const bt_weights *weights, size_t index, bt_slot slot)
+static bt_value bucket_input(bt_graph *g, const bt_store *store, size_t index, bt_slot slot)
 {
-    bt_type type = bt_bucket_view(weights, &weights->buckets.items[index], slot).type;
+    bt_type type = bt_bucket_view(store, &store->buckets.items[index], slot).type;
     const bt_graph_io *known = bt_graph_io_find(g, input_name(index, slot).text, BT_IO_DATA);
     return known ? known->in : bt_input(g, input_name(index, slot).text, type.dtype, type.shape);
 }
 
 /* The sum over all ranks, of the part of the bucket that this rank updates. The last micro-batch
  * has already summed the matrices over the replicas. */
-static bt_value summed_gradient(bt_graph *g, const bt_weights *weights, size_t index)
+static bt_value summed_gradient(bt_graph *g, const bt_store *store, size_t index)
 {
-    const bt_mesh *mesh = &weights->mesh;
-    const bt_bucket *bucket = &weights->buckets.items[index];
+    const bt_mesh *mesh = &store->mesh;
+    const bt_bucket *bucket = &store->buckets.items[index];
     if (bucket->rule == BT_RULE_FROZEN)
         return BT_NONE;
-    bt_value stored = bucket_input(g, weights, index, BT_SLOT_GRADIENT), sum = stored;
+    bt_value stored = bucket_input(g, store, index, BT_SLOT_GRADIENT), sum = stored;
     if (!bucket->matrix) {
         sum = bt_all_reduce(g, mesh, bucket->replicas, stored);
-    } else if (bt_bucket_is_sharded(weights, bucket, BT_SLOT_MASTER) &&
-               !bt_bucket_is_sharded(weights, bucket, BT_SLOT_GRADIENT)) {
+    } else if (bt_bucket_is_sharded(store, bucket, BT_SLOT_MASTER) &&
+               !bt_bucket_is_sharded(store, bucket, BT_SLOT_GRADIENT)) {
         sum = bt_take_shard(g, mesh, bucket->replicas, &bt_op_own_part, stored);
         bt_overwrite(g, stored, bt_clear(g, stored));
     }
@@ -52,12 +52,12 @@ static bool replicas_differ(const bt_mesh *mesh)
 }
 
 /* In a norm each number counts once, however many ranks hold it. */
-static bool counts_here(const bt_weights *weights, const bt_bucket *bucket)
+static bool counts_here(const bt_store *store, const bt_bucket *bucket)
 {
-    const bt_mesh *mesh = &weights->mesh;
+    const bt_mesh *mesh = &store->mesh;
     bool is_first = !replicas_differ(mesh) || bt_mesh_index(mesh, bucket->replicas) == 0 ||
-                    bt_bucket_is_sharded(weights, bucket, BT_SLOT_MASTER);
-    return is_first && bucket->rule != BT_RULE_AVERAGE && bt_bucket_is_original(weights, bucket);
+                    bt_bucket_is_sharded(store, bucket, BT_SLOT_MASTER);
+    return is_first && bucket->rule != BT_RULE_AVERAGE && bt_bucket_is_original(store, bucket);
 }
 
 static bt_value sum_over_ranks(bt_graph *g, const bt_mesh *mesh, bt_value squares)
@@ -69,13 +69,12 @@ static bt_value sum_over_ranks(bt_graph *g, const bt_mesh *mesh, bt_value square
 }
 
 /* `counted` has room for each bucket. */
-static bt_value global_squares(bt_graph *g, const bt_weights *weights, const bt_value *gradients,
+static bt_value global_squares(bt_graph *g, const bt_store *store, const bt_value *gradients,
                                bt_value *counted)
 {
-    for (size_t i = 0; i < weights->buckets.count; i++)
-        counted[i] = counts_here(weights, &weights->buckets.items[i]) ? gradients[i] : BT_NONE;
-    return sum_over_ranks(g, &weights->mesh,
-                          bt_total_of_squares(g, counted, weights->buckets.count));
+    for (size_t i = 0; i < store->buckets.count; i++)
+        counted[i] = counts_here(store, &store->buckets.items[i]) ? gradients[i] : BT_NONE;
+    return sum_over_ranks(g, &store->mesh, bt_total_of_squares(g, counted, store->buckets.count));
 }
 
 /* Of scalars, each of which may be BT_NONE for 0. */
@@ -89,20 +88,20 @@ static bt_value as_vector(bt_graph *g, const bt_value *scalars, size_t count)
 }
 
 /* The norms of the gradients before clipping, and of the weights before the update. */
-static bt_value layer_norms(bt_graph *g, const bt_weights *weights, const bt_value *gradients,
+static bt_value layer_norms(bt_graph *g, const bt_store *store, const bt_value *gradients,
                             const bt_metric_names *names)
 {
     bt_value *squares = calloc(names->count + 2, sizeof *squares);
     if (!squares)
         return bt_graph_fail_allocation(g);
-    BT_EACH(parameter, weights->parameters) {
-        const bt_bucket *bucket = &weights->buckets.items[parameter->bucket];
-        if (!gradients[parameter->bucket] || !counts_here(weights, bucket))
+    BT_EACH(parameter, store->parameters) {
+        const bt_bucket *bucket = &store->buckets.items[parameter->bucket];
+        if (!gradients[parameter->bucket] || !counts_here(store, bucket))
             continue;
-        const bt_shape own = bt_shard_extent_shape(&parameter->io.box);
+        const bt_shape own = bt_shard_extent_shape(&parameter->io.extent);
         bt_value *sums = squares + bt_layer_norm_index(names, parameter->io.name.text);
         for (int i = 0; i < 2; i++) {
-            bt_value x = i ? bucket_input(g, weights, parameter->bucket, BT_SLOT_MASTER)
+            bt_value x = i ? bucket_input(g, store, parameter->bucket, BT_SLOT_MASTER)
                            : gradients[parameter->bucket];
             if (!bucket->matrix)
                 x = bt_slice(g, x, 0, parameter->first, parameter->first + bt_shape_elements(&own));
@@ -111,13 +110,13 @@ static bt_value layer_norms(bt_graph *g, const bt_weights *weights, const bt_val
         }
     }
     bt_value norms =
-        bt_sqrt(g, sum_over_ranks(g, &weights->mesh, as_vector(g, squares, names->count)));
+        bt_sqrt(g, sum_over_ranks(g, &store->mesh, as_vector(g, squares, names->count)));
     free(squares);
     return norms;
 }
 
 struct bt_update_context {
-    const bt_weights *weights;
+    const bt_store *store;
     const bt_bucket *bucket;
 };
 
@@ -132,17 +131,17 @@ typedef struct {
 
 static matrix_layout matrix_layout_of(bt_graph *g, const bt_update *update)
 {
-    const bt_weights *weights = update->context->weights;
+    const bt_store *store = update->context->store;
     const bt_bucket *bucket = update->context->bucket;
-    const bt_graph_io *io = &weights->parameters.items[bucket->parameter].io;
+    const bt_graph_io *io = &store->parameters.items[bucket->parameter].io;
     if (!bucket->matrix)
         bt_graph_fail(g, "%s is no matrix: set the optimizer's of_matrices", io->name.text);
-    matrix_layout m = {&weights->mesh,
+    matrix_layout m = {&store->mesh,
                        bucket->replicas,
-                       bt_bucket_is_sharded(weights, bucket, BT_SLOT_MASTER),
+                       bt_bucket_is_sharded(store, bucket, BT_SLOT_MASTER),
                        BT_DIMS({bucket->elements, BT_ROLE_NONE}),
-                       bt_shard_extent_shape(&io->box),
-                       .whole = io->box.whole};
+                       bt_shard_extent_shape(&io->extent),
+                       .whole = io->extent.whole};
     int experts = bt_shape_find(&m.whole, BT_ROLE_EXPERT);
     if (experts >= 0)
         m.whole.dims[experts] = m.part.dims[experts];
@@ -153,7 +152,7 @@ static matrix_layout matrix_layout_of(bt_graph *g, const bt_update *update)
 static bt_value gather_matrix(bt_graph *g, const bt_update *update, bt_value shard)
 {
     const matrix_layout m = matrix_layout_of(g, update);
-    bt_value x = bt_cast(g, shard, update->context->weights->compute_dtype);
+    bt_value x = bt_cast(g, shard, update->context->store->compute_dtype);
     x = m.is_sharded ? bt_gather_shards(g, m.mesh, m.replicas, x, m.vector) : x;
     return bt_layout_convert(g, m.mesh, bt_reshape(g, x, m.part), &m.whole, m.layout, BT_WHOLE);
 }
@@ -167,10 +166,10 @@ static bt_value shard_matrix(bt_graph *g, const bt_update *update, bt_value matr
 }
 
 /* A running statistic moves a tenth of the way to the mean of what the micro-batches saw. */
-static void move_average(bt_graph *g, const bt_weights *weights, bt_update *u)
+static void move_average(bt_graph *g, const bt_store *store, bt_update *u)
 {
     const double pace = 0.1;
-    bt_value seen = bt_times(g, u->unclipped_gradient, pace / (double)weights->micro_batches);
+    bt_value seen = bt_times(g, u->unclipped_gradient, pace / (double)store->micro_batches);
     u->weights = bt_add(g, bt_times(g, u->weights, 1 - pace), seen);
 }
 
@@ -178,21 +177,21 @@ static void move_average(bt_graph *g, const bt_weights *weights, bt_update *u)
 static bt_update update_of(bt_graph *g, const bt_update_source *source, size_t index,
                            bt_update shared, bt_value gradient)
 {
-    const bt_weights *weights = source->weights;
-    const bt_bucket *bucket = &weights->buckets.items[index];
-    const bt_graph_io *first = &weights->parameters.items[bucket->parameter].io;
+    const bt_store *store = source->store;
+    const bt_bucket *bucket = &store->buckets.items[index];
+    const bt_graph_io *first = &store->parameters.items[bucket->parameter].io;
     const bt_spec_group *group = bucket->group;
-    bool is_sharded = bt_bucket_is_sharded(weights, bucket, BT_SLOT_MASTER);
+    bool is_sharded = bt_bucket_is_sharded(store, bucket, BT_SLOT_MASTER);
     bt_update u = shared;
-    u.weights = bucket_input(g, weights, index, BT_SLOT_MASTER);
+    u.weights = bucket_input(g, store, index, BT_SLOT_MASTER);
     u.unclipped_gradient = gradient;
     u.gradient = bt_multiply(g, gradient, u.clip_factor);
     for (int i = 0; i < BT_OPTIMIZER_STATES; i++)
-        if (bt_bucket_has(weights, bucket, BT_SLOT_STATE + i))
-            u.state[i] = bucket_input(g, weights, index, BT_SLOT_STATE + i);
-    if (bt_bucket_has(weights, bucket, BT_SLOT_COMPUTE) &&
-        is_sharded == bt_bucket_is_sharded(weights, bucket, BT_SLOT_COMPUTE))
-        u.compute_copy = bucket_input(g, weights, index, BT_SLOT_COMPUTE);
+        if (bt_bucket_has(store, bucket, BT_SLOT_STATE + i))
+            u.state[i] = bucket_input(g, store, index, BT_SLOT_STATE + i);
+    if (bt_bucket_has(store, bucket, BT_SLOT_COMPUTE) &&
+        is_sharded == bt_bucket_is_sharded(store, bucket, BT_SLOT_COMPUTE))
+        u.compute_copy = bucket_input(g, store, index, BT_SLOT_COMPUTE);
     u.weight_decay = group && group->weight_decay >= 0 ? group->weight_decay
                      : bucket->matrix                  ? source->optimizer->weight_decay
                                                        : 0;
@@ -204,7 +203,7 @@ static bt_update update_of(bt_graph *g, const bt_update_source *source, size_t i
     u.contracted = first->contracted;
     /* Ranks that hold the same state must round it alike. */
     u.rounding_key = (int64_t)XXH3_64bits(first->name.text, strlen(first->name.text)) ^
-                     (is_sharded ? bt_mesh_index(&weights->mesh, bucket->replicas) : 0);
+                     (is_sharded ? bt_mesh_index(&store->mesh, bucket->replicas) : 0);
     return u;
 }
 
@@ -228,22 +227,22 @@ static void write_back(bt_graph *g, bt_value input, bt_value value, const char *
 static void update_bucket(bt_graph *g, const bt_update_source *source, size_t index,
                           bt_update shared, bt_value gradient)
 {
-    const bt_weights *weights = source->weights;
-    const bt_bucket *bucket = &weights->buckets.items[index];
-    const bt_optimizer *optimizer = bt_bucket_optimizer(weights, bucket);
-    const struct bt_update_context context = {weights, bucket};
+    const bt_store *store = source->store;
+    const bt_bucket *bucket = &store->buckets.items[index];
+    const bt_optimizer *optimizer = bt_bucket_optimizer(store, bucket);
+    const struct bt_update_context context = {store, bucket};
     shared.context = &context;
     const bt_update before = update_of(g, source, index, shared, gradient);
     bt_update after = before;
     /* The host sums a metric over all ranks, so one of those that hold an element counts it. */
-    bool counts = bt_bucket_is_original(weights, bucket) &&
-                  (bt_bucket_is_sharded(weights, bucket, BT_SLOT_MASTER) ||
-                   bt_mesh_index(&weights->mesh, bucket->replicas) == 0);
+    bool counts = bt_bucket_is_original(store, bucket) &&
+                  (bt_bucket_is_sharded(store, bucket, BT_SLOT_MASTER) ||
+                   bt_mesh_index(&store->mesh, bucket->replicas) == 0);
     g->metric_scale = counts ? 1 / (double)source->trained_elements : 0;
     if (optimizer)
         optimizer->update(g, &after, source->optimizer->config.fields);
     else
-        move_average(g, weights, &after);
+        move_average(g, store, &after);
 
     write_back(g, before.weights, after.weights, "weights");
     for (int i = 0; i < BT_OPTIMIZER_STATES; i++)
@@ -257,31 +256,31 @@ static void update_bucket(bt_graph *g, const bt_update_source *source, size_t in
     if (after.compute_copy != before.compute_copy) {
         bt_overwrite(g, before.compute_copy, after.compute_copy);
     } else if (before.compute_copy) {
-        bt_overwrite(g, before.compute_copy, bt_cast(g, after.weights, weights->compute_dtype));
-    } else if (bt_bucket_has(weights, bucket, BT_SLOT_COMPUTE)) {
-        bt_type whole = bt_bucket_view(weights, bucket, BT_SLOT_COMPUTE).type;
+        bt_overwrite(g, before.compute_copy, bt_cast(g, after.weights, store->compute_dtype));
+    } else if (bt_bucket_has(store, bucket, BT_SLOT_COMPUTE)) {
+        bt_type whole = bt_bucket_view(store, bucket, BT_SLOT_COMPUTE).type;
         bt_value own = bt_cast(g, after.weights, whole.dtype);
         bt_output(g, input_name(index, BT_SLOT_COMPUTE).text,
-                  bt_gather_shards(g, &weights->mesh, bucket->replicas, own, whole.shape));
+                  bt_gather_shards(g, &store->mesh, bucket->replicas, own, whole.shape));
     }
 }
 
 void bt_update_trace(bt_graph *g, const bt_update_source *source)
 {
-    const bt_weights *weights = source->weights;
-    size_t count = weights->buckets.count;
+    const bt_store *store = source->store;
+    size_t count = store->buckets.count;
     bt_value *gradients = calloc(2 * count + 1, sizeof *gradients);
     if (!gradients) {
         bt_graph_fail_allocation(g);
         return;
     }
     for (size_t i = 0; i < count; i++)
-        gradients[i] = summed_gradient(g, weights, i);
-    bt_value squares = global_squares(g, weights, gradients, gradients + count);
+        gradients[i] = summed_gradient(g, store, i);
+    bt_value squares = global_squares(g, store, gradients, gradients + count);
     bt_clipping clipping = bt_clip_factor(g, squares, source->optimizer->clip);
     bt_output(g, "grad_norm", clipping.norm);
     if (source->layer_norms->count > 0)
-        bt_output(g, "layer_norms", layer_norms(g, weights, gradients, source->layer_norms));
+        bt_output(g, "layer_norms", layer_norms(g, store, gradients, source->layer_norms));
 
     bt_update shared = {.clip_factor = clipping.factor,
                         .gather_matrix = gather_matrix,
@@ -297,11 +296,11 @@ void bt_update_trace(bt_graph *g, const bt_update_source *source)
     free(gradients);
 }
 
-bt_status bt_update_bind(bt_executable *update, const bt_weights *weights, bt_error *err)
+bt_status bt_update_bind(bt_executable *update, const bt_store *store, bt_error *err)
 {
-    for (size_t i = 0; i < weights->buckets.count; i++) {
+    for (size_t i = 0; i < store->buckets.count; i++) {
         for (bt_slot slot = 0; slot < BT_SLOT_COUNT; slot++) {
-            bt_tensor view = bt_bucket_view(weights, &weights->buckets.items[i], slot);
+            bt_tensor view = bt_bucket_view(store, &store->buckets.items[i], slot);
             BT_TRY(err,
                    bt_executable_bind(update, input_name(i, slot).text, BT_IO_DATA, &view, err));
         }

@@ -7,7 +7,7 @@
 #include "train/layer_norms.h"
 
 typedef struct {
-    const bt_weights *weights;
+    const bt_store *store;
     const bt_spec_optimizer *optimizer;
     const bt_metric_names *layer_norms; /* if there are any, the output "layer_norms" has them */
     int64_t trained_elements;           /* of the whole model */
@@ -15,6 +15,6 @@ typedef struct {
 
 /* Besides the buckets, it has the inputs "rates" and "step", and the output "grad_norm". */
 void bt_update_trace(bt_graph *g, const bt_update_source *source);
-bt_status bt_update_bind(bt_executable *update, const bt_weights *weights, bt_error *err);
+bt_status bt_update_bind(bt_executable *update, const bt_store *store, bt_error *err);
 
 #endif

@@ -27,9 +27,9 @@ static bt_dim seq(int64_t size)
 }
 
 /* The harness draws reals from N(mean, deviation), and integers from [mean, mean + deviation). */
-static bt_value data(bt_graph *g, const char *name, bt_type type, double mean, double deviation)
+static bt_value data(bt_graph *g, const char *name, bt_type type, double mean, double init_std)
 {
-    bt_graph_io io = {.name = bt_scoped_name(g, name), .mean = mean, .deviation = deviation};
+    bt_graph_io io = {.name = bt_scoped_name(g, name), .mean = mean, .init_std = init_std};
     return bt_graph_io_add(g, io, type);
 }
 
@@ -235,7 +235,7 @@ static bt_value qk_norm(bt_graph *g, const int64_t *n)
         parts[i] = bt_slice(g, qkv, -2, i ? n[3] + i - 1 : 0, n[3] + i);
         if (i < 2) {
             bt_value weight = bt_coefficients(g, i ? "key" : "query", BT_DIMS(dim(n[4])), 1);
-            bt_graph_io_of(g, weight)->deviation = 0.5;
+            bt_graph_io_of(g, weight)->init_std = 0.5;
             parts[i] = bt_rms_norm(g, parts[i], weight, 1e-2);
         }
     }
@@ -259,7 +259,7 @@ static bt_value lora(bt_graph *g, const int64_t *n)
     bt_lora_adapt(g, n[3], (double)n[3]);
     BT_EACH(io, g->ios) {
         io->frozen = false;
-        io->deviation = io->adapter ? 0.1 : io->deviation;
+        io->init_std = io->adapter ? 0.1 : io->init_std;
     }
     return x;
 }
@@ -317,9 +317,9 @@ static bt_value decoding(bt_graph *g, const int64_t *n)
                          .out
                    : bt_attention(g, packed_heads(g, n), BT_MASK_CAUSAL, 0));
     bt_add_decode_state(g, n[5]);
-    bt_graph_io_find(g, "starts", BT_IO_DATA)->deviation = 1;
-    bt_graph_io_find(g, "pages", BT_IO_DATA)->deviation = (double)n[5];
-    bt_graph_io_find(g, "kv_cache.0", BT_IO_DATA)->deviation = 1;
+    bt_graph_io_find(g, "starts", BT_IO_DATA)->init_std = 1;
+    bt_graph_io_find(g, "pages", BT_IO_DATA)->init_std = (double)n[5];
+    bt_graph_io_find(g, "kv_cache.0", BT_IO_DATA)->init_std = 1;
     return BT_NONE;
 }
 
@@ -419,7 +419,7 @@ static bt_value model(bt_graph *g, const int64_t *n)
     /* At their first size, the weights would give some gradients too small to measure. */
     BT_EACH(io, g->ios)
         if (io->kind == BT_IO_WEIGHT)
-            io->deviation = 1 / sqrt((double)config.embed.size);
+            io->init_std = 1 / sqrt((double)config.embed.size);
     return loss_of(g, prediction, rows, n[4]);
 }
 

@@ -24,7 +24,7 @@ bt_program *compile_case(const op_case *c, bt_precision precision, bt_compile_op
     bt_value y = c->build(g, c->n);
     if (y) {
         bt_output(g, "y", y);
-        bt_graph_io dy = {.name = {"dy"}, .deviation = 1};
+        bt_graph_io dy = {.name = {"dy"}, .init_std = 1};
         bt_differentiate(g, y, bt_graph_io_add(g, dy, *bt_type_of(g, y)));
     }
     bt_program *program;
@@ -82,14 +82,14 @@ static void draw(const bt_graph_io *io, port_values *values)
     uint64_t key = XXH3_64bits_withSeed(io->name.text, strlen(io->name.text), io->kind);
     bool real = bt_dtype_is_real(values->tensor.type.dtype);
     bool noisy = io->kind == BT_IO_COEFFICIENTS || io->kind == BT_IO_GRADIENT;
-    double deviation = noisy ? 0.25 : io->deviation;
+    double init_std = noisy ? 0.25 : io->init_std;
     for (size_t i = 0; i < values->count; i++) {
         if (!io->in)
             values->before[i] = NAN;
         else if (real)
-            values->before[i] = cut_to_bf16(io->mean + deviation * seeded_normal(key, i));
+            values->before[i] = cut_to_bf16(io->mean + init_std * seeded_normal(key, i));
         else
-            values->before[i] = io->mean + (double)(bt_random_key(key, i) % (uint64_t)deviation);
+            values->before[i] = io->mean + (double)(bt_random_key(key, i) % (uint64_t)init_std);
     }
 }
 

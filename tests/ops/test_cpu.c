@@ -40,7 +40,7 @@ static void check_gradient(const trial *t, const trial *probe, const bt_graph_io
         squares += gradient->after[i] * gradient->after[i];
     }
     const port_values *parameter = trial_port(probe, name, io->kind);
-    double step = 0.001 * (io->deviation > 0 ? io->deviation : 1);
+    double step = 0.001 * (io->init_std > 0 ? io->init_std : 1);
     double above = objective(probe, parameter, step, key);
     double below = objective(probe, parameter, -step, key);
     double measured = (above - below) / (2 * step);

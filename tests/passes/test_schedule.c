@@ -9,7 +9,7 @@
 
 #include "planner/simulated_step.h"
 
-enum { STAGES_MAX = 5, SLOTS_MAX = 64 };
+enum { STAGES_MAX = 5, STASHES_MAX = 64 };
 
 static bt_error err;
 
@@ -26,64 +26,64 @@ static int64_t stamp(int chunk, int64_t micro_batch, bool backward)
 
 typedef struct {
     int64_t boundaries[BT_BOUNDARY_COUNT], kept;
-} slot;
+} stash;
 
 static void deliver(const bt_pipeline_schedule *tables, size_t now, int stage,
-                    slot slots[][SLOTS_MAX])
+                    stash stashes[][STASHES_MAX])
 {
-    const bt_pipeline_slot *tick = &tables[stage].ticks.items[now];
-    for (const bt_hand_over *in = tick->hand_overs; in < tick->hand_overs + tick->hand_over_count;
+    const bt_pipeline_slot *slot = &tables[stage].slots.items[now];
+    for (const bt_send_recv *in = slot->send_recvs; in < slot->send_recvs + slot->send_recv_count;
          in++) {
-        const bt_pipeline_slot *other = &tables[in->stage].ticks.items[now];
+        const bt_pipeline_slot *other = &tables[in->stage].slots.items[now];
         bool receives = in->boundary == BT_ACTIVATION_IN || in->boundary == BT_GRADIENT_IN;
-        for (int i = 0; receives && i < other->hand_over_count; i++) {
-            const bt_hand_over *out = &other->hand_overs[i];
+        for (int i = 0; receives && i < other->send_recv_count; i++) {
+            const bt_send_recv *out = &other->send_recvs[i];
             if (out->stage == stage && out->boundary == in->boundary + 1)
-                slots[stage][in->slot].boundaries[in->boundary] =
-                    slots[in->stage][out->slot].boundaries[out->boundary];
+                stashes[stage][in->stash].boundaries[in->boundary] =
+                    stashes[in->stage][out->stash].boundaries[out->boundary];
         }
     }
 }
 
-static void work(const bt_pipeline_slot *tick, int chunk, int chunks, slot *s)
+static void work(const bt_pipeline_slot *slot, int chunk, int chunks, stash *s)
 {
-    int source = tick->backward ? chunk + 1 : chunk - 1;
+    int source = slot->backward ? chunk + 1 : chunk - 1;
     if (source >= 0 && source < chunks)
-        assert_int_equal(s->boundaries[tick->backward ? BT_GRADIENT_IN : BT_ACTIVATION_IN],
-                         stamp(source, tick->micro_batch, tick->backward));
-    if (tick->backward)
-        assert_int_equal(s->kept, stamp(chunk, tick->micro_batch, false));
-    s->kept = stamp(chunk, tick->micro_batch, tick->backward);
-    s->boundaries[tick->backward ? BT_GRADIENT_OUT : BT_ACTIVATION_OUT] = s->kept;
+        assert_int_equal(s->boundaries[slot->backward ? BT_GRADIENT_IN : BT_ACTIVATION_IN],
+                         stamp(source, slot->micro_batch, slot->backward));
+    if (slot->backward)
+        assert_int_equal(s->kept, stamp(chunk, slot->micro_batch, false));
+    s->kept = stamp(chunk, slot->micro_batch, slot->backward);
+    s->boundaries[slot->backward ? BT_GRADIENT_OUT : BT_ACTIVATION_OUT] = s->kept;
 }
 
 static void play(int stages, int interleave, int64_t micro_batches, bool backward)
 {
     bt_pipeline_schedule tables[STAGES_MAX];
-    slot slots[STAGES_MAX][SLOTS_MAX] = {0};
+    stash stashes[STAGES_MAX][STASHES_MAX] = {0};
     for (int stage = 0; stage < stages; stage++) {
         bt_mesh mesh = pipeline(stages, interleave, stage);
         assert_int_equal(
             bt_pipeline_schedule_create(&mesh, micro_batches, backward, &tables[stage], &err),
             BT_OK);
         if (interleave == 1 && backward)
-            assert_int_equal(tables[stage].slots, BT_MIN(stages - stage, micro_batches));
+            assert_int_equal(tables[stage].stashes, BT_MIN(stages - stage, micro_batches));
     }
     int64_t tasks = 0;
-    for (size_t now = 0; now < tables[0].ticks.count; now++) {
+    for (size_t now = 0; now < tables[0].slots.count; now++) {
         for (int stage = 0; stage < stages; stage++)
-            deliver(tables, now, stage, slots);
+            deliver(tables, now, stage, stashes);
         for (int stage = 0; stage < stages; stage++) {
-            const bt_pipeline_slot *tick = &tables[stage].ticks.items[now];
-            if (tick->works)
-                work(tick, tick->turn * stages + stage, stages * interleave,
-                     &slots[stage][tick->slot]);
-            tasks += tick->works;
+            const bt_pipeline_slot *slot = &tables[stage].slots.items[now];
+            if (slot->works)
+                work(slot, slot->virtual_stage * stages + stage, stages * interleave,
+                     &stashes[stage][slot->stash]);
+            tasks += slot->works;
         }
     }
     assert_int_equal(tasks, micro_batches * (1 + backward) * stages * interleave);
     for (int stage = 0; stage < stages; stage++)
-        free(tables[stage].ticks.items);
+        free(tables[stage].slots.items);
 }
 
 static void every_task_gets_its_own_tensors(void **state)
@@ -136,21 +136,22 @@ static int64_t below(int64_t end, uint64_t key, uint64_t draw)
 static bt_piece random_piece(uint64_t key, float *indices)
 {
     bt_shape whole = BT_DIMS({3, BT_ROLE_NONE}, {4, BT_ROLE_NONE}, {5, BT_ROLE_NONE});
-    bt_shard_extent box = bt_shard_extent_whole(whole);
+    bt_shard_extent extent = bt_shard_extent_whole(whole);
     for (int dim = 0; dim < whole.rank; dim++) {
         if (below(2, key, 10 + dim) == 0)
             continue;
-        box.starts[dim] = below(whole.dims[dim].size, key, 20 + dim);
-        box.sizes[dim] = 1 + below(whole.dims[dim].size - box.starts[dim], key, 30 + dim);
+        extent.starts[dim] = below(whole.dims[dim].size, key, 20 + dim);
+        extent.sizes[dim] = 1 + below(whole.dims[dim].size - extent.starts[dim], key, 30 + dim);
     }
-    bt_piece piece = {box, .first = below(4, key, 3)};
-    for (int64_t i = 0, in_box = 0; i < ELEMENTS && piece.count <= below(ELEMENTS, key, 4); i++) {
+    bt_piece piece = {extent, .first = below(4, key, 3)};
+    for (int64_t i = 0, in_extent = 0; i < ELEMENTS && piece.count <= below(ELEMENTS, key, 4);
+         i++) {
         const int64_t coordinates[] = {i / 20, i / 5 % 4, i % 5};
         bool inside = true;
         for (int dim = 0; dim < whole.rank; dim++)
-            inside &= coordinates[dim] >= box.starts[dim] &&
-                      coordinates[dim] < box.starts[dim] + box.sizes[dim];
-        if (inside && in_box++ >= piece.first)
+            inside &= coordinates[dim] >= extent.starts[dim] &&
+                      coordinates[dim] < extent.starts[dim] + extent.sizes[dim];
+        if (inside && in_extent++ >= piece.first)
             indices[piece.count++] = (float)i;
     }
     return piece;

@@ -207,13 +207,13 @@ void free(void *memory)
 /* In the first element of the first parameter with that in its name, or else of a norm's weight. */
 static void flip_bit(void)
 {
-    const bt_weights *weights = &trainer->plan.weights;
-    const bt_tensor *slot = &weights->slots[flip.slot];
+    const bt_store *store = &trainer->plan.store;
+    const bt_tensor *slot = &store->slots[flip.slot];
     const bt_device *device = slot->device;
-    BT_EACH(parameter, weights->parameters) {
+    BT_EACH(parameter, store->parameters) {
         if (!strstr(parameter->io.name.text, *flip.name ? flip.name : ".gain"))
             continue;
-        int64_t element = weights->buckets.items[parameter->bucket].starts[flip.slot];
+        int64_t element = store->buckets.items[parameter->bucket].starts[flip.slot];
         char *address = (char *)slot->data + flip.bit / 8 +
                         (element + parameter->first) * (slot->type.dtype == BT_F32 ? 4 : 2);
         unsigned char byte;

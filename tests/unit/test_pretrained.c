@@ -48,7 +48,7 @@ static bt_status read_parameters(const bt_checkpoint *checkpoint, const bt_graph
     BT_EACH(io, g->ios) {
         if (!bt_graph_io_is_parameter(io) || status != BT_OK)
             continue;
-        bt_piece whole = {io->box, 0, bt_shape_elements(&io->box.whole)};
+        bt_piece whole = {io->extent, 0, bt_shape_elements(&io->extent.whole)};
         float *numbers = malloc((size_t)whole.count * sizeof *numbers);
         status =
             bt_pretrained_read(checkpoint->pretrained, io->name.text, &whole, numbers, &test_error);

@@ -67,7 +67,7 @@ static void step(world *w)
         BT_EACH(page, r->claim.pages)
             holders[*page]++;
         assert_true(BT_PUSH(r->claim.tokens, 0));
-        if (bt_decode_sequence_made(&r->claim) == r->length) {
+        if (bt_decode_sequence_generated(&r->claim) == r->length) {
             r->end = s->steps;
             bt_scheduler_remove(s, &r->claim, true);
         }

@@ -228,7 +228,7 @@ void bt_http_request_advance(bt_http_request *x)
     bool finished = bt_request_is_finished(request), has_delta = finished, has_token = x->has_token;
     for (size_t i = 0; i < request->completions.count; i++) {
         has_delta |= request->streams && bt_reply_has_delta(request, i, &x->streamed[i]);
-        x->has_token |= bt_decode_sequence_made(&request->completions.items[i].sequence) > 0;
+        x->has_token |= bt_decode_sequence_generated(&request->completions.items[i].sequence) > 0;
     }
     if (x->has_token && !has_token)
         bt_histogram_add(&metrics->first_token, bt_clock_seconds() - x->start);

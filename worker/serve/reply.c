@@ -120,9 +120,9 @@ static size_t first_unsent(const bt_completion *c, const bt_stream_position *str
 bool bt_reply_has_delta(const bt_request *request, size_t index, const bt_stream_position *streamed)
 {
     const bt_completion *c = &request->completions.items[index];
-    if (c->finish != BT_FINISH_NONE || bt_decode_sequence_made(&c->sequence) == 0)
+    if (c->finish != BT_FINISH_NONE || bt_decode_sequence_generated(&c->sequence) == 0)
         return c->finish != BT_FINISH_NONE && !streamed->ended;
-    return c->transcript.settled > streamed->bytes ||
+    return c->detokenizer.settled > streamed->bytes ||
            (request->returns_ids && c->sequence.tokens.count > first_unsent(c, streamed));
 }
 
@@ -132,8 +132,8 @@ static json_t *choice_json(const bt_engine *engine, const bt_request *request, s
     static const char *const reasons[] = {[BT_FINISH_STOP] = "stop", [BT_FINISH_LENGTH] = "length"};
     const bt_completion *c = &request->completions.items[index];
     size_t first = first_unsent(c, streamed), end = c->sequence.tokens.count;
-    size_t bytes = c->transcript.settled - streamed->bytes;
-    json_t *text = json_stringn(bytes ? c->transcript.text.items + streamed->bytes : "", bytes);
+    size_t bytes = c->detokenizer.settled - streamed->bytes;
+    json_t *text = json_stringn(bytes ? c->detokenizer.text.items + streamed->bytes : "", bytes);
     json_t *scores = !c->sampling.scored ? json_null()
                      : request->chat     ? chat_scores(engine, c, first, end)
                                      : text_scores(engine, c, first, end, &streamed->characters);
@@ -142,7 +142,7 @@ static json_t *choice_json(const bt_engine *engine, const bt_request *request, s
         json_array_append_new(ids, json_integer(c->sequence.tokens.items[i]));
     if (request->chat)
         text = json_pack("{ss* so}", "role", streamed->begun ? NULL : "assistant", "content", text);
-    *streamed = (bt_stream_position){c->transcript.settled, streamed->tokens + end - first,
+    *streamed = (bt_stream_position){c->detokenizer.settled, streamed->tokens + end - first,
                                      streamed->characters, true, c->finish != BT_FINISH_NONE};
     return json_pack("{sI so so ss? so*}", "index", (json_int_t)index,
                      request->chat ? chat_key : "text", text, "logprobs", scores, "finish_reason",
@@ -174,7 +174,7 @@ json_t *bt_reply_usage(const bt_request *request)
     for (size_t i = 0; i < request->completions.count; i++) {
         const bt_decode_sequence *sequence = &request->completions.items[i].sequence;
         prompts += i % (size_t)request->choices == 0 ? sequence->prompt_length : 0;
-        made += bt_decode_sequence_made(sequence);
+        made += bt_decode_sequence_generated(sequence);
     }
     return json_pack("{sI sI sI}", "prompt_tokens", prompts, "completion_tokens", made,
                      "total_tokens", prompts + made);

@@ -87,7 +87,7 @@ static bt_status read_sampling(const reading *r, bt_request *request)
     BT_TRY(r->err, read_number(r, "top_p", 1, &s->top_p));
     BT_TRY(r->err, read_count(r, "top_k", -1, INT32_MAX, &s->top_k));
     BT_TRY(r->err, read_count(r, "seed", INT64_MIN, INT64_MAX, &seed));
-    BT_TRY(r->err, read_flag(r, "ignore_eos", &s->ignores_end));
+    BT_TRY(r->err, read_flag(r, "ignore_eos", &s->ignore_eos));
     BT_TRY(r->err, read_stops(r, &s->stops));
     s->seed = (uint64_t)seed;
     return read_scoring(r, request->chat, s);
@@ -169,7 +169,7 @@ static bt_status add_completion(bt_request *request, const bt_engine *engine, co
     bt_completion *c = &request->completions.items[index];
     if (choice > 0)
         c->sampling.seed = bt_random_key(~c->sampling.seed, choice);
-    c->transcript.at_start = request->chat;
+    c->detokenizer.at_start = request->chat;
     bt_token_list *tokens = &c->sequence.tokens;
     BT_TRY(err, request->chat ? bt_prompt_encode_chat(engine, prompt, request->tools,
                                                       request->template_arguments, tokens, err)

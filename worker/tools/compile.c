@@ -36,8 +36,8 @@ static bt_status compile_rank(command *c, bt_mesh mesh, bt_error *err)
     bt_plan_release(&c->plan);
     BT_TRY(err, bt_plan_create(c->spec, mesh, true, &c->plan, err));
     for (bt_purpose purpose = 0; purpose < BT_PURPOSE_COUNT; purpose++)
-        for (int turn = 0; turn < mesh.interleave; turn++)
-            BT_TRY(err, build(c->plan.work[purpose].chunks[turn], &kernels, err));
+        for (int virtual_stage = 0; virtual_stage < mesh.interleave; virtual_stage++)
+            BT_TRY(err, build(c->plan.work[purpose].chunks[virtual_stage], &kernels, err));
     BT_TRY(err, build(c->plan.update, &kernels, err));
     c->kernels = BT_MAX(c->kernels, kernels);
     return BT_OK;
@@ -70,14 +70,14 @@ static bt_status compile(command *c, char **arguments, bt_error *err)
     if (!c->dump && !bt_compiler_runs())
         return BT_FAIL(err, BT_FAILED,
                        "bt-compile does not run here: install MLIR 19, and build again");
-    bt_estimate forecast;
-    BT_TRY(err, bt_estimate_job(c->spec, &forecast, err));
+    bt_estimate estimate;
+    BT_TRY(err, bt_estimate_job(c->spec, &estimate, err));
     if (c->dump) {
         bt_path folder;
         BT_TRY(err, bt_output_resolve(c->dump, &folder, err));
         setenv("BT_DUMP_GRAPHS", folder.text, true);
     }
-    for (bt_mesh mesh = forecast.mesh; mesh.rank < bt_mesh_ranks(&mesh); mesh.rank++)
+    for (bt_mesh mesh = estimate.mesh; mesh.rank < bt_mesh_ranks(&mesh); mesh.rank++)
         if (bt_mesh_index(&mesh, BT_AXIS_REPLICAS) == 0)
             BT_TRY(err, compile_rank(c, mesh, err));
 

@@ -104,11 +104,12 @@ static bt_status evaluate(command *c, char **arguments, bt_error *err)
     if (c->json)
         return bt_print_json(
             json_pack("{s:o?, s:o?, s:I, s:I, s:o?}", "loss", json_real(outcome.loss), "perplexity",
-                      json_real(exp(outcome.loss)), "tokens", (json_int_t)outcome.targets, "step",
-                      (json_int_t)step, "checkpoint", json_string(c->job.start.folder.text)),
+                      json_real(exp(outcome.loss)), "tokens", (json_int_t)outcome.unmasked_labels,
+                      "step", (json_int_t)step, "checkpoint",
+                      json_string(c->job.start.folder.text)),
             err);
     printf("step %" PRId64 ": loss %.4f, perplexity %.4g over %" PRId64 " tokens\n", step,
-           outcome.loss, exp(outcome.loss), outcome.targets);
+           outcome.loss, exp(outcome.loss), outcome.unmasked_labels);
     return BT_OK;
 }
 

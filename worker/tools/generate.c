@@ -20,7 +20,7 @@ typedef struct {
     bt_engine engine;
     bt_token_list tokens; /* the prompt's, and the new ones */
     bt_completion window;
-    bt_detokenizer transcript;
+    bt_detokenizer detokenizer;
     json_t *made;
 } command;
 
@@ -97,15 +97,15 @@ static bt_status print_text(const char *text, size_t count, bt_error *err)
 
 static bt_status show_text(const command *c, size_t from, bt_error *err)
 {
-    size_t count = c->transcript.settled - from;
-    return c->json || !count ? BT_OK : print_text(c->transcript.text.items + from, count, err);
+    size_t count = c->detokenizer.settled - from;
+    return c->json || !count ? BT_OK : print_text(c->detokenizer.text.items + from, count, err);
 }
 
 static bt_status take_token(command *c, int32_t token, bt_error *err)
 {
-    size_t shown = c->transcript.settled;
+    size_t shown = c->detokenizer.settled;
     if (!BT_PUSH(c->tokens, token) || json_array_append_new(c->made, json_integer(token)) != 0 ||
-        !bt_detokenizer_add_token(&c->transcript, c->engine.tokenizer, token, &(bt_stops){0}))
+        !bt_detokenizer_add_token(&c->detokenizer, c->engine.tokenizer, token, &(bt_stops){0}))
         return BT_OUT_OF_MEMORY(err);
     return show_text(c, shown, err);
 }
@@ -144,7 +144,7 @@ static bt_status fill_window(command *c, bt_error *err)
 static bt_status continue_prompt(command *c, bt_error *err)
 {
     BT_TRY(err, encode_prompt(c, err));
-    c->transcript.at_start = c->defaults.chat || !*c->prompt;
+    c->detokenizer.at_start = c->defaults.chat || !*c->prompt;
     int64_t context = c->engine.context, max_tokens = c->defaults.max_tokens;
     c->engine.context = BT_MIN(context, (int64_t)c->tokens.count + BT_MIN(context, max_tokens));
     c->flags.options.streams = 1;
@@ -158,9 +158,9 @@ static bt_status continue_prompt(command *c, bt_error *err)
         BT_TRY(err, print_text(c->prompt, strlen(c->prompt), err));
     while (json_array_size(c->made) < (size_t)max_tokens && c->window.finish != BT_FINISH_STOP)
         BT_TRY(err, fill_window(c, err));
-    const bt_text *text = &c->transcript.text;
-    size_t shown = c->transcript.settled;
-    if (!bt_detokenizer_end(&c->transcript))
+    const bt_text *text = &c->detokenizer.text;
+    size_t shown = c->detokenizer.settled;
+    if (!bt_detokenizer_end(&c->detokenizer))
         return BT_OUT_OF_MEMORY(err);
     BT_TRY(err, show_text(c, shown, err));
     if (c->json)
@@ -196,7 +196,7 @@ int bt_generate_command(char **arguments)
     bt_engine_release(&c.engine, &c.window);
     bt_engine_close(&c.engine);
     free(c.tokens.items);
-    free(c.transcript.text.items);
+    free(c.detokenizer.text.items);
     json_decref(c.made);
     return status == BT_OK ? BT_EXIT_DONE : bt_error_report(&err);
 }

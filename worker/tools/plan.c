@@ -14,14 +14,14 @@ typedef struct {
     bt_words overrides;
     bool json, check;
     bt_spec *spec;
-    bt_estimate forecast;
+    bt_estimate estimate;
     char advice[320]; /* for a job that does not fit */
 } command;
 
 /* The data axis is reported as the replicas, which have its traffic. */
-static const bt_axis talking_axes[] = {BT_AXIS_REPLICAS,       BT_AXIS_TENSOR,    BT_AXIS_CONTEXT,
-                                       BT_AXIS_PIPELINE,       BT_AXIS_EMBEDDING, BT_AXIS_EXPERT,
-                                       BT_AXIS_EXPERT_REPLICAS};
+static const bt_axis communicating_axes[] = {
+    BT_AXIS_REPLICAS,  BT_AXIS_TENSOR, BT_AXIS_CONTEXT,        BT_AXIS_PIPELINE,
+    BT_AXIS_EMBEDDING, BT_AXIS_EXPERT, BT_AXIS_EXPERT_REPLICAS};
 
 static bt_status parse(command *c, char **arguments, bool *helped, bt_error *err)
 {
@@ -41,18 +41,18 @@ static bt_status parse(command *c, char **arguments, bool *helped, bt_error *err
 
 static double gpu_hours(const command *c)
 {
-    return c->forecast.step_seconds * (double)c->spec->train.steps *
+    return c->estimate.step_seconds * (double)c->spec->train.steps *
            (double)c->spec->resources.ranks / 3600;
 }
 
 static json_t *plan_json(const command *c)
 {
-    const bt_estimate *f = &c->forecast;
+    const bt_estimate *f = &c->estimate;
     const int *sizes = f->mesh.sizes;
     json_t *sent = json_object();
-    for (size_t i = 0; i < BT_COUNT(talking_axes); i++)
-        json_object_set_new(sent, bt_axis_name(talking_axes[i]),
-                            json_integer((json_int_t)f->sent[talking_axes[i]]));
+    for (size_t i = 0; i < BT_COUNT(communicating_axes); i++)
+        json_object_set_new(sent, bt_axis_name(communicating_axes[i]),
+                            json_integer((json_int_t)f->sent[communicating_axes[i]]));
     json_t *layout = json_pack("{s:i, s:i, s:i, s:i, s:i, s:i, s:i}", "data", sizes[BT_AXIS_DATA],
                                "tensor", sizes[BT_AXIS_TENSOR], "context", sizes[BT_AXIS_CONTEXT],
                                "pipeline", sizes[BT_AXIS_PIPELINE], "interleave",
@@ -84,7 +84,7 @@ static void print_bytes(FILE *out, const char *label, double bytes)
 
 static void print_plan(const command *c, FILE *out)
 {
-    const bt_estimate *f = &c->forecast;
+    const bt_estimate *f = &c->estimate;
     fprintf(out, "%s with %s parameters, in %s on %" PRId64 " x %s\n", c->spec->model.arch,
             bt_count_text((double)f->parameters).text, bt_precision_name(bt_precision_of(c->spec)),
             c->spec->resources.ranks, f->machine.name);
@@ -102,9 +102,9 @@ static void print_plan(const command *c, FILE *out)
     print_bytes(out, "activations", (double)f->memory.activations);
     if (c->spec->resources.ranks > 1)
         fputs("A rank sends in each step, by axis:\n", out);
-    for (size_t i = 0; i < BT_COUNT(talking_axes); i++)
-        if (f->sent[talking_axes[i]] > 0)
-            print_bytes(out, bt_axis_name(talking_axes[i]), f->sent[talking_axes[i]]);
+    for (size_t i = 0; i < BT_COUNT(communicating_axes); i++)
+        if (f->sent[communicating_axes[i]] > 0)
+            print_bytes(out, bt_axis_name(communicating_axes[i]), f->sent[communicating_axes[i]]);
     if (f->bubble > 0)
         fprintf(out, "The pipeline idles for %.1f%% of a step.\n", 100 * f->bubble);
     fprintf(out, "A checkpoint takes %s, and the run at most %s of disk.\n",
@@ -122,7 +122,7 @@ static void advise(command *c)
     bt_spec free_to_choose = *c->spec;
     free_to_choose.train.micro_batch = BT_SPEC_AUTO;
     free_to_choose.train.recompute = BT_SPEC_RECOMPUTE_AUTO;
-    bt_choice choice = bt_choose_layout(&free_to_choose, &c->forecast.machine);
+    bt_choice choice = bt_choose_layout(&free_to_choose, &c->estimate.machine);
     const bt_spec_parallel *p = &choice.parallel;
     if (choice.found)
         snprintf(c->advice, sizeof c->advice,
@@ -138,8 +138,8 @@ static void advise(command *c)
 bt_status bt_plan_describe(bt_spec *spec, json_t *result, bt_error *err)
 {
     command c = {.spec = spec};
-    BT_TRY(err, bt_estimate_job(spec, &c.forecast, err));
-    if (!c.forecast.fits)
+    BT_TRY(err, bt_estimate_job(spec, &c.estimate, err));
+    if (!c.estimate.fits)
         advise(&c);
     char *text = NULL;
     size_t size;
@@ -161,11 +161,11 @@ static bt_status plan(command *c, char **arguments, bt_error *err)
         return BT_OK;
     BT_TRY(err, bt_spec_load_without_data(c->spec_path, c->overrides.items, c->overrides.count,
                                           &c->spec, err));
-    BT_TRY(err, bt_estimate_job(c->spec, &c->forecast, err));
-    if (!c->forecast.fits)
+    BT_TRY(err, bt_estimate_job(c->spec, &c->estimate, err));
+    if (!c->estimate.fits)
         advise(c);
     if (c->check)
-        BT_TRY(err, bt_check_layout(c->spec, c->forecast.mesh, err));
+        BT_TRY(err, bt_check_layout(c->spec, c->estimate.mesh, err));
     if (c->json)
         return bt_print_json(plan_json(c), err);
     print_plan(c, stdout);

@@ -82,7 +82,7 @@ static bt_status measure(const bt_job *job, bt_classifier *classifier, scores *s
     BT_TRY(err,
            bt_classifier_open(&job->start, job->device,
                               BT_MIN(ROWS_AT_ONCE, job->spec->train.micro_batch), classifier, err));
-    BT_TRY(err, bt_classifier_confuse(classifier, s->table, s->confusion, err));
+    BT_TRY(err, bt_classifier_confusion_matrix(classifier, s->table, s->confusion, err));
     summarise(s);
     if (json)
         return bt_print_json(as_json(s), err);

@@ -15,17 +15,17 @@ bt_tiling bt_cpu_tiling(const bt_region *region)
     };
 }
 
-static bt_ssa fold_row(bt_writer *w, const bt_step *step)
+static bt_ssa reduce_row(bt_writer *w, const bt_step *step)
 {
     bt_ssa identity = bt_reduce_identity(w, step->function);
     bt_spot spot = {.column = ++w->last};
     bt_ssa so_far = ++w->last;
-    bt_ssa folded = bt_define(
+    bt_ssa reduced = bt_define(
         w, "scf.for $ = %%zero to %%columns step %%lanes iter_args($ = $) -> !real : i64 {",
         spot.column, so_far, identity);
     bt_ssa x = bt_write_step(w, &spot, step->operands[0]);
     bt_say(w, "  scf.yield $ : !real\n  }", bt_write_function(w, step->function, so_far, x, 0));
-    return bt_splat(w, bt_reduce_lanes(w, step->function, folded));
+    return bt_splat(w, bt_reduce_lanes(w, step->function, reduced));
 }
 
 static bt_ssa begin_columns(bt_writer *w)
@@ -42,11 +42,11 @@ static void add_to_sums(bt_writer *w, bt_spot *spot, bt_ssa part, bt_ssa column)
             continue;
         bt_ssa at = bt_index_at(w, part, w->region->columns, column), sum = bt_real_number(w, 0);
         if (spot) {
-            sum = bt_load(w, BT_GENERATED_INPUTS + i, BT_F32, at, false);
+            sum = bt_write_load(w, BT_GENERATED_INPUTS + i, BT_F32, at, false);
             bt_ssa x = bt_write_step(w, spot, w->region->outputs[i].step);
             sum = bt_write_function(w, BT_FUNCTION_ADD, sum, x, 0);
         }
-        bt_store(w, BT_GENERATED_INPUTS + i, BT_F32, at, false, sum);
+        bt_write_store(w, BT_GENERATED_INPUTS + i, BT_F32, at, false, sum);
     }
 }
 
@@ -56,7 +56,7 @@ static void write_row(bt_writer *w, bt_ssa part)
     for (bt_step_id id = 1; id <= r->formula.count; id++) {
         const bt_step *step = &r->formula.steps[id];
         if (step->kind == BT_STEP_REDUCE)
-            w->fixed[id] = fold_row(w, step);
+            w->fixed[id] = reduce_row(w, step);
         else if (!step->varies)
             bt_write_step(w, NULL, id);
     }

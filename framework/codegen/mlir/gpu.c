@@ -86,8 +86,8 @@ static bt_ssa shared_address(bt_writer *w, bt_ssa index, const char *type)
 }
 
 /* Every thread offers its value, and gets the fold of `count` of them, `stride` threads apart. */
-static bt_ssa fold_through_memory(const kernel *k, bt_function function, bt_ssa own, bt_ssa first,
-                                  int count, int stride, const char *type)
+static bt_ssa reduce_in_shared_memory(const kernel *k, bt_function function, bt_ssa own,
+                                      bt_ssa first, int count, int stride, const char *type)
 {
     bt_writer *w = k->w;
     bt_say(w, "  llvm.store $, $ : %s, !llvm.ptr<3>\n  nvvm.barrier0", own,
@@ -105,7 +105,7 @@ static bt_ssa fold_through_memory(const kernel *k, bt_function function, bt_ssa 
     return result;
 }
 
-static bt_ssa fold_row(kernel *k, const bt_step *step)
+static bt_ssa reduce_row(kernel *k, const bt_step *step)
 {
     bt_writer *w = k->w;
     const int threads = w->tiling.row_threads;
@@ -123,8 +123,8 @@ static bt_ssa fold_row(kernel *k, const bt_step *step)
                         step->function == BT_FUNCTION_ADD ? "addf" : "maximumf", own, other);
     }
     if (threads > WARP)
-        own = fold_through_memory(k, step->function, own, on_index(w, "muli", k->y, threads),
-                                  threads / WARP, WARP, "f32");
+        own = reduce_in_shared_memory(k, step->function, own, on_index(w, "muli", k->y, threads),
+                                      threads / WARP, WARP, "f32");
     return bt_splat(w, own);
 }
 
@@ -140,7 +140,7 @@ static void write_row(kernel *k, bt_ssa is_a_row)
     for (bt_step_id id = 1; id <= r->formula.count; id++) {
         const bt_step *step = &r->formula.steps[id];
         if (step->kind == BT_STEP_REDUCE)
-            w->fixed[id] = fold_row(k, step);
+            w->fixed[id] = reduce_row(k, step);
         else if (!step->varies)
             bt_write_step(w, NULL, id);
     }
@@ -214,11 +214,11 @@ static void store_sums(const kernel *k)
         for (int v = 0; w->region->outputs[i].span == BT_PER_COLUMN && v < t->vectors; v++) {
             bt_ssa sum = k->sums[i][v];
             if (t->block_rows > 1)
-                sum = fold_through_memory(k, BT_FUNCTION_ADD, sum, k->x, t->block_rows,
-                                          t->row_threads, "!real");
+                sum = reduce_in_shared_memory(k, BT_FUNCTION_ADD, sum, k->x, t->block_rows,
+                                              t->row_threads, "!real");
             bt_say(w, "  scf.if $ {", both(w, k->inside[v], on_index(w, "cmpi eq,", k->y, 0)));
-            bt_store(w, BT_GENERATED_INPUTS + i, BT_F32,
-                     bt_index_at(w, k->part, w->region->columns, k->columns[v]), false, sum);
+            bt_write_store(w, BT_GENERATED_INPUTS + i, BT_F32,
+                           bt_index_at(w, k->part, w->region->columns, k->columns[v]), false, sum);
             bt_say(w, "  }");
         }
     }

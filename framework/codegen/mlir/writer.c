@@ -104,7 +104,7 @@ static access access_to(bt_writer *w, int tensor, bt_dtype dtype, bt_ssa index, 
     return a;
 }
 
-bt_ssa bt_load(bt_writer *w, int tensor, bt_dtype dtype, bt_ssa index, bool one_number)
+bt_ssa bt_write_load(bt_writer *w, int tensor, bt_dtype dtype, bt_ssa index, bool one_number)
 {
     access a = access_to(w, tensor, dtype, index, one_number);
     bt_ssa x = bt_define(w, "llvm.load $ {alignment = %d} : %s -> %s", a.address, a.alignment,
@@ -115,7 +115,8 @@ bt_ssa bt_load(bt_writer *w, int tensor, bt_dtype dtype, bt_ssa index, bool one_
     return widen(w, dtype, x);
 }
 
-void bt_store(bt_writer *w, int tensor, bt_dtype dtype, bt_ssa index, bool one_number, bt_ssa x)
+void bt_write_store(bt_writer *w, int tensor, bt_dtype dtype, bt_ssa index, bool one_number,
+                    bt_ssa x)
 {
     access a = access_to(w, tensor, dtype, index, one_number);
     x = narrow(w, dtype, x);
@@ -146,8 +147,8 @@ bt_ssa bt_write_step(bt_writer *w, bt_spot *spot, bt_step_id id)
     if (step->kind == BT_STEP_NUMBER)
         *result = bt_real_number(w, step->number);
     else if (step->kind == BT_STEP_INPUT)
-        *result =
-            bt_load(w, step->input, input->dtype, index_in(w, spot, input->span), !step->varies);
+        *result = bt_write_load(w, step->input, input->dtype, index_in(w, spot, input->span),
+                                !step->varies);
     else if (step->kind == BT_STEP_ROUND)
         *result = widen(w, step->dtype, narrow(w, step->dtype, in[0]));
     else
@@ -162,7 +163,7 @@ void bt_write_outputs(bt_writer *w, bt_spot *spot, bt_tensor_span span)
         if (output->span != span)
             continue;
         bt_ssa x = bt_write_step(w, spot, output->step);
-        bt_store(w, BT_GENERATED_INPUTS + i, output->dtype, index_in(w, spot, span),
-                 span == BT_PER_ROW, x);
+        bt_write_store(w, BT_GENERATED_INPUTS + i, output->dtype, index_in(w, spot, span),
+                       span == BT_PER_ROW, x);
     }
 }

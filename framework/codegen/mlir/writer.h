@@ -47,8 +47,9 @@ bt_ssa bt_reduce_lanes(bt_writer *w, bt_function function, bt_ssa x);
 bt_ssa bt_write_step(bt_writer *w, bt_spot *spot, bt_step_id id);
 
 /* A vector of the tensor, from or to that element on. Outputs count on from the last input. */
-bt_ssa bt_load(bt_writer *w, int tensor, bt_dtype dtype, bt_ssa index, bool one_number);
-void bt_store(bt_writer *w, int tensor, bt_dtype dtype, bt_ssa index, bool one_number, bt_ssa x);
+bt_ssa bt_write_load(bt_writer *w, int tensor, bt_dtype dtype, bt_ssa index, bool one_number);
+void bt_write_store(bt_writer *w, int tensor, bt_dtype dtype, bt_ssa index, bool one_number,
+                    bt_ssa x);
 
 /* Stores the outputs of that span: BT_PER_ELEMENT or BT_PER_ROW. */
 void bt_write_outputs(bt_writer *w, bt_spot *spot, bt_tensor_span span);

@@ -6,7 +6,8 @@
 
 #include "comm/transport.h"
 
-_Static_assert(sizeof(ncclUniqueId) == sizeof((bt_rendezvous){0}.token), "the token is NCCL's id");
+_Static_assert(sizeof(ncclUniqueId) == sizeof((bt_rendezvous){0}.unique_id),
+               "the token is NCCL's id");
 
 static bt_fault fault_of(ncclResult_t result)
 {
@@ -46,17 +47,17 @@ static bt_fault end_group(ncclResult_t so_far)
 }
 
 /* Sends and receives connect at their first use, whatever NCCL_RUNTIME_CONNECT says. */
-static bt_fault connect_peers(const bt_rendezvous *meeting, ncclComm_t communicator)
+static bt_fault connect_peers(const bt_rendezvous *rendezvous, ncclComm_t communicator)
 {
     char *bytes;
-    if (cudaMalloc((void **)&bytes, (size_t)meeting->size + 1) != cudaSuccess)
+    if (cudaMalloc((void **)&bytes, (size_t)rendezvous->size + 1) != cudaSuccess)
         return cudaGetErrorString(cudaGetLastError());
     ncclResult_t result = ncclGroupStart();
-    for (int peer = 0; peer < meeting->size && result == ncclSuccess; peer++) {
-        int distance = (peer - meeting->index + meeting->size) % meeting->size;
-        if (meeting->peers != BT_PEERS_ALL && distance != 1 && distance != meeting->size - 1)
+    for (int peer = 0; peer < rendezvous->size && result == ncclSuccess; peer++) {
+        int distance = (peer - rendezvous->index + rendezvous->size) % rendezvous->size;
+        if (rendezvous->peers != BT_PEERS_ALL && distance != 1 && distance != rendezvous->size - 1)
             continue;
-        result = ncclSend(bytes + meeting->size, 1, ncclChar, peer, communicator, NULL);
+        result = ncclSend(bytes + rendezvous->size, 1, ncclChar, peer, communicator, NULL);
         if (result == ncclSuccess)
             result = ncclRecv(bytes + peer, 1, ncclChar, peer, communicator, NULL);
     }
@@ -66,90 +67,91 @@ static bt_fault connect_peers(const bt_rendezvous *meeting, ncclComm_t communica
     return finished == cudaSuccess ? fault : cudaGetErrorString(finished);
 }
 
-static bt_fault invite(bt_rendezvous *meeting)
+static bt_fault make_unique_id(bt_rendezvous *rendezvous)
 {
     set_defaults();
     ncclUniqueId id = {0};
     bt_fault fault = fault_of(ncclGetUniqueId(&id));
-    memcpy(meeting->token, &id, sizeof id);
+    memcpy(rendezvous->unique_id, &id, sizeof id);
     return fault;
 }
 
-static bt_fault open_link(const bt_rendezvous *meeting, void **link)
+static bt_fault open_comm(const bt_rendezvous *rendezvous, void **comm)
 {
-    if (meeting->size == 1)
+    if (rendezvous->size == 1)
         return NULL;
     set_defaults();
     ncclUniqueId id;
-    memcpy(&id, meeting->token, sizeof id);
+    memcpy(&id, rendezvous->unique_id, sizeof id);
     ncclComm_t communicator = NULL;
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-    if (meeting->overlaps)
-        config.maxCTAs = BT_OVERLAP_WORKERS;
-    bt_fault fault =
-        fault_of(ncclCommInitRankConfig(&communicator, meeting->size, id, meeting->index, &config));
-    *link = fault ? NULL : communicator;
-    return fault || meeting->peers == BT_PEERS_NONE ? fault : connect_peers(meeting, communicator);
+    if (rendezvous->overlaps)
+        config.maxCTAs = BT_OVERLAP_SMS;
+    bt_fault fault = fault_of(
+        ncclCommInitRankConfig(&communicator, rendezvous->size, id, rendezvous->index, &config));
+    *comm = fault ? NULL : communicator;
+    return fault || rendezvous->peers == BT_PEERS_NONE ? fault
+                                                       : connect_peers(rendezvous, communicator);
 }
 
-static bt_fault asynchronous_fault(void *link)
+static bt_fault asynchronous_fault(void *comm)
 {
-    ncclResult_t state = ncclSuccess, asked = ncclCommGetAsyncError(link, &state);
+    ncclResult_t state = ncclSuccess, asked = ncclCommGetAsyncError(comm, &state);
     return fault_of(asked != ncclSuccess ? asked : state == ncclInProgress ? ncclSuccess : state);
 }
 
-static void close_link(void *link)
+static void close_comm(void *comm)
 {
-    ncclCommAbort(link);
+    ncclCommAbort(comm);
 }
 
-static bt_fault all_reduce(void *link, const bt_launch *launch, bt_real type, const void *part,
+static bt_fault all_reduce(void *comm, const bt_launch *launch, bt_real type, const void *part,
                            void *sum, int64_t count)
 {
     return fault_of(
-        ncclAllReduce(part, sum, (size_t)count, type_of(type), ncclSum, link, launch->stream));
+        ncclAllReduce(part, sum, (size_t)count, type_of(type), ncclSum, comm, launch->stream));
 }
 
-static bt_fault reduce_scatter(void *link, const bt_launch *launch, bt_real type, const void *parts,
+static bt_fault reduce_scatter(void *comm, const bt_launch *launch, bt_real type, const void *parts,
                                void *sum, int64_t count)
 {
     return fault_of(
-        ncclReduceScatter(parts, sum, (size_t)count, type_of(type), ncclSum, link, launch->stream));
+        ncclReduceScatter(parts, sum, (size_t)count, type_of(type), ncclSum, comm, launch->stream));
 }
 
-static bt_fault all_gather(void *link, const bt_launch *launch, const void *part, void *parts,
+static bt_fault all_gather(void *comm, const bt_launch *launch, const void *part, void *parts,
                            size_t bytes)
 {
-    return fault_of(ncclAllGather(part, parts, bytes, ncclChar, link, launch->stream));
+    return fault_of(ncclAllGather(part, parts, bytes, ncclChar, comm, launch->stream));
 }
 
-static bt_fault all_to_all(void *link, const bt_launch *launch, const void *outgoing,
+static bt_fault all_to_all(void *comm, const bt_launch *launch, const void *outgoing,
                            void *incoming, size_t bytes)
 {
     int size = 0;
     ncclResult_t result = ncclGroupStart();
     if (result == ncclSuccess)
-        result = ncclCommCount(link, &size);
+        result = ncclCommCount(comm, &size);
     for (int peer = 0; peer < size && result == ncclSuccess; peer++) {
         size_t at = (size_t)peer * bytes;
-        result = ncclSend((const char *)outgoing + at, bytes, ncclChar, peer, link, launch->stream);
+        result = ncclSend((const char *)outgoing + at, bytes, ncclChar, peer, comm, launch->stream);
         if (result == ncclSuccess)
-            result = ncclRecv((char *)incoming + at, bytes, ncclChar, peer, link, launch->stream);
+            result = ncclRecv((char *)incoming + at, bytes, ncclChar, peer, comm, launch->stream);
     }
     return end_group(result);
 }
 
-static bt_fault exchange(void *link, const bt_launch *launch, const bt_transfer *transfers,
-                         int count)
+static bt_fault send_recv(void *comm, const bt_launch *launch, const bt_transfer *transfers,
+                          int count)
 {
     ncclResult_t result = ncclGroupStart();
     for (const bt_transfer *t = transfers; t < transfers + count && result == ncclSuccess; t++)
-        result = t->sends ? ncclSend(t->data, t->bytes, ncclChar, t->peer, link, launch->stream)
-                          : ncclRecv(t->data, t->bytes, ncclChar, t->peer, link, launch->stream);
+        result = t->sends ? ncclSend(t->data, t->bytes, ncclChar, t->peer, comm, launch->stream)
+                          : ncclRecv(t->data, t->bytes, ncclChar, t->peer, comm, launch->stream);
     return end_group(result);
 }
 
 const bt_transport bt_nccl_transport = {
-    "NCCL",     invite,     open_link, close_link,         all_reduce,           reduce_scatter,
-    all_gather, all_to_all, exchange,  asynchronous_fault, orders_communicators,
+    "NCCL",     make_unique_id, open_comm, close_comm,         all_reduce,           reduce_scatter,
+    all_gather, all_to_all,     send_recv, asynchronous_fault, orders_communicators,
 };

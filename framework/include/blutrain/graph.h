@@ -26,7 +26,7 @@ bt_value bt_graph_fail(bt_graph *g, const char *format, ...) __attribute__((form
  * first values depend on the job's seed and that name alone. */
 
 /* A matrix or table: normal at first, decayed, and read in the job's precision. */
-bt_value bt_weight(bt_graph *g, const char *name, bt_shape shape, double deviation);
+bt_value bt_weight(bt_graph *g, const char *name, bt_shape shape, double init_std);
 
 /* A bias or gain: `value` everywhere at first, never decayed, and read in fp32. */
 bt_value bt_coefficients(bt_graph *g, const char *name, bt_shape shape, double value);

@@ -16,7 +16,8 @@ bt_value bt_linear(bt_graph *g, const char *name, bt_value x, bt_shape features,
                    bt_linear_options options);
 
 /* The weight of an embedding or of an output head, to be shared or not. */
-bt_value bt_table(bt_graph *g, const char *name, bt_dim entries, bt_dim width, double deviation);
+bt_value bt_table(bt_graph *g, const char *name, bt_dim entries, bt_dim hidden_size,
+                  double init_std);
 
 bt_value bt_layer_norm_layer(bt_graph *g, const char *name, bt_value x, double epsilon, bool bias);
 bt_value bt_rms_norm_layer(bt_graph *g, const char *name, bt_value x, double epsilon);

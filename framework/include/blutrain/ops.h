@@ -14,11 +14,11 @@ typedef enum { BT_GELU_TANH, BT_GELU, BT_RELU, BT_SWIGLU, BT_GEGLU_TANH, BT_GEGL
 bt_value bt_nonlinearity(bt_graph *g, bt_value x, bt_activation activation);
 
 /* Over the last dim, with an fp32 weight (`gain`) and bias. The bias may be BT_NONE. */
-bt_value bt_layer_norm(bt_graph *g, bt_value x, bt_value gain, bt_value bias, double epsilon);
-bt_value bt_rms_norm(bt_graph *g, bt_value x, bt_value gain, double epsilon);
+bt_value bt_layer_norm(bt_graph *g, bt_value x, bt_value weight, bt_value bias, double epsilon);
+bt_value bt_rms_norm(bt_graph *g, bt_value x, bt_value weight, double epsilon);
 
 /* The rows of an embedding [entries, width] that the BT_I32 ids name. */
-bt_value bt_embedding(bt_graph *g, bt_value table, bt_value ids);
+bt_value bt_embedding(bt_graph *g, bt_value weight, bt_value ids);
 
 /* Over [batch, ...]; does nothing outside training. The mask depends on the seed, the step, the
  * sample, and `name` within the current scope. */

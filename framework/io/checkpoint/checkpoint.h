@@ -19,7 +19,7 @@ typedef struct {
 /* All is borrowed. */
 typedef struct {
     const bt_spec *spec;
-    const bt_weights *weights;
+    const bt_store *store;
     const bt_position *position;
     const bt_tensor *checksum_scratch; /* for bt_checksums_take(), on the weights' device */
     bt_world *world;
@@ -73,7 +73,7 @@ bt_status bt_checkpoint_open_manifest(const char *folder, bt_checkpoint *checkpo
 void bt_checkpoint_close(bt_checkpoint *checkpoint); /* accepts {0} */
 
 /* Fills the pieces that this rank holds, whatever layout wrote them. Refresh the weights after. */
-bt_status bt_checkpoint_load(const bt_checkpoint *checkpoint, const bt_weights *weights,
+bt_status bt_checkpoint_load(const bt_checkpoint *checkpoint, const bt_store *store,
                              bool with_optimizer, bt_error *err);
 
 /* Start it with the checkpoint, which is borrowed. */

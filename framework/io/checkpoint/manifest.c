@@ -7,20 +7,19 @@
 #include "base/activity.h"
 #include "base/mapped_reads.h"
 
-bool bt_slot_is_stored(const bt_weights *weights, const bt_parameter *parameter, bt_slot slot)
+bool bt_slot_is_stored(const bt_store *store, const bt_parameter *parameter, bt_slot slot)
 {
-    const bt_bucket *bucket = &weights->buckets.items[parameter->bucket];
-    return slot == bt_bucket_primary_slot(weights, bucket) ||
-           (slot >= BT_SLOT_STATE && bt_bucket_has(weights, bucket, slot));
+    const bt_bucket *bucket = &store->buckets.items[parameter->bucket];
+    return slot == bt_bucket_primary_slot(store, bucket) ||
+           (slot >= BT_SLOT_STATE && bt_bucket_has(store, bucket, slot));
 }
 
-bt_named_tensor bt_stored_tensor(const bt_weights *weights, const bt_parameter *parameter,
-                                 bt_slot slot)
+bt_named_tensor bt_stored_tensor(const bt_store *store, const bt_parameter *parameter, bt_slot slot)
 {
     const bt_optimizer *optimizer =
-        bt_bucket_optimizer(weights, &weights->buckets.items[parameter->bucket]);
+        bt_bucket_optimizer(store, &store->buckets.items[parameter->bucket]);
     const char *name = parameter->io.name.text;
-    bt_named_tensor named = {.tensor = bt_piece_view(weights, parameter, slot)};
+    bt_named_tensor named = {.tensor = bt_piece_view(store, parameter, slot)};
     if (slot < BT_SLOT_STATE)
         snprintf(named.name, sizeof named.name, "weights/%s", name);
     else
@@ -31,9 +30,9 @@ bt_named_tensor bt_stored_tensor(const bt_weights *weights, const bt_parameter *
 
 json_t *bt_piece_json(const bt_piece *piece, const char *file)
 {
-    bt_shape shape = bt_shard_extent_shape(&piece->box), start = {.rank = shape.rank};
+    bt_shape shape = bt_shard_extent_shape(&piece->extent), start = {.rank = shape.rank};
     for (int dim = 0; dim < shape.rank; dim++)
-        start.dims[dim].size = piece->box.starts[dim];
+        start.dims[dim].size = piece->extent.starts[dim];
     return json_pack("{s:s, s:o, s:o, s:I, s:I}", "file", file, "start", bt_shape_json(&start),
                      "shape", bt_shape_json(&shape), "first", (json_int_t)piece->first, "count",
                      (json_int_t)piece->count);
@@ -52,10 +51,10 @@ bool bt_piece_from_json(json_t *entry, const bt_shape *whole, bt_piece *piece, c
         int64_t size = json_integer_value(json_array_get(sizes, (size_t)dim));
         if (start < 0 || size < 1 || start > whole->dims[dim].size - size)
             return false;
-        piece->box.starts[dim] = start;
-        piece->box.sizes[dim] = size;
+        piece->extent.starts[dim] = start;
+        piece->extent.sizes[dim] = size;
     }
-    bt_shape shape = bt_shard_extent_shape(&piece->box);
+    bt_shape shape = bt_shard_extent_shape(&piece->extent);
     return first >= 0 && count > 0 && first <= bt_shape_elements(&shape) - count;
 }
 

@@ -12,8 +12,8 @@
 enum { BT_CHECKPOINT_VERSION = 1 };
 
 /* Gradients are zero between steps, and the working weights follow from the masters. */
-bool bt_slot_is_stored(const bt_weights *weights, const bt_parameter *parameter, bt_slot slot);
-bt_named_tensor bt_stored_tensor(const bt_weights *weights, const bt_parameter *parameter,
+bool bt_slot_is_stored(const bt_store *store, const bt_parameter *parameter, bt_slot slot);
+bt_named_tensor bt_stored_tensor(const bt_store *store, const bt_parameter *parameter,
                                  bt_slot slot);
 
 /* A piece's entry in the manifest, or NULL when memory runs out; and back, for a tensor of that

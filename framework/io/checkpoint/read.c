@@ -192,7 +192,7 @@ static bool may_overlap(const bt_piece *a, const bt_piece *b)
 static bt_status read_piece(bt_checkpoint_reader *l, const char *tensor, const bt_piece *wanted,
                             float *out, bt_error *err)
 {
-    const bt_shape *whole = &wanted->box.whole;
+    const bt_shape *whole = &wanted->extent.whole;
     json_t *entry = json_object_get(json_object_get(l->checkpoint->manifest, "tensors"), tensor);
     json_t *shape = bt_shape_json(whole), *listed;
     if (!shape)
@@ -253,12 +253,12 @@ static bt_status write_quantized(const bt_tensor *tensor, const float *numbers, 
     return status;
 }
 
-static bt_status load_piece(bt_checkpoint_reader *l, const bt_weights *weights,
+static bt_status load_piece(bt_checkpoint_reader *l, const bt_store *store,
                             const bt_parameter *parameter, bt_slot slot, bt_error *err)
 {
     bt_activity_note("loading a checkpoint");
-    bt_piece piece = bt_parameter_piece(weights, parameter);
-    bt_named_tensor target = bt_stored_tensor(weights, parameter, slot);
+    bt_piece piece = bt_parameter_piece(store, parameter);
+    bt_named_tensor target = bt_stored_tensor(store, parameter, slot);
     if (!piece.count)
         return BT_OK;
     if (!BT_RESERVE(l->staging, (size_t)piece.count))
@@ -279,17 +279,17 @@ static bool was_frozen(const bt_checkpoint *checkpoint, const bt_parameter *para
     return group && group->frozen;
 }
 
-bt_status bt_checkpoint_load(const bt_checkpoint *checkpoint, const bt_weights *weights,
+bt_status bt_checkpoint_load(const bt_checkpoint *checkpoint, const bt_store *store,
                              bool with_optimizer, bt_error *err)
 {
     bt_checkpoint_reader l = {.checkpoint = checkpoint};
     bt_status status = BT_OK;
-    BT_EACH(parameter, weights->parameters)
+    BT_EACH(parameter, store->parameters)
         for (bt_slot slot = 0; slot < BT_SLOT_COUNT && status == BT_OK; slot++)
-            if (bt_slot_is_stored(weights, parameter, slot) &&
+            if (bt_slot_is_stored(store, parameter, slot) &&
                 (slot < BT_SLOT_STATE || (with_optimizer && !was_frozen(checkpoint, parameter))) &&
                 (!parameter->io.adapter || checkpoint->spec->model.lora_rank))
-                status = load_piece(&l, weights, parameter, slot, err);
+                status = load_piece(&l, store, parameter, slot, err);
     bt_checkpoint_reader_close(&l);
     return status;
 }

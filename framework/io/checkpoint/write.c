@@ -12,9 +12,9 @@
 
 struct bt_saver {
     bt_checkpoint_source source;
-    const bt_weights *weights;
+    const bt_store *store;
     bt_world *world;
-    BT_ARRAY(bt_named_tensor) share;
+    BT_ARRAY(bt_named_tensor) shard;
     json_t *own_tensors; /* what the manifest is to say of them */
     bt_snapshot *snapshot;
     size_t host_room;
@@ -67,30 +67,29 @@ static bt_status list_small_files(const writing *w, bt_error *err)
 }
 
 /* Replicas that hold the same piece take turns to write one. */
-static bool writes(const bt_weights *weights, const bt_parameter *parameter)
+static bool writes(const bt_store *store, const bt_parameter *parameter)
 {
-    const bt_bucket *bucket = &weights->buckets.items[parameter->bucket];
-    size_t turn = parameter->bucket % (size_t)bt_mesh_size(&weights->mesh, bucket->replicas);
-    return bt_bucket_is_original(weights, bucket) &&
-           bt_parameter_piece(weights, parameter).count > 0 &&
-           (bt_bucket_is_sharded(weights, bucket, BT_SLOT_MASTER) ||
-            turn == (size_t)bt_mesh_index(&weights->mesh, bucket->replicas));
+    const bt_bucket *bucket = &store->buckets.items[parameter->bucket];
+    size_t writer = parameter->bucket % (size_t)bt_mesh_size(&store->mesh, bucket->replicas);
+    return bt_bucket_is_original(store, bucket) && bt_parameter_piece(store, parameter).count > 0 &&
+           (bt_bucket_is_sharded(store, bucket, BT_SLOT_MASTER) ||
+            writer == (size_t)bt_mesh_index(&store->mesh, bucket->replicas));
 }
 
-static bt_status add_to_share(bt_saver *s, const bt_parameter *parameter, bt_slot slot,
+static bt_status add_to_shard(bt_saver *s, const bt_parameter *parameter, bt_slot slot,
                               bt_error *err)
 {
-    bt_piece piece = bt_parameter_piece(s->weights, parameter);
-    bt_named_tensor stored = bt_stored_tensor(s->weights, parameter, slot);
-    json_t *entry = json_pack("{s:o, s:[o]}", "shape", bt_shape_json(&piece.box.whole), "pieces",
+    bt_piece piece = bt_parameter_piece(s->store, parameter);
+    bt_named_tensor stored = bt_stored_tensor(s->store, parameter, slot);
+    json_t *entry = json_pack("{s:o, s:[o]}", "shape", bt_shape_json(&piece.extent.whole), "pieces",
                               bt_piece_json(&piece, rank_file(s->world->rank).text));
     bool added =
-        json_object_set_new(s->own_tensors, stored.name, entry) == 0 && BT_PUSH(s->share, stored);
+        json_object_set_new(s->own_tensors, stored.name, entry) == 0 && BT_PUSH(s->shard, stored);
     return added ? BT_OK : BT_OUT_OF_MEMORY(err);
 }
 
 /* Leaves in `listing` what the manifest is to say of this rank's file. */
-static bt_status finish_share(writing *w, bt_error *err)
+static bt_status finish_shard(writing *w, bt_error *err)
 {
     BT_TRY(err, list_file(w, rank_file(w->saver->world->rank).text, w->saver->digest, err));
     json_t *both = json_pack("[O, O]", w->files, w->saver->own_tensors);
@@ -161,18 +160,17 @@ bt_status bt_saver_await_copy(bt_saver *saver, bt_error *err)
         return BT_OK;
     saver->awaits_checksums = false;
     bt_activity_note("taking checksums");
-    return bt_checksums_take(saver->weights, saver->source.checksum_scratch, &saver->checksums,
-                             err);
+    return bt_checksums_take(saver->store, saver->source.checksum_scratch, &saver->checksums, err);
 }
 
 static bt_status saver_init(bt_saver *s, bt_error *err)
 {
-    BT_EACH(parameter, s->weights->parameters)
+    BT_EACH(parameter, s->store->parameters)
         for (bt_slot slot = 0; slot < BT_SLOT_COUNT; slot++)
-            if (bt_slot_is_stored(s->weights, parameter, slot) && writes(s->weights, parameter))
-                BT_TRY(err, add_to_share(s, parameter, slot, err));
-    BT_TRY(err, bt_snapshot_create(s->source.checksum_scratch->device, s->share.items,
-                                   s->share.count, &s->snapshot, err));
+            if (bt_slot_is_stored(s->store, parameter, slot) && writes(s->store, parameter))
+                BT_TRY(err, add_to_shard(s, parameter, slot, err));
+    BT_TRY(err, bt_snapshot_create(s->source.checksum_scratch->device, s->shard.items,
+                                   s->shard.count, &s->snapshot, err));
     /* Half, so that the data's pages and the file's have room too. */
     s->host_room = bt_cpu_backend.free_bytes() / 2 / (size_t)s->world->node_size;
     return BT_OK;
@@ -184,7 +182,7 @@ bt_status bt_saver_create(bt_checkpoint_source source, bt_saver **out, bt_error 
     bt_saver *saver = calloc(1, sizeof *saver);
     if (!saver)
         return BT_OUT_OF_MEMORY(err);
-    *saver = (bt_saver){source, source.weights, source.world, .own_tensors = json_object()};
+    *saver = (bt_saver){source, source.store, source.world, .own_tensors = json_object()};
     if (saver_init(saver, err) != BT_OK) {
         bt_saver_destroy(saver);
         return err->status;
@@ -198,7 +196,7 @@ void bt_saver_destroy(bt_saver *saver)
     if (!saver)
         return;
     bt_snapshot_destroy(saver->snapshot);
-    free(saver->share.items);
+    free(saver->shard.items);
     json_decref(saver->own_tensors);
     json_decref(saver->fields);
     free(saver);
@@ -266,7 +264,7 @@ void bt_saver_discard(bt_saver *saver)
 static bt_status finish_together(writing *w, const char *folder, bt_error *err)
 {
     bt_world *world = w->saver->world;
-    BT_TRY(err, bt_world_agree(world, finish_share(w, err), err));
+    BT_TRY(err, bt_world_agree(world, finish_shard(w, err), err));
     bt_status status = bt_world_collect(world, w->listing, merge_listing, w, err);
     return bt_world_agree(
         world, world->rank == 0 && status == BT_OK ? publish(w, folder, err) : status, err);

@@ -54,7 +54,7 @@ static int64_t bytes_of(const exporter *e, const planned_tensor *t)
 static bool is_dense_layer(const bt_graph_io *io)
 {
     return io->contracted > 0 && strncmp(io->name.text, "layer.", strlen("layer.")) == 0 &&
-           io->box.whole.dims[0].role != BT_ROLE_EXPERT && !strstr(io->name.text, ".router.");
+           io->extent.whole.dims[0].role != BT_ROLE_EXPERT && !strstr(io->name.text, ".router.");
 }
 
 static bt_status plan(exporter *e, bt_error *err)
@@ -68,7 +68,7 @@ static bt_status plan(exporter *e, bt_error *err)
         if (!bt_graph_io_is_parameter(io))
             continue;
         BT_TRY(err, bt_hf_tensors_of(e->described->model.family, false, io->name.text,
-                                     &io->box.whole, &e->mapped, err));
+                                     &io->extent.whole, &e->mapped, err));
         BT_EACH(tensor, e->mapped) {
             bool packed = e->request->mxfp4 && is_dense_layer(io) && bt_hf_tensor_can_pack(tensor);
             tensor->transposed &= !packed;

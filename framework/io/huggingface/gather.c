@@ -39,7 +39,7 @@ static const bt_graph_io *find_adapter(const bt_graph *model, const char *weight
 static bt_status read_rows(bt_gatherer *g, const bt_graph_io *io, int64_t first, int64_t rows,
                            int64_t columns, bt_floats *out, bt_error *err)
 {
-    bt_piece piece = {bt_shard_extent_whole(io->box.whole), first * columns, rows * columns};
+    bt_piece piece = {bt_shard_extent_whole(io->extent.whole), first * columns, rows * columns};
     if (!BT_RESERVE(*out, (size_t)piece.count))
         return BT_OUT_OF_MEMORY(err);
     return bt_checkpoint_read(&g->reader, io->name.text, &piece, out->items, err);
@@ -65,7 +65,7 @@ bt_status bt_gather_rows(bt_gatherer *gatherer, const char *parameter, const bt_
     const bt_graph_io *io = find_parameter(g->model, parameter);
     const bt_graph_io *a = find_adapter(g->model, parameter, "lora_a");
     const bt_graph_io *b = find_adapter(g->model, parameter, "lora_b");
-    int64_t columns = tensor->columns, rank = a ? a->box.whole.dims[0].size : 0;
+    int64_t columns = tensor->columns, rank = a ? a->extent.whole.dims[0].size : 0;
     if (!io) {
         memset(out, 0, rows * columns * sizeof *out);
         return BT_OK;

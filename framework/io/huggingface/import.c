@@ -229,7 +229,7 @@ static bt_status check_parameters(bt_pretrained *p, const bt_graph *g, bool tied
     BT_EACH(io, g->ios) {
         if (!bt_graph_io_is_parameter(io) || io->adapter)
             continue;
-        BT_TRY(err, list_tensors(p, io->name.text, &io->box.whole, err));
+        BT_TRY(err, list_tensors(p, io->name.text, &io->extent.whole, err));
         BT_EACH(tensor, p->mapped) {
             stored_tensor parts[2];
             BT_TRY(err, find_parts(p, tensor, parts, err));
@@ -237,7 +237,7 @@ static bt_status check_parameters(bt_pretrained *p, const bt_graph *g, bool tied
             json_object_set(parts[1].entry, "used", json_true());
         }
         if (tied && strcmp(io->name.text, tied_names[EMBEDDING]) == 0)
-            BT_TRY(err, check_tie(p, &io->box.whole, err));
+            BT_TRY(err, check_tie(p, &io->extent.whole, err));
     }
     return BT_OK;
 }
@@ -316,7 +316,7 @@ static bt_status unpack(bt_pretrained *p, bt_hf_tensor *tensor, stored_tensor pa
 bt_status bt_pretrained_read(bt_pretrained *files, const char *parameter, const bt_piece *wanted,
                              float *numbers, bt_error *err)
 {
-    BT_TRY(err, list_tensors(files, parameter, &wanted->box.whole, err));
+    BT_TRY(err, list_tensors(files, parameter, &wanted->extent.whole, err));
     BT_EACH(tensor, files->mapped) {
         stored_tensor parts[2];
         BT_TRY(err, find_parts(files, tensor, parts, err));
