@@ -6,29 +6,20 @@
 #include "base/json_data.h"
 #include "tokenizer/messages.h"
 
-static const bt_chat_layout layouts[] = {
+typedef struct {
+    const char *name, *before_role, *after_role, *end_of_turn, *between_turns;
+    bool trims; /* the whitespace around a message */
+} layout;
+
+static const layout layouts[] = {
     {"chatml", "<|im_start|>", "\n", "<|im_end|>", "\n", .trims = false},
     {"llama3", "<|start_header_id|>", "<|end_header_id|>\n\n", "<|eot_id|>", "", .trims = true},
 };
 
-static bool has_tokens(const bt_tokenizer *tokenizer, const bt_chat_layout *l)
+static bool has_tokens(const bt_tokenizer *tokenizer, const layout *l)
 {
     return bt_tokenizer_added_token(tokenizer, l->before_role) != BT_NO_TOKEN &&
            bt_tokenizer_added_token(tokenizer, l->end_of_turn) != BT_NO_TOKEN;
-}
-
-const bt_chat_layout *bt_chat_layout_of(const bt_tokenizer *tokenizer)
-{
-    for (const bt_chat_layout *l = layouts; l < layouts + BT_COUNT(layouts); l++)
-        if (has_tokens(tokenizer, l))
-            return l;
-    return NULL;
-}
-
-int32_t bt_chat_end_of_turn(const bt_tokenizer *tokenizer)
-{
-    const bt_chat_layout *l = bt_chat_layout_of(tokenizer);
-    return l ? bt_tokenizer_added_token(tokenizer, l->end_of_turn) : BT_NO_TOKEN;
 }
 
 static bt_status copy_text(bt_chat *chat, const char *text, bt_var *out, bt_error *err)
@@ -41,7 +32,7 @@ static bt_status copy_text(bt_chat *chat, const char *text, bt_var *out, bt_erro
 }
 
 /* The first release trimmed ASCII whitespace alone. */
-static bt_status write_layout(bt_chat *chat, const bt_chat_layout *l, bt_error *err)
+static bt_status write_layout(bt_chat *chat, const layout *l, bt_error *err)
 {
     bool is_legacy = bt_model_files_are_legacy(bt_tokenizer_files(chat->tokenizer));
     const char *trim = !l->trims ? "" : is_legacy ? " | trim(' \\t\\n\\r\\v\\f')" : " | trim";
@@ -62,7 +53,7 @@ static bt_status choose_source(bt_chat *chat, bt_error *err)
 {
     const bt_tokenizer *tokenizer = chat->tokenizer;
     chat->source = bt_model_files_template(bt_tokenizer_files(tokenizer), false);
-    for (const bt_chat_layout *l = layouts; l < layouts + BT_COUNT(layouts); l++) {
+    for (const layout *l = layouts; l < layouts + BT_COUNT(layouts); l++) {
         if (bt_var_is(chat->source, l->name) && !has_tokens(tokenizer, l))
             return BT_FAIL(err, BT_BAD_INPUT,
                            "data.chat_template: %s needs the tokens %s and %s, which the tokenizer "

@@ -7,16 +7,6 @@
 #include "tokenizer/tokenizer.h"
 
 typedef struct {
-    const char *name, *before_role, *after_role, *end_of_turn, *between_turns;
-    bool trims; /* the whitespace around a message */
-} bt_chat_layout;
-
-/* The built-in layout whose tokens the tokenizer has, or NULL; and its end of turn, or BT_NO_TOKEN.
- */
-const bt_chat_layout *bt_chat_layout_of(const bt_tokenizer *tokenizer);
-int32_t bt_chat_end_of_turn(const bt_tokenizer *tokenizer);
-
-typedef struct {
     const bt_tokenizer *tokenizer;
     bt_jinja *template, *tool_template; /* the second is NULL unless the model has one for tools */
     bt_var source;
