@@ -3,6 +3,7 @@
 
 #include "data/corpus_tokenizer.h"
 #include "planner/choice.h"
+#include "train/data_settings.h"
 #include "train/model.h"
 #include "train/tables.h"
 
@@ -11,11 +12,13 @@ static bt_status settle_vocab(bt_spec *spec, bt_error *err)
     if (bt_model_size(&spec->model, "vocab_size") != BT_SPEC_AUTO)
         return BT_OK;
     bt_tokenizer *tokenizer;
+    bt_fields fields;
+    BT_TRY(err, bt_data_settings_fields(&spec->data, &fields, err));
     const bt_spec_paths *texts = &spec->data.train;
-    BT_TRY(err, bt_corpus_tokenizer_open(
-                    spec->data.tokenizer ? spec->data.tokenizer : "bytes",
-                    (bt_documents){(const char *const *)texts->items, .count = texts->count},
-                    &tokenizer, err));
+    BT_TRY(err, bt_corpus_tokenizer_open(spec->data.tokenizer ? spec->data.tokenizer : "bytes",
+                                         (bt_documents){(const char *const *)texts->items,
+                                                        .count = texts->count, .fields = &fields},
+                                         &tokenizer, err));
     int64_t vocab = bt_tokenizer_vocab(tokenizer);
     bt_tokenizer_destroy(tokenizer);
     return bt_model_settle_size(&spec->model, "vocab_size", vocab, err);

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/files.h"
+#include "base/data_folder.h"
 #include "spec/hub.h"
 #include "spec/spec.h"
 #include "spec/types.h"
@@ -99,6 +99,16 @@ static int is_transient(const char *path, int number)
     return !bt_errno_is_lasting(number);
 }
 
+static bt_status add_folder(const char *folder, bt_spec_paths *paths, bt_error *err)
+{
+    bt_names_list files = {0};
+    bt_status status = bt_data_folder_list(folder, &files, err);
+    if (status == BT_OK)
+        status = bt_spec_keep_texts(paths, files.items, files.count, err);
+    bt_names_list_release(&files);
+    return status;
+}
+
 static bt_status add_matches(const bt_spec_reading *reading, const char *word, bt_spec_paths *paths,
                              bt_error *err)
 {
@@ -106,8 +116,7 @@ static bt_status add_matches(const bt_spec_reading *reading, const char *word, b
     if ((!reading->looks_at_files && !strpbrk(word, "*?[{")) || bt_file_exists(path.text))
         return bt_spec_keep_texts(paths, (char *[]){path.text}, 1, err);
     if (reading->looks_at_files && bt_folder_exists(path.text))
-        return BT_FAIL(err, BT_BAD_INPUT, "%s is a folder; name its files, as in '%s/*.txt'",
-                       path.text, word);
+        return add_folder(path.text, paths, err);
     glob_t found;
     int missed = glob(pattern_of(reading->setting, word).text, GLOB_NOSORT | GLOB_BRACE,
                       is_transient, &found);
@@ -241,4 +250,20 @@ const bt_spec_type bt_spec_tokenizer = {
     .write = bt_spec_write_text,
     .release = bt_spec_release_text,
     .accepts = "bytes, chars, a tokenizer.json or its folder, or a Hugging Face model",
+};
+
+static bt_status read_chat_template(const bt_spec_reading *reading, void *field, bt_error *err)
+{
+    const char *word = reading->setting->words.items[0];
+    if (strcmp(word, "chatml") == 0 || strcmp(word, "llama3") == 0)
+        return bt_spec_keep_text(word, field, err);
+    return strstr(word, "{%") || strstr(word, "{{") ? bt_spec_refuse(reading->key, word, err)
+                                                    : read_path(reading, field, err);
+}
+
+const bt_spec_type bt_spec_chat_template = {
+    .read = read_chat_template,
+    .write = bt_spec_write_text,
+    .release = bt_spec_release_text,
+    .accepts = "the path of a Jinja file, chatml or llama3",
 };

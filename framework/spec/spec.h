@@ -86,6 +86,11 @@ typedef struct {
     char *tokenizer;            /* "bytes", "chars", the path of a tokenizer.json, or NULL */
     int64_t sequence;
     bool shuffle;
+    bt_spec_texts fields, chat_template_kwargs; /* each NAME=VALUE */
+    char *chat_template;                        /* "chatml", "llama3", a path, or NULL */
+    char *bos_token, *eos_token, *pad_token;
+    bt_spec_texts stop_tokens;
+    enum { BT_SPEC_LONG_SPLIT, BT_SPEC_LONG_TRUNCATE, BT_SPEC_LONG_DROP } long_examples;
     bool packed; /* a sample may hold several documents; the job finds that out */
     char *label; /* this and the rest are of a table */
     bt_spec_texts ignore, categorical, class_weights;

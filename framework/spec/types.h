@@ -37,6 +37,7 @@ extern const bt_spec_type bt_spec_model_path, bt_spec_variables;
 extern const bt_spec_type bt_spec_component_name, bt_spec_json_text;
 extern const bt_spec_type bt_spec_parameter_groups;
 extern const bt_spec_type bt_spec_column, bt_spec_class_weights;
+extern const bt_spec_type bt_spec_chat_template, bt_spec_token;
 
 /* Writes what the key accepts, such as "a whole number from 1 to 64". */
 void bt_spec_describe(const bt_spec_key *key, FILE *out);

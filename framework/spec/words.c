@@ -244,3 +244,16 @@ const bt_spec_type bt_spec_name = {
     .release = bt_spec_release_text,
     .accepts = "a name of up to 200 bytes, without slashes or control characters",
 };
+
+static bt_status read_token(const bt_spec_reading *reading, void *field, bt_error *err)
+{
+    const char *word = reading->setting->words.items[0];
+    return *word ? bt_spec_keep_text(word, field, err) : bt_spec_refuse(reading->key, word, err);
+}
+
+const bt_spec_type bt_spec_token = {
+    .read = read_token,
+    .write = bt_spec_write_text,
+    .release = bt_spec_release_text,
+    .accepts = "a token's text, or none",
+};

@@ -10,6 +10,7 @@
 #include "data/shard_records.h"
 #include "io/checkpoint/history.h"
 #include "train/data_position.h"
+#include "train/data_settings.h"
 #include "train/hardware.h"
 #include "train/tables.h"
 
@@ -122,6 +123,8 @@ static bt_status default_tokenizer(const bt_spec *spec, const char **name, bt_er
 static bt_status open_named_tokenizer(const char *name, const bt_spec_data *data,
                                       bt_tokenizer **out, bt_error *err)
 {
+    bt_fields fields;
+    BT_TRY(err, bt_data_settings_fields(data, &fields, err));
     size_t count = data->train.count + data->validation.count;
     const char **paths = calloc(count, sizeof *paths);
     if (!paths)
@@ -130,7 +133,7 @@ static bt_status open_named_tokenizer(const char *name, const bt_spec_data *data
         paths[i] = i < data->train.count ? data->train.items[i]
                                          : data->validation.items[i - data->train.count];
     bt_status status =
-        bt_corpus_tokenizer_open(name, (bt_documents){paths, .count = count}, out, err);
+        bt_corpus_tokenizer_open(name, (bt_documents){paths, count, .fields = &fields}, out, err);
     free(paths);
     return status;
 }
@@ -169,6 +172,14 @@ static bt_status open_tokenizer(bt_job *job, bt_error *err)
     return BT_OK;
 }
 
+static bt_status open_configured_tokenizer(bt_job *job, bt_error *err)
+{
+    BT_TRY(err, open_tokenizer(job, err));
+    const char *continued = job->resuming || job->chosen ? job->start.folder.text : NULL;
+    return job->tokenizer ? bt_data_settings_apply(&job->spec->data, continued, job->tokenizer, err)
+                          : BT_OK;
+}
+
 static bt_status settle_vocab(const bt_job *job, bt_error *err)
 {
     if (bt_model_size(&job->spec->model, "vocab_size") != BT_SPEC_AUTO)
@@ -188,13 +199,15 @@ bt_status bt_job_open_model(bt_job *job, bt_error *err)
     if (bt_spec_reads_table(&job->spec->model))
         return bt_world_agree(job->world,
                               bt_tables_open_encoding(job->spec, stored, &job->encoding, err), err);
-    BT_TRY(err, bt_world_agree(job->world, open_tokenizer(job, err), err));
+    BT_TRY(err, bt_world_agree(job->world, open_configured_tokenizer(job, err), err));
     return bt_world_agree(job->world, settle_vocab(job, err), err);
 }
 
 static bt_status open_tokens(bt_job *job, bt_error *err)
 {
     const bt_spec *spec = job->spec;
+    bt_fields fields;
+    BT_TRY(err, bt_data_settings_fields(&spec->data, &fields, err));
     bt_mixture_source *mix = calloc(spec->data.mix_count + 1, sizeof *mix);
     if (!mix)
         return BT_OUT_OF_MEMORY(err);
@@ -210,6 +223,8 @@ static bt_status open_tokens(bt_job *job, bt_error *err)
         .bare = bare_formats[spec->data.format],
         .validation_fraction = spec->data.validation_fraction,
         .tokenizer = job->tokenizer,
+        .fields = &fields,
+        .long_examples = (bt_long_examples)spec->data.long_examples,
         .vocab = bt_model_size(&spec->model, "vocab_size"),
         .sequence = spec->data.sequence,
         .shuffle = spec->data.shuffle,
@@ -221,6 +236,8 @@ static bt_status open_tokens(bt_job *job, bt_error *err)
     }
     bt_status status = bt_dataset_open(&source, &job->dataset, err);
     free(mix);
+    if (status == BT_OK)
+        bt_dataset_log_examples(job->dataset);
     return status;
 }
 

@@ -9,6 +9,7 @@
 
 #include "data/corpus.h"
 #include "io/checkpoint/history.h"
+#include "train/data_settings.h"
 
 /* Of each list of files, so that a large corpus is still submitted in seconds. */
 enum { HEADERS_MAX = 1000, TEXTS_MAX = 8, ROWS_MAX = 200 };
@@ -17,6 +18,7 @@ typedef struct {
     const bt_spec *spec;
     bt_checkpoint start;
     bt_tokenizer *tokenizer;
+    bt_fields fields;
     bt_tokenizer *bytes; /* stands in where the job's own is not known yet */
 } inputs;
 
@@ -80,7 +82,9 @@ static bt_status open_origin(inputs *in, bt_error *err)
         return bt_error_prefix(err, "data.tokenizer");
     if (!name && in->start.manifest)
         BT_TRY(err, bt_tokenizer_load(in->start.folder.text, &in->tokenizer, err));
-    return BT_OK;
+    const char *continued = spec->train.from && in->start.manifest ? in->start.folder.text : NULL;
+    return in->tokenizer ? bt_data_settings_apply(&spec->data, continued, in->tokenizer, err)
+                         : BT_OK;
 }
 
 static bt_status check_text(inputs *in, const char *path, bt_error *err)
@@ -88,8 +92,8 @@ static bt_status check_text(inputs *in, const char *path, bt_error *err)
     if (!in->tokenizer && !in->bytes)
         BT_TRY(err, bt_tokenizer_open("bytes", &in->bytes, err));
     BT_TRY(err, in->tokenizer ? bt_tokenizer_check(in->tokenizer, err) : BT_OK);
-    bt_corpus corpus = bt_corpus_start(
-        (bt_documents){&path, 1, .tokenizer = in->tokenizer ? in->tokenizer : in->bytes});
+    bt_corpus corpus = bt_corpus_start((bt_documents){
+        &path, 1, .tokenizer = in->tokenizer ? in->tokenizer : in->bytes, .fields = &in->fields});
     corpus.rows_max = ROWS_MAX;
     bt_status status =
         in->tokenizer ? bt_corpus_read(&corpus, err) : bt_corpus_check_syntax(&corpus, err);
@@ -123,6 +127,7 @@ static bt_status check_files(inputs *in, const bt_spec_paths *paths, bt_error *e
 
 static bt_status check(inputs *in, bool resumes, bt_error *err)
 {
+    BT_TRY(err, bt_data_settings_fields(&in->spec->data, &in->fields, err));
     if (!resumes)
         BT_TRY(err, open_origin(in, err));
     if (check_files(in, &in->spec->data.train, err) != BT_OK)
