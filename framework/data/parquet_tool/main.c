@@ -30,6 +30,7 @@ static struct {
     int (*set_config)(void *config, const char *name, const char *value);
     int (*open_ext)(const char *path, void **database, void *config, char **error);
     int (*connect)(void *database, void **connection);
+    int (*query)(void *connection, const char *query, result *out);
     int (*prepare)(void *connection, const char *query, void **statement);
     const char *(*prepare_error)(void *statement);
     int (*bind_varchar)(void *statement, uint64_t index, const char *value);
@@ -72,6 +73,7 @@ static bt_status load_duckdb(bt_error *err)
         FUNCTION(set_config),
         FUNCTION(open_ext),
         FUNCTION(connect),
+        FUNCTION(query),
         FUNCTION(prepare),
         FUNCTION(prepare_error),
         FUNCTION(bind_varchar),
@@ -112,6 +114,10 @@ static bt_status connect_in_memory(void **connection, bt_error *err)
         return BT_FAIL(err, BT_FAILED,
                        "cannot start DuckDB, which must be version 1.3 or later: %s",
                        problem ? problem : "it refuses a setting");
+    /* The buffer's size leaves out the bytes of strings, so at its default it holds over 100 MB of
+     * documents. */
+    if (duckdb.query(*connection, "SET streaming_buffer_size = '1KB'", NULL))
+        return BT_FAIL(err, BT_FAILED, "DuckDB refuses streaming_buffer_size; install version 1.5");
     return BT_OK;
 }
 
