@@ -180,8 +180,42 @@ static bt_status open_configured_tokenizer(bt_job *job, bt_error *err)
                           : BT_OK;
 }
 
+/* A tokenizer may have a few ids more than its model, as Gemma 3's has for images. So the embedding
+ * grows unasked only for a token that starts or ends the examples. */
+static bt_status grow_vocab(const bt_job *job, bt_error *err)
+{
+    bt_spec_model *model = &job->spec->model;
+    int64_t stored = bt_model_size(&job->start.spec->model, "vocab_size"),
+            size = bt_model_size(model, "vocab_size");
+    bool needs_more = size == BT_SPEC_AUTO;
+    if (job->tokenizer && size == stored) {
+        needs_more = bt_tokenizer_bos(job->tokenizer) >= stored;
+        BT_EACH(stop, bt_tokenizer_special(job->tokenizer)->stops)
+            needs_more |= *stop >= stored;
+    }
+    if (needs_more) {
+        size = BT_MAX(stored, job->tokenizer ? bt_tokenizer_vocab(job->tokenizer) : 0);
+        BT_TRY(err, bt_model_settle_size(model, "vocab_size", size, err));
+        BT_TRY(err, bt_pretrained_check(job->start.pretrained, model, err));
+    }
+    if (size > stored)
+        bt_log(BT_LOG_INFO, "the embedding grows from %" PRId64 " to %" PRId64 " tokens", stored,
+               size);
+    if (size > stored && model->lora_rank)
+        bt_log(BT_LOG_WARNING, "LoRA leaves the added tokens' rows frozen and equal, so the model "
+                               "cannot learn to tell them apart: train in full");
+    return BT_OK;
+}
+
 static bt_status settle_vocab(const bt_job *job, bt_error *err)
 {
+    if (job->start.pretrained)
+        return grow_vocab(job, err);
+    /* A run keeps the size that it took from the model that it started from. */
+    if (job->resuming && job->spec->model.from &&
+        bt_model_size(&job->spec->model, "vocab_size") == BT_SPEC_AUTO)
+        return bt_model_settle_size(&job->spec->model, "vocab_size",
+                                    bt_model_size(&job->start.spec->model, "vocab_size"), err);
     if (bt_model_size(&job->spec->model, "vocab_size") != BT_SPEC_AUTO)
         return BT_OK;
     if (!job->tokenizer)

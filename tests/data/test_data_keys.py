@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 
 from tests.support import checkpoints
@@ -127,3 +128,25 @@ def test_a_run_of_the_first_release_keeps_its_layout_through_later_checkpoints(p
     project.spec["model"] = {"from": "run"}
     project.train("new", {"train.steps": 1})
     assert not read(project.checkpoint("new", 1) / "tokenization.json")["legacy"]
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"model.vocab": "auto", "parallel.data": 2, "parallel.zero": 3}]
+)
+def test_the_embedding_grows_for_added_tokens(project, settings):
+    model = write_llama(project.folder / "model", width=16, layers=1)
+    before = checkpoints.read_safetensors(model / "model.safetensors")
+    size = max(write_chat_tokenizer(model).values()) + 1
+    write_rows(project.folder / "a.jsonl", [{"prompt": "up", "completion": "down"}])
+    project.spec["model"] = {"from": "model"}
+    project.spec["data"] = {"train": "a.jsonl", "sequence": 16}
+    settings = settings | {"train.steps": 2, "optimizer.lr": 0}
+    assert f"to {size} tokens" in project.train("run", settings, ["--stop-at=1"]).stderr
+    project.train("run", settings)
+    project.bt("export", "run", "out", "--dtype=f32")
+    assert read(project.folder / "out/config.json")["vocab_size"] == size
+    after = checkpoints.read_safetensors(project.folder / "out/model.safetensors")
+    for name in ("model.embed_tokens.weight", "lm_head.weight"):
+        old = before[name]
+        np.testing.assert_array_equal(after[name][: len(old)], old)
+        np.testing.assert_allclose(after[name][len(old) :], [old.mean(0)] * 4, atol=1e-7)

@@ -147,14 +147,33 @@ static json_t *find_entry(const bt_pretrained *p, const char *name)
     return entry;
 }
 
+/* With a larger vocabulary than the files', an embedding or a head has only its first rows there.
+ */
+static bool has_added_rows(const bt_pretrained *p, const char *parameter, const bt_shape *shape)
+{
+    int64_t stored = bt_model_size(p->config, "vocab_size");
+    return (strcmp(parameter, tied_names[EMBEDDING]) == 0 ||
+            strcmp(parameter, tied_names[HEAD]) == 0) &&
+           shape->rank == 2 && stored > 0 && shape->dims[0].size > stored;
+}
+
+static bt_shape stored_shape(const bt_pretrained *p, const char *parameter, const bt_shape *shape)
+{
+    bt_shape stored = *shape;
+    if (has_added_rows(p, parameter, shape))
+        stored.dims[0].size = bt_model_size(p->config, "vocab_size");
+    return stored;
+}
+
 /* Leaves the parameter's tensors in the list, as these files name them. */
 static bt_status list_tensors(bt_pretrained *p, const char *parameter, const bt_shape *shape,
                               bt_error *err)
 {
-    BT_TRY(err, bt_hf_tensors_of(p->family, true, parameter, shape, &p->mapped, err));
+    const bt_shape stored = stored_shape(p, parameter, shape);
+    BT_TRY(err, bt_hf_tensors_of(p->family, true, parameter, &stored, &p->mapped, err));
     if (p->mapped.count > 0 && entry_named(p, p->mapped.items[0].name))
         return BT_OK;
-    return bt_hf_tensors_of(p->family, false, parameter, shape, &p->mapped, err);
+    return bt_hf_tensors_of(p->family, false, parameter, &stored, &p->mapped, err);
 }
 
 static bt_status find(const bt_pretrained *p, const char *name, const bt_shape *shape, bool packed,
@@ -236,14 +255,19 @@ static bt_status check_parameters(bt_pretrained *p, const bt_graph *g, bool tied
             json_object_set(parts[0].entry, "used", json_true());
             json_object_set(parts[1].entry, "used", json_true());
         }
+        const bt_shape stored = stored_shape(p, io->name.text, &io->extent.whole);
         if (tied && strcmp(io->name.text, tied_names[EMBEDDING]) == 0)
-            BT_TRY(err, check_tie(p, &io->extent.whole, err));
+            BT_TRY(err, check_tie(p, &stored, err));
     }
     return BT_OK;
 }
 
 bt_status bt_pretrained_check(bt_pretrained *files, const bt_spec_model *model, bt_error *err)
 {
+    /* A vocabulary that is still `auto` will be no smaller than the files', so the job checks them
+     * once it is settled. */
+    if (bt_model_size(model, "vocab_size") == BT_SPEC_AUTO)
+        return BT_OK;
     const char *ignored = files->family->ignored_tensors;
     bt_graph *g;
     bt_status status = bt_trace_parameters(model, &g, err);
@@ -300,6 +324,29 @@ static void copy_rows(const bt_hf_tensor *tensor, const stored_tensor *stored,
     }
 }
 
+/* Each added token starts as the mean of the stored rows, as with transformers'
+ * resize_token_embeddings. */
+static bt_status fill_added_rows(const bt_hf_tensor *tensor, const stored_tensor *stored,
+                                 const bt_piece *wanted, float *numbers, bt_error *err)
+{
+    int64_t width = stored->type == F32 ? 4 : 2, columns = tensor->columns;
+    bt_run_of_elements run = bt_piece_run_from(wanted, tensor->rows * columns);
+    if (run.count <= 0)
+        return BT_OK;
+    double *sums = calloc((size_t)columns, sizeof *sums);
+    if (!sums)
+        return BT_OUT_OF_MEMORY(err);
+    for (int64_t row = 0; row < tensor->rows; row++)
+        for (int64_t column = 0; column < columns; column++)
+            sums[column] += widen(stored->numbers + (row * columns + column) * width, stored->type);
+    for (; run.count > 0; run = bt_piece_run_from(wanted, run.in_whole + run.count))
+        for (int64_t i = 0; i < run.count; i++)
+            numbers[run.in_piece + i] =
+                (float)(sums[(run.in_whole + i) % columns] / (double)tensor->rows);
+    free(sums);
+    return BT_OK;
+}
+
 /* Makes the first part stand for the numbers themselves. */
 static bt_status unpack(bt_pretrained *p, bt_hf_tensor *tensor, stored_tensor parts[2],
                         bt_error *err)
@@ -323,6 +370,8 @@ bt_status bt_pretrained_read(bt_pretrained *files, const char *parameter, const 
         if (parts[0].type == U8)
             BT_TRY(err, unpack(files, tensor, parts, err));
         copy_rows(tensor, &parts[0], wanted, numbers);
+        if (has_added_rows(files, parameter, &wanted->extent.whole))
+            BT_TRY(err, fill_added_rows(tensor, &parts[0], wanted, numbers, err));
         bt_file_forget(&parts[0].file->mapping);
     }
     return BT_OK;
