@@ -4,7 +4,7 @@
 #include "codegen/region.h"
 #include "graph/signature.h"
 
-/* A GPU keeps a row in one block's registers while it folds it. */
+/* A GPU keeps a row in one block's registers while it reduces it. */
 enum { REDUCED_COLUMNS_MAX = 16384 };
 
 /* Dims of one element make no difference to where anything lies. */

@@ -1,6 +1,7 @@
-/* Nodes with a formula wait until their result is needed outside any region. A region is then
- * grown around that need: back over what waits, and on over later nodes that touch the same large
- * tensors. Values with a number for each column, or just one, are made again in each region. */
+/* Finds the fusion regions. Element-wise nodes and reductions are deferred until their result is
+ * needed outside any region. A region is then grown around that need: back over the deferred nodes,
+ * and on over later nodes that touch the same large tensors. Per-column values and scalars are
+ * recomputed in each region. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -207,7 +208,7 @@ static bool is_exported(const finder *f, int32_t index)
     return !is_repeated(&f->entries[index]) && uses_within < f->usage[value].uses;
 }
 
-/* Lets go of the last members until one kernel can take the rest. Returns how many are left. */
+/* Drops the last members until one kernel can take the rest. Returns how many are left. */
 static int fill_region(finder *f, space s)
 {
     for (;;) {
@@ -315,7 +316,7 @@ static void sweep(finder *f)
     const int32_t count = (int32_t)f->nodes.count;
     for (int32_t index = 0; index < count && !bt_graph_failed(f->g); index++) {
         f->end = BT_MIN(count, index + LOOK_AHEAD);
-        /* A value that regions make again is never done, and would keep the window growing. If no
+        /* A value that regions recompute is never done, and would keep the window growing. If no
          * one reads the node that is appended for it, pruning takes that out. */
         for (; f->first < index && (f->entries[f->first].done || f->first < index - LOOK_AHEAD);
              f->first++)

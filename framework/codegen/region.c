@@ -32,7 +32,8 @@ static bt_step_id input_step(bt_region *r, const bt_graph *g, bt_value value, bt
     return r->inputs[input].step;
 }
 
-/* Values stay in fp32 between members, but those inside read what those outside will. */
+/* Values stay in fp32 between members, but an exported one is rounded, so that all its readers see
+ * the same number. */
 static bt_step_id add_member(bt_region *r, const bt_graph *g, const bt_member *member,
                              const bt_step_id *in)
 {
@@ -73,5 +74,3 @@ bool bt_region_fill(bt_region *region, const bt_graph *g, const bt_member *membe
            region->input_count <= BT_GENERATED_INPUTS &&
            region->output_count <= BT_GENERATED_OUTPUTS;
 }
-
-/* Takes the source. Layers that are alike share a kernel. */

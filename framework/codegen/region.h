@@ -1,4 +1,4 @@
-/* A region: nodes that one generated kernel can do in a single pass over rows. */
+/* A fusion region: nodes that one generated kernel can do in a single pass over rows. */
 #ifndef BT_CODEGEN_REGION_H
 #define BT_CODEGEN_REGION_H
 
@@ -9,7 +9,7 @@ typedef struct {
     int64_t elements; /* 0 for a node that can join none */
     int64_t columns;  /* 0 if any will do */
     bt_role last_role;
-    bt_tensor_span spans[BT_INPUT_SLOTS], result; /* a fold's result is not BT_PER_ELEMENT */
+    bt_tensor_span spans[BT_INPUT_SLOTS], result; /* a reduction's is not BT_PER_ELEMENT */
 } bt_demand;
 
 bt_demand bt_demand_of(const bt_graph *g, const bt_node *node);
@@ -36,7 +36,7 @@ typedef struct {
     bool exported;
 } bt_member;
 
-/* Of one of its operands, and of its result, within the region. */
+/* The span of one of a member's operands, and of its result, within the region. */
 bt_tensor_span bt_member_operand_span(const bt_member *member, int slot);
 bt_tensor_span bt_member_result_span(const bt_member *member);
 

@@ -6,6 +6,7 @@
 #include "graph/signature.h"
 #include "ops/ops.h"
 
+/* Takes over the kernel's source. Layers that are alike share a kernel. */
 static int64_t kernel_index(bt_graph *g, bt_generated kernel)
 {
     BT_EACH(known, g->generated) {

@@ -19,7 +19,7 @@ typedef struct {
                       (bt_collective_begin(axis, launch),                                          \
                        (groups)->transport->name((groups)->comms[axis], launch, __VA_ARGS__)))
 
-/* They mark the device's progress. The second passes `fault` on. */
+/* These mark the device's progress around a collective. bt_collective_end passes `fault` on. */
 void bt_collective_begin(bt_axis axis, const bt_launch *launch);
 bt_fault bt_collective_end(bt_axis axis, const bt_launch *launch, bt_fault fault);
 

@@ -46,7 +46,7 @@ static bool uses_all_to_all(bt_axis axis)
     return axis == BT_AXIS_CONTEXT;
 }
 
-/* `meetings` has room for one from each rank. */
+/* `all_rendezvous` has an element for each rank. */
 static bt_status open_axis(bt_world *world, bt_groups *groups, bt_axis axis,
                            bt_rendezvous *all_rendezvous, bt_error *err)
 {
@@ -68,14 +68,14 @@ static bt_status open_axis(bt_world *world, bt_groups *groups, bt_axis axis,
     return check(groups, groups->transport->open(&mine, &groups->comms[axis]), err);
 }
 
-/* The replicas' link serves for the data axis, and for experts that are not shared out. */
+/* The replicas' communicator also serves the data axis, and experts without expert parallelism. */
 static bool needs_comm(const bt_mesh *mesh, bt_axis axis)
 {
     return bt_mesh_size(mesh, axis) > 1 && axis != BT_AXIS_DATA &&
            (axis != BT_AXIS_EXPERT_REPLICAS || mesh->expert > 1);
 }
 
-/* An all-to-all among 8 H100s is reported to take 3 GB. Peers past a node share buffers. */
+/* NCCL's all-to-all among 8 H100s is reported to take 3 GB. Peers on other nodes share buffers. */
 size_t bt_groups_device_bytes(const bt_mesh *mesh)
 {
     enum { COMMUNICATOR_MIB = 384, PEER_MIB = 400, NODE_PEERS = 7 };
@@ -104,7 +104,7 @@ bt_status bt_groups_open(bt_world *world, bt_mesh mesh, bt_target target, bt_gro
     bt_rendezvous *all_rendezvous = calloc((size_t)world->size, sizeof *all_rendezvous);
     bt_status status = bt_world_agree(world, all_rendezvous ? BT_OK : BT_OUT_OF_MEMORY(err), err);
     int comms = 0;
-    mesh.rank = 0; /* which has every axis that any rank has */
+    mesh.rank = 0; /* rank 0 has every axis that any rank has */
     for (bt_axis axis = 0; axis < BT_AXIS_COUNT && status == BT_OK; axis++)
         if (needs_comm(&mesh, axis)) {
             status = open_axis(world, groups, axis, all_rendezvous, err);

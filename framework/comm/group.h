@@ -1,4 +1,4 @@
-/* Opening a rank's communicators: by MPI between CPUs, by NCCL between GPUs. */
+/* Process groups: opens a rank's communicators, by MPI between CPUs and by NCCL between GPUs. */
 #ifndef BT_COMM_GROUP_H
 #define BT_COMM_GROUP_H
 
@@ -15,7 +15,7 @@ bt_status bt_groups_open(bt_world *world, bt_mesh mesh, bt_target target, bt_gro
                          bt_error *err);
 void bt_groups_close(bt_groups *groups); /* accepts {0} */
 
-/* With BT_SHARE_GPU set, several ranks may take turns on one GPU. That tests NCCL on one card. */
+/* With BT_SHARE_GPU set, several ranks may time-share one GPU. That tests NCCL on one card. */
 bool bt_ranks_may_share_gpu(void);
 
 #endif

@@ -14,7 +14,7 @@ bool bt_axis_is_of_replicas(bt_axis axis)
     return axis == BT_AXIS_REPLICAS || axis == BT_AXIS_EXPERT_REPLICAS;
 }
 
-/* The ranks in all the axes inside this one. */
+/* The distance in ranks between neighbours along the axis. */
 static int stride_of(const bt_mesh *mesh, bt_axis axis)
 {
     int stride = 1;

@@ -1,5 +1,6 @@
-/* Collectives on host memory. MPI's own reductions add in an order of their choosing, so MPI only
- * moves the numbers here: each rank adds up one slice, in rank order and in fp32. */
+/* Collectives on host memory. MPI's own reductions add in an order of their choosing, so for
+ * determinism MPI only moves the data here: each rank reduces one slice, in rank order and in
+ * fp32. */
 #include <limits.h>
 #include <mpi.h>
 #include <stdlib.h>

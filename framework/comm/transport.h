@@ -1,14 +1,15 @@
-/* What a way of moving device memory among a group of ranks provides. */
+/* A transport: the collectives and point-to-point transfers that NCCL and MPI each provide. */
 #ifndef BT_COMM_TRANSPORT_H
 #define BT_COMM_TRANSPORT_H
 
 #include "kernels/launch.h"
 
-/* Who belongs to a group: its first rank makes the token, and each member opens with a copy. */
+/* A group's rendezvous: its first rank makes the unique id, and each member opens its communicator
+ * with a copy. */
 typedef struct {
     char unique_id[128];
     int first_rank, index, size;
-    bool overlaps; /* its collectives run beside kernels, on BT_OVERLAP_SMS of a GPU's */
+    bool overlaps; /* its collectives overlap compute, on at most BT_OVERLAP_SMS of the GPU's SMs */
     enum { BT_PEERS_NONE, BT_PEERS_NEIGHBOURS, BT_PEERS_ALL } peers; /* of its sends and receives */
 } bt_rendezvous;
 
@@ -23,7 +24,7 @@ typedef struct {
 
 enum { BT_TRANSFERS_MAX = 4 };
 
-/* Sums give every rank the same bits. `count` and `bytes` are those of one rank's part. */
+/* Reductions give every rank the same bits. `count` and `bytes` are those of one rank's part. */
 typedef struct {
     const char *name;
 
@@ -43,13 +44,14 @@ typedef struct {
                            size_t bytes);
     bt_fault (*all_to_all)(void *comm, const bt_launch *launch, const void *outgoing,
                            void *incoming, size_t bytes);
-    /* The transfers go on together, so that no order among them can block. */
+    /* Grouped sends and receives: they progress together, so that no order among them can
+     * deadlock. */
     bt_fault (*send_recv)(void *comm, const bt_launch *launch, const bt_transfer *transfers,
                           int count);
 
-    /* The rest are NULL where a call returns only once it is done. */
+    /* The remaining two are NULL for a transport whose calls block. */
 
-    /* What has gone wrong in a collective that was queued. Any thread may ask. */
+    /* The asynchronous error of a queued collective, if any. Any thread may ask. */
     bt_fault (*asynchronous_fault)(void *comm);
     /* Whether collectives of different communicators may be in flight at once without deadlock. */
     bool (*orders_communicators)(void);

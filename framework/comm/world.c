@@ -117,7 +117,7 @@ void bt_world_gather_on_node(const bt_world *world, const void *mine, void *all,
     MPI_Comm_free(&node);
 }
 
-/* Without memory for a text, its sender would wait for ever. */
+/* Aborts if there is no memory for the text, since its sender would wait for ever. */
 static char *receive_text(int rank)
 {
     MPI_Status status;

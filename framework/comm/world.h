@@ -1,5 +1,5 @@
-/* The ranks of a job, and the small host messages by which they stay in step. A process that no
- * MPI launcher started is a world of one, and never starts MPI. */
+/* The world: all ranks of a job, and the small host messages by which they stay in step. A process
+ * that no MPI launcher started is a world of one, and never starts MPI. */
 #ifndef BT_COMM_WORLD_H
 #define BT_COMM_WORLD_H
 
@@ -30,10 +30,10 @@ typedef struct {
 /* Such as "Open MPI v5.0.7" or "MPICH Version: 4.3.0". It does not start MPI. */
 bt_mpi_name bt_mpi_library(void);
 
-/* Leaves quietly. After a failure that only this rank knows, ends the other ranks too. */
+/* Finalises MPI. After a failure that only this rank knows of, aborts the other ranks too. */
 void bt_world_leave(const bt_world *world, bool failed, int exit_status);
 
-/* Every rank calls the rest, in the same order. */
+/* The remaining functions are collective: every rank calls them, in the same order. */
 
 /* BT_OK if every rank passed BT_OK. Otherwise each gets the error of the first that failed. */
 bt_status bt_world_agree(bt_world *world, bt_status status, bt_error *err);

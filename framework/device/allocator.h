@@ -23,7 +23,7 @@ typedef struct {
     size_t segments_taken;
 } bt_allocator_statistics;
 
-/* Start it with the two functions and, for memory checkers, `exact`. */
+/* Initialise it with the two functions and, for memory checkers, `exact`. */
 typedef struct {
     void *(*take_segment)(size_t bytes);
     void (*return_segment)(void *segment);

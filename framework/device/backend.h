@@ -1,4 +1,5 @@
-/* What a kind of device provides. Work is queued in order on a launch's stream. */
+/* A device back end: what the CPU and CUDA each provide. Work is queued in order on a launch's
+ * stream. */
 #ifndef BT_DEVICE_BACKEND_H
 #define BT_DEVICE_BACKEND_H
 
@@ -21,13 +22,15 @@ typedef struct {
     bt_fault (*open)(int index, bt_launch *launch);
     void (*close)(bt_launch *launch); /* accepts a half-opened launch */
 
-    /* A further stream of an open device, for the calling thread. The rest are NULL on the host. */
+    /* Opens another stream of an open device, for the calling thread. The functions from here to
+     * `increment` are NULL on the CPU. */
     bt_fault (*stream_open)(int index, void **stream);
     void (*stream_close)(void *stream);
-    /* What is queued on `later` from now on waits for what `earlier` held at the signal. */
+    /* Events: `signal` records one on the stream `earlier`, and `await` makes the stream `later`
+     * wait for it. */
     bt_fault (*signal)(void *earlier, void **event); /* makes the event if it is NULL */
     bt_fault (*await)(void *later, void *event);
-    /* Lets the device copy to host memory at its link's full speed. */
+    /* Page-locks host memory, so that copies to it run at full speed. */
     bt_fault (*pin)(void *host, size_t bytes);
     void (*unpin)(void *host);
     /* Adds one to a counter in pinned memory when the stream gets there. It can be captured. */
@@ -36,7 +39,7 @@ typedef struct {
     void *(*allocate)(size_t bytes); /* 256-byte aligned, or NULL */
     void (*release)(void *memory);
     size_t (*free_bytes)(void);
-    /* What has broken the device for this process, and now fails every call. NULL on the host. */
+    /* The sticky error, if any, that now fails every call of this process. NULL on the CPU. */
     bt_fault (*lasting_fault)(void);
 
     /* Once these return, the host's memory is free to reuse, or ready to read. */
@@ -44,17 +47,17 @@ typedef struct {
     bt_fault (*download)(const bt_launch *launch, void *host, const void *memory, size_t bytes);
     bt_fault (*clear)(const bt_launch *launch, void *memory, size_t bytes);
 
-    /* Loads a generated kernel: a shared object, or PTX. NULL on a stand-in that runs nothing. */
+    /* Loads a generated kernel: a shared object, or PTX. NULL on the planner's mock device. */
     bt_fault (*code_load)(const char *path, void **code, void **entry);
     void (*code_free)(void *code);
 
-    /* A mark notes when the stream reached it. Reading waits for the later one. */
+    /* A mark is a timing event on the stream. seconds_between waits for the later one. */
     bt_fault (*mark)(const bt_launch *launch, void **mark);
     bt_fault (*seconds_between)(void *earlier, void *later, double *seconds);
     void (*mark_free)(void *mark); /* or an event */
 
-    /* Records what is queued between begin and end, to replay at once. NULL where calls are
-     * cheap anyway. */
+    /* CUDA graphs: captures what is queued between begin and end, to replay in one launch. NULL on
+     * the CPU. */
     bt_fault (*capture_begin)(const bt_launch *launch);
     bt_fault (*capture_end)(const bt_launch *launch, void **capture);
     bt_fault (*replay)(const bt_launch *launch, void *capture);

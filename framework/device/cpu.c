@@ -1,4 +1,4 @@
-/* The host as a device. Its "stream" does the work before each call returns. */
+/* The CPU back end. It has no stream: each call finishes its work before it returns. */
 #include <dlfcn.h>
 #include <stdio.h>
 #include <stdlib.h>

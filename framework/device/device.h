@@ -11,7 +11,7 @@ typedef struct {
     bt_device_info info;
     int index;
     bt_launch launch;
-    void *comm_stream; /* for collectives that run aside; NULL on the host */
+    void *comm_stream; /* for collectives that overlap compute; NULL on the CPU */
     bt_allocator allocator;
 } bt_device;
 

@@ -9,7 +9,8 @@ typedef struct {
     bt_value gradient; /* the sum of the contributions so far */
 } adjoint;
 
-/* A parameter's sum starts at its accumulator, so that each contribution can be added in place. */
+/* A parameter's gradient starts from its accumulator, so that each contribution can be added in
+ * place. */
 static void add_accumulators(bt_graph *g, size_t io_count, adjoint *adjoints)
 {
     for (size_t i = 0; i < io_count; i++) {
@@ -52,7 +53,7 @@ static void contribute(bt_graph *g, adjoint *adjoints, bt_value value, bt_value 
     adjoints[value].gradient = sum ? bt_add(g, sum, contribution) : contribution;
 }
 
-/* The node is a copy, since the rule's new nodes may move the graph's. */
+/* The node is passed by value, since the gradient rule's new nodes may reallocate the node list. */
 static void differentiate_node(bt_graph *g, adjoint *adjoints, bt_node node)
 {
     bt_value d_out[BT_MAX_OUTPUTS], d_in[BT_MAX_OPERANDS] = {BT_NONE};

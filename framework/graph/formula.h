@@ -1,12 +1,13 @@
-/* Scalar arithmetic, in which an op says what it does to each element. The compiler strings the
- * formulas of several nodes together, and generates one kernel from them. */
+/* Scalar expressions, in which an element-wise op says what it computes. The compiler joins the
+ * formulas of several nodes, and generates one fused kernel from them. */
 #ifndef BT_GRAPH_FORMULA_H
 #define BT_GRAPH_FORMULA_H
 
 #include "blutrain/tensor.h"
 #include "kernels/strided.h"
 
-/* A kernel sees its tensors as rows and columns. This says how many numbers one of them has. */
+/* A generated kernel sees its tensors as rows and columns. The span says how a tensor
+ * broadcasts. */
 typedef enum { BT_PER_ELEMENT, BT_PER_KERNEL, BT_PER_COLUMN, BT_PER_ROW } bt_tensor_span;
 
 /* An index into a formula's steps. 0 is none. */

@@ -1,4 +1,4 @@
-/* The graph: typed values, nodes in execution order, and the ports by which values come and go. */
+/* The graph: typed values, nodes in execution order, and the graph's inputs and outputs. */
 #ifndef BT_GRAPH_GRAPH_H
 #define BT_GRAPH_GRAPH_H
 
@@ -27,32 +27,33 @@ typedef enum {
     BT_IO_WEIGHT,
     BT_IO_COEFFICIENTS,
     BT_IO_GRADIENT,
-    BT_IO_BOUNDARY, /* what one pipeline stage hands to the next, or back */
+    BT_IO_BOUNDARY, /* an activation or gradient that pipeline stages send and receive */
 } bt_graph_io_kind;
 
-/* Memory that outlives a run of the graph. It holds `in` before and `out` after; either may be
- * BT_NONE. That is how state changes although values do not. A parameter and its gradient are two
- * ports of one name. */
+/* A graph input or output: memory that outlives a run of the graph. It holds `in` before and `out`
+ * after; either may be BT_NONE. That is how state changes although values are immutable. A
+ * parameter and its gradient accumulator are two entries with one name. */
 typedef struct {
     bt_name name;
     bt_graph_io_kind kind;
     bt_value in, out;
-    double mean, init_std;  /* of a parameter's first values */
-    bt_shard_extent extent; /* the part of the traced tensor that this rank has */
-    int contracted;         /* of a layer's matrix, how many of its last dims count inputs */
+    double mean, init_std;  /* a parameter's initialisation */
+    bt_shard_extent extent; /* this rank's shard of the traced tensor */
+    int contracted;         /* of a linear layer's weight: how many last dims are input features */
     bool frozen, adapter;   /* a parameter that is not trained, and one that LoRA adds */
-    bool averaged;          /* coefficients that are a running average */
-    bool tensor_sharded;    /* along the tensor axis */
-    bool partial;           /* a gradient that is still to be summed along the tensor axis */
-    bool tied;              /* a parameter that the first and the last stage both hold */
+    bool averaged;          /* a running average, such as batch norm's */
+    bool tensor_sharded;    /* sharded by tensor parallelism */
+    bool partial;           /* a gradient still to be all-reduced over the tensor ranks */
+    bool tied;              /* a tied embedding, held by the first and last stage */
 } bt_graph_io;
 
-/* A term of the loss besides the last, with a 1 made in its own block to seed its gradient. */
+/* An auxiliary loss, such as MoE's load-balancing loss. Its gradient's seed, 1, is made in its own
+ * block, so that it crosses no pipeline boundary. */
 typedef struct {
     bt_value term, seed;
 } bt_aux_loss;
 
-/* What `generated` nodes run. The graph owns the source, which is MLIR. */
+/* A generated kernel, which `generated` nodes run. The graph owns its MLIR source. */
 typedef struct {
     char *source;
     bt_tiling tiling;
@@ -66,7 +67,7 @@ struct bt_graph {
     bt_node_list nodes;
     BT_ARRAY(bt_graph_io) ios;
     struct bt_graph_io_index {
-        uint32_t *by_name, *by_input; /* hash tables of a port's index plus one */
+        uint32_t *by_name, *by_input; /* hash tables of an index into `ios`, plus one */
         size_t size;                  /* of each: a power of two, or 0 */
     } io_index;
     BT_ARRAY(bt_name) scopes; /* paths, each ending in a dot; the first is empty */
@@ -74,26 +75,27 @@ struct bt_graph {
     BT_ARRAY(bt_rope_table) rope_tables; /* which nodes name by index */
     int blocks;
 
-    /* What a step gives every layer, without the model passing it along. Each may be BT_NONE. */
+    /* The batch's inputs that any layer may read, without the model passing them along. Each may be
+     * BT_NONE. */
     bt_value sample_keys;        /* i64[batch] that seed dropout, in training */
-    bt_value document_positions; /* i32[batch, seq], where a sample holds several documents */
+    bt_value document_positions; /* i32[batch, seq], for packed sequences */
     bt_value labels, loss_scale; /* in training and validation */
     bt_value loss;               /* in training: the accumulator that auxiliary losses add to */
     BT_ARRAY(bt_aux_loss) aux_losses;
     double logit_cap; /* from bt_cap_logits, or 0 */
 
-    /* In an update, bt_metric adds the sum of a vector times this. */
+    /* In the optimizer's update, bt_metric adds the sum of a vector times metric_scale. */
     bool is_update;
     double metric_scale;
 
-    bt_value unit; /* the gradient of the loss by itself, which rules need not multiply by */
+    bt_value unit; /* the 1 that seeds the backward pass; rules need not multiply by it */
 
     struct bt_origin origin; /* given to new nodes */
     struct bt_origin outer[BT_SCOPE_DEPTH_MAX];
     int depth;
     bt_error error; /* the first failure */
 
-    /* In eager mode, told of each new port and node. */
+    /* Eager mode's callbacks, for each new graph input and each new node. */
     struct bt_observer {
         void (*on_io)(bt_graph *g, const bt_graph_io *io);
         void (*on_node)(bt_graph *g, const bt_node *node);
@@ -103,10 +105,10 @@ struct bt_graph {
 bt_status bt_graph_create(bt_precision precision, bt_graph **out, bt_error *err);
 void bt_graph_destroy(bt_graph *g); /* accepts NULL */
 
-/* Leaves it as new, but for its observer. */
+/* Empties the graph, and keeps its observer. */
 void bt_graph_clear(bt_graph *g);
 
-/* Hands over the graph's first failure, if it has one. */
+/* Copies out the graph's first error, if it has one. */
 bt_status bt_graph_status(const bt_graph *g, bt_error *err);
 bool bt_graph_failed(const bt_graph *g);
 bt_value bt_graph_fail_allocation(bt_graph *g);
@@ -118,40 +120,40 @@ const char *bt_precision_name(bt_precision precision);
 const bt_type *bt_type_of(const bt_graph *g, bt_value value);
 bt_value bt_value_create(bt_graph *g, bt_type type);
 
-/* For what a caller hands to a builder. Each fails the graph if it is no good. */
+/* Checks of the arguments of public builders. Each fails the graph if the argument is invalid. */
 bool bt_type_check(bt_graph *g, const bt_type *type);
 bt_value bt_required(bt_graph *g, bt_value value, const char *caller);
 
-/* Of all its inputs and outputs. */
+/* The bytes of all the node's inputs and outputs. */
 double bt_node_bytes(const bt_graph *g, const bt_node *node);
 
 /* Adds a node with that op, inputs and attributes, in the current scope, and returns it with its
  * outputs. They are all BT_NONE if it failed. */
 bt_node bt_emit(bt_graph *g, bt_node node);
 
-/* The same for a node of one output, whose operands do not tell all of its type. */
+/* Like bt_emit, for a node of one output whose type does not follow from its operands. */
 bt_value bt_emit_as(bt_graph *g, bt_node node, bt_type type);
 
 /* For passes: they take the nodes out, and append nodes whose outputs and origin are already set.
  * Values keep their numbers, so no pass maps old ones to new. The caller frees the list. */
 bt_node_list bt_graph_take_nodes(bt_graph *g);
 void bt_graph_append(bt_graph *g, bt_node node);
-/* The same for a node whose op, attributes and types the pass has not changed. It is not checked.
- */
+/* Appends a node whose op, attributes and types the pass has not changed, without checking it
+ * again. */
 void bt_graph_keep(bt_graph *g, const bt_node *node);
 
-/* Both fail the graph if the name is too long. The second is within the current scope. */
+/* Both fail the graph if the name is too long. bt_scoped_name prefixes the current scope. */
 bt_name bt_name_format(bt_graph *g, const char *format, ...) BT_PRINTF(2);
 bt_name bt_scoped_name(bt_graph *g, const char *name);
 
-/* Adds a port whose `in` is a new value of that type, and returns the value. */
+/* Adds a graph input whose `in` is a new value of that type, and returns the value. */
 bt_value bt_graph_io_add(bt_graph *g, bt_graph_io io, bt_type type);
 bt_graph_io *bt_graph_io_find(const bt_graph *g, const char *name, bt_graph_io_kind kind);
 bt_graph_io *bt_graph_io_of(const bt_graph *g, bt_value in); /* or NULL */
-void bt_graph_io_reindex(bt_graph *g); /* after a pass has moved ports or changed their inputs */
+void bt_graph_io_reindex(bt_graph *g); /* after a pass has reordered or changed `ios` */
 const bt_type *bt_graph_io_type(const bt_graph *g, const bt_graph_io *io);
 bool bt_graph_io_is_parameter(const bt_graph_io *io);
-uint64_t bt_graph_io_key(const bt_graph_io *io, uint64_t seed); /* of its first values */
+uint64_t bt_graph_io_key(const bt_graph_io *io, uint64_t seed); /* for its initialisation */
 
 bt_value bt_input(bt_graph *g, const char *name, bt_dtype dtype, bt_shape shape);
 void bt_output(bt_graph *g, const char *name, bt_value value);

@@ -1,4 +1,4 @@
-/* Inputs, outputs and parameters. */
+/* A graph's inputs, outputs and parameters, and their hash index. */
 #include <stdlib.h>
 #include <string.h>
 #include <xxhash.h>
@@ -20,8 +20,8 @@ uint64_t bt_graph_io_key(const bt_graph_io *io, uint64_t seed)
     return XXH3_64bits_withSeed(io->name.text, strlen(io->name.text), seed);
 }
 
-/* The slot that holds the name's port, or the empty one where it would go. A parameter and its
- * gradient share a name; no other two ports may. */
+/* The hash slot that holds the name's entry, or the empty one where it would go. A parameter and
+ * its gradient share a name; no other two entries may. */
 static uint32_t *name_slot(const bt_graph *g, const char *name, bool gradient)
 {
     const struct bt_graph_io_index *index = &g->io_index;

@@ -34,26 +34,26 @@ typedef struct {
     int64_t elements;
 } bt_extent;
 
-/* The part of one of a node's dims that a rank works on. */
+/* The shard of one of a node's dims that a rank works on. */
 typedef struct {
     char letter;
     int position;         /* of the dim within the letter's run */
     int64_t inner;        /* elements in the run's later dims */
-    int64_t whole, first; /* the dim's size, and where the part starts */
-    int axis, parts;      /* a mesh axis that splits it, and its size */
+    int64_t whole, first; /* the dim's size, and where the shard starts */
+    int axis, parts;      /* a mesh axis that shards it, and its size */
 } bt_split;
 
 typedef struct bt_op bt_op;
 typedef struct bt_call bt_call;
 struct bt_mesh;
 
-/* What the ops with a `decode` hook share: the inputs of bt_paged_attention_args. */
+/* The graph inputs that all `decode` hooks share, as in bt_paged_attention_args. */
 typedef struct {
     bt_value positions, starts, pages;
-    int states; /* how many the hooks have declared */
+    int states; /* how many states, such as KV caches, the hooks have declared */
 } bt_decode_inputs;
 
-/* What an op's `signature` and `unsplit` say, for a node that a builder or pass gave its own. */
+/* A node's own `signature` and `unsplit`, where a builder or pass overrides its op's. */
 typedef struct {
     char signature[BT_INPUT_SLOTS * (BT_MAX_RANK + 8)], unsplit[BT_MAX_LETTERS + 1];
 } bt_form;
@@ -64,12 +64,12 @@ typedef struct {
     bt_attribute attributes[BT_MAX_ATTRIBUTES];
     struct bt_origin {
         int scope, block;
-        int blocks_begun; /* places a node that is in no block */
+        int blocks_begun; /* assigns a node outside any block to a pipeline stage */
         bt_phase phase;
     } origin;
     struct {
         int starts, awaits; /* an asynchronous collective and its wait share an event, from 1 */
-        bool last_micro_batch_only; /* it works in place, and only in a step's last micro-batch */
+        bool last_micro_batch_only; /* an in-place gradient reduction */
     } overlap;
     bt_form form;
     /* What the signature left open, filled in when the node joins a graph. */
@@ -96,21 +96,23 @@ struct bt_op {
     unsigned accumulates;            /* outputs that can take a fused residual at no cost */
     unsigned auxiliary;              /* outputs that serve the backward pass, with no gradient */
     unsigned reuses[BT_MAX_OUTPUTS]; /* for each output, the operands that it may overwrite */
-    bool (*may_reuse)(const bt_node *node, int output, int operand); /* if not in every node */
+    bool (*may_reuse)(const bt_node *node, int output, int operand); /* a finer test of that */
     unsigned in_place; /* outputs that must overwrite the operand of the same index */
-    bool views;        /* the output is the first operand's bytes, so the two may share memory */
-    bool cheap;        /* costs less to compute again than its output does to keep */
-    bool any_dtype;    /* the shared dtype need not be real */
+    bool views;        /* the output is a view of the first operand, so the two may share memory */
+    bool cheap;     /* cheaper to recompute than to save, for selective activation checkpointing */
+    bool any_dtype; /* the shared dtype need not be real */
 
-    const char *unsplit;   /* letters whose dims a rank needs whole */
-    bool linear;           /* partial sums in give a partial sum out */
-    unsigned proportional; /* operands of which any one may be a partial sum, and the output so */
-    unsigned additive;     /* operands that are only added, so that one part takes them */
+    const char *unsplit; /* letters whose dims cannot be sharded */
+    bool linear;         /* partial sums in give a partial sum out */
+    unsigned
+        proportional;  /* operands of which any one may be a partial sum, and then the output is */
+    unsigned additive; /* operands that are only added, such as a bias: one shard adds them */
     unsigned ignores[BT_MAX_OUTPUTS]; /* for each output, the operands that it does not depend on */
 
-    unsigned combined; /* outputs that `partition` makes whole, where they would be partial sums */
+    unsigned combined; /* outputs that `partition` reduces, which would otherwise be partial sums */
 
-    /* Tells the node which shard it has, where indices matter. False if it cannot work on that. */
+    /* Tells the node which shard it has, where indices matter. False if the op cannot be sharded
+     * so. */
     bool (*take_shard)(bt_node *node, const bt_split *split);
 
     /* Appends nodes, collectives among them, in the place of a node that has been sharded. */
@@ -120,17 +122,18 @@ struct bt_op {
      * between steps, such as a KV cache. A model that mixes tokens without one cannot decode. */
     void (*decode)(bt_graph *g, bt_node *node, bt_decode_inputs *inputs);
 
-    /* Adds nodes that turn the outputs' gradients into the operands'. What it reads from the
-     * forward node is what gets kept or recomputed. It may leave any of `d_in` BT_NONE. */
+    /* The backward rule: adds nodes that turn the outputs' gradients into the operands'. The
+     * forward values that it reads are the saved activations. It may leave any of `d_in`
+     * BT_NONE. */
     void (*gradient)(bt_graph *g, const bt_node *node, const bt_value *d_out, bt_value *d_in);
 
-    /* For an op that works on each element alone, or that reduces: gives its result from its
-     * operands', so that it can be part of a generated kernel. */
+    /* For an element-wise op or a reduction: its result as a scalar expression of its operands, so
+     * that it can be fused into a generated kernel. */
     bt_step_id (*formula)(bt_formula *f, const bt_node *node, const bt_step_id *in);
 
     bt_fault (*run)(const bt_call *call);
     size_t (*workspace)(const bt_call *call); /* NULL for none */
-    double (*flops)(const bt_node *node);     /* NULL where memory sets the pace */
+    double (*flops)(const bt_node *node);     /* NULL for a memory-bound op */
 };
 
 const char *bt_node_signature(const bt_node *node);

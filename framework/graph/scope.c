@@ -1,4 +1,4 @@
-/* Scopes give parameters their names, and tell passes where a node came from. */
+/* Scopes give parameters their names, and tell passes which block a node belongs to. */
 #include <stdio.h>
 
 #include "graph/graph.h"

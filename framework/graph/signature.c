@@ -26,7 +26,8 @@ typedef struct {
     bool any_dtype;
 } bindings;
 
-/* Every pass comes here for every node, and sscanf would take a third of a plan's time. */
+/* A hand-written split, since every pass parses every node's attributes and sscanf would take a
+ * third of a plan's time. */
 static void take_word(const char **cursor, char end, char *word, size_t room)
 {
     size_t length = (size_t)(strchrnul(*cursor, end) - *cursor), kept = BT_MIN(length, room - 1);

@@ -16,9 +16,9 @@ static const char *output_flaw(const bt_graph *g, const bt_node *node, int index
         !bt_type_equal(bt_type_of(g, output), &expected->types[index]))
         return "has an output that its signature does not give";
     if (residual && !(node->op->accumulates & BT_BIT(index)))
-        return "cannot take an addend";
+        return "cannot take a fused residual";
     if (residual && !bt_type_equal(bt_type_of(g, residual), bt_type_of(g, output)))
-        return "has an addend unlike its output";
+        return "has a fused residual unlike its output";
     return NULL;
 }
 

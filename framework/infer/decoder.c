@@ -36,7 +36,7 @@ struct bt_decoder {
     BT_ARRAY(state) states;
     void *arenas[BT_ARENA_COUNT];
     bt_decoding_step step;
-    char *inputs, *device_inputs; /* the step's arrays, which one copy takes there */
+    char *inputs, *device_inputs; /* the step's arrays, uploaded in one copy */
     void *device_choices;
 };
 
@@ -74,7 +74,8 @@ static bt_status compile(const bt_decoder *d, bucket *b, int32_t pages, bt_error
     return bt_compile(g, &options, &b->program, err);
 }
 
-/* On a CPU the memory is shared with everything else. */
+/* Fits the KV cache into the free memory. On a CPU it takes less, since other programs share the
+ * memory. */
 static bt_status size_kv_cache(bt_decoder *d, const bt_program *with_one_page, bt_error *err)
 {
     const bt_graph *g = with_one_page->graph;
@@ -89,7 +90,7 @@ static bt_status size_kv_cache(bt_decoder *d, const bt_program *with_one_page, b
         d->sizes.pages = (int32_t)BT_MAX(usable / page, 1);
     if (room < d->sizes.pages * page)
         return BT_FAIL(err, BT_NO_MEMORY,
-                       "a cache of %lld tokens needs %s, and the weights leave %s: lower "
+                       "a KV cache of %lld tokens needs %s, and the weights leave %s: lower "
                        "--cache-tokens, or export the model with --quantize mxfp4",
                        (long long)d->sizes.pages * BT_PAGE_TOKENS,
                        bt_bytes_text(d->sizes.pages * page).text,
@@ -122,8 +123,8 @@ static bt_status load_model(bt_decoder *d, bt_error *err)
 {
     bt_model model;
     BT_TRY(err, bt_model_from_spec(&d->checkpoint->spec->model, &model, err));
-    /* A model may take another path past some length, such as its window, so it gets the longest.
-     */
+    /* A model may take another path past some length, such as its sliding window, so check the
+     * longest. */
     BT_TRY(err, check_mixing(&model, bt_token_shape(1, model.config.context.size), 1, err));
     BT_TRY(err, check_mixing(&model, bt_token_shape(CHECKED_ROWS, 1), 0, err));
     bucket probe = {d->sizes.tokens, d->sizes.samples, NULL, NULL};
@@ -298,7 +299,7 @@ bt_status bt_decoder_start(bt_decoder *decoder, bt_error *err)
     return run(decoder, b, err);
 }
 
-/* A step that draws nothing is awaited too, so that the host never runs far ahead. */
+/* A step that samples nothing is awaited too, so that the host never runs far ahead. */
 bt_status bt_decoder_await(bt_decoder *decoder, bt_error *err)
 {
     size_t bytes = (size_t)BT_MAX(decoder->step.sample_count, 1) * sizeof(bt_sample_result);

@@ -1,5 +1,6 @@
-/* A stored model on a device. In a step it reads tokens of many sequences, and draws what follows
- * some of them. A step runs the smallest of a few compiled programs that has room for it. */
+/* The decoder: a stored model and its paged KV cache on a device. A step reads tokens of many
+ * sequences, and samples the next token of some of them. It runs the smallest of a few compiled
+ * batch sizes that has room for it. */
 #ifndef BT_INFER_DECODER_H
 #define BT_INFER_DECODER_H
 
@@ -7,16 +8,17 @@
 
 typedef struct {
     int32_t tokens, samples; /* the most in a step */
-    int32_t pages;           /* of the cache */
+    int32_t pages;           /* of the KV cache */
     bool may_shrink;         /* to fewer pages, where the device has no room for them */
-    int64_t vocab;           /* the ids that may be drawn */
+    int64_t vocab;           /* the ids that may be sampled */
 } bt_decoder_sizes;
 
-/* The arrays are the decoder's. The first four are those of bt_paged_attention_args. */
+/* One step's batch. The arrays are the decoder's, and the first four are those of
+ * bt_paged_attention_args. */
 typedef struct {
     int32_t token_count, page_count, sample_count;
     int32_t *tokens, *positions, *starts, *pages;
-    int32_t *rows; /* for each draw, the index of the token that it follows */
+    int32_t *rows; /* for each sample, the index of the token whose logits it uses */
     bt_sample_options *samples;
     bt_sample_result *choices;
 } bt_decoding_step;
@@ -31,10 +33,10 @@ void bt_decoder_destroy(bt_decoder *decoder); /* accepts NULL */
 
 size_t bt_decoder_parameter_bytes(const bt_decoder *decoder);
 
-/* Records every program's CUDA graph, which its first two steps would otherwise wait for. */
+/* Captures every program's CUDA graph, which its first two steps would otherwise wait for. */
 bt_status bt_decoder_warm_up(bt_decoder *decoder, bt_error *err);
 
-/* Fill the empty step, start it, and await its choices. A GPU works in between. */
+/* Fill the empty step, start it, and await its sampled tokens. A GPU works in between. */
 bt_decoding_step *bt_decoder_new_step(bt_decoder *decoder);
 bt_status bt_decoder_start(bt_decoder *decoder, bt_error *err);
 bt_status bt_decoder_await(bt_decoder *decoder, bt_error *err);

@@ -1,4 +1,4 @@
-/* The text of tokens as they come: whole characters, with U+FFFD for bytes that form none, up to
+/* The streaming detokenizer: gives whole characters, with U+FFFD for bytes that form none, up to
  * the first stop string. */
 #ifndef BT_INFER_DETOKENIZER_H
 #define BT_INFER_DETOKENIZER_H
@@ -17,7 +17,7 @@ typedef struct {
 /* Start it as {0}, and free its text. */
 typedef struct {
     bt_text text;
-    size_t settled; /* the text before this stays; the rest may be the start of a stop string */
+    size_t settled; /* the text before this is final; the rest may be the start of a stop string */
     bool stopped;
     char partial[4];
     size_t partial_length;
@@ -28,7 +28,7 @@ typedef struct {
     bool run_is_invalid;
 } bt_detokenizer;
 
-/* All are false when memory runs out. Ending settles all that is left. */
+/* All return false when memory runs out. bt_detokenizer_end makes all remaining text final. */
 bool bt_detokenizer_add(bt_detokenizer *t, const char *bytes, size_t length, const bt_stops *stops);
 bool bt_detokenizer_add_token(bt_detokenizer *t, const bt_tokenizer *tokenizer, int32_t token,
                               const bt_stops *stops);

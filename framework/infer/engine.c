@@ -6,8 +6,8 @@
 
 #include "train/hardware.h"
 
-/* A long prompt is prefilled in chunks, so that decoding streams wait only so long for a token.
- * While none is decoding, a GPU takes larger chunks, which fill its GEMMs. */
+/* Chunked prefill: a long prompt is read in chunks, so that decoding streams wait only so long for
+ * a token. While none is decoding, a GPU takes larger chunks, which fill its GEMMs. */
 enum {
     GPU_PREFILL_TOKENS = 4096,
     GPU_STEP_TOKENS = 1024,
@@ -30,7 +30,7 @@ bt_status bt_engine_open(bt_engine *engine, const char *model, bt_error *err)
     if (!engine->tokenizer)
         return BT_OK;
     BT_TRY(err, bt_tokenizer_check(engine->tokenizer, err));
-    /* A model may have more ids than its tokenizer can spell. */
+    /* A model's vocabulary may be padded beyond its tokenizer's. */
     engine->sizes.vocab =
         BT_MIN(bt_model_size(&spec->model, "vocab_size"), bt_tokenizer_vocab(engine->tokenizer));
     bt_chat_open(engine->tokenizer, &engine->chat, &engine->chat_refusal);
@@ -125,7 +125,7 @@ size_t bt_engine_load(const bt_engine *engine)
     return engine->scheduler.running.count + engine->scheduler.waiting.count;
 }
 
-/* For the token at `index`, which an echoed prompt already has. */
+/* How to sample the token at `index`. Within an echoed prompt, that token is given. */
 static bt_sample_options sample_options_of(const bt_completion *c, int32_t index)
 {
     const bt_sampling *sampling = &c->sampling;
@@ -141,8 +141,8 @@ static bt_sample_options sample_options_of(const bt_completion *c, int32_t index
     };
 }
 
-/* Adds what the sequence has not read yet, as far as that leaves a place for each of the `later`.
- */
+/* Adds the sequence's uncached tokens to the step, leaving a place for each of the `later`
+ * sequences. */
 static void add_to_step(bt_engine *engine, bt_completion *c, int32_t later, int32_t most_tokens)
 {
     bt_decoding_step *step = engine->step;
@@ -186,7 +186,7 @@ static bool finish(bt_engine *engine, bt_completion *c, bt_finish why)
     return bt_detokenizer_end(&c->detokenizer);
 }
 
-/* False when memory runs out. */
+/* Appends a sampled token, or finishes the completion. False when memory runs out. */
 static bool take_choice(bt_engine *engine, bt_completion *c, const bt_sample_result *choice)
 {
     bt_decode_sequence *sequence = &c->sequence;

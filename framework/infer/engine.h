@@ -1,5 +1,5 @@
-/* Continues many texts at once with a stored model. Completions join and leave between steps. One
- * thread makes every call. */
+/* The inference engine, with continuous batching: completions join and leave the batch between
+ * steps. One thread makes every call. */
 #ifndef BT_INFER_ENGINE_H
 #define BT_INFER_ENGINE_H
 
@@ -9,29 +9,30 @@
 #include "tokenizer/chat.h"
 
 typedef struct {
-    double temperature; /* 0 always takes the likeliest */
-    double top_p;       /* the fewest tokens, of those left, with this much of the probability */
+    double temperature; /* 0 is greedy */
+    double top_p;       /* nucleus sampling, applied after top_k */
     int64_t top_k;      /* 0 for no limit */
-    uint64_t seed;      /* a token's draw depends on this and its index alone */
+    uint64_t seed;      /* a token's sample depends on this and its index alone */
     bt_stops stops;
-    bool ignore_eos; /* goes on past the end of a document or a turn */
-    bool echoes;     /* the text, and the scores, begin with the prompt's */
+    bool ignore_eos; /* goes on past EOS */
+    bool echoes;     /* the text and the log-probabilities begin with the prompt's */
     bool scored;
     int64_t alternatives;
 } bt_sampling;
 
 typedef enum { BT_FINISH_NONE, BT_FINISH_STOP, BT_FINISH_LENGTH } bt_finish;
 
-/* Start it with the sequence's prompt and max_tokens, and the sampling. An end token is not kept.
- */
+/* Initialise it with the sequence's prompt and max_tokens, and the sampling options. EOS is not
+ * kept. */
 typedef struct {
     bt_decode_sequence sequence;
     bt_sampling sampling;
 
     bt_detokenizer detokenizer;
-    BT_ARRAY(bt_sample_result) scores; /* of the last tokens; an echoed prompt's first has none */
+    BT_ARRAY(bt_sample_result)
+    scores; /* log-probabilities; an echoed prompt's first token has none */
     bt_finish finish;
-    int32_t known; /* tokens that need no draw, or have had theirs */
+    int32_t known; /* tokens that need no sampling, or have had it */
     bool submitted;
 } bt_completion;
 
@@ -40,10 +41,10 @@ typedef struct {
     bt_spec_precision precision;
     bt_policy policy;
     int64_t streams;      /* the most that run at once */
-    int64_t cache_tokens; /* 0 for all that they could fill, as far as memory goes */
+    int64_t cache_tokens; /* of the KV cache; 0 for all that the streams need, if it fits */
 } bt_engine_options;
 
-/* Others only read it, but for lowering `context` before the start. */
+/* Callers only read the engine, except that they may lower `context` before bt_engine_start. */
 typedef struct {
     bt_checkpoint checkpoint;
     bt_tokenizer *tokenizer; /* or NULL */
@@ -55,7 +56,7 @@ typedef struct {
     bt_decoder_sizes sizes;
     bt_scheduler scheduler;
     bt_decoding_step *step;
-    bt_completion **sample_owners; /* whose each draw of the step is */
+    bt_completion **sample_owners; /* the completion of each of the step's samples */
     int64_t prompt_tokens, generated_tokens;
 } bt_engine;
 
@@ -64,7 +65,7 @@ typedef struct {
 bt_status bt_engine_open(bt_engine *engine, const char *model, bt_error *err);
 void bt_engine_close(bt_engine *engine); /* accepts {0} */
 
-/* Loads the weights. A cache shorter than the context shortens that. */
+/* Loads the weights. A KV cache that is shorter than the context shortens the context. */
 bt_status bt_engine_start(bt_engine *engine, const bt_engine_options *options, bt_error *err);
 
 /* The completion stays where it is until it is released. Its prompt has a token or more, all within
@@ -74,10 +75,11 @@ bt_status bt_engine_submit(bt_engine *engine, bt_completion *completion, bt_erro
 /* Frees what it holds, and cancels it if it is still under way. Accepts one never submitted. */
 void bt_engine_release(bt_engine *engine, bt_completion *completion);
 
-/* The completions that run or wait. */
+/* The number of completions that are running or waiting. */
 size_t bt_engine_load(const bt_engine *engine);
 
-/* A step, with a load. In between, a GPU works while completions may be submitted and released. */
+/* One decoding step, for an engine with a completion or more. Between the two calls a GPU works,
+ * while completions may be submitted and released. */
 bt_status bt_engine_begin_step(bt_engine *engine, bt_error *err);
 bt_status bt_engine_end_step(bt_engine *engine, bt_error *err);
 

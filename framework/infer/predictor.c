@@ -5,7 +5,7 @@
 #include "base/array.h"
 #include "kernels/random.h"
 
-/* The share of an error that one example corrects, and the examples that the mean remembers. */
+/* The learning rate, and the number of examples in the running mean. */
 static const float rate = 0.4f, memory = 200;
 static const float first_guess = 32;
 

@@ -1,5 +1,5 @@
-/* Predicts how many tokens a request will get, from those that have finished: a linear model of the
- * logarithm, over hashed features of the request, that learns one example at a time. */
+/* Predicts a request's output length from those that have finished: a linear model of the
+ * logarithm, over hashed features of the request, trained online. */
 #ifndef BT_INFER_PREDICTOR_H
 #define BT_INFER_PREDICTOR_H
 
@@ -7,7 +7,7 @@
 
 enum { BT_FEATURE_TOKENS = 64 };
 
-/* The pairs of adjacent tokens at each end of the prompt, its rough length, and the limit. */
+/* The token bigrams at each end of the prompt, its rough length, and max_tokens. */
 typedef struct {
     int count;
     uint16_t indices[2 * BT_FEATURE_TOKENS + 2];

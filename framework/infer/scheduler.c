@@ -39,7 +39,7 @@ static void predict(const bt_scheduler *s, bt_decode_sequence *sequence)
     sequence->predicted = (int32_t)fmin(ceil(length), sequence->max_tokens);
 }
 
-/* One that has outlived its prediction is expected to go on in proportion. */
+/* A sequence that has outlived its prediction is expected to grow by a quarter. */
 static int64_t expected_length(const bt_scheduler *s, const bt_decode_sequence *sequence)
 {
     int64_t generated = bt_decode_sequence_generated(sequence);
@@ -116,7 +116,8 @@ void bt_scheduler_remove(bt_scheduler *s, bt_decode_sequence *sequence, bool fin
     s->predictor_changed |= finished;
 }
 
-/* The pages that the running will hold that many steps from now, if they end as expected. */
+/* The pages that the running sequences will hold that many steps from now, if they end as
+ * expected. */
 static int64_t demand_after(const bt_scheduler *s, int64_t steps)
 {
     int64_t pages = 0;
@@ -126,7 +127,7 @@ static int64_t demand_after(const bt_scheduler *s, int64_t steps)
     return pages;
 }
 
-/* The demand peaks in some sequence's last step. */
+/* The demand for pages peaks in some sequence's last step, so only those steps are checked. */
 static bool is_expected_to_fit(const bt_scheduler *s)
 {
     BT_EACH(each, s->running) {

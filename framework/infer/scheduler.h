@@ -1,21 +1,21 @@
-/* Decides which sequences run, and hands them the cache's pages. It knows no model and no clock but
- * its own steps.
+/* The serving scheduler: decides which sequences run, and allocates the KV cache's pages to them.
+ * It knows no model, and no clock but its own steps.
  *
  * Every sequence has a deadline: its arrival, plus a multiple of its predicted output length. The
  * earliest one waiting is admitted once the predicted lengths leave room for it, and none passes
- * it. When pages run out anyway, the latest one running gives its pages up, to be computed again.
- * A deadline is bounded, so only so many can arrive with an earlier one: nothing starves. */
+ * it. When pages run out anyway, the latest one running is pre-empted, to be recomputed later. A
+ * deadline is bounded, so only so many can arrive with an earlier one: nothing starves. */
 #ifndef BT_INFER_SCHEDULER_H
 #define BT_INFER_SCHEDULER_H
 
 #include "infer/predictor.h"
 #include "tokenizer/tokenizer.h"
 
-/* First come, first served: the deadline is the arrival, and each is expected to grow by a page. */
+/* Under FCFS the deadline is the arrival, and each sequence is expected to grow by a page. */
 typedef enum { BT_POLICY_PREDICTED, BT_POLICY_FCFS } bt_policy;
 
-/* A sequence, and its claim on the cache. The owner sets the first two lines, appends to `tokens`
- * and advances `cached`. */
+/* A sequence and its pages of the KV cache. The owner sets tokens, prompt_length and max_tokens,
+ * and then appends to `tokens` and advances `cached`. */
 typedef struct {
     bt_token_list tokens;
     int32_t prompt_length, max_tokens;
@@ -35,7 +35,7 @@ typedef struct {
     bt_decode_sequences running, waiting; /* the running, in the order of their admission */
     bt_token_list free_pages;
     bt_predictor *predictor;
-    bool predictor_changed; /* since the waiting were predicted */
+    bool predictor_changed; /* since the waiting sequences' lengths were predicted */
     int64_t steps, arrivals, preemptions;
 } bt_scheduler;
 
@@ -44,10 +44,10 @@ bt_status bt_scheduler_init(bt_scheduler *s, bt_policy policy, int32_t streams, 
                             bt_error *err);
 void bt_scheduler_release(bt_scheduler *s); /* accepts {0} */
 
-/* The sequence is borrowed until it is removed. All but its last token must fit in the cache. */
+/* The sequence is borrowed until it is removed. All but its last token must fit in the KV cache. */
 bt_status bt_scheduler_add(bt_scheduler *s, bt_decode_sequence *sequence, bt_error *err);
 
-/* Frees its pages. One that `finished` teaches the predictor. */
+/* Frees the sequence's pages. The length of one that `finished` trains the predictor. */
 void bt_scheduler_remove(bt_scheduler *s, bt_decode_sequence *sequence, bool finished);
 
 /* Begins a step: afterwards each running sequence has pages for all its tokens. */

@@ -12,7 +12,7 @@ static double init_std_for(int64_t inputs)
     return 1 / sqrt(3.0 * (double)inputs);
 }
 
-/* Of `features`, followed by the dims of `inputs` from `first` on. */
+/* A weight with the dims `features`, followed by those of `inputs` from `first` on. */
 static bt_value matrix(bt_graph *g, bt_shape features, bt_shape inputs, int first, int64_t fan)
 {
     for (int dim = first; dim < inputs.rank && features.rank < BT_MAX_RANK; dim++)

@@ -1,4 +1,4 @@
-/* Constants, sums, scaling and casts in the cases that other ops can absorb. */
+/* Constants, addition, scaling and casts, in the same-shape forms that other ops can fuse. */
 #include "ops/primitive.h"
 
 static bt_fault run_constant(const bt_call *call)

@@ -1,4 +1,4 @@
-/* Moving elements about: transposing, reshaping, cutting and concatenating. */
+/* Data movement: transpose, reshape, cut and concatenate. */
 #include <string.h>
 
 #include "ops/primitive.h"

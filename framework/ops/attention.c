@@ -211,7 +211,7 @@ static bt_value whole_of(const bt_graph *g, bt_value first, bt_value rest)
     return BT_NONE;
 }
 
-/* With no `k`, `q` is packed. */
+/* Emits the attention node. With no `k`, `q` is the packed QKV tensor. */
 static bt_attended attend(bt_graph *g, bt_qkv qkv, bt_attention_options options)
 {
     bool causal = options.mask == BT_MASK_CAUSAL;

@@ -11,8 +11,8 @@ void bt_add_to_loss(bt_graph *g, bt_value per_sample)
                       bt_type_text(bt_type_of(g, per_sample)).text);
         return;
     }
-    /* Counting it at every label makes it a partial sum however the tokens are split, and leaves
-     * out the rows that only fill a batch. */
+    /* Weighting the term by each unmasked label makes it a partial sum however the tokens are
+     * sharded, and leaves out the rows that only pad a batch. */
     bt_value masked = bt_map(g, BT_FUNCTION_LESS, g->labels, BT_NONE, BT_NONE, 0);
     bt_value unmasked = bt_map(g, BT_FUNCTION_EQUAL, masked, BT_NONE, BT_NONE, 0);
     bt_value weights = bt_multiply(g, unmasked, g->loss_scale);

@@ -1,5 +1,6 @@
-/* Batch norm in training. The signature lets the batch be split, so each rank uses the moments of
- * its own rows. They leave as gradients, which micro-batches and ranks already know how to sum. */
+/* Batch norm in training. The signature lets the batch be sharded, so each rank uses the statistics
+ * of its own rows. They are output as gradients, which are already summed over micro-batches and
+ * ranks. */
 #include "blutrain/signals.h"
 #include "ops/ops.h"
 

@@ -1,4 +1,5 @@
-/* Weighted cross-entropy over given logits. A language model's are too many: see head_loss.c. */
+/* Weighted cross-entropy over given logits. A language model's logits are too large for that: see
+ * head_loss.c. */
 #include "blutrain/signals.h"
 #include "ops/ops.h"
 

@@ -1,4 +1,4 @@
-/* The two steps of clipping by norm. */
+/* Gradient clipping by global norm: the sum of squares, and the factor that follows from it. */
 #include "blutrain/optim.h"
 #include "ops/ops.h"
 

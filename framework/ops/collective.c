@@ -7,7 +7,7 @@ enum { AXIS, PARTS, SCATTERED_ROWS, GATHERED_ROWS };
 static const char attributes[] =
     "axis:integer parts:integer scattered_rows:integer gathered_rows:integer";
 
-/* One side of a collective. */
+/* The input or the output of a collective. */
 typedef struct {
     size_t bytes, parts, part_bytes, rows;
 } side;
@@ -35,7 +35,7 @@ static side gathered_side(const bt_call *call)
     return side_of(call, 'B', GATHERED_ROWS);
 }
 
-/* 0 if the tensor is already the parts, one after the other. */
+/* The workspace for packing: 0 if the parts are already contiguous. */
 static size_t packed_bytes(side s)
 {
     size_t bytes = s.parts * s.part_bytes;
@@ -192,7 +192,8 @@ const bt_op bt_op_own_part = {
     .run = run_own_part,
 };
 
-/* Leaves the sum in this rank's share only. The tensor must lie in room for every rank's share. */
+/* An in-place reduce-scatter, for ZeRO 1: leaves the sum in this rank's shard only. The tensor must
+ * be padded to hold every rank's shard. */
 const bt_op bt_op_reduce_own_shard = {
     .name = "reduce_own_shard",
     .signature = "A -> A",
@@ -201,7 +202,8 @@ const bt_op bt_op_reduce_own_shard = {
     .run = run_reduce_own_shard,
 };
 
-/* Where a collective that ran aside has ended. Until then its operand, the second, must last. */
+/* Waits for a collective on the communication stream. The second operand keeps the collective's
+ * input alive until then. */
 const bt_op bt_op_wait = {
     .name = "wait",
     .signature = "A, B? -> A",

@@ -75,7 +75,7 @@ static size_t skinny_workspace(const bt_call *call)
     return bt_skinny_gemm_workspace(&args, call->target);
 }
 
-/* Each node has the signature of the layer that it stands for. */
+/* The skinny GEMM of decoding. Each node has the signature of the linear layer that it replaces. */
 const bt_op bt_op_skinny_linear = {
     .name = "skinny_linear",
     .attributes = "K:rank function:integer packed:integer",

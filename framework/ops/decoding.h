@@ -4,12 +4,12 @@
 
 #include "ops/ops.h"
 
-/* A bt_sample_result for each row of logits, among its first `count`. `draws` holds a
- * bt_sample_options for each. */
+/* Samples a bt_sample_result from each row of logits, among its first `count`. `samples` holds a
+ * bt_sample_options for each row. */
 bt_value bt_sample(bt_graph *g, bt_value logits, bt_value samples, int64_t count);
 
-/* Turns a layer's forward node into one for weights that never change, and is false for any other
- * node. With `packed`, its weight is to have bt_packed_type(). */
+/* Turns a linear layer's forward node into a skinny GEMM, for weights that never change, and is
+ * false for any other node. With `packed`, its weight is to have bt_packed_type(). */
 bool bt_make_skinny(bt_node *node, bool packed);
 
 /* Words that hold a matrix in MXFP4: its codes, and then its exponents. */

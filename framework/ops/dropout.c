@@ -1,4 +1,4 @@
-/* Dropout. No mask is stored: the backward pass draws the same numbers again. */
+/* Dropout. No mask is stored: the backward pass regenerates it from the same counters. */
 #include "ops/dropout.h"
 
 #include <string.h>
@@ -55,7 +55,7 @@ static void gradient(bt_graph *g, const bt_node *node, const bt_value *d_out, bt
     d_in[IN_X] = bt_emit(g, backward).out[0];
 }
 
-/* A part's lines must follow each other in the whole. */
+/* A shard's lines must be contiguous in the whole tensor. */
 static bool take_shard(bt_node *node, const bt_split *split)
 {
     if (split->letter == 'A')

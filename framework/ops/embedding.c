@@ -1,11 +1,11 @@
-/* Looking rows up in a table. */
+/* The embedding lookup. */
 #include "ops/ops.h"
 
 enum { IN_WEIGHT, IN_IDS };
 enum { BACKWARD_DY, BACKWARD_IDS };
 enum { FIRST, ENTRIES };
 
-/* A part of the table gives zeros for the ids of the other parts. */
+/* A vocabulary shard gives zeros for the ids of the other shards. */
 static bool take_shard(bt_node *node, const bt_split *split)
 {
     if (split->letter == 'v')

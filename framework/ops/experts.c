@@ -41,7 +41,7 @@ static bool take_shard(bt_node *node, const bt_split *split)
     return true;
 }
 
-/* With an even load. */
+/* The FLOPs assume an even load on the experts. */
 static double forward_flops(const bt_node *node)
 {
     return 6 * bt_node_volume(node, "Akdf") / (double)node->attributes[PARTS].integer;

@@ -74,7 +74,7 @@ static bt_value share_of_maximum(bt_graph *g, bt_value a, bt_value b)
     return bt_times(g, bt_plus(g, bt_sign(g, bt_subtract(g, a, b)), 1), 0.5);
 }
 
-/* Of the result y by one operand. Without that factor, the gradient is zero. */
+/* The derivative of the result y by one operand, or BT_NONE where it is zero. */
 static bt_value derivative(bt_graph *g, const bt_node *node, int operand)
 {
     bt_value x = node->in[operand], other = node->in[!operand], y = node->out[0];
@@ -121,7 +121,8 @@ static bt_value derivative(bt_graph *g, const bt_node *node, int operand)
     }
 }
 
-/* It has the result's shape. dy only ever gets multiplied, so it may be a partial sum. */
+/* An operand's gradient in the result's shape, before broadcasting is undone. dy only ever gets
+ * multiplied, so it may be a partial sum. */
 static bt_value unreduced_gradient(bt_graph *g, const bt_node *node, int operand, bt_value dy)
 {
     bt_function function = (bt_function)node->attributes[BT_MAP_FUNCTION].integer;

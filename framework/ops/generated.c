@@ -1,4 +1,5 @@
-/* A kernel that the compiler made from several nodes, and the op that finishes its sums. */
+/* A kernel that the compiler generated from several nodes, and the op that finishes its column
+ * sums. */
 #include "ops/ops.h"
 
 _Static_assert((int)BT_GENERATED_INPUTS <= (int)BT_MAX_OPERANDS &&

@@ -1,4 +1,4 @@
-/* The ops of the output head take a chunk of rows at a time, so that the logits are never whole in
+/* The ops of the LM head take a chunk of rows at a time, so that the logits are never whole in
  * memory. Their signatures have rows [A], hidden_size [d] and the vocabulary [v]. */
 #ifndef BT_OPS_HEAD_CHUNKS_H
 #define BT_OPS_HEAD_CHUNKS_H
@@ -15,7 +15,8 @@ bool bt_head_take_shard(bt_node *node, const bt_split *split);
 
 int64_t bt_head_chunk_rows(const bt_call *call);
 
-/* For the chunk from row `first`. `d_head` adds to the node's residual for that output. */
+/* The kernel's arguments for the chunk from row `first`. The output `d_head` adds to the node's
+ * fused residual. */
 bt_head_loss_args bt_head_chunk(const bt_call *call, int64_t first, void *d_hidden, int d_head);
 
 enum { BT_NO_OUTPUT = -1 };

@@ -1,6 +1,6 @@
-/* The output head and its loss, a chunk of rows at a time. A chunk's logits turn into their own
- * gradient and are used up at once, so the op makes its gradients while it runs forward: a
- * separate backward op would have to compute the logits again. */
+/* The fused LM head and cross-entropy, a chunk of rows at a time. A chunk's logits turn into their
+ * own gradient and are used up at once, so the op makes its gradients while it runs forward: a
+ * separate backward op would have to recompute the logits. */
 #include "blutrain/math.h"
 #include "ops/head_chunks.h"
 
@@ -53,7 +53,8 @@ static size_t workspace(const bt_call *call)
                                     bt_head_loss_workspace(&largest, call->target));
 }
 
-/* The ranks need only each other's logsumexp, a number a row, to finish their own logits. */
+/* Vocabulary-parallel cross-entropy: the ranks need only each other's logsumexp, a number a row, to
+ * finish their own logits. */
 static bt_fault run_split_chunk(const bt_call *call, const bt_head_loss_args *chunk,
                                 float *logsumexp)
 {

@@ -1,4 +1,4 @@
-/* Choosing elements by their indices. */
+/* Indexing: arange, index_select and gather. */
 #include <string.h>
 
 #include "ops/primitive.h"
@@ -28,7 +28,7 @@ static bt_shape without_dim(bt_shape shape, int dim)
     return shape;
 }
 
-/* An embedding, whose table is x with that dim first. */
+/* An embedding lookup, whose weight is x with that dim first. */
 bt_value bt_take(bt_graph *g, bt_value x, int dim, bt_value ids)
 {
     dim = bt_dim_index(g, x, dim, __func__);

@@ -1,6 +1,7 @@
-/* A layer's three matrix products, and the forms of them that fusion makes. In the signatures M
- * counts rows, K the layer's inputs and N its outputs; a weight is always [N, K]. Where fusion
- * brings in a low-rank term, the node's own signature calls its rank r. */
+/* A linear layer's three GEMMs (forward, input gradient and weight gradient), and their fused
+ * forms. In the signatures M counts rows, K the layer's inputs and N its outputs; a weight is
+ * always [N, K]. Where fusion brings in a low-rank term, the node's own signature calls its rank
+ * r. */
 #include "ops/ops.h"
 
 enum { OUT_Y, OUT_ACTIVATED };
@@ -17,8 +18,8 @@ static double flops(const bt_node *node)
     return 2.0 * bt_node_extent(node, 'M') * bt_node_extent(node, 'K') * outputs_of(node);
 }
 
-/* Then each operand is a copy with the contracted dims last, and the node's last output may be the
- * greatest magnitude in the one before. */
+/* In fp8 each operand is a copy with the contracted dims last, and the node's last output may be
+ * the amax of the one before. */
 static bool is_fp8(const bt_call *call)
 {
     return call->in[BT_LINEAR_SCALES] != NULL;
@@ -176,7 +177,8 @@ bt_value bt_affine(bt_graph *g, bt_value x, bt_value weight, bt_value bias, int 
     return bt_emit(g, node).out[OUT_Y];
 }
 
-/* A product and the activation after it. Its input is stored too, for the backward pass. */
+/* A GEMM with the activation in its epilogue. The pre-activation is stored too, for the backward
+ * pass. */
 const bt_op bt_op_linear_activation = {
     .name = "linear_activation",
     .signature = "MK, NK, N:f32? -> MN, MN",
@@ -195,7 +197,7 @@ const bt_op bt_op_linear_gated = {
     .flops = flops,
 };
 
-/* An input gradient, carried on back through the activation that made that input. */
+/* The input gradient's GEMM, with the backward pass of the preceding activation in its epilogue. */
 const bt_op bt_op_linear_activation_backward = {
     .name = "linear_activation_backward",
     .signature = "MN, NK, MK -> MK",

@@ -105,7 +105,7 @@ static bt_fault run_forward(const bt_call *call)
     return fault;
 }
 
-/* With a sharded vocabulary, the whole logsumexp is that of the shards' own. */
+/* With a sharded vocabulary, the whole logsumexp is the logsumexp of the shards' own. */
 static void partition(bt_graph *g, const bt_mesh *mesh, bt_node node)
 {
     const int64_t parts = node.attributes[BT_HEAD_PARTS].integer;

@@ -1,4 +1,4 @@
-/* The recurrent part of an LSTM, as one op over whole sequences. Time cannot be split. */
+/* The recurrent part of an LSTM, as one op over whole sequences. The time dim cannot be sharded. */
 #include "blutrain/signals.h"
 #include "ops/ops.h"
 

@@ -14,7 +14,7 @@ static int64_t stride_of(const bt_node *node, const char *letters, char letter)
     return stride;
 }
 
-/* Dims that follow each other in every operand become one. */
+/* Dims that are contiguous in every operand are merged. */
 static void add_dim(bt_map_args *args, int64_t size, const int64_t *strides)
 {
     bool joins = args->rank > 0;

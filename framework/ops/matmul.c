@@ -1,5 +1,4 @@
-/* Products of two stacks of matrices, in the three arrangements that each other's gradients need.
- */
+/* Batched matmul, in the three transpositions that each other's gradients need. */
 #include "ops/ops.h"
 
 static bt_gemm_args first_gemm(const bt_call *call)

@@ -1,4 +1,4 @@
-/* Layer norm, which is centred, and RMS norm, which is not. */
+/* LayerNorm, which subtracts the mean, and RMSNorm, which does not. */
 #include "ops/ops.h"
 
 enum { IN_X, IN_WEIGHT, IN_BIAS };

@@ -13,10 +13,11 @@
 /* x times an fp32 scalar, for gradient rules. */
 bt_value bt_scale(bt_graph *g, bt_value x, bt_value factor);
 
-/* Adds a term to what the memory of `input` ends up holding. */
+/* Adds a term to the accumulator whose graph input is `input`. */
 void bt_accumulate(bt_graph *g, bt_value input, bt_value term);
 
-/* If the value is a parameter, notes it as a layer's matrix, whose last dims count inputs. */
+/* If the value is a parameter, marks it as a linear layer's weight, whose last `contracted` dims
+ * are inputs. */
 void bt_note_matrix(bt_graph *g, bt_value weight, int contracted);
 
 /* x where the labels are not masked, and 0 elsewhere. */
@@ -38,7 +39,7 @@ bt_activate bt_activate_of(bt_activation activation);
 
 /* Where a node of `linear`'s family keeps its operands. Fusion moves them between these ops. */
 enum { BT_LINEAR_X, BT_LINEAR_WEIGHT, BT_LINEAR_BIAS, BT_LINEAR_SAVED = BT_LINEAR_BIAS };
-enum { BT_LINEAR_SCALES = BT_LINEAR_BIAS + 1 };     /* in fp8, those of the first two operands */
+enum { BT_LINEAR_SCALES = BT_LINEAR_BIAS + 1 };     /* in fp8, the first two operands' scales */
 enum { BT_LINEAR_LOW_RANK = BT_LINEAR_SCALES + 2 }; /* the two operands of a term such as LoRA's */
 enum { BT_LINEAR_CONTRACTED, BT_LINEAR_FUNCTION };
 

@@ -1,5 +1,5 @@
-/* fp8 copies of a matrix, plain and transposed, and their scale. Its greatest magnitude may be
- * known already. */
+/* Quantises a matrix to fp8: a plain copy, a transposed copy and their scale. Its amax may be
+ * given. */
 #include "ops/ops.h"
 
 static bt_fault run(const bt_call *call)

@@ -1,4 +1,4 @@
-/* Sums and maxima over a run of neighbouring dims. */
+/* Reductions: sums and maxima over a run of neighbouring dims. */
 #include <string.h>
 
 #include "ops/primitive.h"
@@ -43,7 +43,7 @@ static bt_step_id formula(bt_formula *f, const bt_node *node, const bt_step_id *
     return bt_formula_add(f, (bt_step){BT_STEP_REDUCE, function, .operands = {in[0]}});
 }
 
-/* A tensor like the node's result, repeated to the shape of its operand. */
+/* Broadcasts a tensor like the node's result to the shape of its operand. */
 static bt_value spread(bt_graph *g, const bt_node *node, bt_value like_result)
 {
     bt_type type = {bt_dtype_of(g, like_result), bt_shape_of(g, node->in[0])};
@@ -94,7 +94,7 @@ static bt_dtype result_dtype(bt_reduction_kind kind, bt_dtype dtype)
     return kind == BT_REDUCE_ARGMAX ? BT_I32 : dtype;
 }
 
-/* Over the dims from `first` to before `end`. */
+/* Reduces the dims from `first` to before `end`. */
 static bt_value emit_reduce(bt_graph *g, bt_reduction_kind kind, bt_value x, int first, int end,
                             bool keep)
 {

@@ -168,7 +168,7 @@ bt_value bt_rotate(bt_graph *g, bt_value x, bt_value positions, const bt_rope_ta
     bt_shape shape = bt_shape_of(g, x);
     int64_t width = shape.rank > 0 ? shape.dims[shape.rank - 1].size : 0;
     if (width % 2 != 0 || width > BT_MAX_HEAD_DIM)
-        return bt_graph_fail(g, "RoPE needs an even head width of at most %d, not %lld",
+        return bt_graph_fail(g, "RoPE needs an even head_dim of at most %d, not %lld",
                              BT_MAX_HEAD_DIM, (long long)width);
     if (!table || table->width < 2 || table->width % 2 != 0 || table->start < 0 ||
         table->start > width - table->width || shape.rank < 2 || members < 0 ||

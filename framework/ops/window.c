@@ -1,4 +1,4 @@
-/* Pooling, and the patches that turn a convolution into a linear layer. */
+/* Pooling, and im2col: the patches that turn a convolution into a linear layer. */
 #include "blutrain/signals.h"
 #include "ops/ops.h"
 
@@ -84,7 +84,7 @@ const bt_op bt_op_window = {
     .run = run_forward,
 };
 
-/* Fills in the slide's defaults, and turns `dim` into its places. */
+/* Fills in the slide's defaults, and turns `dim` into the output's length. */
 static bool settle(bt_slide *slide, bt_dim *dim, bt_window_kind kind)
 {
     slide->stride += !slide->stride;
@@ -98,7 +98,7 @@ static bool settle(bt_slide *slide, bt_dim *dim, bt_window_kind kind)
     return room >= 0;
 }
 
-/* A series goes as an image of one column. */
+/* A series is treated as an image of one column. */
 static bt_value slide_over(bt_graph *g, const char *caller, bt_value x, bt_window window,
                            bt_window_kind kind)
 {

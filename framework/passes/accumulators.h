@@ -1,4 +1,5 @@
-/* Running totals: gradients and the loss. Each is a chain of additions from a port back to it. */
+/* Accumulators: gradients, the loss and metrics. Each is a chain of additions from a graph input
+ * back to its memory. */
 #ifndef BT_PASSES_ACCUMULATORS_H
 #define BT_PASSES_ACCUMULATORS_H
 
@@ -8,9 +9,9 @@ enum { BT_NO_IO = -1 };
 
 bool bt_graph_io_is_accumulator(const bt_graph_io *io);
 
-/* For each value, the index of the port whose total so far it is, or BT_NO_IO. An addition of
- * the chain has that total as its first operand. The caller frees the array; NULL fails the graph.
- */
+/* For each value that is a link of such a chain, the index of its accumulator in `ios`; otherwise
+ * BT_NO_IO. An addition of the chain has the sum so far as its first operand. The caller frees the
+ * array; NULL fails the graph. */
 int *bt_accumulators_find(bt_graph *g);
 
 #endif

@@ -82,7 +82,7 @@ static void use_fp8(bt_graph *g, const bt_compile_options *options)
                           (!options->mesh || options->mesh->zero < 3));
 }
 
-/* Where its kernels can be neither found nor made, the graph stays as it was. */
+/* If the generated kernels are neither cached nor can be compiled, the graph stays unfused. */
 static void generate(bt_graph *g, const bt_compile_options *options)
 {
     if (!options->generate)
@@ -179,7 +179,8 @@ bt_status bt_compile(bt_graph *g, const bt_compile_options *options, bt_program 
     for (size_t i = 0; i < BT_COUNT(passes) && !bt_graph_failed(g); i++) {
         passes[i].run(g, options);
         dump(g, options, i);
-        /* Verifying takes as long as a pass, so the ones between are checked only with dumps. */
+        /* Verifying takes as long as a pass, so without dumps only the first and last graph are
+         * verified. */
         if (i == 0 || i + 1 == BT_COUNT(passes) || getenv("BT_DUMP_GRAPHS"))
             bt_graph_verify(g);
     }

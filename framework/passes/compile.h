@@ -1,4 +1,4 @@
-/* From a traced graph to a program. */
+/* Compilation: runs the list of passes that turns a traced graph into a program. */
 #ifndef BT_PASSES_COMPILE_H
 #define BT_PASSES_COMPILE_H
 
@@ -9,9 +9,9 @@ typedef struct {
     const char *name; /* for dumps */
     bt_target target;
     const bt_mesh *mesh; /* NULL for a graph that is already one rank's */
-    int chunk;           /* of the mesh's pipeline */
+    int chunk;           /* the model chunk, under pipeline parallelism */
     bt_recompute recompute;
-    bool fuse, generate; /* into hand-written kernels, and into new ones */
+    bool fuse, generate; /* fuse into hand-written kernels, and generate new ones */
 } bt_compile_options;
 
 /* Takes the graph, whether it succeeds or not, and reports an error made while tracing it. With

@@ -11,7 +11,8 @@ void bt_add_decode_state(bt_graph *g, int64_t pages);
 /* Whether a weight is to stay in MXFP4. */
 typedef bool bt_is_quantized(const void *context, const bt_graph_io *weight);
 
-/* Gives the linear layers the skinny GEMM. Their additions and activations must be fused by now. */
+/* Switches the linear layers to the skinny GEMM. Their residuals and activations must be fused by
+ * now. */
 void bt_skinny_layers(bt_graph *g, bt_is_quantized *is_quantized, const void *context);
 
 #endif

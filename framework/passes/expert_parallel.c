@@ -1,6 +1,7 @@
-/* A rank keeps some of the experts, and works on the tokens of every rank along the expert axis:
- * they are gathered before, and the results summed and scattered after. So no size depends on
- * the routing, no token is dropped, and a step needs nothing from the host. */
+/* Expert parallelism. A rank keeps some of the experts, and applies them to the tokens of its whole
+ * expert group: an all-gather before and a reduce-scatter after, in the place of two all-to-alls.
+ * So no size depends on the routing, no token is dropped, and a step needs nothing from the
+ * host. */
 #include <stdlib.h>
 
 #include "graph/signature.h"
@@ -17,7 +18,7 @@ static void keep_own_experts(bt_graph *g, const bt_mesh *mesh)
     BT_EACH(type, g->types) {
         int dim = bt_shape_find(&type->shape, BT_ROLE_EXPERT);
         if (dim >= 0 && type->shape.dims[dim].size % mesh->expert != 0)
-            bt_graph_fail(g, "%d ranks cannot share the experts of %s: change parallel.expert",
+            bt_graph_fail(g, "%d ranks cannot shard the experts of %s: change parallel.expert",
                           mesh->expert, bt_type_text(type).text);
         if (dim >= 0)
             type->shape.dims[dim].size /= mesh->expert;

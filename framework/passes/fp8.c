@@ -1,6 +1,6 @@
-/* Turns the large products of a training step into fp8 ones. Each tensor is quantised once, both
- * ways round; pruning then drops the copies that nothing reads, and the backward pass keeps a
- * byte an element instead of two. */
+/* FP8 training: turns the large GEMMs of a step into E4M3 ones, with per-tensor scales. Each tensor
+ * is quantised once, plain and transposed; pruning then drops the copies that nothing reads, and
+ * saved activations take a byte an element instead of two. */
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -14,9 +14,9 @@ enum { NO_MAXIMUM = 0 };
 typedef struct {
     const bt_op *op;
     const char *signature;
-    int copies[2];   /* which of each operand it reads */
+    int copies[2];   /* which copy of each operand it reads */
     char columns[2]; /* the letter of each operand's last dims */
-    int maximum;     /* the output that gives the greatest magnitude in the one before it */
+    int maximum;     /* the output that gives the amax of the output before it */
 } fp8_gemm;
 
 #define SCALES ", :f32, :f32 -> "
@@ -88,7 +88,7 @@ static int rank_of(const bt_label *labels, char letter)
     return rank;
 }
 
-/* The fp8 product cannot give it. */
+/* The fp8 GEMM cannot also sum the bias's gradient, so that becomes a reduction of its own. */
 static void append_bias_gradient(bt_graph *g, bt_node *node)
 {
     bt_value dy = node->in[1], sum = node->out[1], residual = node->in[BT_RESIDUAL(1)];
@@ -121,7 +121,7 @@ static void convert(const conversion *c, const fp8_gemm *form, bt_node *node)
             bt_value_create(c->g, (bt_type){BT_F32, BT_SCALAR});
 }
 
-/* That leaves routers and adapters in bf16. */
+/* Only attention and MLP projections use fp8. Routers and LoRA's adapters stay in bf16. */
 static bool is_large(const bt_graph *g, const bt_node *node)
 {
     bool of_weight = node->op == &bt_op_linear_weight_gradient;

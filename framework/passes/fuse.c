@@ -1,5 +1,5 @@
-/* Each pattern folds a node into the node that makes one of its operands, which saves a pass over
- * memory. The fused node stays where that producer was. */
+/* Epilogue fusion. Each pattern fuses a node into the producer of one of its operands, which saves
+ * a pass over memory. The fused node stays where that producer was. */
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -34,7 +34,7 @@ static void give_output(const fusion *f, bt_node *producer, int output, bt_value
     f->usage[value].output = output;
 }
 
-/* Residuals, and gradients that add to an accumulator. */
+/* Fuses a residual connection, or the addition of a gradient to its accumulator. */
 static bool fuse_addition(const fusion *f, const bt_node *node)
 {
     for (int side = 0; node->op == &bt_op_add && side < 2; side++) {
@@ -90,7 +90,7 @@ static bool fuse_activation(const fusion *f, const bt_node *node)
     if (node->op != &bt_op_activation && node->op != &bt_op_gated)
         return false;
     bt_node *linear = producer_of(f, node->in[0]);
-    /* Folding a repeated activation into the forward pass would keep its output after all. */
+    /* Fusing a recomputed activation into the forward GEMM would save its output after all. */
     if (!is_plain(linear, &bt_op_linear) || linear->origin.phase != node->origin.phase ||
         !has_output_dims(linear))
         return false;
@@ -135,7 +135,8 @@ static int64_t row_dims(const fusion *f, const bt_node *gemm)
            gemm->attributes[BT_LINEAR_CONTRACTED].integer;
 }
 
-/* Unlike the other patterns, it leaves the fused node where the later of the two GEMMs was. */
+/* Fuses LoRA's GEMM into the base layer's. Unlike the other patterns, it leaves the fused node
+ * where the later of the two GEMMs was. */
 static bool fuse_low_rank(const fusion *f, const bt_node *node)
 {
     if (node->op != &bt_op_add || !is_bare_gemm(f, node->in[0]) || !is_bare_gemm(f, node->in[1]))

@@ -4,8 +4,9 @@
 
 #include "ops/collective.h"
 
-/* The last two give sequence parallelism between a block's products, and context parallelism
- * within attention, which needs each sequence whole. */
+/* The first five rules give data, context and Megatron-style tensor parallelism. The sixth gives
+ * sequence parallelism between a block's GEMMs. The last gives DeepSpeed-Ulysses: attention needs
+ * whole sequences, so context ranks exchange sequence shards for heads by an all-to-all. */
 const bt_rule bt_rules[] = {
     {BT_ROLE_BATCH, BT_AXIS_DATA},    {BT_ROLE_SEQ, BT_AXIS_CONTEXT},
     {BT_ROLE_HEADS, BT_AXIS_TENSOR},  {BT_ROLE_FFN, BT_AXIS_TENSOR},
@@ -55,7 +56,7 @@ bt_shape bt_layout_shape(const bt_mesh *mesh, const bt_shape *whole, bt_layout l
     return bt_shard_extent_shape(&extent);
 }
 
-/* A collective moves equal parts, and only the innermost cut of a dim. */
+/* A collective moves equal shards, and only those of the innermost axis that shards a dim. */
 static void check_movable(bt_graph *g, const bt_mesh *mesh, const bt_shape *whole, bt_layout layout,
                           bt_axis axis)
 {
@@ -71,9 +72,9 @@ static void check_movable(bt_graph *g, const bt_mesh *mesh, const bt_shape *whol
         }
     }
     if (innermost != axis || whole->dims[dim].size % parts != 0)
-        bt_graph_fail(g, "dim %d of %s cannot move in %" PRId64 " equal parts: change parallel.%s",
-                      dim, bt_type_text(&(bt_type){BT_F32, *whole}).text, parts,
-                      bt_axis_name(axis));
+        bt_graph_fail(
+            g, "dim %d of %s cannot be resharded in %" PRId64 " equal parts: change parallel.%s",
+            dim, bt_type_text(&(bt_type){BT_F32, *whole}).text, parts, bt_axis_name(axis));
 }
 
 static const bt_op *collective_between(int from, int to)

@@ -1,4 +1,5 @@
-/* How a value lies across the ranks, and the collectives that change that. */
+/* A value's sharding across the ranks, like DTensor's placements, and the collectives that reshard
+ * it. */
 #ifndef BT_PASSES_LAYOUT_H
 #define BT_PASSES_LAYOUT_H
 
@@ -8,15 +9,15 @@
 enum { BT_SHARDED_AXES = BT_AXIS_PIPELINE };
 enum { BT_REPLICATED = -1, BT_PARTIAL = -2 };
 
-/* Along each axis a value is replicated, a partial sum, or split along the dim of that number. */
+/* Along each axis a value is replicated, a partial sum, or sharded along the dim of that number. */
 typedef struct {
     int along[BT_SHARDED_AXES];
 } bt_layout;
 
 #define BT_WHOLE ((bt_layout){{BT_REPLICATED, BT_REPLICATED, BT_REPLICATED}})
 
-/* The first rule that fits claims its axis. Where two axes split one dim, the earlier rule's cuts
- * first and the later one's cuts those parts. */
+/* A sharding rule: the axis shards dims of that role. The first rule that fits takes its axis.
+ * Where two axes shard one dim, the earlier rule cuts first and the later one cuts those shards. */
 typedef struct {
     bt_role role;
     bt_axis axis;
@@ -28,11 +29,11 @@ extern const size_t bt_rule_count;
 /* The layout that the rules give a tensor of this shape, along the axes whose bits are set. */
 bt_layout bt_layout_by_roles(const bt_mesh *mesh, const bt_shape *whole, unsigned axes);
 
-/* This rank's part. Parts differ by at most one, the larger ones first. */
+/* This rank's shard. Shards differ in size by at most one, the larger ones first. */
 bt_shard_extent bt_layout_extent(const bt_mesh *mesh, const bt_shape *whole, bt_layout layout);
 bt_shape bt_layout_shape(const bt_mesh *mesh, const bt_shape *whole, bt_layout layout);
 
-/* Adds the collectives that take x, a part of a tensor of shape `whole`, to another layout. */
+/* Reshards x, a shard of a tensor of shape `whole`, by adding collectives. */
 bt_value bt_layout_convert(bt_graph *g, const bt_mesh *mesh, bt_value x, const bt_shape *whole,
                            bt_layout from, bt_layout to);
 

@@ -26,7 +26,7 @@ static void append_adapted(bt_graph *g, bt_node linear, bt_graph_io weight, bt_d
     for (int dim = b.rank; dim < matrix->rank; dim++)
         a.dims[a.rank++] = matrix->dims[dim];
     b.dims[b.rank++] = rank;
-    /* The variance that PEFT's uniform start has. */
+    /* The variance of PEFT's Kaiming-uniform initialisation. */
     double init_std = sqrt((double)rank.size / (3.0 * (double)bt_shape_elements(&a)));
 
     bt_value y = linear.out[0], down = adapter(g, &weight, "lora_a", a, init_std);

@@ -1,4 +1,4 @@
-/* LoRA: training a low-rank change to each of a model's matrices, and nothing else. */
+/* LoRA: trains a low-rank adapter for each linear layer, and freezes everything else. */
 #ifndef BT_PASSES_LORA_H
 #define BT_PASSES_LORA_H
 

@@ -1,6 +1,7 @@
-/* The collectives among replicas run aside, on a stream of their own, each from its start to a
- * `wait`. ZeRO's gathers start one matrix ahead, and its scatters end one matrix later. Otherwise a
- * matrix's gradient is summed as soon as the step's last micro-batch has added to it. */
+/* Overlaps communication with compute. The collectives among replicas run on the communication
+ * stream, each from its start to a `wait` node. ZeRO 3's all-gathers are prefetched one matrix
+ * ahead, and the reduce-scatters of ZeRO 2 and 3 are awaited one matrix later. Under DDP and ZeRO
+ * 1, a matrix's gradient is reduced as soon as the step's last micro-batch has added to it. */
 #include <stdlib.h>
 
 #include "ops/collective.h"
@@ -10,12 +11,12 @@ typedef struct {
     bt_graph *g;
     const bt_mesh *mesh;
     bt_node_list nodes;
-    bt_graph_io *
-        *unreduced; /* by value: the matrix's gradient that it is, where ZeRO leaves it whole */
+    bt_graph_io **unreduced; /* by value: the accumulator whose final sum it is, below ZeRO 2 */
     int events;
-    bt_node gather;            /* the wait for the gather that is under way */
-    bt_node scatter, addition; /* the wait for the scatter, and what then stores its result */
-    bt_node_list reductions;   /* their waits */
+    bt_node gather; /* the wait for the all-gather in flight */
+    bt_node scatter,
+        addition; /* the reduce-scatter's wait, and the node that accumulates its result */
+    bt_node_list reductions; /* their waits */
 } overlapping;
 
 static bool is_among_replicas(const bt_node *node, const bt_op *op)
@@ -49,7 +50,8 @@ static bool is_forward(const bt_node *node)
     return node->origin.phase == BT_PHASE_FORWARD;
 }
 
-/* Never across the turn to the backward pass, where a pipeline's program pauses. */
+/* Never prefetches from the forward pass into the backward pass, since a pipeline's program pauses
+ * between them. */
 static void prefetch_gather(overlapping *o, const bt_node *node)
 {
     if (!o->gather.op)
@@ -102,7 +104,8 @@ static void sweep(overlapping *o)
         } else {
             bt_graph_keep(o->g, node);
         }
-        /* The head makes its gradient in the forward pass. */
+        /* Reductions start only in the backward pass, though the fused LM head makes its gradient
+         * in the forward pass. */
         while (!is_forward(node) && unexamined <= node)
             start_reductions(o, unexamined++);
     }

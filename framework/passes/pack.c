@@ -1,8 +1,9 @@
-/* Largest first, each into the tightest gap among the buffers that are live with it.
+/* Packs buffers into an arena by best fit: largest first, each into the tightest gap among the
+ * buffers that are live with it.
  *
  * A segment tree over the nodes says which bytes are taken during a lifetime. Neighbouring ranges
- * merge, so a deep model's saved activations count as a few ranges and packing stays near linear.
- */
+ * merge, so a deep model's saved activations count as a few ranges and packing stays near
+ * linear. */
 #include "passes/pack.h"
 
 #include <stdlib.h>

@@ -1,13 +1,13 @@
-/* The passes that turn one device's graph into one rank's. They follow differentiation, so that
- * no collective needs a gradient rule. Each records a failure on the graph. */
+/* The parallelism passes, which turn one device's graph into one rank's. They follow autodiff, so
+ * that no collective needs a gradient rule. Each records a failure on the graph. */
 #ifndef BT_PASSES_PARALLEL_H
 #define BT_PASSES_PARALLEL_H
 
 #include "comm/mesh.h"
 #include "graph/graph.h"
 
-/* A chunk's boundary ports. The first chunk receives no activation and sends no gradient; the
- * last, the reverse. */
+/* What a model chunk sends and receives. The first chunk receives no activation and sends no
+ * gradient; the last, the reverse. */
 typedef enum {
     BT_ACTIVATION_IN,
     BT_ACTIVATION_OUT,
@@ -18,21 +18,22 @@ typedef enum {
 
 const char *bt_boundary_name(bt_boundary boundary);
 
-/* Keeps the nodes and ports of one of the pipeline's chunks. */
+/* Pipeline parallelism: keeps the nodes, inputs and outputs of one model chunk. */
 void bt_cut_chunk(bt_graph *g, int chunk, int chunks);
 
-/* Splits values along the data, context and tensor axes by their roles, and adds the collectives
- * that ops then need. Gradients and other running totals are left as partial sums. */
+/* Data, context, tensor and sequence parallelism: shards values by their roles, and adds the
+ * collectives that ops then need. Gradients and other accumulators are left as partial sums. */
 void bt_shard(bt_graph *g, const bt_mesh *mesh);
 
-/* Keeps only this rank's experts, and exchanges tokens with the ranks that have the others. */
+/* Expert parallelism: keeps only this rank's experts, and exchanges tokens with the ranks that have
+ * the others. */
 void bt_shard_experts(bt_graph *g, const bt_mesh *mesh);
 
-/* ZeRO 2 and 3: keeps only a replica's share of each matrix's gradient, and then of the matrix. */
+/* ZeRO 2 shards each matrix's gradient among the replicas, and ZeRO 3 (FSDP) the matrix too. */
 void bt_shard_storage(bt_graph *g, const bt_mesh *mesh);
 
-/* Sums the matrices' gradients over the replicas, and lets that and ZeRO's collectives run beside
- * the computation. It comes last, since it fixes the order of the nodes. */
+/* Reduces the matrices' gradients over the replicas, and overlaps that and ZeRO's collectives with
+ * compute. It comes last, since it fixes the order of the nodes. */
 void bt_overlap(bt_graph *g, const bt_mesh *mesh);
 
 #endif

@@ -7,13 +7,14 @@
 /* Activation checkpointing: what the backward pass recomputes instead of keeping. */
 typedef enum { BT_RECOMPUTE_NONE, BT_RECOMPUTE_CHEAP, BT_RECOMPUTE_BLOCK } bt_recompute;
 
-/* Removes the nodes, and the optional outputs, that no result depends on. */
+/* Dead-code elimination: removes the nodes, and the optional outputs, that no graph output depends
+ * on. */
 void bt_prune(bt_graph *g);
 
-/* Repeats forward nodes in front of their backward users. */
+/* Recomputes forward nodes just before their backward users. */
 void bt_recompute_forward(bt_graph *g, bt_recompute policy);
 
-/* Moves additions and activations into the kernels that make their operands. */
+/* Fuses residuals and activations into the epilogues of the kernels that make their operands. */
 void bt_fuse(bt_graph *g, bool additions_only);
 
 /* On a GPU in bf16, before bt_fuse(): makes a low-rank GEMM, such as LoRA's, a few more columns of
@@ -23,16 +24,17 @@ void bt_fuse_low_rank(bt_graph *g);
 /* Before autodiff: joins QK norm, with its slices and concatenations, to the RoPE after it. */
 void bt_fuse_qk_norm(bt_graph *g);
 
-/* Has the backward pass repeat the element-wise work that costs a generated kernel nothing. */
+/* Has the backward pass recompute the element-wise work that is free within a generated kernel. */
 void bt_recompute_in_regions(bt_graph *g);
 
-/* Replaces element-wise nodes and folds by generated kernels. */
+/* Replaces element-wise nodes and reductions by generated kernels. */
 void bt_find_regions(bt_graph *g, bt_target target);
 
-/* Without `keeps_weights`, the backward pass quantises the weights again instead. */
+/* Moves the large GEMMs to fp8. Without `keeps_weights`, the backward pass quantises the weights
+ * again instead of saving the copies. */
 void bt_use_fp8(bt_graph *g, bool keeps_weights);
 
-/* Gives each value and workspace a place. */
+/* Assigns each value and workspace its memory. */
 void bt_plan_memory(bt_program *program);
 
 #endif

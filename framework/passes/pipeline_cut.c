@@ -1,5 +1,6 @@
-/* A chunk is a run of blocks, forward and backward. What precedes the first block goes with it, and
- * what follows a block goes with that block. */
+/* Cuts the graph for pipeline parallelism. A model chunk (a virtual stage) is a run of blocks,
+ * forward and backward. What precedes the first block goes with it, and what follows a block goes
+ * with that block. */
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -29,7 +30,7 @@ const char *bt_boundary_name(bt_boundary boundary)
     return names[boundary];
 }
 
-/* The earlier chunks take the blocks left over, since the last has the head. */
+/* The earlier chunks take the blocks left over, since the last has the LM head. */
 static int chunk_of(const cutting *c, const bt_node *node)
 {
     int block = BT_MAX(node->origin.blocks_begun - 1, 0);
@@ -44,7 +45,7 @@ static void note_crossing(cutting *c, bt_value value, int sender, int reader)
     bt_boundary boundary = sender < reader ? BT_ACTIVATION_IN : BT_GRADIENT_IN;
     bt_value *known = &c->boundaries[boundary + (sender == c->chunk)];
     if (abs(sender - reader) != 1 || (*known && *known != value))
-        bt_graph_fail(c->g, "a pipeline needs each block to hand one tensor to the next, and no "
+        bt_graph_fail(c->g, "a pipeline needs each block to send one tensor to the next, and no "
                             "more: set parallel.pipeline to 1");
     *known = value;
 }
@@ -67,7 +68,8 @@ static void find_readers(cutting *c)
     }
 }
 
-/* Each chunk adds to a total on its own, so the chain is joined again around the others' links. */
+/* Each chunk adds to its own copy of an accumulator, so the chain of additions is rejoined without
+ * the other chunks' links. */
 static void keep_nodes(const cutting *c)
 {
     BT_EACH(io, c->g->ios)

@@ -9,7 +9,7 @@ typedef struct {
 } task;
 
 typedef struct {
-    int64_t done_at[2]; /* forward and backward: the tick after, or 0 */
+    int64_t done_at[2]; /* forward and backward: the slot after, or 0 */
     int stash;
 } record;
 
@@ -28,7 +28,8 @@ static record *record_of(const simulation *s, int chunk, int64_t micro_batch)
     return &s->records[chunk * s->micro_batches + micro_batch];
 }
 
-/* Micro-batches go in groups as large as the pipeline, each through all of a stage's chunks. */
+/* Micro-batches go in groups of the number of stages, each group through all of a stage's virtual
+ * stages. */
 static task nth_pass(const simulation *s, int stage, int64_t n, bool backward)
 {
     int virtual_stage = (int)(n / s->stages % s->interleave);
@@ -37,8 +38,8 @@ static task nth_pass(const simulation *s, int stage, int64_t n, bool backward)
                   n / s->chunks * s->stages + n % s->stages};
 }
 
-/* Some forward passes to fill the pipeline, then one of each in turn, then the backward ones left.
- */
+/* 1F1B's order: warm-up forward passes, then one forward and one backward in turn, then the
+ * remaining backward passes. */
 static task nth_task(const simulation *s, int stage, int64_t n)
 {
     int later = s->stages - 1 - stage;
@@ -93,7 +94,7 @@ static bool assign_task(simulation *s, task t, bt_pipeline_slot *slot)
         if ((size_t)*stash == s->stash_in_use.count && !BT_PUSH(s->stash_in_use, false))
             return false;
     }
-    /* The slot is free again after its last task, unless that leaves something to send. */
+    /* The stash is free again after its last pass, unless that leaves something to send. */
     s->stash_in_use.items[*stash] =
         t.backward ? t.chunk > 0 : s->backward || t.chunk < s->chunks - 1;
     if (source_of(s, t) >= 0)
@@ -106,7 +107,7 @@ static bool assign_task(simulation *s, task t, bt_pipeline_slot *slot)
     return true;
 }
 
-/* The ticks end with the first in which no stage can work. */
+/* Simulates all stages, up to the first slot in which none can work. */
 static bool simulate(simulation *s, bt_pipeline_schedule *out)
 {
     for (int64_t now = 0;; now++) {
@@ -150,7 +151,7 @@ bt_status bt_pipeline_schedule_create(const bt_mesh *mesh, int64_t micro_batches
     task left;
     for (int stage = 0; status == BT_OK && stage < s.stages; stage++)
         if (next_task(&s, stage, &left))
-            status = BT_FAIL(err, BT_FAILED, "pipeline stage %d would wait for ever", stage);
+            status = BT_FAIL(err, BT_FAILED, "pipeline stage %d would deadlock", stage);
     out->stashes = (int)s.stash_in_use.count;
     free(s.next);
     free(s.records);

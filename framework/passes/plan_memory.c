@@ -1,5 +1,5 @@
-/* Decides which values share memory. An output takes over an input that dies at its node, where
- * the op allows. The remaining buffers are packed into one arena by their lifetimes. */
+/* The memory planner. An output takes over the memory of an input that dies at its node, where the
+ * op allows. The remaining buffers are packed into arenas by their lifetimes. */
 #include <stdlib.h>
 
 #include "graph/usage.h"
@@ -36,7 +36,8 @@ static bool may_overwrite(const planning *p, int32_t index, int output, int slot
     return true;
 }
 
-/* Puts `value` in the port's memory, if a chain of overwrites leads to it from the port's input. */
+/* Puts `value` in a graph input's memory, if a chain of in-place ops leads to it from that
+ * input. */
 static bool chain_to_io(const planning *p, bt_value value, size_t io)
 {
     const bt_usage *usage = &p->usage[value];
@@ -89,7 +90,7 @@ static bt_place place_output(const planning *p, int32_t index, int output)
     bt_value value = node->out[output];
     bt_place viewed = p->program->values[node->in[0]];
     if (node->op->views && viewed.where == BT_IN_BUFFER && !may_overwrite(p, index, output, 0)) {
-        /* Both are read from here on, so neither may be written over. */
+        /* A view and its base are both read from here on, so neither may be overwritten. */
         p->overwritten[node->in[0]] = p->overwritten[value] = true;
         int32_t *last = &p->program->buffers.items[viewed.index].last;
         *last = BT_MAX(*last, p->usage[value].last_use);

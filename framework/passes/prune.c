@@ -1,3 +1,4 @@
+/* Dead-code elimination. */
 #include <stdlib.h>
 
 #include "graph/signature.h"

@@ -1,3 +1,5 @@
+/* Activation checkpointing: the backward pass recomputes forward values instead of saving them. It
+ * is selective (`cheap` ops only) or full (whole blocks). */
 #include <stdlib.h>
 
 #include "codegen/region.h"
@@ -5,9 +7,9 @@
 #include "passes/passes.h"
 
 typedef struct {
-    bool repeatable; /* the backward pass should make it again */
-    bt_value repeat; /* what it made, once it has */
-    bt_value source; /* the one kept tensor of its size that it is made from */
+    bool repeatable; /* the backward pass should recompute it */
+    bt_value repeat; /* the recomputed value, once there is one */
+    bt_value source; /* the one saved tensor of its size that it is computed from */
 } candidate;
 
 typedef struct {
@@ -15,10 +17,10 @@ typedef struct {
     bt_node_list nodes;
     bt_usage *usage;
     candidate *candidates; /* by value */
-    bt_phase phase;        /* of the repeats */
+    bt_phase phase;        /* of the recomputed nodes */
 } recomputation;
 
-/* Only work within a block is repeated. What one block hands to another is always kept. */
+/* Only work within a block is recomputed. A block's inputs are always saved. */
 static void find_candidates(const recomputation *r, bt_recompute policy)
 {
     BT_EACH(node, r->nodes) {
@@ -52,7 +54,8 @@ static bool follows_from_one(const recomputation *r, const bt_node *node, const 
                                bt_type_bytes(bt_type_of(r->g, node->out[0]));
 }
 
-/* What only generated kernels read again, and they can make from a tensor that is no larger. */
+/* Finds the values that only generated backward kernels read, and that those can recompute from a
+ * saved tensor that is no larger. */
 static void find_free_candidates(const recomputation *r)
 {
     BT_EACH(node, r->nodes) {

@@ -1,6 +1,7 @@
-/* One sweep. For each node and axis, the rules pick one dim of the op's signature to split.
- * Operands that have the dim are brought to that split, and the others made whole. An output that
- * has it is split too, and one that lacks it is a partial sum. No op is named here. */
+/* SPMD sharding, for data, tensor, sequence and context (Ulysses) parallelism, in one sweep. For
+ * each node and axis, the rules in layout.c pick one dim of the op's signature to shard. Operands
+ * that have the dim are resharded along it, and the others replicated. An output that has it is
+ * sharded too, and one that lacks it is a partial sum. No op is named here. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -27,7 +28,7 @@ typedef struct {
     bt_graph_io *boundaries[BT_BOUNDARY_COUNT]; /* each may be NULL */
 } sharding;
 
-/* How one node is to be split. */
+/* How one node is to be sharded. */
 typedef struct {
     bt_node node;
     bt_inference signature;
@@ -49,7 +50,7 @@ static void place(const sharding *s, bt_value value, bt_layout layout)
     s->layouts[value] = layout;
     bt_shape shape = bt_layout_shape(s->mesh, whole_shape(s, value), layout);
     if (!bt_shape_is_valid(&shape))
-        bt_graph_fail(s->g, "%s is too small to give each rank a part: lower parallel.tensor",
+        bt_graph_fail(s->g, "%s is too small to give each rank a shard: lower parallel.tensor",
                       bt_type_text(bt_type_of(&s->traced, value)).text);
     s->g->types.items[value].shape = shape;
 }
@@ -177,11 +178,11 @@ static void take_shard_dim(const sharding *s, partition *p, bt_value value, cons
     split.parts = s->mesh->sizes[split.axis];
     resize_attribute(&p->node, split.letter, extent.sizes[dim]);
     if (p->node.op->take_shard && !p->node.op->take_shard(&p->node, &split))
-        bt_graph_fail(s->g, "%s cannot be split along dim %d: set parallel.%s to 1",
+        bt_graph_fail(s->g, "%s cannot be sharded along dim %d: set parallel.%s to 1",
                       p->node.op->name, dim, bt_axis_name((bt_axis)split.axis));
 }
 
-/* Tells the node of each split dim once, though several tensors and two axes may share it. */
+/* Tells the node of each sharded dim once, though several tensors and two axes may have it. */
 static void take_shard(const sharding *s, partition *p)
 {
     bt_label told[BT_MAX_RANK] = {0};
@@ -211,7 +212,7 @@ static void shard_node(sharding *s, const bt_node *node)
     partition p = {.node = *node};
     g->origin = node->origin;
     bt_signature_infer(&s->traced, &p.node, &p.signature, &g->error);
-    /* A total lies as its first contribution does. */
+    /* An accumulator takes the layout of its first contribution. */
     const bt_graph_io *io = bt_graph_io_of(g, node->in[0]);
     if (io && bt_graph_io_is_accumulator(io))
         place(s, node->in[0], s->layouts[node->in[1]]);
@@ -229,7 +230,8 @@ static void shard_node(sharding *s, const bt_node *node)
     else
         bt_graph_append(g, p.node);
 
-    /* At once, so that an activation is ready when the forward pass ends. */
+    /* Reshard a pipeline boundary at once, so that an activation is ready when the forward pass
+     * ends. */
     for (bt_boundary boundary = 0; boundary < BT_BOUNDARY_COUNT; boundary++) {
         bt_graph_io *result = s->boundaries[boundary];
         for (int i = 0; result && i < BT_MAX_OUTPUTS; i++)
@@ -238,7 +240,7 @@ static void shard_node(sharding *s, const bt_node *node)
     }
 }
 
-/* Parameters are split among the tensor ranks, and data among the others. */
+/* Parameters are sharded along the tensor axis, and the batch along the data and context axes. */
 static void place_input(const sharding *s, bt_graph_io *io)
 {
     const bt_shape *whole = whole_shape(s, io->in);
@@ -251,7 +253,8 @@ static void place_input(const sharding *s, bt_graph_io *io)
     io->tensor_sharded = layout.along[BT_AXIS_TENSOR] >= 0;
 }
 
-/* The trainer sums the loss over every rank, and the update each gradient over the replicas. */
+/* Checks that an accumulator can be reduced later: the trainer sums the loss over every rank, and
+ * the update each gradient over the replicas. */
 static void check_accumulator(const sharding *s, bt_graph_io *io)
 {
     bt_layout layout = s->layouts[io->out];
@@ -263,7 +266,7 @@ static void check_accumulator(const sharding *s, bt_graph_io *io)
                         : of_parameter && layout.along[axis] == stored.along[axis];
         if (s->mesh->sizes[axis] > 1 && io->out != io->in &&
             (!fits || !same_layout(layout, s->layouts[io->in])))
-            bt_graph_fail(s->g, "the ranks cannot add up %s: set parallel.%s to 1", io->name.text,
+            bt_graph_fail(s->g, "the ranks cannot reduce %s: set parallel.%s to 1", io->name.text,
                           bt_axis_name(axis));
     }
     io->partial = layout.along[BT_AXIS_TENSOR] == BT_PARTIAL;

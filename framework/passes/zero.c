@@ -1,11 +1,13 @@
-/* Gains and biases stay whole: they are too small to be worth a collective each. */
+/* ZeRO 2 and ZeRO 3 (FSDP). Each matrix's gradient is reduce-scattered into this replica's shard,
+ * and under ZeRO 3 the matrix is all-gathered where a block reads it. Norm weights and biases stay
+ * replicated: they are too small to be worth a collective each. ZeRO 1 is in train/update.c. */
 #include <stdlib.h>
 
 #include "ops/collective.h"
 #include "passes/accumulators.h"
 #include "passes/parallel.h"
 
-/* A matrix of which only a share is stored. */
+/* A matrix, or its gradient, of which only a shard is stored. */
 typedef struct {
     bt_value shard, gathered;
     int blocks_begun; /* where it was last gathered */
@@ -37,7 +39,8 @@ static bt_value new_shard(const zero_pass *s, bt_value whole)
     return bt_value_create(s->g, type);
 }
 
-/* Once for each block and direction, so that a matrix is whole only while its block runs. */
+/* All-gathers a matrix once for each block and direction, so that it is whole only while its block
+ * runs. */
 static bt_value gathered(const zero_pass *s, bt_value whole, struct bt_origin origin)
 {
     matrix *m = &s->matrices[whole];
@@ -59,7 +62,8 @@ static bt_graph_io *matrix_gradient_of(const zero_pass *s, const bt_node *node)
     return of_matrix ? io : NULL;
 }
 
-/* The chain now starts at its first contribution, and only its end goes into the stored share. */
+/* Sums a micro-batch's contributions to a gradient apart from the accumulator, and then
+ * reduce-scatters that sum into the stored shard. */
 static void add_to_gradient(const zero_pass *s, bt_graph_io *io, bt_node addition)
 {
     matrix *sum = &s->matrices[io->in];

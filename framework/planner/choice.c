@@ -1,5 +1,6 @@
-/* Layouts are tried by the number of ranks that share one copy of the model, from one up. Sharing
- * costs time, so the search ends at the first number that brings nothing better. */
+/* Layouts are tried by their model-parallel degree (tensor x context x pipeline), from one up.
+ * Model parallelism costs time, so the search ends at the first degree that brings nothing
+ * better. */
 #include "planner/choice.h"
 
 #include <stdio.h>
@@ -37,7 +38,8 @@ static void try_layout(search *s, bt_spec_parallel parallel)
         s->best = found;
 }
 
-/* ZeRO 1 sends no more than plain data parallelism does, and ZeRO 2 nearly as much as ZeRO 3. */
+/* Tries ZeRO 1 and 3 only: ZeRO 1 sends no more than DDP does, and ZeRO 2 nearly as much as ZeRO
+ * 3. */
 static void try_zero_and_experts(search *s, bt_spec_parallel p)
 {
     int64_t replicas = s->spec->resources.ranks / (p.tensor * p.pipeline);

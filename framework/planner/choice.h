@@ -1,4 +1,4 @@
-/* Choosing a layout. */
+/* `parallel: auto`: chooses a parallel layout. */
 #ifndef BT_PLANNER_CHOICE_H
 #define BT_PLANNER_CHOICE_H
 

@@ -1,13 +1,13 @@
-/* Messages are only ever completed, never withdrawn, so the order in which ranks are tried cannot
- * matter: if all finish here, they finish under any timing. */
+/* The deadlock check. Messages are only ever completed, never withdrawn, so the order in which
+ * ranks are tried cannot matter: if all finish here, they finish under any timing. */
 #include <stdlib.h>
 
 #include "planner/simulated_step.h"
 
-/* A rank is at a call: one collective, or the transfers that go on together. */
+/* A rank is blocked in a call: one collective, or a group of sends and receives. */
 typedef struct {
     const bt_message *call, *end;
-    unsigned done; /* those of the call's transfers that have met their partner */
+    unsigned done; /* a bit for each of the call's transfers that has completed */
 } rank_state;
 
 typedef struct {
@@ -73,7 +73,7 @@ static bool try_send(const deadlock_check *p, const bt_mesh *own, int index)
     return false;
 }
 
-/* A group's first rank speaks for its collectives, and a sender for its transfer. */
+/* A collective is tried from its group's first rank, and a transfer from its sender. */
 static bool advance(const deadlock_check *p, int rank)
 {
     bt_mesh own = p->mesh;
@@ -109,10 +109,10 @@ bt_status bt_check_messages(bt_mesh mesh, const bt_messages *by_rank, bt_error *
     for (int rank = 0; rank < ranks && status == BT_OK; rank++) {
         const bt_message *stuck = p.ranks[rank].call;
         if (stuck != p.ranks[rank].end)
-            status = BT_FAIL(
-                err, BT_FAILED,
-                "rank %d would wait for ever at its message %td, of %zu bytes along the %s axis",
-                rank, stuck - by_rank[rank].items, stuck->bytes, bt_axis_name(stuck->axis));
+            status =
+                BT_FAIL(err, BT_FAILED,
+                        "rank %d would deadlock at its message %td, of %zu bytes along the %s axis",
+                        rank, stuck - by_rank[rank].items, stuck->bytes, bt_axis_name(stuck->axis));
     }
     free(p.ranks);
     return status;

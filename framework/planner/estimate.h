@@ -1,4 +1,5 @@
-/* What a job will need, known before it queues and with no GPU, data or weights. */
+/* The estimate of a job's memory, traffic and time, made before it queues and with no GPU, data or
+ * weights. */
 #ifndef BT_PLANNER_ESTIMATE_H
 #define BT_PLANNER_ESTIMATE_H
 
@@ -9,20 +10,20 @@ typedef struct {
     bt_mesh mesh;
     int64_t parameters;
     bool fits;
-    bt_memory memory; /* of the fullest rank, as is the next */
+    bt_memory memory; /* of the rank that needs most, like memory_bytes */
     size_t memory_bytes;
     double sent[BT_AXIS_COUNT]; /* in a step, by the rank that sends most along each axis */
     double bubble;
     double checkpoint_bytes, peak_disk_bytes;
     double step_seconds; /* an estimate; on a CPU it serves only to compare layouts */
-    char reason[400];    /* for a layout that was left to us */
+    char reason[400];    /* why `parallel: auto` chose this layout */
 } bt_estimate;
 
-/* Settles what the spec left to `auto`, as a run would. */
+/* Estimates the job, and resolves what the spec left to `auto`, as a run would. */
 bt_status bt_estimate_job(bt_spec *spec, bt_estimate *out, bt_error *err);
 
-/* The part of that which depends on the layout, for the machine in `out`. With `only_if_fits`, it
- * stops at finding that the job does not. */
+/* Estimates one layout, for the machine in `out`. With `only_if_fits`, it stops at finding that the
+ * job does not fit. */
 bt_status bt_estimate_layout(bt_spec *spec, bool only_if_fits, bt_estimate *out, bt_error *err);
 
 #endif

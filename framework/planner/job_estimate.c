@@ -35,7 +35,7 @@ static bt_status settle_table(bt_spec *spec, bt_error *err)
     return status;
 }
 
-/* The newest is written before an old one goes. */
+/* The most checkpoints on disk at once. The newest is written before an old one is removed. */
 static double most_checkpoints(const bt_spec *spec)
 {
     const bt_spec_checkpoint *policy = &spec->checkpoint;

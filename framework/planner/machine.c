@@ -4,8 +4,8 @@
 
 #define GIB 0x1p30
 
-/* The shares of the data sheets' rates that whole steps reach on an H100, and a network of
- * 400 Gbit/s for each GPU. */
+/* The fractions of the data sheet's FLOP/s (the MFU of compute-bound ops) and bandwidth that whole
+ * steps reach on an H100, and a network of 400 Gbit/s for each GPU. */
 static const double assumed_mfu = 0.62, bandwidth_efficiency = 0.8, network_rate = 50e9;
 
 /* The CUDA context, which the allocator does not count. */
@@ -80,8 +80,8 @@ size_t bt_machine_room(const bt_machine *machine, const bt_spec *spec)
     return (size_t)machine->memory_bytes / (size_t)(spec->resources.ranks / spec->resources.nodes);
 }
 
-/* A stage's work and its transfers follow each other, and the bubble stretches both. What is sent
- * aside hides under the whole step from ZeRO 2 on, and before that under one backward pass. */
+/* A stage's compute and communication add up, and the bubble stretches both. Collectives on the
+ * communication stream overlap the whole step from ZeRO 2 on, and otherwise one backward pass. */
 double bt_step_seconds(const bt_machine *machine, const bt_spec *spec, const bt_mesh *mesh,
                        const bt_simulated_step *rank)
 {
@@ -106,7 +106,7 @@ double bt_step_seconds(const bt_machine *machine, const bt_spec *spec, const bt_
     double cover = machine == &any_cpu ? 0
                    : mesh->zero >= 2   ? work
                                        : work * 2 / 3 / (double)rank->micro_batches;
-    /* Kernels leave an eighth of the multiprocessors to the collectives meanwhile. */
+    /* While collectives overlap, kernels leave them an eighth of the SMs. */
     double narrowing = overlapped > 0 ? cover / 8 : 0;
     return (work + narrowing + transfers - BT_MIN(overlapped, cover)) / (1 - rank->bubble);
 }

@@ -12,7 +12,7 @@ bt_status bt_machine_choose(bt_spec *spec, bt_machine *out, bt_error *err);
 /* What a rank may allocate. */
 size_t bt_machine_room(const bt_machine *machine, const bt_spec *spec);
 
-/* An estimate. For a CPU it serves only to compare layouts. */
+/* The estimated time of a step. For a CPU it serves only to compare layouts. */
 double bt_step_seconds(const bt_machine *machine, const bt_spec *spec, const bt_mesh *mesh,
                        const bt_simulated_step *rank);
 

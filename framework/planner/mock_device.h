@@ -1,5 +1,5 @@
-/* Stand-ins for a device and a transport, on which a step runs and nothing is computed or sent.
- * What a plan says of memory and traffic is thus what the real code asks for. */
+/* A mock device and transport, on which a step runs and nothing is computed or sent. What a plan
+ * says of memory and traffic is thus what the real code asks for. */
 #ifndef BT_PLANNER_MOCK_DEVICE_H
 #define BT_PLANNER_MOCK_DEVICE_H
 
@@ -7,7 +7,7 @@
 #include "comm/group.h"
 #include "device/backend.h"
 
-/* Its memory is only addresses. */
+/* A back end whose allocations are only addresses. */
 bt_backend bt_mock_backend(bt_target target);
 
 typedef enum {
@@ -24,7 +24,7 @@ typedef struct {
     bt_axis axis;
     size_t bytes;   /* of one rank's part */
     int peer;       /* of a send or a receive, by its index along the axis */
-    bool with_next; /* it goes on together with the next message */
+    bool with_next; /* it is grouped with the next message */
 } bt_message;
 
 typedef BT_ARRAY(bt_message) bt_messages;
@@ -37,10 +37,10 @@ typedef struct {
     } comms[BT_AXIS_COUNT];
 } bt_mock_groups;
 
-/* Groups that append what they are asked to do to `messages`. They must not be moved. */
+/* Mock communicators, which record each call in `messages`. The struct must not be moved. */
 void bt_mock_groups_init(bt_mock_groups *mock, bt_mesh mesh, bt_messages *messages);
 
-/* What a rank sends for it, with rings for the collectives. */
+/* The bytes that a rank sends for the message, assuming ring collectives. */
 double bt_message_bytes_sent(const bt_message *message, const bt_mesh *mesh);
 
 #endif

@@ -1,4 +1,4 @@
-/* One rank's step, compiled for real and run on the stand-ins. */
+/* A simulated step: one rank's real programs, run on the mock device. */
 #ifndef BT_PLANNER_SIMULATED_STEP_H
 #define BT_PLANNER_SIMULATED_STEP_H
 
@@ -10,10 +10,10 @@ typedef struct {
     size_t memory_bytes; /* all that the allocator holds */
     bt_messages messages;
     double sent[BT_AXIS_COUNT];            /* bytes */
-    double sent_overlapped[BT_AXIS_COUNT]; /* the part of that which goes beside the computation */
+    double sent_overlapped[BT_AXIS_COUNT]; /* the part of that which overlaps compute */
     int64_t micro_batches;
-    double flops;       /* of the ops that arithmetic limits */
-    double bytes_moved; /* by the others */
+    double flops;       /* of the compute-bound ops */
+    double bytes_moved; /* by the memory-bound ops */
     double bubble;
 } bt_simulated_step;
 
@@ -22,11 +22,11 @@ typedef struct {
 bt_status bt_simulate_step(const bt_spec *spec, bt_mesh mesh, int threads, bt_simulated_step *out,
                            bt_error *err);
 
-/* Plays all ranks' messages against each other, with every call blocking until its partners have
- * made theirs. Fails, naming a rank, if partners disagree or anyone would wait for ever. */
+/* The deadlock check: matches all ranks' messages, with every call blocking until its partners have
+ * made theirs. Fails, naming a rank, if partners disagree or would deadlock. */
 bt_status bt_check_messages(bt_mesh mesh, const bt_messages *by_rank, bt_error *err);
 
-/* Rehearses every rank of the mesh, and checks their messages. */
+/* Simulates a step on every rank of the mesh, and checks their messages for deadlock. */
 bt_status bt_check_layout(const bt_spec *spec, bt_mesh mesh, bt_error *err);
 
 #endif

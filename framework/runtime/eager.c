@@ -1,4 +1,4 @@
-/* Runs each node as it joins the graph, in memory from the caching allocator. */
+/* Eager mode: runs each node as it joins the graph, in memory from the caching allocator. */
 #include "runtime/eager.h"
 
 #include <stdlib.h>

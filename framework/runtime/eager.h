@@ -6,7 +6,7 @@
 #include "graph/graph.h"
 #include "tensor/tensor.h"
 
-/* The memory of a port that outlives a reset. */
+/* The memory of a parameter or optimizer state, which outlives a reset. */
 typedef struct {
     bt_name name;
     bt_tensor tensor;

@@ -12,14 +12,14 @@ struct bt_executable {
     const bt_groups *groups;
     void **ios, **buffers;  /* the address of each */
     void **code, **entries; /* of each generated kernel */
-    bt_call *calls;         /* one for each node, once every port is bound */
-    void **events;          /* by ticket; the first starts every collective */
-    int in_flight;          /* collectives that have started aside */
+    bt_call *calls;         /* one for each node, once all inputs and outputs are bound */
+    void **events;          /* by overlap.starts; each collective waits for events[0] */
+    int in_flight;          /* collectives on the communication stream */
     bool is_last_micro_batch, has_last_micro_batch_nodes;
     struct variant {
         bool has_run;
         void *capture;
-    } variants[2 * BT_PART_COUNT]; /* each part, and each again when closing */
+    } variants[2 * BT_PART_COUNT]; /* each part, and each again for the last micro-batch */
 };
 
 static bt_status place_buffers(bt_executable *e, void *const arenas[BT_ARENA_COUNT], bt_error *err)
@@ -185,7 +185,8 @@ static bt_fault launch(bt_executable *e, const bt_call *call)
         return run_on_comm_stream(e, *call);
     if (node->overlap.awaits)
         return e->device->backend->await(call->launch.stream, e->events[node->overlap.awaits]);
-    /* A persistent kernel that counted on every multiprocessor would take twice as long. */
+    /* Leave SMs to the collective in flight: a persistent kernel that counted on all of them would
+     * take twice as long. */
     bt_call narrower = *call;
     narrower.launch.workers -= BT_MIN(BT_OVERLAP_SMS, call->launch.workers / 4);
     return node->op->run(&narrower);

@@ -17,16 +17,17 @@ void bt_executable_destroy(bt_executable *executable); /* accepts NULL */
 
 const bt_program *bt_executable_program(const bt_executable *executable);
 
-/* Gives a port its memory, before the first run. A port that the program lacks is passed over, so
- * one set of tensors can serve several programs. */
+/* Binds a graph input or output to memory, before the first run. A name that the program lacks is
+ * ignored, so one set of tensors can serve several programs. */
 bt_status bt_executable_bind(bt_executable *executable, const char *name, bt_graph_io_kind kind,
                              const bt_tensor *tensor, bt_error *err);
 
-/* Whether the runs from now on are of a step's last micro-batch, which sums the gradients. */
+/* Says whether the next runs are of a step's last micro-batch, which reduces the gradients over the
+ * replicas. */
 void bt_executable_set_last_micro_batch(bt_executable *executable, bool is_last_micro_batch);
 
-/* Queues the part. On a GPU its second run records a CUDA graph, which later runs replay: the
- * first has then loaded the kernels and connected the ranks, which cannot be recorded. */
+/* Queues one part of the program. On a GPU its second run captures a CUDA graph, which later runs
+ * replay. The first run loads the kernels, which cannot be captured. */
 bt_status bt_executable_run(bt_executable *executable, bt_part part, bt_error *err);
 
 /* Runs it once, waits, and gives the time of each of its nodes, at that node's index. */

@@ -126,8 +126,8 @@ static bt_status publish(const char *temporary, const char *path, bt_error *err)
     return BT_FAIL(err, BT_FAILED, "cannot write %s: %m", path);
 }
 
-/* Each kernel's source goes beside it, as PATH.mlir. `count` is set to the drafts that were begun.
- */
+/* Each kernel's source goes beside it, as PATH.mlir. `count` is set to the compilations that were
+ * begun. */
 static bt_status compile_missing(const bt_generated *kernels, size_t kernel_count,
                                  const char *flavour, compilation *pending, size_t *count,
                                  bt_error *err)

@@ -40,7 +40,8 @@ void bt_profile_release(bt_profile *profile)
     *profile = (bt_profile){0};
 }
 
-/* Its arithmetic or one pass over its operands and outputs, whichever takes longer. */
+/* The roofline bound of a node: the time of its FLOPs or of its memory traffic, whichever is
+ * longer. */
 static double floor_seconds(const bt_profile_event *event, bt_roofline roofline)
 {
     const bt_node *node = event->node;
@@ -88,7 +89,7 @@ static void log_table(table rows, bt_roofline roofline)
         floor += r->floor;
     }
     qsort(rows.items, rows.count, sizeof *rows.items, slower_first);
-    bt_log(BT_LOG_INFO, "one step by op, with floors at %.4g TFLOP/s and %.4g GB/s:",
+    bt_log(BT_LOG_INFO, "one step by op, with roofline floors at %.4g TFLOP/s and %.4g GB/s:",
            roofline.flops_per_second / 1e12, roofline.bytes_per_second / 1e9);
     bt_log(BT_LOG_INFO, "%9s %9s %6s %6s  %s", "ms", "floor ms", "share", "calls", "op");
     BT_EACH(r, rows)

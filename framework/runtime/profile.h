@@ -1,4 +1,4 @@
-/* Where a step's time goes, against the least that each op could take. */
+/* The profiler: each op's time in a step, beside its roofline bound. */
 #ifndef BT_RUNTIME_PROFILE_H
 #define BT_RUNTIME_PROFILE_H
 
@@ -13,7 +13,7 @@ typedef struct {
 /* Start it as {0}. It borrows the programs that it has timed. */
 typedef BT_ARRAY(bt_profile_event) bt_profile;
 
-/* Runs the part once, timing each node. */
+/* Runs one part of a program once, timing each node. */
 bt_status bt_profile_run(bt_profile *profile, bt_executable *executable, bt_part part,
                          bt_error *err);
 

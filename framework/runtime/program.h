@@ -5,11 +5,12 @@
 
 #include "graph/graph.h"
 
-/* A pipeline's program pauses between its forward and backward pass, while others run. What must
- * outlive the pause is kept apart from the scratch, which they all share. */
+/* Under pipeline parallelism a program pauses between its forward and backward pass, while other
+ * micro-batches run. The saved activations, which outlive the pause, have an arena apart from the
+ * scratch that all programs share. */
 typedef enum { BT_ARENA_SCRATCH, BT_ARENA_KEPT, BT_ARENA_COUNT } bt_arena;
 
-/* A range of an arena, which others may use before node `first` and after node `last`. */
+/* A range of an arena, which is live from node `first` to node `last`. */
 typedef struct {
     bt_arena arena;
     size_t bytes, offset;
@@ -27,7 +28,7 @@ typedef struct {
     bt_place *values;     /* by value */
     bt_place *workspaces; /* by node */
     BT_ARRAY(bt_buffer) buffers;
-    size_t pause; /* the first node after it; the number of nodes if there is none */
+    size_t pause; /* the first backward node of a pipeline stage; otherwise the number of nodes */
     size_t arena_bytes[BT_ARENA_COUNT];
 } bt_program;
 

@@ -1,4 +1,4 @@
-/* What a device can do at best, measured with its own kernels. */
+/* A device's roofline: its peak FLOP/s and memory bandwidth, measured with our own kernels. */
 #ifndef BT_RUNTIME_ROOFLINE_H
 #define BT_RUNTIME_ROOFLINE_H
 
@@ -6,7 +6,7 @@
 #include "tensor/tensor.h"
 
 typedef struct {
-    double flops_per_second; /* of a large square product */
+    double flops_per_second; /* of a large square GEMM */
     double bytes_per_second; /* read plus written, by a large copy */
 } bt_roofline;
 

@@ -144,7 +144,8 @@ void bt_store_lay_out(bt_store *store)
     BT_EACH(bucket, store->buckets) {
         int replicas = bt_mesh_size(&store->mesh, bucket->replicas);
         for (bt_slot slot = 0; slot < BT_SLOT_COUNT; slot++) {
-            /* A whole bucket has room for every replica's shard, to be gathered in place. */
+            /* An unsharded bucket has room for every replica's shard, for an in-place
+             * all-gather. */
             int shards = bt_bucket_is_sharded(store, bucket, slot) ? 1 : replicas;
             bucket->starts[slot] = store->elements[slot];
             if (bt_bucket_has(store, bucket, slot))
@@ -222,7 +223,7 @@ bt_piece bt_parameter_piece(const bt_store *store, const bt_parameter *parameter
     return piece;
 }
 
-/* As the compiled graph's input has it. */
+/* The parameter's memory, in the shape of the compiled graph's input. */
 static bt_tensor input_view(const bt_store *store, const bt_parameter *parameter, bt_slot slot)
 {
     const bt_bucket *bucket = bucket_of(store, parameter);
@@ -240,7 +241,8 @@ bt_tensor bt_piece_view(const bt_store *store, const bt_parameter *parameter, bt
     return view;
 }
 
-/* Numbers go by their index in the whole tensor, so no layout changes them. */
+/* Random numbers go by their index in the whole tensor, so initialisation is the same under every
+ * layout. */
 static bt_status initialise(const bt_store *store, const bt_parameter *parameter, uint64_t seed,
                             bt_error *err)
 {

@@ -2,8 +2,8 @@
  * evaluation and decoding all keep their weights in one.
  *
  * Each slot is one flat tensor, cut into buckets that are reduced and updated as one vector. A
- * matrix is a bucket of its own, which ZeRO shards among its replicas. Norm weights and biases that
- * are treated alike share one. The gaps that align them hold zeros, and stay so. */
+ * matrix is a bucket of its own, which ZeRO (FSDP) shards among its replicas. Norm weights and
+ * biases that are treated alike share one. The gaps that align them hold zeros, and stay so. */
 #ifndef BT_STATE_STORE_H
 #define BT_STATE_STORE_H
 
@@ -13,8 +13,7 @@
 
 typedef enum {
     BT_SLOT_MASTER,
-    BT_SLOT_COMPUTE, /* the compute copy: matrices as ops read them, where the masters cannot serve
-                      */
+    BT_SLOT_COMPUTE, /* the compute copy of matrices: in bf16, or gathered under ZeRO 1 and 2 */
     BT_SLOT_GRADIENT,
     BT_SLOT_QUANTIZED, /* frozen matrices in MXFP4, as words */
     BT_SLOT_STATE,     /* the first of those that an optimizer declares */
@@ -29,7 +28,7 @@ typedef struct {
 
 typedef enum {
     BT_RULE_OPTIMIZER,
-    BT_RULE_ADAMW,   /* for what an optimizer of matrices leaves */
+    BT_RULE_ADAMW,   /* for the parameters that a matrix optimizer, such as Muon, does not take */
     BT_RULE_AVERAGE, /* a running statistic */
     BT_RULE_FROZEN
 } bt_update_rule;
@@ -40,7 +39,7 @@ typedef struct {
     bt_update_rule rule;
     const bt_spec_group *group; /* or NULL */
     bt_axis replicas;
-    size_t parameter; /* its first */
+    size_t parameter; /* the index of its first parameter */
     int64_t elements;
     int64_t starts[BT_SLOT_COUNT];
 } bt_bucket;
@@ -57,8 +56,9 @@ typedef struct {
     bt_tensor slots[BT_SLOT_COUNT];
 } bt_store;
 
-/* Add the parameters of each compiled graph, then lay them out. That takes no device memory.
- * Until an optimizer is given, every parameter is frozen, and has one copy and nothing else. */
+/* To build a store, add the parameters of each compiled graph, then lay them out. That takes no
+ * device memory. Until an optimizer is given, every parameter is frozen, and has one copy and
+ * nothing else. */
 bt_store bt_store_start(bt_mesh mesh, bt_precision precision);
 void bt_store_train_with(bt_store *store, const bt_optimizer *optimizer,
                          const bt_spec_optimizer *settings);
@@ -81,14 +81,15 @@ bt_slot bt_bucket_primary_slot(const bt_store *store, const bt_bucket *bucket);
 bool bt_bucket_has(const bt_store *store, const bt_bucket *bucket, bt_slot slot);
 bool bt_bucket_is_sharded(const bt_store *store, const bt_bucket *bucket, bt_slot slot);
 
-/* What this rank holds of the bucket, as a vector. Before allocation only its type is good. */
+/* This rank's shard of the bucket, as a vector. Before allocation only its type is valid. */
 bt_tensor bt_bucket_view(const bt_store *store, const bt_bucket *bucket, bt_slot slot);
 
-/* Of the ranks that hold the same part of the bucket along the tensor axis and the pipeline, only
- * one counts it in a norm or writes it to a checkpoint. */
+/* Whether this rank has the first copy of a bucket that tensor or pipeline ranks replicate. Only
+ * that copy counts in a norm, or is written to a checkpoint. */
 bool bt_bucket_is_original(const bt_store *store, const bt_bucket *bucket);
 
-/* The part of the parameter whose master and optimizer state this rank holds, and that memory. */
+/* The piece of the parameter whose master weights and optimizer state this rank holds, and a view
+ * of it in a slot. */
 bt_piece bt_parameter_piece(const bt_store *store, const bt_parameter *parameter);
 bt_tensor bt_piece_view(const bt_store *store, const bt_parameter *parameter, bt_slot slot);
 
@@ -98,7 +99,8 @@ bt_status bt_store_clear(const bt_store *store, bt_error *err);
 /* Gives every parameter its initialisation. */
 bt_status bt_store_initialise(const bt_store *store, uint64_t seed, bt_error *err);
 
-/* Every replica calls it after its masters were written. */
+/* Rebuilds the compute copy from the master weights, after those were written. Every replica calls
+ * it. */
 bt_status bt_store_refresh(const bt_store *store, const bt_groups *groups, bt_error *err);
 
 /* Binds the executable's parameter and gradient inputs. */

@@ -20,7 +20,7 @@ bt_shape bt_shard_extent_shape(const bt_shard_extent *extent)
     return shape;
 }
 
-/* How many of the box's elements come before that index of the whole. */
+/* How many of the extent's elements come before that index of the whole tensor. */
 static int64_t elements_before(const bt_shard_extent *extent, int64_t in_whole)
 {
     bt_shape shape = bt_shard_extent_shape(extent);

@@ -1,10 +1,10 @@
-/* The parts of a tensor that ranks hold. */
+/* Shard extents: the part of a tensor that a rank holds. */
 #ifndef BT_TENSOR_EXTENT_H
 #define BT_TENSOR_EXTENT_H
 
 #include "tensor/type.h"
 
-/* Along each dim of a tensor, the indices from a start on. */
+/* A shard of a tensor: a start and a size along each dim. */
 typedef struct {
     bt_shape whole;
     int64_t starts[BT_MAX_RANK], sizes[BT_MAX_RANK];
@@ -14,13 +14,13 @@ bt_shard_extent bt_shard_extent_whole(bt_shape whole);
 
 bt_shape bt_shard_extent_shape(const bt_shard_extent *extent);
 
-/* The elements `first` to `first + count` of a box, in its own row-major order. */
+/* ZeRO's flat shard of an extent: its elements `first` to `first + count`, in row-major order. */
 typedef struct {
     bt_shard_extent extent;
     int64_t first, count;
 } bt_piece;
 
-/* Elements that follow each other in a piece and in the whole tensor alike. */
+/* Elements that are contiguous both in a piece and in the whole tensor. */
 typedef struct {
     int64_t in_piece, in_whole, count;
 } bt_run_of_elements;

@@ -18,15 +18,17 @@ void bt_tensor_release(bt_tensor *tensor); /* accepts {0} */
 /* A tensor of `shape` within another, from its element `first`. It owns nothing. */
 bt_tensor bt_tensor_view(const bt_tensor *whole, int64_t first, bt_shape shape);
 
-/* All of its bytes, from or to the host. */
+/* Copy all of the tensor's bytes from or to the host. */
 bt_status bt_tensor_write(const bt_tensor *tensor, const void *host, bt_error *err);
 bt_status bt_tensor_read(const bt_tensor *tensor, void *host, bt_error *err);
 
-/* The same for a real tensor of any dtype, through fp32 numbers. Writing spoils them. */
+/* The same for a real tensor of any dtype, converting from or to fp32. Writing overwrites
+ * `numbers`. */
 bt_status bt_tensor_write_floats(const bt_tensor *tensor, float *numbers, bt_error *err);
 bt_status bt_tensor_read_floats(const bt_tensor *tensor, float *numbers, bt_error *err);
 
-/* Normal numbers that depend on `key` and their index alone, counted from `first`. */
+/* Fills it from N(mean, std^2). Each element depends only on `key` and its index, counted from
+ * `first`. */
 bt_status bt_tensor_fill(const bt_tensor *tensor, double mean, double std, uint64_t key,
                          int64_t first, bt_error *err);
 

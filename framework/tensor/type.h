@@ -10,7 +10,7 @@
 /* Far above any device, and far enough below 2^63 that sums of sizes cannot overflow. */
 #define BT_MAX_ELEMENTS ((int64_t)1 << 44)
 
-/* e4m3. Only the fp8 pass makes it, for the products alone. */
+/* fp8 E4M3. Only the fp8 pass makes it, for GEMM operands. */
 #define BT_F8 ((bt_dtype)(BT_BOOL + 1))
 
 typedef struct {
@@ -21,7 +21,7 @@ typedef struct {
 size_t bt_dtype_bytes(bt_dtype dtype);
 const char *bt_dtype_name(bt_dtype dtype);
 bool bt_dtype_is_real(bt_dtype dtype);
-bool bt_dtype_is_native(bt_dtype dtype); /* one of the two that the hand-written kernels take */
+bool bt_dtype_is_native(bt_dtype dtype); /* fp32 or bf16, which the hand-written kernels take */
 
 /* Every size is positive, and there are at most BT_MAX_ELEMENTS. */
 bool bt_shape_is_valid(const bt_shape *shape);

@@ -7,7 +7,7 @@
 /* Past these sizes, a larger micro-batch takes more memory and is no faster. */
 enum { GPU_MICRO_BATCH_TOKENS = 32768, CPU_MICRO_BATCH_TOKENS = 2048 };
 
-/* With so many micro-batches for each stage, a pipeline idles for under a fifth of the step. */
+/* With so many micro-batches for each stage, the pipeline bubble is under a fifth of the step. */
 enum { MICRO_BATCHES_PER_STAGE = 4 };
 
 /* The size that cuts `rows` into equal micro-batches of at most `limit`, with the least padding. */
@@ -29,8 +29,8 @@ static int64_t fastest_micro_batch(const bt_spec *spec, const bt_mesh *mesh)
     return even_micro_batch(rows, limit);
 }
 
-/* The first stage has the most blocks and micro-batches in flight, and the last has the head.
- * Within a stage the first rank has the largest parts. */
+/* The memory of the rank that needs most. The first stage has the most blocks and micro-batches in
+ * flight, and the last has the LM head. Within a stage the first rank has the largest shards. */
 static bt_status fullest_rank(const bt_spec *spec, bt_mesh mesh, bool training, bt_memory *most,
                               bt_error *err)
 {
@@ -51,8 +51,8 @@ static bt_status fullest_rank(const bt_spec *spec, bt_mesh mesh, bool training, 
     return BT_OK;
 }
 
-/* Makes the settings that were left to us lighter, if any still can be. A smaller micro-batch
- * costs less time than recomputing does, so that goes first. */
+/* Moves the `auto` settings to the next choice that needs less memory, if there is one. A smaller
+ * micro-batch costs less time than recomputing does, so that goes first. */
 static bool lighten(bt_spec_train *train, const bt_spec_train *asked, int64_t rows, int64_t largest)
 {
     if (asked->micro_batch == BT_SPEC_AUTO && train->micro_batch > 1) {
@@ -66,8 +66,8 @@ static bool lighten(bt_spec_train *train, const bt_spec_train *asked, int64_t ro
     return true;
 }
 
-/* Planning is slow, so this passes over the micro-batches that cannot fit: activations shrink no
- * faster than the micro-batch does. `share` of the present ones would fit. */
+/* Planning is slow, so this skips the micro-batches that cannot fit: activations shrink no faster
+ * than the micro-batch does. `share` is the fraction of the present activations that would fit. */
 static bool lighten_to_fit(bt_spec_train *train, const bt_spec_train *asked, int64_t rows,
                            int64_t largest, double share)
 {

@@ -1,6 +1,6 @@
-/* One rank's part of a batch, handed to the device a micro-batch at a time, as inputs that programs
- * bind by name. Where the batch does not divide, rows whose labels are all masked pad it: they
- * change neither loss nor gradients. */
+/* The batch loader: one rank's part of a batch, uploaded a micro-batch at a time, as inputs that
+ * programs bind by name. Where the batch does not divide, rows whose labels are all masked pad it:
+ * they change neither loss nor gradients. */
 #ifndef BT_TRAIN_BATCH_LOADER_H
 #define BT_TRAIN_BATCH_LOADER_H
 

@@ -74,7 +74,8 @@ bt_status bt_checkpointer_begin(bt_checkpointer *c, bt_error *err)
     BT_TRY(err, bt_checkpointer_await_pruning(c, err));
     BT_TRY(err, BT_ON_FIRST_RANK(job->world, err, bt_run_folder_prepare_save(c->folder, err)));
     bt_position position = job->trainer->position;
-    /* Never the same name twice: other hosts' NFS clients remember what it held. */
+    /* A staging folder's name is never reused, since other hosts' NFS clients remember what it
+     * held. */
     bt_path staging =
         bt_attempt_path(&c->folder->place, bt_path_format("staging-%" PRId64, ++c->begun).text);
     if (bt_saver_begin(c->saver, staging.text, describe_run(c), err) != BT_OK)

@@ -1,5 +1,5 @@
-/* A run's checkpoints: begins each, publishes it once it is durable and sound, and prunes the old.
- * Every rank makes the same calls. */
+/* A run's asynchronous checkpoints: begins each, publishes it once it is durable and verified, and
+ * prunes the old ones. Every rank makes the same calls. */
 #ifndef BT_TRAIN_CHECKPOINTER_H
 #define BT_TRAIN_CHECKPOINTER_H
 
@@ -9,7 +9,7 @@
 
 enum { BT_NEVER = -1 };
 
-/* Start it with the first five, which are borrowed. */
+/* Initialise the first five members, which are borrowed. */
 typedef struct {
     bt_job *job;
     bt_run_folder *folder;
@@ -31,19 +31,22 @@ typedef struct {
 bt_status bt_checkpointer_open(bt_checkpointer *c, bt_error *err);
 void bt_checkpointer_close(bt_checkpointer *c);
 
-/* Begins to save the present step, in the background. None may be under way. */
+/* Begins to save the present step, in the background. No other save may be under way. */
 bt_status bt_checkpointer_begin(bt_checkpointer *c, bt_error *err);
 
-/* Waits for the one under way, if any. If its numbers are not finite, or replicas disagree on them,
- * it is discarded and `incident` says so. Otherwise it is published, and replays start from it. */
+/* Waits for the save under way, if any. If its numbers are not finite, or replicas disagree on
+ * them, it is discarded and `incident` says so. Otherwise it is published, and replays start from
+ * it. */
 bt_status bt_checkpointer_finish(bt_checkpointer *c, bt_incident *incident, bt_error *err);
 
-/* The same, but it stays in the attempt's own folder, only until replays start from a later one. */
+/* Like bt_checkpointer_finish, but the checkpoint stays in the attempt's private folder, and only
+ * until replays start from a later one. */
 bt_status bt_checkpointer_finish_restore_point(bt_checkpointer *c, bt_incident *incident,
                                                bt_error *err);
 void bt_checkpointer_discard(bt_checkpointer *c);
 
-/* Until the newest checkpoint is known to train, the one before it stays whatever the policy. */
+/* Until a step from the newest checkpoint has stayed finite, the one before it stays whatever the
+ * policy. */
 bt_status bt_checkpointer_prune(bt_checkpointer *c, bool newest_trains, bt_error *err);
 bt_status bt_checkpointer_await_pruning(bt_checkpointer *c, bt_error *err);
 

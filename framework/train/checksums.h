@@ -1,4 +1,5 @@
-/* Checksums of a rank's weights and optimizer state, computed on its device.
+/* Checksums of a rank's weights and optimizer state, computed on its device, which detect silent
+ * data corruption.
  *
  * Buckets fall into classes by the axes along which they are sharded. Each class has a key, made of
  * the names and extents of its parameters, so ranks with equal keys must hold equal bits, whatever
@@ -22,8 +23,8 @@ bt_status bt_checksums_take(const bt_store *store, const bt_tensor *scratch, bt_
 /* Does `own` differ from a replica's in `all`, with no majority of those replicas on its side? */
 bool bt_checksums_are_outvoted(const bt_checksums *own, const bt_checksums *all, int ranks);
 
-/* Compares one rank's at two times. Under ZeRO a fault in one shard of the master weights reaches
- * every rank's compute copy, so the two are compared apart. */
+/* Compares one rank's checksums at two times. Under ZeRO a fault in one shard of the master weights
+ * reaches every rank's compute copy, so the two are compared apart. */
 bool bt_checksums_differ(const bt_checksums *a, const bt_checksums *b, bool of_compute_copy);
 
 /* Queues the addition to `sum` of a checksum of the gradients of norm weights and biases. Until

@@ -1,4 +1,4 @@
-/* A trained classifier on one device. */
+/* Inference with a trained classifier, on one device. */
 #ifndef BT_TRAIN_CLASSIFIER_H
 #define BT_TRAIN_CLASSIFIER_H
 
@@ -18,7 +18,8 @@ typedef struct {
     bt_tensor device_inputs, logits;
 } bt_classifier;
 
-/* For `rows` at a time, in fp32. The device is borrowed. The caller closes it either way. */
+/* Opens it for `rows` at a time, in fp32. The device is borrowed. The caller closes it either
+ * way. */
 bt_status bt_classifier_open(const bt_checkpoint *checkpoint, bt_device *device, int64_t rows,
                              bt_classifier *classifier, bt_error *err);
 void bt_classifier_close(bt_classifier *classifier); /* accepts {0} */
@@ -28,7 +29,7 @@ bt_status bt_classifier_run(const bt_classifier *classifier, bt_error *err);
 /* The likeliest class of a row that was run. */
 int64_t bt_classifier_choice(const bt_classifier *classifier, int64_t row);
 
-/* Adds each validation row to confusion[its class][the chosen one]. */
+/* Adds each validation row to confusion[its class][the predicted class]. */
 bt_status bt_classifier_confusion_matrix(const bt_classifier *classifier, const bt_row_table *table,
                                          int64_t *confusion, bt_error *err);
 

@@ -24,9 +24,9 @@ static bool are_same_files(bt_spec_paths a, bt_spec_paths b)
     return same;
 }
 
-/* The first release stored no positions. It dealt every draw by the stored weights, so they follow
- * from those. Its sources are known by their paths, or else, without a fingerprint, by their order.
- */
+/* The first release stored no positions. It assigned every sample to a source by the stored
+ * weights, so the positions follow from those. Its sources are known by their paths, or else,
+ * without a fingerprint, by their order. */
 static bt_status infer_mix(bt_dataset *dataset, const bt_spec_data *data,
                            const bt_checkpoint *checkpoint, bt_mix *before, bt_error *err)
 {

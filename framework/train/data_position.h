@@ -1,4 +1,4 @@
-/* Takes up each source of the data where a checkpoint left it. */
+/* Resumes each source of the data mixture where a checkpoint left it. */
 #ifndef BT_TRAIN_DATA_POSITION_H
 #define BT_TRAIN_DATA_POSITION_H
 

@@ -7,7 +7,8 @@
 #include "graph/graph.h"
 #include "spec/spec.h"
 
-/* Kernels load, and CUDA graphs grow, after a step's memory has been planned. */
+/* GPU memory left free, since kernels load and CUDA graphs grow after a step's memory has been
+ * planned. */
 #define BT_GPU_RESERVE_BYTES ((size_t)768 << 20)
 
 bool bt_spec_needs_gpu(const bt_spec *spec);
@@ -15,19 +16,19 @@ bool bt_spec_needs_gpu(const bt_spec *spec);
 /* Settles the spec's `device` and `precision`. */
 bt_status bt_settle_device(bt_spec *spec, bool gpu, bt_error *err);
 
-/* Of each of `ranks` on this machine. */
+/* The threads of each of `ranks` CPU ranks on this machine. */
 int bt_cpu_threads(const bt_spec *spec, int ranks);
 
 /* Opens this rank's device, and settles the spec's `device` and `precision`. Every rank calls it.
  */
 bt_status bt_hardware_open(bt_spec *spec, bt_world *world, bt_device **out, bt_error *err);
 
-/* Of a settled spec. */
+/* These take a spec whose `auto` values are resolved. */
 bt_precision bt_precision_of(const bt_spec *spec);
 bt_target bt_target_of(const bt_spec *spec);
 const char *bt_recompute_name(const bt_spec *spec);
 
-/* What the rank with the least may still allocate. Every rank calls it. */
+/* The free memory of the rank that has least. Every rank calls it. */
 size_t bt_hardware_room(const bt_device *device, const bt_world *world);
 
 #endif

@@ -14,7 +14,7 @@ static int layer_length(const char *name)
     return (int)strcspn(name, ".");
 }
 
-/* From the end, where the layer of the parameter that was traced last is. */
+/* Searches from the end, where the layer of the most recently traced parameter is. */
 size_t bt_layer_norm_index(const bt_metric_names *names, const char *parameter)
 {
     size_t length = (size_t)layer_length(parameter);

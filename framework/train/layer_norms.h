@@ -8,7 +8,7 @@
  * is a block such as "layer.3", or a parameter's first scope, such as "tokens". */
 bt_status bt_layer_norm_names(bt_graph *model, bt_metric_names *names, bt_error *err);
 
-/* Where the pair of the parameter's layer begins, or the count if it has none. */
+/* The index of the two metrics of the parameter's layer, or names->count if it has none. */
 size_t bt_layer_norm_index(const bt_metric_names *names, const char *parameter);
 
 #endif

@@ -9,7 +9,7 @@
 
 typedef BT_ARRAY(bt_name) bt_metric_names;
 
-/* Adds those of a traced graph that the list lacks. */
+/* Adds the names of a traced graph's metrics that the list lacks. */
 bt_status bt_metric_names_collect(bt_metric_names *names, const bt_graph *g, bt_error *err);
 
 /* Start it as {0}. Without any names, every call does nothing. */
@@ -25,7 +25,7 @@ bt_status bt_metric_sums_open(bt_metric_sums *m, const bt_metric_names *names, b
 void bt_metric_sums_release(bt_metric_sums *m);
 bt_status bt_metric_sums_bind(const bt_metric_sums *m, bt_executable *executable, bt_error *err);
 
-/* Zeroes the accumulators; and waits for them, and adds them to the sums. */
+/* `clear` zeroes the accumulators. `read` waits for the device, and adds them to the sums. */
 bt_status bt_metric_sums_clear(const bt_metric_sums *m, bt_error *err);
 bt_status bt_metric_sums_read(const bt_metric_sums *m, bt_error *err);
 

@@ -36,7 +36,8 @@ int64_t bt_rows_per_rank(const bt_spec *spec, const bt_mesh *mesh)
     return bt_ceil_div(spec->train.batch, mesh->sizes[BT_AXIS_DATA]);
 }
 
-/* Each group must take a parameter, so that a mistyped glob does not pass unnoticed. */
+/* Freezes the parameters that optimizer.groups says to. Each group must match a parameter, so that
+ * a mistyped glob does not pass unnoticed. */
 static void apply_groups(bt_graph *g, bt_spec_groups groups)
 {
     const char *example = NULL;
@@ -65,7 +66,8 @@ static void apply_groups(bt_graph *g, bt_spec_groups groups)
         bt_graph_fail(g, "optimizer.groups freezes every parameter: leave some to train");
 }
 
-/* For one device that takes every data rank's micro-batch. */
+/* Traces the objective as if one device took the micro-batches of all data ranks. Sharding comes
+ * later. */
 static void trace_micro_batch(bt_graph *g, const bt_spec *spec, const bt_mesh *mesh,
                               const bt_model *model, const bt_objective *objective,
                               bt_purpose purpose)
@@ -180,7 +182,8 @@ static bt_status start_store(const bt_spec *spec, bt_mesh mesh, bt_precision pre
     return BT_OK;
 }
 
-/* The whole model on one rank, laid out. The caller releases it either way. */
+/* The parameter store of the whole model on one rank, laid out. The caller releases it either
+ * way. */
 static bt_status whole_store(const bt_spec *spec, bt_store *store, bt_error *err)
 {
     BT_TRY(err, start_store(spec, BT_MESH_OF_ONE, BT_PRECISION_FP32, store, err));

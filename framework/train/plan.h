@@ -14,25 +14,25 @@ typedef enum {
 } bt_purpose;
 
 typedef struct {
-    bt_program *chunks[BT_SPEC_INTERLEAVE_MAX]; /* this stage's */
+    bt_program *chunks[BT_SPEC_INTERLEAVE_MAX]; /* one for each virtual stage */
     bt_pipeline_schedule schedule;
     bt_metric_names metrics; /* of all stages, and in training of the optimizer too */
 } bt_work;
 
 typedef struct {
     bt_mesh mesh;
-    bt_work work[BT_PURPOSE_COUNT]; /* only the first, unless it is for training */
+    bt_work work[BT_PURPOSE_COUNT]; /* BT_TRAIN only in a plan for training */
     bt_program *update;
     bt_metric_names layer_norms; /* that the update measures */
     bt_normalizer normalizer;
     int64_t trained_elements; /* of the whole model */
     bt_store store;           /* laid out, not allocated */
     size_t arena_bytes[BT_ARENA_COUNT];
-    int stashes;      /* each has a kept arena and the boundaries */
-    bt_type boundary; /* of rank 0 without a pipeline */
+    int stashes;      /* each has saved activations and the boundary tensors */
+    bt_type boundary; /* the type that stages send; a scalar without a pipeline */
 } bt_plan;
 
-/* The spec's arrangement of `ranks` ranks. */
+/* The device mesh of the spec's layout, for `ranks` ranks. */
 bt_mesh bt_mesh_of(const bt_spec *spec, int ranks, int rank);
 
 /* The sequences of a step that fall to each data rank. The last ones may have fewer. */
@@ -41,11 +41,11 @@ int64_t bt_rows_per_rank(const bt_spec *spec, const bt_mesh *mesh);
 /* Nothing in the spec may be left to `auto`. The caller releases the plan either way. */
 bt_status bt_plan_create(const bt_spec *spec, bt_mesh mesh, bool training, bt_plan *plan,
                          bt_error *err);
-/* Only the training step's programs, which set the memory. It cannot validate. */
+/* Plans only the training step's programs, which set the memory. Such a plan cannot validate. */
 bt_status bt_plan_estimate(const bt_spec *spec, bt_mesh mesh, bt_plan *plan, bt_error *err);
 void bt_plan_release(bt_plan *plan);
 
-/* The bytes of the masters and the optimizer state of the whole model, in fp32. */
+/* The bytes of the master weights and the optimizer state of the whole model, in fp32. */
 bt_status bt_checkpoint_bytes(const bt_spec *spec, double *bytes, bt_error *err);
 
 typedef struct {

@@ -1,4 +1,4 @@
-/* What a run tells the person who watches it. */
+/* A run's log lines and progress bar. */
 #ifndef BT_TRAIN_PROGRESS_H
 #define BT_TRAIN_PROGRESS_H
 

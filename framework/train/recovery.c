@@ -9,7 +9,8 @@ typedef struct {
     bool owes_checkpoint; /* one of the step before the incident was discarded */
 } context;
 
-/* A checkpoint of the step just before may hold the very fault that the replay is to find. */
+/* Finishes the save under way, but discards one of the step just before the incident: it may hold
+ * the very fault that the replay is to find. */
 static bt_status settle_saving(context *c, bt_incident *incident, bt_error *err)
 {
     if ((c->owes_checkpoint = c->checkpointer->saving_step == incident->step - 1))
@@ -21,7 +22,8 @@ static bt_status settle_saving(context *c, bt_incident *incident, bt_error *err)
     return BT_OK;
 }
 
-/* The step about to be replayed spoils the state. Saving that first spares a second replay. */
+/* The step about to be replayed corrupts the state. Saving the state first spares a second
+ * replay. */
 static bt_status save_state_before_step(void *argument, bt_error *err)
 {
     const context *c = argument;

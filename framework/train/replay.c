@@ -9,7 +9,8 @@
 #include "base/clock.h"
 #include "base/log.h"
 
-/* Past it the older half is forgotten: a fault there is still found, but not whose it was. */
+/* Past this many fingerprints the older half is dropped: a fault there is still found, but not its
+ * rank. */
 enum { TRAIL_STEPS_MAX = 1 << 21 };
 
 enum { RANKS_LISTED_MAX = 16, PROGRESS_SECONDS = 30 };
@@ -109,7 +110,8 @@ static void narrow_suspects(bt_replay *replay)
         replay->suspects[rank] &= replay->evidence[rank];
 }
 
-/* Ranks of one number exchange activations, so a fault in one shows in the others' results too. */
+/* Ranks of one model replica exchange activations, so a fault in one shows in the others' results
+ * too. */
 static int model_replica_of(bt_mesh mesh, int rank)
 {
     mesh.rank = rank;

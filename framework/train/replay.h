@@ -1,6 +1,6 @@
-/* Tells bad hardware from bad maths. A run repeats bit for bit, so steps that give other bits when
- * they are replayed from the last checkpoint met a fault, and steps that give the same did not.
- * Every rank makes the same calls, and gets the same verdict. */
+/* Deterministic replay, which tells a hardware fault from divergence. A run repeats bit for bit, so
+ * steps that give other bits when they are replayed from the last checkpoint met a fault, and steps
+ * that give the same did not. Every rank makes the same calls, and gets the same verdict. */
 #ifndef BT_TRAIN_REPLAY_H
 #define BT_TRAIN_REPLAY_H
 

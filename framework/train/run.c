@@ -12,10 +12,10 @@
 #include "train/recovery.h"
 #include "train/run_files.h"
 
-/* By then the device is warm, and its clock has settled. */
+/* The step that --profile times. By then the device is warm, and its clock has settled. */
 enum { PROFILED_STEP = 8 };
 
-/* So long before a checkpoint, its host memory is set up. */
+/* So long before a checkpoint, its pinned host memory is allocated. */
 enum { PREPARATION_SECONDS = 45 };
 
 typedef struct {
@@ -28,7 +28,7 @@ typedef struct {
     bt_checkpointer checkpointer;
     bt_metric_list named; /* of the last step */
     int64_t end;
-    bool can_be_saved; /* the trainer stands between two steps, with nothing suspect about it */
+    bool can_be_saved; /* the trainer is between two steps, and its state is finite */
 } run;
 
 #define ON_FIRST_RANK(r, err, call) BT_ON_FIRST_RANK((r)->job.world, err, call)
@@ -55,7 +55,8 @@ static bt_status recover(run *r, bt_incident incident, int skips, bt_error *err)
     return status;
 }
 
-/* This and the next leave `can_be_saved` false if a request to stop has cut a replay short. */
+/* finish_saving and begin_saving leave `can_be_saved` false if a request to stop has cut a replay
+ * short. */
 static bt_status finish_saving(run *r, bt_error *err)
 {
     bt_incident incident;
@@ -69,7 +70,7 @@ static bt_status begin_saving(run *r, bt_error *err)
     return r->can_be_saved ? bt_checkpointer_begin(&r->checkpointer, err) : BT_OK;
 }
 
-/* The run's last checkpoint has no training to go on beside it. */
+/* The run's last checkpoint does not count, since no training overlaps it. */
 static bool checkpoint_is_near(const run *r, const bt_metrics *metrics)
 {
     const bt_spec_checkpoint *policy = &r->job.spec->checkpoint;
@@ -207,7 +208,8 @@ static bt_status advance(run *r, bt_error *err)
     return due ? begin_saving(r, err) : BT_OK;
 }
 
-/* What was chosen before stays while the ranks do, so that the run keeps its bits. */
+/* Resolves `parallel: auto`. On resume the earlier layout stays while the ranks and batch do, so
+ * that the run keeps its bits. */
 static bt_status settle_layout(run *r, bt_error *err)
 {
     bt_spec *spec = r->job.spec;
@@ -274,8 +276,8 @@ static bt_status report_nothing_to_do(const run *r, bt_error *err)
     return BT_OK;
 }
 
-/* No step follows a finished run's last checkpoint, so the next batch's loss has to vouch for it.
- */
+/* No step follows a finished run's last checkpoint, so a finite loss on the next batch decides
+ * whether the one before it may go. */
 static bt_status prune_at_end(run *r, bt_error *err)
 {
     bt_job *job = &r->job;

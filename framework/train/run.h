@@ -1,4 +1,4 @@
-/* A training run, from its spec to its last checkpoint. Every rank calls it. */
+/* The training loop, from a run's spec to its last checkpoint. Every rank calls it. */
 #ifndef BT_TRAIN_RUN_H
 #define BT_TRAIN_RUN_H
 
@@ -15,7 +15,7 @@ typedef struct {
     /* Fills in spec->parallel, on the first rank, where that is left to the planner. */
     bt_status (*choose_layout)(bt_spec *spec, bt_error *err);
 
-    /* Called on every rank, but for the last, which only the first rank hears. */
+    /* Callbacks. on_checkpoint is called on the first rank only, and the others on every rank. */
     bt_status (*on_begin)(void *listener, const bt_job *job, int attempt, bt_error *err);
     void (*on_step)(void *listener, const bt_metrics *metrics);
     void (*on_checkpoint)(void *listener, int64_t step);

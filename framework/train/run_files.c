@@ -63,7 +63,7 @@ static bool is_trace(const bt_mapping *file)
     return !file->size || starts_with(whole(file), "[{\"name\":");
 }
 
-/* It holds nothing, or the folder of the job that last took it. */
+/* A lock file holds nothing, or the folder of the job that last took it. */
 static bool is_lock(const bt_mapping *file)
 {
     return !file->size || (starts_with(whole(file), "/") && !contains(whole(file), "\n"));

@@ -71,8 +71,9 @@ static bt_status lock(bt_run_folder *folder, bt_error *err)
     return BT_OK;
 }
 
-/* An attempt that did not close its folder may yet have ranks. All that they publish passes through
- * that folder, so a plain file in its place stops them for good. */
+/* Fences off an earlier attempt, which may still have live ranks if it did not close its folder.
+ * All that they publish passes through that folder, so a plain file in its place stops them for
+ * good. */
 static bt_status fence_off(const bt_run_folder *folder, int attempt, bt_error *err)
 {
     bt_path path = bt_fence_folder(&folder->place, attempt);
@@ -93,7 +94,8 @@ static bt_status fence_off(const bt_run_folder *folder, int attempt, bt_error *e
     }
 }
 
-/* Creating its log claims a number. Where the logs were removed, a fence may still hold one. */
+/* Creating its log claims an attempt number. Where the logs were removed, a fence may still hold
+ * one. */
 static bt_status claim_number(bt_run_folder *folder, bt_error *err)
 {
     for (int *attempt = &folder->place.attempt;;) {
@@ -143,7 +145,8 @@ void bt_run_folder_close(bt_run_folder *folder)
     *folder = (bt_run_folder){0};
 }
 
-/* A transient error says nothing, so it counts as yes. */
+/* Whether the path still names the open file. A transient error says nothing, so it counts as
+ * yes. */
 static bool is_at(int descriptor, const char *path)
 {
     struct stat held, found;
@@ -204,7 +207,7 @@ bt_status bt_run_folder_last_saved(const bt_run_folder *folder, int64_t *step, b
     return BT_OK;
 }
 
-/* The whole lines of a run's own up to `step`, in memory that the caller frees. */
+/* The run's own complete lines of metrics.jsonl up to `step`, in memory that the caller frees. */
 static char *lines_through(const bt_mapping *metrics, int64_t step, size_t *size)
 {
     const char *text = (const char *)metrics->bytes, *end;
@@ -264,7 +267,8 @@ static bt_status stage_metrics(const bt_run_folder *folder, const bt_mapping *ol
     return status;
 }
 
-/* The file is replaced, not cut: what a rank of an old attempt still writes then leads nowhere. */
+/* metrics.jsonl is replaced, not truncated: what a rank of an old attempt still writes then leads
+ * nowhere. */
 static bt_status rewind_metrics(bt_run_folder *folder, int64_t step, bt_error *err)
 {
     bt_mapping old;

@@ -1,4 +1,4 @@
-/* The first rank's hold on a run folder: its lock, this attempt's log, and metrics.jsonl. */
+/* The run folder, as the first rank holds it: its lock, this attempt's log, and metrics.jsonl. */
 #ifndef BT_TRAIN_RUN_FOLDER_H
 #define BT_TRAIN_RUN_FOLDER_H
 

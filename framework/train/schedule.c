@@ -15,7 +15,7 @@ double bt_learning_rate(const bt_spec *spec, int64_t step)
     if (optimizer->schedule == BT_SPEC_SCHEDULE_CONSTANT || step <= steady_until)
         return optimizer->lr;
 
-    /* Measured at the step's start, so that the last step still learns when min_lr is 0. */
+    /* Measured at the step's start, so that the last step's rate is above 0 when min_lr is 0. */
     double progress = (double)(step - 1 - steady_until) / (double)(steps - steady_until);
     bool cosine = optimizer->schedule == BT_SPEC_SCHEDULE_COSINE;
     double height = cosine ? (1 + cos(M_PI * progress)) / 2 : 1 - progress;

@@ -3,7 +3,8 @@
 
 #include "spec/spec.h"
 
-/* The learning rate of a step, counted from 1. It depends on nothing else that runs. */
+/* The learning-rate schedule: linear warm-up, then cosine, linear, WSD or constant. Steps count
+ * from 1. */
 double bt_learning_rate(const bt_spec *spec, int64_t step);
 
 #endif

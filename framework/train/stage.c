@@ -176,7 +176,7 @@ bt_status bt_stage_run(const bt_stage *stage, bt_purpose purpose, double scale, 
             BT_TRY(err, send_and_receive(stage, slot, err));
         if (!slot->works)
             continue;
-        /* Again for a backward pass, since other micro-batches have come between. */
+        /* A backward pass needs its micro-batch uploaded again, since others have come between. */
         BT_TRY(err, bt_batch_loader_upload(&stage->loader, slot->micro_batch, err));
         bt_executable *chunk = stage->stashes[slot->stash].chunks[purpose][slot->virtual_stage];
         bt_executable_set_last_micro_batch(chunk,

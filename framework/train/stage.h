@@ -1,5 +1,5 @@
-/* A rank's programs on its device, run by the timetable. Without a pipeline that is a loop over
- * the micro-batches. */
+/* A rank's programs on its device, run by the pipeline schedule. Without a pipeline that is a
+ * gradient accumulation loop over the micro-batches. */
 #ifndef BT_TRAIN_STAGE_H
 #define BT_TRAIN_STAGE_H
 
@@ -8,16 +8,18 @@
 #include "train/batch_loader.h"
 #include "train/plan.h"
 
-/* Where one micro-batch is worked on. */
+/* The memory of one micro-batch in flight: its saved activations and boundary tensors, and the
+ * programs bound to them. */
 typedef struct {
     void *kept;
     bt_tensor boundaries[BT_BOUNDARY_COUNT];
     bt_executable *chunks[BT_PURPOSE_COUNT][BT_SPEC_INTERLEAVE_MAX];
 } bt_stash;
 
-/* Start it with the first three, which are borrowed, and release it whether or not it opened. */
+/* Initialise the first three members, which are borrowed, and release it whether or not it
+ * opened. */
 typedef struct {
-    const bt_plan *plan; /* with its weights allocated */
+    const bt_plan *plan; /* with its parameter store allocated */
     bt_device *device;
     const bt_groups *groups;
 
@@ -35,14 +37,14 @@ typedef struct {
 bt_status bt_stage_open(bt_stage *stage, const bt_spec *spec, bt_error *err);
 void bt_stage_release(bt_stage *stage);
 
-/* Works through the feed's rows, and leaves in `loss` this rank's part of their sum times `scale`.
- */
+/* Runs the loader's micro-batches, and leaves in `loss` this rank's part of their summed loss times
+ * `scale`. */
 bt_status bt_stage_run(const bt_stage *stage, bt_purpose purpose, double scale, bt_error *err);
 
-/* Applies the gradients as the spec's step `step`, and leaves their norm in `grad_norm`. */
+/* Takes the optimizer's step number `step`, and leaves the gradient norm in `grad_norm`. */
 bt_status bt_stage_update(const bt_stage *stage, const bt_spec *spec, int64_t step, bt_error *err);
 
-/* Waits for the update, and writes one for each of the plan's layer norms. */
+/* Waits for the update, and writes a metric for each of the plan's per-layer norms. */
 bt_status bt_stage_read_layer_norms(const bt_stage *stage, bt_named_metric *out, bt_error *err);
 
 #endif

@@ -56,7 +56,8 @@ bt_status bt_tables_open_dataset(const bt_spec *spec, const bt_encoding *encodin
     return bt_row_table_weigh(table, names_of(spec->data.class_weights), err);
 }
 
-/* They may well differ, as Argus's flags r and R do, so they are not joined. */
+/* Warns of categories that differ only in case or a final dot. They may be distinct, as Argus's
+ * flags r and R are, so they are not merged. */
 static void warn_of_near_twins(const bt_column *column)
 {
     json_t *seen = json_object(), *category;

@@ -1,4 +1,4 @@
-/* What a spec says of a table, for the models that classify its rows. */
+/* Opens the tabular data that a spec names, for classifiers. */
 #ifndef BT_TRAIN_TABLES_H
 #define BT_TRAIN_TABLES_H
 

@@ -57,7 +57,7 @@ void bt_trainer_destroy(bt_trainer *trainer)
 {
     if (!trainer)
         return;
-    /* NCCL waits for the CUDA graphs that use it, so they go first. */
+    /* NCCL waits for the CUDA graphs that use it, so they are destroyed first. */
     bt_stage_release(&trainer->stage);
     bt_groups_close(&trainer->groups);
     bt_tensor_release(&trainer->checksums);
@@ -80,7 +80,8 @@ bt_status bt_trainer_clear(const bt_trainer *trainer, bt_error *err)
     return bt_store_clear(&trainer->plan.store, err);
 }
 
-/* The ranks along the tensor axis and the pipeline all read the same rows. */
+/* Sums a count over the data and context ranks. Tensor and pipeline ranks all read the same
+ * rows. */
 static double count_of_all_ranks(const bt_trainer *t, double own)
 {
     const int *sizes = t->groups.mesh.sizes;
@@ -114,8 +115,9 @@ static bt_status sum_loss(bt_trainer *t, bt_outcome *out, bt_error *err)
     return BT_OK;
 }
 
-/* Where ranks share one copy of the model, their losses cannot say which of them is at fault, but
- * their state can, until an update spreads NaN over all of it. So they sum the loss first. */
+/* Under model parallelism or ZeRO, the ranks' losses cannot say which of them is at fault. Their
+ * state can, until an update spreads NaN over all of it, so they check the loss before the
+ * update. */
 static bool sums_loss_before_update(const bt_trainer *t)
 {
     const bt_mesh *mesh = &t->groups.mesh;
@@ -163,7 +165,8 @@ bt_status bt_trainer_step(bt_trainer *trainer, bt_dataset *dataset, bt_outcome *
         read = bt_dataset_check_unchanged(dataset, false, err);
     BT_TRY(err, bt_world_agree(trainer->world, read, err));
 
-    /* Dividing by the whole step's count makes the sum of micro-batches and ranks the mean. */
+    /* Dividing by the whole step's normalizer makes the sum over micro-batches and ranks the
+     * mean. */
     double normalizer = count_of_all_ranks(trainer, own_normalizer(trainer));
     *out = (bt_outcome){.unmasked_labels = (int64_t)normalizer,
                         .lr = bt_learning_rate(trainer->spec, position->step + 1)};

@@ -32,11 +32,11 @@ bt_status bt_trainer_create(bt_spec *spec, bt_world *world, bt_device *device, b
 void bt_trainer_destroy(bt_trainer *trainer); /* accepts NULL */
 
 typedef struct {
-    double loss;             /* the mean over every rank's targets */
-    int64_t unmasked_labels; /* that were counted */
+    double loss;             /* the mean over all ranks' unmasked labels */
+    int64_t unmasked_labels; /* or whatever else the objective normalises by */
     double grad_norm, lr;
     uint32_t fingerprint;         /* of this rank's own part of the loss and the gradients */
-    bool updated;                 /* it may not have, where the loss is not finite */
+    bool updated;                 /* false if a loss that is not finite withheld the update */
     const bt_named_metric *named; /* the trainer's, until its next step */
     size_t named_count;
 } bt_outcome;

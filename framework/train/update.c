@@ -25,8 +25,8 @@ static bt_value bucket_input(bt_graph *g, const bt_store *store, size_t index, b
     return known ? known->in : bt_input(g, input_name(index, slot).text, type.dtype, type.shape);
 }
 
-/* The sum over all ranks, of the part of the bucket that this rank updates. The last micro-batch
- * has already summed the matrices over the replicas. */
+/* The gradient, reduced over all ranks, of the shard of the bucket that this rank updates. The last
+ * micro-batch has already reduced the matrices over the replicas. */
 static bt_value summed_gradient(bt_graph *g, const bt_store *store, size_t index)
 {
     const bt_mesh *mesh = &store->mesh;
@@ -51,7 +51,8 @@ static bool replicas_differ(const bt_mesh *mesh)
     return mesh->zero > 0 || mesh->expert > 1;
 }
 
-/* In a norm each number counts once, however many ranks hold it. */
+/* Whether this rank counts the bucket in a norm, where each element counts once however many ranks
+ * hold it. */
 static bool counts_here(const bt_store *store, const bt_bucket *bucket)
 {
     const bt_mesh *mesh = &store->mesh;
@@ -68,7 +69,7 @@ static bt_value sum_over_ranks(bt_graph *g, const bt_mesh *mesh, bt_value square
     return bt_all_reduce(g, mesh, BT_AXIS_PIPELINE, squares);
 }
 
-/* `counted` has room for each bucket. */
+/* The square of the global gradient norm. `counted` is scratch, with an element for each bucket. */
 static bt_value global_squares(bt_graph *g, const bt_store *store, const bt_value *gradients,
                                bt_value *counted)
 {
@@ -77,7 +78,7 @@ static bt_value global_squares(bt_graph *g, const bt_store *store, const bt_valu
     return sum_over_ranks(g, &store->mesh, bt_total_of_squares(g, counted, store->buckets.count));
 }
 
-/* Of scalars, each of which may be BT_NONE for 0. */
+/* Concatenates scalars, each of which may be BT_NONE for 0. */
 static bt_value as_vector(bt_graph *g, const bt_value *scalars, size_t count)
 {
     const bt_shape one = BT_DIMS({1, BT_ROLE_NONE});
@@ -120,7 +121,8 @@ struct bt_update_context {
     const bt_bucket *bucket;
 };
 
-/* A bucket's matrix as this rank has it after ZeRO's gather, and as all tensor ranks have it. */
+/* The shapes of a bucket's matrix: this tensor rank's `part`, after ZeRO's all-gather, and the
+ * `whole` of all tensor ranks. */
 typedef struct {
     const bt_mesh *mesh;
     bt_axis replicas;
@@ -165,7 +167,7 @@ static bt_value shard_matrix(bt_graph *g, const bt_update *update, bt_value matr
     return m.is_sharded ? bt_take_shard(g, m.mesh, m.replicas, &bt_op_own_part, x) : x;
 }
 
-/* A running statistic moves a tenth of the way to the mean of what the micro-batches saw. */
+/* A running statistic moves towards the micro-batches' mean, with a momentum of 0.1. */
 static void move_average(bt_graph *g, const bt_store *store, bt_update *u)
 {
     const double pace = 0.1;

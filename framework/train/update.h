@@ -1,5 +1,5 @@
-/* The update program: sum the gradients over the ranks, clip them, and take the optimizer's step.
- */
+/* The update program: reduces the gradients over the ranks, clips them, and takes the optimizer's
+ * step. Under ZeRO 1 and above each replica updates only its shard. */
 #ifndef BT_TRAIN_UPDATE_H
 #define BT_TRAIN_UPDATE_H
 

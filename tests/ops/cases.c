@@ -26,7 +26,7 @@ static bt_dim seq(int64_t size)
     return (bt_dim){size, BT_ROLE_SEQ};
 }
 
-/* The harness draws reals from N(mean, deviation), and integers from [mean, mean + deviation). */
+/* The harness samples reals from N(mean, init_std), and integers from [mean, mean + init_std). */
 static bt_value data(bt_graph *g, const char *name, bt_type type, double mean, double init_std)
 {
     bt_graph_io io = {.name = bt_scoped_name(g, name), .mean = mean, .init_std = init_std};

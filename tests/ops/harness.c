@@ -76,7 +76,7 @@ static double cut_to_bf16(double number)
 }
 
 /* Reals are exact in bf16, so that every precision starts from the same numbers. Coefficients and
- * gradients get some noise, or a forgotten gain or addend would go unnoticed. */
+ * gradients get some noise, or a forgotten norm weight or fused residual would go unnoticed. */
 static void draw(const bt_graph_io *io, port_values *values)
 {
     uint64_t key = XXH3_64bits_withSeed(io->name.text, strlen(io->name.text), io->kind);

@@ -1,4 +1,4 @@
-/* Runs a case on a device, with seeded values behind every port. */
+/* Runs a case on a device, with seeded values in every graph input. */
 #ifndef BT_TESTS_OPS_HARNESS_H
 #define BT_TESTS_OPS_HARNESS_H
 
@@ -26,13 +26,13 @@ typedef struct {
     port_values *ios;
 } trial;
 
-/* The result is the port "y", and its gradient the port "dy". */
+/* The result is the graph output "y", and its gradient the input "dy". */
 bt_program *compile_case(const op_case *c, bt_precision precision, bt_compile_options options);
 
 /* Puts the case's GPU kernels into the cache. */
 void generate_ptx(const op_case *c, bt_precision precision, bt_compile_options options);
 
-/* e4m3 rounds by up to a sixteenth, and a gradient has been through several products. */
+/* e4m3 rounds by up to a sixteenth, and a gradient has been through several GEMMs. */
 #define FP8_TOLERANCE 0.15
 bool uses_fp8(const op_case *c);
 

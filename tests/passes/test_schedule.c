@@ -1,4 +1,4 @@
-/* Pipeline timetables, pieces of tensors, and the check of all ranks' messages. */
+/* Pipeline schedules, pieces of tensors, and the deadlock check. */
 #include <setjmp.h>
 #include <stdarg.h>
 #include <stddef.h>

@@ -23,8 +23,8 @@ typedef struct {
     {"--device", "NAME", "auto, cpu or cuda (auto)", .text = &(flags)->device},                    \
     {"--precision", "NAME", "fp32, bf16, or auto for bf16 on a GPU (" usual_precision ")",         \
      .text = &(flags)->precision},                                                                 \
-    {"--streams", "N", "the most texts written at once (64)", .count = &(flags)->options.streams}, \
-    {"--cache-tokens", "N", "the cache of keys and values (all they need, if memory allows)",      \
+    {"--streams", "N", "the most sequences decoded at once (64)", .count = &(flags)->options.streams}, \
+    {"--cache-tokens", "N", "tokens in the KV cache (all that the streams need, if memory allows)",      \
      .count = &(flags)->options.cache_tokens},                                                     \
     {"--scheduler", "NAME", "predicted, or fcfs for the order of arrival (predicted)",             \
      .text = &(flags)->scheduler}

@@ -28,7 +28,7 @@ static bt_status parse(command *c, char **arguments, bool *helped, bt_error *err
     const bt_flag flags[] = {
         {"SPEC", NULL, "the job spec", .text = &c->spec_path},
         {"--set", "KEY=VALUE", "overrides a key of the spec", .words = &c->overrides},
-        {"--check", NULL, "also compiles every rank, and proves that none can wait for ever",
+        {"--check", NULL, "also compiles every rank, and proves that none can deadlock",
          .present = &c->check},
         {"--json", NULL, "prints the plan as JSON", .present = &c->json},
         {0},
@@ -106,7 +106,7 @@ static void print_plan(const command *c, FILE *out)
         if (f->sent[communicating_axes[i]] > 0)
             print_bytes(out, bt_axis_name(communicating_axes[i]), f->sent[communicating_axes[i]]);
     if (f->bubble > 0)
-        fprintf(out, "The pipeline idles for %.1f%% of a step.\n", 100 * f->bubble);
+        fprintf(out, "The pipeline bubble is %.1f%% of a step.\n", 100 * f->bubble);
     fprintf(out, "A checkpoint takes %s, and the run at most %s of disk.\n",
             bt_bytes_text(f->checkpoint_bytes).text, bt_bytes_text(f->peak_disk_bytes).text);
     if (f->machine.flops > 0)
@@ -114,7 +114,7 @@ static void print_plan(const command *c, FILE *out)
                 f->step_seconds,
                 bt_seconds_text(f->step_seconds * (double)c->spec->train.steps).text, gpu_hours(c));
     if (c->check)
-        fputs("Every rank's collectives match, and none can wait for ever.\n", out);
+        fputs("Every rank's collectives match, and none can deadlock.\n", out);
 }
 
 static void advise(command *c)

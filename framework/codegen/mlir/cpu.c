@@ -1,5 +1,5 @@
-/* A CPU kernel walks a row once for each fold and once more for its outputs, and makes what it
- * needs again each time from inputs that are by then in the cache. */
+/* A generated CPU kernel walks a row once for each reduction and once more for its outputs. It
+ * recomputes what it needs each time, from inputs that are by then in the cache. */
 #include "codegen/mlir/writer.h"
 
 enum { LANES_MAX = 16, PARTS_MAX = 128, PART_ELEMENTS_MIN = 8192 };

@@ -1,7 +1,7 @@
-/* A GPU kernel keeps a row in the registers of `row_threads` threads, and a block takes
+/* A generated GPU kernel keeps a row in the registers of `row_threads` threads, and a block takes
  * `block_rows` rows at a time. A thread stays with its columns, so its sums over the rows stay in
- * registers too. Threads past an edge read the last row or vector again, count for nothing, and
- * store nothing. */
+ * registers too. Threads past an edge read the last row or vector again, are masked out of
+ * reductions, and store nothing. */
 #include "codegen/mlir/writer.h"
 
 enum {
@@ -9,7 +9,7 @@ enum {
     WARP = 32,
     BLOCK_THREADS = 256,
     ROW_THREADS_MAX = 512,
-    THREAD_ELEMENTS = 24,  /* of each tensor; more would leave room for too few threads */
+    THREAD_ELEMENTS = 24,  /* of each tensor; more would lower the occupancy too far */
     MULTIPROCESSORS = 132, /* fixed, since the order of the sums follows from it */
     VECTORS_MAX = 32,
 };
@@ -41,7 +41,7 @@ bt_tiling bt_gpu_tiling(const bt_region *region)
     t.block_rows = BT_MAX(1, BLOCK_THREADS / t.row_threads);
     t.tiles = (int)bt_ceil_div(vectors, (int64_t)t.row_threads * t.vectors);
     t.parts = bt_ceil_div(t.rows, t.block_rows);
-    /* A kernel that folds rows fills the registers with two blocks. */
+    /* Two blocks of a kernel that reduces rows fill an SM's registers. */
     int blocks = MULTIPROCESSORS * (bt_region_reduces(region) ? 2 : 6);
     if (bt_region_sums_rows(region))
         t.parts = bt_ceil_div(t.parts, bt_ceil_div(t.parts * t.tiles, blocks));
@@ -85,7 +85,8 @@ static bt_ssa shared_address(bt_writer *w, bt_ssa index, const char *type)
         index, type);
 }
 
-/* Every thread offers its value, and gets the fold of `count` of them, `stride` threads apart. */
+/* Every thread stores its value in shared memory, and gets the reduction of `count` of them,
+ * `stride` threads apart. */
 static bt_ssa reduce_in_shared_memory(const kernel *k, bt_function function, bt_ssa own,
                                       bt_ssa first, int count, int stride, const char *type)
 {
@@ -178,7 +179,7 @@ static void list_sums(kernel *k, bool as_arguments)
         fputs(", !real", w->file);
 }
 
-/* Every thread of a block goes round equally often, since there are barriers on the way. */
+/* Every thread of a block runs the same number of iterations, since the loop has barriers. */
 static void write_rows(kernel *k)
 {
     bt_writer *w = k->w;

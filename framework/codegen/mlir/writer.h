@@ -38,15 +38,16 @@ bt_ssa bt_splat(bt_writer *w, bt_ssa f32);
 /* The function of !real values. */
 bt_ssa bt_write_function(bt_writer *w, bt_function function, bt_ssa a, bt_ssa b, bt_ssa c);
 
-/* A fold starts from its identity, and ends by combining a vector's lanes into an f32. */
+/* A reduction starts from its identity, and ends by combining a vector's lanes into an f32. */
 bt_ssa bt_reduce_identity(bt_writer *w, bt_function function);
 bt_ssa bt_reduce_lanes(bt_writer *w, bt_function function, bt_ssa x);
 
-/* Writes the step and what it needs, unless they are there. Folds must be, and the spot may be
- * NULL for a step that does not vary. */
+/* Writes the step and its operands, unless they are written already. Reductions must be. The spot
+ * may be NULL for a step that does not vary. */
 bt_ssa bt_write_step(bt_writer *w, bt_spot *spot, bt_step_id id);
 
-/* A vector of the tensor, from or to that element on. Outputs count on from the last input. */
+/* Load or store a vector of the tensor, from that element on. Outputs count on from the last
+ * input. */
 bt_ssa bt_write_load(bt_writer *w, int tensor, bt_dtype dtype, bt_ssa index, bool one_number);
 void bt_write_store(bt_writer *w, int tensor, bt_dtype dtype, bt_ssa index, bool one_number,
                     bt_ssa x);

@@ -24,10 +24,10 @@ static ncclDataType_t type_of(bt_real type)
     return type == BT_REAL_F32 ? ncclFloat32 : ncclBfloat16;
 }
 
-/* NCCL reads these once. A user's own values stand. */
+/* NCCL reads these variables once. Values that the user has set are kept. */
 static void set_defaults(void)
 {
-    setenv("NCCL_NVLS_ENABLE", "0", 0);     /* sums made in an NVLink switch need not repeat */
+    setenv("NCCL_NVLS_ENABLE", "0", 0);     /* NVLink SHARP's sums need not be deterministic */
     setenv("NCCL_RUNTIME_CONNECT", "0", 0); /* rings and trees connect when a communicator opens */
     setenv("NCCL_LAUNCH_ORDER_IMPLICIT", "1", 0);
 }
@@ -46,7 +46,8 @@ static bt_fault end_group(ncclResult_t so_far)
     return fault_of(so_far == ncclSuccess ? ended : so_far);
 }
 
-/* Sends and receives connect at their first use, whatever NCCL_RUNTIME_CONNECT says. */
+/* Warms up the point-to-point connections. NCCL would make them at their first use, whatever
+ * NCCL_RUNTIME_CONNECT says, and so allocate after memory was planned. */
 static bt_fault connect_peers(const bt_rendezvous *rendezvous, ncclComm_t communicator)
 {
     char *bytes;

@@ -64,7 +64,7 @@ static void close_device(bt_launch *launch)
         cudaStreamDestroy(launch->stream);
 }
 
-/* It goes first, so that a collective starts as soon as a kernel leaves it room. */
+/* The stream has the highest priority, so that a collective starts as soon as an SM is free. */
 static bt_fault stream_open(int index, void **out)
 {
     cudaStream_t stream = NULL;
@@ -143,7 +143,8 @@ static bt_fault upload(const bt_launch *launch, void *memory, const void *host, 
     return fault_of(cudaMemcpyAsync(memory, host, bytes, cudaMemcpyHostToDevice, launch->stream));
 }
 
-/* A copy to pageable memory waits for the stream too, but keeps other threads out of CUDA. */
+/* A copy to pageable memory would wait for the stream too, but would keep other threads out of CUDA
+ * meanwhile. */
 static bt_fault download(const bt_launch *launch, void *host, const void *memory, size_t bytes)
 {
     cudaError_t result = cudaStreamSynchronize(launch->stream);
@@ -197,7 +198,7 @@ static void mark_free(void *mark)
     cudaEventDestroy(mark);
 }
 
-/* Thread-local, since NCCL's own threads call CUDA meanwhile. */
+/* The capture is thread-local, since NCCL's own threads call CUDA meanwhile. */
 static bt_fault capture_begin(const bt_launch *launch)
 {
     return fault_of(cudaStreamBeginCapture(launch->stream, cudaStreamCaptureModeThreadLocal));

@@ -11,8 +11,8 @@
 #include "blutrain/error.h"
 #include "blutrain/optim.h"
 
-/* `device` is "cpu", "cuda" or "cuda:N". The seed decides the first weights and dropout. On success
- * the caller owns *out. */
+/* `device` is "cpu", "cuda" or "cuda:N". The seed decides the initialisation and dropout. On
+ * success the caller owns *out. */
 bt_status bt_eager_open(const char *device, uint64_t seed, bt_graph **out, bt_error *err);
 void bt_eager_close(bt_graph *g); /* accepts NULL */
 
@@ -23,7 +23,7 @@ bt_status bt_eager_reset(bt_graph *g, bt_error *err);
 /* A copy of the host's elements, which are dense and of that dtype. */
 bt_value bt_data(bt_graph *g, bt_dtype dtype, bt_shape shape, const void *host);
 
-/* A parameter that starts from the host's numbers, which are read only the first time. */
+/* A parameter initialised from the host's numbers, which are read only the first time. */
 bt_value bt_variable(bt_graph *g, const char *name, bt_shape shape, const float *first);
 
 /* Lets bt_dropout work on a batch of that many samples, until the reset. */
@@ -32,7 +32,7 @@ void bt_enable_dropout(bt_graph *g, int64_t samples);
 /* Waits for the value, and copies its `bytes` bytes. It reports the first failure of any call. */
 bt_status bt_read(bt_graph *g, bt_value value, void *host, size_t bytes, bt_error *err);
 
-/* Differentiates a real scalar by every parameter in use. Once between resets. */
+/* Computes the gradients of a real scalar for every parameter in use. Call it once a step. */
 void bt_backward(bt_graph *g, bt_value loss);
 
 typedef struct {
@@ -48,7 +48,8 @@ bt_value bt_gradient_of(bt_graph *g, bt_value parameter);
 /* The parameter takes that value at the reset. */
 void bt_assign(bt_graph *g, bt_value parameter, bt_value value);
 
-/* Assigns each parameter its step of AdamW, after bt_backward. Only weights decay. */
+/* Assigns each parameter its AdamW update, after bt_backward. Weight decay skips
+ * bt_coefficients. */
 void bt_assign_adamw(bt_graph *g, double lr, bt_adamw_settings settings);
 
 #endif

@@ -23,24 +23,28 @@ bt_dtype bt_dtype_of(const bt_graph *g, bt_value value);
 bt_value bt_graph_fail(bt_graph *g, const char *format, ...) __attribute__((format(printf, 2, 3)));
 
 /* Parameters are named by the scopes around them, as in "layer.3.attention.qkv.weight". Their
- * first values depend on the job's seed and that name alone. */
+ * initialisation depends on the job's seed and that name alone. */
 
-/* A matrix or table: normal at first, decayed, and read in the job's precision. */
+/* A weight matrix or an embedding: initialised from N(0, init_std^2), subject to weight decay, and
+ * read in the job's precision. */
 bt_value bt_weight(bt_graph *g, const char *name, bt_shape shape, double init_std);
 
-/* A bias or gain: `value` everywhere at first, never decayed, and read in fp32. */
+/* A bias or norm weight: initialised to `value`, without weight decay by default, and read in
+ * fp32. */
 bt_value bt_coefficients(bt_graph *g, const char *name, bt_shape shape, double value);
 
-/* An fp32 statistic, `value` at first, that is kept with the parameters but not trained. Each step
- * moves it a tenth of the way to what ops give as its gradient, averaged over the micro-batches. */
+/* A running statistic in fp32, such as batch norm's, which is initialised to `value` and saved with
+ * the parameters. With a momentum of 0.1, each step moves it towards what ops give as its gradient,
+ * averaged over the micro-batches. */
 bt_value bt_running_average(bt_graph *g, const char *name, bt_shape shape, double value);
 
-/* False while a model is validated or used. */
+/* False during validation and inference. */
 bool bt_is_training(const bt_graph *g);
 
 void bt_scope_begin(bt_graph *g, const char *name);
 
-/* A scope named "NAME.INDEX" that is the unit of recompute and of weight buckets. */
+/* A scope named "NAME.INDEX", such as a transformer block. It is the unit of activation
+ * checkpointing, of pipeline stages and of ZeRO 3's all-gathers. */
 void bt_block_begin(bt_graph *g, const char *name, int index);
 
 /* Ends the innermost scope or block. */

@@ -1,4 +1,4 @@
-/* Differentiable primitives, from which any layer can be written. The compiler joins runs of them
+/* Differentiable primitives, from which any layer can be written. The compiler fuses chains of them
  * into single kernels.
  *
  * Element-wise operands broadcast: their last dims line up, and a dim that is missing, or has size
@@ -46,11 +46,12 @@ bt_value bt_less(bt_graph *g, bt_value a, bt_value b);
 bt_value bt_less_equal(bt_graph *g, bt_value a, bt_value b);
 bt_value bt_equal(bt_graph *g, bt_value a, bt_value b);
 
-/* a where the condition is not 0, and b elsewhere. */
+/* torch.where: a where the condition is not 0, and b elsewhere. */
 bt_value bt_select(bt_graph *g, bt_value condition, bt_value a, bt_value b);
 
-/* With `keep`, the dim stays with size 1, so that the result broadcasts against x. Sums of reals
- * are fp32, and those of integers BT_I64. Equal maxima share the gradient. */
+/* Reductions. With `keep` (keepdim), the dim stays with size 1, so that the result broadcasts
+ * against x. Sums of reals are fp32, and those of integers BT_I64. Equal maxima share the
+ * gradient. */
 bt_value bt_sum(bt_graph *g, bt_value x, int dim, bool keep);
 bt_value bt_mean(bt_graph *g, bt_value x, int dim, bool keep);
 bt_value bt_max(bt_graph *g, bt_value x, int dim, bool keep);
@@ -60,11 +61,11 @@ bt_value bt_sum_all(bt_graph *g, bt_value x);
 bt_value bt_broadcast(bt_graph *g, bt_value x, bt_shape shape);
 bt_value bt_transpose(bt_graph *g, bt_value x, int dim, int other);
 
-/* The same elements in the same order. Only the dims at either end that stay as they are can
- * still be split among ranks. */
+/* The same elements in the same order. Only the unchanged dims at either end can still be
+ * sharded. */
 bt_value bt_reshape(bt_graph *g, bt_value x, bt_shape shape);
 
-/* The first `size` indices along the dim, and the rest; and the reverse. */
+/* bt_cut splits a dim into its first `size` indices and the rest. bt_concatenate reverses that. */
 typedef struct {
     bt_value first, rest;
 } bt_parts;
@@ -74,12 +75,14 @@ bt_value bt_slice(bt_graph *g, bt_value x, int dim, int64_t start, int64_t end);
 
 bt_value bt_indices(bt_graph *g, bt_dim dim); /* 0, 1, 2... as BT_I32 */
 
-/* The slices of a real x that a vector of ids names along the dim; and one element along it for
- * each id, where the ids have the other dims of x. An id that is out of range gives zeros. */
+/* bt_take is index_select: the slices of a real x that a vector of ids names along the dim. bt_pick
+ * is gather: one element along the dim for each id, where the ids have the other dims of x. An id
+ * that is out of range gives zeros. */
 bt_value bt_take(bt_graph *g, bt_value x, int dim, bt_value ids);
 bt_value bt_pick(bt_graph *g, bt_value x, int dim, bt_value ids);
 
-/* [..., m, k] times [..., k, n], with the same leading dims; either may come transposed. */
+/* Batched matmul of [..., m, k] and [..., k, n], with the same leading dims. Either may be
+ * transposed. */
 typedef enum { BT_PLAIN, BT_FIRST_TRANSPOSED, BT_SECOND_TRANSPOSED } bt_transposition;
 bt_value bt_matmul(bt_graph *g, bt_value a, bt_value b, bt_transposition transposition);
 

@@ -10,9 +10,9 @@ typedef struct bt_model bt_model;
 /* Traces its forward pass on the micro-batch. Call it once. */
 bt_prediction bt_forward(bt_graph *g, const bt_model *model);
 
-/* An input that the data loader binds by name. Text has "tokens", "positions" and "labels", each
- * BT_I32 [batch, seq], where a masked label is -1. A table has fp32 "features" [batch, count],
- * "labels" [batch, 1] and fp32 "class_weights" [classes]. */
+/* An input that the batch loader binds by name. Text has "tokens", "positions" and "labels", each
+ * BT_I32 [batch, seq], where a masked label, such as the prompt's in SFT, is -1. A table has fp32
+ * "features" [batch, count], "labels" [batch, 1] and fp32 "class_weights" [classes]. */
 bt_value bt_batch_input(bt_graph *g, const char *name);
 
 /* What a step's sum is divided by. It is counted over all micro-batches and ranks, so that no

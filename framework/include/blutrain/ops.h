@@ -4,20 +4,21 @@
 
 #include "blutrain/math.h"
 
-/* x [rows..., in...] times weight [out..., in...], plus an fp32 bias [out...] or BT_NONE, gives
- * [rows..., out...]. `in` is the last `contracted` dims. */
+/* The GEMM of a linear layer: x [rows..., in...] times weight [out..., in...], plus an fp32 bias
+ * [out...] or BT_NONE, gives [rows..., out...]. `in` is the last `contracted` dims. */
 bt_value bt_affine(bt_graph *g, bt_value x, bt_value weight, bt_value bias, int contracted);
 
-/* The gated ones, from BT_SWIGLU on, take a last dim of 2, the gate and then the value, and remove
- * it. */
+/* The gated activations, from BT_SWIGLU on, take a last dim of 2, the gate and then the up
+ * projection, and remove it. */
 typedef enum { BT_GELU_TANH, BT_GELU, BT_RELU, BT_SWIGLU, BT_GEGLU_TANH, BT_GEGLU } bt_activation;
 bt_value bt_nonlinearity(bt_graph *g, bt_value x, bt_activation activation);
 
-/* Over the last dim, with an fp32 weight (`gain`) and bias. The bias may be BT_NONE. */
+/* LayerNorm and RMSNorm over the last dim, with an fp32 weight and bias. The bias may be
+ * BT_NONE. */
 bt_value bt_layer_norm(bt_graph *g, bt_value x, bt_value weight, bt_value bias, double epsilon);
 bt_value bt_rms_norm(bt_graph *g, bt_value x, bt_value weight, double epsilon);
 
-/* The rows of an embedding [entries, width] that the BT_I32 ids name. */
+/* The rows of an embedding [entries, hidden_size] that the BT_I32 ids name. */
 bt_value bt_embedding(bt_graph *g, bt_value weight, bt_value ids);
 
 /* Over [batch, ...]; does nothing outside training. The mask depends on the seed, the step, the
@@ -60,7 +61,7 @@ typedef enum { BT_MASK_NONE, BT_MASK_CAUSAL } bt_mask;
 typedef struct {
     bt_mask mask;
     double scale;    /* of the scores; 0 for 1 / sqrt(head_dim) */
-    int64_t window;  /* a causal query sees this many keys, with its own */
+    int64_t window;  /* sliding window: a causal query sees this many keys, with its own */
     double soft_cap; /* score = soft_cap * tanh(score / soft_cap) */
     bt_value sinks;  /* fp32 [kv heads, group]: one more logit in each softmax, with no value */
     double dropout;
@@ -85,23 +86,24 @@ typedef struct {
 bt_attended bt_scaled_dot_product_attention(bt_graph *g, bt_qkv qkv, bt_attention_options options);
 bt_value bt_attention(bt_graph *g, bt_value qkv, bt_mask mask, double dropout);
 
-/* scale times the summed cross-entropy of the logits hidden * head^T, which are never whole in
- * memory. BT_I32 targets that are no class, such as -1, do not count. `scale` is an fp32 scalar
- * with no gradient. */
+/* The fused LM head and loss: `scale` times the summed cross-entropy of the logits hidden * head^T,
+ * which are never whole in memory. BT_I32 labels that are no class, such as -1, are masked. `scale`
+ * is an fp32 scalar with no gradient. */
 bt_value bt_head_loss(bt_graph *g, bt_value hidden, bt_value head, bt_value targets,
                       bt_value scale);
 
 typedef struct {
-    bt_value log_probs; /* of the targets; 0 where there is none */
+    bt_value log_probs; /* of the labels; 0 where masked */
     bt_value logsumexp; /* of all logits */
 } bt_token_scores;
 
-/* Each token's fp32 scores, from which any loss can be made. The logits are never whole in memory,
- * so the backward pass computes them again: that is one GEMM more than bt_head_loss takes. */
+/* Each token's log-probability and logsumexp in fp32, from which any loss can be made. The logits
+ * are never whole in memory, so the backward pass recomputes them: that is one GEMM more than
+ * bt_head_loss takes. */
 bt_token_scores bt_log_probs(bt_graph *g, bt_value hidden, bt_value head, bt_value targets);
 
-/* A model calls it to make its logits cap * tanh(logit / cap), for both of those and in decoding.
- */
+/* Logit soft-capping: makes the model's logits cap * tanh(logit / cap), in bt_head_loss,
+ * bt_log_probs and decoding. */
 void bt_cap_logits(bt_graph *g, double cap);
 
 /* Adds an auxiliary loss in training: the mean of an fp32 [batch], in which each sample weighs as
@@ -122,12 +124,12 @@ typedef struct {
     int groups, top_groups; /* DeepSeek-V3's group-limited routing */
 } bt_routing_options;
 
-/* Of logits [batch, seq, experts]. */
+/* MoE top-k routing, from the router's logits [batch, seq, experts]. */
 bt_routing bt_route_with(bt_graph *g, bt_value logits, int top_k, bt_routing_options options);
 bt_routing bt_route(bt_graph *g, bt_value logits, int top_k);
 
-/* The gated sum of the chosen experts' SwiGLU MLPs, whose weights are
- * up [experts, ffn, 2, embed] and down [experts, embed, ffn]. No token is dropped. */
+/* A dropless MoE layer: the gated sum of the chosen experts' SwiGLU MLPs, whose weights are up
+ * [experts, ffn, 2, embed] and down [experts, embed, ffn]. */
 bt_value bt_experts(bt_graph *g, bt_value x, bt_routing routing, bt_value up, bt_value down);
 
 #endif

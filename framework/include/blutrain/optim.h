@@ -1,4 +1,4 @@
-/* Weight updates. They are graph code too, over flat fp32 vectors. */
+/* Optimizers. An update is graph code too, over flat fp32 vectors. */
 #ifndef BLUTRAIN_OPTIM_H
 #define BLUTRAIN_OPTIM_H
 
@@ -9,7 +9,8 @@
 
 bt_value bt_sum_of_squares(bt_graph *g, bt_value x);
 
-/* Over several vectors as one. BT_NONE among them is passed over. */
+/* The sum of squares of several vectors together, for the global gradient norm. It skips
+ * BT_NONE. */
 bt_value bt_total_of_squares(bt_graph *g, const bt_value *vectors, size_t count);
 
 typedef struct {
@@ -17,7 +18,7 @@ typedef struct {
     bt_value factor; /* what brings the norm down to the limit */
 } bt_clipping;
 
-/* A limit of 0 only measures. */
+/* Gradient clipping by global norm. A limit of 0 only measures the norm. */
 bt_clipping bt_clip_factor(bt_graph *g, bt_value sum_of_squares, double limit);
 
 typedef struct {
@@ -33,11 +34,12 @@ typedef struct {
 
 enum { BT_ADAMW_RATES = 3 };
 
-/* The numbers that change from step to step, for the input `rates`. Steps count from 1. */
+/* The learning rate and the two bias corrections of a step, for the input `rates`. Steps count from
+ * 1. */
 void bt_adamw_rates(bt_adamw_settings settings, double lr, int64_t step,
                     float rates[BT_ADAMW_RATES]);
 
-/* The state after a step on gradient * gradient_scale. The new gradient is zero. */
+/* The state after an AdamW step on gradient * gradient_scale. The new gradient is zero. */
 bt_adamw_state bt_adamw(bt_graph *g, bt_adamw_state state, bt_value rates, bt_value gradient_scale,
                         bt_adamw_settings settings);
 
@@ -45,8 +47,9 @@ bt_adamw_state bt_adamw(bt_graph *g, bt_adamw_state state, bt_value rates, bt_va
 bt_value bt_step_along(bt_graph *g, bt_value weights, bt_value direction, bt_value lr,
                        double decay);
 
-/* Muon's direction: a matrix whose last `contracted` dims count inputs, with its singular values
- * brought near to one, and then scaled to the size of AdamW's steps. Each expert is a matrix. */
+/* Muon's Newton-Schulz orthogonalisation of a matrix whose last `contracted` dims are inputs: its
+ * singular values are brought near to one, and then scaled to the size of AdamW's steps. Each
+ * expert is a matrix of its own. */
 bt_value bt_orthogonalise(bt_graph *g, bt_value matrix, int contracted);
 
 enum { BT_OPTIMIZER_STATES = 4 };
@@ -63,8 +66,8 @@ typedef struct bt_update {
     double weight_decay; /* the group's */
     int contracted;      /* of a linear layer's matrix, how many of its last dims are inputs */
 
-    /* For one fused kernel. If it replaces the first by zeros, or the last by the new weights in
-     * bf16, the trainer does not do so. */
+    /* For an optimizer that is one fused kernel, like AdamW. If it replaces unclipped_gradient by
+     * zeros, or compute_copy by the new weights in bf16, the trainer skips that work. */
     bt_value unclipped_gradient, clip_factor, adamw_rates, compute_copy;
     int64_t rounding_key;
 
@@ -72,7 +75,7 @@ typedef struct bt_update {
      * and this rank's shard of such a matrix. */
     bt_value (*gather_matrix)(bt_graph *g, const struct bt_update *update, bt_value shard);
     bt_value (*shard_matrix)(bt_graph *g, const struct bt_update *update, bt_value matrix);
-    const struct bt_update_context *context; /* theirs */
+    const struct bt_update_context *context; /* private to those two */
 } bt_update;
 
 /* `optimizer: {name: NAME}` takes model.library's `const bt_optimizer bt_optimizer_NAME`. */

@@ -25,7 +25,7 @@ bt_value bt_convolve(bt_graph *g, bt_value x, bt_value weight, bt_value bias, bt
 bt_value bt_max_pool(bt_graph *g, bt_value x, bt_window window);
 bt_value bt_average_pool(bt_graph *g, bt_value x, bt_window window);
 
-/* All are fp32 [channels]. */
+/* Batch norm's weight (`gain`), bias and running statistics. All are fp32 [channels]. */
 typedef struct {
     bt_value gain, bias;
     bt_value mean, variance;
@@ -48,12 +48,12 @@ bt_value bt_lstm(bt_graph *g, bt_value inputs, bt_value weight);
  * such as -1, has no loss. */
 bt_value bt_cross_entropy(bt_graph *g, bt_value logits, bt_value targets, bt_value weights);
 
-/* The layers' first weights have the variance of PyTorch's. */
+/* The layers' initialisation has the variance of PyTorch's. */
 bt_value bt_convolution_layer(bt_graph *g, const char *name, bt_value x, bt_dim outputs,
                               bt_window window);
 bt_value bt_batch_norm_layer(bt_graph *g, const char *name, bt_value x, double epsilon);
 
-/* Over [batch, length, ...]. */
+/* An LSTM layer over [batch, length, ...]. `both_ways` makes it bidirectional. */
 bt_value bt_lstm_layer(bt_graph *g, const char *name, bt_value x, int64_t width, bool both_ways);
 
 #endif

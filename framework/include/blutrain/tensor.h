@@ -1,4 +1,5 @@
-/* The types of tensors. Each dimension has a role, which says what it counts. */
+/* The types of tensors. Each dimension has a role, such as batch or heads, which decides how it is
+ * sharded. */
 #ifndef BLUTRAIN_TENSOR_H
 #define BLUTRAIN_TENSOR_H
 

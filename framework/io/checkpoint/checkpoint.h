@@ -1,5 +1,6 @@
-/* Checkpoints: weights, optimizer state, data position, spec and tokenizer, under logical names,
- * so that any number of ranks can read what any other number wrote. */
+/* Distributed checkpoints: weights, optimizer state, data position, spec and tokenizer. Tensors are
+ * stored under logical names and resharded on load, so that any layout can read what any other
+ * wrote. */
 #ifndef BT_IO_CHECKPOINT_CHECKPOINT_H
 #define BT_IO_CHECKPOINT_CHECKPOINT_H
 
@@ -10,8 +11,8 @@
 #include "tokenizer/tokenizer.h"
 #include "train/checksums.h"
 
-/* How far a run has come. With the seed and the mix, that is all the state of its data and its
- * dropout. */
+/* How far a run has come. With the seed and the data mixture, that is all the state of its data and
+ * its dropout. */
 typedef struct {
     int64_t step, samples, tokens;
 } bt_position;
@@ -38,19 +39,22 @@ void bt_saver_destroy(bt_saver *saver); /* before the weights; accepts NULL */
 /* Call it before each update: it waits until a checkpoint has read what that will change. */
 bt_status bt_saver_await_copy(bt_saver *saver, bt_error *err);
 
-/* Says that training will go on beside a checkpoint soon. A rank may call it alone. */
+/* Allocates the host's staging memory ahead of a checkpoint that training will overlap. A rank may
+ * call it alone. */
 void bt_saver_prepare(bt_saver *saver);
 
-/* Each rank begins to write its share of the present step into `staging`, which is new, in a folder
+/* Each rank begins to write its shard of the present step into `staging`, which is new, in a folder
  * that exists. It takes over `fields`, an object to add to the manifest; NULL is an error. */
 bt_status bt_saver_begin(bt_saver *saver, const char *staging, json_t *fields, bt_error *err);
 
-/* The first tells whether the second would have to wait until every share is durable. The checksums
- * are of this rank's whole state, taken after its share was copied and before any update. */
+/* bt_saver_await waits until every shard is durable, and bt_saver_is_writing tells whether it would
+ * have to. The checksums are of this rank's whole state, taken after its shard was copied and
+ * before any update. */
 bool bt_saver_is_writing(const bt_saver *saver);
 bt_status bt_saver_await(bt_saver *saver, bool *is_finite, bt_checksums *checksums, bt_error *err);
 
-/* After that, the staging folder becomes `folder`. Or it is removed, at any time. */
+/* After bt_saver_await, `publish` renames the staging folder to `folder`. `discard` removes it, at
+ * any time. */
 bt_status bt_saver_publish(bt_saver *saver, const char *folder, bt_error *err);
 void bt_saver_discard(bt_saver *saver);
 
@@ -72,7 +76,8 @@ bt_status bt_checkpoint_open(const char *folder, bool verify, bt_checkpoint *che
 bt_status bt_checkpoint_open_manifest(const char *folder, bt_checkpoint *checkpoint, bt_error *err);
 void bt_checkpoint_close(bt_checkpoint *checkpoint); /* accepts {0} */
 
-/* Fills the pieces that this rank holds, whatever layout wrote them. Refresh the weights after. */
+/* Loads the pieces that this rank holds, whatever layout wrote them. Call bt_store_refresh after
+ * it. */
 bt_status bt_checkpoint_load(const bt_checkpoint *checkpoint, const bt_store *store,
                              bool with_optimizer, bt_error *err);
 
@@ -83,7 +88,7 @@ typedef struct {
     BT_ARRAY(float) staging;
 } bt_checkpoint_reader;
 
-/* A piece of a parameter's master weights, into host memory. */
+/* Reads a piece of a parameter's master weights into host memory. */
 bt_status bt_checkpoint_read(bt_checkpoint_reader *reader, const char *parameter,
                              const bt_piece *wanted, float *numbers, bt_error *err);
 void bt_checkpoint_reader_close(bt_checkpoint_reader *reader);

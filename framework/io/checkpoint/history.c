@@ -164,7 +164,8 @@ static bt_status clear(const bt_run_place *place, int64_t step, int64_t end, bt_
                                     "%s is not a checkpoint, and this run may need its name: move "
                                     "it away, or set output to another folder",
                                     path.text);
-    /* By way of the attempt's folder, so that an attempt that is fenced off moves nothing. */
+    /* The rename goes through the attempt's folder, so that an attempt that is fenced off moves
+     * nothing. */
     bt_path passage = bt_attempt_path(place, "damaged");
     BT_TRY(err, bt_file_move(path.text, passage.text, err));
     return bt_file_move(passage.text,

@@ -8,11 +8,11 @@
 
 bt_path bt_checkpoint_path(const char *run, int64_t step);
 
-/* The file that keeps a checkpoint for good. */
+/* The file that exempts a checkpoint from pruning. */
 bt_path bt_checkpoint_pin_path(const char *run, int64_t step);
 
-/* Newest first: damaged ones too, but no other folder or file that has a checkpoint's name.
- * The caller frees the list either way. */
+/* Lists the checkpoints' steps, newest first: damaged ones too, but no other folder or file that
+ * has a checkpoint's name. The caller frees the list either way. */
 typedef BT_ARRAY(int64_t) bt_step_list;
 bt_status bt_history_list(const char *run, bt_step_list *steps, bt_error *err);
 
@@ -35,8 +35,8 @@ typedef struct {
     bt_step_list spared; /* not this run's alone, and already warned of */
 } bt_pruner;
 
-/* Throws away the checkpoints that the policy does not keep, if they hold only what this run wrote.
- */
+/* Removes the checkpoints that the retention policy does not keep, if they hold only what this run
+ * wrote. */
 bt_status bt_history_prune(const char *run, const bt_spec_checkpoint *policy, int64_t newest,
                            bt_pruner *pruner, bt_error *err);
 void bt_pruner_release(bt_pruner *pruner); /* waits for the trash */

@@ -11,13 +11,14 @@
 
 enum { BT_CHECKPOINT_VERSION = 1 };
 
-/* Gradients are zero between steps, and the working weights follow from the masters. */
+/* Checkpoints omit gradients, which are zero between steps, and the compute copy, which follows
+ * from the master weights. */
 bool bt_slot_is_stored(const bt_store *store, const bt_parameter *parameter, bt_slot slot);
 bt_named_tensor bt_stored_tensor(const bt_store *store, const bt_parameter *parameter,
                                  bt_slot slot);
 
-/* A piece's entry in the manifest, or NULL when memory runs out; and back, for a tensor of that
- * shape. `file` then points into the entry. */
+/* Converts a piece to its entry in the manifest, or NULL when memory runs out; and back, for a
+ * tensor of that shape. `file` then points into the entry. */
 json_t *bt_piece_json(const bt_piece *piece, const char *file);
 bool bt_piece_from_json(json_t *entry, const bt_shape *whole, bt_piece *piece, const char **file);
 

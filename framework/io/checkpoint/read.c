@@ -188,7 +188,7 @@ static bool may_overlap(const bt_piece *a, const bt_piece *b)
            bt_piece_run_from(b, bt_piece_run_from(a, 0).in_whole).count > 0;
 }
 
-/* Puts a piece together from whichever stored pieces overlap it. */
+/* Reshards on load: assembles a piece from whichever stored pieces overlap it. */
 static bt_status read_piece(bt_checkpoint_reader *l, const char *tensor, const bt_piece *wanted,
                             float *out, bt_error *err)
 {

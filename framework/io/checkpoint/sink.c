@@ -20,7 +20,8 @@ bt_status bt_sink_open(const char *path, bt_sink *sink, bt_error *err)
     return sink->descriptor >= 0 ? BT_OK : BT_FAIL(err, BT_FAILED, "cannot write %s: %m", path);
 }
 
-/* Returns how much of the block was written. A fault shows again when the rest is. */
+/* Writes the block with O_DIRECT, and returns how much was written. An error shows again when the
+ * caller writes the rest. */
 static size_t write_directly(const bt_sink *sink)
 {
     if (fcntl(sink->descriptor, F_SETFL, O_DIRECT) != 0)

@@ -1,5 +1,6 @@
-/* A new file that is hashed as it is written. Where the file system allows, its bytes go past the
- * page cache: gigabytes of them would push the data out, and stall other writes while flushed. */
+/* A new file that is hashed as it is written. Where the file system allows, it is written with
+ * O_DIRECT: gigabytes in the page cache would evict the training data, and stall other writes while
+ * flushed. */
 #ifndef BT_IO_CHECKPOINT_SINK_H
 #define BT_IO_CHECKPOINT_SINK_H
 

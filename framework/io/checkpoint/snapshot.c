@@ -24,7 +24,7 @@ typedef struct {
 struct bt_snapshot {
     const bt_named_tensor *tensors;
     size_t count;
-    bt_device lane, host; /* the device with a stream of our own, and one that only copies */
+    bt_device lane, host; /* the device with a copy stream of our own, and the CPU */
     bt_named_tensor *sources, *copies;
     BT_ARRAY(slab) slabs;
     bool asked_to_prepare;
@@ -37,7 +37,7 @@ struct bt_snapshot {
     bt_error error;
 };
 
-/* A thread needs it before any other call to the device. */
+/* A thread must open a stream before any other call to the device. */
 static bt_status open_stream(const bt_snapshot *s, void **stream, bt_error *err)
 {
     const bt_backend *backend = s->lane.backend;
@@ -68,7 +68,7 @@ static bool add_slab(bt_snapshot *s, size_t *next, bool pin)
         bt_cpu_backend.release(memory);
         return false;
     }
-    memset(memory, 0, bytes); /* here, where it holds none of the driver's locks */
+    memset(memory, 0, bytes); /* faults the pages in here, outside the driver's locks */
     slab *added = &s->slabs.items[s->slabs.count++];
     *added = (slab){memory, pin && s->lane.backend->pin(memory, bytes) == NULL};
     s->pageable |= pin && !added->pinned;

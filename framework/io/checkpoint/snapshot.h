@@ -15,8 +15,8 @@ bt_status bt_snapshot_create(bt_device *device, const bt_named_tensor *tensors, 
                              bt_snapshot **out, bt_error *err);
 void bt_snapshot_destroy(bt_snapshot *snapshot); /* waits for the thread; accepts NULL */
 
-/* Begins to set up the host's memory, which takes seconds, unless that needs over `room` bytes.
- * Only the first call counts. */
+/* Begins to allocate and pin the host's memory, which takes seconds, unless that needs over `room`
+ * bytes. Only the first call counts. */
 void bt_snapshot_prepare(bt_snapshot *snapshot, size_t room);
 
 bt_status bt_snapshot_start(bt_snapshot *snapshot, const char *path, bt_error *err);
@@ -24,7 +24,7 @@ bt_status bt_snapshot_start(bt_snapshot *snapshot, const char *path, bt_error *e
 /* Once it returns, the tensors may change. */
 void bt_snapshot_await_copy(bt_snapshot *snapshot);
 
-/* The first tells whether the second would return at once. */
+/* bt_snapshot_has_ended tells whether bt_snapshot_finish would return at once. */
 bool bt_snapshot_has_ended(const bt_snapshot *snapshot);
 bt_status bt_snapshot_finish(bt_snapshot *snapshot, bt_file_digest *digest, bt_error *err);
 

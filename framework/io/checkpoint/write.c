@@ -66,7 +66,8 @@ static bt_status list_small_files(const writing *w, bt_error *err)
     return status;
 }
 
-/* Replicas that hold the same piece take turns to write one. */
+/* Whether this rank writes the parameter. Replicas that hold the same piece divide the buckets
+ * round-robin. */
 static bool writes(const bt_store *store, const bt_parameter *parameter)
 {
     const bt_bucket *bucket = &store->buckets.items[parameter->bucket];
@@ -171,7 +172,7 @@ static bt_status saver_init(bt_saver *s, bt_error *err)
                 BT_TRY(err, add_to_shard(s, parameter, slot, err));
     BT_TRY(err, bt_snapshot_create(s->source.checksum_scratch->device, s->shard.items,
                                    s->shard.count, &s->snapshot, err));
-    /* Half, so that the data's pages and the file's have room too. */
+    /* Half of the free memory, so that the page cache has room too. */
     s->host_room = bt_cpu_backend.free_bytes() / 2 / (size_t)s->world->node_size;
     return BT_OK;
 }
@@ -207,7 +208,8 @@ void bt_saver_prepare(bt_saver *saver)
     bt_snapshot_prepare(saver->snapshot, saver->host_room);
 }
 
-/* Without its parents: if they have gone, the path is no longer this run's. */
+/* Creates the staging folder without its parents: if they have gone, the path is no longer this
+ * run's. */
 static bt_status make_staging(const bt_saver *saver, bt_error *err)
 {
     if (!saver->fields)
@@ -256,7 +258,7 @@ void bt_saver_discard(bt_saver *saver)
 {
     (void)bt_snapshot_finish(saver->snapshot, &saver->digest, &(bt_error){0});
     saver->awaits_checksums = false;
-    bt_world_sum(saver->world, 0); /* until no rank writes there any more */
+    bt_world_sum(saver->world, 0); /* a barrier, after which no rank writes there */
     if (saver->world->rank == 0)
         bt_folder_remove(saver->staging.text, &(bt_error){0});
 }
