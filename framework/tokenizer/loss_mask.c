@@ -178,7 +178,9 @@ typedef struct {
     bt_loss_mask *mask;
     bt_var text;
     bt_text_range *contents; /* of each message in the text, or NOWHERE */
-    bt_var lead;             /* what last led from a content to the assistant's turn */
+    bt_var lead;             /* what last led from a content to the assistant's turn, */
+    bt_var lead_role;        /* after a message of this role; */
+    size_t lead_matched;     /* and how much of it the text had there */
 } search;
 
 static bt_var anchor(size_t index, char bytes[ANCHOR_BYTES])
@@ -296,10 +298,15 @@ static size_t find_start(search *s, size_t turn, size_t from)
 {
     const bt_var *messages = s->anchored.messages.items;
     bt_var rest = between(s->text, from, s->text.count);
-    if (turn && s->contents[turn - 1].end == from &&
-        ((s->lead.count && matched_length(rest, s->lead) == s->lead.count) ||
-         render_lead(s, turn))) {
+    bt_var role = turn ? bt_var_get(messages[turn - 1], "role") : (bt_var){0};
+    /* Rendering a prompt for every turn would take time quadratic in their number. */
+    bool lead_fits = s->lead_matched && bt_var_same_string(role, s->lead_role) &&
+                     matched_length(rest, s->lead) >=
+                         (bt_var_is(role, "user") ? s->lead_matched : s->lead.count);
+    if (turn && s->contents[turn - 1].end == from && (lead_fits || render_lead(s, turn))) {
         size_t length = matched_length(rest, s->lead);
+        s->lead_matched = lead_fits ? s->lead_matched : length;
+        s->lead_role = role;
         /* A prompt may lack the header that the whole chat has, as after a tool's result. */
         size_t header = find(between(rest, 0, BT_MIN(rest.count, length + s->format->header.count)),
                              0, s->format->header);
