@@ -56,7 +56,8 @@ bt_value bt_clear(bt_graph *g, bt_value x)
     return bt_emit(g, (bt_node){&bt_op_clear, .in = {x}}).out[0];
 }
 
-static bt_fault combine(const bt_call *call, bt_real y_type, const float *scale, const void *addend)
+static bt_fault combine(const bt_call *call, bt_real y_type, const float *scale,
+                        const void *residual)
 {
     bt_scale_args args = {
         .x_type = call->type,
@@ -65,7 +66,7 @@ static bt_fault combine(const bt_call *call, bt_real y_type, const float *scale,
         .x = call->in[0],
         .factor = 1,
         .scale = scale,
-        .addend = addend,
+        .addend = residual,
         .y = call->out[0],
     };
     return BT_LAUNCH(call, scale, &args);

@@ -42,7 +42,7 @@ bt_value bt_batch_mean(bt_graph *g, bt_value x)
     return bt_multiply(g, bt_sum_all(g, x), scale);
 }
 
-/* Within a scope the name gains it, as in "load/layer.3.ffn". */
+/* Within a scope, the scope is appended to the name, as in "load/layer.3.ffn". */
 static bt_value accumulator_for(bt_graph *g, const char *name)
 {
     const char *scope = g->scopes.items[g->origin.scope].text;

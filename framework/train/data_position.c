@@ -60,13 +60,13 @@ bt_status bt_data_position_resume(bt_dataset *dataset, const bt_spec *spec,
 {
     if (bt_dataset_table(dataset))
         return BT_OK;
-    int64_t draw = checkpoint->position.samples;
+    int64_t next_sample = checkpoint->position.samples;
     json_t *stored = json_object_get(checkpoint->manifest, "mix");
     bt_mix before = {0};
-    bt_status status = stored ? bt_mix_from_json(stored, draw, &before, err)
+    bt_status status = stored ? bt_mix_from_json(stored, next_sample, &before, err)
                               : infer_mix(dataset, &spec->data, checkpoint, &before, err);
     if (status == BT_OK)
-        status = bt_mix_continue(bt_dataset_mix(dataset), &before, draw, err);
+        status = bt_mix_continue(bt_dataset_mix(dataset), &before, next_sample, err);
     free(before.sources.items);
     return status == BT_OK ? BT_OK : bt_error_prefix(err, "%s", checkpoint->folder.text);
 }

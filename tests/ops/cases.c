@@ -132,7 +132,7 @@ static bt_value indexing(bt_graph *g, const int64_t *n)
 }
 
 /* matrices, m, n, k */
-static bt_value products(bt_graph *g, const int64_t *n)
+static bt_value matmuls(bt_graph *g, const int64_t *n)
 {
     bt_value a = operand(g, "a", BT_DIMS(dim(n[0]), dim(n[1]), dim(n[3])));
     bt_value b = operand(g, "b", BT_DIMS(dim(n[0]), dim(n[3]), dim(n[2])));
@@ -374,7 +374,7 @@ static bt_value update(bt_graph *g, const int64_t *n)
     before.mean = data(g, "mean", moments, 0, 1);
     before.square = data(g, "square", moments, 1, 0.1);
     before.step = data(g, "step", (bt_type){BT_I64, BT_SCALAR}, 1, 1000);
-    before.working = data(g, "working", (bt_type){BT_BF16, vector.shape}, 0, 1);
+    before.working = data(g, "compute_copy", (bt_type){BT_BF16, vector.shape}, 0, 1);
     bt_value rates = data(g, "rates", (bt_type){BT_F32, BT_DIMS(dim(BT_ADAMW_RATES))}, 0.5, 0.05);
 
     bt_clipping clipping = bt_clip_factor(g, bt_total_of_squares(g, &before.gradient, 1), 0.5);
@@ -505,8 +505,8 @@ const op_case op_cases[] = {
     LARGE(own_layers, 9001, 256),
     SMALL(indexing, 3, 5, 70),
     SMALL(arranging, 5, 4, 67),
-    SMALL(products, 3, 5, 7, 9),
-    SMALL(products, 2, 136, 72, 264),
+    SMALL(matmuls, 3, 5, 7, 9),
+    SMALL(matmuls, 2, 136, 72, 264),
     SMALL(mixture, 1, 3, 5, 2, 1),
     SMALL(mixture, 19, 10, 21, 5, 3),
     SMALL(mixture, 19, 10, 21, 5, 3, 1),

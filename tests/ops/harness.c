@@ -77,7 +77,7 @@ static double cut_to_bf16(double number)
 
 /* Reals are exact in bf16, so that every precision starts from the same numbers. Coefficients and
  * gradients get some noise, or a forgotten norm weight or fused residual would go unnoticed. */
-static void draw(const bt_graph_io *io, port_values *values)
+static void sample_inputs(const bt_graph_io *io, io_values *values)
 {
     uint64_t key = XXH3_64bits_withSeed(io->name.text, strlen(io->name.text), io->kind);
     bool real = bt_dtype_is_real(values->tensor.type.dtype);
@@ -106,13 +106,13 @@ trial trial_create(const op_case *c, bt_device *device, bt_precision precision,
     const bt_graph *g = t.program->graph;
     t.ios = calloc(g->ios.count, sizeof *t.ios);
     BT_EACH(io, g->ios) {
-        port_values *values = &t.ios[io - g->ios.items];
+        io_values *values = &t.ios[io - g->ios.items];
         check(bt_tensor_create(device, *bt_graph_io_type(g, io), &values->tensor, &err));
         check(bt_executable_bind(t.executable, io->name.text, io->kind, &values->tensor, &err));
         values->count = (size_t)bt_shape_elements(&values->tensor.type.shape);
         values->before = calloc(values->count, sizeof(double));
         values->after = calloc(values->count, sizeof(double));
-        draw(io, values);
+        sample_inputs(io, values);
     }
     return t;
 }
@@ -130,7 +130,7 @@ void trial_destroy(trial *t)
     bt_program_destroy(t->program);
 }
 
-static void write_port(const port_values *values)
+static void write_io(const io_values *values)
 {
     void *host = malloc(bt_type_bytes(&values->tensor.type));
     bt_element type = bt_element_of(values->tensor.type.dtype);
@@ -144,7 +144,7 @@ static void write_port(const port_values *values)
     free(host);
 }
 
-static void read_port(const port_values *values, bool is_gradient)
+static void read_io(const io_values *values, bool is_gradient)
 {
     void *host = malloc(bt_type_bytes(&values->tensor.type));
     check(bt_tensor_read(&values->tensor, host, &err));
@@ -160,21 +160,21 @@ void trial_run(const trial *t)
     const bt_graph *g = t->program->graph;
     check(bt_tensor_fill(&t->arena, NAN, 0, 0, 0, &err));
     for (size_t i = 0; i < g->ios.count; i++)
-        write_port(&t->ios[i]);
+        write_io(&t->ios[i]);
     check(bt_executable_run(t->executable, BT_BEFORE_PAUSE, &err));
     BT_EACH(io, g->ios)
         if (io->out)
-            read_port(&t->ios[io - g->ios.items], io->kind == BT_IO_GRADIENT);
+            read_io(&t->ios[io - g->ios.items], io->kind == BT_IO_GRADIENT);
 }
 
-port_values *trial_port(const trial *t, const char *name, bt_graph_io_kind kind)
+io_values *trial_io(const trial *t, const char *name, bt_graph_io_kind kind)
 {
     const bt_graph_io *io = bt_graph_io_find(t->program->graph, name, kind);
     return io ? &t->ios[io - t->program->graph->ios.items] : NULL;
 }
 
 /* The worst element is checked too, since a few wrong ones vanish in the norm of a large tensor. */
-static void assert_close(const char *name, const port_values *actual, const port_values *reference,
+static void assert_close(const char *name, const io_values *actual, const io_values *reference,
                          double tolerance)
 {
     double error_squares = 0, squares = 0, worst = 0, largest = 0;
@@ -199,10 +199,10 @@ void assert_trials_agree(const trial *actual, const trial *reference, double tol
 {
     const bt_graph *g = reference->program->graph;
     BT_EACH(io, g->ios) {
-        const port_values *expected = &reference->ios[io - g->ios.items];
+        const io_values *expected = &reference->ios[io - g->ios.items];
         bool rounded = tolerance > 0 && expected->tensor.type.dtype == BT_BF16;
         if (io->out)
-            assert_close(io->name.text, trial_port(actual, io->name.text, io->kind), expected,
+            assert_close(io->name.text, trial_io(actual, io->name.text, io->kind), expected,
                          rounded ? fmax(tolerance, 0x1p-8) : tolerance);
     }
 }

@@ -17,13 +17,13 @@ typedef struct {
     size_t count;
     double *before, *after; /* the same for every precision, device and set of passes */
     bt_tensor tensor;
-} port_values;
+} io_values;
 
 typedef struct {
     bt_program *program;
     bt_executable *executable;
     bt_tensor arena;
-    port_values *ios;
+    io_values *ios;
 } trial;
 
 /* The result is the graph output "y", and its gradient the input "dy". */
@@ -45,7 +45,7 @@ void trial_destroy(trial *t);
  * `after` is what the run added to it. */
 void trial_run(const trial *t);
 
-port_values *trial_port(const trial *t, const char *name, bt_graph_io_kind kind); /* or NULL */
+io_values *trial_io(const trial *t, const char *name, bt_graph_io_kind kind); /* or NULL */
 
 /* Every result is within `tolerance` of the reference's, as a share of its size. */
 void assert_trials_agree(const trial *actual, const trial *reference, double tolerance);

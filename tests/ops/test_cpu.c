@@ -13,7 +13,7 @@ static const bt_compile_options fused = {.name = "case", .fuse = true, .generate
 static bt_device *one_thread, *three_threads;
 
 /* y . dy, after moving the parameter by `step` along a seeded direction. */
-static double objective(const trial *t, const port_values *parameter, double step, uint64_t key)
+static double objective(const trial *t, const io_values *parameter, double step, uint64_t key)
 {
     size_t bytes = parameter->count * sizeof(double);
     double *original = memcpy(malloc(bytes), parameter->before, bytes);
@@ -23,7 +23,7 @@ static double objective(const trial *t, const port_values *parameter, double ste
     memcpy(parameter->before, original, bytes);
     free(original);
 
-    const port_values *y = trial_port(t, "y", BT_IO_DATA), *dy = trial_port(t, "dy", BT_IO_DATA);
+    const io_values *y = trial_io(t, "y", BT_IO_DATA), *dy = trial_io(t, "dy", BT_IO_DATA);
     double sum = 0;
     for (size_t i = 0; i < y->count; i++)
         sum += y->after[i] * dy->before[i];
@@ -33,13 +33,13 @@ static double objective(const trial *t, const port_values *parameter, double ste
 static void check_gradient(const trial *t, const trial *probe, const bt_graph_io *io, uint64_t key)
 {
     const char *name = io->name.text;
-    const port_values *gradient = trial_port(t, name, BT_IO_GRADIENT);
+    const io_values *gradient = trial_io(t, name, BT_IO_GRADIENT);
     double slope = 0, squares = 0;
     for (size_t i = 0; i < gradient->count; i++) {
         slope += gradient->after[i] * seeded_normal(key, i);
         squares += gradient->after[i] * gradient->after[i];
     }
-    const port_values *parameter = trial_port(probe, name, io->kind);
+    const io_values *parameter = trial_io(probe, name, io->kind);
     double step = 0.001 * (io->init_std > 0 ? io->init_std : 1);
     double above = objective(probe, parameter, step, key);
     double below = objective(probe, parameter, -step, key);

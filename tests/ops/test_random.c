@@ -34,7 +34,7 @@ static int draw(drawing *d, int choices)
 
 static bt_value from_trial(bt_graph *g, const char *name, bt_graph_io_kind kind, bt_shape shape)
 {
-    const port_values *values = trial_port(copied, name, kind);
+    const io_values *values = trial_io(copied, name, kind);
     float *numbers = malloc(values->count * sizeof *numbers);
     for (size_t i = 0; i < values->count; i++)
         numbers[i] = (float)values->before[i];
@@ -143,7 +143,7 @@ static bt_value random_graph(bt_graph *g, const int64_t *n)
     return y;
 }
 
-static void read_into(bt_graph *g, bt_value value, const port_values *values)
+static void read_into(bt_graph *g, bt_value value, const io_values *values)
 {
     bt_error err;
     float *numbers = malloc(values->count * sizeof *numbers);
@@ -165,10 +165,10 @@ static void run_eagerly(const op_case *c, const trial *t)
     bt_backward(
         g, bt_sum_all(g, bt_multiply(g, y, from_trial(g, "dy", BT_IO_DATA, bt_shape_of(g, y)))));
     copied = NULL;
-    read_into(g, y, trial_port(t, "y", BT_IO_DATA));
+    read_into(g, y, trial_io(t, "y", BT_IO_DATA));
     for (size_t i = 0; i < LEAVES; i++) {
         bt_parameter_info parameter = bt_parameter_at(g, i);
-        read_into(g, parameter.gradient, trial_port(t, parameter.name, BT_IO_GRADIENT));
+        read_into(g, parameter.gradient, trial_io(t, parameter.name, BT_IO_GRADIENT));
     }
     bt_eager_close(g);
 }

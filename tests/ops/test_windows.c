@@ -23,8 +23,8 @@ static bt_value build(bt_graph *g, const int64_t *n)
 
 static double by_definition(const trial *t, kind wanted, int image, int row, int column, int output)
 {
-    double(*x)[ROWS][COLUMNS][CHANNELS] = (void *)trial_port(t, "x", BT_IO_WEIGHT)->before;
-    const port_values *weight = trial_port(t, "layer.weight", BT_IO_WEIGHT);
+    double(*x)[ROWS][COLUMNS][CHANNELS] = (void *)trial_io(t, "x", BT_IO_WEIGHT)->before;
+    const io_values *weight = trial_io(t, "layer.weight", BT_IO_WEIGHT);
     double product = 0, sum = 0, count = 0, largest = -INFINITY;
     for (int tap = 0; tap < DOWN * ACROSS; tap++) {
         int r = 2 * row - 1 + 2 * (tap / ACROSS), c = column - 1 + tap % ACROSS;
@@ -38,7 +38,7 @@ static double by_definition(const trial *t, kind wanted, int image, int row, int
         count++;
     }
     if (wanted == CONVOLUTION)
-        return product + trial_port(t, "layer.bias", BT_IO_COEFFICIENTS)->before[output];
+        return product + trial_io(t, "layer.bias", BT_IO_COEFFICIENTS)->before[output];
     return wanted == MAXIMUM ? largest : sum / count;
 }
 
@@ -50,7 +50,7 @@ static void each_matches_its_definition(void **state)
         const op_case c = {"window", build, .n = {wanted}};
         trial t = trial_create(&c, device, BT_PRECISION_FP32, (bt_compile_options){.name = "case"});
         trial_run(&t);
-        const port_values *y = trial_port(&t, "y", BT_IO_DATA);
+        const io_values *y = trial_io(&t, "y", BT_IO_DATA);
         assert_int_equal(y->count, IMAGES * PLACES_DOWN * PLACES_ACROSS * CHANNELS);
         for (int i = 0; i < (int)y->count; i++) {
             int line = i / CHANNELS / PLACES_ACROSS;

@@ -130,12 +130,12 @@ static int count_of(const bt_program *program, const bt_op *op)
 static void fusion_leaves_no_addition_or_activation(void **state)
 {
     (void)state;
-    const bt_op *const folded[] = {&bt_op_add, &bt_op_activation, &bt_op_activation_backward};
+    const bt_op *const fusible[] = {&bt_op_add, &bt_op_activation, &bt_op_activation_backward};
     bt_program *plain = compile_gpt2(BT_RECOMPUTE_NONE, false),
                *fused = compile_gpt2(BT_RECOMPUTE_NONE, true);
-    for (size_t i = 0; i < BT_COUNT(folded); i++) {
-        assert_true(count_of(plain, folded[i]) >= 12);
-        assert_int_equal(count_of(fused, folded[i]), 0);
+    for (size_t i = 0; i < BT_COUNT(fusible); i++) {
+        assert_true(count_of(plain, fusible[i]) >= 12);
+        assert_int_equal(count_of(fused, fusible[i]), 0);
     }
     bt_program_destroy(plain);
     bt_program_destroy(fused);

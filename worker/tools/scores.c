@@ -16,7 +16,8 @@ typedef struct {
     double loss, accuracy, macro_f1, f1[BT_CATEGORIES_MAX];
 } scores;
 
-/* As in scikit-learn, the mean leaves out classes that are neither there nor chosen. */
+/* As in scikit-learn, the mean leaves out classes that are in neither the labels nor the
+ * predictions. */
 static void summarise(scores *s)
 {
     double present = 0;
