@@ -27,7 +27,8 @@ static bt_value block(bt_graph *g, const bt_model_config *c, int layer, bt_value
                       .window = bt_layer_window(
                           f, layer, layer >= bt_config_integer(f, "max_window_layers"))},
     };
-    return bt_pre_norm_block(g, c, layer, x, positions, &attention, feed_forward);
+    const bt_block_options options = {attention, .feed_forward = feed_forward};
+    return bt_transformer_block(g, c, layer, x, positions, &options);
 }
 
 bt_prediction bt_llama_build(bt_graph *g, const bt_model_config *c, bt_value tokens,

@@ -7,10 +7,14 @@ static bool flag_if_declared(const bt_model_config *c, const char *field)
     return bt_config_has(c->fields, "%s", field) && bt_config_flag(c->fields, "%s", field);
 }
 
-bt_value bt_model_norm(bt_graph *g, const bt_model_config *c, const char *name, bt_value x)
+static bt_value apply_norm(bt_graph *g, const bt_model_config *c, bt_norm *norm, const char *name,
+                           bt_value x)
 {
-    if (!c->zero_centred_norms)
-        return bt_rms_norm_layer(g, name, x, c->norm_epsilon);
+    return norm ? norm(g, c, name, x) : bt_rms_norm_layer(g, name, x, c->norm_epsilon);
+}
+
+bt_value bt_zero_centred_norm(bt_graph *g, const bt_model_config *c, const char *name, bt_value x)
+{
     const bt_shape shape = bt_shape_of(g, x);
     bt_scope_begin(g, name);
     bt_value weight =
@@ -39,26 +43,15 @@ static bt_value norm_across_heads(bt_graph *g, const bt_model_config *c, const c
 }
 
 static bt_value norm_queries_and_keys(bt_graph *g, const bt_model_config *c, bt_value packed,
-                                      bt_qk_norm kind)
+                                      const bt_self_attention_options *options)
 {
     const int members = -2;
     bt_qkv qkv = bt_split_qkv(g, packed);
-    bool per_head = kind == BT_QK_NORM_PER_HEAD;
-    qkv.q = (per_head ? bt_model_norm : norm_across_heads)(g, c, "query_norm", qkv.q);
-    qkv.k = (per_head ? bt_model_norm : norm_across_heads)(g, c, "key_norm", qkv.k);
+    bt_norm *norm =
+        options->qk_norm == BT_QK_NORM_PER_HEAD ? options->head_norm : norm_across_heads;
+    qkv.q = apply_norm(g, c, norm, "query_norm", qkv.q);
+    qkv.k = apply_norm(g, c, norm, "key_norm", qkv.k);
     return bt_concatenate(g, qkv.q, bt_concatenate(g, qkv.k, qkv.v, members), members);
-}
-
-bt_self_attention_options bt_self_attention_options_of(const bt_model_config *c)
-{
-    bool bias = flag_if_declared(c, "attention_bias");
-    double dropout = bt_config_real(c->fields, "attention_dropout");
-    return (bt_self_attention_options){
-        .qkv_bias = bias,
-        .output_bias = bias,
-        .rope = bt_rope_of_config(c->fields, (int)c->head.size),
-        .attention = {BT_MASK_CAUSAL, .dropout = dropout > 0 ? dropout : c->dropout},
-    };
 }
 
 bt_value bt_self_attention(bt_graph *g, const bt_model_config *c, bt_value x, bt_value positions,
@@ -67,7 +60,7 @@ bt_value bt_self_attention(bt_graph *g, const bt_model_config *c, bt_value x, bt
     x = bt_linear(g, "qkv", x, BT_DIMS(c->kv_heads, c->qkv, c->head),
                   (bt_linear_options){c->init_std, options->qkv_bias});
     if (options->qk_norm)
-        x = norm_queries_and_keys(g, c, x, options->qk_norm);
+        x = norm_queries_and_keys(g, c, x, options);
     if (options->rope.width)
         x = bt_rotate(g, x, positions, &options->rope, c->qkv.size - 1);
     x = bt_scaled_dot_product_attention(g, bt_split_qkv(g, x), options->attention).out;
@@ -100,27 +93,42 @@ bt_value bt_moe(bt_graph *g, const bt_model_config *c, bt_value x, bt_dim interm
     return bt_experts(g, x, routed, up, down);
 }
 
-bt_value bt_dense_feed_forward(bt_graph *g, const bt_model_config *c, int layer, bt_value x)
+bt_rope_table bt_rope_of(const bt_model_config *c)
 {
-    (void)layer;
-    return bt_mlp(g, c, x, c->ffn);
+    return bt_rope_of_config(c->fields, (int)c->head.size);
 }
 
-bt_value bt_pre_norm_block(bt_graph *g, const bt_model_config *c, int layer, bt_value x,
-                           bt_value positions, const bt_self_attention_options *attention,
-                           bt_feed_forward *feed_forward)
+bt_block_options bt_block_options_of(const bt_model_config *c, bt_rope_table rope)
 {
-    bt_scope_begin(g, "attention");
-    bt_value h = bt_self_attention(g, c, bt_model_norm(g, c, "norm", x), positions, attention);
-    h = bt_dropout(g, "dropout", h, c->dropout);
-    bt_scope_end(g);
-    x = bt_add(g, x, h);
+    bool bias = flag_if_declared(c, "attention_bias");
+    double dropout = bt_config_real(c->fields, "attention_dropout");
+    return (bt_block_options){
+        .attention = {
+            .qkv_bias = bias,
+            .output_bias = bias,
+            .rope = rope,
+            .attention = {BT_MASK_CAUSAL, .dropout = dropout > 0 ? dropout : c->dropout},
+        }};
+}
 
-    bt_scope_begin(g, "ffn");
-    h = feed_forward(g, c, layer, bt_model_norm(g, c, "norm", x));
-    h = bt_dropout(g, "dropout", h, c->dropout);
-    bt_scope_end(g);
-    return bt_add(g, x, h);
+bt_value bt_transformer_block(bt_graph *g, const bt_model_config *c, int layer, bt_value x,
+                              bt_value positions, const bt_block_options *options)
+{
+    for (int sublayer = 0; sublayer < 2; sublayer++) {
+        bt_scope_begin(g, sublayer == 0 ? "attention" : "ffn");
+        bt_value h = options->no_pre_norm ? x : apply_norm(g, c, options->norm, "norm", x);
+        h = sublayer == 0           ? bt_self_attention(g, c, h, positions, &options->attention)
+            : options->feed_forward ? options->feed_forward(g, c, layer, h)
+                                    : bt_mlp(g, c, h, c->ffn);
+        if (options->post_norm)
+            h = apply_norm(g, c, options->norm, "post_norm", h);
+        if (options->residual_scale != 0)
+            h = bt_times(g, h, options->residual_scale);
+        h = bt_dropout(g, "dropout", h, c->dropout);
+        bt_scope_end(g);
+        x = bt_add(g, x, h);
+    }
+    return x;
 }
 
 /* As with PyTorch's padding_idx, the padding token's embedding gets no gradient from the lookup. */
@@ -145,12 +153,14 @@ bt_prediction bt_transformer(bt_graph *g, const bt_model_config *c, bt_value tok
         parts.trains_padding ? bt_embedding(g, embedding, tokens) : embed(g, c, embedding, tokens);
     if (parts.embedding_scale != 0)
         x = bt_times(g, x, parts.embedding_scale);
+    if (parts.drops_embedding)
+        x = bt_dropout(g, "dropout", x, c->dropout);
     for (int layer = 0; layer < c->layers; layer++) {
         bt_block_begin(g, "layer", layer);
         x = parts.block(g, c, layer, x, positions);
         bt_scope_end(g);
     }
-    x = (parts.final_norm ? parts.final_norm : bt_model_norm)(g, c, "norm", x);
+    x = apply_norm(g, c, parts.final_norm, "norm", x);
     return (bt_prediction){x, c->tied ? embedding
                                       : bt_table(g, "head", c->vocab, c->embed, c->init_std)};
 }

@@ -6,6 +6,10 @@
 #include "blutrain/model.h"
 #include "blutrain/nn.h"
 
+/* Wherever one is asked for, NULL means RMSNorm. */
+typedef bt_value bt_norm(bt_graph *g, const bt_model_config *c, const char *name, bt_value x);
+bt_norm bt_zero_centred_norm; /* RMSNorm that multiplies by 1 + weight, as in Gemma */
+
 typedef enum {
     BT_QK_NORM_NONE,
     BT_QK_NORM_PER_HEAD,     /* over head_dim, as in Qwen3 */
@@ -15,12 +19,10 @@ typedef enum {
 typedef struct {
     bool qkv_bias, output_bias;
     bt_qk_norm qk_norm;
+    bt_norm *head_norm; /* for BT_QK_NORM_PER_HEAD */
     bt_rope_table rope; /* of width 0 for no RoPE */
     bt_attention_options attention;
 } bt_self_attention_options;
-
-/* Causal attention with RoPE, and the config's attention_bias and attention_dropout. */
-bt_self_attention_options bt_self_attention_options_of(const bt_model_config *c);
 
 bt_value bt_self_attention(bt_graph *g, const bt_model_config *c, bt_value x, bt_value positions,
                            const bt_self_attention_options *options);
@@ -31,16 +33,23 @@ bt_value bt_mlp(bt_graph *g, const bt_model_config *c, bt_value x, bt_dim interm
 bt_value bt_moe(bt_graph *g, const bt_model_config *c, bt_value x, bt_dim intermediate,
                 bt_routing_options routing);
 
-/* RMSNorm. With the config's zero_centred_norms it multiplies by 1 + weight. */
-bt_value bt_model_norm(bt_graph *g, const bt_model_config *c, const char *name, bt_value x);
-
 typedef bt_value bt_feed_forward(bt_graph *g, const bt_model_config *c, int layer, bt_value x);
-bt_feed_forward bt_dense_feed_forward;
 
-/* Llama's block: x + attention(norm(x)), and then x + feed_forward(norm(x)). */
-bt_value bt_pre_norm_block(bt_graph *g, const bt_model_config *c, int layer, bt_value x,
-                           bt_value positions, const bt_self_attention_options *attention,
-                           bt_feed_forward *feed_forward);
+typedef struct {
+    bt_self_attention_options attention;
+    bt_feed_forward *feed_forward; /* NULL for bt_mlp */
+    bt_norm *norm;
+    bool no_pre_norm, post_norm; /* of each sublayer's input, and of its output */
+    double residual_scale;       /* of each sublayer's output; 0 for none */
+} bt_block_options;
+
+/* Llama's block, with the config's attention_bias and attention_dropout. */
+bt_block_options bt_block_options_of(const bt_model_config *c, bt_rope_table rope);
+bt_rope_table bt_rope_of(const bt_model_config *c);
+
+/* x + attention(norm(x)), and then x + feed_forward(norm(x)). */
+bt_value bt_transformer_block(bt_graph *g, const bt_model_config *c, int layer, bt_value x,
+                              bt_value positions, const bt_block_options *options);
 
 typedef bt_value bt_block(bt_graph *g, const bt_model_config *c, int layer, bt_value x,
                           bt_value positions);
@@ -49,10 +58,11 @@ typedef struct {
     bt_block *block;
     double embedding_scale; /* 0 for none */
     bool trains_padding;    /* pad_token_id is a token like any other */
-    bt_value (*final_norm)(bt_graph *g, const bt_model_config *c, const char *name, bt_value x);
+    bool drops_embedding;   /* dropout applies to it too */
+    bt_norm *final_norm;
 } bt_transformer_parts;
 
-/* The embedding, the blocks, the final norm (bt_model_norm if none is given) and the head. */
+/* The embedding, the blocks, the final norm and the head. */
 bt_prediction bt_transformer(bt_graph *g, const bt_model_config *c, bt_value tokens,
                              bt_value positions, bt_transformer_parts parts);
 

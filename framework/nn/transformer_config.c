@@ -94,6 +94,13 @@ const bt_weight_rule bt_transformer_weights[] = {
     {0},
 };
 
+const bt_weight_rule bt_post_norm_weights[] = {
+    {BT_IN_LAYER("attention.post_norm", "post_attention_layernorm.*")},
+    {BT_IN_LAYER("ffn.norm", "pre_feedforward_layernorm.*")},
+    {BT_IN_LAYER("ffn.post_norm", "post_feedforward_layernorm.*")},
+    {0},
+};
+
 /* transformers 5 holds the experts in two tensors, and can save them so. */
 const bt_weight_rule bt_moe_weights[] = {
     {BT_IN_LAYER("ffn.router", "mlp.gate.*")},
@@ -161,6 +168,14 @@ int64_t bt_layer_window(const bt_config *c, int layer, bool slides)
     return window;
 }
 
+bool bt_layer_has_experts(const bt_config *c, int layer)
+{
+    for (size_t i = 0; i < bt_config_length(c, "mlp_only_layers"); i++)
+        if (bt_config_integer(c, "mlp_only_layers.%zu", i) == layer)
+            return false;
+    return (layer + 1) % bt_config_integer(c, "decoder_sparse_step") == 0;
+}
+
 void bt_transformer_settle(bt_config *c)
 {
     bt_settle_heads(c);
@@ -183,4 +198,12 @@ void bt_transformer_read_config(const bt_config *file, bt_config *fields)
 void bt_transformer_write_config(const bt_config *fields, bt_config *file)
 {
     bt_rope_write_config(fields, file);
+}
+
+/* Such a family reads a plain mapping only under the older key. */
+void bt_write_config_by_layer_type(const bt_config *fields, bt_config *file)
+{
+    bt_rope_write_config(fields, file);
+    if (!bt_rope_is_by_layer_type(fields))
+        bt_config_set(file, "rope_parameters", "null");
 }

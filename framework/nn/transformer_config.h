@@ -40,17 +40,25 @@ void bt_check_per_layer(const bt_config *c, const char *field);
 /* The config's window for that layer, or 0. Without layer_types, `slides` decides. */
 int64_t bt_layer_window(const bt_config *c, int layer, bool slides);
 
+/* By Qwen's decoder_sparse_step and mlp_only_layers. */
+bool bt_layer_has_experts(const bt_config *c, int layer);
+
 /* The hooks of a family whose fields are those of its config.json. */
 void bt_transformer_settle(bt_config *c);
 void bt_transformer_read_config(const bt_config *file, bt_config *fields);
 void bt_transformer_write_config(const bt_config *fields, bt_config *file);
 
+/* In place of the last, for a family that uses bt_rope_of_layer_type. */
+void bt_write_config_by_layer_type(const bt_config *fields, bt_config *file);
+
 #define BT_TRANSFORMER_HOOKS                                                                       \
     .weight_prefix = "model.", .ignored_tensors = "*.rotary_emb.inv_freq",                         \
-    .read_config = bt_transformer_read_config, .write_config = bt_transformer_write_config
+    .read_config = bt_transformer_read_config
 
 /* Llama's names; and those of Qwen's and DeepSeek's routers and experts. */
 extern const bt_weight_rule bt_transformer_weights[], bt_moe_weights[];
+extern const bt_weight_rule
+    bt_post_norm_weights[]; /* of blocks that norm their sublayers' outputs */
 
 /* For rules: a parameter and a tensor of each layer, and how the tensor lies in the parameter. */
 #define BT_IN_LAYER(ours, theirs) .parameter = "layer.#." ours, .tensor = "model.layers.#." theirs

@@ -25,7 +25,6 @@ typedef struct {
     double options[BT_MODEL_OPTIONS_MAX]; /* of a bt_model_library, in the order of its list */
     const bt_config *fields;              /* all of the family's fields, by name */
     double init_std;
-    bool zero_centred_norms; /* RMSNorm multiplies by 1 + weight; only a family sets it */
 } bt_model_config;
 
 /* The logits are hidden * head^T. Training and sampling each make them in their own way. A model
