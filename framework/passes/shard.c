@@ -131,10 +131,23 @@ static unsigned carried_operands(const sharding *s, const bt_node *node, bt_axis
                : 0;
 }
 
+/* Whether the op makes a dim that its operands lack and that the tensor axis shards, as a broadcast
+ * does. Its small operand is then summed first, so that no rank holds the whole of its output. */
+static bool makes_sharded_dim(const sharding *s, const partition *p, bt_axis axis)
+{
+    bt_label label = axis == BT_AXIS_TENSOR ? choose_label(s, p, axis) : (bt_label){0};
+    for (int i = 0; label.letter && i < BT_MAX_OPERANDS; i++)
+        if (dim_with(p->signature.operand_labels[i], label) >= 0)
+            return false;
+    return label.letter;
+}
+
 static void partition_axis(const sharding *s, partition *p, bt_axis axis)
 {
     const bt_op *op = p->node.op;
     unsigned carried = carried_operands(s, &p->node, axis);
+    if (carried && makes_sharded_dim(s, p, axis))
+        carried = 0;
     bool sums = false;
     bt_label label = carried ? (bt_label){0} : choose_label(s, p, axis);
     unsigned split_operands = 0;

@@ -112,6 +112,10 @@ static bt_status add_change(change_list *list, setting s, const char *name, bt_e
     bt_status status = text_of(list->before, s, &old, err);
     if (status == BT_OK)
         status = text_of(list->after, s, &new, err);
+    /* A message is one line, and a list is written on several. */
+    for (char **text = (char *[]){old, new, NULL}; status == BT_OK && *text; text++)
+        for (char *line; (line = strstr(*text, "\n    "));)
+            memmove(line, line + 4, strlen(line + 4) + 1);
     size_t used = strlen(list->text);
     if (status == BT_OK && strcmp(old, new) != 0 && strcmp(old, "auto") != 0 &&
         strcmp(new, "auto") != 0)
@@ -163,7 +167,8 @@ bt_status bt_spec_check_resume(const bt_spec *before, const bt_spec *after, bool
     BT_TRY(err, list_changes(&list, BT_CHANGE_REFUSED, err));
     if (*changes)
         return BT_FAIL(err, BT_BAD_INPUT,
-                       "%s holds another model (%s); undo the change, or choose another output",
+                       "%s holds another model, or another optimizer's state (%s); undo the "
+                       "change, or choose another output",
                        after->output, changes);
     BT_TRY(err, list_changes(&list, BT_CHANGE_NEEDS_LEAVE, err));
     if (!allow_change && *changes)
