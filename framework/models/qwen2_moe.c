@@ -1,0 +1,84 @@
+/* Qwen1.5-MoE and Qwen2-MoE: many small experts beside a gated shared one, and dense layers where
+ * the config says so. */
+#include "nn/transformer.h"
+#include "nn/transformer_config.h"
+
+static const bt_field fields[] = {
+    {"vocab_size", .fallback = "151936"},
+    {"hidden_size", .fallback = "2048"},
+    {"intermediate_size", .fallback = "5632"},
+    {"num_hidden_layers", .fallback = "24"},
+    {"num_attention_heads", .fallback = "16"},
+    {"num_key_value_heads", .fallback = "16"},
+    {"max_position_embeddings", .fallback = "32768"},
+    {"num_experts_per_tok", .fallback = "4"},
+    {"num_local_experts", .fallback = "60", .config_key = "num_experts"},
+    {"decoder_sparse_step", BT_FIELD_INTEGER, "1", "Every so many layers has experts.", .least = 1,
+     .most = 1024},
+    {"mlp_only_layers", BT_FIELD_INTEGER, NULL, "Layers that are dense all the same.", 0, 1023,
+     .flags = BT_FIELD_LIST | BT_FIELD_NULLABLE},
+    {"use_sliding_window", BT_FIELD_FLAG, "false", .help = "Whether sliding_window applies."},
+    BT_SLIDING_WINDOW_FIELD("4096"),
+    {"max_window_layers", BT_FIELD_INTEGER, "28", "Even layers below this slide.", .most = 1 << 30},
+    BT_LAYER_TYPES_FIELD("by the last three keys"),
+    {"shared_expert_intermediate_size", BT_FIELD_INTEGER, "5632",
+     "The size of the expert that every token goes to.", .least = 1, .most = 1048576},
+    {"qkv_bias", BT_FIELD_FLAG, "true", .help = "Whether queries, keys and values have biases."},
+    {0},
+};
+
+static bt_value feed_forward(bt_graph *g, const bt_model_config *c, int layer, bt_value x)
+{
+    if (!bt_layer_has_experts(c->fields, layer))
+        return bt_mlp(g, c, x, c->ffn);
+    const bt_dim intermediate = {bt_config_integer(c->fields, "moe_intermediate_size"),
+                                 BT_ROLE_FFN};
+    const bt_routing_options routing = {.unnormalized =
+                                            !bt_config_flag(c->fields, "norm_topk_prob")};
+    const bt_dim shared_size = {bt_config_integer(c->fields, "shared_expert_intermediate_size"),
+                                BT_ROLE_FFN};
+    bt_scope_begin(g, "shared");
+    bt_value gate = bt_linear(g, "router", x, BT_DIMS({1, BT_ROLE_NONE}),
+                              (bt_linear_options){c->init_std, false});
+    bt_value shared = bt_multiply(g, bt_sigmoid(g, gate), bt_mlp(g, c, x, shared_size));
+    bt_scope_end(g);
+    return bt_add(g, bt_moe(g, c, x, intermediate, routing), shared);
+}
+
+static bt_value block(bt_graph *g, const bt_model_config *c, int layer, bt_value x,
+                      bt_value positions)
+{
+    bt_block_options options = bt_block_options_of(c, bt_rope_of(c));
+    bool slides = layer % 2 == 0 && layer < bt_config_integer(c->fields, "max_window_layers");
+    options.attention.qkv_bias = c->qkv_bias;
+    if (bt_config_flag(c->fields, "use_sliding_window"))
+        options.attention.attention.window = bt_layer_window(c->fields, layer, slides);
+    options.feed_forward = feed_forward;
+    return bt_transformer_block(g, c, layer, x, positions, &options);
+}
+
+static bt_prediction build(bt_graph *g, const bt_model_config *c, bt_value tokens,
+                           bt_value positions)
+{
+    return bt_transformer(g, c, tokens, positions, (bt_transformer_parts){.block = block});
+}
+
+static const bt_weight_rule weights[] = {
+    {BT_IN_LAYER("ffn.shared.router", "mlp.shared_expert_gate.*")},
+    {BT_IN_LAYER("ffn.shared.up", "mlp.shared_expert.gate_proj.*"), BT_GATE_ROWS},
+    {BT_IN_LAYER("ffn.shared.up", "mlp.shared_expert.up_proj.*"), BT_UP_ROWS},
+    {BT_IN_LAYER("ffn.shared.down", "mlp.shared_expert.down_proj.*")},
+    {0},
+};
+
+const bt_family bt_family_qwen2_moe = {
+    sizeof(bt_family),
+    "qwen2_moe",
+    build,
+    .fields = {fields, bt_moe_fields, bt_transformer_fields, bt_inert_fields},
+    .settle = bt_transformer_settle,
+    .huggingface_class = "Qwen2MoeForCausalLM",
+    .weights = {weights, bt_moe_weights, bt_transformer_weights},
+    BT_TRANSFORMER_HOOKS,
+    .write_config = bt_transformer_write_config,
+};
