@@ -74,3 +74,16 @@ def read_tensors(folder):
 def sketch(tensor):
     """A few random projections, which stand for a tensor where storing it would take too much."""
     return np.random.RandomState(1).standard_normal((4, tensor.size)) @ tensor.ravel()
+
+
+def decoded_log_probs(project, model):
+    prompt = tokens()[:SEQUENCE].tolist()
+    request = {"prompt": prompt, "max_tokens": 0, "echo": True, "logprobs": 0}
+    (project.folder / "prompts.jsonl").write_text(json.dumps(request))
+    flags = [
+        "--prompts=prompts.jsonl",
+        "--precision=fp32",
+        f"--device={project.spec['train']['device']}",
+    ]
+    reply = json.loads(project.bt("generate", model, *flags).stdout)
+    return reply["choices"][0]["logprobs"]["token_logprobs"][1:]
