@@ -17,7 +17,7 @@ python_with = $$(scripts/python-with.sh $(1))
 PYTEST = $(call python_with,pytest numpy xxhash yaml $(1)) -m pytest $(PYTEST_OPTIONS)
 HAS_GPU = $$($(BUILD)/bin/bt-worker probe | grep -q '"capability"' && echo cuda || echo cpu)
 
-.PHONY: test test-sanitizers test-gpu test-peers
+.PHONY: test test-sanitizers test-gpu test-peers test-families
 test:
 	@scripts/install-dependencies.sh build compiler parquet test dashboards
 	@$(BUILD_AGAIN) programs c-tests
@@ -29,6 +29,12 @@ test-sanitizers:
 	@$(BUILD_AGAIN) BUILD=$(BUILD)/sanitized SANITIZE=1 CFLAGS='-O1 -g' programs c-tests
 	@BUILD=$(BUILD)/sanitized BT_EXACT_MEMORY=1 $(PYTEST) tests/test_c.py tests/models tests/data \
 	    tests/serving/test_engine.py tests/serving/test_server.py
+
+# Every family under every layout. `make test` has a seeded sample of them.
+test-families:
+	@scripts/install-dependencies.sh build test
+	@$(BUILD_AGAIN) programs
+	@$(PYTEST) -m '' tests/models/test_families.py
 
 test-gpu:
 	@scripts/install-dependencies.sh build compiler test

@@ -1,0 +1,56 @@
+"""A tiny model of each family, with the settings that set it apart. tests/peers/families.py stores
+what transformers makes of them."""
+
+from tests.support.project import ROOT
+
+GOLDEN = ROOT / "tests/models/golden/families"
+
+SIZES = {"hidden_size": 16, "intermediate_size": 24, "max_position_embeddings": 64}
+SIZES |= {"num_hidden_layers": 2, "num_attention_heads": 4, "pad_token_id": 5}
+GQA = SIZES | {"num_key_value_heads": 2}
+MOE = GQA | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 12}
+WINDOW = {"sliding_window": 7}
+BOTH_KINDS = WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}
+YARN = {"rope_type": "yarn", "rope_theta": 40.0, "factor": 4.0}
+YARN |= {"original_max_position_embeddings": 16, "beta_fast": 2.0, "beta_slow": 0.5}
+BY_KIND = {"full_attention": YARN, "sliding_attention": {"rope_type": "default", "rope_theta": 9.0}}
+GEMMA = GQA | BOTH_KINDS | {"head_dim": 8, "query_pre_attn_scalar": 3}
+
+# The name's first part is the model_type.
+CONFIGS = {
+    "llama-yarn": GQA
+    | {"head_dim": 12, "rope_parameters": YARN, "attention_bias": True, "pad_token_id": None},
+    "qwen3-window": GQA
+    | WINDOW
+    | {
+        "head_dim": 4,
+        "use_sliding_window": True,
+        "max_window_layers": 1,
+        "attention_bias": True,
+        "pad_token_id": None,
+    },
+    "mistral": GQA | WINDOW,
+    "qwen3_moe": MOE | {"head_dim": 6, "mlp_only_layers": [0]},
+    "qwen2_moe": MOE
+    | WINDOW
+    | {"shared_expert_intermediate_size": 14, "norm_topk_prob": True, "use_sliding_window": True},
+    "olmo2": GQA,
+    "olmo3": GQA | BOTH_KINDS | {"rope_parameters": BY_KIND},
+    "smollm3": GQA
+    | WINDOW
+    | {"no_rope_layer_interval": 2, "use_sliding_window": True, "mlp_bias": True},
+    "granite": GQA
+    | {
+        "embedding_multiplier": 3.0,
+        "residual_multiplier": 0.4,
+        "attention_multiplier": 0.2,
+        "logits_scaling": 2.5,
+    },
+    "gemma2": GEMMA | {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 2.0},
+    "gemma3_text": GEMMA | {"rope_parameters": BY_KIND},
+    "gpt_neox": SIZES | {"num_attention_heads": 2, "rotary_pct": 0.5},
+}
+
+
+def model_type(name):
+    return name.split("-")[0]
