@@ -10,16 +10,25 @@ import re
 import statistics
 import tempfile
 import time
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from bench.records import Row
 from tests.support.project import Project
 from tests.support.tables import as_csv
 from tests.support.tokenizers import TEST_DATA
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 BATCH, FEATURES, CLASSES, WARM, TIMED = 128, 118, 5, 30, 300
 STEPS, SEEDS, LR, DROPOUT = 1000, 5, 2e-3, 0.2
+
+Timings = tuple[Sequence[float], Sequence[float]]  # seconds of each step, and of each row
+Scores = tuple[float, float]  # macro F1 and accuracy
 
 # The test file's attacks that the published list lacks. Papers differ on worm and httptunnel.
 NEW_ATTACKS = {
@@ -30,12 +39,12 @@ NEW_ATTACKS = {
 }
 
 
-def rates(seconds, rows):
+def rates(seconds: Sequence[float], rows: int) -> list[float]:
     """The tenth slowest in a hundred, the median, and the tenth fastest."""
     return [round(rows / s) for s in np.percentile(seconds, [90, 50, 10])]
 
 
-def timed(work):
+def timed(work: Callable[[int], object]) -> list[float]:
     seconds = []
     for index in range(WARM + TIMED):
         started = time.perf_counter()
@@ -44,7 +53,7 @@ def timed(work):
     return seconds[WARM:]
 
 
-def time_pytorch(x, y, layers, device):
+def time_pytorch(x: np.ndarray, y: np.ndarray, layers: int, device: str) -> Timings:
     import torch
 
     from tests.peers.classifier import Network, adamw
@@ -54,7 +63,7 @@ def time_pytorch(x, y, layers, device):
     host_x, x, y = torch.tensor(x), torch.tensor(x, device=device), torch.tensor(y, device=device)
     weights = torch.ones(CLASSES, device=device)
 
-    def step(index):
+    def step(index: int) -> None:
         rows = slice(index % 8 * BATCH, (index % 8 + 1) * BATCH)
         loss = torch.nn.functional.cross_entropy(network(x[rows]), y[rows], weights)
         loss.backward()
@@ -69,7 +78,7 @@ def time_pytorch(x, y, layers, device):
         return steps, timed(lambda index: network(host_x[index, None].to(device)).cpu().softmax(1))
 
 
-def time_ours(x, y, layers, device):
+def time_ours(x: np.ndarray, y: np.ndarray, layers: int, device: str) -> Timings:
     with tempfile.TemporaryDirectory() as folder:
         project = Project(Path(folder), device)
         rows = [[*row, label] for row, label in zip(x.round(2), y, strict=True)]
@@ -78,11 +87,11 @@ def time_ours(x, y, layers, device):
         project.spec["data"] = {"train": "table.csv", "label": FEATURES + 1}
         project.train("run", {"train.steps": WARM + TIMED, "train.batch": BATCH})
         said = project.bt("predict", "run", "table.csv", "--batch=1", f"--device={device}").stderr
-        row_seconds = float(re.search(r"([\d.]+) microseconds", said)[1]) / 1e6
+        row_seconds = float(re.findall(r"([\d.]+) microseconds", said)[0]) / 1e6
         return project.curve("run", "step_ms")[WARM:] / 1e3, [row_seconds]
 
 
-def speed(device="cuda"):
+def speed(device: str = "cuda") -> Iterator[Row]:
     random = np.random.default_rng(1)
     x = random.standard_normal((16 * BATCH, FEATURES), np.float32)
     y = random.integers(CLASSES, size=len(x))
@@ -102,7 +111,7 @@ def speed(device="cuda"):
             }
 
 
-def read_flows(name):
+def read_flows(name: str) -> list[list[float | str]]:
     """With the five usual classes, and without the score of difficulty."""
     kinds = dict(csv.reader((TEST_DATA / "flows/nsl-kdd-attack-types.csv").read_text().split()))
     kinds |= {attack: kind for kind, attacks in NEW_ATTACKS.items() for attack in attacks.split()}
@@ -110,7 +119,7 @@ def read_flows(name):
     return [[float(row[0]), *row[1:4], *map(float, row[4:41]), kinds[row[41]]] for row in rows]
 
 
-def score_ours(project, seed):
+def score_ours(project: Project, seed: int) -> Scores:
     project.spec["model"] = {"arch": "cnn-bilstm", "dropout": DROPOUT}
     project.spec["data"] = {"train": "train.csv", "validation": "test.csv", "label": 42}
     project.spec["data"] |= {"scaling": "log", "class_weights": "balanced"}
@@ -123,7 +132,7 @@ def score_ours(project, seed):
     return scores["macro_f1"], scores["accuracy"]
 
 
-def choices_of_pytorch(x, y, test_x, seed):
+def choices_of_pytorch(x: np.ndarray, y: np.ndarray, test_x: np.ndarray, seed: int) -> "Tensor":
     import torch
 
     from tests.peers.classifier import Network, adamw
@@ -145,7 +154,7 @@ def choices_of_pytorch(x, y, test_x, seed):
         )
 
 
-def main():
+def main() -> None:
     from sklearn import ensemble, metrics
 
     from tests.peers.classifier import encode
@@ -159,12 +168,12 @@ def main():
         np.unique([r[-1] for r in train + test], return_inverse=True)[1], [len(train)]
     )
 
-    def scored(chosen):
+    def scored(chosen: "np.ndarray | Tensor") -> Scores:
         return metrics.f1_score(test_y, chosen, average="macro"), metrics.accuracy_score(
             test_y, chosen
         )
 
-    def forest(seed):
+    def forest(seed: int) -> Scores:
         model = ensemble.RandomForestClassifier(class_weight="balanced", random_state=seed)
         return scored(model.fit(x, y).predict(test_x))
 
@@ -172,7 +181,7 @@ def main():
         project = Project(Path(folder), device)
         (project.folder / "train.csv").write_text(as_csv(train))
         (project.folder / "test.csv").write_text(as_csv(test))
-        sides = {
+        sides: dict[str, Callable[[int], Scores]] = {
             "BluTrain": lambda seed: score_ours(project, seed),
             "PyTorch": lambda seed: scored(choices_of_pytorch(x, y, test_x, seed)),
             "random forest": forest,

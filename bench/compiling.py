@@ -5,21 +5,23 @@ import os
 import subprocess
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from bench.kernels import json_lines
+from bench.records import JsonObject, Row
 from bench.training import MODELS
 from tests.support.project import BUILD
 
 
-def generated():
+def generated() -> Iterator[Row]:
     for line in json_lines(BUILD / "bench/generated"):
         for direction in ("forward", "backward"):
-            row = {"work": f"generated {line['name']}, {direction}", "peer": "a copy"}
+            row: Row = {"work": f"generated {line['name']}, {direction}", "peer": "a copy"}
             yield row | {"unit": "GB/s", "ours": line[direction], "theirs": line["copy"]}
 
 
-def cost_of(command, spec, folder):
+def cost_of(command: str, spec: JsonObject, folder: Path) -> tuple[float, float]:
     """The whole command's seconds, and its peak of memory in MiB."""
     spec = {"data": {"train": "absent.npy"}, "resources": {"gpu_type": "h100"}} | spec
     (folder / "job.yaml").write_text(json.dumps(spec))
@@ -34,7 +36,7 @@ def cost_of(command, spec, folder):
     return time.perf_counter() - started, usage.ru_maxrss / 1024
 
 
-def compile_times():
+def compile_times() -> Iterator[Row]:
     for model in ("gpt2-124m", "swish-124m"):
         spec = {"model": MODELS[model], "train": {"steps": 1, "batch": 128, "micro_batch": 32}}
         with tempfile.TemporaryDirectory() as folder:
@@ -47,8 +49,8 @@ def compile_times():
                 }
 
 
-def planning():
-    spec = {"model": {"preset": "llama-8b"}, "train": {"steps": 1000, "batch": 2048}}
+def planning() -> Iterator[Row]:
+    spec: JsonObject = {"model": {"preset": "llama-8b"}, "train": {"steps": 1000, "batch": 2048}}
     spec["resources"] = {"gpu_type": "h100", "nodes": 64, "gpus_per_node": 8}
     layouts = {
         "a given layout": {"tensor": 4, "pipeline": 4, "zero": 1},

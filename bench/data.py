@@ -11,10 +11,12 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
+from bench.records import Argument, Row
 from bench.report import spread
 from bench.training import CPU_THREADS, SAME_THREADS
 from tests.support.project import BUILD, ROOT
@@ -24,7 +26,7 @@ CORPORA = ["tinyshakespeare.txt", "wikitext2-test.txt", "wikitext2-valid.txt"]
 DOCUMENT_CHARACTERS, REPEATS, SEQUENCE = 4000, 3, 1024
 
 
-def peak_mib(pid):
+def peak_mib(pid: int | str) -> int:
     """Of a process and its children, such as bt-parquet."""
     try:
         found = re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())
@@ -34,7 +36,7 @@ def peak_mib(pid):
     return (int(found[1]) >> 10 if found else 0) + sum(map(peak_mib, children))
 
 
-def run(*command):
+def run(*command: Argument) -> tuple[float, int, bytes]:
     """Its seconds, its peak of resident MiB, and its output."""
     started, peak = time.perf_counter(), 0
     environment = SAME_THREADS | {"RAYON_NUM_THREADS": str(CPU_THREADS)}
@@ -42,11 +44,11 @@ def run(*command):
         while process.poll() is None:
             peak = max(peak, peak_mib(process.pid))
             time.sleep(0.005)
-        assert process.returncode == 0
+        assert process.returncode == 0 and process.stdout
         return time.perf_counter() - started, peak, process.stdout.read()
 
 
-def definition(name, folder):
+def definition(name: str, folder: Path) -> Path:
     """The SentencePiece-style pipelines get 32,000 tokens that are trained on the corpora."""
     if name in ("gpt2", "smollm2"):
         return TEST_DATA / f"tokenizers/{name}/tokenizer.json"
@@ -58,28 +60,28 @@ def definition(name, folder):
     return path
 
 
-def run_ours(source, name="gpt2"):
+def run_ours(source: Path, name: str | Path = "gpt2") -> tuple[float, int]:
     tokenizer = name if isinstance(name, Path) else definition(name, source.parent)
-    flags = ["--tokenizer", tokenizer, "--output", source.parent / "ours.npy"]
+    flags: list[Argument] = ["--tokenizer", tokenizer, "--output", source.parent / "ours.npy"]
     return run(BUILD / "bin/bt", "data", "tokenize", source, *flags)[:2]
 
 
-def real_text():
+def real_text() -> str:
     return "".join((TEST_DATA / "text" / name).read_text() for name in CORPORA)
 
 
-def write_lines(path, copies):
+def write_lines(path: Path, copies: int) -> Path:
     text, size = real_text(), DOCUMENT_CHARACTERS
     lines = [json.dumps({"text": text[at : at + size]}) + "\n" for at in range(0, len(text), size)]
     path.write_text("".join(lines) * copies)
     return path
 
 
-def write_array(path, copies):
+def write_array(path: Path, copies: int) -> None:
     path.write_text("[" + ",\n".join(write_lines(path, copies).read_text().splitlines()) + "]")
 
 
-def tokenize():
+def tokenize() -> Iterator[Row]:
     if not TEST_DATA.exists():
         print("tokenize-cpu: skipped, as there is no BT_TEST_DATA")
         return
@@ -106,7 +108,7 @@ CHAT_TEMPLATE = """{% for m in messages %}<|im_start|>{{ m.role }}
 {% endfor %}{{ '<|im_start|>assistant\n' if add_generation_prompt }}"""
 
 
-def write_chats(path, copies):
+def write_chats(path: Path, copies: int) -> Path:
     text, size, roles = real_text(), 500, ["user", "assistant"] * 3
     turns = [text[at : at + size] for at in range(0, len(text), size)]
     chats = [
@@ -117,7 +119,7 @@ def write_chats(path, copies):
     return path
 
 
-def chats():
+def chats() -> Iterator[Row]:
     """Ours also finds the loss mask, which transformers cannot for a template with no marks."""
     if not TEST_DATA.exists():
         print("chats-cpu: skipped, as there is no BT_TEST_DATA")
@@ -140,7 +142,7 @@ def chats():
         }
 
 
-def write_parquet(path, copies):
+def write_parquet(path: Path, copies: int) -> Path:
     """The rows of write_lines(), in row groups of 1,000 as in FineWeb."""
     import pyarrow.json
     import pyarrow.parquet
@@ -150,7 +152,7 @@ def write_parquet(path, copies):
     return lines
 
 
-def parquet():
+def parquet() -> Iterator[Row]:
     if not TEST_DATA.exists():
         print("parquet-cpu: skipped, as there is no BT_TEST_DATA")
         return
@@ -168,7 +170,7 @@ def parquet():
         }
 
 
-def numpy_rate(shards, samples=50_000):
+def numpy_rate(shards: Sequence[np.ndarray], samples: int = 50_000) -> float:
     """Slices of mapped files at random places, widened and checked as ours are."""
     rng, batch = np.random.default_rng(1), np.empty((2, SEQUENCE), np.int32)
     places = rng.integers([len(shards), len(shards[0]) - SEQUENCE], size=(samples, 2)).tolist()
@@ -180,7 +182,7 @@ def numpy_rate(shards, samples=50_000):
     return samples * SEQUENCE / (time.perf_counter() - started)
 
 
-def load():
+def load() -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as scratch:
         paths = [Path(scratch, f"{shard}.npy") for shard in range(16)]
         for seed, path in enumerate(paths):
@@ -196,9 +198,9 @@ def load():
         }
 
 
-def main():
+def main() -> None:
     letters = random.Random(1)
-    inputs = {
+    inputs: dict[str, tuple[list[float], Callable[[Path, float], object]]] = {
         "JSON Lines": ([10, 40, 160], lambda path, mb: write_lines(path, round(mb / 3.6))),
         "Parquet": ([16, 160], lambda path, mb: write_parquet(path, round(mb / 3.6))),
         "JSON array": ([16, 160], lambda path, mb: write_array(path, round(mb / 3.6))),

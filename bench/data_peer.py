@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 BATCH = 1000
 
 
-def main(source, definition, output):
+def main(source: str, definition: str, output: str) -> None:
     started, parts = time.perf_counter(), []
     tokenizer = Tokenizer.from_file(definition)
     end = tokenizer.token_to_id("</s>" if tokenizer.token_to_id("<mask>") else "<|endoftext|>")
@@ -25,7 +25,7 @@ def main(source, definition, output):
     print(time.perf_counter() - started)
 
 
-def chats(source, folder, output):
+def chats(source: str, folder: str, output: str) -> None:
     from transformers import PreTrainedTokenizerFast
 
     started, parts = time.perf_counter(), []

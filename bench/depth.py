@@ -1,14 +1,16 @@
 """How the time to the first step grows with the number of layers."""
 
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
+from bench.records import JsonObject, Row
 from bench.training import running
 
 
-def first_step_seconds(model):
+def first_step_seconds(model: JsonObject) -> float:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         np.save(folder / "tokens.npy", np.arange(4000, dtype=np.uint16) % 256)
@@ -22,7 +24,7 @@ def first_step_seconds(model):
             return next_steps()[0]["seen"]
 
 
-def start_up():
+def start_up() -> Iterator[Row]:
     for arch in ("llama", "moe"):
         shallow, deep = (first_step_seconds({"arch": arch, "layers": n}) for n in (100, 1000))
         yield {"work": f"{arch}, 1,000 layers: first step", "figure": deep, "form": "{:.1f} s"}

@@ -4,11 +4,13 @@ import json
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 
+from bench.records import JsonObject, Row
 from bench.training import running
 from tests.support.project import ROOT, Project
 from tests.support.tokenizers import shared_file
@@ -18,7 +20,7 @@ BATCH, EPOCHS, HELD_BACK = 4, 3, 32 * 1024 + 1
 OPTIMIZER = {"lr": 3e-4, "min_lr": 3e-5, "warmup": 20, "schedule": "linear"}
 
 
-def prepare(folder):
+def prepare(folder: Path) -> Project:
     """The training text is a whole number of steps."""
     project = Project(folder, "cuda")
     tokenizer = shared_file("tokenizers/gpt2/tokenizer.json")
@@ -39,7 +41,7 @@ def prepare(folder):
     return project
 
 
-def our_loss(spec, seed, precision):
+def our_loss(spec: JsonObject, seed: int, precision: str) -> float:
     spec = spec | {"seed": seed, "train": spec["train"] | {"precision": precision}}
     with tempfile.TemporaryDirectory() as folder, running(spec, Path(folder)) as next_steps:
         while "validation_loss" not in (last := next_steps()[-1]):
@@ -47,39 +49,40 @@ def our_loss(spec, seed, precision):
     return last["validation_loss"]
 
 
-def ask_peer(project, seed, question):
-    """It starts from our first weights."""
+def ask_peer(project: Project, seed: int, question: str) -> bytes:
+    """It starts from our first weights, and answers in JSON."""
     start = project.checkpoint(f"start{seed}", 0)
     command = [sys.executable, "-m", "bench.torch_fidelity", question, start]
-    return json.loads(subprocess.check_output([*command, json.dumps(project.spec)], cwd=ROOT))
+    return subprocess.check_output([*command, json.dumps(project.spec)], cwd=ROOT)
 
 
-def ratio(work, ours, theirs):
+def ratio(work: str, ours: float | list[float], theirs: float | list[float]) -> Row:
     print(work, ours, theirs)
     return {"work": work, "figure": np.mean(ours) / np.mean(theirs), "form": "{:.4f}x"}
 
 
-def gpt2():
+def gpt2() -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(16) as pool:
         project = prepare(Path(folder))
         ours = {
             precision: pool.map(our_loss, [project.spec] * 3, SEEDS, [precision] * 3)
             for precision in ("bf16", "fp8")
         }
-        theirs = []
+        answers = []
         for seed in SEEDS:
             project.train(f"start{seed}", {"seed": seed}, ["--stop-at=0"])
-            theirs.append(pool.submit(ask_peer, project, seed, "loss"))
+            answers.append(pool.submit(ask_peer, project, seed, "loss"))
         settings = {"seed": SEEDS[0], "train.precision": "fp32", "optimizer.clip": 0}
         project.train("first", settings, ["--stop-at=1"])
-        errors = ask_peer(project, SEEDS[0], "errors")
-        bf16, fp8, theirs = list(ours["bf16"]), list(ours["fp8"]), [f.result() for f in theirs]
+        errors = json.loads(ask_peer(project, SEEDS[0], "errors"))
+        bf16, fp8 = list(ours["bf16"]), list(ours["fp8"])
+        theirs = [json.loads(answer.result()) for answer in answers]
     yield ratio("gpt2-124m: validation loss, our bf16 over PyTorch's", bf16, theirs)
     yield ratio("gpt2-124m: validation loss, fp8 over bf16", fp8, bf16)
     yield ratio("gpt2-124m: fp32 gradients' error against float64, ours over PyTorch's", *errors)
 
 
-def llama():
+def llama() -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
         spec = prepare(Path(folder)).spec | {"model": {"preset": "llama-1b"}}
         spec["train"]["steps"] = 200

@@ -3,40 +3,42 @@
 import json
 import subprocess
 import sys
+from collections.abc import Iterator
 from statistics import geometric_mean
 
+from bench.records import Argument, JsonObject, Row
 from bench.training import SAME_THREADS
 from tests.support.project import BUILD, ROOT
 
 
-def json_lines(*command):
+def json_lines(*command: Argument) -> list[JsonObject]:
     result = subprocess.run(command, env=SAME_THREADS, text=True, stdout=subprocess.PIPE)
     if result.returncode != 0:
         sys.exit(f"{command[0]} failed:\n{result.stdout}")
     return [json.loads(line) for line in result.stdout.splitlines()]
 
 
-def row(work, peer, unit, ours, theirs):
+def row(work: str, peer: str, unit: str, ours: list[list[float]], theirs: list[list[float]]) -> Row:
     """`ours` and `theirs` hold each shape's minimum, median and maximum."""
     means = [[round(geometric_mean(r), 1) for r in zip(*s, strict=True)] for s in (ours, theirs)]
     shapes = [[a[1], b[1]] for a, b in zip(ours, theirs, strict=True)]
-    sides = {"ours": means[0], "theirs": means[1], "medians_by_shape": shapes}
+    sides: Row = {"ours": means[0], "theirs": means[1], "medians_by_shape": shapes}
     return {"work": work, "peer": peer, "unit": unit} | sides
 
 
-def gemm():
+def gemm() -> Iterator[Row]:
     for precision, group in (("bf16", "table"), ("tf32", "table-tf32")):
         lines = json_lines(BUILD / "bench/gemm", group)
         sides = ([line[side] for line in lines] for side in ("ours", "cublaslt"))
         yield row(f"GEMM {precision}", "cuBLASLt", "TFLOP/s", *sides)
 
 
-def both_passes(line):
+def both_passes(line: JsonObject) -> list[float]:
     """The backward pass counts as 2.5 forward passes."""
     return [3.5 / (1 / f + 2.5 / b) for f, b in zip(line["forward"], line["backward"], strict=True)]
 
 
-def attention():
+def attention() -> Iterator[Row]:
     theirs = json_lines(sys.executable, ROOT / "bench/torch_attention.py")
     lines = json_lines(BUILD / "bench/attention", "time", "bf16")
     ours = [next(line for line in lines if line["shape"] == peer["shape"]) for peer in theirs]
@@ -44,7 +46,7 @@ def attention():
     yield row("attention bf16, forward and backward", "cuDNN", "TFLOP/s", *sides)
 
 
-def cpu_gemm():
+def cpu_gemm() -> Iterator[Row]:
     lines = json_lines(BUILD / "bench/cpu_gemm")
     sides = ([line[side] for line in lines] for side in ("blutrain", "openblas"))
     yield row("GEMM fp32 on the CPU", "OpenBLAS", "GFLOP/s", *sides)

@@ -16,7 +16,7 @@ RATES = {"adamw": [1e-3, 2e-3, 4e-3], "muon": [2e-3, 4e-3, 8e-3]}
 STEPS = 400
 
 
-def prepare(folder, device):
+def prepare(folder: Path, device: str) -> Project:
     project = Project(folder, device)
     texts = [str(TEST_DATA / "text" / name) for name in CORPORA]
     project.spec = {
@@ -29,7 +29,7 @@ def prepare(folder, device):
     return project
 
 
-def train(project, name, steps, rate):
+def train(project: Project, name: str, steps: int, rate: float) -> tuple[float, float, float]:
     """The validation loss, the seconds of all steps, and the rate."""
     run = f"{name}-{steps}-{rate}"
     settings = {"optimizer.name": name, "optimizer.lr": rate, "optimizer.warmup": steps // 10}
@@ -40,7 +40,7 @@ def train(project, name, steps, rate):
     return loss, times.sum() / 1e3, rate
 
 
-def main():
+def main() -> None:
     cli = argparse.ArgumentParser(description=__doc__)
     cli.add_argument("--device", default="cuda")
     cli.add_argument("--steps", type=int, default=STEPS, help="of AdamW")

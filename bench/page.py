@@ -2,10 +2,14 @@
 
 import tempfile
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from bench.service import show
 from tests.support.page import Dashboard, invent_run, open_browser
 from tests.support.site import open_site
+
+if TYPE_CHECKING:
+    from playwright.sync_api import Browser
 
 STEPS, ROUNDS = 1_000_000, 10
 SPIKES = {1_234: 40, 500_001: 60, 777_777: 0.5, 999_999: 30}
@@ -33,7 +37,7 @@ ZOOM = f"""async () => {{ {HELPERS}
 }}"""
 
 
-def visit(browser, url):
+def visit(browser: "Browser", url: str) -> tuple[float, float]:
     """The milliseconds to open the run in a new tab, and to zoom into it."""
     tab = browser.new_page(viewport={"width": 1280, "height": 900})
     tab.goto(url, wait_until="commit")
@@ -44,7 +48,7 @@ def visit(browser, url):
     return opening, zooming
 
 
-def main():
+def main() -> None:
     first, later = [], []
     with (
         tempfile.TemporaryDirectory() as folder,

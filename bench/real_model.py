@@ -6,9 +6,12 @@ import os
 import statistics
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from bench import classifier
+from bench.records import Row
 from tests.support import alerts
 from tests.support.project import Project
 from tests.support.serving import serving
@@ -18,9 +21,11 @@ from tests.support.tokenizers import TEST_DATA
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHARACTERS, SEQUENCE = 70_000, 512
 FILES, FLOWS, TURNS = 40, 32, 3
+# A line of the example's output: the flow's place, the milliseconds, and the remaining fields.
+Line = tuple[Any, ...]
 
 
-def perplexity():
+def perplexity() -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as scratch:
         project = Project(Path(scratch), "cpu")
         text = (TEST_DATA / "text/wikitext2-test.txt").read_text()
@@ -40,7 +45,7 @@ def perplexity():
             }
 
 
-def prepare_flows(project):
+def prepare_flows(project: Project) -> list[tuple[str, int]]:
     """Trains on NSL-KDD, and gives each of some files of test flows with its number of alerts."""
     names = (TEST_DATA / "flows/nsl-kdd-field-names.csv").read_text().split()
     header = [line.split(",")[0] for line in names[:41]] + ["kind"]
@@ -54,7 +59,9 @@ def prepare_flows(project):
     return [(f"{i}.csv", len(alerts.expected_alerts(project, f"{i}.csv"))) for i in range(FILES)]
 
 
-def watch(project, files, url, core):
+def watch(
+    project: Project, files: list[tuple[str, int]], url: str, core: int
+) -> dict[str, list[Line]]:
     example = alerts.Example(project, url, ["taskset", "-c", str(core)])
     for file, count in files:
         example.detect(file, count)
@@ -62,7 +69,7 @@ def watch(project, files, url, core):
     return example.finish()
 
 
-def explanations():
+def explanations() -> Iterator[Row]:
     """The detector and the server have a core each."""
     ours, servers, *_ = sorted(os.sched_getaffinity(0))
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:

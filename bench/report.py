@@ -5,7 +5,11 @@ import json
 import re
 import statistics
 import sys
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Literal
+
+from bench.records import Row
 
 ROOT = Path(__file__).resolve().parents[1]
 # A page names the benchmarks whose rows it wants.
@@ -13,23 +17,23 @@ MARKED = re.compile(r"(<!-- figures: (.*?) -->\n).*?(?=<!-- end -->)", re.S)
 PAGES = {"README.md": ["work", "against", "speed", "memory"], "docs/performance.md": None}
 
 
-def spread(values):
+def spread(values: Sequence[float]) -> list[float]:
     return [round(f(values), 1) for f in (min, statistics.median, max)]
 
 
-def span(values, form):
+def span(values: Iterable[float], form: str) -> str:
     values = list(values)
     ends = [form.format(f(values)) for f in (min, max)] if values else [""]
     return "–".join(dict.fromkeys(ends))
 
 
-def rates(runs, side):
+def rates(runs: list[Row], side: Literal["ours", "theirs"]) -> str:
     low, middle, high = zip(*(run[side] for run in runs), strict=True)
     figures = (min(low), statistics.median(middle), max(high))
     return " / ".join(f"{x / 1000:.1f}k" if x >= 5000 else f"{x:.0f}" for x in figures)
 
 
-def cells(runs):
+def cells(runs: list[Row]) -> dict[str, str]:
     if "figure" in runs[0]:
         figure = span((run["figure"] for run in runs), runs[0]["form"])
         return {
@@ -52,8 +56,8 @@ def cells(runs):
     }
 
 
-def table(rows, columns):
-    groups = {}
+def table(rows: list[Row], columns: list[str] | None) -> str:
+    groups: dict[str, list[Row]] = {}
     for row in rows:
         groups.setdefault(row["work"], []).append(row)
     lines = [cells(runs) for runs in groups.values()]
@@ -62,23 +66,23 @@ def table(rows, columns):
     return "".join(f"| {' | '.join(line)} |\n" for line in text)
 
 
-def tables(rows, columns=None):
+def tables(rows: list[Row], columns: list[str] | None = None) -> str:
     """For each machine, its ratios of speed and its single figures."""
-    groups = {}
+    groups: dict[tuple[str, bool], list[Row]] = {}
     for row in rows:
         groups.setdefault((row["hardware"], "peer" in row), []).append(row)
     return "\n".join(f"{table(g, columns)}\nOn {where}.\n" for (where, _), g in groups.items())
 
 
-def filled(text, rows, columns):
-    def fill(mark):
+def filled(text: str, rows: list[Row], columns: list[str] | None) -> str:
+    def fill(mark: re.Match[str]) -> str:
         chosen = [row for name in mark[2].split() for row in rows if row["benchmark"] == name]
         return mark[1] + tables(chosen, columns)
 
     return MARKED.sub(fill, text)
 
 
-def main():
+def main() -> None:
     cli = argparse.ArgumentParser(description=__doc__)
     cli.add_argument("--check", action="store_true")
     check = cli.parse_args().check

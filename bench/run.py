@@ -3,6 +3,7 @@
 import argparse
 import json
 import subprocess
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -20,9 +21,11 @@ from bench import (
     sweep,
     training,
 )
+from bench.records import Row
 from tests.support.project import BUILD
 
-BENCHMARKS = {name: partial(training.measure, w) for name, w in training.WORKLOADS.items()} | {
+BENCHMARKS: dict[str, Callable[[], Iterator[Row]]] = {
+    **{name: partial(training.measure, w) for name, w in training.WORKLOADS.items()},
     "checkpoint": training.checkpoint_stall,
     "fidelity-gpt2": fidelity.gpt2,
     "fidelity-llama": fidelity.llama,
@@ -48,7 +51,7 @@ BENCHMARKS = {name: partial(training.measure, w) for name, w in training.WORKLOA
 }
 
 
-def describe_hardware():
+def describe_hardware() -> tuple[str, str | None]:
     probe = json.loads(subprocess.check_output([BUILD / "bin/bt-worker", "probe"]))
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     names = [line.split(": ")[1] for line in lines if line.startswith("model name")] + ["CPU"]
@@ -56,7 +59,7 @@ def describe_hardware():
     return cpu, next((gpu["name"] for gpu in probe["cuda"]["devices"]), None)
 
 
-def main():
+def main() -> None:
     cli = argparse.ArgumentParser(description=__doc__)
     cli.add_argument("--only", nargs="+", choices=BENCHMARKS, default=list(BENCHMARKS))
     cli.add_argument("--rounds", type=int, default=2)

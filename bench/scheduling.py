@@ -11,11 +11,13 @@ import selectors
 import statistics
 import tempfile
 import time
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from tests.support.serving import serving, write_llama
+from bench.records import JsonObject, Row
+from tests.support.serving import Server, serving, write_llama
 
 WIDTH, LAYERS, CONTEXT, CACHE, BURST = 256, 4, 512, 1024, 100
 # A kind's prompt, its share, its mean length, and the letters that its answer goes through.
@@ -33,8 +35,8 @@ LOADS = {
 }
 
 
-def write_chain(folder):
-    def edit(tensors):
+def write_chain(folder: Path) -> Path:
+    def edit(tensors: dict[str, np.ndarray]) -> None:
         definition = json.loads((folder / "tokenizer.json").read_text())
         ids = definition["model"]["vocab"] | {"$": definition["model"]["vocab"]["<|endoftext|>"]}
         moves = {BLIND[-1]: {letters[0]: share for _, share, _, letters in KINDS}}
@@ -55,7 +57,7 @@ def write_chain(folder):
     return write_llama(folder, WIDTH, LAYERS, CONTEXT, edit)
 
 
-def burst(server, bodies):
+def burst(server: Server, bodies: Sequence[JsonObject]) -> list[tuple[float, int]]:
     """Sends all at once. Gives each one's seconds and length."""
     results, waiting = {}, selectors.DefaultSelector()
     for index, body in enumerate(bodies):
@@ -70,7 +72,7 @@ def burst(server, bodies):
     return [results[index] for index in range(len(bodies))]
 
 
-def run_load(model, scheduler, prompt, bursts):
+def run_load(model: Path, scheduler: str, prompt: str | None, bursts: int) -> JsonObject:
     rng = random.Random(1)
     kinds = rng.choices(KINDS, [kind[1] for kind in KINDS], k=bursts * BURST)
     prompts = [(prompt or kind[0]).format(rng.randrange(10**5)) for kind in kinds]
@@ -92,7 +94,7 @@ def run_load(model, scheduler, prompt, bursts):
     }
 
 
-def measure():
+def measure() -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as scratch:
         model = write_chain(Path(scratch) / "chain")
         for load, settings in LOADS.items():

@@ -10,28 +10,29 @@ import struct
 import tempfile
 import threading
 import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from tests.support.cluster import open_cluster
 from tests.support.messages import HEADER, field, number
 from tests.support.project import wait_for
-from tests.support.site import open_site
+from tests.support.site import Site, open_site
 
 STORED_JOBS, REPORTING_JOBS, REPORTS_PER_SECOND, ROUNDS = 10_000, 200, 10, 50
 
 
-def show(what, values, unit):
+def show(what: str, values: Sequence[float], unit: str) -> None:
     figures = (min(values), statistics.median(values), max(values))
     print(f"| {what} | {' / '.join(f'{x:.3g}' for x in figures)} {unit} | {len(values)} |")
 
 
-def milliseconds(action, *arguments):
+def milliseconds(action: Callable[..., object], *arguments: object) -> float:
     started = time.perf_counter()
     action(*arguments)
     return 1e3 * (time.perf_counter() - started)
 
 
-def recovery(site):
+def recovery(site: Site) -> None:
     """From the kill until the next attempt has recorded a step beyond any before it."""
     job = site.submit_endless("recovery", {"resources.ranks": 2, "checkpoint.every": 50})
     seconds = []
@@ -48,7 +49,7 @@ def recovery(site):
     show("a killed rank trains again", seconds, "s")
 
 
-def store_old_jobs(site):
+def store_old_jobs(site: Site) -> None:
     site.run("submit", "job.yaml", "--wait")
     site.run("coordinator", "stop")
     with contextlib.closing(sqlite3.connect(site.home / "jobs.sqlite")) as database, database:
@@ -58,7 +59,7 @@ def store_old_jobs(site):
     site.run("coordinator", "start")
 
 
-def connect(zmq, context, address):
+def connect(zmq: ctypes.CDLL, context: ctypes.c_void_p, address: str) -> ctypes.c_void_p:
     """An encrypted connection of its own, as each job has."""
     dealer, linger, public_key, secret_key, server_key = 5, 17, 48, 49, 50
     endpoint, key = address.rsplit("/", 1)
@@ -72,7 +73,7 @@ def connect(zmq, context, address):
     return socket
 
 
-def report(site, jobs, done):
+def report(site: Site, jobs: list[int], done: threading.Event) -> None:
     """Stands in for the first rank of each job, since one machine cannot train so many."""
     zmq = ctypes.CDLL(ctypes.util.find_library("zmq"))
     zmq.zmq_ctx_new.restype = zmq.zmq_socket.restype = ctypes.c_void_p
@@ -89,14 +90,14 @@ def report(site, jobs, done):
             zmq.zmq_send(socket, frame, ctypes.c_size_t(len(frame)), 0)
 
 
-def load(site):
+def load(site: Site) -> None:
     store_old_jobs(site)
     jobs, held = [], {"resources.sbatch_args": "[--hold]"}
 
-    def submit(name):
+    def submit(name: str) -> None:
         jobs.append(site.submit(name, held))
 
-    def plan():
+    def plan() -> None:
         site.run("plan", "job.yaml")
 
     show("`bt-submit`", [milliseconds(submit, f"j{i}") for i in range(REPORTING_JOBS)], "ms")
@@ -115,12 +116,12 @@ def load(site):
     show("reports taken from each job", [rate], "a second")
     show(
         "the coordinator's peak memory",
-        [int(re.search(r"VmHWM:\s*(\d+)", status)[1]) / 1024],
+        [int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) / 1024],
         "MiB",
     )
 
 
-def main():
+def main() -> None:
     print("| what | least / median / most | rounds |\n|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         with open_site(Path(folder) / "local") as site:

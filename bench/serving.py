@@ -5,14 +5,17 @@ import os
 import subprocess
 import tempfile
 import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from types import ModuleType
 
 from bench.kernels import json_lines
+from bench.records import Row
 from bench.report import spread
 from tests.support.project import BUILD
-from tests.support.serving import serving
+from tests.support.serving import Server, serving
 
 PROMPT, NEW, STREAMS, ROUNDS = 128, 256, 64, 3
 LLAMA_1B = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
@@ -21,17 +24,17 @@ LLAMA_1B |= {"tie_word_embeddings": True, "max_position_embeddings": 2048}
 CACHE_BYTES_PER_TOKEN = 16 * 8 * 2 * 64 * 2
 
 
-def seconds_of(work):
+def seconds_of(work: Callable[[], object]) -> float:
     start = time.perf_counter()
     work()
     return time.perf_counter() - start
 
 
-def copy_bandwidth(torch):
+def copy_bandwidth(torch: ModuleType) -> float:
     """Bytes read and written in a second, by the best of several large copies."""
     source, target = (torch.ones(1 << 30, device="cuda") for _ in range(2))
 
-    def copy():
+    def copy() -> None:
         for _ in range(8):
             target.copy_(source)
         torch.cuda.synchronize()
@@ -39,7 +42,7 @@ def copy_bandwidth(torch):
     return 8 * 2 * source.nbytes / min(seconds_of(copy) for _ in range(4))
 
 
-def our_rate(server, prompts, stream=False):
+def our_rate(server: Server, prompts: list[list[int]], stream: bool = False) -> float:
     """From the first request's start to the last reply's end, over HTTP."""
     body = {"max_tokens": NEW, "temperature": 0, "ignore_eos": True, "stream": stream}
     before = server.metrics()["generated_tokens_total"]
@@ -51,7 +54,7 @@ def our_rate(server, prompts, stream=False):
     return len(prompts) * NEW / seconds
 
 
-def llama():
+def llama() -> Iterator[Row]:
     import torch
     import transformers
 
@@ -62,7 +65,7 @@ def llama():
         ids = torch.randint(LLAMA_1B["vocab_size"], (STREAMS, PROMPT))
     prompts = ids.tolist()
 
-    def generate(tokens=NEW):
+    def generate(tokens: int = NEW) -> None:
         mask = torch.ones_like(ids)
         made = model.generate(ids, attention_mask=mask, do_sample=False, max_new_tokens=tokens)
         assert made.cpu().shape == (STREAMS, PROMPT + tokens)
@@ -91,11 +94,11 @@ def llama():
         ("MXFP4, 1 stream", "ours in bf16", alone_packed, alone),
         (f"bf16, {STREAMS} streams", "transformers", together, theirs),
     ):
-        row = {"work": f"serving llama-1b {work}", "peer": peer, "unit": "tokens/s"}
+        row: Row = {"work": f"serving llama-1b {work}", "peer": peer, "unit": "tokens/s"}
         yield row | {"ours": rates[0], "theirs": rates[1], "bytes_per_s": round(bandwidth)}
 
 
-def prefill():
+def prefill() -> Iterator[Row]:
     """One prompt and one new token: ours over HTTP, and the peer's last logits on the host."""
     import torch
     import transformers
@@ -106,7 +109,7 @@ def prefill():
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
 
     @torch.inference_mode()
-    def theirs(ids):
+    def theirs(ids: torch.Tensor) -> int:
         return model(ids, logits_to_keep=1).logits.argmax().item()
 
     with tempfile.TemporaryDirectory() as folder:
@@ -117,14 +120,14 @@ def prefill():
                 rates = []
                 for _ in range(2 + 5):
                     ids = torch.randint(LLAMA_1B["vocab_size"], (1, length), device="cuda")
-                    ours = partial(server.complete, prompt=ids[0].tolist(), max_tokens=1)
-                    rates.append([length / seconds_of(f) for f in (ours, partial(theirs, ids))])
+                    ask = partial(server.complete, prompt=ids[0].tolist(), max_tokens=1)
+                    rates.append([length / seconds_of(f) for f in (ask, partial(theirs, ids))])
                 ours, peer = map(spread, zip(*rates[2:], strict=True))
-                row = {"work": f"prefill of llama-1b, {length:,} tokens", "unit": "tokens/s"}
+                row: Row = {"work": f"prefill of llama-1b, {length:,} tokens", "unit": "tokens/s"}
                 yield row | {"peer": "transformers, eager", "ours": ours, "theirs": peer}
 
 
-def mxfp4():
+def mxfp4() -> Iterator[Row]:
     """The worst of the shapes and row counts, as billions of weights in a second."""
     lines = [x for x in json_lines(BUILD / "bench/decoding") if x.get("name", "").startswith("8b")]
     for side, work in (("mxfp4", "in a graph"), ("mxfp4_apart", "launches kept apart")):
@@ -132,5 +135,5 @@ def mxfp4():
         worst = lines[ratios.index(min(ratios))]
         weights = worst["mnk"][1] * worst["mnk"][2] / 1000
         ours, theirs = (spread([weights / time for time in worst[s]]) for s in (side, "cublaslt"))
-        row = {"work": f"MXFP4 product, worst case, {work}", "peer": "cuBLASLt in bf16"}
+        row: Row = {"work": f"MXFP4 product, worst case, {work}", "peer": "cuBLASLt in bf16"}
         yield row | {"unit": "Gweights/s", "ours": ours, "theirs": theirs, "ratios": ratios}

@@ -2,15 +2,17 @@
 
 import tempfile
 import time
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from bench.records import Row
 from tests.support.site import open_site
 
 GPT2 = "model: gpt2-124m\ndata: {train: input.txt, tokenizer: bytes}\ntrain: {steps: 1000}\n"
 H100 = "resources: {launcher: slurm, gpu_type: h100, gpus_per_node: 8}\n"
 
 
-def sweep(key, values):
+def sweep(key: str, values: Iterable[float]) -> str:
     return f"--sweep={key}={','.join(map(str, values))}"
 
 
@@ -25,7 +27,7 @@ CASES = {
 }
 
 
-def seconds_to_submit(arguments, queues):
+def seconds_to_submit(arguments: list[str], queues: bool) -> float:
     with tempfile.TemporaryDirectory() as folder, open_site(Path(folder) / "site") as site:
         (site.folder / "gpt2.yaml").write_text(GPT2 + H100)
         start = time.perf_counter()
@@ -35,7 +37,7 @@ def seconds_to_submit(arguments, queues):
     return seconds
 
 
-def measure():
+def measure() -> Iterator[Row]:
     cases = {f"checked, {name}": (arguments, False) for name, arguments in CASES.items()}
     cases["checked and queued, a tiny model"] = (next(iter(CASES.values())), True)
     for name, case in cases.items():

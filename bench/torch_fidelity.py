@@ -8,24 +8,26 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from bench.records import JsonObject
 from tests.peers.reference import Network, adamw
 from tests.support import checkpoints, parity
 
 MODEL = {"arch": "gpt2", "layers": 12}
+Batch = tuple[torch.Tensor, torch.Tensor]  # inputs and targets
 
 
-def batches(spec, split):
+def batches(spec: JsonObject, split: str) -> list[Batch]:
     tokens = torch.tensor(np.load(spec["data"][split]).astype(np.int64), device="cuda")
     sides = (t.view(-1, spec["train"]["batch"], 1024) for t in (tokens[:-1], tokens[1:]))
     return list(zip(*sides, strict=True))
 
 
-def loss_of(network, batch, bf16=True):
+def loss_of(network: Network, batch: Batch, bf16: bool = True) -> torch.Tensor:
     with torch.autocast("cuda", torch.bfloat16, enabled=bf16):
         return F.cross_entropy(network.logits(batch[0]).flatten(0, 1), batch[1].flatten())
 
 
-def loss(start, spec):
+def loss(start: Path, spec: JsonObject) -> float:
     """Over the validation text, after training in bf16."""
     network = Network(MODEL, checkpoints.read(start, "weights/"), "cuda")
     optimizer, training = adamw(network.weights, fused=True), batches(spec, "train")
@@ -43,7 +45,7 @@ def loss(start, spec):
         return np.mean([loss_of(network, batch).item() for batch in batches(spec, "validation")])
 
 
-def errors(start, spec):
+def errors(start: Path, spec: JsonObject) -> list[float]:
     """Of each tensor's first gradient against float64: ours, and PyTorch's in fp32."""
     weights, gradients = checkpoints.read(start, "weights/"), []
     for dtype in (np.float32, np.float64):

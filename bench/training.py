@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -14,6 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
+from bench.records import JsonObject, Row
 from tests.support.project import BUILD, ROOT
 
 WARM_STEPS = 3
@@ -29,22 +31,26 @@ class Workload:
     micro_batches: int
     steps: int
     # Each of our rows is a label and its settings. The peer is the fastest of `peers`.
-    ours: dict = field(default_factory=lambda: {"": {}})
-    peers: tuple = ("torch.compile",)
+    ours: dict[str, JsonObject] = field(default_factory=lambda: {"": {}})
+    peers: tuple[str, ...] = ("torch.compile",)
     device: str = "cuda"
     sequence: int = 0  # set for a model of shapes/, whose peer is transformers
     lora: int = 0
 
 
-def shape(name, sequence, micro_batch, micro_batches, fp8=False, lora=0):
-    ours = {"": {}} | ({", ours in fp8": {"precision": "fp8"}} if fp8 else {})
+def shape(
+    name: str, sequence: int, micro_batch: int, micro_batches: int, fp8: bool = False, lora: int = 0
+) -> Workload:
+    ours: dict[str, JsonObject] = {"": {}} | (
+        {", ours in fp8": {"precision": "fp8"}} if fp8 else {}
+    )
     sizes = (micro_batch, micro_batches, 6)
     return Workload(name, "bf16", *sizes, ours, (HF_PEER,), sequence=sequence, lora=lora)
 
 
 HF_PEER = "transformers, compiled"
 SHAPES = ROOT / "bench/shapes"
-RECOMPUTING = {"": {}, ", recompute cheap": {"recompute": "cheap"}}
+RECOMPUTING: dict[str, JsonObject] = {"": {}, ", recompute cheap": {"recompute": "cheap"}}
 WORKLOADS = {
     "gpt2-bf16": Workload("gpt2-124m", "bf16", 32, 4, 20, RECOMPUTING),
     "gpt2-tf32": Workload("gpt2-124m", "tf32", 32, 4, 8),
@@ -67,7 +73,7 @@ WORKLOADS = {
     "gpt2-cpu": Workload("gpt2-tiny", "fp32", 8, 2, 20, peers=("PyTorch eager",), device="cpu"),
 }
 # The peer pads GPT-2's vocabulary, so we take its size too.
-MODELS = {
+MODELS: dict[str, JsonObject] = {
     "gpt2-124m": {"preset": "gpt2-124m", "vocab": 50304},
     "llama-1b": {"preset": "llama-1b", "vocab": 128256},
     "gpt2-tiny": {"preset": "gpt2-tiny", "vocab": 512},
@@ -76,26 +82,27 @@ MODELS = {
 }
 
 
-def device_used_mib():
+def device_used_mib() -> int:
     """With the CUDA context and every cache, as the peer's figure has them."""
     query = ["nvidia-smi", "--id=0", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
     return int(subprocess.check_output(query))
 
 
-def read_lines(path):
+def read_lines(path: Path) -> list[JsonObject]:
     lines = path.read_text().split("\n")[:-1] if path.exists() else []
     return [json.loads(line) for line in lines]
 
 
 @contextmanager
-def running(spec, folder):
+def running(spec: JsonObject, folder: Path) -> Iterator[Callable[[], list[JsonObject]]]:
     """Gives a function that waits for more steps and returns all so far, each with the seconds at
     which it was seen. The run is then killed: its last checkpoint is no part of what is measured.
     """
     (folder / "job.yaml").write_text(json.dumps(spec | {"output": "run"}))
-    started, steps = time.monotonic(), []
+    started = time.monotonic()
+    steps: list[JsonObject] = []
 
-    def next_steps():
+    def next_steps() -> list[JsonObject]:
         while len(lines := read_lines(folder / "run/metrics.jsonl")) == len(steps):
             if process.poll() is not None:
                 sys.exit((folder / "errors").read_text())
@@ -112,7 +119,7 @@ def running(spec, folder):
         process.wait()
 
 
-def model_of(work, folder):
+def model_of(work: Workload, folder: Path) -> tuple[JsonObject, int]:
     """The spec's model, and its vocabulary."""
     if not work.sequence:
         return MODELS[work.model], MODELS[work.model]["vocab"]
@@ -123,7 +130,7 @@ def model_of(work, folder):
     return model, json.loads(config)["vocab_size"]
 
 
-def spec_of(work, settings, folder):
+def spec_of(work: Workload, settings: JsonObject, folder: Path) -> JsonObject:
     model, vocab = model_of(work, folder)
     tokens = np.random.default_rng(1).integers(min(vocab, 50257), size=4_000_000, dtype=np.uint16)
     np.save(folder / "tokens.npy", tokens)
@@ -138,7 +145,7 @@ def spec_of(work, settings, folder):
     }
 
 
-def run_ours(work, settings, folder):
+def run_ours(work: Workload, settings: JsonObject, folder: Path) -> JsonObject:
     with running(spec_of(work, settings, folder), folder) as next_steps:
         while len(steps := next_steps()) < WARM_STEPS + work.steps:
             pass
@@ -151,7 +158,7 @@ def run_ours(work, settings, folder):
     }
 
 
-def checkpoint_delays(every, count):
+def checkpoint_delays(every: int, count: int) -> list[float]:
     """What the steps take beyond their usual time, from a checkpoint's start to the next one's.
     The first has to set up the host's memory, so all that comes before it counts too. The second
     has to remove the first.
@@ -174,7 +181,7 @@ def checkpoint_delays(every, count):
     return [delays[start:end].sum() for start, end in pairwise(edges)]
 
 
-def checkpoint_stall():
+def checkpoint_stall() -> Iterator[Row]:
     first, second = checkpoint_delays(every=32, count=2)
     (early,) = checkpoint_delays(every=12, count=1)
     for what, delay in {
@@ -185,7 +192,7 @@ def checkpoint_stall():
         yield {"work": f"llama-1b: delay from {what}", "figure": delay, "form": "{:.2f} s"}
 
 
-def start_peer(work, peer):
+def start_peer(work: Workload, peer: str) -> subprocess.Popen[bytes]:
     """Beside a GPU's work it may load Python's modules, and then waits for its turn."""
     if work.sequence:
         command = [sys.executable, ROOT / "bench/hf_train.py", SHAPES / f"{work.model}.json"]
@@ -195,11 +202,12 @@ def start_peer(work, peer):
         command += [f"--precision={work.precision}"] + ["--compile"] * (peer == "torch.compile")
     command += [f"--device={work.device}", f"--steps={work.steps}"]
     command += [f"--batch={work.micro_batch}", f"--accum={work.micro_batches}"]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    return subprocess.Popen([*command, "--wait"], env=SAME_THREADS, **pipes)
+    return subprocess.Popen(
+        [*command, "--wait"], env=SAME_THREADS, stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    )
 
 
-def run_peer(process):
+def run_peer(process: subprocess.Popen[bytes]) -> JsonObject:
     result = json.loads(process.communicate()[0])
     return {
         "tokens_per_s": result["tokens_per_s"],
@@ -209,7 +217,7 @@ def run_peer(process):
     }
 
 
-def measure(work):
+def measure(work: Workload) -> Iterator[Row]:
     """One round: each of our rows beside the fastest peer."""
     ours = {}
     started = {peer: start_peer(work, peer) for peer in work.peers if work.device == "cuda"}

@@ -68,6 +68,7 @@ lint:
 	@scripts/install-dependencies.sh build lint
 	$(BUILD)/venv/bin/ruff format --check --quiet bench tests
 	$(BUILD)/venv/bin/ruff check --quiet bench tests
+	@$(BUILD)/venv/bin/mypy --cache-dir=$(BUILD)/mypy $(filter-out tests/%,$(call sources,py))
 	@$(BUILD)/venv/bin/clang-format --dry-run --Werror $(call sources,c\|h\|cu\|cuh)
 	scripts/check-layers.sh
 	python3 -m bench.report --check

@@ -100,6 +100,7 @@ for purpose in "$@"; do
         want_library libfuse3-dev fuse3
         [ -x "$build/venv/bin/clang-format" ] || python_tools+=(clang-format==14.0.6)
         [ -x "$build/venv/bin/ruff" ] || python_tools+=('ruff==0.14.*')
+        [ -x "$build/venv/bin/mypy" ] || python_tools+=('mypy==1.18.*')
         ;;
     peers)
         has_python_with torch transformers trl peft ml_dtypes sklearn pyarrow pytest numpy xxhash yaml >/dev/null 2>&1 ||
