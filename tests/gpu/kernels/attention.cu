@@ -411,6 +411,7 @@ bool examine(const Shape &s, const Precision &precision, const bt_launch &launch
         right, repeats, errors[OUT], errors[LOGSUMEXP], errors[DQ], errors[DK], errors[DV],
         errors[D_SINKS]);
     if (timed) {
+        printf(", \"hash\": \"%016lx\"", first);
         /* A document mask counts as the causal one. */
         const double seen = s.window ? s.window * (1 - 0.5 * s.window / s.sequence)
                                      : (s.causal ? 0.5 : 1) * s.sequence;

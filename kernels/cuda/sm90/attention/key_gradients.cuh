@@ -49,11 +49,12 @@ class KeyGradientPass : public S
             last = range.last;
         }
         if (S::EXTRAS && args.positions) {
-            const int end = last + 1;
+            const int32_t *positions = args.positions + head.sample * args.sequence;
+            const int end = last + 1, keys_end = first + S::ROWS - int(args.query_offset);
             last = start;
+#pragma unroll 4
             for (int query = start + threadIdx.x % WARP; query < end; query += WARP)
-                if (Window::of(args, head.sample, query).first < first + S::ROWS)
-                    last = query;
+                last = query - __ldg(positions + query) < keys_end ? query : last;
             last = __reduce_max_sync(ALL_LANES, last);
         }
         return {head, index % parameters.splits, first, start,

@@ -48,12 +48,20 @@ struct QueryPass : S {
         const Head head = Head::of(args, index);
         const int first = bt_round_up(args.sequence, TOKENS) - (rank + 1) * S::ROWS;
         int start = 0;
-        if (S::EXTRAS && (args.positions || args.window)) {
-            start = INT32_MAX;
-            for (int query = max(first, 0) + threadIdx.x % WARP; query < first + S::ROWS;
-                 query += WARP)
-                start = min(start, Window::of(args, head.sample, query).first);
-            start = __reduce_min_sync(ALL_LANES, start) / TOKENS * TOKENS;
+        if constexpr (S::EXTRAS) {
+            const int top = max(first, 0), offset = args.query_offset;
+            if (args.positions) {
+                const int32_t *positions = args.positions + head.sample * args.sequence;
+                start = top;
+#pragma unroll
+                for (int i = 0; i < S::ROWS; i += WARP) {
+                    const int query = min(top + i + int(threadIdx.x % WARP),
+                                          min(first + S::ROWS, int(args.sequence)) - 1);
+                    start = min(start, query - __ldg(positions + query));
+                }
+                start = __reduce_min_sync(ALL_LANES, start) + offset;
+            }
+            start = max(start, bt_window_start(args.window, top + offset + 1)) / TOKENS * TOKENS;
         }
         return {head, index, first, start, steps_until(args, start, first + S::ROWS)};
     }
