@@ -61,13 +61,17 @@ BT_INLINE float bt_conv_advance(const bt_causal_conv_args *args, bt_conv_segment
     float sum = 0;
     bt_conv_push(s->inputs, bt_conv_load(args, args->x, token, s->channel));
     for (int lag = 0; lag < BT_MAX_CONV_TAPS; lag++)
-        sum = lag <= reach ? sum + s->weights[lag] * s->inputs[lag] : sum;
+        sum = lag < args->taps && lag <= reach ? sum + s->weights[lag] * s->inputs[lag] : sum;
     return sum;
 }
 
 BT_INLINE float bt_conv_sigmoid(float x)
 {
+#ifdef __CUDA_ARCH__
+    return __fdividef(1, 1 + __expf(-x));
+#else
     return 1 / (1 + expf(-x));
+#endif
 }
 
 BT_INLINE void bt_conv_forward_task(const bt_causal_conv_args *args, int64_t index, int64_t channel)
@@ -96,6 +100,8 @@ BT_INLINE void bt_conv_backward_task(const bt_causal_conv_backward_args *backwar
                                 (1 + sum * (1 - sigmoid));
             const int reach = bt_conv_reach(args, token), own_reach = token < s.end ? reach : -1;
             for (int lag = 0; lag < BT_MAX_CONV_TAPS; lag++) {
+                if (lag >= args->taps)
+                    continue;
                 dx[lag] += lag <= reach ? d_sum * s.weights[lag] : 0;
                 d_weights[lag] += lag <= own_reach ? d_sum * s.inputs[lag] : 0;
             }

@@ -1,8 +1,8 @@
 #include "kernels/delta_rule_plan.h"
 
-enum { CHUNK = BT_DELTA_CHUNK, SQUARE = CHUNK * CHUNK };
+enum { CHUNK = BT_DELTA_CHUNK, SQUARE = CHUNK * CHUNK, CPU_LINES = 32 };
 
-/* The sizes follow record_of() and temporaries_of() in delta_rule_chunks.h. */
+/* The sizes follow record_of() and temporaries_of() in delta_rule/tiles.h. */
 static bt_delta_plan plan_of(const bt_delta_rule_backward_args *args, bool backward,
                              bt_target target, bt_workspace *workspace)
 {
@@ -19,7 +19,7 @@ static bt_delta_plan plan_of(const bt_delta_rule_backward_args *args, bool backw
         .key_floats = 2 * keys + 2 * CHUNK,
         .value_floats = (int64_t)(sizeof(bt_delta_gates) / sizeof(float)) + 2 * SQUARE + keys +
                         values + state + (backward ? 2 * values + state : 0),
-        .temporary_floats = 4 * SQUARE + values + 3 * keys + 3 * CHUNK + BT_MAX_HEAD_DIM,
+        .temporary_floats = 4 * SQUARE + values + 3 * keys + 4 * CHUNK,
     };
     /* A GPU needs many lines at once, since the scan has few tasks for each. */
     const int64_t budget = target == BT_TARGET_CUDA ? 3L << 29 : 1L << 28;
@@ -27,7 +27,9 @@ static bt_delta_plan plan_of(const bt_delta_rule_backward_args *args, bool backw
                                (plan.key_floats + forward->group * plan.value_floats) *
                                (int64_t)sizeof(float);
     const int64_t all = forward->batch * forward->heads;
-    const int64_t waves = bt_ceil_div(all, line_bytes < budget ? budget / line_bytes : 1);
+    const int64_t fitting = line_bytes < budget ? budget / line_bytes : 1;
+    const int64_t waves =
+        bt_ceil_div(all, target == BT_TARGET_CUDA ? fitting : bt_least(fitting, CPU_LINES));
     plan.lines = bt_ceil_div(all, waves);
     plan.records = bt_workspace_take(workspace, plan.lines * line_bytes);
     if (target == BT_TARGET_CUDA)

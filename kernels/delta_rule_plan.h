@@ -19,6 +19,8 @@ enum {
 
 /* One value head's gates over a chunk. */
 typedef struct {
+    float own_log_decay[BT_DELTA_CHUNK];
+    int32_t begins[BT_DELTA_CHUNK]; /* whether the token is the first of its document */
     /* The sum of log_decay since the chunk or the document began. Only differences of it are used,
      * which fp32 would leave with few digits under a strong decay. */
     double log_decay[BT_DELTA_CHUNK];

@@ -6,7 +6,49 @@
 /* NOLINTNEXTLINE(bugprone-macro-parentheses): the argument is a variable's name. */
 #define EACH_ITEM(i, count) for (int i = 0; i < (count); i++)
 #define EACH_ROW EACH_ITEM
-#define EACH_COLUMN EACH_ITEM
+
+enum { SEGMENT_ITEMS = BT_DELTA_TILE };
+
+typedef struct {
+    float items[SEGMENT_ITEMS];
+} segment;
+
+static int column_of(int item)
+{
+    return item;
+}
+
+static inline segment get_segment(const float *from)
+{
+    segment x;
+    memcpy(&x, from, sizeof x);
+    return x;
+}
+
+static inline void put_segment(float *to, segment x)
+{
+    memcpy(to, &x, sizeof x);
+}
+
+static segment read_reals(const void *data, bt_real type, int64_t at, int count)
+{
+    segment x = {{0}};
+    for (int i = 0; i < SEGMENT_ITEMS && i < count; i += LANES)
+        put(x.items + i, load(skip((reals){(char *)data, type}, at), i, count));
+    return x;
+}
+
+static void write_reals(void *data, bt_real type, int64_t at, int count, segment x)
+{
+    for (int i = 0; i < SEGMENT_ITEMS && i < count; i += LANES)
+        store(skip((reals){data, type}, at), i, count, get(x.items + i));
+}
+
+static void prefetch(const float *data, int count)
+{
+    (void)data;
+    (void)count;
+}
 
 static float row_sum(float x)
 {
@@ -76,7 +118,7 @@ static void invert(const float *lower, float *inverse)
     }
 }
 
-#include "kernels/delta_rule_chunks.h"
+#include "kernels/delta_rule/tasks.h"
 
 static bt_fault run_phase(const bt_delta_plan *plan, bt_delta_phase phase, int64_t tasks,
                           const bt_launch *launch)

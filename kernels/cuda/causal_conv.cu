@@ -7,11 +7,15 @@ namespace bt
 namespace
 {
 
-/* With the type a constant, a task's loads and stores have no branches. */
-template <bt_real TYPE>
+constexpr int USUAL_TAPS = 4;
+
+/* With the type a constant, a task's loads and stores have no branches. TAPS is 0 for any number.
+ */
+template <bt_real TYPE, int TAPS>
 __global__ void forward_kernel(bt_causal_conv_args args)
 {
     args.type = TYPE;
+    args.taps = TAPS ? TAPS : args.taps;
     if (flat_index() < bt_causal_conv_segments(&args) * args.channels)
         bt_conv_forward_task(&args, flat_index() / args.channels, flat_index() % args.channels);
 }
@@ -20,10 +24,11 @@ struct Backward : bt_causal_conv_backward_args {
     float *partials;
 };
 
-template <bt_real TYPE>
+template <bt_real TYPE, int TAPS>
 __global__ void backward_kernel(Backward args)
 {
     args.forward.type = TYPE;
+    args.forward.taps = TAPS ? TAPS : args.forward.taps;
     const int64_t channels = args.forward.channels;
     if (flat_index() < bt_causal_conv_segments(&args.forward) * channels)
         bt_conv_backward_task(&args, flat_index() / channels, flat_index() % channels,
@@ -47,8 +52,9 @@ using namespace bt;
 bt_fault bt_cuda_causal_conv(const bt_causal_conv_args *args, const bt_launch *launch)
 {
     BT_PASS_FAULT(bt_causal_conv_fault(args));
-    launch_flat(args->type == BT_REAL_F32 ? forward_kernel<BT_REAL_F32>
-                                          : forward_kernel<BT_REAL_BF16>,
+    launch_flat(args->type == BT_REAL_F32  ? forward_kernel<BT_REAL_F32, 0>
+                : args->taps == USUAL_TAPS ? forward_kernel<BT_REAL_BF16, USUAL_TAPS>
+                                           : forward_kernel<BT_REAL_BF16, 0>,
                 bt_causal_conv_segments(args) * args->channels, args, launch);
     return launch_fault();
 }
@@ -60,8 +66,9 @@ bt_fault bt_cuda_causal_conv_backward(const bt_causal_conv_backward_args *args,
     BT_PASS_FAULT(bt_causal_conv_fault(&forward));
     const int64_t segments = bt_causal_conv_segments(&forward);
     const Backward backward = {*args, static_cast<float *>(launch->workspace)};
-    launch_flat(forward.type == BT_REAL_F32 ? backward_kernel<BT_REAL_F32>
-                                            : backward_kernel<BT_REAL_BF16>,
+    launch_flat(forward.type == BT_REAL_F32  ? backward_kernel<BT_REAL_F32, 0>
+                : forward.taps == USUAL_TAPS ? backward_kernel<BT_REAL_BF16, USUAL_TAPS>
+                                             : backward_kernel<BT_REAL_BF16, 0>,
                 segments * forward.channels, &backward, launch);
     BT_PASS_FAULT(launch_fault());
     return finish_sums(segments, forward.channels * forward.taps,

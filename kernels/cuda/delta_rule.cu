@@ -12,18 +12,95 @@ constexpr int THREADS = 128, WARPS = THREADS / WARP, TILE = BT_DELTA_TILE;
 
 #define TEAM_FUNCTION BT_DEVICE
 #define EACH_ITEM(i, count) for (int i = threadIdx.x; i < (count); i += THREADS)
-#define EACH_ROW(i, count) for (int i = threadIdx.x / WARP; i < (count); i += WARPS)
-#define EACH_COLUMN(j, count)                                                                      \
-    _Pragma("unroll 4") for (int j = threadIdx.x % WARP; j < (count); j += WARP)
+#define EACH_ROW(i, count) for (int i = threadIdx.x / 2; i < (count); i += THREADS / 2)
+
+/* Two lanes share a row, and take its 16-byte vectors in turn. */
+constexpr int SEGMENT_ITEMS = TILE / 2;
+using segment = Floats<SEGMENT_ITEMS>;
+
+BT_DEVICE int column_of(int item)
+{
+    return item / 4 * 8 + threadIdx.x % 2 * 4 + item % 4;
+}
+
+template <typename T, int N>
+BT_DEVICE segment load_segment(const void *data, int64_t at, int count)
+{
+    segment x;
+    BT_UNROLL
+    for (int i = 0; i < SEGMENT_ITEMS; i += N) {
+        const Floats<N> part =
+            N > 1 || column_of(i) < count ? load<T, N>(data, at + column_of(i)) : Floats<N>{};
+        BT_UNROLL
+        for (int j = 0; j < N; j++)
+            x[i + j] = part[j];
+    }
+    return x;
+}
+
+template <typename T, int N>
+BT_DEVICE void store_segment(void *data, int64_t at, int count, const segment &x)
+{
+    BT_UNROLL
+    for (int i = 0; i < SEGMENT_ITEMS; i += N) {
+        Floats<N> part;
+        BT_UNROLL
+        for (int j = 0; j < N; j++)
+            part[j] = x[i + j];
+        if (N > 1 || column_of(i) < count)
+            store<T>(data, at + column_of(i), part);
+    }
+}
+
+BT_DEVICE segment get_segment(const float *from)
+{
+    return load_segment<float, 4>(from, 0, TILE);
+}
+
+BT_DEVICE void put_segment(float *to, const segment &x)
+{
+    store_segment<float, 4>(to, 0, TILE, x);
+}
+
+BT_DEVICE bool is_whole_bf16(const void *data, bt_real type, int64_t at, int count)
+{
+    return type == BT_REAL_BF16 && count >= TILE &&
+           (reinterpret_cast<uintptr_t>(data) + 2 * at) % 8 == 0;
+}
+
+BT_DEVICE segment read_reals(const void *data, bt_real type, int64_t at, int count)
+{
+    if (is_whole_bf16(data, type, at, count))
+        return load_segment<bf16, 4>(data, at, count);
+    return type == BT_REAL_BF16 ? load_segment<bf16, 1>(data, at, count)
+                                : load_segment<float, 1>(data, at, count);
+}
+
+BT_DEVICE void write_reals(void *data, bt_real type, int64_t at, int count, const segment &x)
+{
+    if (is_whole_bf16(data, type, at, count))
+        store_segment<bf16, 4>(data, at, count, x);
+    else if (type == BT_REAL_BF16)
+        store_segment<bf16, 1>(data, at, count, x);
+    else
+        store_segment<float, 1>(data, at, count, x);
+}
+
+BT_DEVICE void prefetch(const float *data, int count)
+{
+    constexpr int LINE_FLOATS = 32;
+    EACH_ITEM(line, count / LINE_FLOATS)
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(data + line * LINE_FLOATS));
+}
 
 BT_DEVICE float row_sum(float x)
 {
-    return warp_sum(x);
+    return warp_sum<2>(x);
 }
 
 BT_DEVICE bool leads_row()
 {
-    return threadIdx.x % WARP == 0;
+    return threadIdx.x % 2 == 0;
 }
 
 BT_DEVICE void barrier()
@@ -57,48 +134,58 @@ struct Patch {
     }
 };
 
-/* A warp's TILE x TILE of the result. sums[i][j][2 * r + c] is that of the lane's row 2 i + r and
- * its column 4 c + j. */
-template <typename Math, bool A_K_MAJOR, bool B_K_MAJOR, int UNROLLED>
-BT_DEVICE void add_tile(const bt_delta_matmul &m, int top, int left, float (&sums)[2][4][4])
+template <typename Math, typename A, typename B>
+BT_DEVICE void add_patches(A &a, B &b, const Floats<4> &scales, float (&sums)[2][4][4])
 {
     using attention::Words;
-    const int lane = threadIdx.x % WARP, own = lane / 4 * 4;
-#pragma unroll UNROLLED
-    for (int first = 0; first < m.k; first += 16) {
-        const int depth = first + lane % 4 * 4;
-        Patch<A_K_MAJOR> a(m.a, top + own, depth);
-        Patch<B_K_MAJOR> b(m.b, left + own, depth);
-        const Floats<4> scales =
-            m.depth_scales ? load<float, 4>(m.depth_scales, depth) : Floats<4>{1, 1, 1, 1};
+    BT_UNROLL
+    for (int i = 0; i < 16; i++)
+        b.at(i / 4, i % 4) *= scales[i % 4];
+    BT_UNROLL
+    for (int p = 0; p < 4; p += 2) {
         BT_UNROLL
-        for (int i = 0; i < 16; i++)
-            b.at(i / 4, i % 4) *= scales[i % 4];
-        BT_UNROLL
-        for (int p = 0; p < 4; p += 2) {
+        for (int i = 0; i < 2; i++) {
+            const auto left_words =
+                Math::prepare(Words<4>{a.word(2 * i, p), a.word(2 * i + 1, p), a.word(2 * i, p + 1),
+                                       a.word(2 * i + 1, p + 1)});
             BT_UNROLL
-            for (int i = 0; i < 2; i++) {
-                const auto left_words =
-                    Math::prepare(Words<4>{a.word(2 * i, p), a.word(2 * i + 1, p),
-                                           a.word(2 * i, p + 1), a.word(2 * i + 1, p + 1)});
-                BT_UNROLL
-                for (int j = 0; j < 4; j++)
-                    Math::multiply_add(sums[i][j], left_words,
-                                       Math::prepare(Words<2>{b.word(j, p), b.word(j, p + 1)}));
-            }
+            for (int j = 0; j < 4; j++)
+                Math::multiply_add(sums[i][j], left_words,
+                                   Math::prepare(Words<2>{b.word(j, p), b.word(j, p + 1)}));
         }
+    }
+}
+
+/* A warp's TILE x TILE of the result. sums[i][j][2 * r + c] is that of the lane's row 2 i + r and
+ * its column 4 c + j. */
+template <typename Math, bool A_K_MAJOR, bool B_K_MAJOR>
+BT_DEVICE void add_tile(const bt_delta_matmul &m, int top, int left, float (&sums)[2][4][4])
+{
+    const int lane = threadIdx.x % WARP, own = lane / 4 * 4;
+    for (int first = 0; first < m.k; first += TILE) {
+        /* Both halves of a step are loaded before either is used. */
+        const int depth = first + lane % 4 * 4;
+        Patch<A_K_MAJOR> a[] = {{m.a, top + own, depth}, {m.a, top + own, depth + 16}};
+        Patch<B_K_MAJOR> b[] = {{m.b, left + own, depth}, {m.b, left + own, depth + 16}};
+        Floats<4> scales[2];
+        BT_UNROLL
+        for (int half = 0; half < 2; half++)
+            scales[half] = m.depth_scales ? load<float, 4>(m.depth_scales, depth + 16 * half)
+                                          : Floats<4>{1, 1, 1, 1};
+        BT_UNROLL
+        for (int half = 0; half < 2; half++)
+            add_patches<Math>(a[half], b[half], scales[half], sums);
     }
 }
 
 template <typename Math, bool A_K_MAJOR, bool B_K_MAJOR>
 __device__ __noinline__ void multiply_tiles(const bt_delta_matmul m)
 {
-    constexpr int UNROLLED = std::is_same_v<Math, attention::Tf32Math> ? 2 : 1;
     const int across = m.n / TILE, lane = threadIdx.x % WARP;
     for (int index = threadIdx.x / WARP; index < m.m / TILE * across; index += WARPS) {
         const int top = index / across * TILE, left = index % across * TILE;
         float sums[2][4][4] = {};
-        add_tile<Math, A_K_MAJOR, B_K_MAJOR, UNROLLED>(m, top, left, sums);
+        add_tile<Math, A_K_MAJOR, B_K_MAJOR>(m, top, left, sums);
         const int row = top + lane / 4 * 4, corner = row * m.stride + left + lane % 4 * 8;
         Floats<4> results[8];
         BT_UNROLL
@@ -161,7 +248,7 @@ BT_DEVICE void invert(const float *lower, float *inverse)
     __syncthreads();
 }
 
-#include "kernels/delta_rule_chunks.h"
+#include "kernels/delta_rule/tasks.h"
 
 template <bt_delta_phase PHASE>
 __global__ void __launch_bounds__(THREADS, 3)

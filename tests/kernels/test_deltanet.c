@@ -151,6 +151,9 @@ static void the_chunked_delta_rule_matches_the_recurrence(void **state)
                                               .positions = document_positions(2, 200)},
                          100);
     }
+    /* More heads than go at once. */
+    check_delta_rule((bt_delta_rule_args){BT_REAL_F32, false, 5, 66, 7, 1, 3, 2, .positions = NULL},
+                     20);
     check_delta_rule(
         (bt_delta_rule_args){BT_REAL_F32, false, 1, 130, 1, 1, 70, 40, .positions = NULL}, 6);
 }
