@@ -24,7 +24,7 @@ SMALL_CHECKS = [
     "gemm edges",
     "gemm_head edges",
     "attention check small bf16",
-    "experts edges",
+    "experts small",
     "narrow edges",
     "rows",
     "deltanet edges",

@@ -1,6 +1,6 @@
 /* Checks the routing and expert kernels against the CPU's, then times the experts.
  *
- *     experts [edges] */
+ *     experts [edges | small] */
 #include "tests/gpu/kernels/mirror.cuh"
 
 namespace
@@ -198,13 +198,8 @@ constexpr Sizes EDGES[] = {
 };
 constexpr Sizes TIMED[] = {{16384, 1024, 3584, 2, 0, 8, 8}, {8192, 2048, 768, 8, 0, 64, 64}};
 
-} // namespace
-
-int main(int count, char **words)
+void check_edges(Mirror &mirror)
 {
-    const bool edges = wants_edges_only(count, words);
-    bt_launch launch = open_device();
-    Mirror mirror(launch);
     for (bt_real type : {BF16, F32}) {
         check_route(mirror, type, 1, 1, 1, 1);
         check_route(mirror, type, 3, 301, 8, 2);
@@ -227,6 +222,33 @@ int main(int count, char **words)
         check_experts(mirror, i % 2 ? F32 : BF16, false, EDGES[i / 6 ? 3 : 1], i / 2 % 2,
                       activation, i % 6 != 5 && i != 2);
     }
+}
+
+/* Each kernel at a size that a sanitizer gets through: racecheck takes seconds for each run of the
+ * grouped GEMMs. Aligned sizes take vectors and Hopper's grouped GEMM; odd ones take neither. */
+void check_small(Mirror &mirror)
+{
+    constexpr Sizes ALIGNED = {70, 16, 8, 2, 0, 3, 4}, ODD = {40, 5, 3, 2, 1, 2, 4};
+    for (bt_real type : {BF16, F32}) {
+        check_route(mirror, type, 2, 40, 256, 8, SIGMOID | BIASED | SCALED, 8, 4);
+        check_route(mirror, type, 2, 9, 512, 10, UNNORMALIZED);
+        check_experts(mirror, type, type == F32, ALIGNED, type == BF16);
+        check_experts(mirror, type, false, ODD, type == F32);
+        check_experts(mirror, type, false, ALIGNED, type == F32, BT_EXPERT_CLAMPED_SWIGLU, true);
+        check_experts(mirror, type, false, ODD, type == BF16, BT_EXPERT_GEGLU_TANH, true);
+    }
+    check_experts(mirror, BF16, false, ALIGNED, false);
+}
+
+} // namespace
+
+int main(int count, char **words)
+{
+    const bool small = count == 2 && strcmp(words[1], "small") == 0;
+    const bool edges = small || wants_edges_only(count, words);
+    bt_launch launch = open_device();
+    Mirror mirror(launch);
+    (small ? check_small : check_edges)(mirror);
     const int status = mirror.report();
     if (edges)
         return status;
