@@ -5,7 +5,7 @@ declare -A may_include=(
     [kernels]=""
     [framework/include]="blutrain"
     [framework/base]="blutrain"
-    [framework/spec]="blutrain base models objectives optim" # their registry.def alone
+    [framework/spec]="blutrain base models objectives optim tokenizer" # their .def lists alone
     [framework/tokenizer]="base"
     [framework/tabular]="base"
     [framework/data]="base tokenizer tabular"
@@ -15,20 +15,20 @@ declare -A may_include=(
     [framework/graph]="blutrain base kernels tensor"
     [framework/ops]="blutrain base kernels tensor comm graph"
     [framework/runtime]="blutrain base tensor comm graph ops"
-    [framework/codegen]="base graph ops runtime passes"
+    [framework/codegen]="base graph ops runtime"
     [framework/passes]="blutrain base kernels comm graph ops runtime codegen"
     [framework/nn]="blutrain"
     [framework/models]="blutrain nn"
     [framework/objectives]="blutrain"
     [framework/optim]="blutrain"
     [framework/state]="blutrain base kernels device tensor comm graph passes spec ops runtime"
-    [framework/io]="blutrain base kernels spec tokenizer tabular device tensor comm graph state train"
+    [framework/io]="blutrain base kernels spec tokenizer tabular device tensor comm graph state"
     [framework/train]="blutrain base kernels spec tokenizer tabular data device tensor comm graph ops runtime passes state io"
-    [framework/planner]="base kernels spec tokenizer data device comm train"
-    [framework/infer]="base spec tokenizer data kernels graph ops passes state io train"
+    [framework/planner]="base kernels spec tokenizer data device comm state train"
+    [framework/infer]="base spec tokenizer tabular data kernels graph ops passes state io"
     [proto]="base"
     [coordinator]="base spec proto"
-    [worker]="base spec tokenizer tabular data device comm runtime io train planner infer proto"
+    [worker]="base spec tokenizer tabular data device comm runtime state io train planner infer proto"
 )
 
 status=0
@@ -77,6 +77,14 @@ module_edges() {
 if ! circles=$(module_edges | tsort 2>&1 >/dev/null); then
     sed -E 's/.*contains a loop:/these include one another in a circle:/; s/^tsort: /  /' \
         <<<"$circles" >&2
+    status=1
+fi
+
+# These parts serve any model, so they name none: no family's first word, as "qwen" of qwen3_moe.
+# The MoE and library families are named for concepts that any model may use.
+families=$(grep -oP '^BT_FAMILY\(\K[a-z]+' framework/models/registry.def | grep -vxE 'moe|library')
+if grep -rniE "(^|[^a-z])($(paste -sd'|' <<<"$families"))" framework/{spec,state,io,train} >&2; then
+    echo "spec/, state/, io/ and train/ may name no model: that belongs in its family's file" >&2
     status=1
 fi
 exit $status

@@ -9,8 +9,8 @@
 #include "passes/decode.h"
 #include "passes/passes.h"
 #include "passes/token_mixing.h"
-#include "train/hardware.h"
-#include "train/model.h"
+#include "state/hardware.h"
+#include "state/model.h"
 
 enum { CHECKED_ROWS = 7 };
 

@@ -4,7 +4,7 @@
 
 #include "io/checkpoint/history.h"
 
-#include "train/hardware.h"
+#include "state/hardware.h"
 
 /* Chunked prefill: a long prompt is read in chunks, so that decoding streams wait only so long for
  * a token. While none is decoding, a GPU takes larger chunks, which fill its GEMMs. */

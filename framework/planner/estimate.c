@@ -3,8 +3,8 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "state/hardware.h"
 #include "train/auto_micro_batch.h"
-#include "train/hardware.h"
 
 static bt_status add_stage(const bt_spec *spec, int stage, bt_estimate *out, bt_error *err)
 {

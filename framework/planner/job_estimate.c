@@ -3,8 +3,8 @@
 
 #include "data/corpus_tokenizer.h"
 #include "planner/choice.h"
+#include "state/model.h"
 #include "train/data_settings.h"
-#include "train/model.h"
 #include "train/tables.h"
 
 static bt_status settle_vocab(bt_spec *spec, bt_error *err)

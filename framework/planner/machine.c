@@ -1,6 +1,6 @@
 #include "planner/machine.h"
 
-#include "train/hardware.h"
+#include "state/hardware.h"
 
 #define GIB 0x1p30
 

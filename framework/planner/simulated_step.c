@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "train/hardware.h"
+#include "state/hardware.h"
 #include "train/stage.h"
 
 typedef struct {

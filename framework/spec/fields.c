@@ -284,8 +284,8 @@ static int compare_options(const void *a, const void *b)
     return strcmp(*(char *const *)a, *(char *const *)b);
 }
 
-bt_status bt_component_read(const bt_settings *settings, const bt_open_section *section, bt_spec *spec,
-                         bt_error *err)
+bt_status bt_component_read(const bt_settings *settings, const bt_open_section *section,
+                            bt_spec *spec, bt_error *err)
 {
     static const char options[] = "options.";
     bt_field_list fields;

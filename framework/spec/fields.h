@@ -12,8 +12,8 @@ const bt_open_setting *bt_field_setting(const bt_settings *settings, const bt_op
                                         const bt_field *field);
 
 /* Fills the section's component in a spec whose table keys have been read. */
-bt_status bt_component_read(const bt_settings *settings, const bt_open_section *section, bt_spec *spec,
-                         bt_error *err);
+bt_status bt_component_read(const bt_settings *settings, const bt_open_section *section,
+                            bt_spec *spec, bt_error *err);
 
 /* Adds a library's own fields to a config, from the options that the spec kept as text. */
 bt_status bt_fields_read_options(const bt_field_list *fields, bt_spec_texts options,

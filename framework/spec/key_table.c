@@ -31,7 +31,7 @@ const bt_spec_key bt_spec_keys[] = {
     {FIELD(seed, integer), RANGE(0, 9007199254740991.0), .fallback = "1", GUARDED,
      .help = "Decides the initialisation, the order of samples and dropout."},
 
-    {FIELD(model.preset, word), .example = "gpt2-tiny", .names = bt_preset_name,
+    {FIELD(model.preset, word), .example = "", .names = bt_preset_name,
      .help = "A ready-made set of sizes, which the other model keys override."},
     {FIELD(model.from, model_path), .help = "The run, checkpoint or Hugging Face model to start "
                                             "from; a config.json gives fresh weights."},

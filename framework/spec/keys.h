@@ -20,7 +20,7 @@ typedef struct {
 
     const char *fallback; /* the default, as a user would write it */
     const char *derived;  /* or, in words, how the default follows from other keys */
-    const char *example;  /* makes it one of the keys that `bt init` sets */
+    const char *example;  /* makes `bt init` set the key; "" is the first of `names` */
     bool required;
     bool hidden; /* from `bt init`, as users have no reason to set it */
 

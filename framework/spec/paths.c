@@ -255,8 +255,11 @@ const bt_spec_type bt_spec_tokenizer = {
 static bt_status read_chat_template(const bt_spec_reading *reading, void *field, bt_error *err)
 {
     const char *word = reading->setting->words.items[0];
-    if (strcmp(word, "chatml") == 0 || strcmp(word, "llama3") == 0)
+#define BT_CHAT_LAYOUT(name, ...)                                                                  \
+    if (strcmp(word, name) == 0)                                                                   \
         return bt_spec_keep_text(word, field, err);
+#include "tokenizer/chat_layouts.def"
+#undef BT_CHAT_LAYOUT
     return strstr(word, "{%") || strstr(word, "{{") ? bt_spec_refuse(reading->key, word, err)
                                                     : read_path(reading, field, err);
 }
@@ -265,5 +268,9 @@ const bt_spec_type bt_spec_chat_template = {
     .read = read_chat_template,
     .write = bt_spec_write_text,
     .release = bt_spec_release_text,
-    .accepts = "the path of a Jinja file, chatml or llama3",
+    .accepts = "the path of a Jinja file"
+#define BT_CHAT_LAYOUT(name, ...) " or " name
+#include "tokenizer/chat_layouts.def"
+#undef BT_CHAT_LAYOUT
+    ,
 };

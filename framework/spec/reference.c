@@ -68,6 +68,8 @@ static void write_template_entry(const entry *e, FILE *out)
     const bt_spec_key *key = &e->key;
     const char *leaf = bt_spec_leaf(key->name), *indent = leaf == key->name ? "" : "  ";
     const char *value = key->example ? key->example : key->fallback ? key->fallback : "";
+    if (key->example && !*key->example)
+        value = key->names(0);
     int width = fprintf(out, "%s%s%s: %s", indent, key->example ? "" : "# ", leaf, value);
     fprintf(out, "%*s# %s", BT_MAX(26 - width, 1), "", key->help);
     if (key->choices || key->names) {

@@ -87,7 +87,7 @@ typedef struct {
     int64_t sequence;
     bool shuffle;
     bt_spec_texts fields, chat_template_kwargs; /* each NAME=VALUE */
-    char *chat_template;                        /* "chatml", "llama3", a path, or NULL */
+    char *chat_template;                        /* a built-in layout, a path, or NULL */
     char *bos_token, *eos_token, *pad_token;
     bt_spec_texts stop_tokens;
     enum { BT_SPEC_LONG_SPLIT, BT_SPEC_LONG_TRUNCATE, BT_SPEC_LONG_DROP } long_examples;

@@ -12,8 +12,9 @@ typedef struct {
 } layout;
 
 static const layout layouts[] = {
-    {"chatml", "<|im_start|>", "\n", "<|im_end|>", "\n", .trims = false},
-    {"llama3", "<|start_header_id|>", "<|end_header_id|>\n\n", "<|eot_id|>", "", .trims = true},
+#define BT_CHAT_LAYOUT(...) {__VA_ARGS__},
+#include "tokenizer/chat_layouts.def"
+#undef BT_CHAT_LAYOUT
 };
 
 static bool has_tokens(const bt_tokenizer *tokenizer, const layout *l)

@@ -115,7 +115,10 @@ static bt_status set_template(json_t *stored, const char *name, bt_error *err)
     if (before && strcmp(before, name) == 0 && !bt_file_exists(name))
         return BT_OK;
     bt_text text = {0};
-    bool is_built_in = strcmp(name, "chatml") == 0 || strcmp(name, "llama3") == 0;
+    bool is_built_in = false;
+#define BT_CHAT_LAYOUT(layout, ...) is_built_in |= strcmp(name, layout) == 0;
+#include "tokenizer/chat_layouts.def"
+#undef BT_CHAT_LAYOUT
     bt_status status = is_built_in ? BT_OK : bt_text_read_file(name, FILE_MIB_MAX, &text, err);
     if (status == BT_OK && !is_built_in && (!text.count || !memchr(text.items, '{', text.count)))
         status = BT_FAIL(err, BT_BAD_INPUT, "%s holds no Jinja template", name);

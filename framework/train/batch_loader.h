@@ -6,7 +6,7 @@
 
 #include "data/dataset.h"
 #include "runtime/executable.h"
-#include "train/model.h"
+#include "state/model.h"
 
 typedef struct {
     const char *name;

@@ -9,9 +9,9 @@
 #include "data/corpus_tokenizer.h"
 #include "data/shard_records.h"
 #include "io/checkpoint/history.h"
+#include "state/hardware.h"
 #include "train/data_position.h"
 #include "train/data_settings.h"
-#include "train/hardware.h"
 #include "train/tables.h"
 
 enum { BYTES_VOCAB_MAX = 512 };
@@ -180,7 +180,7 @@ static bt_status open_configured_tokenizer(bt_job *job, bt_error *err)
                           : BT_OK;
 }
 
-/* A tokenizer may have a few ids more than its model, as Gemma 3's has for images. So the embedding
+/* A tokenizer may have a few ids more than its model, such as those for images. So the embedding
  * grows unasked only for a token that starts or ends the examples. */
 static bt_status grow_vocab(const bt_job *job, bt_error *err)
 {

@@ -5,9 +5,9 @@
 #include "graph/autodiff.h"
 #include "ops/ops.h"
 #include "passes/compile.h"
-#include "train/hardware.h"
-#include "train/library.h"
-#include "train/model.h"
+#include "state/hardware.h"
+#include "state/library.h"
+#include "state/model.h"
 #include "train/update.h"
 
 static const bt_recompute recompute_policies[] = {

@@ -7,7 +7,7 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/units.h"
-#include "train/hardware.h"
+#include "state/hardware.h"
 #include "train/schedule.h"
 #include "train/tables.h"
 

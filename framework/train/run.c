@@ -6,7 +6,7 @@
 #include "base/activity.h"
 #include "base/clock.h"
 #include "base/log.h"
-#include "train/hardware.h"
+#include "state/hardware.h"
 #include "train/job_binding.h"
 #include "train/progress.h"
 #include "train/recovery.h"

@@ -4,8 +4,8 @@
 #include <stdlib.h>
 
 #include "base/activity.h"
+#include "state/hardware.h"
 #include "train/auto_micro_batch.h"
-#include "train/hardware.h"
 #include "train/schedule.h"
 
 /* Keeps dropout's random numbers apart from others that the seed gives. */

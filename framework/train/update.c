@@ -7,7 +7,7 @@
 
 #include "ops/collective.h"
 #include "passes/layout.h"
-#include "train/model.h"
+#include "state/model.h"
 
 static bt_name input_name(size_t bucket, bt_slot slot)
 {

@@ -11,7 +11,7 @@
 #include "graph/autodiff.h"
 #include "ops/ops.h"
 #include "passes/compile.h"
-#include "train/model.h"
+#include "state/model.h"
 
 static bt_error err;
 static const bt_dim rows = {6, BT_ROLE_BATCH}, embed = {8, BT_ROLE_EMBED};

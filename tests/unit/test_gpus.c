@@ -4,8 +4,8 @@
 
 #include "base/array.h"
 #include "spec/gpus.h"
+#include "state/gpu_choice.h"
 #include "tests/unit/scratch.h"
-#include "train/gpu_choice.h"
 
 enum { RANKS_MAX = 4 };
 

@@ -6,8 +6,8 @@
 #include "io/checkpoint/checkpoint.h"
 #include "io/huggingface/names.h"
 #include "ops/ops.h"
+#include "state/model.h"
 #include "tests/unit/scratch.h"
-#include "train/model.h"
 
 static bt_rope_settings rope_of(const char *config)
 {

@@ -9,8 +9,8 @@
 #include "base/clock.h"
 #include "planner/machine.h"
 #include "proto/attempt.h"
-#include "train/hardware.h"
-#include "train/model.h"
+#include "state/hardware.h"
+#include "state/model.h"
 
 /* Entries are made often at first, when someone is watching. */
 enum { INTERVAL_SECONDS_MIN = 1, INTERVAL_SECONDS_MAX = 15, AGE_PER_INTERVAL = 20 };

@@ -7,7 +7,7 @@
 #include "base/printable.h"
 #include "planner/estimate.h"
 #include "runtime/kernel_cache.h"
-#include "train/hardware.h"
+#include "state/hardware.h"
 #include "worker/commands.h"
 
 typedef struct {

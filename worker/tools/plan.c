@@ -6,7 +6,7 @@
 
 #include "base/units.h"
 #include "planner/choice.h"
-#include "train/hardware.h"
+#include "state/hardware.h"
 #include "worker/commands.h"
 
 typedef struct {

@@ -6,10 +6,10 @@
 #include "base/log.h"
 #include "base/output.h"
 #include "base/printable.h"
+#include "infer/classifier.h"
 #include "io/checkpoint/history.h"
+#include "state/hardware.h"
 #include "tabular/rows.h"
-#include "train/classifier.h"
-#include "train/hardware.h"
 #include "train/tables.h"
 #include "worker/commands.h"
 

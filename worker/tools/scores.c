@@ -6,7 +6,7 @@
 
 #include "base/json.h"
 #include "base/printable.h"
-#include "train/classifier.h"
+#include "infer/classifier.h"
 
 enum { ROWS_AT_ONCE = 256, PRINTED_CLASSES_MAX = 40 };
 

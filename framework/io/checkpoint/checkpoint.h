@@ -7,9 +7,9 @@
 #include "base/files.h"
 #include "io/huggingface/import.h"
 #include "io/safetensors.h"
+#include "state/checksums.h"
 #include "tabular/encoding.h"
 #include "tokenizer/tokenizer.h"
-#include "train/checksums.h"
 
 /* How far a run has come. With the seed and the data mixture, that is all the state of its data and
  * its dropout. */

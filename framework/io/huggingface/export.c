@@ -15,8 +15,8 @@
 #include "io/safetensors.h"
 #include "kernels/mxfp4.h"
 #include "spec/pretrained.h"
+#include "state/model.h"
 #include "tokenizer/export.h"
-#include "train/model.h"
 
 enum { CHUNK_ELEMENTS = 1 << 20, PROGRESS_SECONDS = 2 };
 

@@ -9,7 +9,7 @@
 #include "io/huggingface/names.h"
 #include "io/safetensors.h"
 #include "kernels/mxfp4.h"
-#include "train/model.h"
+#include "state/model.h"
 
 /* Every family calls its embedding and its output head so. */
 enum { EMBEDDING, HEAD };

@@ -1,6 +1,6 @@
 /* The device and the precision that a rank works with. Nothing falls back quietly. */
-#ifndef BT_TRAIN_HARDWARE_H
-#define BT_TRAIN_HARDWARE_H
+#ifndef BT_STATE_HARDWARE_H
+#define BT_STATE_HARDWARE_H
 
 #include "comm/world.h"
 #include "device/device.h"

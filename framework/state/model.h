@@ -1,6 +1,6 @@
 /* The spec's model, ready to be traced. */
-#ifndef BT_TRAIN_MODEL_H
-#define BT_TRAIN_MODEL_H
+#ifndef BT_STATE_MODEL_H
+#define BT_STATE_MODEL_H
 
 #include "blutrain/objective.h"
 #include "graph/graph.h"

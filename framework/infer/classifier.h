@@ -1,6 +1,6 @@
 /* Inference with a trained classifier, on one device. */
-#ifndef BT_TRAIN_CLASSIFIER_H
-#define BT_TRAIN_CLASSIFIER_H
+#ifndef BT_INFER_CLASSIFIER_H
+#define BT_INFER_CLASSIFIER_H
 
 #include "io/checkpoint/checkpoint.h"
 #include "tabular/table.h"

@@ -1,4 +1,4 @@
-#include "train/hardware.h"
+#include "state/hardware.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -8,7 +8,7 @@
 #include "base/limits.h"
 #include "base/log.h"
 #include "comm/group.h"
-#include "train/gpu_choice.h"
+#include "state/gpu_choice.h"
 
 bool bt_spec_needs_gpu(const bt_spec *spec)
 {

@@ -1,10 +1,10 @@
-#include "train/classifier.h"
+#include "infer/classifier.h"
 
 #include <math.h>
 #include <stdlib.h>
 
 #include "passes/compile.h"
-#include "train/model.h"
+#include "state/model.h"
 
 static bt_status compile(bt_classifier *c, const bt_spec *spec, bt_error *err)
 {

@@ -1,4 +1,4 @@
-#include "train/library.h"
+#include "state/library.h"
 
 #include <dlfcn.h>
 #include <math.h>

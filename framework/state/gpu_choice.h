@@ -1,7 +1,7 @@
 /* GPU binding: which GPU each rank of a node takes. Ranks may see all of the node's GPUs, one each,
  * or sets that overlap, and each numbers its own from 0. So GPUs are told apart by UUID. */
-#ifndef BT_TRAIN_GPU_CHOICE_H
-#define BT_TRAIN_GPU_CHOICE_H
+#ifndef BT_STATE_GPU_CHOICE_H
+#define BT_STATE_GPU_CHOICE_H
 
 #include <stdbool.h>
 

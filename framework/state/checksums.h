@@ -4,8 +4,8 @@
  * Buckets fall into classes by the axes along which they are sharded. Each class has a key, made of
  * the names and extents of its parameters, so ranks with equal keys must hold equal bits, whatever
  * the layout. The key also has the device's model: another model may round a sum differently. */
-#ifndef BT_TRAIN_CHECKSUMS_H
-#define BT_TRAIN_CHECKSUMS_H
+#ifndef BT_STATE_CHECKSUMS_H
+#define BT_STATE_CHECKSUMS_H
 
 #include "state/store.h"
 

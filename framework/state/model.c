@@ -1,10 +1,10 @@
-#include "train/model.h"
+#include "state/model.h"
 
 #include <string.h>
 
 #include "passes/lora.h"
 #include "passes/passes.h"
-#include "train/library.h"
+#include "state/library.h"
 
 static double real_or(const bt_config *c, const char *field, double fallback)
 {

@@ -1,6 +1,6 @@
 /* A maximum matching of ranks to GPUs, by augmenting paths. Taking the first free GPU would fail
  * where rank 0 sees two GPUs and rank 1 only the first of them. */
-#include "train/gpu_choice.h"
+#include "state/gpu_choice.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -1,8 +1,8 @@
 /* The spec's family, objective and optimizer: built in, or from the shared object in model.library.
  * Opening one of the library's adds its options to that section's fields. The object stays loaded.
  */
-#ifndef BT_TRAIN_LIBRARY_H
-#define BT_TRAIN_LIBRARY_H
+#ifndef BT_STATE_LIBRARY_H
+#define BT_STATE_LIBRARY_H
 
 #include "blutrain/objective.h"
 #include "blutrain/optim.h"

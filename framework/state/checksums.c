@@ -1,4 +1,4 @@
-#include "train/checksums.h"
+#include "state/checksums.h"
 
 #include <string.h>
 #include <xxhash.h>
