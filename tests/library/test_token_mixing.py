@@ -5,8 +5,6 @@ import json
 import numpy as np
 import pytest
 
-from tests.library.test_own_models import outside  # noqa: F401
-
 MODEL = """
 #include <blutrain/blutrain.h>
 static bt_prediction build(bt_graph *g, const bt_model_config *c, bt_value tokens, bt_value places)
@@ -46,7 +44,7 @@ TEXT = "mixing tokens up"
 
 
 @pytest.fixture
-def train(project, outside):  # noqa: F811
+def train(project, outside):
     def with_layer(name, layer):
         folder, build = outside
         (folder / f"{name}.c").write_text(MODEL % layer)
