@@ -139,7 +139,7 @@ def test_flops_follow_the_stated_formula(site):
     mixture = {"model.arch": "moe", "model.experts": 8, "model.top_k": 2, "model.hidden": 48}
     site.run("submit", "job.yaml", "--wait", settings=mixture | {"name": "mixture"})
     [attempt] = Dashboard(site).json("api/runs/2")["history"]
-    active = (2 * vocab + 1) * width + layers * (4 * width + 2 + 2 * (3 * 48 + 1)) * width
+    active = (2 * vocab + 1) * width + layers * (4 * width + 2 + 8 + 2 * 3 * 48) * width
     assert attempt["flops_per_token"] == 6 * active + 12 * layers * width * sequence
 
 
