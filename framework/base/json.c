@@ -44,6 +44,15 @@ bt_status bt_print_json(json_t *value, bt_error *err)
     return printed ? BT_OK : BT_FAIL(err, BT_FAILED, "cannot print the result: %m");
 }
 
+json_t *bt_json_load(const char *text, size_t length, json_error_t *problem)
+{
+    json_t *value = json_loadb(text, length, 0, problem);
+    /* Tokenizers' files say 10^30 for "no limit". */
+    if (!value && json_error_code(problem) == json_error_numeric_overflow)
+        value = json_loadb(text, length, JSON_DECODE_INT_AS_REAL, problem);
+    return value;
+}
+
 bt_status bt_json_read(const char *path, json_t **out, bt_error *err)
 {
     bt_mapping file;
@@ -53,10 +62,7 @@ bt_status bt_json_read(const char *path, json_t **out, bt_error *err)
     json_error_t problem = {.line = 1, .text = "it is empty, or above 64 MiB"};
     *out = NULL;
     if (file.size && file.size <= FILE_BYTES_MAX)
-        *out = json_loadb(text, file.size - mark, 0, &problem);
-    /* Tokenizers' files say 10^30 for "no limit". */
-    if (!*out && json_error_code(&problem) == json_error_numeric_overflow)
-        *out = json_loadb(text, file.size - mark, JSON_DECODE_INT_AS_REAL, &problem);
+        *out = bt_json_load(text, file.size - mark, &problem);
     bt_file_unmap(&file);
     if (json_is_object(*out))
         return BT_OK;

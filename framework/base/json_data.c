@@ -1,5 +1,6 @@
 #include "base/json_data.h"
 
+#include <errno.h>
 #include <json-c/json.h>
 #include <limits.h>
 
@@ -82,16 +83,21 @@ bt_status bt_json_parse(bt_json_parser *parser, const char *text, size_t length,
 {
     if (length > INT_MAX)
         return BT_FAIL(err, BT_BAD_INPUT, "this JSON passes the limit of 2 GiB");
+    errno = 0; /* json-c 0.16 has no error for a failed allocation */
     json_object *value = json_tokener_parse_ex(parser, text, (int)length);
     bool is_all_used = json_tokener_get_parse_end(parser) == length;
     /* A bare number or literal ends only with the character after it. */
     if (json_tokener_get_error(parser) == json_tokener_continue)
         value = json_tokener_parse_ex(parser, " ", 1);
     bt_status status = BT_OK;
-    if (json_tokener_get_error(parser) != json_tokener_success || !is_all_used)
-        status = refuse(parser, err);
-    else if (!convert(value, arena, out))
+    if (errno == ENOMEM) {
+        json_tokener_reset(parser);
         status = BT_OUT_OF_MEMORY(err);
+    } else if (json_tokener_get_error(parser) != json_tokener_success || !is_all_used) {
+        status = refuse(parser, err);
+    } else if (!convert(value, arena, out)) {
+        status = BT_OUT_OF_MEMORY(err);
+    }
     json_object_put(value);
     return status;
 }

@@ -5,7 +5,7 @@
 
 #include "base/files.h"
 #include "base/json.h"
-#include "base/json_data.h"
+#include "base/json_settings.h"
 
 enum { SETTINGS_VERSION = 1, FILE_MIB_MAX = 64 };
 
@@ -87,8 +87,8 @@ bt_status bt_model_files_read(const char *folder, bt_model_files *files, bt_erro
         if (!text->count || i >= BT_COUNT(files->parsed))
             continue;
         bt_error problem = {0};
-        if (bt_json_parse_once(text->items, text->count, &files->arena, &files->parsed[i],
-                               &problem) != BT_OK &&
+        if (bt_json_parse_settings(text->items, text->count, &files->arena, &files->parsed[i],
+                                   &problem) != BT_OK &&
             !bt_model_files_are_legacy(files))
             return BT_FAIL(err, problem.status, "%s: %s; correct it, or fetch it again", path.text,
                            problem.message);
