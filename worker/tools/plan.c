@@ -114,7 +114,7 @@ static void print_plan(const command *c, FILE *out)
                 f->step_seconds,
                 bt_seconds_text(f->step_seconds * (double)c->spec->train.steps).text, gpu_hours(c));
     if (c->check)
-        fputs("Every rank's collectives match, and none can deadlock.\n", out);
+        fputs("Every rank's collectives match, and none can wait for ever: no deadlock.\n", out);
 }
 
 static void advise(command *c)
