@@ -3,8 +3,10 @@
 #include <errno.h>
 #include <json-c/json.h>
 #include <limits.h>
+#include <stdlib.h>
+#include <utf8proc.h>
 
-enum { DEPTH_MAX = 2048, NESTED_DEPTH_MAX = 256 };
+enum { DEPTH_MAX = 2048, NESTED_DEPTH_MAX = 256, PAIR_BYTES = 12 };
 
 bt_json_parser *bt_json_parser_create(void)
 {
@@ -78,11 +80,59 @@ static bt_status refuse(bt_json_parser *parser, bt_error *err)
                                                     : json_tokener_error_desc(cause));
 }
 
+/* Of the \u escape at `text`, or -1. */
+static int32_t code_unit(const char *text)
+{
+    char digits[5] = {0};
+    memcpy(digits, text + 2, 4);
+    bool is_escape =
+        text[0] == '\\' && text[1] == 'u' && strspn(digits, "0123456789abcdefABCDEF") == 4;
+    return is_escape ? (int32_t)strtol(digits, NULL, 16) : -1;
+}
+
+/* json-c 0.16 joins a surrogate pair, and then takes a character whose low 16 bits are D800 to DFFF
+ * for a lone surrogate. Returns the next such pair and its character, or NULL. */
+static const char *next_misread_pair(const char *at, const char *end, int32_t *character)
+{
+    for (; end - at >= PAIR_BYTES && (at = memchr(at, '\\', (size_t)(end - at - PAIR_BYTES + 1)));
+         at += 2) {
+        int32_t high = at[1] == 'u' && (at[2] | 0x20) == 'd' ? code_unit(at) : -1;
+        int32_t low = (high & ~0x3c1) == 0xd836 ? code_unit(at + PAIR_BYTES / 2) : -1;
+        if ((low & ~0x3ff) == 0xdc00) {
+            *character = 0x10000 + ((high & 0x3ff) << 10 | (low & 0x3ff));
+            return at;
+        }
+    }
+    return NULL;
+}
+
+/* Where the text has such pairs, replaces it by a copy that has their characters in UTF-8. */
+static bool unescape_misread_pairs(const char **text, size_t *length, bt_bump_arena *arena)
+{
+    const char *from = *text, *end = from + *length;
+    int32_t character;
+    const char *pair = next_misread_pair(from, end, &character);
+    if (!pair)
+        return true;
+    char *copy = bt_bump_allocate(arena, *length), *to = copy;
+    if (!copy)
+        return false;
+    for (; pair; from = pair + PAIR_BYTES, pair = next_misread_pair(from, end, &character)) {
+        to = mempcpy(to, from, (size_t)(pair - from));
+        to += utf8proc_encode_char(character, (uint8_t *)to);
+    }
+    *length = (size_t)((char *)mempcpy(to, from, (size_t)(end - from)) - copy);
+    *text = copy;
+    return true;
+}
+
 bt_status bt_json_parse(bt_json_parser *parser, const char *text, size_t length,
                         bt_bump_arena *arena, bt_var *out, bt_error *err)
 {
     if (length > INT_MAX)
         return BT_FAIL(err, BT_BAD_INPUT, "this JSON passes the limit of 2 GiB");
+    if (!unescape_misread_pairs(&text, &length, arena))
+        return BT_OUT_OF_MEMORY(err);
     errno = 0; /* json-c 0.16 has no error for a failed allocation */
     json_object *value = json_tokener_parse_ex(parser, text, (int)length);
     bool is_all_used = json_tokener_get_parse_end(parser) == length;

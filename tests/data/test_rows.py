@@ -175,6 +175,15 @@ def test_json_as_python_writes_it(project):
     assert bytes(ids_of(project, "a.jsonl", tokenizer="bytes")).decode() == "é🦙 \ufffd."
 
 
+def test_escaped_characters_of_every_plane_are_kept(project):
+    """json-c 0.16 misreads those whose low 16 bits look like a surrogate."""
+    lows = (0xD7FF, 0xD800, 0xDBFF, 0xDC00, 0xDFFF, 0xE000)
+    text = "".join(chr(plane << 16 | low) for plane in range(1, 17) for low in lows)
+    text += "\\ud836\\udc00 \\\U0001d800"
+    (project.folder / "a.jsonl").write_text(json.dumps({"text": text}))
+    assert bytes(ids_of(project, "a.jsonl", tokenizer="bytes")).decode() == text
+
+
 def test_an_array_is_read_across_blocks(project):
     texts = [f"{n} é]}}," * (n % 50) for n in range(20_000)] + ["long " * 1_000_000, "end"]
     array = json.dumps([{"text": text} for text in texts], indent=1, ensure_ascii=False)
