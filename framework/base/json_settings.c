@@ -6,9 +6,9 @@
 static bool copy_string(const char *text, bt_bump_arena *arena, bt_var *out)
 {
     size_t length = strlen(text);
-    char *copy = bt_bump_allocate(arena, length);
+    char *copy = bt_bump_allocate(arena, length + 1);
     if (copy)
-        *out = bt_var_string(memcpy(copy, text, length), length);
+        *out = bt_var_string(memcpy(copy, text, length + 1), length);
     return copy != NULL;
 }
 
