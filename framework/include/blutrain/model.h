@@ -54,9 +54,11 @@ typedef struct {
     /* Ranges of our second dim, whose rows the tensor concatenates; all rows if there are none.
      * So several tensors interleave in one parameter, as q_proj, k_proj and v_proj do. */
     bt_range ranges[3];
-    bool transposed;  /* stored as [inputs, outputs] */
-    bool of_experts;  /* for a parameter whose first dim counts experts */
-    bool alternative; /* read where the files have it, and never written */
+    const char *range_unit; /* a field whose value the ranges count in, if not in ones */
+    bool depthwise;         /* a convolution's weight, stored as [channels, 1, taps] */
+    bool transposed;        /* stored as [inputs, outputs] */
+    bool of_experts;        /* for a parameter whose first dim counts experts */
+    bool alternative;       /* read where the files have it, and never written */
 } bt_weight_rule;
 
 typedef struct {

@@ -67,8 +67,8 @@ static bt_status plan(exporter *e, bt_error *err)
     BT_EACH(io, e->graph->ios) {
         if (!bt_graph_io_is_parameter(io))
             continue;
-        BT_TRY(err, bt_hf_tensors_of(e->described->model.family, false, io->name.text,
-                                     &io->extent.whole, &e->mapped, err));
+        BT_TRY(err, bt_hf_tensors_of(&e->described->model, false, io->name.text, &io->extent.whole,
+                                     &e->mapped, err));
         BT_EACH(tensor, e->mapped) {
             bool packed = e->request->mxfp4 && is_dense_layer(io) && bt_hf_tensor_can_pack(tensor);
             tensor->transposed &= !packed;

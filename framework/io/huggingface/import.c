@@ -94,7 +94,7 @@ bt_status bt_pretrained_open(const char *folder, const bt_spec_model *config, bt
     p->family = config->family;
     for (int i = EMBEDDING; i <= HEAD; i++) {
         BT_TRY(err,
-               bt_hf_tensors_of(p->family, false, tied_names[i],
+               bt_hf_tensors_of(p->config, false, tied_names[i],
                                 &BT_DIMS({1, BT_ROLE_NONE}, {1, BT_ROLE_NONE}), &p->mapped, err));
         p->tied[i] = p->mapped.items[0];
     }
@@ -170,10 +170,10 @@ static bt_status list_tensors(bt_pretrained *p, const char *parameter, const bt_
                               bt_error *err)
 {
     const bt_shape stored = stored_shape(p, parameter, shape);
-    BT_TRY(err, bt_hf_tensors_of(p->family, true, parameter, &stored, &p->mapped, err));
+    BT_TRY(err, bt_hf_tensors_of(p->config, true, parameter, &stored, &p->mapped, err));
     if (p->mapped.count > 0 && entry_named(p, p->mapped.items[0].name))
         return BT_OK;
-    return bt_hf_tensors_of(p->family, false, parameter, &stored, &p->mapped, err);
+    return bt_hf_tensors_of(p->config, false, parameter, &stored, &p->mapped, err);
 }
 
 static bt_status find(const bt_pretrained *p, const char *name, const bt_shape *shape, bool packed,

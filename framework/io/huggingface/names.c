@@ -45,8 +45,8 @@ static int64_t volume(const bt_dim *dims, int first, int end)
 }
 
 /* With ranges, our first dim counts the groups, and the ranges select along the second. */
-static bt_hf_tensor select_rows(const bt_weight_rule *rule, const bt_dim *dims, int rank,
-                                bool is_matrix)
+static bt_hf_tensor select_rows(const bt_weight_rule *rule, int64_t unit, const bt_dim *dims,
+                                int rank, bool is_matrix)
 {
     const int row_dims = is_matrix ? BT_MAX(rule->output_dims, 1) : rank;
     bt_hf_tensor tensor = {.groups = 1, .columns = volume(dims, row_dims, rank)};
@@ -61,26 +61,30 @@ static bt_hf_tensor select_rows(const bt_weight_rule *rule, const bt_dim *dims, 
         const bt_range range = rule->ranges[i];
         if (!range.first && !range.end)
             break;
-        int64_t first = range.first < 0 ? members + range.first : range.first;
-        int64_t end = range.end <= 0 ? members + range.end : range.end;
+        int64_t first = range.first * unit + (range.first < 0 ? members : 0);
+        int64_t end = range.end * unit + (range.end <= 0 ? members : 0);
         tensor.ranges[i] = (bt_rows_of_group){first * member_rows, (end - first) * member_rows};
         tensor.rows += tensor.groups * tensor.ranges[i].count;
     }
     return tensor;
 }
 
-static bt_status add_tensors(const bt_weight_rule *rule, long layer, const char *word,
-                             const bt_shape *shape, bt_hf_tensors *out, bt_error *err)
+static bt_status add_tensors(const bt_spec_model *model, const bt_weight_rule *rule, long layer,
+                             const char *word, const bt_shape *shape, bt_hf_tensors *out,
+                             bt_error *err)
 {
     const bool is_matrix = strcmp(word, "weight") == 0, stacked = rule->of_experts;
+    const int64_t unit = rule->range_unit ? bt_model_size(model, rule->range_unit) : 1;
     bt_hf_tensor tensor =
-        select_rows(rule, shape->dims + stacked, shape->rank - stacked, is_matrix);
+        select_rows(rule, unit, shape->dims + stacked, shape->rank - stacked, is_matrix);
     const bt_dim rows = {tensor.rows, BT_ROLE_NONE}, columns = {tensor.columns, BT_ROLE_NONE};
     const bool joined = stacked && !strchr(rule->tensor, '@');
     tensor.transposed = is_matrix && rule->transposed;
     if (joined)
         tensor.shape = BT_DIMS(shape->dims[0]);
     tensor.shape.dims[tensor.shape.rank++] = tensor.transposed ? columns : rows;
+    if (rule->depthwise)
+        tensor.shape.dims[tensor.shape.rank++] = (bt_dim){1, BT_ROLE_NONE};
     if (is_matrix)
         tensor.shape.dims[tensor.shape.rank++] = tensor.transposed ? rows : columns;
     for (long expert = 0; expert < (stacked ? shape->dims[0].size : 1); expert++) {
@@ -93,9 +97,10 @@ static bt_status add_tensors(const bt_weight_rule *rule, long layer, const char 
     return BT_OK;
 }
 
-bt_status bt_hf_tensors_of(const bt_family *family, bool alternative, const char *parameter,
+bt_status bt_hf_tensors_of(const bt_spec_model *model, bool alternative, const char *parameter,
                            const bt_shape *shape, bt_hf_tensors *out, bt_error *err)
 {
+    const bt_family *family = model->family;
     const bool of_experts = shape->dims[0].role == BT_ROLE_EXPERT;
     bool is_known = false;
     out->count = 0;
@@ -107,7 +112,7 @@ bt_status bt_hf_tensors_of(const bt_family *family, bool alternative, const char
                 continue;
             is_known = true;
             if (rule->alternative == alternative)
-                BT_TRY(err, add_tensors(rule, layer, word, shape, out, err));
+                BT_TRY(err, add_tensors(model, rule, layer, word, shape, out, err));
         }
     }
     if (!is_known)

@@ -7,6 +7,7 @@
 #include "base/array.h"
 #include "base/error.h"
 #include "blutrain/model.h"
+#include "spec/spec.h"
 
 /* Our rows come in groups. These `count` from each are a row range of the tensor. */
 typedef struct {
@@ -26,7 +27,7 @@ typedef BT_ARRAY(bt_hf_tensor) bt_hf_tensors;
 
 /* Replaces the list with the parameter's tensors, by the usual rules or by the alternative ones, of
  * which there may be none. The caller frees it either way. */
-bt_status bt_hf_tensors_of(const bt_family *family, bool alternative, const char *parameter,
+bt_status bt_hf_tensors_of(const bt_spec_model *model, bool alternative, const char *parameter,
                            const bt_shape *shape, bt_hf_tensors *out, bt_error *err);
 
 /* Our row that a row of the tensor is. */
