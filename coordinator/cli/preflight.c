@@ -55,7 +55,7 @@ static bt_status find_keys(const bt_submission *submission, member *m, bt_error 
     o->lr = o->min_lr = o->eps = o->momentum = o->betas[0] = o->betas[1] = 0;
     o->weight_decay = o->weight_decay > 0;
     o->clip = o->clip > 0;
-    o->warmup = o->decay_steps = 0;
+    o->warmup = o->decay_steps = (bt_spec_span){0};
     o->schedule = BT_SPEC_SCHEDULE_CONSTANT;
     BT_TRY(err, hash_spec(&spec, submission->resumes, &m->plan_key, err));
 

@@ -191,7 +191,7 @@ bt_status bt_job_table_finish(bt_job_table *table, bt_active_job *job, Bt__State
     if (bt_job_is_own(record) && record->attempts && exit_status != BT_EXIT_BAD_INPUT)
         bt_progress_read_run(record);
     if (state == BT__STATE__SUCCEEDED)
-        record->step = BT_MAX(record->step, record->steps);
+        record->step = record->steps = BT_MAX(record->step, record->steps);
     return bt_job_table_set_state(table, record, state, err);
 }
 

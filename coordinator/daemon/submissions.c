@@ -47,7 +47,7 @@ static bt_status admit_spec(const bt_job_table *table, Bt__Job *job, const bt_sp
     if (isnan(job->submitted_at))
         job->submitted_at = bt_clock_date();
     job->steps = submission->stop_at > 0 ? BT_MIN(submission->stop_at, spec->train.steps)
-                                         : spec->train.steps;
+                                         : spec->train.steps; /* 0 for epochs, until it reports */
     BT_TRY(err, launcher->admit(job, spec, submission, err));
     if (submission->after) /* so that it holds up no job behind it in the local queue */
         job->cores = job->gpu_count = 0;

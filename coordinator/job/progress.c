@@ -31,6 +31,9 @@ void bt_progress_apply(Bt__Job *job, const Bt__Report *report)
 {
     if (report->kind_case == BT__REPORT__KIND_STEP && report->step) {
         apply_step(job, report->step);
+        /* Only the run knows how many steps a budget in tokens or epochs comes to. */
+        if (report->step->steps > 0)
+            job->steps = report->step->steps;
         job->utilisation = report->step->utilisation;
         job->straggling = report->step->straggling;
         job->advanced_at = bt_clock_date();

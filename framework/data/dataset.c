@@ -33,6 +33,7 @@ typedef struct {
     BT_ARRAY(token_range) ranges;
     int64_t tokens, samples;
     size_t first_shard;
+    uint64_t share; /* in the mix that the dataset was opened with */
 } split;
 
 struct bt_dataset {
@@ -40,7 +41,8 @@ struct bt_dataset {
     BT_ARRAY(split) sources;
     bt_mix mix; /* with an entry for each of those */
     split validation;
-    double next_check; /* by the clock */
+    BT_ARRAY(bt_sample_range) sets; /* of it, where they are named */
+    double next_check;              /* by the clock */
     int64_t train_tokens, train_samples, sequence;
     bool shuffle, packed;
     bt_long_examples long_examples;
@@ -141,7 +143,7 @@ static bt_status add_files(bt_dataset *dataset, const bt_dataset_source *source,
 static bt_status add_source(bt_dataset *dataset, const bt_dataset_source *source,
                             const char *const *paths, size_t count, uint64_t share, bt_error *err)
 {
-    if (!BT_PUSH(dataset->sources, (split){.first_shard = dataset->shards.count}))
+    if (!BT_PUSH(dataset->sources, (split){.first_shard = dataset->shards.count, .share = share}))
         return BT_OUT_OF_MEMORY(err);
     split *added = &dataset->sources.items[dataset->sources.count - 1];
     BT_TRY(err,
@@ -172,7 +174,25 @@ uint64_t bt_mixture_source_share(const bt_mixture_source *mix, size_t count, siz
     double rest = 0;
     for (size_t later = index; later < count; later++)
         rest += mix[later].weight;
-    return bt_share_of(mix[index].weight / rest);
+    return bt_share_of(rest > 0 ? mix[index].weight / rest : 1);
+}
+
+bt_status bt_dataset_reweigh(bt_dataset *dataset, const double *weights, int64_t sample_index,
+                             bt_error *err)
+{
+    size_t count = dataset->sources.count;
+    bt_mixture_source *mix = calloc(count, sizeof *mix);
+    uint64_t *shares = calloc(count, sizeof *shares);
+    bool allocated = mix && shares;
+    for (size_t i = 0; allocated && i < count; i++)
+        mix[i].weight = weights[i];
+    for (size_t i = 0; allocated && i < count; i++)
+        shares[i] = bt_mixture_source_share(mix, count, i);
+    if (allocated)
+        bt_mix_reweigh(&dataset->mix, shares, sample_index);
+    free(mix);
+    free(shares);
+    return allocated ? BT_OK : BT_OUT_OF_MEMORY(err);
 }
 
 static bt_status add_sources(bt_dataset *dataset, const bt_dataset_source *source, bt_error *err)
@@ -196,12 +216,31 @@ static bt_status check_ids(const bt_dataset *dataset, bt_error *err)
     return BT_OK;
 }
 
+static bt_status add_validation(bt_dataset *dataset, const bt_dataset_source *source, bt_error *err)
+{
+    split *validation = &dataset->validation;
+    const char *const *paths = source->validation;
+    if (!source->set_count)
+        return add_files(dataset, source, paths, source->validation_count, 0, validation, err);
+    for (size_t i = 0; i < source->set_count; paths += source->set_files[i++]) {
+        int64_t first = validation->samples;
+        BT_TRY(err, add_files(dataset, source, paths, source->set_files[i], 0, validation, err));
+        if (validation->samples == first)
+            return BT_FAIL(err, BT_BAD_INPUT,
+                           "data.validation: the set with %s gives no sample, which takes 2 tokens "
+                           "from one file, or a whole example; give it more, or remove it",
+                           paths[0]);
+        if (!BT_PUSH(dataset->sets, (bt_sample_range){first, validation->samples - first}))
+            return BT_OUT_OF_MEMORY(err);
+    }
+    return BT_OK;
+}
+
 static bt_status dataset_init(bt_dataset *dataset, const bt_dataset_source *source, bt_error *err)
 {
     split *validation = &dataset->validation;
     BT_TRY(err, add_sources(dataset, source, err));
-    BT_TRY(err, add_files(dataset, source, source->validation, source->validation_count, 0,
-                          validation, err));
+    BT_TRY(err, add_validation(dataset, source, err));
     if ((source->validation_count || source->validation_fraction > 0) && !validation->samples)
         return BT_FAIL(err, BT_BAD_INPUT,
                        "data.validation gives %" PRId64 " tokens, and validating takes 2 from one "
@@ -267,6 +306,7 @@ void bt_dataset_close(bt_dataset *dataset)
     free(dataset->table);
     free(dataset->shards.items);
     free(dataset->sources.items);
+    free(dataset->sets.items);
     free(dataset->mix.sources.items);
     free(dataset);
 }
@@ -284,6 +324,12 @@ int64_t bt_dataset_train_samples(const bt_dataset *dataset)
 int64_t bt_dataset_validation_samples(const bt_dataset *dataset)
 {
     return dataset->table ? dataset->table->validation_rows : dataset->validation.samples;
+}
+
+bt_sample_range bt_dataset_validation_set(const bt_dataset *dataset, size_t set)
+{
+    return dataset->sets.count ? dataset->sets.items[set]
+                               : (bt_sample_range){0, bt_dataset_validation_samples(dataset)};
 }
 
 bool bt_dataset_is_packed(const bt_dataset *dataset)
@@ -332,7 +378,7 @@ uint64_t bt_dataset_fingerprint(const bt_dataset *dataset)
     uint64_t hash = dataset->table ? dataset->table->fingerprint : 0;
     for (size_t i = 0; i < dataset->sources.count; i++) {
         if (dataset->sources.count > 1)
-            hash = bt_keyed_hash(hash, dataset->mix.sources.items[i].share);
+            hash = bt_keyed_hash(hash, dataset->sources.items[i].share);
         BT_EACH(part, dataset->sources.items[i].ranges)
             hash = hash_range(&dataset->shards.items[part->shard].file, part, stride, hash);
     }
@@ -445,8 +491,11 @@ bt_status bt_dataset_read_validation(const bt_dataset *dataset, int64_t sample, 
     int64_t samples = dataset->validation.samples;
     if (sample < 0 || sample >= samples)
         return BT_FAIL(err, BT_FAILED, "there is no validation sample %" PRId64, sample);
+    bt_sample_range set = bt_dataset_validation_set(dataset, 0);
+    for (size_t i = 1; sample >= set.first + set.count; i++)
+        set = bt_dataset_validation_set(dataset, i);
     /* A fixed shuffle, so that the first few batches already cover every mixture source. */
     if (dataset->sources.count > 1)
-        sample = bt_permute(0, samples, sample);
+        sample = set.first + bt_permute(0, set.count, sample - set.first);
     return read_sample(dataset, &dataset->validation, sample, NULL, out, err);
 }

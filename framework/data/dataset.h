@@ -27,6 +27,8 @@ typedef struct {
     size_t train_count, validation_count;
     const bt_mixture_source *mix; /* with none, the training files are one corpus */
     size_t mix_count;
+    const size_t *set_files; /* how many of the validation files each named set has */
+    size_t set_count;
     double validation_fraction;    /* holds back the end of each source's tokens */
     const bt_tokenizer *tokenizer; /* borrowed; with NULL, text is refused */
     const bt_fields *fields;       /* or NULL */
@@ -57,6 +59,13 @@ int64_t bt_dataset_train_tokens(const bt_dataset *dataset);
 int64_t bt_dataset_train_samples(const bt_dataset *dataset);
 int64_t bt_dataset_validation_samples(const bt_dataset *dataset); /* 0 without validation data */
 
+/* The validation samples of a named set. Without names, set 0 has them all. */
+typedef struct {
+    int64_t first, count;
+} bt_sample_range;
+
+bt_sample_range bt_dataset_validation_set(const bt_dataset *dataset, size_t set);
+
 /* Can a sample hold several documents, which attention must keep apart? */
 bool bt_dataset_is_packed(const bt_dataset *dataset);
 
@@ -70,6 +79,10 @@ uint64_t bt_dataset_fingerprint(const bt_dataset *dataset);
 /* A resumed run continues the checkpoint's mix in this one before it reads. A table has no sources.
  */
 bt_mix *bt_dataset_mix(bt_dataset *dataset);
+
+/* Gives the sources these weights from `sample_index` on. One may be 0. */
+bt_status bt_dataset_reweigh(bt_dataset *dataset, const double *weights, int64_t sample_index,
+                             bt_error *err);
 
 /* The `share` in a mix of the item `index` of `count`. */
 uint64_t bt_mixture_source_share(const bt_mixture_source *mix, size_t count, size_t index);

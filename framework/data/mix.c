@@ -97,6 +97,21 @@ bt_status bt_mix_continue(bt_mix *mix, const bt_mix *before, int64_t sample_inde
     return status;
 }
 
+void bt_mix_reweigh(bt_mix *mix, const uint64_t *shares, int64_t sample_index)
+{
+    bool same = true;
+    for (size_t i = 0; i < mix->active; i++)
+        same &= mix->sources.items[i].share == shares[i];
+    if (same)
+        return;
+    /* Backwards, since a source's position depends on the shares of those before it. */
+    for (size_t i = mix->active; i-- > 0;) {
+        mix->sources.items[i].consumed = position_of(mix, i, sample_index);
+        mix->sources.items[i].share = shares[i];
+    }
+    mix->start = sample_index;
+}
+
 json_t *bt_mix_json(const bt_mix *mix, int64_t sample_index)
 {
     json_t *sources = json_array();

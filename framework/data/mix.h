@@ -37,6 +37,9 @@ size_t bt_mix_locate(const bt_mix *mix, int64_t *sample_index);
  * keeps the position of the one that it replaces; an added one starts at its beginning. */
 bt_status bt_mix_continue(bt_mix *mix, const bt_mix *before, int64_t sample_index, bt_error *err);
 
+/* From `sample_index` on, the active sources have these shares. */
+void bt_mix_reweigh(bt_mix *mix, const uint64_t *shares, int64_t sample_index);
+
 /* The positions at `sample_index`, as a checkpoint stores them (NULL when memory runs out); and
  * back. */
 json_t *bt_mix_json(const bt_mix *mix, int64_t sample_index);

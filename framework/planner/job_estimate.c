@@ -40,6 +40,8 @@ static double most_checkpoints(const bt_spec *spec)
 {
     const bt_spec_checkpoint *policy = &spec->checkpoint;
     int64_t steps = spec->train.steps;
+    if (!steps) /* a budget in epochs */
+        return (double)(policy->keep + 1);
     int64_t saved = policy->every_steps ? bt_ceil_div(steps, policy->every_steps) : steps;
     int64_t spared = policy->keep_every ? steps / policy->keep_every : 0;
     return (double)BT_MIN(saved, policy->keep + 1 + spared);

@@ -19,7 +19,7 @@
 #define GUARDED .change = BT_CHANGE_NEEDS_LEAVE
 #define DEGREE RANGE(1, 65536), .fallback = "1"
 
-#define STEPS_MAX 1e9
+#define STEPS_MAX BT_SPEC_STEPS_MAX
 
 /* Choices that fill an enum are in the enum's order. */
 const bt_spec_key bt_spec_keys[] = {
@@ -56,7 +56,8 @@ const bt_spec_key bt_spec_keys[] = {
     {FIELD(data.train, mix), .required = true, .example = "input.txt",
      .help = "Text, JSON, Parquet, token files or CSV tables to train on, or their folder."},
     {FIELD(data.validation, split), .example = "0.1",
-     .help = "Files to validate on, or the share of the training data's end to hold back."},
+     .help = "Files to validate on, named sets of them, or the share of the training data's end "
+             "to hold back."},
     {FIELD(data.tokenizer, tokenizer),
      .derived = "the model's own, else bytes if the vocabulary is 512 or less",
      .help = "Turns text into token ids."},
@@ -93,10 +94,24 @@ const bt_spec_key bt_spec_keys[] = {
      .help =
          "How much each class's rows count in the loss; balanced makes all classes count alike."},
 
-    {FIELD(train.steps, integer), RANGE(1, STEPS_MAX), .required = true, .example = "1000",
-     .help = "Optimizer steps. Raising it extends a finished run."},
-    {FIELD(train.batch, integer), RANGE(1, 16777216), .fallback = "32", GUARDED,
+    {FIELD(train.steps, steps), RANGE(1, STEPS_MAX), .required = true, .is_budget = true,
+     .example = "1000",
+     .help = "Optimizer steps, unless tokens or epochs is set. Raising it extends a finished run."},
+    {FIELD(train.tokens, count), RANGE(1, 1e15), .is_budget = true,
+     .help = "The run's length in tokens, in place of steps."},
+    {FIELD(train.epochs, amount), RANGE(1e-9, 1e9), .is_budget = true,
+     .help = "The run's length in passes over the training data, in place of steps."},
+    {FIELD(train.budget_steps, count), RANGE(1, STEPS_MAX), .is_budget = true, .hidden = true,
+     .help = "Set by the run: the steps that tokens or epochs came to."},
+    {.name = "train.batch",
+     .type = &bt_spec_integer,
+     .offset = offsetof(bt_spec, train.first_batch),
+     RANGE(1, 16777216),
+     .fallback = "32",
+     GUARDED,
      .help = "Sequences in a step, over all ranks."},
+    {FIELD(train.phases, phase_list), GUARDED,
+     .help = "Changes of the batch and of the mixture's weights within the run."},
     {FIELD(train.micro_batch, integer), RANGE(1, 16777216), .zero_word = "auto", .fallback = "auto",
      .help = "Sequences that a rank takes at once; gradients accumulate over them."},
     {FIELD(train.precision, choice), ONE_OF("auto", "fp32", "tf32", "bf16", "fp8"),
@@ -135,9 +150,9 @@ const bt_spec_key bt_spec_keys[] = {
      .help = "The largest gradient norm; 0 turns clipping off."},
     {FIELD(optimizer.schedule, choice), ONE_OF("constant", "linear", "cosine", "wsd"),
      .fallback = "cosine", GUARDED, .help = "How the learning rate falls after the warm-up."},
-    {FIELD(optimizer.warmup, integer), RANGE(0, STEPS_MAX), .fallback = "0", GUARDED,
+    {FIELD(optimizer.warmup, step_span), RANGE(0, STEPS_MAX), .fallback = "0", GUARDED,
      .help = "Steps over which the learning rate rises."},
-    {FIELD(optimizer.decay_steps, integer), RANGE(0, STEPS_MAX), .fallback = "0", GUARDED,
+    {FIELD(optimizer.decay_steps, step_span), RANGE(0, STEPS_MAX), .fallback = "0", GUARDED,
      .help = "The last steps, over which wsd decays; wsd needs it."},
     {FIELD(optimizer.min_lr, real), RANGE(0, INFINITY), .fallback = "0", GUARDED,
      .help = "The learning rate at which the schedule ends."},

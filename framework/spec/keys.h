@@ -22,7 +22,9 @@ typedef struct {
     const char *derived;  /* or, in words, how the default follows from other keys */
     const char *example;  /* makes `bt init` set the key; "" is the first of `names` */
     bool required;
-    bool hidden; /* from `bt init`, as users have no reason to set it */
+    bool is_budget; /* such keys give the run's length, and one that is set replaces earlier layers'
+                     */
+    bool hidden;    /* from `bt init`, as users have no reason to set it */
 
     double least, most;
     bool excludes_most;

@@ -2,7 +2,7 @@
 #include <inttypes.h>
 
 #include "base/array.h"
-#include "spec/spec.h"
+#include "spec/budget.h"
 
 bool bt_spec_layout_works(const bt_spec *spec, bt_spec_parallel p, int64_t ranks, bt_error *why)
 {
@@ -36,11 +36,11 @@ bool bt_spec_layout_works(const bt_spec *spec, bt_spec_parallel p, int64_t ranks
                       "expert %" PRId64 " must divide both the %" PRId64 " experts and the %" PRId64
                       " data and context ranks",
                       p.expert, experts, ranks / (p.tensor * p.pipeline));
-    else if (spec->train.batch < ranks / replica)
+    else if (bt_smallest_batch(&spec->train) < ranks / replica)
         (void)BT_FAIL(why, BT_BAD_INPUT,
                       "a train.batch of %" PRId64 " sequences is too few for %" PRId64
                       " data ranks",
-                      spec->train.batch, ranks / replica);
+                      bt_smallest_batch(&spec->train), ranks / replica);
     else
         return true;
     return false;

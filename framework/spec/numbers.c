@@ -4,6 +4,7 @@
 #include <string.h>
 #include <strings.h>
 
+#include "base/files.h"
 #include "spec/spec.h"
 #include "spec/types.h"
 
@@ -22,6 +23,14 @@ bool bt_spec_parse_number(const char *word, double *number)
     digits[length] = '\0';
     *number = strtod(digits, &end);
     return length > 0 && !*end && isfinite(*number);
+}
+
+bool bt_spec_parse_percentage(const char *word, double *percent)
+{
+    size_t length = strcspn(word, "% ");
+    return strcmp(word + length + strspn(word + length, " "), "%") == 0 &&
+           bt_spec_parse_number(bt_path_format("%.*s", (int)length, word).text, percent) &&
+           *percent >= 0 && *percent <= 100;
 }
 
 /* With the fewest digits that read back to the same number, and in a form that YAML 1.1 readers
@@ -92,6 +101,55 @@ static void describe_integer(const bt_spec_key *key, FILE *out)
 const bt_spec_type bt_spec_integer = {
     .read = read_integer, .write = write_integer, .describe = describe_integer};
 
+static void write_count(const bt_spec_key *key, const void *field, FILE *out)
+{
+    if (*(const int64_t *)field)
+        write_integer(key, field, out);
+    else
+        fputs("null", out);
+}
+
+const bt_spec_type bt_spec_count = {
+    .read = read_integer, .write = write_count, .describe = describe_integer};
+
+static void write_steps(const bt_spec_key *key, const void *field, FILE *out)
+{
+    const bt_spec_train *train =
+        (const bt_spec_train *)((const char *)field - offsetof(bt_spec_train, steps));
+    write_count(key, train->tokens || train->epochs ? &(int64_t){0} : field, out);
+}
+
+const bt_spec_type bt_spec_steps = {
+    .read = read_integer, .write = write_steps, .describe = describe_integer};
+
+static bt_status read_span(const bt_spec_reading *reading, void *field, bt_error *err)
+{
+    bt_spec_span *span = field;
+    return bt_spec_parse_percentage(reading->setting->words.items[0], &span->percent)
+               ? BT_OK
+               : read_integer(reading, &span->steps, err);
+}
+
+static void write_span(const bt_spec_key *key, const void *field, FILE *out)
+{
+    const bt_spec_span *span = field;
+    if (!span->percent) {
+        write_integer(key, &span->steps, out);
+        return;
+    }
+    bt_spec_write_number(span->percent, out);
+    fputc('%', out);
+}
+
+static void describe_span(const bt_spec_key *key, FILE *out)
+{
+    describe_integer(key, out);
+    fputs(", or a percentage of the run's steps such as 5%", out);
+}
+
+const bt_spec_type bt_spec_step_span = {
+    .read = read_span, .write = write_span, .describe = describe_span};
+
 static bt_status read_reals(const bt_spec_reading *reading, void *field, bt_error *err)
 {
     double *number = field;
@@ -115,6 +173,17 @@ static void describe_real(const bt_spec_key *key, FILE *out)
 
 const bt_spec_type bt_spec_real = {
     .read = read_reals, .write = write_real, .describe = describe_real};
+
+static void write_amount(const bt_spec_key *key, const void *field, FILE *out)
+{
+    if (*(const double *)field)
+        write_real(key, field, out);
+    else
+        fputs("null", out);
+}
+
+const bt_spec_type bt_spec_amount = {
+    .read = read_reals, .write = write_amount, .describe = describe_real};
 
 static bt_status read_pair(const bt_spec_reading *reading, void *field, bt_error *err)
 {

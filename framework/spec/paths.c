@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/data_folder.h"
+#include "base/printable.h"
 #include "spec/hub.h"
 #include "spec/spec.h"
 #include "spec/types.h"
@@ -201,10 +202,47 @@ const bt_spec_type bt_spec_mix = {
     .accepts = "a path, a glob, a list of them, or a list of {path, weight}",
 };
 
+static bt_status read_set(const bt_spec_reading *reading, const char *name, const json_t *paths,
+                          bt_spec_data *data, bt_error *err)
+{
+    bt_spec_validation_set *set = &data->sets[data->set_count++];
+    if (!*name || strcmp(bt_printable(name).text, name) != 0)
+        return BT_FAIL(err, BT_BAD_INPUT, "a name is printable text, and not empty");
+    BT_TRY(err, bt_spec_keep_text(name, &set->name, err));
+    size_t before = data->validation.count;
+    for (size_t i = 0; i < BT_MAX(json_array_size(paths), 1); i++) {
+        const char *word =
+            json_string_value(json_is_array(paths) ? json_array_get(paths, i) : paths);
+        if (!word || !*word || strlen(word) >= BT_PATH_MAX)
+            return BT_FAIL(err, BT_BAD_INPUT,
+                           "expected a path, a glob or a list of them, as in {web: web.npy}");
+        BT_TRY(err, add_matches(reading, word, &data->validation, err));
+    }
+    set->files = data->validation.count - before;
+    return BT_OK;
+}
+
+static bt_status read_sets(const bt_spec_reading *reading, bt_spec_data *data, bt_error *err)
+{
+    json_t *sets = reading->setting->tree, *paths;
+    if (json_object_size(sets) > BT_SPEC_VALIDATION_SETS_MAX)
+        return BT_FAIL(err, BT_BAD_INPUT, "a job has at most %d named sets; join some",
+                       BT_SPEC_VALIDATION_SETS_MAX);
+    if (!(data->sets = calloc(json_object_size(sets) + 1, sizeof *data->sets)))
+        return BT_OUT_OF_MEMORY(err);
+    const char *name;
+    json_object_foreach(sets, name, paths)
+        if (read_set(reading, name, paths, data, err) != BT_OK)
+            return bt_error_prefix(err, "the set '%s'", bt_printable(name).text);
+    return BT_OK;
+}
+
 static bt_status read_split(const bt_spec_reading *reading, void *field, bt_error *err)
 {
     const bt_setting *setting = reading->setting;
     double fraction;
+    if (setting->tree)
+        return read_sets(reading, DATA_AROUND(field, validation), err);
     if (setting->is_list || !bt_spec_parse_number(setting->words.items[0], &fraction))
         return read_files(reading, field, err);
     if (fraction < 0 || fraction >= 1)
@@ -213,21 +251,45 @@ static bt_status read_split(const bt_spec_reading *reading, void *field, bt_erro
     return BT_OK;
 }
 
+static void write_sets(const bt_spec_key *key, const bt_spec_data *data, FILE *out)
+{
+    char **paths = data->validation.items;
+    for (size_t i = 0; i < data->set_count; paths += data->sets[i++].files) {
+        fputs(i ? ",\n    " : "{", out);
+        bt_spec_write_text(key, &data->sets[i].name, out);
+        fputs(": ", out);
+        bt_spec_write_texts(key, &(bt_spec_paths){paths, data->sets[i].files}, out);
+    }
+    fputc('}', out);
+}
+
 static void write_split(const bt_spec_key *key, const void *field, FILE *out)
 {
-    double fraction = DATA_AROUND(field, validation)->validation_fraction;
-    if (fraction > 0)
-        bt_spec_write_number(fraction, out);
+    const bt_spec_data *data = DATA_AROUND(field, validation);
+    if (data->set_count)
+        write_sets(key, data, out);
+    else if (data->validation_fraction > 0)
+        bt_spec_write_number(data->validation_fraction, out);
     else
         bt_spec_write_texts(key, field, out);
 }
 
+static void release_split(void *field)
+{
+    bt_spec_data *data = DATA_AROUND(field, validation);
+    for (size_t i = 0; i < data->set_count; i++)
+        free(data->sets[i].name);
+    free(data->sets);
+    bt_spec_release_texts(field);
+}
+
 const bt_spec_type bt_spec_split = {
     .takes_list = true,
+    .takes_names = true,
     .read = read_split,
     .write = write_split,
-    .release = bt_spec_release_texts,
-    .accepts = "a path, a glob, a list of them, or a fraction below 1",
+    .release = release_split,
+    .accepts = "a path, a glob, a list of them, {NAME: those}, or a fraction below 1",
 };
 
 static bt_status read_tokenizer(const bt_spec_reading *reading, void *field, bt_error *err)

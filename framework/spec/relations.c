@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/files.h"
+#include "spec/budget.h"
 #include "spec/fields.h"
 #include "spec/registry.h"
 
@@ -28,10 +29,11 @@ static bt_status refuse(const checker *c, const char *name, const char *format, 
     return bt_error_prefix(c->err, "%s: %s", setting ? setting->origin : c->source, name);
 }
 
-static bt_status check_presence(const checker *c)
+static bt_status check_presence(const checker *c, const bt_spec_train *train)
 {
     for (const bt_spec_key *key = bt_spec_keys; key < bt_spec_keys + bt_spec_key_count; key++)
-        if (key->required && !bt_settings_get(c->settings, key->name))
+        if (key->required && !bt_settings_get(c->settings, key->name) &&
+            !(key->is_budget && (train->tokens || train->epochs)))
             return refuse(c, key->name, "this key is missing; add it, as in '%s: %s'",
                           bt_spec_leaf(key->name), key->example);
     return BT_OK;
@@ -138,10 +140,36 @@ static bt_status relate_data(const checker *c, bt_spec *spec)
                                                        : NULL;
     if (foreign)
         return refuse(c, foreign, "%s cannot use this setting; leave it out", model->arch);
+    if (data->set_count)
+        return refuse(c, "data.validation", "tables cannot be named sets; list the files");
     if (data->mix_count)
         return refuse(c, "data.train", "tables cannot be mixed by weight; use data.class_weights");
     if (spec->train.precision == BT_SPEC_PRECISION_AUTO)
         spec->train.precision = BT_SPEC_PRECISION_FP32;
+    return BT_OK;
+}
+
+static bt_status relate_budget(const checker *c, bt_spec *spec)
+{
+    bt_spec_train *train = &spec->train;
+    if ((train->steps > 0) + (train->tokens > 0) + (train->epochs > 0) > 1)
+        return refuse(c, bt_budget_key(train),
+                      "only one of train.steps, train.tokens and train.epochs can give the run's "
+                      "length; remove the others");
+    for (size_t i = 0; i < train->phases.count; i++) {
+        size_t weights = train->phases.items[i].weight_count;
+        if (weights && weights != spec->data.mix_count)
+            return refuse(c, "train.phases",
+                          "phase %zu has %zu weights, and data.train has %zu items of {path, "
+                          "weight}; give one weight for each",
+                          i + 1, weights, spec->data.mix_count);
+    }
+    train->batch = bt_largest_batch(train);
+    int64_t stored = train->steps ? 0 : train->budget_steps;
+    if (!train->epochs && bt_budget_settle(spec, 0, (bt_budget_origin){0}, c->err) != BT_OK)
+        return bt_error_prefix(c->err, "%s", c->source);
+    if (stored)
+        train->steps = train->budget_steps = stored;
     return BT_OK;
 }
 
@@ -154,9 +182,9 @@ static bt_status relate_optimizer(const checker *c, const bt_spec_optimizer *opt
     if (optimizer->min_lr > optimizer->lr)
         return refuse(c, "optimizer.min_lr", "%g is above optimizer.lr, which is %g; lower it",
                       optimizer->min_lr, optimizer->lr);
-    if (optimizer->schedule == BT_SPEC_SCHEDULE_WSD && !optimizer->decay_steps)
-        return refuse(c, "optimizer.schedule",
-                      "wsd needs optimizer.decay_steps, often a tenth of train.steps");
+    if (optimizer->schedule == BT_SPEC_SCHEDULE_WSD && !optimizer->decay_steps.steps &&
+        !optimizer->decay_steps.percent)
+        return refuse(c, "optimizer.schedule", "wsd needs optimizer.decay_steps, often 10%%");
     return BT_OK;
 }
 
@@ -208,10 +236,11 @@ bt_status bt_spec_relate(bt_spec *spec, const bt_settings *settings, const char 
 {
     const checker c = {settings, source, err};
     BT_TRY(err, settle_fields(&c, &spec->model));
-    BT_TRY(err, check_presence(&c));
+    BT_TRY(err, check_presence(&c, &spec->train));
     BT_TRY(err, relate_library(&c, spec));
     BT_TRY(err, relate_data(&c, spec));
     BT_TRY(err, relate_sequence(&c, &spec->model, &spec->data));
+    BT_TRY(err, relate_budget(&c, spec));
     BT_TRY(err, relate_optimizer(&c, &spec->optimizer));
     BT_TRY(err, relate_resources(&c, spec));
     return relate_nodes(&c, spec);

@@ -118,6 +118,13 @@ static bt_status add_weighted(const reader *r, bt_setting *setting, const yaml_n
     return BT_OK;
 }
 
+static void unset_earlier_budget(const reader *r)
+{
+    for (size_t i = 0; i < bt_spec_key_count; i++)
+        if (bt_spec_keys[i].is_budget && !r->seen[i])
+            bt_setting_clear(&r->settings->of_key[i]);
+}
+
 static bt_status read_key(reader *r, const bt_spec_key *key, const char *origin,
                           const yaml_node_t *value, bt_error *err)
 {
@@ -130,11 +137,13 @@ static bt_status read_key(reader *r, const bt_spec_key *key, const char *origin,
     bt_setting_clear(setting);
     if (bt_document_is_null(value))
         return BT_OK;
+    if (key->is_budget)
+        unset_earlier_budget(r);
     setting->origin = strdup(origin);
     setting->folder = strdup(r->folder);
     if (!setting->origin || !setting->folder)
         return BT_OUT_OF_MEMORY(err);
-    if (key->type->takes_tree)
+    if (key->type->takes_tree || (key->type->takes_names && value->type == YAML_MAPPING_NODE))
         return bt_tree_read(r->document, value, &setting->tree, err) == BT_OK
                    ? BT_OK
                    : bt_error_prefix(err, "%s: %s", origin, key->name);

@@ -9,7 +9,8 @@
 #include "base/config.h"
 #include "blutrain/model.h"
 
-enum { BT_SPEC_INTERLEAVE_MAX = 16 };
+#define BT_SPEC_STEPS_MAX 1e9
+enum { BT_SPEC_INTERLEAVE_MAX = 16, BT_SPEC_VALIDATION_SETS_MAX = 256 };
 enum { BT_SPEC_AUTO = 0 }; /* a count left to the worker */
 
 typedef enum {
@@ -78,7 +79,14 @@ typedef struct {
 } bt_spec_mixture_source;
 
 typedef struct {
+    size_t files; /* the next so many of the validation files */
+    char *name;
+} bt_spec_validation_set;
+
+typedef struct {
     bt_spec_paths train, validation;
+    bt_spec_validation_set *sets; /* NULL unless `validation` has names */
+    size_t set_count;
     bt_spec_mixture_source *mix; /* NULL unless `train` has weights */
     size_t mix_count;
     bt_spec_token_format format;
@@ -98,7 +106,26 @@ typedef struct {
 } bt_spec_data;
 
 typedef struct {
-    int64_t steps, batch;
+    double at;       /* steps, or below 1 a fraction of the budget */
+    int64_t batch;   /* 0 keeps the batch */
+    double *weights; /* NULL keeps the mixture's weights */
+    size_t weight_count;
+    int64_t start; /* the steps before it, as bt_budget_settle() finds them */
+} bt_spec_phase;
+
+typedef struct {
+    bt_spec_phase *items;
+    size_t count;
+} bt_spec_phases;
+
+typedef struct {
+    int64_t steps;  /* with `epochs`, 0 until the data has been opened */
+    int64_t tokens; /* this and `epochs` are 0 unless they give the run's length */
+    double epochs;
+    int64_t budget_steps; /* what those came to, for readers of a stored spec */
+    int64_t first_batch;  /* the key train.batch */
+    int64_t batch;        /* of the phase being trained; for planning, the largest */
+    bt_spec_phases phases;
     int64_t micro_batch; /* sequences that a rank takes at once, or BT_SPEC_AUTO */
     bt_spec_precision precision;
     bt_spec_device device;
@@ -120,6 +147,12 @@ typedef struct {
     size_t count;
 } bt_spec_groups;
 
+/* A number of steps, or else a percentage of the run's. */
+typedef struct {
+    int64_t steps;
+    double percent;
+} bt_spec_span;
+
 typedef struct {
     char *name;
     bt_spec_component config;
@@ -128,7 +161,7 @@ typedef struct {
     double momentum, lr, min_lr, betas[2], eps, weight_decay;
     double clip; /* 0 for none */
     bt_spec_schedule schedule;
-    int64_t warmup, decay_steps;
+    bt_spec_span warmup, decay_steps;
 } bt_spec_optimizer;
 
 typedef struct {

@@ -21,6 +21,7 @@ struct bt_spec_type {
     bool takes_list;
     bool takes_mapping; /* whose pairs are read as a list of KEY=VALUE */
     bool takes_tree;    /* any YAML value, which is read as JSON */
+    bool takes_names;   /* a mapping, which is read as JSON */
     bool takes_weights; /* a list of {path, weight} */
     bt_status (*read)(const bt_spec_reading *reading, void *field, bt_error *err);
     void (*write)(const bt_spec_key *key, const void *field, FILE *out);
@@ -35,7 +36,8 @@ extern const bt_spec_type bt_spec_path, bt_spec_mix, bt_spec_split, bt_spec_toke
 extern const bt_spec_type bt_spec_duration, bt_spec_label, bt_spec_lines, bt_spec_options;
 extern const bt_spec_type bt_spec_model_path, bt_spec_variables;
 extern const bt_spec_type bt_spec_component_name, bt_spec_json_text;
-extern const bt_spec_type bt_spec_parameter_groups;
+extern const bt_spec_type bt_spec_parameter_groups, bt_spec_phase_list;
+extern const bt_spec_type bt_spec_steps, bt_spec_count, bt_spec_amount, bt_spec_step_span;
 extern const bt_spec_type bt_spec_column, bt_spec_class_weights;
 extern const bt_spec_type bt_spec_chat_template, bt_spec_token;
 
@@ -47,6 +49,7 @@ bt_status bt_spec_refuse(const bt_spec_key *key, const char *word, bt_error *err
 
 /* Decimal numbers, as in 3e-4 or 10_000. */
 bool bt_spec_parse_number(const char *word, double *number);
+bool bt_spec_parse_percentage(const char *word, double *percent); /* as in 2.5% */
 void bt_spec_write_number(double number, FILE *out);
 
 /* Text fields hold NULL, or text that the spec owns. */

@@ -12,16 +12,9 @@ static bt_status await_copy(void *saver, bt_error *err)
     return bt_saver_await_copy(saver, err);
 }
 
-bt_status bt_checkpointer_open(bt_checkpointer *c, bt_error *err)
+static bt_status open_saver(bt_checkpointer *c, bt_error *err)
 {
     const bt_job *job = c->job;
-    bool has_own = job->resuming && !job->branching;
-    c->pruner.run_id = has_own ? job->start.run_id : c->folder->place.nonce;
-    c->saved_step = has_own ? job->start.position.step : BT_NEVER;
-    c->saving_step = BT_NEVER;
-    c->begun_at = bt_clock_seconds();
-    if (has_own && job->world->rank == 0)
-        bt_job_binding_write(c->pruner.run_id);
     bt_trainer *trainer = job->trainer;
     const bt_checkpoint_source source = {job->spec,
                                          &trainer->plan.store,
@@ -36,13 +29,38 @@ bt_status bt_checkpointer_open(bt_checkpointer *c, bt_error *err)
     return BT_OK;
 }
 
-void bt_checkpointer_close(bt_checkpointer *c)
+static void close_saver(bt_checkpointer *c)
 {
-    bt_pruner_release(&c->pruner);
     if (c->saver)
         c->job->trainer->before_update = (bt_hook){0};
     bt_saver_destroy(c->saver);
     c->saver = NULL;
+}
+
+bt_status bt_checkpointer_open(bt_checkpointer *c, bt_error *err)
+{
+    const bt_job *job = c->job;
+    bool has_own = job->resuming && !job->branching;
+    c->pruner.run_id = has_own ? job->start.run_id : c->folder->place.nonce;
+    c->saved_step = has_own ? job->start.position.step : BT_NEVER;
+    c->saving_step = BT_NEVER;
+    c->begun_at = bt_clock_seconds();
+    if (has_own && job->world->rank == 0)
+        bt_job_binding_write(c->pruner.run_id);
+    return open_saver(c, err);
+}
+
+void bt_checkpointer_close(bt_checkpointer *c)
+{
+    bt_pruner_release(&c->pruner);
+    close_saver(c);
+}
+
+bt_status bt_checkpointer_enter_phase(bt_checkpointer *c, bt_error *err)
+{
+    close_saver(c);
+    BT_TRY(err, bt_job_enter_phase(c->job, c->replay->checkpoint.text, err));
+    return open_saver(c, err);
 }
 
 bt_status bt_checkpointer_await_pruning(bt_checkpointer *c, bt_error *err)
@@ -55,10 +73,10 @@ static json_t *describe_run(const bt_checkpointer *c)
 {
     const bt_job *job = c->job;
     bt_position position = job->trainer->position;
-    json_t *fields = json_pack("{s:s, s:I, s:o, s:o}", "run_id", bt_hex_of(c->pruner.run_id).text,
-                               "tokens", (json_int_t)position.tokens, "mix",
-                               bt_mix_json(bt_dataset_mix(job->dataset), position.samples),
-                               "skipped", json_array());
+    json_t *fields = json_pack(
+        "{s:s, s:I, s:I, s:o, s:o}", "run_id", bt_hex_of(c->pruner.run_id).text, "tokens",
+        (json_int_t)position.tokens, "batch", (json_int_t)job->spec->train.batch, "mix",
+        bt_mix_json(bt_dataset_mix(job->dataset), position.samples), "skipped", json_array());
     if (job->skipped && json_array_extend(json_object_get(fields, "skipped"), job->skipped) != 0) {
         json_decref(fields);
         return NULL;

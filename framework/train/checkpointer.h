@@ -31,6 +31,9 @@ typedef struct {
 bt_status bt_checkpointer_open(bt_checkpointer *c, bt_error *err);
 void bt_checkpointer_close(bt_checkpointer *c);
 
+/* Calls bt_job_enter_phase(), once the present step has been saved. */
+bt_status bt_checkpointer_enter_phase(bt_checkpointer *c, bt_error *err);
+
 /* Begins to save the present step, in the background. No other save may be under way. */
 bt_status bt_checkpointer_begin(bt_checkpointer *c, bt_error *err);
 

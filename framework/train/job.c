@@ -9,6 +9,7 @@
 #include "data/corpus_tokenizer.h"
 #include "data/shard_records.h"
 #include "io/checkpoint/history.h"
+#include "spec/budget.h"
 #include "state/hardware.h"
 #include "train/data_position.h"
 #include "train/data_settings.h"
@@ -247,6 +248,9 @@ static bt_status open_tokens(bt_job *job, bt_error *err)
         return BT_OUT_OF_MEMORY(err);
     for (size_t i = 0; i < spec->data.mix_count; i++)
         mix[i] = (bt_mixture_source){spec->data.mix[i].files, spec->data.mix[i].weight};
+    size_t set_files[BT_SPEC_VALIDATION_SETS_MAX];
+    for (size_t i = 0; i < spec->data.set_count; i++)
+        set_files[i] = spec->data.sets[i].files;
     bt_dataset_source source = {
         .train = (const char *const *)spec->data.train.items,
         .train_count = spec->data.train.count,
@@ -254,6 +258,8 @@ static bt_status open_tokens(bt_job *job, bt_error *err)
         .validation_count = spec->data.validation.count,
         .mix = mix,
         .mix_count = spec->data.mix_count,
+        .set_files = set_files,
+        .set_count = spec->data.set_count,
         .bare = bare_formats[spec->data.format],
         .validation_fraction = spec->data.validation_fraction,
         .tokenizer = job->tokenizer,
@@ -275,6 +281,28 @@ static bt_status open_tokens(bt_job *job, bt_error *err)
     return status;
 }
 
+static bt_status apply_phase(bt_job *job, bt_position position, bt_error *err)
+{
+    bt_current_phase phase = bt_phase_after(&job->spec->train, position.step);
+    job->spec->train.batch = phase.batch;
+    return phase.weights ? bt_dataset_reweigh(job->dataset, phase.weights, position.samples, err)
+                         : BT_OK;
+}
+
+/* Skipped batches do not count against the budget, so a resumed run keeps its length. */
+static bt_status settle_budget(bt_job *job, bt_error *err)
+{
+    const bt_position position = job->resuming ? job->start.position : (bt_position){0};
+    bt_budget_origin origin = {position.step, position.tokens};
+    size_t index;
+    const json_t *skip;
+    json_array_foreach(job->skipped, index, skip)
+        origin.tokens -=
+            json_integer_value(json_object_get(skip, "samples")) * job->start.spec->data.sequence;
+    BT_TRY(err, bt_budget_settle(job->spec, bt_dataset_train_samples(job->dataset), origin, err));
+    return apply_phase(job, (bt_position){.step = position.step}, err);
+}
+
 static bt_status open_dataset(bt_job *job, bool allow_change, bt_error *err)
 {
     if (job->resuming)
@@ -288,6 +316,7 @@ static bt_status open_dataset(bt_job *job, bool allow_change, bt_error *err)
                        "the training data has changed since %s was saved: pass --allow-change to "
                        "go on with it, or train into another output folder",
                        job->start.folder.text);
+    BT_TRY(err, settle_budget(job, err));
     return job->resuming ? bt_data_position_resume(job->dataset, job->spec, &job->start, err)
                          : BT_OK;
 }
@@ -317,10 +346,13 @@ bt_status bt_job_open_data(bt_job *job, bool allow_change, bt_error *err)
 }
 
 /* What `auto` chose before gives the same bits again, if it is chosen again. */
-static void repeat_choices(bt_spec *spec, const bt_spec *stored, int ranks)
+static void repeat_choices(bt_spec *spec, const bt_checkpoint *start, int ranks)
 {
     bt_spec_train *train = &spec->train;
-    if (stored->resources.ranks != ranks || stored->train.batch != train->batch ||
+    const bt_spec *stored = start->spec;
+    const json_t *batch = json_object_get(start->manifest, "batch");
+    if (stored->resources.ranks != ranks ||
+        (batch ? json_integer_value(batch) : stored->train.batch) != train->batch ||
         stored->train.device != train->device ||
         memcmp(&stored->parallel, &spec->parallel, sizeof spec->parallel) != 0)
         return;
@@ -351,8 +383,9 @@ bt_status bt_job_open_trainer(bt_job *job, bool training, bt_error *err)
     job->spec->resources.ranks = job->world->size;
     job->spec->data.packed = job->dataset && bt_dataset_is_packed(job->dataset);
     BT_TRY(err, bt_hardware_open(job->spec, job->world, &job->device, err));
+    job->asked = job->spec->train;
     if (job->resuming)
-        repeat_choices(job->spec, job->start.spec, job->world->size);
+        repeat_choices(job->spec, &job->start, job->world->size);
     BT_TRY(err,
            bt_trainer_create(job->spec, job->world, job->device, training, &job->trainer, err));
     BT_TRY(err, bt_world_agree(job->world, load_weights(job, training, err), err));
@@ -377,6 +410,25 @@ bt_status bt_job_restore(bt_job *job, const char *checkpoint, bt_error *err)
                                   : bt_world_agree(job->world, load_weights(job, true, err), err);
     bt_checkpoint_close(&own);
     return status == BT_OK ? bt_store_refresh(store, &job->trainer->groups, err) : status;
+}
+
+bt_status bt_job_enter_phase(bt_job *job, const char *checkpoint, bt_error *err)
+{
+    bt_spec_train *train = &job->spec->train;
+    const bt_position position = job->trainer->position;
+    const int64_t batch = train->batch;
+    BT_TRY(err, bt_world_agree(job->world, apply_phase(job, position, err), err));
+    if (train->batch == batch)
+        return BT_OK;
+    bt_activity_note("planning for another batch");
+    bt_trainer_destroy(job->trainer);
+    bt_allocator_trim(&job->device->allocator);
+    train->micro_batch = job->asked.micro_batch;
+    train->recompute = job->asked.recompute;
+    BT_TRY(err, bt_trainer_create(job->spec, job->world, job->device, true, &job->trainer, err));
+    BT_TRY(err, bt_job_restore(job, checkpoint, err));
+    job->trainer->position = position;
+    return BT_OK;
 }
 
 void bt_job_close(bt_job *job)

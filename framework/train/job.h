@@ -22,17 +22,23 @@ typedef struct {
     bt_dataset *dataset;
     bt_device *device;
     bt_trainer *trainer;
+    bt_spec_train asked; /* the spec's section before a trainer settled its `auto` keys */
     json_t *skipped; /* the batches that the run has passed over, as manifests list them; or NULL */
 } bt_job;
 
 /* Finds the checkpoint to start from, opens the tokenizer, and settles the vocabulary. */
 bt_status bt_job_open_model(bt_job *job, bt_error *err);
 
-/* Refuses to resume with a spec or data that would silently make it another run. */
+/* Refuses to resume with a spec or data that would silently make it another run. Settles the
+ * run's length, and the batch and the mixture weights of its next step. */
 bt_status bt_job_open_data(bt_job *job, bool allow_change, bt_error *err);
 
 /* Makes the trainer, with the weights that the job starts from. */
 bt_status bt_job_open_trainer(bt_job *job, bool training, bt_error *err);
+
+/* Moves on to the phase of the next step. The present step is saved in `checkpoint`. Another batch
+ * means another trainer, so nothing may hold on to the old one. */
+bt_status bt_job_enter_phase(bt_job *job, const char *checkpoint, bt_error *err);
 
 /* Takes the weights and the optimizer state back to a checkpoint that this job has written, or with
  * NULL to those that it began with. */

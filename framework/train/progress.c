@@ -2,11 +2,13 @@
 
 #include <inttypes.h>
 #include <math.h>
+#include <string.h>
 #include <unistd.h>
 
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/units.h"
+#include "spec/budget.h"
 #include "state/hardware.h"
 #include "train/schedule.h"
 #include "train/tables.h"
@@ -27,19 +29,48 @@ static void announce_resume(const bt_job *job)
                bt_learning_rate(job->spec, step + 1));
 }
 
+void bt_progress_announce_phase(const bt_job *job)
+{
+    const bt_spec *spec = job->spec;
+    int64_t done = job->trainer->position.step;
+    const double *weights = bt_phase_after(&spec->train, done).weights;
+    bt_path mix = {""};
+    for (size_t i = 0; i < spec->data.mix_count; i++)
+        mix = bt_path_format("%.400s%s%g", mix.text, i ? " : " : ", weights ",
+                             weights ? weights[i] : spec->data.mix[i].weight);
+    bt_log(BT_LOG_INFO, "from step %" PRId64 ": batch %" PRId64 ", micro-batch %" PRId64 "%s",
+           done + 1, spec->train.batch, spec->train.micro_batch, mix.text);
+}
+
+static void announce_phases(const bt_job *job)
+{
+    const bt_spec_train *train = &job->spec->train;
+    size_t reached = 0;
+    while (reached < train->phases.count && train->phases.items[reached].start < train->steps)
+        reached++;
+    if (reached < train->phases.count)
+        bt_log(BT_LOG_WARNING, "train.phases: the run ends at step %" PRId64 ", before phase %zu",
+               train->steps, reached + 1);
+    if (train->phases.count)
+        bt_progress_announce_phase(job);
+}
+
 bt_progress bt_progress_begin(const bt_job *job)
 {
     const bt_spec *spec = job->spec;
     const bt_trainer *trainer = job->trainer;
-    double step_tokens = (double)spec->train.batch * (double)spec->data.sequence;
+    double tokens =
+        (double)trainer->position.tokens +
+        bt_samples_after(&spec->train, trainer->position.step) * (double)spec->data.sequence;
     double corpus = (double)(bt_dataset_train_samples(job->dataset) * spec->data.sequence);
     const char *unit = job->encoding ? "rows" : "tokens";
     if (job->encoding)
         bt_tables_announce(job->encoding);
-    bt_log(BT_LOG_INFO, "%s: %s with %s parameters, %" PRId64 " steps of %s %s (%.3g epochs)",
+    bt_log(BT_LOG_INFO, "%s: %s with %s parameters, %" PRId64 " steps of %s %s%s (%.3g epochs)",
            spec->name, spec->model.arch,
            bt_count_text((double)bt_parameter_count(&spec->model)).text, spec->train.steps,
-           bt_count_text(step_tokens).text, unit, (double)spec->train.steps * step_tokens / corpus);
+           bt_count_text(tokens / (double)spec->train.steps).text, unit,
+           spec->train.phases.count ? " on average" : "", tokens / corpus);
     bt_log(BT_LOG_INFO, "%d x %s in %s, micro-batch %" PRId64 ", recompute %s, %s of memory a rank",
            job->world->size, job->device->info.name, bt_precision_name(bt_precision_of(spec)),
            spec->train.micro_batch, bt_recompute_name(spec),
@@ -50,6 +81,7 @@ bt_progress bt_progress_begin(const bt_job *job)
         announce_resume(job);
     else if (job->start.manifest)
         bt_log(BT_LOG_INFO, "starting from the weights in %s", job->start.folder.text);
+    announce_phases(job);
     return (bt_progress){bt_clock_seconds(), 0, trainer->position.step, spec->train.steps, unit};
 }
 
@@ -67,7 +99,13 @@ void bt_progress_step(bt_progress *progress, const bt_metrics *metrics)
                         progress->unit, bt_seconds_text(seconds_left).text);
         progress->shown = now;
     }
-    if (metrics->validated)
-        bt_log(BT_LOG_INFO, "step %" PRId64 "  validation loss %.4f", metrics->step,
-               metrics->validation_loss);
+    if (!metrics->validated)
+        return;
+    bt_path sets = {""};
+    const size_t length = strlen(BT_SET_LOSS_PREFIX);
+    BT_EACH(metric, metrics->named)
+        if (strncmp(metric->name, BT_SET_LOSS_PREFIX, length) == 0 && strlen(sets.text) < 400)
+            sets = bt_path_format("%s  %s %.4f", sets.text, metric->name + length, metric->value);
+    bt_log(BT_LOG_INFO, "step %" PRId64 "  validation loss %.4f%s", metrics->step,
+           metrics->validation_loss, sets.text);
 }

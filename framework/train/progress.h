@@ -13,6 +13,7 @@ typedef struct {
 
 /* Says what is about to be trained, and on what. */
 bt_progress bt_progress_begin(const bt_job *job);
+void bt_progress_announce_phase(const bt_job *job);
 void bt_progress_step(bt_progress *progress, const bt_metrics *metrics);
 
 #endif

@@ -6,6 +6,7 @@
 #include "base/activity.h"
 #include "base/clock.h"
 #include "base/log.h"
+#include "spec/budget.h"
 #include "state/hardware.h"
 #include "train/job_binding.h"
 #include "train/progress.h"
@@ -27,8 +28,8 @@ typedef struct {
     bt_replay replay;
     bt_checkpointer checkpointer;
     bt_metric_list named; /* of the last step */
-    int64_t end;
-    bool can_be_saved; /* the trainer is between two steps, and its state is finite */
+    int64_t phase_end;    /* the step after which the next phase begins */
+    bool can_be_saved;    /* the trainer is between two steps, and its state is finite */
 } run;
 
 #define ON_FIRST_RANK(r, err, call) BT_ON_FIRST_RANK((r)->job.world, err, call)
@@ -79,7 +80,7 @@ static bool checkpoint_is_near(const run *r, const bt_metrics *metrics)
     double steps = policy->every_steps > 0
                        ? (double)(bt_round_up(metrics->step, policy->every_steps) - metrics->step)
                        : seconds_left / step_seconds;
-    return (double)metrics->step + steps < (double)r->end &&
+    return (double)metrics->step + steps < (double)r->result->end &&
            steps * step_seconds < PREPARATION_SECONDS;
 }
 
@@ -89,7 +90,7 @@ static bt_status train_step(const run *r, bt_outcome *outcome, bt_error *err)
 {
     const bt_job *job = &r->job;
     bt_trainer *trainer = job->trainer;
-    int64_t profiled = BT_MIN(r->end, r->progress.first_step + PROFILED_STEP);
+    int64_t profiled = BT_MIN(r->result->end, r->progress.first_step + PROFILED_STEP);
     if (!r->options->profile || trainer->position.step + 1 != profiled)
         return bt_trainer_step(trainer, job->dataset, outcome, err);
 
@@ -158,6 +159,8 @@ static bt_status measure_step(run *r, bt_metrics *metrics, bt_incident *incident
         BT_TRY(err, bt_trainer_validate(job->trainer, job->dataset, spec->eval.batches, &validation,
                                         err));
         metrics->validation_loss = validation.loss;
+        BT_TRY(err, bt_metric_list_add(&r->named, BT_SET_LOSS_PREFIX, job->trainer->set_losses,
+                                       spec->data.set_count, err));
         BT_TRY(err, bt_metric_list_add(&r->named, "validation/", validation.named,
                                        validation.named_count, err));
     }
@@ -219,7 +222,8 @@ static bt_status settle_layout(run *r, bt_error *err)
     spec->resources.ranks = r->job.world->size;
     if (stored && stored->layout == BT_SPEC_LAYOUT_AUTO &&
         stored->resources.ranks == spec->resources.ranks &&
-        stored->train.batch == spec->train.batch)
+        stored->train.batch == bt_largest_batch(&spec->train) &&
+        bt_smallest_batch(&stored->train) == bt_smallest_batch(&spec->train))
         spec->parallel = stored->parallel;
     else
         BT_TRY(err, ON_FIRST_RANK(r, err, r->options->choose_layout(spec, err)));
@@ -233,11 +237,13 @@ static bt_status begin(run *r, bt_error *err)
     BT_TRY(err, settle_layout(r, err));
     BT_TRY(err, bt_job_open_trainer(job, true, err));
     int64_t step = r->result->step;
-    BT_TRY(err, ON_FIRST_RANK(r, err, bt_history_clear_after(&r->folder.place, step, r->end, err)));
+    BT_TRY(err, ON_FIRST_RANK(r, err,
+                              bt_history_clear_after(&r->folder.place, step, r->result->end, err)));
     BT_TRY(err, ON_FIRST_RANK(r, err, bt_run_folder_begin(&r->folder, job->spec, step, err)));
     BT_TRY(err, bt_replay_init(&r->replay, job, r->options->stop_requested, err));
     BT_TRY(err, bt_checkpointer_open(&r->checkpointer, err));
     r->progress = bt_progress_begin(job);
+    r->phase_end = bt_phase_after(&job->spec->train, step).end;
     r->can_be_saved = true;
     return r->options->on_begin(r->options->listener, job, r->folder.place.attempt, err);
 }
@@ -264,13 +270,20 @@ static bt_status check_for_vanished_checkpoints(const run *r, bt_error *err)
 
 static bt_status report_nothing_to_do(const run *r, bt_error *err)
 {
-    const char *limit = r->end == r->options->stop_at ? "--stop-at" : "train.steps";
+    const bt_spec_train *train = &r->job.spec->train;
+    const char *limit = r->result->end == r->options->stop_at ? "--stop-at" : bt_budget_key(train);
+    if (r->job.branching && train->budget_steps && r->result->end != r->options->stop_at)
+        return BT_FAIL(err, BT_BAD_INPUT,
+                       "train.from has read %" PRId64 " tokens, and a branch counts on from there, "
+                       "so %s leaves it no step: raise that, or name the run in model.from to "
+                       "count from 0",
+                       r->job.start.position.tokens, limit);
     if (r->job.branching)
         return BT_FAIL(err, BT_BAD_INPUT,
                        "train.from is at step %" PRId64 ", and a branch counts on from there, so a "
                        "%s of %" PRId64 " leaves it no step: raise that, or name the run in "
                        "model.from to count from 0",
-                       r->result->step, limit, r->end);
+                       r->result->step, limit, r->result->end);
     bt_log(BT_LOG_INFO, "%s is already at step %" PRId64 ": raise %s to go on", r->job.spec->output,
            r->result->step, limit);
     return BT_OK;
@@ -301,6 +314,20 @@ static bt_status save_present_step(run *r, bt_error *err)
     return finish_saving(r, err);
 }
 
+/* A phase begins at a checkpoint, exactly as it does on resume, and so no replay spans two. */
+static bt_status enter_phase(run *r, bt_error *err)
+{
+    BT_TRY(err, save_present_step(r, err));
+    if (!r->can_be_saved)
+        return BT_OK;
+    r->can_be_saved = false;
+    BT_TRY(err, bt_checkpointer_enter_phase(&r->checkpointer, err));
+    r->can_be_saved = true;
+    r->phase_end = bt_phase_after(&r->job.spec->train, r->result->step).end;
+    bt_progress_announce_phase(&r->job);
+    return BT_OK;
+}
+
 static bt_status train(run *r, bt_error *err)
 {
     bt_job *job = &r->job;
@@ -313,14 +340,16 @@ static bt_status train(run *r, bt_error *err)
     BT_TRY(err, ON_FIRST_RANK(r, err, check_for_vanished_checkpoints(r, err)));
     BT_TRY(err, bt_job_open_data(job, r->options->allow_change, err));
 
+    int64_t stop_at = r->options->stop_at, steps = job->spec->train.steps;
+    result->end = stop_at == BT_NEVER ? steps : BT_MIN(stop_at, steps);
     result->step = job->resuming ? job->start.position.step : 0;
-    if (job->resuming && result->step >= r->end)
+    if (job->resuming && result->step >= r->result->end)
         return ON_FIRST_RANK(r, err, report_nothing_to_do(r, err));
 
     BT_TRY(err, begin(r, err));
-    while (result->step < r->end && !result->interrupted &&
+    while (result->step < r->result->end && !result->interrupted &&
            !(result->interrupted = any_rank(r, *r->options->stop_requested)))
-        BT_TRY(err, advance(r, err));
+        BT_TRY(err, (result->step == r->phase_end ? enter_phase : advance)(r, err));
     BT_TRY(err, save_present_step(r, err));
     return r->can_be_saved ? prune_at_end(r, err) : BT_OK;
 }
@@ -360,14 +389,12 @@ bt_status bt_run(bt_spec *spec, bt_world *world, const bt_run_options *options,
                  bt_run_result *result, bt_error *err)
 {
     *result = (bt_run_result){.culprit = -1};
-    bool stops_early = options->stop_at != BT_NEVER && options->stop_at < spec->train.steps;
     run r = {
         .options = options,
         .result = result,
         .job = {.spec = spec, .world = world},
         .checkpointer = {&r.job, &r.folder, &r.replay, options->on_checkpoint,
                          .listener = options->listener},
-        .end = stops_early ? options->stop_at : spec->train.steps,
     };
     bt_status status = train(&r, err);
     if (status != BT_OK && (world->failure_is_shared || world->size == 1))

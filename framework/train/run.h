@@ -23,11 +23,11 @@ typedef struct {
 } bt_run_options;
 
 typedef struct {
-    int64_t step;
-    bool interrupted; /* by a request, before its end */
-    bt_metrics last;  /* of this attempt; its step is 0 if it took none */
-    bool diverged;    /* it failed, and would fail alike on any hardware */
-    int culprit;      /* the rank whose hardware made it fail, or -1 */
+    int64_t step, end; /* the last step taken, and the last that this attempt is to take */
+    bool interrupted;  /* by a request, before its end */
+    bt_metrics last;   /* of this attempt; its step is 0 if it took none */
+    bool diverged;     /* it failed, and would fail alike on any hardware */
+    int culprit;       /* the rank whose hardware made it fail, or -1 */
 } bt_run_result;
 
 /* Resumes if the spec's folder has a checkpoint. It settles what the spec left to `auto`. */

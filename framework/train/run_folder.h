@@ -12,6 +12,9 @@
 /* Comes before a checkpoint's path in the log, which is how a later attempt knows of it. */
 #define BT_SAVED_LOG_WORD "saved "
 
+/* Comes before a validation set's name in its metric. */
+#define BT_SET_LOSS_PREFIX "validation_loss/"
+
 typedef struct {
     int64_t step, tokens, memory_bytes;
     double loss, grad_norm, lr, step_ms, tokens_per_s;

@@ -3,15 +3,17 @@
 #include <math.h>
 
 #include "base/array.h"
+#include "spec/budget.h"
 
 double bt_learning_rate(const bt_spec *spec, int64_t step)
 {
     const bt_spec_optimizer *optimizer = &spec->optimizer;
-    int64_t steps = spec->train.steps, steady_until = optimizer->warmup;
-    if (step <= optimizer->warmup)
-        return optimizer->lr * (double)step / (double)optimizer->warmup;
+    int64_t steps = spec->train.steps, warmup = bt_span_steps(optimizer->warmup, steps);
+    int64_t steady_until = warmup;
+    if (step <= warmup)
+        return optimizer->lr * (double)step / (double)warmup;
     if (optimizer->schedule == BT_SPEC_SCHEDULE_WSD)
-        steady_until = BT_MAX(steady_until, steps - optimizer->decay_steps);
+        steady_until = BT_MAX(steady_until, steps - bt_span_steps(optimizer->decay_steps, steps));
     if (optimizer->schedule == BT_SPEC_SCHEDULE_CONSTANT || step <= steady_until)
         return optimizer->lr;
 

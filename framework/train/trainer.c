@@ -206,31 +206,55 @@ bt_status bt_trainer_checksums(const bt_trainer *trainer, bt_checksums *out, bt_
     return bt_checksums_take(&trainer->plan.store, &trainer->checksums, out, err);
 }
 
+typedef struct {
+    double loss, normalizer;
+} loss_sum;
+
+/* The sums are over all ranks. */
+static bt_status validate_samples(bt_trainer *t, const bt_dataset *dataset, bt_sample_range range,
+                                  loss_sum *out, bt_error *err)
+{
+    const int64_t end = range.first + range.count;
+    loss_sum own = {0};
+    for (int64_t first = range.first; first < end; first += t->spec->train.batch) {
+        bt_status read =
+            bt_batch_loader_read_validation(&t->stage.loader, dataset, first, end, err);
+        BT_TRY(err, bt_world_agree(t->world, read, err));
+        float loss;
+        BT_TRY(err, bt_stage_run(&t->stage, BT_EVALUATE, 1, err));
+        BT_TRY(err, bt_tensor_read(&t->stage.loss, &loss, err));
+        BT_TRY(err, bt_metric_sums_read(&t->stage.metrics[BT_EVALUATE], err));
+        own.loss += loss;
+        own.normalizer += own_normalizer(t);
+    }
+    out->loss = bt_world_sum(t->world, own.loss);
+    out->normalizer = count_of_all_ranks(t, own.normalizer);
+    return BT_OK;
+}
+
 bt_status bt_trainer_validate(bt_trainer *trainer, const bt_dataset *dataset, int64_t batches,
                               bt_outcome *out, bt_error *err)
 {
-    int64_t batch = trainer->spec->train.batch, end = bt_dataset_validation_samples(dataset);
-    if (batches > 0 && batches <= end / batch)
-        end = batches * batch;
-    const bt_metric_sums *metrics = &trainer->stage.metrics[BT_EVALUATE];
-    double loss_sum = 0, normalizer = 0;
-    for (int64_t first = 0; first < end; first += batch) {
-        bt_status read =
-            bt_batch_loader_read_validation(&trainer->stage.loader, dataset, first, end, err);
-        BT_TRY(err, bt_world_agree(trainer->world, read, err));
-        float loss;
-        BT_TRY(err, bt_stage_run(&trainer->stage, BT_EVALUATE, 1, err));
-        BT_TRY(err, bt_tensor_read(&trainer->stage.loss, &loss, err));
-        loss_sum += loss;
-        BT_TRY(err, bt_metric_sums_read(metrics, err));
-        normalizer += own_normalizer(trainer);
+    const bt_spec_data *data = &trainer->spec->data;
+    /* The samples stay the same when a phase changes the batch, so the curve has no jump. */
+    const int64_t batch = trainer->spec->train.first_batch;
+    loss_sum all = {0};
+    for (size_t i = 0; i < BT_MAX(data->set_count, 1); i++) {
+        bt_sample_range range = bt_dataset_validation_set(dataset, i);
+        if (batches > 0 && batches <= range.count / batch)
+            range.count = batches * batch;
+        loss_sum set = {0};
+        BT_TRY(err, validate_samples(trainer, dataset, range, &set, err));
+        if (data->set_count)
+            trainer->set_losses[i] =
+                (bt_named_metric){data->sets[i].name, set.loss / set.normalizer};
+        all.loss += set.loss;
+        all.normalizer += set.normalizer;
     }
-    loss_sum = bt_world_sum(trainer->world, loss_sum);
-    normalizer = count_of_all_ranks(trainer, normalizer);
-    *out = (bt_outcome){.loss = loss_sum / normalizer,
-                        .unmasked_labels = (int64_t)normalizer,
+    *out = (bt_outcome){.loss = all.loss / all.normalizer,
+                        .unmasked_labels = (int64_t)all.normalizer,
                         .named = trainer->stage.named};
-    out->named_count =
-        bt_metric_sums_finish(metrics, trainer->world, 1 / normalizer, trainer->stage.named);
+    out->named_count = bt_metric_sums_finish(&trainer->stage.metrics[BT_EVALUATE], trainer->world,
+                                             1 / all.normalizer, trainer->stage.named);
     return BT_OK;
 }

@@ -22,6 +22,7 @@ typedef struct {
     bt_tensor checksums;        /* scratch for bt_trainer_checksums() */
     bt_tensor gradient_sum;     /* a running checksum of this rank's own gradients, */
     uint64_t last_gradient_sum; /* and its value after the last step */
+    bt_named_metric set_losses[BT_SPEC_VALIDATION_SETS_MAX]; /* of the last validation */
 } bt_trainer;
 
 /* Settles the spec's micro_batch and recompute, and allocates everything. The weights are still
@@ -54,7 +55,7 @@ bt_status bt_trainer_peek(bt_trainer *trainer, const bt_dataset *dataset, double
 /* A rank may call it alone. */
 bt_status bt_trainer_checksums(const bt_trainer *trainer, bt_checksums *out, bt_error *err);
 
-/* Over the first `batches` batches of the validation data, or all of it for 0. */
+/* Over the first `batches` batches of each validation set, or all of it for 0. */
 bt_status bt_trainer_validate(bt_trainer *trainer, const bt_dataset *dataset, int64_t batches,
                               bt_outcome *out, bt_error *err);
 

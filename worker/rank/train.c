@@ -5,6 +5,7 @@
 #include "base/log.h"
 #include "planner/estimate.h"
 #include "proto/reporter.h"
+#include "spec/budget.h"
 #include "train/run.h"
 #include "worker/commands.h"
 #include "worker/json_memory.h"
@@ -60,7 +61,7 @@ static void report_step(void *listener, const bt_metrics *metrics)
     bt_attempt_log_step(&c->attempt_log, metrics);
     bt_step_report report = {
         .step = metrics->step,
-        .steps = c->spec->train.steps,
+        .steps = c->result.end,
         .tokens = metrics->tokens,
         .memory_bytes = metrics->memory_bytes,
         .loss = metrics->loss,
@@ -91,6 +92,7 @@ static bt_status choose_layout(bt_spec *spec, bt_error *err)
     bt_spec planned = *spec;
     bt_estimate forecast;
     planned.resources.gpu_type = NULL;
+    planned.train.batch = bt_largest_batch(&spec->train);
     BT_TRY(err, bt_estimate_job(&planned, &forecast, err));
     spec->parallel = planned.parallel;
     bt_log(BT_LOG_INFO, "chose %s: %s", bt_mesh_text(&forecast.mesh).text, forecast.reason);

@@ -10,6 +10,7 @@
 #include "io/checkpoint/manifest.h"
 #include "train/job.h"
 #include "train/run_files.h"
+#include "train/run_folder.h"
 #include "worker/commands.h"
 #include "worker/json_memory.h"
 #include "worker/tools/scores.h"
@@ -85,6 +86,20 @@ static bt_status measure(bt_job *job, bt_outcome *outcome, bt_error *err)
     return bt_trainer_validate(job->trainer, job->dataset, 0, outcome, err);
 }
 
+static bt_status print_json(const bt_job *job, const bt_outcome *outcome, bt_error *err)
+{
+    json_t *result = json_pack(
+        "{s:o?, s:o?, s:I, s:I, s:o?}", "loss", json_real(outcome->loss), "perplexity",
+        json_real(exp(outcome->loss)), "tokens", (json_int_t)outcome->unmasked_labels, "step",
+        (json_int_t)job->start.position.step, "checkpoint", json_string(job->start.folder.text));
+    for (size_t i = 0; i < job->spec->data.set_count; i++) {
+        const bt_named_metric *set = &job->trainer->set_losses[i];
+        json_object_set_new(result, bt_path_format(BT_SET_LOSS_PREFIX "%s", set->name).text,
+                            isfinite(set->value) ? json_real(set->value) : json_null());
+    }
+    return bt_print_json(result, err);
+}
+
 static bt_status evaluate(command *c, char **arguments, bt_error *err)
 {
     bool helped;
@@ -102,14 +117,13 @@ static bt_status evaluate(command *c, char **arguments, bt_error *err)
         return bt_scores_report(&c->job, outcome.loss, c->json, err);
     int64_t step = c->job.start.position.step;
     if (c->json)
-        return bt_print_json(
-            json_pack("{s:o?, s:o?, s:I, s:I, s:o?}", "loss", json_real(outcome.loss), "perplexity",
-                      json_real(exp(outcome.loss)), "tokens", (json_int_t)outcome.unmasked_labels,
-                      "step", (json_int_t)step, "checkpoint",
-                      json_string(c->job.start.folder.text)),
-            err);
+        return print_json(&c->job, &outcome, err);
     printf("step %" PRId64 ": loss %.4f, perplexity %.4g over %" PRId64 " tokens\n", step,
            outcome.loss, exp(outcome.loss), outcome.unmasked_labels);
+    const bt_named_metric *sets = c->job.trainer->set_losses;
+    for (size_t i = 0; i < c->job.spec->data.set_count; i++)
+        printf("  %s: loss %.4f, perplexity %.4g\n", sets[i].name, sets[i].value,
+               exp(sets[i].value));
     return BT_OK;
 }
 

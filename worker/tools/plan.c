@@ -6,6 +6,7 @@
 
 #include "base/units.h"
 #include "planner/choice.h"
+#include "spec/budget.h"
 #include "state/hardware.h"
 #include "worker/commands.h"
 
@@ -39,10 +40,18 @@ static bt_status parse(command *c, char **arguments, bool *helped, bt_error *err
     return bt_flags_parse(&usage, arguments, helped, err);
 }
 
+/* The estimate is of a step of the largest batch. It is 0 for epochs, which depend on the data. */
+static double run_seconds(const command *c)
+{
+    const bt_spec_train *train = &c->spec->train;
+    return train->epochs
+               ? 0
+               : c->estimate.step_seconds * bt_samples_after(train, 0) / (double)train->batch;
+}
+
 static double gpu_hours(const command *c)
 {
-    return c->estimate.step_seconds * (double)c->spec->train.steps *
-           (double)c->spec->resources.ranks / 3600;
+    return run_seconds(c) * (double)c->spec->resources.ranks / 3600;
 }
 
 static json_t *plan_json(const command *c)
@@ -61,10 +70,10 @@ static json_t *plan_json(const command *c)
         json_pack("{s:I, s:I, s:I, s:I}", "weights", (json_int_t)f->memory.weights, "gradients",
                   (json_int_t)f->memory.gradients, "optimizer", (json_int_t)f->memory.optimizer,
                   "activations", (json_int_t)f->memory.activations);
-    json_t *estimates =
-        f->machine.flops == 0
-            ? NULL
-            : json_pack("{s:f, s:f}", "step_seconds", f->step_seconds, "gpu_hours", gpu_hours(c));
+    json_t *estimates = f->machine.flops == 0
+                            ? NULL
+                            : json_pack("{s:f, s:o?}", "step_seconds", f->step_seconds, "gpu_hours",
+                                        c->spec->train.epochs ? NULL : json_real(gpu_hours(c)));
     return json_pack(
         "{s:I, s:s, s:s, s:o, s:s?, s:I, s:s, s:b, s:s?, s:I, s:o, s:o, s:f, s:I, s:I, s:o?}",
         "parameters", (json_int_t)f->parameters, "device", f->machine.name, "precision",
@@ -109,10 +118,12 @@ static void print_plan(const command *c, FILE *out)
         fprintf(out, "The pipeline bubble is %.1f%% of a step.\n", 100 * f->bubble);
     fprintf(out, "A checkpoint takes %s, and the run at most %s of disk.\n",
             bt_bytes_text(f->checkpoint_bytes).text, bt_bytes_text(f->peak_disk_bytes).text);
-    if (f->machine.flops > 0)
+    if (f->machine.flops > 0 && c->spec->train.epochs)
+        fprintf(out, "Estimated, not measured: %.3g s a step; the data decides how many.\n",
+                f->step_seconds);
+    else if (f->machine.flops > 0)
         fprintf(out, "Estimated, not measured: %.3g s a step, %s in all, %.3g GPU-hours.\n",
-                f->step_seconds,
-                bt_seconds_text(f->step_seconds * (double)c->spec->train.steps).text, gpu_hours(c));
+                f->step_seconds, bt_seconds_text(run_seconds(c)).text, gpu_hours(c));
     if (c->check)
         fputs("Every rank's collectives match, and none can wait for ever: no deadlock.\n", out);
 }
