@@ -22,9 +22,9 @@ MESSAGES = [{"role": "system", "content": "Be brief."}, {"role": "user", "conten
 E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
 
-def write_llama(folder, width=128, layers=2, context=CONTEXT, edit=lambda tensors: None):
+def write_llama(folder, width=128, layers=2, context=CONTEXT, edit=lambda tensors: None, more=()):
     folder.mkdir()
-    added = write_tokenizer(folder, "qwen")
+    added = write_tokenizer(folder, "qwen", more)
     # The tokenizers library takes the é of this added token for one byte when it decodes.
     definition = folder / "tokenizer.json"
     definition.write_text(definition.read_text().replace(json.dumps("ée"), '"<|pad|>"'))

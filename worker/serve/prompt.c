@@ -98,6 +98,26 @@ static bt_status read_message(const bt_chat *chat, bt_bump_arena *arena, bt_var 
                            message, err);
 }
 
+static bool has_arguments_as_text(const json_t *messages)
+{
+    size_t i, j;
+    const json_t *message, *call;
+    json_array_foreach(messages, i, message)
+        json_array_foreach(json_object_get(message, "tool_calls"), j, call)
+            if (json_is_string(json_object_get(json_object_get(call, "function"), "arguments")))
+                return true;
+    return false;
+}
+
+/* Clients send a call's arguments back as the string that they were given. Many templates would
+ * quote that again, and so show the model a call that it did not write. */
+static bool render_with_parsed_arguments(const bt_chat *chat, bt_conversation conversation,
+                                         bt_bump_arena *arena, bt_jinja_output *output)
+{
+    return bt_messages_adapt(arena, &conversation.messages) &&
+           bt_chat_render(chat, &conversation, true, arena, output, &(bt_error){0}) == BT_OK;
+}
+
 static bt_status render(const bt_engine *engine, const json_t *messages, const json_t *tools,
                         const json_t *arguments, bt_bump_arena *arena, bt_jinja_output *output,
                         bt_error *err)
@@ -117,6 +137,9 @@ static bt_status render(const bt_engine *engine, const json_t *messages, const j
     for (size_t i = 0; i < conversation.messages.count; i++)
         if (read_message(&chat, arena, (bt_var *)conversation.messages.object + i, err) != BT_OK)
             return bt_error_prefix(err, "messages[%zu]", i);
+    if (has_arguments_as_text(messages) &&
+        render_with_parsed_arguments(&chat, conversation, arena, output))
+        return BT_OK;
     return bt_chat_render_adapting(&chat, &conversation, true, arena, output, err);
 }
 

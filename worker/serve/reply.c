@@ -4,6 +4,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "base/permutation.h"
+
 json_t *bt_reply_text(const char *bytes, size_t length)
 {
     bt_detokenizer t = {0};
@@ -116,50 +118,101 @@ static size_t first_unsent(const bt_completion *c, const bt_stream_position *str
     return streamed->tokens + (size_t)(c->sampling.echoes ? 0 : c->sequence.prompt_length);
 }
 
+/* What may be a tool call is held back until the reply has ended. */
+static size_t content_end(const bt_request *request, const bt_completion *c, size_t sent)
+{
+    const bt_detokenizer *t = &c->detokenizer;
+    return request->tool_syntax && c->finish == BT_FINISH_NONE
+               ? bt_tool_syntax_content_end(request->tool_syntax, t->text.items, t->settled, sent)
+               : t->settled;
+}
+
 /* Nothing is streamed before the first new token, as an echoed prompt is still being scored. */
 bool bt_reply_has_delta(const bt_request *request, size_t index, const bt_stream_position *streamed)
 {
     const bt_completion *c = &request->completions.items[index];
     if (c->finish != BT_FINISH_NONE || bt_decode_sequence_generated(&c->sequence) == 0)
         return c->finish != BT_FINISH_NONE && !streamed->ended;
-    return c->detokenizer.settled > streamed->bytes ||
+    return content_end(request, c, streamed->bytes) > streamed->bytes ||
            (request->returns_ids && c->sequence.tokens.count > first_unsent(c, streamed));
 }
 
+/* Mistral's templates take only ids of nine letters and digits. The prompt's length keeps a seeded
+ * chat's turns apart. */
+static json_t *call_id(const bt_completion *c, size_t index)
+{
+    uint64_t turn = bt_keyed_hash(c->sampling.seed, (uint64_t)c->sequence.prompt_length);
+    return json_sprintf("%09llx", (unsigned long long)(bt_keyed_hash(turn, index) >> 28));
+}
+
+static json_t *message_with_calls(const bt_request *request, const bt_completion *c, size_t sent,
+                                  bool is_delta)
+{
+    bt_text content = {0};
+    json_t *functions =
+        bt_tool_calls_parse(request->tool_syntax, request->tools, c->detokenizer.text.items,
+                            c->detokenizer.settled, sent, &content);
+    json_t *calls = json_array_size(functions) ? json_array() : NULL;
+    bool is_whole = functions != NULL;
+    for (size_t i = 0; i < json_array_size(functions); i++)
+        is_whole &= !json_array_append_new(
+            calls, json_pack("{so* so ss sO}", "index",
+                             is_delta ? json_integer((json_int_t)i) : NULL, "id", call_id(c, i),
+                             "type", "function", "function", json_array_get(functions, i)));
+    json_t *text = calls && !content.count
+                       ? json_null()
+                       : json_stringn(content.count ? content.items : "", content.count);
+    json_t *message = json_pack("{so so*}", "content", text, "tool_calls", calls);
+    free(content.items);
+    json_decref(functions);
+    if (is_whole)
+        return message;
+    json_decref(message);
+    return NULL;
+}
+
 static json_t *choice_json(const bt_engine *engine, const bt_request *request, size_t index,
-                           bt_stream_position *streamed, const char *chat_key)
+                           bt_stream_position *streamed, bool is_delta)
 {
     static const char *const reasons[] = {[BT_FINISH_STOP] = "stop", [BT_FINISH_LENGTH] = "length"};
     const bt_completion *c = &request->completions.items[index];
     size_t first = first_unsent(c, streamed), end = c->sequence.tokens.count;
-    size_t bytes = c->detokenizer.settled - streamed->bytes;
-    json_t *text = json_stringn(bytes ? c->detokenizer.text.items + streamed->bytes : "", bytes);
+    size_t sent = streamed->bytes, settled = content_end(request, c, sent);
+    const char *unsent = settled > sent ? c->detokenizer.text.items + sent : "";
+    json_t *text = !request->chat ? json_stringn(unsent, settled - sent)
+                   : request->tool_syntax && c->finish != BT_FINISH_NONE
+                       ? message_with_calls(request, c, sent, is_delta)
+                       : json_pack("{ss%}", "content", unsent, settled - sent);
+    bool has_called = c->finish == BT_FINISH_STOP && json_object_get(text, "tool_calls");
     json_t *scores = !c->sampling.scored ? json_null()
                      : request->chat     ? chat_scores(engine, c, first, end)
                                      : text_scores(engine, c, first, end, &streamed->characters);
     json_t *ids = request->returns_ids ? json_array() : NULL;
     for (size_t i = first; ids && i < end; i++)
         json_array_append_new(ids, json_integer(c->sequence.tokens.items[i]));
-    if (request->chat)
-        text = json_pack("{ss* so}", "role", streamed->begun ? NULL : "assistant", "content", text);
-    *streamed = (bt_stream_position){c->detokenizer.settled, streamed->tokens + end - first,
-                                     streamed->characters, true, c->finish != BT_FINISH_NONE};
+    if (request->chat && !streamed->begun)
+        json_object_set_new(text, "role", json_string("assistant"));
+    *streamed = (bt_stream_position){settled, streamed->tokens + end - first, streamed->characters,
+                                     true, c->finish != BT_FINISH_NONE};
     return json_pack("{sI so so ss? so*}", "index", (json_int_t)index,
-                     request->chat ? chat_key : "text", text, "logprobs", scores, "finish_reason",
-                     reasons[c->finish], "token_ids", ids);
+                     !request->chat ? "text"
+                     : is_delta     ? "delta"
+                                    : "message",
+                     text, "logprobs", scores, "finish_reason",
+                     has_called ? "tool_calls" : reasons[c->finish], "token_ids", ids);
 }
 
 json_t *bt_reply_delta(const bt_engine *engine, const bt_request *request, size_t index,
                        bt_stream_position *streamed)
 {
-    return choice_json(engine, request, index, streamed, "delta");
+    return choice_json(engine, request, index, streamed, true);
 }
 
 json_t *bt_reply_choices(const bt_engine *engine, const bt_request *request)
 {
     json_t *choices = json_array();
     for (size_t i = 0; i < request->completions.count; i++) {
-        json_t *choice = choice_json(engine, request, i, &(bt_stream_position){0}, "message");
+        json_t *choice = choice_json(engine, request, i, &(bt_stream_position){0}, false);
         if (json_array_append_new(choices, choice) != 0) {
             json_decref(choices);
             return NULL;

@@ -120,7 +120,7 @@ static bt_status refuse_the_rest(const reading *r)
         "parallel_tool_calls",
         "prediction",
     };
-    /* With no tools to choose from, "auto" asks for nothing. */
+    /* Decoding is not constrained, so a model cannot be made to call a tool. */
     static const struct {
         const char *name, *neutral, *also_neutral;
     } lacking[] = {
@@ -205,6 +205,9 @@ static bt_status read_request(const reading *r, bt_request *request, const bt_en
     if (!prompt)
         return BT_FAIL(err, BT_BAD_INPUT, "the request lacks its \"%s\"", field);
     request->tools = request->chat && bt_prompt_takes_tools(engine) ? take(r, "tools") : NULL;
+    if (json_array_size(request->tools) &&
+        !is_neutral(json_object_get(r->body, "tool_choice"), "\"none\""))
+        request->tool_syntax = bt_tool_syntax_of(&engine->chat);
     request->template_arguments = request->chat ? take(r, "chat_template_kwargs") : NULL;
     BT_TRY(err, refuse_the_rest(r));
 
@@ -238,10 +241,11 @@ bt_status bt_request_parse(bt_request *request, const bt_engine *engine, json_t 
     reading r = {body, json_copy(body), err};
     bt_status status = r.left ? read_request(&r, request, engine) : BT_OUT_OF_MEMORY(err);
     json_decref(r.left);
-    /* Only the stops point into the body, and a request may wait long. */
-    request->body = json_incref(json_object_get(body, "stop"));
+    /* The messages go, since a request may wait long. */
+    request->tools = request->tool_syntax ? request->tools : NULL;
+    request->body = json_pack("[O? O?]", json_object_get(body, "stop"), request->tools);
     json_decref(body);
-    return status;
+    return request->body ? status : BT_OUT_OF_MEMORY(err);
 }
 
 void bt_request_release(bt_request *request, bt_engine *engine)

@@ -5,6 +5,7 @@
 #include <jansson.h>
 
 #include "infer/engine.h"
+#include "worker/serve/tool_calls.h"
 
 enum { BT_MAX_CHOICES = 128 };
 
@@ -14,8 +15,9 @@ typedef struct {
     bt_sampling sampling;
     int64_t max_tokens; /* as a default, it gives way to the end of the context */
 
-    json_t *body; /* once parsed, only the part in which the stop strings lie */
-    const json_t *tools, *template_arguments; /* while it is parsed */
+    json_t *body; /* once parsed, only the parts in which the stop strings and the tools lie */
+    const json_t *tools, *template_arguments; /* the second only while it is parsed */
+    const bt_tool_syntax *tool_syntax;        /* NULL unless the reply may call tools */
     bool streams, streams_usage, returns_ids;
     bool too_long;                       /* set when that is why it is refused */
     int64_t choices;                     /* for each prompt */
