@@ -82,7 +82,8 @@ struct bt_graph {
     bt_value labels, loss_scale; /* in training and validation */
     bt_value loss;               /* in training: the accumulator that auxiliary losses add to */
     BT_ARRAY(bt_aux_loss) aux_losses;
-    double logit_cap; /* from bt_cap_logits, or 0 */
+    double logit_cap;         /* from bt_cap_logits, or 0 */
+    int64_t length_threshold; /* from bt_document_exceeds, or 0 */
 
     /* In the optimizer's update, bt_metric adds the sum of a vector times metric_scale. */
     bool is_update;

@@ -141,7 +141,7 @@ static bt_status allocate_step(bt_decoder *d, bt_error *err)
 {
     size_t tokens = (size_t)d->sizes.tokens, samples = (size_t)d->sizes.samples;
     size_t bytes = samples * sizeof(bt_sample_options) +
-                   (samples + 3 * tokens + d->sizes.pages) * sizeof(int32_t);
+                   (samples + 4 * tokens + d->sizes.pages) * sizeof(int32_t);
     bt_decoding_step *step = &d->step;
     step->samples = calloc(1, bytes);
     step->choices = calloc(samples, sizeof *step->choices);
@@ -152,7 +152,8 @@ static bt_status allocate_step(bt_decoder *d, bt_error *err)
     step->tokens = step->rows + samples;
     step->positions = step->tokens + tokens;
     step->starts = step->positions + tokens;
-    step->pages = step->starts + tokens;
+    step->lengths = step->starts + tokens;
+    step->pages = step->lengths + tokens;
     BT_TRY(err, bt_device_allocate(d->device, bytes, (void **)&d->device_inputs, err));
     return bt_device_allocate(d->device, samples * sizeof *step->choices, &d->device_choices, err);
 }
@@ -166,6 +167,7 @@ static void *step_memory(const bt_decoder *d, const char *name)
     } inputs[] = {
         {"samples", d->step.samples},     {"rows", d->step.rows},     {"tokens", d->step.tokens},
         {"positions", d->step.positions}, {"starts", d->step.starts}, {"pages", d->step.pages},
+        {BT_DOCUMENT_LENGTHS, d->step.lengths},
     };
     for (size_t i = 0; i < BT_COUNT(inputs); i++)
         if (strcmp(name, inputs[i].name) == 0)
@@ -270,6 +272,11 @@ size_t bt_decoder_parameter_bytes(const bt_decoder *decoder)
         if (bt_graph_io_is_parameter(io))
             bytes += bt_type_bytes(bt_graph_io_type(decoder->buckets.items[0].program->graph, io));
     return bytes;
+}
+
+int64_t bt_decoder_length_threshold(const bt_decoder *decoder)
+{
+    return decoder->buckets.items[0].program->graph->length_threshold;
 }
 
 bt_decoding_step *bt_decoder_new_step(bt_decoder *decoder)

@@ -18,6 +18,7 @@ typedef struct {
 typedef struct {
     int32_t token_count, page_count, sample_count;
     int32_t *tokens, *positions, *starts, *pages;
+    int32_t *lengths; /* of each token's sequence so far */
     int32_t *rows; /* for each sample, the index of the token whose logits it uses */
     bt_sample_options *samples;
     bt_sample_result *choices;
@@ -32,6 +33,9 @@ bt_status bt_decoder_create(const bt_checkpoint *checkpoint, bt_device *device,
 void bt_decoder_destroy(bt_decoder *decoder); /* accepts NULL */
 
 size_t bt_decoder_parameter_bytes(const bt_decoder *decoder);
+
+/* The KV cache of a sequence is stale once it grows past this length, as under LongRoPE; or 0. */
+int64_t bt_decoder_length_threshold(const bt_decoder *decoder);
 
 /* Captures every program's CUDA graph, which its first two steps would otherwise wait for. */
 bt_status bt_decoder_warm_up(bt_decoder *decoder, bt_error *err);

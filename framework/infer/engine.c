@@ -154,6 +154,7 @@ static void add_to_step(bt_engine *engine, bt_completion *c, int32_t later, int3
         step->tokens[row] = sequence->tokens.items[position];
         step->positions[row] = position;
         step->starts[row] = step->page_count;
+        step->lengths[row] = (int32_t)sequence->tokens.count;
         if (position + 1 < c->known)
             continue;
         step->rows[step->sample_count] = row;
@@ -202,6 +203,8 @@ static bool take_choice(bt_engine *engine, bt_completion *c, const bt_sample_res
         !detokenize(engine, c, token, &c->sampling.stops))
         return false;
     engine->generated_tokens++;
+    if ((int64_t)sequence->tokens.count == bt_decoder_length_threshold(engine->decoder) + 1)
+        sequence->cached = 0;
     if (c->detokenizer.stopped)
         return finish(engine, c, BT_FINISH_STOP);
     return bt_decode_sequence_generated(sequence) < sequence->max_tokens ||

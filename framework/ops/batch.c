@@ -15,6 +15,25 @@ bt_value bt_batch_input(bt_graph *g, const char *name)
                          name ? name : "NULL");
 }
 
+bt_value bt_document_lengths(bt_graph *g)
+{
+    const bt_graph_io *known = bt_graph_io_find(g, BT_DOCUMENT_LENGTHS, BT_IO_DATA);
+    if (known)
+        return known->in;
+    const bt_type type = *bt_type_of(g, bt_batch_input(g, "positions"));
+    return bt_graph_io_add(g, (bt_graph_io){.name = {BT_DOCUMENT_LENGTHS}}, type);
+}
+
+bt_value bt_document_exceeds(bt_graph *g, int64_t length)
+{
+    if (length < 1 || (g->length_threshold && g->length_threshold != length))
+        return bt_graph_fail(g, "bt_document_exceeds takes one length of 1 or more in a model");
+    g->length_threshold = length;
+    if (g->labels && bt_shape_of(g, g->labels).dims[1].size <= length)
+        return BT_NONE;
+    return bt_less(g, bt_constant(g, (double)length), bt_document_lengths(g));
+}
+
 bt_value bt_loss_scale(bt_graph *g)
 {
     return g->loss_scale ? g->loss_scale : bt_graph_fail(g, "only an objective has a batch");

@@ -23,6 +23,11 @@ void bt_note_matrix(bt_graph *g, bt_value weight, int contracted);
 /* x where the labels are not masked, and 0 elsewhere. */
 bt_value bt_where_labelled(bt_graph *g, bt_value labels, bt_value x);
 
+/* The i32 [batch, seq] input that holds the length of each token's document, and 0 for padding. A
+ * graph has it only once something asks. */
+bt_value bt_document_lengths(bt_graph *g);
+#define BT_DOCUMENT_LENGTHS "document_lengths"
+
 /* Zeros in the place of x. */
 bt_value bt_clear(bt_graph *g, bt_value x);
 

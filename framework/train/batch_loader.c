@@ -5,6 +5,7 @@
 
 #include "base/activity.h"
 #include "kernels/random.h"
+#include "ops/ops.h"
 #include "train/plan.h"
 
 /* In the order of bt_batch_columns(). */
@@ -15,10 +16,9 @@ static int64_t padded_rows(const bt_batch_loader *loader)
     return loader->micro_batches * loader->micro_batch;
 }
 
-static bt_status open_input(bt_batch_loader *loader, int index, bt_batch_column column,
+static bt_status open_input(const bt_batch_loader *loader, bt_loaded_input *input, bt_batch_column column,
                             bt_device *device, bt_error *err)
 {
-    bt_loaded_input *input = &loader->inputs[index];
     input->name = column.name;
     if (!(input->host = calloc((size_t)loader->micro_batches, bt_type_bytes(&column.type))))
         return BT_FAIL(err, BT_NO_MEMORY, "a batch does not fit in host memory: lower train.batch");
@@ -44,8 +44,9 @@ bt_status bt_batch_loader_init(bt_batch_loader *loader, const bt_spec *spec, con
         [SAMPLE_KEYS] = {"sample_keys", {BT_I64, BT_DIMS(tokens.dims[0])}, false}};
     bt_batch_columns(&spec->model, tokens, columns);
     for (int i = 0; i <= SAMPLE_KEYS; i++)
-        BT_TRY(err, open_input(loader, i, columns[i], device, err));
-    return BT_OK;
+        BT_TRY(err, open_input(loader, &loader->inputs[i], columns[i], device, err));
+    const bt_batch_column lengths = {.name = BT_DOCUMENT_LENGTHS, .type = {BT_I32, tokens}};
+    return open_input(loader, &loader->document_lengths, lengths, device, err);
 }
 
 void bt_batch_loader_release(bt_batch_loader *loader)
@@ -54,17 +55,22 @@ void bt_batch_loader_release(bt_batch_loader *loader)
         bt_tensor_release(&loader->inputs[i].tensor);
         free(loader->inputs[i].host);
     }
+    bt_tensor_release(&loader->document_lengths.tensor);
+    free(loader->document_lengths.host);
     free(loader->sample);
     *loader = (bt_batch_loader){0};
 }
 
-bt_status bt_batch_loader_bind(const bt_batch_loader *loader, bt_executable *executable,
+bt_status bt_batch_loader_bind(bt_batch_loader *loader, bt_executable *executable,
                                bt_error *err)
 {
     for (const bt_loaded_input *input = loader->inputs; input <= loader->inputs + SAMPLE_KEYS;
          input++)
         BT_TRY(err, bt_executable_bind(executable, input->name, BT_IO_DATA, &input->tensor, err));
-    return BT_OK;
+    const bt_graph *graph = bt_executable_program(executable)->graph;
+    loader->reads_lengths |= bt_graph_io_find(graph, BT_DOCUMENT_LENGTHS, BT_IO_DATA) != NULL;
+    return bt_executable_bind(executable, BT_DOCUMENT_LENGTHS, BT_IO_DATA,
+                              &loader->document_lengths.tensor, err);
 }
 
 static void *row_of(const bt_batch_loader *loader, int index, int64_t row)
@@ -80,6 +86,29 @@ static bt_status make_constant(bt_loaded_input *input, const void *host, bt_erro
         BT_TRY(err, bt_tensor_write(&input->tensor, host, err));
     input->is_constant = true;
     return BT_OK;
+}
+
+static int32_t *lengths_of(const bt_batch_loader *loader, int64_t row)
+{
+    return (int32_t *)loader->document_lengths.host + row * loader->columns;
+}
+
+/* Packing keeps no document without an unmasked label, so such a run of positions is padding. In a
+ * stream of tokens, every masked label is. `sample` is NULL for a row that only pads the batch. */
+static void measure_documents(const bt_batch_loader *loader, const bt_sequence *sample, bool packed,
+                              int32_t *lengths)
+{
+    memset(lengths, 0, (size_t)loader->columns * sizeof *lengths);
+    for (int64_t end = sample ? loader->sequence : 0, start; end > 0; end = start) {
+        start = end - 1 - sample->positions[end - 1];
+        int64_t last = end;
+        while (last > start && sample->targets[last - 1] == BT_NO_TARGET)
+            last--;
+        last = packed && last > start ? end : last;
+        for (int64_t i = BT_MAX(start, loader->first_column);
+             i < BT_MIN(last, loader->first_column + loader->columns); i++)
+            lengths[i - loader->first_column] = (int32_t)(last - start);
+    }
 }
 
 static bt_status read_text(bt_batch_loader *loader, const bt_dataset *dataset, bool training,
@@ -103,6 +132,9 @@ static bt_status read_text(bt_batch_loader *loader, const bt_dataset *dataset, b
             positions[i] = row < rows ? sample.positions[skipped + i] : (int32_t)(skipped + i);
             unmasked += labels[i] != BT_NO_TARGET;
         }
+        if (loader->reads_lengths)
+            measure_documents(loader, row < rows ? &sample : NULL, bt_dataset_is_packed(dataset),
+                              lengths_of(loader, row));
     }
     loader->counts[BT_PER_LABEL] = (double)unmasked;
     loader->counts[BT_PER_SAMPLE] = skipped == 0 ? (double)rows : 0;
@@ -157,5 +189,8 @@ bt_status bt_batch_loader_upload(const bt_batch_loader *loader, int64_t micro_ba
         if (!loader->inputs[i].is_constant)
             BT_TRY(err, bt_tensor_write(&loader->inputs[i].tensor,
                                         row_of(loader, i, micro_batch * loader->micro_batch), err));
-    return BT_OK;
+    if (!loader->reads_lengths)
+        return BT_OK;
+    return bt_tensor_write(&loader->document_lengths.tensor,
+                           lengths_of(loader, micro_batch * loader->micro_batch), err);
 }

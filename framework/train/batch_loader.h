@@ -21,6 +21,8 @@ typedef struct {
     int64_t sequence, micro_batch, micro_batches;
     int32_t *sample; /* one whole sequence's tokens, then its labels and positions */
     bt_loaded_input inputs[BT_BATCH_COLUMNS + 1]; /* the last has the keys that seed dropout */
+    bt_loaded_input document_lengths;             /* uploaded only if a program reads them */
+    bool reads_lengths;
     double counts[BT_PER_SAMPLE + 1]; /* this rank's part of each normalizer, in the last batch */
 } bt_batch_loader;
 
@@ -28,8 +30,7 @@ typedef struct {
 bt_status bt_batch_loader_init(bt_batch_loader *loader, const bt_spec *spec, const bt_mesh *mesh,
                                bt_device *device, bt_error *err);
 void bt_batch_loader_release(bt_batch_loader *loader);
-bt_status bt_batch_loader_bind(const bt_batch_loader *loader, bt_executable *executable,
-                               bt_error *err);
+bt_status bt_batch_loader_bind(bt_batch_loader *loader, bt_executable *executable, bt_error *err);
 
 /* Each reads this rank's part of the batch that starts at sample `first`. */
 bt_status bt_batch_loader_read_train(bt_batch_loader *loader, const bt_dataset *dataset,

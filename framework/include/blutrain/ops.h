@@ -55,6 +55,11 @@ bt_value bt_rotate(bt_graph *g, bt_value x, bt_value positions, const bt_rope_ta
                    int64_t members);
 bt_value bt_rope(bt_graph *g, bt_value qkv, bt_value positions, bt_rope_settings settings);
 
+/* BT_BOOL [batch, seq]: whether each token's document has over `length` tokens, as LongRoPE must
+ * know. BT_NONE if none can. In decoding, a sequence that outgrows the length is prefilled again. A
+ * model may ask about one length. */
+bt_value bt_document_exceeds(bt_graph *g, int64_t length);
+
 typedef enum { BT_MASK_NONE, BT_MASK_CAUSAL } bt_mask;
 
 /* Zeros give plain attention. */
