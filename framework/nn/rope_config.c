@@ -106,6 +106,35 @@ static bt_rope_table table_of(parameters p, double theta, int head_dim)
     return table;
 }
 
+static bt_rope_table divided(parameters p, const char *key, bt_rope_table table)
+{
+    const size_t pairs = (size_t)table.width / 2;
+    if (bt_config_length(p.config, "%s.%s", p.path, key) != pairs)
+        bt_config_refuse(p.config, p.path, "it needs a %s of %zu numbers, one for each frequency",
+                         key, pairs);
+    for (size_t i = 0; i < pairs && i < BT_ROPE_PAIRS_MAX; i++) {
+        char item[64];
+        snprintf(item, sizeof item, "%s.%zu", key, i);
+        table.frequencies[i] /= (float)positive(p, item, 0);
+    }
+    return table;
+}
+
+/* LongRoPE (arXiv:2402.13753) has a factor for each frequency. */
+bt_longrope bt_longrope_of_config(const bt_config *c, int head_dim)
+{
+    const parameters p = {c, "rope_parameters"};
+    const double context = bt_config_real(c, "original_max_position_embeddings");
+    const double factor =
+        positive(p, "factor", bt_config_real(c, "max_position_embeddings") / context);
+    const bt_rope_settings plain = {.base = positive(p, "rope_theta", bt_config_real(c, "rope_theta"))};
+    bt_rope_table table = bt_rope_table_of(plain, rotary_width(p, head_dim));
+    table.magnitude = (float)positive(p, "attention_factor",
+                                      factor <= 1 ? 1 : sqrt(1 + log(factor) / log(context)));
+    return (bt_longrope){divided(p, "short_factor", table), divided(p, "long_factor", table),
+                         (int64_t)context};
+}
+
 bool bt_rope_is_by_layer_type(const bt_config *c)
 {
     return bt_config_has(c, "rope_parameters.full_attention") ||

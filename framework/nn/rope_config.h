@@ -14,6 +14,15 @@ bt_rope_table bt_rope_of_layer_type(const bt_config *c, int head_dim, bool slidi
                                     double sliding_theta);
 bool bt_rope_is_by_layer_type(const bt_config *c);
 
+/* LongRoPE's tables: a document of over `original_context` tokens takes the second. */
+typedef struct {
+    bt_rope_table within, beyond;
+    int64_t original_context;
+} bt_longrope;
+
+/* For a config whose rope_type is longrope, with original_max_position_embeddings as a field. */
+bt_longrope bt_longrope_of_config(const bt_config *c, int head_dim);
+
 /* YaRN's 0.1 * mscale * ln(factor) + 1. */
 double bt_yarn_magnitude(double factor, double mscale);
 

@@ -1,7 +1,5 @@
 #include "nn/transformer.h"
 
-#include "nn/rope_config.h"
-
 static bool flag_if_declared(const bt_model_config *c, const char *field)
 {
     return bt_config_has(c->fields, "%s", field) && bt_config_flag(c->fields, "%s", field);
@@ -54,6 +52,19 @@ static bt_value norm_queries_and_keys(bt_graph *g, const bt_model_config *c, bt_
     return bt_concatenate(g, qkv.q, bt_concatenate(g, qkv.k, qkv.v, members), members);
 }
 
+/* Position 0 is no rotation, so each token is turned by just one of the two tables. */
+static bt_value rotate_by_length(bt_graph *g, bt_value qkv, bt_value positions, bt_longrope rope,
+                                 int64_t members)
+{
+    bt_value is_long = bt_document_exceeds(g, rope.original_context);
+    if (!is_long)
+        return bt_rotate(g, qkv, positions, &rope.within, members);
+    bt_value zero = bt_full(g, BT_I32, BT_SCALAR, 0);
+    qkv = bt_rotate(g, qkv, bt_select(g, is_long, positions, zero), &rope.beyond, members);
+    rope.within.magnitude = 1;
+    return bt_rotate(g, qkv, bt_select(g, is_long, zero, positions), &rope.within, members);
+}
+
 bt_value bt_self_attention(bt_graph *g, const bt_model_config *c, bt_value x, bt_value positions,
                            const bt_self_attention_options *options)
 {
@@ -61,7 +72,9 @@ bt_value bt_self_attention(bt_graph *g, const bt_model_config *c, bt_value x, bt
                   (bt_linear_options){c->init_std, options->qkv_bias});
     if (options->qk_norm)
         x = norm_queries_and_keys(g, c, x, options);
-    if (options->rope.width)
+    if (options->longrope)
+        x = rotate_by_length(g, x, positions, *options->longrope, c->qkv.size - 1);
+    else if (options->rope.width)
         x = bt_rotate(g, x, positions, &options->rope, c->qkv.size - 1);
     x = bt_scaled_dot_product_attention(g, bt_split_qkv(g, x), options->attention).out;
     return bt_linear(g, "output", x, BT_DIMS(c->embed),

@@ -5,6 +5,7 @@
 
 #include "blutrain/model.h"
 #include "blutrain/nn.h"
+#include "nn/rope_config.h"
 
 /* Wherever one is asked for, NULL means RMSNorm. */
 typedef bt_value bt_norm(bt_graph *g, const bt_model_config *c, const char *name, bt_value x);
@@ -21,6 +22,7 @@ typedef struct {
     bt_qk_norm qk_norm;
     bt_norm *head_norm; /* for BT_QK_NORM_PER_HEAD */
     bt_rope_table rope; /* of width 0 for no RoPE */
+    const bt_longrope *longrope; /* or NULL; it takes the place of `rope` */
     bt_attention_options attention;
 } bt_self_attention_options;
 

@@ -66,14 +66,9 @@ const bt_field bt_moe_fields[] = {
     {0},
 };
 
-#define INERT(key)                                                                                 \
-    {                                                                                              \
-        key, BT_FIELD_ANY, .flags = BT_FIELD_FREE                                                  \
-    }
-
 const bt_field bt_inert_fields[] = {
-    INERT("bos_token_id"), INERT("eos_token_id"),   INERT("pad_token_id"),
-    INERT("use_cache"),    INERT("pretraining_tp"), {0},
+    BT_INERT_FIELD("bos_token_id"), BT_INERT_FIELD("eos_token_id"),   BT_INERT_FIELD("pad_token_id"),
+    BT_INERT_FIELD("use_cache"),    BT_INERT_FIELD("pretraining_tp"), {0},
 };
 
 const bt_weight_rule bt_transformer_weights[] = {
@@ -197,6 +192,9 @@ void bt_transformer_read_config(const bt_config *file, bt_config *fields)
 
 void bt_transformer_write_config(const bt_config *fields, bt_config *file)
 {
+    /* A family's default may lie past a vocabulary of the user's, which transformers refuses. */
+    if (bt_config_integer(file, "pad_token_id") >= bt_config_integer(file, "vocab_size"))
+        bt_config_set(file, "pad_token_id", "null");
     bt_rope_write_config(fields, file);
 }
 

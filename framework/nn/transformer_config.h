@@ -10,7 +10,10 @@ extern const bt_field bt_transformer_fields[], bt_moe_fields[];
 /* Keys of config.json that change nothing in training, so that a spec may have them too. */
 extern const bt_field bt_inert_fields[];
 
+#define BT_INERT_FIELD(key) {key, BT_FIELD_ANY, .flags = BT_FIELD_FREE}
+
 /* Rows that several families' own tables have. */
+#define BT_PARTIAL_ROPE_FIELD(fallback) {"partial_rotary_factor", BT_FIELD_REAL, fallback, "The share of a head that RoPE rotates.", .least = 0, .most = 1}
 #define BT_ATTENTION_BIAS_FIELD(fallback)                                                          \
     {                                                                                              \
         "attention_bias", BT_FIELD_FLAG, fallback,                                                 \

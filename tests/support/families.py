@@ -15,6 +15,8 @@ YARN = {"rope_type": "yarn", "rope_theta": 40.0, "factor": 4.0}
 YARN |= {"original_max_position_embeddings": 16, "beta_fast": 2.0, "beta_slow": 0.5}
 BY_KIND = {"full_attention": YARN, "sliding_attention": {"rope_type": "default", "rope_theta": 9.0}}
 GEMMA = GQA | BOTH_KINDS | {"head_dim": 8, "query_pre_attn_scalar": 3}
+LONGROPE = {"rope_type": "longrope", "rope_theta": 30.0, "partial_rotary_factor": 0.75}
+LONGROPE |= {"short_factor": [1.0, 1.2, 1.5], "long_factor": [1.5, 3.0, 7.0]}
 
 # The name's first part is the model_type.
 CONFIGS = {
@@ -49,6 +51,9 @@ CONFIGS = {
     "gemma2": GEMMA | {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 2.0},
     "gemma3_text": GEMMA | {"rope_parameters": BY_KIND},
     "gpt_neox": SIZES | {"num_attention_heads": 2, "rotary_pct": 0.5},
+    "phi3": GQA
+    | WINDOW
+    | {"hidden_size": 32, "rope_parameters": LONGROPE, "original_max_position_embeddings": 5},
 }
 
 
