@@ -2,13 +2,18 @@
  * [e]xperts, with hidden_size [d] and intermediate_size [f]. */
 #include "ops/ops.h"
 
-enum { IN_X, IN_GATES, IN_CHOICES, IN_UP, IN_DOWN, BACKWARD_SAVED, BACKWARD_DY };
+enum { IN_X, IN_GATES, IN_CHOICES, IN_UP, IN_DOWN, IN_UP_BIAS, IN_DOWN_BIAS };
+enum { BACKWARD_SAVED = IN_DOWN_BIAS + 1, BACKWARD_DY };
 enum { OUT_Y, OUT_SAVED };
-enum { OUT_DX, OUT_D_GATES, OUT_D_UP, OUT_D_DOWN };
-enum { FIRST, PARTS };
+enum { OUT_DX, OUT_D_GATES, OUT_D_UP, OUT_D_DOWN, OUT_D_UP_BIAS, OUT_D_DOWN_BIAS };
+enum { FIRST, PARTS, LIMIT };
+
+#define OPERANDS "Ad, Ak:f32, Ak:i32, ef2d, edf, ef2:f32?, ed:f32?"
+static const char attributes[] = "first:integer parts:integer limit:real";
 
 static bt_experts_args forward_args(const bt_call *call)
 {
+    const float limit = (float)call->node->attributes[LIMIT].real;
     return (bt_experts_args){
         .type = call->type,
         .tf32 = call->tf32,
@@ -26,13 +31,19 @@ static bt_experts_args forward_args(const bt_call *call)
         .saved = call->node->op == &bt_op_experts ? call->out[OUT_SAVED] : call->in[BACKWARD_SAVED],
         .addend = call->in[BT_RESIDUAL(OUT_Y)],
         .y = call->out[OUT_Y],
+        .activation = limit > 0 ? BT_EXPERT_CLAMPED_SWIGLU : BT_EXPERT_SWIGLU,
+        .limit = limit,
+        .up_bias = call->in[IN_UP_BIAS],
+        .down_bias = call->in[IN_DOWN_BIAS],
     };
 }
 
 /* Under expert parallelism, recompute the up-projection: a saved buffer would be sized for all
- * tokens and stay mostly empty. */
+ * tokens and stay mostly empty. Under tensor parallelism, one rank adds the down bias. */
 static bool take_shard(bt_node *node, const bt_split *split)
 {
+    if (split->letter == 'f' && split->first > 0)
+        node->in[IN_DOWN_BIAS] = BT_NONE;
     if (split->letter != 'e')
         return true;
     node->attributes[FIRST].integer = split->first;
@@ -58,6 +69,10 @@ static bt_experts_backward_args backward_args(const bt_call *call)
         .d_down = call->out[OUT_D_DOWN],
         .d_up_addend = call->in[BT_RESIDUAL(OUT_D_UP)],
         .d_down_addend = call->in[BT_RESIDUAL(OUT_D_DOWN)],
+        .d_up_bias = call->out[OUT_D_UP_BIAS],
+        .d_down_bias = call->out[OUT_D_DOWN_BIAS],
+        .d_up_bias_addend = call->in[BT_RESIDUAL(OUT_D_UP_BIAS)],
+        .d_down_bias_addend = call->in[BT_RESIDUAL(OUT_D_DOWN_BIAS)],
     };
 }
 
@@ -80,10 +95,13 @@ static double backward_flops(const bt_node *node)
 
 const bt_op bt_op_experts_backward = {
     .name = "experts_backward",
-    .signature = "Ad, Ak:f32, Ak:i32, ef2d, edf, Akf2?, Ad -> Ad, Ak:f32, ef2d:f32, edf:f32",
-    .attributes = "first:integer parts:integer",
-    .accumulates = BT_BIT(OUT_D_UP) | BT_BIT(OUT_D_DOWN),
+    .signature = OPERANDS ", Akf2?, Ad -> Ad, Ak:f32, ef2d:f32, edf:f32, ef2:f32?, ed:f32?",
+    .attributes = attributes,
+    .accumulates =
+        BT_BIT(OUT_D_UP) | BT_BIT(OUT_D_DOWN) | BT_BIT(OUT_D_UP_BIAS) | BT_BIT(OUT_D_DOWN_BIAS),
     .unsplit = "dk",
+    .ignores = {[OUT_D_DOWN_BIAS] =
+                    BT_BIT(IN_UP) | BT_BIT(IN_DOWN) | BT_BIT(IN_UP_BIAS) | BT_BIT(BACKWARD_SAVED)},
     .take_shard = take_shard,
     .run = run_backward,
     .workspace = backward_workspace,
@@ -113,12 +131,14 @@ static void gradient(bt_graph *g, const bt_node *node, const bt_value *d_out, bt
     d_in[IN_GATES] = backward.out[OUT_D_GATES];
     d_in[IN_UP] = backward.out[OUT_D_UP];
     d_in[IN_DOWN] = backward.out[OUT_D_DOWN];
+    d_in[IN_UP_BIAS] = backward.out[OUT_D_UP_BIAS];
+    d_in[IN_DOWN_BIAS] = backward.out[OUT_D_DOWN_BIAS];
 }
 
 const bt_op bt_op_experts = {
     .name = "experts",
-    .signature = "Ad, Ak:f32, Ak:i32, ef2d, edf -> Ad, Akf2?",
-    .attributes = "first:integer parts:integer",
+    .signature = OPERANDS " -> Ad, Akf2?",
+    .attributes = attributes,
     .accumulates = BT_BIT(OUT_Y),
     .auxiliary = BT_BIT(OUT_SAVED),
     .unsplit = "dk",
@@ -129,14 +149,24 @@ const bt_op bt_op_experts = {
     .flops = forward_flops,
 };
 
-bt_value bt_experts(bt_graph *g, bt_value x, bt_routing routing, bt_value up, bt_value down)
+bt_value bt_experts_with(bt_graph *g, bt_value x, bt_routing routing, bt_value up, bt_value down,
+                         bt_experts_options options)
 {
+    if (!(options.limit >= 0))
+        return bt_graph_fail(g, "clamped SwiGLU needs a limit above 0, not %g", options.limit);
     if (bt_shape_of(g, up).dims[0].size > BT_MAX_EXPERTS)
         return bt_graph_fail(g, "bt_experts takes up to %d experts, not %s", BT_MAX_EXPERTS,
                              bt_type_text(bt_type_of(g, up)).text);
     bt_note_matrix(g, up, 1);
     bt_note_matrix(g, down, 1);
-    bt_node node = {&bt_op_experts, .in = {x, routing.gates, routing.choices, up, down},
-                    .attributes = {[PARTS] = {1}}};
+    bt_node node = {
+        &bt_op_experts,
+        .in = {x, routing.gates, routing.choices, up, down, options.up_bias, options.down_bias},
+        .attributes = {[PARTS] = {1}, [LIMIT] = {.real = options.limit}}};
     return bt_emit(g, node).out[OUT_Y];
+}
+
+bt_value bt_experts(bt_graph *g, bt_value x, bt_routing routing, bt_value up, bt_value down)
+{
+    return bt_experts_with(g, x, routing, up, down, (bt_experts_options){0});
 }

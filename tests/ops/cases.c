@@ -159,7 +159,12 @@ static bt_value mixture(bt_graph *g, const int64_t *n)
                             1 / sqrt((double)n[1]));
     bt_value down =
         bt_weight(g, "down", BT_DIMS(dim(n[3]), dim(n[1]), dim(n[2])), 1 / sqrt((double)n[2]));
-    bt_value y = bt_add(g, x, bt_experts(g, x, routing, up, down));
+    bt_experts_options biased = {0};
+    if (n[5] == 3) /* with a limit that is not reached, since a probe would cross its kink */
+        biased = (bt_experts_options){
+            bt_cast(g, bt_weight(g, "up_bias", BT_DIMS(dim(n[3]), dim(n[2]), dim(2)), 0.5), BT_F32),
+            bt_cast(g, bt_weight(g, "down_bias", BT_DIMS(dim(n[3]), dim(n[1])), 0.5), BT_F32), 50};
+    bt_value y = bt_add(g, x, bt_experts_with(g, x, routing, up, down, biased));
     /* Every element gets the same rounding error from it, which would drown the small gradients. */
     bt_value imbalance = bt_times(g, routing.imbalance, n[5] ? 0.1 : 1);
     return bt_add(g, y, bt_reshape(g, imbalance, BT_DIMS(batch(2), dim(1), dim(1))));
@@ -511,6 +516,7 @@ const op_case op_cases[] = {
     SMALL(mixture, 19, 10, 21, 5, 3),
     SMALL(mixture, 19, 10, 21, 5, 3, 1),
     SMALL(mixture, 19, 10, 21, 5, 2, 2),
+    SMALL(mixture, 19, 10, 21, 5, 2, 3),
     SMALL(mixture, 150, 136, 72, 4, 2),
     LARGE(mixture, 1500, 768, 1024, 8, 2),
     SMALL(activation, 1031, BT_GELU_TANH),

@@ -137,4 +137,15 @@ bt_routing bt_route(bt_graph *g, bt_value logits, int top_k);
  * [experts, ffn, 2, embed] and down [experts, embed, ffn]. */
 bt_value bt_experts(bt_graph *g, bt_value x, bt_routing routing, bt_value up, bt_value down);
 
+/* Zeros give bt_experts. */
+typedef struct {
+    bt_value up_bias, down_bias; /* fp32 [experts, ffn, 2] and [experts, embed] */
+    /* gpt-oss's clamped SwiGLU: (up + 1) * gate * sigmoid(1.702 * gate), with the gate at most this
+     * and up within it on both sides. */
+    double limit;
+} bt_experts_options;
+
+bt_value bt_experts_with(bt_graph *g, bt_value x, bt_routing routing, bt_value up, bt_value down,
+                         bt_experts_options options);
+
 #endif
