@@ -42,6 +42,7 @@ typedef struct {
     int contracted;         /* of a linear layer's weight: how many last dims are input features */
     bool frozen, adapter;   /* a parameter that is not trained, and one that LoRA adds */
     bool averaged;          /* a running average, such as batch norm's */
+    double sign_rate;       /* above 0, it is no average, but moves by this against its gradient */
     bool tensor_sharded;    /* sharded by tensor parallelism */
     bool partial;           /* a gradient still to be all-reduced over the tensor ranks */
     bool tied;              /* a tied embedding, held by the first and last stage */

@@ -1,4 +1,5 @@
 /* MoE routing: choosing each token's top [k] of the [e]xperts, in a [b]atch of [t]okens. */
+#include "blutrain/objective.h"
 #include "ops/ops.h"
 
 enum { OUT_GATES, OUT_CHOICES, OUT_LOAD, OUT_IMPORTANCE };
@@ -84,6 +85,77 @@ const bt_op bt_op_route = {
     .run = run_forward,
 };
 
+typedef struct {
+    bt_value load, importance; /* [batch, experts] */
+    bt_value tokens;           /* [batch], and at least 1; BT_NONE if every token counts */
+} statistics;
+
+/* Whether the logits are of the labelled tokens, and not of some regrouping of them. */
+static bool routes_batch(const bt_graph *g, bt_shape logits)
+{
+    logits.rank = 2;
+    return g->labels && bt_shape_equal(&logits, &bt_type_of(g, g->labels)->shape);
+}
+
+static bt_value as_column(bt_graph *g, bt_value x)
+{
+    bt_shape shape = bt_shape_of(g, x);
+    shape.dims[shape.rank++] = (bt_dim){1, BT_ROLE_NONE};
+    return bt_reshape(g, x, shape);
+}
+
+/* The kernel sums over all tokens. So it routes again with zeros as the padding's logits, and what
+ * one such token adds is taken off for each. */
+static statistics without_padding(bt_graph *g, bt_node route)
+{
+    bt_type logits = *bt_type_of(g, route.in[IN_LOGITS]);
+    bt_value pads = bt_equal(g, bt_document_lengths(g), bt_constant(g, 0));
+    route.in[IN_LOGITS] = bt_select(g, as_column(g, pads), bt_full(g, logits.dtype, BT_SCALAR, 0),
+                                    route.in[IN_LOGITS]);
+    const bt_node all = bt_emit(g, route);
+    const double sequence = (double)logits.shape.dims[1].size;
+    logits.shape.dims[1] = (bt_dim){1, BT_ROLE_NONE};
+    route.in[IN_LOGITS] = bt_full(g, logits.dtype, logits.shape, 0);
+    const bt_node one = bt_emit(g, route);
+    bt_value count = bt_sum(g, bt_cast(g, pads, BT_F32), 1, false), column = as_column(g, count);
+    return (statistics){
+        bt_subtract(g, all.out[OUT_LOAD], bt_multiply(g, column, one.out[OUT_LOAD])),
+        bt_subtract(g, all.out[OUT_IMPORTANCE], bt_multiply(g, column, one.out[OUT_IMPORTANCE])),
+        bt_maximum(g, bt_subtract(g, bt_constant(g, sequence), count), bt_constant(g, 1))};
+}
+
+/* The busiest expert's tokens in a sequence, over those of the mean expert. */
+static void report_load(bt_graph *g, statistics seen, bt_shape logits, int top_k)
+{
+    bt_value busiest =
+        bt_times(g, bt_max(g, seen.load, -1, true), (double)logits.dims[2].size / top_k);
+    busiest = seen.tokens ? bt_divide(g, busiest, as_column(g, seen.tokens))
+                          : bt_times(g, busiest, 1 / (double)logits.dims[1].size);
+    bt_metric(g, "expert_load", bt_broadcast(g, busiest, bt_shape_of(g, g->labels)));
+}
+
+/* The bias's gradient is each expert's load above the mean, so it is summed over micro-batches and
+ * ranks as any other is. The term that has this gradient is no part of the loss. */
+static void balance_by_bias(bt_graph *g, bt_routing_options options, bt_value load)
+{
+    bt_graph_io *bias = options.bias ? bt_graph_io_of(g, options.bias) : NULL;
+    const bool is_statistic = bias && bias->averaged;
+    if (options.bias_rate != 0 && !(is_statistic && options.bias_rate > 0))
+        bt_graph_fail(g, "a bias_rate is above 0, and needs a bias from bt_running_average");
+    if (!is_statistic)
+        return;
+    bias->sign_rate = options.bias_rate;
+    bias->frozen = options.bias_rate == 0;
+    if (bias->frozen || !g->loss)
+        return;
+    const double experts = (double)bt_shape_of(g, load).dims[1].size;
+    bt_value excess = bt_subtract(g, bt_times(g, load, experts), bt_sum(g, load, -1, true));
+    bt_aux_loss pull = {.term = bt_sum_all(g, bt_multiply(g, excess, options.bias))};
+    pull.seed = bt_constant(g, 1);
+    if (!BT_PUSH(g->aux_losses, pull))
+        bt_graph_fail_allocation(g);
+}
+
 bt_routing bt_route_with(bt_graph *g, bt_value logits, int top_k, bt_routing_options options)
 {
     bt_shape shape = bt_shape_of(g, logits);
@@ -112,10 +184,20 @@ bt_routing bt_route_with(bt_graph *g, bt_value logits, int top_k, bt_routing_opt
                                    [GROUPS] = {options.groups},
                                    [TOP_GROUPS] = {options.top_groups}}};
     node = bt_emit(g, node);
-    bt_value overlap =
-        bt_sum(g, bt_multiply(g, node.out[OUT_LOAD], node.out[OUT_IMPORTANCE]), -1, false);
-    return (bt_routing){node.out[OUT_GATES], node.out[OUT_CHOICES],
-                        bt_times(g, overlap, (double)experts / (double)(tokens * tokens))};
+    const bool is_of_batch = routes_batch(g, shape);
+    const bool may_pad = is_of_batch && (g->document_positions || options.bias_rate > 0);
+    const statistics seen =
+        may_pad ? without_padding(g, node)
+                : (statistics){node.out[OUT_LOAD], node.out[OUT_IMPORTANCE], BT_NONE};
+    if (is_of_batch && g->loss)
+        report_load(g, seen, shape, top_k);
+    balance_by_bias(g, options, seen.load);
+    bt_value overlap = bt_sum(g, bt_multiply(g, seen.load, seen.importance), -1, false);
+    return (bt_routing){
+        node.out[OUT_GATES], node.out[OUT_CHOICES],
+        seen.tokens
+            ? bt_divide(g, bt_times(g, overlap, (double)experts), bt_power(g, seen.tokens, 2))
+            : bt_times(g, overlap, (double)experts / (double)(tokens * tokens))};
 }
 
 bt_routing bt_route(bt_graph *g, bt_value logits, int top_k)

@@ -173,6 +173,15 @@ static bt_status relate_budget(const checker *c, bt_spec *spec)
     return BT_OK;
 }
 
+static bt_status relate_routing(const checker *c, const bt_spec_model *model)
+{
+    if (model->lora_rank &&
+        json_number_value(bt_config_find(model->config.fields, "router_bias_rate")) > 0)
+        return refuse(c, "model.lora_rank",
+                      "LoRA freezes the routing bias; leave model.router_bias_rate out");
+    return BT_OK;
+}
+
 static bt_status relate_optimizer(const checker *c, const bt_spec_optimizer *optimizer)
 {
     const bt_optimizer *built_in = bt_optimizer_find(optimizer->name);
@@ -241,6 +250,7 @@ bt_status bt_spec_relate(bt_spec *spec, const bt_settings *settings, const char 
     BT_TRY(err, relate_data(&c, spec));
     BT_TRY(err, relate_sequence(&c, &spec->model, &spec->data));
     BT_TRY(err, relate_budget(&c, spec));
+    BT_TRY(err, relate_routing(&c, &spec->model));
     BT_TRY(err, relate_optimizer(&c, &spec->optimizer));
     BT_TRY(err, relate_resources(&c, spec));
     return relate_nodes(&c, spec);

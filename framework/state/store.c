@@ -35,7 +35,7 @@ static bt_update_rule rule_for(const bt_store *store, const bt_graph_io *io)
     if (io->frozen || !store->optimizer.update)
         return BT_RULE_FROZEN;
     if (io->averaged)
-        return BT_RULE_AVERAGE;
+        return io->sign_rate > 0 ? BT_RULE_SIGN : BT_RULE_AVERAGE;
     return store->optimizer.of_matrices && !io->contracted ? BT_RULE_ADAMW : BT_RULE_OPTIMIZER;
 }
 
@@ -54,7 +54,7 @@ static int64_t elements_of(const bt_parameter *parameter)
 
 static size_t find_bucket(const bt_store *store, bt_bucket like)
 {
-    if (like.matrix)
+    if (like.matrix || like.rule == BT_RULE_SIGN)
         return store->buckets.count;
     BT_EACH(bucket, store->buckets)
         if (!bucket->matrix && bucket->group == like.group &&

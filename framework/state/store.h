@@ -30,6 +30,7 @@ typedef enum {
     BT_RULE_OPTIMIZER,
     BT_RULE_ADAMW,   /* for the parameters that a matrix optimizer, such as Muon, does not take */
     BT_RULE_AVERAGE, /* a running statistic */
+    BT_RULE_SIGN,    /* a routing bias, which moves by its sign_rate */
     BT_RULE_FROZEN
 } bt_update_rule;
 

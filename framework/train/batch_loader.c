@@ -16,8 +16,8 @@ static int64_t padded_rows(const bt_batch_loader *loader)
     return loader->micro_batches * loader->micro_batch;
 }
 
-static bt_status open_input(const bt_batch_loader *loader, bt_loaded_input *input, bt_batch_column column,
-                            bt_device *device, bt_error *err)
+static bt_status open_input(const bt_batch_loader *loader, bt_loaded_input *input,
+                            bt_batch_column column, bt_device *device, bt_error *err)
 {
     input->name = column.name;
     if (!(input->host = calloc((size_t)loader->micro_batches, bt_type_bytes(&column.type))))
@@ -61,8 +61,7 @@ void bt_batch_loader_release(bt_batch_loader *loader)
     *loader = (bt_batch_loader){0};
 }
 
-bt_status bt_batch_loader_bind(bt_batch_loader *loader, bt_executable *executable,
-                               bt_error *err)
+bt_status bt_batch_loader_bind(bt_batch_loader *loader, bt_executable *executable, bt_error *err)
 {
     for (const bt_loaded_input *input = loader->inputs; input <= loader->inputs + SAMPLE_KEYS;
          input++)

@@ -58,7 +58,7 @@ static bool counts_here(const bt_store *store, const bt_bucket *bucket)
     const bt_mesh *mesh = &store->mesh;
     bool is_first = !replicas_differ(mesh) || bt_mesh_index(mesh, bucket->replicas) == 0 ||
                     bt_bucket_is_sharded(store, bucket, BT_SLOT_MASTER);
-    return is_first && bucket->rule != BT_RULE_AVERAGE && bt_bucket_is_original(store, bucket);
+    return is_first && bt_bucket_optimizer(store, bucket) && bt_bucket_is_original(store, bucket);
 }
 
 static bt_value sum_over_ranks(bt_graph *g, const bt_mesh *mesh, bt_value squares)
@@ -175,6 +175,11 @@ static void move_average(bt_graph *g, const bt_store *store, bt_update *u)
     u->weights = bt_add(g, bt_times(g, u->weights, 1 - pace), seen);
 }
 
+static void move_by_sign(bt_graph *g, double rate, bt_update *u)
+{
+    u->weights = bt_subtract(g, u->weights, bt_times(g, bt_sign(g, u->unclipped_gradient), rate));
+}
+
 /* `shared` has what is the same for all buckets. */
 static bt_update update_of(bt_graph *g, const bt_update_source *source, size_t index,
                            bt_update shared, bt_value gradient)
@@ -243,6 +248,8 @@ static void update_bucket(bt_graph *g, const bt_update_source *source, size_t in
     g->metric_scale = counts ? 1 / (double)source->trained_elements : 0;
     if (optimizer)
         optimizer->update(g, &after, source->optimizer->config.fields);
+    else if (bucket->rule == BT_RULE_SIGN)
+        move_by_sign(g, store->parameters.items[bucket->parameter].io.sign_rate, &after);
     else
         move_average(g, store, &after);
 

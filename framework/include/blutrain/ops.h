@@ -127,9 +127,13 @@ typedef struct {
     double scale;           /* of the gates; 0 for 1 */
     bt_value bias;          /* fp32 [experts], added to the scores for the choice alone */
     int groups, top_groups; /* DeepSeek-V3's group-limited routing */
+    /* With a bias made by bt_running_average: each step moves it by this much towards an even load
+     * (arXiv:2408.15664), and 0 leaves it as it is. */
+    double bias_rate;
 } bt_routing_options;
 
-/* MoE top-k routing, from the router's logits [batch, seq, experts]. */
+/* MoE top-k routing, from the router's logits [batch, seq, experts]. Training reports the
+ * metric expert_load. Padding counts in no statistic. */
 bt_routing bt_route_with(bt_graph *g, bt_value logits, int top_k, bt_routing_options options);
 bt_routing bt_route(bt_graph *g, bt_value logits, int top_k);
 
