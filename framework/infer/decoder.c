@@ -165,8 +165,12 @@ static void *step_memory(const bt_decoder *d, const char *name)
         const char *name;
         const void *array;
     } inputs[] = {
-        {"samples", d->step.samples},     {"rows", d->step.rows},     {"tokens", d->step.tokens},
-        {"positions", d->step.positions}, {"starts", d->step.starts}, {"pages", d->step.pages},
+        {"samples", d->step.samples},
+        {"rows", d->step.rows},
+        {"tokens", d->step.tokens},
+        {"positions", d->step.positions},
+        {"starts", d->step.starts},
+        {"pages", d->step.pages},
         {BT_DOCUMENT_LENGTHS, d->step.lengths},
     };
     for (size_t i = 0; i < BT_COUNT(inputs); i++)

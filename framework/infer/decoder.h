@@ -19,7 +19,7 @@ typedef struct {
     int32_t token_count, page_count, sample_count;
     int32_t *tokens, *positions, *starts, *pages;
     int32_t *lengths; /* of each token's sequence so far */
-    int32_t *rows; /* for each sample, the index of the token whose logits it uses */
+    int32_t *rows;    /* for each sample, the index of the token whose logits it uses */
     bt_sample_options *samples;
     bt_sample_result *choices;
 } bt_decoding_step;

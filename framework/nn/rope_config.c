@@ -127,7 +127,8 @@ bt_longrope bt_longrope_of_config(const bt_config *c, int head_dim)
     const double context = bt_config_real(c, "original_max_position_embeddings");
     const double factor =
         positive(p, "factor", bt_config_real(c, "max_position_embeddings") / context);
-    const bt_rope_settings plain = {.base = positive(p, "rope_theta", bt_config_real(c, "rope_theta"))};
+    const bt_rope_settings plain = {.base =
+                                        positive(p, "rope_theta", bt_config_real(c, "rope_theta"))};
     bt_rope_table table = bt_rope_table_of(plain, rotary_width(p, head_dim));
     table.magnitude = (float)positive(p, "attention_factor",
                                       factor <= 1 ? 1 : sqrt(1 + log(factor) / log(context)));

@@ -1,5 +1,7 @@
 #include "nn/transformer.h"
 
+#include "nn/transformer_config.h"
+
 static bool flag_if_declared(const bt_model_config *c, const char *field)
 {
     return bt_config_has(c->fields, "%s", field) && bt_config_flag(c->fields, "%s", field);
@@ -76,7 +78,11 @@ bt_value bt_self_attention(bt_graph *g, const bt_model_config *c, bt_value x, bt
         x = rotate_by_length(g, x, positions, *options->longrope, c->qkv.size - 1);
     else if (options->rope.width)
         x = bt_rotate(g, x, positions, &options->rope, c->qkv.size - 1);
-    x = bt_scaled_dot_product_attention(g, bt_split_qkv(g, x), options->attention).out;
+    bt_attention_options attention = options->attention;
+    if (options->sinks)
+        attention.sinks = bt_coefficients(g, "sinks.logits",
+                                          BT_DIMS(c->kv_heads, {c->qkv.size - 2, BT_ROLE_NONE}), 0);
+    x = bt_scaled_dot_product_attention(g, bt_split_qkv(g, x), attention).out;
     return bt_linear(g, "output", x, BT_DIMS(c->embed),
                      (bt_linear_options){c->init_std, options->output_bias});
 }
@@ -88,22 +94,43 @@ bt_value bt_mlp(bt_graph *g, const bt_model_config *c, bt_value x, bt_dim interm
     return bt_linear(g, "down", x, BT_DIMS(c->embed), options);
 }
 
-bt_value bt_moe(bt_graph *g, const bt_model_config *c, bt_value x, bt_dim intermediate,
-                bt_routing_options routing)
+static int moe_layers(const bt_model_config *c)
+{
+    int count = 0;
+    for (int layer = 0; layer < c->layers; layer++)
+        count += bt_layer_has_experts(c->fields, layer);
+    return count;
+}
+
+bt_value bt_moe_with(bt_graph *g, const bt_model_config *c, bt_value x, bt_dim intermediate,
+                     bt_moe_options options)
 {
     const bt_dim scores = {c->experts.size, BT_ROLE_NONE}, pair = {2, BT_ROLE_NONE};
     if (c->activation != BT_SWIGLU)
         bt_config_refuse(c->fields, "hidden_act", "experts use silu; leave this key out");
-    bt_value logits =
-        bt_linear(g, "router", x, BT_DIMS(scores), (bt_linear_options){c->init_std, false});
-    bt_routing routed = bt_route_with(g, logits, c->top_k, routing);
+    bt_value logits = bt_linear(g, "router", x, BT_DIMS(scores),
+                                (bt_linear_options){c->init_std, options.biases});
+    bt_routing routed = bt_route_with(g, logits, c->top_k, options.routing);
     if (c->router_loss > 0)
-        bt_add_to_loss(g, bt_times(g, routed.imbalance, c->router_loss / c->layers));
+        bt_add_to_loss(g, bt_times(g, routed.imbalance, c->router_loss / moe_layers(c)));
     bt_value up =
         bt_weight(g, "up.weight", BT_DIMS(c->experts, intermediate, pair, c->embed), c->init_std);
     bt_value down =
         bt_weight(g, "down.weight", BT_DIMS(c->experts, c->embed, intermediate), c->init_std);
-    return bt_experts(g, x, routed, up, down);
+    bt_experts_options experts = {.limit = options.limit};
+    if (options.biases) {
+        experts.up_bias =
+            bt_coefficients(g, "up.experts.bias", BT_DIMS(c->experts, intermediate, pair), 0);
+        experts.down_bias =
+            bt_coefficients(g, "down.experts.bias", BT_DIMS(c->experts, c->embed), 0);
+    }
+    return bt_experts_with(g, x, routed, up, down, experts);
+}
+
+bt_value bt_moe(bt_graph *g, const bt_model_config *c, bt_value x, bt_dim intermediate,
+                bt_routing_options routing)
+{
+    return bt_moe_with(g, c, x, intermediate, (bt_moe_options){.routing = routing});
 }
 
 bt_rope_table bt_rope_of(const bt_model_config *c)
@@ -127,10 +154,11 @@ bt_block_options bt_block_options_of(const bt_model_config *c, bt_rope_table rop
 bt_value bt_transformer_block(bt_graph *g, const bt_model_config *c, int layer, bt_value x,
                               bt_value positions, const bt_block_options *options)
 {
+    bt_token_mixer *mix = options->token_mixer ? options->token_mixer : bt_self_attention;
     for (int sublayer = 0; sublayer < 2; sublayer++) {
         bt_scope_begin(g, sublayer == 0 ? "attention" : "ffn");
         bt_value h = options->no_pre_norm ? x : apply_norm(g, c, options->norm, "norm", x);
-        h = sublayer == 0           ? bt_self_attention(g, c, h, positions, &options->attention)
+        h = sublayer == 0           ? mix(g, c, h, positions, &options->attention)
             : options->feed_forward ? options->feed_forward(g, c, layer, h)
                                     : bt_mlp(g, c, h, c->ffn);
         if (options->post_norm)

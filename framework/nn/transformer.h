@@ -19,21 +19,32 @@ typedef enum {
 
 typedef struct {
     bool qkv_bias, output_bias;
+    bool sinks; /* a learned one for each head */
     bt_qk_norm qk_norm;
-    bt_norm *head_norm; /* for BT_QK_NORM_PER_HEAD */
-    bt_rope_table rope; /* of width 0 for no RoPE */
+    bt_norm *head_norm;          /* for BT_QK_NORM_PER_HEAD */
+    bt_rope_table rope;          /* of width 0 for no RoPE */
     const bt_longrope *longrope; /* or NULL; it takes the place of `rope` */
     bt_attention_options attention;
 } bt_self_attention_options;
 
-bt_value bt_self_attention(bt_graph *g, const bt_model_config *c, bt_value x, bt_value positions,
-                           const bt_self_attention_options *options);
+typedef bt_value bt_token_mixer(bt_graph *g, const bt_model_config *c, bt_value x,
+                                bt_value positions, const bt_self_attention_options *options);
+bt_token_mixer bt_self_attention;
 
 bt_value bt_mlp(bt_graph *g, const bt_model_config *c, bt_value x, bt_dim intermediate);
 
 /* A router and its experts, with the load-balancing loss that the config asks for. */
 bt_value bt_moe(bt_graph *g, const bt_model_config *c, bt_value x, bt_dim intermediate,
                 bt_routing_options routing);
+
+typedef struct {
+    bt_routing_options routing;
+    bool biases;  /* of the router and of the experts */
+    double limit; /* of clamped SwiGLU; 0 for the plain one */
+} bt_moe_options;
+
+bt_value bt_moe_with(bt_graph *g, const bt_model_config *c, bt_value x, bt_dim intermediate,
+                     bt_moe_options options);
 
 typedef bt_value bt_feed_forward(bt_graph *g, const bt_model_config *c, int layer, bt_value x);
 
@@ -43,6 +54,7 @@ typedef struct {
     bt_norm *norm;
     bool no_pre_norm, post_norm; /* of each sublayer's input, and of its output */
     double residual_scale;       /* of each sublayer's output; 0 for none */
+    bt_token_mixer *token_mixer; /* NULL for bt_self_attention */
 } bt_block_options;
 
 /* Llama's block, with the config's attention_bias and attention_dropout. */

@@ -52,23 +52,16 @@ const bt_field bt_transformer_fields[] = {
 };
 
 const bt_field bt_moe_fields[] = {
-    {"num_local_experts", BT_FIELD_INTEGER, "128", "The routed experts of each MoE layer.", 1, 1024,
-     .alias = "experts"},
-    {"num_experts_per_tok", BT_FIELD_INTEGER, "8", "The experts that each token goes to.", 1, 16,
-     .alias = "top_k"},
-    {"moe_intermediate_size", BT_FIELD_INTEGER, "1408", "The size of each expert.", .least = 1,
-     .most = 1048576},
+    BT_ROUTER_FIELDS,
+    BT_EXPERT_SIZE_FIELD,
     {"norm_topk_prob", BT_FIELD_FLAG, "false", .help = "Whether a token's gates sum to 1."},
-    {"output_router_logits", BT_FIELD_FLAG, "false", "It makes the next key router_loss's default.",
-     .flags = BT_FIELD_FREE},
-    {"router_aux_loss_coef", BT_FIELD_REAL, "0.001", "See router_loss.", 0, INFINITY,
-     .flags = BT_FIELD_FREE},
     {0},
 };
 
 const bt_field bt_inert_fields[] = {
-    BT_INERT_FIELD("bos_token_id"), BT_INERT_FIELD("eos_token_id"),   BT_INERT_FIELD("pad_token_id"),
-    BT_INERT_FIELD("use_cache"),    BT_INERT_FIELD("pretraining_tp"), {0},
+    BT_INERT_FIELD("bos_token_id"),   BT_INERT_FIELD("eos_token_id"),
+    BT_INERT_FIELD("pad_token_id"),   BT_INERT_FIELD("use_cache"),
+    BT_INERT_FIELD("pretraining_tp"), {0},
 };
 
 const bt_weight_rule bt_transformer_weights[] = {
@@ -165,6 +158,10 @@ int64_t bt_layer_window(const bt_config *c, int layer, bool slides)
 
 bool bt_layer_has_experts(const bt_config *c, int layer)
 {
+    if (bt_config_has(c, "first_k_dense_replace"))
+        return layer >= bt_config_integer(c, "first_k_dense_replace");
+    if (!bt_config_has(c, "decoder_sparse_step"))
+        return true;
     for (size_t i = 0; i < bt_config_length(c, "mlp_only_layers"); i++)
         if (bt_config_integer(c, "mlp_only_layers.%zu", i) == layer)
             return false;

@@ -3,6 +3,8 @@
 #ifndef BT_NN_TRANSFORMER_CONFIG_H
 #define BT_NN_TRANSFORMER_CONFIG_H
 
+#include <math.h>
+
 #include "blutrain/model.h"
 
 extern const bt_field bt_transformer_fields[], bt_moe_fields[];
@@ -10,10 +12,17 @@ extern const bt_field bt_transformer_fields[], bt_moe_fields[];
 /* Keys of config.json that change nothing in training, so that a spec may have them too. */
 extern const bt_field bt_inert_fields[];
 
-#define BT_INERT_FIELD(key) {key, BT_FIELD_ANY, .flags = BT_FIELD_FREE}
+#define BT_INERT_FIELD(key)                                                                        \
+    {                                                                                              \
+        key, BT_FIELD_ANY, .flags = BT_FIELD_FREE                                                  \
+    }
 
 /* Rows that several families' own tables have. */
-#define BT_PARTIAL_ROPE_FIELD(fallback) {"partial_rotary_factor", BT_FIELD_REAL, fallback, "The share of a head that RoPE rotates.", .least = 0, .most = 1}
+#define BT_PARTIAL_ROPE_FIELD(fallback)                                                            \
+    {                                                                                              \
+        "partial_rotary_factor", BT_FIELD_REAL, fallback,                                          \
+            "The share of a head that RoPE rotates.", .least = 0, .most = 1                        \
+    }
 #define BT_ATTENTION_BIAS_FIELD(fallback)                                                          \
     {                                                                                              \
         "attention_bias", BT_FIELD_FLAG, fallback,                                                 \
@@ -24,6 +33,22 @@ extern const bt_field bt_inert_fields[];
         "sliding_window", BT_FIELD_INTEGER, fallback,                                              \
             "The keys that a query of a sliding layer sees, with its own; null for all.", 0,       \
             1 << 30, .flags = BT_FIELD_NULLABLE                                                    \
+    }
+/* clang-format off */
+#define BT_ROUTER_FIELDS                                                                           \
+    {"num_local_experts", BT_FIELD_INTEGER, "128", "The routed experts of each MoE layer.", 1,     \
+     1024, .alias = "experts"},                                                                    \
+    {"num_experts_per_tok", BT_FIELD_INTEGER, "8", "The experts that each token goes to.", 1, 16,  \
+     .alias = "top_k"},                                                                            \
+    {"output_router_logits", BT_FIELD_FLAG, "false",                                               \
+     "It makes the next key router_loss's default.", .flags = BT_FIELD_FREE},                      \
+    {"router_aux_loss_coef", BT_FIELD_REAL, "0.001", "See router_loss.", 0, INFINITY,              \
+     .flags = BT_FIELD_FREE}
+/* clang-format on */
+#define BT_EXPERT_SIZE_FIELD                                                                       \
+    {                                                                                              \
+        "moe_intermediate_size", BT_FIELD_INTEGER, "1408", "The size of each expert.",             \
+            .least = 1, .most = 1048576                                                            \
     }
 extern const char *const bt_layer_type_names[];
 #define BT_LAYER_TYPES_FIELD(rule)                                                                 \
@@ -43,7 +68,7 @@ void bt_check_per_layer(const bt_config *c, const char *field);
 /* The config's window for that layer, or 0. Without layer_types, `slides` decides. */
 int64_t bt_layer_window(const bt_config *c, int layer, bool slides);
 
-/* By Qwen's decoder_sparse_step and mlp_only_layers. */
+/* By DeepSeek's first_k_dense_replace, or Qwen's decoder_sparse_step and mlp_only_layers. */
 bool bt_layer_has_experts(const bt_config *c, int layer);
 
 /* The hooks of a family whose fields are those of its config.json. */

@@ -178,8 +178,11 @@ int64_t bt_parameter_count(const bt_spec_model *spec)
  * twice as many again in the backward pass. */
 double bt_flops_per_token(const bt_spec_model *spec, int64_t sequence)
 {
+    /* Under MLA, head_dim is only the rotary part of a key. */
+    int64_t key = bt_model_size(spec, "head_dim") + bt_model_size(spec, "qk_nope_head_dim");
+    int64_t value = bt_model_size(spec, "v_head_dim");
     int64_t head_elements = bt_model_size(spec, "num_hidden_layers") *
                             bt_model_size(spec, "num_attention_heads") *
-                            bt_model_size(spec, "head_dim");
-    return 6 * (double)count_parameters(spec, true) + 12 * (double)head_elements * (double)sequence;
+                            (key + (value ? value : key));
+    return 6 * (double)count_parameters(spec, true) + 6 * (double)head_elements * (double)sequence;
 }

@@ -22,14 +22,20 @@ def save_random(name, folder, changes=None):
     torch.manual_seed(1)
     for weight in model.parameters():
         weight.data.normal_(weight.mean().item() if weight.ndim == 1 else 0, 0.25)
+    for key, tensor in model.state_dict().items():
+        if key.endswith("e_score_correction_bias"):
+            tensor.normal_(0, 0.1)
+        if key.endswith("gate_up_proj_bias"):
+            tensor *= 20  # so that gpt-oss's SwiGLU clamps
     model.to(torch.bfloat16).save_pretrained(folder)
     (folder / "generation_config.json").unlink()
 
 
 def load(folder):
-    """Only the eager attention has Gemma 2's soft cap."""
+    """Only the eager attention has Gemma 2's soft cap, and only the eager experts take any size."""
     model = oracle.load(folder)
     model.set_attn_implementation("eager")
+    model.set_experts_implementation("eager")
     return model
 
 

@@ -69,9 +69,10 @@ def optimizers(model, way):
     trained = {key: w for key, w in model.named_parameters() if w.requires_grad}
     rates = {key: OPTIMIZER[key] for key in ("lr", "weight_decay")}
     layers = [key for key, w in trained.items() if way == "muon" and w.ndim == 2 and ".h." in key]
+    vectors = [key for key, w in trained.items() if w.ndim == 1 or key.endswith("bias")]
     groups = [
-        {"params": [w for key, w in trained.items() if w.ndim > 1 and key not in layers]},
-        {"params": [w for w in trained.values() if w.ndim == 1], "weight_decay": 0},
+        {"params": [w for key, w in trained.items() if key not in layers + vectors]},
+        {"params": [trained[key] for key in vectors], "weight_decay": 0},
     ]
     if way == "sgd":
         return [DecoupledSGD(groups)]
