@@ -47,13 +47,33 @@ static bt_status find_family(importing *im, bt_error *err)
     return BT_OK;
 }
 
+static bool says(const json_t *config, const char *key, const char *word)
+{
+    const char *given = json_string_value(json_object_get(config, key));
+    return given && strcmp(given, word) == 0;
+}
+
+/* MXFP4, our own or as transformers has it, and block-scaled fp8 with unscaled activations. */
+static bool is_readable(json_t *quantization)
+{
+    json_t *own = json_loads(BT_MXFP4_CONFIG, 0, NULL);
+    const bool is_own = json_equal(own, quantization);
+    json_decref(own);
+    if (says(quantization, "quant_method", "mxfp4"))
+        return is_own || !json_object_get(quantization, "layout");
+    json_t *block = json_object_get(quantization, "weight_block_size");
+    json_int_t rows = 0, columns = 0;
+    return says(quantization, "quant_method", "fp8") &&
+           !says(quantization, "activation_scheme", "static") &&
+           (!block ||
+            (json_unpack(block, "[II!]", &rows, &columns) == 0 && rows > 0 && columns > 0));
+}
+
 static bt_status check_supported(const importing *im, bt_error *err)
 {
-    /* Our own MXFP4 changes how the weights are stored, and nothing in the model. */
-    json_t *own = json_loads(BT_MXFP4_CONFIG, 0, NULL);
-    if (json_equal(own, json_object_get(im->file->values, "quantization_config")))
+    /* That changes how the weights are stored, and nothing in the model. */
+    if (is_readable(json_object_get(im->file->values, "quantization_config")))
         json_object_del(im->file->values, "quantization_config");
-    json_decref(own);
     for (const bt_field *field = unsupported; field < unsupported + BT_COUNT(unsupported); field++)
         if (bt_field_check_implemented(field, bt_config_find(im->file, field->name), err) != BT_OK)
             return bt_error_prefix(err, "%s: %s", im->source, field->name);
@@ -117,11 +137,34 @@ static bt_status put_fields(importing *im, bt_error *err)
     return status;
 }
 
+/* A multimodal config stands for its text_config, which lacks some keys that concern it. */
+static bt_status take_text_config(bt_config *file, bt_error *err)
+{
+    static const char *const outer_keys[] = {"tie_word_embeddings", "quantization_config",
+                                             "bos_token_id", "eos_token_id"};
+    json_t *text = json_object_get(file->values, "text_config");
+    if (!json_is_object(text))
+        return BT_OK;
+    const char *type = json_string_value(bt_config_find(file, "model_type"));
+    int failures = 0;
+    if (type && !json_object_get(text, "model_type"))
+        failures += json_object_set_new(text, "model_type", json_sprintf("%s_text", type)) != 0;
+    for (size_t i = 0; i < BT_COUNT(outer_keys); i++)
+        if (bt_config_find(file, outer_keys[i]))
+            failures +=
+                json_object_set(text, outer_keys[i], bt_config_find(file, outer_keys[i])) != 0;
+    json_incref(text);
+    json_decref(file->values);
+    file->values = text;
+    return failures ? BT_OUT_OF_MEMORY(err) : BT_OK;
+}
+
 static bt_status import(importing *im, bt_error *err)
 {
     if (!im->file || !im->values)
         return BT_OUT_OF_MEMORY(err);
     im->file->is_file = true;
+    BT_TRY(err, take_text_config(im->file, err));
     BT_TRY(err, find_family(im, err));
     BT_TRY(err, check_supported(im, err));
     if (read_fields(im, err) != BT_OK)

@@ -5,8 +5,7 @@
 #include "spec/settings.h"
 #include "spec/spec.h"
 
-/* The quantization_config that `bt export --quantize mxfp4` writes, and the only one that is read.
- */
+/* The quantization_config that `bt export --quantize mxfp4` writes. */
 #define BT_MXFP4_CONFIG "{\"quant_method\": \"mxfp4\", \"layout\": \"blutrain\", \"version\": 1}"
 
 /* Each fills unset model keys. A setting that we do not implement is refused by name. */

@@ -43,11 +43,23 @@ typedef struct {
     double written, next_progress;
 } exporter;
 
+/* A routing bias stays fp32, as in transformers: its steps are finer than bf16's. */
+static bt_dtype dtype_of(const exporter *e, const planned_tensor *t)
+{
+    return t->ours->averaged ? BT_F32 : e->request->dtype;
+}
+
+/* Joined experts are one tensor that is written in parts, of which the first stands for all. */
+static bool is_later_part(const planned_tensor *t)
+{
+    return t->tensor.first_element > 0;
+}
+
 static int64_t bytes_of(const exporter *e, const planned_tensor *t)
 {
-    int64_t count = bt_shape_elements(&t->tensor.shape);
+    int64_t count = is_later_part(t) ? 0 : bt_shape_elements(&t->tensor.shape);
     return t->packed ? count / 2 + count / BT_MXFP4_BLOCK
-                     : count * (int64_t)bt_dtype_bytes(e->request->dtype);
+                     : count * (int64_t)bt_dtype_bytes(dtype_of(e, t));
 }
 
 /* Embeddings, the head and routers lose too much, and experts have no GEMM that unpacks. */
@@ -74,10 +86,11 @@ static bt_status plan(exporter *e, bt_error *err)
             tensor->transposed &= !packed;
             planned_tensor t = {io, *tensor, packed, 0};
             int64_t bytes = bytes_of(e, &t);
-            result->shards += bytes > room;
-            room = (bytes > room ? e->request->shard_bytes : room) - bytes;
+            bool opens_shard = bytes > room && !is_later_part(&t);
+            result->shards += opens_shard;
+            room = (opens_shard ? e->request->shard_bytes : room) - bytes;
             result->bytes += bytes;
-            result->parameters += tensor->rows * tensor->columns;
+            result->parameters += io->averaged ? 0 : tensor->rows * tensor->columns;
             result->packed_parameters += packed ? tensor->rows * tensor->columns : 0;
             t.shard = result->shards;
             if (!BT_PUSH(e->tensors, t))
@@ -104,13 +117,13 @@ static void narrow(float *numbers, int64_t count)
 }
 
 /* The scales of a packed tensor are kept, to follow its last codes. */
-static bt_status write_numbers(exporter *e, bool packed, int64_t count, bt_error *err)
+static bt_status write_numbers(exporter *e, const planned_tensor *t, int64_t count, bt_error *err)
 {
-    if (!packed) {
-        if (e->request->dtype == BT_BF16)
+    if (!t->packed) {
+        if (dtype_of(e, t) == BT_BF16)
             narrow(e->tensor.items, count);
         return bt_new_file_append(&e->file, e->tensor.items,
-                                  (size_t)count * bt_dtype_bytes(e->request->dtype), err);
+                                  (size_t)count * bt_dtype_bytes(dtype_of(e, t)), err);
     }
     size_t blocks = (size_t)count / BT_MXFP4_BLOCK;
     if (!BT_RESERVE(e->codes, (size_t)count / 2) ||
@@ -133,7 +146,7 @@ static bt_status write_tensor(exporter *e, const planned_tensor *t, bt_error *er
             return BT_OUT_OF_MEMORY(err);
         BT_TRY(err, bt_gather_rows(&e->gatherer, t->ours->name.text, tensor, first, rows,
                                    e->tensor.items, err));
-        BT_TRY(err, write_numbers(e, t->packed, rows * tensor->columns, err));
+        BT_TRY(err, write_numbers(e, t, rows * tensor->columns, err));
     }
     BT_TRY(err, bt_new_file_append(&e->file, e->scales.items, e->scales.count, err));
     e->scales.count = 0;
@@ -154,10 +167,10 @@ static bt_status write_header(exporter *e, int64_t shard, const char *file, bt_e
     json_int_t begin = 0;
     int failures = 0;
     BT_EACH(t, e->tensors) {
-        for (int i = 0; t->shard == shard && i <= t->packed; i++) {
+        for (int i = 0; t->shard == shard && !is_later_part(t) && i <= t->packed; i++) {
             bt_hf_tensor part = t->packed ? bt_hf_tensor_packed(&t->tensor, i) : t->tensor;
             json_int_t end = begin + (t->packed ? bt_shape_elements(&part.shape) : bytes_of(e, t));
-            const char *dtype = t->packed ? "U8" : e->request->dtype == BT_F32 ? "F32" : "BF16";
+            const char *dtype = t->packed ? "U8" : dtype_of(e, t) == BT_F32 ? "F32" : "BF16";
             json_t *entry = json_pack("{ss so s[II]}", "dtype", dtype, "shape",
                                       bt_shape_json(&part.shape), "data_offsets", begin, end);
             failures += json_object_set_new(e->header, part.name, entry) != 0;

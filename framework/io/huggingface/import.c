@@ -6,6 +6,8 @@
 #include <string.h>
 
 #include "base/json.h"
+#include "base/log.h"
+#include "io/huggingface/folder.h"
 #include "io/huggingface/names.h"
 #include "io/safetensors.h"
 #include "kernels/mxfp4.h"
@@ -19,6 +21,7 @@ struct bt_pretrained {
     bt_path folder;
     const bt_spec_model *config;
     const bt_family *family;
+    bt_hf_folder contents;
     bt_hf_tensor tied[2];
     BT_ARRAY(bt_safetensors) files;
     json_t *tensors; /* by name without prefix: the header's entry, with its "file" added */
@@ -26,7 +29,12 @@ struct bt_pretrained {
     BT_ARRAY(float) unpacked;
 };
 
-typedef enum { F32, F16, BF16, U8 } number_type;
+typedef enum { F32, F16, BF16, F8, U8 } number_type;
+
+static int64_t bytes_of(number_type type)
+{
+    return type == F32 ? 4 : type < F8 ? 2 : 1;
+}
 
 typedef struct {
     const bt_safetensors *file;
@@ -57,11 +65,13 @@ static bt_status add_file(bt_pretrained *p, const char *name, bt_error *err)
     const char *tensor;
     json_t *entry;
     json_object_foreach(p->files.items[index].header, tensor, entry) {
-        if (strcmp(tensor, "__metadata__") == 0)
+        const char *own =
+            strcmp(tensor, "__metadata__") == 0 ? NULL : bt_hf_folder_take(&p->contents, tensor);
+        if (!own)
             continue;
-        if (json_object_get(p->tensors, bt_without_prefix(p->family, tensor)) ||
+        if (json_object_get(p->tensors, bt_without_prefix(p->family, own)) ||
             json_object_set_new(entry, "file", json_integer(index)) != 0 ||
-            json_object_set(p->tensors, bt_without_prefix(p->family, tensor), entry) != 0)
+            json_object_set(p->tensors, bt_without_prefix(p->family, own), entry) != 0)
             return BT_FAIL(err, BT_BAD_INPUT,
                            "%s: %.100s is malformed, or is there twice: fetch "
                            "the model again",
@@ -83,6 +93,24 @@ static bt_status add_shards(bt_pretrained *p, const char *path, json_t *index, b
     return BT_OK;
 }
 
+static bt_status add_files(bt_pretrained *p, const char *folder, bt_error *err)
+{
+    if (bt_file_exists(bt_path_format("%s/model.safetensors", folder).text))
+        return add_file(p, "model.safetensors", err);
+    bt_path path = bt_path_format("%s/model.safetensors.index.json", folder);
+    if (!bt_file_exists(path.text))
+        return BT_FAIL(err, BT_BAD_INPUT,
+                       "%s has no model.safetensors, nor an index of them: fetch the weights with "
+                       "`hf download`, or convert a pytorch_model.bin with transformers' "
+                       "save_pretrained; for fresh weights, name the config.json itself",
+                       folder);
+    json_t *index;
+    BT_TRY(err, bt_json_read(path.text, &index, err));
+    bt_status status = add_shards(p, path.text, index, err);
+    json_decref(index);
+    return status;
+}
+
 bt_status bt_pretrained_open(const char *folder, const bt_spec_model *config, bt_pretrained **out,
                              bt_error *err)
 {
@@ -98,20 +126,13 @@ bt_status bt_pretrained_open(const char *folder, const bt_spec_model *config, bt
                                 &BT_DIMS({1, BT_ROLE_NONE}, {1, BT_ROLE_NONE}), &p->mapped, err));
         p->tied[i] = p->mapped.items[0];
     }
-    if (bt_file_exists(bt_path_format("%s/model.safetensors", folder).text))
-        return add_file(p, "model.safetensors", err);
-    bt_path path = bt_path_format("%s/model.safetensors.index.json", folder);
-    if (!bt_file_exists(path.text))
-        return BT_FAIL(err, BT_BAD_INPUT,
-                       "%s has no model.safetensors, nor an index of them: fetch the weights with "
-                       "`hf download`, or convert a pytorch_model.bin with transformers' "
-                       "save_pretrained; for fresh weights, name the config.json itself",
-                       folder);
-    json_t *index;
-    BT_TRY(err, bt_json_read(path.text, &index, err));
-    bt_status status = add_shards(p, path.text, index, err);
-    json_decref(index);
-    return status;
+    BT_TRY(err, bt_hf_folder_read(folder, bt_model_size(config, "num_hidden_layers"), &p->contents,
+                                  err));
+    BT_TRY(err, add_files(p, folder, err));
+    if (*p->contents.left_out.text)
+        bt_log(BT_LOG_INFO, "%s: only the text model is read, so these are left out: %s", folder,
+               p->contents.left_out.text);
+    return BT_OK;
 }
 
 void bt_pretrained_close(bt_pretrained *files)
@@ -179,7 +200,8 @@ static bt_status list_tensors(bt_pretrained *p, const char *parameter, const bt_
 static bt_status find(const bt_pretrained *p, const char *name, const bt_shape *shape, bool packed,
                       stored_tensor *out, bt_error *err)
 {
-    static const char *const types[] = {[F32] = "F32", [F16] = "F16", [BF16] = "BF16", [U8] = "U8"};
+    static const char *const types[] = {
+        [F32] = "F32", [F16] = "F16", [BF16] = "BF16", [F8] = "F8_E4M3", [U8] = "U8"};
     json_t *entry = find_entry(p, name), *wanted = bt_shape_json(shape);
     bool fits = json_equal(wanted, json_object_get(entry, "shape"));
     json_decref(wanted);
@@ -197,8 +219,9 @@ static bt_status find(const bt_pretrained *p, const char *name, const bt_shape *
     while (strcmp(dtype, types[out->type]) != 0)
         if (++out->type >= U8)
             return BT_FAIL(err, BT_BAD_INPUT, "%s: %s is stored as '%.20s': use %s",
-                           out->file->path.text, name, dtype, packed ? "U8" : "F32, F16 or BF16");
-    out->bytes = (size_t)bt_shape_elements(shape) * (packed ? 1 : out->type == F32 ? 4 : 2);
+                           out->file->path.text, name, dtype,
+                           packed ? "U8" : "F32, F16, BF16 or F8_E4M3");
+    out->bytes = (size_t)(bt_shape_elements(shape) * bytes_of(out->type));
     if (begin < 0 || end < begin || (size_t)(end - begin) != out->bytes ||
         (size_t)end > out->file->mapping.size - out->file->data_offset)
         return BT_FAIL(err, BT_BAD_INPUT, "%s is cut short or damaged at %s: fetch it again",
@@ -212,7 +235,7 @@ static bool is_packed(const bt_pretrained *p, const bt_hf_tensor *tensor)
     return bt_hf_tensor_can_pack(tensor) && find_entry(p, bt_hf_tensor_packed(tensor, false).name);
 }
 
-/* The codes and then the scales of a packed one. Otherwise both are the tensor itself. */
+/* The codes and then the scales of one in MXFP4 or fp8. Otherwise both are the tensor itself. */
 static bt_status find_parts(const bt_pretrained *p, const bt_hf_tensor *tensor,
                             stored_tensor parts[2], bt_error *err)
 {
@@ -221,7 +244,19 @@ static bt_status find_parts(const bt_pretrained *p, const bt_hf_tensor *tensor,
         bt_hf_tensor part = packed ? bt_hf_tensor_packed(tensor, i) : *tensor;
         BT_TRY(err, find(p, part.name, &part.shape, packed, &parts[i], err));
     }
-    return BT_OK;
+    if (parts[0].type != F8)
+        return BT_OK;
+    bt_shape blocks = tensor->shape;
+    if (blocks.rank < 2)
+        return BT_FAIL(err, BT_BAD_INPUT,
+                       "%s: only a matrix can be in fp8, and %s is none: use BF16", p->folder.text,
+                       tensor->name);
+    for (int i = 0; i < 2; i++) {
+        int64_t *size = &blocks.dims[blocks.rank - 2 + i].size;
+        *size = (*size - 1) / p->contents.fp8_block[i] + 1;
+    }
+    return find(p, bt_path_format("%s_scale_inv", tensor->name).text, &blocks, false, &parts[1],
+                err);
 }
 
 static bt_status check_tie(bt_pretrained *p, const bt_shape *shape, bt_error *err)
@@ -262,6 +297,13 @@ static bt_status check_parameters(bt_pretrained *p, const bt_graph *g, bool tied
     return BT_OK;
 }
 
+/* transformers saves a layer of size 0 too, as with no shared experts. */
+static bool is_empty(const json_t *entry)
+{
+    const json_t *offsets = json_object_get(entry, "data_offsets");
+    return json_equal(json_array_get(offsets, 0), json_array_get(offsets, 1));
+}
+
 bt_status bt_pretrained_check(bt_pretrained *files, const bt_spec_model *model, bt_error *err)
 {
     /* A vocabulary that is still `auto` will be no smaller than the files', so the job checks them
@@ -278,7 +320,7 @@ bt_status bt_pretrained_check(bt_pretrained *files, const bt_spec_model *model, 
     const char *name;
     json_t *entry;
     json_object_foreach(files->tensors, name, entry)
-        if (!json_object_get(entry, "used") &&
+        if (!json_object_get(entry, "used") && !is_empty(entry) &&
             (!ignored || fnmatch(ignored, name, FNM_EXTMATCH) != 0))
             return BT_FAIL(err, BT_BAD_INPUT,
                            "%s holds %.100s, for which the model has no place: check its "
@@ -297,6 +339,10 @@ static float widen(const unsigned char *bytes, number_type type)
         memcpy(&number, bytes, sizeof number);
         return number.value;
     }
+    if (type == F8) {
+        number.bits = (uint32_t)(*bytes & 0x80) << 24 | (*bytes & 0x7f) << 20;
+        return (*bytes & 0x7f) == 0x7f ? NAN : number.value * 0x1p120f;
+    }
     uint32_t half = bytes[0] | bytes[1] << 8;
     number.bits = type == BF16 ? half << 16 : (half & 0x8000) << 16 | (half & 0x7fff) << 13;
     if (type == BF16)
@@ -307,7 +353,7 @@ static float widen(const unsigned char *bytes, number_type type)
 static void copy_rows(const bt_hf_tensor *tensor, const stored_tensor *stored,
                       const bt_piece *wanted, float *numbers)
 {
-    int64_t width = stored->type == F32 ? 4 : 2;
+    int64_t width = bytes_of(stored->type);
     int64_t row_step = width * (tensor->transposed ? 1 : tensor->columns);
     int64_t column_step = width * (tensor->transposed ? tensor->rows : 1);
     for (int64_t row = 0; row < tensor->rows; row++) {
@@ -329,7 +375,7 @@ static void copy_rows(const bt_hf_tensor *tensor, const stored_tensor *stored,
 static bt_status fill_added_rows(const bt_hf_tensor *tensor, const stored_tensor *stored,
                                  const bt_piece *wanted, float *numbers, bt_error *err)
 {
-    int64_t width = stored->type == F32 ? 4 : 2, columns = tensor->columns;
+    int64_t width = bytes_of(stored->type), columns = tensor->columns;
     bt_run_of_elements run = bt_piece_run_from(wanted, tensor->rows * columns);
     if (run.count <= 0)
         return BT_OK;
@@ -347,17 +393,56 @@ static bt_status fill_added_rows(const bt_hf_tensor *tensor, const stored_tensor
     return BT_OK;
 }
 
-/* Makes the first part stand for the numbers themselves. */
+static void scale_blocks(const bt_pretrained *p, const bt_hf_tensor *tensor,
+                         const stored_tensor parts[2], float *numbers)
+{
+    const int64_t *block = p->contents.fp8_block;
+    const int64_t rows = tensor->transposed ? tensor->columns : tensor->rows;
+    const int64_t columns = tensor->transposed ? tensor->rows : tensor->columns;
+    const int64_t across = (columns - 1) / block[1] + 1, down = (rows - 1) / block[0] + 1;
+    const int64_t first_block = tensor->first_element / (rows * columns) * down * across;
+    const unsigned char *codes = parts[0].numbers + tensor->first_element;
+    float values[UINT8_MAX + 1];
+    for (int code = 0; code <= UINT8_MAX; code++)
+        values[code] = widen(&(unsigned char){(unsigned char)code}, F8);
+    for (int64_t row = 0; row < rows; row++) {
+        for (int64_t i = 0, column = 0; i < across; i++) {
+            const int64_t index = first_block + row / block[0] * across + i;
+            const float scale =
+                widen(parts[1].numbers + index * bytes_of(parts[1].type), parts[1].type);
+            for (int64_t end = column + BT_MIN(block[1], columns - column); column < end; column++)
+                numbers[row * columns + column] = values[codes[row * columns + column]] * scale;
+        }
+    }
+}
+
+/* Dequantises the tensor's matrix, and makes the first part stand for those numbers. */
 static bt_status unpack(bt_pretrained *p, bt_hf_tensor *tensor, stored_tensor parts[2],
                         bt_error *err)
 {
-    if (!BT_RESERVE(p->unpacked, parts[1].bytes * BT_MXFP4_BLOCK))
+    const int64_t count = tensor->rows * tensor->columns, first = tensor->first_element;
+    if (!BT_RESERVE(p->unpacked, (size_t)count))
         return BT_OUT_OF_MEMORY(err);
-    bt_mxfp4_unpack(parts[0].numbers, parts[1].numbers, (int64_t)parts[1].bytes, p->unpacked.items);
+    if (parts[0].type == F8) {
+        scale_blocks(p, tensor, parts, p->unpacked.items);
+    } else {
+        bt_mxfp4_unpack(parts[0].numbers + first / 2, parts[1].numbers + first / BT_MXFP4_BLOCK,
+                        count / BT_MXFP4_BLOCK, p->unpacked.items);
+        tensor->transposed = false;
+    }
     parts[0].numbers = (const unsigned char *)p->unpacked.items;
     parts[0].type = F32;
-    tensor->transposed = false;
+    tensor->first_element = 0;
     return BT_OK;
+}
+
+/* It is not where the tensor is another rank's expert, for one. */
+static bool is_wanted(const bt_hf_tensor *tensor, const bt_piece *wanted)
+{
+    const bt_run_of_elements run = bt_piece_run_from(wanted, tensor->first_row * tensor->columns);
+    return run.count > 0 &&
+           run.in_whole <
+               (tensor->first_row + tensor->groups * tensor->group_rows) * tensor->columns;
 }
 
 bt_status bt_pretrained_read(bt_pretrained *files, const char *parameter, const bt_piece *wanted,
@@ -366,11 +451,14 @@ bt_status bt_pretrained_read(bt_pretrained *files, const char *parameter, const 
     BT_TRY(err, list_tensors(files, parameter, &wanted->extent.whole, err));
     BT_EACH(tensor, files->mapped) {
         stored_tensor parts[2];
+        bool has_added = has_added_rows(files, parameter, &wanted->extent.whole);
+        if (!has_added && !is_wanted(tensor, wanted))
+            continue;
         BT_TRY(err, find_parts(files, tensor, parts, err));
-        if (parts[0].type == U8)
+        if (parts[0].type >= F8)
             BT_TRY(err, unpack(files, tensor, parts, err));
         copy_rows(tensor, &parts[0], wanted, numbers);
-        if (has_added_rows(files, parameter, &wanted->extent.whole))
+        if (has_added)
             BT_TRY(err, fill_added_rows(tensor, &parts[0], wanted, numbers, err));
         bt_file_forget(&parts[0].file->mapping);
     }

@@ -125,7 +125,7 @@ bt_status bt_hf_tensors_of(const bt_spec_model *model, bool alternative, const c
 
 bool bt_hf_tensor_can_pack(const bt_hf_tensor *tensor)
 {
-    return tensor->shape.rank == 2 && tensor->columns % BT_MXFP4_BLOCK == 0;
+    return tensor->shape.rank >= 2 && tensor->columns % BT_MXFP4_BLOCK == 0;
 }
 
 bt_hf_tensor bt_hf_tensor_packed(const bt_hf_tensor *tensor, bool scales)
@@ -133,10 +133,11 @@ bt_hf_tensor bt_hf_tensor_packed(const bt_hf_tensor *tensor, bool scales)
     bt_hf_tensor packed = *tensor;
     snprintf(packed.name, sizeof packed.name, "%.150s_%s", tensor->name,
              scales ? "scales" : "blocks");
-    packed.shape =
-        BT_DIMS({tensor->rows, BT_ROLE_NONE}, {tensor->columns / BT_MXFP4_BLOCK, BT_ROLE_NONE},
-                {BT_MXFP4_BLOCK_BYTES, BT_ROLE_NONE});
-    packed.shape.rank -= scales;
+    bt_dim *matrix = packed.shape.dims + packed.shape.rank - 2;
+    matrix[0].size = tensor->rows;
+    matrix[1].size = tensor->columns / BT_MXFP4_BLOCK;
+    matrix[2] = (bt_dim){BT_MXFP4_BLOCK_BYTES, BT_ROLE_NONE};
+    packed.shape.rank += !scales;
     return packed;
 }
 

@@ -34,7 +34,8 @@ bt_status bt_hf_tensors_of(const bt_spec_model *model, bool alternative, const c
 int64_t bt_hf_tensor_row(const bt_hf_tensor *tensor, int64_t row);
 
 /* A matrix in MXFP4 is two tensors of bytes, with a row for each output whatever the model:
- * NAME_blocks [rows, columns / 32, 16] and NAME_scales [rows, columns / 32]. */
+ * NAME_blocks [rows, columns / 32, 16] and NAME_scales [rows, columns / 32]. Joined experts keep
+ * their first dim. */
 bool bt_hf_tensor_can_pack(const bt_hf_tensor *tensor);
 bt_hf_tensor bt_hf_tensor_packed(const bt_hf_tensor *tensor, bool scales);
 
