@@ -17,6 +17,10 @@ BY_KIND = {"full_attention": YARN, "sliding_attention": {"rope_type": "default",
 GEMMA = GQA | BOTH_KINDS | {"head_dim": 8, "query_pre_attn_scalar": 3}
 LONGROPE = {"rope_type": "longrope", "rope_theta": 30.0, "partial_rotary_factor": 0.75}
 LONGROPE |= {"short_factor": [1.0, 1.2, 1.5], "long_factor": [1.5, 3.0, 7.0]}
+GROUPED = {"n_routed_experts": 8, "num_experts_per_tok": 3, "n_group": 4, "topk_group": 2}
+GROUPED |= {"moe_intermediate_size": 6, "first_k_dense_replace": 1, "routed_scaling_factor": 1.5}
+MLA = {"q_lora_rank": 10, "kv_lora_rank": 6, "qk_nope_head_dim": 6, "qk_rope_head_dim": 4}
+MLA |= {"v_head_dim": 8, "num_key_value_heads": 4, "attention_bias": True, "rms_norm_eps": 1e-2}
 
 # The name's first part is the model_type.
 CONFIGS = {
@@ -54,8 +58,14 @@ CONFIGS = {
     "phi3": GQA
     | WINDOW
     | {"hidden_size": 32, "rope_parameters": LONGROPE, "original_max_position_embeddings": 5},
+    "glm4_moe": GQA | GROUPED | {"head_dim": 8, "use_qk_norm": True, "attention_bias": True},
 }
 
 
 def model_type(name):
     return name.split("-")[0]
+
+
+# How tests/peers/routing.py balances the experts of glm4_moe, whose layer 1 has them.
+BALANCING = {"router_loss": 0.5, "router_bias_rate": 0.03}
+BIAS = "model.layers.1.mlp.gate.e_score_correction_bias"
