@@ -59,6 +59,10 @@ CONFIGS = {
     | WINDOW
     | {"hidden_size": 32, "rope_parameters": LONGROPE, "original_max_position_embeddings": 5},
     "glm4_moe": GQA | GROUPED | {"head_dim": 8, "use_qk_norm": True, "attention_bias": True},
+    "deepseek_v3": SIZES
+    | GROUPED
+    | MLA
+    | {"rope_parameters": YARN | {"mscale": 1.2, "mscale_all_dim": 0.8}, "n_shared_experts": 2},
 }
 
 
