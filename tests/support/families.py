@@ -63,6 +63,10 @@ CONFIGS = {
     | GROUPED
     | MLA
     | {"rope_parameters": YARN | {"mscale": 1.2, "mscale_all_dim": 0.8}, "n_shared_experts": 2},
+    "gpt_oss": GQA
+    | WINDOW
+    | {"head_dim": 6, "intermediate_size": 10, "num_local_experts": 4, "num_experts_per_tok": 2}
+    | {"rope_parameters": YARN | {"truncate": False}},
 }
 
 
