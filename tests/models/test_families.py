@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from tests.support import families, pretrained
-from tests.support.families import CONFIGS, GOLDEN
+from tests.support.families import CONFIGS, GOLDEN, LONGROPE
+from tests.support.project import the_error
 
 LAYOUTS = {
     "zero3": {"data": 2, "zero": 3},
@@ -82,3 +83,45 @@ def test_any_layout_matches_transformers(project, name, layout):
     degrees = {f"parallel.{key}": value for key, value in LAYOUTS[layout].items()}
     curves = pretrained.train(project, GOLDEN / name, settings=degrees)
     pretrained.assert_same_curves(curves, expected(name))
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "value"),
+    [
+        ("phi3", "rope_parameters", {"rope_type": "linear", "factor": 2}),
+        ("phi3", "rope_parameters", LONGROPE | {"long_factor": [1, 2]}),
+        ("glm4_moe", "rope_parameters", LONGROPE),
+        ("glm4_moe", "n_group", 3),
+        ("glm4_moe", "topk_group", 1),
+        ("deepseek_v3", "scoring_func", "softmax"),
+        ("deepseek_v3", "topk_method", "greedy"),
+        ("deepseek_v3", "num_key_value_heads", 2),
+        ("deepseek_v3", "hidden_act", "gelu"),
+        ("gpt_oss", "swiglu_limit", 5.0),
+        ("gpt_oss", "quantization_config", {"quant_method": "fp8", "weight_block_size": None}),
+    ],
+)
+def test_a_setting_that_cannot_be_followed_is_refused_by_name(project, name, key, value):
+    config = json.loads((GOLDEN / name / "config.json").read_text()) | {key: value}
+    (project.folder / "config.json").write_text(json.dumps(config))
+    pretrained.start_from(project, project.folder / "config.json")
+    assert key in the_error(project.train("run", status=2))
+
+
+def test_longrope_decodes_past_the_original_context_as_a_prefill_would(project):
+    def generate(prompts, count):
+        keys = {"max_tokens": count, "temperature": 0, "logprobs": 0}
+        lines = [json.dumps(keys | {"prompt": prompt}) for prompt in prompts]
+        (project.folder / "prompts.jsonl").write_text("\n".join(lines))
+        printed = project.bt("generate", "run", "--prompts=prompts.jsonl", "--precision=fp32")
+        return [json.loads(line)["choices"][0] for line in printed.stdout.splitlines()]
+
+    pretrained.start_from(project, GOLDEN / "phi3")
+    project.train("run", flags=["--stop-at=0"])
+    [whole] = generate(["1+2"], 6)
+    prefilled = generate(["1+2" + whole["text"][:count] for count in range(6)], 1)
+    np.testing.assert_allclose(
+        whole["logprobs"]["token_logprobs"],
+        [each["logprobs"]["token_logprobs"][0] for each in prefilled],
+        atol=1e-5,
+    )

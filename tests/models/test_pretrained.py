@@ -161,6 +161,9 @@ def test_a_short_or_lying_file_is_refused(project, damage):
         ("Qwen3-0.6B", 596_049_920),
         ("Llama-3.2-1B", 1_235_814_400),
         ("Mixtral-8x7B-v0.1", 46_702_792_704),
+        ("Qwen3-30B-A3B", 30_532_122_624),
+        ("gpt-oss-20b", 20_914_757_184),
+        ("DeepSeek-V3", 671_026_404_352),
     ],
 )
 def test_published_configs_have_their_parameters(project, name, parameters):

@@ -19,6 +19,7 @@ from tests.support.project import BUILD, ROOT
 from tests.support.tokenizers import shared_file
 
 GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+PYTHIA = "EleutherAI/pythia-70m"
 
 # From test_gpt2.cu of llm.c at f1e2ace: ten steps on the first 4 x 64 validation tokens.
 LLMC_LOSSES = [5.270009, 4.060681, 3.320085, 2.717550, 2.181066]
@@ -106,9 +107,10 @@ def test_gpt2_has_the_losses_that_llmc_published(project):
     np.testing.assert_allclose(losses, LLMC_LOSSES, rtol=0, atol=1e-3)
 
 
-def test_smollm2_has_the_losses_of_transformers(project):
-    ids = llmc_tokens(SMOL)
-    model, tokens, expected = oracle.load(download(SMOL)), torch.tensor(ids[:257]), []
+@pytest.mark.parametrize("name", [SMOL, PYTHIA])
+def test_fine_tuning_has_the_losses_of_transformers(project, name):
+    ids = llmc_tokens(name)
+    model, tokens, expected = oracle.load(download(name)), torch.tensor(ids[:257]), []
     optimizer = torch.optim.AdamW(model.parameters(), **LLMC_OPTIMIZER)
     for _ in range(10):
         logits = model(tokens[:-1].view(4, 64)).logits.flatten(0, 1)
@@ -119,12 +121,14 @@ def test_smollm2_has_the_losses_of_transformers(project):
         optimizer.zero_grad()
         expected.append(loss.item())
     del model, optimizer
-    losses = fine_tune_as_llmc(project, SMOL, ids)
+    losses = fine_tune_as_llmc(project, name, ids)
     print("largest difference:", np.abs(losses - expected).max(), "in", expected)
     np.testing.assert_allclose(losses, expected, rtol=0, atol=1e-3)
 
 
-@pytest.mark.parametrize(("name", "system"), [(GPT2, None), (SMOL, None), (SMOL, "Be brief.")])
+@pytest.mark.parametrize(
+    ("name", "system"), [(GPT2, None), (SMOL, None), (SMOL, "Be brief."), (PYTHIA, None)]
+)
 def test_greedy_text_is_that_of_transformers(project, name, system):
     folder, prompt = download(name), "The sky is blue because"
     tokenizer = AutoTokenizer.from_pretrained(folder)

@@ -27,11 +27,16 @@ def read_safetensors(path):
     }
 
 
-def write_safetensors(path, tensors):
+def write_safetensors(path, tensors, dtypes=None):
+    """`dtypes` names those that are not F32."""
     header, end = {}, 0
     for name, array in tensors.items():
         offsets = [end, end := end + array.nbytes]
-        header[name] = {"dtype": "F32", "shape": array.shape, "data_offsets": offsets}
+        header[name] = {
+            "dtype": (dtypes or {}).get(name, "F32"),
+            "shape": array.shape,
+            "data_offsets": offsets,
+        }
     text = json.dumps(header).encode()
     body = b"".join(array.tobytes() for array in tensors.values())
     path.write_bytes(struct.pack("<Q", len(text)) + text + body)

@@ -1,0 +1,51 @@
+"""Load balancing and the experts' load, against what tests/peers/routing.py stored."""
+
+import json
+
+import numpy as np
+import pytest
+
+from tests.support import pretrained
+from tests.support.families import BALANCING, BIAS, GOLDEN
+from tests.support.project import the_error
+
+EXPECTED = json.loads((GOLDEN / "routing.json").read_text())
+SETTINGS = {f"model.{key}": value for key, value in BALANCING.items()}
+LOAD = "expert_load/layer.1.ffn"
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"data.sequence": 23},  # the examples fill it
+        {"data.sequence": 64, "train.micro_batch": 3},  # padding, and rows of nothing else
+        {"parallel.tensor": 2, "train.recompute": "block"},
+        {"parallel.expert": 2, "parallel.zero": 3},
+        pytest.param({"parallel.context": 2}, marks=pytest.mark.matrix),
+        pytest.param({"parallel.pipeline": 2}, marks=pytest.mark.matrix),
+    ],
+    ids=str,
+)
+def test_neither_padding_nor_the_layout_changes_the_balancing(project, settings):
+    curves = pretrained.train(project, GOLDEN / "glm4_moe", "packed", SETTINGS | settings)
+    pretrained.assert_same_curves(curves, EXPECTED)
+    np.testing.assert_allclose(project.curve("run", LOAD), EXPECTED["expert_load"], rtol=1e-5)
+    project.bt("export", "run", "exported", "--dtype=bf16")
+    bias = pretrained.read_tensors(project.folder / "exported")[BIAS]
+    np.testing.assert_allclose(bias, EXPECTED["bias"], atol=1e-6)
+
+
+def test_the_load_is_reported_for_a_stream_of_tokens_too(project):
+    """Every token goes to all the experts, so the load is even."""
+    project.spec["model"] |= {"arch": "moe", "experts": 3, "top_k": 3}
+    project.train("run")
+    for layer in range(2):
+        np.testing.assert_allclose(
+            project.curve("run", f"expert_load/layer.{layer}.ffn"), [1] * 8, 1e-5
+        )
+
+
+def test_lora_refuses_a_bias_rate(project):
+    pretrained.start_from(project, GOLDEN / "glm4_moe")
+    result = project.train("run", SETTINGS | {"model.lora_rank": 2}, status=2)
+    assert "model.router_bias_rate" in the_error(result)
