@@ -3,6 +3,7 @@
  * it is loaded here, and as its package has no header the few functions used are declared here. */
 #include <dlfcn.h>
 #include <fcntl.h>
+#include <malloc.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -11,6 +12,7 @@
 #include "base/files.h"
 
 enum { INLINE_STRING_BYTES = 12, OUTPUT_BUFFER_BYTES = 256 << 10 };
+enum { MAPPED_BYTES_MIN = 4 * 1000 * 1000, SPARE_HEAP_BYTES = 32 << 20 };
 
 /* duckdb_result, which is passed by value; and duckdb_string_t. */
 typedef struct {
@@ -210,6 +212,10 @@ static bt_status convert(char **arguments, bt_error *err)
 int main(int argc, char **argv)
 {
     (void)argc;
+    /* Left to itself, glibc raises the threshold until DuckDB's pages fragment the heap. A
+     * lower one would double the time, in page faults. */
+    mallopt(M_MMAP_THRESHOLD, MAPPED_BYTES_MIN);
+    mallopt(M_TRIM_THRESHOLD, SPARE_HEAP_BYTES);
     static char buffer[OUTPUT_BUFFER_BYTES];
     setvbuf(stdout, buffer, _IOFBF, sizeof buffer);
     bt_error err = {0};
