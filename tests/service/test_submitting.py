@@ -41,6 +41,7 @@ def write_bad_inputs(folder):
 
 
 FROM = {f"model.{key}": "null" for key in ("arch", "layers", "width", "heads")}
+MANY = ["input.txt"] * 9
 REFUSALS = [
     ({"data.train": "locked.txt"}, "locked.txt: Permission denied"),
     ({"data.validation": "locked.txt"}, "locked.txt: Permission denied"),
@@ -50,6 +51,11 @@ REFUSALS = [
     ({"data.train": "latin.txt"}, "latin.txt:2"),
     ({"data.train": "cut.txt.gz"}, "damaged"),
     ({"data.train": "keys.jsonl"}, "keys.jsonl:2"),
+    (
+        {"data.train": f"[{{path: {MANY}, weight: 1}}, {{path: keys.jsonl, weight: 1}}]"},
+        "keys.jsonl:2",
+    ),
+    ({"data.validation": f"{{a: {MANY}, b: keys.jsonl}}"}, "keys.jsonl:2"),
     ({"data.train": "reals.npy"}, "token ids are integers"),
     ({"data.tokenizer": "tokenizer.json", "model.vocab": 300}, "tokenizer.json"),
     (FROM | {"model.from": "cut"}, "model.safetensors"),

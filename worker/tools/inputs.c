@@ -101,6 +101,16 @@ static bt_status check_text(inputs *in, const char *path, bt_error *err)
     return status;
 }
 
+/* Whether a mixture's source or a named validation set begins with this file. */
+static bool begins_source(const bt_spec_data *data, const bt_spec_paths *paths, size_t file)
+{
+    bool is_train = paths == &data->train;
+    size_t first = 0;
+    for (size_t i = 0; i < (is_train ? data->mix_count : data->set_count) && first < file; i++)
+        first += is_train ? data->mix[i].files : data->sets[i].files;
+    return first == file;
+}
+
 static bt_status check_files(inputs *in, const bt_spec_paths *paths, bt_error *err)
 {
     static const bt_bare_format bare_formats[] = {[BT_SPEC_FORMAT_AUTO] = BT_BARE_UNKNOWN,
@@ -110,7 +120,8 @@ static bt_status check_files(inputs *in, const bt_spec_paths *paths, bt_error *e
     for (size_t i = 0, texts = 0; i < paths->count; i++) {
         const char *path = paths->items[i];
         BT_TRY(err, check_readable(path, err));
-        if (i >= HEADERS_MAX)
+        bool is_first = begins_source(&in->spec->data, paths, i);
+        if (i >= HEADERS_MAX && !is_first)
             continue;
         bt_file_kind kind;
         BT_TRY(err, bt_file_kind_of(path, bare, &kind, err));
@@ -118,7 +129,7 @@ static bt_status check_files(inputs *in, const bt_spec_paths *paths, bt_error *e
             bt_token_file file;
             BT_TRY(err, bt_token_file_open(path, bare, &file, err));
             bt_file_unmap(&file.mapping);
-        } else if (texts++ < TEXTS_MAX) {
+        } else if (texts++ < TEXTS_MAX || is_first) {
             BT_TRY(err, check_text(in, path, err));
         }
     }
