@@ -81,6 +81,18 @@ def test_skipping_gives_the_run_whose_data_lacks_those_batches(project, poisoned
         ]
 
 
+def test_skipped_batches_move_neither_a_phase_nor_the_end_of_a_budget(project, poisoned):
+    poisoned("tokens.npy", [1, 5, 6])
+    poisoned("clean.npy", [1, 5, 6], dropped=True)
+    settings = {"train.tokens": 9 * 96, "train.phases": "[{at: 0.3, batch: 12}]"}
+    project.train("clean", settings | {"data.train": "clean.npy"})
+    settings["recovery.on_divergence"] = "skip"
+    for stop in (2, 4, 99):
+        project.train("run", settings, [f"--stop-at={stop}"])
+    assert [line.get("skipped_batches", 0) for line in project.metrics("run")] == [1, 0, 0, 1, 0, 0]
+    np.testing.assert_array_equal(project.curve("run", "loss"), project.curve("clean", "loss"))
+
+
 def test_skipping_gives_up_after_ten_in_a_row(project, poisoned):
     poisoned("tokens.npy", range(3, 14))
     result = project.train("run", {"recovery.on_divergence": "skip"}, status=1)

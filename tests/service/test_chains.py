@@ -103,3 +103,11 @@ def test_mistakes_are_refused_before_anything_is_queued(site):
     ]:
         assert words in site.run("submit", *arguments.split(), status=2).stderr
     assert len(site.json("jobs")) == 1
+
+
+def test_a_job_learns_the_steps_of_its_epochs_and_can_be_extended(site):
+    job = site.submit("job", {"train.epochs": 0.1, "optimizer.warmup": "10%"})
+    first = site.reach(job, "succeeded")
+    assert first["step"] == first["steps"] == len(site.losses("job")) == 9  # of 355 samples
+    site.run("resume", job, "--set=train.epochs=0.2")
+    assert site.reach(job, "succeeded")["steps"] == len(site.losses("job")) == 18
