@@ -45,7 +45,8 @@ test-gpu:
 test-peers:
 	@scripts/install-dependencies.sh build parquet peers
 	@$(BUILD_AGAIN) all c-tests
-	@$(call PYTEST,torch transformers trl peft ml_dtypes sklearn pyarrow) --device=$(HAS_GPU) tests/peers
+	@$(call PYTEST,torch transformers trl peft ml_dtypes sklearn pyarrow lm_eval tenacity) \
+	    --device=$(HAS_GPU) tests/peers
 
 $(BUILD)/bench/data_loader: $(call objects,bench/data_loader.c) $(LIBRARY)
 	$(call link,$(LIBRARY_LIBS))
@@ -55,7 +56,7 @@ bench:
 	@scripts/install-dependencies.sh build compiler parquet peers bench
 	@$(BUILD_AGAIN) all $(BUILD)/bench/cpu_gemm $(BUILD)/bench/data_loader $(CUDA_BENCHES) \
 	    $(BUILD)/bench/generated $(BUILD)/examples/swish.so
-	@$(call python_with,torch transformers numpy pytest tokenizers) -m bench.run $(BENCH_OPTIONS)
+	@$(call python_with,torch transformers numpy pytest tokenizers pyarrow) -m bench.run $(BENCH_OPTIONS)
 
 SOURCE_FOLDERS := bench coordinator examples framework kernels proto tests worker
 sources = $(shell find $(SOURCE_FOLDERS) -regex '.*\.\($(1)\)' | sort)

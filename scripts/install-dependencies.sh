@@ -103,8 +103,8 @@ for purpose in "$@"; do
         [ -x "$build/venv/bin/mypy" ] || python_tools+=('mypy==1.18.*')
         ;;
     peers)
-        has_python_with torch transformers trl peft ml_dtypes sklearn pyarrow pytest numpy xxhash yaml >/dev/null 2>&1 ||
-            python_tools+=(torch transformers trl peft ml_dtypes scikit-learn pyarrow pytest numpy xxhash pyyaml)
+        has_python_with torch transformers trl peft ml_dtypes sklearn pyarrow lm_eval tenacity pytest numpy xxhash yaml >/dev/null 2>&1 ||
+            python_tools+=(torch transformers trl peft ml_dtypes scikit-learn pyarrow 'lm-eval[api]' pytest numpy xxhash pyyaml)
         ;;
     bench)
         want libopenblas0-openmp sh -c '/sbin/ldconfig -p | grep -q libopenblas.so.0'

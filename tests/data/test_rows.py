@@ -2,13 +2,11 @@
 
 import gzip
 import json
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 
-from tests.support.project import BUILD
+from tests.support.parquet import write_parquet
 from tests.support.tokenizers import marked_text, shared_file, shown, write_chat_tokenizer
 
 TEMPLATE = """{% for m in messages %}<{{ m.role }}>
@@ -207,27 +205,6 @@ def test_shown_text_cannot_steer_the_terminal(project):
     (project.folder / "a.jsonl").write_text(json.dumps({"prompt": "a\x1b[2J", "completion": "b"}))
     printed = project.bt("data", "inspect", "a.jsonl", "--tokenizer=bytes", "--show=1").stdout
     assert "line 1: 6 tokens, 1 unmasked labels" in printed and "a\\u001b[2J⟦b⟧" in printed
-
-
-def write_parquet(path, rows):
-    """With DuckDB, in a process of its own. tests/peers has files that PyArrow wrote."""
-    library = BUILD / "lib/blutrain/duckdb/lib/libduckdb.so"
-    if not library.exists():
-        pytest.skip("DuckDB is not installed")
-    source = path.with_name("source.jsonl")
-    source.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    query = f"COPY (FROM read_json('{source}')) TO '{path}' (FORMAT parquet, ROW_GROUP_SIZE 2048)"
-    subprocess.run([sys.executable, "-c", RUN_QUERY, library, query], check=True)
-    return source
-
-
-RUN_QUERY = """
-import ctypes, sys
-duckdb, database, connection = ctypes.CDLL(sys.argv[1]), ctypes.c_void_p(), ctypes.c_void_p()
-duckdb.duckdb_open(None, ctypes.byref(database))
-duckdb.duckdb_connect(database, ctypes.byref(connection))
-sys.exit(duckdb.duckdb_query(connection, sys.argv[2].encode(), None))
-"""
 
 
 def test_parquet_gives_the_tokens_of_its_rows(project, added):
