@@ -115,10 +115,26 @@ static bt_value gather_uneven(bt_graph *g, const bt_mesh *mesh, bt_axis axis, bt
     return whole;
 }
 
+/* A shard with zeros in the place of the other ranks' is a partial sum. */
+static bt_value pad_to_partial(bt_graph *g, bt_value x, int dim, bt_shard_extent own,
+                               bt_shard_extent all)
+{
+    const int64_t before = own.starts[dim] - all.starts[dim];
+    bt_shape zeros = bt_shape_of(g, x);
+    if ((zeros.dims[dim].size = before) > 0)
+        x = bt_concatenate(g, bt_full(g, bt_dtype_of(g, x), zeros, 0), x, dim);
+    if ((zeros.dims[dim].size = all.sizes[dim] - own.sizes[dim] - before) > 0)
+        x = bt_concatenate(g, x, bt_full(g, bt_dtype_of(g, x), zeros, 0), dim);
+    return x;
+}
+
 static bt_value convert_along(bt_graph *g, const bt_mesh *mesh, bt_axis axis, bt_value x,
                               const bt_shape *whole, bt_layout from, bt_layout to)
 {
     int before = from.along[axis], after = to.along[axis];
+    if (after == BT_PARTIAL)
+        return pad_to_partial(g, x, before, bt_layout_extent(mesh, whole, from),
+                              bt_layout_extent(mesh, whole, to));
     if (after == BT_REPLICATED && is_uneven(mesh, whole, from, axis))
         return gather_uneven(g, mesh, axis, x, before, whole->dims[before].size);
     if (before == BT_REPLICATED && is_uneven(mesh, whole, to, axis)) {

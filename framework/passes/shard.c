@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "graph/signature.h"
+#include "ops/ops.h"
 #include "passes/accumulators.h"
 #include "passes/layout.h"
 #include "passes/parallel.h"
@@ -114,6 +115,16 @@ static bt_label choose_label(const sharding *s, const partition *p, bt_axis axis
     return label;
 }
 
+/* Under Ulysses, a context rank computes its own heads' part of a per-head parameter's gradient,
+ * such as a convolution's. With zeros for the other heads, that is a partial sum like the rest. */
+static bool is_gradient_by_heads(const sharding *s, bt_value value, bt_axis axis)
+{
+    int dim = s->layouts[value].along[axis];
+    const bt_shape *whole = whole_shape(s, value);
+    return axis == BT_AXIS_CONTEXT && dim >= 0 && whole->dims[dim].role == BT_ROLE_HEADS &&
+           bt_shape_find(whole, BT_ROLE_SEQ) < 0;
+}
+
 /* The operands whose partial sums the op can carry through to its output. */
 static unsigned carried_operands(const sharding *s, const bt_node *node, bt_axis axis)
 {
@@ -124,6 +135,9 @@ static unsigned carried_operands(const sharding *s, const bt_node *node, bt_axis
         partial |= along == BT_PARTIAL ? BT_BIT(i) : 0;
         split |= along >= 0 ? BT_BIT(i) : 0;
     }
+    if (node->op == &bt_op_add && partial == BT_BIT(0) &&
+        is_gradient_by_heads(s, node->in[1], axis))
+        return present;
     bool just_one = (partial & (partial - 1)) == 0 && !split;
     return (node->op->linear && partial == present) ||
                    (just_one && (partial & node->op->proportional))
@@ -227,8 +241,12 @@ static void shard_node(sharding *s, const bt_node *node)
     bt_signature_infer(&s->traced, &p.node, &p.signature, &g->error);
     /* An accumulator takes the layout of its first contribution. */
     const bt_graph_io *io = bt_graph_io_of(g, node->in[0]);
-    if (io && bt_graph_io_is_accumulator(io))
-        place(s, node->in[0], s->layouts[node->in[1]]);
+    if (io && bt_graph_io_is_accumulator(io)) {
+        bt_layout layout = s->layouts[node->in[1]];
+        if (is_gradient_by_heads(s, node->in[1], BT_AXIS_CONTEXT))
+            layout.along[BT_AXIS_CONTEXT] = BT_PARTIAL;
+        place(s, node->in[0], layout);
+    }
 
     for (bt_axis axis = 0; axis < (bt_axis)BT_SHARDED_AXES; axis++)
         partition_axis(s, &p, axis);
