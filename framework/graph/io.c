@@ -130,10 +130,17 @@ bt_value bt_weight(bt_graph *g, const char *name, bt_shape shape, double init_st
     return bt_graph_io_add(g, io, (bt_type){bt_precision_dtype(g->precision), shape});
 }
 
+bt_value bt_random_coefficients(bt_graph *g, const char *name, bt_shape shape, double mean,
+                                double init_std)
+{
+    bt_graph_io io = {bt_scoped_name(g, name), BT_IO_COEFFICIENTS, .mean = mean,
+                      .init_std = init_std};
+    return bt_graph_io_add(g, io, (bt_type){BT_F32, shape});
+}
+
 bt_value bt_coefficients(bt_graph *g, const char *name, bt_shape shape, double value)
 {
-    bt_graph_io io = {bt_scoped_name(g, name), BT_IO_COEFFICIENTS, .mean = value};
-    return bt_graph_io_add(g, io, (bt_type){BT_F32, shape});
+    return bt_random_coefficients(g, name, shape, value, 0);
 }
 
 bt_value bt_running_average(bt_graph *g, const char *name, bt_shape shape, double value)

@@ -47,10 +47,12 @@ typedef struct bt_op bt_op;
 typedef struct bt_call bt_call;
 struct bt_mesh;
 
-/* The graph inputs that all `decode` hooks share, as in bt_paged_attention_args. */
+/* The graph inputs that all `decode` hooks share, as in bt_paged_attention_args and
+ * kernels/recurrent_state.h. */
 typedef struct {
-    bt_value positions, starts, pages;
-    int states; /* how many states, such as KV caches, the hooks have declared */
+    bt_value positions, starts, pages, slots;
+    int64_t slot_count; /* the sequences that each recurrent state has room for */
+    int states;         /* how many states, such as KV caches, the hooks have declared */
 } bt_decode_inputs;
 
 /* A node's own `signature` and `unsplit`, where a builder or pass overrides its op's. */

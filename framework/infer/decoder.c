@@ -47,7 +47,8 @@ static bool is_mxfp4(const void *context, const bt_graph_io *weight)
            bt_pretrained_is_mxfp4(checkpoint->pretrained, weight->name.text, &weight->extent.whole);
 }
 
-static bt_status compile(const bt_decoder *d, bucket *b, int32_t pages, bt_error *err)
+static bt_status compile(const bt_decoder *d, bucket *b, int32_t pages, int32_t slots,
+                         bt_error *err)
 {
     bt_model model;
     bt_graph *g;
@@ -68,34 +69,59 @@ static bt_status compile(const bt_decoder *d, bucket *b, int32_t pages, bt_error
     bt_output(g, "choices", x);
     bt_prune(g);
     bt_fuse(g, false);
-    bt_add_decode_state(g, pages);
+    bt_add_decode_state(g, pages, slots);
     bt_skinny_layers(g, is_mxfp4, d->checkpoint);
     bt_compile_options options = {"decode", d->device->backend->target, .fuse = true};
     return bt_compile(g, &options, &b->program, err);
 }
 
-/* Fits the KV cache into the free memory. On a CPU it takes less, since other programs share the
- * memory. */
-static bt_status size_kv_cache(bt_decoder *d, const bt_program *with_one_page, bt_error *err)
+/* The bytes of all the recurrent states, or of all the KV caches. */
+static double state_bytes(const bt_graph *g, bool recurrent)
 {
-    const bt_graph *g = with_one_page->graph;
-    double page = 0, room = (double)d->device->backend->free_bytes();
+    const size_t length = strlen(BT_RECURRENT_STATE_PREFIX);
+    double bytes = 0;
     BT_EACH(io, g->ios)
-        page += io->in && io->out ? (double)bt_type_bytes(bt_graph_io_type(g, io)) : 0;
-    bool gpu = d->device->backend->target == BT_TARGET_CUDA;
-    room -=
-        (double)(with_one_page->arena_bytes[BT_ARENA_SCRATCH] + (gpu ? BT_GPU_RESERVE_BYTES : 0));
-    double usable = room * (!d->sizes.may_shrink ? 1 : gpu ? 0.9 : 0.25);
-    if (d->sizes.may_shrink && usable < d->sizes.pages * page)
-        d->sizes.pages = (int32_t)BT_MAX(usable / page, 1);
-    if (room < d->sizes.pages * page)
-        return BT_FAIL(err, BT_NO_MEMORY,
-                       "a KV cache of %lld tokens needs %s, and the weights leave %s: lower "
-                       "--cache-tokens, or export the model with --quantize mxfp4",
-                       (long long)d->sizes.pages * BT_PAGE_TOKENS,
-                       bt_bytes_text(d->sizes.pages * page).text,
-                       bt_bytes_text(BT_MAX(room, 0)).text);
-    return BT_OK;
+        if (io->in && io->out &&
+            (strncmp(io->name.text, BT_RECURRENT_STATE_PREFIX, length) == 0) == recurrent)
+            bytes += (double)bt_type_bytes(bt_graph_io_type(g, io));
+    return bytes;
+}
+
+/* Fits the recurrent states and the KV cache into the free memory, from a program with one slot and
+ * one page. On a CPU they take less, since other programs share the memory. */
+static bt_status size_states(bt_decoder *d, const bt_program *probe, bt_error *err)
+{
+    bt_decoder_sizes *sizes = &d->sizes;
+    const double page = state_bytes(probe->graph, false), slot = state_bytes(probe->graph, true);
+    const bool gpu = d->device->backend->target == BT_TARGET_CUDA;
+    const double room =
+        (double)d->device->backend->free_bytes() -
+        (double)(probe->arena_bytes[BT_ARENA_SCRATCH] + (gpu ? BT_GPU_RESERVE_BYTES : 0));
+    if (sizes->may_shrink) {
+        /* Where both are short of memory, each gets half. */
+        double usable = room * (gpu ? 0.9 : 0.25);
+        double for_slots = usable - BT_MIN(sizes->pages * page, usable / 2);
+        if (slot > 0 && for_slots < sizes->slots * slot)
+            sizes->slots = (int32_t)BT_MAX(for_slots / slot, 1);
+        usable -= sizes->slots * slot;
+        if (page > 0 && usable < sizes->pages * page)
+            sizes->pages = (int32_t)BT_MAX(usable / page, 1);
+    }
+    const double cache = sizes->pages * page, recurrent = sizes->slots * slot;
+    if (cache + recurrent <= room)
+        return BT_OK;
+    if (slot > 0)
+        return BT_FAIL(
+            err, BT_NO_MEMORY,
+            "a KV cache of %lld tokens needs %s, the recurrent states of %d streams need %s, "
+            "and the weights leave %s: lower --cache-tokens or --streams",
+            (long long)sizes->pages * BT_PAGE_TOKENS, bt_bytes_text(cache).text, sizes->slots,
+            bt_bytes_text(recurrent).text, bt_bytes_text(BT_MAX(room, 0)).text);
+    return BT_FAIL(err, BT_NO_MEMORY,
+                   "a KV cache of %lld tokens needs %s, and the weights leave %s: lower "
+                   "--cache-tokens, or export the model with --quantize mxfp4",
+                   (long long)sizes->pages * BT_PAGE_TOKENS, bt_bytes_text(cache).text,
+                   bt_bytes_text(BT_MAX(room, 0)).text);
 }
 
 static bt_status check_mixing(const bt_model *model, bt_shape tokens, int dim, bt_error *err)
@@ -128,10 +154,10 @@ static bt_status load_model(bt_decoder *d, bt_error *err)
     BT_TRY(err, check_mixing(&model, bt_token_shape(1, model.config.context.size), 1, err));
     BT_TRY(err, check_mixing(&model, bt_token_shape(CHECKED_ROWS, 1), 0, err));
     bucket probe = {d->sizes.tokens, d->sizes.samples, NULL, NULL};
-    BT_TRY(err, compile(d, &probe, 1, err));
+    BT_TRY(err, compile(d, &probe, 1, 1, err));
     bt_status status = load_weights(d, probe.program->graph, err);
     if (status == BT_OK)
-        status = size_kv_cache(d, probe.program, err);
+        status = size_states(d, probe.program, err);
     bt_program_destroy(probe.program);
     return status;
 }
@@ -141,7 +167,7 @@ static bt_status allocate_step(bt_decoder *d, bt_error *err)
 {
     size_t tokens = (size_t)d->sizes.tokens, samples = (size_t)d->sizes.samples;
     size_t bytes = samples * sizeof(bt_sample_options) +
-                   (samples + 4 * tokens + d->sizes.pages) * sizeof(int32_t);
+                   (samples + 5 * tokens + d->sizes.pages) * sizeof(int32_t);
     bt_decoding_step *step = &d->step;
     step->samples = calloc(1, bytes);
     step->choices = calloc(samples, sizeof *step->choices);
@@ -153,7 +179,8 @@ static bt_status allocate_step(bt_decoder *d, bt_error *err)
     step->positions = step->tokens + tokens;
     step->starts = step->positions + tokens;
     step->lengths = step->starts + tokens;
-    step->pages = step->lengths + tokens;
+    step->slots = step->lengths + tokens;
+    step->pages = step->slots + tokens;
     BT_TRY(err, bt_device_allocate(d->device, bytes, (void **)&d->device_inputs, err));
     return bt_device_allocate(d->device, samples * sizeof *step->choices, &d->device_choices, err);
 }
@@ -172,6 +199,7 @@ static void *step_memory(const bt_decoder *d, const char *name)
         {"starts", d->step.starts},
         {"pages", d->step.pages},
         {BT_DOCUMENT_LENGTHS, d->step.lengths},
+        {"slots", d->step.slots},
     };
     for (size_t i = 0; i < BT_COUNT(inputs); i++)
         if (strcmp(name, inputs[i].name) == 0)
@@ -224,7 +252,7 @@ static bt_status prepare_programs(bt_decoder *d, bt_error *err)
         if (!BT_PUSH(d->buckets, (bucket){size, BT_MIN(size, d->sizes.samples), NULL, NULL}))
             return BT_OUT_OF_MEMORY(err);
         bucket *b = &d->buckets.items[d->buckets.count - 1];
-        BT_TRY(err, compile(d, b, d->sizes.pages, err));
+        BT_TRY(err, compile(d, b, d->sizes.pages, d->sizes.slots, err));
         arena_bytes = BT_MAX(arena_bytes, b->program->arena_bytes[BT_ARENA_SCRATCH]);
     }
     BT_TRY(err, bt_device_allocate(d->device, arena_bytes, &d->arenas[BT_ARENA_SCRATCH], err));
@@ -294,7 +322,7 @@ static bt_status run(const bt_decoder *d, const bucket *b, bt_error *err)
 {
     const bt_decoding_step *step = &d->step;
     for (int32_t i = step->token_count; i < b->tokens; i++)
-        step->tokens[i] = step->positions[i] = 0, step->starts[i] = -1;
+        step->tokens[i] = step->positions[i] = 0, step->starts[i] = step->slots[i] = -1;
     for (int32_t i = step->sample_count; i < b->samples; i++)
         step->rows[i] = 0, step->samples[i] = (bt_sample_options){.given = 0};
     size_t bytes = (size_t)((char *)(step->pages + step->page_count) - d->inputs);

@@ -1,6 +1,6 @@
-/* The decoder: a stored model and its paged KV cache on a device. A step reads tokens of many
- * sequences, and samples the next token of some of them. It runs the smallest of a few compiled
- * batch sizes that has room for it. */
+/* The decoder: a stored model, its paged KV cache and its recurrent states on a device. A step
+ * reads tokens of many sequences, and samples the next token of some of them. It runs the smallest
+ * of a few compiled batch sizes that has room for it. */
 #ifndef BT_INFER_DECODER_H
 #define BT_INFER_DECODER_H
 
@@ -9,7 +9,8 @@
 typedef struct {
     int32_t tokens, samples; /* the most in a step */
     int32_t pages;           /* of the KV cache */
-    bool may_shrink;         /* to fewer pages, where the device has no room for them */
+    int32_t slots;           /* of recurrent states: one for each running sequence */
+    bool may_shrink;         /* to fewer pages and slots, where the device has no room for them */
     int64_t vocab;           /* the ids that may be sampled */
 } bt_decoder_sizes;
 
@@ -19,6 +20,7 @@ typedef struct {
     int32_t token_count, page_count, sample_count;
     int32_t *tokens, *positions, *starts, *pages;
     int32_t *lengths; /* of each token's sequence so far */
+    int32_t *slots;   /* for each token: see kernels/recurrent_state.h */
     int32_t *rows;    /* for each sample, the index of the token whose logits it uses */
     bt_sample_options *samples;
     bt_sample_result *choices;
@@ -26,7 +28,8 @@ typedef struct {
 
 typedef struct bt_decoder bt_decoder;
 
-/* Settles sizes->pages. The device is borrowed. The caller destroys *out either way. */
+/* Settles sizes->pages and sizes->slots. The device is borrowed. The caller destroys *out either
+ * way. */
 bt_status bt_decoder_create(const bt_checkpoint *checkpoint, bt_device *device,
                             bt_precision precision, bt_decoder_sizes *sizes, bt_decoder **out,
                             bt_error *err);

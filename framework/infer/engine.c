@@ -2,8 +2,8 @@
 
 #include <stdlib.h>
 
+#include "base/log.h"
 #include "io/checkpoint/history.h"
-
 #include "state/hardware.h"
 
 /* Chunked prefill: a long prompt is read in chunks, so that decoding streams wait only so long for
@@ -67,14 +67,18 @@ bt_status bt_engine_start(bt_engine *engine, const bt_engine_options *options, b
     sizes->tokens = (int32_t)BT_MAX(BT_MIN(usual, streams * engine->context), 2 * streams);
     sizes->samples = (int32_t)BT_MIN(BT_MAX(streams, LEAST_SAMPLES), sizes->tokens);
     sizes->pages = (int32_t)BT_MIN(pages, INT32_MAX / BT_PAGE_TOKENS);
+    sizes->slots = (int32_t)streams;
     sizes->may_shrink = tokens == 0;
     BT_TRY(err, bt_decoder_create(&engine->checkpoint, engine->device, bt_precision_of(spec), sizes,
                                   &engine->decoder, err));
+    if (sizes->slots < streams)
+        bt_log(BT_LOG_WARNING,
+               "memory holds the recurrent states of only %d streams, so no more run at once",
+               sizes->slots);
     engine->context = BT_MIN(engine->context, (int64_t)sizes->pages * BT_PAGE_TOKENS);
     if (!(engine->sample_owners = calloc((size_t)sizes->samples, sizeof(bt_completion *))))
         return BT_OUT_OF_MEMORY(err);
-    return bt_scheduler_init(&engine->scheduler, options->policy, (int32_t)streams, sizes->pages,
-                             err);
+    return bt_scheduler_init(&engine->scheduler, options->policy, sizes->slots, sizes->pages, err);
 }
 
 static bool detokenize(const bt_engine *engine, bt_completion *c, int32_t token,
@@ -155,6 +159,7 @@ static void add_to_step(bt_engine *engine, bt_completion *c, int32_t later, int3
         step->positions[row] = position;
         step->starts[row] = step->page_count;
         step->lengths[row] = (int32_t)sequence->tokens.count;
+        step->slots[row] = sequence->slot;
         if (position + 1 < c->known)
             continue;
         step->rows[step->sample_count] = row;

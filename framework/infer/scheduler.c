@@ -13,10 +13,12 @@ bt_status bt_scheduler_init(bt_scheduler *s, bt_policy policy, int32_t streams, 
 {
     *s = (bt_scheduler){policy, streams, pages, .predictor = calloc(1, sizeof *s->predictor)};
     if (!s->predictor || !BT_RESERVE(s->free_pages, (size_t)pages) ||
-        !BT_RESERVE(s->running, (size_t)streams))
+        !BT_RESERVE(s->running, (size_t)streams) || !BT_RESERVE(s->free_slots, (size_t)streams))
         return BT_OUT_OF_MEMORY(err);
     while (pages > 0)
         s->free_pages.items[s->free_pages.count++] = --pages;
+    while (streams > 0)
+        s->free_slots.items[s->free_slots.count++] = --streams;
     return BT_OK;
 }
 
@@ -25,6 +27,7 @@ void bt_scheduler_release(bt_scheduler *s)
     free(s->running.items);
     free(s->waiting.items);
     free(s->free_pages.items);
+    free(s->free_slots.items);
     free(s->predictor);
 }
 
@@ -72,13 +75,16 @@ static bt_decode_sequence *by_deadline(const bt_scheduler *s, const bt_decode_se
     return found;
 }
 
-static void take_out(bt_decode_sequences *list, const bt_decode_sequence *sequence)
+/* Whether it was in the list. */
+static bool take_out(bt_decode_sequences *list, const bt_decode_sequence *sequence)
 {
     size_t kept = 0;
     BT_EACH(other, *list)
         if (*other != sequence)
             list->items[kept++] = *other;
+    bool found = kept < list->count;
     list->count = kept;
+    return found;
 }
 
 bt_status bt_scheduler_add(bt_scheduler *s, bt_decode_sequence *sequence, bt_error *err)
@@ -98,7 +104,8 @@ bt_status bt_scheduler_add(bt_scheduler *s, bt_decode_sequence *sequence, bt_err
 
 static void stop_running(bt_scheduler *s, bt_decode_sequence *sequence)
 {
-    take_out(&s->running, sequence);
+    if (take_out(&s->running, sequence))
+        s->free_slots.items[s->free_slots.count++] = sequence->slot;
     while (sequence->pages.count > 0)
         s->free_pages.items[s->free_pages.count++] = sequence->pages.items[--sequence->pages.count];
     sequence->cached = 0;
@@ -149,6 +156,7 @@ static void admit(bt_scheduler *s)
             return;
         }
         take_out(&s->waiting, next);
+        next->slot = s->free_slots.items[--s->free_slots.count];
     }
 }
 

@@ -1,5 +1,5 @@
-/* The serving scheduler: decides which sequences run, and allocates the KV cache's pages to them.
- * It knows no model, and no clock but its own steps.
+/* The serving scheduler: decides which sequences run, and allocates the KV cache's pages and the
+ * slots of recurrent states to them. It knows no model, and no clock but its own steps.
  *
  * Every sequence has a deadline: its arrival, plus a multiple of its predicted output length. The
  * earliest one waiting is admitted once the predicted lengths leave room for it, and none passes
@@ -22,6 +22,7 @@ typedef struct {
     int32_t cached; /* tokens whose keys and values are in its pages */
 
     bt_token_list pages;
+    int32_t slot; /* below `streams`, and its own while it runs */
     bt_features features;
     int32_t predicted;
     int64_t arrival, number;
@@ -33,7 +34,7 @@ typedef struct {
     bt_policy policy;
     int32_t streams, pages;
     bt_decode_sequences running, waiting; /* the running, in the order of their admission */
-    bt_token_list free_pages;
+    bt_token_list free_pages, free_slots;
     bt_predictor *predictor;
     bool predictor_changed; /* since the waiting sequences' lengths were predicted */
     int64_t steps, arrivals, preemptions;
@@ -50,7 +51,7 @@ bt_status bt_scheduler_add(bt_scheduler *s, bt_decode_sequence *sequence, bt_err
 /* Frees the sequence's pages. The length of one that `finished` trains the predictor. */
 void bt_scheduler_remove(bt_scheduler *s, bt_decode_sequence *sequence, bool finished);
 
-/* Begins a step: afterwards each running sequence has pages for all its tokens. */
+/* Begins a step: afterwards each running sequence has a slot, and pages for all its tokens. */
 void bt_scheduler_plan(bt_scheduler *s);
 
 static inline int32_t bt_decode_sequence_generated(const bt_decode_sequence *sequence)

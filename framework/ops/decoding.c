@@ -33,6 +33,19 @@ bt_value bt_sample(bt_graph *g, bt_value logits, bt_value samples, int64_t count
     return bt_emit(g, node).out[0];
 }
 
+bt_value bt_add_recurrent_state(bt_graph *g, bt_decode_inputs *inputs, bt_type type,
+                                bt_value *before)
+{
+    bt_type all = {type.dtype, BT_DIMS({inputs->slot_count, BT_ROLE_NONE})};
+    for (int dim = 0; dim < type.shape.rank; dim++)
+        all.shape.dims[all.shape.rank++] = type.shape.dims[dim];
+    bt_name name = bt_name_format(g, BT_RECURRENT_STATE_PREFIX "%d", inputs->states++);
+    *before = bt_input(g, name.text, all.dtype, all.shape);
+    bt_value after = bt_value_create(g, all);
+    bt_overwrite(g, *before, after);
+    return after;
+}
+
 enum { OUT_Y, OUT_ACTIVATED, PACKED = BT_LINEAR_FUNCTION + 1 };
 
 static bt_skinny_gemm_args skinny_args(const bt_call *call)

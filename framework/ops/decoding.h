@@ -8,6 +8,14 @@
  * bt_sample_options for each row. */
 bt_value bt_sample(bt_graph *g, bt_value logits, bt_value samples, int64_t count);
 
+/* The prefix of the names of recurrent states, which are sized by slots and not by pages. */
+#define BT_RECURRENT_STATE_PREFIX "recurrent_state."
+
+/* For `decode` hooks: declares a state with one tensor of that type for each slot. Sets *before to
+ * its graph input, and returns the value that overwrites it. */
+bt_value bt_add_recurrent_state(bt_graph *g, bt_decode_inputs *inputs, bt_type type,
+                                bt_value *before);
+
 /* Turns a linear layer's forward node into a skinny GEMM, for weights that never change, and is
  * false for any other node. With `packed`, its weight is to have bt_packed_type(). */
 bool bt_make_skinny(bt_node *node, bool packed);

@@ -4,9 +4,10 @@
 
 #include "graph/graph.h"
 
-/* Runs each op's `decode` hook, with KV caches of `pages` pages. Adds the inputs "starts" and
- * "pages" of bt_paged_attention_args, and an input for each state, which is updated in place. */
-void bt_add_decode_state(bt_graph *g, int64_t pages);
+/* Runs each op's `decode` hook, with KV caches of `pages` pages and recurrent states of `slots`
+ * slots. Adds the inputs "starts" and "pages" of bt_paged_attention_args, "slots" of
+ * kernels/recurrent_state.h, and an input for each state, which is updated in place. */
+void bt_add_decode_state(bt_graph *g, int64_t pages, int64_t slots);
 
 /* Whether a weight is to stay in MXFP4. */
 typedef bool bt_is_quantized(const void *context, const bt_graph_io *weight);

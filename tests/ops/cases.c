@@ -311,6 +311,19 @@ static bt_value partial_rope(bt_graph *g, const int64_t *n)
     return bt_rotate(g, packed_heads(g, n), positions, &table, n[3]);
 }
 
+/* All tokens are of one sequence, which has the second of three slots. */
+static void add_decode_state(bt_graph *g, int64_t pages)
+{
+    bt_add_decode_state(g, pages, 3);
+    bt_graph_io_find(g, "starts", BT_IO_DATA)->init_std = 1;
+    bt_graph_io_find(g, "pages", BT_IO_DATA)->init_std = (double)pages;
+    bt_graph_io *slots = bt_graph_io_find(g, "slots", BT_IO_DATA);
+    slots->mean = slots->init_std = 1;
+    BT_EACH(io, g->ios)
+        if (io->in && io->out)
+            io->init_std = 1;
+}
+
 /* those of packed_heads, pages, window of an unpacked form with every option. It has one token, as
  * random pages would make several collide. */
 static bt_value decoding(bt_graph *g, const int64_t *n)
@@ -321,10 +334,42 @@ static bt_value decoding(bt_graph *g, const int64_t *n)
                                                      every_option(g, n, n[6]))
                          .out
                    : bt_attention(g, packed_heads(g, n), BT_MASK_CAUSAL, 0));
-    bt_add_decode_state(g, n[5]);
-    bt_graph_io_find(g, "starts", BT_IO_DATA)->init_std = 1;
-    bt_graph_io_find(g, "pages", BT_IO_DATA)->init_std = (double)n[5];
-    bt_graph_io_find(g, "kv_cache.0", BT_IO_DATA)->init_std = 1;
+    add_decode_state(g, n[5]);
+    return BT_NONE;
+}
+
+/* batch, seq, channels, taps, packed */
+static bt_value causal_conv(bt_graph *g, const int64_t *n)
+{
+    const bt_dim pair = dim(2);
+    bt_value x = operand(g, "x", BT_DIMS(batch(n[0]), seq(n[1]), pair, dim(n[2])));
+    g->document_positions =
+        n[4] ? ids(g, "places", BT_DIMS(batch(n[0]), seq(n[1])), 0, 5) : BT_NONE;
+    return bt_causal_conv_silu(g, x,
+                               bt_weight(g, "weight", BT_DIMS(pair, dim(n[2]), dim(n[3])), 0.5));
+}
+
+/* batch, seq, heads, group, key_dim, value_dim, the mean length of packed documents */
+static bt_value delta_rule(bt_graph *g, const int64_t *n)
+{
+    const bt_shape gates = BT_DIMS(batch(n[0]), seq(n[1]), dim(n[2]), dim(n[3]));
+    bt_value qkv =
+        operand(g, "qkv", BT_DIMS(batch(n[0]), seq(n[1]), dim(n[2]), dim(2 * n[4] + n[3] * n[5])));
+    bt_value log_decay =
+        bt_times(g, bt_exp(g, bt_random_coefficients(g, "rate", gates, -3, 1)), -1);
+    bt_value beta = bt_sigmoid(g, bt_random_coefficients(g, "beta", gates, 0, 1));
+    g->document_positions =
+        n[6] ? ids(g, "places", BT_DIMS(batch(n[0]), seq(n[1])), 0, n[6]) : BT_NONE;
+    return bt_gated_delta_rule(g, qkv, log_decay, beta, n[4]);
+}
+
+/* those of delta_rule */
+static bt_value recurrent_decoding(bt_graph *g, const int64_t *n)
+{
+    ids(g, "positions", BT_DIMS(batch(n[0]), seq(n[1])), 9, 20);
+    bt_output(g, "y", delta_rule(g, n));
+    bt_output(g, "convolved", causal_conv(g, (const int64_t[]){n[0], n[1], n[4], 4, false}));
+    add_decode_state(g, 1);
     return BT_NONE;
 }
 
@@ -586,6 +631,16 @@ const op_case op_cases[] = {
     SMALL(open_attention, 2, 9, 1, 2, 6, 7, 4),
     LARGE(open_attention, 2, 600, 2, 4, 64, 128, -1),
     LARGE(open_attention, 2, 600, 4, 1, 192, 0, 0),
+    SMALL(causal_conv, 1, 1, 1, 1),
+    SMALL(causal_conv, 2, 67, 5, 4),
+    SMALL(causal_conv, 2, 70, 33, 8, true),
+    LARGE(causal_conv, 2, 1500, 1280, 4, true),
+    SMALL(delta_rule, 1, 2, 1, 1, 2, 1),
+    SMALL(delta_rule, 2, 70, 2, 2, 6, 10),
+    SMALL(delta_rule, 1, 131, 1, 3, 33, 16, 40),
+    LARGE(delta_rule, 2, 700, 4, 3, 128, 128, 300),
+    FORWARD(recurrent_decoding, 1, 1, 2, 2, 6, 10),
+    FORWARD(recurrent_decoding, 7, 1, 2, 3, 128, 128),
     SMALL(partial_rope, 2, 5, 2, 2, 12, 4, false),
     SMALL(partial_rope, 1, 7, 1, 3, 192, 64, true),
     SMALL(log_probs, 29, 13, 65),

@@ -30,8 +30,10 @@ bt_value bt_graph_fail(bt_graph *g, const char *format, ...) __attribute__((form
 bt_value bt_weight(bt_graph *g, const char *name, bt_shape shape, double init_std);
 
 /* A bias or norm weight: initialised to `value`, without weight decay by default, and read in
- * fp32. */
+ * fp32. The second form is initialised from N(mean, init_std^2). */
 bt_value bt_coefficients(bt_graph *g, const char *name, bt_shape shape, double value);
+bt_value bt_random_coefficients(bt_graph *g, const char *name, bt_shape shape, double mean,
+                                double init_std);
 
 /* A running statistic in fp32, such as batch norm's, which is initialised to `value` and saved with
  * the parameters. With a momentum of 0.1, each step moves it towards what ops give as its gradient,

@@ -91,6 +91,20 @@ typedef struct {
 bt_attended bt_scaled_dot_product_attention(bt_graph *g, bt_qkv qkv, bt_attention_options options);
 bt_value bt_attention(bt_graph *g, bt_value qkv, bt_mask mask, double dropout);
 
+/* The next two are Gated DeltaNet's. Like causal attention, they stay within each packed document,
+ * and they decode with a state for each sequence. */
+
+/* SiLU of a depthwise causal convolution of x [batch, seq, channels...], by a weight
+ * [channels..., up to 8 taps] whose last tap is the token's own. */
+bt_value bt_causal_conv_silu(bt_graph *g, bt_value x, bt_value weight);
+
+/* In qkv [batch, seq, heads, channels], a head has a query and a key of key_dim, and then `group`
+ * values. log_decay, at most 0, and beta are fp32 [batch, seq, heads, group]. With q and k
+ * L2-normalised, each token updates each value's state S, and gives [.., heads, group, value_dim]:
+ *     S *= exp(log_decay);  S += k (beta (v - k^T S))^T;  out = q^T S / sqrt(key_dim) */
+bt_value bt_gated_delta_rule(bt_graph *g, bt_value qkv, bt_value log_decay, bt_value beta,
+                             int64_t key_dim);
+
 /* The fused LM head and loss: `scale` times the summed cross-entropy of the logits hidden * head^T,
  * which are never whole in memory. BT_I32 labels that are no class, such as -1, are masked. `scale`
  * is an fp32 scalar with no gradient. */
