@@ -1,5 +1,6 @@
 /* Qwen1.5-MoE and Qwen2-MoE: many small experts beside a gated shared one, and dense layers where
  * the config says so. */
+#include "nn/gated_shared_expert.h"
 #include "nn/transformer.h"
 #include "nn/transformer_config.h"
 
@@ -31,18 +32,7 @@ static bt_value feed_forward(bt_graph *g, const bt_model_config *c, int layer, b
 {
     if (!bt_layer_has_experts(c->fields, layer))
         return bt_mlp(g, c, x, c->ffn);
-    const bt_dim intermediate = {bt_config_integer(c->fields, "moe_intermediate_size"),
-                                 BT_ROLE_FFN};
-    const bt_routing_options routing = {.unnormalized =
-                                            !bt_config_flag(c->fields, "norm_topk_prob")};
-    const bt_dim shared_size = {bt_config_integer(c->fields, "shared_expert_intermediate_size"),
-                                BT_ROLE_FFN};
-    bt_scope_begin(g, "shared");
-    bt_value gate = bt_linear(g, "router", x, BT_DIMS({1, BT_ROLE_NONE}),
-                              (bt_linear_options){c->init_std, false});
-    bt_value shared = bt_multiply(g, bt_sigmoid(g, gate), bt_mlp(g, c, x, shared_size));
-    bt_scope_end(g);
-    return bt_add(g, bt_moe(g, c, x, intermediate, routing), shared);
+    return bt_moe_with_gated_shared_expert(g, c, x, bt_config_flag(c->fields, "norm_topk_prob"));
 }
 
 static bt_value block(bt_graph *g, const bt_model_config *c, int layer, bt_value x,
@@ -63,14 +53,6 @@ static bt_prediction build(bt_graph *g, const bt_model_config *c, bt_value token
     return bt_transformer(g, c, tokens, positions, (bt_transformer_parts){.block = block});
 }
 
-static const bt_weight_rule weights[] = {
-    {BT_IN_LAYER("ffn.shared.router", "mlp.shared_expert_gate.*")},
-    {BT_IN_LAYER("ffn.shared.up", "mlp.shared_expert.gate_proj.*"), BT_GATE_ROWS},
-    {BT_IN_LAYER("ffn.shared.up", "mlp.shared_expert.up_proj.*"), BT_UP_ROWS},
-    {BT_IN_LAYER("ffn.shared.down", "mlp.shared_expert.down_proj.*")},
-    {0},
-};
-
 const bt_family bt_family_qwen2_moe = {
     sizeof(bt_family),
     "qwen2_moe",
@@ -78,7 +60,7 @@ const bt_family bt_family_qwen2_moe = {
     .fields = {fields, bt_moe_fields, bt_transformer_fields, bt_inert_fields},
     .settle = bt_transformer_settle,
     .huggingface_class = "Qwen2MoeForCausalLM",
-    .weights = {weights, bt_moe_weights, bt_transformer_weights},
+    .weights = {bt_gated_shared_expert_weights, bt_moe_weights, bt_transformer_weights},
     BT_TRANSFORMER_HOOKS,
     .write_config = bt_transformer_write_config,
 };
