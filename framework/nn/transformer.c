@@ -67,11 +67,9 @@ static bt_value rotate_by_length(bt_graph *g, bt_value qkv, bt_value positions, 
     return bt_rotate(g, qkv, bt_select(g, is_long, zero, positions), &rope.within, members);
 }
 
-bt_value bt_self_attention(bt_graph *g, const bt_model_config *c, bt_value x, bt_value positions,
-                           const bt_self_attention_options *options)
+bt_value bt_attend_heads(bt_graph *g, const bt_model_config *c, bt_value x, bt_value positions,
+                         const bt_self_attention_options *options)
 {
-    x = bt_linear(g, "qkv", x, BT_DIMS(c->kv_heads, c->qkv, c->head),
-                  (bt_linear_options){c->init_std, options->qkv_bias});
     if (options->qk_norm)
         x = norm_queries_and_keys(g, c, x, options);
     if (options->longrope)
@@ -82,7 +80,15 @@ bt_value bt_self_attention(bt_graph *g, const bt_model_config *c, bt_value x, bt
     if (options->sinks)
         attention.sinks = bt_coefficients(g, "sinks.logits",
                                           BT_DIMS(c->kv_heads, {c->qkv.size - 2, BT_ROLE_NONE}), 0);
-    x = bt_scaled_dot_product_attention(g, bt_split_qkv(g, x), attention).out;
+    return bt_scaled_dot_product_attention(g, bt_split_qkv(g, x), attention).out;
+}
+
+bt_value bt_self_attention(bt_graph *g, const bt_model_config *c, bt_value x, bt_value positions,
+                           const bt_self_attention_options *options)
+{
+    x = bt_linear(g, "qkv", x, BT_DIMS(c->kv_heads, c->qkv, c->head),
+                  (bt_linear_options){c->init_std, options->qkv_bias});
+    x = bt_attend_heads(g, c, x, positions, options);
     return bt_linear(g, "output", x, BT_DIMS(c->embed),
                      (bt_linear_options){c->init_std, options->output_bias});
 }

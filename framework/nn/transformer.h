@@ -31,6 +31,10 @@ typedef bt_value bt_token_mixer(bt_graph *g, const bt_model_config *c, bt_value 
                                 bt_value positions, const bt_self_attention_options *options);
 bt_token_mixer bt_self_attention;
 
+/* What lies between its two projections: QK norm, RoPE and attention, of a packed tensor. */
+bt_value bt_attend_heads(bt_graph *g, const bt_model_config *c, bt_value x, bt_value positions,
+                         const bt_self_attention_options *options);
+
 bt_value bt_mlp(bt_graph *g, const bt_model_config *c, bt_value x, bt_dim intermediate);
 
 /* A router and its experts, with the load-balancing loss that the config asks for. */

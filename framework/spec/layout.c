@@ -8,6 +8,7 @@ bool bt_spec_layout_works(const bt_spec *spec, bt_spec_parallel p, int64_t ranks
 {
     const int64_t layers = bt_model_size(&spec->model, "num_hidden_layers");
     const int64_t kv_heads = bt_model_size(&spec->model, "num_key_value_heads");
+    const int64_t linear_heads = bt_model_size(&spec->model, "linear_num_key_heads");
     const int64_t experts = bt_model_size(&spec->model, "num_local_experts");
     int64_t replica = p.tensor * p.context * p.pipeline, sequence_parts = p.tensor * p.context;
     int64_t chunks = p.pipeline > 1 ? p.pipeline * p.interleave : 1;
@@ -21,6 +22,12 @@ bool bt_spec_layout_works(const bt_spec *spec, bt_spec_parallel p, int64_t ranks
                       "tensor %" PRId64 " x context %" PRId64 " cannot share %" PRId64
                       " key/value heads",
                       p.tensor, p.context, kv_heads);
+    else if (linear_heads > 0 &&
+             (linear_heads < p.tensor || (p.context > 1 && linear_heads % sequence_parts != 0)))
+        (void)BT_FAIL(why, BT_BAD_INPUT,
+                      "tensor %" PRId64 " x context %" PRId64 " cannot share the %" PRId64
+                      " heads of linear_num_key_heads",
+                      p.tensor, p.context, linear_heads);
     else if (spec->data.sequence % sequence_parts != 0)
         (void)BT_FAIL(why, BT_BAD_INPUT,
                       "tensor %" PRId64 " x context %" PRId64

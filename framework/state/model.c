@@ -174,6 +174,20 @@ int64_t bt_parameter_count(const bt_spec_model *spec)
     return count_parameters(spec, false);
 }
 
+/* The others have a recurrent state, whose work does not grow with the sequence. */
+static int64_t softmax_attention_layers(const bt_spec_model *spec)
+{
+    const json_t *types = bt_config_find(spec->config.fields, "layer_types");
+    int64_t layers = bt_model_size(spec, "num_hidden_layers");
+    if (!json_array_size(types))
+        return layers / BT_MAX(bt_model_size(spec, "full_attention_interval"), 1);
+    for (size_t i = 0; i < json_array_size(types); i++) {
+        const char *type = json_string_value(json_array_get(types, i));
+        layers -= type && strcmp(type, "linear_attention") == 0;
+    }
+    return layers;
+}
+
 /* PaLM's count: two operations for each weight and four for each pair of positions in a head, and
  * twice as many again in the backward pass. */
 double bt_flops_per_token(const bt_spec_model *spec, int64_t sequence)
@@ -181,7 +195,7 @@ double bt_flops_per_token(const bt_spec_model *spec, int64_t sequence)
     /* Under MLA, head_dim is only the rotary part of a key. */
     int64_t key = bt_model_size(spec, "head_dim") + bt_model_size(spec, "qk_nope_head_dim");
     int64_t value = bt_model_size(spec, "v_head_dim");
-    int64_t head_elements = bt_model_size(spec, "num_hidden_layers") *
+    int64_t head_elements = softmax_attention_layers(spec) *
                             bt_model_size(spec, "num_attention_heads") *
                             (key + (value ? value : key));
     return 6 * (double)count_parameters(spec, true) + 6 * (double)head_elements * (double)sequence;

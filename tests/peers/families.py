@@ -27,6 +27,8 @@ def save_random(name, folder, changes=None):
             tensor.normal_(0, 0.1)
         if key.endswith("gate_up_proj_bias"):
             tensor *= 20  # so that gpt-oss's SwiGLU clamps
+        if key.endswith("A_log"):
+            tensor.normal_(-3, 1)  # so that a recurrent state outlasts a token
     model.to(torch.bfloat16).save_pretrained(folder)
     (folder / "generation_config.json").unlink()
 

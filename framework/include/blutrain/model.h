@@ -65,7 +65,7 @@ typedef struct {
     const char *name, *fields; /* the second as in a spec: "layers: 12, width: 768" */
 } bt_preset;
 
-enum { BT_FAMILY_TABLES = 4 };
+enum { BT_FAMILY_TABLES = 6 };
 
 /* `model: {library: FILE, arch: NAME}` takes the shared object's `const bt_family bt_family_NAME`.
  * Such a family has llama's fields after its own. It needs only `size` and `build`. */
