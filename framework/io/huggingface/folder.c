@@ -49,8 +49,8 @@ static void leave_out(bt_hf_folder *folder, const char *module, size_t length, c
 const char *bt_hf_folder_take(bt_hf_folder *folder, const char *tensor)
 {
     static const char predicts[] = " (multi-token prediction)";
-    const char *within =
-        folder->is_multimodal ? after(without_model(tensor), "language_model.") : NULL;
+    /* transformers keeps this prefix when it saves a multimodal folder's text model alone. */
+    const char *within = after(without_model(tensor), "language_model.");
     const char *name = within ? within : tensor, *module = without_model(name);
     char *end = NULL;
     const char *number = after(module, "layers.");
