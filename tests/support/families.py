@@ -21,6 +21,11 @@ GROUPED = {"n_routed_experts": 8, "num_experts_per_tok": 3, "n_group": 4, "topk_
 GROUPED |= {"moe_intermediate_size": 6, "first_k_dense_replace": 1, "routed_scaling_factor": 1.5}
 MLA = {"q_lora_rank": 10, "kv_lora_rank": 6, "qk_nope_head_dim": 6, "qk_rope_head_dim": 4}
 MLA |= {"v_head_dim": 8, "num_key_value_heads": 4, "attention_bias": True, "rms_norm_eps": 1e-2}
+HYBRID = {"head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+HYBRID |= {"linear_key_head_dim": 16, "linear_value_head_dim": 12}
+# DeltaNet's output norm magnifies rounding where a head's output is near 0, in transformers too.
+HYBRID |= {"rms_norm_eps": 1e-3}
+SHARED = {"shared_expert_intermediate_size": 14}
 
 # The name's first part is the model_type.
 CONFIGS = {
@@ -67,6 +72,7 @@ CONFIGS = {
     | WINDOW
     | {"head_dim": 6, "intermediate_size": 10, "num_local_experts": 4, "num_experts_per_tok": 2}
     | {"rope_parameters": YARN | {"truncate": False}},
+    "qwen3_next": MOE | HYBRID | SHARED | {"full_attention_interval": 2, "mlp_only_layers": [1]},
 }
 
 
