@@ -73,6 +73,14 @@ CONFIGS = {
     | {"head_dim": 6, "intermediate_size": 10, "num_local_experts": 4, "num_experts_per_tok": 2}
     | {"rope_parameters": YARN | {"truncate": False}},
     "qwen3_next": MOE | HYBRID | SHARED | {"full_attention_interval": 2, "mlp_only_layers": [1]},
+    "qwen3_5_text": GQA
+    | HYBRID
+    | {
+        "layer_types": ["full_attention", "linear_attention"],
+        "partial_rotary_factor": 0.5,
+        "linear_conv_kernel_dim": 3,
+        "attention_bias": True,
+    },
 }
 
 
