@@ -81,6 +81,10 @@ CONFIGS = {
         "linear_conv_kernel_dim": 3,
         "attention_bias": True,
     },
+    "qwen3_5_moe_text": MOE
+    | HYBRID
+    | SHARED
+    | {"full_attention_interval": 2, "linear_num_value_heads": 2},
 }
 
 
