@@ -119,6 +119,15 @@ def test_phases_give_the_same_run_under_other_layouts(phased):
         np.testing.assert_allclose(phased.curve("split", key), phased.curve("whole", key), 1e-5)
 
 
+def test_another_batch_keeps_the_frozen_weights_under_lora(study):
+    study.train("base")
+    study.spec["model"] = {"from": "base", "lora_rank": 2}
+    study.train("run", {"train.phases": "[{at: 4, batch: 3}]"})
+    study.train("by-hand", flags=["--stop-at=4"])
+    study.train("by-hand", {"train.batch": 3}, ["--allow-change"])
+    assert list(study.curve("run", "loss")) == list(study.curve("by-hand", "loss"))
+
+
 def test_named_sets_get_the_losses_that_they_get_alone(study):
     np.save(study.folder / "short.npy", np.arange(41))
     sets = {"web": "tokens.npy", "my code": ["a.npy", "short.npy"]}

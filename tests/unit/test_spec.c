@@ -284,13 +284,15 @@ static void damaged_files_and_overrides_are_refused_or_read_back(void **state)
     static const char *const layers[] = {
         "model: {arch: moe, layers: &n 2, width: 64, heads: *n, experts: 4}\n"
         "data:\n  train: [{path: input.txt, weight: 2}, {path: 'i*.txt', weight: 0.5}]\n"
-        "  tokenizer: bytes\n  sequence: 16\ntrain.steps: 1e3\nparallel: auto\n"
+        "  validation: {a: input.txt, b: ['i*.txt']}\n"
+        "  tokenizer: bytes\n  sequence: 16\ntrain.tokens: 1e3\nparallel: auto\n"
+        "train.phases: [{at: 1, batch: 8}, {at: 90%, weights: [0, 1]}]\noptimizer.warmup: 1%\n"
         "resources:\n  time: 1-12:00:00\n  env: {A: \"\\u00e9\"}\n  setup:\n    - |\n      true\n",
         "coordinator: {port: 1}\nresources: {memory: 4G, sbatch_args: [--hold]}\n",
         "optimizer={betas: [0.9, 0.99], lr: 3e-4}",
     };
     scratch_write_text("config.yaml", layers[1]);
-    expect_lines(load(layers[0], SET(layers[2])), SET("experts: 4", "steps: 1000"));
+    expect_lines(load(layers[0], SET(layers[2])), SET("experts: 4", "tokens: 1000"));
     int accepted = 0;
     for (unsigned round = 0, seed = 1; round < 3000; round++) {
         bt_path texts[BT_COUNT(layers)];
