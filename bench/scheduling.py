@@ -78,6 +78,7 @@ def run_load(model: Path, scheduler: str, prompt: str | None, bursts: int) -> Js
     prompts = [(prompt or kind[0]).format(rng.randrange(10**5)) for kind in kinds]
     bodies = [{"prompt": text, "seed": i, "max_tokens": 448} for i, text in enumerate(prompts)]
     flags = ["--no-key", "--device=cpu", f"--cache-tokens={CACHE}", f"--scheduler={scheduler}"]
+    flags += ["--no-prefix-cache"]  # so that only the schedulers are compared
     with serving(model, *flags, env=os.environ | {"OMP_NUM_THREADS": "1"}) as server:
         done = [
             r for i in range(0, len(bodies), BURST) for r in burst(server, bodies[i : i + BURST])

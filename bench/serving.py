@@ -75,6 +75,7 @@ def llama() -> Iterator[Row]:
         model.save_pretrained(wide)
         subprocess.run([BUILD / "bin/bt", "export", wide, packed, "--quantize=mxfp4"], check=True)
         flags = ["--no-key", "--device=cuda", f"--cache-tokens={STREAMS * (PROMPT + NEW)}"]
+        flags += ["--no-prefix-cache"]  # every round has the same prompts
         ours, narrow = (
             stack.enter_context(serving(f, *flags, env=os.environ)) for f in (wide, packed)
         )

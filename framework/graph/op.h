@@ -51,8 +51,8 @@ struct bt_mesh;
  * kernels/recurrent_state.h. */
 typedef struct {
     bt_value positions, starts, pages, slots;
-    int64_t slot_count; /* the sequences that each recurrent state has room for */
-    int states;         /* how many states, such as KV caches, the hooks have declared */
+    int64_t page_count, slot_count; /* of each KV cache, and of each recurrent state */
+    int states; /* how many states, such as KV caches, the hooks have declared */
 } bt_decode_inputs;
 
 /* A node's own `signature` and `unsplit`, where a builder or pass overrides its op's. */

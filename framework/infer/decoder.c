@@ -47,8 +47,7 @@ static bool is_mxfp4(const void *context, const bt_graph_io *weight)
            bt_pretrained_is_mxfp4(checkpoint->pretrained, weight->name.text, &weight->extent.whole);
 }
 
-static bt_status compile(const bt_decoder *d, bucket *b, int32_t pages, int32_t slots,
-                         bt_error *err)
+static bt_status compile(const bt_decoder *d, bucket *b, bt_decode_capacity capacity, bt_error *err)
 {
     bt_model model;
     bt_graph *g;
@@ -69,7 +68,7 @@ static bt_status compile(const bt_decoder *d, bucket *b, int32_t pages, int32_t 
     bt_output(g, "choices", x);
     bt_prune(g);
     bt_fuse(g, false);
-    bt_add_decode_state(g, pages, slots);
+    bt_add_decode_state(g, capacity);
     bt_skinny_layers(g, is_mxfp4, d->checkpoint);
     bt_compile_options options = {"decode", d->device->backend->target, .fuse = true};
     return bt_compile(g, &options, &b->program, err);
@@ -154,7 +153,7 @@ static bt_status load_model(bt_decoder *d, bt_error *err)
     BT_TRY(err, check_mixing(&model, bt_token_shape(1, model.config.context.size), 1, err));
     BT_TRY(err, check_mixing(&model, bt_token_shape(CHECKED_ROWS, 1), 0, err));
     bucket probe = {d->sizes.tokens, d->sizes.samples, NULL, NULL};
-    BT_TRY(err, compile(d, &probe, 1, 1, err));
+    BT_TRY(err, compile(d, &probe, (bt_decode_capacity){1, 1, 1}, err));
     bt_status status = load_weights(d, probe.program->graph, err);
     if (status == BT_OK)
         status = size_states(d, probe.program, err);
@@ -162,12 +161,20 @@ static bt_status load_model(bt_decoder *d, bt_error *err)
     return status;
 }
 
+/* Sequences may share pages, so a step can list more of them than there are. */
+static bt_decode_capacity capacity_of(const bt_decoder *d)
+{
+    const bt_decoder_sizes *sizes = &d->sizes;
+    const int64_t each = BT_MIN(bt_ceil_div(sizes->context, BT_PAGE_TOKENS), sizes->pages);
+    return (bt_decode_capacity){sizes->pages, sizes->slots * each, sizes->slots};
+}
+
 /* The pages come last, since only those in use are copied. */
 static bt_status allocate_step(bt_decoder *d, bt_error *err)
 {
     size_t tokens = (size_t)d->sizes.tokens, samples = (size_t)d->sizes.samples;
     size_t bytes = samples * sizeof(bt_sample_options) +
-                   (samples + 5 * tokens + d->sizes.pages) * sizeof(int32_t);
+                   (samples + 5 * tokens + (size_t)capacity_of(d).listed_pages) * sizeof(int32_t);
     bt_decoding_step *step = &d->step;
     step->samples = calloc(1, bytes);
     step->choices = calloc(samples, sizeof *step->choices);
@@ -252,7 +259,7 @@ static bt_status prepare_programs(bt_decoder *d, bt_error *err)
         if (!BT_PUSH(d->buckets, (bucket){size, BT_MIN(size, d->sizes.samples), NULL, NULL}))
             return BT_OUT_OF_MEMORY(err);
         bucket *b = &d->buckets.items[d->buckets.count - 1];
-        BT_TRY(err, compile(d, b, d->sizes.pages, d->sizes.slots, err));
+        BT_TRY(err, compile(d, b, capacity_of(d), err));
         arena_bytes = BT_MAX(arena_bytes, b->program->arena_bytes[BT_ARENA_SCRATCH]);
     }
     BT_TRY(err, bt_device_allocate(d->device, arena_bytes, &d->arenas[BT_ARENA_SCRATCH], err));
@@ -309,6 +316,12 @@ size_t bt_decoder_parameter_bytes(const bt_decoder *decoder)
 int64_t bt_decoder_length_threshold(const bt_decoder *decoder)
 {
     return decoder->buckets.items[0].program->graph->length_threshold;
+}
+
+bool bt_decoder_can_share_pages(const bt_decoder *decoder)
+{
+    const bt_graph *g = decoder->buckets.items[0].program->graph;
+    return state_bytes(g, true) == 0 && g->length_threshold == 0;
 }
 
 bt_decoding_step *bt_decoder_new_step(bt_decoder *decoder)

@@ -10,6 +10,7 @@ typedef struct {
     int32_t tokens, samples; /* the most in a step */
     int32_t pages;           /* of the KV cache */
     int32_t slots;           /* of recurrent states: one for each running sequence */
+    int64_t context;         /* the most tokens of one sequence */
     bool may_shrink;         /* to fewer pages and slots, where the device has no room for them */
     int64_t vocab;           /* the ids that may be sampled */
 } bt_decoder_sizes;
@@ -39,6 +40,10 @@ size_t bt_decoder_parameter_bytes(const bt_decoder *decoder);
 
 /* The KV cache of a sequence is stale once it grows past this length, as under LongRoPE; or 0. */
 int64_t bt_decoder_length_threshold(const bt_decoder *decoder);
+
+/* Whether pages are all that a sequence keeps, and each depends only on the tokens up to its end.
+ * That is not so with a recurrent state, or with a length threshold. */
+bool bt_decoder_can_share_pages(const bt_decoder *decoder);
 
 /* Captures every program's CUDA graph, which its first two steps would otherwise wait for. */
 bt_status bt_decoder_warm_up(bt_decoder *decoder, bt_error *err);

@@ -67,6 +67,7 @@ bt_status bt_engine_start(bt_engine *engine, const bt_engine_options *options, b
     sizes->tokens = (int32_t)BT_MAX(BT_MIN(usual, streams * engine->context), 2 * streams);
     sizes->samples = (int32_t)BT_MIN(BT_MAX(streams, LEAST_SAMPLES), sizes->tokens);
     sizes->pages = (int32_t)BT_MIN(pages, INT32_MAX / BT_PAGE_TOKENS);
+    sizes->context = engine->context;
     sizes->slots = (int32_t)streams;
     sizes->may_shrink = tokens == 0;
     BT_TRY(err, bt_decoder_create(&engine->checkpoint, engine->device, bt_precision_of(spec), sizes,
@@ -78,7 +79,11 @@ bt_status bt_engine_start(bt_engine *engine, const bt_engine_options *options, b
     engine->context = BT_MIN(engine->context, (int64_t)sizes->pages * BT_PAGE_TOKENS);
     if (!(engine->sample_owners = calloc((size_t)sizes->samples, sizeof(bt_completion *))))
         return BT_OUT_OF_MEMORY(err);
-    return bt_scheduler_init(&engine->scheduler, options->policy, sizes->slots, sizes->pages, err);
+    BT_TRY(err,
+           bt_scheduler_init(&engine->scheduler, options->policy, sizes->slots, sizes->pages, err));
+    engine->scheduler.caches_prefixes =
+        options->caches_prefixes && bt_decoder_can_share_pages(engine->decoder);
+    return BT_OK;
 }
 
 static bool detokenize(const bt_engine *engine, bt_completion *c, int32_t token,
@@ -94,7 +99,8 @@ bt_status bt_engine_submit(bt_engine *engine, bt_completion *completion, bt_erro
     bt_sampling *sampling = &completion->sampling;
     sequence->prompt_length = (int32_t)sequence->tokens.count;
     sampling->alternatives = BT_MIN(sampling->alternatives, engine->sizes.vocab);
-    completion->known = sampling->echoes && sampling->scored ? 1 : sequence->prompt_length;
+    sequence->scores_prompt = sampling->echoes && sampling->scored;
+    completion->known = sequence->scores_prompt ? 1 : sequence->prompt_length;
     completion->detokenizer.at_start |= sampling->echoes;
     int32_t start = engine->tokenizer ? bt_tokenizer_bos(engine->tokenizer) : -1;
     for (int32_t i = 0; sampling->echoes && i < sequence->prompt_length; i++)
@@ -151,6 +157,8 @@ static void add_to_step(bt_engine *engine, bt_completion *c, int32_t later, int3
 {
     bt_decoding_step *step = engine->step;
     bt_decode_sequence *sequence = &c->sequence;
+    if (sequence->sits_out)
+        return;
     while (sequence->cached < (int32_t)sequence->tokens.count &&
            step->token_count + later < most_tokens &&
            step->sample_count + later < engine->sizes.samples) {

@@ -42,6 +42,7 @@ typedef struct {
     bt_policy policy;
     int64_t streams;      /* the most that run at once */
     int64_t cache_tokens; /* of the KV cache; 0 for all that the streams need, if it fits */
+    bool caches_prefixes; /* where the model allows it; the weights must never change */
 } bt_engine_options;
 
 /* Callers only read the engine, except that they may lower `context` before bt_engine_start. */

@@ -1,5 +1,6 @@
 /* Attention for decoding, over a paged KV cache: [p]ages of [n] entries, each a key and its value
- * [c]. The other letters are those of ops/attention.c. It has no gradient. */
+ * [c], and a [l]ist of each sequence's pages. The other letters are those of ops/attention.c. It
+ * has no gradient. */
 #include "ops/attention.h"
 
 /* Its operands are those of attention, with `starts` in the place of dropout's keys. */
@@ -38,7 +39,7 @@ static bt_fault run(const bt_call *call)
 
 const bt_op bt_op_paged_attention = {
     .name = "paged_attention",
-    .signature = "Thmd, T:i32, T:i32, hg:f32?, d?, d?, p:i32, phnc -> Thgd, phnc",
+    .signature = "Thmd, T:i32, T:i32, hg:f32?, d?, d?, l:i32, phnc -> Thgd, phnc",
     .attributes = BT_ATTENTION_ATTRIBUTES,
     .reuses = {[OUT_CACHE] = BT_BIT(IN_CACHE)},
     .run = run,
@@ -46,7 +47,7 @@ const bt_op bt_op_paged_attention = {
 
 const bt_op bt_op_paged_attention_unpacked = {
     .name = "paged_attention_unpacked",
-    .signature = "Thgd, T:i32, T:i32, hg:f32?, Th1d, Th1e, p:i32, phnc -> Thge, phnc",
+    .signature = "Thgd, T:i32, T:i32, hg:f32?, Th1d, Th1e, l:i32, phnc -> Thge, phnc",
     .attributes = BT_ATTENTION_ATTRIBUTES,
     .reuses = {[OUT_CACHE] = BT_BIT(IN_CACHE)},
     .run = run,
@@ -59,7 +60,7 @@ void bt_attention_decode(bt_graph *g, bt_node *node, bt_decode_inputs *inputs)
     const bt_type y = *bt_type_of(g, node->out[OUT_Y]);
     const bt_dim entry = {
         bt_shape_of(g, node->in[BT_ATTENTION_Q]).dims[4].size + y.shape.dims[4].size, BT_ROLE_NONE};
-    const bt_type cache = {y.dtype, BT_DIMS(bt_shape_of(g, inputs->pages).dims[0], y.shape.dims[2],
+    const bt_type cache = {y.dtype, BT_DIMS({inputs->page_count, BT_ROLE_NONE}, y.shape.dims[2],
                                             {BT_PAGE_TOKENS, BT_ROLE_NONE}, entry)};
     node->op = node->in[BT_ATTENTION_K] ? &bt_op_paged_attention_unpacked : &bt_op_paged_attention;
     node->in[IN_STARTS] = inputs->starts;

@@ -4,15 +4,16 @@
 
 #include "ops/decoding.h"
 
-void bt_add_decode_state(bt_graph *g, int64_t pages, int64_t slots)
+void bt_add_decode_state(bt_graph *g, bt_decode_capacity capacity)
 {
     if (bt_graph_failed(g))
         return;
     bt_decode_inputs inputs = {.positions = bt_graph_io_find(g, "positions", BT_IO_DATA)->in};
     inputs.starts = bt_input(g, "starts", BT_I32, bt_shape_of(g, inputs.positions));
-    inputs.pages = bt_input(g, "pages", BT_I32, BT_DIMS({pages, BT_ROLE_NONE}));
+    inputs.pages = bt_input(g, "pages", BT_I32, BT_DIMS({capacity.listed_pages, BT_ROLE_NONE}));
     inputs.slots = bt_input(g, "slots", BT_I32, bt_shape_of(g, inputs.positions));
-    inputs.slot_count = slots;
+    inputs.page_count = capacity.pages;
+    inputs.slot_count = capacity.slots;
     bt_node_list nodes = bt_graph_take_nodes(g);
     BT_EACH(node, nodes) {
         if (node->op->decode)

@@ -4,10 +4,15 @@
 
 #include "graph/graph.h"
 
-/* Runs each op's `decode` hook, with KV caches of `pages` pages and recurrent states of `slots`
- * slots. Adds the inputs "starts" and "pages" of bt_paged_attention_args, "slots" of
- * kernels/recurrent_state.h, and an input for each state, which is updated in place. */
-void bt_add_decode_state(bt_graph *g, int64_t pages, int64_t slots);
+typedef struct {
+    int64_t pages;        /* of each KV cache */
+    int64_t listed_pages; /* in a step, by all its sequences */
+    int64_t slots;        /* of each recurrent state */
+} bt_decode_capacity;
+
+/* Runs each op's `decode` hook. Adds the inputs "starts" and "pages" of bt_paged_attention_args,
+ * "slots" of kernels/recurrent_state.h, and an input for each state, which is updated in place. */
+void bt_add_decode_state(bt_graph *g, bt_decode_capacity capacity);
 
 /* Whether a weight is to stay in MXFP4. */
 typedef bool bt_is_quantized(const void *context, const bt_graph_io *weight);

@@ -314,7 +314,7 @@ static bt_value partial_rope(bt_graph *g, const int64_t *n)
 /* All tokens are of one sequence, which has the second of three slots. */
 static void add_decode_state(bt_graph *g, int64_t pages)
 {
-    bt_add_decode_state(g, pages, 3);
+    bt_add_decode_state(g, (bt_decode_capacity){pages, pages, 3});
     bt_graph_io_find(g, "starts", BT_IO_DATA)->init_std = 1;
     bt_graph_io_find(g, "pages", BT_IO_DATA)->init_std = (double)pages;
     bt_graph_io *slots = bt_graph_io_find(g, "slots", BT_IO_DATA);

@@ -47,6 +47,28 @@ def test_preemption_changes_nothing(serve, server, golden, scheduler):
         assert short.metrics()["pages_used"] == 0
 
 
+def test_requests_with_one_prefix_share_its_kv_cache(serve, golden):
+    theirs = golden["plain"][4]
+    prompt, written = theirs["prompt"], theirs["tokens"]
+    shared = (len(prompt) - 1) // 16 * 16
+    with serve("--cache-tokens=640") as server:
+        assert_written_as(server.complete(prompt=prompt, n=6, **GREEDY)["choices"], [theirs] * 6)
+        counts = server.metrics()
+        assert counts["prefix_cache_tokens_total"] == 5 * shared > 0
+        assert counts["steps_total"] < 2 * GREEDY_TOKENS and 6 * len(prompt) > 640
+
+        (later,) = server.complete(prompt=prompt + written[:30], **GREEDY | {"max_tokens": 10})[
+            "choices"
+        ]
+        assert later["token_ids"] == written[30:]
+        reused = server.metrics()["prefix_cache_tokens_total"] - 5 * shared
+        assert reused == (len(prompt) + 29) // 16 * 16
+        assert_scored_as(server.complete(prompt=prompt, **SCORED)["choices"], [theirs])
+    with serve("--no-prefix-cache") as server:
+        assert_written_as(server.complete(prompt=prompt, n=2, **GREEDY)["choices"], [theirs] * 2)
+        assert server.metrics()["prefix_cache_tokens_total"] == 0
+
+
 def test_a_prompt_can_be_scored_without_writing(server, golden):
     reply = server.complete(prompt=PROMPTS[3], max_tokens=0, echo=True, logprobs=0)
     (choice,), theirs = reply["choices"], golden["plain"][3]

@@ -42,6 +42,7 @@ bt_status bt_engine_flags_settle(bt_engine_flags *flags, bt_error *err)
         return BT_FAIL(err, BT_BAD_INPUT, "--cache-tokens takes up to %d", INT32_MAX);
     options->device = (bt_spec_device)device;
     options->precision = (bt_spec_precision)precision;
+    options->caches_prefixes = !flags->no_prefix_cache;
     options->policy = (bt_policy)policy;
     return BT_OK;
 }

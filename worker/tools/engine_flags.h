@@ -8,14 +8,12 @@
 typedef struct {
     const char *device, *precision, *scheduler;
     bt_engine_options options;
+    bool no_prefix_cache;
 } bt_engine_flags;
 
 #define BT_ENGINE_DEFAULTS(usual_precision)                                                        \
     {                                                                                              \
-        "auto", usual_precision, "predicted",                                                      \
-        {                                                                                          \
-            .streams = 64                                                                          \
-        }                                                                                          \
+        "auto", usual_precision, "predicted", .options = {.streams = 64 }                          \
     }
 
 /* clang-format off */
@@ -26,6 +24,8 @@ typedef struct {
     {"--streams", "N", "the most sequences decoded at once (64)", .count = &(flags)->options.streams}, \
     {"--cache-tokens", "N", "tokens in the KV cache (all that the streams need, if memory allows)",      \
      .count = &(flags)->options.cache_tokens},                                                     \
+    {"--no-prefix-cache", NULL, "never reuse the KV cache of another request's prefix",            \
+     .present = &(flags)->no_prefix_cache},                                                        \
     {"--scheduler", "NAME", "predicted, or fcfs for the order of arrival (predicted)",             \
      .text = &(flags)->scheduler}
 /* clang-format on */
