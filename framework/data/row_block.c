@@ -1,5 +1,6 @@
 #include "data/row_block.h"
 
+#include <stdatomic.h>
 #include <stdlib.h>
 
 #include "base/log.h"
@@ -115,9 +116,15 @@ bt_status bt_row_block_encode(const bt_row_format *format, bt_row_block block, b
         for (chunks[count].first = row; row < block.count && block.rows[row].start < limit;)
             row++;
     }
+    /* Chunks after a failed one are passed over, or an endless template would run in each. */
+    atomic_size_t failed = count;
 #pragma omp parallel for schedule(dynamic) if (count > 1)
-    for (size_t i = 0; i < count; i++)
-        encode_chunk(format, &block, &chunks[i]);
+    for (size_t i = 0; i < count; i++) {
+        if (i < failed)
+            encode_chunk(format, &block, &chunks[i]);
+        if (chunks[i].status != BT_OK)
+            failed = i;
+    }
     bt_status status = BT_OK;
     for (size_t i = 0; i < count; i++) {
         if (status == BT_OK)

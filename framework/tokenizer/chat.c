@@ -150,7 +150,7 @@ static bool probe_parts(bt_chat *chat)
     static const char probe[] =
         "[{\"role\": \"user\", \"content\": [{\"type\": \"text\", \"text\": \"@first@\"}, "
         "{\"type\": \"text\", \"text\": \"@second@\"}]}]";
-    bt_conversation conversation = {0};
+    bt_conversation conversation = {.is_probe = true};
     bt_jinja_output output = {0};
     bt_error ignored;
     bool reads =
@@ -236,7 +236,7 @@ bt_status bt_chat_render(const bt_chat *chat, const bt_conversation *conversatio
     const bt_jinja *template =
         has_tools && chat->tool_template ? chat->tool_template : chat->template;
     return bt_jinja_render(template, bt_var_dict(entries, (size_t)(end - entries) / 2), &chat->now,
-                           output, err) == BT_OK
+                           conversation->is_probe, output, err) == BT_OK
                ? BT_OK
                : refuse_template(err);
 }

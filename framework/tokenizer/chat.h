@@ -21,6 +21,7 @@ typedef struct {
     bt_var messages;  /* a list, each from bt_message_read() */
     bt_var tools;     /* a list, or not given */
     bt_var arguments; /* a dict of further variables, or not given */
+    bool is_probe;    /* made up, to find out what the template does */
 } bt_conversation;
 
 /* Borrows the tokenizer. Fails if it has no template and no built-in layout fits. Templates see the

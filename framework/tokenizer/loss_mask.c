@@ -64,7 +64,7 @@ static bool copy_into(bt_bump_arena *arena, bt_var *text)
 static bt_var render_probe(bt_chat *chat, const char *messages, bool add_generation_prompt,
                            bt_jinja_output *output)
 {
-    bt_conversation conversation = {0};
+    bt_conversation conversation = {.is_probe = true};
     bt_error ignored;
     if (bt_json_parse_once(messages, strlen(messages), &chat->arena, &conversation.messages,
                            &ignored) != BT_OK ||

@@ -28,7 +28,7 @@ static bt_status render(bt_var source, bt_var variables)
     localtime_r(&(time_t){time(NULL)}, &now);
     bt_status status = bt_jinja_parse(source.text, source.count, &template, &test_error);
     if (status == BT_OK)
-        status = bt_jinja_render(template, variables, &now, &output, &test_error);
+        status = bt_jinja_render(template, variables, &now, false, &output, &test_error);
     bt_jinja_destroy(template);
     return status;
 }

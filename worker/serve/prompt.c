@@ -128,7 +128,7 @@ static bt_status render(const bt_engine *engine, const json_t *messages, const j
         return BT_FAIL(err, BT_BAD_INPUT, "chat_template_kwargs must be an object");
     bt_chat chat = engine->chat;
     localtime_r(&(time_t){time(NULL)}, &chat.now);
-    bt_conversation conversation;
+    bt_conversation conversation = {0};
     BT_TRY(err, convert(messages, arena, &conversation.messages, err));
     BT_TRY(err, convert(arguments, arena, &conversation.arguments, err));
     BT_TRY(err, convert(json_is_array(tools) && !json_array_size(tools) ? NULL : tools, arena,

@@ -5,6 +5,7 @@
 #include "base/text.h"
 
 enum { STEPS_MAX = 50 * 1000 * 1000, DEPTH_MAX = 500, MEMORY_MIB_MAX = 256 };
+enum { PROBE_STEPS_MAX = 1000 * 1000 };
 
 void bt_jinja_fail(jinja_context *c, const char *format, ...)
 {
@@ -35,7 +36,7 @@ void *bt_jinja_allocate(jinja_context *c, size_t bytes)
 
 void bt_jinja_spend(jinja_context *c, size_t steps)
 {
-    if ((c->steps += (int64_t)steps) > STEPS_MAX)
+    if ((c->steps += (int64_t)steps) > (c->is_probe ? PROBE_STEPS_MAX : STEPS_MAX))
         bt_jinja_fail(c, "it passes the limit of %d steps", STEPS_MAX);
 }
 

@@ -11,6 +11,7 @@
 typedef struct {
     bt_bump_arena *arena;
     int64_t steps;
+    bool is_probe;
     int depth, line;
     bt_error *err;
     jmp_buf escape;

@@ -346,13 +346,14 @@ static flow execute(interpreter *in, scope *s, const jinja_node *first)
 }
 
 bt_status bt_jinja_render(const bt_jinja *template, bt_var variables, const struct tm *now,
-                          bt_jinja_output *output, bt_error *err)
+                          bool is_probe, bt_jinja_output *output, bt_error *err)
 {
     output->text.count = output->generation.count = 0;
     bt_bump_reset(&output->scratch);
     if (!BT_RESERVE(output->text, 1))
         return BT_OUT_OF_MEMORY(err);
-    interpreter in = {{&output->scratch, .err = err}, variables, now, .output = output};
+    interpreter in = {
+        {&output->scratch, .err = err, .is_probe = is_probe}, variables, now, .output = output};
     if (setjmp(in.c.escape))
         return err->status;
     execute(&in, open_scope(&in, NULL), template->body);

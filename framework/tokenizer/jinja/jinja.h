@@ -28,8 +28,9 @@ typedef struct {
 
 void bt_jinja_output_release(bt_jinja_output *output);
 
-/* `variables` is a dict, and `now` is what strftime_now() formats. */
+/* `variables` is a dict, and `now` is what strftime_now() formats. A probe, whose input is tiny and
+ * whose error is not shown, gets a small part of the usual steps. */
 bt_status bt_jinja_render(const bt_jinja *template, bt_var variables, const struct tm *now,
-                          bt_jinja_output *output, bt_error *err);
+                          bool is_probe, bt_jinja_output *output, bt_error *err);
 
 #endif
