@@ -88,12 +88,12 @@ def write_shard(path, ids):
     path.write_bytes(header.tobytes() + np.array(ids, "<u2").tobytes())
 
 
-def fine_tune_as_llmc(project, name, ids):
-    write_shard(project.folder / "batch.bin", ids[:257])
+def fine_tune_as_llmc(project, name, ids, batches=1, lr=LLMC_OPTIMIZER["lr"]):
+    write_shard(project.folder / "batch.bin", ids[: 256 * batches + 1])
     project.spec["model"] = {"from": name, "dropout": 0}
     project.spec["data"] = {"train": "batch.bin", "sequence": 64, "shuffle": False}
     project.spec["train"] |= {"steps": 10, "batch": 4}
-    project.spec["optimizer"] = LLMC_OPTIMIZER | {"schedule": "constant", "clip": 1}
+    project.spec["optimizer"] = LLMC_OPTIMIZER | {"lr": lr, "schedule": "constant", "clip": 1}
     project.train("run")
     return project.curve("run", "loss")
 
@@ -107,12 +107,15 @@ def test_gpt2_has_the_losses_that_llmc_published(project):
     np.testing.assert_allclose(losses, LLMC_LOSSES, rtol=0, atol=1e-3)
 
 
-@pytest.mark.parametrize("name", [SMOL, PYTHIA])
-def test_fine_tuning_has_the_losses_of_transformers(project, name):
+@pytest.mark.parametrize(("name", "batches", "lr"), [(SMOL, 1, 1e-4), (PYTHIA, 10, 1e-5)])
+def test_fine_tuning_has_the_losses_of_transformers(project, name, batches, lr):
+    """Pythia magnifies fp32's rounding: on one batch at 1e-4, transformers' own two attention
+    implementations end up 0.04 apart. So it gets a new batch each step, and a lower rate."""
     ids = llmc_tokens(name)
-    model, tokens, expected = oracle.load(download(name)), torch.tensor(ids[:257]), []
-    optimizer = torch.optim.AdamW(model.parameters(), **LLMC_OPTIMIZER)
-    for _ in range(10):
+    model, expected = oracle.load(download(name)), []
+    optimizer = torch.optim.AdamW(model.parameters(), **LLMC_OPTIMIZER | {"lr": lr})
+    for step in range(10):
+        tokens = torch.tensor(ids[step % batches * 256 :][:257])
         logits = model(tokens[:-1].view(4, 64)).logits.flatten(0, 1)
         loss = torch.nn.functional.cross_entropy(logits, tokens[1:])
         loss.backward()
@@ -121,14 +124,12 @@ def test_fine_tuning_has_the_losses_of_transformers(project, name):
         optimizer.zero_grad()
         expected.append(loss.item())
     del model, optimizer
-    losses = fine_tune_as_llmc(project, name, ids)
+    losses = fine_tune_as_llmc(project, name, ids, batches, lr)
     print("largest difference:", np.abs(losses - expected).max(), "in", expected)
     np.testing.assert_allclose(losses, expected, rtol=0, atol=1e-3)
 
 
-@pytest.mark.parametrize(
-    ("name", "system"), [(GPT2, None), (SMOL, None), (SMOL, "Be brief."), (PYTHIA, None)]
-)
+@pytest.mark.parametrize(("name", "system"), [(GPT2, None), (SMOL, None), (SMOL, "Be brief."), (PYTHIA, None)])
 def test_greedy_text_is_that_of_transformers(project, name, system):
     folder, prompt = download(name), "The sky is blue because"
     tokenizer = AutoTokenizer.from_pretrained(folder)
