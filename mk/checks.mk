@@ -34,7 +34,7 @@ test-sanitizers:
 test-families:
 	@scripts/install-dependencies.sh build test
 	@$(BUILD_AGAIN) programs
-	@$(PYTEST) -m '' tests/models/test_families.py
+	@$(PYTEST) -m '' tests/models/test_families.py tests/models/test_routing.py
 
 test-gpu:
 	@scripts/install-dependencies.sh build compiler test

@@ -49,3 +49,12 @@ def test_lora_refuses_a_bias_rate(project):
     pretrained.start_from(project, GOLDEN / "glm4_moe")
     result = project.train("run", SETTINGS | {"model.lora_rank": 2}, status=2)
     assert "model.router_bias_rate" in the_error(result)
+
+
+def test_a_resumed_run_goes_on_from_its_routing_bias(project):
+    pretrained.start_from(project, GOLDEN / "deepseek_v3")
+    project.train("whole", SETTINGS)
+    project.train("resumed", SETTINGS, ["--stop-at=5"])
+    project.train("resumed", SETTINGS)
+    for key in ("loss", LOAD):
+        assert project.curve("resumed", key).tolist() == project.curve("whole", key).tolist()

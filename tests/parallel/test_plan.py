@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from tests.support.project import MODELS
+from tests.support.tokenizers import shared_file
 
 LAYERS, WIDTH, HEADS, HIDDEN, VOCAB, SEQUENCE, BATCH = 4, 128, 4, 256, 512, 64, 8
 MATRICES = 2 * VOCAB * WIDTH + LAYERS * (4 * WIDTH * WIDTH + 3 * WIDTH * HIDDEN)
@@ -129,6 +130,16 @@ def test_auto_shares_the_model_only_as_far_as_it_must(large):
     assert few["fits"] and few["layout"]["data"] <= 2
     tight = plan(large, settings | {"model.preset": "llama-8b", "resources.gpu_type": "a100-40"})
     assert tight["fits"] and (tight["layout"]["zero"] == 3 or tight["layout"]["data"] < 8)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("name", "nodes"), [("Qwen3-30B-A3B", 2), ("DeepSeek-V3", 128)])
+def test_auto_finds_a_layout_for_a_published_moe(project, name, nodes):
+    project.spec["model"] = {"from": str(shared_file(f"configs/{name}.json"))}
+    project.spec["data"]["sequence"] = 4096
+    project.spec["train"] = {"steps": 1, "batch": 16 * nodes, "precision": "bf16"}
+    project.spec["resources"] = {"nodes": nodes, "gpus_per_node": 8, "gpu_type": "h100"}
+    assert plan(project, {"parallel": "auto"})["fits"]
 
 
 def test_auto_trains_and_keeps_its_choice(project):

@@ -31,6 +31,8 @@ VARIANTS = {name: (name, {}) for name in CONFIGS} | {
         "glm4_moe": {
             "plain": {"use_qk_norm": False, "attention_bias": False, "n_group": 1, "topk_group": 1}
             | {"norm_topk_prob": False, "first_k_dense_replace": 0, "partial_rotary_factor": 1.0},
+            "most experts": {"n_routed_experts": 1024, "num_experts_per_tok": 16, "n_group": 32}
+            | {"moe_intermediate_size": 2},
             "wide": WIDE
             | {"num_key_value_heads": 1, "n_routed_experts": 72, "n_group": 8}
             | {"num_experts_per_tok": 16, "rope_parameters": YARN},
@@ -92,6 +94,11 @@ def test_a_model_from_scratch_loads_there(project, name):
     project.bt("export", "run", "exported")
     theirs = families.log_probs(families.load(project.folder / "exported"))
     np.testing.assert_allclose(pretrained.decoded_log_probs(project, "run"), theirs, atol=2e-4)
+
+
+def test_a_model_without_shared_experts_is_read(project):
+    families.save_random("deepseek_v3", project.folder / "model", {"n_shared_experts": 0})
+    assert_same_log_probs(project, families.load(project.folder / "model"))
 
 
 def test_longrope_changes_its_factors_while_decoding(project):

@@ -129,7 +129,9 @@ def test_fine_tuning_has_the_losses_of_transformers(project, name, batches, lr):
     np.testing.assert_allclose(losses, expected, rtol=0, atol=1e-3)
 
 
-@pytest.mark.parametrize(("name", "system"), [(GPT2, None), (SMOL, None), (SMOL, "Be brief."), (PYTHIA, None)])
+@pytest.mark.parametrize(
+    ("name", "system"), [(GPT2, None), (SMOL, None), (SMOL, "Be brief."), (PYTHIA, None)]
+)
 def test_greedy_text_is_that_of_transformers(project, name, system):
     folder, prompt = download(name), "The sky is blue because"
     tokenizer = AutoTokenizer.from_pretrained(folder)
