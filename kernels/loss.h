@@ -73,4 +73,23 @@ typedef struct {
     const float *d_logsumexp, *d_target_logits; /* each may be NULL for zeros */
 } bt_log_probs_backward_args;
 
+/* The parts of each row's KL(teacher || student) = gap + logsumexp - teacher_logsumexp. With z and
+ * t the student's and the teacher's logits, soft-capped and then times `scale`, gap is the sum of
+ * softmax(t) * (t - z). With no classes, it is 0 and both logsumexps are -FLT_MAX. */
+typedef struct {
+    bt_real type;
+    int64_t rows, classes, stride;
+    float scale, soft_cap, teacher_soft_cap;
+    void *logits;
+    const void *teacher_logits;
+    float *gap, *logsumexp, *teacher_logsumexp;
+} bt_kl_divergence_args;
+
+/* Overwrites the student's logits by (softmax(z) * d_logsumexp - softmax(t) * d_gap) times z's
+ * slope, and the rest of each row's stride by zeros. */
+typedef struct {
+    bt_kl_divergence_args forward; /* the logsumexps are inputs, over all shards; no `gap` */
+    const float *d_gap, *d_logsumexp;
+} bt_kl_divergence_backward_args;
+
 #endif

@@ -11,7 +11,7 @@ $(PROTO_LIBRARY): $(call objects,proto/*.c) $(PROTO_HEADERS:%.h=$(BUILD)/obj/%.c
 SERVICE_MAINS := coordinator/daemon/main.c coordinator/cli/bt.c coordinator/cli/bt_submit.c
 SERVICE_SOURCES := $(filter-out $(SERVICE_MAINS),$(wildcard coordinator/*/*.c coordinator/*/*/*.c))
 SERVICE_LIBRARY := $(BUILD)/lib/libblutrain-service.a
-SERVICE_LIBS = $(call package_libs,jansson libmicrohttpd libutf8proc libxxhash sqlite3 yaml-0.1) $(PROTO_LIBS)
+SERVICE_LIBS = $(call package_libs,jansson libmicrohttpd libpcre2-8 libutf8proc libxxhash sqlite3 yaml-0.1) $(PROTO_LIBS)
 $(SERVICE_LIBRARY): $(call objects,$(SERVICE_SOURCES) framework/base/*.c framework/spec/*.c)
 
 # The compiler lists no system header as a dependency, and generated ones count as such.

@@ -38,6 +38,10 @@ void bt_world_leave(const bt_world *world, bool failed, int exit_status);
 /* BT_OK if every rank passed BT_OK. Otherwise each gets the error of the first that failed. */
 bt_status bt_world_agree(bt_world *world, bt_status status, bt_error *err);
 
+/* Evaluates `call` on the first rank alone, and gives every rank its status. */
+#define BT_ON_FIRST_RANK(world, err, call)                                                         \
+    bt_world_agree((world), (world)->rank == 0 ? (call) : BT_OK, (err))
+
 void bt_world_broadcast(const bt_world *world, int root, void *bytes, size_t size);
 
 /* `all` gets each rank's `size` bytes in rank order. */

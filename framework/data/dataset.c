@@ -44,7 +44,7 @@ struct bt_dataset {
     BT_ARRAY(bt_sample_range) sets; /* of it, where they are named */
     double next_check;              /* by the clock */
     int64_t train_tokens, train_samples, sequence;
-    bool shuffle, packed;
+    bool shuffle, packed, of_pairs;
     bt_long_examples long_examples;
     uint64_t seed;
     bt_row_table *table;
@@ -64,8 +64,9 @@ static bt_status pack(bt_dataset *dataset, token_range *part, bt_error *err)
 {
     const bt_shard *shard = &dataset->shards.items[part->shard];
     dataset->packed = true;
-    if (bt_pack(&shard->file, part->start, part->start + part->tokens, dataset->sequence,
-                dataset->long_examples, &part->packing, err) != BT_OK)
+    if ((dataset->of_pairs ? bt_pack_pairs : bt_pack)(
+            &shard->file, part->start, part->start + part->tokens, dataset->sequence,
+            dataset->long_examples, &part->packing, err) != BT_OK)
         return bt_error_prefix(err, "%s", shard->name);
     static const char *const outcomes[] = {[BT_LONG_SPLIT] =
                                                "are cut into parts that do not see each other, so "
@@ -78,14 +79,21 @@ static bt_status pack(bt_dataset *dataset, token_range *part, bt_error *err)
                "%s: %" PRId64 " examples are longer than data.sequence, and %s. The first is %s. "
                "Raise data.sequence to %" PRId64
                ", or set data.long_examples to split, truncate or drop",
-               shard->name, counts->too_long, outcomes[dataset->long_examples],
+               shard->name, counts->too_long,
+               outcomes[dataset->of_pairs ? BT_MAX(dataset->long_examples, BT_LONG_TRUNCATE)
+                                          : dataset->long_examples],
                bt_shard_place_of(shard, counts->first_too_long).text, counts->longest);
     if (counts->pairs)
         bt_log(BT_LOG_WARNING,
                "%s: %" PRId64
                " examples are preference pairs, of which only the chosen side is trained on",
                shard->name, counts->pairs);
-    part->samples = (int64_t)part->packing.rows.count;
+    if (counts->left_out)
+        bt_log(BT_LOG_WARNING,
+               "%s: %" PRId64
+               " pairs are left out, as a side has no completion within data.sequence",
+               shard->name, counts->left_out);
+    part->samples = (int64_t)part->packing.rows.count / (dataset->of_pairs ? 2 : 1);
     return BT_OK;
 }
 
@@ -99,6 +107,11 @@ static bt_status add_range(bt_dataset *dataset, split *to, token_range added, bt
     int64_t whole = (part->tokens - 1) / dataset->sequence;
     if (dataset->shards.items[part->shard].file.span_count)
         BT_TRY(err, pack(dataset, part, err));
+    else if (dataset->of_pairs)
+        return BT_FAIL(err, BT_BAD_INPUT,
+                       "%s holds plain text, and the objective needs rows with \"chosen\" and "
+                       "\"rejected\"",
+                       dataset->shards.items[part->shard].name);
     else if (to == &dataset->validation)
         part->samples = whole + ((part->tokens - 1) % dataset->sequence > 0);
     else
@@ -261,6 +274,7 @@ bt_status bt_dataset_open(const bt_dataset_source *source, bt_dataset **out, bt_
         return BT_OUT_OF_MEMORY(err);
     *dataset = (bt_dataset){.sequence = source->sequence,
                             .shuffle = source->shuffle,
+                            .of_pairs = source->of_pairs,
                             .long_examples = source->long_examples,
                             .seed = source->seed};
     if (dataset_init(dataset, source, err) != BT_OK) {
@@ -416,6 +430,7 @@ typedef struct {
     const token_range *part;
     int64_t within, length;
     uint64_t shift; /* of the samples of a run of ids, modulo what they leave over */
+    int rows;       /* of the packing, in a sample */
     bt_sequence out;
     bt_status status;
     bt_error *err;
@@ -426,8 +441,12 @@ static void read_from_shard(void *context)
     reading *r = context;
     const token_range *part = r->part;
     if (r->shard->file.span_count) {
-        r->status =
-            bt_shard_read_row(r->shard, &part->packing, r->within, r->length, r->out, r->err);
+        for (int64_t row = 0, at = 0; row < r->rows && r->status == BT_OK; row++, at += r->length) {
+            const bt_sequence own = {r->out.inputs + at, r->out.targets + at,
+                                     r->out.positions + at};
+            r->status = bt_shard_read_row(r->shard, &part->packing, r->within * r->rows + row,
+                                          r->length, own, r->err);
+        }
         return;
     }
     int64_t at = r->within * r->length;
@@ -450,8 +469,13 @@ static bt_status read_sample(const bt_dataset *dataset, const split *from, int64
     const token_range *part = bsearch(&sample, from->ranges.items, from->ranges.count,
                                       sizeof(token_range), locate_sample);
     bt_shard *shard = &dataset->shards.items[part->shard];
-    reading r = {shard,      part,      sample - part->samples_before, dataset->sequence,
-                 .out = out, .err = err};
+    reading r = {shard,
+                 part,
+                 sample - part->samples_before,
+                 dataset->sequence,
+                 .rows = dataset->of_pairs ? 2 : 1,
+                 .out = out,
+                 .err = err};
     if (shuffled)
         r.shift = bt_keyed_hash(shuffled->key, 1 + (uint64_t)shuffled->first_shard + part->shard -
                                                    from->first_shard);

@@ -19,6 +19,7 @@ typedef enum { BT_LONG_SPLIT, BT_LONG_TRUNCATE, BT_LONG_DROP } bt_long_examples;
 
 typedef struct {
     int64_t examples, too_long, pairs; /* of a pair, only the chosen side is packed */
+    int64_t left_out;                  /* pairs, with too little left of a side */
     int64_t labels, unmasked;          /* of what was packed */
     int64_t first_too_long;            /* its index among the file's documents */
     int64_t longest;                   /* the sequence length that every example would fit */
@@ -35,6 +36,12 @@ typedef struct {
  * label. Stored runs rely on this exact order. */
 bt_status bt_pack(const bt_token_file *file, int64_t first, int64_t end, int64_t sequence,
                   bt_long_examples long_examples, bt_packing *out, bt_error *err);
+
+/* The same for preference pairs, whose sides take a row each: the chosen, then the rejected. A side
+ * cannot be split, so it is truncated instead. A pair is left out if a side then has no unmasked
+ * label. */
+bt_status bt_pack_pairs(const bt_token_file *file, int64_t first, int64_t end, int64_t sequence,
+                        bt_long_examples long_examples, bt_packing *out, bt_error *err);
 
 /* Applies the loss mask: overwrites a segment's masked labels with `filler`. */
 void bt_segment_mask(const bt_token_file *file, const bt_segment *segment, int32_t filler,

@@ -41,6 +41,8 @@ typedef struct {
     bt_shard_extent extent; /* this rank's shard of the traced tensor */
     int contracted;         /* of a linear layer's weight: how many last dims are input features */
     bool frozen, adapter;   /* a parameter that is not trained, and one that LoRA adds */
+    bool in_base;           /* frozen for good: it has one copy, and checkpoints leave it out */
+    bool of_frozen_model;   /* of an objective's reference model or teacher */
     bool averaged;          /* a running average, such as batch norm's */
     double sign_rate;       /* above 0, it is no average, but moves by this against its gradient */
     bool tensor_sharded;    /* sharded by tensor parallelism */
@@ -85,6 +87,13 @@ struct bt_graph {
     BT_ARRAY(bt_aux_loss) aux_losses;
     double logit_cap;         /* from bt_cap_logits, or 0 */
     int64_t length_threshold; /* from bt_document_exceeds, or 0 */
+
+    /* An objective's frozen model follows the trained one, and its blocks count on from there. */
+    struct {
+        int first_block; /* 0 without one */
+        bt_value head;
+        double logit_cap;
+    } frozen_model;
 
     /* In the optimizer's update, bt_metric adds the sum of a vector times metric_scale. */
     bool is_update;
@@ -155,6 +164,7 @@ bt_graph_io *bt_graph_io_of(const bt_graph *g, bt_value in); /* or NULL */
 void bt_graph_io_reindex(bt_graph *g); /* after a pass has reordered or changed `ios` */
 const bt_type *bt_graph_io_type(const bt_graph *g, const bt_graph_io *io);
 bool bt_graph_io_is_parameter(const bt_graph_io *io);
+const char *bt_name_within_model(const bt_graph_io *io);        /* without a frozen model's scope */
 uint64_t bt_graph_io_key(const bt_graph_io *io, uint64_t seed); /* for its initialisation */
 
 bt_value bt_input(bt_graph *g, const char *name, bt_dtype dtype, bt_shape shape);

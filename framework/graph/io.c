@@ -15,9 +15,15 @@ bool bt_graph_io_is_parameter(const bt_graph_io *io)
     return io->kind == BT_IO_WEIGHT || io->kind == BT_IO_COEFFICIENTS;
 }
 
+const char *bt_name_within_model(const bt_graph_io *io)
+{
+    return io->of_frozen_model ? strchr(io->name.text, '.') + 1 : io->name.text;
+}
+
 uint64_t bt_graph_io_key(const bt_graph_io *io, uint64_t seed)
 {
-    return XXH3_64bits_withSeed(io->name.text, strlen(io->name.text), seed);
+    const char *name = bt_name_within_model(io);
+    return XXH3_64bits_withSeed(name, strlen(name), seed);
 }
 
 /* The hash slot that holds the name's entry, or the empty one where it would go. A parameter and

@@ -68,6 +68,7 @@ typedef struct {
         int scope, block;
         int blocks_begun; /* assigns a node outside any block to a pipeline stage */
         bt_phase phase;
+        bool in_frozen_model;
     } origin;
     struct {
         int starts, awaits; /* an asynchronous collective and its wait share an event, from 1 */

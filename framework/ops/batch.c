@@ -45,10 +45,23 @@ bt_value bt_where_labelled(bt_graph *g, bt_value labels, bt_value x)
     return bt_select(g, masked, bt_constant(g, 0), x);
 }
 
+/* Divides a sample's number among its unmasked labels, so that the sum is a partial one however the
+ * tokens are sharded, and rows that only pad a batch drop out. */
+static bt_value spread_over_labels(bt_graph *g, bt_value labels, bt_value x)
+{
+    const bt_shape shape = bt_shape_of(g, labels);
+    bt_value unmasked = bt_where_labelled(g, labels, bt_full(g, BT_F32, shape, 1));
+    bt_value count = bt_maximum(g, bt_sum(g, unmasked, 1, true), bt_constant(g, 1));
+    x = bt_reshape(g, bt_cast(g, x, BT_F32), bt_shape_of(g, count));
+    return bt_multiply(g, unmasked, bt_divide(g, x, count));
+}
+
 bt_value bt_batch_mean(bt_graph *g, bt_value x)
 {
     bt_value scale = bt_loss_scale(g), labels = g->labels;
     const bt_shape shape = bt_shape_of(g, labels);
+    if (bt_shape_equal(&BT_DIMS(shape.dims[0]), &bt_type_of(g, x)->shape))
+        x = spread_over_labels(g, labels, x);
     x = bt_where_labelled(g, labels, bt_cast(g, x, BT_F32));
     if (!bt_graph_failed(g) && !bt_shape_equal(&shape, &bt_type_of(g, x)->shape))
         return bt_graph_fail(g, "a batch's mean takes a number for each label, not %s",

@@ -55,3 +55,31 @@ bt_head_loss_args bt_head_chunk(const bt_call *call, int64_t first, void *d_hidd
     }
     return args;
 }
+
+double bt_logit_cap_of(const bt_graph *g, bt_value head)
+{
+    return head == g->frozen_model.head ? g->frozen_model.logit_cap : g->logit_cap;
+}
+
+bt_value bt_head_gather(bt_graph *g, const bt_mesh *mesh, const bt_node *node, int output)
+{
+    const bt_dim rows = {bt_shape_elements(&bt_type_of(g, node->out[output])->shape), BT_ROLE_NONE};
+    const bt_dim parts = {node->attributes[BT_HEAD_PARTS].integer, BT_ROLE_NONE};
+    const bt_collective gather = {&bt_op_all_gather,
+                                  (bt_axis)node->attributes[BT_HEAD_AXIS].integer, BT_NO_DIM, 0};
+    bt_value own = bt_reshape(g, node->out[output], BT_DIMS({1, BT_ROLE_NONE}, rows));
+    return bt_communicate(g, mesh, gather, own, BT_DIMS(parts, rows));
+}
+
+bt_value bt_head_joint_logsumexp(bt_graph *g, bt_value gathered)
+{
+    bt_value largest = bt_max(g, gathered, 0, true);
+    bt_value sum = bt_sum(g, bt_exp(g, bt_subtract(g, gathered, largest)), 0, true);
+    return bt_add(g, largest, bt_log_e(g, sum));
+}
+
+void bt_head_finish(bt_graph *g, bt_value result, bt_value whole)
+{
+    if (bt_reshape(g, result, bt_shape_of(g, whole)))
+        g->nodes.items[g->nodes.count - 1].out[0] = whole;
+}

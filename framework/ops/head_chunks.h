@@ -3,6 +3,7 @@
 #ifndef BT_OPS_HEAD_CHUNKS_H
 #define BT_OPS_HEAD_CHUNKS_H
 
+#include "ops/collective.h"
 #include "ops/ops.h"
 
 enum { BT_HEAD_HIDDEN, BT_HEAD_WEIGHT, BT_HEAD_TARGETS };
@@ -20,5 +21,21 @@ int64_t bt_head_chunk_rows(const bt_call *call);
 bt_head_loss_args bt_head_chunk(const bt_call *call, int64_t first, void *d_hidden, int d_head);
 
 enum { BT_NO_OUTPUT = -1 };
+
+/* A chunk's part of an fp32 vector with a number for each row, which may be NULL. */
+static inline float *bt_from_row(void *vector, int64_t first)
+{
+    return vector ? (float *)vector + first : NULL;
+}
+
+/* The soft cap of the model whose head this is, or 0. */
+double bt_logit_cap_of(const bt_graph *g, bt_value head);
+
+/* For `partition` hooks. The first all-gathers a node's output, which has a number for each row,
+ * over the vocabulary's shards, as [parts, rows]. The second reduces such logsumexps to [1, rows].
+ * The third makes a result of that shape the traced value `whole`. */
+bt_value bt_head_gather(bt_graph *g, const bt_mesh *mesh, const bt_node *node, int output);
+bt_value bt_head_joint_logsumexp(bt_graph *g, bt_value gathered);
+void bt_head_finish(bt_graph *g, bt_value result, bt_value whole);
 
 #endif

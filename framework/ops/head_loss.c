@@ -131,7 +131,7 @@ const bt_op bt_op_head_loss = {
 
 bt_value bt_head_loss(bt_graph *g, bt_value hidden, bt_value head, bt_value targets, bt_value scale)
 {
-    if (g->logit_cap > 0) {
+    if (bt_logit_cap_of(g, head) > 0) {
         bt_value log_probs = bt_log_probs(g, hidden, head, targets).log_probs;
         return bt_multiply(g, bt_times(g, bt_sum_all(g, log_probs), -1), scale);
     }

@@ -1,7 +1,7 @@
 /* Each token's target logit and logsumexp, with a backward pass that recomputes the logits. */
 #include <math.h>
 
-#include "ops/collective.h"
+#include "blutrain/objective.h"
 #include "ops/head_chunks.h"
 
 enum { BACKWARD_LOGSUMEXP = BT_HEAD_TARGETS + 1, BACKWARD_D_TARGET_LOGITS, BACKWARD_D_LOGSUMEXP };
@@ -10,11 +10,6 @@ enum { OUT_D_HIDDEN, OUT_D_HEAD };
 enum { SOFT_CAP = BT_HEAD_ATTRIBUTES };
 
 static const char attributes[] = BT_HEAD_SHARD_ATTRIBUTES " soft_cap:real";
-
-static float *from_row(void *vector, int64_t first)
-{
-    return vector ? (float *)vector + first : NULL;
-}
 
 static bt_head_loss_args chunk_at(const bt_call *call, int64_t first)
 {
@@ -51,9 +46,9 @@ static bt_fault run_backward(const bt_call *call)
         bt_head_loss_args chunk = chunk_at(call, first);
         bt_head_steps steps = bt_head_steps_of(&chunk, &call->launch, call->target);
         bt_log_probs_backward_args args = {scores_of(call, &steps),
-                                           from_row(call->in[BACKWARD_D_LOGSUMEXP], first),
-                                           from_row(call->in[BACKWARD_D_TARGET_LOGITS], first)};
-        args.forward.logsumexp = from_row(call->in[BACKWARD_LOGSUMEXP], first);
+                                           bt_from_row(call->in[BACKWARD_D_LOGSUMEXP], first),
+                                           bt_from_row(call->in[BACKWARD_D_TARGET_LOGITS], first)};
+        args.forward.logsumexp = bt_from_row(call->in[BACKWARD_LOGSUMEXP], first);
         fault = call->kernels->gemm(&steps.logits, &steps.launch);
         if (!fault)
             fault = call->kernels->log_probs_backward(&args, &steps.launch);
@@ -96,8 +91,8 @@ static bt_fault run_forward(const bt_call *call)
         bt_head_loss_args chunk = chunk_at(call, first);
         bt_head_steps steps = bt_head_steps_of(&chunk, &call->launch, call->target);
         bt_log_probs_args args = scores_of(call, &steps);
-        args.logsumexp = from_row(call->out[OUT_LOGSUMEXP], first);
-        args.target_logits = from_row(call->out[OUT_TARGET_LOGITS], first);
+        args.logsumexp = bt_from_row(call->out[OUT_LOGSUMEXP], first);
+        args.target_logits = bt_from_row(call->out[OUT_TARGET_LOGITS], first);
         fault = call->kernels->gemm(&steps.logits, &steps.launch);
         if (!fault)
             fault = call->kernels->log_probs(&args, &steps.launch);
@@ -108,23 +103,13 @@ static bt_fault run_forward(const bt_call *call)
 /* With a sharded vocabulary, the whole logsumexp is the logsumexp of the shards' own. */
 static void partition(bt_graph *g, const bt_mesh *mesh, bt_node node)
 {
-    const int64_t parts = node.attributes[BT_HEAD_PARTS].integer;
     const bt_value whole = node.out[OUT_LOGSUMEXP];
-    const bt_type type = *bt_type_of(g, whole);
-    if (parts)
-        node.out[OUT_LOGSUMEXP] = bt_value_create(g, type);
+    if (node.attributes[BT_HEAD_PARTS].integer)
+        node.out[OUT_LOGSUMEXP] = bt_value_create(g, *bt_type_of(g, whole));
     bt_graph_append(g, node);
-    if (!parts)
-        return;
-    const bt_dim rows = {bt_shape_elements(&type.shape), BT_ROLE_NONE};
-    const bt_collective gather = {&bt_op_all_gather, (bt_axis)node.attributes[BT_HEAD_AXIS].integer,
-                                  BT_NO_DIM, 0};
-    bt_value own = bt_reshape(g, node.out[OUT_LOGSUMEXP], BT_DIMS({1, BT_ROLE_NONE}, rows));
-    bt_value all = bt_communicate(g, mesh, gather, own, BT_DIMS({parts, BT_ROLE_NONE}, rows));
-    bt_value largest = bt_max(g, all, 0, true);
-    bt_value sum = bt_sum(g, bt_exp(g, bt_subtract(g, all, largest)), 0, true);
-    if (bt_reshape(g, bt_add(g, largest, bt_log_e(g, sum)), type.shape))
-        g->nodes.items[g->nodes.count - 1].out[0] = whole;
+    if (node.attributes[BT_HEAD_PARTS].integer)
+        bt_head_finish(g, bt_head_joint_logsumexp(g, bt_head_gather(g, mesh, &node, OUT_LOGSUMEXP)),
+                       whole);
 }
 
 static void gradient(bt_graph *g, const bt_node *node, const bt_value *d_out, bt_value *d_in)
@@ -153,13 +138,30 @@ const bt_op bt_op_log_probs = {
     .flops = forward_flops,
 };
 
-bt_token_scores bt_log_probs(bt_graph *g, bt_value hidden, bt_value head, bt_value targets)
+static bt_token_scores scores_under_cap(bt_graph *g, bt_value hidden, bt_value head,
+                                        bt_value targets, double cap)
 {
     bt_node node = {&bt_op_log_probs, .in = {hidden, head, targets},
-                    .attributes = {[SOFT_CAP] = {.real = g->logit_cap}}};
+                    .attributes = {[SOFT_CAP] = {.real = cap}}};
     node = bt_emit(g, node);
     bt_value log_probs = bt_subtract(g, node.out[OUT_TARGET_LOGITS], node.out[OUT_LOGSUMEXP]);
     return (bt_token_scores){bt_where_labelled(g, targets, log_probs), node.out[OUT_LOGSUMEXP]};
+}
+
+bt_token_scores bt_log_probs(bt_graph *g, bt_value hidden, bt_value head, bt_value targets)
+{
+    return scores_under_cap(g, hidden, head, targets, bt_logit_cap_of(g, head));
+}
+
+/* Dividing a capped logit is the same as dividing the logit and the cap. */
+bt_value bt_label_log_probs(bt_graph *g, bt_prediction model, double temperature)
+{
+    if (!(temperature > 0))
+        return bt_graph_fail(g, "a temperature is above 0, not %g", temperature);
+    bt_value hidden = temperature == 1 ? model.hidden : bt_times(g, model.hidden, 1 / temperature);
+    return scores_under_cap(g, hidden, model.head, bt_batch_input(g, "labels"),
+                            bt_logit_cap_of(g, model.head) / temperature)
+        .log_probs;
 }
 
 void bt_cap_logits(bt_graph *g, double cap)

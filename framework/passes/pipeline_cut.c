@@ -1,6 +1,7 @@
 /* Cuts the graph for pipeline parallelism. A model chunk (a virtual stage) is a run of blocks,
  * forward and backward. What precedes the first block goes with it, and what follows a block goes
- * with that block. */
+ * with that block. An objective's frozen model is cut in the same way, and its activations travel
+ * in one tensor with the trained model's. */
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -20,7 +21,7 @@ typedef struct {
     bt_usage *usage;
     int *accumulators;
     readers *readers; /* by value */
-    bt_value boundaries[BT_BOUNDARY_COUNT];
+    bt_value boundaries[BT_BOUNDARY_COUNT], frozen_boundaries[BT_BOUNDARY_COUNT];
 } cutting;
 
 const char *bt_boundary_name(bt_boundary boundary)
@@ -30,20 +31,30 @@ const char *bt_boundary_name(bt_boundary boundary)
     return names[boundary];
 }
 
+static int blocks_of(const bt_graph *g, bool frozen_model)
+{
+    const int trained = g->frozen_model.head ? g->frozen_model.first_block : g->blocks;
+    return frozen_model ? g->blocks - trained : trained;
+}
+
 /* The earlier chunks take the blocks left over, since the last has the LM head. */
 static int chunk_of(const cutting *c, const bt_node *node)
 {
-    int block = BT_MAX(node->origin.blocks_begun - 1, 0);
-    int each = c->g->blocks / c->chunks, longer = c->g->blocks % c->chunks;
+    const bool frozen = node->origin.in_frozen_model;
+    const int blocks = blocks_of(c->g, frozen), before = frozen ? blocks_of(c->g, false) : 0;
+    int block = BT_MAX(BT_MIN(node->origin.blocks_begun - before, blocks) - 1, 0);
+    int each = blocks / c->chunks, longer = blocks % c->chunks;
     return block < longer * (each + 1) ? block / (each + 1) : (block - longer) / each;
 }
 
-static void note_crossing(cutting *c, bt_value value, int sender, int reader)
+static void note_crossing(cutting *c, bt_value value, const bt_node *producer, int reader)
 {
+    const int sender = chunk_of(c, producer);
     if (sender == reader || (sender != c->chunk && reader != c->chunk))
         return;
     bt_boundary boundary = sender < reader ? BT_ACTIVATION_IN : BT_GRADIENT_IN;
-    bt_value *known = &c->boundaries[boundary + (sender == c->chunk)];
+    bt_value *known = (producer->origin.in_frozen_model ? c->frozen_boundaries : c->boundaries) +
+                      boundary + (sender == c->chunk);
     if (abs(sender - reader) != 1 || (*known && *known != value))
         bt_graph_fail(c->g, "a pipeline needs each block to send one tensor to the next, and no "
                             "more: set parallel.pipeline to 1");
@@ -63,15 +74,43 @@ static void find_readers(cutting *c)
                            r->here || reader == c->chunk};
             int32_t producer = c->usage[value].producer;
             if (value && producer != BT_BEFORE_GRAPH && c->accumulators[value] == BT_NO_IO)
-                note_crossing(c, value, chunk_of(c, &c->nodes.items[producer]), reader);
+                note_crossing(c, value, &c->nodes.items[producer], reader);
         }
     }
 }
 
+static void split_incoming(cutting *c)
+{
+    bt_graph *g = c->g;
+    const bt_value own = c->boundaries[BT_ACTIVATION_IN],
+                   frozen = c->frozen_boundaries[BT_ACTIVATION_IN];
+    if (!frozen || bt_graph_failed(g))
+        return;
+    bt_type both = *bt_type_of(g, own);
+    bt_dim *width = &both.shape.dims[both.shape.rank - 1];
+    const int64_t own_width = width->size;
+    width->size += bt_shape_of(g, frozen).dims[both.shape.rank - 1].size;
+    c->boundaries[BT_ACTIVATION_IN] = bt_value_create(g, both);
+    if (bt_cut(g, c->boundaries[BT_ACTIVATION_IN], -1, own_width).first) {
+        g->nodes.items[g->nodes.count - 1].out[0] = own;
+        g->nodes.items[g->nodes.count - 1].out[1] = frozen;
+    }
+}
+
+static void join_outgoing(cutting *c)
+{
+    bt_value *own = &c->boundaries[BT_ACTIVATION_OUT],
+             *frozen = &c->frozen_boundaries[BT_ACTIVATION_OUT];
+    if (*frozen)
+        *own = bt_concatenate(c->g, *own, *frozen, -1);
+    *frozen = BT_NONE;
+}
+
 /* Each chunk adds to its own copy of an accumulator, so the chain of additions is rejoined without
  * the other chunks' links. */
-static void keep_nodes(const cutting *c)
+static void keep_nodes(cutting *c)
 {
+    split_incoming(c);
     BT_EACH(io, c->g->ios)
         if (bt_graph_io_is_accumulator(io))
             io->out = io->in;
@@ -79,6 +118,8 @@ static void keep_nodes(const cutting *c)
         bt_node node = *original;
         if (chunk_of(c, &node) != c->chunk)
             continue;
+        if (node.origin.phase != BT_PHASE_FORWARD)
+            join_outgoing(c);
         int accumulator = c->accumulators[node.out[0]];
         if (accumulator != BT_NO_IO) {
             node.in[0] = c->g->ios.items[accumulator].out;
@@ -86,6 +127,7 @@ static void keep_nodes(const cutting *c)
         }
         bt_graph_keep(c->g, &node);
     }
+    join_outgoing(c);
 }
 
 static void keep_ios(const cutting *c)
@@ -121,9 +163,11 @@ static void add_boundaries(const cutting *c)
 
 void bt_cut_chunk(bt_graph *g, int chunk, int chunks)
 {
-    if (g->blocks < chunks)
-        bt_graph_fail(g, "%d blocks are too few for %d pipeline chunks: lower parallel.pipeline",
-                      g->blocks, chunks);
+    for (int frozen = 0; frozen <= (g->frozen_model.head != BT_NONE); frozen++)
+        if (blocks_of(g, frozen) < chunks)
+            bt_graph_fail(g,
+                          "%d blocks are too few for %d pipeline chunks: lower parallel.pipeline",
+                          blocks_of(g, frozen), chunks);
     cutting c = {g, chunk, chunks, .usage = bt_usage_find(g),
                  .accumulators = bt_accumulators_find(g)};
     c.readers = calloc(g->types.count, sizeof *c.readers);

@@ -35,7 +35,7 @@ static double step_that_reaches(const cursor *at, double tokens)
 static size_t place_phases(bt_spec *spec, double tokens, bt_budget_origin origin, double *steps)
 {
     bt_spec_train *train = &spec->train;
-    const double sequence = (double)spec->data.sequence;
+    const double sequence = (double)origin.sample_tokens;
     cursor at = {(double)origin.step, (double)origin.tokens, (double)train->first_batch * sequence};
     size_t misplaced = 0;
     double latest = at.step;
@@ -63,10 +63,12 @@ bt_status bt_budget_settle(bt_spec *spec, int64_t epoch_samples, bt_budget_origi
                            bt_error *err)
 {
     bt_spec_train *train = &spec->train;
+    origin.sample_tokens = origin.sample_tokens ? origin.sample_tokens : spec->data.sequence;
     double steps, tokens = train->epochs ? round_up(train->epochs * (double)epoch_samples) *
-                                               (double)spec->data.sequence
+                                               (double)origin.sample_tokens
                                          : (double)train->tokens;
-    size_t misplaced = place_phases(spec, tokens, (bt_budget_origin){0}, &steps);
+    size_t misplaced = place_phases(
+        spec, tokens, (bt_budget_origin){.sample_tokens = origin.sample_tokens}, &steps);
     if (misplaced)
         return BT_FAIL(err, BT_BAD_INPUT,
                        "train.phases: phase %zu would begin before phase %zu, which begins after "

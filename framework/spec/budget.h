@@ -7,6 +7,7 @@
 /* A point that the run has reached, from which the rest of its budget is counted. */
 typedef struct {
     int64_t step, tokens;
+    int64_t sample_tokens; /* 0 for data.sequence; a pair has two sequences, and a prompt a group */
 } bt_budget_origin;
 
 /* Settles train.steps and each phase's `start`. Only a budget in epochs needs `epoch_samples`. */

@@ -72,3 +72,16 @@ bt_status bt_hub_check(const char *path, const char *name, bt_error *err)
                    "one, fetch it with `hf download %s`",
                    path, cache_folder().text, name);
 }
+
+bt_path bt_hub_name(const char *path)
+{
+    static const char prefix[] = "/models--";
+    const char *start = strstr(path, prefix), *end = start ? strstr(start, "/snapshots/") : NULL;
+    if (!end)
+        return bt_path_format("%s", path);
+    start += strlen(prefix);
+    bt_path name = bt_path_format("%.*s", (int)(end - start), start);
+    const char *dashes = strstr(name.text, "--");
+    return dashes ? bt_path_format("%.*s/%s", (int)(dashes - name.text), name.text, dashes + 2)
+                  : name;
+}

@@ -11,4 +11,7 @@ bt_path bt_hub_resolve(const char *path, const char *name);
  * model's. */
 bt_status bt_hub_check(const char *path, const char *name, bt_error *err);
 
+/* The model's name if the path is its snapshot in the cache, and otherwise the path. */
+bt_path bt_hub_name(const char *path);
+
 #endif

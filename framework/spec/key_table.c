@@ -41,10 +41,18 @@ const bt_spec_key bt_spec_keys[] = {
      .help = "A shared object with a family, an objective or an optimizer of your own."},
     {OPTIONS(model), FIXED, .help = "The options of that library's family, by name."},
     {FIELD(model.lora_rank, integer), RANGE(0, 1024), .fallback = "0", FIXED,
-     .help =
-         "Above 0, only LoRA adapters of this rank are trained, on each block's linear layers."},
+     .help = "Above 0, the weights are frozen, and LoRA adapters of this rank are trained."},
     {FIELD(model.lora_alpha, real), RANGE(0, INFINITY), .fallback = "16", FIXED,
      .help = "The adapters are scaled by lora_alpha / lora_rank."},
+    {FIELD(model.lora_targets, lines), FIXED, .derived = "each block's packed linear layers",
+     .help =
+         "PEFT's target_modules, or all-linear. Checkpoints then leave the frozen weights out."},
+    {FIELD(model.lora_train, lines), FIXED,
+     .help = "PEFT's modules_to_save: modules that are trained in full beside the adapters."},
+    {FIELD(model.lora_dropout, real), FRACTION, .fallback = "0", GUARDED,
+     .help = "The dropout rate of each adapter's input."},
+    {FIELD(model.adapter, model_path),
+     .help = "A PEFT adapter to start from, which gives the LoRA keys and model.from defaults."},
     {FIELD(model.imported_config, json_text), .hidden = true,
      .help = "Set by model.from: the config.json that `bt export` writes back."},
 
@@ -52,6 +60,11 @@ const bt_spec_key bt_spec_keys[] = {
      .derived = "the family's own",
      .help = "What training minimises: a built-in objective, or one in model.library."},
     {OPTIONS(objective), GUARDED, .help = "The options of that library's objective, by name."},
+    {FIELD(objective.reference, model_path), GUARDED, .derived = "the starting weights",
+     .help =
+         "The frozen reference model of dpo and grpo: a run, checkpoint or Hugging Face model."},
+    {FIELD(objective.teacher, model_path), GUARDED,
+     .help = "The frozen teacher of distill, of any family with the same tokenizer."},
 
     {FIELD(data.train, mix), .required = true, .example = "input.txt",
      .help = "Text, JSON, Parquet, token files or CSV tables to train on, or their folder."},

@@ -7,6 +7,7 @@
 #include "spec/defaults.h"
 #include "spec/fields.h"
 #include "spec/hub.h"
+#include "spec/lora.h"
 #include "spec/origin.h"
 #include "spec/pretrained.h"
 #include "spec/registry.h"
@@ -47,6 +48,24 @@ static bt_status read_components(bt_spec *spec, const bt_settings *settings, con
     return BT_OK;
 }
 
+/* A run that has begun has a link to the model that it kept, whose original may have gone. */
+static bt_status read_frozen_model(bt_spec *spec, const bt_settings *settings, bt_error *err)
+{
+    bt_spec_objective *objective = &spec->objective;
+    const char *role = objective->teacher ? "teacher" : "reference";
+    const char *path = objective->teacher ? objective->teacher : objective->reference;
+    if (!path)
+        return BT_OK;
+    const bt_path key = bt_path_format("objective.%s", role);
+    const bt_setting *setting = bt_settings_get(settings, key.text);
+    const bt_path kept = bt_path_format("%s/frozen/%s", spec->output, role);
+    const bool has_gone = !bt_folder_exists(path) && bt_folder_exists(kept.text);
+    bt_status status = has_gone ? BT_OK : bt_hub_check(path, setting->words.items[0], err);
+    if (status == BT_OK)
+        status = bt_spec_load_pretrained(has_gone ? kept.text : path, &objective->frozen, err);
+    return status == BT_OK ? BT_OK : bt_error_prefix(err, "%s: %s", setting->origin, key.text);
+}
+
 static bt_status fill_spec(bt_spec *spec, bt_settings *settings, const char *source,
                            bool looks_at_files, bt_error *err)
 {
@@ -57,7 +76,7 @@ static bt_status fill_spec(bt_spec *spec, bt_settings *settings, const char *sou
     BT_TRY(err, bt_spec_relate(spec, settings, source, err));
     if (!spec->name || !spec->output)
         return BT_FAIL(err, BT_BAD_INPUT, "%s lacks its name or output", source);
-    return BT_OK;
+    return settings->reads_frozen_model ? read_frozen_model(spec, settings, err) : BT_OK;
 }
 
 /* Uses up the settings, whose gathering ended with `status`. */
@@ -75,11 +94,13 @@ static bt_status finish(bt_status status, bt_settings *settings, const char *sou
     return status;
 }
 
-/* True of a stored spec, which must load even after the checkpoint it began from has gone. */
+/* True of a stored spec, which must load even after the checkpoint it began from has gone. The
+ * first release stored no lists of modules. */
 static bool model_is_complete(const bt_settings *settings)
 {
     for (const bt_spec_key *key = bt_spec_keys; key < bt_spec_keys + bt_spec_key_count; key++)
-        if (key->change == BT_CHANGE_REFUSED && !bt_settings_get(settings, key->name))
+        if (key->change == BT_CHANGE_REFUSED && key->type != &bt_spec_lines &&
+            !bt_settings_get(settings, key->name))
             return false;
     bt_field_list fields;
     const bt_open_section *model = bt_open_section_of("model.");
@@ -103,6 +124,21 @@ static bt_status inherit_model(bt_settings *settings, const char *name, bt_error
         status = bt_defaults_inherit_model(settings, folder, err);
     free(folder);
     return status == BT_OK ? BT_OK : bt_error_prefix(err, "%s: %s", from->origin, name);
+}
+
+static bt_status inherit_adapter(bt_settings *settings, bt_error *err)
+{
+    static const char name[] = "model.adapter";
+    const bt_setting *adapter = bt_settings_get(settings, name);
+    if (!adapter || adapter->may_be_missing || model_is_complete(settings))
+        return BT_OK;
+    char *folder = NULL;
+    BT_TRY(err, read_field(settings, bt_spec_key_find(name), true, &folder, err));
+    bt_status status = bt_hub_check(folder, adapter->words.items[0], err);
+    if (status == BT_OK)
+        status = bt_lora_inherit_adapter(settings, folder, err);
+    free(folder);
+    return status == BT_OK ? BT_OK : bt_error_prefix(err, "%s: %s", adapter->origin, name);
 }
 
 /* Makes the paths that were read from `copy` relative to the folder of `path`. */
@@ -138,7 +174,9 @@ static bt_status gather(bt_settings *settings, const char *copy, const char *pat
                         const char *const *overrides, size_t override_count, bt_error *err)
 {
     BT_TRY(err, gather_given(settings, copy, path, overrides, override_count, err));
+    settings->reads_frozen_model = true;
     BT_TRY(err, bt_origin_recall(settings, err));
+    BT_TRY(err, inherit_adapter(settings, err));
     BT_TRY(err, inherit_model(settings, "train.from", err));
     return inherit_model(settings, "model.from", err);
 }
@@ -231,5 +269,7 @@ void bt_spec_destroy(bt_spec *spec)
             bt_spec_keys[i].type->release((char *)spec + bt_spec_keys[i].offset);
     for (int i = 0; spec && i < BT_OPEN_SECTIONS; i++)
         bt_config_destroy(bt_spec_section_component(spec, &bt_open_sections[i])->fields);
+    if (spec)
+        bt_spec_destroy(spec->objective.frozen);
     free(spec);
 }

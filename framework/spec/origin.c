@@ -74,6 +74,7 @@ static bt_status recall_model(bt_settings *settings, bt_settings *stored, bt_err
     BT_TRY(err, bt_settings_fill(settings, stored, "model.", err));
     excuse(settings, "train.from");
     excuse(settings, "model.from");
+    excuse(settings, "model.adapter");
     return BT_OK;
 }
 

@@ -83,6 +83,36 @@ static bt_status relate_library(const checker *c, const bt_spec *spec)
     return BT_OK;
 }
 
+static bt_status relate_lora(const checker *c, const bt_spec_model *model)
+{
+    const char *key = model->lora_targets.count ? "model.lora_targets"
+                      : model->lora_train.count ? "model.lora_train"
+                      : model->lora_dropout > 0 ? "model.lora_dropout"
+                                                : NULL;
+    if (key && !model->lora_rank)
+        return refuse(c, key, "it is for LoRA; set model.lora_rank, or leave this key out");
+    return BT_OK;
+}
+
+static bt_status relate_objective(const checker *c, const bt_spec_objective *given)
+{
+    const bt_objective *objective = bt_objective_find(given->name);
+    if (!objective)
+        return BT_OK;
+    const char *role = objective->frozen_model ? objective->frozen_model : "";
+    const bool has_teacher = strcmp(role, "teacher") == 0;
+    if (has_teacher && !given->teacher)
+        return refuse(c, "objective.teacher", "this key is missing; name the model to learn from");
+    const char *unused = given->teacher && !has_teacher ? "objective.teacher"
+                         : given->reference && strcmp(role, "reference") != 0
+                             ? "objective.reference"
+                             : NULL;
+    return unused ? refuse(c, unused,
+                           "%s has no such model; leave this key out, or set objective.name",
+                           objective->name)
+                  : BT_OK;
+}
+
 static bt_status relate_sequence(const checker *c, bt_spec_model *model, bt_spec_data *data)
 {
     static const char name[] = "max_position_embeddings";
@@ -122,7 +152,7 @@ static bt_status relate_data(const checker *c, bt_spec *spec)
     const bt_spec_model *model = &spec->model;
     const bt_spec_data *data = &spec->data;
     const bt_objective *objective = bt_objective_find(spec->objective.name);
-    if (objective && objective->reads != model->family->reads)
+    if (objective && (objective->reads == BT_READS_TABLE) != bt_spec_reads_table(model))
         return refuse(c, "objective.name", "%s does not suit what %s reads; leave this key out",
                       objective->name, model->arch);
     if (!bt_spec_reads_table(model))
@@ -247,6 +277,8 @@ bt_status bt_spec_relate(bt_spec *spec, const bt_settings *settings, const char 
     BT_TRY(err, settle_fields(&c, &spec->model));
     BT_TRY(err, check_presence(&c, &spec->train));
     BT_TRY(err, relate_library(&c, spec));
+    BT_TRY(err, relate_lora(&c, &spec->model));
+    BT_TRY(err, relate_objective(&c, &spec->objective));
     BT_TRY(err, relate_data(&c, spec));
     BT_TRY(err, relate_sequence(&c, &spec->model, &spec->data));
     BT_TRY(err, relate_budget(&c, spec));

@@ -38,6 +38,7 @@ typedef struct {
     BT_ARRAY(bt_open_setting) open;
     int top_layer, bottom_layer;
     bool is_for_inference;       /* so a config.json need not say how to train */
+    bool reads_frozen_model;     /* the objective's, which a stored spec only names */
     const char *skipped_section; /* one that is for another reader, or NULL */
 } bt_settings;
 

@@ -59,12 +59,17 @@ typedef struct {
     bt_spec_component config;
     char *imported_config; /* the config.json that the model came from, or NULL */
     int64_t lora_rank;
-    double lora_alpha;
+    double lora_alpha, lora_dropout;
+    bt_spec_texts lora_targets, lora_train;
+    char *adapter; /* a PEFT adapter's folder, or NULL */
 } bt_spec_model;
 
 typedef struct {
     char *name;
     bt_spec_component config;
+    char *reference, *teacher; /* each as model.from, or NULL */
+    struct bt_spec *frozen; /* of that model, if it could be read; only its model means anything */
+    bool starts_with_adapters; /* the starting weights have trained ones; the job finds that out */
 } bt_spec_objective;
 
 typedef enum {

@@ -143,9 +143,27 @@ bt_status bt_objective_open(const bt_spec *spec, bt_objective *out, bt_error *er
         return BT_OK;
     }
     BT_TRY(err, copy_descriptor(spec->model.library, "objective", name, out, sizeof *out, err));
-    if (!out->loss || out->reads != spec->model.family->reads || out->normalizer > BT_PER_SAMPLE)
-        return refuse_descriptor("objective", name, "a .loss, and the model's .reads", err);
+    if (!out->loss || (out->reads == BT_READS_TABLE) != bt_spec_reads_table(&spec->model) ||
+        out->reads > BT_READS_PAIRS || out->normalizer > BT_PER_SAMPLE)
+        return refuse_descriptor("objective", name, "a .loss, and .reads that suits the model",
+                                 err);
+    const bt_spec_objective *given = &spec->objective;
+    const char *role = given->teacher ? "teacher" : "reference";
+    if (out->frozen_model
+            ? strcmp(out->frozen_model, role) != 0 || (given->teacher && given->reference)
+            : given->teacher || given->reference)
+        return BT_FAIL(err, BT_BAD_INPUT,
+                       "bt_objective_%s has the .frozen_model %s: set objective.teacher for a "
+                       "\"teacher\", and objective.reference only for a \"reference\"",
+                       name, out->frozen_model ? out->frozen_model : "NULL");
     return add_options(&out->fields, 1, &spec->objective.config, "objective", err);
+}
+
+bt_data_kind bt_objective_reads(const bt_spec *spec)
+{
+    bt_objective objective;
+    return bt_objective_open(spec, &objective, &(bt_error){0}) == BT_OK ? objective.reads
+                                                                        : spec->model.family->reads;
 }
 
 static bt_status check_state_names(const bt_optimizer *optimizer, bt_error *err)

@@ -12,6 +12,7 @@
 bt_status bt_family_open(const bt_spec_model *spec, bt_family *out,
                          double options[BT_MODEL_OPTIONS_MAX], bt_error *err);
 bt_status bt_objective_open(const bt_spec *spec, bt_objective *out, bt_error *err);
+bt_data_kind bt_objective_reads(const bt_spec *spec); /* the model's, if that fails */
 bt_status bt_optimizer_open(const bt_spec *spec, bt_optimizer *out, bt_error *err);
 
 #endif

@@ -2,8 +2,8 @@
 
 #include <string.h>
 
-#include "passes/lora.h"
 #include "passes/passes.h"
+#include "state/adapters.h"
 #include "state/library.h"
 
 static double real_or(const bt_config *c, const char *field, double fallback)
@@ -82,26 +82,67 @@ bt_status bt_model_from_spec(const bt_spec_model *spec, bt_model *out, bt_error 
     return BT_OK;
 }
 
+bt_spec_model bt_model_without_adapters(const bt_spec_model *spec)
+{
+    bt_spec_model base = *spec;
+    base.lora_rank = 0;
+    base.lora_dropout = 0;
+    base.lora_targets = base.lora_train = (bt_spec_texts){0};
+    base.adapter = NULL;
+    return base;
+}
+
+bt_spec_model bt_frozen_model_spec(const bt_spec *spec)
+{
+    if (spec->objective.frozen)
+        return spec->objective.frozen->model;
+    return spec->objective.starts_with_adapters ? spec->model
+                                                : bt_model_without_adapters(&spec->model);
+}
+
+bt_sample_shape bt_sample_shape_of(const bt_spec *spec)
+{
+    const bt_data_kind reads = bt_objective_reads(spec);
+    return (bt_sample_shape){
+        reads == BT_READS_PROMPTS ? bt_config_integer(spec->objective.config.fields, "group") : 1,
+        spec->data.sequence * (reads == BT_READS_PAIRS ? 2 : 1)};
+}
+
+int64_t bt_tokens_per_sample(const bt_spec *spec)
+{
+    const bt_sample_shape shape = bt_sample_shape_of(spec);
+    return shape.rows * shape.length;
+}
+
 bt_shape bt_token_shape(int64_t rows, int64_t sequence)
 {
     return BT_DIMS({rows, BT_ROLE_BATCH}, {sequence, BT_ROLE_SEQ});
 }
 
-void bt_batch_columns(const bt_spec_model *spec, bt_shape tokens,
-                      bt_batch_column columns[BT_BATCH_COLUMNS])
+int bt_batch_columns(const bt_spec_model *spec, bt_data_kind reads, bt_shape tokens,
+                     bt_batch_column columns[BT_BATCH_COLUMNS])
 {
-    const bt_type ids = {BT_I32, tokens};
+    const bt_type ids = {BT_I32, tokens}, reals = {BT_F32, tokens};
     const bt_dim features = {bt_model_size(spec, "features"), BT_ROLE_NONE};
     const bt_dim classes = {bt_model_size(spec, "classes"), BT_ROLE_NONE};
+    const bt_batch_column text[] = {
+        {"tokens", ids, false}, {"labels", ids, true}, {"positions", ids, false}};
     const bt_batch_column by_kind[][BT_BATCH_COLUMNS] = {
-        [BT_READS_TEXT] = {{"tokens", ids, false},
-                           {"labels", ids, true},
-                           {"positions", ids, false}},
+        [BT_READS_TEXT] = {text[0], text[1], text[2]},
         [BT_READS_TABLE] = {{"features", {BT_F32, BT_DIMS(tokens.dims[0], features)}, false},
                             {"labels", ids, true},
                             {"class_weights", {BT_F32, BT_DIMS(classes)}, true}},
+        [BT_READS_PAIRS] = {text[0], text[1], text[2], {"sides", reals, true}},
+        [BT_READS_PROMPTS] = {text[0],
+                              text[1],
+                              text[2],
+                              {"advantages", reals, true},
+                              {"sampler_log_probs", reals, true}},
     };
-    memcpy(columns, by_kind[spec->family->reads], sizeof *by_kind);
+    int count = 0;
+    for (; count < BT_BATCH_COLUMNS && by_kind[reads][count].name; count++)
+        columns[count] = by_kind[reads][count];
+    return count;
 }
 
 void bt_report_config(bt_graph *g, const bt_config *fields, const char *section)
@@ -118,6 +159,7 @@ bt_prediction bt_forward(bt_graph *g, const bt_model *model)
     bt_value inputs = bt_batch_input(g, reads_text ? "tokens" : "features");
     bt_value positions = reads_text ? bt_batch_input(g, "positions") : BT_NONE;
     g->document_positions = model->within_documents ? positions : BT_NONE;
+    const size_t first_node = g->nodes.count, first_io = g->ios.count;
     bt_prediction prediction = model->family.build(g, &model->config, inputs, positions);
     bt_report_config(g, model->config.fields, "model");
     bt_required(g, prediction.hidden, "the prediction's hidden state");
@@ -127,15 +169,15 @@ bt_prediction bt_forward(bt_graph *g, const bt_model *model)
     }
     bt_fuse_qk_norm(g);
     if (model->spec->lora_rank > 0)
-        bt_lora_adapt(g, model->spec->lora_rank, model->spec->lora_alpha);
+        bt_adapters_add(g, model->spec, &model->family, first_node, first_io);
     return prediction;
 }
 
 bt_prediction bt_model_trace(const bt_model *model, bt_graph *g, bt_shape tokens)
 {
     bt_batch_column columns[BT_BATCH_COLUMNS];
-    bt_batch_columns(model->spec, tokens, columns);
-    for (const bt_batch_column *column = columns; column < columns + BT_BATCH_COLUMNS; column++)
+    const int count = bt_batch_columns(model->spec, model->spec->family->reads, tokens, columns);
+    for (const bt_batch_column *column = columns; column < columns + count; column++)
         if (!column->is_label)
             bt_input(g, column->name, column->type.dtype, column->type.shape);
     return bt_forward(g, model);

@@ -77,6 +77,7 @@ bt_status bt_store_add(bt_store *store, const bt_graph *g, bt_error *err)
             .partial = gradient && gradient->partial,
             .tied = io->tied,
             .quantized = !bt_dtype_is_real(bt_graph_io_type(g, io)->dtype),
+            .in_base = io->in_base,
             .rule = rule_for(store, io),
             .group = bt_group_of_parameter(store->groups, io->name.text),
             .replicas = bt_replicas_of(&store->mesh, &io->extent.whole),
@@ -96,14 +97,14 @@ bt_status bt_store_add(bt_store *store, const bt_graph *g, bt_error *err)
     return BT_OK;
 }
 
-/* In a run that trains, frozen weights keep their fp32 masters, which its checkpoints hold. */
+/* A frozen matrix keeps its fp32 master only where a run's checkpoints are to hold it. */
 bt_slot bt_bucket_primary_slot(const bt_store *store, const bt_bucket *bucket)
 {
     if (bucket->quantized)
         return BT_SLOT_QUANTIZED;
-    return bucket->matrix && !store->optimizer.update && store->compute_dtype != BT_F32
-               ? BT_SLOT_COMPUTE
-               : BT_SLOT_MASTER;
+    bool has_one_copy =
+        bucket->in_base || (!store->optimizer.update && store->compute_dtype != BT_F32);
+    return bucket->matrix && has_one_copy ? BT_SLOT_COMPUTE : BT_SLOT_MASTER;
 }
 
 bool bt_bucket_has(const bt_store *store, const bt_bucket *bucket, bt_slot slot)

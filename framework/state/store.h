@@ -36,7 +36,7 @@ typedef enum {
 
 typedef struct {
     bool matrix, tensor_sharded, partial, tied; /* the last three as in bt_graph_io */
-    bool quantized;
+    bool quantized, in_base;
     bt_update_rule rule;
     const bt_spec_group *group; /* or NULL */
     bt_axis replicas;

@@ -3,6 +3,7 @@
 #include <inttypes.h>
 
 #include "base/units.h"
+#include "state/model.h"
 
 /* Past these sizes, a larger micro-batch takes more memory and is no faster. */
 enum { GPU_MICRO_BATCH_TOKENS = 32768, CPU_MICRO_BATCH_TOKENS = 2048 };
@@ -23,7 +24,7 @@ static int64_t fastest_micro_batch(const bt_spec *spec, const bt_mesh *mesh)
         return BT_MIN(spec->train.micro_batch, rows);
     int64_t tokens =
         spec->train.device == BT_SPEC_DEVICE_CUDA ? GPU_MICRO_BATCH_TOKENS : CPU_MICRO_BATCH_TOKENS;
-    int64_t limit = tokens * mesh->sizes[BT_AXIS_CONTEXT] / spec->data.sequence;
+    int64_t limit = tokens * mesh->sizes[BT_AXIS_CONTEXT] / bt_sample_shape_of(spec).length;
     if (stages > 1)
         limit = BT_MIN(limit, rows / (MICRO_BATCHES_PER_STAGE * stages));
     return even_micro_batch(rows, limit);

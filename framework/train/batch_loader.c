@@ -6,10 +6,12 @@
 #include "base/activity.h"
 #include "kernels/random.h"
 #include "ops/ops.h"
+#include "state/library.h"
 #include "train/plan.h"
 
 /* In the order of bt_batch_columns(). */
-enum { TOKENS, FEATURES = TOKENS, LABELS, POSITIONS, CLASS_WEIGHTS = POSITIONS, SAMPLE_KEYS };
+enum { TOKENS, FEATURES = TOKENS, LABELS, POSITIONS, CLASS_WEIGHTS = POSITIONS, SIDES };
+enum { SAMPLE_KEYS = BT_BATCH_COLUMNS };
 
 static int64_t padded_rows(const bt_batch_loader *loader)
 {
@@ -19,7 +21,8 @@ static int64_t padded_rows(const bt_batch_loader *loader)
 static bt_status open_input(const bt_batch_loader *loader, bt_loaded_input *input,
                             bt_batch_column column, bt_device *device, bt_error *err)
 {
-    input->name = column.name;
+    if (!(input->name = column.name))
+        return BT_OK;
     if (!(input->host = calloc((size_t)loader->micro_batches, bt_type_bytes(&column.type))))
         return BT_FAIL(err, BT_NO_MEMORY, "a batch does not fit in host memory: lower train.batch");
     return bt_tensor_create(device, column.type, &input->tensor, err);
@@ -31,7 +34,7 @@ bt_status bt_batch_loader_init(bt_batch_loader *loader, const bt_spec *spec, con
     int64_t rows = bt_rows_per_rank(spec, mesh);
     loader->first_row = BT_MIN(rows * bt_mesh_index(mesh, BT_AXIS_DATA), spec->train.batch);
     loader->rows = BT_MIN(rows, spec->train.batch - loader->first_row);
-    loader->sequence = spec->data.sequence;
+    loader->sequence = bt_sample_shape_of(spec).length;
     loader->columns = loader->sequence / mesh->sizes[BT_AXIS_CONTEXT];
     loader->first_column = loader->columns * bt_mesh_index(mesh, BT_AXIS_CONTEXT);
     loader->micro_batch = spec->train.micro_batch;
@@ -42,7 +45,7 @@ bt_status bt_batch_loader_init(bt_batch_loader *loader, const bt_spec *spec, con
     const bt_shape tokens = bt_token_shape(loader->micro_batch, loader->columns);
     bt_batch_column columns[SAMPLE_KEYS + 1] = {
         [SAMPLE_KEYS] = {"sample_keys", {BT_I64, BT_DIMS(tokens.dims[0])}, false}};
-    bt_batch_columns(&spec->model, tokens, columns);
+    bt_batch_columns(&spec->model, loader->reads = bt_objective_reads(spec), tokens, columns);
     for (int i = 0; i <= SAMPLE_KEYS; i++)
         BT_TRY(err, open_input(loader, &loader->inputs[i], columns[i], device, err));
     const bt_batch_column lengths = {.name = BT_DOCUMENT_LENGTHS, .type = {BT_I32, tokens}};
@@ -65,7 +68,9 @@ bt_status bt_batch_loader_bind(bt_batch_loader *loader, bt_executable *executabl
 {
     for (const bt_loaded_input *input = loader->inputs; input <= loader->inputs + SAMPLE_KEYS;
          input++)
-        BT_TRY(err, bt_executable_bind(executable, input->name, BT_IO_DATA, &input->tensor, err));
+        if (input->name)
+            BT_TRY(err,
+                   bt_executable_bind(executable, input->name, BT_IO_DATA, &input->tensor, err));
     const bt_graph *graph = bt_executable_program(executable)->graph;
     loader->reads_lengths |= bt_graph_io_find(graph, BT_DOCUMENT_LENGTHS, BT_IO_DATA) != NULL;
     return bt_executable_bind(executable, BT_DOCUMENT_LENGTHS, BT_IO_DATA,
@@ -118,6 +123,7 @@ static bt_status read_text(bt_batch_loader *loader, const bt_dataset *dataset, b
                                 loader->sample + 2 * loader->sequence};
     const int64_t rows = BT_MAX(BT_MIN(loader->rows, end - first), 0),
                   skipped = loader->first_column;
+    const int64_t side = loader->sequence / (loader->reads == BT_READS_PAIRS ? 2 : 1);
     int64_t unmasked = 0;
     for (int64_t row = 0; row < padded_rows(loader); row++) {
         int32_t *tokens = row_of(loader, TOKENS, row), *labels = row_of(loader, LABELS, row);
@@ -128,12 +134,15 @@ static bt_status read_text(bt_batch_loader *loader, const bt_dataset *dataset, b
         for (int64_t i = 0; i < loader->columns; i++) {
             tokens[i] = row < rows ? sample.inputs[skipped + i] : 0;
             labels[i] = row < rows ? sample.targets[skipped + i] : BT_NO_TARGET;
-            positions[i] = row < rows ? sample.positions[skipped + i] : (int32_t)(skipped + i);
+            positions[i] =
+                row < rows ? sample.positions[skipped + i] : (int32_t)((skipped + i) % side);
             unmasked += labels[i] != BT_NO_TARGET;
         }
         if (loader->reads_lengths)
             measure_documents(loader, row < rows ? &sample : NULL, bt_dataset_is_packed(dataset),
                               lengths_of(loader, row));
+        for (int64_t i = 0; loader->reads == BT_READS_PAIRS && i < loader->columns; i++)
+            ((float *)row_of(loader, SIDES, row))[i] = skipped + i < side ? 1 : -1;
     }
     loader->counts[BT_PER_LABEL] = (double)unmasked;
     loader->counts[BT_PER_SAMPLE] = skipped == 0 ? (double)rows : 0;
@@ -185,7 +194,7 @@ bt_status bt_batch_loader_read_validation(bt_batch_loader *loader, const bt_data
 bt_status bt_batch_loader_upload(const bt_batch_loader *loader, int64_t micro_batch, bt_error *err)
 {
     for (int i = 0; i <= SAMPLE_KEYS; i++)
-        if (!loader->inputs[i].is_constant)
+        if (loader->inputs[i].name && !loader->inputs[i].is_constant)
             BT_TRY(err, bt_tensor_write(&loader->inputs[i].tensor,
                                         row_of(loader, i, micro_batch * loader->micro_batch), err));
     if (!loader->reads_lengths)

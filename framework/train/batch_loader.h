@@ -16,6 +16,7 @@ typedef struct {
 } bt_loaded_input;
 
 typedef struct {
+    bt_data_kind reads;
     int64_t first_row, rows;       /* of the batch */
     int64_t first_column, columns; /* of each sequence */
     int64_t sequence, micro_batch, micro_batches;

@@ -77,7 +77,9 @@ static json_t *describe_run(const bt_checkpointer *c)
         "{s:s, s:I, s:I, s:o, s:o}", "run_id", bt_hex_of(c->pruner.run_id).text, "tokens",
         (json_int_t)position.tokens, "batch", (json_int_t)job->spec->train.batch, "mix",
         bt_mix_json(bt_dataset_mix(job->dataset), position.samples), "skipped", json_array());
-    if (job->skipped && json_array_extend(json_object_get(fields, "skipped"), job->skipped) != 0) {
+    if ((job->skipped &&
+         json_array_extend(json_object_get(fields, "skipped"), job->skipped) != 0) ||
+        (job->frozen.records && json_object_set(fields, "frozen", job->frozen.records) != 0)) {
         json_decref(fields);
         return NULL;
     }

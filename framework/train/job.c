@@ -11,9 +11,11 @@
 #include "io/checkpoint/history.h"
 #include "spec/budget.h"
 #include "state/hardware.h"
+#include "state/library.h"
 #include "train/data_position.h"
 #include "train/data_settings.h"
 #include "train/tables.h"
+#include "train/untrained_tokens.h"
 
 enum { BYTES_VOCAB_MAX = 512 };
 
@@ -75,31 +77,13 @@ static bt_status find_start(bt_job *job, bt_error *err)
                : BT_OK;
 }
 
-/* The other ranks open what the first has verified, and make sure that their hosts see the same. */
-static bt_status share_checkpoint(bt_world *world, bt_checkpoint *checkpoint, bt_error *err)
-{
-    bt_path folder = checkpoint->folder;
-    uint64_t checksum = checkpoint->manifest_checksum;
-    bt_world_broadcast(world, 0, &folder, sizeof folder);
-    bt_world_broadcast(world, 0, &checksum, sizeof checksum);
-    bt_status status = BT_OK;
-    if (world->rank > 0 && folder.text[0])
-        status = bt_checkpoint_open(folder.text, false, checkpoint, err);
-    if (checkpoint->is_damaged || (status == BT_OK && checkpoint->manifest_checksum != checksum))
-        status =
-            BT_FAIL(err, BT_FAILED,
-                    "this host does not see %s as the first rank does: is it on shared storage?",
-                    folder.text);
-    return bt_world_agree(world, status, err);
-}
-
 /* The first rank verifies and chooses, so that all start from the same checkpoint. */
 static bt_status agree_on_start(bt_job *job, bt_error *err)
 {
     BT_TRY(err, BT_ON_FIRST_RANK(job->world, err, find_start(job, err)));
     bt_world_broadcast(job->world, 0, &job->resuming, sizeof job->resuming);
     bt_world_broadcast(job->world, 0, &job->branching, sizeof job->branching);
-    BT_TRY(err, share_checkpoint(job->world, &job->start, err));
+    BT_TRY(err, bt_checkpoint_share(job->world, &job->start, err));
     job->skipped =
         job->resuming ? json_incref(json_object_get(job->start.manifest, "skipped")) : NULL;
     return BT_OK;
@@ -202,9 +186,11 @@ static bt_status grow_vocab(const bt_job *job, bt_error *err)
     if (size > stored)
         bt_log(BT_LOG_INFO, "the embedding grows from %" PRId64 " to %" PRId64 " tokens", stored,
                size);
-    if (size > stored && model->lora_rank)
-        bt_log(BT_LOG_WARNING, "LoRA leaves the added tokens' rows frozen and equal, so the model "
-                               "cannot learn to tell them apart: train in full");
+    if (size > stored && model->lora_rank && !model->lora_train.count)
+        bt_log(BT_LOG_WARNING,
+               "LoRA leaves the added tokens' rows frozen and equal, so the model "
+               "cannot learn to tell them apart: train in full, or set model.lora_train to "
+               "[embed_tokens, lm_head]");
     return BT_OK;
 }
 
@@ -235,7 +221,10 @@ bt_status bt_job_open_model(bt_job *job, bt_error *err)
         return bt_world_agree(job->world,
                               bt_tables_open_encoding(job->spec, stored, &job->encoding, err), err);
     BT_TRY(err, bt_world_agree(job->world, open_configured_tokenizer(job, err), err));
-    return bt_world_agree(job->world, settle_vocab(job, err), err);
+    BT_TRY(err, bt_world_agree(job->world, settle_vocab(job, err), err));
+    job->frozen = (bt_frozen_models){job->spec, job->world, &job->start,
+                                     job->resuming || job->chosen, .tokenizer = job->tokenizer};
+    return bt_frozen_models_open(&job->frozen, err);
 }
 
 static bt_status open_tokens(bt_job *job, bt_error *err)
@@ -265,6 +254,7 @@ static bt_status open_tokens(bt_job *job, bt_error *err)
         .tokenizer = job->tokenizer,
         .fields = &fields,
         .long_examples = (bt_long_examples)spec->data.long_examples,
+        .of_pairs = bt_objective_reads(spec) == BT_READS_PAIRS,
         .vocab = bt_model_size(&spec->model, "vocab_size"),
         .sequence = spec->data.sequence,
         .shuffle = spec->data.shuffle,
@@ -293,12 +283,12 @@ static bt_status apply_phase(bt_job *job, bt_position position, bt_error *err)
 static bt_status settle_budget(bt_job *job, bt_error *err)
 {
     const bt_position position = job->resuming ? job->start.position : (bt_position){0};
-    bt_budget_origin origin = {position.step, position.tokens};
+    bt_budget_origin origin = {position.step, position.tokens, bt_tokens_per_sample(job->spec)};
     size_t index;
     const json_t *skip;
     json_array_foreach(job->skipped, index, skip)
-        origin.tokens -=
-            json_integer_value(json_object_get(skip, "samples")) * job->start.spec->data.sequence;
+        origin.tokens -= json_integer_value(json_object_get(skip, "samples")) *
+                         bt_tokens_per_sample(job->start.spec);
     BT_TRY(err, bt_budget_settle(job->spec, bt_dataset_train_samples(job->dataset), origin, err));
     return apply_phase(job, (bt_position){.step = position.step}, err);
 }
@@ -367,7 +357,7 @@ static bt_status load_weights(const bt_job *job, bool training, bt_error *err)
     const bt_store *store = &job->trainer->plan.store;
     BT_TRY(err, bt_store_initialise(store, (uint64_t)job->spec->seed, err));
     if (!job->start.manifest)
-        return BT_OK;
+        return bt_frozen_models_load(&job->frozen, store, err);
     if (job->start.spec->model.lora_rank && !job->spec->model.lora_rank)
         return BT_FAIL(err, BT_BAD_INPUT,
                        "%s has LoRA adapters, which model.lora_rank 0 would drop: start from what "
@@ -375,7 +365,9 @@ static bt_status load_weights(const bt_job *job, bool training, bt_error *err)
                        job->start.folder.text);
     if (job->resuming)
         job->trainer->position = job->start.position;
-    return bt_checkpoint_load(&job->start, store, training && job->resuming, err);
+    BT_TRY(err, bt_checkpoint_load(&job->start, store, training && job->resuming, err));
+    BT_TRY(err, bt_frozen_models_load_adapter(&job->frozen, store, err));
+    return bt_frozen_models_load(&job->frozen, store, err);
 }
 
 bt_status bt_job_open_trainer(bt_job *job, bool training, bt_error *err)
@@ -388,6 +380,13 @@ bt_status bt_job_open_trainer(bt_job *job, bool training, bt_error *err)
         repeat_choices(job->spec, &job->start, job->world->size);
     BT_TRY(err,
            bt_trainer_create(job->spec, job->world, job->device, training, &job->trainer, err));
+    if (training && !job->resuming)
+        BT_TRY(err,
+               BT_ON_FIRST_RANK(job->world, err,
+                                bt_warn_of_untrained_tokens(job->spec, &job->start, job->tokenizer,
+                                                            job->dataset, err)));
+    if (training)
+        BT_TRY(err, bt_frozen_models_keep(&job->frozen, &job->trainer->plan.store, err));
     BT_TRY(err, bt_world_agree(job->world, load_weights(job, training, err), err));
     return bt_store_refresh(&job->trainer->plan.store, &job->trainer->groups, err);
 }
@@ -396,9 +395,13 @@ static bt_status load_own(bt_job *job, const char *folder, bt_checkpoint *checkp
 {
     BT_TRY(err,
            BT_ON_FIRST_RANK(job->world, err, bt_checkpoint_open(folder, true, checkpoint, err)));
-    BT_TRY(err, share_checkpoint(job->world, checkpoint, err));
-    return bt_world_agree(
-        job->world, bt_checkpoint_load(checkpoint, &job->trainer->plan.store, true, err), err);
+    BT_TRY(err, bt_checkpoint_share(job->world, checkpoint, err));
+    bt_status status = bt_checkpoint_load(checkpoint, &job->trainer->plan.store, true, err);
+    return bt_world_agree(job->world,
+                          status == BT_OK
+                              ? bt_frozen_models_load(&job->frozen, &job->trainer->plan.store, err)
+                              : status,
+                          err);
 }
 
 bt_status bt_job_restore(bt_job *job, const char *checkpoint, bt_error *err)
@@ -440,4 +443,5 @@ void bt_job_close(bt_job *job)
     bt_tokenizer_destroy(job->tokenizer);
     bt_encoding_destroy(job->encoding);
     bt_checkpoint_close(&job->start);
+    bt_frozen_models_close(&job->frozen);
 }

@@ -3,11 +3,8 @@
 #ifndef BT_TRAIN_JOB_H
 #define BT_TRAIN_JOB_H
 
+#include "train/frozen_models.h"
 #include "train/trainer.h"
-
-/* Evaluates `call` on the first rank alone, and gives every rank its status. */
-#define BT_ON_FIRST_RANK(world, err, call)                                                         \
-    bt_world_agree((world), (world)->rank == 0 ? (call) : BT_OK, (err))
 
 /* Start it with the spec, the world and perhaps `chosen`, which are borrowed. */
 typedef struct {
@@ -17,6 +14,7 @@ typedef struct {
     bt_checkpoint start; /* where the weights come from; no manifest for fresh ones */
     bool resuming;       /* `start` is the run's own, not model.from's */
     bool branching;      /* or train.from's, which is resumed with any change allowed */
+    bt_frozen_models frozen;
     bt_tokenizer *tokenizer;
     bt_encoding *encoding; /* in its place, for a table */
     bt_dataset *dataset;

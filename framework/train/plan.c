@@ -33,7 +33,8 @@ bt_mesh bt_mesh_of(const bt_spec *spec, int ranks, int rank)
 
 int64_t bt_rows_per_rank(const bt_spec *spec, const bt_mesh *mesh)
 {
-    return bt_ceil_div(spec->train.batch, mesh->sizes[BT_AXIS_DATA]);
+    return bt_ceil_div(spec->train.batch, mesh->sizes[BT_AXIS_DATA]) *
+           bt_sample_shape_of(spec).rows;
 }
 
 /* Freezes the parameters that optimizer.groups says to. Each group must match a parameter, so that
@@ -72,11 +73,11 @@ static void trace_micro_batch(bt_graph *g, const bt_spec *spec, const bt_mesh *m
                               const bt_model *model, const bt_objective *objective,
                               bt_purpose purpose)
 {
-    bt_shape tokens =
-        bt_token_shape(spec->train.micro_batch * mesh->sizes[BT_AXIS_DATA], spec->data.sequence);
+    bt_shape tokens = bt_token_shape(spec->train.micro_batch * mesh->sizes[BT_AXIS_DATA],
+                                     bt_sample_shape_of(spec).length);
     bt_batch_column columns[BT_BATCH_COLUMNS];
-    bt_batch_columns(&spec->model, tokens, columns);
-    for (const bt_batch_column *column = columns; column < columns + BT_BATCH_COLUMNS; column++)
+    const int count = bt_batch_columns(&spec->model, objective->reads, tokens, columns);
+    for (const bt_batch_column *column = columns; column < columns + count; column++)
         bt_input(g, column->name, column->type.dtype, column->type.shape);
     g->labels = bt_batch_input(g, "labels");
     g->loss_scale = bt_input(g, "loss_scale", BT_F32, BT_SCALAR);
@@ -116,11 +117,12 @@ static bt_status note_boundary(bt_plan *plan, const bt_graph *g, bt_error *err)
     BT_EACH(io, g->ios) {
         if (io->kind != BT_IO_BOUNDARY)
             continue;
-        if (plan->boundary.shape.rank && !bt_type_equal(&plan->boundary, bt_graph_io_type(g, io)))
+        bt_type *known = &plan->boundaries[strncmp(io->name.text, "gradient", 8) == 0];
+        if (known->shape.rank && !bt_type_equal(known, bt_graph_io_type(g, io)))
             return BT_FAIL(err, BT_BAD_INPUT,
                            "a pipeline needs blocks that keep their input's type: set "
                            "parallel.pipeline to 1");
-        plan->boundary = *bt_graph_io_type(g, io);
+        *known = *bt_graph_io_type(g, io);
     }
     return BT_OK;
 }
@@ -143,11 +145,19 @@ static bt_status plan_work(bt_plan *plan, const bt_spec *spec, bt_purpose purpos
     const bt_mesh *mesh = &plan->mesh;
     bt_work *work = &plan->work[purpose];
     int stages = mesh->sizes[BT_AXIS_PIPELINE];
-    bt_model model;
+    bt_model model, frozen;
     bt_objective objective;
     BT_TRY(err, bt_model_from_spec(&spec->model, &model, err));
     BT_TRY(err, bt_objective_open(spec, &objective, err));
-    model.within_documents = spec->data.packed;
+    model.within_documents = spec->data.packed || objective.reads == BT_READS_PAIRS;
+    const bt_spec_model frozen_spec = bt_frozen_model_spec(spec);
+    if (objective.frozen_model) {
+        BT_TRY(err, bt_model_from_spec(&frozen_spec, &frozen, err));
+        frozen.within_documents = model.within_documents;
+        model.frozen = &frozen;
+        model.frozen_name = objective.frozen_model;
+        model.frozen_is_start = !spec->objective.frozen;
+    }
     plan->normalizer = objective.normalizer;
     for (int virtual_stage = 0; virtual_stage < mesh->interleave; virtual_stage++) {
         bt_graph *g;
@@ -291,8 +301,9 @@ void bt_plan_release(bt_plan *plan)
 bt_memory bt_plan_memory_use(const bt_plan *plan)
 {
     const bt_store *store = &plan->store;
-    size_t stash =
-        plan->arena_bytes[BT_ARENA_KEPT] + BT_BOUNDARY_COUNT * bt_type_bytes(&plan->boundary);
+    size_t stash = plan->arena_bytes[BT_ARENA_KEPT];
+    for (bt_boundary boundary = 0; boundary < BT_BOUNDARY_COUNT; boundary++)
+        stash += bt_type_bytes(&plan->boundaries[boundary >= BT_GRADIENT_IN]);
     size_t state = 0;
     for (bt_slot each = BT_SLOT_STATE; each < BT_SLOT_COUNT; each++)
         state += bt_slot_bytes(store, each);

@@ -28,8 +28,8 @@ typedef struct {
     int64_t trained_elements; /* of the whole model */
     bt_store store;           /* laid out, not allocated */
     size_t arena_bytes[BT_ARENA_COUNT];
-    int stashes;      /* each has saved activations and the boundary tensors */
-    bt_type boundary; /* the type that stages send; a scalar without a pipeline */
+    int stashes;           /* each has saved activations and the boundary tensors */
+    bt_type boundaries[2]; /* the activations and the gradients that stages send; else scalars */
 } bt_plan;
 
 /* The device mesh of the spec's layout, for `ranks` ranks. */

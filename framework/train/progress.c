@@ -61,8 +61,8 @@ bt_progress bt_progress_begin(const bt_job *job)
     const bt_trainer *trainer = job->trainer;
     double tokens =
         (double)trainer->position.tokens +
-        bt_samples_after(&spec->train, trainer->position.step) * (double)spec->data.sequence;
-    double corpus = (double)(bt_dataset_train_samples(job->dataset) * spec->data.sequence);
+        bt_samples_after(&spec->train, trainer->position.step) * (double)bt_tokens_per_sample(spec);
+    double corpus = (double)(bt_dataset_train_samples(job->dataset) * bt_tokens_per_sample(spec));
     const char *unit = job->encoding ? "rows" : "tokens";
     if (job->encoding)
         bt_tables_announce(job->encoding);

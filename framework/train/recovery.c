@@ -57,7 +57,7 @@ static bt_status skip_batch(bt_replay *replay, const bt_incident *incident, bt_e
            "samples %" PRId64 " to %" PRId64,
            bt_incident_text(incident).text, position->samples, position->samples + batch - 1);
     position->samples += batch;
-    position->tokens += batch * job->spec->data.sequence;
+    position->tokens += batch * bt_tokens_per_sample(job->spec);
     return bt_replay_rewind(replay, err);
 }
 

@@ -144,7 +144,7 @@ static bt_status measure_step(run *r, bt_metrics *metrics, bt_incident *incident
         .grad_norm = outcome.grad_norm,
         .lr = outcome.lr,
         .step_ms = 1e3 * seconds,
-        .tokens_per_s = (double)(spec->train.batch * spec->data.sequence) / seconds,
+        .tokens_per_s = (double)(spec->train.batch * bt_tokens_per_sample(spec)) / seconds,
         .waiting_ms = 1e3 * (bt_activity_time_spent().waiting - before.waiting),
         .data_ms = 1e3 * (bt_activity_time_spent().reading - before.reading),
         .validated =

@@ -28,7 +28,8 @@ static bt_status open_stash(bt_stage *s, int index, bt_error *err)
     bt_stash *stash = &s->stashes[index];
     BT_TRY(err, bt_device_allocate(s->device, plan->arena_bytes[BT_ARENA_KEPT], &stash->kept, err));
     for (bt_boundary boundary = 0; boundary < BT_BOUNDARY_COUNT; boundary++)
-        BT_TRY(err, bt_tensor_create(s->device, plan->boundary, &stash->boundaries[boundary], err));
+        BT_TRY(err, bt_tensor_create(s->device, plan->boundaries[boundary >= BT_GRADIENT_IN],
+                                     &stash->boundaries[boundary], err));
     for (bt_purpose purpose = 0; purpose < BT_PURPOSE_COUNT; purpose++) {
         const bt_work *work = &plan->work[purpose];
         for (int virtual_stage = 0;

@@ -184,7 +184,7 @@ bt_status bt_trainer_step(bt_trainer *trainer, bt_dataset *dataset, bt_outcome *
         BT_TRY(err, sum_loss(trainer, out, err));
     position->step++;
     position->samples += trainer->spec->train.batch;
-    position->tokens += trainer->spec->train.batch * trainer->spec->data.sequence;
+    position->tokens += trainer->spec->train.batch * bt_tokens_per_sample(trainer->spec);
     return BT_OK;
 }
 

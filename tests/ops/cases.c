@@ -4,6 +4,7 @@
 
 #include "blutrain/model.h"
 #include "blutrain/nn.h"
+#include "blutrain/objective.h"
 #include "blutrain/optim.h"
 #include "blutrain/signals.h"
 #include "ops/ops.h"
@@ -252,6 +253,14 @@ static bt_value qk_norm(bt_graph *g, const int64_t *n)
     return y;
 }
 
+static int whole_matrix(void *rank, bt_graph *g, const bt_graph_io *weight, bool is_linear,
+                        bt_lora_module *modules)
+{
+    (void)g, (void)weight;
+    *modules = (bt_lora_module){.rank = *(const int64_t *)rank};
+    return is_linear;
+}
+
 /* rows, hidden size, intermediate size, rank, activation */
 static bt_value lora(bt_graph *g, const int64_t *n)
 {
@@ -261,7 +270,8 @@ static bt_value lora(bt_graph *g, const int64_t *n)
     bt_value h = bt_activated_linear(g, "up", x, dim(n[2]), (bt_activation)n[4], options);
     x = bt_add(g, x, bt_linear(g, "down", h, BT_DIMS(dim(n[1])), options));
     bt_scope_end(g);
-    bt_lora_adapt(g, n[3], (double)n[3]);
+    bt_lora_adapt(g, 0, 0,
+                  &(bt_lora){.scale = 1, .modules_of = whole_matrix, .context = (void *)&n[3]});
     BT_EACH(io, g->ios) {
         io->frozen = false;
         io->init_std = io->adapter ? 0.1 : io->init_std;
@@ -404,6 +414,23 @@ static bt_value log_probs(bt_graph *g, const int64_t *n)
     bt_token_scores scores =
         bt_log_probs(g, hidden, head, ids(g, "targets", BT_DIMS(batch(n[0])), -1, n[2]));
     return bt_add(g, scores.log_probs, bt_times(g, scores.logsumexp, 0.5));
+}
+
+/* rows, width, classes, the teacher's classes, soft cap */
+static bt_value kl_divergence(bt_graph *g, const int64_t *n)
+{
+    bt_value hidden = operand(g, "hidden", BT_DIMS(batch(n[0]), dim(n[1])));
+    bt_value head = bt_weight(g, "head", BT_DIMS(dim(n[2]), dim(n[1])), 2 / sqrt((double)n[1]));
+    bt_value rows = bt_cast(g, bt_indices(g, batch(n[0])), BT_F32);
+    bt_value classes = bt_cast(g, bt_indices(g, dim(n[3])), BT_F32);
+    bt_value columns = bt_cast(g, bt_indices(g, dim(8)), BT_F32);
+    bt_prediction teacher = {
+        bt_sin(g, bt_multiply(g, bt_reshape(g, rows, BT_DIMS(batch(n[0]), dim(1))), columns)),
+        bt_cos(g, bt_multiply(g, bt_reshape(g, classes, BT_DIMS(dim(n[3]), dim(1))), columns))};
+    teacher.hidden = bt_cast(g, teacher.hidden, bt_dtype_of(g, head));
+    teacher.head = bt_cast(g, teacher.head, bt_dtype_of(g, head));
+    bt_cap_logits(g, (double)n[4]);
+    return bt_kl_divergence(g, teacher, (bt_prediction){hidden, head}, 1.5);
 }
 
 /* rows, width, classes */
@@ -646,6 +673,9 @@ const op_case op_cases[] = {
     SMALL(log_probs, 29, 13, 65),
     SMALL(log_probs, 300, 8, 9001, 3),
     LARGE(log_probs, 5700, 768, 12001, 30),
+    SMALL(kl_divergence, 29, 13, 65, 50),
+    SMALL(kl_divergence, 40, 8, 301, 310, 3),
+    LARGE(kl_divergence, 5700, 768, 12001, 12001, 30),
     SMALL(head_loss, 1, 4, 2),
     SMALL(head_loss, 29, 13, 65),
     SMALL(head_loss, 300, 16, 9001),

@@ -19,6 +19,8 @@ static bt_status export(bt_checkpoint *checkpoint, char **arguments, bt_error *e
         {"DIR", NULL, "a new or empty folder", .text = &request.folder},
         {"--dtype", "TYPE", "f32 or bf16 (f32; with --quantize, bf16)", .text = &dtype},
         {"--quantize", "FORMAT", "mxfp4 keeps the layers' matrices in 4 bits", .text = &quantize},
+        {"--adapter", NULL, "writes only the LoRA adapters, in PEFT's format",
+         .present = &request.adapter},
         {"--shard-gb", "N", "splits the weights into files of up to this size (5)",
          .number = &shard_gb},
         {"--json", NULL, "prints the result as JSON", .present = &json},
@@ -32,6 +34,9 @@ static bt_status export(bt_checkpoint *checkpoint, char **arguments, bt_error *e
         return BT_OK;
     if (quantize && strcmp(quantize, "mxfp4") != 0)
         return BT_FAIL(err, BT_BAD_INPUT, "--quantize takes mxfp4, not '%s'", quantize);
+    if (request.adapter && (quantize || (dtype && strcmp(dtype, "f32") != 0)))
+        return BT_FAIL(err, BT_BAD_INPUT, "an adapter is written in f32, as by PEFT: leave %s out",
+                       quantize ? "--quantize" : "--dtype");
     request.mxfp4 = quantize != NULL;
     dtype = dtype ? dtype : quantize ? "bf16" : "f32";
     if (strcmp(dtype, "f32") != 0 && strcmp(dtype, "bf16") != 0)

@@ -39,7 +39,8 @@ typedef struct {
 typedef bt_prediction bt_architecture(bt_graph *g, const bt_model_config *config, bt_value tokens,
                                       bt_value positions);
 
-typedef enum { BT_READS_TEXT, BT_READS_TABLE } bt_data_kind;
+/* Preference pairs and prompts are for objectives alone, whose models read text. */
+typedef enum { BT_READS_TEXT, BT_READS_TABLE, BT_READS_PAIRS, BT_READS_PROMPTS } bt_data_kind;
 
 typedef struct {
     int first, end; /* negative ones count from the end, which an `end` of 0 means too */

@@ -58,15 +58,17 @@ bt_status bt_saver_await(bt_saver *saver, bool *is_finite, bt_checksums *checksu
 bt_status bt_saver_publish(bt_saver *saver, const char *folder, bt_error *err);
 void bt_saver_discard(bt_saver *saver);
 
-typedef struct {
+typedef struct bt_checkpoint {
     bt_path folder;
     struct json_t *manifest;
     bt_position position;
     uint64_t data_fingerprint, manifest_checksum;
     uint64_t run_id; /* 0 where the first release began the run */
     bt_spec *spec;
-    bt_pretrained *pretrained; /* for a Hugging Face folder, whose manifest is empty */
-    bool is_damaged;           /* opening failed because a file is missing or fails its checksum */
+    bt_pretrained *pretrained;  /* for a Hugging Face folder, whose manifest is empty */
+    uint64_t weights_checksum;  /* of such a folder, or 0 until it is needed */
+    struct bt_checkpoint *base; /* has the weights that a LoRA run's checkpoint leaves out */
+    bool is_damaged;            /* opening failed because a file is missing or fails its checksum */
 } bt_checkpoint;
 
 /* Reads the manifest and the spec. With `verify`, first checks every file's checksum.
@@ -76,10 +78,17 @@ bt_status bt_checkpoint_open(const char *folder, bool verify, bt_checkpoint *che
 bt_status bt_checkpoint_open_manifest(const char *folder, bt_checkpoint *checkpoint, bt_error *err);
 void bt_checkpoint_close(bt_checkpoint *checkpoint); /* accepts {0} */
 
+/* The other ranks open what the first has verified, and make sure that their hosts see the same. */
+bt_status bt_checkpoint_share(bt_world *world, bt_checkpoint *checkpoint, bt_error *err);
+
 /* Loads the pieces that this rank holds, whatever layout wrote them. Call bt_store_refresh after
  * it. */
 bt_status bt_checkpoint_load(const bt_checkpoint *checkpoint, const bt_store *store,
                              bool with_optimizer, bt_error *err);
+
+/* The same for the parameters of the objective's frozen model, which that leaves alone. */
+bt_status bt_checkpoint_load_frozen(const bt_checkpoint *checkpoint, const bt_store *store,
+                                    bt_error *err);
 
 /* Start it with the checkpoint, which is borrowed. */
 typedef struct {

@@ -3,6 +3,7 @@
 
 #include "base/activity.h"
 #include "io/checkpoint/checkpoint.h"
+#include "io/checkpoint/frozen.h"
 #include "io/checkpoint/manifest.h"
 #include "kernels/mxfp4.h"
 
@@ -153,27 +154,52 @@ bt_status bt_checkpoint_open(const char *folder, bool verify, bt_checkpoint *che
     json_t *entry, *files = verify ? json_object_get(checkpoint->manifest, "files") : NULL;
     json_object_foreach(files, name, entry)
         BT_TRY(err, verify_file(checkpoint, name, entry, err));
-    return read_spec(checkpoint, err);
+    BT_TRY(err, read_spec(checkpoint, err));
+    if (!bt_frozen_record(checkpoint, "base"))
+        return BT_OK;
+    if (!(checkpoint->base = calloc(1, sizeof *checkpoint->base)))
+        return BT_OUT_OF_MEMORY(err);
+    return bt_frozen_open(checkpoint, "base", verify, checkpoint->base, err);
+}
+
+bt_status bt_checkpoint_share(bt_world *world, bt_checkpoint *checkpoint, bt_error *err)
+{
+    bt_path folder = checkpoint->folder;
+    uint64_t checksum = checkpoint->manifest_checksum;
+    bt_world_broadcast(world, 0, &folder, sizeof folder);
+    bt_world_broadcast(world, 0, &checksum, sizeof checksum);
+    bt_status status = BT_OK;
+    if (world->rank > 0 && folder.text[0])
+        status = bt_checkpoint_open(folder.text, false, checkpoint, err);
+    if (checkpoint->is_damaged || (status == BT_OK && checkpoint->manifest_checksum != checksum))
+        status =
+            BT_FAIL(err, BT_FAILED,
+                    "this host does not see %s as the first rank does: is it on shared storage?",
+                    folder.text);
+    return bt_world_agree(world, status, err);
 }
 
 void bt_checkpoint_close(bt_checkpoint *checkpoint)
 {
+    if (checkpoint->base)
+        bt_checkpoint_close(checkpoint->base);
+    free(checkpoint->base);
     json_decref(checkpoint->manifest);
     bt_pretrained_close(checkpoint->pretrained);
     bt_spec_destroy(checkpoint->spec);
     *checkpoint = (bt_checkpoint){0};
 }
 
-static bt_status open_file(bt_checkpoint_reader *l, const char *name, const bt_safetensors **out,
-                           bt_error *err)
+static bt_status open_file(bt_checkpoint_reader *l, const bt_checkpoint *from, const char *name,
+                           const bt_safetensors **out, bt_error *err)
 {
-    bt_path path = path_in(l->checkpoint, name);
+    bt_path path = path_in(from, name);
     BT_EACH(file, l->files) {
         *out = file;
         if (strcmp(file->path.text, path.text) == 0)
             return BT_OK;
     }
-    if (!json_object_get(json_object_get(l->checkpoint->manifest, "files"), name))
+    if (!json_object_get(json_object_get(from->manifest, "files"), name))
         return BT_FAIL(err, BT_BAD_INPUT, "the manifest has no checksum for %s", path.text);
     if (!BT_RESERVE(l->files, l->files.count + 1))
         return BT_OUT_OF_MEMORY(err);
@@ -189,11 +215,11 @@ static bool may_overlap(const bt_piece *a, const bt_piece *b)
 }
 
 /* Reshards on load: assembles a piece from whichever stored pieces overlap it. */
-static bt_status read_piece(bt_checkpoint_reader *l, const char *tensor, const bt_piece *wanted,
-                            float *out, bt_error *err)
+static bt_status read_piece(bt_checkpoint_reader *l, const bt_checkpoint *from, const char *tensor,
+                            const bt_piece *wanted, float *out, bt_error *err)
 {
     const bt_shape *whole = &wanted->extent.whole;
-    json_t *entry = json_object_get(json_object_get(l->checkpoint->manifest, "tensors"), tensor);
+    json_t *entry = json_object_get(json_object_get(from->manifest, "tensors"), tensor);
     json_t *shape = bt_shape_json(whole), *listed;
     if (!shape)
         return BT_OUT_OF_MEMORY(err);
@@ -201,8 +227,7 @@ static bt_status read_piece(bt_checkpoint_reader *l, const char *tensor, const b
     json_decref(shape);
     if (!same_shape)
         return BT_FAIL(err, BT_BAD_INPUT, "%s has no tensor %s of type %s: is it another model's?",
-                       l->checkpoint->folder.text, tensor,
-                       bt_type_text(&(bt_type){BT_F32, *whole}).text);
+                       from->folder.text, tensor, bt_type_text(&(bt_type){BT_F32, *whole}).text);
 
     int64_t filled = 0;
     size_t index;
@@ -213,23 +238,27 @@ static bt_status read_piece(bt_checkpoint_reader *l, const char *tensor, const b
             continue;
         const bt_safetensors *file;
         const void *numbers;
-        BT_TRY(err, open_file(l, name, &file, err));
+        BT_TRY(err, open_file(l, from, name, &file, err));
         BT_TRY(err, bt_safetensors_find(file, tensor, stored.count, &numbers, err));
         filled += bt_piece_copy(wanted, out, &stored, numbers);
         bt_file_forget(&file->mapping);
     }
     if (filled != wanted->count)
         return BT_FAIL(err, BT_BAD_INPUT, "the pieces of %s in %s do not make up the tensor",
-                       tensor, l->checkpoint->folder.text);
+                       tensor, from->folder.text);
     return BT_OK;
 }
 
 bt_status bt_checkpoint_read(bt_checkpoint_reader *reader, const char *parameter,
                              const bt_piece *wanted, float *numbers, bt_error *err)
 {
-    if (reader->checkpoint->pretrained)
-        return bt_pretrained_read(reader->checkpoint->pretrained, parameter, wanted, numbers, err);
-    return read_piece(reader, bt_path_format("weights/%s", parameter).text, wanted, numbers, err);
+    const bt_path tensor = bt_path_format("weights/%s", parameter);
+    const bt_checkpoint *from = reader->checkpoint;
+    while (from->base && !json_object_get(json_object_get(from->manifest, "tensors"), tensor.text))
+        from = from->base;
+    if (from->pretrained)
+        return bt_pretrained_read(from->pretrained, parameter, wanted, numbers, err);
+    return read_piece(reader, from, tensor.text, wanted, numbers, err);
 }
 
 void bt_checkpoint_reader_close(bt_checkpoint_reader *reader)
@@ -264,9 +293,10 @@ static bt_status load_piece(bt_checkpoint_reader *l, const bt_store *store,
     if (!BT_RESERVE(l->staging, (size_t)piece.count))
         return BT_OUT_OF_MEMORY(err);
     float *numbers = l->staging.items;
-    BT_TRY(err, slot < BT_SLOT_STATE
-                    ? bt_checkpoint_read(l, parameter->io.name.text, &piece, numbers, err)
-                    : read_piece(l, target.name, &piece, numbers, err));
+    BT_TRY(err,
+           slot < BT_SLOT_STATE
+               ? bt_checkpoint_read(l, bt_name_within_model(&parameter->io), &piece, numbers, err)
+               : read_piece(l, l->checkpoint, target.name, &piece, numbers, err));
     return slot == BT_SLOT_QUANTIZED ? write_quantized(&target.tensor, numbers, piece.count, err)
                                      : bt_tensor_write_floats(&target.tensor, numbers, err);
 }
@@ -279,17 +309,30 @@ static bool was_frozen(const bt_checkpoint *checkpoint, const bt_parameter *para
     return group && group->frozen;
 }
 
-bt_status bt_checkpoint_load(const bt_checkpoint *checkpoint, const bt_store *store,
-                             bool with_optimizer, bt_error *err)
+static bt_status load(const bt_checkpoint *checkpoint, const bt_store *store, bool of_frozen_model,
+                      bool with_optimizer, bt_error *err)
 {
     bt_checkpoint_reader l = {.checkpoint = checkpoint};
     bt_status status = BT_OK;
     BT_EACH(parameter, store->parameters)
         for (bt_slot slot = 0; slot < BT_SLOT_COUNT && status == BT_OK; slot++)
-            if (bt_slot_is_stored(store, parameter, slot) &&
+            if (parameter->io.of_frozen_model == of_frozen_model &&
+                bt_slot_is_stored(store, parameter, slot) &&
                 (slot < BT_SLOT_STATE || (with_optimizer && !was_frozen(checkpoint, parameter))) &&
                 (!parameter->io.adapter || checkpoint->spec->model.lora_rank))
                 status = load_piece(&l, store, parameter, slot, err);
     bt_checkpoint_reader_close(&l);
     return status;
+}
+
+bt_status bt_checkpoint_load(const bt_checkpoint *checkpoint, const bt_store *store,
+                             bool with_optimizer, bt_error *err)
+{
+    return load(checkpoint, store, false, with_optimizer, err);
+}
+
+bt_status bt_checkpoint_load_frozen(const bt_checkpoint *checkpoint, const bt_store *store,
+                                    bt_error *err)
+{
+    return load(checkpoint, store, true, false, err);
 }

@@ -12,6 +12,7 @@
 #include "base/output.h"
 #include "base/units.h"
 #include "io/huggingface/gather.h"
+#include "io/huggingface/peft.h"
 #include "io/safetensors.h"
 #include "kernels/mxfp4.h"
 #include "spec/pretrained.h"
@@ -236,6 +237,22 @@ static bt_status write_folder(exporter *e, bt_error *err)
     return bt_json_write(in_folder(e, "config.json").text, json_incref(e->config), err);
 }
 
+static bt_status write_adapter(exporter *e, bt_error *err)
+{
+    const bt_checkpoint *model = e->request->model;
+    bt_export_result *result = e->result;
+    if (!model->spec->model.lora_rank)
+        return BT_FAIL(err, BT_BAD_INPUT, "%s has no LoRA adapters: leave --adapter out",
+                       model->folder.text);
+    BT_TRY(err, bt_tokenizer_load(model->folder.text, &e->tokenizer, err));
+    if ((result->has_tokenizer = e->tokenizer != NULL))
+        BT_TRY(err, bt_tokenizer_export(e->tokenizer, e->request->folder, err));
+    BT_TRY(err, bt_peft_write(model, e->request->folder, &result->parameters, err));
+    result->bytes = result->parameters * (int64_t)sizeof(float);
+    result->shards = 1;
+    return BT_OK;
+}
+
 /* Of two exports into one new folder, mkdir lets one in. */
 static bt_status claim_folder(const char *folder, const char *given, bool *is_new, bt_error *err)
 {
@@ -261,7 +278,7 @@ bt_status bt_export_write(const bt_export *request, bt_export_result *result, bt
     resolved.folder = folder.text;
     exporter e = {&resolved, result, .index = json_object(),
                   .next_progress = bt_clock_seconds() + PROGRESS_SECONDS};
-    bt_status status = write_folder(&e, err);
+    bt_status status = request->adapter ? write_adapter(&e, err) : write_folder(&e, err);
     bt_new_file_close(&e.file);
     if (status != BT_OK && is_new)
         bt_folder_remove(folder.text, &(bt_error){0});

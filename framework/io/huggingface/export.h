@@ -9,6 +9,7 @@ typedef struct {
     const char *folder; /* new or empty */
     bt_dtype dtype;     /* BT_F32 or BT_BF16 */
     bool mxfp4;         /* for the matrices of the blocks' dense layers */
+    bool adapter;       /* only the LoRA adapters, in PEFT's format */
     int64_t shard_bytes;
 } bt_export;
 

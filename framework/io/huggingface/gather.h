@@ -4,13 +4,17 @@
 
 #include "io/checkpoint/checkpoint.h"
 #include "io/huggingface/names.h"
+#include "state/adapters.h"
 
 typedef BT_ARRAY(float) bt_floats;
 
 typedef struct {
     bt_checkpoint_reader reader;
     bt_graph *model;
-    bt_floats weights, lora_a, lora_b;
+    bt_floats weights;
+    const bt_graph_io *adapted; /* the weight whose adapters these are */
+    bt_adapters adapters;
+    bt_floats lora_a[BT_LORA_MODULES_MAX], lora_b[BT_LORA_MODULES_MAX];
 } bt_gatherer;
 
 /* The checkpoint is borrowed. The caller closes the gatherer either way. */
