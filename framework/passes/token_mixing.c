@@ -106,8 +106,8 @@ void bt_check_token_mixing(bt_graph *g, int dim, bt_dim axis)
         g->origin = node->origin;
         bt_graph_fail(g,
                       "%s works across %s and has no KV cache, so this model cannot generate text: "
-                      "mix tokens with bt_attention alone and take their places from `positions`, "
-                      "or measure the model with `bt eval`",
+                      "mix tokens with attention or Gated DeltaNet alone and take their places "
+                      "from `positions`, or measure the model with `bt eval`",
                       node->op->name, axis.role == BT_ROLE_SEQ ? "the sequence" : "the batch");
     }
     free(a.axes);
