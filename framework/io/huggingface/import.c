@@ -1,7 +1,6 @@
 #include "io/huggingface/import.h"
 
 #include <fnmatch.h>
-#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -9,8 +8,7 @@
 #include "base/log.h"
 #include "io/huggingface/folder.h"
 #include "io/huggingface/names.h"
-#include "io/safetensors.h"
-#include "kernels/mxfp4.h"
+#include "io/huggingface/stored.h"
 #include "state/model.h"
 
 /* Every family calls its embedding and its output head so. */
@@ -26,23 +24,8 @@ struct bt_pretrained {
     BT_ARRAY(bt_safetensors) files;
     json_t *tensors; /* by name without prefix: the header's entry, with its "file" added */
     bt_hf_tensors mapped;
-    BT_ARRAY(float) unpacked;
+    bt_unpacked unpacked;
 };
-
-typedef enum { F32, F16, BF16, F8, U8 } number_type;
-
-static int64_t bytes_of(number_type type)
-{
-    return type == F32 ? 4 : type < F8 ? 2 : 1;
-}
-
-typedef struct {
-    const bt_safetensors *file;
-    json_t *entry;
-    const unsigned char *numbers;
-    size_t bytes;
-    number_type type;
-} stored_tensor;
 
 /* The Hub's cache holds a config alone where the weights have not been fetched yet. */
 bool bt_pretrained_is_config_alone(const char *path)
@@ -198,10 +181,13 @@ static bt_status list_tensors(bt_pretrained *p, const char *parameter, const bt_
 }
 
 static bt_status find(const bt_pretrained *p, const char *name, const bt_shape *shape, bool packed,
-                      stored_tensor *out, bt_error *err)
+                      bt_stored_tensor *out, bt_error *err)
 {
-    static const char *const types[] = {
-        [F32] = "F32", [F16] = "F16", [BF16] = "BF16", [F8] = "F8_E4M3", [U8] = "U8"};
+    static const char *const types[] = {[BT_STORED_F32] = "F32",
+                                        [BT_STORED_F16] = "F16",
+                                        [BT_STORED_BF16] = "BF16",
+                                        [BT_STORED_F8] = "F8_E4M3",
+                                        [BT_STORED_U8] = "U8"};
     json_t *entry = find_entry(p, name), *wanted = bt_shape_json(shape);
     bool fits = json_equal(wanted, json_object_get(entry, "shape"));
     json_decref(wanted);
@@ -215,13 +201,14 @@ static bt_status find(const bt_pretrained *p, const char *name, const bt_shape *
     const char *dtype = "";
     json_int_t begin = -1, end = 0, index = json_integer_value(json_object_get(entry, "file"));
     json_unpack(entry, "{ss s[II]}", "dtype", &dtype, "data_offsets", &begin, &end);
-    *out = (stored_tensor){&p->files.items[index], .entry = entry, .type = packed ? U8 : F32};
+    *out = (bt_stored_tensor){&p->files.items[index], .entry = entry,
+                              .type = packed ? BT_STORED_U8 : BT_STORED_F32};
     while (strcmp(dtype, types[out->type]) != 0)
-        if (++out->type >= U8)
+        if (++out->type >= BT_STORED_U8)
             return BT_FAIL(err, BT_BAD_INPUT, "%s: %s is stored as '%.20s': use %s",
                            out->file->path.text, name, dtype,
                            packed ? "U8" : "F32, F16, BF16 or F8_E4M3");
-    out->bytes = (size_t)(bt_shape_elements(shape) * bytes_of(out->type));
+    out->bytes = (size_t)(bt_shape_elements(shape) * bt_stored_bytes(out->type));
     if (begin < 0 || end < begin || (size_t)(end - begin) != out->bytes ||
         (size_t)end > out->file->mapping.size - out->file->data_offset)
         return BT_FAIL(err, BT_BAD_INPUT, "%s is cut short or damaged at %s: fetch it again",
@@ -237,14 +224,14 @@ static bool is_packed(const bt_pretrained *p, const bt_hf_tensor *tensor)
 
 /* The codes and then the scales of one in MXFP4 or fp8. Otherwise both are the tensor itself. */
 static bt_status find_parts(const bt_pretrained *p, const bt_hf_tensor *tensor,
-                            stored_tensor parts[2], bt_error *err)
+                            bt_stored_tensor parts[2], bt_error *err)
 {
     bool packed = is_packed(p, tensor);
     for (int i = 0; i < 2; i++) {
         bt_hf_tensor part = packed ? bt_hf_tensor_packed(tensor, i) : *tensor;
         BT_TRY(err, find(p, part.name, &part.shape, packed, &parts[i], err));
     }
-    if (parts[0].type != F8)
+    if (parts[0].type != BT_STORED_F8)
         return BT_OK;
     bt_shape blocks = tensor->shape;
     if (blocks.rank < 2)
@@ -261,7 +248,7 @@ static bt_status find_parts(const bt_pretrained *p, const bt_hf_tensor *tensor,
 
 static bt_status check_tie(bt_pretrained *p, const bt_shape *shape, bt_error *err)
 {
-    stored_tensor table, head;
+    bt_stored_tensor table, head;
     BT_TRY(err, find(p, p->tied[EMBEDDING].name, shape, false, &table, err));
     BT_TRY(err, find(p, p->tied[HEAD].name, shape, false, &head, err));
     if (table.entry != head.entry &&
@@ -285,7 +272,7 @@ static bt_status check_parameters(bt_pretrained *p, const bt_graph *g, bool tied
             continue;
         BT_TRY(err, list_tensors(p, io->name.text, &io->extent.whole, err));
         BT_EACH(tensor, p->mapped) {
-            stored_tensor parts[2];
+            bt_stored_tensor parts[2];
             BT_TRY(err, find_parts(p, tensor, parts, err));
             json_object_set(parts[0].entry, "used", json_true());
             json_object_set(parts[1].entry, "used", json_true());
@@ -329,113 +316,6 @@ bt_status bt_pretrained_check(bt_pretrained *files, const bt_spec_model *model, 
     return BT_OK;
 }
 
-static float widen(const unsigned char *bytes, number_type type)
-{
-    union {
-        uint32_t bits;
-        float value;
-    } number;
-    if (type == F32) {
-        memcpy(&number, bytes, sizeof number);
-        return number.value;
-    }
-    if (type == F8) {
-        number.bits = (uint32_t)(*bytes & 0x80) << 24 | (*bytes & 0x7f) << 20;
-        return (*bytes & 0x7f) == 0x7f ? NAN : number.value * 0x1p120f;
-    }
-    uint32_t half = bytes[0] | bytes[1] << 8;
-    number.bits = type == BF16 ? half << 16 : (half & 0x8000) << 16 | (half & 0x7fff) << 13;
-    if (type == BF16)
-        return number.value;
-    return (half & 0x7c00) == 0x7c00 ? NAN : number.value * 0x1p112f;
-}
-
-static void copy_rows(const bt_hf_tensor *tensor, const stored_tensor *stored,
-                      const bt_piece *wanted, float *numbers)
-{
-    int64_t width = bytes_of(stored->type);
-    int64_t row_step = width * (tensor->transposed ? 1 : tensor->columns);
-    int64_t column_step = width * (tensor->transposed ? tensor->rows : 1);
-    for (int64_t row = 0; row < tensor->rows; row++) {
-        int64_t start = bt_hf_tensor_row(tensor, row) * tensor->columns;
-        int64_t end = start + tensor->columns;
-        for (bt_run_of_elements run = bt_piece_run_from(wanted, start);
-             run.count > 0 && run.in_whole < end;
-             run = bt_piece_run_from(wanted, run.in_whole + run.count)) {
-            const unsigned char *from = stored->numbers + tensor->first_element * width +
-                                        row * row_step + (run.in_whole - start) * column_step;
-            for (int64_t i = 0, count = BT_MIN(run.count, end - run.in_whole); i < count; i++)
-                numbers[run.in_piece + i] = widen(from + i * column_step, stored->type);
-        }
-    }
-}
-
-/* Each added token starts as the mean of the stored rows, as with transformers'
- * resize_token_embeddings. */
-static bt_status fill_added_rows(const bt_hf_tensor *tensor, const stored_tensor *stored,
-                                 const bt_piece *wanted, float *numbers, bt_error *err)
-{
-    int64_t width = bytes_of(stored->type), columns = tensor->columns;
-    bt_run_of_elements run = bt_piece_run_from(wanted, tensor->rows * columns);
-    if (run.count <= 0)
-        return BT_OK;
-    double *sums = calloc((size_t)columns, sizeof *sums);
-    if (!sums)
-        return BT_OUT_OF_MEMORY(err);
-    for (int64_t row = 0; row < tensor->rows; row++)
-        for (int64_t column = 0; column < columns; column++)
-            sums[column] += widen(stored->numbers + (row * columns + column) * width, stored->type);
-    for (; run.count > 0; run = bt_piece_run_from(wanted, run.in_whole + run.count))
-        for (int64_t i = 0; i < run.count; i++)
-            numbers[run.in_piece + i] =
-                (float)(sums[(run.in_whole + i) % columns] / (double)tensor->rows);
-    free(sums);
-    return BT_OK;
-}
-
-static void scale_blocks(const bt_pretrained *p, const bt_hf_tensor *tensor,
-                         const stored_tensor parts[2], float *numbers)
-{
-    const int64_t *block = p->contents.fp8_block;
-    const int64_t rows = tensor->transposed ? tensor->columns : tensor->rows;
-    const int64_t columns = tensor->transposed ? tensor->rows : tensor->columns;
-    const int64_t across = (columns - 1) / block[1] + 1, down = (rows - 1) / block[0] + 1;
-    const int64_t first_block = tensor->first_element / (rows * columns) * down * across;
-    const unsigned char *codes = parts[0].numbers + tensor->first_element;
-    float values[UINT8_MAX + 1];
-    for (int code = 0; code <= UINT8_MAX; code++)
-        values[code] = widen(&(unsigned char){(unsigned char)code}, F8);
-    for (int64_t row = 0; row < rows; row++) {
-        for (int64_t i = 0, column = 0; i < across; i++) {
-            const int64_t index = first_block + row / block[0] * across + i;
-            const float scale =
-                widen(parts[1].numbers + index * bytes_of(parts[1].type), parts[1].type);
-            for (int64_t end = column + BT_MIN(block[1], columns - column); column < end; column++)
-                numbers[row * columns + column] = values[codes[row * columns + column]] * scale;
-        }
-    }
-}
-
-/* Dequantises the tensor's matrix, and makes the first part stand for those numbers. */
-static bt_status unpack(bt_pretrained *p, bt_hf_tensor *tensor, stored_tensor parts[2],
-                        bt_error *err)
-{
-    const int64_t count = tensor->rows * tensor->columns, first = tensor->first_element;
-    if (!BT_RESERVE(p->unpacked, (size_t)count))
-        return BT_OUT_OF_MEMORY(err);
-    if (parts[0].type == F8) {
-        scale_blocks(p, tensor, parts, p->unpacked.items);
-    } else {
-        bt_mxfp4_unpack(parts[0].numbers + first / 2, parts[1].numbers + first / BT_MXFP4_BLOCK,
-                        count / BT_MXFP4_BLOCK, p->unpacked.items);
-        tensor->transposed = false;
-    }
-    parts[0].numbers = (const unsigned char *)p->unpacked.items;
-    parts[0].type = F32;
-    tensor->first_element = 0;
-    return BT_OK;
-}
-
 /* It is not where the tensor is another rank's expert, for one. */
 static bool is_wanted(const bt_hf_tensor *tensor, const bt_piece *wanted)
 {
@@ -450,16 +330,17 @@ bt_status bt_pretrained_read(bt_pretrained *files, const char *parameter, const 
 {
     BT_TRY(err, list_tensors(files, parameter, &wanted->extent.whole, err));
     BT_EACH(tensor, files->mapped) {
-        stored_tensor parts[2];
+        bt_stored_tensor parts[2];
         bool has_added = has_added_rows(files, parameter, &wanted->extent.whole);
         if (!has_added && !is_wanted(tensor, wanted))
             continue;
         BT_TRY(err, find_parts(files, tensor, parts, err));
-        if (parts[0].type >= F8)
-            BT_TRY(err, unpack(files, tensor, parts, err));
-        copy_rows(tensor, &parts[0], wanted, numbers);
+        if (parts[0].type >= BT_STORED_F8)
+            BT_TRY(err, bt_stored_unpack(tensor, parts, files->contents.fp8_block, &files->unpacked,
+                                         err));
+        bt_stored_copy_rows(tensor, &parts[0], wanted, numbers);
         if (has_added)
-            BT_TRY(err, fill_added_rows(tensor, &parts[0], wanted, numbers, err));
+            BT_TRY(err, bt_stored_fill_added_rows(tensor, &parts[0], wanted, numbers, err));
         bt_file_forget(&parts[0].file->mapping);
     }
     return BT_OK;
