@@ -84,6 +84,7 @@ struct bt_graph {
     bt_value document_positions; /* i32[batch, seq], for packed sequences */
     bt_value labels, loss_scale; /* in training and validation */
     bt_value loss;               /* in training: the accumulator that auxiliary losses add to */
+    bool scales_per_sample;      /* loss_scale is one over the samples, not over the labels */
     BT_ARRAY(bt_aux_loss) aux_losses;
     double logit_cap;         /* from bt_cap_logits, or 0 */
     int64_t length_threshold; /* from bt_document_exceeds, or 0 */

@@ -131,7 +131,9 @@ static void report_load(bt_graph *g, statistics seen, bt_shape logits, int top_k
         bt_times(g, bt_max(g, seen.load, -1, true), (double)logits.dims[2].size / top_k);
     busiest = seen.tokens ? bt_divide(g, busiest, as_column(g, seen.tokens))
                           : bt_times(g, busiest, 1 / (double)logits.dims[1].size);
-    bt_metric(g, "expert_load", bt_broadcast(g, busiest, bt_shape_of(g, g->labels)));
+    bt_metric(g, "expert_load",
+              g->scales_per_sample ? bt_reshape(g, busiest, BT_DIMS(logits.dims[0]))
+                                   : bt_broadcast(g, busiest, bt_shape_of(g, g->labels)));
 }
 
 /* The bias's gradient is each expert's load above the mean, so it is summed over micro-batches and

@@ -81,6 +81,7 @@ static void trace_micro_batch(bt_graph *g, const bt_spec *spec, const bt_mesh *m
         bt_input(g, column->name, column->type.dtype, column->type.shape);
     g->labels = bt_batch_input(g, "labels");
     g->loss_scale = bt_input(g, "loss_scale", BT_F32, BT_SCALAR);
+    g->scales_per_sample = objective->normalizer == BT_PER_SAMPLE;
     bt_value accumulator = bt_input(g, "loss", BT_F32, BT_SCALAR);
     if (purpose == BT_TRAIN) {
         g->sample_keys = bt_input(g, "sample_keys", BT_I64, BT_DIMS(tokens.dims[0]));

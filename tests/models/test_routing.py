@@ -58,3 +58,17 @@ def test_a_resumed_run_goes_on_from_its_routing_bias(project):
     project.train("resumed", SETTINGS)
     for key in ("loss", LOAD):
         assert project.curve("resumed", key).tolist() == project.curve("whole", key).tolist()
+
+
+@pytest.mark.parametrize("settings", [{}, {"parallel.tensor": 2}], ids=str)
+def test_an_objective_that_counts_pairs_takes_means_over_them(project, settings):
+    """With every token at all 4 experts, the load is 1 and the load-balancing loss 4."""
+    pretrained.start_from(project, GOLDEN / "gpt_oss")
+    project.spec["model"] |= {"num_experts_per_tok": 4, "router_loss": 0.25}
+    project.spec["objective"] = {"name": "dpo"}
+    pair = {"prompt": "12+7=", "chosen": "19+0", "rejected": "21"}
+    (project.folder / "pairs.jsonl").write_text(json.dumps(pair))
+    project.spec["data"]["train"] = "pairs.jsonl"
+    project.train("run", settings, ["--stop-at=1"])
+    assert project.curve("run", LOAD) == pytest.approx([1])
+    assert project.curve("run", "loss") == pytest.approx([np.log(2) + 0.25 * 4])

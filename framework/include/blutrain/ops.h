@@ -126,7 +126,7 @@ bt_token_scores bt_log_probs(bt_graph *g, bt_value hidden, bt_value head, bt_val
 void bt_cap_logits(bt_graph *g, double cap);
 
 /* Adds an auxiliary loss in training: the mean of an fp32 [batch], in which each sample weighs as
- * many unmasked labels as it has. */
+ * many unmasked labels as it has, or all the same under an objective that counts samples. */
 void bt_add_to_loss(bt_graph *g, bt_value per_sample);
 
 typedef struct {
