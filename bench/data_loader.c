@@ -13,8 +13,9 @@ static bt_status measure(const bt_dataset *dataset, bt_error *err)
     for (int64_t round = 0, sample_index = 0; round < ROUNDS; round++) {
         double started = bt_clock_seconds();
         for (int i = 0; i < ROUND_SAMPLES; i++)
-            BT_TRY(err, bt_dataset_read_train(dataset, sample_index++,
-                                              (bt_sequence){inputs, targets, positions}, err));
+            BT_TRY(err, bt_dataset_read_train(
+                            dataset, sample_index++,
+                            (bt_sequence){inputs, targets, .positions = positions}, err));
         printf("%.0f\n", ROUND_SAMPLES * SEQUENCE / (bt_clock_seconds() - started));
     }
     return BT_OK;

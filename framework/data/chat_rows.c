@@ -125,15 +125,11 @@ bt_status bt_chat_row_add_instruction(bt_chat_row *chat, bt_var history, bt_var 
     return bt_chat_row_add(chat, instruction, "user");
 }
 
-bt_status bt_chat_row_finish(const bt_chat_row *chat, bt_var tools, bt_var arguments,
-                             bt_conversation *out)
+bt_status bt_chat_row_conversation(const bt_chat_row *chat, bt_var tools, bt_var arguments,
+                                   bt_conversation *out)
 {
     bt_error *err = chat->err;
     *out = (bt_conversation){.messages = bt_var_list(chat->messages, chat->count)};
-    if (!chat->count || !memchr(chat->trained, true, chat->count))
-        return BT_FAIL(err, BT_BAD_INPUT,
-                       "\"messages\" must be a list with a message to learn from, whose \"role\" "
-                       "is \"assistant\"; correct or remove the row");
     if (chat->is_legacy)
         return BT_OK;
     out->arguments = arguments;
@@ -143,4 +139,14 @@ bt_status bt_chat_row_finish(const bt_chat_row *chat, bt_var tools, bt_var argum
     if (out->arguments.kind != BT_VAR_DICT && out->arguments.count)
         return BT_FAIL(err, BT_BAD_INPUT, "\"chat_template_kwargs\" must be an object");
     return bt_tools_read(tools, chat->arena, &out->tools, err);
+}
+
+bt_status bt_chat_row_finish(const bt_chat_row *chat, bt_var tools, bt_var arguments,
+                             bt_conversation *out)
+{
+    if (!chat->count || !memchr(chat->trained, true, chat->count))
+        return BT_FAIL(chat->err, BT_BAD_INPUT,
+                       "\"messages\" must be a list with a message to learn from, whose \"role\" "
+                       "is \"assistant\"; correct or remove the row");
+    return bt_chat_row_conversation(chat, tools, arguments, out);
 }

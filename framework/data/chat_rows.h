@@ -33,7 +33,11 @@ bt_status bt_chat_row_add_instruction(bt_chat_row *chat, bt_var history, bt_var 
 /* Is it a list of messages whose first is the system's or the user's? */
 bool bt_chat_row_opens_with_prompt(bt_var messages);
 
-/* Refuses a chat with nothing to train on. `tools` and `arguments` may be JSON strings. */
+/* `tools` and `arguments` may be JSON strings. */
+bt_status bt_chat_row_conversation(const bt_chat_row *chat, bt_var tools, bt_var arguments,
+                                   bt_conversation *out);
+
+/* The same, but refuses a chat with nothing to train on. */
 bt_status bt_chat_row_finish(const bt_chat_row *chat, bt_var tools, bt_var arguments,
                              bt_conversation *out);
 

@@ -44,6 +44,7 @@ struct bt_dataset {
     BT_ARRAY(bt_sample_range) sets; /* of it, where they are named */
     double next_check;              /* by the clock */
     int64_t train_tokens, train_samples, sequence;
+    int64_t completion_tokens;
     bool shuffle, packed, of_pairs;
     bt_long_examples long_examples;
     uint64_t seed;
@@ -97,6 +98,31 @@ static bt_status pack(bt_dataset *dataset, token_range *part, bt_error *err)
     return BT_OK;
 }
 
+/* A completion's last token is only a label, so it takes no place in the sequence. */
+static bt_status pack_prompts(bt_dataset *dataset, token_range *part, bt_error *err)
+{
+    const bt_shard *shard = &dataset->shards.items[part->shard];
+    const int64_t after = dataset->completion_tokens - 1;
+    dataset->packed = true;
+    if (bt_pack_prompts(&shard->file, part->start, part->start + part->tokens,
+                        dataset->sequence - after, &part->packing, err) != BT_OK)
+        return bt_error_prefix(err, "%s", shard->name);
+    const bt_packing_counts *counts = &part->packing.counts;
+    part->samples = (int64_t)part->packing.rows.count;
+    if (!counts->too_long)
+        return BT_OK;
+    const bt_path found = bt_path_format(
+        "%s: %" PRId64
+        " prompts leave too little of data.sequence for objective.max_tokens, the first at %s",
+        shard->name, counts->too_long, bt_shard_place_of(shard, counts->first_too_long).text);
+    if (dataset->long_examples != BT_LONG_DROP)
+        return BT_FAIL(err, BT_BAD_INPUT,
+                       "%s; raise data.sequence to %" PRId64 ", or set data.long_examples to drop",
+                       found.text, counts->longest + after);
+    bt_log(BT_LOG_WARNING, "%s, and are dropped", found.text);
+    return BT_OK;
+}
+
 static bt_status add_range(bt_dataset *dataset, split *to, token_range added, bt_error *err)
 {
     if (!added.tokens)
@@ -106,12 +132,12 @@ static bt_status add_range(bt_dataset *dataset, split *to, token_range added, bt
     token_range *part = &to->ranges.items[to->ranges.count - 1];
     int64_t whole = (part->tokens - 1) / dataset->sequence;
     if (dataset->shards.items[part->shard].file.span_count)
-        BT_TRY(err, pack(dataset, part, err));
-    else if (dataset->of_pairs)
+        BT_TRY(err, (dataset->completion_tokens ? pack_prompts : pack)(dataset, part, err));
+    else if (dataset->of_pairs || dataset->completion_tokens)
         return BT_FAIL(err, BT_BAD_INPUT,
-                       "%s holds plain text, and the objective needs rows with \"chosen\" and "
-                       "\"rejected\"",
-                       dataset->shards.items[part->shard].name);
+                       "%s holds plain text, and the objective needs rows with %s",
+                       dataset->shards.items[part->shard].name,
+                       dataset->of_pairs ? "\"chosen\" and \"rejected\"" : "a \"prompt\"");
     else if (to == &dataset->validation)
         part->samples = whole + ((part->tokens - 1) % dataset->sequence > 0);
     else
@@ -273,6 +299,7 @@ bt_status bt_dataset_open(const bt_dataset_source *source, bt_dataset **out, bt_
     if (!dataset)
         return BT_OUT_OF_MEMORY(err);
     *dataset = (bt_dataset){.sequence = source->sequence,
+                            .completion_tokens = source->completion_tokens,
                             .shuffle = source->shuffle,
                             .of_pairs = source->of_pairs,
                             .long_examples = source->long_examples,
@@ -440,10 +467,15 @@ static void read_from_shard(void *context)
 {
     reading *r = context;
     const token_range *part = r->part;
+    if (r->out.prompt) {
+        r->status =
+            bt_shard_read_prompt(r->shard, &part->packing, r->within, r->out.prompt, r->err);
+        return;
+    }
     if (r->shard->file.span_count) {
         for (int64_t row = 0, at = 0; row < r->rows && r->status == BT_OK; row++, at += r->length) {
             const bt_sequence own = {r->out.inputs + at, r->out.targets + at,
-                                     r->out.positions + at};
+                                     .positions = r->out.positions + at};
             r->status = bt_shard_read_row(r->shard, &part->packing, r->within * r->rows + row,
                                           r->length, own, r->err);
         }

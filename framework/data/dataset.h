@@ -33,6 +33,7 @@ typedef struct {
     const bt_tokenizer *tokenizer; /* borrowed; with NULL, text is refused */
     const bt_fields *fields;       /* or NULL */
     bt_long_examples long_examples;
+    int64_t completion_tokens; /* for prompts: what must fit in `sequence` after each */
     bool of_pairs; /* a sample is then a preference pair, of `sequence` items for each side */
     bt_bare_format bare;
     int64_t vocab; /* the model's: every id must be below it */

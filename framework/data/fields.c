@@ -55,7 +55,7 @@ const char *bt_fields_column(const bt_fields *fields, bt_row_field field)
 
 uint64_t bt_fields_identity(const bt_fields *fields)
 {
-    uint64_t hash = 0;
+    uint64_t hash = fields && fields->of_prompts;
     for (size_t field = 0; fields && field < BT_FIELD_COUNT; field++) {
         if (!fields->columns[field])
             continue;

@@ -34,6 +34,7 @@ typedef enum {
 /* As {0}, each part is in the column of its own name. The strings are borrowed. */
 typedef struct {
     const char *columns[BT_FIELD_COUNT];
+    bool of_prompts; /* each row gives a prompt to complete, and is kept whole for the reward */
 } bt_fields;
 
 /* Each word is PART=COLUMN. */
@@ -43,7 +44,7 @@ bt_status bt_fields_read(const char *const *words, size_t count, bt_fields *fiel
  * these. */
 const char *bt_fields_column(const bt_fields *fields, bt_row_field field);
 
-/* 0 where no column was chosen. */
+/* 0 where no column was chosen, and the rows are no prompts. */
 uint64_t bt_fields_identity(const bt_fields *fields);
 
 #endif

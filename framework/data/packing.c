@@ -127,6 +127,28 @@ static bt_status add_side(packer *p, int64_t document, int64_t span, int64_t end
     return add_own_row(p, sides[1], err);
 }
 
+static bt_status add_prompt(packer *p, int64_t document, int64_t span, int64_t end, bt_error *err)
+{
+    bt_packing *out = p->out;
+    const bt_span prompt = bt_token_file_span(p->file, span),
+                  json = bt_token_file_span(p->file, span + 1);
+    if (!(json.marks & BT_SPAN_ROW_TEXT))
+        return BT_FAIL(err, BT_BAD_INPUT,
+                       "it holds token ids, and the objective needs rows with a \"prompt\"");
+    const int64_t length = json.start - prompt.start, index = (int64_t)out->segments.count;
+    out->counts.longest = BT_MAX(out->counts.longest, length);
+    if (length > p->sequence && !out->counts.too_long++)
+        out->counts.first_too_long = document;
+    if (length > p->sequence)
+        return BT_OK;
+    return BT_PUSH(out->rows, index) &&
+                   BT_PUSH(out->segments, (bt_segment){prompt.start, length, span, index + 1}) &&
+                   BT_PUSH(out->segments,
+                           (bt_segment){json.start, end - json.start, span + 1, BT_ROW_ENDS})
+               ? BT_OK
+               : BT_OUT_OF_MEMORY(err);
+}
+
 /* With `keeps_pairs`, a pair's rejected side goes where its chosen side does. */
 static bt_status read_documents(packer *p, int64_t first, int64_t end, bool keeps_pairs,
                                 document_taker *take, bt_error *err)
@@ -163,6 +185,13 @@ bt_status bt_pack_pairs(const bt_token_file *file, int64_t first, int64_t end, i
 {
     packer p = {file, sequence, long_examples, .out = out};
     return read_documents(&p, first, end, true, add_side, err);
+}
+
+bt_status bt_pack_prompts(const bt_token_file *file, int64_t first, int64_t end, int64_t longest,
+                          bt_packing *out, bt_error *err)
+{
+    packer p = {file, longest, .out = out};
+    return read_documents(&p, first, end, false, add_prompt, err);
 }
 
 void bt_segment_mask(const bt_token_file *file, const bt_segment *segment, int32_t filler,

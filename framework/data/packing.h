@@ -43,6 +43,11 @@ bt_status bt_pack(const bt_token_file *file, int64_t first, int64_t end, int64_t
 bt_status bt_pack_pairs(const bt_token_file *file, int64_t first, int64_t end, int64_t sequence,
                         bt_long_examples long_examples, bt_packing *out, bt_error *err);
 
+/* The same for prompts of up to `longest` tokens, which leaves longer ones out.
+ * Each row is the prompt's segment, and then that of its JSON. */
+bt_status bt_pack_prompts(const bt_token_file *file, int64_t first, int64_t end, int64_t longest,
+                          bt_packing *out, bt_error *err);
+
 /* Applies the loss mask: overwrites a segment's masked labels with `filler`. */
 void bt_segment_mask(const bt_token_file *file, const bt_segment *segment, int32_t filler,
                      int32_t *targets);

@@ -49,7 +49,9 @@ static bt_status encode_row(const bt_row_block *block, const bt_row_place *place
                              err->message);
     if (block->drops_nulls)
         drop_nulls(&row);
-    return bt_row_encode(encoder, row, place->line, err);
+    return bt_row_encode(encoder, row,
+                         bt_var_string(block->text + place->start, place->end - place->start),
+                         place->line, err);
 }
 
 static void encode_chunk(const bt_row_format *format, const bt_row_block *block, chunk *c)

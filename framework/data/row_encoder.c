@@ -30,7 +30,7 @@ void bt_encoded_release(bt_encoded *encoded)
 bt_status bt_row_format_open(const bt_tokenizer *tokenizer, const bt_fields *fields,
                              bt_row_format *format, bt_error *err)
 {
-    *format = (bt_row_format){.tokenizer = tokenizer};
+    *format = (bt_row_format){.tokenizer = tokenizer, .of_prompts = fields && fields->of_prompts};
     for (bt_row_field field = 0; field < BT_FIELD_COUNT; field++) {
         format->columns[field] = bt_fields_column(fields, field);
         format->is_chosen[field] = fields && fields->columns[field];
@@ -313,6 +313,51 @@ static bt_status add_pair(row *r)
     return BT_OK;
 }
 
+/* A chat's closing assistant turns are answers, which the reward program may compare with. */
+static bt_status add_chat_prompt(row *r, bt_var messages)
+{
+    bt_row_encoder *e = r->encoder;
+    if (e->format->chat_refusal.status != BT_OK)
+        return (*r->err = e->format->chat_refusal).status;
+    bt_chat_row chat = start_chat(r);
+    bt_conversation conversation;
+    BT_TRY(r->err, bt_chat_row_add_system(&chat, r->values[BT_FIELD_SYSTEM], messages));
+    BT_TRY(r->err, bt_chat_row_add(&chat, messages, "user"));
+    while (chat.count && bt_var_is(bt_var_get(chat.messages[chat.count - 1], "role"), "assistant"))
+        chat.count--;
+    if (!chat.count)
+        return refuse_field(r, BT_FIELD_PROMPT, "a chat with a turn for the assistant to answer");
+    BT_TRY(r->err, bt_chat_row_conversation(&chat, r->values[BT_FIELD_TOOLS],
+                                            r->values[BT_FIELD_TEMPLATE_KWARGS], &conversation));
+    BT_TRY(r->err, bt_chat_render_adapting(&e->format->chat, &conversation, true, &e->arena,
+                                           &e->mask.rendered, r->err));
+    const bt_text *text = &e->mask.rendered.text;
+    e->ignored |= bt_chat_ignored(&conversation, text);
+    return add_text(r, bt_tokenizer_encode, bt_var_string(text->items, text->count), false);
+}
+
+static bt_status add_prompt(row *r, bt_var json)
+{
+    const bt_row_field field = has(r, BT_FIELD_PROMPT) ? BT_FIELD_PROMPT : BT_FIELD_MESSAGES;
+    const bt_var prompt = r->values[field];
+    if (!is_text_or_chat(prompt))
+        return refuse_field(r, BT_FIELD_PROMPT, "in every row, as a string or a list of messages");
+    BT_TRY(r->err, field == BT_FIELD_PROMPT && prompt.kind == BT_VAR_STRING
+                       ? add_text(r, bt_tokenizer_encode_with_bos, prompt, false)
+                       : add_chat_prompt(r, prompt));
+    if (r->marks & BT_SPAN_BEGINS_DOCUMENT)
+        return refuse_field(r, field, "more than an empty string");
+    bt_encoded *out = &r->encoder->out;
+    const size_t first = out->ids.count;
+    if (!BT_RESERVE(out->ids, first + 2 * (size_t)json.count))
+        return BT_OUT_OF_MEMORY(r->err);
+    for (size_t i = 0; i < 2 * (size_t)json.count; i++)
+        out->ids.items[out->ids.count++] = (unsigned char)json.text[i / 2] >> (i % 2 * 4) & 0xf;
+    out->has_examples = true;
+    r->marks = BT_SPAN_ROW_TEXT;
+    return mark(r, first, out->ids.count, true);
+}
+
 static bool is_integer(bt_var value)
 {
     return value.kind == BT_VAR_INT || value.kind == BT_VAR_BOOL;
@@ -389,7 +434,8 @@ static bt_status refuse_row(const row *r, bt_var given)
                        : "choose columns with data.fields (or --field), as in text=content");
 }
 
-bt_status bt_row_encode(bt_row_encoder *encoder, bt_var given, int64_t line, bt_error *err)
+bt_status bt_row_encode(bt_row_encoder *encoder, bt_var given, bt_var json, int64_t line,
+                        bt_error *err)
 {
     const bt_row_format *format = encoder->format;
     row r = {encoder, format->tokenizer, .line = line, .marks = BT_SPAN_BEGINS_DOCUMENT,
@@ -398,6 +444,8 @@ bt_status bt_row_encode(bt_row_encoder *encoder, bt_var given, int64_t line, bt_
     for (bt_row_field field = 0; field < BT_FIELD_COUNT; field++)
         if (format->columns[field])
             r.values[field] = bt_var_get(given, format->columns[field]);
+    if (format->of_prompts)
+        return add_prompt(&r, json);
     size_t kind = 0;
     while (kind < BT_COUNT(kinds) && !format->is_chosen[kinds[kind].key] &&
            !format->is_chosen[kinds[kind].other_part])

@@ -23,6 +23,7 @@ typedef struct {
     const bt_tokenizer *tokenizer;
     const char *columns[BT_FIELD_COUNT];
     bool is_chosen[BT_FIELD_COUNT]; /* by data.fields */
+    bool of_prompts;
     bt_chat chat;
     bt_turn_format turns;
     bt_error chat_refusal; /* why chats cannot be read, which matters only if a row is one */
@@ -47,7 +48,8 @@ typedef struct {
 
 void bt_row_encoder_release(bt_row_encoder *encoder);
 
-/* Appends the row's document, or a preference pair's two. */
-bt_status bt_row_encode(bt_row_encoder *encoder, bt_var given, int64_t line, bt_error *err);
+/* Appends the row's document, or a preference pair's two. `json` is the row's text. */
+bt_status bt_row_encode(bt_row_encoder *encoder, bt_var given, bt_var json, int64_t line,
+                        bt_error *err);
 
 #endif

@@ -129,7 +129,8 @@ bt_status bt_shard_read_row(const bt_shard *shard, const bt_packing *packing, in
     int64_t filled = 0;
     for (int64_t index = packing->rows.items[row]; index != BT_ROW_ENDS;) {
         const bt_segment *segment = &packing->segments.items[index];
-        bt_sequence part = {out.inputs + filled, out.targets + filled, out.positions + filled};
+        bt_sequence part = {out.inputs + filled, out.targets + filled,
+                            .positions = out.positions + filled};
         BT_TRY(err, read_inputs(shard, segment->start, segment->inputs, part, err));
         bt_segment_mask(&shard->file, segment, BT_NO_TARGET, part.targets);
         number(part.positions, segment->inputs);
@@ -139,4 +140,22 @@ bt_status bt_shard_read_row(const bt_shard *shard, const bt_packing *packing, in
     number(out.positions + filled, length - filled);
     pad(out, filled, length);
     return BT_OK;
+}
+
+bt_status bt_shard_read_prompt(const bt_shard *shard, const bt_packing *packing, int64_t row,
+                               bt_prompt *out, bt_error *err)
+{
+    const bt_segment *prompt = &packing->segments.items[packing->rows.items[row]],
+                     *json = prompt + 1;
+    if (!BT_RESERVE(out->ids, (size_t)prompt->inputs) ||
+        !BT_RESERVE(out->row, (size_t)json->inputs / 2))
+        return BT_OUT_OF_MEMORY(err);
+    out->ids.count = (size_t)prompt->inputs;
+    out->row.count = (size_t)json->inputs / 2;
+    for (size_t i = 0; i < out->row.count; i++) {
+        const int64_t at = json->start + 2 * (int64_t)i;
+        out->row.items[i] = (char)(bt_token_file_at(&shard->file, at) |
+                                   bt_token_file_at(&shard->file, at + 1) << 4);
+    }
+    return bt_shard_read(shard, prompt->start, prompt->inputs, out->ids.items, err);
 }

@@ -41,4 +41,7 @@ bt_status bt_shard_read_run(const bt_shard *shard, int64_t first, int64_t inputs
 bt_status bt_shard_read_row(const bt_shard *shard, const bt_packing *packing, int64_t row,
                             int64_t length, bt_sequence out, bt_error *err);
 
+bt_status bt_shard_read_prompt(const bt_shard *shard, const bt_packing *packing, int64_t row,
+                               bt_prompt *out, bt_error *err);
+
 #endif

@@ -10,6 +10,9 @@ enum {
     BT_SPAN_UNMASKED = 1,
     BT_SPAN_BEGINS_DOCUMENT = 2,
     BT_SPAN_REJECTED = 4, /* of a preference pair's second document, which follows the chosen one */
+    /* Only in the token cache: after a prompt, the JSON of its row, in ids of four bits. So prompts
+     * are mixed, shuffled and fingerprinted as all examples are. */
+    BT_SPAN_ROW_TEXT = 8,
 };
 
 /* The loss mask, run-length encoded: a span covers the ids from `start` up to the next span's. */

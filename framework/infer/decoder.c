@@ -12,7 +12,7 @@
 #include "state/hardware.h"
 #include "state/model.h"
 
-enum { CHECKED_ROWS = 7 };
+enum { CHECKED_ROWS = 7, ALIGNMENT = 1024 };
 
 typedef struct {
     int32_t tokens, samples;
@@ -24,15 +24,18 @@ typedef struct {
 typedef struct {
     bt_name name;
     bt_tensor tensor;
+    bool is_borrowed;
 } state;
 
 struct bt_decoder {
-    const bt_checkpoint *checkpoint;
+    bt_decoder_source source;
+    bt_target target;
     bt_device *device;
-    bt_precision precision;
     bt_decoder_sizes sizes;
     BT_ARRAY(bucket) buckets; /* smallest first */
-    bt_store store;
+    bt_store store;           /* unless the source has one */
+    size_t bytes_used;        /* of the source's memory */
+    bool owns_arena;
     BT_ARRAY(state) states;
     void *arenas[BT_ARENA_COUNT];
     bt_decoding_step step;
@@ -43,7 +46,7 @@ struct bt_decoder {
 static bool is_mxfp4(const void *context, const bt_graph_io *weight)
 {
     const bt_checkpoint *checkpoint = context;
-    return checkpoint->pretrained &&
+    return checkpoint && checkpoint->pretrained &&
            bt_pretrained_is_mxfp4(checkpoint->pretrained, weight->name.text, &weight->extent.whole);
 }
 
@@ -51,8 +54,8 @@ static bt_status compile(const bt_decoder *d, bucket *b, bt_decode_capacity capa
 {
     bt_model model;
     bt_graph *g;
-    BT_TRY(err, bt_model_from_spec(&d->checkpoint->spec->model, &model, err));
-    BT_TRY(err, bt_graph_create(d->precision, &g, err));
+    BT_TRY(err, bt_model_from_spec(d->source.model, &model, err));
+    BT_TRY(err, bt_graph_create(d->source.precision, &g, err));
     bt_prediction prediction = bt_model_trace(&model, g, bt_token_shape(b->tokens, 1));
     bt_dim samples = {b->samples, BT_ROLE_NONE},
            words = {sizeof(bt_sample_options) / 4, BT_ROLE_NONE};
@@ -64,13 +67,15 @@ static bt_status compile(const bt_decoder *d, bucket *b, bt_decode_capacity capa
     if (g->logit_cap > 0)
         x = bt_times(g, bt_tanh(g, bt_times(g, bt_cast(g, x, BT_F32), 1 / g->logit_cap)),
                      g->logit_cap);
+    if (d->source.temperature > 0 && d->source.temperature != 1)
+        x = bt_times(g, bt_cast(g, x, BT_F32), 1 / d->source.temperature);
     x = bt_sample(g, x, bt_input(g, "samples", BT_I32, BT_DIMS(samples, words)), d->sizes.vocab);
     bt_output(g, "choices", x);
     bt_prune(g);
     bt_fuse(g, false);
     bt_add_decode_state(g, capacity);
-    bt_skinny_layers(g, is_mxfp4, d->checkpoint);
-    bt_compile_options options = {"decode", d->device->backend->target, .fuse = true};
+    bt_skinny_layers(g, is_mxfp4, d->source.checkpoint);
+    bt_compile_options options = {"decode", d->target, .fuse = true};
     return bt_compile(g, &options, &b->program, err);
 }
 
@@ -141,17 +146,19 @@ static bt_status load_weights(bt_decoder *d, const bt_graph *g, bt_error *err)
     BT_TRY(err, bt_store_add(&d->store, g, err));
     bt_store_lay_out(&d->store);
     BT_TRY(err, bt_store_allocate(&d->store, d->device, err));
-    return bt_checkpoint_load(d->checkpoint, &d->store, false, err);
+    return bt_checkpoint_load(d->source.checkpoint, &d->store, false, err);
 }
 
 static bt_status load_model(bt_decoder *d, bt_error *err)
 {
     bt_model model;
-    BT_TRY(err, bt_model_from_spec(&d->checkpoint->spec->model, &model, err));
+    BT_TRY(err, bt_model_from_spec(d->source.model, &model, err));
     /* A model may take another path past some length, such as its sliding window, so check the
      * longest. */
     BT_TRY(err, check_mixing(&model, bt_token_shape(1, model.config.context.size), 1, err));
     BT_TRY(err, check_mixing(&model, bt_token_shape(CHECKED_ROWS, 1), 0, err));
+    if (d->source.store)
+        return BT_OK;
     bucket probe = {d->sizes.tokens, d->sizes.samples, NULL, NULL};
     BT_TRY(err, compile(d, &probe, (bt_decode_capacity){1, 1, 1}, err));
     bt_status status = load_weights(d, probe.program->graph, err);
@@ -214,6 +221,20 @@ static void *step_memory(const bt_decoder *d, const char *name)
     return strcmp(name, "choices") == 0 ? d->device_choices : NULL;
 }
 
+static size_t aligned(size_t bytes)
+{
+    return (size_t)bt_round_up((int64_t)bytes, ALIGNMENT);
+}
+
+/* NULL if the source has no more memory. */
+static void *borrow(bt_decoder *d, size_t bytes)
+{
+    if (!d->source.memory || d->bytes_used + aligned(bytes) > d->source.bytes)
+        return NULL;
+    d->bytes_used += aligned(bytes);
+    return d->source.memory + d->bytes_used - aligned(bytes);
+}
+
 static bt_status find_state(bt_decoder *d, const bt_name *name, bt_tensor *tensor, bt_error *err)
 {
     BT_EACH(known, d->states)
@@ -223,8 +244,10 @@ static bt_status find_state(bt_decoder *d, const bt_name *name, bt_tensor *tenso
         return BT_OK;
     if (!BT_RESERVE(d->states, d->states.count + 1))
         return BT_OUT_OF_MEMORY(err);
-    BT_TRY(err, bt_tensor_create(d->device, tensor->type, tensor, err));
-    d->states.items[d->states.count++] = (state){*name, *tensor};
+    const bool is_borrowed = (tensor->data = borrow(d, bt_type_bytes(&tensor->type))) != NULL;
+    if (!is_borrowed)
+        BT_TRY(err, bt_tensor_create(d->device, tensor->type, tensor, err));
+    d->states.items[d->states.count++] = (state){*name, *tensor, is_borrowed};
     return BT_OK;
 }
 
@@ -232,7 +255,7 @@ static bt_status bind(bt_decoder *d, bucket *b, bt_error *err)
 {
     const bt_graph *g = b->program->graph;
     BT_TRY(err, bt_executable_create(b->program, d->device, NULL, d->arenas, &b->executable, err));
-    BT_TRY(err, bt_store_bind(&d->store, b->executable, err));
+    BT_TRY(err, bt_store_bind(d->source.store ? d->source.store : &d->store, b->executable, err));
     BT_EACH(io, g->ios) {
         if (bt_graph_io_is_parameter(io))
             continue;
@@ -262,21 +285,43 @@ static bt_status prepare_programs(bt_decoder *d, bt_error *err)
         BT_TRY(err, compile(d, b, capacity_of(d), err));
         arena_bytes = BT_MAX(arena_bytes, b->program->arena_bytes[BT_ARENA_SCRATCH]);
     }
-    BT_TRY(err, bt_device_allocate(d->device, arena_bytes, &d->arenas[BT_ARENA_SCRATCH], err));
+    if ((d->owns_arena = !(d->arenas[BT_ARENA_SCRATCH] = borrow(d, arena_bytes))))
+        BT_TRY(err, bt_device_allocate(d->device, arena_bytes, &d->arenas[BT_ARENA_SCRATCH], err));
     BT_EACH(b, d->buckets)
         BT_TRY(err, bind(d, b, err));
     return BT_OK;
 }
 
-bt_status bt_decoder_create(const bt_checkpoint *checkpoint, bt_device *device,
-                            bt_precision precision, bt_decoder_sizes *sizes, bt_decoder **out,
-                            bt_error *err)
+/* By the largest program. What a smaller one needs beyond that, the decoder allocates. */
+bt_status bt_decoder_measure(const bt_decoder_source *source, bt_target target,
+                             const bt_decoder_sizes *sizes, size_t *bytes, bt_error *err)
+{
+    const bt_decoder d = {*source, target, .sizes = *sizes};
+    bucket largest = {sizes->tokens, sizes->samples, NULL, NULL};
+    BT_TRY(err, compile(&d, &largest, capacity_of(&d), err));
+    const bt_graph *g = largest.program->graph;
+    *bytes = aligned(largest.program->arena_bytes[BT_ARENA_SCRATCH]);
+    BT_EACH(io, g->ios)
+        *bytes += io->in && io->out ? aligned(bt_type_bytes(bt_graph_io_type(g, io))) : 0;
+    bt_program_destroy(largest.program);
+    return BT_OK;
+}
+
+bt_status bt_decoder_clear(const bt_decoder *decoder, bt_error *err)
+{
+    return decoder->bytes_used
+               ? bt_device_clear(decoder->device, decoder->source.memory, decoder->bytes_used, err)
+               : BT_OK;
+}
+
+bt_status bt_decoder_create(const bt_decoder_source *source, bt_device *device,
+                            bt_decoder_sizes *sizes, bt_decoder **out, bt_error *err)
 {
     bt_decoder *d = *out = calloc(1, sizeof *d);
     if (!d)
         return BT_OUT_OF_MEMORY(err);
-    *d = (bt_decoder){checkpoint, device, precision, *sizes,
-                      .store = bt_store_start(BT_MESH_OF_ONE, precision)};
+    *d = (bt_decoder){*source, device->backend->target, device, *sizes,
+                      .store = bt_store_start(BT_MESH_OF_ONE, source->precision)};
     BT_TRY(err, load_model(d, err));
     *sizes = d->sizes;
     BT_TRY(err, allocate_step(d, err));
@@ -293,9 +338,11 @@ void bt_decoder_destroy(bt_decoder *decoder)
     }
     bt_store_release(&decoder->store);
     BT_EACH(each, decoder->states)
-        bt_tensor_release(&each->tensor);
+        if (!each->is_borrowed)
+            bt_tensor_release(&each->tensor);
     free(decoder->states.items);
-    bt_device_free(decoder->device, decoder->arenas[BT_ARENA_SCRATCH]);
+    if (decoder->owns_arena)
+        bt_device_free(decoder->device, decoder->arenas[BT_ARENA_SCRATCH]);
     bt_device_free(decoder->device, decoder->device_inputs);
     bt_device_free(decoder->device, decoder->device_choices);
     free(decoder->buckets.items);

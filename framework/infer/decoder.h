@@ -27,14 +27,32 @@ typedef struct {
     bt_sample_result *choices;
 } bt_decoding_step;
 
+/* Where a decoder's weights are: in a checkpoint, or in a trainer's store. All is borrowed. */
+typedef struct {
+    const bt_spec_model *model;
+    bt_precision precision;
+    const bt_checkpoint *checkpoint;
+
+    const bt_store *store; /* which holds each matrix whole */
+    char *memory;          /* on the device, for the KV cache, between the trainer's steps */
+    size_t bytes;
+    double temperature; /* divides the logits, so that log-probabilities have it too; or 0 */
+} bt_decoder_source;
+
+/* The `bytes` that a decoder of a store needs. It uses no device. */
+bt_status bt_decoder_measure(const bt_decoder_source *source, bt_target target,
+                             const bt_decoder_sizes *sizes, size_t *bytes, bt_error *err);
+
 typedef struct bt_decoder bt_decoder;
 
 /* Settles sizes->pages and sizes->slots. The device is borrowed. The caller destroys *out either
  * way. */
-bt_status bt_decoder_create(const bt_checkpoint *checkpoint, bt_device *device,
-                            bt_precision precision, bt_decoder_sizes *sizes, bt_decoder **out,
-                            bt_error *err);
+bt_status bt_decoder_create(const bt_decoder_source *source, bt_device *device,
+                            bt_decoder_sizes *sizes, bt_decoder **out, bt_error *err);
 void bt_decoder_destroy(bt_decoder *decoder); /* accepts NULL */
+
+/* Zeroes the KV cache of a decoder of a store, whose memory has held activations. */
+bt_status bt_decoder_clear(const bt_decoder *decoder, bt_error *err);
 
 size_t bt_decoder_parameter_bytes(const bt_decoder *decoder);
 

@@ -42,10 +42,54 @@ void bt_engine_close(bt_engine *engine)
     free(engine->sample_owners);
     bt_scheduler_release(&engine->scheduler);
     bt_decoder_destroy(engine->decoder);
+    if (engine->is_attached)
+        return;
     bt_device_close(engine->device);
     bt_chat_close(&engine->chat);
     bt_tokenizer_destroy(engine->tokenizer);
     bt_checkpoint_close(&engine->checkpoint);
+}
+
+static int32_t pages_for(int64_t wanted)
+{
+    return (int32_t)BT_MIN(wanted, INT32_MAX / BT_PAGE_TOKENS);
+}
+
+bt_decoder_sizes bt_engine_sizes(bt_target target, int64_t streams, int64_t context, int64_t vocab)
+{
+    const int64_t usual = target == BT_TARGET_CUDA ? GPU_PREFILL_TOKENS : CPU_STEP_TOKENS;
+    const int64_t tokens = BT_MAX(BT_MIN(usual, streams * context), 2 * streams);
+    return (bt_decoder_sizes){
+        .tokens = (int32_t)tokens,
+        .samples = (int32_t)BT_MIN(BT_MAX(streams, LEAST_SAMPLES), tokens),
+        .pages = pages_for(streams * bt_ceil_div(context, BT_PAGE_TOKENS)),
+        .slots = (int32_t)streams,
+        .context = context,
+        .vocab = vocab,
+    };
+}
+
+bt_status bt_engine_attach(bt_engine *engine, const bt_decoder_source *source,
+                           bt_decoder_sizes sizes, const bt_tokenizer *tokenizer, bt_device *device,
+                           bt_error *err)
+{
+    *engine = (bt_engine){.tokenizer = (bt_tokenizer *)tokenizer,
+                          .context = sizes.context,
+                          .device = device,
+                          .sizes = sizes,
+                          .is_attached = true};
+    if (!(engine->sample_owners = calloc((size_t)sizes.samples, sizeof(bt_completion *))))
+        return BT_OUT_OF_MEMORY(err);
+    return bt_decoder_create(source, device, &engine->sizes, &engine->decoder, err);
+}
+
+bt_status bt_engine_reset(bt_engine *engine, bt_error *err)
+{
+    bt_scheduler_release(&engine->scheduler);
+    BT_TRY(err, bt_scheduler_init(&engine->scheduler, BT_POLICY_FCFS, engine->sizes.slots,
+                                  engine->sizes.pages, err));
+    engine->scheduler.caches_prefixes = bt_decoder_can_share_pages(engine->decoder);
+    return bt_decoder_clear(engine->decoder, err);
 }
 
 bt_status bt_engine_start(bt_engine *engine, const bt_engine_options *options, bt_error *err)
@@ -61,17 +105,13 @@ bt_status bt_engine_start(bt_engine *engine, const bt_engine_options *options, b
 
     bt_decoder_sizes *sizes = &engine->sizes;
     int64_t streams = options->streams, tokens = options->cache_tokens;
-    int64_t pages = tokens ? bt_ceil_div(tokens, BT_PAGE_TOKENS)
-                           : streams * bt_ceil_div(engine->context, BT_PAGE_TOKENS);
-    int64_t usual = bt_target_of(spec) == BT_TARGET_CUDA ? GPU_PREFILL_TOKENS : CPU_STEP_TOKENS;
-    sizes->tokens = (int32_t)BT_MAX(BT_MIN(usual, streams * engine->context), 2 * streams);
-    sizes->samples = (int32_t)BT_MIN(BT_MAX(streams, LEAST_SAMPLES), sizes->tokens);
-    sizes->pages = (int32_t)BT_MIN(pages, INT32_MAX / BT_PAGE_TOKENS);
-    sizes->context = engine->context;
-    sizes->slots = (int32_t)streams;
+    *sizes = bt_engine_sizes(bt_target_of(spec), streams, engine->context, sizes->vocab);
+    if (tokens)
+        sizes->pages = pages_for(bt_ceil_div(tokens, BT_PAGE_TOKENS));
     sizes->may_shrink = tokens == 0;
-    BT_TRY(err, bt_decoder_create(&engine->checkpoint, engine->device, bt_precision_of(spec), sizes,
-                                  &engine->decoder, err));
+    const bt_decoder_source source = {&spec->model, bt_precision_of(spec),
+                                      .checkpoint = &engine->checkpoint};
+    BT_TRY(err, bt_decoder_create(&source, engine->device, sizes, &engine->decoder, err));
     if (sizes->slots < streams)
         bt_log(BT_LOG_WARNING,
                "memory holds the recurrent states of only %d streams, so no more run at once",
@@ -89,7 +129,7 @@ bt_status bt_engine_start(bt_engine *engine, const bt_engine_options *options, b
 static bool detokenize(const bt_engine *engine, bt_completion *c, int32_t token,
                        const bt_stops *stops)
 {
-    return !engine->tokenizer ||
+    return !engine->tokenizer || token >= bt_tokenizer_vocab(engine->tokenizer) ||
            bt_detokenizer_add_token(&c->detokenizer, engine->tokenizer, token, stops);
 }
 
@@ -211,7 +251,9 @@ static bool take_choice(bt_engine *engine, bt_completion *c, const bt_sample_res
         return finish(engine, c, BT_FINISH_LENGTH);
     if (!c->sampling.ignore_eos && engine->tokenizer &&
         bt_token_list_has(&bt_tokenizer_special(engine->tokenizer)->stops, token))
-        return finish(engine, c, BT_FINISH_STOP);
+        return (!c->sampling.keeps_eos ||
+                (BT_PUSH(sequence->tokens, token) && BT_PUSH(c->scores, *choice))) &&
+               finish(engine, c, BT_FINISH_STOP);
     if (!BT_PUSH(sequence->tokens, token) || (c->sampling.scored && !BT_PUSH(c->scores, *choice)) ||
         !detokenize(engine, c, token, &c->sampling.stops))
         return false;

@@ -15,6 +15,7 @@ typedef struct {
     uint64_t seed;      /* a token's sample depends on this and its index alone */
     bt_stops stops;
     bool ignore_eos; /* goes on past EOS */
+    bool keeps_eos;  /* among the tokens and the scores, but not in the text */
     bool echoes;     /* the text and the log-probabilities begin with the prompt's */
     bool scored;
     int64_t alternatives;
@@ -22,8 +23,7 @@ typedef struct {
 
 typedef enum { BT_FINISH_NONE, BT_FINISH_STOP, BT_FINISH_LENGTH } bt_finish;
 
-/* Initialise it with the sequence's prompt and max_tokens, and the sampling options. EOS is not
- * kept. */
+/* Initialise it with the sequence's prompt and max_tokens, and the sampling options. */
 typedef struct {
     bt_decode_sequence sequence;
     bt_sampling sampling;
@@ -58,6 +58,7 @@ typedef struct {
     bt_scheduler scheduler;
     bt_decoding_step *step;
     bt_completion **sample_owners; /* the completion of each of the step's samples */
+    bool is_attached;
     int64_t prompt_tokens, generated_tokens;
 } bt_engine;
 
@@ -68,6 +69,18 @@ void bt_engine_close(bt_engine *engine); /* accepts {0} */
 
 /* Loads the weights. A KV cache that is shorter than the context shortens the context. */
 bt_status bt_engine_start(bt_engine *engine, const bt_engine_options *options, bt_error *err);
+
+/* In place of opening and starting: an engine that samples from a trainer's weights, in order of
+ * arrival, and with a KV cache that every stream fits in. It borrows the tokenizer and the device.
+ * bt_engine_sizes gives the sizes of its decoder. */
+bt_decoder_sizes bt_engine_sizes(bt_target target, int64_t streams, int64_t context, int64_t vocab);
+bt_status bt_engine_attach(bt_engine *engine, const bt_decoder_source *source,
+                           bt_decoder_sizes sizes, const bt_tokenizer *tokenizer, bt_device *device,
+                           bt_error *err);
+
+/* For such an engine without completions, after a training step: forgets its KV cache and all that
+ * it has scheduled, so that what follows depends on the next completions alone. */
+bt_status bt_engine_reset(bt_engine *engine, bt_error *err);
 
 /* The completion stays where it is until it is released. Its prompt has a token or more, all within
  * the vocabulary; with max_tokens less one, it is no longer than the context. */

@@ -65,6 +65,11 @@ const bt_spec_key bt_spec_keys[] = {
          "The frozen reference model of dpo and grpo: a run, checkpoint or Hugging Face model."},
     {FIELD(objective.teacher, model_path), GUARDED,
      .help = "The frozen teacher of distill, of any family with the same tokenizer."},
+    {FIELD(objective.reward, lines), GUARDED,
+     .help =
+         "The program that scores grpo's completions, and its arguments: [python3, reward.py]."},
+    {FIELD(objective.reward_folder, path), .derived = "the spec's folder",
+     .help = "The working folder of that program."},
 
     {FIELD(data.train, mix), .required = true, .example = "input.txt",
      .help = "Text, JSON, Parquet, token files or CSV tables to train on, or their folder."},

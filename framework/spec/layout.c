@@ -17,6 +17,17 @@ bool bt_spec_layout_works(const bt_spec *spec, bt_spec_parallel p, int64_t ranks
                       "%" PRId64 " ranks are not a multiple of tensor %" PRId64
                       " x context %" PRId64 " x pipeline %" PRId64,
                       ranks, p.tensor, p.context, p.pipeline);
+    else if (spec->data.of_prompts && (replica > 1 || p.expert > 1 || p.zero > 2))
+        (void)BT_FAIL(
+            why, BT_BAD_INPUT,
+            "%s samples from each rank's whole weights, so it works with data parallelism "
+            "and ZeRO 0 to 2, not with %s",
+            spec->objective.name,
+            p.tensor > 1     ? "tensor parallelism"
+            : p.context > 1  ? "context parallelism"
+            : p.pipeline > 1 ? "pipeline parallelism"
+            : p.expert > 1   ? "expert parallelism"
+                             : "ZeRO 3");
     else if (kv_heads < p.tensor || (p.context > 1 && kv_heads % sequence_parts != 0))
         (void)BT_FAIL(why, BT_BAD_INPUT,
                       "tensor %" PRId64 " x context %" PRId64 " cannot share %" PRId64

@@ -141,6 +141,17 @@ static bt_status inherit_adapter(bt_settings *settings, bt_error *err)
     return status == BT_OK ? BT_OK : bt_error_prefix(err, "%s: %s", adapter->origin, name);
 }
 
+/* The reward program's arguments are relative to the file that gives them, as paths are. */
+static bt_status place_reward(bt_settings *settings, bt_error *err)
+{
+    static const char name[] = "objective.reward_folder";
+    const bt_setting *reward = bt_settings_get(settings, "objective.reward");
+    if (!reward || bt_settings_get(settings, name))
+        return BT_OK;
+    return bt_settings_put(settings, name, reward->folder ? reward->folder : ".", reward->origin,
+                           err);
+}
+
 /* Makes the paths that were read from `copy` relative to the folder of `path`. */
 static bt_status move_to_original(bt_settings *settings, const char *copy, const char *path,
                                   bt_error *err)
@@ -174,6 +185,7 @@ static bt_status gather(bt_settings *settings, const char *copy, const char *pat
                         const char *const *overrides, size_t override_count, bt_error *err)
 {
     BT_TRY(err, gather_given(settings, copy, path, overrides, override_count, err));
+    BT_TRY(err, place_reward(settings, err));
     settings->reads_frozen_model = true;
     BT_TRY(err, bt_origin_recall(settings, err));
     BT_TRY(err, inherit_adapter(settings, err));

@@ -138,6 +138,30 @@ static bt_status relate_sequence(const checker *c, bt_spec_model *model, bt_spec
     return BT_OK;
 }
 
+static bt_status relate_rollouts(const checker *c, bt_spec *spec)
+{
+    const bt_objective *objective = bt_objective_find(spec->objective.name);
+    spec->data.of_prompts = objective && objective->reads == BT_READS_PROMPTS;
+    if (!spec->data.of_prompts)
+        return spec->objective.reward.count
+                   ? refuse(
+                         c, "objective.reward",
+                         "%s samples nothing to score; leave this key out, or set objective.name",
+                         spec->objective.name)
+                   : BT_OK;
+    if (!spec->objective.reward.count)
+        return refuse(c, "objective.reward",
+                      "this key is missing; name the program that scores completions, as in "
+                      "[python3, reward.py]");
+    const int64_t most = bt_config_integer(spec->objective.config.fields, "max_tokens");
+    if (most > spec->data.sequence)
+        return refuse(c, "data.sequence",
+                      "%" PRId64 " leaves no room for a prompt and the %" PRId64
+                      " of objective.max_tokens; raise it, or lower that",
+                      spec->data.sequence, most);
+    return BT_OK;
+}
+
 static const char *a_family_of_tables(void)
 {
     const bt_family *const *family = bt_families;
@@ -283,6 +307,7 @@ bt_status bt_spec_relate(bt_spec *spec, const bt_settings *settings, const char 
     BT_TRY(err, relate_sequence(&c, &spec->model, &spec->data));
     BT_TRY(err, relate_budget(&c, spec));
     BT_TRY(err, relate_routing(&c, &spec->model));
+    BT_TRY(err, relate_rollouts(&c, spec));
     BT_TRY(err, relate_optimizer(&c, &spec->optimizer));
     BT_TRY(err, relate_resources(&c, spec));
     return relate_nodes(&c, spec);

@@ -68,6 +68,8 @@ typedef struct {
     char *name;
     bt_spec_component config;
     char *reference, *teacher; /* each as model.from, or NULL */
+    bt_spec_texts reward;      /* a program and its arguments */
+    char *reward_folder;       /* where it runs */
     struct bt_spec *frozen; /* of that model, if it could be read; only its model means anything */
     bool starts_with_adapters; /* the starting weights have trained ones; the job finds that out */
 } bt_spec_objective;
@@ -104,8 +106,9 @@ typedef struct {
     char *bos_token, *eos_token, *pad_token;
     bt_spec_texts stop_tokens;
     enum { BT_SPEC_LONG_SPLIT, BT_SPEC_LONG_TRUNCATE, BT_SPEC_LONG_DROP } long_examples;
-    bool packed; /* a sample may hold several documents; the job finds that out */
-    char *label; /* this and the rest are of a table */
+    bool of_prompts; /* the objective samples completions of its rows */
+    bool packed;     /* a sample may hold several documents; the job finds that out */
+    char *label;     /* this and the rest are of a table */
     bt_spec_texts ignore, categorical, class_weights;
     enum { BT_SPEC_SCALING_STANDARD, BT_SPEC_SCALING_LOG } scaling;
 } bt_spec_data;

@@ -7,11 +7,17 @@
 #include "kernels/random.h"
 #include "ops/ops.h"
 #include "state/library.h"
-#include "train/plan.h"
 
 /* In the order of bt_batch_columns(). */
 enum { TOKENS, FEATURES = TOKENS, LABELS, POSITIONS, CLASS_WEIGHTS = POSITIONS, SIDES };
+enum { ADVANTAGES = POSITIONS + 1, SAMPLER_LOG_PROBS };
 enum { SAMPLE_KEYS = BT_BATCH_COLUMNS };
+
+int64_t bt_rows_per_rank(const bt_spec *spec, const bt_mesh *mesh)
+{
+    return bt_ceil_div(spec->train.batch, mesh->sizes[BT_AXIS_DATA]) *
+           bt_sample_shape_of(spec).rows;
+}
 
 static int64_t padded_rows(const bt_batch_loader *loader)
 {
@@ -32,8 +38,9 @@ bt_status bt_batch_loader_init(bt_batch_loader *loader, const bt_spec *spec, con
                                bt_device *device, bt_error *err)
 {
     int64_t rows = bt_rows_per_rank(spec, mesh);
-    loader->first_row = BT_MIN(rows * bt_mesh_index(mesh, BT_AXIS_DATA), spec->train.batch);
-    loader->rows = BT_MIN(rows, spec->train.batch - loader->first_row);
+    int64_t samples = rows / bt_sample_shape_of(spec).rows;
+    loader->first_row = BT_MIN(samples * bt_mesh_index(mesh, BT_AXIS_DATA), spec->train.batch);
+    loader->rows = BT_MIN(samples, spec->train.batch - loader->first_row);
     loader->sequence = bt_sample_shape_of(spec).length;
     loader->columns = loader->sequence / mesh->sizes[BT_AXIS_CONTEXT];
     loader->first_column = loader->columns * bt_mesh_index(mesh, BT_AXIS_CONTEXT);
@@ -120,7 +127,7 @@ static bt_status read_text(bt_batch_loader *loader, const bt_dataset *dataset, b
 {
     bt_activity_note(BT_ACTIVITY_READING);
     const bt_sequence sample = {loader->sample, loader->sample + loader->sequence,
-                                loader->sample + 2 * loader->sequence};
+                                .positions = loader->sample + 2 * loader->sequence};
     const int64_t rows = BT_MAX(BT_MIN(loader->rows, end - first), 0),
                   skipped = loader->first_column;
     const int64_t side = loader->sequence / (loader->reads == BT_READS_PAIRS ? 2 : 1);
@@ -189,6 +196,57 @@ bt_status bt_batch_loader_read_validation(bt_batch_loader *loader, const bt_data
                                           int64_t first, int64_t end, bt_error *err)
 {
     return read_rows(loader, dataset, false, first, end, err);
+}
+
+/* Writes a document from column `first` on. Without a sequence, it pads the rest of the row. */
+static void place_sequence(const bt_batch_loader *loader, int64_t row, int64_t first,
+                           const bt_sampled_sequence *sequence)
+{
+    const int64_t inputs = sequence ? sequence->length - 1 : loader->columns - first;
+    for (int64_t i = 0, column = first; i < inputs; i++, column++) {
+        const int64_t sampled = sequence ? i + 1 - sequence->prompt_length : -1;
+        ((int32_t *)row_of(loader, TOKENS, row))[column] = sequence ? sequence->tokens[i] : 0;
+        ((int32_t *)row_of(loader, POSITIONS, row))[column] = (int32_t)i;
+        ((int32_t *)row_of(loader, LABELS, row))[column] =
+            sampled < 0 ? BT_NO_TARGET : sequence->tokens[i + 1];
+        ((float *)row_of(loader, ADVANTAGES, row))[column] = sampled < 0 ? 0 : sequence->advantage;
+        ((float *)row_of(loader, SAMPLER_LOG_PROBS, row))[column] =
+            sampled < 0 ? 0 : sequence->scores[sampled].chosen.log_probability;
+        lengths_of(loader, row)[column] = sequence ? (int32_t)inputs : 0;
+    }
+}
+
+/* First fit, from the last row. */
+bt_status bt_batch_loader_pack(bt_batch_loader *loader, const bt_sampled_sequence *sequences,
+                               int64_t count, bt_error *err)
+{
+    int64_t *filled = calloc((size_t)padded_rows(loader), sizeof *filled);
+    int64_t first_row = padded_rows(loader) - 1;
+    if (!filled)
+        return BT_OUT_OF_MEMORY(err);
+    loader->counts[BT_PER_LABEL] = 0;
+    loader->counts[BT_PER_SAMPLE] = (double)count;
+    for (const bt_sampled_sequence *each = sequences; each < sequences + count; each++) {
+        int64_t row = padded_rows(loader) - 1;
+        while (filled[row] + each->length - 1 > loader->columns)
+            row--;
+        place_sequence(loader, row, filled[row], each);
+        filled[row] += each->length - 1;
+        first_row = BT_MIN(first_row, row);
+        loader->counts[BT_PER_LABEL] += (double)(each->length - each->prompt_length);
+    }
+    for (int64_t row = 0; row < padded_rows(loader); row++)
+        place_sequence(loader, row, filled[row], NULL);
+    free(filled);
+    loader->first_micro_batch = first_row / loader->micro_batch;
+    return BT_OK;
+}
+
+void bt_batch_loader_seed_rows(bt_batch_loader *loader, int64_t first, uint64_t dropout_key)
+{
+    const uint64_t key = bt_random_key(dropout_key, (uint64_t)(first + loader->first_row));
+    for (int64_t row = 0; row < padded_rows(loader); row++)
+        *(uint64_t *)row_of(loader, SAMPLE_KEYS, row) = bt_random_key(key, (uint64_t)row);
 }
 
 bt_status bt_batch_loader_upload(const bt_batch_loader *loader, int64_t micro_batch, bt_error *err)

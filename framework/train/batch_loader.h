@@ -5,6 +5,7 @@
 #define BT_TRAIN_BATCH_LOADER_H
 
 #include "data/dataset.h"
+#include "kernels/decoding.h"
 #include "runtime/executable.h"
 #include "state/model.h"
 
@@ -17,15 +18,19 @@ typedef struct {
 
 typedef struct {
     bt_data_kind reads;
-    int64_t first_row, rows;       /* of the batch */
+    int64_t first_row, rows;       /* of the batch; prompts, where each has several rows */
     int64_t first_column, columns; /* of each sequence */
     int64_t sequence, micro_batch, micro_batches;
-    int32_t *sample; /* one whole sequence's tokens, then its labels and positions */
+    int64_t first_micro_batch; /* those before it are empty, and are not run */
+    int32_t *sample;           /* one whole sequence's tokens, then its labels and positions */
     bt_loaded_input inputs[BT_BATCH_COLUMNS + 1]; /* the last has the keys that seed dropout */
     bt_loaded_input document_lengths;             /* uploaded only if a program reads them */
     bool reads_lengths;
     double counts[BT_PER_SAMPLE + 1]; /* this rank's part of each normalizer, in the last batch */
 } bt_batch_loader;
+
+/* The sequences of a step that fall to each data rank. The last ones may have fewer. */
+int64_t bt_rows_per_rank(const bt_spec *spec, const bt_mesh *mesh);
 
 /* It starts as {0}, and the caller releases it either way. */
 bt_status bt_batch_loader_init(bt_batch_loader *loader, const bt_spec *spec, const bt_mesh *mesh,
@@ -38,6 +43,22 @@ bt_status bt_batch_loader_read_train(bt_batch_loader *loader, const bt_dataset *
                                      int64_t first, uint64_t dropout_key, bt_error *err);
 bt_status bt_batch_loader_read_validation(bt_batch_loader *loader, const bt_dataset *dataset,
                                           int64_t first, int64_t end, bt_error *err);
+
+/* A prompt and its completion. */
+typedef struct {
+    const int32_t *tokens;
+    int64_t length, prompt_length;
+    const bt_sample_result *scores; /* of the completion's tokens */
+    float advantage;
+} bt_sampled_sequence;
+
+/* In place of reading: packs them into the last rows, and sets `first_micro_batch` by this rank's.
+ */
+bt_status bt_batch_loader_pack(bt_batch_loader *loader, const bt_sampled_sequence *sequences,
+                               int64_t count, bt_error *err);
+
+/* For such rows: the keys that seed dropout in the batch that starts at sample `first`. */
+void bt_batch_loader_seed_rows(bt_batch_loader *loader, int64_t first, uint64_t dropout_key);
 
 bt_status bt_batch_loader_upload(const bt_batch_loader *loader, int64_t micro_batch, bt_error *err);
 

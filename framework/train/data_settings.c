@@ -20,5 +20,8 @@ bt_status bt_data_settings_apply(const bt_spec_data *data, const char *continued
 
 bt_status bt_data_settings_fields(const bt_spec_data *data, bt_fields *fields, bt_error *err)
 {
-    return bt_fields_read((const char *const *)data->fields.items, data->fields.count, fields, err);
+    BT_TRY(err, bt_fields_read((const char *const *)data->fields.items, data->fields.count, fields,
+                               err));
+    fields->of_prompts = data->of_prompts;
+    return BT_OK;
 }

@@ -254,6 +254,9 @@ static bt_status open_tokens(bt_job *job, bt_error *err)
         .tokenizer = job->tokenizer,
         .fields = &fields,
         .long_examples = (bt_long_examples)spec->data.long_examples,
+        .completion_tokens = spec->data.of_prompts
+                                 ? bt_config_integer(spec->objective.config.fields, "max_tokens")
+                                 : 0,
         .of_pairs = bt_objective_reads(spec) == BT_READS_PAIRS,
         .vocab = bt_model_size(&spec->model, "vocab_size"),
         .sequence = spec->data.sequence,
@@ -378,8 +381,8 @@ bt_status bt_job_open_trainer(bt_job *job, bool training, bt_error *err)
     job->asked = job->spec->train;
     if (job->resuming)
         repeat_choices(job->spec, &job->start, job->world->size);
-    BT_TRY(err,
-           bt_trainer_create(job->spec, job->world, job->device, training, &job->trainer, err));
+    BT_TRY(err, bt_trainer_create(job->spec, job->world, job->device, job->tokenizer, training,
+                                  &job->trainer, err));
     if (training && !job->resuming)
         BT_TRY(err,
                BT_ON_FIRST_RANK(job->world, err,
@@ -428,7 +431,8 @@ bt_status bt_job_enter_phase(bt_job *job, const char *checkpoint, bt_error *err)
     bt_allocator_trim(&job->device->allocator);
     train->micro_batch = job->asked.micro_batch;
     train->recompute = job->asked.recompute;
-    BT_TRY(err, bt_trainer_create(job->spec, job->world, job->device, true, &job->trainer, err));
+    BT_TRY(err, bt_trainer_create(job->spec, job->world, job->device, job->tokenizer, true,
+                                  &job->trainer, err));
     BT_TRY(err, bt_job_restore(job, checkpoint, err));
     job->trainer->position = position;
     return BT_OK;

@@ -8,6 +8,7 @@
 #include "state/hardware.h"
 #include "state/library.h"
 #include "state/model.h"
+#include "train/rollouts.h"
 #include "train/update.h"
 
 static const bt_recompute recompute_policies[] = {
@@ -29,12 +30,6 @@ bt_mesh bt_mesh_of(const bt_spec *spec, int ranks, int rank)
     mesh.interleave = parallel->pipeline > 1 ? (int)parallel->interleave : 1;
     mesh.expert = (int)parallel->expert;
     return mesh;
-}
-
-int64_t bt_rows_per_rank(const bt_spec *spec, const bt_mesh *mesh)
-{
-    return bt_ceil_div(spec->train.batch, mesh->sizes[BT_AXIS_DATA]) *
-           bt_sample_shape_of(spec).rows;
 }
 
 /* Freezes the parameters that optimizer.groups says to. Each group must match a parameter, so that
@@ -150,7 +145,7 @@ static bt_status plan_work(bt_plan *plan, const bt_spec *spec, bt_purpose purpos
     bt_objective objective;
     BT_TRY(err, bt_model_from_spec(&spec->model, &model, err));
     BT_TRY(err, bt_objective_open(spec, &objective, err));
-    model.within_documents = spec->data.packed || objective.reads == BT_READS_PAIRS;
+    model.within_documents = spec->data.packed || objective.reads >= BT_READS_PAIRS;
     const bt_spec_model frozen_spec = bt_frozen_model_spec(spec);
     if (objective.frozen_model) {
         BT_TRY(err, bt_model_from_spec(&frozen_spec, &frozen, err));
@@ -257,6 +252,16 @@ static bt_status plan_update(bt_plan *plan, const bt_spec *spec, bt_error *err)
     return err->status;
 }
 
+/* The KV cache shares the scratch arena with the activations. */
+static bt_status plan_rollouts(bt_plan *plan, const bt_spec *spec, bt_error *err)
+{
+    size_t bytes, *scratch = &plan->arena_bytes[BT_ARENA_SCRATCH];
+    BT_TRY(err, bt_rollouts_measure(spec, bt_rows_per_rank(spec, &plan->mesh), &bytes, err));
+    *scratch = BT_MAX(*scratch, bytes);
+    plan->host_metrics = BT_ROLLOUT_METRICS;
+    return BT_OK;
+}
+
 static bt_status plan_purposes(const bt_spec *spec, bt_mesh mesh, bt_purpose first, bt_purpose last,
                                bt_plan *plan, bt_error *err)
 {
@@ -269,6 +274,8 @@ static bt_status plan_purposes(const bt_spec *spec, bt_mesh mesh, bt_purpose fir
     for (int virtual_stage = 0; virtual_stage < mesh.interleave; virtual_stage++)
         BT_TRY(err, bt_store_add(&plan->store, plan->work[last].chunks[virtual_stage]->graph, err));
     bt_store_lay_out(&plan->store);
+    if (spec->data.of_prompts)
+        BT_TRY(err, plan_rollouts(plan, spec, err));
     plan->store.micro_batches = mesh.sizes[BT_AXIS_DATA] *
                                 bt_ceil_div(bt_rows_per_rank(spec, &mesh), spec->train.micro_batch);
     return training ? plan_update(plan, spec, err) : BT_OK;

@@ -5,6 +5,7 @@
 #include "blutrain/objective.h"
 #include "passes/pipeline_schedule.h"
 #include "state/store.h"
+#include "train/batch_loader.h"
 #include "train/layer_norms.h"
 
 typedef enum {
@@ -24,6 +25,7 @@ typedef struct {
     bt_work work[BT_PURPOSE_COUNT]; /* BT_TRAIN only in a plan for training */
     bt_program *update;
     bt_metric_names layer_norms; /* that the update measures */
+    size_t host_metrics;         /* those of rollouts */
     bt_normalizer normalizer;
     int64_t trained_elements; /* of the whole model */
     bt_store store;           /* laid out, not allocated */
@@ -34,9 +36,6 @@ typedef struct {
 
 /* The device mesh of the spec's layout, for `ranks` ranks. */
 bt_mesh bt_mesh_of(const bt_spec *spec, int ranks, int rank);
-
-/* The sequences of a step that fall to each data rank. The last ones may have fewer. */
-int64_t bt_rows_per_rank(const bt_spec *spec, const bt_mesh *mesh);
 
 /* Nothing in the spec may be left to `auto`. The caller releases the plan either way. */
 bt_status bt_plan_create(const bt_spec *spec, bt_mesh mesh, bool training, bt_plan *plan,

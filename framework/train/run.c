@@ -140,6 +140,7 @@ static bt_status measure_step(run *r, bt_metrics *metrics, bt_incident *incident
         .step = position.step,
         .tokens = position.tokens,
         .memory_bytes = (int64_t)job->device->allocator.statistics.reserved,
+        .sample = job->trainer->rollouts.sample.items,
         .loss = outcome.loss,
         .grad_norm = outcome.grad_norm,
         .lr = outcome.lr,
@@ -193,6 +194,7 @@ static bt_status advance(run *r, bt_error *err)
         return BT_OK;
     r->result->last = metrics;
     r->result->last.named = (bt_metric_list){0};
+    r->result->last.sample = NULL;
     r->result->step = metrics.step;
     BT_TRY(err, ON_FIRST_RANK(r, err, bt_run_folder_record(&r->folder, &metrics, err)));
     bt_progress_step(&r->progress, &metrics);
@@ -328,6 +330,21 @@ static bt_status enter_phase(run *r, bt_error *err)
     return BT_OK;
 }
 
+/* The reward program runs between updates, so its failure costs no step that has been recorded. */
+static bt_status save_after_failed_reward(run *r, bt_error *err)
+{
+    const bt_trainer *trainer = r->job.trainer;
+    if (!trainer || !trainer->rollouts.reward_failed)
+        return err->status;
+    bt_error unsaved;
+    r->job.world->failure_is_shared = false;
+    r->can_be_saved = trainer->position.step == r->result->step && r->result->step > 0;
+    if (save_present_step(r, &unsaved) != BT_OK)
+        return (*err = unsaved).status;
+    r->job.world->failure_is_shared = true;
+    return err->status;
+}
+
 static bt_status train(run *r, bt_error *err)
 {
     bt_job *job = &r->job;
@@ -349,7 +366,8 @@ static bt_status train(run *r, bt_error *err)
     BT_TRY(err, begin(r, err));
     while (result->step < r->result->end && !result->interrupted &&
            !(result->interrupted = any_rank(r, *r->options->stop_requested)))
-        BT_TRY(err, (result->step == r->phase_end ? enter_phase : advance)(r, err));
+        if ((result->step == r->phase_end ? enter_phase : advance)(r, err) != BT_OK)
+            return save_after_failed_reward(r, err);
     BT_TRY(err, save_present_step(r, err));
     return r->can_be_saved ? prune_at_end(r, err) : BT_OK;
 }

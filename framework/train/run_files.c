@@ -106,6 +106,20 @@ static bt_status check_file(const char *run, const char *name, bool (*is_ours)(c
                    run, name);
 }
 
+/* Its last line may have been cut short anywhere. */
+bool bt_is_run_completions(const bt_mapping *file)
+{
+    const char *text = (const char *)file->bytes;
+    for (size_t at = 0, length; at < file->size; at += length + 1) {
+        const char *end = memchr(text + at, '\n', file->size - at);
+        length = end ? (size_t)(end - text) - at : file->size - at;
+        const size_t start = strlen(BT_METRICS_LINE_START);
+        if (end && (length < start || memcmp(text + at, BT_METRICS_LINE_START, start) != 0))
+            return false;
+    }
+    return true;
+}
+
 bt_status bt_run_files_check(const char *run, bool profiles, bt_error *err)
 {
     bt_step_list steps = {0};

@@ -7,6 +7,7 @@
 
 #define BT_RUN_SPEC_FILE "spec.yaml"
 #define BT_RUN_METRICS_FILE "metrics.jsonl"
+#define BT_RUN_COMPLETIONS_FILE "completions.jsonl"
 #define BT_RUN_PROFILE_FILE "profile.json"
 #define BT_RUN_LOCK_FILE ".lock"
 #define BT_METRICS_LINE_START "{\"step\": "
@@ -14,6 +15,7 @@
 /* Each is false for a file that a user has written, or added to. */
 bool bt_is_stored_spec(const bt_mapping *file);
 bool bt_is_run_metrics(const bt_mapping *file);
+bool bt_is_run_completions(const bt_mapping *file);
 
 /* Refuses a folder without checkpoints in which a run would replace a user's file. It only reads.
  */

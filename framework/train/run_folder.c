@@ -138,6 +138,8 @@ void bt_run_folder_close(bt_run_folder *folder)
         bt_folder_remove(bt_fence_folder(place, place->attempt).text, &(bt_error){0});
     if (folder->metrics)
         fclose(folder->metrics);
+    if (folder->completions)
+        fclose(folder->completions);
     if (folder->lock) {
         fclose(folder->lock);
         close(folder->handle);
@@ -208,7 +210,8 @@ bt_status bt_run_folder_last_saved(const bt_run_folder *folder, int64_t *step, b
 }
 
 /* The run's own complete lines of metrics.jsonl up to `step`, in memory that the caller frees. */
-static char *lines_through(const bt_mapping *metrics, int64_t step, size_t *size)
+static char *lines_through(const bt_mapping *metrics, bool (*is_ours)(const bt_mapping *),
+                           int64_t step, size_t *size)
 {
     const char *text = (const char *)metrics->bytes, *end;
     char *kept = malloc(metrics->size + 1);
@@ -217,7 +220,7 @@ static char *lines_through(const bt_mapping *metrics, int64_t step, size_t *size
          kept && at < metrics->size && (end = memchr(text + at, '\n', metrics->size - at));
          at = (size_t)(end + 1 - text)) {
         const bt_mapping line = {metrics->bytes + at, .size = (size_t)(end + 1 - text) - at};
-        if (memchr(line.bytes, '\0', line.size) || !bt_is_run_metrics(&line))
+        if (memchr(line.bytes, '\0', line.size) || !is_ours(&line))
             continue;
         if (strtoll(text + at + strlen(BT_METRICS_LINE_START), NULL, 10) > step)
             break;
@@ -254,32 +257,33 @@ static bt_status keep_edited(const bt_run_folder *folder, const char *name, cons
     return BT_OK;
 }
 
-static bt_status stage_metrics(const bt_run_folder *folder, const bt_mapping *old, int64_t step,
-                               bt_error *err)
+static bt_status stage_lines(const bt_run_folder *folder, const char *name, const bt_mapping *old,
+                             int64_t step, bt_error *err)
 {
-    if (!bt_is_run_metrics(old))
-        BT_TRY(err, keep_edited(folder, BT_RUN_METRICS_FILE, old, err));
+    bool (*is_ours)(const bt_mapping *) =
+        strcmp(name, BT_RUN_METRICS_FILE) == 0 ? bt_is_run_metrics : bt_is_run_completions;
+    if (!is_ours(old))
+        BT_TRY(err, keep_edited(folder, name, old, err));
     size_t size;
-    char *kept = lines_through(old, step, &size);
-    bt_status status =
-        kept ? write_staged(folder, BT_RUN_METRICS_FILE, kept, size, err) : BT_OUT_OF_MEMORY(err);
+    char *kept = lines_through(old, is_ours, step, &size);
+    bt_status status = kept ? write_staged(folder, name, kept, size, err) : BT_OUT_OF_MEMORY(err);
     free(kept);
     return status;
 }
 
-/* metrics.jsonl is replaced, not truncated: what a rank of an old attempt still writes then leads
- * nowhere. */
-static bt_status rewind_metrics(bt_run_folder *folder, int64_t step, bt_error *err)
+/* A file with a line for each step is replaced, not truncated: what a rank of an old attempt still
+ * writes then leads nowhere. */
+static bt_status rewind_lines(const bt_run_folder *folder, const char *name, FILE **file,
+                              int64_t step, bt_error *err)
 {
     bt_mapping old;
-    BT_TRY(err, bt_run_file_map(folder->place.path.text, BT_RUN_METRICS_FILE, &old, err));
-    bt_status status = stage_metrics(folder, &old, step, err);
+    BT_TRY(err, bt_run_file_map(folder->place.path.text, name, &old, err));
+    bt_status status = stage_lines(folder, name, &old, step, err);
     bt_file_unmap(&old);
     BT_TRY(err, status);
-    if (!(folder->metrics = fopen(bt_attempt_path(&folder->place, BT_RUN_METRICS_FILE).text, "ae")))
-        return BT_FAIL(err, BT_FAILED, "cannot write %s: %m",
-                       path_in(folder, BT_RUN_METRICS_FILE).text);
-    return publish(folder, BT_RUN_METRICS_FILE, BT_RUN_METRICS_FILE, err);
+    if (!(*file = fopen(bt_attempt_path(&folder->place, name).text, "ae")))
+        return BT_FAIL(err, BT_FAILED, "cannot write %s: %m", path_in(folder, name).text);
+    return publish(folder, name, name, err);
 }
 
 static bt_status store_spec(const bt_run_folder *folder, const bt_spec *spec, bt_error *err)
@@ -303,13 +307,20 @@ bt_status bt_run_folder_begin(bt_run_folder *folder, const bt_spec *spec, int64_
                               bt_error *err)
 {
     BT_TRY(err, check_in_place(folder, err));
-    BT_TRY(err, rewind_metrics(folder, step, err));
+    BT_TRY(err, rewind_lines(folder, BT_RUN_METRICS_FILE, &folder->metrics, step, err));
+    if (spec->data.of_prompts)
+        BT_TRY(err, rewind_lines(folder, BT_RUN_COMPLETIONS_FILE, &folder->completions, step, err));
     return store_spec(folder, spec, err);
 }
 
 bt_status bt_run_folder_record(const bt_run_folder *folder, const bt_metrics *metrics,
                                bt_error *err)
 {
+    if (metrics->sample && (fprintf(folder->completions, BT_METRICS_LINE_START "%" PRId64 ", %s}\n",
+                                    metrics->step, metrics->sample) < 0 ||
+                            fflush(folder->completions) != 0))
+        return BT_FAIL(err, BT_FAILED, "cannot write %s: %m",
+                       path_in(folder, BT_RUN_COMPLETIONS_FILE).text);
     char *named = NULL;
     if (metrics->named.count)
         BT_TRY(err, bt_metric_list_to_json(&metrics->named, &named, err));

@@ -23,12 +23,13 @@ typedef struct {
     double waiting_ms, data_ms; /* this rank's, within step_ms */
     int skipped_batches;        /* that this step diverged on, before the one that it trained on */
     bt_metric_list named;       /* borrowed, until the next step */
+    const char *sample; /* of rollouts, as members of a JSON object; borrowed likewise, or NULL */
 } bt_metrics;
 
 typedef struct {
     bt_run_place place;
     int handle; /* on the folder, wherever it is moved; open while `lock` is */
-    FILE *lock, *metrics;
+    FILE *lock, *metrics, *completions;
 } bt_run_folder;
 
 /* Refuses a folder where a run would replace files that no run wrote. Otherwise creates and locks

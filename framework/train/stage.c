@@ -44,7 +44,7 @@ static bt_status open_stash(bt_stage *s, int index, bt_error *err)
 static bt_status open_metrics(bt_stage *s, bt_error *err)
 {
     const bt_plan *plan = s->plan;
-    size_t count = plan->layer_norms.count;
+    size_t count = plan->layer_norms.count + plan->host_metrics;
     for (bt_purpose purpose = 0; purpose < BT_PURPOSE_COUNT; purpose++) {
         const bt_metric_names *names = &plan->work[purpose].metrics;
         count += names->count;
@@ -175,7 +175,7 @@ bt_status bt_stage_run(const bt_stage *stage, bt_purpose purpose, double scale, 
     BT_EACH(slot, stage->plan->work[purpose].schedule.slots) {
         if (slot->send_recv_count > 0)
             BT_TRY(err, send_and_receive(stage, slot, err));
-        if (!slot->works)
+        if (!slot->works || slot->micro_batch < stage->loader.first_micro_batch)
             continue;
         /* A backward pass needs its micro-batch uploaded again, since others have come between. */
         BT_TRY(err, bt_batch_loader_upload(&stage->loader, slot->micro_batch, err));

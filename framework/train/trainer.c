@@ -35,8 +35,18 @@ static bt_status trainer_init(bt_trainer *t, bt_spec *spec, bool training, bt_er
     return bt_world_agree(world, prepare(t, spec, training, room, err), err);
 }
 
-bt_status bt_trainer_create(bt_spec *spec, bt_world *world, bt_device *device, bool training,
-                            bt_trainer **out, bt_error *err)
+static bt_status open_rollouts(bt_trainer *t, const bt_tokenizer *tokenizer, bt_error *err)
+{
+    const bt_decoder_source source = {.store = &t->plan.store,
+                                      .memory = t->stage.scratch,
+                                      .bytes = t->plan.arena_bytes[BT_ARENA_SCRATCH]};
+    return bt_rollouts_open(&t->rollouts, t->spec, bt_rows_per_rank(t->spec, &t->plan.mesh), source,
+                            tokenizer, t->stage.device, err);
+}
+
+bt_status bt_trainer_create(bt_spec *spec, bt_world *world, bt_device *device,
+                            const bt_tokenizer *tokenizer, bool training, bt_trainer **out,
+                            bt_error *err)
 {
     *out = NULL;
     bt_trainer *trainer = calloc(1, sizeof *trainer);
@@ -45,7 +55,9 @@ bt_status bt_trainer_create(bt_spec *spec, bt_world *world, bt_device *device, b
     *trainer = (bt_trainer){.spec = spec,
                             .world = world,
                             .stage = {&trainer->plan, device, .groups = &trainer->groups}};
-    if (trainer_init(trainer, spec, training, err) != BT_OK) {
+    if (trainer_init(trainer, spec, training, err) != BT_OK ||
+        (spec->data.of_prompts &&
+         bt_world_agree(world, open_rollouts(trainer, tokenizer, err), err) != BT_OK)) {
         bt_trainer_destroy(trainer);
         return err->status;
     }
@@ -57,6 +69,7 @@ void bt_trainer_destroy(bt_trainer *trainer)
 {
     if (!trainer)
         return;
+    bt_rollouts_close(&trainer->rollouts);
     /* NCCL waits for the CUDA graphs that use it, so they are destroyed first. */
     bt_stage_release(&trainer->stage);
     bt_groups_close(&trainer->groups);
@@ -93,11 +106,27 @@ static double own_normalizer(const bt_trainer *t)
     return t->stage.loader.counts[t->plan.normalizer];
 }
 
+/* Every rank runs as many micro-batches as the fullest needs, since each has collectives. */
+static bt_status roll_out(bt_trainer *t, const bt_dataset *dataset, bool training, int64_t first,
+                          int64_t end, bt_error *err)
+{
+    bt_batch_loader *loader = &t->stage.loader;
+    bt_status status = bt_rollouts_run(&t->rollouts, dataset, training, first, end, loader, err);
+    bt_activity_note(BT_ACTIVITY_WAITING);
+    loader->first_micro_batch =
+        (int64_t)bt_world_minimum(t->world, (double)loader->first_micro_batch);
+    t->rollouts.reward_failed = bt_world_sum(t->world, t->rollouts.reward_failed) > 0;
+    return status;
+}
+
 static bt_status read_batch(bt_trainer *t, const bt_dataset *dataset, bt_error *err)
 {
     uint64_t dropout_key = bt_random_key((uint64_t)t->spec->seed, DROPOUT_STREAM);
-    return bt_batch_loader_read_train(&t->stage.loader, dataset, t->position.samples, dropout_key,
-                                      err);
+    if (!t->spec->data.of_prompts)
+        return bt_batch_loader_read_train(&t->stage.loader, dataset, t->position.samples,
+                                          dropout_key, err);
+    bt_batch_loader_seed_rows(&t->stage.loader, t->position.samples, dropout_key);
+    return roll_out(t, dataset, true, t->position.samples, INT64_MAX, err);
 }
 
 static bt_status sum_loss(bt_trainer *t, bt_outcome *out, bt_error *err)
@@ -143,7 +172,7 @@ static bt_status launch_step(bt_trainer *t, double scale, bt_outcome *out, bool 
     return bt_stage_update(&t->stage, t->spec, step, err);
 }
 
-static bt_status read_metrics(const bt_trainer *t, bt_outcome *out, bt_error *err)
+static bt_status read_metrics(bt_trainer *t, bt_outcome *out, bt_error *err)
 {
     const bt_stage *stage = &t->stage;
     const size_t norms = t->plan.layer_norms.count;
@@ -154,6 +183,8 @@ static bt_status read_metrics(const bt_trainer *t, bt_outcome *out, bt_error *er
     out->named = stage->named;
     out->named_count =
         norms + bt_metric_sums_finish(&stage->metrics[BT_TRAIN], t->world, 1, stage->named + norms);
+    out->named_count +=
+        bt_rollouts_take_metrics(&t->rollouts, t->world, stage->named + out->named_count);
     return BT_OK;
 }
 
@@ -218,7 +249,9 @@ static bt_status validate_samples(bt_trainer *t, const bt_dataset *dataset, bt_s
     loss_sum own = {0};
     for (int64_t first = range.first; first < end; first += t->spec->train.batch) {
         bt_status read =
-            bt_batch_loader_read_validation(&t->stage.loader, dataset, first, end, err);
+            t->spec->data.of_prompts
+                ? roll_out(t, dataset, false, first, end, err)
+                : bt_batch_loader_read_validation(&t->stage.loader, dataset, first, end, err);
         BT_TRY(err, bt_world_agree(t->world, read, err));
         float loss;
         BT_TRY(err, bt_stage_run(&t->stage, BT_EVALUATE, 1, err));
@@ -256,5 +289,8 @@ bt_status bt_trainer_validate(bt_trainer *trainer, const bt_dataset *dataset, in
                         .named = trainer->stage.named};
     out->named_count = bt_metric_sums_finish(&trainer->stage.metrics[BT_EVALUATE], trainer->world,
                                              1 / all.normalizer, trainer->stage.named);
+    if (trainer->spec->data.of_prompts)
+        out->named_count += bt_rollouts_take_metrics(&trainer->rollouts, trainer->world,
+                                                     trainer->stage.named + out->named_count);
     return BT_OK;
 }

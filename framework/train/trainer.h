@@ -4,6 +4,7 @@
 #define BT_TRAIN_TRAINER_H
 
 #include "io/checkpoint/checkpoint.h"
+#include "train/rollouts.h"
 #include "train/stage.h"
 
 typedef struct {
@@ -17,6 +18,7 @@ typedef struct {
     bt_groups groups;
     bt_plan plan;
     bt_stage stage;
+    bt_rollouts rollouts; /* only for an objective that reads prompts */
     bt_position position;
     bt_hook before_update;
     bt_tensor checksums;        /* scratch for bt_trainer_checksums() */
@@ -26,10 +28,12 @@ typedef struct {
 } bt_trainer;
 
 /* Settles the spec's micro_batch and recompute, and allocates everything. The weights are still
- * zero. The spec, the world and the device are borrowed. Without `training` it ignores the layout.
+ * zero. All that it is given is borrowed, and only rollouts need the tokenizer. Without `training`
+ * it ignores the layout.
  */
-bt_status bt_trainer_create(bt_spec *spec, bt_world *world, bt_device *device, bool training,
-                            bt_trainer **out, bt_error *err);
+bt_status bt_trainer_create(bt_spec *spec, bt_world *world, bt_device *device,
+                            const bt_tokenizer *tokenizer, bool training, bt_trainer **out,
+                            bt_error *err);
 void bt_trainer_destroy(bt_trainer *trainer); /* accepts NULL */
 
 typedef struct {

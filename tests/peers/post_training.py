@@ -18,7 +18,7 @@ from tests.peers import pretrained as oracle
 from tests.support import post_training, pretrained
 from tests.support.post_training import GOLDEN, model_folder
 from tests.support.pretrained import BATCH, OPTIMIZER, SEQUENCE, STEPS
-from tests.support.project import VOCAB
+from tests.support.project import VOCAB, Project
 
 TRAINER_SETTINGS = {"use_cpu": True, "bf16": False, "report_to": []}
 TRAINER_SETTINGS |= {"gradient_checkpointing": False}
@@ -132,6 +132,62 @@ def distill(name):
     return train(student, losses())
 
 
+def grpo(name):
+    """TRL is given the completions that we sampled, and their rewards."""
+    keys, adapter = post_training.GRPO[name]
+    with tempfile.TemporaryDirectory() as folder:
+        project = Project(Path(folder), "cpu")
+        post_training.set_up_grpo(project, name)
+        project.train("run")
+        seen = post_training.seen_completions(project)
+    size, batch = BATCH * keys["group"], []
+
+    def ids(text, ends=False):
+        return [post_training.LETTERS.index(letter) for letter in text] + [post_training.EOS] * ends
+
+    def rollout(prompts, trainer):
+        texts = [row["completion"] for row in batch]
+        return {
+            "prompt_ids": [ids(row["prompt"]) for row in batch],
+            "completion_ids": [ids(text, len(text) < keys["max_tokens"]) for text in texts],
+            "logprobs": None,
+        }
+
+    start = model_folder("llama-yarn")
+    settings = {"num_generations": keys["group"], "per_device_train_batch_size": size}
+    settings |= {"temperature": keys.get("temperature", 1), "beta": keys.get("beta", 0)}
+    settings |= {"max_completion_length": keys["max_tokens"], "use_bias_correction_kl": False}
+    with tempfile.TemporaryDirectory() as output:
+        trainer = trl.GRPOTrainer(
+            load_adapter(start, GOLDEN / adapter) if adapter else families.load(start),
+            lambda **_: [float(row["reward"]) for row in batch],
+            trl.GRPOConfig(output, **settings, **TRAINER_SETTINGS),
+            train_dataset=datasets.Dataset.from_list(post_training.prompts()),
+            processing_class=character_tokenizer(),
+            rollout_func=rollout,
+        )
+    trainer.model.train()
+    trainer.current_gradient_accumulation_steps = 1
+
+    def losses():
+        for first in range(0, STEPS * size, size):
+            batch[:] = seen[first : first + size]
+            rows = [{"prompt": row["prompt"]} for row in batch]
+            loss = trainer.compute_loss(
+                trainer.model, trainer._generate_and_score_completions(rows)
+            )
+            theirs = {
+                "reward": "reward",
+                "completion_tokens": "completions/mean_length",
+                "kl": "kl",
+            }
+            logged = trainer._metrics["train"]
+            yield loss, {key: logged[own][-1] for key, own in theirs.items() if own in logged}
+
+    completions = [row["completion"] for row in seen[: STEPS * size]]
+    return train(trainer.model, losses()) | {"completions": completions}
+
+
 def write_golden():
     shutil.rmtree(GOLDEN, ignore_errors=True)
     families.save_random("qwen3-window", GOLDEN / "wide", {"hidden_size": 24, "vocab_size": 150})
@@ -142,6 +198,7 @@ def write_golden():
         results[f"lora-{name}"] = lora(model_folder(model), GOLDEN / name)
     results |= {f"dpo-{name}": dpo(name) for name in post_training.DPO}
     results |= {f"distill-{name}": distill(name) for name in post_training.DISTILL}
+    results |= {f"grpo-{name}": grpo(name) for name in post_training.GRPO}
     (GOLDEN / "results.json").write_text(json.dumps(results) + "\n")
 
 

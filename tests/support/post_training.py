@@ -3,10 +3,11 @@ tests/peers/post_training.py stores what those make of them."""
 
 import json
 import random
+import sys
 
 from tests.support import families, pretrained
 from tests.support.pretrained import BATCH, STEPS
-from tests.support.project import ROOT
+from tests.support.project import ROOT, VOCAB
 
 GOLDEN = ROOT / "tests/models/golden/post-training"
 
@@ -100,3 +101,62 @@ def set_up_distill(project, name):
 
 def curves(project, run="run"):
     return {key: project.curve(run, key) for key in ("loss", "grad_norm")}
+
+
+# The objective's keys, and the adapter that the policy starts with.
+GRPO = {
+    "plain": ({"group": 3, "max_tokens": 6}, None),
+    "penalised": ({"group": 4, "max_tokens": 5, "temperature": 0.8, "beta": 0.2}, "q-v"),
+}
+
+# It keeps what it is given, so that an oracle can train on the same completions.
+REWARD = """import json, sys
+with open("seen.jsonl", "a") as seen:
+    for line in sys.stdin:
+        row = json.loads(line)
+        reward = sum(letter in row["liked"] for letter in row["completion"])
+        seen.write(json.dumps(row | {"reward": reward}) + "\\n")
+        print(reward)
+"""
+
+
+# A token is one character, and a printable one has the id that `bytes` gives it.
+LETTERS = [chr(code if code > 32 else code + 0x400) for code in range(VOCAB)]
+EOS = LETTERS.index(";")
+
+
+def write_tokenizer(folder):
+    end = {"id": EOS, "content": ";", "special": True, "normalized": False}
+    end |= dict.fromkeys(["single_word", "lstrip", "rstrip"], False)
+    vocab = {letter: code for code, letter in enumerate(LETTERS)}
+    model = {"type": "BPE", "vocab": vocab, "merges": [], "unk_token": "?"}
+    definition = {"added_tokens": [end], "model": model, "decoder": {"type": "Fuse"}}
+    (folder / "tokenizer.json").write_text(json.dumps(definition))
+
+
+def prompts():
+    """All but the last share the two pages of the KV cache that they begin with."""
+    return [
+        {"prompt": "1+" * 17 * (index % 4 < 3) + pair["prompt"], "liked": "0123456789!#$%&()*+,-./"}
+        for index, pair in enumerate(pairs())
+    ]
+
+
+def set_up_grpo(project, name):
+    keys, adapter = GRPO[name]
+    pretrained.start_from(project, model_folder("llama-yarn"))
+    write_rows(project.folder / "prompts.jsonl", prompts())
+    (project.folder / "reward.py").write_text(REWARD)
+    write_tokenizer(project.folder)
+    project.spec["data"] |= {"train": "prompts.jsonl", "sequence": 64}
+    project.spec["data"] |= {"tokenizer": "tokenizer.json", "eos_token": ";"}
+    project.spec["objective"] = {
+        "name": "grpo",
+        "reward": [sys.executable, "-S", "reward.py"],
+    } | keys
+    if adapter:
+        project.spec["model"]["adapter"] = str(GOLDEN / adapter)
+
+
+def seen_completions(project):
+    return [json.loads(line) for line in (project.folder / "seen.jsonl").read_text().splitlines()]

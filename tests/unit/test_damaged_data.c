@@ -39,8 +39,8 @@ static bt_status read_all(const char *path, const bt_tokenizer *tokenizer)
     BT_TRY(&test_error, bt_dataset_open(&source, &dataset, &test_error));
     int32_t inputs[SEQUENCE], targets[SEQUENCE], positions[SEQUENCE];
     for (int64_t draw = 0; draw < bt_dataset_train_samples(dataset); draw++)
-        assert_ok(bt_dataset_read_train(dataset, draw, (bt_sequence){inputs, targets, positions},
-                                        &test_error));
+        assert_ok(bt_dataset_read_train(
+            dataset, draw, (bt_sequence){inputs, targets, .positions = positions}, &test_error));
     bt_dataset_fingerprint(dataset);
     bt_dataset_close(dataset);
     return BT_OK;

@@ -19,7 +19,7 @@ typedef struct {
     int32_t inputs[SEQUENCE], targets[SEQUENCE], positions[SEQUENCE];
 } sample;
 
-#define INTO(s) ((bt_sequence){(s).inputs, (s).targets, (s).positions})
+#define INTO(s) ((bt_sequence){(s).inputs, (s).targets, .positions = (s).positions})
 
 static void write_npy(const char *path, int version, const char *header, const void *ids,
                       size_t size)
@@ -292,7 +292,8 @@ static void text_read_in_blocks_has_the_ids_of_the_whole(void **state)
         (bt_dataset_source){TRAIN("long", "short"), .tokenizer = tokenizer, .sequence = sequence});
     int32_t *read = calloc(3 * sequence, sizeof *read);
     assert_ok(bt_dataset_read_train(
-        dataset, 0, (bt_sequence){read, read + sequence, read + 2 * sequence}, &test_error));
+        dataset, 0, (bt_sequence){read, read + sequence, .positions = read + 2 * sequence},
+        &test_error));
     assert_int_equal(memcmp(read + sequence, ids.items + 1, sequence * sizeof *read), 0);
     free(read);
     free(ids.items);
