@@ -222,6 +222,15 @@ def test_parquet_gives_the_tokens_of_its_rows(project, added):
     assert "DuckDB cannot read it" in tokenize(project, path, status=2).stderr
 
 
+def test_parquet_text_keeps_every_character(project, added):
+    texts = ["".join(map(chr, range(256))) + "☕𝄞", "", '\\"', *("a" * n + "\t" for n in range(40))]
+    rows = [{"text": text, "prompt": None, "completion": None} for text in texts]
+    rows.append({"text": None, "prompt": "Q\n", "completion": "A"})
+    path = project.folder / "a.parquet"
+    expected = ids_of(project, write_parquet(path, rows))
+    assert ids_of(project, path) == expected
+
+
 def test_without_duckdb_the_message_says_how_to_install_it(project):
     (project.folder / "a.parquet").write_bytes(b"PAR1\x15" + bytes(99))
     project.env["BT_DUCKDB"] = str(project.folder / "missing.so")

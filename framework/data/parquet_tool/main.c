@@ -9,9 +9,11 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/array.h"
 #include "base/files.h"
+#include "data/parquet_tool/output.h"
 
-enum { INLINE_STRING_BYTES = 12, OUTPUT_BUFFER_BYTES = 256 << 10 };
+enum { INLINE_STRING_BYTES = 12, TYPE_VARCHAR = 17 };
 enum { MAPPED_BYTES_MIN = 4 * 1000 * 1000, SPARE_HEAP_BYTES = 32 << 20 };
 
 /* duckdb_result, which is passed by value; and duckdb_string_t. */
@@ -38,9 +40,14 @@ static struct {
     int (*bind_varchar)(void *statement, uint64_t index, const char *value);
     int (*execute_prepared_streaming)(void *statement, result *out);
     const char *(*result_error)(result *rows);
-    void (*destroy_result)(result *rows);
     uint64_t (*column_count)(result *rows);
     const char *(*column_name)(result *rows, uint64_t column);
+    void *(*column_logical_type)(result *rows, uint64_t column);
+    int (*get_type_id)(void *type);
+    char *(*logical_type_get_alias)(void *type);
+    void (*destroy_logical_type)(void **type);
+    void (*free)(void *memory);
+    uint64_t *(*vector_get_validity)(void *vector);
     void *(*fetch_chunk)(result rows);
     uint64_t (*data_chunk_get_size)(void *chunk);
     void *(*data_chunk_get_vector)(void *chunk, uint64_t column);
@@ -81,9 +88,14 @@ static bt_status load_duckdb(bt_error *err)
         FUNCTION(bind_varchar),
         FUNCTION(execute_prepared_streaming),
         FUNCTION(result_error),
-        FUNCTION(destroy_result),
         FUNCTION(column_count),
         FUNCTION(column_name),
+        FUNCTION(column_logical_type),
+        FUNCTION(get_type_id),
+        FUNCTION(logical_type_get_alias),
+        FUNCTION(destroy_logical_type),
+        FUNCTION(free),
+        FUNCTION(vector_get_validity),
         FUNCTION(fetch_chunk),
         FUNCTION(data_chunk_get_size),
         FUNCTION(data_chunk_get_vector),
@@ -147,44 +159,86 @@ static bt_status run(void *connection, const char *query, const char *path, resu
 
 #define FROM_FILE " FROM read_parquet(?, binary_as_string = true, hive_partitioning = false)"
 
-/* Columns are chosen by position, so that no name enters the query. */
-static char *write_query(result *header, char **wanted)
+/* A JSON column is a VARCHAR with an alias. */
+static bool is_text(result *rows, uint64_t column)
+{
+    void *type = duckdb.column_logical_type(rows, column);
+    char *alias = duckdb.logical_type_get_alias(type);
+    bool is_plain = duckdb.get_type_id(type) == TYPE_VARCHAR && !alias;
+    duckdb.free(alias);
+    duckdb.destroy_logical_type(&type);
+    return is_plain;
+}
+
+typedef struct {
+    const char *name;
+    uint64_t position;
+    bool is_text;
+} column;
+
+typedef BT_ARRAY(column) column_list;
+
+/* With NULL it takes all. */
+static bool choose_columns(result *header, char **wanted, column_list *chosen)
+{
+    for (uint64_t i = 0; i < duckdb.column_count(header); i++) {
+        const char *own = duckdb.column_name(header, i);
+        bool is_wanted = !wanted;
+        for (char **name = wanted; name && *name; name++)
+            is_wanted |= strcmp(*name, own) == 0;
+        if (is_wanted && !BT_PUSH(*chosen, (column){own, i + 1, is_text(header, i)}))
+            return false;
+    }
+    return true;
+}
+
+/* Columns are chosen by position, so that no name enters the query. Text is quoted as it is
+ * printed, since to_json copies it three times, which would double this program's time. */
+static char *write_query(const column_list *columns)
 {
     char *query = NULL;
-    size_t size, chosen = 0;
+    size_t size;
     FILE *text = open_memstream(&query, &size);
     if (!text)
         return NULL;
-    fputs("SELECT to_json(bt_row) FROM (SELECT ", text);
-    for (uint64_t column = 0; column < duckdb.column_count(header); column++) {
-        char **name = wanted;
-        while (*name && strcmp(*name, duckdb.column_name(header, column)) != 0)
-            name++;
-        if (*name)
-            fprintf(text, "%s#%llu", chosen++ ? ", " : "", (unsigned long long)column + 1);
-    }
-    fprintf(text, "%s" FROM_FILE ") bt_row", chosen ? "" : "*");
+    BT_EACH(c, *columns)
+        fprintf(text, "%s%s(#%llu)", c == columns->items ? "SELECT " : ", ",
+                c->is_text ? "" : "to_json", (unsigned long long)c->position);
+    fputs(FROM_FILE, text);
     return fclose(text) == 0 ? query : NULL;
 }
 
-static bt_status print_rows(result *rows, bt_error *err)
+static bt_status print_value(void *vector, uint64_t row, bool is_text, bt_error *err)
 {
-    for (void *chunk; !ferror(stdout) && (chunk = duckdb.fetch_chunk(*rows));
-         duckdb.destroy_data_chunk(&chunk)) {
-        const string *lines = duckdb.vector_get_data(duckdb.data_chunk_get_vector(chunk, 0));
-        for (const string *line = lines; line < lines + duckdb.data_chunk_get_size(chunk); line++) {
-            fwrite(line->length <= INLINE_STRING_BYTES
-                       ? (const char *)line + offsetof(string, start)
-                       : line->pointer,
-                   1, line->length, stdout);
-            putchar('\n');
-        }
+    const uint64_t *validity = duckdb.vector_get_validity(vector);
+    if (validity && !(validity[row / 64] >> row % 64 & 1))
+        return bt_output_write("null", 4, err);
+    const string *value = (const string *)duckdb.vector_get_data(vector) + row;
+    const char *text = value->length <= INLINE_STRING_BYTES
+                           ? (const char *)value + offsetof(string, start)
+                           : value->pointer;
+    return (is_text ? bt_output_quote : bt_output_write)(text, value->length, err);
+}
+
+static bt_status print_row(void *chunk, uint64_t row, const column_list *columns, bt_error *err)
+{
+    for (size_t i = 0; i < columns->count; i++) {
+        const column *c = &columns->items[i];
+        BT_TRY(err, bt_output_write(i ? "," : "{", 1, err));
+        BT_TRY(err, bt_output_quote(c->name, strlen(c->name), err));
+        BT_TRY(err, bt_output_write(":", 1, err));
+        BT_TRY(err, print_value(duckdb.data_chunk_get_vector(chunk, i), row, c->is_text, err));
     }
-    if (duckdb.result_error(rows))
-        return refuse(duckdb.result_error(rows), err);
-    return fflush(stdout) == 0 && !ferror(stdout)
-               ? BT_OK
-               : BT_FAIL(err, BT_FAILED, "cannot print the rows: %m");
+    return bt_output_write("}\n", 2, err);
+}
+
+static bt_status print_rows(result *rows, const column_list *columns, bt_error *err)
+{
+    for (void *chunk; (chunk = duckdb.fetch_chunk(*rows)); duckdb.destroy_data_chunk(&chunk))
+        for (uint64_t row = 0; row < duckdb.data_chunk_get_size(chunk); row++)
+            BT_TRY(err, print_row(chunk, row, columns, err));
+    BT_TRY(err, bt_output_finish(err));
+    return duckdb.result_error(rows) ? refuse(duckdb.result_error(rows), err) : BT_OK;
 }
 
 static bt_status convert(char **arguments, bt_error *err)
@@ -197,16 +251,19 @@ static bt_status convert(char **arguments, bt_error *err)
         return BT_FAIL_ERRNO(err, "cannot read it: %m");
     bt_path path = bt_path_format("/proc/self/fd/%d", descriptor);
     static void *connection;
-    result rows = {0};
+    static column_list columns;
+    result header = {0}, rows = {0};
     BT_TRY(err, load_duckdb(err));
     BT_TRY(err, connect_in_memory(&connection, err));
-    BT_TRY(err, run(connection, "SELECT *" FROM_FILE " LIMIT 0", path.text, &rows, err));
-    char *query = write_query(&rows, arguments + 1);
-    duckdb.destroy_result(&rows);
+    BT_TRY(err, run(connection, "SELECT *" FROM_FILE " LIMIT 0", path.text, &header, err));
+    if (!choose_columns(&header, arguments + 1, &columns) ||
+        (!columns.count && !choose_columns(&header, NULL, &columns)))
+        return BT_OUT_OF_MEMORY(err);
+    char *query = write_query(&columns);
     bt_status status =
         query ? run(connection, query, path.text, &rows, err) : BT_OUT_OF_MEMORY(err);
     free(query);
-    return status == BT_OK ? print_rows(&rows, err) : status;
+    return status == BT_OK ? print_rows(&rows, &columns, err) : status;
 }
 
 int main(int argc, char **argv)
@@ -216,8 +273,6 @@ int main(int argc, char **argv)
      * lower one would double the time, in page faults. */
     mallopt(M_MMAP_THRESHOLD, MAPPED_BYTES_MIN);
     mallopt(M_TRIM_THRESHOLD, SPARE_HEAP_BYTES);
-    static char buffer[OUTPUT_BUFFER_BYTES];
-    setvbuf(stdout, buffer, _IOFBF, sizeof buffer);
     bt_error err = {0};
     bt_status status = convert(argv + 1, &err);
     if (status != BT_OK)
