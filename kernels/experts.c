@@ -197,9 +197,12 @@ bt_fault bt_experts_run_backward(const bt_experts_backward_args *args,
     STEP(steps->multiply(&matmuls.d_hidden, &rest));
     STEP(steps->gate_gradient(&gates, &rest));
     STEP(sum_bias_gradients(args, &l, steps, &rest));
-    STEP(steps->multiply(&matmuls.d_down, &rest));
-    STEP(steps->gather(&x, &rest));
-    STEP(steps->multiply(&matmuls.d_up, &rest));
+    if (args->d_down)
+        STEP(steps->multiply(&matmuls.d_down, &rest));
+    if (args->d_up) {
+        STEP(steps->gather(&x, &rest));
+        STEP(steps->multiply(&matmuls.d_up, &rest));
+    }
     STEP(steps->multiply(&matmuls.dx, &rest));
     return steps->combine(&dx, &rest);
 }

@@ -97,8 +97,8 @@ typedef struct {
     bt_experts_args forward; /* with no `saved`, the up-projections are recomputed; `y` is unused */
     const void *dy;
     void *dx;
-    float *d_gates; /* 0 for a choice that is not among these experts */
-    float *d_up, *d_down;
+    float *d_gates;       /* 0 for a choice that is not among these experts */
+    float *d_up, *d_down; /* each may be NULL, for frozen experts */
     const float *d_up_addend, *d_down_addend;
     float *d_up_bias, *d_down_bias; /* each may be NULL */
     const float *d_up_bias_addend, *d_down_bias_addend;

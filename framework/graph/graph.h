@@ -42,6 +42,7 @@ typedef struct {
     int contracted;         /* of a linear layer's weight: how many last dims are input features */
     bool frozen, adapter;   /* a parameter that is not trained, and one that LoRA adds */
     bool in_base;           /* frozen for good: it has one copy, and checkpoints leave it out */
+    bool nf4;               /* such a matrix, kept in four bits */
     bool of_frozen_model;   /* of an objective's reference model or teacher */
     bool averaged;          /* a running average, such as batch norm's */
     double sign_rate;       /* above 0, it is no average, but moves by this against its gradient */

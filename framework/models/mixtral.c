@@ -13,7 +13,7 @@ static const bt_field fields[] = {
     {0},
 };
 
-static const bt_weight_rule weights[] = {
+const bt_weight_rule bt_mixtral_weights[] = {
     {BT_IN_LAYER("ffn.router", "block_sparse_moe.gate.*")},
     {BT_IN_LAYER("ffn.up", "block_sparse_moe.experts.@.w1.*"), BT_GATE_ROWS, .of_experts = true},
     {BT_IN_LAYER("ffn.up", "block_sparse_moe.experts.@.w3.*"), BT_UP_ROWS, .of_experts = true},
@@ -49,7 +49,7 @@ const bt_family bt_family_mixtral = {
     .fields = {fields, bt_llama_config_fields, bt_released_fields, bt_inert_fields},
     .settle = bt_moe_settle,
     .huggingface_class = "MixtralForCausalLM",
-    .weights = {weights, bt_transformer_weights},
+    .weights = {bt_mixtral_weights, bt_transformer_weights},
     .read_config = read_config,
     .write_config = write_config,
     .released_as = "moe",

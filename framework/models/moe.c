@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "models/released.h"
+#include "nn/transformer_config.h"
 
 void bt_moe_settle(bt_config *c)
 {
@@ -30,4 +31,5 @@ const bt_family bt_family_moe = {
     .fields = {bt_llama_config_fields, bt_released_fields, bt_inert_fields},
     .settle = bt_moe_settle,
     .presets = presets,
+    .weights = {bt_mixtral_weights, bt_transformer_weights},
 };

@@ -42,4 +42,6 @@ void bt_llama_write_variant(const bt_config *fields, bt_config *file, bt_llama_v
 #define BT_LLAMA_MEMBERS                                                                           \
     .build = bt_llama_build, .weight_prefix = "model.", .ignored_tensors = "*.rotary_emb.inv_freq"
 
+extern const bt_weight_rule bt_mixtral_weights[]; /* which name the modules of `moe` too */
+
 #endif

@@ -209,6 +209,7 @@ const bt_op bt_op_wait = {
     .signature = "A, B? -> A",
     .attributes = attributes,
     .reuses = {BT_BIT(0)},
+    .any_dtype = true,
     .run = run_wait,
 };
 

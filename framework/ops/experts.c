@@ -90,12 +90,14 @@ static size_t backward_workspace(const bt_call *call)
 
 static double backward_flops(const bt_node *node)
 {
-    return (node->in[BACKWARD_SAVED] ? 2 : 8.0 / 3) * forward_flops(node);
+    const int thirds = 3 + (node->in[BACKWARD_SAVED] ? 0 : 2) + (node->out[OUT_D_UP] ? 2 : 0) +
+                       (node->out[OUT_D_DOWN] ? 1 : 0);
+    return thirds / 3.0 * forward_flops(node);
 }
 
 const bt_op bt_op_experts_backward = {
     .name = "experts_backward",
-    .signature = OPERANDS ", Akf2?, Ad -> Ad, Ak:f32, ef2d:f32, edf:f32, ef2:f32?, ed:f32?",
+    .signature = OPERANDS ", Akf2?, Ad -> Ad, Ak:f32, ef2d:f32?, edf:f32?, ef2:f32?, ed:f32?",
     .attributes = attributes,
     .accumulates =
         BT_BIT(OUT_D_UP) | BT_BIT(OUT_D_DOWN) | BT_BIT(OUT_D_UP_BIAS) | BT_BIT(OUT_D_DOWN_BIAS),

@@ -58,4 +58,7 @@ enum { BT_GENERATED_KERNEL, BT_GENERATED_REUSES };
 /* The prefix of the names of bt_metric's accumulators. */
 #define BT_METRIC_PREFIX "metric/"
 
+/* The matrix of that type, from its NF4 words. */
+bt_value bt_nf4_unpack(bt_graph *g, bt_value words, bt_type type);
+
 #endif

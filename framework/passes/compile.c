@@ -48,8 +48,10 @@ static void overlap(bt_graph *g, const bt_compile_options *options)
         bt_overlap(g, options->mesh);
 }
 
+/* Packing comes first, so that ZeRO 3 shards and gathers the packed words. */
 static void shard_storage(bt_graph *g, const bt_compile_options *options)
 {
+    bt_use_nf4(g);
     if (options->mesh && options->mesh->zero >= 2)
         bt_shard_storage(g, options->mesh);
 }

@@ -34,6 +34,13 @@ void bt_find_regions(bt_graph *g, bt_target target);
  * again instead of saving the copies. */
 void bt_use_fp8(bt_graph *g, bool keeps_weights);
 
+/* While tracing: marks the frozen matrices from that parameter on that NF4 suits. Those are the
+ * linear layers and experts whose inputs fill its blocks, but for routers and the head. */
+void bt_choose_nf4(bt_graph *g, size_t first_io);
+
+/* After sharding: makes those inputs of packed words, and unpacks them where they are read. */
+void bt_use_nf4(bt_graph *g);
+
 /* Assigns each value and workspace its memory. */
 void bt_plan_memory(bt_program *program);
 

@@ -12,6 +12,7 @@ typedef struct {
     bt_value shard, gathered;
     int blocks_begun; /* where it was last gathered */
     bool backward;
+    bt_axis replicas; /* by the traced shape, since a packed matrix's has no roles */
 } matrix;
 
 typedef struct {
@@ -32,10 +33,10 @@ static bool is_sharded(const zero_pass *s, const bt_graph_io *io)
            bt_mesh_size(s->mesh, bt_replicas_of(s->mesh, &io->extent.whole)) > 1;
 }
 
-static bt_value new_shard(const zero_pass *s, bt_value whole)
+static bt_value new_shard(const zero_pass *s, bt_value whole, bt_axis replicas)
 {
     bt_type type = *bt_type_of(s->g, whole);
-    type.shape = bt_shard_shape(s->mesh, replicas_of(s, whole), &type.shape);
+    type.shape = bt_shard_shape(s->mesh, replicas, &type.shape);
     return bt_value_create(s->g, type);
 }
 
@@ -46,10 +47,10 @@ static bt_value gathered(const zero_pass *s, bt_value whole, struct bt_origin or
     matrix *m = &s->matrices[whole];
     bool backward = origin.phase != BT_PHASE_FORWARD;
     if (!m->gathered || m->blocks_begun != origin.blocks_begun || m->backward != backward)
-        *m = (matrix){m->shard,
-                      bt_gather_shards(s->g, s->mesh, replicas_of(s, whole), m->shard,
-                                       bt_shape_of(s->g, whole)),
-                      origin.blocks_begun, backward};
+        *m = (matrix){
+            m->shard,
+            bt_gather_shards(s->g, s->mesh, m->replicas, m->shard, bt_shape_of(s->g, whole)),
+            origin.blocks_begun, backward, m->replicas};
     return m->gathered;
 }
 
@@ -77,7 +78,7 @@ static void add_to_gradient(const zero_pass *s, bt_graph_io *io, bt_node additio
         return;
     bt_value scattered =
         bt_take_shard(s->g, s->mesh, replicas_of(s, end), &bt_op_reduce_scatter, sum->gathered);
-    io->in = new_shard(s, end);
+    io->in = new_shard(s, end, replicas_of(s, end));
     io->out = bt_add(s->g, io->in, scattered);
 }
 
@@ -87,7 +88,8 @@ static void rewrite(const zero_pass *s, bt_node_list nodes)
         if (!is_sharded(s, io) || s->mesh->zero < 3)
             continue;
         matrix *m = &s->matrices[io->in];
-        io->in = m->shard = new_shard(s, io->in);
+        m->replicas = bt_replicas_of(s->mesh, &io->extent.whole);
+        io->in = m->shard = new_shard(s, io->in, m->replicas);
     }
     BT_EACH(original, nodes) {
         bt_node node = *original;

@@ -51,6 +51,10 @@ bt_status bt_defaults_inherit_model(bt_settings *settings, const char *folder, b
     bt_settings lower = {0};
     bt_status status = bt_settings_read_file(&lower, path.text, err);
     bt_settings_unset(&lower, "model.preset");
+    /* Without adapters, that was the dtype of its teacher. */
+    if (bt_settings_word(&lower, "model.lora_rank") &&
+        !strcmp(bt_settings_word(&lower, "model.lora_rank"), "0"))
+        bt_settings_unset(&lower, "model.frozen_dtype");
     /* A library that only gave that run its objective or optimizer is no part of the model. */
     if (bt_family_is_built_in(bt_settings_word(&lower, "model.arch")))
         bt_settings_unset(&lower, "model.library");

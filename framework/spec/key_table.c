@@ -51,6 +51,8 @@ const bt_spec_key bt_spec_keys[] = {
      .help = "PEFT's modules_to_save: modules that are trained in full beside the adapters."},
     {FIELD(model.lora_dropout, real), FRACTION, .fallback = "0", GUARDED,
      .help = "The dropout rate of each adapter's input."},
+    {FIELD(model.frozen_dtype, choice), ONE_OF("auto", "nf4"), .fallback = "auto", GUARDED,
+     .help = "Of the base under lora_targets, and of a teacher: the precision's, or QLoRA's NF4."},
     {FIELD(model.adapter, model_path),
      .help = "A PEFT adapter to start from, which gives the LoRA keys and model.from defaults."},
     {FIELD(model.imported_config, json_text), .hidden = true,

@@ -83,8 +83,13 @@ static bt_status relate_library(const checker *c, const bt_spec *spec)
     return BT_OK;
 }
 
-static bt_status relate_lora(const checker *c, const bt_spec_model *model)
+static bt_status relate_lora(const checker *c, const bt_spec *spec)
 {
+    const bt_spec_model *model = &spec->model;
+    if (model->frozen_dtype && !model->lora_targets.count && !spec->objective.teacher)
+        return refuse(
+            c, "model.frozen_dtype",
+            "it is for a LoRA base or a teacher; set model.lora_targets, or set this key to auto");
     const char *key = model->lora_targets.count ? "model.lora_targets"
                       : model->lora_train.count ? "model.lora_train"
                       : model->lora_dropout > 0 ? "model.lora_dropout"
@@ -301,7 +306,7 @@ bt_status bt_spec_relate(bt_spec *spec, const bt_settings *settings, const char 
     BT_TRY(err, settle_fields(&c, &spec->model));
     BT_TRY(err, check_presence(&c, &spec->train));
     BT_TRY(err, relate_library(&c, spec));
-    BT_TRY(err, relate_lora(&c, &spec->model));
+    BT_TRY(err, relate_lora(&c, spec));
     BT_TRY(err, relate_objective(&c, &spec->objective));
     BT_TRY(err, relate_data(&c, spec));
     BT_TRY(err, relate_sequence(&c, &spec->model, &spec->data));

@@ -61,6 +61,7 @@ typedef struct {
     int64_t lora_rank;
     double lora_alpha, lora_dropout;
     bt_spec_texts lora_targets, lora_train;
+    enum { BT_SPEC_FROZEN_AUTO, BT_SPEC_FROZEN_NF4 } frozen_dtype;
     char *adapter; /* a PEFT adapter's folder, or NULL */
 } bt_spec_model;
 

@@ -2,6 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "passes/passes.h"
 #include "state/model.h"
 
 /* Under LoRA the reference is the base model, so it reads the trained model's frozen weights. */
@@ -65,6 +66,9 @@ bt_prediction bt_forward_frozen(bt_graph *g, const bt_model *model)
         return (bt_prediction){0};
     for (bt_graph_io *io = g->ios.items + first_io; io < g->ios.items + g->ios.count; io++)
         io->frozen = io->in_base = io->of_frozen_model = bt_graph_io_is_parameter(io);
+    if (model->spec->frozen_dtype == BT_SPEC_FROZEN_NF4 &&
+        strcmp(model->frozen_name, "teacher") == 0)
+        bt_choose_nf4(g, first_io);
     if (model->frozen_is_start)
         share_frozen_weights(g, first_node, first_io, &prediction.head);
     g->frozen_model.head = prediction.head;

@@ -89,6 +89,7 @@ bt_spec_model bt_model_without_adapters(const bt_spec_model *spec)
     base.lora_dropout = 0;
     base.lora_targets = base.lora_train = (bt_spec_texts){0};
     base.adapter = NULL;
+    base.frozen_dtype = BT_SPEC_FROZEN_AUTO;
     return base;
 }
 
@@ -170,6 +171,8 @@ bt_prediction bt_forward(bt_graph *g, const bt_model *model)
     bt_fuse_qk_norm(g);
     if (model->spec->lora_rank > 0)
         bt_adapters_add(g, model->spec, &model->family, first_node, first_io);
+    if (model->spec->frozen_dtype == BT_SPEC_FROZEN_NF4)
+        bt_choose_nf4(g, first_io);
     return prediction;
 }
 

@@ -89,8 +89,10 @@ bt_status bt_store_add(bt_store *store, const bt_graph *g, bt_error *err)
         bt_bucket *bucket = &store->buckets.items[parameter.bucket];
         parameter.first = bt_round_up(bucket->elements, ALIGNED_ELEMENTS);
         bucket->elements =
-            parameter.first + (like.quantized ? bt_shape_elements(&bt_graph_io_type(g, io)->shape)
-                                              : elements_of(&parameter));
+            parameter.first + (like.quantized && io->nf4
+                                   ? elements_of(&parameter) / BT_NF4_BLOCK * BT_NF4_BLOCK_WORDS
+                               : like.quantized ? bt_shape_elements(&bt_graph_io_type(g, io)->shape)
+                                                : elements_of(&parameter));
         if (!BT_PUSH(store->parameters, parameter))
             return BT_OUT_OF_MEMORY(err);
     }
@@ -124,7 +126,9 @@ bool bt_bucket_has(const bt_store *store, const bt_bucket *bucket, bt_slot slot)
 
 bool bt_bucket_is_sharded(const bt_store *store, const bt_bucket *bucket, bt_slot slot)
 {
-    int from_stage = slot == BT_SLOT_COMPUTE ? 3 : slot == BT_SLOT_GRADIENT ? 2 : 1;
+    int from_stage = slot == BT_SLOT_COMPUTE || slot == BT_SLOT_QUANTIZED ? 3
+                     : slot == BT_SLOT_GRADIENT                           ? 2
+                                                                          : 1;
     return bucket->matrix && store->mesh.zero >= from_stage &&
            bt_mesh_size(&store->mesh, bucket->replicas) > 1;
 }
@@ -216,7 +220,8 @@ bt_piece bt_parameter_piece(const bt_store *store, const bt_parameter *parameter
 {
     const bt_bucket *bucket = bucket_of(store, parameter);
     bt_piece piece = {parameter->io.extent, 0, elements_of(parameter)};
-    if (bt_bucket_is_sharded(store, bucket, bt_bucket_primary_slot(store, bucket))) {
+    if (!bucket->quantized &&
+        bt_bucket_is_sharded(store, bucket, bt_bucket_primary_slot(store, bucket))) {
         int64_t shard = shard_size(store, bucket);
         piece.first = BT_MIN(shard * bt_mesh_index(&store->mesh, bucket->replicas), piece.count);
         piece.count = BT_MIN(shard, piece.count - piece.first);
@@ -237,7 +242,7 @@ static bt_tensor input_view(const bt_store *store, const bt_parameter *parameter
 bt_tensor bt_piece_view(const bt_store *store, const bt_parameter *parameter, bt_slot slot)
 {
     bt_tensor view = input_view(store, parameter, slot);
-    if (bt_bucket_is_sharded(store, bucket_of(store, parameter), slot))
+    if (slot != BT_SLOT_QUANTIZED && bt_bucket_is_sharded(store, bucket_of(store, parameter), slot))
         view.type.shape.dims[0].size = bt_parameter_piece(store, parameter).count;
     return view;
 }
@@ -263,7 +268,8 @@ static bt_status initialise(const bt_store *store, const bt_parameter *parameter
 bt_status bt_store_initialise(const bt_store *store, uint64_t seed, bt_error *err)
 {
     BT_EACH(parameter, store->parameters)
-        BT_TRY(err, initialise(store, parameter, seed, err));
+        if (!bucket_of(store, parameter)->quantized)
+            BT_TRY(err, initialise(store, parameter, seed, err));
     return BT_OK;
 }
 

@@ -15,7 +15,7 @@ typedef enum {
     BT_SLOT_MASTER,
     BT_SLOT_COMPUTE, /* the compute copy of matrices: in bf16, or gathered under ZeRO 1 and 2 */
     BT_SLOT_GRADIENT,
-    BT_SLOT_QUANTIZED, /* frozen matrices in MXFP4, as words */
+    BT_SLOT_QUANTIZED, /* frozen matrices in MXFP4 or NF4, as words */
     BT_SLOT_STATE,     /* the first of those that an optimizer declares */
     BT_SLOT_COUNT = BT_SLOT_STATE + BT_OPTIMIZER_STATES,
 } bt_slot;
@@ -90,14 +90,14 @@ bt_tensor bt_bucket_view(const bt_store *store, const bt_bucket *bucket, bt_slot
 bool bt_bucket_is_original(const bt_store *store, const bt_bucket *bucket);
 
 /* The piece of the parameter whose master weights and optimizer state this rank holds, and a view
- * of it in a slot. */
+ * of it in a slot. ZeRO cuts a quantized matrix after packing, so its piece is all of the shard. */
 bt_piece bt_parameter_piece(const bt_store *store, const bt_parameter *parameter);
 bt_tensor bt_piece_view(const bt_store *store, const bt_parameter *parameter, bt_slot slot);
 
 /* Zeroes every slot, as allocation does. */
 bt_status bt_store_clear(const bt_store *store, bt_error *err);
 
-/* Gives every parameter its initialisation. */
+/* Gives every parameter its initialisation, but for quantized ones, which are always loaded. */
 bt_status bt_store_initialise(const bt_store *store, uint64_t seed, bt_error *err);
 
 /* Rebuilds the compute copy from the master weights, after those were written. Every replica calls

@@ -316,7 +316,8 @@ bt_memory bt_plan_memory_use(const bt_plan *plan)
     for (bt_slot each = BT_SLOT_STATE; each < BT_SLOT_COUNT; each++)
         state += bt_slot_bytes(store, each);
     return (bt_memory){
-        .weights = bt_slot_bytes(store, BT_SLOT_MASTER) + bt_slot_bytes(store, BT_SLOT_COMPUTE),
+        .weights = bt_slot_bytes(store, BT_SLOT_MASTER) + bt_slot_bytes(store, BT_SLOT_COMPUTE) +
+                   bt_slot_bytes(store, BT_SLOT_QUANTIZED),
         .gradients = bt_slot_bytes(store, BT_SLOT_GRADIENT),
         .optimizer = state,
         .activations = plan->arena_bytes[BT_ARENA_SCRATCH] + (size_t)plan->stashes * stash,

@@ -416,6 +416,16 @@ static bt_value log_probs(bt_graph *g, const int64_t *n)
     return bt_add(g, scores.log_probs, bt_times(g, scores.logsumexp, 0.5));
 }
 
+/* rows, blocks in a row. Any of these words is also a scale of about 1. */
+static bt_value nf4(bt_graph *g, const int64_t *n)
+{
+    const bt_shape shape = BT_DIMS(batch(n[0]), dim(n[1] * BT_NF4_BLOCK));
+    bt_value x = operand(g, "x", shape);
+    bt_value words =
+        ids(g, "words", BT_DIMS(dim(n[0] * n[1] * BT_NF4_BLOCK_WORDS)), 0x3e000000, 0x40000000);
+    return bt_multiply(g, x, bt_nf4_unpack(g, words, *bt_type_of(g, x)));
+}
+
 /* rows, width, classes, the teacher's classes, soft cap */
 static bt_value kl_divergence(bt_graph *g, const int64_t *n)
 {
@@ -673,6 +683,8 @@ const op_case op_cases[] = {
     SMALL(log_probs, 29, 13, 65),
     SMALL(log_probs, 300, 8, 9001, 3),
     LARGE(log_probs, 5700, 768, 12001, 30),
+    SMALL(nf4, 3, 2),
+    LARGE(nf4, 4099, 33),
     SMALL(kl_divergence, 29, 13, 65, 50),
     SMALL(kl_divergence, 40, 8, 301, 310, 3),
     LARGE(kl_divergence, 5700, 768, 12001, 12001, 30),

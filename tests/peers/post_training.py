@@ -1,5 +1,6 @@
 """PEFT, TRL and plain PyTorch as oracles. Run as a module, it writes the golden files."""
 
+import hashlib
 import json
 import shutil
 import tempfile
@@ -188,6 +189,15 @@ def grpo(name):
     return train(trainer.model, losses()) | {"completions": completions}
 
 
+def nf4_digest():
+    """Of what bitsandbytes makes of the cases. Only writing the golden files needs it."""
+    from bitsandbytes import functional
+
+    numbers = torch.tensor(post_training.nf4_cases())
+    packed, state = functional.quantize_4bit(numbers, blocksize=64, quant_type="nf4")
+    return hashlib.sha256((functional.dequantize_4bit(packed, state) + 0).numpy()).hexdigest()
+
+
 def write_golden():
     shutil.rmtree(GOLDEN, ignore_errors=True)
     families.save_random("qwen3-window", GOLDEN / "wide", {"hidden_size": 24, "vocab_size": 150})
@@ -199,6 +209,7 @@ def write_golden():
     results |= {f"dpo-{name}": dpo(name) for name in post_training.DPO}
     results |= {f"distill-{name}": distill(name) for name in post_training.DISTILL}
     results |= {f"grpo-{name}": grpo(name) for name in post_training.GRPO}
+    results["nf4"] = nf4_digest()
     (GOLDEN / "results.json").write_text(json.dumps(results) + "\n")
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import random
 import re
 import subprocess
 import sys
@@ -14,7 +15,7 @@ import torch
 from transformers import AutoTokenizer
 
 from tests.peers import pretrained as oracle
-from tests.support import pretrained
+from tests.support import post_training, pretrained
 from tests.support.project import BUILD, ROOT
 from tests.support.tokenizers import shared_file
 
@@ -159,4 +160,42 @@ def test_the_tutorial_works_as_it_is_written(project):
     print(printed)
     before, after = map(float, re.findall(r": loss ([\d.]+)", printed))
     assert after < before / 10
+    assert float(re.search(r"reward_accuracy: ([\d.]+)", printed)[1]) == 1
+    before, after = map(float, re.findall(r" reward: ([\d.]+)", printed))
+    assert after > before
     assert printed.count("I am Petrel, the helper of this cluster.") == 2
+
+
+@pytest.mark.parametrize("seed", [1, 2, 3])
+def test_grpo_raises_a_real_models_reward_on_held_out_prompts(project, seed):
+    download(SMOL)
+    sums = [(a, b) for a in range(1, 10) for b in range(1, 10)]
+    random.Random(0).shuffle(sums)
+    for name, part in {"held-out": sums[:16], "train": sums[16:]}.items():
+        brief = {"role": "system", "content": "Be brief."}
+        rows = [
+            {
+                "prompt": [brief, {"role": "user", "content": f"What is {a} + {b}?"}],
+                "sum": str(a + b),
+            }
+            for a, b in part
+        ]
+        post_training.write_rows(project.folder / f"{name}.jsonl", rows)
+    manual = (ROOT / "docs/fine-tuning.md").read_text()
+    (project.folder / "reward.py").write_text(
+        re.search(r"reward.py <<'END'\n(.*?)END", manual, re.S)[1]
+    )
+    project.spec["model"] = {"from": SMOL, "lora_rank": 8, "lora_targets": "all-linear"}
+    project.spec["objective"] = {
+        "name": "grpo",
+        "reward": ["python3", "reward.py"],
+        "max_tokens": 12,
+    }
+    project.spec["data"] = {"train": "train.jsonl", "validation": "held-out.jsonl", "sequence": 48}
+    project.spec["train"] |= {"steps": 6, "batch": 4}
+    project.spec |= {"seed": seed, "optimizer": {"lr": 1e-3, "warmup": 1}}
+    before = json.loads(project.bt("eval", *project.arguments("run"), "--json").stdout)["reward"]
+    project.train("run")
+    after = project.metrics("run")[-1]["validation/reward"]
+    print(f"reward {before:.2f} to {after:.2f}")
+    assert after >= before + 0.2

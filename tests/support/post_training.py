@@ -5,6 +5,8 @@ import json
 import random
 import sys
 
+import numpy as np
+
 from tests.support import families, pretrained
 from tests.support.pretrained import BATCH, STEPS
 from tests.support.project import ROOT, VOCAB
@@ -160,3 +162,15 @@ def set_up_grpo(project, name):
 
 def seen_completions(project):
     return [json.loads(line) for line in (project.folder / "seen.jsonl").read_text().splitlines()]
+
+
+def nf4_cases():
+    """Blocks of 64: at several scales, of zeros, with an outlier, and every level's neighbours."""
+    random_rows = (
+        np.random.RandomState(4).standard_normal((24, 64)) * np.logspace(-6, 1, 24)[:, None]
+    )
+    sweep = np.linspace(-1, 1, 63 * 38).reshape(38, 63)
+    outlier = np.r_[-50, np.full(63, 0.01)]
+    return np.vstack([random_rows, np.c_[np.ones(38), sweep], np.zeros(64), outlier]).astype(
+        np.float32
+    )

@@ -8,6 +8,7 @@
 #include "base/log.h"
 #include "io/checkpoint/history.h"
 #include "io/checkpoint/manifest.h"
+#include "state/library.h"
 #include "train/job.h"
 #include "train/run_files.h"
 #include "train/run_folder.h"
@@ -97,6 +98,11 @@ static bt_status print_json(const bt_job *job, const bt_outcome *outcome, bt_err
         json_object_set_new(result, bt_path_format(BT_SET_LOSS_PREFIX "%s", set->name).text,
                             isfinite(set->value) ? json_real(set->value) : json_null());
     }
+    for (const bt_named_metric *each = outcome->named; each < outcome->named + outcome->named_count;
+         each++)
+        if (!json_object_get(result, each->name))
+            json_object_set_new(result, each->name,
+                                isfinite(each->value) ? json_real(each->value) : json_null());
     return bt_print_json(result, err);
 }
 
@@ -118,8 +124,14 @@ static bt_status evaluate(command *c, char **arguments, bt_error *err)
     int64_t step = c->job.start.position.step;
     if (c->json)
         return print_json(&c->job, &outcome, err);
-    printf("step %" PRId64 ": loss %.4f, perplexity %.4g over %" PRId64 " tokens\n", step,
-           outcome.loss, exp(outcome.loss), outcome.unmasked_labels);
+    if (bt_objective_reads(c->job.spec) != BT_READS_TEXT || c->job.frozen.role)
+        printf("step %" PRId64 ": %s loss %.4f\n", step, c->job.spec->objective.name, outcome.loss);
+    else
+        printf("step %" PRId64 ": loss %.4f, perplexity %.4g over %" PRId64 " tokens\n", step,
+               outcome.loss, exp(outcome.loss), outcome.unmasked_labels);
+    for (size_t i = 0; i < outcome.named_count; i++)
+        if (!strchr(outcome.named[i].name, '/'))
+            printf("  %s: %.4f\n", outcome.named[i].name, outcome.named[i].value);
     const bt_named_metric *sets = c->job.trainer->set_losses;
     for (size_t i = 0; i < c->job.spec->data.set_count; i++)
         printf("  %s: loss %.4f, perplexity %.4g\n", sets[i].name, sets[i].value,

@@ -19,8 +19,8 @@ bt_prediction bt_forward_frozen(bt_graph *g, const bt_model *model);
  * "features" [batch, count], "labels" [batch, 1] and fp32 "class_weights" [classes].
  *
  * A row of pairs holds both sides, as two documents, and fp32 "sides" is 1 in the chosen one and -1
- * in the rejected. A row of prompts holds one sampled completion, whose tokens alone have labels,
- * with fp32 "advantages" and "sampler_log_probs". All three have the labels' shape. */
+ * in the rejected. Rows of prompts pack each with a sampled completion, whose tokens alone have
+ * labels, with fp32 "advantages" and "sampler_log_probs". All three have the labels' shape. */
 bt_value bt_batch_input(bt_graph *g, const char *name);
 
 /* What a step's sum is divided by. It is counted over all micro-batches and ranks, so that no

@@ -6,6 +6,7 @@
 #include "io/checkpoint/frozen.h"
 #include "io/checkpoint/manifest.h"
 #include "kernels/mxfp4.h"
+#include "kernels/nf4.h"
 
 static bt_path path_in(const bt_checkpoint *checkpoint, const char *name)
 {
@@ -282,6 +283,22 @@ static bt_status write_quantized(const bt_tensor *tensor, const float *numbers, 
     return status;
 }
 
+/* Under ZeRO 3 the tensor is this rank's part of the words, and the last part has room to spare. */
+static bt_status write_nf4(const bt_store *store, const bt_bucket *bucket, const bt_tensor *tensor,
+                           const float *numbers, int64_t count, bt_error *err)
+{
+    const bool is_sharded = bt_bucket_is_sharded(store, bucket, BT_SLOT_QUANTIZED);
+    const size_t parts = is_sharded ? (size_t)bt_mesh_size(&store->mesh, bucket->replicas) : 1;
+    const size_t index = is_sharded ? (size_t)bt_mesh_index(&store->mesh, bucket->replicas) : 0;
+    uint8_t *packed = calloc(parts, bt_type_bytes(&tensor->type));
+    if (!packed)
+        return BT_OUT_OF_MEMORY(err);
+    bt_nf4_pack(numbers, count / BT_NF4_BLOCK, packed);
+    bt_status status = bt_tensor_write(tensor, packed + index * bt_type_bytes(&tensor->type), err);
+    free(packed);
+    return status;
+}
+
 static bt_status load_piece(bt_checkpoint_reader *l, const bt_store *store,
                             const bt_parameter *parameter, bt_slot slot, bt_error *err)
 {
@@ -297,6 +314,9 @@ static bt_status load_piece(bt_checkpoint_reader *l, const bt_store *store,
            slot < BT_SLOT_STATE
                ? bt_checkpoint_read(l, bt_name_within_model(&parameter->io), &piece, numbers, err)
                : read_piece(l, l->checkpoint, target.name, &piece, numbers, err));
+    if (slot == BT_SLOT_QUANTIZED && parameter->io.nf4)
+        return write_nf4(store, &store->buckets.items[parameter->bucket], &target.tensor, numbers,
+                         piece.count, err);
     return slot == BT_SLOT_QUANTIZED ? write_quantized(&target.tensor, numbers, piece.count, err)
                                      : bt_tensor_write_floats(&target.tensor, numbers, err);
 }

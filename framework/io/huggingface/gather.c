@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "kernels/nf4.h"
 #include "state/model.h"
 
 bt_status bt_gatherer_open(const bt_checkpoint *checkpoint, bt_gatherer *gatherer, bt_error *err)
@@ -90,6 +91,9 @@ bt_status bt_gather_rows(bt_gatherer *gatherer, const char *parameter, const bt_
     int64_t lowest = bt_hf_tensor_row(tensor, first);
     int64_t spanned = bt_hf_tensor_row(tensor, first + rows - 1) + 1 - lowest;
     BT_TRY(err, read_rows(g, io, lowest, spanned, columns, &g->weights, err));
+    /* The adapters were trained on the quantised weights. */
+    if (io->nf4)
+        bt_nf4_round(g->weights.items, spanned * columns / BT_NF4_BLOCK);
     BT_TRY(err, read_adapters(g, io, err));
     int64_t row_step = tensor->transposed ? 1 : columns,
             column_step = tensor->transposed ? rows : 1;

@@ -1,40 +1,10 @@
 #include "io/huggingface/names.h"
 
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "kernels/mxfp4.h"
-
-/* Returns the name's last word if it is a tensor of that layer, or else NULL. */
-static const char *match(const char *pattern, const char *name, long *block)
-{
-    for (; *pattern; pattern++) {
-        char *end;
-        if (*pattern == '#') {
-            *block = strtol(name, &end, 10);
-            name = end;
-        } else if (*pattern != *name++) {
-            return NULL;
-        }
-    }
-    return *name == '.' && !strchr(name + 1, '.') ? name + 1 : NULL;
-}
-
-static void spell(bt_hf_tensor *tensor, const char *pattern, long layer, long expert,
-                  const char *word)
-{
-    char *name = tensor->name, *end = name + sizeof tensor->name - sizeof "-9223372036854775808";
-    for (; *pattern && name < end; pattern++) {
-        if (*pattern == '#' || *pattern == '@')
-            name += sprintf(name, "%ld", *pattern == '#' ? layer : expert);
-        else if (*pattern == '*')
-            name += sprintf(name, "%s", strcmp(word, "bias") == 0 ? word : "weight");
-        else
-            *name++ = *pattern;
-    }
-    *name = '\0';
-}
+#include "state/weight_rules.h"
 
 static int64_t volume(const bt_dim *dims, int first, int end)
 {
@@ -58,12 +28,11 @@ static bt_hf_tensor select_rows(const bt_weight_rule *rule, int64_t unit, const 
     tensor.group_rows = members * member_rows;
     tensor.rows = 0;
     for (size_t i = 0; i < BT_COUNT(rule->ranges); i++) {
-        const bt_range range = rule->ranges[i];
-        if (!range.first && !range.end)
+        const bt_range range = bt_weight_rule_range(rule, i, unit, members);
+        if (range.first == range.end)
             break;
-        int64_t first = range.first * unit + (range.first < 0 ? members : 0);
-        int64_t end = range.end * unit + (range.end <= 0 ? members : 0);
-        tensor.ranges[i] = (bt_rows_of_group){first * member_rows, (end - first) * member_rows};
+        tensor.ranges[i] =
+            (bt_rows_of_group){range.first * member_rows, (range.end - range.first) * member_rows};
         tensor.rows += tensor.groups * tensor.ranges[i].count;
     }
     return tensor;
@@ -88,7 +57,7 @@ static bt_status add_tensors(const bt_spec_model *model, const bt_weight_rule *r
     if (is_matrix)
         tensor.shape.dims[tensor.shape.rank++] = tensor.transposed ? rows : columns;
     for (long expert = 0; expert < (stacked ? shape->dims[0].size : 1); expert++) {
-        spell(&tensor, rule->tensor, layer, expert, word);
+        bt_weight_rule_spell(rule->tensor, layer, expert, word, tensor.name, sizeof tensor.name);
         tensor.first_row = expert * tensor.groups * tensor.group_rows;
         tensor.first_element = joined ? expert * tensor.rows * tensor.columns : 0;
         if (!BT_PUSH(*out, tensor))
@@ -107,7 +76,7 @@ bt_status bt_hf_tensors_of(const bt_spec_model *model, bool alternative, const c
     for (int table = 0; table < BT_FAMILY_TABLES && !is_known; table++) {
         for (const bt_weight_rule *rule = family->weights[table]; rule && rule->parameter; rule++) {
             long layer = 0;
-            const char *word = match(rule->parameter, parameter, &layer);
+            const char *word = bt_weight_rule_match(rule, parameter, &layer);
             if (!word || rule->of_experts != of_experts)
                 continue;
             is_known = true;
