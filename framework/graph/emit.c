@@ -3,7 +3,7 @@
 
 static bool infer(bt_graph *g, bt_node *node, bt_inference *inference)
 {
-    bt_error mismatch = {0};
+    bt_error mismatch;
     if (!bt_graph_failed(g) && bt_signature_infer(g, node, inference, &mismatch) != BT_OK)
         bt_graph_fail(g, "%s", mismatch.message);
     return !bt_graph_failed(g);

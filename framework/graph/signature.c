@@ -21,7 +21,8 @@ typedef struct {
 } binding;
 
 typedef struct {
-    binding letters[BT_MAX_LETTERS];
+    binding letters[BT_MAX_LETTERS]; /* only the first `count` are initialised */
+    int count;
     int shared_dtype;
     bool any_dtype;
 } bindings;
@@ -45,50 +46,70 @@ bool bt_attribute_next(const char **cursor, bt_attribute_field *field)
     return true;
 }
 
-/* False at the arrow, and at the end. */
+static bool ends_term(char c)
+{
+    return c == '?' || c == ',' || c == ' ' || c == '\0';
+}
+
+/* False at the arrow, and at the end. Terms are a few characters long, so plain loops beat the
+ * library's searches. */
 static bool next_term(const char **cursor, term *out)
 {
-    const char *text = *cursor + strspn(*cursor, ", ");
+    const char *text = *cursor;
+    while (*text == ',' || *text == ' ')
+        text++;
     if (*text == '-' || *text == '\0')
         return false;
-    *out = (term){text, (int)strcspn(text, ":?, "), OPEN, false};
-    text += out->length;
+    *out = (term){text, 0, OPEN, false};
+    while (*text != ':' && !ends_term(*text))
+        text++;
+    out->length = (int)(text - out->letters);
     if (*text == ':') {
-        size_t length = strcspn(++text, "?, ");
-        for (bt_dtype dtype = BT_F32; dtype <= BT_F8; dtype++)
-            if (strncmp(text, bt_dtype_name(dtype), length) == 0)
-                out->dtype = (int)dtype;
-        text += length;
+        const char *name = ++text;
+        while (!ends_term(*text))
+            text++;
+        for (int dtype = BT_F8; dtype >= BT_F32 && out->dtype == OPEN; dtype--) {
+            const char *known = bt_dtype_name((bt_dtype)dtype);
+            if (*name == *known && strncmp(name, known, (size_t)(text - name)) == 0)
+                out->dtype = dtype;
+        }
     }
     out->optional = *text == '?';
     *cursor = text + out->optional;
     return true;
 }
 
-static binding *binding_of(bindings *bound, char letter)
+static binding *new_binding(bindings *bound, char letter)
 {
-    binding *entry = bound->letters;
-    while (entry->letter && entry->letter != letter && entry < bound->letters + BT_MAX_LETTERS - 1)
-        entry++;
-    if (entry->letter == letter)
-        return entry;
-    *entry = (binding){letter, .dims.rank = isupper(letter) ? OPEN : 1};
-    if (isdigit(letter))
-        *entry = (binding){letter, true, BT_DIMS({letter - '0', BT_ROLE_NONE})};
+    bound->count = BT_MIN(bound->count + 1, BT_MAX_LETTERS);
+    binding *entry = &bound->letters[bound->count - 1];
+    entry->letter = letter;
+    entry->known = isdigit(letter);
+    entry->dims = (bt_shape){.rank = isupper(letter) ? OPEN : 1};
+    if (entry->known)
+        entry->dims.dims[0] = (bt_dim){letter - '0', BT_ROLE_NONE};
     return entry;
+}
+
+static inline binding *binding_of(bindings *bound, char letter)
+{
+    for (int i = 0; i < bound->count; i++)
+        if (bound->letters[i].letter == letter)
+            return &bound->letters[i];
+    return new_binding(bound, letter);
 }
 
 static void bind_attributes(bindings *bound, const bt_node *node)
 {
-    const char *cursor = node->op->attributes;
-    bt_attribute_field field;
-    for (const bt_attribute *value = node->attributes; bt_attribute_next(&cursor, &field);
-         value++) {
-        char letter = field.name[0];
-        if (strcmp(field.kind, "rank") == 0)
-            binding_of(bound, letter)->dims.rank = (int)value->integer;
-        else if (strcmp(field.kind, "dim") == 0)
-            *binding_of(bound, letter) = (binding){letter, true, BT_DIMS(value->dim)};
+    const bt_attribute *value = node->attributes;
+    const char *name = node->op->attributes;
+    for (const char *c = name; c && *c; c++) {
+        if (*c == ' ')
+            name = c + 1, value++;
+        else if (*c == ':' && strncmp(c, ":rank", 5) == 0)
+            binding_of(bound, *name)->dims.rank = (int)value->integer;
+        else if (*c == ':' && strncmp(c, ":dim", 4) == 0)
+            *binding_of(bound, *name) = (binding){*name, true, BT_DIMS(value->dim)};
     }
 }
 
@@ -111,23 +132,29 @@ static bool bind_shape(bindings *bound, const term *expected, const bt_shape *sh
         return false;
     for (int i = 0; i < expected->length; i++) {
         binding *entry = binding_of(bound, expected->letters[i]);
-        bt_shape part = {.rank = entry->dims.rank == OPEN ? spare : entry->dims.rank};
-        if (part.rank < 0 || next + part.rank > shape->rank)
+        const int rank = entry->dims.rank == OPEN ? spare : entry->dims.rank;
+        if (rank < 0 || next + rank > shape->rank)
             return false;
-        memcpy(part.dims, shape->dims + next, (size_t)part.rank * sizeof *part.dims);
-        next += part.rank;
-        if (entry->known && !bt_shape_equal(&entry->dims, &part))
-            return false;
-        *entry = (binding){entry->letter, true, part};
+        for (int dim = 0; dim < rank; dim++, next++) {
+            const bt_dim *given = &shape->dims[next];
+            bt_dim *own = &entry->dims.dims[dim];
+            if (entry->known && (own->size != given->size || own->role != given->role))
+                return false;
+            *own = *given;
+        }
+        entry->known = true;
+        entry->dims.rank = rank;
     }
     return next == shape->rank;
 }
 
 static void label_dims(bindings *bound, const term *tensor, bt_label *labels)
 {
-    for (int i = 0; i < tensor->length; i++)
-        for (int dim = 0; dim < binding_of(bound, tensor->letters[i])->dims.rank; dim++)
+    for (int i = 0; i < tensor->length; i++) {
+        const int rank = binding_of(bound, tensor->letters[i])->dims.rank;
+        for (int dim = 0; dim < rank; dim++)
             *labels++ = (bt_label){tensor->letters[i], (unsigned char)dim};
+    }
 }
 
 static bool bind_operands(bindings *bound, const bt_graph *g, const bt_node *node,
@@ -214,14 +241,19 @@ static bt_status mismatch(const bt_graph *g, const bt_node *node, bt_error *err)
 
 bt_status bt_signature_infer(const bt_graph *g, bt_node *node, bt_inference *out, bt_error *err)
 {
-    bindings bound = {.shared_dtype = OPEN, .any_dtype = node->op->any_dtype};
+    bindings bound;
+    bound.count = 0;
+    bound.shared_dtype = OPEN;
+    bound.any_dtype = node->op->any_dtype;
     *out = (bt_inference){0};
     bind_attributes(&bound, node);
     if (!bind_operands(&bound, g, node, out) || !infer_outputs(&bound, g, node, out))
         return mismatch(g, node, err);
     for (int i = 0; i < BT_MAX_LETTERS; i++) {
         const binding *entry = &bound.letters[i];
-        node->extents[i] = (bt_extent){entry->letter, bt_shape_elements(&entry->dims)};
+        node->extents[i] = i < bound.count
+                               ? (bt_extent){entry->letter, bt_shape_elements(&entry->dims)}
+                               : (bt_extent){0, 1};
     }
     node->shared_dtype = bound.shared_dtype == OPEN ? BT_F32 : (bt_dtype)bound.shared_dtype;
     return BT_OK;

@@ -15,12 +15,16 @@ bt_usage *bt_usage_find(bt_graph *g)
     for (int32_t index = 0; index < (int32_t)g->nodes.count; index++) {
         const bt_node *node = &g->nodes.items[index];
         for (int i = 0; i < BT_INPUT_SLOTS; i++) {
-            usage[node->in[i]].last_use = index;
-            usage[node->in[i]].uses++;
+            bt_usage *input = &usage[node->in[i]];
+            if (!node->in[i])
+                continue;
+            input->last_use = index;
+            if (input->uses++ == 0)
+                input->first_use = index;
         }
         for (int i = 0; i < BT_MAX_OUTPUTS; i++)
             if (node->out[i])
-                usage[node->out[i]] = (bt_usage){index, i, index, 0};
+                usage[node->out[i]] = (bt_usage){index, i, .last_use = index};
     }
     BT_EACH(io, g->ios) {
         usage[io->out].last_use = BT_AFTER_GRAPH;

@@ -7,10 +7,11 @@
 enum { BT_BEFORE_GRAPH = -1, BT_AFTER_GRAPH = INT32_MAX };
 
 typedef struct {
-    int32_t producer; /* a node's index, or BT_BEFORE_GRAPH */
-    int32_t output;   /* which of its outputs */
-    int32_t last_use; /* a node's index (the producer's if unused), or BT_AFTER_GRAPH */
-    int32_t uses;     /* being a graph output counts as one */
+    int32_t producer;  /* a node's index, or BT_BEFORE_GRAPH */
+    int32_t output;    /* which of its outputs */
+    int32_t first_use; /* a node's index, or 0 if no node reads it */
+    int32_t last_use;  /* a node's index (the producer's if unused), or BT_AFTER_GRAPH */
+    int32_t uses;      /* being a graph output counts as one */
 } bt_usage;
 
 /* Returns an array indexed by value, which the caller frees. NULL if the graph has failed. */

@@ -18,8 +18,9 @@ enum {
 typedef struct {
     bt_demand demand;
     bool done;
-    bool terminal;     /* no region can take in all of its users */
-    bt_value replaces; /* the input whose memory its result ends up in */
+    bool terminal;        /* no region can take in all of its users */
+    bt_value replaces;    /* the input whose memory its result ends up in */
+    int32_t first_reader; /* of that input */
     /* While a region is grown. */
     bool needed, fits, kept;
     bt_tensor_span span;
@@ -43,8 +44,8 @@ typedef struct {
 
 static bool reads(const bt_node *node, bt_value value)
 {
-    for (int slot = 0; slot < BT_INPUT_SLOTS; slot++)
-        if (value && node->in[slot] == value)
+    for (int slot = 0; value && slot < BT_INPUT_SLOTS; slot++)
+        if (node->in[slot] == value)
             return true;
     return false;
 }
@@ -104,10 +105,10 @@ static bool can_take_span(const finder *f, int32_t index, space s)
 /* A node that overwrites an input joins only together with every reader that is still to run. */
 static bool is_held_back(const finder *f, int32_t index)
 {
-    for (int32_t i = f->first; f->entries[index].replaces && i < index; i++) {
+    const entry *own = &f->entries[index];
+    for (int32_t i = BT_MAX(f->first, own->first_reader); own->replaces && i < index; i++) {
         const entry *e = &f->entries[i];
-        if (!e->done && reads(&f->nodes.items[i], f->entries[index].replaces) &&
-            (!e->fits || is_repeated(e)))
+        if (!e->done && reads(&f->nodes.items[i], own->replaces) && (!e->fits || is_repeated(e)))
             return true;
     }
     return false;
@@ -295,6 +296,7 @@ static void find_terminals(finder *f)
         if (producer >= 0) {
             f->entries[producer].terminal = true;
             f->entries[producer].replaces = io->in;
+            f->entries[producer].first_reader = f->usage[io->in].first_use;
         }
     }
 }
