@@ -1,57 +1,60 @@
-/* Layouts are tried by their model-parallel degree (tensor x context x pipeline), from one up.
- * Model parallelism costs time, so the search ends at the first degree that brings nothing
- * better. */
+/* A best-first branch and bound. Each layout has a lower bound on its step time. The one with the
+ * lowest is simulated, which either raises its bound or gives its estimate, and the search ends
+ * when no bound is below the best estimate. */
 #include "planner/choice.h"
 
+#include <math.h>
 #include <stdio.h>
+#include <stdlib.h>
+
+#include "planner/lower_bound.h"
+#include "train/auto_micro_batch.h"
 
 typedef struct {
-    bt_spec_parallel parallel;
+    bt_spec spec; /* with the fastest micro-batch and recompute that may still fit */
     bt_mesh mesh;
-    double cost;
+    bt_fitting fitting;
+    size_t room;
+    double least_seconds;       /* infinite once it is ruled out or has its estimate */
+    double least_later_seconds; /* with any lighter micro-batch and recompute */
+    bool simulated;
 } candidate;
 
 typedef struct {
     const bt_spec *spec;
     const bt_machine *machine;
     int64_t per_node;
-    int tried, fitting;
-    candidate best, second;
+    BT_ARRAY(candidate) candidates;
+    bool out_of_memory;
+    bt_job_profile profile;
 } search;
 
-static void try_layout(search *s, bt_spec_parallel parallel)
+static void add_layout(search *s, bt_spec_parallel parallel)
 {
-    bt_spec spec = *s->spec;
-    bt_estimate estimate = {.machine = *s->machine};
-    bt_error ignored;
-    spec.parallel = parallel;
-    if (!bt_spec_layout_works(&spec, parallel, spec.resources.ranks, &ignored))
+    candidate c = {.spec = *s->spec};
+    c.spec.parallel = parallel;
+    if (!bt_spec_layout_works(&c.spec, parallel, c.spec.resources.ranks, &(bt_error){0}))
         return;
-    s->tried++;
-    if (bt_estimate_layout(&spec, true, &estimate, &ignored) != BT_OK || !estimate.fits)
-        return;
-    candidate found = {parallel, estimate.mesh, estimate.step_seconds};
-    bool wins = s->fitting++ == 0 || found.cost < s->best.cost;
-    if (wins || s->fitting == 2 || found.cost < s->second.cost)
-        s->second = wins ? s->best : found;
-    if (wins)
-        s->best = found;
+    c.mesh = bt_mesh_of(&c.spec, (int)c.spec.resources.ranks, 0);
+    c.fitting = bt_fitting_start(&c.spec, &c.mesh);
+    c.room = bt_layout_room(s->machine, &c.spec, &c.mesh);
+    s->out_of_memory |= !BT_PUSH(s->candidates, c);
 }
 
-/* Tries ZeRO 1 and 3 only: ZeRO 1 sends no more than DDP does, and ZeRO 2 nearly as much as ZeRO
+/* Adds ZeRO 1 and 3 only: ZeRO 1 sends no more than DDP does, and ZeRO 2 nearly as much as ZeRO
  * 3. */
-static void try_zero_and_experts(search *s, bt_spec_parallel p)
+static void add_zero_and_experts(search *s, bt_spec_parallel p)
 {
     int64_t replicas = s->spec->resources.ranks / (p.tensor * p.pipeline);
     int64_t most = BT_MIN(s->per_node / p.tensor,
                           BT_MAX(bt_model_size(&s->spec->model, "num_local_experts"), 1));
     for (p.expert = 1; p.expert <= most; p.expert *= 2)
         for (p.zero = replicas > 1; p.zero <= (replicas > 1 ? 3 : 0); p.zero += 2)
-            try_layout(s, p);
+            add_layout(s, p);
 }
 
 /* Tensor and context ranks stay within a node. */
-static void try_model_parallel(search *s, int64_t model_parallel)
+static void add_model_parallel(search *s, int64_t model_parallel)
 {
     bt_spec_parallel p = {.interleave = 1};
     for (p.tensor = 1; p.tensor <= model_parallel; p.tensor++) {
@@ -60,31 +63,105 @@ static void try_model_parallel(search *s, int64_t model_parallel)
             p.pipeline = model_parallel / (p.tensor * p.context);
             if (model_parallel % (p.tensor * p.context) == 0 &&
                 s->per_node % (p.tensor * p.context) == 0)
-                try_zero_and_experts(s, p);
+                add_zero_and_experts(s, p);
         }
     }
 }
 
-bt_choice bt_choose_layout(const bt_spec *spec, const bt_machine *machine)
+static double seconds_of(const bt_choice *choice)
 {
-    int64_t ranks = spec->resources.ranks;
-    search s = {spec, machine, .per_node = BT_MAX(1, ranks / spec->resources.nodes)};
-    for (int64_t model_parallel = 1; model_parallel <= ranks; model_parallel++) {
-        const search before = s;
-        if (ranks % model_parallel == 0)
-            try_model_parallel(&s, model_parallel);
-        if (before.fitting > 0 && s.fitting > before.fitting && s.best.cost == before.best.cost)
-            break;
+    return choice->estimate.fits ? choice->estimate.step_seconds : INFINITY;
+}
+
+/* Skips the micro-batches that cannot fit. Any later choice may be the first that does, and may be
+ * faster than an earlier one, so the bound is the least of theirs. */
+static void update_bound(search *s, candidate *c)
+{
+    bt_spec trial = c->spec;
+    c->least_seconds = c->least_later_seconds = INFINITY;
+    do {
+        const bt_lower_bound bound = bt_lower_bound_of(&s->profile, s->machine, &trial, &c->mesh);
+        if (bound.memory_bytes > (double)c->room)
+            continue;
+        if (isinf(c->least_seconds))
+            c->spec = trial;
+        else
+            c->least_later_seconds = fmin(c->least_later_seconds, bound.step_seconds);
+        c->least_seconds = fmin(c->least_seconds, bound.step_seconds);
+    } while (bt_fitting_lighten(&c->fitting, &trial.train));
+}
+
+/* Simulates the candidate's stages until one does not fit, or shows that it cannot win. */
+static void simulate(search *s, candidate *c, bt_choice *best)
+{
+    const double to_beat = seconds_of(best);
+    bt_estimate estimate = {*s->machine, c->mesh, .fits = true};
+    c->simulated = true;
+    c->least_seconds = INFINITY;
+    for (int stage = 0; stage < c->mesh.sizes[BT_AXIS_PIPELINE]; stage++) {
+        bt_memory memory;
+        if (!bt_stage_is_simulated(&c->spec, &c->mesh, stage))
+            continue;
+        if (bt_estimate_add_stage(&c->spec, stage, &estimate, &memory, &(bt_error){0}) != BT_OK)
+            return;
+        if (bt_stage_may_be_fullest(&c->spec, &c->mesh, stage) &&
+            bt_memory_total(memory) > c->room) {
+            if (bt_fitting_lighten_to_fit(&c->fitting, &c->spec.train, memory, c->room))
+                update_bound(s, c);
+            return;
+        }
+        if (fmin(estimate.step_seconds, c->least_later_seconds) >= to_beat)
+            return;
     }
-    bt_choice choice = {s.fitting > 0, .parallel = s.best.parallel};
-    if (s.fitting > 1)
-        snprintf(choice.reason, sizeof choice.reason,
-                 "of %d layouts tried, %d fit, and this one has the shortest estimated step; the "
-                 "next (%s) would take %.0f%% longer",
-                 s.tried, s.fitting, bt_mesh_text(&s.second.mesh).text,
-                 100 * (s.second.cost / s.best.cost - 1));
+    if (estimate.step_seconds < to_beat)
+        *best = (bt_choice){c->spec, estimate};
+}
+
+static candidate *most_promising(const search *s, double best_seconds)
+{
+    candidate *found = NULL;
+    BT_EACH(c, s->candidates)
+        if (c->least_seconds < (found ? found->least_seconds : best_seconds))
+            found = c;
+    return found;
+}
+
+static void find_best(search *s, bt_choice *best)
+{
+    BT_EACH(c, s->candidates)
+        update_bound(s, c);
+    for (candidate *c; (c = most_promising(s, seconds_of(best)));)
+        simulate(s, c, best);
+    int simulated = 0;
+    BT_EACH(c, s->candidates)
+        simulated += c->simulated;
+    char *reason = best->estimate.reason;
+    if (best->estimate.fits)
+        snprintf(reason, sizeof best->estimate.reason,
+                 "of %zu layouts, this one has the shortest estimated step that fits; the planner "
+                 "simulated %d, and ruled out the rest as too large or slower",
+                 s->candidates.count, simulated);
     else
-        snprintf(choice.reason, sizeof choice.reason, "of %d layouts tried, %s fits", s.tried,
-                 s.fitting ? "only this one" : "none");
-    return choice;
+        snprintf(reason, sizeof best->estimate.reason, "of %zu layouts tried, none fits",
+                 s->candidates.count);
+}
+
+bt_status bt_choose_layout(const bt_spec *spec, const bt_machine *machine, bt_choice *out,
+                           bt_error *err)
+{
+    const int64_t ranks = spec->resources.ranks;
+    search s = {spec, machine, .per_node = BT_MAX(1, ranks / spec->resources.nodes)};
+    *out = (bt_choice){.estimate.machine = *machine};
+    for (int64_t model_parallel = 1; model_parallel <= ranks; model_parallel++)
+        if (ranks % model_parallel == 0)
+            add_model_parallel(&s, model_parallel);
+    int64_t largest = 1;
+    BT_EACH(c, s.candidates)
+        largest = BT_MAX(largest, c->fitting.largest);
+    s.profile = bt_job_profile_start(spec, largest);
+    if (!s.out_of_memory)
+        find_best(&s, out);
+    bt_job_profile_release(&s.profile);
+    free(s.candidates.items);
+    return s.out_of_memory ? BT_OUT_OF_MEMORY(err) : BT_OK;
 }

@@ -5,13 +5,13 @@
 #include "planner/estimate.h"
 
 typedef struct {
-    bool found;
-    bt_spec_parallel parallel;
-    char reason[400];
+    bt_spec spec;         /* a shallow copy, with the layout, micro-batch and recompute settled */
+    bt_estimate estimate; /* if no layout fits, it has only the machine and the reason */
 } bt_choice;
 
 /* Of the layouts of the spec's ranks that fit the machine, the one with the shortest estimated
  * step. The spec's device, precision and vocabulary must be settled. */
-bt_choice bt_choose_layout(const bt_spec *spec, const bt_machine *machine);
+bt_status bt_choose_layout(const bt_spec *spec, const bt_machine *machine, bt_choice *out,
+                           bt_error *err);
 
 #endif

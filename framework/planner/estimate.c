@@ -6,7 +6,8 @@
 #include "state/hardware.h"
 #include "train/auto_micro_batch.h"
 
-static bt_status add_stage(const bt_spec *spec, int stage, bt_estimate *out, bt_error *err)
+bt_status bt_estimate_add_stage(const bt_spec *spec, int stage, bt_estimate *out, bt_memory *memory,
+                                bt_error *err)
 {
     bt_mesh mesh = out->mesh;
     mesh.rank = bt_mesh_rank_at(&mesh, BT_AXIS_PIPELINE, stage);
@@ -16,6 +17,7 @@ static bt_status add_stage(const bt_spec *spec, int stage, bt_estimate *out, bt_
     free(rank.messages.items);
     BT_TRY(err, status);
 
+    *memory = rank.memory;
     if (rank.memory_bytes > out->memory_bytes) {
         out->memory_bytes = rank.memory_bytes;
         out->memory = rank.memory;
@@ -27,21 +29,29 @@ static bt_status add_stage(const bt_spec *spec, int stage, bt_estimate *out, bt_
     return BT_OK;
 }
 
-bt_status bt_estimate_layout(bt_spec *spec, bool only_if_fits, bt_estimate *out, bt_error *err)
+/* The second stage is the first that sends both ways. */
+bool bt_stage_is_simulated(const bt_spec *spec, const bt_mesh *mesh, int stage)
+{
+    return stage == 1 || bt_stage_may_be_fullest(spec, mesh, stage);
+}
+
+size_t bt_layout_room(const bt_machine *machine, const bt_spec *spec, const bt_mesh *mesh)
+{
+    const size_t room = bt_machine_room(machine, spec);
+    const size_t nccl = bt_target_of(spec) == BT_TARGET_CUDA ? bt_groups_device_bytes(mesh) : 0;
+    return room - BT_MIN(room, nccl);
+}
+
+bt_status bt_estimate_layout(bt_spec *spec, bt_estimate *out, bt_error *err)
 {
     out->mesh = bt_mesh_of(spec, (int)spec->resources.ranks, 0);
-    size_t room = bt_machine_room(&out->machine, spec);
-    if (bt_target_of(spec) == BT_TARGET_CUDA)
-        room -= BT_MIN(room, bt_groups_device_bytes(&out->mesh));
+    const size_t room = bt_layout_room(&out->machine, spec, &out->mesh);
     bt_status status = bt_auto_micro_batch(spec, out->mesh, true, room, err);
     if (status != BT_OK && status != BT_NO_MEMORY)
         return status;
     out->fits = status == BT_OK;
-
-    /* The stages between the second and the last do no more than the second. */
-    int stages = out->mesh.sizes[BT_AXIS_PIPELINE];
-    for (int stage = 0; stage < stages && (out->fits || !only_if_fits); stage++)
-        if (stage < 2 || stage == stages - 1)
-            BT_TRY(err, add_stage(spec, stage, out, err));
+    for (int stage = 0; stage < out->mesh.sizes[BT_AXIS_PIPELINE]; stage++)
+        if (bt_stage_is_simulated(spec, &out->mesh, stage))
+            BT_TRY(err, bt_estimate_add_stage(spec, stage, out, &(bt_memory){0}, err));
     return BT_OK;
 }

@@ -22,8 +22,18 @@ typedef struct {
 /* Estimates the job, and resolves what the spec left to `auto`, as a run would. */
 bt_status bt_estimate_job(bt_spec *spec, bt_estimate *out, bt_error *err);
 
-/* Estimates one layout, for the machine in `out`. With `only_if_fits`, it stops at finding that the
- * job does not fit. */
-bt_status bt_estimate_layout(bt_spec *spec, bool only_if_fits, bt_estimate *out, bt_error *err);
+/* Estimates the spec's own layout, for the machine in `out`. */
+bt_status bt_estimate_layout(bt_spec *spec, bt_estimate *out, bt_error *err);
+
+/* Simulates one pipeline stage of out->mesh, and gives its memory. Nothing in the spec may be left
+ * to `auto`. */
+bt_status bt_estimate_add_stage(const bt_spec *spec, int stage, bt_estimate *out, bt_memory *memory,
+                                bt_error *err);
+
+/* An estimate takes the other stages to do no more than these. */
+bool bt_stage_is_simulated(const bt_spec *spec, const bt_mesh *mesh, int stage);
+
+/* What a rank of the layout may allocate, beside NCCL's buffers. */
+size_t bt_layout_room(const bt_machine *machine, const bt_spec *spec, const bt_mesh *mesh);
 
 #endif

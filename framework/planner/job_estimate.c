@@ -1,6 +1,4 @@
 /* A whole job's estimate: settles what the spec left open, and chooses its layout. */
-#include <stdio.h>
-
 #include "data/corpus_tokenizer.h"
 #include "planner/choice.h"
 #include "state/model.h"
@@ -47,20 +45,27 @@ static double most_checkpoints(const bt_spec *spec)
     return (double)BT_MIN(saved, policy->keep + 1 + spared);
 }
 
+static bt_status estimate_chosen_layout(bt_spec *spec, bt_estimate *out, bt_error *err)
+{
+    bt_choice choice;
+    BT_TRY(err, bt_choose_layout(spec, &out->machine, &choice, err));
+    *out = choice.estimate;
+    if (choice.estimate.fits) {
+        *spec = choice.spec;
+        return BT_OK;
+    }
+    if (!bt_spec_layout_works(spec, spec->parallel, spec->resources.ranks, err))
+        return bt_error_prefix(err, "%s", out->reason);
+    return bt_estimate_layout(spec, out, err);
+}
+
 bt_status bt_estimate_job(bt_spec *spec, bt_estimate *out, bt_error *err)
 {
     *out = (bt_estimate){0};
     BT_TRY(err, bt_machine_choose(spec, &out->machine, err));
     BT_TRY(err, (bt_spec_reads_table(&spec->model) ? settle_table : settle_vocab)(spec, err));
-    if (spec->layout == BT_SPEC_LAYOUT_AUTO) {
-        bt_choice choice = bt_choose_layout(spec, &out->machine);
-        if (choice.found)
-            spec->parallel = choice.parallel;
-        else if (!bt_spec_layout_works(spec, spec->parallel, spec->resources.ranks, err))
-            return bt_error_prefix(err, "%s", choice.reason);
-        snprintf(out->reason, sizeof out->reason, "%s", choice.reason);
-    }
-    BT_TRY(err, bt_estimate_layout(spec, false, out, err));
+    BT_TRY(err, (spec->layout == BT_SPEC_LAYOUT_AUTO ? estimate_chosen_layout
+                                                     : bt_estimate_layout)(spec, out, err));
     out->parameters = bt_parameter_count(&spec->model);
     BT_TRY(err, bt_checkpoint_bytes(spec, &out->checkpoint_bytes, err));
     out->peak_disk_bytes = out->checkpoint_bytes * most_checkpoints(spec);

@@ -12,16 +12,21 @@ typedef struct {
     bt_stage stage;
 } simulation;
 
+void bt_count_node(const bt_graph *g, const bt_node *node, double runs, double *flops,
+                   double *bytes_moved)
+{
+    if (node->overlap.starts || node->overlap.awaits)
+        return;
+    if (node->op->flops)
+        *flops += runs * node->op->flops(node);
+    else
+        *bytes_moved += runs * bt_node_bytes(g, node);
+}
+
 static void count_work(const bt_program *program, double runs, bt_simulated_step *out)
 {
-    BT_EACH(node, program->graph->nodes) {
-        if (node->overlap.starts || node->overlap.awaits)
-            continue;
-        if (node->op->flops)
-            out->flops += runs * node->op->flops(node);
-        else
-            out->bytes_moved += runs * bt_node_bytes(program->graph, node);
-    }
+    BT_EACH(node, program->graph->nodes)
+        bt_count_node(program->graph, node, runs, &out->flops, &out->bytes_moved);
 }
 
 static bt_status simulate(simulation *t, const bt_spec *spec, bt_mesh mesh, int threads,

@@ -17,6 +17,10 @@ typedef struct {
     double bubble;
 } bt_simulated_step;
 
+/* Adds so many runs of the node to the work that bounds it. */
+void bt_count_node(const bt_graph *g, const bt_node *node, double runs, double *flops,
+                   double *bytes_moved);
+
 /* Nothing in the spec may be left to `auto`. `threads` are those of a CPU rank. The caller frees
  * the messages either way. */
 bt_status bt_simulate_step(const bt_spec *spec, bt_mesh mesh, int threads, bt_simulated_step *out,

@@ -30,16 +30,33 @@ static int64_t fastest_micro_batch(const bt_spec *spec, const bt_mesh *mesh)
     return even_micro_batch(rows, limit);
 }
 
-/* The memory of the rank that needs most. The first stage has the most blocks and micro-batches in
- * flight, and the last has the LM head. Within a stage the first rank has the largest shards. */
+int bt_chunk_of_block(int block, int blocks, int chunks)
+{
+    const int each = blocks / chunks, longer = blocks % chunks;
+    return block < longer * (each + 1) ? block / (each + 1) : (block - longer) / each;
+}
+
+bool bt_stage_may_be_fullest(const bt_spec *spec, const bt_mesh *mesh, int stage)
+{
+    const int layers = (int)bt_model_size(&spec->model, "num_hidden_layers");
+    const int dense = (int)bt_model_size(&spec->model, "first_k_dense_replace");
+    const int chunks = bt_mesh_chunks(mesh);
+    return stage == 0 || stage == mesh->sizes[BT_AXIS_PIPELINE] - 1 ||
+           (dense > 0 && dense < layers && chunks <= layers &&
+            stage == bt_chunk_of_block(dense - 1, layers, chunks) + 1);
+}
+
+/* The memory of the rank that needs most. Within a stage the first rank has the largest shards. */
 static bt_status fullest_rank(const bt_spec *spec, bt_mesh mesh, bool training, bt_memory *most,
                               bt_error *err)
 {
     *most = (bt_memory){0};
     mesh.rank = 0;
     const bt_mesh first = mesh;
-    for (int end = 0; end < bt_mesh_size(&first, BT_AXIS_EMBEDDING); end++) {
-        mesh.rank = bt_mesh_rank_at(&first, BT_AXIS_EMBEDDING, end);
+    for (int stage = 0; stage < first.sizes[BT_AXIS_PIPELINE]; stage++) {
+        if (!bt_stage_may_be_fullest(spec, &first, stage))
+            continue;
+        mesh.rank = bt_mesh_rank_at(&first, BT_AXIS_PIPELINE, stage);
         bt_plan plan;
         bt_status status = training ? bt_plan_estimate(spec, mesh, &plan, err)
                                     : bt_plan_create(spec, mesh, false, &plan, err);
@@ -52,40 +69,56 @@ static bt_status fullest_rank(const bt_spec *spec, bt_mesh mesh, bool training, 
     return BT_OK;
 }
 
-/* Moves the `auto` settings to the next choice that needs less memory, if there is one. A smaller
- * micro-batch costs less time than recomputing does, so that goes first. */
-static bool lighten(bt_spec_train *train, const bt_spec_train *asked, int64_t rows, int64_t largest)
+bt_fitting bt_fitting_start(bt_spec *spec, const bt_mesh *mesh)
 {
-    if (asked->micro_batch == BT_SPEC_AUTO && train->micro_batch > 1) {
-        train->micro_batch = even_micro_batch(rows, train->micro_batch / 2);
+    const bt_fitting fitting = {
+        .rows = bt_rows_per_rank(spec, mesh),
+        .largest = fastest_micro_batch(spec, mesh),
+        .chooses_micro_batch = spec->train.micro_batch == BT_SPEC_AUTO,
+        .chooses_recompute = spec->train.recompute == BT_SPEC_RECOMPUTE_AUTO,
+    };
+    spec->train.micro_batch = fitting.largest;
+    if (fitting.chooses_recompute)
+        spec->train.recompute = BT_SPEC_RECOMPUTE_NONE;
+    return fitting;
+}
+
+/* A smaller micro-batch costs less time than recomputing does, so that goes first. */
+bool bt_fitting_lighten(const bt_fitting *fitting, bt_spec_train *train)
+{
+    if (fitting->chooses_micro_batch && train->micro_batch > 1) {
+        train->micro_batch = even_micro_batch(fitting->rows, train->micro_batch / 2);
         return true;
     }
-    if (asked->recompute != BT_SPEC_RECOMPUTE_AUTO || train->recompute == BT_SPEC_RECOMPUTE_BLOCK)
+    if (!fitting->chooses_recompute || train->recompute == BT_SPEC_RECOMPUTE_BLOCK)
         return false;
     train->recompute++;
-    train->micro_batch = largest;
+    train->micro_batch = fitting->largest;
     return true;
 }
 
-/* Planning is slow, so this skips the micro-batches that cannot fit: activations shrink no faster
- * than the micro-batch does. `share` is the fraction of the present activations that would fit. */
-static bool lighten_to_fit(bt_spec_train *train, const bt_spec_train *asked, int64_t rows,
-                           int64_t largest, double share)
+static size_t lasting_bytes(bt_memory memory)
 {
+    return bt_memory_total(memory) - memory.activations;
+}
+
+/* Planning is slow, so this skips the micro-batches that cannot fit: activations shrink no faster
+ * than the micro-batch does. */
+bool bt_fitting_lighten_to_fit(const bt_fitting *fitting, bt_spec_train *train, bt_memory memory,
+                               size_t room)
+{
+    if (lasting_bytes(memory) > room)
+        return false;
+    const double share = (double)(room - lasting_bytes(memory)) / (double)memory.activations;
     const bt_spec_train planned = *train;
     bool changed = false;
-    while (lighten(train, asked, rows, largest)) {
+    while (bt_fitting_lighten(fitting, train)) {
         changed = true;
         if (train->recompute != planned.recompute ||
             (double)train->micro_batch <= share * (double)planned.micro_batch)
             break;
     }
     return changed;
-}
-
-static size_t lasting_bytes(bt_memory memory)
-{
-    return bt_memory_total(memory) - memory.activations;
 }
 
 static bt_status refuse(const bt_spec_train *train, bt_memory memory, size_t room, bt_error *err)
@@ -109,18 +142,12 @@ static bt_status refuse(const bt_spec_train *train, bt_memory memory, size_t roo
 bt_status bt_auto_micro_batch(bt_spec *spec, bt_mesh mesh, bool training, size_t room,
                               bt_error *err)
 {
-    bt_spec_train *train = &spec->train, asked = *train;
-    int64_t largest = train->micro_batch = fastest_micro_batch(spec, &mesh);
-    if (asked.recompute == BT_SPEC_RECOMPUTE_AUTO)
-        train->recompute = BT_SPEC_RECOMPUTE_NONE;
-
+    const bt_fitting fitting = bt_fitting_start(spec, &mesh);
     bt_memory memory;
     do {
         BT_TRY(err, fullest_rank(spec, mesh, training, &memory, err));
         if (bt_memory_total(memory) <= room)
             return BT_OK;
-    } while (lasting_bytes(memory) <= room &&
-             lighten_to_fit(train, &asked, bt_rows_per_rank(spec, &mesh), largest,
-                            (double)(room - lasting_bytes(memory)) / (double)memory.activations));
-    return refuse(train, memory, room, err);
+    } while (bt_fitting_lighten_to_fit(&fitting, &spec->train, memory, room));
+    return refuse(&spec->train, memory, room, err);
 }

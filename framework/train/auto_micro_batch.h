@@ -10,4 +10,27 @@
 bt_status bt_auto_micro_batch(bt_spec *spec, bt_mesh mesh, bool training, size_t room,
                               bt_error *err);
 
+/* The same search a step at a time, for the planner, which can rule out many choices uncompiled. */
+typedef struct {
+    int64_t rows, largest; /* a data rank's rows, and the fastest micro-batch */
+    bool chooses_micro_batch, chooses_recompute;
+} bt_fitting;
+
+/* Puts the fastest choice in the spec. */
+bt_fitting bt_fitting_start(bt_spec *spec, const bt_mesh *mesh);
+
+/* Moves to the next choice, which needs less memory. False if there is none. */
+bool bt_fitting_lighten(const bt_fitting *fitting, bt_spec_train *train);
+
+/* Likewise to the next that may fit in `room`, given the `memory` that the present one needs. */
+bool bt_fitting_lighten_to_fit(const bt_fitting *fitting, bt_spec_train *train, bt_memory memory,
+                               size_t room);
+
+/* The model chunk that a pipeline gives the block. There must be a block for each chunk. */
+int bt_chunk_of_block(int block, int blocks, int chunks);
+
+/* The first stage has the most blocks and micro-batches in flight, and the last has the LM head. If
+ * an MoE starts with dense layers, the first stage after those has the most experts. */
+bool bt_stage_may_be_fullest(const bt_spec *spec, const bt_mesh *mesh, int stage);
+
 #endif

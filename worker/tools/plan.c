@@ -128,14 +128,15 @@ static void print_plan(const command *c, FILE *out)
         fputs("Every rank's collectives match, and none can wait for ever: no deadlock.\n", out);
 }
 
-static void advise(command *c)
+static bt_status advise(command *c, bt_error *err)
 {
     bt_spec free_to_choose = *c->spec;
     free_to_choose.train.micro_batch = BT_SPEC_AUTO;
     free_to_choose.train.recompute = BT_SPEC_RECOMPUTE_AUTO;
-    bt_choice choice = bt_choose_layout(&free_to_choose, &c->estimate.machine);
-    const bt_spec_parallel *p = &choice.parallel;
-    if (choice.found)
+    bt_choice choice;
+    BT_TRY(err, bt_choose_layout(&free_to_choose, &c->estimate.machine, &choice, err));
+    const bt_spec_parallel *p = &choice.spec.parallel;
+    if (choice.estimate.fits)
         snprintf(c->advice, sizeof c->advice,
                  "it does not fit, but would with parallel: {zero: %" PRId64 ", tensor: %" PRId64
                  ", context: %" PRId64 ", pipeline: %" PRId64 ", expert: %" PRId64
@@ -144,6 +145,7 @@ static void advise(command *c)
     else
         snprintf(c->advice, sizeof c->advice,
                  "it does not fit, so use more ranks, a shorter data.sequence or a smaller model");
+    return BT_OK;
 }
 
 bt_status bt_plan_describe(bt_spec *spec, json_t *result, bt_error *err)
@@ -151,7 +153,7 @@ bt_status bt_plan_describe(bt_spec *spec, json_t *result, bt_error *err)
     command c = {.spec = spec};
     BT_TRY(err, bt_estimate_job(spec, &c.estimate, err));
     if (!c.estimate.fits)
-        advise(&c);
+        BT_TRY(err, advise(&c, err));
     char *text = NULL;
     size_t size;
     FILE *out = open_memstream(&text, &size);
@@ -174,7 +176,7 @@ static bt_status plan(command *c, char **arguments, bt_error *err)
                                           &c->spec, err));
     BT_TRY(err, bt_estimate_job(c->spec, &c->estimate, err));
     if (!c->estimate.fits)
-        advise(c);
+        BT_TRY(err, advise(c, err));
     if (c->check)
         BT_TRY(err, bt_check_layout(c->spec, c->estimate.mesh, err));
     if (c->json)
