@@ -7,11 +7,13 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from bench.kernels import json_lines
 from bench.records import JsonObject, Row
 from bench.training import MODELS
 from tests.support.project import BUILD
+from tests.support.tokenizers import shared_file
 
 
 def generated() -> Iterator[Row]:
@@ -21,8 +23,15 @@ def generated() -> Iterator[Row]:
             yield row | {"unit": "GB/s", "ours": line[direction], "theirs": line["copy"]}
 
 
-def cost_of(command: str, spec: JsonObject, folder: Path) -> tuple[float, float]:
-    """The whole command's seconds, and its peak of memory in MiB."""
+class Cost(NamedTuple):
+    """Of a whole command."""
+
+    seconds: float
+    cpu_seconds: float
+    peak_mib: float
+
+
+def cost_of(command: str, spec: JsonObject, folder: Path) -> Cost:
     spec = {"data": {"train": "absent.npy"}, "resources": {"gpu_type": "h100"}} | spec
     (folder / "job.yaml").write_text(json.dumps(spec))
     started = time.perf_counter()
@@ -33,7 +42,8 @@ def cost_of(command: str, spec: JsonObject, folder: Path) -> tuple[float, float]
     )
     _, status, usage = os.wait4(process.pid, 0)
     assert status == 0
-    return time.perf_counter() - started, usage.ru_maxrss / 1024
+    seconds = time.perf_counter() - started
+    return Cost(seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024)
 
 
 def compile_times() -> Iterator[Row]:
@@ -41,7 +51,7 @@ def compile_times() -> Iterator[Row]:
         spec = {"model": MODELS[model], "train": {"steps": 1, "batch": 128, "micro_batch": 32}}
         with tempfile.TemporaryDirectory() as folder:
             for cache in ("cold", "warm"):
-                seconds, _ = cost_of("compile", spec, Path(folder))
+                seconds = cost_of("compile", spec, Path(folder)).seconds
                 yield {
                     "work": f"{model}: `bt compile`, {cache}",
                     "figure": seconds,
@@ -58,7 +68,41 @@ def planning() -> Iterator[Row]:
     }
     for name, layout in layouts.items():
         with tempfile.TemporaryDirectory() as folder:
-            seconds, mib = cost_of("plan", spec | {"parallel": layout}, Path(folder))
+            _, seconds, mib = cost_of("plan", spec | {"parallel": layout}, Path(folder))
         work = f"llama-8b on 512 GPUs: `bt plan` of {name}"
         yield {"work": work, "figure": seconds, "form": "{:.2f} s"}
         yield {"work": f"{work}, its memory", "figure": mib, "form": "{:.0f} MiB"}
+    yield from choosing_layouts()
+
+
+# A preset or a published config.json, then the GPUs, the sequence length and the batch.
+AUTO_JOBS = [
+    ("llama-8b", 8, 8192, 16),
+    ("llama-8b", 512, 8192, 1024),
+    ("llama-8b", 64, 1_048_576, 8),
+    ("Llama-3.1-70B", 256, 8192, 512),
+    ("Llama-3.1-405B", 1024, 8192, 512),
+    ("Qwen3-30B-A3B", 32, 4096, 512),
+    ("Qwen3.5-35B-A3B", 16, 4096, 64),
+    ("DeepSeek-V3", 1024, 4096, 2048),
+]
+
+
+def choosing_layouts() -> Iterator[Row]:
+    if not os.environ.get("BT_TEST_DATA"):
+        print("plan-cpu: the published models are skipped, as there is no BT_TEST_DATA")
+        return
+    for name, gpus, sequence, batch in AUTO_JOBS:
+        spec: JsonObject = {
+            "model": {"preset": name, "context": sequence}
+            if name.islower()
+            else {"from": str(shared_file(f"configs/{name}.json"))},
+            "data": {"train": "absent.npy", "sequence": sequence},
+            "train": {"steps": 1000, "batch": batch, "precision": "bf16"},
+            "resources": {"gpu_type": "h100", "nodes": gpus // 8, "gpus_per_node": 8},
+            "parallel": "auto",
+        }
+        with tempfile.TemporaryDirectory() as folder:
+            seconds = cost_of("plan", spec, Path(folder)).cpu_seconds
+        work = f"{name} on {gpus:,} GPUs, {batch:,} x {sequence:,} tokens: `parallel: auto`"
+        yield {"work": work, "figure": seconds, "form": "{:.2f} s"}
