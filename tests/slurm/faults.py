@@ -185,7 +185,9 @@ def kill_coordinator(victim):
 
 
 def truncate_checkpoint(victim):
-    """The first rank publishes checkpoints, so with it frozen the newest stays the newest."""
+    """The first rank publishes checkpoints, so with it frozen the newest stays the newest. A run
+    whose only checkpoint is damaged stops for good, so this waits for a second."""
+    wait_for(lambda: len(victim.site.saved_steps(victim.name)) > 1)
     first = victim.ranks()[0]
     os.kill(first, signal.SIGSTOP)
     wait_for(lambda: Path(f"/proc/{first}/stat").read_text().split()[2] == "T")
