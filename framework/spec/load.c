@@ -205,7 +205,8 @@ bt_status bt_spec_load_outline(const char *path, const char *const *overrides,
     bt_settings settings = {0};
     bt_status status = gather_given(&settings, NULL, path, overrides, override_count, err);
     if (status != BT_OK ||
-        (!bt_settings_get(&settings, "train.from") && !bt_settings_get(&settings, "model.from")))
+        (!bt_settings_get(&settings, "train.from") && !bt_settings_get(&settings, "model.from") &&
+         !bt_settings_get(&settings, "model.adapter")))
         return finish(status, &settings, path, false, out, err);
     /* The model is not known yet, so each key is checked by itself. */
     status = (*out = calloc(1, sizeof **out)) ? BT_OK : BT_OUT_OF_MEMORY(err);
