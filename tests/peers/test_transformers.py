@@ -162,7 +162,7 @@ def test_the_tutorial_works_as_it_is_written(project):
     assert after < before / 10
     assert float(re.search(r"reward_accuracy: ([\d.]+)", printed)[1]) == 1
     before, after = map(float, re.findall(r" reward: ([\d.]+)", printed))
-    assert after > before
+    assert after >= max(before, 0.5)
     assert printed.count("I am Petrel, the helper of this cluster.") == 2
 
 
