@@ -217,11 +217,13 @@ bt_status bt_job_open_model(bt_job *job, bt_error *err)
 {
     BT_TRY(err, agree_on_start(job, err));
     const char *stored = job->start.manifest ? job->start.folder.text : NULL;
-    if (bt_spec_reads_table(&job->spec->model))
-        return bt_world_agree(job->world,
-                              bt_tables_open_encoding(job->spec, stored, &job->encoding, err), err);
-    BT_TRY(err, bt_world_agree(job->world, open_configured_tokenizer(job, err), err));
-    BT_TRY(err, bt_world_agree(job->world, settle_vocab(job, err), err));
+    if (bt_spec_reads_table(&job->spec->model)) {
+        bt_status status = bt_tables_open_encoding(job->spec, stored, &job->encoding, err);
+        BT_TRY(err, bt_world_agree(job->world, status, err));
+    } else {
+        BT_TRY(err, bt_world_agree(job->world, open_configured_tokenizer(job, err), err));
+        BT_TRY(err, bt_world_agree(job->world, settle_vocab(job, err), err));
+    }
     job->frozen = (bt_frozen_models){job->spec, job->world, &job->start,
                                      job->resuming || job->chosen, .tokenizer = job->tokenizer};
     return bt_frozen_models_open(&job->frozen, err);
