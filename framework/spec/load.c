@@ -146,7 +146,7 @@ static bt_status place_reward(bt_settings *settings, bt_error *err)
 {
     static const char name[] = "objective.reward_folder";
     const bt_setting *reward = bt_settings_get(settings, "objective.reward");
-    if (!reward || bt_settings_get(settings, name))
+    if (!reward || reward->words.count == 0 || bt_settings_get(settings, name))
         return BT_OK;
     return bt_settings_put(settings, name, reward->folder ? reward->folder : ".", reward->origin,
                            err);
