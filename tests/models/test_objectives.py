@@ -116,3 +116,23 @@ def test_mistakes_are_named(project, settings, message):
     rows = [*post_training.pairs(), {"prompt": "1", "completion": "2"}]
     post_training.write_rows(project.folder / "mixed.jsonl", rows)
     assert message in the_error(project.train("run", settings, status=2))
+
+
+@pytest.mark.parametrize(
+    ("set_up", "name"),
+    [
+        (post_training.set_up_dpo, "full"),
+        (post_training.set_up_dpo, "adapter"),
+        (post_training.set_up_distill, "mixed"),
+        (post_training.set_up_grpo, "penalised"),
+    ],
+)
+def test_a_phase_with_another_batch_keeps_the_frozen_models(project, set_up, name):
+    """A phase builds the trainer anew, which a run that is resumed with that batch does too."""
+    set_up(project, name)
+    project.spec["train"]["steps"] = 5
+    project.train("run", {"train.phases": "[{at: 2, batch: 2}]"})
+    project.train("resumed", flags=["--stop-at=2"])
+    project.train("resumed", {"train.batch": 2}, ["--allow-change"])
+    for key in ("loss", "grad_norm", "tokens"):
+        assert list(project.curve("run", key)) == list(project.curve("resumed", key))
