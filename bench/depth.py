@@ -10,6 +10,13 @@ from bench.records import JsonObject, Row
 from bench.training import running
 
 
+def prefault() -> None:
+    """A virtual machine may give free pages back to its host, and is then slow to touch them. Only
+    the deep model needs more pages than were lately in use, so it alone would pay for that.
+    """
+    np.ones(2**31, dtype=np.uint8)
+
+
 def first_step_seconds(model: JsonObject) -> float:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -20,6 +27,7 @@ def first_step_seconds(model: JsonObject) -> float:
             "train": {"steps": 10**6, "batch": 4, "device": "cpu"},
             "resources": {"cpus_per_rank": 1},
         }
+        prefault()
         with running(spec, folder) as next_steps:
             return next_steps()[0]["seen"]
 
