@@ -18,7 +18,7 @@ enum {
 bt_status bt_engine_open(bt_engine *engine, const char *model, bt_error *err)
 {
     *engine = (bt_engine){0};
-    BT_TRY(err, bt_history_open_model(model, &engine->checkpoint, err));
+    BT_TRY(err, bt_history_open_model(model, NULL, &engine->checkpoint, err));
     const bt_spec *spec = engine->checkpoint.spec;
     if (bt_spec_reads_table(&spec->model))
         return BT_FAIL(err, BT_BAD_INPUT, "this model classifies tables: use `bt predict`");

@@ -79,7 +79,7 @@ static bt_status find_model(bt_frozen_models *frozen, bt_error *err)
         return bt_frozen_open(start, frozen->role, !is_base, &frozen->model, err);
     }
     if (named)
-        return bt_history_open_model(named, &frozen->model, err) == BT_OK
+        return bt_history_open_model(named, NULL, &frozen->model, err) == BT_OK
                    ? BT_OK
                    : bt_error_prefix(err, "objective.%s", frozen->role);
     if (applies_adapter(frozen))

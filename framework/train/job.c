@@ -9,6 +9,7 @@
 #include "data/corpus_tokenizer.h"
 #include "data/shard_records.h"
 #include "io/checkpoint/history.h"
+#include "io/checkpoint/verify.h"
 #include "spec/budget.h"
 #include "state/hardware.h"
 #include "state/library.h"
@@ -27,7 +28,7 @@ static const bt_bare_format bare_formats[] = {
 
 static bt_status open_chosen(bt_job *job, bt_error *err)
 {
-    BT_TRY(err, bt_history_open_model(job->chosen, &job->start, err));
+    BT_TRY(err, bt_history_open_model(job->chosen, job->world, &job->start, err));
     if (job->start.pretrained)
         return bt_pretrained_check(job->start.pretrained, &job->spec->model, err);
     bt_spec as_its_run = *job->spec;
@@ -49,7 +50,7 @@ static bt_status find_start(bt_job *job, bt_error *err)
 {
     if (job->chosen)
         return open_chosen(job, err);
-    BT_TRY(err, bt_history_open_newest(job->spec->output, &job->start, err));
+    BT_TRY(err, bt_history_open_newest(job->spec->output, job->world, &job->start, err));
     if (job->start.manifest) {
         const bt_spec *stored = job->start.spec;
         warn_of_unused_origin(job, "train.from", job->spec->train.from, stored->train.from);
@@ -57,7 +58,7 @@ static bt_status find_start(bt_job *job, bt_error *err)
     }
     job->branching = !job->start.manifest && job->spec->train.from;
     if (job->branching)
-        BT_TRY(err, bt_history_open_model(job->spec->train.from, &job->start, err));
+        BT_TRY(err, bt_history_open_model(job->spec->train.from, job->world, &job->start, err));
     job->resuming = job->start.manifest != NULL;
     if (job->resuming && job->start.pretrained)
         return BT_FAIL(
@@ -71,16 +72,16 @@ static bt_status find_start(bt_job *job, bt_error *err)
         bt_log(BT_LOG_INFO, "%s gives only a config, so the weights are fresh", from);
         return BT_OK;
     }
-    BT_TRY(err, bt_history_open_model(from, &job->start, err));
+    BT_TRY(err, bt_history_open_model(from, job->world, &job->start, err));
     return job->start.pretrained
                ? bt_pretrained_check(job->start.pretrained, &job->spec->model, err)
                : BT_OK;
 }
 
-/* The first rank verifies and chooses, so that all start from the same checkpoint. */
+/* The first rank chooses, so that all start from the same checkpoint. */
 static bt_status agree_on_start(bt_job *job, bt_error *err)
 {
-    BT_TRY(err, BT_ON_FIRST_RANK(job->world, err, find_start(job, err)));
+    BT_TRY(err, BT_VERIFY_TOGETHER(job->world, err, find_start(job, err)));
     bt_world_broadcast(job->world, 0, &job->resuming, sizeof job->resuming);
     bt_world_broadcast(job->world, 0, &job->branching, sizeof job->branching);
     BT_TRY(err, bt_checkpoint_share(job->world, &job->start, err));
@@ -399,7 +400,8 @@ bt_status bt_job_open_trainer(bt_job *job, bool training, bt_error *err)
 static bt_status load_own(bt_job *job, const char *folder, bt_checkpoint *checkpoint, bt_error *err)
 {
     BT_TRY(err,
-           BT_ON_FIRST_RANK(job->world, err, bt_checkpoint_open(folder, true, checkpoint, err)));
+           BT_VERIFY_TOGETHER(job->world, err,
+                              bt_checkpoint_open_verified(folder, job->world, checkpoint, err)));
     BT_TRY(err, bt_checkpoint_share(job->world, checkpoint, err));
     bt_status status = bt_checkpoint_load(checkpoint, &job->trainer->plan.store, true, err);
     return bt_world_agree(job->world,

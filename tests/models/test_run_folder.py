@@ -109,6 +109,16 @@ def test_a_damaged_checkpoint_is_skipped_and_kept(project, damage):
     assert list((project.folder / "run/checkpoints").glob("step-00000008.damaged-*"))
 
 
+@pytest.mark.parametrize(("shard", "ranks"), [(0, 3), (2, 3), (1, 2), (2, 2)])
+def test_damage_is_found_whichever_rank_verifies_the_shard(project, shard, ranks):
+    project.spec |= {"checkpoint": {"every": 4}, "parallel": {"zero": 3}}
+    project.train("run", {"resources.ranks": 3})
+    damaged = project.checkpoint("run", 8) / f"rank-0000{shard}.safetensors"
+    flip_a_byte(damaged)
+    log = project.train("run", {"resources.ranks": ranks}).stderr
+    assert f"{damaged.name} fails its checksum" in log and "resuming from step 4" in log
+
+
 def test_a_run_with_no_whole_checkpoint_is_not_started_over(project):
     project.train("run")
     DAMAGE["flipped"](project.checkpoint("run", 8))

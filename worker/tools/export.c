@@ -45,7 +45,7 @@ static bt_status export(bt_checkpoint *checkpoint, char **arguments, bt_error *e
     request.shard_bytes = (int64_t)BT_MIN(shard_gb * 1e9, 1e18);
 
     bt_export_result result;
-    BT_TRY(err, bt_history_open_model(model, checkpoint, err));
+    BT_TRY(err, bt_history_open_model(model, NULL, checkpoint, err));
     BT_TRY(err, bt_export_write(&request, &result, err));
     if (!result.has_tokenizer)
         bt_log(BT_LOG_WARNING, "%s keeps no tokenizer: copy the one that made its tokens into %s",

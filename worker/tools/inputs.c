@@ -63,7 +63,7 @@ static bt_status open_start(inputs *in, const char *from, bt_error *err)
     else if (!steps.count && bt_file_exists(bt_path_format("%s/spec.yaml", from).text))
         return BT_OK; /* a run that may have a checkpoint by the time that this job starts */
     else if (!steps.count)
-        BT_TRY(err, bt_history_open_model(from, &in->start, err));
+        BT_TRY(err, bt_history_open_model(from, NULL, &in->start, err));
     if (in->start.pretrained)
         return bt_pretrained_check(in->start.pretrained, &in->spec->model, err);
     return check_weight_files(in->start.folder.text, err);

@@ -60,7 +60,7 @@ static bt_status parse(command *c, char **arguments, bool *helped, bt_error *err
 
 static bt_status open_model(command *c, bt_error *err)
 {
-    BT_TRY(err, bt_history_open_model(c->model, &c->checkpoint, err));
+    BT_TRY(err, bt_history_open_model(c->model, NULL, &c->checkpoint, err));
     bt_spec *spec = c->checkpoint.spec;
     BT_TRY(err, bt_tables_open_encoding(spec, c->checkpoint.folder.text, &c->encoding, err));
     spec->train.device = c->wanted_device;

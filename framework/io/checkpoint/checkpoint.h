@@ -75,6 +75,11 @@ typedef struct bt_checkpoint {
  * A Hugging Face folder opens as weights alone. The caller closes the checkpoint either way. */
 bt_status bt_checkpoint_open(const char *folder, bool verify, bt_checkpoint *checkpoint,
                              bt_error *err);
+
+/* The same with `verify`. io/checkpoint/verify.h explains `helpers`, which may be NULL. */
+bt_status bt_checkpoint_open_verified(const char *folder, const bt_world *helpers,
+                                      bt_checkpoint *checkpoint, bt_error *err);
+
 bt_status bt_checkpoint_open_manifest(const char *folder, bt_checkpoint *checkpoint, bt_error *err);
 void bt_checkpoint_close(bt_checkpoint *checkpoint); /* accepts {0} */
 

@@ -95,11 +95,11 @@ bt_status bt_history_list(const char *run, bt_step_list *steps, bt_error *err)
 }
 
 static bt_status open_first_whole(const char *run, const bt_step_list *steps,
-                                  bt_checkpoint *checkpoint, bt_error *err)
+                                  const bt_world *helpers, bt_checkpoint *checkpoint, bt_error *err)
 {
     for (size_t i = 0; i < steps->count; i++) {
-        bt_status status = bt_checkpoint_open(bt_checkpoint_path(run, steps->items[i]).text, true,
-                                              checkpoint, err);
+        bt_status status = bt_checkpoint_open_verified(
+            bt_checkpoint_path(run, steps->items[i]).text, helpers, checkpoint, err);
         if (!checkpoint->is_damaged)
             return status;
         bt_checkpoint_close(checkpoint);
@@ -114,18 +114,20 @@ static bt_status open_first_whole(const char *run, const bt_step_list *steps,
     return BT_OK;
 }
 
-bt_status bt_history_open_newest(const char *run, bt_checkpoint *checkpoint, bt_error *err)
+bt_status bt_history_open_newest(const char *run, const bt_world *helpers,
+                                 bt_checkpoint *checkpoint, bt_error *err)
 {
     *checkpoint = (bt_checkpoint){0};
     bt_step_list steps = {0};
     bt_status status = bt_history_list(run, &steps, err);
     if (status == BT_OK)
-        status = open_first_whole(run, &steps, checkpoint, err);
+        status = open_first_whole(run, &steps, helpers, checkpoint, err);
     free(steps.items);
     return status;
 }
 
-bt_status bt_history_open_model(const char *name, bt_checkpoint *checkpoint, bt_error *err)
+bt_status bt_history_open_model(const char *name, const bt_world *helpers,
+                                bt_checkpoint *checkpoint, bt_error *err)
 {
     bt_path resolved = bt_hub_resolve(name, name);
     const char *path = resolved.text;
@@ -139,12 +141,12 @@ bt_status bt_history_open_model(const char *name, bt_checkpoint *checkpoint, bt_
     if (config == BT_PATH_FILE && spec == BT_PATH_MISSING)
         return bt_checkpoint_open(path, false, checkpoint, err);
     if (manifest == BT_PATH_FILE) {
-        bt_status status = bt_checkpoint_open(path, true, checkpoint, err);
+        bt_status status = bt_checkpoint_open_verified(path, helpers, checkpoint, err);
         if (!checkpoint->is_damaged)
             return status;
         return BT_FAIL(err, status, "%s: restore it, or use another checkpoint", err->message);
     }
-    BT_TRY(err, bt_history_open_newest(path, checkpoint, err));
+    BT_TRY(err, bt_history_open_newest(path, helpers, checkpoint, err));
     if (!checkpoint->manifest)
         return BT_FAIL(err, BT_BAD_INPUT,
                        "%s has no checkpoint: give a run folder that has saved one, or a "

@@ -17,11 +17,14 @@ typedef BT_ARRAY(int64_t) bt_step_list;
 bt_status bt_history_list(const char *run, bt_step_list *steps, bt_error *err);
 
 /* Opens the newest whole checkpoint, warning of each damaged one on the way. A run with none
- * leaves checkpoint->manifest NULL; a run whose checkpoints are all damaged is an error. */
-bt_status bt_history_open_newest(const char *run, bt_checkpoint *checkpoint, bt_error *err);
+ * leaves checkpoint->manifest NULL; a run whose checkpoints are all damaged is an error.
+ * `helpers` is as for bt_checkpoint_open_verified. */
+bt_status bt_history_open_newest(const char *run, const bt_world *helpers,
+                                 bt_checkpoint *checkpoint, bt_error *err);
 
 /* `name` is a checkpoint, a run folder that has one, or a Hugging Face folder or model. */
-bt_status bt_history_open_model(const char *name, bt_checkpoint *checkpoint, bt_error *err);
+bt_status bt_history_open_model(const char *name, const bt_world *helpers,
+                                bt_checkpoint *checkpoint, bt_error *err);
 
 /* Makes way for the checkpoints after `step`. Those that are there are damaged, and are renamed.
  * Anything else with the name of one up to `end` is refused. */

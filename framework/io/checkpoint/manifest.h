@@ -6,6 +6,7 @@
 #include "state/store.h"
 
 #define BT_CHECKPOINT_FORMAT "blutrain-checkpoint"
+#define BT_RANK_FILE_PREFIX "rank-"
 #define BT_MANIFEST_FILE "manifest.json"
 #define BT_MANIFEST_CHECKSUM_FILE "manifest.xxh3"
 

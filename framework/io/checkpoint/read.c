@@ -5,6 +5,7 @@
 #include "io/checkpoint/checkpoint.h"
 #include "io/checkpoint/frozen.h"
 #include "io/checkpoint/manifest.h"
+#include "io/checkpoint/verify.h"
 #include "kernels/mxfp4.h"
 #include "kernels/nf4.h"
 
@@ -13,30 +14,14 @@ static bt_path path_in(const bt_checkpoint *checkpoint, const char *name)
     return bt_path_format("%s/%s", checkpoint->folder.text, name);
 }
 
-/* Only what is known of a checkpoint's content counts as damage: a file that cannot be read, for
- * want of permission or by a fault of the storage, may be whole. */
-#define DAMAGE(checkpoint, err, ...)                                                               \
-    ((checkpoint)->is_damaged = true, BT_FAIL((err), BT_BAD_INPUT, __VA_ARGS__))
-
-static bt_status check_present(bt_checkpoint *checkpoint, const char *path, bt_error *err)
-{
-    bt_path_kind kind;
-    BT_TRY(err, bt_path_probe(path, &kind, err));
-    if (kind == BT_PATH_MISSING) {
-        bt_path_refresh(path);
-        BT_TRY(err, bt_path_probe(path, &kind, err));
-    }
-    return kind == BT_PATH_FILE ? BT_OK : DAMAGE(checkpoint, err, "%s is missing", path);
-}
-
 static bt_status check_manifest_checksum(bt_checkpoint *checkpoint, bt_error *err)
 {
     bt_path path = path_in(checkpoint, BT_MANIFEST_FILE);
     bt_path stored_path = path_in(checkpoint, BT_MANIFEST_CHECKSUM_FILE);
     bt_file_digest digest;
     bt_mapping stored;
-    BT_TRY(err, check_present(checkpoint, path.text, err));
-    BT_TRY(err, check_present(checkpoint, stored_path.text, err));
+    BT_TRY(err, bt_verify_present(checkpoint, path.text, err));
+    BT_TRY(err, bt_verify_present(checkpoint, stored_path.text, err));
     BT_TRY(err, bt_file_digest_of(path.text, &digest, err));
     BT_TRY(err, bt_file_map(stored_path.text, &stored, err));
     checkpoint->manifest_checksum = digest.checksum;
@@ -44,7 +29,7 @@ static bt_status check_manifest_checksum(bt_checkpoint *checkpoint, bt_error *er
     size_t length = strlen(actual.text);
     bool same = stored.size >= length && memcmp(stored.bytes, actual.text, length) == 0;
     bt_file_unmap(&stored);
-    return same ? BT_OK : DAMAGE(checkpoint, err, "%s fails its checksum", path.text);
+    return same ? BT_OK : BT_DAMAGE(checkpoint, err, "%s fails its checksum", path.text);
 }
 
 static bt_status parse_manifest(bt_checkpoint *checkpoint, const char *path, bt_error *err)
@@ -78,29 +63,10 @@ static bt_status read_manifest(bt_checkpoint *checkpoint, bt_error *err)
         strcmp(format, BT_CHECKPOINT_FORMAT) != 0 || step < 0 || samples < 0)
         return errno == ENOMEM
                    ? BT_OUT_OF_MEMORY(err)
-                   : DAMAGE(checkpoint, err, "%s is not a checkpoint's manifest", path.text);
+                   : BT_DAMAGE(checkpoint, err, "%s is not a checkpoint's manifest", path.text);
     checkpoint->position = (bt_position){step, samples, tokens};
     checkpoint->data_fingerprint = strtoull(fingerprint, NULL, 16);
     checkpoint->run_id = strtoull(run_id, NULL, 16);
-    return BT_OK;
-}
-
-static bt_status verify_file(bt_checkpoint *checkpoint, const char *name, const json_t *entry,
-                             bt_error *err)
-{
-    bt_path path = path_in(checkpoint, name);
-    const json_t *bytes = json_object_get(entry, "bytes");
-    const char *checksum = json_string_value(json_object_get(entry, "xxh3"));
-    if (strchr(name, '/') || !json_is_integer(bytes) || !checksum)
-        return DAMAGE(checkpoint, err, "the manifest's entry for %s is malformed", path.text);
-    bt_file_digest digest;
-    BT_TRY(err, check_present(checkpoint, path.text, err));
-    BT_TRY(err, bt_file_digest_of(path.text, &digest, err));
-    if (digest.bytes != (uint64_t)json_integer_value(bytes))
-        return DAMAGE(checkpoint, err, "%s has %llu bytes instead of %lld", path.text,
-                      (unsigned long long)digest.bytes, json_integer_value(bytes));
-    if (strcmp(bt_hex_of(digest.checksum).text, checksum) != 0)
-        return DAMAGE(checkpoint, err, "%s fails its checksum", path.text);
     return BT_OK;
 }
 
@@ -111,7 +77,8 @@ static bt_status read_spec(bt_checkpoint *checkpoint, bt_error *err)
     bt_status status = bt_spec_load_stored(path.text, &checkpoint->spec, err);
     if (status == BT_BAD_INPUT) {
         const json_t *files = json_object_get(checkpoint->manifest, "files");
-        BT_TRY(err, verify_file(checkpoint, "spec.yaml", json_object_get(files, "spec.yaml"), err));
+        BT_TRY(err,
+               bt_verify_file(checkpoint, "spec.yaml", json_object_get(files, "spec.yaml"), err));
         return BT_FAIL(
             err, BT_BAD_INPUT,
             "%s; the checkpoint is whole, so a later release may have written it: upgrade",
@@ -140,8 +107,8 @@ bt_status bt_checkpoint_open_manifest(const char *folder, bt_checkpoint *checkpo
     return read_manifest(checkpoint, err);
 }
 
-bt_status bt_checkpoint_open(const char *folder, bool verify, bt_checkpoint *checkpoint,
-                             bt_error *err)
+static bt_status open_folder(const char *folder, bool verify, const bt_world *helpers,
+                             bt_checkpoint *checkpoint, bt_error *err)
 {
     *checkpoint = (bt_checkpoint){.folder = bt_path_format("%s", folder)};
     bt_path_refresh(folder);
@@ -151,16 +118,26 @@ bt_status bt_checkpoint_open(const char *folder, bool verify, bt_checkpoint *che
     if (config == BT_PATH_FILE && spec == BT_PATH_MISSING)
         return open_pretrained(checkpoint, err);
     BT_TRY(err, read_manifest(checkpoint, err));
-    const char *name;
-    json_t *entry, *files = verify ? json_object_get(checkpoint->manifest, "files") : NULL;
-    json_object_foreach(files, name, entry)
-        BT_TRY(err, verify_file(checkpoint, name, entry, err));
+    if (verify)
+        BT_TRY(err, bt_verify_files(checkpoint, helpers, err));
     BT_TRY(err, read_spec(checkpoint, err));
     if (!bt_frozen_record(checkpoint, "base"))
         return BT_OK;
     if (!(checkpoint->base = calloc(1, sizeof *checkpoint->base)))
         return BT_OUT_OF_MEMORY(err);
     return bt_frozen_open(checkpoint, "base", verify, checkpoint->base, err);
+}
+
+bt_status bt_checkpoint_open(const char *folder, bool verify, bt_checkpoint *checkpoint,
+                             bt_error *err)
+{
+    return open_folder(folder, verify, NULL, checkpoint, err);
+}
+
+bt_status bt_checkpoint_open_verified(const char *folder, const bt_world *helpers,
+                                      bt_checkpoint *checkpoint, bt_error *err)
+{
+    return open_folder(folder, true, helpers, checkpoint, err);
 }
 
 bt_status bt_checkpoint_share(bt_world *world, bt_checkpoint *checkpoint, bt_error *err)

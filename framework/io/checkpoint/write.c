@@ -33,7 +33,7 @@ typedef struct {
     char *listing, *spec_text, *manifest_text;
 } writing;
 
-static const char rank_prefix[] = "rank-";
+static const char rank_prefix[] = BT_RANK_FILE_PREFIX;
 
 static bt_name rank_file(int rank)
 {
