@@ -68,9 +68,19 @@ static void add_model_parallel(search *s, int64_t model_parallel)
     }
 }
 
+/* Estimates are too rough to give up plain data parallelism for a small gain. The search compares
+ * step times multiplied by this. */
+static double handicap(const bt_mesh *mesh)
+{
+    const bool is_plain =
+        mesh->sizes[BT_AXIS_DATA] == bt_mesh_ranks(mesh) && mesh->zero <= 1 && mesh->expert <= 1;
+    return is_plain ? 1 : 1.15;
+}
+
 static double seconds_of(const bt_choice *choice)
 {
-    return choice->estimate.fits ? choice->estimate.step_seconds : INFINITY;
+    const bt_estimate *estimate = &choice->estimate;
+    return estimate->fits ? handicap(&estimate->mesh) * estimate->step_seconds : INFINITY;
 }
 
 /* Skips the micro-batches that cannot fit. Any later choice may be the first that does, and may be
@@ -94,7 +104,7 @@ static void update_bound(search *s, candidate *c)
 /* Simulates the candidate's stages until one does not fit, or shows that it cannot win. */
 static void simulate(search *s, candidate *c, bt_choice *best)
 {
-    const double to_beat = seconds_of(best);
+    const double to_beat = seconds_of(best) / handicap(&c->mesh);
     bt_estimate estimate = {*s->machine, c->mesh, .fits = true};
     c->simulated = true;
     c->least_seconds = INFINITY;
@@ -120,9 +130,13 @@ static void simulate(search *s, candidate *c, bt_choice *best)
 static candidate *most_promising(const search *s, double best_seconds)
 {
     candidate *found = NULL;
-    BT_EACH(c, s->candidates)
-        if (c->least_seconds < (found ? found->least_seconds : best_seconds))
+    BT_EACH(c, s->candidates) {
+        const double seconds = handicap(&c->mesh) * c->least_seconds;
+        if (seconds < best_seconds) {
+            best_seconds = seconds;
             found = c;
+        }
+    }
     return found;
 }
 
@@ -138,7 +152,8 @@ static void find_best(search *s, bt_choice *best)
     char *reason = best->estimate.reason;
     if (best->estimate.fits)
         snprintf(reason, sizeof best->estimate.reason,
-                 "of %zu layouts, this one has the shortest estimated step that fits; the planner "
+                 "of %zu layouts, this one has the shortest estimated step that fits, with 15%% "
+                 "added to any but plain data parallelism; the planner "
                  "simulated %d, and ruled out the rest as too large or slower",
                  s->candidates.count, simulated);
     else

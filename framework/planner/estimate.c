@@ -14,6 +14,8 @@ bt_status bt_estimate_add_stage(const bt_spec *spec, int stage, bt_estimate *out
     int threads = bt_cpu_threads(spec, (int)(spec->resources.ranks / spec->resources.nodes));
     bt_simulated_step rank;
     bt_status status = bt_simulate_step(spec, mesh, threads, &rank, err);
+    const bt_network network = bt_machine_network(&out->machine, spec, &mesh);
+    const bt_communication communication = bt_communication_of(&network, &mesh, &rank);
     free(rank.messages.items);
     BT_TRY(err, status);
 
@@ -25,7 +27,11 @@ bt_status bt_estimate_add_stage(const bt_spec *spec, int stage, bt_estimate *out
     for (bt_axis axis = 0; axis < BT_AXIS_COUNT; axis++)
         out->sent[axis] = fmax(out->sent[axis], rank.sent[axis]);
     out->bubble = fmax(out->bubble, rank.bubble);
-    out->step_seconds = fmax(out->step_seconds, bt_step_seconds(&out->machine, spec, &mesh, &rank));
+    const bt_step_time time = bt_step_time_of(&out->machine, spec, &mesh, &rank, communication);
+    if (time.seconds > out->step_seconds) {
+        out->step_seconds = time.seconds;
+        out->exposed_seconds = time.exposed_communication;
+    }
     return BT_OK;
 }
 

@@ -15,8 +15,9 @@ typedef struct {
     double sent[BT_AXIS_COUNT]; /* in a step, by the rank that sends most along each axis */
     double bubble;
     double checkpoint_bytes, peak_disk_bytes;
-    double step_seconds; /* an estimate; on a CPU it serves only to compare layouts */
-    char reason[400];    /* why `parallel: auto` chose this layout */
+    double step_seconds;    /* an estimate; on a CPU it serves only to compare layouts */
+    double exposed_seconds; /* of communication, on the slowest stage */
+    char reason[400];       /* why `parallel: auto` chose this layout */
 } bt_estimate;
 
 /* Estimates the job, and resolves what the spec left to `auto`, as a run would. */

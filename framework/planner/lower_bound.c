@@ -1,5 +1,6 @@
 /* A bound takes every cost in the profile to divide evenly among the ranks that can share it, and
- * leaves out scratch memory, padding, vectors and the pipeline's transfers. */
+ * leaves out scratch memory, padding, vectors, the pipeline's transfers and the latency of
+ * collectives on activations. */
 #include "planner/lower_bound.h"
 
 #include <math.h>
@@ -14,10 +15,12 @@ static const double margin = 0.99;
 typedef struct {
     bt_job_profile *profile;
     const bt_mesh *mesh;
+    const bt_network *network;
     int stage;
     double micro_batch;
     double memory_bytes;
     bt_simulated_step step;
+    bt_communication communication;
 } stage_bound;
 
 static bool is_on_stage(const stage_bound *b, int block)
@@ -70,9 +73,11 @@ static void add_traffic(stage_bound *b, bt_axis axis, const bt_block_cost *costs
                          : axis == BT_AXIS_CONTEXT ? 4 * ring_share(b->mesh, axis)
                                                    : (size - 1) * b->mesh->sizes[BT_AXIS_TENSOR];
     const double rows = b->micro_batch * (double)b->step.micro_batches;
+    double sent = 0;
     for (int block = 0; costs && block < b->profile->blocks; block++)
         if (is_on_stage(b, block))
-            b->step.sent[axis] += rows * scale / parts * costs[block].sent[axis];
+            sent += rows * scale / parts * costs[block].sent[axis];
+    b->communication.blocking += bt_bandwidth_seconds(b->network, axis, sent);
 }
 
 static double element_bytes(const bt_store *store, bt_slot slot)
@@ -102,17 +107,18 @@ static void add_matrix(stage_bound *b, const bt_store *store, const double *size
     const double weights = bucket.quantized                  ? sizes[BT_SLOT_QUANTIZED]
                            : store->compute_dtype == BT_BF16 ? 2
                                                              : sizeof(float);
-    double overlapped = 0, exposed = 0;
+    const double gather = bt_collective_seconds(b->network, BT_ALL_GATHER, axis, sent * weights);
+    bt_communication *time = &b->communication;
     if (b->mesh->zero == 3)
-        overlapped = micro_batches * (use->read_forward + use->read_backward) * sent * weights;
+        time->overlapping += micro_batches * (use->read_forward + use->read_backward) * gather;
     if (bucket.rule != BT_RULE_FROZEN) {
-        overlapped += (b->mesh->zero >= 2 ? micro_batches : 1) * sent * sizeof(float);
-        exposed = b->mesh->zero == 3 ? 0 : sent * weights;
+        time->overlapping +=
+            (b->mesh->zero >= 2 ? micro_batches : 1) *
+            bt_collective_seconds(b->network, BT_REDUCE_SCATTER, axis, sent * sizeof(float));
+        time->blocking += b->mesh->zero == 3 ? 0 : gather;
     }
     if (bucket.rule == BT_RULE_OPTIMIZER)
         b->step.bytes_moved += elements / replicas * b->profile->update_bytes_moved;
-    b->step.sent[axis] += overlapped + exposed;
-    b->step.sent_overlapped[axis] += overlapped;
 }
 
 static void add_matrices(stage_bound *b)
@@ -134,13 +140,15 @@ bt_lower_bound bt_lower_bound_of(bt_job_profile *profile, const bt_machine *mach
     const bt_block_cost *costs = bt_job_profile_work(profile, spec->train.recompute);
     if (costs && mesh->expert > 1)
         costs = bt_job_profile_expert_work(profile, spec->train.recompute);
+    const bt_network network = bt_machine_network(machine, spec, mesh);
     const int stages = mesh->sizes[BT_AXIS_PIPELINE];
     const int64_t micro_batches =
         bt_ceil_div(bt_rows_per_rank(spec, mesh), spec->train.micro_batch);
     for (int stage = 0; costs && stage < stages; stage++) {
         if (!bt_stage_is_simulated(spec, mesh, stage))
             continue;
-        stage_bound b = {profile, mesh, stage, .micro_batch = (double)spec->train.micro_batch};
+        stage_bound b = {profile, mesh, &network, stage,
+                         .micro_batch = (double)spec->train.micro_batch};
         b.step.micro_batches = micro_batches;
         b.step.bubble = (stages - 1.0) / (double)(micro_batches + stages - 1);
         add_blocks(&b, costs);
@@ -151,8 +159,8 @@ bt_lower_bound bt_lower_bound_of(bt_job_profile *profile, const bt_machine *mach
         add_matrices(&b);
         if (bt_stage_may_be_fullest(spec, mesh, stage))
             bound.memory_bytes = fmax(bound.memory_bytes, margin * b.memory_bytes);
-        bound.step_seconds =
-            fmax(bound.step_seconds, margin * bt_step_seconds(machine, spec, mesh, &b.step));
+        const bt_step_time time = bt_step_time_of(machine, spec, mesh, &b.step, b.communication);
+        bound.step_seconds = fmax(bound.step_seconds, margin * time.seconds);
     }
     return bound;
 }

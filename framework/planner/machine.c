@@ -5,8 +5,12 @@
 #define GIB 0x1p30
 
 /* The fractions of the data sheet's FLOP/s (the MFU of compute-bound ops) and bandwidth that whole
- * steps reach on an H100, and a network of 400 Gbit/s for each GPU. */
-static const double assumed_mfu = 0.62, bandwidth_efficiency = 0.8, network_rate = 50e9;
+ * steps reach on an H100. */
+static const double assumed_mfu = 0.62, bandwidth_efficiency = 0.8;
+
+/* It stands in for a device whose rates are not known. */
+static const bt_machine any_cpu = {
+    .flops = 2e12, .memory_rate = 20e9, .link_rate = 2e9, .network_rate = 2e9};
 
 /* The CUDA context, which the allocator does not count. */
 static const double context_bytes = 0.6 * GIB;
@@ -34,6 +38,7 @@ static void apply_description(const bt_spec_resources *resources, bt_machine *gp
         gpu->memory_rate = resources->gpu_bandwidth * 1e9;
     if (resources->gpu_link_bandwidth > 0)
         gpu->link_rate = resources->gpu_link_bandwidth * 1e9;
+    gpu->network_rate = resources->gpu_network_bandwidth * 1e9;
     if (gpu->memory_rate == 0 || gpu->link_rate == 0)
         gpu->flops = 0; /* so that no time is estimated from a part of the rates */
 }
@@ -80,33 +85,42 @@ size_t bt_machine_room(const bt_machine *machine, const bt_spec *spec)
     return (size_t)machine->memory_bytes / (size_t)(spec->resources.ranks / spec->resources.nodes);
 }
 
+bt_network bt_machine_network(const bt_machine *machine, const bt_spec *spec, const bt_mesh *mesh)
+{
+    const int64_t per_node = spec->resources.gpus_per_node ? spec->resources.gpus_per_node : 8;
+    return bt_network_of(machine->flops > 0 ? machine : &any_cpu, mesh, (int)per_node);
+}
+
+bt_communication bt_communication_of(const bt_network *network, const bt_mesh *mesh,
+                                     const bt_simulated_step *rank)
+{
+    bt_communication total = {0};
+    for (size_t i = 0; i < rank->messages.count; i++) {
+        const bt_message *message = &rank->messages.items[i];
+        const bool overlaps = i < rank->first_of_update && bt_axis_is_of_replicas(message->axis);
+        *(overlaps ? &total.overlapping : &total.blocking) += bt_collective_seconds(
+            network, message->kind, message->axis, bt_message_bytes_sent(message, mesh));
+    }
+    return total;
+}
+
 /* A stage's compute and communication add up, and the bubble stretches both. Collectives on the
  * communication stream overlap the whole step from ZeRO 2 on, and otherwise one backward pass. */
-double bt_step_seconds(const bt_machine *machine, const bt_spec *spec, const bt_mesh *mesh,
-                       const bt_simulated_step *rank)
+bt_step_time bt_step_time_of(const bt_machine *machine, const bt_spec *spec, const bt_mesh *mesh,
+                             const bt_simulated_step *rank, bt_communication communication)
 {
     static const double slowdown[] = {[BT_PRECISION_FP8] = 0.7,
                                       [BT_PRECISION_BF16] = 1,
                                       [BT_PRECISION_TF32] = 2,
                                       [BT_PRECISION_FP32] = 7};
-    static const bt_machine any_cpu = {.flops = 2e12, .memory_rate = 20e9, .link_rate = 2e9};
     machine = machine->flops > 0 ? machine : &any_cpu;
     double work = rank->flops * slowdown[bt_precision_of(spec)] / (assumed_mfu * machine->flops) +
                   rank->bytes_moved / (bandwidth_efficiency * machine->memory_rate);
-    double transfers = 0, overlapped = 0;
-    int64_t per_node = spec->resources.gpus_per_node ? spec->resources.gpus_per_node : 8;
-    bt_mesh first = *mesh;
-    first.rank = 0;
-    for (bt_axis axis = 0; axis < BT_AXIS_COUNT; axis++) {
-        bool within_node = bt_mesh_rank_at(&first, axis, bt_mesh_size(&first, axis) - 1) < per_node;
-        double rate = within_node ? machine->link_rate : BT_MIN(machine->link_rate, network_rate);
-        transfers += rank->sent[axis] / (bandwidth_efficiency * rate);
-        overlapped += rank->sent_overlapped[axis] / (bandwidth_efficiency * rate);
-    }
     double cover = machine == &any_cpu ? 0
                    : mesh->zero >= 2   ? work
                                        : work * 2 / 3 / (double)rank->micro_batches;
     /* While collectives overlap, kernels leave them an eighth of the SMs. */
-    double narrowing = overlapped > 0 ? cover / 8 : 0;
-    return (work + narrowing + transfers - BT_MIN(overlapped, cover)) / (1 - rank->bubble);
+    double narrowing = communication.overlapping > 0 ? cover / 8 : 0;
+    double exposed = communication.blocking + BT_MAX(communication.overlapping - cover, 0);
+    return (bt_step_time){(work + narrowing + exposed) / (1 - rank->bubble), exposed};
 }

@@ -2,6 +2,7 @@
 #ifndef BT_PLANNER_MACHINE_H
 #define BT_PLANNER_MACHINE_H
 
+#include "planner/network.h"
 #include "planner/simulated_step.h"
 #include "spec/gpus.h"
 
@@ -12,8 +13,22 @@ bt_status bt_machine_choose(bt_spec *spec, bt_machine *out, bt_error *err);
 /* What a rank may allocate. */
 size_t bt_machine_room(const bt_machine *machine, const bt_spec *spec);
 
+bt_network bt_machine_network(const bt_machine *machine, const bt_spec *spec, const bt_mesh *mesh);
+
+/* The seconds of a step's collectives: on the compute stream, and on the communication stream. */
+typedef struct {
+    double blocking, overlapping;
+} bt_communication;
+
+bt_communication bt_communication_of(const bt_network *network, const bt_mesh *mesh,
+                                     const bt_simulated_step *rank);
+
+typedef struct {
+    double seconds, exposed_communication;
+} bt_step_time;
+
 /* The estimated time of a step. For a CPU it serves only to compare layouts. */
-double bt_step_seconds(const bt_machine *machine, const bt_spec *spec, const bt_mesh *mesh,
-                       const bt_simulated_step *rank);
+bt_step_time bt_step_time_of(const bt_machine *machine, const bt_spec *spec, const bt_mesh *mesh,
+                             const bt_simulated_step *rank, bt_communication communication);
 
 #endif

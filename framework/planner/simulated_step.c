@@ -38,9 +38,7 @@ static bt_status simulate(simulation *t, const bt_spec *spec, bt_mesh mesh, int 
     BT_TRY(err, bt_store_allocate(&t->plan.store, t->stage.device, err));
     BT_TRY(err, bt_stage_open(&t->stage, spec, err));
     BT_TRY(err, bt_stage_run(&t->stage, BT_TRAIN, 1, err));
-    BT_EACH(message, out->messages)
-        if (bt_axis_is_of_replicas(message->axis))
-            out->sent_overlapped[message->axis] += bt_message_bytes_sent(message, &mesh);
+    out->first_of_update = out->messages.count;
     BT_TRY(err, bt_stage_update(&t->stage, spec, 1, err));
 
     const bt_work *work = &t->plan.work[BT_TRAIN];

@@ -9,8 +9,8 @@ typedef struct {
     bt_memory memory;
     size_t memory_bytes; /* all that the allocator holds */
     bt_messages messages;
-    double sent[BT_AXIS_COUNT];            /* bytes */
-    double sent_overlapped[BT_AXIS_COUNT]; /* the part of that which overlaps compute */
+    size_t first_of_update;     /* the messages before it are of the forward and backward passes */
+    double sent[BT_AXIS_COUNT]; /* bytes */
     int64_t micro_batches;
     double flops;       /* of the compute-bound ops */
     double bytes_moved; /* by the memory-bound ops */

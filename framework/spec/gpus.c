@@ -13,18 +13,22 @@ static const struct {
     bt_machine gpu;
     const char *aliases; /* between spaces */
 } models[] = {
-    {{"h100", 79.1 * GIB, 989e12, 3.35e12, 450e9},
+    {{"h100", 79.1 * GIB, 989e12, 3.35e12, .link_rate = 450e9},
      "h100-80 h100-80gb h100-80gb-hbm3 h100-sxm h100-sxm5 h100-sxm-80gb h100-sxm5-80gb"},
-    {{"h100-pcie", 79.1 * GIB, 756e12, 2.0e12, 64e9}, "h100-pcie-80gb h100-80gb-pcie"},
-    {{"h100-nvl", 93.1 * GIB, 835e12, 3.9e12, 64e9}, "h100-94gb"},
-    {{"h200", 139.8 * GIB, 989e12, 4.8e12, 450e9}, "h200-141gb h200-sxm h200-sxm-141gb"},
-    {{"gh200", 94.5 * GIB, 989e12, 4.0e12, 450e9}, "gh200-96gb gh200-120gb gh200-480gb"},
-    {{"a100", 79.1 * GIB, 312e12, 2.0e12, 300e9}, "a100-80 a100-80g a100-80gb a100-sxm4-80gb"},
-    {{"a100-pcie-80gb", 79.1 * GIB, 312e12, 1.93e12, 32e9}, "a100-80gb-pcie"},
-    {{"a100-40", 39.4 * GIB, 312e12, 1.55e12, 300e9}, "a100-40g a100-40gb a100-sxm4-40gb"},
-    {{"a100-pcie-40gb", 39.4 * GIB, 312e12, 1.55e12, 32e9}, "a100-40gb-pcie"},
-    {{"l40s", 44.4 * GIB, 362e12, 0.86e12, 32e9}, ""},
-    {{"4090", 23.5 * GIB, 165e12, 1.0e12, 32e9}, "rtx4090 rtx-4090"},
+    {{"h100-pcie", 79.1 * GIB, 756e12, 2.0e12, .link_rate = 64e9}, "h100-pcie-80gb h100-80gb-pcie"},
+    {{"h100-nvl", 93.1 * GIB, 835e12, 3.9e12, .link_rate = 64e9}, "h100-94gb"},
+    {{"h200", 139.8 * GIB, 989e12, 4.8e12, .link_rate = 450e9},
+     "h200-141gb h200-sxm h200-sxm-141gb"},
+    {{"gh200", 94.5 * GIB, 989e12, 4.0e12, .link_rate = 450e9},
+     "gh200-96gb gh200-120gb gh200-480gb"},
+    {{"a100", 79.1 * GIB, 312e12, 2.0e12, .link_rate = 300e9},
+     "a100-80 a100-80g a100-80gb a100-sxm4-80gb"},
+    {{"a100-pcie-80gb", 79.1 * GIB, 312e12, 1.93e12, .link_rate = 32e9}, "a100-80gb-pcie"},
+    {{"a100-40", 39.4 * GIB, 312e12, 1.55e12, .link_rate = 300e9},
+     "a100-40g a100-40gb a100-sxm4-40gb"},
+    {{"a100-pcie-40gb", 39.4 * GIB, 312e12, 1.55e12, .link_rate = 32e9}, "a100-40gb-pcie"},
+    {{"l40s", 44.4 * GIB, 362e12, 0.86e12, .link_rate = 32e9}, ""},
+    {{"4090", 23.5 * GIB, 165e12, 1.0e12, .link_rate = 32e9}, "rtx4090 rtx-4090"},
 };
 
 /* "NVIDIA A100-SXM4-40GB" and "nvidia_a100_sxm4_40gb" both give "a100-sxm4-40gb". */

@@ -8,6 +8,7 @@ typedef struct {
     /* From the maker's data sheets, and 0 where unknown, as for a CPU: dense bf16 FLOP/s, and
      * bytes/s of memory and of the link between the GPUs of a node, one way. */
     double flops, memory_rate, link_rate;
+    double network_rate; /* of each GPU to other nodes, one way; the planner sets it */
 } bt_machine;
 
 /* By a cluster's name for it, or the driver's. NULL if it is not known. Whole names are compared,

@@ -199,6 +199,7 @@ typedef struct {
     char *memory, *partition, *account, *qos, *constraint, *mail;     /* or NULL */
     char *gpu_type;                                                   /* or NULL */
     double gpu_memory, gpu_tflops, gpu_bandwidth, gpu_link_bandwidth; /* or 0 */
+    double gpu_network_bandwidth;
     char *mpi;
     char *template; /* of the batch script, or NULL */
     bt_spec_texts setup, sbatch_args;

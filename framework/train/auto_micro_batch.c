@@ -149,5 +149,11 @@ bt_status bt_auto_micro_batch(bt_spec *spec, bt_mesh mesh, bool training, size_t
         if (bt_memory_total(memory) <= room)
             return BT_OK;
     } while (bt_fitting_lighten_to_fit(&fitting, &spec->train, memory, room));
+    /* The refusal gives the least that the job would need. */
+    bool lightened = false;
+    while (bt_fitting_lighten(&fitting, &spec->train))
+        lightened = true;
+    if (lightened)
+        BT_TRY(err, fullest_rank(spec, mesh, training, &memory, err));
     return refuse(&spec->train, memory, room, err);
 }

@@ -132,6 +132,31 @@ def test_auto_shares_the_model_only_as_far_as_it_must(large):
     assert tight["fits"] and (tight["layout"]["zero"] == 3 or tight["layout"]["data"] < 8)
 
 
+@pytest.mark.parametrize("preset", ["gpt2-124m", "llama-1b"])
+@pytest.mark.parametrize("nodes", [2, 8])
+def test_auto_gives_small_models_plain_data_parallelism_across_nodes(large, preset, nodes):
+    settings = {"model.preset": preset, "resources.nodes": nodes, "resources.gpus_per_node": 8}
+    layout = plan(large, settings | {"parallel": "auto"})["layout"]
+    assert (layout["data"], layout["zero"]) == (8 * nodes, 1)
+
+
+def test_a_second_node_pays_as_far_as_its_network_allows(large):
+    def estimates(nodes, **network):
+        resources = {"nodes": nodes, "gpus_per_node": 8} | network
+        return plan(large, {f"resources.{key}": n for key, n in resources.items()})["estimates"]
+
+    one, two, slow = estimates(1), estimates(2), estimates(2, gpu_network_bandwidth=0.3)
+    assert 1.9 < two["tokens_per_s"] / one["tokens_per_s"] < 2
+    assert slow["tokens_per_s"] < one["tokens_per_s"] and slow["mfu"] < two["mfu"] < one["mfu"] < 1
+    exposed = "exposed_communication_seconds"
+    assert slow["step_seconds"] - two["step_seconds"] == pytest.approx(slow[exposed] - two[exposed])
+
+
+def test_a_job_that_cannot_fit_is_given_the_least_that_it_needs(large):
+    planned = plan(large, {"model.preset": "llama-8b", "data.sequence": 2048})
+    assert (planned["fits"], planned["micro_batch"], planned["recompute"]) == (False, 1, "block")
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(("name", "nodes"), [("Qwen3-30B-A3B", 2), ("DeepSeek-V3", 128)])
 def test_auto_finds_a_layout_for_a_published_moe(project, name, nodes):

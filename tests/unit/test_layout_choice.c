@@ -42,7 +42,16 @@ static bt_spec *load(const char *text, bt_machine *machine)
     return spec;
 }
 
-/* The layout's step time, or infinity if it does not fit. Checks its bounds on the way. */
+static double with_handicap(const bt_estimate *estimate)
+{
+    const bt_mesh *mesh = &estimate->mesh;
+    const bool is_plain =
+        mesh->sizes[BT_AXIS_DATA] == bt_mesh_ranks(mesh) && mesh->zero < 2 && mesh->expert < 2;
+    return estimate->fits ? (is_plain ? 1 : 1.15) * estimate->step_seconds : INFINITY;
+}
+
+/* The layout's handicapped step time, or infinity if it does not fit. Checks its bounds on the way.
+ */
 static double seconds_of(bt_spec spec, const bt_machine *machine, bt_job_profile *profile)
 {
     bt_estimate estimate = {.machine = *machine};
@@ -56,7 +65,7 @@ static double seconds_of(bt_spec spec, const bt_machine *machine, bt_job_profile
                  bt_mesh_text(&estimate.mesh).text, bound.step_seconds, bound.memory_bytes,
                  estimate.step_seconds, memory);
     assert_true(bound.step_seconds > 0);
-    return estimate.fits ? estimate.step_seconds : INFINITY;
+    return with_handicap(&estimate);
 }
 
 static double shortest_of_all(bt_spec spec, const bt_machine *machine)
@@ -102,7 +111,7 @@ static void the_choice_is_that_of_an_exhaustive_search(void **state)
         bt_spec *spec = load(job, &machine);
         bt_choice choice;
         assert_ok(bt_choose_layout(spec, &machine, &choice, &test_error));
-        const double chosen = choice.estimate.fits ? choice.estimate.step_seconds : INFINITY;
+        const double chosen = with_handicap(&choice.estimate);
         const double shortest = shortest_of_all(*spec, &machine);
         if (chosen != shortest)
             fail_msg("chose a step of %g s, not %g, for\n%s", chosen, shortest, job);

@@ -1,6 +1,7 @@
 #include "worker/tools/plan.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -8,6 +9,7 @@
 #include "planner/choice.h"
 #include "spec/budget.h"
 #include "state/hardware.h"
+#include "state/model.h"
 #include "worker/commands.h"
 
 typedef struct {
@@ -54,6 +56,33 @@ static double gpu_hours(const command *c)
     return run_seconds(c) * (double)c->spec->resources.ranks / 3600;
 }
 
+static double tokens_per_second(const command *c)
+{
+    return (double)(c->spec->train.batch * bt_tokens_per_sample(c->spec)) /
+           c->estimate.step_seconds;
+}
+
+/* As a run reports it, so activation checkpointing does not count as work. A model of tables has
+ * none, as it uses a weight many times a row. */
+static double mfu(const command *c)
+{
+    const bt_spec *spec = c->spec;
+    if (bt_spec_reads_table(&spec->model))
+        return NAN;
+    return tokens_per_second(c) * bt_flops_per_token(&spec->model, spec->data.sequence) /
+           ((double)spec->resources.ranks * c->estimate.machine.flops);
+}
+
+static json_t *estimates_json(const command *c)
+{
+    if (c->estimate.machine.flops == 0)
+        return NULL;
+    return json_pack("{s:f, s:o?, s:f, s:o?, s:f}", "step_seconds", c->estimate.step_seconds,
+                     "gpu_hours", c->spec->train.epochs ? NULL : json_real(gpu_hours(c)),
+                     "tokens_per_s", tokens_per_second(c), "mfu", json_real(mfu(c)),
+                     "exposed_communication_seconds", c->estimate.exposed_seconds);
+}
+
 static json_t *plan_json(const command *c)
 {
     const bt_estimate *f = &c->estimate;
@@ -70,10 +99,6 @@ static json_t *plan_json(const command *c)
         json_pack("{s:I, s:I, s:I, s:I}", "weights", (json_int_t)f->memory.weights, "gradients",
                   (json_int_t)f->memory.gradients, "optimizer", (json_int_t)f->memory.optimizer,
                   "activations", (json_int_t)f->memory.activations);
-    json_t *estimates = f->machine.flops == 0
-                            ? NULL
-                            : json_pack("{s:f, s:o?}", "step_seconds", f->step_seconds, "gpu_hours",
-                                        c->spec->train.epochs ? NULL : json_real(gpu_hours(c)));
     return json_pack(
         "{s:I, s:s, s:s, s:o, s:s?, s:I, s:s, s:b, s:s?, s:I, s:o, s:o, s:f, s:I, s:I, s:o?}",
         "parameters", (json_int_t)f->parameters, "device", f->machine.name, "precision",
@@ -83,7 +108,7 @@ static json_t *plan_json(const command *c)
         f->fits ? NULL : c->advice, "memory_bytes", (json_int_t)f->memory_bytes, "memory", memory,
         "bytes_sent", sent, "pipeline_bubble", f->bubble, "checkpoint_bytes",
         (json_int_t)f->checkpoint_bytes, "peak_disk_bytes", (json_int_t)f->peak_disk_bytes,
-        "estimates", estimates);
+        "estimates", estimates_json(c));
 }
 
 static void print_bytes(FILE *out, const char *label, double bytes)
@@ -124,6 +149,11 @@ static void print_plan(const command *c, FILE *out)
     else if (f->machine.flops > 0)
         fprintf(out, "Estimated, not measured: %.3g s a step, %s in all, %.3g GPU-hours.\n",
                 f->step_seconds, bt_seconds_text(run_seconds(c)).text, gpu_hours(c));
+    if (f->machine.flops > 0 && !isnan(mfu(c)))
+        fprintf(out, "That is %s tokens/s, at an MFU of %.0f%%.\n",
+                bt_count_text(tokens_per_second(c)).text, 100 * mfu(c));
+    if (f->machine.flops > 0 && f->exposed_seconds > 0)
+        fprintf(out, "Communication is exposed for %.3g s of the step.\n", f->exposed_seconds);
     if (c->check)
         fputs("Every rank's collectives match, and none can wait for ever: no deadlock.\n", out);
 }
