@@ -68,10 +68,12 @@ static bt_status open_axis(bt_world *world, bt_groups *groups, bt_axis axis,
     return check(groups, groups->transport->open(&mine, &groups->comms[axis]), err);
 }
 
-/* The replicas' communicator also serves the data axis, and experts without expert parallelism. */
+/* The replicas' communicator also serves the data axis, ZeRO without HSDP, and experts without
+ * expert parallelism. */
 static bool needs_comm(const bt_mesh *mesh, bt_axis axis)
 {
     return bt_mesh_size(mesh, axis) > 1 && axis != BT_AXIS_DATA &&
+           (axis != BT_AXIS_SHARD || mesh->shard) &&
            (axis != BT_AXIS_EXPERT_REPLICAS || mesh->expert > 1);
 }
 

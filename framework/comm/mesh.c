@@ -4,14 +4,20 @@
 
 const char *bt_axis_name(bt_axis axis)
 {
-    static const char *const names[] = {"tensor", "context", "data",   "pipeline",
-                                        "data",   "tied",    "expert", "expert_data"};
+    static const char *const names[] = {"tensor", "context",  "data",   "pipeline",
+                                        "data",   "tied",     "expert", "expert_data",
+                                        "shard",  "replicate"};
     return names[axis];
 }
 
 bool bt_axis_is_of_replicas(bt_axis axis)
 {
-    return axis == BT_AXIS_REPLICAS || axis == BT_AXIS_EXPERT_REPLICAS;
+    return axis == BT_AXIS_REPLICAS || axis == BT_AXIS_EXPERT_REPLICAS || axis == BT_AXIS_SHARD;
+}
+
+bt_axis bt_mesh_zero_axis(const bt_mesh *mesh)
+{
+    return mesh->shard ? BT_AXIS_SHARD : BT_AXIS_REPLICAS;
 }
 
 /* The distance in ranks between neighbours along the axis. */
@@ -32,6 +38,18 @@ typedef struct {
     int size, index, stride;
 } line;
 
+/* With a line cut into groups of `size` neighbours: this rank's group, and its peers in the others.
+ */
+static line within(line all, int size)
+{
+    return (line){size, all.index % size, all.stride};
+}
+
+static line across(line all, int size)
+{
+    return (line){all.size / size, all.index / size, all.stride * size};
+}
+
 static line line_along(const bt_mesh *mesh, bt_axis axis)
 {
     if (axis == BT_AXIS_EMBEDDING) {
@@ -41,13 +59,13 @@ static line line_along(const bt_mesh *mesh, bt_axis axis)
         return in_embedding_group ? (line){2, stages.index / last, stages.stride * last}
                                   : (line){1, 0, 0};
     }
-    if (axis == BT_AXIS_EXPERT || axis == BT_AXIS_EXPERT_REPLICAS) {
+    if (axis == BT_AXIS_SHARD || axis == BT_AXIS_REPLICATE) {
         line all = line_along(mesh, BT_AXIS_REPLICAS);
-        int size = mesh->expert > 1 ? mesh->expert : 1;
-        return axis == BT_AXIS_EXPERT
-                   ? (line){size, all.index % size, all.stride}
-                   : (line){all.size / size, all.index / size, all.stride * size};
+        return (axis == BT_AXIS_SHARD ? within : across)(all, mesh->shard ? mesh->shard : all.size);
     }
+    if (axis == BT_AXIS_EXPERT || axis == BT_AXIS_EXPERT_REPLICAS)
+        return (axis == BT_AXIS_EXPERT ? within : across)(line_along(mesh, BT_AXIS_SHARD),
+                                                          mesh->expert > 1 ? mesh->expert : 1);
     bool replicas = axis == BT_AXIS_REPLICAS;
     int stride = stride_of(mesh, replicas ? BT_AXIS_CONTEXT : axis);
     int size =
@@ -89,6 +107,8 @@ bt_mesh_name bt_mesh_text(const bt_mesh *mesh)
     if (mesh->interleave > 1)
         end += sprintf(end, ", interleaved %d times", mesh->interleave);
     if (mesh->zero > 0)
-        sprintf(end, ", ZeRO %d", mesh->zero);
+        end += sprintf(end, ", ZeRO %d", mesh->zero);
+    if (mesh->shard)
+        sprintf(end, " in shard groups of %d", mesh->shard);
     return name;
 }

@@ -250,7 +250,7 @@ bt_value bt_all_reduce(bt_graph *g, const bt_mesh *mesh, bt_axis axis, bt_value 
 bt_axis bt_replicas_of(const bt_mesh *mesh, const bt_shape *shape)
 {
     bool experts_are_sharded = mesh->expert > 1 && bt_shape_find(shape, BT_ROLE_EXPERT) >= 0;
-    return experts_are_sharded ? BT_AXIS_EXPERT_REPLICAS : BT_AXIS_REPLICAS;
+    return experts_are_sharded ? BT_AXIS_EXPERT_REPLICAS : bt_mesh_zero_axis(mesh);
 }
 
 bt_shape bt_shard_shape(const bt_mesh *mesh, bt_axis replicas, const bt_shape *shape)

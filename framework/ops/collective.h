@@ -23,7 +23,8 @@ bt_value bt_all_reduce(bt_graph *g, const bt_mesh *mesh, bt_axis axis, bt_value 
 
 bool bt_node_is_collective(const bt_node *node, bt_axis *axis);
 
-/* The axis along which ranks hold the same part of a parameter of that shape. */
+/* The axis along which ranks hold the same part of a parameter of that shape, within one shard
+ * group of HSDP. */
 bt_axis bt_replicas_of(const bt_mesh *mesh, const bt_shape *shape);
 
 /* ZeRO's flat shards: their shape; a replica's shard of x (by own_part) or of its sum (by

@@ -188,6 +188,8 @@ const bt_spec_key bt_spec_keys[] = {
     {FIELD(parallel.zero, integer), RANGE(0, 3), .fallback = "0",
      .help = "ZeRO stage: shards the optimizer state (1), the gradients too (2), and the "
              "weights (3, as FSDP does)."},
+    {FIELD(parallel.shard, integer), RANGE(1, 65536), .zero_word = "all", .fallback = "all",
+     .help = "HSDP: ZeRO shards over this many replicas, and replicates across the rest."},
     {FIELD(parallel.tensor, integer), DEGREE,
      .help = "Tensor-parallel degree, with sequence parallelism."},
     {FIELD(parallel.pipeline, integer), DEGREE,

@@ -4,6 +4,28 @@
 #include "base/array.h"
 #include "spec/budget.h"
 
+/* A shard group may be larger than the job, so that one spec serves any number of nodes. */
+static bool shard_works(bt_spec_parallel p, int64_t replicas, bt_error *why)
+{
+    if (p.shard > 0 && p.zero == 0)
+        (void)BT_FAIL(why, BT_BAD_INPUT,
+                      "parallel.shard says how far ZeRO shards: set parallel.zero to 1, 2 or 3, or "
+                      "shard to all");
+    else if (p.shard > 0 && p.shard < replicas && replicas % p.shard != 0)
+        (void)BT_FAIL(why, BT_BAD_INPUT,
+                      "parallel.shard of %" PRId64 " does not divide the %" PRId64
+                      " data and context ranks: choose a divisor, or all",
+                      p.shard, replicas);
+    else if (p.shard > 0 && p.shard < replicas && p.shard % p.expert != 0)
+        (void)BT_FAIL(why, BT_BAD_INPUT,
+                      "a shard group holds every expert, so parallel.shard of %" PRId64
+                      " must be a multiple of expert %" PRId64 ", or all",
+                      p.shard, p.expert);
+    else
+        return true;
+    return false;
+}
+
 bool bt_spec_layout_works(const bt_spec *spec, bt_spec_parallel p, int64_t ranks, bt_error *why)
 {
     const int64_t layers = bt_model_size(&spec->model, "num_hidden_layers");
@@ -60,7 +82,7 @@ bool bt_spec_layout_works(const bt_spec *spec, bt_spec_parallel p, int64_t ranks
                       " data ranks",
                       bt_smallest_batch(&spec->train), ranks / replica);
     else
-        return true;
+        return shard_works(p, ranks / (p.tensor * p.pipeline), why);
     return false;
 }
 
@@ -74,6 +96,7 @@ static bool find_nearest(const bt_spec *spec, int64_t ranks, bt_spec_parallel *n
 {
     const bt_spec_parallel *asked = &spec->parallel;
     bt_spec_parallel p = *asked;
+    p.shard = 0;
     bt_error ignored;
     double least = 0;
     const int64_t layers = bt_model_size(&spec->model, "num_hidden_layers");
@@ -104,7 +127,10 @@ bt_status bt_spec_check_layout(const bt_spec *spec, int64_t ranks, bt_error *err
     if (spec->layout == BT_SPEC_LAYOUT_AUTO ||
         bt_spec_layout_works(spec, spec->parallel, ranks, err))
         return BT_OK;
-    bt_spec_parallel p;
+    bt_spec_parallel p = spec->parallel;
+    p.shard = 0;
+    if (bt_spec_layout_works(spec, p, ranks, &(bt_error){0}))
+        return err->status;
     if (!find_nearest(spec, ranks, &p))
         return BT_FAIL(err, BT_BAD_INPUT, "%s; no layout works on %" PRId64 " ranks, so use fewer",
                        err->message, ranks);

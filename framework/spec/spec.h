@@ -176,6 +176,7 @@ typedef struct {
 typedef struct {
     int64_t data; /* or BT_SPEC_AUTO for the ranks that the other degrees leave */
     int64_t zero, tensor, pipeline, interleave, context, expert;
+    int64_t shard; /* 0 for all replicas */
 } bt_spec_parallel;
 
 typedef struct {

@@ -26,7 +26,9 @@ bt_mesh bt_mesh_of(const bt_spec *spec, int ranks, int rank)
     mesh.sizes[BT_AXIS_PIPELINE] = (int)parallel->pipeline;
     mesh.sizes[BT_AXIS_DATA] =
         ranks / (int)(parallel->tensor * parallel->context * parallel->pipeline);
-    mesh.zero = bt_mesh_size(&mesh, BT_AXIS_REPLICAS) > 1 ? (int)parallel->zero : 0;
+    const int replicas = bt_mesh_size(&mesh, BT_AXIS_REPLICAS);
+    mesh.zero = replicas > 1 && parallel->shard != 1 ? (int)parallel->zero : 0;
+    mesh.shard = mesh.zero && parallel->shard < replicas ? (int)parallel->shard : 0;
     mesh.interleave = parallel->pipeline > 1 ? (int)parallel->interleave : 1;
     mesh.expert = (int)parallel->expert;
     return mesh;

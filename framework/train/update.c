@@ -26,7 +26,8 @@ static bt_value bucket_input(bt_graph *g, const bt_store *store, size_t index, b
 }
 
 /* The gradient, reduced over all ranks, of the shard of the bucket that this rank updates. The last
- * micro-batch has already reduced the matrices over the replicas. */
+ * micro-batch has already reduced the matrices over the replicas, or under HSDP over its shard
+ * group. */
 static bt_value summed_gradient(bt_graph *g, const bt_store *store, size_t index)
 {
     const bt_mesh *mesh = &store->mesh;
@@ -41,6 +42,7 @@ static bt_value summed_gradient(bt_graph *g, const bt_store *store, size_t index
         sum = bt_take_shard(g, mesh, bucket->replicas, &bt_op_own_part, stored);
         bt_overwrite(g, stored, bt_clear(g, stored));
     }
+    sum = bt_all_reduce(g, mesh, BT_AXIS_REPLICATE, sum);
     if (bucket->partial)
         sum = bt_all_reduce(g, mesh, BT_AXIS_TENSOR, sum);
     return bucket->tied ? bt_all_reduce(g, mesh, BT_AXIS_EMBEDDING, sum) : sum;
@@ -64,7 +66,7 @@ static bool counts_here(const bt_store *store, const bt_bucket *bucket)
 static bt_value sum_over_ranks(bt_graph *g, const bt_mesh *mesh, bt_value squares)
 {
     if (replicas_differ(mesh))
-        squares = bt_all_reduce(g, mesh, BT_AXIS_REPLICAS, squares);
+        squares = bt_all_reduce(g, mesh, bt_mesh_zero_axis(mesh), squares);
     squares = bt_all_reduce(g, mesh, BT_AXIS_TENSOR, squares);
     return bt_all_reduce(g, mesh, BT_AXIS_PIPELINE, squares);
 }
@@ -243,6 +245,7 @@ static void update_bucket(bt_graph *g, const bt_update_source *source, size_t in
     bt_update after = before;
     /* The host sums a metric over all ranks, so one of those that hold an element counts it. */
     bool counts = bt_bucket_is_original(store, bucket) &&
+                  bt_mesh_index(&store->mesh, BT_AXIS_REPLICATE) == 0 &&
                   (bt_bucket_is_sharded(store, bucket, BT_SLOT_MASTER) ||
                    bt_mesh_index(&store->mesh, bucket->replicas) == 0);
     g->metric_scale = counts ? 1 / (double)source->trained_elements : 0;

@@ -34,9 +34,26 @@ WITH_EXPERTS = {
 } | {"expert": {"expert": 2}, "expert-zero3-alone": {"expert": 2, "zero": 3}}
 LAYOUTS = ALONE | PAIRS | OTHERS | WITH_EXPERTS
 
+SHARDED = {"data": 4, "shard": 2, "zero": 3}
+HSDP = {f"hsdp{n}": SHARDED | {"zero": n} for n in (1, 2, 3)} | {
+    "hsdp-over-context": SHARDED | {"data": 2, "context": 2},
+    "hsdp-expert": SHARDED | {"expert": 2},
+}
+MORE_HSDP = {
+    f"hsdp{n}-{name}": SHARDED | {"zero": n} | ALONE[name]
+    for n, name in zip(cycle((3, 1, 2)), ["tensor", "context", "pipeline", "interleaved"])
+} | {
+    "hsdp-of-three": SHARDED | {"data": 6, "shard": 3},
+    "hsdp-three-times": SHARDED | {"data": 6, "zero": 1},
+    "hsdp-of-one": SHARDED | {"data": 2, "shard": 1},
+    "hsdp-past-the-job": SHARDED | {"data": 3, "shard": 8},
+    "hsdp-sharded-experts": SHARDED | {"data": 8, "shard": 4, "expert": 2},
+}
+DEGREES = LAYOUTS | HSDP | MORE_HSDP
+
 
 def settings(layout):
-    return {f"parallel.{key}": value for key, value in LAYOUTS[layout].items()}
+    return {f"parallel.{key}": value for key, value in DEGREES[layout].items()}
 
 
 def assert_same_curves(job, run, tolerance=1e-4, one="one"):
@@ -60,8 +77,8 @@ each_model = pytest.mark.parametrize("job", MODELS, indirect=True)
 def cases(layouts, every_model=True):
     """Otherwise the models take turns."""
     pairs = product(MODELS, layouts) if every_model else zip(cycle(MODELS), layouts)
-    chosen = [(model, name) for model, name in pairs if model == "moe" or name not in WITH_EXPERTS]
-    return pytest.mark.parametrize(("job", "layout"), chosen, indirect=["job"])
+    chosen = dict.fromkeys(("moe" if "expert" in name else model, name) for model, name in pairs)
+    return pytest.mark.parametrize(("job", "layout"), list(chosen), indirect=["job"])
 
 
 @cases(LAYOUTS)
@@ -69,6 +86,40 @@ def test_layout_matches_one_rank(job, layout):
     job.train(layout, settings(layout))
     assert_same_curves(job, layout)
     assert_same_state(job, layout)
+
+
+@cases(HSDP, every_model=False)
+def test_hsdp_matches_one_rank(job, layout):
+    test_layout_matches_one_rank(job, layout)
+
+
+@pytest.mark.exhaustive
+@cases(MORE_HSDP, every_model=False)
+def test_hsdp_with_other_modes_matches_one_rank(job, layout):
+    test_layout_matches_one_rank(job, layout)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("job", ["moe"], indirect=True)
+def test_hsdp_with_muon_and_lora_goes_on_under_other_layouts(job):
+    both = VARIANTS["muon"] | VARIANTS["lora"] | {"train.layer_norms": True}
+    job.train("both", both)
+    for layout, stop in [("hsdp3", 3), ("tensor", 5), ("hsdp1", 8), ("hsdp-expert", 10)]:
+        job.train("both-hsdp", both | settings(layout), [f"--stop-at={stop}"])
+    assert_same_curves(job, "both-hsdp", one="both")
+    for ours, expected in zip(job.metrics("both-hsdp"), job.metrics("both"), strict=True):
+        named = [key for key in expected if "/" in key]
+        assert named
+        np.testing.assert_allclose([ours[k] for k in named], [expected[k] for k in named], 1e-3)
+
+
+@pytest.mark.parametrize("job", ["llama"], indirect=True)
+def test_resuming_under_hsdp_keeps_the_bits(job):
+    layout = settings("hsdp3") | {"train.precision": "bf16"}
+    job.train("hsdp-unbroken", layout)
+    job.train("hsdp-broken", layout, ["--stop-at=4"])
+    job.train("hsdp-broken", layout)
+    assert list(job.curve("hsdp-broken", "loss")) == list(job.curve("hsdp-unbroken", "loss"))
 
 
 @cases([*ALONE, "expert"], every_model=False)

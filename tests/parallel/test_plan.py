@@ -79,6 +79,13 @@ def test_plan_and_run_agree_with_the_formula(llama, device, mode):
         assert (long - short) / 2 == pytest.approx(expected, rel=0.05)
 
 
+def test_hsdp_sends_only_a_shard_of_the_gradients_between_groups(llama):
+    hybrid = plan(llama, degrees(4, zero=3, shard=2) | {"train.batch": 2 * BATCH}, "--check")
+    assert hybrid["bytes_sent"]["shard"] == pytest.approx(TRAFFIC["zero3"][1], rel=0.05)
+    assert hybrid["bytes_sent"]["replicate"] == pytest.approx(4 * MATRICES / 2, rel=0.05)
+    assert hybrid["memory"]["optimizer"] == plan(llama, degrees(2, zero=3))["memory"]["optimizer"]
+
+
 @pytest.fixture
 def large(project):
     """Its data does not exist."""
@@ -175,10 +182,12 @@ def test_auto_trains_and_keeps_its_choice(project):
     np.testing.assert_allclose(project.curve("run", "loss"), project.curve("one", "loss"), 1e-4)
 
 
-def test_no_rank_of_1024_can_wait_for_ever(project):
+@pytest.mark.parametrize("shard", ["all", pytest.param(8, marks=pytest.mark.exhaustive)])
+def test_no_rank_of_1024_can_wait_for_ever(project, shard):
     project.spec["model"] = MODELS["moe"] | {"layers": 9, "width": 8, "kv_heads": 4}
     project.spec["train"] |= {"batch": 32 * 7, "micro_batch": 1}
     layout = degrees(1024, tensor=2, context=2, pipeline=4, interleave=2, zero=3, expert=4)
+    layout["parallel.shard"] = shard
     assert (
         "none can wait" in project.bt("plan", *project.arguments("run", layout), "--check").stdout
     )
@@ -192,6 +201,8 @@ def test_no_rank_of_1024_can_wait_for_ever(project):
         (degrees(3, tensor=3), ["sequence of 16", "nearest that works is tensor 1"]),
         (degrees(3, pipeline=3), ["2 layers", "3 stages"]),
         (degrees(2, expert=2), ["expert 2", "0 experts", "expert 1"]),
+        (degrees(4, shard=2), ["parallel.shard", "set parallel.zero"]),
+        (degrees(6, shard=4, zero=3), ["shard of 4", "6 data and context ranks", "divisor"]),
         (degrees(12), ["6 sequences", "12 data ranks", "nearest"]),
     ],
 )

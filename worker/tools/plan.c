@@ -23,8 +23,8 @@ typedef struct {
 
 /* The data axis is reported as the replicas, which have its traffic. */
 static const bt_axis communicating_axes[] = {
-    BT_AXIS_REPLICAS,  BT_AXIS_TENSOR, BT_AXIS_CONTEXT,        BT_AXIS_PIPELINE,
-    BT_AXIS_EMBEDDING, BT_AXIS_EXPERT, BT_AXIS_EXPERT_REPLICAS};
+    BT_AXIS_REPLICAS, BT_AXIS_TENSOR,          BT_AXIS_CONTEXT, BT_AXIS_PIPELINE, BT_AXIS_EMBEDDING,
+    BT_AXIS_EXPERT,   BT_AXIS_EXPERT_REPLICAS, BT_AXIS_SHARD,   BT_AXIS_REPLICATE};
 
 static bt_status parse(command *c, char **arguments, bool *helped, bt_error *err)
 {
@@ -91,10 +91,11 @@ static json_t *plan_json(const command *c)
     for (size_t i = 0; i < BT_COUNT(communicating_axes); i++)
         json_object_set_new(sent, bt_axis_name(communicating_axes[i]),
                             json_integer((json_int_t)f->sent[communicating_axes[i]]));
-    json_t *layout = json_pack("{s:i, s:i, s:i, s:i, s:i, s:i, s:i}", "data", sizes[BT_AXIS_DATA],
-                               "tensor", sizes[BT_AXIS_TENSOR], "context", sizes[BT_AXIS_CONTEXT],
-                               "pipeline", sizes[BT_AXIS_PIPELINE], "interleave",
-                               f->mesh.interleave, "expert", f->mesh.expert, "zero", f->mesh.zero);
+    json_t *layout = json_pack(
+        "{s:i, s:i, s:i, s:i, s:i, s:i, s:i, s:o?}", "data", sizes[BT_AXIS_DATA], "tensor",
+        sizes[BT_AXIS_TENSOR], "context", sizes[BT_AXIS_CONTEXT], "pipeline",
+        sizes[BT_AXIS_PIPELINE], "interleave", f->mesh.interleave, "expert", f->mesh.expert, "zero",
+        f->mesh.zero, "shard", f->mesh.shard ? json_integer(f->mesh.shard) : NULL);
     json_t *memory =
         json_pack("{s:I, s:I, s:I, s:I}", "weights", (json_int_t)f->memory.weights, "gradients",
                   (json_int_t)f->memory.gradients, "optimizer", (json_int_t)f->memory.optimizer,
@@ -170,8 +171,9 @@ static bt_status advise(command *c, bt_error *err)
         snprintf(c->advice, sizeof c->advice,
                  "it does not fit, but would with parallel: {zero: %" PRId64 ", tensor: %" PRId64
                  ", context: %" PRId64 ", pipeline: %" PRId64 ", expert: %" PRId64
-                 "} and micro_batch and recompute on auto",
-                 p->zero, p->tensor, p->context, p->pipeline, p->expert);
+                 "%s} and micro_batch and recompute on auto",
+                 p->zero, p->tensor, p->context, p->pipeline, p->expert,
+                 c->spec->parallel.shard ? ", shard: all" : "");
     else
         snprintf(c->advice, sizeof c->advice,
                  "it does not fit, so use more ranks, a shorter data.sequence or a smaller model");

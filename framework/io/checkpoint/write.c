@@ -71,8 +71,11 @@ static bt_status list_small_files(const writing *w, bt_error *err)
 static bool writes(const bt_store *store, const bt_parameter *parameter)
 {
     const bt_bucket *bucket = &store->buckets.items[parameter->bucket];
-    size_t writer = parameter->bucket % (size_t)bt_mesh_size(&store->mesh, bucket->replicas);
-    return !parameter->io.in_base && bt_bucket_is_original(store, bucket) &&
+    size_t groups = (size_t)bt_mesh_size(&store->mesh, BT_AXIS_REPLICATE);
+    size_t writer =
+        parameter->bucket / groups % (size_t)bt_mesh_size(&store->mesh, bucket->replicas);
+    return parameter->bucket % groups == (size_t)bt_mesh_index(&store->mesh, BT_AXIS_REPLICATE) &&
+           !parameter->io.in_base && bt_bucket_is_original(store, bucket) &&
            bt_parameter_piece(store, parameter).count > 0 &&
            (bt_bucket_is_sharded(store, bucket, BT_SLOT_MASTER) ||
             writer == (size_t)bt_mesh_index(&store->mesh, bucket->replicas));
