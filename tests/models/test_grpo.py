@@ -40,6 +40,11 @@ def test_it_matches_trl(project, name):
     [
         ("plain", {"parallel.data": 3, "parallel.zero": 2, "train.micro_batch": 2}),
         ("penalised", {"parallel.data": 2, "parallel.zero": 1, "objective.streams": 3}),
+        pytest.param(
+            "plain",
+            {"parallel.data": 4, "parallel.zero": 1, "parallel.shard": 2},
+            marks=pytest.mark.exhaustive,
+        ),
     ],
 )
 def test_data_parallelism_changes_nothing(project, name, settings):

@@ -45,6 +45,7 @@ def test_the_weights_are_those_of_bitsandbytes(project):
         ("llama", {"tensor": 2, "pipeline": 2}),
         ("llama", {"data": 3, "zero": 3}),
         ("moe", {"data": 4, "expert": 2, "zero": 3}),
+        pytest.param("llama", {"data": 4, "zero": 3, "shard": 2}, marks=pytest.mark.exhaustive),
     ],
 )
 def test_it_trains_and_decodes_as_on_the_rounded_weights(project, arch, layout):

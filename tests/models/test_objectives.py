@@ -40,6 +40,7 @@ def test_it_matches_its_oracle_across_a_resume(project, case):
         ("dpo-reference", {"context": 2}),
         ("dpo-reference", {"data": 3, "zero": 3}),
         ("dpo-adapter", {"pipeline": 2}),
+        pytest.param("dpo-full", {"data": 4, "zero": 3, "shard": 2}, marks=pytest.mark.exhaustive),
         ("distill-plain", {"expert": 2}),
         ("distill-mixed", {"pipeline": 2, "tensor": 2}),
         ("distill-padded", {"tensor": 2}),

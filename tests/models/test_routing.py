@@ -21,6 +21,10 @@ LOAD = "expert_load/layer.1.ffn"
         {"data.sequence": 64, "train.micro_batch": 3},  # padding, and rows of nothing else
         {"parallel.tensor": 2, "train.recompute": "block"},
         {"parallel.expert": 2, "parallel.zero": 3},
+        pytest.param(
+            {"parallel.data": 4, "parallel.zero": 2, "parallel.shard": 2},
+            marks=pytest.mark.exhaustive,
+        ),
         pytest.param({"parallel.context": 2}, marks=pytest.mark.matrix),
         pytest.param({"parallel.pipeline": 2}, marks=pytest.mark.matrix),
     ],
