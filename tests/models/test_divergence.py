@@ -119,7 +119,7 @@ FLIPS = {
     "pair": ({"data": 2}, (1, 12, "master", "qkv.weight"), "rank 1"),
     "pair-moment": ({"data": 2}, (0, 20, "exp_avg", "up.weight"), "rank 0"),
     "zero3": ({"data": 2, "zero": 3}, (1, 16), "rank 1"),
-    "hsdp": ({"data": 4, "zero": 3, "shard": 2}, (3, 12, "exp_avg", "up.weight"), "rank 3"),
+    "hsdp": ({"data": 4, "zero": 3, "shard": 2}, (1, 16, "master", "up.weight"), "rank 1"),
     "tied-ends": ({"pipeline": 2}, (1, 16, "master", "tokens.weight"), "one of ranks 0, 1"),
     "data-tensor": ({"data": 2, "tensor": 2}, (3, 16, "master", "up.weight"), "rank 3"),
 }
