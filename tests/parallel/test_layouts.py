@@ -75,10 +75,14 @@ each_model = pytest.mark.parametrize("job", MODELS, indirect=True)
 
 
 def cases(layouts, every_model=True):
-    """Otherwise the models take turns."""
-    pairs = product(MODELS, layouts) if every_model else zip(cycle(MODELS), layouts)
-    chosen = dict.fromkeys(("moe" if "expert" in name else model, name) for model, name in pairs)
-    return pytest.mark.parametrize(("job", "layout"), list(chosen), indirect=["job"])
+    """The models take turns, and with `every_model` the others are exhaustive tests."""
+    chosen = []
+    for turn, name in zip(cycle(MODELS), layouts):
+        chosen.append(("moe" if "expert" in name else turn, name))
+        if every_model and "expert" not in name:
+            others = [model for model in MODELS if model != turn]
+            chosen += [pytest.param(model, name, marks=pytest.mark.exhaustive) for model in others]
+    return pytest.mark.parametrize(("job", "layout"), chosen, indirect=["job"])
 
 
 @cases(LAYOUTS)
