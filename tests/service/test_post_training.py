@@ -16,6 +16,7 @@ from tests.support.project import Project, wait_for
         (post_training.set_up_grpo, "penalised"),
     ],
 )
+@pytest.mark.exhaustive
 def test_a_job_that_loses_a_rank_ends_as_an_undisturbed_run(site, set_up, name):
     project = Project(site.folder, "cpu")
     set_up(project, name)

@@ -62,6 +62,7 @@ def test_a_rank_out_of_memory_ends_the_job_and_is_named(site):
     wait_for(lambda: not site.ranks())
 
 
+@pytest.mark.exhaustive
 def test_a_slow_rank_is_named(site):
     job = site.submit_endless("job", {"resources.ranks": 2, "recovery.stall": "2s"})
     slow, deadline = site.ranks()[1], time.monotonic() + 90

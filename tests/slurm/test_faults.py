@@ -48,6 +48,7 @@ def aside(tmp_path_factory):
 
 
 @pytest.mark.nodes(faults.NODES)
+@pytest.mark.exhaustive
 def test_one_round_of_every_fault(site, cluster):
     faults.run_round(site, cluster, seed=1)
 

@@ -124,6 +124,7 @@ def fail_twice_on(site, job, rank):
 
 
 @pytest.mark.nodes(4)
+@pytest.mark.exhaustive
 def test_a_job_avoids_a_node_that_failed_twice_while_there_are_others(site, cluster):
     settings = {"resources.nodes": 2, "resources.sbatch_args": "[--exclude=n3]"}
     job = site.submit_endless("job", settings | {"checkpoint.every": 10})
@@ -140,6 +141,7 @@ def test_a_job_avoids_a_node_that_failed_twice_while_there_are_others(site, clus
     assert "may run on n2 again" in site.run("logs", job).stdout
 
 
+@pytest.mark.exhaustive
 def test_with_min_nodes_it_goes_on_without_that_node(site):
     settings = {**TWO_BY_TWO, "resources.min_nodes": 1, "checkpoint.every": 10}
     status = fail_twice_on(site, site.submit_endless("job", settings), rank=3)
