@@ -94,6 +94,12 @@ int bt_mesh_chunks(const bt_mesh *mesh)
     return mesh->sizes[BT_AXIS_PIPELINE] * mesh->interleave;
 }
 
+int bt_chunk_of_block(int block, int blocks, int chunks)
+{
+    const int each = blocks / chunks, longer = blocks % chunks;
+    return block < longer * (each + 1) ? block / (each + 1) : (block - longer) / each;
+}
+
 bt_mesh_name bt_mesh_text(const bt_mesh *mesh)
 {
     static const bt_axis others[] = {BT_AXIS_TENSOR, BT_AXIS_CONTEXT, BT_AXIS_PIPELINE};

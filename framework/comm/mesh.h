@@ -49,6 +49,10 @@ int bt_mesh_rank_at(const bt_mesh *mesh, bt_axis axis, int index);
  * round-robin. */
 int bt_mesh_chunks(const bt_mesh *mesh);
 
+/* The earlier chunks take the blocks left over, since the last has the LM head. There must be a
+ * block for each chunk. */
+int bt_chunk_of_block(int block, int blocks, int chunks);
+
 typedef struct {
     char text[160];
 } bt_mesh_name;

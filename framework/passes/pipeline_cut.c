@@ -37,14 +37,12 @@ static int blocks_of(const bt_graph *g, bool frozen_model)
     return frozen_model ? g->blocks - trained : trained;
 }
 
-/* The earlier chunks take the blocks left over, since the last has the LM head. */
 static int chunk_of(const cutting *c, const bt_node *node)
 {
     const bool frozen = node->origin.in_frozen_model;
     const int blocks = blocks_of(c->g, frozen), before = frozen ? blocks_of(c->g, false) : 0;
     int block = BT_MAX(BT_MIN(node->origin.blocks_begun - before, blocks) - 1, 0);
-    int each = blocks / c->chunks, longer = blocks % c->chunks;
-    return block < longer * (each + 1) ? block / (each + 1) : (block - longer) / each;
+    return bt_chunk_of_block(block, blocks, c->chunks);
 }
 
 static void note_crossing(cutting *c, bt_value value, const bt_node *producer, int reader)

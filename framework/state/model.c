@@ -1,5 +1,6 @@
 #include "state/model.h"
 
+#include <math.h>
 #include <string.h>
 
 #include "passes/passes.h"
@@ -237,6 +238,8 @@ static int64_t softmax_attention_layers(const bt_spec_model *spec)
  * twice as many again in the backward pass. */
 double bt_flops_per_token(const bt_spec_model *spec, int64_t sequence)
 {
+    if (bt_spec_reads_table(spec))
+        return NAN;
     /* Under MLA, head_dim is only the rotary part of a key. */
     int64_t key = bt_model_size(spec, "head_dim") + bt_model_size(spec, "qk_nope_head_dim");
     int64_t value = bt_model_size(spec, "v_head_dim");

@@ -59,7 +59,9 @@ bt_status bt_trace_parameters(const bt_spec_model *spec, bt_graph **out, bt_erro
 
 /* Both are 0 if the model cannot be traced. */
 int64_t bt_parameter_count(const bt_spec_model *spec);
-double bt_flops_per_token(const bt_spec_model *spec, int64_t sequence); /* of training, for MFU */
+
+/* Of training, for MFU. NaN for a model of tables, which uses a weight many times a row. */
+double bt_flops_per_token(const bt_spec_model *spec, int64_t sequence);
 
 /* Fails the graph with the first mistake in reading that section's fields. */
 void bt_report_config(bt_graph *g, const bt_config *fields, const char *section);

@@ -30,12 +30,6 @@ static int64_t fastest_micro_batch(const bt_spec *spec, const bt_mesh *mesh)
     return even_micro_batch(rows, limit);
 }
 
-int bt_chunk_of_block(int block, int blocks, int chunks)
-{
-    const int each = blocks / chunks, longer = blocks % chunks;
-    return block < longer * (each + 1) ? block / (each + 1) : (block - longer) / each;
-}
-
 bool bt_stage_may_be_fullest(const bt_spec *spec, const bt_mesh *mesh, int stage)
 {
     const int layers = (int)bt_model_size(&spec->model, "num_hidden_layers");

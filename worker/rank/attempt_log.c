@@ -40,13 +40,6 @@ static void write_summary(const bt_attempt_log *attempt_log, int64_t step)
     write_entry(attempt_log, "attempt", attempt_log->summary);
 }
 
-static double flops_per_token(const bt_spec *spec)
-{
-    if (bt_spec_reads_table(&spec->model))
-        return NAN; /* it uses a weight many times a row */
-    return bt_flops_per_token(&spec->model, spec->data.sequence);
-}
-
 /* fp8 is measured against the bf16 peak, since much of its step stays in bf16. */
 static double peak_flops(const bt_job *job)
 {
@@ -61,7 +54,8 @@ static double peak_flops(const bt_job *job)
 static void open_files(bt_attempt_log *attempt_log, const bt_job *job)
 {
     const char *job_attempt = getenv(BT_ATTEMPT_VARIABLE);
-    double per_token = flops_per_token(job->spec), peak = peak_flops(job);
+    double per_token = bt_flops_per_token(&job->spec->model, job->spec->data.sequence);
+    double peak = peak_flops(job);
     int64_t step = attempt_log->last_gather_step;
     attempt_log->peak_tokens_per_s = peak / per_token;
     attempt_log->board = bt_tensorboard_open(attempt_log->run, attempt_log->attempt, step);

@@ -62,13 +62,10 @@ static double tokens_per_second(const command *c)
            c->estimate.step_seconds;
 }
 
-/* As a run reports it, so activation checkpointing does not count as work. A model of tables has
- * none, as it uses a weight many times a row. */
+/* As a run reports it, so activation checkpointing does not count as work. */
 static double mfu(const command *c)
 {
     const bt_spec *spec = c->spec;
-    if (bt_spec_reads_table(&spec->model))
-        return NAN;
     return tokens_per_second(c) * bt_flops_per_token(&spec->model, spec->data.sequence) /
            ((double)spec->resources.ranks * c->estimate.machine.flops);
 }
