@@ -39,7 +39,7 @@ static bt_status simulate(simulation *t, const bt_spec *spec, bt_mesh mesh, int 
     BT_TRY(err, bt_stage_open(&t->stage, spec, err));
     BT_TRY(err, bt_stage_run(&t->stage, BT_TRAIN, 1, err));
     out->first_of_update = out->messages.count;
-    BT_TRY(err, bt_stage_update(&t->stage, spec, 1, err));
+    BT_TRY(err, bt_updater_step(&t->stage.updater, spec, 1, err));
 
     const bt_work *work = &t->plan.work[BT_TRAIN];
     out->memory = bt_plan_memory_use(&t->plan);

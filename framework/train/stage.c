@@ -4,8 +4,6 @@
 
 #include "base/activity.h"
 #include "device/progress.h"
-#include "train/schedule.h"
-#include "train/update.h"
 
 static bt_status load_chunk(bt_stage *s, bt_stash *stash, bt_purpose purpose,
                             const bt_program *program, bt_executable **out, bt_error *err)
@@ -52,40 +50,7 @@ static bt_status open_metrics(bt_stage *s, bt_error *err)
     }
     if (count > 0 && !(s->named = calloc(count, sizeof *s->named)))
         return BT_OUT_OF_MEMORY(err);
-    const bt_type norms = {BT_F32, BT_DIMS({(int64_t)plan->layer_norms.count, BT_ROLE_NONE})};
-    return plan->layer_norms.count ? bt_tensor_create(s->device, norms, &s->layer_norms, err)
-                                   : BT_OK;
-}
-
-bt_status bt_stage_read_layer_norms(const bt_stage *stage, bt_named_metric *out, bt_error *err)
-{
-    const bt_metric_names *names = &stage->plan->layer_norms;
-    if (names->count == 0)
-        return BT_OK;
-    float *values = calloc(names->count, sizeof *values);
-    bt_status status =
-        values ? bt_tensor_read(&stage->layer_norms, values, err) : BT_OUT_OF_MEMORY(err);
-    for (size_t i = 0; values && i < names->count; i++)
-        out[i] = (bt_named_metric){names->items[i].text, values[i]};
-    free(values);
-    return status;
-}
-
-static bt_status load_update(bt_stage *s, bt_error *err)
-{
-    const bt_type rates = {BT_F32, BT_DIMS({BT_ADAMW_RATES, BT_ROLE_NONE})};
-    void *arenas[BT_ARENA_COUNT] = {[BT_ARENA_SCRATCH] = s->scratch};
-    BT_TRY(err, bt_tensor_create(s->device, rates, &s->rates, err));
-    BT_TRY(err, bt_tensor_create(s->device, (bt_type){BT_I64, BT_SCALAR}, &s->step, err));
-    BT_TRY(err, bt_tensor_create(s->device, s->loss.type, &s->grad_norm, err));
-    BT_TRY(err,
-           bt_executable_create(s->plan->update, s->device, s->groups, arenas, &s->update, err));
-    BT_TRY(err, bt_executable_bind(s->update, "rates", BT_IO_DATA, &s->rates, err));
-    BT_TRY(err, bt_executable_bind(s->update, "step", BT_IO_DATA, &s->step, err));
-    BT_TRY(err, bt_executable_bind(s->update, "grad_norm", BT_IO_DATA, &s->grad_norm, err));
-    BT_TRY(err, bt_executable_bind(s->update, "layer_norms", BT_IO_DATA, &s->layer_norms, err));
-    BT_TRY(err, bt_metric_sums_bind(&s->metrics[BT_TRAIN], s->update, err));
-    return bt_update_bind(s->update, &s->plan->store, err);
+    return BT_OK;
 }
 
 bt_status bt_stage_open(bt_stage *stage, const bt_spec *spec, bt_error *err)
@@ -104,7 +69,7 @@ bt_status bt_stage_open(bt_stage *stage, const bt_spec *spec, bt_error *err)
         return BT_OUT_OF_MEMORY(err);
     for (int stash = 0; stash < plan->stashes; stash++)
         BT_TRY(err, open_stash(stage, stash, err));
-    return plan->update ? load_update(stage, err) : BT_OK;
+    return plan->update ? bt_updater_open(&stage->updater, stage, err) : BT_OK;
 }
 
 static void release_stash(bt_device *device, bt_stash *stash)
@@ -122,14 +87,10 @@ void bt_stage_release(bt_stage *stage)
     for (int stash = 0; stage->stashes && stash < stage->plan->stashes; stash++)
         release_stash(stage->device, &stage->stashes[stash]);
     free(stage->stashes);
-    bt_executable_destroy(stage->update);
+    bt_updater_release(&stage->updater);
     bt_batch_loader_release(&stage->loader);
     bt_tensor_release(&stage->loss);
     bt_tensor_release(&stage->loss_scale);
-    bt_tensor_release(&stage->rates);
-    bt_tensor_release(&stage->step);
-    bt_tensor_release(&stage->grad_norm);
-    bt_tensor_release(&stage->layer_norms);
     for (bt_purpose purpose = 0; purpose < BT_PURPOSE_COUNT; purpose++)
         bt_metric_sums_release(&stage->metrics[purpose]);
     free(stage->named);
@@ -138,7 +99,8 @@ void bt_stage_release(bt_stage *stage)
     *stage = (bt_stage){0};
 }
 
-static bt_status run_part(const bt_stage *s, bt_executable *executable, bt_part part, bt_error *err)
+bt_status bt_stage_run_part(const bt_stage *s, bt_executable *executable, bt_part part,
+                            bt_error *err)
 {
     if (s->profile)
         return bt_profile_run(s->profile, executable, part, err);
@@ -182,24 +144,8 @@ bt_status bt_stage_run(const bt_stage *stage, bt_purpose purpose, double scale, 
         bt_executable *chunk = stage->stashes[slot->stash].chunks[purpose][slot->virtual_stage];
         bt_executable_set_last_micro_batch(chunk,
                                            slot->micro_batch == stage->loader.micro_batches - 1);
-        BT_TRY(err, run_part(stage, chunk, slot->backward ? BT_AFTER_PAUSE : BT_BEFORE_PAUSE, err));
+        BT_TRY(err, bt_stage_run_part(stage, chunk,
+                                      slot->backward ? BT_AFTER_PAUSE : BT_BEFORE_PAUSE, err));
     }
     return BT_OK;
-}
-
-static bt_status write_rates(const bt_stage *stage, const bt_spec *spec, int64_t step,
-                             bt_error *err)
-{
-    float rates[BT_ADAMW_RATES];
-    const bt_adamw_settings betas = {.beta1 = spec->optimizer.betas[0],
-                                     .beta2 = spec->optimizer.betas[1]};
-    bt_adamw_rates(betas, bt_learning_rate(spec, step), step, rates);
-    BT_TRY(err, bt_tensor_write(&stage->rates, rates, err));
-    return bt_tensor_write(&stage->step, &step, err);
-}
-
-bt_status bt_stage_update(const bt_stage *stage, const bt_spec *spec, int64_t step, bt_error *err)
-{
-    BT_TRY(err, write_rates(stage, spec, step, err));
-    return run_part(stage, stage->update, BT_BEFORE_PAUSE, err);
 }

@@ -7,6 +7,7 @@
 #include "runtime/profile.h"
 #include "train/batch_loader.h"
 #include "train/plan.h"
+#include "train/updater.h"
 
 /* The memory of one micro-batch in flight: its saved activations and boundary tensors, and the
  * programs bound to them. */
@@ -18,19 +19,18 @@ typedef struct {
 
 /* Initialise the first three members, which are borrowed, and release it whether or not it
  * opened. */
-typedef struct {
+typedef struct bt_stage {
     const bt_plan *plan; /* with its parameter store allocated */
     bt_device *device;
     const bt_groups *groups;
 
     bt_batch_loader loader;
-    bt_tensor loss, loss_scale, rates, step, grad_norm;
+    bt_tensor loss, loss_scale;
     bt_metric_sums metrics[BT_PURPOSE_COUNT];
-    bt_tensor layer_norms;
     bt_named_metric *named; /* room for every metric of a step */
     void *scratch;
     bt_stash *stashes;
-    bt_executable *update;
+    bt_updater updater;
     bt_profile *profile; /* while set, programs are timed into it node by node */
 } bt_stage;
 
@@ -41,10 +41,8 @@ void bt_stage_release(bt_stage *stage);
  * `scale`. */
 bt_status bt_stage_run(const bt_stage *stage, bt_purpose purpose, double scale, bt_error *err);
 
-/* Takes the optimizer's step number `step`, and leaves the gradient norm in `grad_norm`. */
-bt_status bt_stage_update(const bt_stage *stage, const bt_spec *spec, int64_t step, bt_error *err);
-
-/* Waits for the update, and writes a metric for each of the plan's per-layer norms. */
-bt_status bt_stage_read_layer_norms(const bt_stage *stage, bt_named_metric *out, bt_error *err);
+/* Queues a part of one of its programs, or times it while `profile` is set. */
+bt_status bt_stage_run_part(const bt_stage *s, bt_executable *executable, bt_part part,
+                            bt_error *err);
 
 #endif

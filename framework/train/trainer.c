@@ -169,7 +169,7 @@ static bt_status launch_step(bt_trainer *t, double scale, bt_outcome *out, bool 
     if (!(out->updated = isfinite(out->loss)))
         return BT_OK;
     bt_activity_note("launching a step");
-    return bt_stage_update(&t->stage, t->spec, step, err);
+    return bt_updater_step(&t->stage.updater, t->spec, step, err);
 }
 
 static bt_status read_metrics(bt_trainer *t, bt_outcome *out, bt_error *err)
@@ -178,7 +178,7 @@ static bt_status read_metrics(bt_trainer *t, bt_outcome *out, bt_error *err)
     const size_t norms = t->plan.layer_norms.count;
     if (!stage->named)
         return BT_OK;
-    BT_TRY(err, bt_stage_read_layer_norms(stage, stage->named, err));
+    BT_TRY(err, bt_updater_read_layer_norms(&stage->updater, stage->named, err));
     BT_TRY(err, bt_metric_sums_read(&stage->metrics[BT_TRAIN], err));
     out->named = stage->named;
     out->named_count =
@@ -207,7 +207,7 @@ bt_status bt_trainer_step(bt_trainer *trainer, bt_dataset *dataset, bt_outcome *
     bt_activity_note("waiting for the device");
     float grad_norm = NAN;
     if (out->updated) {
-        BT_TRY(err, bt_tensor_read(&trainer->stage.grad_norm, &grad_norm, err));
+        BT_TRY(err, bt_tensor_read(&trainer->stage.updater.grad_norm, &grad_norm, err));
         BT_TRY(err, read_metrics(trainer, out, err));
     }
     out->grad_norm = grad_norm;
