@@ -12,16 +12,20 @@ from tests.peers import pretrained as oracle
 from tests.support import families, pretrained
 
 
-def save_random(name, folder, changes=None):
+def config_of(name):
+    return families.CONFIGS.get(name) or oracle.FOLDERS[name][0]
+
+
+def save_random(name, folder, changes=None, deviation=0.25, seed=1):
     """Norm weights and biases are random too, so that one in the wrong place shows."""
-    keys = oracle.COMMON | families.CONFIGS[name] | (changes or {})
+    keys = oracle.COMMON | config_of(name) | (changes or {})
     config = transformers.AutoConfig.for_model(
         families.model_type(name), **json.loads(json.dumps(keys))
     )
     model = transformers.AutoModelForCausalLM.from_config(config)
-    torch.manual_seed(1)
+    torch.manual_seed(seed)
     for weight in model.parameters():
-        weight.data.normal_(weight.mean().item() if weight.ndim == 1 else 0, 0.25)
+        weight.data.normal_(weight.mean().item() if weight.ndim == 1 else 0, deviation)
     for key, tensor in model.state_dict().items():
         if key.endswith("e_score_correction_bias"):
             tensor.normal_(0, 0.1)

@@ -105,18 +105,20 @@ def loss_of_examples(model):
     return torch.cat(losses).mean()
 
 
-def train(model, way):
-    """The trained model and its curves."""
+def train(model, way, bf16=False):
+    """The trained model and its curves. bf16 is autocast's, with fp32 weights."""
     model = with_adapters(model) if way == "lora" else model
     steppers, curves = optimizers(model, way), {"loss": [], "grad_norm": []}
-    tokens = torch.tensor(pretrained.tokens()).long()
+    tokens = torch.tensor(pretrained.tokens(), device=model.device).long()
     for inputs, targets in zip(
         tokens[:-1].view(STEPS, BATCH, SEQUENCE), tokens[1:].view(STEPS, -1), strict=True
     ):
         if way == "packed":
             loss = loss_of_examples(model)
         else:
-            loss = F.cross_entropy(model(inputs).logits.flatten(0, 1), targets)
+            with torch.autocast(model.device.type, torch.bfloat16, enabled=bf16):
+                logits = model(inputs).logits
+            loss = F.cross_entropy(logits.flatten(0, 1).float(), targets)
         loss.backward()
         curves["loss"].append(loss.item())
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), OPTIMIZER["clip"])

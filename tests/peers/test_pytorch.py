@@ -1,6 +1,5 @@
 """Live against PyTorch on the same device."""
 
-import numpy as np
 import pytest
 
 from tests.peers import classifier, reference
@@ -25,10 +24,6 @@ def test_fp32_matches_pytorch(project, device, name):
     )
 
 
-def root_mean_square(errors):
-    return {name: np.sqrt(np.mean([seed[name] ** 2 for seed in errors])) for name in errors[0]}
-
-
 @pytest.mark.parametrize("name", MODELS)
 def test_bf16_is_as_close_to_fp32_as_pytorch(tmp_path_factory, device, name):
     """Training amplifies rounding by chance, so a curve's error is taken over several starts."""
@@ -40,7 +35,7 @@ def test_bf16_is_as_close_to_fp32_as_pytorch(tmp_path_factory, device, name):
         ours.append(parity.errors(parity.train(project, "bf16"), fp32))
         theirs.append(parity.errors(reference.train(model, "bf16", device, seed), fp32))
         print(seed, {key: ours[-1][key] / theirs[-1][key] for key in ("loss", "grad_norm")})
-    parity.assert_as_close_as_pytorch(root_mean_square(ours), root_mean_square(theirs))
+    parity.assert_as_close_as_pytorch(*map(parity.root_mean_square, (ours, theirs)))
 
 
 def test_the_classifier_matches_pytorch(project):

@@ -89,6 +89,11 @@ def errors(actual, expected):
     return {name: relative_error(actual[name], expected[name]) for name in expected}
 
 
+def root_mean_square(errors):
+    """Over several starts."""
+    return {name: np.sqrt(np.mean([seed[name] ** 2 for seed in errors])) for name in errors[0]}
+
+
 def assert_matches_fp32(ours, pytorch):
     for curve in ("loss", "grad_norm"):
         np.testing.assert_allclose(ours[curve], pytorch[curve], rtol=TOLERANCE)
