@@ -1,6 +1,7 @@
 #include "data/dataset.h"
 
 #include <inttypes.h>
+#include <pthread.h>
 #include <stdlib.h>
 #include <xxhash.h>
 
@@ -438,18 +439,33 @@ bt_mix *bt_dataset_mix(bt_dataset *dataset)
     return &dataset->mix;
 }
 
-bt_status bt_dataset_check_unchanged(bt_dataset *dataset, bool always, bt_error *err)
+/* Guards what a check remembers: the time of the next, and the files' times of modification. */
+static pthread_mutex_t checking = PTHREAD_MUTEX_INITIALIZER;
+
+static bt_status check_read_shards(bt_dataset *dataset, bool always, bt_error *err)
 {
     double started = bt_clock_seconds();
     if (!always && started < dataset->next_check)
         return BT_OK;
     BT_EACH(shard, dataset->shards) {
-        if (shard->was_read)
-            BT_TRY(err, bt_shard_check_unchanged(shard, err));
-        shard->was_read = false;
+        if (!shard->was_read)
+            continue;
+        shard->was_read = false; /* first, so that a read during the check counts for the next */
+        if (bt_shard_check_unchanged(shard, err) != BT_OK) {
+            shard->was_read = true;
+            return err->status;
+        }
     }
     dataset->next_check = started + 100 * (bt_clock_seconds() - started);
     return BT_OK;
+}
+
+bt_status bt_dataset_check_unchanged(bt_dataset *dataset, bool always, bt_error *err)
+{
+    pthread_mutex_lock(&checking);
+    const bt_status status = check_read_shards(dataset, always, err);
+    pthread_mutex_unlock(&checking);
+    return status;
 }
 
 typedef struct {
@@ -511,11 +527,14 @@ static bt_status read_sample(const bt_dataset *dataset, const split *from, int64
     if (shuffled)
         r.shift = bt_keyed_hash(shuffled->key, 1 + (uint64_t)shuffled->first_shard + part->shard -
                                                    from->first_shard);
-    shard->was_read = true;
     bool was_readable = bt_read_mapped(read_from_shard, &r);
+    shard->was_read = true; /* only now, or another thread's check could clear it too early */
     if (was_readable && r.status == BT_OK)
         return BT_OK;
-    BT_TRY(err, bt_shard_check_unchanged(shard, err));
+    pthread_mutex_lock(&checking);
+    const bt_status unchanged = bt_shard_check_unchanged(shard, err);
+    pthread_mutex_unlock(&checking);
+    BT_TRY(err, unchanged);
     return was_readable
                ? r.status
                : BT_FAIL(err, BT_FAILED,

@@ -90,7 +90,8 @@ bt_status bt_dataset_reweigh(bt_dataset *dataset, const double *weights, int64_t
 uint64_t bt_mixture_source_share(const bt_mixture_source *mix, size_t count, size_t index);
 
 /* Refuses a token file that was read since the last check and has been written since it was opened.
- * Unless `always`, it passes where checking would take over 1% of the time. */
+ * Unless `always`, it passes where checking would take over 1% of the time. Threads may check and
+ * read at the same time. */
 bt_status bt_dataset_check_unchanged(bt_dataset *dataset, bool always, bt_error *err);
 
 /* Each refuses an id beyond the vocabulary with its file and position. `sample_index` counts

@@ -19,7 +19,7 @@ typedef struct {
     char *path; /* of the mapped file; NULL for text, whose ids lie in the cache */
     int64_t hashed_tokens;
     uint64_t hash;
-    bool was_read; /* since it was last checked */
+    _Atomic bool was_read; /* since it was last checked */
 } bt_shard;
 
 /* Opens the first of the files, with any of its kind that follow a text, and says how many it took.

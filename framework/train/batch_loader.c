@@ -3,7 +3,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/activity.h"
 #include "kernels/random.h"
 #include "ops/ops.h"
 #include "state/library.h"
@@ -24,14 +23,30 @@ static int64_t padded_rows(const bt_batch_loader *loader)
     return loader->micro_batches * loader->micro_batch;
 }
 
-static bt_status open_input(const bt_batch_loader *loader, bt_loaded_input *input,
-                            bt_batch_column column, bt_device *device, bt_error *err)
+static size_t host_bytes_of(const bt_batch_loader *loader, const bt_loaded_input *input)
+{
+    const int64_t bytes = (int64_t)bt_type_bytes(&input->tensor.type) * loader->micro_batches;
+    return input->name ? (size_t)bt_round_up(bytes, sizeof(uint64_t)) : 0;
+}
+
+static bt_status open_input(bt_batch_loader *loader, bt_loaded_input *input, bt_batch_column column,
+                            bt_device *device, bt_error *err)
 {
     if (!(input->name = column.name))
         return BT_OK;
-    if (!(input->host = calloc((size_t)loader->micro_batches, bt_type_bytes(&column.type))))
-        return BT_FAIL(err, BT_NO_MEMORY, "a batch does not fit in host memory: lower train.batch");
-    return bt_tensor_create(device, column.type, &input->tensor, err);
+    BT_TRY(err, bt_tensor_create(device, column.type, &input->tensor, err));
+    loader->host_bytes += host_bytes_of(loader, input);
+    return BT_OK;
+}
+
+void bt_batch_loader_place(bt_batch_loader *loader, char *host)
+{
+    loader->host = host;
+    for (int i = 0; i <= SAMPLE_KEYS; i++) {
+        loader->inputs[i].host = host;
+        host += host_bytes_of(loader, &loader->inputs[i]);
+    }
+    loader->document_lengths.host = host;
 }
 
 bt_status bt_batch_loader_init(bt_batch_loader *loader, const bt_spec *spec, const bt_mesh *mesh,
@@ -56,17 +71,20 @@ bt_status bt_batch_loader_init(bt_batch_loader *loader, const bt_spec *spec, con
     for (int i = 0; i <= SAMPLE_KEYS; i++)
         BT_TRY(err, open_input(loader, &loader->inputs[i], columns[i], device, err));
     const bt_batch_column lengths = {.name = BT_DOCUMENT_LENGTHS, .type = {BT_I32, tokens}};
-    return open_input(loader, &loader->document_lengths, lengths, device, err);
+    BT_TRY(err, open_input(loader, &loader->document_lengths, lengths, device, err));
+    char *host = calloc(1, loader->host_bytes);
+    if (!host)
+        return BT_FAIL(err, BT_NO_MEMORY, "a batch does not fit in host memory: lower train.batch");
+    bt_batch_loader_place(loader, host);
+    return BT_OK;
 }
 
 void bt_batch_loader_release(bt_batch_loader *loader)
 {
-    for (int i = 0; i <= SAMPLE_KEYS; i++) {
+    for (int i = 0; i <= SAMPLE_KEYS; i++)
         bt_tensor_release(&loader->inputs[i].tensor);
-        free(loader->inputs[i].host);
-    }
     bt_tensor_release(&loader->document_lengths.tensor);
-    free(loader->document_lengths.host);
+    free(loader->host);
     free(loader->sample);
     *loader = (bt_batch_loader){0};
 }
@@ -125,7 +143,6 @@ static void measure_documents(const bt_batch_loader *loader, const bt_sequence *
 static bt_status read_text(bt_batch_loader *loader, const bt_dataset *dataset, bool training,
                            int64_t first, int64_t end, bt_error *err)
 {
-    bt_activity_note(BT_ACTIVITY_READING);
     const bt_sequence sample = {loader->sample, loader->sample + loader->sequence,
                                 .positions = loader->sample + 2 * loader->sequence};
     const int64_t rows = BT_MAX(BT_MIN(loader->rows, end - first), 0),
@@ -153,13 +170,12 @@ static bt_status read_text(bt_batch_loader *loader, const bt_dataset *dataset, b
     }
     loader->counts[BT_PER_LABEL] = (double)unmasked;
     loader->counts[BT_PER_SAMPLE] = skipped == 0 ? (double)rows : 0;
-    bt_loaded_input *positions = &loader->inputs[POSITIONS];
-    return bt_dataset_is_packed(dataset) ? BT_OK : make_constant(positions, positions->host, err);
+    return BT_OK;
 }
 
 /* The padding is real rows with a masked label, since batch norm sees it. */
-static bt_status read_table(bt_batch_loader *loader, const bt_row_table *table, bool training,
-                            int64_t first, int64_t end, bt_error *err)
+static void read_table(bt_batch_loader *loader, const bt_row_table *table, bool training,
+                       int64_t first, int64_t end)
 {
     loader->counts[BT_PER_LABEL] = loader->counts[BT_PER_SAMPLE] = 0;
     for (int64_t row = 0, sample = first; row < padded_rows(loader); row++, sample++) {
@@ -171,7 +187,6 @@ static bt_status read_table(bt_batch_loader *loader, const bt_row_table *table, 
         loader->counts[BT_PER_LABEL] += counts ? table->class_weights[class] : 0;
         loader->counts[BT_PER_SAMPLE] += counts;
     }
-    return make_constant(&loader->inputs[CLASS_WEIGHTS], table->class_weights, err);
 }
 
 static bt_status read_rows(bt_batch_loader *loader, const bt_dataset *dataset, bool training,
@@ -179,8 +194,20 @@ static bt_status read_rows(bt_batch_loader *loader, const bt_dataset *dataset, b
 {
     const bt_row_table *table = bt_dataset_table(dataset);
     first += loader->first_row;
-    return table ? read_table(loader, table, training, first, end, err)
-                 : read_text(loader, dataset, training, first, end, err);
+    if (!table)
+        return read_text(loader, dataset, training, first, end, err);
+    read_table(loader, table, training, first, end);
+    return BT_OK;
+}
+
+bt_status bt_batch_loader_upload_constants(bt_batch_loader *loader, const bt_dataset *dataset,
+                                           bt_error *err)
+{
+    const bt_row_table *table = bt_dataset_table(dataset);
+    if (table)
+        return make_constant(&loader->inputs[CLASS_WEIGHTS], table->class_weights, err);
+    bt_loaded_input *positions = &loader->inputs[POSITIONS];
+    return bt_dataset_is_packed(dataset) ? BT_OK : make_constant(positions, positions->host, err);
 }
 
 bt_status bt_batch_loader_read_train(bt_batch_loader *loader, const bt_dataset *dataset,

@@ -26,6 +26,8 @@ typedef struct {
     bt_loaded_input inputs[BT_BATCH_COLUMNS + 1]; /* the last has the keys that seed dropout */
     bt_loaded_input document_lengths;             /* uploaded only if a program reads them */
     bool reads_lengths;
+    char *host; /* the one block in which every input's `host` lies */
+    size_t host_bytes;
     double counts[BT_PER_SAMPLE + 1]; /* this rank's part of each normalizer, in the last batch */
 } bt_batch_loader;
 
@@ -38,11 +40,20 @@ bt_status bt_batch_loader_init(bt_batch_loader *loader, const bt_spec *spec, con
 void bt_batch_loader_release(bt_batch_loader *loader);
 bt_status bt_batch_loader_bind(bt_batch_loader *loader, bt_executable *executable, bt_error *err);
 
-/* Each reads this rank's part of the batch that starts at sample `first`. */
+/* Lays the batch out in another block of `host_bytes`, as the prefetcher's copy of a loader does.
+ */
+void bt_batch_loader_place(bt_batch_loader *loader, char *host);
+
+/* Each reads this rank's part of the batch that starts at sample `first`. They touch only host
+ * memory. */
 bt_status bt_batch_loader_read_train(bt_batch_loader *loader, const bt_dataset *dataset,
                                      int64_t first, uint64_t dropout_key, bt_error *err);
 bt_status bt_batch_loader_read_validation(bt_batch_loader *loader, const bt_dataset *dataset,
                                           int64_t first, int64_t end, bt_error *err);
+
+/* Follows a read: uploads, once, the inputs that are the same in all of the dataset's batches. */
+bt_status bt_batch_loader_upload_constants(bt_batch_loader *loader, const bt_dataset *dataset,
+                                           bt_error *err);
 
 /* A prompt and its completion. */
 typedef struct {

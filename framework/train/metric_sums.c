@@ -74,15 +74,23 @@ bt_status bt_metric_sums_read(const bt_metric_sums *m, bt_error *err)
     return BT_OK;
 }
 
-size_t bt_metric_sums_finish(const bt_metric_sums *m, const bt_world *world, double scale,
-                             bt_named_metric *out)
+void bt_metric_sums_forget(const bt_metric_sums *m)
+{
+    for (size_t i = 0; i < count_of(m); i++)
+        m->sums[i] = 0;
+}
+
+void bt_metric_sums_reduce(const bt_metric_sums *m, const bt_world *world)
 {
     if (count_of(m))
         bt_world_sum_each(world, m->sums, count_of(m));
-    for (size_t i = 0; i < count_of(m); i++) {
+}
+
+size_t bt_metric_sums_finish(const bt_metric_sums *m, double scale, bt_named_metric *out)
+{
+    for (size_t i = 0; i < count_of(m); i++)
         out[i] = (bt_named_metric){m->names->items[i].text + strlen(BT_METRIC_PREFIX),
                                    m->sums[i] * scale};
-        m->sums[i] = 0;
-    }
+    bt_metric_sums_forget(m);
     return count_of(m);
 }

@@ -28,9 +28,12 @@ bt_status bt_metric_sums_bind(const bt_metric_sums *m, bt_executable *executable
 /* `clear` zeroes the accumulators. `read` waits for the device, and adds them to the sums. */
 bt_status bt_metric_sums_clear(const bt_metric_sums *m, bt_error *err);
 bt_status bt_metric_sums_read(const bt_metric_sums *m, bt_error *err);
+void bt_metric_sums_forget(const bt_metric_sums *m); /* zeroes the sums */
 
-/* Every rank calls it. Writes each name's sum over the ranks times `scale`, and zeroes the sums. */
-size_t bt_metric_sums_finish(const bt_metric_sums *m, const bt_world *world, double scale,
-                             bt_named_metric *out);
+/* Every rank calls it. Turns `sums` into the sums over the ranks. */
+void bt_metric_sums_reduce(const bt_metric_sums *m, const bt_world *world);
+
+/* Writes each name's sum times `scale`, and zeroes the sums. */
+size_t bt_metric_sums_finish(const bt_metric_sums *m, double scale, bt_named_metric *out);
 
 #endif

@@ -218,12 +218,11 @@ bt_status bt_rollouts_run(bt_rollouts *rollouts, const bt_dataset *dataset, bool
     return bt_batch_loader_pack(loader, r->sequences, count, err);
 }
 
-size_t bt_rollouts_take_metrics(bt_rollouts *rollouts, const bt_world *world, bt_named_metric *out)
+size_t bt_rollouts_take_metrics(bt_rollouts *rollouts, bt_named_metric *out)
 {
     double *sums = rollouts->sums;
     if (!rollouts->spec)
         return 0;
-    bt_world_sum_each(world, sums, BT_COUNT(rollouts->sums));
     out[0] = (bt_named_metric){"reward", sums[REWARDS] / sums[COMPLETIONS]};
     out[1] = (bt_named_metric){"completion_tokens", sums[TOKENS] / sums[COMPLETIONS]};
     memset(rollouts->sums, 0, sizeof rollouts->sums);

@@ -15,6 +15,8 @@
 bt_status bt_rollouts_measure(const bt_spec *spec, int64_t completions, size_t *bytes,
                               bt_error *err);
 
+enum { BT_ROLLOUT_SUMS = 3 };
+
 /* Start it as {0}. */
 typedef struct {
     const bt_spec *spec;
@@ -26,7 +28,8 @@ typedef struct {
     bt_sampled_sequence *sequences;
     bt_text lines;
     bt_text sample; /* the first group of the last training batch, as members of a JSON object */
-    double sums[3]; /* of rewards, tokens and completions, since the metrics were last taken */
+    /* Of rewards, tokens and completions, since the metrics were last taken. */
+    double sums[BT_ROLLOUT_SUMS];
     bool reward_failed; /* which leaves the trainer's state as it was */
 } bt_rollouts;
 
@@ -43,7 +46,8 @@ bt_status bt_rollouts_run(bt_rollouts *rollouts, const bt_dataset *dataset, bool
 
 enum { BT_ROLLOUT_METRICS = 2 };
 
-/* Every rank calls it. Writes the means since the last call, and returns how many it wrote. */
-size_t bt_rollouts_take_metrics(bt_rollouts *rollouts, const bt_world *world, bt_named_metric *out);
+/* Once `sums` are over all ranks: writes the means, zeroes the sums, and returns how many it wrote.
+ */
+size_t bt_rollouts_take_metrics(bt_rollouts *rollouts, bt_named_metric *out);
 
 #endif

@@ -10,6 +10,7 @@
 #include "state/hardware.h"
 #include "train/job_binding.h"
 #include "train/progress.h"
+#include "train/recorder.h"
 #include "train/recovery.h"
 #include "train/run_files.h"
 
@@ -23,20 +24,54 @@ typedef struct {
     const bt_run_options *options;
     bt_run_result *result;
     bt_job job;
-    bt_run_folder folder; /* open on the first rank; the others know its place */
-    bt_progress progress;
+    bt_run_folder folder;  /* open on the first rank; the others know its place */
+    bt_recorder *recorder; /* on the first rank */
+    bt_progress progress;  /* the recorder's thread updates it */
     bt_replay replay;
     bt_checkpointer checkpointer;
     bt_metric_list named; /* of the last step */
     int64_t phase_end;    /* the step after which the next phase begins */
     bool can_be_saved;    /* the trainer is between two steps, and its state is finite */
+    bt_step_flags flags;  /* of the last step */
+    bool flags_are_fresh; /* nothing slow has happened since they were polled */
 } run;
 
 #define ON_FIRST_RANK(r, err, call) BT_ON_FIRST_RANK((r)->job.world, err, call)
 
-static bool any_rank(const run *r, bool condition)
+static bt_step_flags poll_flags(void *context)
 {
-    return bt_world_sum(r->job.world, condition) > 0;
+    const run *r = context;
+    const bt_spec_checkpoint *policy = &r->job.spec->checkpoint;
+    const bt_checkpointer *checkpointer = &r->checkpointer;
+    return (bt_step_flags){{
+        [BT_STEP_STOP_REQUESTED] = *r->options->stop_requested,
+        [BT_STEP_CHECKPOINT_DUE] =
+            bt_clock_seconds() - checkpointer->begun_at >= policy->every_seconds,
+        [BT_STEP_STILL_SAVING] =
+            checkpointer->saving_step != BT_NEVER && bt_saver_is_writing(checkpointer->saver),
+        [BT_STEP_RECORDING_FAILED] = bt_recorder_check(r->recorder, &(bt_error){0}) != BT_OK,
+    }};
+}
+
+static bool stop_is_requested(const run *r)
+{
+    return r->flags_are_fresh ? r->flags.raised[BT_STEP_STOP_REQUESTED]
+                              : bt_world_sum(r->job.world, *r->options->stop_requested) > 0;
+}
+
+/* It precedes all that is not a steady step. So no checkpoint is ahead of metrics.jsonl, the log
+ * stays in order, and the listener is never called from two threads at once. */
+static bt_status flush_records(run *r, bt_error *err)
+{
+    r->flags_are_fresh = false;
+    return bt_world_agree(r->job.world, bt_recorder_flush(r->recorder, err), err);
+}
+
+static void on_recorded(void *context, const bt_metrics *metrics)
+{
+    run *r = context;
+    bt_progress_step(&r->progress, metrics);
+    r->options->on_step(r->options->listener, metrics);
 }
 
 static bool is_due(int64_t step, int64_t every)
@@ -48,6 +83,7 @@ static bt_status recover(run *r, bt_incident incident, int skips, bt_error *err)
 {
     bt_recovery recovery;
     r->can_be_saved = false;
+    BT_TRY(err, flush_records(r, err));
     bt_status status = bt_recover(&r->checkpointer, incident, skips, &recovery, err);
     r->result->diverged = recovery.diverged;
     r->result->culprit = recovery.culprit;
@@ -61,6 +97,7 @@ static bt_status recover(run *r, bt_incident incident, int skips, bt_error *err)
 static bt_status finish_saving(run *r, bt_error *err)
 {
     bt_incident incident;
+    BT_TRY(err, flush_records(r, err));
     BT_TRY(err, bt_checkpointer_finish(&r->checkpointer, &incident, err));
     return incident.kind ? recover(r, incident, 0, err) : BT_OK;
 }
@@ -86,10 +123,12 @@ static bool checkpoint_is_near(const run *r, const bt_metrics *metrics)
 
 /* Every rank runs the profiled step uncaptured, as NCCL needs all of them or none in CUDA graphs.
  */
-static bt_status train_step(const run *r, bt_outcome *outcome, bt_error *err)
+static bt_status train_step(run *r, bt_outcome *outcome, bt_error *err)
 {
     const bt_job *job = &r->job;
     bt_trainer *trainer = job->trainer;
+    trainer->flags.poll = poll_flags;
+    trainer->flags.context = r;
     int64_t profiled = BT_MIN(r->result->end, r->progress.first_step + PROFILED_STEP);
     if (!r->options->profile || trainer->position.step + 1 != profiled)
         return bt_trainer_step(trainer, job->dataset, outcome, err);
@@ -99,6 +138,8 @@ static bt_status train_step(const run *r, bt_outcome *outcome, bt_error *err)
     bt_status status = bt_trainer_step(trainer, job->dataset, outcome, err);
     trainer->stage.profile = NULL;
     bt_path trace = bt_path_format("%s/" BT_RUN_PROFILE_FILE, job->spec->output);
+    if (status == BT_OK)
+        status = flush_records(r, err);
     if (status == BT_OK)
         status = ON_FIRST_RANK(
             r, err,
@@ -129,12 +170,13 @@ static bt_status measure_step(run *r, bt_metrics *metrics, bt_incident *incident
     const bt_spec *spec = job->spec;
     bt_outcome outcome;
     bt_activity_note("beginning a step");
-    bt_time_spent before = bt_activity_time_spent();
+    r->flags_are_fresh = true;
     double started = bt_clock_seconds();
     BT_TRY(err, train_step(r, &outcome, err));
     bt_activity_note("recording a step");
     double seconds = bt_clock_seconds() - started;
     bt_replay_record(&r->replay, &outcome);
+    r->flags = outcome.flags;
     bt_position position = job->trainer->position;
     *metrics = (bt_metrics){
         .step = position.step,
@@ -146,8 +188,7 @@ static bt_status measure_step(run *r, bt_metrics *metrics, bt_incident *incident
         .lr = outcome.lr,
         .step_ms = 1e3 * seconds,
         .tokens_per_s = (double)(spec->train.batch * bt_tokens_per_sample(spec)) / seconds,
-        .waiting_ms = 1e3 * (bt_activity_time_spent().waiting - before.waiting),
-        .data_ms = 1e3 * (bt_activity_time_spent().reading - before.reading),
+        .ranks = outcome.ranks,
         .validated =
             isfinite(outcome.loss + outcome.grad_norm) &&
             bt_dataset_validation_samples(job->dataset) > 0 &&
@@ -157,6 +198,7 @@ static bt_status measure_step(run *r, bt_metrics *metrics, bt_incident *incident
     BT_TRY(err, bt_metric_list_add(&r->named, "", outcome.named, outcome.named_count, err));
     if (metrics->validated) {
         bt_outcome validation = {0};
+        r->flags_are_fresh = false;
         BT_TRY(err, bt_trainer_validate(job->trainer, job->dataset, spec->eval.batches, &validation,
                                         err));
         metrics->validation_loss = validation.loss;
@@ -188,6 +230,7 @@ static bt_status advance(run *r, bt_error *err)
 {
     const bt_spec_checkpoint *policy = &r->job.spec->checkpoint;
     bt_checkpointer *checkpointer = &r->checkpointer;
+    const bool *raised = r->flags.raised;
     bt_metrics metrics;
     BT_TRY(err, take_finite_step(r, &metrics, err));
     if (!r->can_be_saved)
@@ -195,21 +238,20 @@ static bt_status advance(run *r, bt_error *err)
     r->result->last = metrics;
     r->result->last.named = (bt_metric_list){0};
     r->result->last.sample = NULL;
+    r->result->last.ranks = NULL;
     r->result->step = metrics.step;
-    BT_TRY(err, ON_FIRST_RANK(r, err, bt_run_folder_record(&r->folder, &metrics, err)));
-    bt_progress_step(&r->progress, &metrics);
-    r->options->on_step(r->options->listener, &metrics);
+    bt_recorder_add(r->recorder, &metrics);
+    if (raised[BT_STEP_RECORDING_FAILED])
+        BT_TRY(err, ON_FIRST_RANK(r, err, bt_recorder_check(r->recorder, err)));
 
-    if (checkpointer->saving_step != BT_NEVER && !bt_saver_is_writing(checkpointer->saver))
+    if (checkpointer->saving_step != BT_NEVER && !raised[BT_STEP_STILL_SAVING])
         BT_TRY(err, finish_saving(r, err));
     if (checkpoint_is_near(r, &metrics))
         bt_saver_prepare(checkpointer->saver);
     /* Older checkpoints go only now that a step from the newest has stayed finite. */
     BT_TRY(err, bt_checkpointer_prune(checkpointer, true, err));
-    bool due =
-        policy->every_steps > 0
-            ? is_due(metrics.step, policy->every_steps)
-            : any_rank(r, bt_clock_seconds() - checkpointer->begun_at >= policy->every_seconds);
+    bool due = policy->every_steps > 0 ? is_due(metrics.step, policy->every_steps)
+                                       : raised[BT_STEP_CHECKPOINT_DUE];
     return due ? begin_saving(r, err) : BT_OK;
 }
 
@@ -247,7 +289,9 @@ static bt_status begin(run *r, bt_error *err)
     r->progress = bt_progress_begin(job);
     r->phase_end = bt_phase_after(&job->spec->train, step).end;
     r->can_be_saved = true;
-    return r->options->on_begin(r->options->listener, job, r->folder.place.attempt, err);
+    BT_TRY(err, r->options->on_begin(r->options->listener, job, r->folder.place.attempt, err));
+    const bt_recorder_settings recording = {&r->folder, job->world->size, on_recorded, r};
+    return ON_FIRST_RANK(r, err, bt_recorder_start(recording, &r->recorder, err));
 }
 
 static bt_status check_for_vanished_checkpoints(const run *r, bt_error *err)
@@ -365,7 +409,7 @@ static bt_status train(run *r, bt_error *err)
 
     BT_TRY(err, begin(r, err));
     while (result->step < r->result->end && !result->interrupted &&
-           !(result->interrupted = any_rank(r, *r->options->stop_requested)))
+           !(result->interrupted = stop_is_requested(r)))
         if ((result->step == r->phase_end ? enter_phase : advance)(r, err) != BT_OK)
             return save_after_failed_reward(r, err);
     BT_TRY(err, save_present_step(r, err));
@@ -378,6 +422,7 @@ static bt_status check_for_lost_folder(run *r, bt_error *err)
 {
     bt_world *world = r->job.world;
     const char *output = r->job.spec->output;
+    (void)bt_recorder_flush(r->recorder, &(bt_error){0});
     bt_folder_fate fate = bt_run_folder_follow(&r->folder);
     bt_world_broadcast(world, 0, &fate, sizeof fate);
     if (fate == BT_FOLDER_IN_PLACE)
@@ -420,6 +465,7 @@ bt_status bt_run(bt_spec *spec, bt_world *world, const bt_run_options *options,
     /* A job that has made a step does fit, so another attempt may find the memory. */
     if (status == BT_NO_MEMORY && result->last.step > 0)
         status = err->status = BT_FAILED;
+    bt_recorder_stop(r.recorder);
     bt_checkpointer_close(&r.checkpointer);
     bt_replay_release(&r.replay);
     bt_metric_list_clear(&r.named);

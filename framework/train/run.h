@@ -15,7 +15,8 @@ typedef struct {
     /* Fills in spec->parallel, on the first rank, where that is left to the planner. */
     bt_status (*choose_layout)(bt_spec *spec, bt_error *err);
 
-    /* Callbacks. on_checkpoint is called on the first rank only, and the others on every rank. */
+    /* Callbacks. on_begin is called on every rank, and the others on the first only. on_step may
+     * wait for storage: another thread calls it, in order, and never during another callback. */
     bt_status (*on_begin)(void *listener, const bt_job *job, int attempt, bt_error *err);
     void (*on_step)(void *listener, const bt_metrics *metrics);
     void (*on_checkpoint)(void *listener, int64_t step);

@@ -171,7 +171,7 @@ bt_folder_fate bt_run_folder_follow(bt_run_folder *folder)
     return BT_FOLDER_MOVED;
 }
 
-static bt_status check_in_place(const bt_run_folder *folder, bt_error *err)
+bt_status bt_run_folder_check_in_place(const bt_run_folder *folder, bt_error *err)
 {
     const char *path = folder->place.path.text;
     return is_at(folder->handle, path) ? BT_OK
@@ -306,7 +306,7 @@ static bt_status store_spec(const bt_run_folder *folder, const bt_spec *spec, bt
 bt_status bt_run_folder_begin(bt_run_folder *folder, const bt_spec *spec, int64_t step,
                               bt_error *err)
 {
-    BT_TRY(err, check_in_place(folder, err));
+    BT_TRY(err, bt_run_folder_check_in_place(folder, err));
     BT_TRY(err, rewind_lines(folder, BT_RUN_METRICS_FILE, &folder->metrics, step, err));
     if (spec->data.of_prompts)
         BT_TRY(err, rewind_lines(folder, BT_RUN_COMPLETIONS_FILE, &folder->completions, step, err));
@@ -341,7 +341,7 @@ bt_status bt_run_folder_record(const bt_run_folder *folder, const bt_metrics *me
     if (fputs("}\n", file) == EOF || fflush(file) != 0)
         return BT_FAIL(err, BT_FAILED, "cannot write %s: %m",
                        path_in(folder, BT_RUN_METRICS_FILE).text);
-    return check_in_place(folder, err);
+    return BT_OK;
 }
 
 /* Someone who clears checkpoints/ to make room must not cost the run its next checkpoint. Only the
@@ -371,7 +371,7 @@ static bt_status mend_private_folder(const bt_run_folder *folder, bt_error *err)
 
 bt_status bt_run_folder_prepare_save(const bt_run_folder *folder, bt_error *err)
 {
-    BT_TRY(err, check_in_place(folder, err));
+    BT_TRY(err, bt_run_folder_check_in_place(folder, err));
     BT_TRY(err, mend_private_folder(folder, err));
     if (fsync(fileno(folder->metrics)) != 0)
         return BT_FAIL(err, BT_FAILED, "cannot write %s: %m",

@@ -8,6 +8,7 @@
 #include "base/metrics.h"
 #include "io/checkpoint/run_place.h"
 #include "spec/spec.h"
+#include "train/step_reduction.h"
 
 /* Comes before a checkpoint's path in the log, which is how a later attempt knows of it. */
 #define BT_SAVED_LOG_WORD "saved "
@@ -20,10 +21,10 @@ typedef struct {
     double loss, grad_norm, lr, step_ms, tokens_per_s;
     bool validated;
     double validation_loss;
-    double waiting_ms, data_ms; /* this rank's, within step_ms */
-    int skipped_batches;        /* that this step diverged on, before the one that it trained on */
-    bt_metric_list named;       /* borrowed, until the next step */
-    const char *sample; /* of rollouts, as members of a JSON object; borrowed likewise, or NULL */
+    int skipped_batches;  /* that this step diverged on, before the one that it trained on */
+    bt_metric_list named; /* borrowed, until the next step */
+    const char *sample;   /* of rollouts, as members of a JSON object; borrowed likewise, or NULL */
+    const bt_rank_times *ranks; /* one for each rank; borrowed likewise */
 } bt_metrics;
 
 typedef struct {
@@ -45,7 +46,9 @@ bt_status bt_run_folder_last_saved(const bt_run_folder *folder, int64_t *step, b
 bt_status bt_run_folder_begin(bt_run_folder *folder, const bt_spec *spec, int64_t step,
                               bt_error *err);
 
-/* Also fails once the folder is no longer at its path. */
+/* Fails once the folder is no longer at its path. */
+bt_status bt_run_folder_check_in_place(const bt_run_folder *folder, bt_error *err);
+
 bt_status bt_run_folder_record(const bt_run_folder *folder, const bt_metrics *metrics,
                                bt_error *err);
 

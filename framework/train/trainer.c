@@ -2,14 +2,31 @@
 
 #include <math.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/activity.h"
+#include "base/clock.h"
+#include "spec/budget.h"
 #include "state/hardware.h"
 #include "train/auto_micro_batch.h"
 #include "train/schedule.h"
 
 /* Keeps dropout's random numbers apart from others that the seed gives. */
 enum { DROPOUT_STREAM = 0xd509 };
+
+static bt_status prepare_reduction(bt_trainer *t, bt_error *err)
+{
+    if (!(t->batch_reports = calloc((size_t)t->world->size, sizeof *t->batch_reports)))
+        return BT_OUT_OF_MEMORY(err);
+    bt_metric_names names = {0};
+    const bt_status listed =
+        t->plan.update ? bt_metric_names_collect(&names, t->plan.update->graph, err) : BT_OK;
+    t->has_update_metrics = names.count > 0;
+    free(names.items);
+    BT_TRY(err, listed);
+    return bt_step_reduction_init(&t->reduction, t->world, t->plan.work[BT_TRAIN].metrics.count,
+                                  err);
+}
 
 static bt_status prepare(bt_trainer *t, bt_spec *spec, bool training, size_t room, bt_error *err)
 {
@@ -20,6 +37,7 @@ static bt_status prepare(bt_trainer *t, bt_spec *spec, bool training, size_t roo
     BT_TRY(err, bt_tensor_create(t->stage.device, sums, &t->checksums, err));
     BT_TRY(err,
            bt_tensor_create(t->stage.device, (bt_type){BT_I64, BT_SCALAR}, &t->gradient_sum, err));
+    BT_TRY(err, prepare_reduction(t, err));
     return bt_stage_open(&t->stage, spec, err);
 }
 
@@ -69,6 +87,9 @@ void bt_trainer_destroy(bt_trainer *trainer)
 {
     if (!trainer)
         return;
+    bt_prefetcher_stop(trainer->prefetcher);
+    bt_step_reduction_release(&trainer->reduction);
+    free(trainer->batch_reports);
     bt_rollouts_close(&trainer->rollouts);
     /* NCCL waits for the CUDA graphs that use it, so they are destroyed first. */
     bt_stage_release(&trainer->stage);
@@ -93,44 +114,119 @@ bt_status bt_trainer_clear(const bt_trainer *trainer, bt_error *err)
     return bt_store_clear(&trainer->plan.store, err);
 }
 
-/* Sums a count over the data and context ranks. Tensor and pipeline ranks all read the same
- * rows. */
-static double count_of_all_ranks(const bt_trainer *t, double own)
+/* Turns a count's sum over all ranks into its sum over the data and context ranks. Tensor and
+ * pipeline ranks all read the same rows. */
+static double count_once(const bt_trainer *t, double sum)
 {
     const int *sizes = t->groups.mesh.sizes;
-    return bt_world_sum(t->world, own) / sizes[BT_AXIS_TENSOR] / sizes[BT_AXIS_PIPELINE];
+    return sum / sizes[BT_AXIS_TENSOR] / sizes[BT_AXIS_PIPELINE];
 }
 
-static double own_normalizer(const bt_trainer *t)
-{
-    return t->stage.loader.counts[t->plan.normalizer];
-}
-
-/* Every rank runs as many micro-batches as the fullest needs, since each has collectives. */
-static bt_status roll_out(bt_trainer *t, const bt_dataset *dataset, bool training, int64_t first,
-                          int64_t end, bt_error *err)
+/* In one collective, unless a rank has failed: agrees that every rank's loader holds its batch, and
+ * gives the batch's normalizer. After rollouts, every rank runs as many micro-batches as the
+ * fullest needs, since each has collectives. */
+static bt_status agree_on_batch(bt_trainer *t, bt_status loaded, double *normalizer, bt_error *err)
 {
     bt_batch_loader *loader = &t->stage.loader;
-    bt_status status = bt_rollouts_run(&t->rollouts, dataset, training, first, end, loader, err);
+    const bt_batch_report own = {loader->counts[t->plan.normalizer], loader->first_micro_batch,
+                                 loaded != BT_OK, t->rollouts.reward_failed};
     bt_activity_note(BT_ACTIVITY_WAITING);
-    loader->first_micro_batch =
-        (int64_t)bt_world_minimum(t->world, (double)loader->first_micro_batch);
-    t->rollouts.reward_failed = bt_world_sum(t->world, t->rollouts.reward_failed) > 0;
-    return status;
+    bt_world_gather(t->world, &own, t->batch_reports, sizeof own);
+    bool has_failed = false;
+    double sum = 0;
+    for (int rank = 0; rank < t->world->size; rank++) {
+        const bt_batch_report *report = &t->batch_reports[rank];
+        sum += report->normalizer;
+        loader->first_micro_batch = BT_MIN(loader->first_micro_batch, report->first_micro_batch);
+        t->rollouts.reward_failed |= report->reward_failed;
+        has_failed |= report->has_failed;
+    }
+    *normalizer = count_once(t, sum);
+    return has_failed ? bt_world_agree(t->world, loaded, err) : BT_OK;
 }
 
-static bt_status read_batch(bt_trainer *t, const bt_dataset *dataset, bt_error *err)
+static uint64_t dropout_key(const bt_trainer *t)
 {
-    uint64_t dropout_key = bt_random_key((uint64_t)t->spec->seed, DROPOUT_STREAM);
-    if (!t->spec->data.of_prompts)
-        return bt_batch_loader_read_train(&t->stage.loader, dataset, t->position.samples,
-                                          dropout_key, err);
-    bt_batch_loader_seed_rows(&t->stage.loader, t->position.samples, dropout_key);
-    return roll_out(t, dataset, true, t->position.samples, INT64_MAX, err);
+    return bt_random_key((uint64_t)t->spec->seed, DROPOUT_STREAM);
 }
 
-static bt_status sum_loss(bt_trainer *t, bt_outcome *out, bt_error *err)
+static bt_status roll_out(bt_trainer *t, bt_dataset *dataset, bt_error *err)
 {
+    bt_batch_loader *loader = &t->stage.loader;
+    const int64_t first = t->position.samples;
+    bt_batch_loader_seed_rows(loader, first, dropout_key(t));
+    BT_TRY(err, bt_rollouts_run(&t->rollouts, dataset, true, first, INT64_MAX, loader, err));
+    return bt_dataset_check_unchanged(dataset, false, err);
+}
+
+/* The prefetcher stops at the end of the phase, where the batch or the mix may change. */
+static bt_status restart_prefetcher(bt_trainer *t, bt_dataset *dataset, bt_error *err)
+{
+    const bt_spec_train *train = &t->spec->train;
+    const int64_t step = t->position.step;
+    const int64_t end = BT_MIN(bt_phase_after(train, step).end, train->steps);
+    const bt_prefetch_range range = {dataset, t->position.samples, train->batch,
+                                     BT_MAX(end - step, 1), dropout_key(t)};
+    bt_activity_note(BT_ACTIVITY_READING);
+    bt_prefetcher_stop(t->prefetcher);
+    return bt_prefetcher_start(&t->stage.loader, range, &t->prefetcher, err);
+}
+
+static bt_status fetch_batch(bt_trainer *t, bt_dataset *dataset, bt_error *err)
+{
+    double count;
+    if (!bt_prefetcher_is_at(t->prefetcher, t->position.samples))
+        BT_TRY(err, restart_prefetcher(t, dataset, err));
+    BT_TRY(err, bt_prefetcher_await(t->prefetcher, t->plan.normalizer, &count, err));
+    return bt_prefetcher_take(t->prefetcher, &t->stage.loader, err);
+}
+
+/* In a steady step, the reduction of the step before has agreed on the batch. */
+static bt_status load_batch(bt_trainer *t, bt_dataset *dataset, double *normalizer, bt_error *err)
+{
+    const bool is_agreed =
+        t->next_batch_is_agreed && bt_prefetcher_is_at(t->prefetcher, t->position.samples);
+    t->next_batch_is_agreed = false;
+    *normalizer = t->next_normalizer;
+    if (is_agreed)
+        return bt_prefetcher_take(t->prefetcher, &t->stage.loader, err);
+    const bt_status loaded = (t->spec->data.of_prompts ? roll_out : fetch_batch)(t, dataset, err);
+    return agree_on_batch(t, loaded, normalizer, err);
+}
+
+/* Reads the clocks. With `counts`, the time since the last reading was part of a step. */
+static void take_times(bt_trainer *t, bool counts)
+{
+    bt_activity_note("timing a step");
+    const bt_time_spent spent = bt_activity_time_spent();
+    const bt_rank_times now = {1e3 * bt_clock_seconds(), 1e3 * spent.waiting, 1e3 * spent.reading};
+    if (counts) {
+        t->unreported_times.step_ms += now.step_ms - t->clock.step_ms;
+        t->unreported_times.waiting_ms += now.waiting_ms - t->clock.waiting_ms;
+        t->unreported_times.data_ms += now.data_ms - t->clock.data_ms;
+    }
+    t->clock = now;
+}
+
+static void copy_numbers(double *to, const double *from, size_t count)
+{
+    if (count)
+        memcpy(to, from, count * sizeof *to);
+}
+
+/* A next batch that cannot be read does not fail this step. The next step reports it. */
+static void add_next_batch(const bt_trainer *t, bt_step_sums *sums)
+{
+    sums->lacks_next_batch =
+        !bt_prefetcher_is_at(t->prefetcher, t->position.samples + t->spec->train.batch) ||
+        bt_prefetcher_await(t->prefetcher, t->plan.normalizer, &sums->next_normalizer,
+                            &(bt_error){0}) != BT_OK;
+}
+
+static bt_status add_results(bt_trainer *t, bt_outcome *out, bt_error *err)
+{
+    const bt_metric_sums *metrics = &t->stage.metrics[BT_TRAIN];
+    bt_step_sums *sums = t->reduction.sums;
     bt_activity_note("waiting for the device");
     float loss;
     uint64_t sum = t->last_gradient_sum;
@@ -139,22 +235,53 @@ static bt_status sum_loss(bt_trainer *t, bt_outcome *out, bt_error *err)
         BT_TRY(err, bt_tensor_read(&t->gradient_sum, &sum, err));
     out->fingerprint = bt_float_bits(loss) + (uint32_t)(sum - t->last_gradient_sum);
     t->last_gradient_sum = sum;
-    bt_activity_note(BT_ACTIVITY_WAITING);
-    out->loss = bt_world_sum(t->world, loss);
+    sums->loss = loss;
+    sums->has_update_metrics = t->has_update_metrics;
+    copy_numbers(sums->rollouts, t->rollouts.sums, BT_ROLLOUT_SUMS);
+    bt_metric_sums_forget(metrics);
+    BT_TRY(err, bt_metric_sums_read(metrics, err));
+    copy_numbers(t->reduction.metrics, metrics->sums, metrics->names->count);
+    return BT_OK;
+}
+
+static bt_status reduce_step(bt_trainer *t, bt_outcome *out, bt_error *err)
+{
+    const bt_step_reduction *reduction = &t->reduction;
+    const bt_metric_sums *metrics = &t->stage.metrics[BT_TRAIN];
+    bt_step_sums *sums = reduction->sums;
+    bt_step_reduction_clear(reduction);
+    add_next_batch(t, sums);
+    BT_TRY(err, add_results(t, out, err));
+    const bt_step_flags own = t->flags.poll ? t->flags.poll(t->flags.context) : (bt_step_flags){0};
+    for (bt_step_flag flag = 0; flag < BT_STEP_FLAG_COUNT; flag++)
+        sums->flags[flag] = own.raised[flag];
+    take_times(t, true);
+    reduction->ranks[t->world->rank] = t->unreported_times;
+    t->unreported_times = (bt_rank_times){0};
+
+    bt_step_reduction_run(reduction, t->world);
+
+    out->loss = sums->loss;
+    out->ranks = reduction->ranks;
+    for (bt_step_flag flag = 0; flag < BT_STEP_FLAG_COUNT; flag++)
+        out->flags.raised[flag] = sums->flags[flag] > 0;
+    t->next_batch_is_agreed = sums->lacks_next_batch == 0;
+    t->next_normalizer = count_once(t, sums->next_normalizer);
+    copy_numbers(t->rollouts.sums, sums->rollouts, BT_ROLLOUT_SUMS);
+    copy_numbers(metrics->sums, reduction->metrics, metrics->names->count);
     return BT_OK;
 }
 
 /* Under model parallelism or ZeRO, the ranks' losses cannot say which of them is at fault. Their
  * state can, until an update spreads NaN over all of it, so they check the loss before the
  * update. */
-static bool sums_loss_before_update(const bt_trainer *t)
+static bool reduces_before_update(const bt_trainer *t)
 {
     const bt_mesh *mesh = &t->groups.mesh;
     return mesh->sizes[BT_AXIS_DATA] < t->world->size || mesh->zero > 0 || mesh->expert > 1;
 }
 
-static bt_status launch_step(bt_trainer *t, double scale, bt_outcome *out, bool *has_loss,
-                             bt_error *err)
+static bt_status launch_step(bt_trainer *t, double scale, bt_outcome *out, bt_error *err)
 {
     const bt_hook *hook = &t->before_update;
     int64_t step = t->position.step + 1;
@@ -164,45 +291,48 @@ static bt_status launch_step(bt_trainer *t, double scale, bt_outcome *out, bool 
         BT_TRY(err, bt_checksums_add_local_gradients(&t->plan.store, &t->gradient_sum, err));
     if (hook->call)
         BT_TRY(err, hook->call(hook->context, err));
-    if ((*has_loss = sums_loss_before_update(t)))
-        BT_TRY(err, sum_loss(t, out, err));
+    if (reduces_before_update(t))
+        BT_TRY(err, reduce_step(t, out, err));
     if (!(out->updated = isfinite(out->loss)))
         return BT_OK;
     bt_activity_note("launching a step");
-    return bt_updater_step(&t->stage.updater, t->spec, step, err);
+    BT_TRY(err, bt_updater_step(&t->stage.updater, t->spec, step, err));
+    return reduces_before_update(t) ? BT_OK : reduce_step(t, out, err);
 }
 
+/* The metrics of a user's optimizer do not exist before the update, so there they need an
+ * all-reduce of their own. */
 static bt_status read_metrics(bt_trainer *t, bt_outcome *out, bt_error *err)
 {
     const bt_stage *stage = &t->stage;
+    const bt_metric_sums *metrics = &stage->metrics[BT_TRAIN];
     const size_t norms = t->plan.layer_norms.count;
     if (!stage->named)
         return BT_OK;
     BT_TRY(err, bt_updater_read_layer_norms(&stage->updater, stage->named, err));
-    BT_TRY(err, bt_metric_sums_read(&stage->metrics[BT_TRAIN], err));
+    if (reduces_before_update(t) && t->reduction.sums->has_update_metrics > 0) {
+        bt_metric_sums_forget(metrics);
+        BT_TRY(err, bt_metric_sums_read(metrics, err));
+        bt_activity_note(BT_ACTIVITY_WAITING);
+        bt_metric_sums_reduce(metrics, t->world);
+    }
     out->named = stage->named;
-    out->named_count =
-        norms + bt_metric_sums_finish(&stage->metrics[BT_TRAIN], t->world, 1, stage->named + norms);
-    out->named_count +=
-        bt_rollouts_take_metrics(&t->rollouts, t->world, stage->named + out->named_count);
+    out->named_count = norms + bt_metric_sums_finish(metrics, 1, stage->named + norms);
+    out->named_count += bt_rollouts_take_metrics(&t->rollouts, stage->named + out->named_count);
     return BT_OK;
 }
 
 bt_status bt_trainer_step(bt_trainer *trainer, bt_dataset *dataset, bt_outcome *out, bt_error *err)
 {
     bt_position *position = &trainer->position;
-    bt_status read = read_batch(trainer, dataset, err);
-    if (read == BT_OK)
-        read = bt_dataset_check_unchanged(dataset, false, err);
-    BT_TRY(err, bt_world_agree(trainer->world, read, err));
-
+    take_times(trainer, false);
     /* Dividing by the whole step's normalizer makes the sum over micro-batches and ranks the
      * mean. */
-    double normalizer = count_of_all_ranks(trainer, own_normalizer(trainer));
+    double normalizer;
+    BT_TRY(err, load_batch(trainer, dataset, &normalizer, err));
     *out = (bt_outcome){.unmasked_labels = (int64_t)normalizer,
                         .lr = bt_learning_rate(trainer->spec, position->step + 1)};
-    bool has_loss = false;
-    BT_TRY(err, launch_step(trainer, 1 / normalizer, out, &has_loss, err));
+    BT_TRY(err, launch_step(trainer, 1 / normalizer, out, err));
 
     bt_activity_note("waiting for the device");
     float grad_norm = NAN;
@@ -211,23 +341,23 @@ bt_status bt_trainer_step(bt_trainer *trainer, bt_dataset *dataset, bt_outcome *
         BT_TRY(err, read_metrics(trainer, out, err));
     }
     out->grad_norm = grad_norm;
-    if (!has_loss)
-        BT_TRY(err, sum_loss(trainer, out, err));
+    take_times(trainer, true);
     position->step++;
     position->samples += trainer->spec->train.batch;
     position->tokens += trainer->spec->train.batch * bt_tokens_per_sample(trainer->spec);
     return BT_OK;
 }
 
-bt_status bt_trainer_peek(bt_trainer *trainer, const bt_dataset *dataset, double *loss,
-                          bt_error *err)
+bt_status bt_trainer_peek(bt_trainer *trainer, bt_dataset *dataset, double *loss, bt_error *err)
 {
-    BT_TRY(err, bt_world_agree(trainer->world, read_batch(trainer, dataset, err), err));
-    double normalizer = count_of_all_ranks(trainer, own_normalizer(trainer));
-    bt_outcome outcome;
+    double normalizer;
+    float own;
+    BT_TRY(err, load_batch(trainer, dataset, &normalizer, err));
     BT_TRY(err, bt_stage_run(&trainer->stage, BT_EVALUATE, 1 / normalizer, err));
-    BT_TRY(err, sum_loss(trainer, &outcome, err));
-    *loss = outcome.loss;
+    bt_activity_note("waiting for the device");
+    BT_TRY(err, bt_tensor_read(&trainer->stage.loss, &own, err));
+    bt_activity_note(BT_ACTIVITY_WAITING);
+    *loss = bt_world_sum(trainer->world, own);
     return BT_OK;
 }
 
@@ -241,27 +371,35 @@ typedef struct {
     double loss, normalizer;
 } loss_sum;
 
+static bt_status read_validation(bt_trainer *t, const bt_dataset *dataset, int64_t first,
+                                 int64_t end, bt_error *err)
+{
+    bt_batch_loader *loader = &t->stage.loader;
+    if (t->spec->data.of_prompts)
+        return bt_rollouts_run(&t->rollouts, dataset, false, first, end, loader, err);
+    bt_activity_note(BT_ACTIVITY_READING);
+    BT_TRY(err, bt_batch_loader_read_validation(loader, dataset, first, end, err));
+    return bt_batch_loader_upload_constants(loader, dataset, err);
+}
+
 /* The sums are over all ranks. */
 static bt_status validate_samples(bt_trainer *t, const bt_dataset *dataset, bt_sample_range range,
                                   loss_sum *out, bt_error *err)
 {
     const int64_t end = range.first + range.count;
-    loss_sum own = {0};
+    double own_loss = 0;
     for (int64_t first = range.first; first < end; first += t->spec->train.batch) {
-        bt_status read =
-            t->spec->data.of_prompts
-                ? roll_out(t, dataset, false, first, end, err)
-                : bt_batch_loader_read_validation(&t->stage.loader, dataset, first, end, err);
-        BT_TRY(err, bt_world_agree(t->world, read, err));
+        double normalizer;
         float loss;
+        BT_TRY(err,
+               agree_on_batch(t, read_validation(t, dataset, first, end, err), &normalizer, err));
         BT_TRY(err, bt_stage_run(&t->stage, BT_EVALUATE, 1, err));
         BT_TRY(err, bt_tensor_read(&t->stage.loss, &loss, err));
         BT_TRY(err, bt_metric_sums_read(&t->stage.metrics[BT_EVALUATE], err));
-        own.loss += loss;
-        own.normalizer += own_normalizer(t);
+        own_loss += loss;
+        out->normalizer += normalizer;
     }
-    out->loss = bt_world_sum(t->world, own.loss);
-    out->normalizer = count_of_all_ranks(t, own.normalizer);
+    out->loss = bt_world_sum(t->world, own_loss);
     return BT_OK;
 }
 
@@ -287,10 +425,13 @@ bt_status bt_trainer_validate(bt_trainer *trainer, const bt_dataset *dataset, in
     *out = (bt_outcome){.loss = all.loss / all.normalizer,
                         .unmasked_labels = (int64_t)all.normalizer,
                         .named = trainer->stage.named};
-    out->named_count = bt_metric_sums_finish(&trainer->stage.metrics[BT_EVALUATE], trainer->world,
-                                             1 / all.normalizer, trainer->stage.named);
-    if (trainer->spec->data.of_prompts)
-        out->named_count += bt_rollouts_take_metrics(&trainer->rollouts, trainer->world,
-                                                     trainer->stage.named + out->named_count);
+    const bt_metric_sums *metrics = &trainer->stage.metrics[BT_EVALUATE];
+    bt_metric_sums_reduce(metrics, trainer->world);
+    out->named_count = bt_metric_sums_finish(metrics, 1 / all.normalizer, trainer->stage.named);
+    if (!trainer->spec->data.of_prompts)
+        return BT_OK;
+    bt_world_sum_each(trainer->world, trainer->rollouts.sums, BT_ROLLOUT_SUMS);
+    out->named_count +=
+        bt_rollouts_take_metrics(&trainer->rollouts, trainer->stage.named + out->named_count);
     return BT_OK;
 }

@@ -14,9 +14,8 @@
 
 /* Entries are made often at first, when someone is watching. */
 enum { INTERVAL_SECONDS_MIN = 1, INTERVAL_SECONDS_MAX = 15, AGE_PER_INTERVAL = 20 };
-enum { STEPS_APART_MAX = 1000 };
 
-/* Not durably, since every rank would wait for the disk. */
+/* Not durably, since only dashboards read it. */
 static void write_entry(const bt_attempt_log *attempt_log, const char *name, const json_t *entry)
 {
     bt_path file = bt_path_format("%s-%d.json", name, attempt_log->attempt);
@@ -56,7 +55,7 @@ static void open_files(bt_attempt_log *attempt_log, const bt_job *job)
     const char *job_attempt = getenv(BT_ATTEMPT_VARIABLE);
     double per_token = bt_flops_per_token(&job->spec->model, job->spec->data.sequence);
     double peak = peak_flops(job);
-    int64_t step = attempt_log->last_gather_step;
+    int64_t step = attempt_log->last_entry_step;
     attempt_log->peak_tokens_per_s = peak / per_token;
     attempt_log->board = bt_tensorboard_open(attempt_log->run, attempt_log->attempt, step);
     attempt_log->summary = json_pack(
@@ -78,13 +77,17 @@ bt_status bt_attempt_log_begin(bt_attempt_log *attempt_log, const bt_job *job, i
     attempt_log->world = job->world;
     attempt_log->run = job->spec->output;
     attempt_log->attempt = attempt;
-    attempt_log->last_gather_step = job->trainer->position.step;
-    attempt_log->next_gather_step = attempt_log->last_gather_step + 1;
-    attempt_log->all = calloc((size_t)job->world->size, sizeof *attempt_log->all);
-    snprintf(attempt_log->own.host, sizeof attempt_log->own.host, "%.255s", bt_node_name().text);
+    attempt_log->last_entry_step = job->trainer->position.step;
+    attempt_log->hosts = calloc((size_t)job->world->size, sizeof *attempt_log->hosts);
+    attempt_log->times = calloc((size_t)job->world->size, sizeof *attempt_log->times);
     if (job->world->rank == 0)
         open_files(attempt_log, job);
-    return bt_world_agree(job->world, attempt_log->all ? BT_OK : BT_OUT_OF_MEMORY(err), err);
+    const bool allocated = attempt_log->hosts && attempt_log->times;
+    BT_TRY(err, bt_world_agree(job->world, allocated ? BT_OK : BT_OUT_OF_MEMORY(err), err));
+    bt_host_name own = {""};
+    snprintf(own.text, sizeof own.text, "%.255s", bt_node_name().text);
+    bt_world_gather(job->world, &own, attempt_log->hosts, sizeof own);
+    return BT_OK;
 }
 
 double bt_attempt_log_mfu(const bt_attempt_log *attempt_log, const bt_metrics *metrics)
@@ -94,58 +97,47 @@ double bt_attempt_log_mfu(const bt_attempt_log *attempt_log, const bt_metrics *m
 
 static void write_ranks(bt_attempt_log *attempt_log, int64_t step)
 {
-    double steps = (double)(step - attempt_log->last_gather_step);
+    double steps = (double)(step - attempt_log->last_entry_step);
     bt_waits waits = BT_NO_WAITS;
     json_t *ranks = json_array();
     for (int rank = 0; rank < attempt_log->world->size; rank++) {
-        const bt_rank_times *t = &attempt_log->all[rank];
+        const bt_rank_times *t = &attempt_log->times[rank];
         bt_waits_add(&waits, rank, t->waiting_ms / t->step_ms);
         json_array_append_new(
-            ranks, json_pack("{so? sf sf sf}", "host", json_string(t->host), "compute_ms",
-                             fmax(t->step_ms - t->waiting_ms - t->data_ms, 0) / steps, "waiting_ms",
-                             t->waiting_ms / steps, "data_ms", t->data_ms / steps));
+            ranks, json_pack("{so? sf sf sf}", "host", json_string(attempt_log->hosts[rank].text),
+                             "compute_ms", fmax(t->step_ms - t->waiting_ms - t->data_ms, 0) / steps,
+                             "waiting_ms", t->waiting_ms / steps, "data_ms", t->data_ms / steps));
     }
     attempt_log->straggling = attempt_log->world->size > 1 ? waits.second_least - waits.least : 0;
     json_t *entry = json_pack(
         "{si sI sI so? sf so}", "version", 1, "first_step",
-        (json_int_t)attempt_log->last_gather_step + 1, "last_step", (json_int_t)step, "straggler",
+        (json_int_t)attempt_log->last_entry_step + 1, "last_step", (json_int_t)step, "straggler",
         attempt_log->straggling >= BT_STRAGGLER_MARGIN ? json_integer(waits.busiest) : NULL,
         "straggling", attempt_log->straggling, "ranks", ranks);
     write_entry(attempt_log, "ranks", entry);
     json_decref(entry);
 }
 
-/* All ranks must join the gather at the same step, so rank 0 turns the interval into a number of
- * steps. */
-static int64_t steps_to_next_gather(const bt_attempt_log *attempt_log, int64_t step)
-{
-    double seconds = (bt_clock_date() - attempt_log->started_at) / AGE_PER_INTERVAL;
-    seconds = fmin(fmax(seconds, INTERVAL_SECONDS_MIN), INTERVAL_SECONDS_MAX);
-    double step_seconds =
-        1e-3 * attempt_log->own.step_ms / (double)(step - attempt_log->last_gather_step);
-    int64_t steps = (int64_t)fmin(ceil(seconds / step_seconds), STEPS_APART_MAX);
-    bt_world_broadcast(attempt_log->world, 0, &steps, sizeof steps);
-    return steps;
-}
-
 void bt_attempt_log_step(bt_attempt_log *attempt_log, const bt_metrics *metrics)
 {
-    bt_rank_times *own = &attempt_log->own;
-    own->step_ms += metrics->step_ms;
-    own->waiting_ms += metrics->waiting_ms;
-    own->data_ms += metrics->data_ms;
+    const int ranks = attempt_log->world->size;
+    for (int rank = 0; rank < ranks; rank++) {
+        attempt_log->times[rank].step_ms += metrics->ranks[rank].step_ms;
+        attempt_log->times[rank].waiting_ms += metrics->ranks[rank].waiting_ms;
+        attempt_log->times[rank].data_ms += metrics->ranks[rank].data_ms;
+    }
     bt_tensorboard_record(&attempt_log->board, metrics, bt_attempt_log_mfu(attempt_log, metrics));
-    if (metrics->step < attempt_log->next_gather_step)
+    if (bt_clock_seconds() < attempt_log->next_entry_at)
         return;
-    bt_world_gather(attempt_log->world, own, attempt_log->all, sizeof *own);
-    attempt_log->next_gather_step =
-        metrics->step + steps_to_next_gather(attempt_log, metrics->step);
+    const double interval = (bt_clock_date() - attempt_log->started_at) / AGE_PER_INTERVAL;
+    attempt_log->next_entry_at =
+        bt_clock_seconds() + fmin(fmax(interval, INTERVAL_SECONDS_MIN), INTERVAL_SECONDS_MAX);
     if (attempt_log->summary) {
         write_ranks(attempt_log, metrics->step);
         write_summary(attempt_log, metrics->step);
     }
-    attempt_log->last_gather_step = metrics->step;
-    own->step_ms = own->waiting_ms = own->data_ms = 0;
+    attempt_log->last_entry_step = metrics->step;
+    memset(attempt_log->times, 0, (size_t)ranks * sizeof *attempt_log->times);
 }
 
 void bt_attempt_log_end(bt_attempt_log *attempt_log, int64_t step, int exit_status,
@@ -160,5 +152,6 @@ void bt_attempt_log_end(bt_attempt_log *attempt_log, int64_t step, int exit_stat
     }
     json_decref(attempt_log->summary);
     bt_tensorboard_close(&attempt_log->board);
-    free(attempt_log->all);
+    free(attempt_log->hosts);
+    free(attempt_log->times);
 }

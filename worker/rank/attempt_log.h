@@ -5,7 +5,7 @@
  *   logs/ranks-N.json     where each rank's time went in its last few steps
  *   tensorboard/
  *
- * Training does not depend on any of it. Every rank makes the calls, and rank 0 writes. */
+ * Training does not depend on any of it. Every rank begins and ends it, and rank 0 writes. */
 #ifndef BT_WORKER_RANK_ATTEMPT_LOG_H
 #define BT_WORKER_RANK_ATTEMPT_LOG_H
 
@@ -17,9 +17,8 @@
 enum { BT_HOST_BYTES = 256 };
 
 typedef struct {
-    char host[BT_HOST_BYTES];
-    double step_ms, waiting_ms, data_ms;
-} bt_rank_times;
+    char text[BT_HOST_BYTES];
+} bt_host_name;
 
 /* Start it as {.started_at = the date}. */
 typedef struct {
@@ -32,9 +31,11 @@ typedef struct {
     bt_tensorboard board;
     double peak_tokens_per_s; /* or NaN */
 
-    bt_rank_times own, *all; /* summed over the steps after `gathered_step` */
-    int64_t last_gather_step, next_gather_step;
-    double straggling; /* the share of a step for which all other ranks wait for the slowest */
+    bt_host_name *hosts;  /* this and the next have an element for each rank */
+    bt_rank_times *times; /* summed over the steps after `last_entry_step` */
+    int64_t last_entry_step;
+    double next_entry_at; /* by bt_clock_seconds() */
+    double straggling;    /* the share of a step for which all other ranks wait for the slowest */
 } bt_attempt_log;
 
 /* The job's world and spec must outlive the attempt log. */

@@ -47,9 +47,9 @@ void bt_saver_prepare(bt_saver *saver);
  * that exists. It takes over `fields`, an object to add to the manifest; NULL is an error. */
 bt_status bt_saver_begin(bt_saver *saver, const char *staging, json_t *fields, bt_error *err);
 
-/* bt_saver_await waits until every shard is durable, and bt_saver_is_writing tells whether it would
- * have to. The checksums are of this rank's whole state, taken after its shard was copied and
- * before any update. */
+/* bt_saver_await waits until every shard is durable, and bt_saver_is_writing, which a rank may call
+ * alone, tells whether its own is not yet. The checksums are of this rank's whole state, taken
+ * after its shard was copied and before any update. */
 bool bt_saver_is_writing(const bt_saver *saver);
 bt_status bt_saver_await(bt_saver *saver, bool *is_finite, bt_checksums *checksums, bt_error *err);
 

@@ -63,7 +63,8 @@ static bt_status list_small_files(const writing *w, bt_error *err)
             status = list_file(w, *name, digest, err);
     }
     bt_names_list_release(&names);
-    return status;
+    /* These are the run's own files, which a later attempt may have fenced off. */
+    return status == BT_BAD_INPUT ? (err->status = BT_FAILED) : status;
 }
 
 /* Whether this rank writes the parameter. Replicas that hold the same piece divide the buckets
@@ -243,7 +244,7 @@ bt_status bt_saver_begin(bt_saver *saver, const char *staging, json_t *fields, b
 
 bool bt_saver_is_writing(const bt_saver *saver)
 {
-    return bt_world_sum(saver->world, !bt_snapshot_has_ended(saver->snapshot)) > 0;
+    return !bt_snapshot_has_ended(saver->snapshot);
 }
 
 bt_status bt_saver_await(bt_saver *saver, bool *is_finite, bt_checksums *checksums, bt_error *err)
