@@ -2,8 +2,8 @@
 #ifndef BT_KERNELS_OPTIM_H
 #define BT_KERNELS_OPTIM_H
 
-#include "kernels/launch.h"
 #include "kernels/random.h"
+#include "kernels/split_master.h"
 
 /* *norm = sqrt(*sum_of_squares); *factor = min(1, limit / (*norm + 1e-6)), or 1 with no limit. */
 typedef struct {
@@ -29,7 +29,8 @@ typedef struct {
     const float *gradient_scale;
     float *master, *gradient;
     void *exp_avg, *exp_avg_sq;
-    void *compute_copy; /* the master in bf16, or NULL */
+    void *compute_copy;      /* the master in bf16, or NULL */
+    bt_remainder *remainder; /* or NULL; with the compute copy, it stands in for `master` */
 
     bt_real state_type;   /* of exp_avg and exp_avg_sq; the rest serves only bf16 */
     uint64_t key;         /* tells this array from the others */

@@ -3,6 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "tensor/split.h"
+
 enum { STAGING_ELEMENTS = 256 << 10, HEADER_BYTES_MAX = 100000000, LENGTH_BYTES = 8 };
 
 typedef struct {
@@ -57,7 +59,9 @@ static bt_status append_tensor(writer *w, const bt_named_tensor *named, bt_error
     for (int64_t first = 0; first < elements; first += STAGING_ELEMENTS) {
         int64_t count = BT_MIN(STAGING_ELEMENTS, elements - first);
         bt_tensor part = bt_tensor_view(&named->tensor, first, BT_DIMS({count, BT_ROLE_NONE}));
-        BT_TRY(err, bt_tensor_read_floats(&part, w->staging, err));
+        BT_TRY(err, named->remainder.data ? bt_split_read(&named->tensor, &named->remainder, first,
+                                                          count, w->staging, err)
+                                          : bt_tensor_read_floats(&part, w->staging, err));
         if (!all_finite(w->staging, (size_t)count))
             return BT_FAIL(err, BT_BAD_INPUT, "%s is not finite", named->name);
         BT_TRY(err, bt_sink_append(&w->sink, w->staging, (size_t)count * sizeof *w->staging, err));

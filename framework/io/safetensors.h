@@ -11,6 +11,7 @@
 typedef struct {
     char name[192];
     bt_tensor tensor;
+    bt_tensor remainder; /* {0}, unless the numbers are split: see tensor/split.h */
 } bt_named_tensor;
 
 /* Streams the tensors from their device into a new file, durably. A number that is not finite, and

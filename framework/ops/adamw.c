@@ -2,15 +2,16 @@
 #include <math.h>
 
 #include "blutrain/optim.h"
-#include "ops/ops.h"
+#include "ops/split_master.h"
 
-/* The first five are both operands and outputs. */
+/* The first five are both operands and outputs. adamw_split has the remainder in MASTER's place. */
 enum { MASTER, GRADIENT, EXP_AVG, EXP_AVG_SQ, COMPUTE_COPY, IN_RATES, IN_GRADIENT_SCALE, IN_STEP };
 enum { BETA1, BETA2, EPSILON, DECAY, KEY };
 
 static bt_fault run(const bt_call *call)
 {
-    for (int i = MASTER; i <= EXP_AVG_SQ; i++)
+    const bool is_split = call->node->op == &bt_op_adamw_split;
+    for (int i = MASTER; i <= (is_split ? COMPUTE_COPY : EXP_AVG_SQ); i++)
         if (call->out[i] != call->in[i])
             return "the optimizer's state must be updated in place";
     const bt_attribute *settings = call->node->attributes;
@@ -22,7 +23,8 @@ static bt_fault run(const bt_call *call)
         .decay = (float)settings[DECAY].real,
         .rates = call->in[IN_RATES],
         .gradient_scale = call->in[IN_GRADIENT_SCALE],
-        .master = call->out[MASTER],
+        .master = is_split ? NULL : call->out[MASTER],
+        .remainder = is_split ? call->out[MASTER] : NULL,
         .gradient = call->out[GRADIENT],
         .exp_avg = call->out[EXP_AVG],
         .exp_avg_sq = call->out[EXP_AVG_SQ],
@@ -34,13 +36,25 @@ static bt_fault run(const bt_call *call)
     return BT_LAUNCH(call, adamw, &args);
 }
 
+static const char attributes[] = "beta1:real beta2:real epsilon:real decay:real key:integer";
+
 const bt_op bt_op_adamw = {
     .name = "adamw",
     .signature = "A:f32, A:f32, A, A, A:bf16?, 3:f32, :f32, :i64? -> A:f32, A:f32, A, A, A:bf16?",
-    .attributes = "beta1:real beta2:real epsilon:real decay:real key:integer",
+    .attributes = attributes,
     .reuses = {BT_BIT(MASTER), BT_BIT(GRADIENT), BT_BIT(EXP_AVG), BT_BIT(EXP_AVG_SQ),
                BT_BIT(COMPUTE_COPY)},
     .in_place = BT_BIT(MASTER) | BT_BIT(GRADIENT) | BT_BIT(EXP_AVG) | BT_BIT(EXP_AVG_SQ),
+    .run = run,
+};
+
+const bt_op bt_op_adamw_split = {
+    .name = "adamw_split",
+    .signature = "w:i32, A:f32, A, A, A:bf16, 3:f32, :f32, :i64? -> w:i32, A:f32, A, A, A:bf16",
+    .attributes = attributes,
+    .reuses = {BT_BIT(MASTER), BT_BIT(GRADIENT), BT_BIT(EXP_AVG), BT_BIT(EXP_AVG_SQ),
+               BT_BIT(COMPUTE_COPY)},
+    .in_place = BT_BIT(COMPUTE_COPY + 1) - 1,
     .run = run,
 };
 
@@ -74,4 +88,43 @@ bt_adamw_state bt_adamw(bt_graph *g, bt_adamw_state state, bt_value rates, bt_va
                             node.out[EXP_AVG_SQ],
                             state.working ? node.out[COMPUTE_COPY] : BT_NONE,
                             state.step};
+}
+
+static bool is_read(const bt_graph *g, size_t first_node, bt_value value)
+{
+    for (size_t i = first_node; i < g->nodes.count; i++)
+        for (int slot = 0; value && slot < BT_INPUT_SLOTS; slot++)
+            if (g->nodes.items[i].in[slot] == value)
+                return true;
+    return false;
+}
+
+static const bt_node *producer_of(const bt_graph *g, size_t first_node, bt_value value)
+{
+    for (size_t i = first_node; i < g->nodes.count; i++)
+        if (g->nodes.items[i].out[0] == value)
+            return &g->nodes.items[i];
+    return NULL;
+}
+
+bt_split_weights bt_split_updated_master(bt_graph *g, size_t first_node, bt_split_weights before,
+                                         bt_value master)
+{
+    const bt_node *step = producer_of(g, first_node, master);
+    const bt_node *join = step ? producer_of(g, first_node, step->in[MASTER]) : NULL;
+    if (!join || step->op != &bt_op_adamw || join->op != &bt_op_join_master ||
+        join->in[0] != before.compute_copy || is_read(g, first_node, master) ||
+        is_read(g, first_node, step->out[COMPUTE_COPY]))
+        return bt_split_master(g, master);
+
+    const size_t index = (size_t)(step - g->nodes.items);
+    bt_node fused = *step;
+    fused.op = &bt_op_adamw_split;
+    fused.in[MASTER] = before.remainder;
+    fused.in[COMPUTE_COPY] = before.compute_copy;
+    fused.out[MASTER] = bt_value_create(g, *bt_type_of(g, before.remainder));
+    bt_graph_append(g, fused);
+    if (!bt_graph_failed(g))
+        g->nodes.items[index] = g->nodes.items[--g->nodes.count];
+    return (bt_split_weights){fused.out[COMPUTE_COPY], fused.out[MASTER]};
 }

@@ -20,6 +20,7 @@ bt_status bt_estimate_add_stage(const bt_spec *spec, int stage, bt_estimate *out
     BT_TRY(err, status);
 
     *memory = rank.memory;
+    out->offloaded_bytes = BT_MAX(out->offloaded_bytes, rank.memory.offloaded);
     if (rank.memory_bytes > out->memory_bytes) {
         out->memory_bytes = rank.memory_bytes;
         out->memory = rank.memory;

@@ -80,13 +80,6 @@ static void add_traffic(stage_bound *b, bt_axis axis, const bt_block_cost *costs
     b->communication.blocking += bt_bandwidth_seconds(b->network, axis, sent);
 }
 
-static double element_bytes(const bt_store *store, bt_slot slot)
-{
-    return store->elements[slot]
-               ? (double)bt_slot_bytes(store, slot) / (double)store->elements[slot]
-               : 0;
-}
-
 /* `store` has the layout's mesh, and `sizes` the bytes of an element in each slot. */
 static void add_matrix(stage_bound *b, const bt_store *store, const double *sizes,
                        const bt_matrix_use *use)
@@ -98,7 +91,7 @@ static void add_matrix(stage_bound *b, const bt_store *store, const double *size
     const double elements = (double)bucket.elements / b->mesh->sizes[BT_AXIS_TENSOR] /
                             (axis == BT_AXIS_EXPERT_REPLICAS ? b->mesh->expert : 1);
     for (bt_slot slot = 0; slot < BT_SLOT_COUNT; slot++)
-        if (bt_bucket_has(store, &bucket, slot))
+        if (bt_bucket_has(store, &bucket, slot) && !bt_bucket_is_offloaded(store, &bucket, slot))
             b->memory_bytes += elements * sizes[slot] /
                                (bt_bucket_is_sharded(store, &bucket, slot) ? replicas : 1);
 
@@ -127,7 +120,7 @@ static void add_matrices(stage_bound *b)
     store.mesh = *b->mesh;
     double sizes[BT_SLOT_COUNT];
     for (bt_slot slot = 0; slot < BT_SLOT_COUNT; slot++)
-        sizes[slot] = element_bytes(&store, slot);
+        sizes[slot] = bt_slot_bytes_per_weight(&store, slot);
     BT_EACH(use, b->profile->matrices)
         if (is_on_stage(b, use->block))
             add_matrix(b, &store, sizes, use);

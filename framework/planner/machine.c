@@ -8,6 +8,9 @@
  * steps reach on an H100. */
 static const double assumed_mfu = 0.62, bandwidth_efficiency = 0.8;
 
+/* Offloaded state crosses PCIe at this rate, in both directions at once, on an H100. */
+static const double host_link_rate = 40e9;
+
 /* It stands in for a device whose rates are not known. */
 static const bt_machine any_cpu = {
     .flops = 2e12, .memory_rate = 20e9, .link_rate = 2e9, .network_rate = 2e9};
@@ -122,5 +125,7 @@ bt_step_time bt_step_time_of(const bt_machine *machine, const bt_spec *spec, con
     /* While collectives overlap, kernels leave them an eighth of the SMs. */
     double narrowing = communication.overlapping > 0 ? cover / 8 : 0;
     double exposed = communication.blocking + BT_MAX(communication.overlapping - cover, 0);
-    return (bt_step_time){(work + narrowing + exposed) / (1 - rank->bubble), exposed};
+    return (bt_step_time){(work + narrowing + exposed) / (1 - rank->bubble) +
+                              rank->offload_exposed_bytes / host_link_rate,
+                          exposed};
 }

@@ -39,11 +39,12 @@ static bt_status simulate(simulation *t, const bt_spec *spec, bt_mesh mesh, int 
     BT_TRY(err, bt_stage_open(&t->stage, spec, err));
     BT_TRY(err, bt_stage_run(&t->stage, BT_TRAIN, 1, err));
     out->first_of_update = out->messages.count;
-    BT_TRY(err, bt_updater_step(&t->stage.updater, spec, 1, err));
+    BT_TRY(err, bt_updater_step(&t->stage.updater, spec, 1, NULL, err));
 
     const bt_work *work = &t->plan.work[BT_TRAIN];
     out->memory = bt_plan_memory_use(&t->plan);
     out->memory_bytes = t->stage.device->allocator.statistics.reserved;
+    out->offload_exposed_bytes = (double)t->plan.offload.exposed_bytes;
     out->micro_batches = t->stage.loader.micro_batches;
     out->bubble = bt_pipeline_schedule_bubble(&work->schedule);
     for (int virtual_stage = 0; virtual_stage < mesh.interleave; virtual_stage++)

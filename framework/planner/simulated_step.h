@@ -15,6 +15,7 @@ typedef struct {
     double flops;       /* of the compute-bound ops */
     double bytes_moved; /* by the memory-bound ops */
     double bubble;
+    double offload_exposed_bytes; /* that the update waits for */
 } bt_simulated_step;
 
 /* Adds so many runs of the node to the work that bounds it. */

@@ -15,6 +15,8 @@ struct bt_executable {
     bt_call *calls;         /* one for each node, once all inputs and outputs are bound */
     void **events;          /* by overlap.starts; each collective waits for events[0] */
     int in_flight;          /* collectives on the communication stream */
+    bt_node_hook *hook;
+    void *hook_context;
     bool is_last_micro_batch, has_last_micro_batch_nodes;
     struct variant {
         bool has_run;
@@ -195,6 +197,8 @@ static bt_fault launch(bt_executable *e, const bt_call *call)
 static bt_status run_node(bt_executable *e, size_t index, bt_error *err)
 {
     const bt_node *node = e->calls[index].node;
+    if (e->hook)
+        BT_TRY(err, bt_device_check(e->device, e->hook(e->hook_context, index), err));
     if (node->overlap.last_micro_batch_only && !e->is_last_micro_batch)
         return BT_OK;
     bt_activity_note(node->op->name);
@@ -226,13 +230,19 @@ void bt_executable_set_last_micro_batch(bt_executable *executable, bool is_last_
     executable->is_last_micro_batch = is_last_micro_batch;
 }
 
+void bt_executable_call_before_nodes(bt_executable *executable, bt_node_hook *hook, void *context)
+{
+    executable->hook = hook;
+    executable->hook_context = context;
+}
+
 bt_status bt_executable_run(bt_executable *executable, bt_part part, bt_error *err)
 {
     const bt_device *device = executable->device;
     BT_TRY(err, prepare_calls(executable, err));
     bool reduces = executable->is_last_micro_batch && executable->has_last_micro_batch_nodes;
     struct variant *variant = &executable->variants[part + reduces * BT_PART_COUNT];
-    if (!variant->has_run || !device->backend->replay) {
+    if (!variant->has_run || !device->backend->replay || executable->hook) {
         variant->has_run = true;
         return run_nodes(executable, part, err);
     }

@@ -26,6 +26,11 @@ bt_status bt_executable_bind(bt_executable *executable, const char *name, bt_gra
  * replicas. */
 void bt_executable_set_last_micro_batch(bt_executable *executable, bool is_last_micro_batch);
 
+/* Has `hook` called before each node is queued, with the node's index. The program is then never
+ * captured, so the hook may queue work on other streams. */
+typedef bt_fault bt_node_hook(void *context, size_t node);
+void bt_executable_call_before_nodes(bt_executable *executable, bt_node_hook *hook, void *context);
+
 /* Queues one part of the program. On a GPU its second run captures a CUDA graph, which later runs
  * replay. The first run loads the kernels, which cannot be captured. */
 bt_status bt_executable_run(bt_executable *executable, bt_part part, bt_error *err);

@@ -156,6 +156,11 @@ const bt_spec_key bt_spec_keys[] = {
     {FIELD(optimizer.state, choice), ONE_OF("fp32", "bf16"), .fallback = "fp32",
      .help = "The dtype of adamw's exp_avg and exp_avg_sq; bf16 halves them, and rounds "
              "stochastically."},
+    {FIELD(optimizer.offload, flag), .fallback = "false",
+     .help = "Whether master weights and optimizer state live in the host's memory."},
+    {FIELD(optimizer.prefetch, real), RANGE(0, 1), .fallback = "0.1",
+     .help = "The share of offloaded state that is copied under the forward and backward passes, "
+             "in GPU memory of its own."},
     {FIELD(optimizer.lr, real), RANGE(0, INFINITY), .fallback = "6e-4", GUARDED,
      .help = "The peak learning rate."},
     {FIELD(optimizer.betas, pair), FRACTION, .fallback = "[0.9, 0.95]", GUARDED,

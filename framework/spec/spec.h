@@ -167,6 +167,8 @@ typedef struct {
     bt_spec_component config;
     bt_spec_groups groups;
     enum { BT_SPEC_STATE_FP32, BT_SPEC_STATE_BF16 } state;
+    bool offload;
+    double prefetch;
     double momentum, lr, min_lr, betas[2], eps, weight_decay;
     double clip; /* 0 for none */
     bt_spec_schedule schedule;

@@ -12,7 +12,7 @@ static bool is_checked(const bt_store *store, const bt_bucket *bucket, bt_slot s
 
 static int class_of(const bt_store *store, const bt_bucket *bucket, bt_slot slot)
 {
-    return (slot == BT_SLOT_COMPUTE ? COMPUTE_COPY : 0) |
+    return (slot == BT_SLOT_COMPUTE && !bt_bucket_is_split(store, bucket) ? COMPUTE_COPY : 0) |
            (bt_bucket_is_sharded(store, bucket, slot) ? ZERO_SHARDED : 0) |
            (bucket->tensor_sharded ? TENSOR_SHARDED : 0) |
            (bucket->replicas == BT_AXIS_EXPERT_REPLICAS ? EXPERT_SHARDED : 0) |
@@ -41,6 +41,7 @@ bt_status bt_checksums_take(const bt_store *store, const bt_tensor *scratch, bt_
     const char *model = scratch->device->info.name;
     uint64_t seed = XXH3_64bits(model, strlen(model));
     *out = (bt_checksums){0};
+    BT_TRY(err, bt_store_await_offloaded(store, err));
     BT_TRY(err, bt_tensor_write(scratch, out->sums, err));
     for (bt_slot slot = 0; slot < BT_SLOT_COUNT; slot++) {
         BT_EACH(bucket, store->buckets) {

@@ -6,6 +6,8 @@
 
 #include "ops/collective.h"
 #include "spec/registry.h"
+#include "tensor/pinned.h"
+#include "tensor/split.h"
 
 enum { ALIGNED_ELEMENTS = 128 };
 
@@ -19,6 +21,7 @@ void bt_store_train_with(bt_store *store, const bt_optimizer *optimizer,
 {
     store->optimizer = *optimizer;
     store->groups = settings->groups;
+    store->offloads = settings->offload;
     store->state_dtype = settings->state == BT_SPEC_STATE_BF16 ? BT_BF16 : BT_F32;
 }
 
@@ -99,11 +102,25 @@ bt_status bt_store_add(bt_store *store, const bt_graph *g, bt_error *err)
     return BT_OK;
 }
 
+/* Under ZeRO 1 and 2 the compute copy is whole and the master only a shard, so little would be
+ * saved. */
+bool bt_bucket_is_split(const bt_store *store, const bt_bucket *bucket)
+{
+    const bool is_sharded = bt_bucket_is_sharded(store, bucket, BT_SLOT_MASTER);
+    const int64_t shards = is_sharded ? bt_mesh_size(&store->mesh, bucket->replicas) : 1;
+    return store->offloads && bucket->matrix && store->compute_dtype == BT_BF16 &&
+           bt_bucket_optimizer(store, bucket) &&
+           is_sharded == bt_bucket_is_sharded(store, bucket, BT_SLOT_COMPUTE) &&
+           bucket->elements % (shards * BT_REMAINDER_BLOCK) == 0;
+}
+
 /* A frozen matrix keeps its fp32 master only where a run's checkpoints are to hold it. */
 bt_slot bt_bucket_primary_slot(const bt_store *store, const bt_bucket *bucket)
 {
     if (bucket->quantized)
         return BT_SLOT_QUANTIZED;
+    if (bt_bucket_is_split(store, bucket))
+        return BT_SLOT_COMPUTE;
     bool has_one_copy =
         bucket->in_base || (!store->optimizer.update && store->compute_dtype != BT_F32);
     return bucket->matrix && has_one_copy ? BT_SLOT_COMPUTE : BT_SLOT_MASTER;
@@ -113,8 +130,11 @@ bool bt_bucket_has(const bt_store *store, const bt_bucket *bucket, bt_slot slot)
 {
     const bt_optimizer *optimizer = bt_bucket_optimizer(store, bucket);
     bt_slot primary = bt_bucket_primary_slot(store, bucket);
-    if (slot == primary || primary != BT_SLOT_MASTER)
+    const bool is_split = bt_bucket_is_split(store, bucket);
+    if (slot == primary || (primary != BT_SLOT_MASTER && !is_split))
         return slot == primary;
+    if (slot == BT_SLOT_REMAINDER)
+        return is_split;
     bool gathered_for_good = bt_bucket_is_sharded(store, bucket, BT_SLOT_MASTER) &&
                              !bt_bucket_is_sharded(store, bucket, BT_SLOT_COMPUTE);
     if (slot == BT_SLOT_COMPUTE)
@@ -122,6 +142,15 @@ bool bt_bucket_has(const bt_store *store, const bt_bucket *bucket, bt_slot slot)
     if (slot >= BT_SLOT_STATE)
         return optimizer && optimizer->state[slot - BT_SLOT_STATE];
     return slot == BT_SLOT_GRADIENT && bucket->rule != BT_RULE_FROZEN;
+}
+
+/* Master weights with no compute copy are what the forward pass reads, so they stay. */
+bool bt_bucket_is_offloaded(const bt_store *store, const bt_bucket *bucket, bt_slot slot)
+{
+    if (!store->offloads || !bt_bucket_has(store, bucket, slot))
+        return false;
+    return slot == BT_SLOT_MASTER ? bt_bucket_has(store, bucket, BT_SLOT_COMPUTE)
+                                  : slot == BT_SLOT_REMAINDER || slot >= BT_SLOT_STATE;
 }
 
 bool bt_bucket_is_sharded(const bt_store *store, const bt_bucket *bucket, bt_slot slot)
@@ -144,6 +173,11 @@ static int64_t shard_size(const bt_store *store, const bt_bucket *bucket)
     return bt_ceil_div(bucket->elements, bt_mesh_size(&store->mesh, bucket->replicas));
 }
 
+static int64_t in_slot_units(bt_slot slot, int64_t weights)
+{
+    return slot == BT_SLOT_REMAINDER ? bt_remainder_words(weights) : weights;
+}
+
 void bt_store_lay_out(bt_store *store)
 {
     BT_EACH(bucket, store->buckets) {
@@ -152,18 +186,27 @@ void bt_store_lay_out(bt_store *store)
             /* An unsharded bucket has room for every replica's shard, for an in-place
              * all-gather. */
             int shards = bt_bucket_is_sharded(store, bucket, slot) ? 1 : replicas;
-            bucket->starts[slot] = store->elements[slot];
+            int64_t *end = bt_bucket_is_offloaded(store, bucket, slot)
+                               ? &store->offloaded_elements[slot]
+                               : &store->elements[slot];
+            bucket->starts[slot] = *end;
             if (bt_bucket_has(store, bucket, slot))
-                store->elements[slot] +=
-                    bt_round_up(shards * shard_size(store, bucket), ALIGNED_ELEMENTS);
+                *end += bt_round_up(in_slot_units(slot, shards * shard_size(store, bucket)),
+                                    ALIGNED_ELEMENTS);
         }
     }
 }
 
 void bt_store_release(bt_store *store)
 {
-    for (bt_slot slot = 0; slot < BT_SLOT_COUNT; slot++)
+    if (store->written_back) {
+        (void)bt_store_await_offloaded(store, &(bt_error){0});
+        store->device->backend->mark_free(store->written_back);
+    }
+    for (bt_slot slot = 0; slot < BT_SLOT_COUNT; slot++) {
         bt_tensor_release(&store->slots[slot]);
+        bt_pinned_release(store->device, &store->offloaded[slot]);
+    }
     free(store->parameters.items);
     free(store->buckets.items);
     *store = (bt_store){0};
@@ -171,44 +214,90 @@ void bt_store_release(bt_store *store)
 
 static bt_type vector_type(const bt_store *store, bt_slot slot, int64_t elements)
 {
-    bt_dtype dtype = slot == BT_SLOT_COMPUTE     ? store->compute_dtype
-                     : slot == BT_SLOT_QUANTIZED ? BT_I32
-                     : slot >= BT_SLOT_STATE     ? store->state_dtype
-                                                 : BT_F32;
+    bt_dtype dtype = slot == BT_SLOT_COMPUTE                                  ? store->compute_dtype
+                     : slot == BT_SLOT_QUANTIZED || slot == BT_SLOT_REMAINDER ? BT_I32
+                     : slot >= BT_SLOT_STATE                                  ? store->state_dtype
+                                                                              : BT_F32;
     return (bt_type){dtype, BT_DIMS({elements, BT_ROLE_NONE})};
+}
+
+static size_t vector_bytes(const bt_store *store, bt_slot slot, int64_t elements)
+{
+    bt_type type = vector_type(store, slot, elements);
+    return bt_type_bytes(&type);
 }
 
 size_t bt_slot_bytes(const bt_store *store, bt_slot slot)
 {
-    bt_type type = vector_type(store, slot, store->elements[slot]);
-    return bt_type_bytes(&type);
+    return vector_bytes(store, slot, store->elements[slot]);
+}
+
+size_t bt_slot_offloaded_bytes(const bt_store *store, bt_slot slot)
+{
+    return vector_bytes(store, slot, store->offloaded_elements[slot]);
+}
+
+double bt_slot_bytes_per_weight(const bt_store *store, bt_slot slot)
+{
+    return (double)vector_bytes(store, slot, in_slot_units(slot, BT_REMAINDER_BLOCK)) /
+           BT_REMAINDER_BLOCK;
 }
 
 bt_status bt_store_allocate(bt_store *store, bt_device *device, bt_error *err)
 {
+    store->device = device;
     for (bt_slot slot = 0; slot < BT_SLOT_COUNT; slot++) {
         bt_type type = vector_type(store, slot, store->elements[slot]);
         if (store->elements[slot] > 0)
             BT_TRY(err, bt_tensor_create(device, type, &store->slots[slot], err));
+        type = vector_type(store, slot, store->offloaded_elements[slot]);
+        if (store->offloaded_elements[slot] > 0)
+            BT_TRY(err, bt_pinned_create(device, type, &store->offloaded[slot], err));
     }
-    return BT_OK;
+    if (!store->offloads || !device->backend->signal)
+        return BT_OK;
+    return bt_device_check(
+        device, device->backend->signal(device->launch.stream, &store->written_back), err);
+}
+
+bt_status bt_store_await_offloaded(const bt_store *store, bt_error *err)
+{
+    const bt_device *device = store->device;
+    if (!store->written_back)
+        return BT_OK;
+    const bt_fault fault = device->backend->await(device->launch.stream, store->written_back);
+    BT_TRY(err, bt_device_check(device, fault, err));
+    char byte; /* reading waits for the stream */
+    return bt_device_download(device, &byte, device->launch.scratch, sizeof byte, err);
+}
+
+static bt_status clear(const bt_tensor *tensor, bt_error *err)
+{
+    return tensor->data
+               ? bt_device_clear(tensor->device, tensor->data, bt_type_bytes(&tensor->type), err)
+               : BT_OK;
 }
 
 bt_status bt_store_clear(const bt_store *store, bt_error *err)
 {
-    for (const bt_tensor *slot = store->slots; slot < store->slots + BT_SLOT_COUNT; slot++)
-        if (slot->data)
-            BT_TRY(err, bt_device_clear(slot->device, slot->data, bt_type_bytes(&slot->type), err));
+    BT_TRY(err, bt_store_await_offloaded(store, err));
+    for (bt_slot slot = 0; slot < BT_SLOT_COUNT; slot++) {
+        BT_TRY(err, clear(&store->slots[slot], err));
+        BT_TRY(err, clear(&store->offloaded[slot], err));
+    }
     return BT_OK;
 }
 
 bt_tensor bt_bucket_view(const bt_store *store, const bt_bucket *bucket, bt_slot slot)
 {
-    bool sharded = bt_bucket_is_sharded(store, bucket, slot);
-    bt_type type = vector_type(store, slot, sharded ? shard_size(store, bucket) : bucket->elements);
-    if (!store->slots[slot].data || !bt_bucket_has(store, bucket, slot))
+    const bool sharded = bt_bucket_is_sharded(store, bucket, slot);
+    const bt_type type = vector_type(
+        store, slot, in_slot_units(slot, sharded ? shard_size(store, bucket) : bucket->elements));
+    const bt_tensor *all =
+        bt_bucket_is_offloaded(store, bucket, slot) ? &store->offloaded[slot] : &store->slots[slot];
+    if (!all->data || !bt_bucket_has(store, bucket, slot))
         return (bt_tensor){.type = type};
-    return bt_tensor_view(&store->slots[slot], bucket->starts[slot], type.shape);
+    return bt_tensor_view(all, bucket->starts[slot], type.shape);
 }
 
 static const bt_bucket *bucket_of(const bt_store *store, const bt_parameter *parameter)
@@ -247,22 +336,48 @@ bt_tensor bt_piece_view(const bt_store *store, const bt_parameter *parameter, bt
     return view;
 }
 
+bt_status bt_piece_write(const bt_store *store, const bt_parameter *parameter, bt_slot slot,
+                         float *numbers, bt_error *err)
+{
+    const bt_bucket *bucket = bucket_of(store, parameter);
+    const bt_tensor piece = bt_piece_view(store, parameter, slot);
+    if (slot >= BT_SLOT_STATE || !bt_bucket_is_split(store, bucket))
+        return bt_tensor_write_floats(&piece, numbers, err);
+    const bt_tensor remainder = bt_bucket_view(store, bucket, BT_SLOT_REMAINDER);
+    return bt_split_write(&piece, &remainder, numbers, err);
+}
+
 /* Random numbers go by their index in the whole tensor, so initialisation is the same under every
- * layout. */
-static bt_status initialise(const bt_store *store, const bt_parameter *parameter, uint64_t seed,
-                            bt_error *err)
+ * layout. The device draws them for offloaded weights too, since the host would round otherwise. */
+static bt_status draw(const bt_store *store, const bt_parameter *parameter, bt_slot slot,
+                      uint64_t seed, bt_error *err)
 {
     const bt_graph_io *io = &parameter->io;
     uint64_t key = bt_graph_io_key(io, seed);
     bt_piece piece = bt_parameter_piece(store, parameter);
-    bt_tensor master =
-        bt_piece_view(store, parameter, bt_bucket_primary_slot(store, bucket_of(store, parameter)));
+    bt_tensor target = bt_piece_view(store, parameter, slot);
+    target.device = store->device;
     for (bt_run_of_elements run = {0};
          (run = bt_piece_run_from(&piece, run.in_whole + run.count)).count > 0;) {
-        bt_tensor part = bt_tensor_view(&master, run.in_piece, BT_DIMS({run.count, BT_ROLE_NONE}));
+        bt_tensor part = bt_tensor_view(&target, run.in_piece, BT_DIMS({run.count, BT_ROLE_NONE}));
         BT_TRY(err, bt_tensor_fill(&part, io->mean, io->init_std, key, run.in_whole, err));
     }
     return BT_OK;
+}
+
+/* A split matrix is drawn in its gradient's memory. */
+static bt_status initialise(const bt_store *store, const bt_parameter *parameter, uint64_t seed,
+                            bt_error *err)
+{
+    const bt_bucket *bucket = bucket_of(store, parameter);
+    if (!bt_bucket_is_split(store, bucket))
+        return draw(store, parameter, bt_bucket_primary_slot(store, bucket), seed, err);
+    const bt_tensor master = bt_bucket_view(store, bucket, BT_SLOT_GRADIENT);
+    const bt_tensor compute_copy = bt_bucket_view(store, bucket, BT_SLOT_COMPUTE);
+    const bt_tensor remainder = bt_bucket_view(store, bucket, BT_SLOT_REMAINDER);
+    BT_TRY(err, draw(store, parameter, BT_SLOT_GRADIENT, seed, err));
+    BT_TRY(err, bt_split_assign(&compute_copy, &remainder, &master, err));
+    return clear(&master, err);
 }
 
 bt_status bt_store_initialise(const bt_store *store, uint64_t seed, bt_error *err)
@@ -270,7 +385,7 @@ bt_status bt_store_initialise(const bt_store *store, uint64_t seed, bt_error *er
     BT_EACH(parameter, store->parameters)
         if (!bucket_of(store, parameter)->quantized)
             BT_TRY(err, initialise(store, parameter, seed, err));
-    return BT_OK;
+    return bt_store_await_offloaded(store, err);
 }
 
 static bt_status refresh(const bt_store *store, const bt_bucket *bucket, const bt_groups *groups,

@@ -3,7 +3,11 @@
  *
  * Each slot is one flat tensor, cut into buckets that are reduced and updated as one vector. A
  * matrix is a bucket of its own, which ZeRO (FSDP) shards among its replicas. Norm weights and
- * biases that are treated alike share one. The gaps that align them hold zeros, and stay so. */
+ * biases that are treated alike share one. The gaps that align them hold zeros, and stay so.
+ *
+ * In bf16 a trained matrix is split, where it can be: it has no master slot, and its master weights
+ * are its compute copy and a remainder. Under optimizer.offload, what only the update reads is in a
+ * second tensor of its slot, in pinned host memory. */
 #ifndef BT_STATE_STORE_H
 #define BT_STATE_STORE_H
 
@@ -16,6 +20,7 @@ typedef enum {
     BT_SLOT_COMPUTE, /* the compute copy of matrices: in bf16, or gathered under ZeRO 1 and 2 */
     BT_SLOT_GRADIENT,
     BT_SLOT_QUANTIZED, /* frozen matrices in MXFP4 or NF4, as words */
+    BT_SLOT_REMAINDER, /* of split matrices, as words: see kernels/split_master.h */
     BT_SLOT_STATE,     /* the first of those that an optimizer declares */
     BT_SLOT_COUNT = BT_SLOT_STATE + BT_OPTIMIZER_STATES,
 } bt_slot;
@@ -53,8 +58,11 @@ typedef struct {
     int64_t micro_batches;  /* of a step, on all data ranks */
     BT_ARRAY(bt_parameter) parameters;
     BT_ARRAY(bt_bucket) buckets;
-    int64_t elements[BT_SLOT_COUNT];
-    bt_tensor slots[BT_SLOT_COUNT];
+    bool offloads;
+    int64_t elements[BT_SLOT_COUNT], offloaded_elements[BT_SLOT_COUNT];
+    bt_device *device;
+    bt_tensor slots[BT_SLOT_COUNT], offloaded[BT_SLOT_COUNT];
+    void *written_back; /* on a GPU, an event that follows the last update's copies to the host */
 } bt_store;
 
 /* To build a store, add the parameters of each compiled graph, then lay them out. That takes no
@@ -67,8 +75,13 @@ bt_status bt_store_add(bt_store *store, const bt_graph *g, bt_error *err);
 void bt_store_lay_out(bt_store *store);
 void bt_store_release(bt_store *store);
 
-size_t bt_slot_bytes(const bt_store *store, bt_slot slot);
+size_t bt_slot_bytes(const bt_store *store, bt_slot slot); /* without what is offloaded */
+size_t bt_slot_offloaded_bytes(const bt_store *store, bt_slot slot);
+double bt_slot_bytes_per_weight(const bt_store *store, bt_slot slot); /* or per quantized word */
 bt_status bt_store_allocate(bt_store *store, bt_device *device, bt_error *err);
+
+/* Waits until the offloaded state is all on the host, which must precede any use of it there. */
+bt_status bt_store_await_offloaded(const bt_store *store, bt_error *err);
 
 /* The first group whose glob matches the parameter's name, or NULL. */
 const bt_spec_group *bt_group_of_parameter(bt_spec_groups groups, const char *name);
@@ -76,9 +89,12 @@ const bt_spec_group *bt_group_of_parameter(bt_spec_groups groups, const char *na
 /* NULL for a bucket that is frozen, or a running statistic. */
 const bt_optimizer *bt_bucket_optimizer(const bt_store *store, const bt_bucket *bucket);
 
-/* The slot whose numbers are the weights: the master, or a frozen matrix's only copy. */
+/* The slot whose numbers are the weights: the master, a frozen matrix's only copy, or the compute
+ * copy of a split matrix. */
 bt_slot bt_bucket_primary_slot(const bt_store *store, const bt_bucket *bucket);
 
+bool bt_bucket_is_split(const bt_store *store, const bt_bucket *bucket);
+bool bt_bucket_is_offloaded(const bt_store *store, const bt_bucket *bucket, bt_slot slot);
 bool bt_bucket_has(const bt_store *store, const bt_bucket *bucket, bt_slot slot);
 bool bt_bucket_is_sharded(const bt_store *store, const bt_bucket *bucket, bt_slot slot);
 
@@ -93,6 +109,11 @@ bool bt_bucket_is_original(const bt_store *store, const bt_bucket *bucket);
  * of it in a slot. ZeRO cuts a quantized matrix after packing, so its piece is all of the shard. */
 bt_piece bt_parameter_piece(const bt_store *store, const bt_parameter *parameter);
 bt_tensor bt_piece_view(const bt_store *store, const bt_parameter *parameter, bt_slot slot);
+
+/* Sets the piece's weights, or in a slot from BT_SLOT_STATE on its state. It overwrites `numbers`.
+ */
+bt_status bt_piece_write(const bt_store *store, const bt_parameter *parameter, bt_slot slot,
+                         float *numbers, bt_error *err);
 
 /* Zeroes every slot, as allocation does. */
 bt_status bt_store_clear(const bt_store *store, bt_error *err);

@@ -119,7 +119,10 @@ static bt_status refuse(const bt_spec_train *train, bt_memory memory, size_t roo
 {
     const char *remedy = "spread it over more ranks (see `bt plan`), or shorten data.sequence";
     if (lasting_bytes(memory) > room)
-        remedy = "spread it over more ranks (see `bt plan`), or choose a smaller model";
+        remedy = memory.offloaded
+                     ? "spread it over more ranks (see `bt plan`), or choose a smaller model"
+                     : "spread it over more ranks (see `bt plan`), set optimizer.offload on a GPU, "
+                       "or choose a smaller model";
     else if (train->micro_batch > 1)
         remedy = "lower train.micro_batch, or set it to auto";
     else if (train->recompute != BT_SPEC_RECOMPUTE_BLOCK)

@@ -214,7 +214,8 @@ bt_status bt_checkpoint_bytes(const bt_spec *spec, double *bytes, bt_error *err)
     *bytes = 0;
     for (bt_slot slot = 0; slot < BT_SLOT_COUNT; slot++)
         if (slot == BT_SLOT_MASTER || slot >= BT_SLOT_STATE)
-            *bytes += sizeof(float) * (double)store.elements[slot];
+            *bytes +=
+                sizeof(float) * (double)(store.elements[slot] + store.offloaded_elements[slot]);
     bt_store_release(&store);
     return status;
 }
@@ -280,7 +281,12 @@ static bt_status plan_purposes(const bt_spec *spec, bt_mesh mesh, bt_purpose fir
         BT_TRY(err, plan_rollouts(plan, spec, err));
     plan->store.micro_batches = mesh.sizes[BT_AXIS_DATA] *
                                 bt_ceil_div(bt_rows_per_rank(spec, &mesh), spec->train.micro_batch);
-    return training ? plan_update(plan, spec, err) : BT_OK;
+    if (training)
+        BT_TRY(err, plan_update(plan, spec, err));
+    return plan->store.offloads
+               ? bt_offload_plan_create(&plan->store, plan->update, spec->optimizer.prefetch,
+                                        &plan->arena_bytes[BT_ARENA_SCRATCH], &plan->offload, err)
+               : BT_OK;
 }
 
 bt_status bt_plan_create(const bt_spec *spec, bt_mesh mesh, bool training, bt_plan *plan,
@@ -303,6 +309,7 @@ void bt_plan_release(bt_plan *plan)
         free(plan->work[purpose].metrics.items);
     }
     bt_program_destroy(plan->update);
+    bt_offload_plan_release(&plan->offload);
     free(plan->layer_norms.items);
     bt_store_release(&plan->store);
     *plan = (bt_plan){0};
@@ -314,15 +321,21 @@ bt_memory bt_plan_memory_use(const bt_plan *plan)
     size_t stash = plan->arena_bytes[BT_ARENA_KEPT];
     for (bt_boundary boundary = 0; boundary < BT_BOUNDARY_COUNT; boundary++)
         stash += bt_type_bytes(&plan->boundaries[boundary >= BT_GRADIENT_IN]);
-    size_t state = 0;
+    size_t state = plan->offload.rings[BT_RING_OWN].bytes, offloaded = 0;
+    for (bt_slot each = 0; each < BT_SLOT_COUNT; each++)
+        offloaded += bt_slot_offloaded_bytes(store, each);
+    if (plan->update && plan->update->target == BT_TARGET_CPU)
+        state += offloaded;
     for (bt_slot each = BT_SLOT_STATE; each < BT_SLOT_COUNT; each++)
         state += bt_slot_bytes(store, each);
     return (bt_memory){
         .weights = bt_slot_bytes(store, BT_SLOT_MASTER) + bt_slot_bytes(store, BT_SLOT_COMPUTE) +
-                   bt_slot_bytes(store, BT_SLOT_QUANTIZED),
+                   bt_slot_bytes(store, BT_SLOT_QUANTIZED) +
+                   bt_slot_bytes(store, BT_SLOT_REMAINDER),
         .gradients = bt_slot_bytes(store, BT_SLOT_GRADIENT),
         .optimizer = state,
         .activations = plan->arena_bytes[BT_ARENA_SCRATCH] + (size_t)plan->stashes * stash,
+        .offloaded = offloaded,
     };
 }
 

@@ -7,6 +7,7 @@
 #include "state/store.h"
 #include "train/batch_loader.h"
 #include "train/layer_norms.h"
+#include "train/offload_plan.h"
 
 typedef enum {
     BT_EVALUATE, /* adds a micro-batch's loss to "loss" */
@@ -24,6 +25,7 @@ typedef struct {
     bt_mesh mesh;
     bt_work work[BT_PURPOSE_COUNT]; /* BT_TRAIN only in a plan for training */
     bt_program *update;
+    bt_offload_plan offload;
     bt_metric_names layer_norms; /* that the update measures */
     size_t host_metrics;         /* those of rollouts */
     bt_normalizer normalizer;
@@ -49,6 +51,7 @@ bt_status bt_checkpoint_bytes(const bt_spec *spec, double *bytes, bt_error *err)
 
 typedef struct {
     size_t weights, gradients, optimizer, activations;
+    size_t offloaded; /* in host memory, so the others count it only on a CPU */
 } bt_memory;
 
 bt_memory bt_plan_memory_use(const bt_plan *plan);

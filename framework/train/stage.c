@@ -69,7 +69,10 @@ bt_status bt_stage_open(bt_stage *stage, const bt_spec *spec, bt_error *err)
         return BT_OUT_OF_MEMORY(err);
     for (int stash = 0; stash < plan->stashes; stash++)
         BT_TRY(err, open_stash(stage, stash, err));
-    return plan->update ? bt_updater_open(&stage->updater, stage, err) : BT_OK;
+    stage->updater = (bt_updater){plan, stage->device, .groups = stage->groups};
+    return plan->update
+               ? bt_updater_open(&stage->updater, stage->scratch, &stage->metrics[BT_TRAIN], err)
+               : BT_OK;
 }
 
 static void release_stash(bt_device *device, bt_stash *stash)

@@ -6,6 +6,7 @@
 
 #include "base/activity.h"
 #include "base/clock.h"
+#include "base/units.h"
 #include "spec/budget.h"
 #include "state/hardware.h"
 #include "train/auto_micro_batch.h"
@@ -28,10 +29,25 @@ static bt_status prepare_reduction(bt_trainer *t, bt_error *err)
                                   err);
 }
 
-static bt_status prepare(bt_trainer *t, bt_spec *spec, bool training, size_t room, bt_error *err)
+/* Pinning more than there is would have the kernel kill the job, with no word of why. */
+static bt_status check_host_memory(const bt_trainer *t, double room, bt_error *err)
+{
+    const double needed = (double)bt_plan_memory_use(&t->plan).offloaded;
+    if (needed <= room)
+        return BT_OK;
+    return BT_FAIL(
+        err, BT_NO_MEMORY,
+        "optimizer.offload needs %s of the host's memory for a rank, and %s is free: "
+        "raise resources.memory, set optimizer.state to bf16, or shard with parallel.zero",
+        bt_bytes_text(needed).text, bt_bytes_text(room).text);
+}
+
+static bt_status prepare(bt_trainer *t, bt_spec *spec, bool training, size_t room, double host_room,
+                         bt_error *err)
 {
     BT_TRY(err, bt_auto_micro_batch(spec, t->groups.mesh, training, room, err));
     BT_TRY(err, bt_plan_create(spec, t->groups.mesh, training, &t->plan, err));
+    BT_TRY(err, check_host_memory(t, host_room, err));
     BT_TRY(err, bt_store_allocate(&t->plan.store, t->stage.device, err));
     const bt_type sums = {BT_I64, BT_DIMS({BT_CHECKSUM_CLASSES, BT_ROLE_NONE})};
     BT_TRY(err, bt_tensor_create(t->stage.device, sums, &t->checksums, err));
@@ -50,7 +66,9 @@ static bt_status trainer_init(bt_trainer *t, bt_spec *spec, bool training, bt_er
     bt_mesh mesh = training ? bt_mesh_of(spec, world->size, world->rank) : BT_MESH_OF_ONE;
     BT_TRY(err, bt_groups_open(world, mesh, device->backend->target, &t->groups, err));
     size_t room = bt_hardware_room(device, world);
-    return bt_world_agree(world, prepare(t, spec, training, room, err), err);
+    const double host_room =
+        bt_world_minimum(world, (double)bt_cpu_backend.free_bytes() / world->node_size);
+    return bt_world_agree(world, prepare(t, spec, training, room, host_room, err), err);
 }
 
 static bt_status open_rollouts(bt_trainer *t, const bt_tokenizer *tokenizer, bt_error *err)
@@ -287,6 +305,7 @@ static bt_status launch_step(bt_trainer *t, double scale, bt_outcome *out, bt_er
     int64_t step = t->position.step + 1;
     bt_activity_note("launching a step");
     BT_TRY(err, bt_stage_run(&t->stage, BT_TRAIN, scale, err));
+    BT_TRY(err, bt_updater_prefetch(&t->stage.updater, err));
     if (t->world->size > 1)
         BT_TRY(err, bt_checksums_add_local_gradients(&t->plan.store, &t->gradient_sum, err));
     if (hook->call)
@@ -296,7 +315,7 @@ static bt_status launch_step(bt_trainer *t, double scale, bt_outcome *out, bt_er
     if (!(out->updated = isfinite(out->loss)))
         return BT_OK;
     bt_activity_note("launching a step");
-    BT_TRY(err, bt_updater_step(&t->stage.updater, t->spec, step, err));
+    BT_TRY(err, bt_updater_step(&t->stage.updater, t->spec, step, t->stage.profile, err));
     return reduces_before_update(t) ? BT_OK : reduce_step(t, out, err);
 }
 

@@ -6,12 +6,14 @@
 #include <xxhash.h>
 
 #include "ops/collective.h"
+#include "ops/split_master.h"
 #include "passes/layout.h"
 #include "state/model.h"
 
-static bt_name input_name(size_t bucket, bt_slot slot)
+bt_name bt_update_input_name(size_t bucket, bt_slot slot)
 {
-    static const char *const slots[] = {"master", "compute", "gradient", "quantized", "state"};
+    static const char *const slots[] = {"master",    "compute",   "gradient",
+                                        "quantized", "remainder", "state"};
     bt_name name;
     snprintf(name.text, sizeof name.text, "bucket.%zu.%s%.0d", bucket,
              slots[BT_MIN(slot, BT_SLOT_STATE)], BT_MAX((int)slot - BT_SLOT_STATE, 0));
@@ -21,8 +23,23 @@ static bt_name input_name(size_t bucket, bt_slot slot)
 static bt_value bucket_input(bt_graph *g, const bt_store *store, size_t index, bt_slot slot)
 {
     bt_type type = bt_bucket_view(store, &store->buckets.items[index], slot).type;
-    const bt_graph_io *known = bt_graph_io_find(g, input_name(index, slot).text, BT_IO_DATA);
-    return known ? known->in : bt_input(g, input_name(index, slot).text, type.dtype, type.shape);
+    const bt_graph_io *known =
+        bt_graph_io_find(g, bt_update_input_name(index, slot).text, BT_IO_DATA);
+    return known ? known->in
+                 : bt_input(g, bt_update_input_name(index, slot).text, type.dtype, type.shape);
+}
+
+static bt_split_weights split_inputs(bt_graph *g, const bt_store *store, size_t index)
+{
+    const bt_value compute_copy = bucket_input(g, store, index, BT_SLOT_COMPUTE);
+    return (bt_split_weights){compute_copy, bucket_input(g, store, index, BT_SLOT_REMAINDER)};
+}
+
+static bt_value master_weights(bt_graph *g, const bt_store *store, size_t index)
+{
+    return bt_bucket_is_split(store, &store->buckets.items[index])
+               ? bt_join_master(g, split_inputs(g, store, index))
+               : bucket_input(g, store, index, BT_SLOT_MASTER);
 }
 
 /* The gradient, reduced over all ranks, of the shard of the bucket that this rank updates. The last
@@ -90,27 +107,44 @@ static bt_value as_vector(bt_graph *g, const bt_value *scalars, size_t count)
     return bt_concatenate(g, first, as_vector(g, scalars + count / 2, count - count / 2), 0);
 }
 
-/* The norms of the gradients before clipping, and of the weights before the update. */
-static bt_value layer_norms(bt_graph *g, const bt_store *store, const bt_value *gradients,
+/* The sums of squares of a parameter's gradient before clipping, and of its weights before the
+ * update. */
+typedef struct {
+    bt_value of[2];
+} parameter_squares;
+
+/* It comes right before the bucket's update, so that offloaded weights are staged only once. */
+static void measure_bucket(bt_graph *g, const bt_store *store, size_t index, bt_value gradient,
+                           parameter_squares *squares)
+{
+    const bt_bucket *bucket = &store->buckets.items[index];
+    const size_t end = bucket->matrix ? bucket->parameter + 1 : store->parameters.count;
+    const bt_value vectors[] = {gradient, master_weights(g, store, index)};
+    for (size_t p = bucket->parameter; p < end; p++) {
+        const bt_parameter *parameter = &store->parameters.items[p];
+        const bt_shape own = bt_shard_extent_shape(&parameter->io.extent);
+        for (int i = 0; i < 2 && parameter->bucket == index; i++) {
+            bt_value x = vectors[i];
+            if (!bucket->matrix)
+                x = bt_slice(g, x, 0, parameter->first, parameter->first + bt_shape_elements(&own));
+            squares[p].of[i] = bt_sum_of_squares(g, x);
+        }
+    }
+}
+
+static bt_value layer_norms(bt_graph *g, const bt_store *store, const parameter_squares *measured,
                             const bt_metric_names *names)
 {
     bt_value *squares = calloc(names->count + 2, sizeof *squares);
     if (!squares)
         return bt_graph_fail_allocation(g);
-    BT_EACH(parameter, store->parameters) {
-        const bt_bucket *bucket = &store->buckets.items[parameter->bucket];
-        if (!gradients[parameter->bucket] || !counts_here(store, bucket))
+    for (size_t p = 0; p < store->parameters.count; p++) {
+        if (!measured[p].of[0])
             continue;
-        const bt_shape own = bt_shard_extent_shape(&parameter->io.extent);
-        bt_value *sums = squares + bt_layer_norm_index(names, parameter->io.name.text);
-        for (int i = 0; i < 2; i++) {
-            bt_value x = i ? bucket_input(g, store, parameter->bucket, BT_SLOT_MASTER)
-                           : gradients[parameter->bucket];
-            if (!bucket->matrix)
-                x = bt_slice(g, x, 0, parameter->first, parameter->first + bt_shape_elements(&own));
-            x = bt_sum_of_squares(g, x);
-            sums[i] = sums[i] ? bt_add(g, sums[i], x) : x;
-        }
+        bt_value *sums =
+            squares + bt_layer_norm_index(names, store->parameters.items[p].io.name.text);
+        for (int i = 0; i < 2; i++)
+            sums[i] = sums[i] ? bt_add(g, sums[i], measured[p].of[i]) : measured[p].of[i];
     }
     bt_value norms =
         bt_sqrt(g, sum_over_ranks(g, &store->mesh, as_vector(g, squares, names->count)));
@@ -192,13 +226,13 @@ static bt_update update_of(bt_graph *g, const bt_update_source *source, size_t i
     const bt_spec_group *group = bucket->group;
     bool is_sharded = bt_bucket_is_sharded(store, bucket, BT_SLOT_MASTER);
     bt_update u = shared;
-    u.weights = bucket_input(g, store, index, BT_SLOT_MASTER);
+    u.weights = master_weights(g, store, index);
     u.unclipped_gradient = gradient;
     u.gradient = bt_multiply(g, gradient, u.clip_factor);
     for (int i = 0; i < BT_OPTIMIZER_STATES; i++)
         if (bt_bucket_has(store, bucket, BT_SLOT_STATE + i))
             u.state[i] = bucket_input(g, store, index, BT_SLOT_STATE + i);
-    if (bt_bucket_has(store, bucket, BT_SLOT_COMPUTE) &&
+    if (bt_bucket_has(store, bucket, BT_SLOT_COMPUTE) && !bt_bucket_is_split(store, bucket) &&
         is_sharded == bt_bucket_is_sharded(store, bucket, BT_SLOT_COMPUTE))
         u.compute_copy = bucket_input(g, store, index, BT_SLOT_COMPUTE);
     u.weight_decay = group && group->weight_decay >= 0 ? group->weight_decay
@@ -216,16 +250,21 @@ static bt_update update_of(bt_graph *g, const bt_update_source *source, size_t i
     return u;
 }
 
-static void write_back(bt_graph *g, bt_value input, bt_value value, const char *what)
+static bt_value like(bt_graph *g, bt_value before, bt_value value, const char *what)
 {
-    const bt_shape shape = bt_shape_of(g, input);
-    if (!input || value == input || bt_graph_failed(g))
-        return;
+    const bt_shape shape = bt_shape_of(g, before);
     if (!value || !bt_shape_equal(&shape, &bt_type_of(g, value)->shape))
         bt_graph_fail(g, "an optimizer must leave its %s a vector like %s, not %s", what,
-                      bt_type_text(bt_type_of(g, input)).text,
+                      bt_type_text(bt_type_of(g, before)).text,
                       bt_type_text(bt_type_of(g, value)).text);
-    value = bt_cast(g, value, bt_dtype_of(g, input));
+    return bt_cast(g, value, bt_dtype_of(g, before));
+}
+
+static void write_back(bt_graph *g, bt_value input, bt_value value, const char *what)
+{
+    if (!input || value == input || bt_graph_failed(g))
+        return;
+    value = like(g, input, value, what);
     /* One value cannot live in two slots, as it would after `state[1] = state[0]`. */
     bool is_taken = bt_graph_io_of(g, value) != NULL;
     for (size_t back = 1; back <= BT_MIN(g->ios.count, BT_SLOT_COUNT); back++)
@@ -241,6 +280,7 @@ static void update_bucket(bt_graph *g, const bt_update_source *source, size_t in
     const bt_optimizer *optimizer = bt_bucket_optimizer(store, bucket);
     const struct bt_update_context context = {store, bucket};
     shared.context = &context;
+    const size_t first_node = g->nodes.count;
     const bt_update before = update_of(g, source, index, shared, gradient);
     bt_update after = before;
     /* The host sums a metric over all ranks, so one of those that hold an element counts it. */
@@ -256,23 +296,36 @@ static void update_bucket(bt_graph *g, const bt_update_source *source, size_t in
     else
         move_average(g, store, &after);
 
-    write_back(g, before.weights, after.weights, "weights");
-    for (int i = 0; i < BT_OPTIMIZER_STATES; i++)
-        write_back(g, before.state[i], after.state[i], "state");
+    const bool is_split = bt_bucket_is_split(store, bucket);
+    if (!is_split)
+        write_back(g, before.weights, after.weights, "weights");
+    for (int i = 0; i < BT_OPTIMIZER_STATES; i++) {
+        /* Split weights have no slot for write_back() to find them in. */
+        const bool is_weights = after.state[i] == before.weights || after.state[i] == after.weights;
+        write_back(g, before.state[i],
+                   is_split && is_weights ? bt_times(g, after.state[i], 1) : after.state[i],
+                   "state");
+    }
     const bt_graph_io *stored =
-        bt_graph_io_find(g, input_name(index, BT_SLOT_GRADIENT).text, BT_IO_DATA);
+        bt_graph_io_find(g, bt_update_input_name(index, BT_SLOT_GRADIENT).text, BT_IO_DATA);
     if (stored && !stored->out) {
         bt_value input = stored->in, zeros = after.unclipped_gradient;
         bt_overwrite(g, input, zeros != gradient ? zeros : bt_clear(g, gradient));
     }
-    if (after.compute_copy != before.compute_copy) {
+    if (is_split) {
+        const bt_split_weights old = split_inputs(g, store, index);
+        const bt_value master = like(g, before.weights, after.weights, "weights");
+        const bt_split_weights new = bt_split_updated_master(g, first_node, old, master);
+        bt_overwrite(g, old.compute_copy, new.compute_copy);
+        bt_overwrite(g, old.remainder, new.remainder);
+    } else if (after.compute_copy != before.compute_copy) {
         bt_overwrite(g, before.compute_copy, after.compute_copy);
     } else if (before.compute_copy) {
         bt_overwrite(g, before.compute_copy, bt_cast(g, after.weights, store->compute_dtype));
     } else if (bt_bucket_has(store, bucket, BT_SLOT_COMPUTE)) {
         bt_type whole = bt_bucket_view(store, bucket, BT_SLOT_COMPUTE).type;
         bt_value own = bt_cast(g, after.weights, whole.dtype);
-        bt_output(g, input_name(index, BT_SLOT_COMPUTE).text,
+        bt_output(g, bt_update_input_name(index, BT_SLOT_COMPUTE).text,
                   bt_gather_shards(g, &store->mesh, bucket->replicas, own, whole.shape));
     }
 }
@@ -282,7 +335,10 @@ void bt_update_trace(bt_graph *g, const bt_update_source *source)
     const bt_store *store = source->store;
     size_t count = store->buckets.count;
     bt_value *gradients = calloc(2 * count + 1, sizeof *gradients);
-    if (!gradients) {
+    parameter_squares *measured = calloc(store->parameters.count + 1, sizeof *measured);
+    if (!gradients || !measured) {
+        free(gradients);
+        free(measured);
         bt_graph_fail_allocation(g);
         return;
     }
@@ -291,8 +347,6 @@ void bt_update_trace(bt_graph *g, const bt_update_source *source)
     bt_value squares = global_squares(g, store, gradients, gradients + count);
     bt_clipping clipping = bt_clip_factor(g, squares, source->optimizer->clip);
     bt_output(g, "grad_norm", clipping.norm);
-    if (source->layer_norms->count > 0)
-        bt_output(g, "layer_norms", layer_norms(g, store, gradients, source->layer_norms));
 
     bt_update shared = {.clip_factor = clipping.factor,
                         .gather_matrix = gather_matrix,
@@ -301,9 +355,15 @@ void bt_update_trace(bt_graph *g, const bt_update_source *source)
     shared.adamw_rates = bt_input(g, "rates", BT_F32, BT_DIMS({BT_ADAMW_RATES, BT_ROLE_NONE}));
     shared.lr = bt_slice(g, shared.adamw_rates, 0, 0, 1);
     g->is_update = true;
-    for (size_t i = 0; i < count; i++)
+    for (size_t i = 0; i < count; i++) {
+        if (source->layer_norms->count > 0 && counts_here(store, &store->buckets.items[i]))
+            measure_bucket(g, store, i, gradients[i], measured);
         if (gradients[i])
             update_bucket(g, source, i, shared, gradients[i]);
+    }
+    if (source->layer_norms->count > 0)
+        bt_output(g, "layer_norms", layer_norms(g, store, measured, source->layer_norms));
+    free(measured);
     bt_report_config(g, source->optimizer->config.fields, "optimizer");
     free(gradients);
 }
@@ -313,8 +373,8 @@ bt_status bt_update_bind(bt_executable *update, const bt_store *store, bt_error 
     for (size_t i = 0; i < store->buckets.count; i++) {
         for (bt_slot slot = 0; slot < BT_SLOT_COUNT; slot++) {
             bt_tensor view = bt_bucket_view(store, &store->buckets.items[i], slot);
-            BT_TRY(err,
-                   bt_executable_bind(update, input_name(i, slot).text, BT_IO_DATA, &view, err));
+            BT_TRY(err, bt_executable_bind(update, bt_update_input_name(i, slot).text, BT_IO_DATA,
+                                           &view, err));
         }
     }
     return BT_OK;

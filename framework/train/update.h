@@ -17,4 +17,7 @@ typedef struct {
 void bt_update_trace(bt_graph *g, const bt_update_source *source);
 bt_status bt_update_bind(bt_executable *update, const bt_store *store, bt_error *err);
 
+/* The name of the input that holds one slot of a bucket. */
+bt_name bt_update_input_name(size_t bucket, bt_slot slot);
+
 #endif

@@ -22,14 +22,71 @@ BT_DEVICE float rounded_by(float x, uint32_t noise)
     return isfinite(x) ? __uint_as_float((__float_as_uint(x) + noise) & 0xffff0000) : x;
 }
 
-template <typename State, int N>
+/* A thread's split master weights share a byte of flags. */
+constexpr int SPLIT_WIDTH = 8;
+
+BT_DEVICE Floats<SPLIT_WIDTH> load_split(const void *compute_copy, const bt_remainder *remainder,
+                                         int64_t at)
+{
+    const bt_remainder &block = remainder[at / BT_REMAINDER_BLOCK];
+    const int within = at % BT_REMAINDER_BLOCK;
+    const Floats<SPLIT_WIDTH> rounded = load<bf16, SPLIT_WIDTH>(compute_copy, at);
+    const auto low = load_packed<uint32_t, SPLIT_WIDTH / 2>(block.low, within / 2);
+    const uint32_t flags = block.rounded_up[within / SPLIT_WIDTH];
+    Floats<SPLIT_WIDTH> master;
+    BT_UNROLL
+    for (int i = 0; i < SPLIT_WIDTH; i++)
+        master[i] = __uint_as_float((__float_as_uint(rounded[i]) - ((flags >> i & 1) << 16)) |
+                                    (low.words[i / 2] >> i % 2 * 16 & 0xffff));
+    return master;
+}
+
+BT_DEVICE void store_split(void *compute_copy, bt_remainder *remainder, int64_t at,
+                           const Floats<SPLIT_WIDTH> &master)
+{
+    bt_remainder &block = remainder[at / BT_REMAINDER_BLOCK];
+    const int within = at % BT_REMAINDER_BLOCK;
+    const Packed<bf16, SPLIT_WIDTH> rounded = pack<bf16>(master);
+    Packed<uint32_t, SPLIT_WIDTH / 2> low = {};
+    uint32_t flags = 0;
+    BT_UNROLL
+    for (int i = 0; i < SPLIT_WIDTH; i++) {
+        const uint32_t bits = __float_as_uint(master[i]), shift = i % 2 * 16;
+        low.words[i / 2] |= (bits & 0xffff) << shift;
+        flags |= uint32_t{(rounded.words[i / 2] >> shift & 0xffff) != bits >> 16} << i;
+    }
+    *reinterpret_cast<Packed<bf16, SPLIT_WIDTH> *>(static_cast<bf16 *>(compute_copy) + at) =
+        rounded;
+    *reinterpret_cast<decltype(low) *>(block.low + within) = low;
+    block.rounded_up[within / SPLIT_WIDTH] = uint8_t(flags);
+}
+
+__global__ void join_kernel(bt_join_master_args args)
+{
+    const int64_t at = flat_index() * SPLIT_WIDTH;
+    if (at < args.count)
+        store<float>(args.master, at, load_split(args.compute_copy, args.remainder, at));
+}
+
+__global__ void split_kernel(bt_split_master_args args)
+{
+    const int64_t at = flat_index() * SPLIT_WIDTH;
+    if (at < args.count)
+        store_split(args.compute_copy, args.remainder, at,
+                    load<float, SPLIT_WIDTH>(args.master, at));
+}
+
+template <typename State, int N, bool SPLIT = false>
 __global__ void adamw_kernel(AdamW args)
 {
     int64_t at = flat_index() * N;
     if (at >= args.count)
         return;
-    Floats<N> master = load<float, N>(args.master, at),
-              gradient = load<float, N>(args.gradient, at);
+    Floats<N> master, gradient = load<float, N>(args.gradient, at);
+    if constexpr (SPLIT)
+        master = load_split(args.compute_copy, args.remainder, at);
+    else
+        master = load<float, N>(args.master, at);
     Floats<N> exp_avg = load<State, N>(args.exp_avg, at),
               exp_avg_sq = load<State, N>(args.exp_avg_sq, at);
     float rate = args.rates[0], scale = *args.gradient_scale;
@@ -51,12 +108,16 @@ __global__ void adamw_kernel(AdamW args)
             exp_avg_sq[i] = rounded_by(exp_avg_sq[i], noise >> 16);
         }
     }
-    store<float>(args.master, at, master);
     store<State>(args.exp_avg, at, exp_avg);
     store<State>(args.exp_avg_sq, at, exp_avg_sq);
     store<float>(args.gradient, at, Floats<N>{});
-    if (args.compute_copy)
-        store<bf16>(args.compute_copy, at, master);
+    if constexpr (SPLIT) {
+        store_split(args.compute_copy, args.remainder, at, master);
+    } else {
+        store<float>(args.master, at, master);
+        if (args.compute_copy)
+            store<bf16>(args.compute_copy, at, master);
+    }
 }
 
 } // namespace
@@ -70,9 +131,27 @@ bt_fault bt_cuda_clip(const bt_clip_args *args, const bt_launch *launch)
     return launch_fault();
 }
 
+bt_fault bt_cuda_join_master(const bt_join_master_args *args, const bt_launch *launch)
+{
+    launch_flat(join_kernel, args->count / SPLIT_WIDTH, args, launch);
+    return launch_fault();
+}
+
+bt_fault bt_cuda_split_master(const bt_split_master_args *args, const bt_launch *launch)
+{
+    launch_flat(split_kernel, args->count / SPLIT_WIDTH, args, launch);
+    return launch_fault();
+}
+
 bt_fault bt_cuda_adamw(const bt_adamw_args *args, const bt_launch *launch)
 {
     AdamW update = {*args, float(1.0 - args->beta1), float(1.0 - args->beta2)};
+    if (args->remainder) {
+        auto kernel = args->state_type == BT_REAL_F32 ? adamw_kernel<float, SPLIT_WIDTH, true>
+                                                      : adamw_kernel<bf16, SPLIT_WIDTH, true>;
+        launch_flat(kernel, args->count / SPLIT_WIDTH, &update, launch);
+        return launch_fault();
+    }
     bool wide =
         aligned(args->master, args->gradient, args->exp_avg, args->exp_avg_sq, args->compute_copy);
     return with_width<WIDE<float>>(args->count, wide, [&](auto n) {

@@ -202,6 +202,29 @@ static void bf16_state_is_right_on_average_however_it_is_split(void **state)
     assert_true(fabs(squares - 1.5 * pow(.999, 100)) < 1e-3);
 }
 
+/* Every finite bf16 number, with the low bits that lie at and beside a tie. */
+static void a_split_master_is_exact_and_its_compute_copy_is_the_cast(void **state)
+{
+    (void)state;
+    const uint32_t lows[] = {0, 1, 0x7fff, 0x8000, 0x8001, 0xffff, 0x1234};
+    const int64_t count = COUNT_OF(lows) << 16;
+    float *master = zeroed(count * sizeof *master), *joined = zeroed(count * sizeof *joined);
+    uint16_t *compute_copy = zeroed(count * sizeof *compute_copy);
+    bt_remainder *remainder = zeroed(count / BT_REMAINDER_BLOCK * sizeof *remainder);
+    for (int64_t i = 0; i < count; i++)
+        master[i] = bt_bits_float((uint32_t)(i / COUNT_OF(lows)) << 16 | lows[i % COUNT_OF(lows)]);
+    RUN(split_master, (&(bt_split_master_args){count, master, compute_copy, remainder}), 0);
+    RUN(join_master, (&(bt_join_master_args){count, joined, compute_copy, remainder}), 0);
+    for (int64_t i = 0; i < count; i++) {
+        if (isnan(master[i])) {
+            assert_true(isnan(joined[i]));
+            continue;
+        }
+        assert_int_equal(bt_float_bits(joined[i]), bt_float_bits(master[i]));
+        assert_int_equal(compute_copy[i], bt_to_bf16(master[i]));
+    }
+}
+
 static void clipping_only_shrinks(void **state)
 {
     (void)state;
@@ -227,6 +250,7 @@ int main(int count, char **arguments)
         KERNEL_TEST(rope_turns_only_the_rotated_members),
         KERNEL_TEST(adamw_updates_casts_and_clears),
         KERNEL_TEST(bf16_state_is_right_on_average_however_it_is_split),
+        KERNEL_TEST(a_split_master_is_exact_and_its_compute_copy_is_the_cast),
         KERNEL_TEST(clipping_only_shrinks),
     };
     const int failures = cmocka_run_group_tests_name(bt_cpu_instruction_set(), tests, NULL, NULL);

@@ -8,6 +8,7 @@
 #include "blutrain/optim.h"
 #include "blutrain/signals.h"
 #include "ops/ops.h"
+#include "ops/split_master.h"
 #include "passes/decode.h"
 #include "passes/lora.h"
 #include "passes/passes.h"
@@ -477,6 +478,28 @@ static bt_value update(bt_graph *g, const int64_t *n)
     return BT_NONE;
 }
 
+/* blocks, the dtype of the moments */
+static bt_value split_update(bt_graph *g, const int64_t *n)
+{
+    const bt_type vector = {BT_F32, BT_DIMS(dim(n[0] * BT_REMAINDER_BLOCK))};
+    const bt_type moments = {n[1] == BT_BF16 ? bt_precision_dtype(g->precision) : BT_F32,
+                             vector.shape};
+    bt_adamw_state before = {.gradient = data(g, "gradient", vector, 0, 1)};
+    before.mean = data(g, "mean", moments, 0, 1);
+    before.square = data(g, "square", moments, 1, 0.1);
+    before.step = data(g, "step", (bt_type){BT_I64, BT_SCALAR}, 1, 1000);
+    bt_value rates = data(g, "rates", (bt_type){BT_F32, BT_DIMS(dim(BT_ADAMW_RATES))}, 0.5, 0.05);
+    const bt_split_weights split = bt_split_master(g, data(g, "master", vector, 0, 1));
+    before.master = bt_join_master(g, split);
+    const bt_adamw_state after = bt_adamw(g, before, rates, bt_constant(g, 0.5),
+                                          (bt_adamw_settings){0.9, 0.95, 1e-8, 0.1, 7});
+    bt_output(g, "stepped", bt_join_master(g, bt_split_updated_master(g, 0, split, after.master)));
+    bt_overwrite(g, before.gradient, after.gradient);
+    bt_overwrite(g, before.mean, after.mean);
+    bt_overwrite(g, before.square, after.square);
+    return BT_NONE;
+}
+
 /* llama, batch, sequence, head width, vocabulary, dropout in percent, norms of queries and keys */
 static bt_value model(bt_graph *g, const int64_t *n)
 {
@@ -715,6 +738,8 @@ const op_case op_cases[] = {
     FORWARD(update, 1),
     FORWARD(update, 70001),
     FORWARD(update, 4099, BT_BF16),
+    FORWARD(split_update, 1),
+    FORWARD(split_update, 41, BT_BF16),
     SMALL(model, false, 2, 11, 6, 37, 10),
     SMALL(model, true, 3, 9, 6, 37, 10),
     SMALL(model, true, 2, 23, 16, 37, 0, true),

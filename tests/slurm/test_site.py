@@ -73,6 +73,9 @@ def test_cores_and_memory_follow_from_the_plan(site, cluster):
     assert ask("wide", gpus | wide)[0] == ["4", "14G"]
     shown = site.run("submit", "job.yaml", "--dry-run", settings=AUTO | gpus | wide).stdout
     assert "--cpus-per-task=4\n" in shown and "--mem=14G\n" in shown
+    # Under offload a rank's host has 10.1 bytes for each of 3.2G parameters, and no copy of them.
+    offloaded = AUTO | gpus | wide | {"model.layers": 64, "optimizer.offload": True}
+    assert "--mem=73G\n" in site.run("submit", "job.yaml", "--dry-run", settings=offloaded).stdout
     asked, log = ask("more cores than a node has", wide | {"train.batch": 16})
     assert asked[0] == "1" and asked[1].endswith("G") and "Slurm refused 16 cores" in log
 

@@ -208,12 +208,13 @@ void free(void *memory)
 static void flip_bit(void)
 {
     const bt_store *store = &trainer->plan.store;
-    const bt_tensor *slot = &store->slots[flip.slot];
-    const bt_device *device = slot->device;
     BT_EACH(parameter, store->parameters) {
         if (!strstr(parameter->io.name.text, *flip.name ? flip.name : ".gain"))
             continue;
-        int64_t element = store->buckets.items[parameter->bucket].starts[flip.slot];
+        const int64_t element = store->buckets.items[parameter->bucket].starts[flip.slot];
+        const bool is_on_host = store->offloads && flip.slot >= BT_SLOT_REMAINDER;
+        const bt_tensor *slot = &(is_on_host ? store->offloaded : store->slots)[flip.slot];
+        const bt_device *device = slot->device;
         char *address = (char *)slot->data + flip.bit / 8 +
                         (element + parameter->first) * (slot->type.dtype == BT_F32 ? 4 : 2);
         unsigned char byte;

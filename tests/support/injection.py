@@ -9,7 +9,7 @@ import numpy as np
 
 from tests.support.project import BUILD, ROOT
 
-SLOTS = ["master", "compute_copy", "gradient", "quantized", "exp_avg", "exp_avg_sq"]
+SLOTS = ["master", "compute_copy", "gradient", "quantized", "remainder", "exp_avg", "exp_avg_sq"]
 ALLOCATION, FILE_OPERATION = range(2)
 
 

@@ -98,15 +98,15 @@ static json_t *plan_json(const command *c)
                   (json_int_t)f->memory.gradients, "optimizer", (json_int_t)f->memory.optimizer,
                   "activations", (json_int_t)f->memory.activations);
     return json_pack(
-        "{s:I, s:s, s:s, s:o, s:s?, s:I, s:s, s:b, s:s?, s:I, s:o, s:o, s:f, s:I, s:I, s:o?}",
+        "{s:I, s:s, s:s, s:o, s:s?, s:I, s:s, s:b, s:s?, s:I, s:o, s:I, s:o, s:f, s:I, s:I, s:o?}",
         "parameters", (json_int_t)f->parameters, "device", f->machine.name, "precision",
         bt_precision_name(bt_precision_of(c->spec)), "layout", layout, "reason",
         f->reason[0] ? f->reason : NULL, "micro_batch", (json_int_t)c->spec->train.micro_batch,
         "recompute", bt_recompute_name(c->spec), "fits", f->fits, "advice",
         f->fits ? NULL : c->advice, "memory_bytes", (json_int_t)f->memory_bytes, "memory", memory,
-        "bytes_sent", sent, "pipeline_bubble", f->bubble, "checkpoint_bytes",
-        (json_int_t)f->checkpoint_bytes, "peak_disk_bytes", (json_int_t)f->peak_disk_bytes,
-        "estimates", estimates_json(c));
+        "offloaded_bytes", (json_int_t)f->offloaded_bytes, "bytes_sent", sent, "pipeline_bubble",
+        f->bubble, "checkpoint_bytes", (json_int_t)f->checkpoint_bytes, "peak_disk_bytes",
+        (json_int_t)f->peak_disk_bytes, "estimates", estimates_json(c));
 }
 
 static void print_bytes(FILE *out, const char *label, double bytes)
@@ -132,6 +132,9 @@ static void print_plan(const command *c, FILE *out)
     print_bytes(out, "gradients", (double)f->memory.gradients);
     print_bytes(out, "optimizer state", (double)f->memory.optimizer);
     print_bytes(out, "activations", (double)f->memory.activations);
+    if (f->offloaded_bytes > 0)
+        fprintf(out, "It keeps %s of offloaded state in the host's memory.\n",
+                bt_bytes_text((double)f->offloaded_bytes).text);
     if (c->spec->resources.ranks > 1)
         fputs("A rank sends in each step, by axis:\n", out);
     for (size_t i = 0; i < BT_COUNT(communicating_axes); i++)
@@ -173,7 +176,10 @@ static bt_status advise(command *c, bt_error *err)
                  c->spec->parallel.shard ? ", shard: all" : "");
     else
         snprintf(c->advice, sizeof c->advice,
-                 "it does not fit, so use more ranks, a shorter data.sequence or a smaller model");
+                 "it does not fit, so use more ranks, a shorter data.sequence or a smaller model%s",
+                 bt_target_of(c->spec) == BT_TARGET_CUDA && !c->spec->optimizer.offload
+                     ? ", or try optimizer.offload"
+                     : "");
     return BT_OK;
 }
 

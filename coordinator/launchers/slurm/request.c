@@ -53,16 +53,18 @@ static int64_t cores_of_cpu_rank(const bt_spec *spec, const json_t *plan)
     return (int64_t)fmin(fmax(ceil(flops / step_flops_per_core), 1), CPU_RANK_CORES_MAX);
 }
 
-/* The checkpoint writer copies a rank's shards into half of the memory that is free. */
+/* The checkpoint writer copies a rank's shards into half of the memory that is free, except under
+ * offload. On a CPU, memory_bytes has the offloaded state. */
 static double bytes_of_node(const bt_spec *spec, const json_t *plan, bool on_gpus)
 {
     const bt_spec_resources *resources = &spec->resources;
     double ranks = (double)resources->ranks / (double)resources->nodes;
     double nodes = (double)(resources->min_nodes ? resources->min_nodes : resources->nodes);
     double growth = (double)resources->nodes / nodes; /* of a shard, once nodes are lost */
-    double rank =
-        on_gpus ? gpu_rank_bytes : cpu_rank_bytes + 1.25 * growth * planned(plan, "memory_bytes");
-    return node_bytes + ranks * rank + 2 * planned(plan, "checkpoint_bytes") / nodes;
+    double rank = on_gpus ? gpu_rank_bytes + 1.05 * growth * planned(plan, "offloaded_bytes")
+                          : cpu_rank_bytes + 1.25 * growth * planned(plan, "memory_bytes");
+    double copy = spec->optimizer.offload ? 0 : planned(plan, "checkpoint_bytes");
+    return node_bytes + ranks * rank + 2 * copy / nodes;
 }
 
 /* Lines such as "gpu:h100:8(S:0-1),gpu:l40s:2", asked for once. Empty if Slurm does not say. */

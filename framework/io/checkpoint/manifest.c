@@ -16,10 +16,12 @@ bool bt_slot_is_stored(const bt_store *store, const bt_parameter *parameter, bt_
 
 bt_named_tensor bt_stored_tensor(const bt_store *store, const bt_parameter *parameter, bt_slot slot)
 {
-    const bt_optimizer *optimizer =
-        bt_bucket_optimizer(store, &store->buckets.items[parameter->bucket]);
+    const bt_bucket *bucket = &store->buckets.items[parameter->bucket];
+    const bt_optimizer *optimizer = bt_bucket_optimizer(store, bucket);
     const char *name = parameter->io.name.text;
     bt_named_tensor named = {.tensor = bt_piece_view(store, parameter, slot)};
+    if (slot < BT_SLOT_STATE && bt_bucket_is_split(store, bucket))
+        named.remainder = bt_bucket_view(store, bucket, BT_SLOT_REMAINDER);
     if (slot < BT_SLOT_STATE)
         snprintf(named.name, sizeof named.name, "weights/%s", name);
     else

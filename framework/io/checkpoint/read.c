@@ -295,7 +295,7 @@ static bt_status load_piece(bt_checkpoint_reader *l, const bt_store *store,
         return write_nf4(store, &store->buckets.items[parameter->bucket], &target.tensor, numbers,
                          piece.count, err);
     return slot == BT_SLOT_QUANTIZED ? write_quantized(&target.tensor, numbers, piece.count, err)
-                                     : bt_tensor_write_floats(&target.tensor, numbers, err);
+                                     : bt_piece_write(store, parameter, slot, numbers, err);
 }
 
 /* A parameter that a group no longer freezes starts with an optimizer state of zeros. */

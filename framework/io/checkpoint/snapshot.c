@@ -22,8 +22,9 @@ typedef struct {
 } slab;
 
 struct bt_snapshot {
-    const bt_named_tensor *tensors;
+    const bt_device *device;
     size_t count;
+    bool is_offloaded;
     bt_device lane, host; /* the device with a copy stream of our own, and the CPU */
     bt_named_tensor *sources, *copies;
     BT_ARRAY(slab) slabs;
@@ -52,9 +53,15 @@ static void close_stream(const bt_snapshot *s, void *stream)
         s->lane.backend->stream_close(stream);
 }
 
+static size_t aligned_bytes(const bt_tensor *tensor)
+{
+    const size_t bytes = tensor->device ? bt_type_bytes(&tensor->type) : 0;
+    return (size_t)bt_round_up((int64_t)bytes, sizeof(max_align_t));
+}
+
 static size_t room_for(const bt_named_tensor *copy)
 {
-    return (size_t)bt_round_up((int64_t)bt_type_bytes(&copy->tensor.type), sizeof(max_align_t));
+    return aligned_bytes(&copy->tensor) + aligned_bytes(&copy->remainder);
 }
 
 /* Gives memory to the copies from *next on, as far as one slab goes. */
@@ -72,8 +79,12 @@ static bool add_slab(bt_snapshot *s, size_t *next, bool pin)
     slab *added = &s->slabs.items[s->slabs.count++];
     *added = (slab){memory, pin && s->lane.backend->pin(memory, bytes) == NULL};
     s->pageable |= pin && !added->pinned;
-    for (; *next < end; memory += room_for(&s->copies[(*next)++]))
-        s->copies[*next].tensor.data = memory;
+    for (; *next < end; memory += room_for(&s->copies[(*next)++])) {
+        bt_named_tensor *copy = &s->copies[*next];
+        copy->tensor.data = memory;
+        if (copy->remainder.device)
+            copy->remainder.data = memory + aligned_bytes(&copy->tensor);
+    }
     return true;
 }
 
@@ -91,8 +102,12 @@ static void *prepare(void *argument)
 
 static bt_status copy_to_host(const bt_snapshot *s, bt_error *err)
 {
-    for (size_t i = 0; i < s->count; i++)
-        BT_TRY(err, bt_tensor_read(&s->sources[i].tensor, s->copies[i].tensor.data, err));
+    for (size_t i = 0; i < s->count; i++) {
+        const bt_named_tensor *source = &s->sources[i], *copy = &s->copies[i];
+        BT_TRY(err, bt_tensor_read(&source->tensor, copy->tensor.data, err));
+        if (source->remainder.data)
+            BT_TRY(err, bt_tensor_read(&source->remainder, copy->remainder.data, err));
+    }
     return BT_OK;
 }
 
@@ -113,13 +128,24 @@ static void *write_file(void *argument)
     return NULL;
 }
 
+static void redirect(bt_snapshot *s, bt_tensor *source, bt_tensor *copy)
+{
+    if (source->device == s->device)
+        source->device = &s->lane;
+    if (source->data)
+        *copy = (bt_tensor){source->type, &s->host, NULL};
+}
+
 bt_status bt_snapshot_create(bt_device *device, const bt_named_tensor *tensors, size_t count,
-                             bt_snapshot **out, bt_error *err)
+                             bool is_offloaded, bt_snapshot **out, bt_error *err)
 {
     bt_snapshot *s = *out = calloc(1, sizeof *s);
     if (!s)
         return BT_OUT_OF_MEMORY(err);
-    *s = (bt_snapshot){.tensors = tensors, .lane = *device, .host = {.backend = &bt_cpu_backend}};
+    *s = (bt_snapshot){.device = device,
+                       .is_offloaded = is_offloaded,
+                       .lane = *device,
+                       .host = {.backend = &bt_cpu_backend}};
     sem_init(&s->tensors_free, 0, 1);
     s->sources = calloc(count + 1, sizeof *s->sources);
     s->copies = calloc(count + 1, sizeof *s->copies);
@@ -129,9 +155,10 @@ bt_status bt_snapshot_create(bt_device *device, const bt_named_tensor *tensors, 
         return BT_OUT_OF_MEMORY(err);
     }
     for (; s->count < count; s->count++) {
-        s->sources[s->count] = s->copies[s->count] = tensors[s->count];
-        s->sources[s->count].tensor.device = &s->lane;
-        s->copies[s->count].tensor = (bt_tensor){tensors[s->count].tensor.type, &s->host, NULL};
+        bt_named_tensor *source = &s->sources[s->count], *copy = &s->copies[s->count];
+        *source = *copy = tensors[s->count];
+        redirect(s, &source->tensor, &copy->tensor);
+        redirect(s, &source->remainder, &copy->remainder);
     }
     return BT_OK;
 }
@@ -157,12 +184,12 @@ void bt_snapshot_destroy(bt_snapshot *snapshot)
 
 void bt_snapshot_prepare(bt_snapshot *snapshot, size_t room)
 {
-    if (snapshot->asked_to_prepare || snapshot->writer.joinable)
+    if (snapshot->is_offloaded || snapshot->asked_to_prepare || snapshot->writer.joinable)
         return;
     snapshot->asked_to_prepare = true;
     size_t bytes = 0;
     for (size_t i = 0; i < snapshot->count; i++)
-        bytes += bt_type_bytes(&snapshot->tensors[i].tensor.type);
+        bytes += room_for(&snapshot->copies[i]);
     if (bytes <= room)
         bt_thread_start(&snapshot->preparer, prepare, snapshot);
 }
@@ -170,10 +197,9 @@ void bt_snapshot_prepare(bt_snapshot *snapshot, size_t room)
 bt_status bt_snapshot_start(bt_snapshot *snapshot, const char *path, bt_error *err)
 {
     /* Reading from the device waits for what is still queued there. */
-    const bt_tensor *any = snapshot->count ? &snapshot->tensors[0].tensor : NULL;
+    const bt_device *device = snapshot->device;
     char byte;
-    if (any)
-        BT_TRY(err, bt_device_download(any->device, &byte, any->data, 1, err));
+    BT_TRY(err, bt_device_download(device, &byte, device->launch.scratch, sizeof byte, err));
     snapshot->path = bt_path_format("%s", path);
     snapshot->error = (bt_error){0};
     snapshot->ended = false;
@@ -186,6 +212,8 @@ bt_status bt_snapshot_start(bt_snapshot *snapshot, const char *path, bt_error *e
 
 static const char *cause_of_wait(const bt_snapshot *s, bool was_prepared)
 {
+    if (s->is_offloaded)
+        return "under optimizer.offload it goes straight to the disk";
     if (!s->prepared)
         return "it went straight to the disk, as the host had no room or no time for a copy";
     if (!was_prepared)

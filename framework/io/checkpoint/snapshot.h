@@ -2,7 +2,8 @@
  *
  * Only an update changes the tensors, so the thread copies them to the host during the next step's
  * forward and backward passes. Until the host's memory is prepared, or where there is too little
- * of it, the thread writes straight from the device, and the next update waits for the disk. */
+ * of it, the thread writes straight from the device, and the next update waits for the disk.
+ * Offloaded state is always written so, since a copy would double the host's memory. */
 #ifndef BT_IO_CHECKPOINT_SNAPSHOT_H
 #define BT_IO_CHECKPOINT_SNAPSHOT_H
 
@@ -12,7 +13,7 @@ typedef struct bt_snapshot bt_snapshot;
 
 /* The tensors and their device are borrowed. */
 bt_status bt_snapshot_create(bt_device *device, const bt_named_tensor *tensors, size_t count,
-                             bt_snapshot **out, bt_error *err);
+                             bool is_offloaded, bt_snapshot **out, bt_error *err);
 void bt_snapshot_destroy(bt_snapshot *snapshot); /* waits for the thread; accepts NULL */
 
 /* Begins to allocate and pin the host's memory, which takes seconds, unless that needs over `room`

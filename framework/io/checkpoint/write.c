@@ -176,7 +176,7 @@ static bt_status saver_init(bt_saver *s, bt_error *err)
             if (bt_slot_is_stored(s->store, parameter, slot) && writes(s->store, parameter))
                 BT_TRY(err, add_to_shard(s, parameter, slot, err));
     BT_TRY(err, bt_snapshot_create(s->source.checksum_scratch->device, s->shard.items,
-                                   s->shard.count, &s->snapshot, err));
+                                   s->shard.count, s->store->offloads, &s->snapshot, err));
     /* Half of the free memory, so that the page cache has room too. */
     s->host_room = bt_cpu_backend.free_bytes() / 2 / (size_t)s->world->node_size;
     return BT_OK;
@@ -231,7 +231,8 @@ bt_status bt_saver_begin(bt_saver *saver, const char *staging, json_t *fields, b
     saver->fields = fields;
     saver->staging = bt_path_format("%s", staging);
     saver->position = *saver->source.position;
-    BT_TRY(err, bt_world_agree(world, make_staging(saver, err), err));
+    bt_status status = bt_store_await_offloaded(saver->store, err);
+    BT_TRY(err, bt_world_agree(world, status == BT_OK ? make_staging(saver, err) : status, err));
     if (!bt_folder_exists(staging))
         bt_path_refresh(staging);
     saver->awaits_checksums = true;

@@ -135,9 +135,8 @@ static bt_status load_parameter(reader *r, const bt_store *store, const bt_param
     if (!is_there)
         return BT_OK;
     bt_piece_copy(&piece, r->piece.items, &whole, r->whole.items);
-    const bt_tensor target = bt_piece_view(
-        store, parameter, bt_bucket_primary_slot(store, &store->buckets.items[parameter->bucket]));
-    return bt_tensor_write_floats(&target, r->piece.items, err);
+    const bt_slot slot = bt_bucket_primary_slot(store, &store->buckets.items[parameter->bucket]);
+    return bt_piece_write(store, parameter, slot, r->piece.items, err);
 }
 
 bt_status bt_peft_load(const char *folder, const bt_spec_model *model, const bt_store *store,
