@@ -16,9 +16,9 @@ typedef Bt__Ending bt_exit_record;
 
 enum { BT_WIRE_VERSION = 1, BT_WIRE_HEADER_BYTES = 4, BT_WIRE_REQUEST_BYTES_MAX = 20 << 20 };
 
-/* It rises when requests gain fields that must not be ignored. 1 added stop_at, after and command.
- */
-enum { BT_WIRE_REVISION = 1 };
+/* It rises when requests gain fields that must not be ignored. 1 added stop_at, after and command,
+ * and 2 saves_nothing and measures_hardware. */
+enum { BT_WIRE_REVISION = 2 };
 
 /* A request of one kind, as in BT_REQUEST(STOP, .stop = &stop). */
 #define BT_REQUEST(KIND, ...)                                                                      \

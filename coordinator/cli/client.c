@@ -178,6 +178,20 @@ bt_status bt_client_is_remote(bool *is_remote, bt_error *err)
     return BT_OK;
 }
 
+bt_status bt_client_check_revision(bt_error *err)
+{
+    Bt__Empty empty = BT__EMPTY__INIT;
+    Bt__Reply *reply;
+    BT_TRY(err, bt_client_call(&BT_REQUEST(DESCRIBE, .describe = &empty), &reply, err));
+    const bool is_older = reply->revision < BT_WIRE_REVISION;
+    bt_message_free(reply);
+    if (is_older)
+        return BT_FAIL(err, BT_FAILED,
+                       "the coordinator is of an older release; restart it with `bt coordinator "
+                       "stop`, which leaves its jobs running");
+    return BT_OK;
+}
+
 bt_status bt_client_call_for_job(const Bt__Request *request, Bt__Job **job, bt_error *err)
 {
     Bt__Reply *reply;

@@ -31,6 +31,9 @@ bt_status bt_client_try_call(const Bt__Request *request, Bt__Reply **reply, bt_e
 /* Whether this is a remote client: the coordinator runs under another account. */
 bt_status bt_client_is_remote(bool *is_remote, bt_error *err);
 
+/* Refuses a coordinator of an older release, which would ignore a request's newer fields. */
+bt_status bt_client_check_revision(bt_error *err);
+
 /* For requests that are answered with one job. Each replaces *job, which may start as NULL and
  * which the caller frees, even after a failure. */
 bt_status bt_client_call_for_job(const Bt__Request *request, Bt__Job **job, bt_error *err);

@@ -26,6 +26,9 @@ typedef enum {
     NAME,
     REFERENCE,
     SLURM,
+    OUTPUT,
+    GPUS,
+    STEPS,
     JSON
 } flag_id;
 
@@ -77,6 +80,9 @@ static const command commands[] = {
      TAKES(SET) | TAKES(ALLOW_CHANGE)},
     {"checkpoint", .summary = "Lists, verifies or pins a run's checkpoints."},
     {"plan", .summary = "Says what a job will need: memory, traffic, disk and time."},
+    {"scaling", A_SPEC, "Measures weak scaling with short jobs, and sets it beside the plan.",
+     "bt scaling job.yaml --gpus 8,16,64", bt_command_scaling,
+     TAKES(GPUS) | TAKES(STEPS) | TAKES(SET) | TAKES(DRY_RUN) | TAKES(JSON)},
     {"compile", .summary = "Makes a job's generated kernels ahead of time, or dumps its graphs."},
     {"eval", .summary = "Measures a model's loss on the validation data."},
     {"generate", .summary = "Samples text from a run, a checkpoint or a Hugging Face model."},
@@ -89,7 +95,7 @@ static const command commands[] = {
      bt_command_coordinator, TAKES(JSON)},
     {"doctor", NO_OPERAND, "Says what is found and what is missing, with the fix.",
      "bt doctor --slurm --set resources.partition=debug", bt_command_doctor,
-     TAKES(SLURM) | TAKES(SET) | TAKES(JSON)},
+     TAKES(SLURM) | TAKES(OUTPUT) | TAKES(SET) | TAKES(JSON)},
 };
 
 static void print_commands(FILE *out)
@@ -134,8 +140,14 @@ static bt_status parse(const command *c, char **arguments, bt_invocation *call, 
                   .text = &call->name},
         [REFERENCE] = {"--reference", NULL, "gives the tables of all keys instead, in Markdown",
                        .present = &call->reference},
-        [SLURM] = {"--slurm", NULL, "also runs a smoke test on two nodes, below the working folder",
+        [SLURM] = {"--slurm", NULL, "also tests and measures two nodes, below the working folder",
                    .present = &call->slurm},
+        [OUTPUT] = {"--output", "FILE", "writes that measurement to a new hardware.yaml",
+                    .text = &call->output},
+        [GPUS] = {"--gpus", "A,B", "the numbers of GPUs, or of CPU ranks, to run on",
+                  .text = &call->gpus},
+        [STEPS] = {"--steps", "N", "of each job, 30 by default; the first third warms up",
+                   .count = &call->steps},
         [JSON] = {"--json", NULL, "prints one JSON value and nothing else", .present = &call->json},
     };
     bt_flag taken[1 + BT_COUNT(known) + 1] = {0}, *next = taken;
@@ -206,7 +218,7 @@ int bt_command_main(const char *name, char **arguments)
         print_commands(name ? stdout : stderr);
         return bt_stdout_finish(name ? BT_EXIT_DONE : BT_EXIT_BAD_INPUT);
     }
-    bt_invocation call = {0};
+    bt_invocation call = {.steps = 30};
     bt_error err = {0};
     bt_status status = strcmp(name, BT_RESOLVE_SPEC) == 0 && *arguments
                            ? bt_chain_resolve(*arguments, &err)

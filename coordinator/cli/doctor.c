@@ -1,9 +1,12 @@
 /* bt doctor: what this machine has, what it lacks, and what to do about it. */
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
 #include "base/launch.h"
 #include "base/limits.h"
+#include "base/log.h"
+#include "base/output.h"
 #include "base/units.h"
 #include "coordinator/cli/client.h"
 #include "coordinator/cli/command.h"
@@ -187,6 +190,21 @@ static bt_finding check_cache(const json_t *probe)
     return check_writable(bt_user_folder("BT_CACHE", "XDG_CACHE_HOME", ".cache"));
 }
 
+static bt_finding check_hardware(const json_t *probe)
+{
+    (void)probe;
+    bt_hardware_entries entries = {0};
+    bt_error err = {0};
+    bt_finding result = {true, {"no " BT_HARDWARE_FILE ", so plans go by data sheets"}};
+    if (bt_hardware_files_read(&entries, &err) != BT_OK)
+        result = from_error(&err);
+    for (size_t i = 0; result.found && i < entries.count; i++)
+        result.detail = bt_path_format("%.900s%s %s", i ? result.detail.text : BT_HARDWARE_FILE,
+                                       i ? "," : " describes", entries.items[i].name);
+    free(entries.items);
+    return result;
+}
+
 static const struct {
     const char *name;
     check_function *check;
@@ -205,6 +223,7 @@ static const struct {
      "only InfiniBand needs more: ask for a hard limit of unlimited on the nodes"},
     {"limits", check_limits, false, ""},
     {"slurm", check_slurm, false, "until then, jobs run on this machine"},
+    {"hardware", check_hardware, true, "mend that line, or remove the file"},
     {"charts", check_charts, false, "for the page's charts, build with CHART_JS=PATH/chart.min.js"},
     {"state", check_state, true, "do as that says, or set BT_HOME to a folder that you can write"},
     {"cache", check_cache, true, "set BT_CACHE to a folder that you can write"},
@@ -224,20 +243,73 @@ static void add_to_report(json_t *report, const char *name, const bt_finding *re
     fflush(stdout);
 }
 
+/* Before the job, which may wait in the queue for hours. */
+static bt_status check_output(const bt_invocation *call, bt_error *err)
+{
+    bt_path path;
+    if (!call->output)
+        return BT_OK;
+    if (!call->slurm)
+        return BT_FAIL(err, BT_BAD_INPUT, "--output takes what --slurm measures, so add that");
+    BT_TRY(err, bt_output_resolve(call->output, &path, err));
+    if (access(path.text, F_OK) == 0)
+        return BT_FAIL(err, BT_BAD_INPUT, "%s exists already; choose another name", call->output);
+    *strrchr(path.text, '/') = '\0';
+    const bt_finding folder = check_writable(bt_path_format("%s/", path.text));
+    return folder.found ? BT_OK : BT_FAIL(err, BT_BAD_INPUT, "%.400s", folder.detail.text);
+}
+
+static bt_status publish(const bt_invocation *call, const char *description, json_t *report,
+                         bt_error *err)
+{
+    json_object_set_new(json_object_get(report, "measurement"), "description",
+                        json_string(description));
+    if (!call->json)
+        printf("\n# For " BT_HARDWARE_FILE ", beside the site's config.yaml or your own:\n%s",
+               description);
+    if (!call->output)
+        return BT_OK;
+    if (!bt_file_claim(call->output))
+        return BT_FAIL(err, BT_FAILED, "cannot write %s: %m", call->output);
+    BT_TRY(err, bt_file_replace(call->output, description, strlen(description), err));
+    fflush(stdout);
+    bt_log(BT_LOG_INFO, "wrote %s", call->output);
+    return BT_OK;
+}
+
+static bt_status describe_hardware(const bt_invocation *call, const bt_hardware_entry *entry,
+                                   json_t *report, bt_error *err)
+{
+    char *text = NULL;
+    size_t size;
+    FILE *out = open_memstream(&text, &size);
+    if (out)
+        bt_hardware_entry_write(entry, out);
+    const bt_status status =
+        out && fclose(out) == 0 ? publish(call, text, report, err) : BT_OUT_OF_MEMORY(err);
+    free(text);
+    return status;
+}
+
 static bt_status check_cluster(bt_invocation *call, json_t *report, bt_error *err)
 {
     bt_smoke_test_finding findings[BT_SMOKE_TEST_FINDINGS];
-    BT_TRY(err, bt_smoke_test_run(call, findings, err));
+    bt_hardware_entries measured = {0};
+    BT_TRY(err, bt_smoke_test_run(call, findings, &measured, err));
     for (const bt_smoke_test_finding *f = findings; f < findings + BT_SMOKE_TEST_FINDINGS; f++) {
         add_to_report(report, f->name, &f->result, f->fix, !call->json);
         if (!f->result.found)
             call->exit_status = BT_EXIT_FAILED;
     }
-    return BT_OK;
+    const bt_status status =
+        measured.count ? describe_hardware(call, measured.items, report, err) : BT_OK;
+    free(measured.items);
+    return status;
 }
 
 bt_status bt_command_doctor(bt_invocation *call, bt_error *err)
 {
+    BT_TRY(err, check_output(call, err));
     json_t *probe = NULL, *report = json_object();
     bt_probe_machine(&probe, &(bt_error){0});
     for (size_t i = 0; i < BT_COUNT(checks); i++) {

@@ -7,6 +7,7 @@
 
 #include "base/log.h"
 #include "base/nfs.h"
+#include "coordinator/cli/client.h"
 #include "coordinator/cli/follow.h"
 #include "coordinator/cli/send.h"
 #include "coordinator/cli/submission.h"
@@ -18,7 +19,7 @@ static const char spec_text[] = "name: doctor\n"
                                 "model: {arch: gpt2, layers: 1, width: 64, heads: 2}\n"
                                 "data: {train: text.txt, sequence: 16, tokenizer: bytes}\n"
                                 "train: {steps: 200, batch: 32}\n"
-                                "resources: {launcher: slurm, nodes: 2, time: 5m}\n"
+                                "resources: {launcher: slurm, nodes: 2, time: 10m}\n"
                                 "recovery: {retries: 0, stall: 1m}\n";
 
 static bt_status run_job(const bt_invocation *call, const char *folder, bt_submission *submission,
@@ -29,6 +30,7 @@ static bt_status run_job(const bt_invocation *call, const char *folder, bt_submi
     BT_TRY(err, bt_file_replace(spec.text, spec_text, strlen(spec_text), err));
     BT_TRY(err, bt_file_replace(text.text, spec_text, strlen(spec_text), err));
     BT_TRY(err, bt_submission_load(submission, spec.text, &call->overrides, false, err));
+    submission->message.measures_hardware = true;
     BT_TRY(err, bt_submission_send(submission, err));
     bt_log(BT_LOG_INFO, "waiting for job %" PRId64 "; after Ctrl-C, `bt cancel` ends it",
            submission->job->id);
@@ -58,12 +60,39 @@ static bt_finding find_limits(const Bt__Job *job)
     return limits;
 }
 
-static void judge(const Bt__Job *job, bt_smoke_test_finding findings[BT_SMOKE_TEST_FINDINGS])
+/* A coordinator of an older release runs the job without the measurement. */
+static bt_finding find_measurement(const Bt__Job *job, bt_hardware_entries *measured)
+{
+    const bt_path path = bt_path_format("%s/" BT_HARDWARE_FILE, job->output);
+    bt_error err = {0};
+    if (job->state != BT__STATE__SUCCEEDED)
+        return (bt_finding){false, bt_path_format("%s", job->reason)};
+    bt_path_refresh(path.text);
+    if (bt_client_check_revision(&err) != BT_OK ||
+        bt_hardware_file_read(path.text, measured, &err) != BT_OK || measured->count != 1) {
+        measured->count = 0;
+        return (bt_finding){false, bt_path_format("%s", err.message)};
+    }
+    const bt_hardware_entry *entry = measured->items;
+    int within = 0;
+    for (int i = 0; i < entry->table_count; i++)
+        within += entry->tables[i].nodes == 1;
+    return (bt_finding){
+        true,
+        bt_path_format("%s: GEMM %.4g TFLOP/s, memory %.4g GB/s, tables of collectives: %d "
+                       "within a node, %d across nodes%s",
+                       entry->name, entry->measured_tflops, entry->measured_bandwidth, within,
+                       entry->table_count - within,
+                       within ? "" : "; for the former, set resources.gpus_per_node or ranks")};
+}
+
+static void judge(const Bt__Job *job, bt_smoke_test_finding findings[BT_SMOKE_TEST_FINDINGS],
+                  bt_hardware_entries *measured)
 {
     int64_t heartbeats = count_heartbeats(job);
     bool started = heartbeats == job->ranks, trained = job->step > 0,
          reported = !isnan(job->reported_at);
-    bool saved = job->state == BT__STATE__SUCCEEDED;
+    bool saved = job->state == BT__STATE__SUCCEEDED || job->checkpoint_step > 0;
     bt_path cause = bt_path_format("%s", job->reason);
     findings[0] = (bt_smoke_test_finding){
         "launch",
@@ -87,10 +116,14 @@ static void judge(const Bt__Job *job, bt_smoke_test_finding findings[BT_SMOKE_TE
         {reported,
          bt_path_format("%s the coordinator", reported ? "they reached" : "none reached")}};
     findings[4] = (bt_smoke_test_finding){"job_limits", "mend the launch first", find_limits(job)};
+    findings[5] = (bt_smoke_test_finding){"measurement",
+                                          "see the job's log; until then, plans go by data sheets",
+                                          find_measurement(job, measured)};
 }
 
 bt_status bt_smoke_test_run(const bt_invocation *call,
-                            bt_smoke_test_finding findings[BT_SMOKE_TEST_FINDINGS], bt_error *err)
+                            bt_smoke_test_finding findings[BT_SMOKE_TEST_FINDINGS],
+                            bt_hardware_entries *measured, bt_error *err)
 {
     char folder[] = "bt-doctor-XXXXXX";
     if (!mkdtemp(folder))
@@ -99,7 +132,7 @@ bt_status bt_smoke_test_run(const bt_invocation *call,
     bt_submission submission = {0};
     bt_status status = run_job(call, folder, &submission, err);
     if (status == BT_OK)
-        judge(submission.job, findings);
+        judge(submission.job, findings, measured);
     if (!submission.job || submission.job->state == BT__STATE__SUCCEEDED)
         bt_folder_remove(folder, &(bt_error){0});
     bt_submission_release(&submission);

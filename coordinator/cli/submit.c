@@ -71,20 +71,13 @@ static bt_status check_coordinator(const submitting *s, bt_error *err)
     bool is_chained = s->after || s->call->tool;
     if (s->call->dry_run || (!is_chained && !s->stop_at))
         return BT_OK;
-    Bt__Empty empty = BT__EMPTY__INIT;
-    Bt__Reply *reply;
-    BT_TRY(err, bt_client_call(&BT_REQUEST(DESCRIBE, .describe = &empty), &reply, err));
-    bool is_older = reply->revision < BT_WIRE_REVISION, is_remote = reply->uid != geteuid();
-    bt_message_free(reply);
+    bool is_remote;
+    BT_TRY(err, bt_client_is_remote(&is_remote, err));
     if (is_remote && is_chained)
         return BT_FAIL(err, BT_BAD_INPUT,
                        "another account's coordinator cannot start a job for you later, or run a "
                        "tool; unset BT_COORDINATOR to use your own");
-    if (is_older)
-        return BT_FAIL(err, BT_FAILED,
-                       "the coordinator is of an older release; restart it with `bt coordinator "
-                       "stop`, which leaves its jobs running");
-    return BT_OK;
+    return bt_client_check_revision(err);
 }
 
 /* Every spec is checked before the first is sent, so that a mistake does not queue half of a sweep.

@@ -156,6 +156,8 @@ static bool gather_evidence(evidence *e)
     s->allow_change = e->job_info->allow_change;
     s->working_folder = e->job_info->working_folder;
     s->stop_at = e->job_info->stop_at;
+    s->saves_nothing = e->job_info->saves_nothing;
+    s->measures_hardware = e->job_info->measures_hardware;
     s->command = e->job_info->command;
     s->n_command = e->job_info->n_command;
     s->launcher =

@@ -71,6 +71,8 @@ static bt_status write_job_info(const char *folder, const Bt__Submission *submis
     job_info.allow_change = submission->allow_change;
     job_info.working_folder = submission->working_folder;
     job_info.stop_at = submission->stop_at;
+    job_info.saves_nothing = submission->saves_nothing;
+    job_info.measures_hardware = submission->measures_hardware;
     job_info.command = submission->command;
     job_info.n_command = submission->n_command;
     return bt_record_write(bt_job_info_path(folder).text, &job_info.base,

@@ -106,6 +106,10 @@ static bt_status compose_command(const bt_supervision *s, bt_strings *command, b
         bt_strings_add(command, "--stop-at=%" PRId64, s->job_info->stop_at);
     if (s->job_info->allow_change)
         bt_strings_add(command, "--allow-change");
+    if (s->job_info->saves_nothing)
+        bt_strings_add(command, "--no-checkpoints");
+    if (s->job_info->measures_hardware)
+        bt_strings_add(command, "--measure");
     return BT_OK;
 }
 

@@ -1,5 +1,6 @@
 #include "planner/machine.h"
 
+#include "spec/hardware_file.h"
 #include "state/hardware.h"
 
 #define GIB 0x1p30
@@ -8,8 +9,14 @@
  * steps reach on an H100. */
 static const double assumed_mfu = 0.62, bandwidth_efficiency = 0.8;
 
+/* The same as fractions of what `bt doctor --slurm` measures there. */
+static const double share_of_gemm = 0.92, share_of_copy = 0.9;
+
 /* Offloaded state crosses PCIe at this rate, in both directions at once, on an H100. */
 static const double host_link_rate = 40e9;
+
+/* The default of resources.gpu_network_bandwidth, which a site's description replaces. */
+static const double default_network_rate = 50e9;
 
 /* It stands in for a device whose rates are not known. */
 static const bt_machine any_cpu = {
@@ -18,55 +25,131 @@ static const bt_machine any_cpu = {
 /* The CUDA context, which the allocator does not count. */
 static const double context_bytes = 0.6 * GIB;
 
-static bool find_local_gpu(bt_machine *out)
+/* The files are read once, since every bt_machine may point into them. */
+static bt_status find_entry(const char *type, const bt_hardware_entry **entry, bt_error *err)
 {
-    const bt_backend *backend;
-    int count;
-    bt_device_info info;
-    if (bt_backend_find(BT_TARGET_CUDA, &backend, &count, &(bt_error){0}) != BT_OK ||
-        backend->describe(0, &info))
-        return false;
-    const bt_machine *known = bt_gpu_named(info.name);
-    *out = known ? *known : (bt_machine){.name = "GPU of this machine"};
-    out->memory_bytes = (double)info.memory_bytes;
-    return true;
+    static bt_hardware_entries entries;
+    static bool are_read;
+    if (!are_read) {
+        entries.count = 0;
+        BT_TRY(err, bt_hardware_files_read(&entries, err));
+        are_read = true;
+    }
+    *entry = bt_hardware_find(&entries, type);
+    return BT_OK;
+}
+
+static void replace(double *figure, double given, double unit)
+{
+    if (given > 0)
+        *figure = given * unit;
+}
+
+/* What the entry leaves out stays as the planner knows it. */
+static void apply_entry(const bt_hardware_entry *entry, bt_machine *machine)
+{
+    machine->gpus_per_node = (int)entry->gpus_per_node;
+    machine->measured_flops = entry->measured_tflops * 1e12;
+    machine->measured_memory_rate = entry->measured_bandwidth * 1e9;
+    replace(&machine->memory_bytes, entry->memory, GIB);
+    replace(&machine->flops, entry->tflops, 1e12);
+    replace(&machine->memory_rate, entry->bandwidth, 1e9);
+    replace(&machine->link_rate, entry->link_bandwidth, 1e9);
+    replace(&machine->network_rate, entry->network_bandwidth, 1e9);
+    if ((machine->peak_is_unknown = machine->flops == 0))
+        machine->flops = machine->measured_flops;
+    if (machine->memory_rate == 0)
+        machine->memory_rate = machine->measured_memory_rate;
+    machine->within_node = machine->across_nodes =
+        (bt_collective_tables){entry->tables, entry->table_count};
+    bt_network_take_rates(machine);
 }
 
 /* The spec's own figures describe a GPU that is not known, or correct one that is. */
-static void apply_description(const bt_spec_resources *resources, bt_machine *gpu)
+static void apply_spec(const bt_spec_resources *resources, bt_machine *gpu)
 {
-    if (resources->gpu_tflops > 0)
+    replace(&gpu->memory_bytes, resources->gpu_memory, GIB);
+    if (resources->gpu_tflops > 0) {
         gpu->flops = resources->gpu_tflops * 1e12;
-    if (resources->gpu_bandwidth > 0)
+        gpu->measured_flops = 0;
+        gpu->peak_is_unknown = false;
+    }
+    if (resources->gpu_bandwidth > 0) {
         gpu->memory_rate = resources->gpu_bandwidth * 1e9;
-    if (resources->gpu_link_bandwidth > 0)
+        gpu->measured_memory_rate = 0;
+    }
+    if (resources->gpu_link_bandwidth > 0) {
         gpu->link_rate = resources->gpu_link_bandwidth * 1e9;
-    gpu->network_rate = resources->gpu_network_bandwidth * 1e9;
-    if (gpu->memory_rate == 0 || gpu->link_rate == 0)
-        gpu->flops = 0; /* so that no time is estimated from a part of the rates */
+        gpu->within_node.count = 0;
+    }
+    if (resources->gpu_network_bandwidth * 1e9 != default_network_rate) {
+        gpu->network_rate = resources->gpu_network_bandwidth * 1e9;
+        gpu->across_nodes.count = 0;
+    }
+}
+
+/* By the planner's table and the site's files. The name stays NULL if neither has it. `type` is as
+ * for bt_hardware_find(). */
+static bt_status look_up(const char *type, bt_machine *out, bt_error *err)
+{
+    const bt_hardware_entry *entry = NULL;
+    BT_TRY(err, find_entry(type, &entry, err));
+    const bt_machine *known = entry ? bt_gpu_named(entry->device) : NULL;
+    if (!known)
+        known = bt_gpu_named(entry ? entry->name : type ? type : "h100");
+    *out = known ? *known : (bt_machine){0};
+    out->network_rate = default_network_rate;
+    if (entry) {
+        out->name = entry->name;
+        apply_entry(entry, out);
+    }
+    return BT_OK;
+}
+
+double bt_machine_peak_flops(const char *device)
+{
+    bt_machine gpu;
+    if (look_up(device, &gpu, &(bt_error){0}) == BT_OK)
+        return gpu.peak_is_unknown ? 0 : gpu.flops;
+    return bt_gpu_named(device) ? bt_gpu_named(device)->flops : 0;
+}
+
+static bool find_local_gpu(bt_device_info *info)
+{
+    const bt_backend *backend;
+    int count;
+    return bt_backend_find(BT_TARGET_CUDA, &backend, &count, &(bt_error){0}) == BT_OK &&
+           !backend->describe(0, info);
 }
 
 static bt_status find_gpu(const bt_spec *spec, bt_machine *out, bool *found, bt_error *err)
 {
     const bt_spec_resources *resources = &spec->resources;
-    const bt_machine *known = resources->gpu_type ? bt_gpu_named(resources->gpu_type) : NULL;
+    const char *type = resources->gpu_type;
+    bt_device_info local;
     *found = true;
-    if (resources->gpu_memory > 0) {
-        *out = known ? *known : (bt_machine){.name = "described GPU"};
-        out->memory_bytes = resources->gpu_memory * GIB;
-    } else if (known) {
-        *out = *known;
-    } else if (resources->gpu_type) {
+    if (type) {
+        BT_TRY(err, look_up(type, out, err));
+    } else if (resources->gpu_memory > 0) {
+        *out = (bt_machine){.network_rate = default_network_rate};
+    } else if (find_local_gpu(&local)) {
+        BT_TRY(err, look_up(local.name, out, err));
+        out->name = out->name ? out->name : "GPU of this machine";
+        out->memory_bytes = (double)local.memory_bytes;
+    } else if ((*found = bt_spec_needs_gpu(spec))) {
+        BT_TRY(err, look_up(NULL, out, err));
+    } else {
+        return BT_OK;
+    }
+    if (!out->name && resources->gpu_memory == 0)
         return BT_FAIL(err, BT_BAD_INPUT,
                        "the planner does not know the GPU '%s' of resources.gpu_type: describe it "
                        "with resources.gpu_memory, and for estimates of time with gpu_tflops, "
-                       "gpu_bandwidth and gpu_link_bandwidth. It knows %s",
-                       resources->gpu_type, bt_gpu_names().text);
-    } else if (!find_local_gpu(out) && (*found = bt_spec_needs_gpu(spec))) {
-        *out = *bt_gpu_named("h100");
-    }
-    if (*found)
-        apply_description(resources, out);
+                       "gpu_bandwidth and gpu_link_bandwidth, or have `bt doctor --slurm` measure "
+                       "it. It knows %s",
+                       type, bt_gpu_names().text);
+    out->name = out->name ? out->name : "described GPU";
+    apply_spec(resources, out);
     return BT_OK;
 }
 
@@ -75,9 +158,13 @@ bt_status bt_machine_choose(bt_spec *spec, bt_machine *out, bt_error *err)
     bool gpu = false;
     if (spec->train.device != BT_SPEC_DEVICE_CPU)
         BT_TRY(err, find_gpu(spec, out, &gpu, err));
-    if (!gpu)
-        *out = (bt_machine){"CPU of this machine",
-                            .memory_bytes = (double)bt_cpu_backend.free_bytes()};
+    if (!gpu) {
+        BT_TRY(err, look_up(BT_HARDWARE_CPU, out, err));
+        out->name = "CPU of this machine";
+        out->memory_bytes = (double)bt_cpu_backend.free_bytes();
+    }
+    if (out->memory_rate == 0 || out->link_rate == 0)
+        out->flops = 0; /* so that no time is estimated from a part of the rates */
     return bt_settle_device(spec, gpu, err);
 }
 
@@ -90,8 +177,34 @@ size_t bt_machine_room(const bt_machine *machine, const bt_spec *spec)
 
 bt_network bt_machine_network(const bt_machine *machine, const bt_spec *spec, const bt_mesh *mesh)
 {
-    const int64_t per_node = spec->resources.gpus_per_node ? spec->resources.gpus_per_node : 8;
+    const bt_spec_resources *resources = &spec->resources;
+    int64_t per_node = resources->gpus_per_node;
+    if (!per_node && (resources->nodes > 1 || bt_target_of(spec) == BT_TARGET_CPU))
+        per_node = resources->ranks / resources->nodes;
+    if (!per_node)
+        per_node = machine->gpus_per_node ? machine->gpus_per_node : 8;
     return bt_network_of(machine->flops > 0 ? machine : &any_cpu, mesh, (int)per_node);
+}
+
+double bt_machine_compute_seconds(const bt_machine *machine, const bt_spec *spec, double flops)
+{
+    static const double slowdown[] = {[BT_PRECISION_FP8] = 0.7,
+                                      [BT_PRECISION_BF16] = 1,
+                                      [BT_PRECISION_TF32] = 2,
+                                      [BT_PRECISION_FP32] = 7};
+    const bool is_described_cpu = machine->flops > 0 && bt_target_of(spec) == BT_TARGET_CPU;
+    machine = machine->flops > 0 ? machine : &any_cpu;
+    const double rate = machine->measured_flops > 0 ? share_of_gemm * machine->measured_flops
+                                                    : assumed_mfu * machine->flops;
+    return flops * (is_described_cpu ? 1 : slowdown[bt_precision_of(spec)]) / rate;
+}
+
+double bt_machine_memory_seconds(const bt_machine *machine, double bytes)
+{
+    machine = machine->flops > 0 ? machine : &any_cpu;
+    return bytes / (machine->measured_memory_rate > 0
+                        ? share_of_copy * machine->measured_memory_rate
+                        : bandwidth_efficiency * machine->memory_rate);
 }
 
 bt_communication bt_communication_of(const bt_network *network, const bt_mesh *mesh,
@@ -112,16 +225,11 @@ bt_communication bt_communication_of(const bt_network *network, const bt_mesh *m
 bt_step_time bt_step_time_of(const bt_machine *machine, const bt_spec *spec, const bt_mesh *mesh,
                              const bt_simulated_step *rank, bt_communication communication)
 {
-    static const double slowdown[] = {[BT_PRECISION_FP8] = 0.7,
-                                      [BT_PRECISION_BF16] = 1,
-                                      [BT_PRECISION_TF32] = 2,
-                                      [BT_PRECISION_FP32] = 7};
-    machine = machine->flops > 0 ? machine : &any_cpu;
-    double work = rank->flops * slowdown[bt_precision_of(spec)] / (assumed_mfu * machine->flops) +
-                  rank->bytes_moved / (bandwidth_efficiency * machine->memory_rate);
-    double cover = machine == &any_cpu ? 0
-                   : mesh->zero >= 2   ? work
-                                       : work * 2 / 3 / (double)rank->micro_batches;
+    double work = bt_machine_compute_seconds(machine, spec, rank->flops) +
+                  bt_machine_memory_seconds(machine, rank->bytes_moved);
+    double cover = machine->flops == 0 || bt_target_of(spec) == BT_TARGET_CPU ? 0
+                   : mesh->zero >= 2                                          ? work
+                                     : work * 2 / 3 / (double)rank->micro_batches;
     /* While collectives overlap, kernels leave them an eighth of the SMs. */
     double narrowing = communication.overlapping > 0 ? cover / 8 : 0;
     double exposed = communication.blocking + BT_MAX(communication.overlapping - cover, 0);

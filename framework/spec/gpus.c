@@ -31,8 +31,7 @@ static const struct {
     {{"4090", 23.5 * GIB, 165e12, 1.0e12, .link_rate = 32e9}, "rtx4090 rtx-4090"},
 };
 
-/* "NVIDIA A100-SXM4-40GB" and "nvidia_a100_sxm4_40gb" both give "a100-sxm4-40gb". */
-static bt_path normalise(const char *type)
+bt_gpu_name bt_gpu_plain_name(const char *type)
 {
     bt_path words = bt_path_format("%s", type), name = {""};
     for (char *c = words.text; *c; c++)
@@ -42,12 +41,15 @@ static bt_path normalise(const char *type)
         if (strcmp(word, "nvidia") != 0 && strcmp(word, "geforce") != 0 &&
             strcmp(word, "tesla") != 0)
             name = bt_path_format("%s%s%s", name.text, *name.text ? "-" : "", word);
-    return name;
+    bt_gpu_name plain;
+    snprintf(plain.text, sizeof plain.text, "%.255s", name.text);
+    return plain;
 }
 
 const bt_machine *bt_gpu_named(const char *type)
 {
-    bt_path name = normalise(type), wanted = bt_path_format(" %s ", name.text);
+    const bt_gpu_name name = bt_gpu_plain_name(type);
+    const bt_path wanted = bt_path_format(" %s ", name.text);
     for (size_t i = 0; i < BT_COUNT(models) && *name.text; i++)
         if (strstr(bt_path_format(" %s %s ", models[i].gpu.name, models[i].aliases).text,
                    wanted.text))
@@ -55,9 +57,9 @@ const bt_machine *bt_gpu_named(const char *type)
     return NULL;
 }
 
-bt_gpu_list bt_gpu_names(void)
+bt_gpu_name bt_gpu_names(void)
 {
-    bt_gpu_list list = {""};
+    bt_gpu_name list = {""};
     for (size_t i = 0, length = 0; i < BT_COUNT(models); i++, length = strlen(list.text))
         snprintf(list.text + length, sizeof list.text - length, "%s%s", i ? ", " : "",
                  models[i].gpu.name);

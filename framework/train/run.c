@@ -105,7 +105,9 @@ static bt_status finish_saving(run *r, bt_error *err)
 static bt_status begin_saving(run *r, bt_error *err)
 {
     BT_TRY(err, finish_saving(r, err));
-    return r->can_be_saved ? bt_checkpointer_begin(&r->checkpointer, err) : BT_OK;
+    return r->can_be_saved && !r->options->saves_nothing
+               ? bt_checkpointer_begin(&r->checkpointer, err)
+               : BT_OK;
 }
 
 /* The run's last checkpoint does not count, since no training overlaps it. */
@@ -246,7 +248,7 @@ static bt_status advance(run *r, bt_error *err)
 
     if (checkpointer->saving_step != BT_NEVER && !raised[BT_STEP_STILL_SAVING])
         BT_TRY(err, finish_saving(r, err));
-    if (checkpoint_is_near(r, &metrics))
+    if (!r->options->saves_nothing && checkpoint_is_near(r, &metrics))
         bt_saver_prepare(checkpointer->saver);
     /* Older checkpoints go only now that a step from the newest has stayed finite. */
     BT_TRY(err, bt_checkpointer_prune(checkpointer, true, err));
@@ -389,10 +391,22 @@ static bt_status save_after_failed_reward(run *r, bt_error *err)
     return err->status;
 }
 
+static bt_status check_options(const run *r, bt_error *err)
+{
+    const bt_spec *spec = r->job.spec;
+    if (r->options->saves_nothing &&
+        (spec->train.phases.count || spec->recovery.on_divergence == BT_SPEC_DIVERGENCE_SKIP))
+        return BT_FAIL(err, BT_BAD_INPUT,
+                       "train.phases and skipping batches need checkpoints: leave out "
+                       "--no-checkpoints");
+    return BT_OK;
+}
+
 static bt_status train(run *r, bt_error *err)
 {
     bt_job *job = &r->job;
     bt_run_result *result = r->result;
+    BT_TRY(err, bt_world_agree(job->world, check_options(r, err), err));
     BT_TRY(err, ON_FIRST_RANK(
                     r, err,
                     bt_run_folder_open(job->spec->output, r->options->profile, &r->folder, err)));

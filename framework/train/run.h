@@ -9,6 +9,7 @@
 typedef struct {
     int64_t stop_at; /* a step, or BT_NEVER */
     bool allow_change, profile;
+    bool saves_nothing; /* so the spec may have no phases, and skip no batches */
     /* When any rank's is set, all finish the same step, save it, and return. */
     const volatile sig_atomic_t *stop_requested;
 

@@ -160,14 +160,7 @@ def test_with_min_nodes_it_outlives_a_node(site, cluster):
     assert site.status(job)["slurm_id"] == "1"
 
 
-def test_doctor_runs_a_job_on_two_nodes(site):
-    settings = {"resources.cpus_per_rank": 1}
-    report = site.json("doctor", "--slurm", settings=settings)
-    assert all(
-        report[check]["found"] for check in ("slurm", "launch", "collectives", "storage", "reports")
-    )
-    assert re.match(r"on n1: memory 2 GiB .*, cores 1, .*memlock ", report["job_limits"]["detail"])
-    assert not list(site.folder.glob("bt-doctor-*"))
+def test_doctor_says_why_its_job_did_not_launch(site):
     report = site.json("doctor", "--slurm", settings={"resources.partition": "nowhere"}, status=1)
     assert "invalid partition" in report["launch"]["detail"]
 

@@ -47,6 +47,54 @@ static void a_group_with_one_rank_on_each_node_has_one_nic(void **state)
     assert_true(bt_collective_seconds(&network, BT_ALL_GATHER, BT_AXIS_TENSOR, 50e9) < 0.2);
 }
 
+static const bt_collective_table site_tables[] = {
+    {4, 1, 3, {1024, 1 << 20, 1 << 28}, {{30, 200, 40000}, [BT_TIMED_ALL_GATHER] = {9, 90, 15000}}},
+    {2, 2, 2, {1024, 1 << 28}, {{70, 100000}}},
+    {8, 2, 2, {1024, 1 << 28}, {{300, 90000}}},
+};
+
+static bt_network measured_network(int tensor, int data)
+{
+    bt_machine machine = {.within_node = {site_tables, BT_COUNT(site_tables)},
+                          .across_nodes = {site_tables, BT_COUNT(site_tables)}};
+    bt_network_take_rates(&machine);
+    return bt_network_of(&machine, &(bt_mesh){.sizes = {tensor, 1, data, 1}, .interleave = 1}, 4);
+}
+
+static void assert_microseconds(double seconds, double expected)
+{
+    assert_true(fabs(1e6 * seconds / expected - 1) < 1e-9);
+}
+
+static void a_measured_group_takes_its_tables_times(void **state)
+{
+    (void)state;
+    bt_network n = measured_network(4, 2);
+    assert_microseconds(bt_collective_seconds(&n, BT_ALL_REDUCE, BT_AXIS_TENSOR, 1.5 * 0x1p20),
+                        200);
+    assert_microseconds(bt_collective_seconds(&n, BT_ALL_GATHER, BT_AXIS_TENSOR, 0.75 * 1024), 9);
+    assert_microseconds(bt_collective_seconds(&n, BT_ALL_REDUCE, BT_AXIS_REPLICAS, 0x1p28), 100000);
+    const double between = bt_collective_seconds(&n, BT_ALL_REDUCE, BT_AXIS_TENSOR, 1.5 * 0x1p24);
+    assert_true(between > 2000e-6 && between < 3200e-6); /* 2,500 us at the last size's rate */
+    n = measured_network(1, 8);
+    assert_microseconds(bt_collective_seconds(&n, BT_ALL_REDUCE, BT_AXIS_REPLICAS, 1792), 300);
+    n = measured_network(1, 64);
+    assert_true(bt_collective_seconds(&n, BT_ALL_REDUCE, BT_AXIS_REPLICAS, 1792) > 300e-6);
+}
+
+static void no_measured_collective_beats_the_lower_bound(void **state)
+{
+    (void)state;
+    for (int tensor = 1; tensor <= 4; tensor *= 2) {
+        const bt_network n = measured_network(tensor, 8);
+        for (bt_axis axis = 0; axis < BT_AXIS_COUNT; axis++)
+            for (bt_message_kind kind = 0; kind <= BT_SEND && n.groups[axis].ranks > 1; kind++)
+                for (int power = 0; power < 36; power++)
+                    assert_true(bt_collective_seconds(&n, kind, axis, ldexp(1, power)) >=
+                                bt_bandwidth_seconds(&n, axis, ldexp(1, power)));
+    }
+}
+
 static bt_message_kind kind_named(const char *name)
 {
     return !strcmp(name, "all_reduce")       ? BT_ALL_REDUCE
@@ -89,6 +137,8 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(an_all_reduce_across_nodes_uses_every_nic),
         cmocka_unit_test(a_group_with_one_rank_on_each_node_has_one_nic),
+        cmocka_unit_test(a_measured_group_takes_its_tables_times),
+        cmocka_unit_test(no_measured_collective_beats_the_lower_bound),
         cmocka_unit_test(collectives_within_a_node_follow_the_published_table),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

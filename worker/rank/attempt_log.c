@@ -42,12 +42,13 @@ static void write_summary(const bt_attempt_log *attempt_log, int64_t step)
 /* fp8 is measured against the bf16 peak, since much of its step stays in bf16. */
 static double peak_flops(const bt_job *job)
 {
-    const bt_machine *gpu = bt_gpu_named(job->device->info.name);
-    if (!gpu || bt_target_of(job->spec) != BT_TARGET_CUDA)
+    const bool on_gpu = bt_target_of(job->spec) == BT_TARGET_CUDA;
+    const double peak = on_gpu ? bt_machine_peak_flops(job->device->info.name) : 0;
+    if (peak == 0)
         return NAN;
     bt_precision precision = bt_precision_of(job->spec);
     bool is_wide = precision == BT_PRECISION_FP32 || precision == BT_PRECISION_TF32;
-    return gpu->flops * job->world->size / (is_wide ? 2 : 1);
+    return peak * job->world->size / (is_wide ? 2 : 1);
 }
 
 static void open_files(bt_attempt_log *attempt_log, const bt_job *job)

@@ -10,12 +10,13 @@
 #include "worker/commands.h"
 #include "worker/json_memory.h"
 #include "worker/rank/attempt_log.h"
+#include "worker/rank/measure.h"
 #include "worker/rank/watchdog.h"
 
 typedef struct {
     const char *spec_path;
     bt_words overrides;
-    bool json;
+    bool json, measures;
     bt_run_options options;
     bt_world world;
     bt_watchdog *watchdog;
@@ -108,6 +109,10 @@ static bt_status parse(command *c, char **arguments, bool *helped, bt_error *err
         {"--allow-change", NULL, "resumes with another seed, data, optimizer or batch",
          .present = &c->options.allow_change},
         {"--profile", NULL, "times one step op by op", .present = &c->options.profile},
+        {"--no-checkpoints", NULL, "saves nothing, for a benchmark",
+         .present = &c->options.saves_nothing},
+        {"--measure", NULL, "then measures the devices and links, into the run's hardware.yaml",
+         .present = &c->measures},
         {"--json", NULL, "prints the outcome as JSON", .present = &c->json},
         {0},
     };
@@ -134,7 +139,9 @@ static bt_status train(command *c, bt_error *err)
         bt_spec_load(c->spec_path, c->overrides.items, c->overrides.count, &c->spec, err);
     BT_TRY(err, bt_world_agree(&c->world, loaded, err));
     BT_TRY(err, bt_run(c->spec, &c->world, &c->options, &c->result, err));
-    if (c->result.interrupted)
+    if (c->measures && !c->result.interrupted)
+        BT_TRY(err, bt_measure_hardware(c->spec, &c->world, err));
+    if (c->result.interrupted && !c->options.saves_nothing)
         bt_log(BT_LOG_INFO, "stopped after step %" PRId64 ": the same spec goes on from there",
                c->result.step);
     return c->json && c->world.rank == 0 ? print_outcome(c, err) : BT_OK;

@@ -66,6 +66,8 @@ static double tokens_per_second(const command *c)
 static double mfu(const command *c)
 {
     const bt_spec *spec = c->spec;
+    if (c->estimate.machine.peak_is_unknown)
+        return NAN;
     return tokens_per_second(c) * bt_flops_per_token(&spec->model, spec->data.sequence) /
            ((double)spec->resources.ranks * c->estimate.machine.flops);
 }
