@@ -8,6 +8,7 @@
 #include "data/shard_records.h"
 #include "io/checkpoint/frozen.h"
 #include "io/checkpoint/history.h"
+#include "io/checkpoint/verify.h"
 #include "io/huggingface/peft.h"
 #include "state/library.h"
 
@@ -73,13 +74,13 @@ static bt_status find_model(bt_frozen_models *frozen, bt_error *err)
     if (frozen->continues && bt_frozen_record(start, frozen->role) &&
         is_same_text(named, named_model(start->spec))) {
         if (!named && bt_frozen_record(start, "adapter"))
-            BT_TRY(err, bt_frozen_find(start, "adapter", true, &frozen->adapter, err));
+            BT_TRY(err, bt_frozen_find(start, "adapter", true, NULL, &frozen->adapter, err));
         bool is_base =
             json_equal(bt_frozen_record(start, frozen->role), bt_frozen_record(start, "base"));
-        return bt_frozen_open(start, frozen->role, !is_base, &frozen->model, err);
+        return bt_frozen_open(start, frozen->role, !is_base, frozen->world, &frozen->model, err);
     }
     if (named)
-        return bt_history_open_model(named, NULL, &frozen->model, err) == BT_OK
+        return bt_history_open_model(named, frozen->world, &frozen->model, err) == BT_OK
                    ? BT_OK
                    : bt_error_prefix(err, "objective.%s", frozen->role);
     if (applies_adapter(frozen))
@@ -137,7 +138,7 @@ bt_status bt_frozen_models_open(bt_frozen_models *frozen, bt_error *err)
     BT_TRY(err, bt_world_agree(frozen->world, find_role(frozen, err), err));
     if (!frozen->role)
         return BT_OK;
-    BT_TRY(err, BT_ON_FIRST_RANK(frozen->world, err, find_model(frozen, err)));
+    BT_TRY(err, BT_VERIFY_TOGETHER(frozen->world, err, find_model(frozen, err)));
     BT_TRY(err, bt_checkpoint_share(frozen->world, &frozen->model, err));
     bt_world_broadcast(frozen->world, 0, &frozen->adapter, sizeof frozen->adapter);
     frozen->spec->objective.starts_with_adapters =

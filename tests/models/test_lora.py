@@ -114,6 +114,18 @@ def test_a_base_that_has_moved_or_changed_is_refused_and_can_be_put_back(project
     assert project.curve("run", "loss").tolist() == project.curve("whole", "loss").tolist()
 
 
+def test_a_change_is_found_in_a_file_of_the_base_that_another_rank_verifies(project):
+    base = shutil.copytree(model_folder("mistral"), project.folder / "base")
+    second = shutil.copy(base / "model.safetensors", base / "unused.safetensors")
+    pretrained.start_from(project, base)
+    project.spec["model"] |= TARGETS
+    project.spec["parallel"] = {"data": 2}
+    project.train("run", flags=["--stop-at=2"])
+    assert "resuming from step 2" in project.train("run", flags=["--stop-at=4"]).stderr
+    second.write_bytes(second.read_bytes() + b" ")
+    assert "has changed since" in the_error(project.train("run", status=2))
+
+
 def test_a_fresh_base_and_a_run_as_base_are_kept_in_the_run_folder(project):
     project.spec["model"] = MODELS["llama"] | TARGETS
     project.train("first")

@@ -1,6 +1,5 @@
 #include "io/checkpoint/frozen.h"
 
-#include <fnmatch.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -8,6 +7,7 @@
 
 #include "base/activity.h"
 #include "io/checkpoint/manifest.h"
+#include "io/checkpoint/verify.h"
 #include "state/model.h"
 
 json_t *bt_frozen_record(const bt_checkpoint *checkpoint, const char *role)
@@ -21,25 +21,9 @@ static const char *text_of(const json_t *record, const char *key)
     return text ? text : "";
 }
 
-/* A sum, so that the order of a folder's listing does not matter. */
-static bt_status checksum_weights(const char *folder, uint64_t *checksum, bt_error *err)
-{
-    bt_names_list names = {0};
-    bt_status status = bt_folder_list(folder, &names, err);
-    *checksum = 0;
-    BT_EACH(name, names) {
-        bt_file_digest digest = {0};
-        if (status == BT_OK && fnmatch("*.safetensors", *name, FNM_PERIOD) == 0)
-            status = bt_file_digest_of(bt_path_format("%s/%s", folder, *name).text, &digest, err);
-        *checksum += digest.checksum;
-    }
-    bt_names_list_release(&names);
-    return status;
-}
-
 /* A checkpoint is known by its manifest, which has the checksums of all its files. */
-static bt_status check_folder(const char *folder, const json_t *record, bool verify, bool *is_same,
-                              bt_error *err)
+static bt_status check_folder(const char *folder, const json_t *record, bool verify,
+                              const bt_world *helpers, bool *is_same, bt_error *err)
 {
     const bt_path manifest = bt_path_format("%s/" BT_MANIFEST_FILE, folder);
     const uint64_t wanted = strtoull(text_of(record, "checksum"), NULL, 16);
@@ -47,14 +31,14 @@ static bt_status check_folder(const char *folder, const json_t *record, bool ver
     if (bt_file_exists(manifest.text) &&
         bt_file_exists(bt_path_format("%s/spec.yaml", folder).text))
         BT_TRY(err, bt_file_digest_of(manifest.text, &digest, err));
-    else if (verify)
-        BT_TRY(err, checksum_weights(folder, &digest.checksum, err));
+    else if (verify && !bt_verify_weights_together(folder, wanted, helpers))
+        BT_TRY(err, bt_weights_checksum(folder, &digest.checksum, err));
     *is_same = digest.checksum == wanted;
     return BT_OK;
 }
 
 bt_status bt_frozen_find(const bt_checkpoint *checkpoint, const char *role, bool verify,
-                         bt_path *folder, bt_error *err)
+                         const bt_world *helpers, bt_path *folder, bt_error *err)
 {
     const json_t *record = bt_frozen_record(checkpoint, role);
     bt_path run;
@@ -69,7 +53,7 @@ bt_status bt_frozen_find(const bt_checkpoint *checkpoint, const char *role, bool
     BT_TRY(err, bt_path_probe(folder->text, &kind, err));
     bool is_same = false;
     if (kind == BT_PATH_FOLDER)
-        BT_TRY(err, check_folder(folder->text, record, verify, &is_same, err));
+        BT_TRY(err, check_folder(folder->text, record, verify, helpers, &is_same, err));
     if (is_same)
         return BT_OK;
     return BT_FAIL(err, BT_BAD_INPUT,
@@ -79,11 +63,12 @@ bt_status bt_frozen_find(const bt_checkpoint *checkpoint, const char *role, bool
 }
 
 bt_status bt_frozen_open(const bt_checkpoint *checkpoint, const char *role, bool verify,
-                         bt_checkpoint *out, bt_error *err)
+                         const bt_world *helpers, bt_checkpoint *out, bt_error *err)
 {
     bt_path folder;
-    BT_TRY(err, bt_frozen_find(checkpoint, role, verify, &folder, err));
-    if (bt_checkpoint_open(folder.text, verify, out, err) != BT_OK)
+    BT_TRY(err, bt_frozen_find(checkpoint, role, verify, helpers, &folder, err));
+    if ((verify ? bt_checkpoint_open_verified(folder.text, helpers, out, err)
+                : bt_checkpoint_open(folder.text, false, out, err)) != BT_OK)
         return bt_error_prefix(err, "the %s of %s", role, checkpoint->folder.text);
     out->weights_checksum =
         strtoull(text_of(bt_frozen_record(checkpoint, role), "checksum"), NULL, 16);
@@ -107,7 +92,7 @@ bt_status bt_frozen_note_folder(const char *folder, const char *role, json_t *re
                                 bt_error *err)
 {
     uint64_t checksum;
-    BT_TRY(err, checksum_weights(folder, &checksum, err));
+    BT_TRY(err, bt_weights_checksum(folder, &checksum, err));
     return add_record(records, role, folder, checksum, err);
 }
 
@@ -179,7 +164,7 @@ bt_status bt_frozen_keep(const char *run, bt_checkpoint *model, const char *role
         return add_record(records, role, model->folder.text, model->manifest_checksum, err);
     }
     if (!model->weights_checksum)
-        BT_TRY(err, checksum_weights(model->folder.text, &model->weights_checksum, err));
+        BT_TRY(err, bt_weights_checksum(model->folder.text, &model->weights_checksum, err));
     return add_record(records, role, model->folder.text, model->weights_checksum, err);
 }
 

@@ -13,13 +13,14 @@
 /* The record in that checkpoint's manifest, or NULL. */
 json_t *bt_frozen_record(const bt_checkpoint *checkpoint, const char *role);
 
-/* Finds the folder that a checkpoint records. With `verify`, reads all of it for its checksum. */
+/* Finds the folder that a checkpoint records. With `verify`, reads all of it for its checksum.
+ * `helpers` is as for bt_verify_files. */
 bt_status bt_frozen_find(const bt_checkpoint *checkpoint, const char *role, bool verify,
-                         bt_path *folder, bt_error *err);
+                         const bt_world *helpers, bt_path *folder, bt_error *err);
 
 /* The same, and opens it. The caller closes *out either way. */
 bt_status bt_frozen_open(const bt_checkpoint *checkpoint, const char *role, bool verify,
-                         bt_checkpoint *out, bt_error *err);
+                         const bt_world *helpers, bt_checkpoint *out, bt_error *err);
 
 /* Makes a model last as long as the run, with its own base, and adds its record under `role`. */
 bt_status bt_frozen_keep(const char *run, bt_checkpoint *model, const char *role, json_t *records,

@@ -125,7 +125,7 @@ static bt_status open_folder(const char *folder, bool verify, const bt_world *he
         return BT_OK;
     if (!(checkpoint->base = calloc(1, sizeof *checkpoint->base)))
         return BT_OUT_OF_MEMORY(err);
-    return bt_frozen_open(checkpoint, "base", verify, checkpoint->base, err);
+    return bt_frozen_open(checkpoint, "base", verify, helpers, checkpoint->base, err);
 }
 
 bt_status bt_checkpoint_open(const char *folder, bool verify, bt_checkpoint *checkpoint,

@@ -3,6 +3,7 @@
  * damaged. */
 #include "io/checkpoint/verify.h"
 
+#include <fnmatch.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -13,6 +14,7 @@
 typedef struct {
     bt_path folder;
     uint64_t manifest_checksum;
+    bool is_pretrained; /* it has no manifest */
 } request;
 
 bt_status bt_verify_present(bt_checkpoint *checkpoint, const char *path, bt_error *err)
@@ -77,12 +79,64 @@ bt_status bt_verify_files(bt_checkpoint *checkpoint, const bt_world *helpers, bt
 {
     if (!helpers)
         return verify_share(checkpoint, 0, 1, err);
-    request asked = {checkpoint->folder, checkpoint->manifest_checksum};
+    request asked = {checkpoint->folder, .manifest_checksum = checkpoint->manifest_checksum};
     bt_world_broadcast(helpers, 0, &asked, sizeof asked);
     bt_status status = verify_share(checkpoint, 0, helpers->size, err);
     for (int rank = first_in_doubt(helpers, true); status == BT_OK && rank < helpers->size; rank++)
         status = verify_share(checkpoint, rank, helpers->size, err);
     return status;
+}
+
+static int compare_names(const void *a, const void *b)
+{
+    return strcmp(*(char *const *)a, *(char *const *)b);
+}
+
+/* The files go to the ranks round-robin, in the order of their names. */
+static bt_status sum_weights(const char *folder, int rank, int ranks, uint64_t *checksum,
+                             bt_error *err)
+{
+    bt_names_list names = {0};
+    bt_status status = bt_folder_list(folder, &names, err);
+    if (names.count)
+        qsort(names.items, names.count, sizeof *names.items, compare_names);
+    int turn = 0;
+    *checksum = 0;
+    BT_EACH(name, names) {
+        bt_file_digest digest = {0};
+        if (status == BT_OK && fnmatch("*.safetensors", *name, FNM_PERIOD) == 0 &&
+            turn++ % ranks == rank)
+            status = bt_file_digest_of(bt_path_format("%s/%s", folder, *name).text, &digest, err);
+        *checksum += digest.checksum;
+    }
+    bt_names_list_release(&names);
+    return status;
+}
+
+bt_status bt_weights_checksum(const char *folder, uint64_t *checksum, bt_error *err)
+{
+    return sum_weights(folder, 0, 1, checksum, err);
+}
+
+/* A rank that cannot read its files leaves the sum wrong. Doubles add the halves exactly. */
+static uint64_t sum_weights_of_all(const char *folder, const bt_world *world)
+{
+    uint64_t own;
+    bt_path_refresh(folder);
+    (void)sum_weights(folder, world->rank, world->size, &own, &(bt_error){0});
+    double halves[] = {(double)(own >> 32), (double)(own & UINT32_MAX)};
+    bt_activity_note(BT_ACTIVITY_WAITING);
+    bt_world_sum_each(world, halves, BT_COUNT(halves));
+    return ((uint64_t)halves[0] << 32) + (uint64_t)halves[1];
+}
+
+bool bt_verify_weights_together(const char *folder, uint64_t checksum, const bt_world *helpers)
+{
+    if (!helpers || helpers->size == 1)
+        return false;
+    request asked = {bt_path_format("%s", folder), .is_pretrained = true};
+    bt_world_broadcast(helpers, 0, &asked, sizeof asked);
+    return sum_weights_of_all(folder, helpers) == checksum;
 }
 
 static bool can_vouch(const bt_world *world, const request *asked)
@@ -106,6 +160,9 @@ bt_status bt_verify_finish(bt_world *world, bt_status status, bt_error *err)
         bt_world_broadcast(world, 0, &asked, sizeof asked);
         if (!asked.folder.text[0])
             return bt_world_agree(world, status, err);
-        first_in_doubt(world, can_vouch(world, &asked));
+        if (asked.is_pretrained)
+            sum_weights_of_all(asked.folder.text, world);
+        else
+            first_in_doubt(world, can_vouch(world, &asked));
     }
 }

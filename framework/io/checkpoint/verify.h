@@ -18,6 +18,13 @@ bt_status bt_verify_file(bt_checkpoint *checkpoint, const char *name, const json
 /* `helpers` is NULL, or the world of a call within BT_VERIFY_TOGETHER. */
 bt_status bt_verify_files(bt_checkpoint *checkpoint, const bt_world *helpers, bt_error *err);
 
+/* The sum of the checksums of a Hugging Face folder's safetensors files. */
+bt_status bt_weights_checksum(const char *folder, uint64_t *checksum, bt_error *err);
+
+/* Whether the ranks, each reading some of those files, find that sum. False without helpers, and
+ * false proves nothing: the caller then reads them all itself. */
+bool bt_verify_weights_together(const char *folder, uint64_t checksum, const bt_world *helpers);
+
 /* Like BT_ON_FIRST_RANK, but the other ranks verify their shards of each checkpoint that `call`
  * opens with `world` as its helpers. */
 #define BT_VERIFY_TOGETHER(world, err, call)                                                       \
