@@ -47,9 +47,9 @@ bt_path bt_node_name(void)
     return node ? bt_path_format("%s", node) : host;
 }
 
-void bt_waits_add(bt_waits *waits, int rank, double share)
+void bt_waits_add(bt_waits *waits, int rank, double fraction)
 {
-    waits->second_least = fmin(waits->second_least, fmax(waits->least, share));
-    waits->busiest = share < waits->least ? rank : waits->busiest;
-    waits->least = fmin(waits->least, share);
+    waits->second_least = fmin(waits->second_least, fmax(waits->least, fraction));
+    waits->slowest = fraction < waits->least ? rank : waits->slowest;
+    waits->least = fmin(waits->least, fraction);
 }

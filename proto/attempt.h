@@ -5,8 +5,9 @@
  *   JOB_FOLDER/attempt-N/           creating it claims the number, and fences off attempt N - 1
  *   JOB_FOLDER/attempt-N/pulse-R    rank R's last heartbeat
  *   JOB_FOLDER/attempt-N/ending-R   rank R's exit record
- *   JOB_FOLDER/attempt-N/stop       asks the ranks to checkpoint and exit, where no signal reaches
- * them
+ *   JOB_FOLDER/attempt-N/stop       a request to checkpoint and exit, for ranks that get no signal
+ *
+ * The files' names, and BT_PULSE_SECONDS, are those of the first release.
  */
 #ifndef BT_PROTO_ATTEMPT_H
 #define BT_PROTO_ATTEMPT_H
@@ -35,16 +36,16 @@ bool bt_attempt_is_superseded(bt_attempt attempt);
 /* This machine, by Slurm's name for it if it has one. */
 bt_path bt_node_name(void);
 
-/* Straggler detection, from the share of its time that each rank waits for the others. The rank
+/* Straggler detection, from the fraction of its time that each rank waits for the others. The rank
  * that waits least is a straggler if every other waits longer by the margin. */
 typedef struct {
-    int busiest;
+    int slowest;
     double least, second_least;
 } bt_waits;
 
 #define BT_NO_WAITS ((bt_waits){0, 1, 1})
 #define BT_STRAGGLER_MARGIN 0.25
 
-void bt_waits_add(bt_waits *waits, int rank, double share);
+void bt_waits_add(bt_waits *waits, int rank, double fraction);
 
 #endif

@@ -313,15 +313,15 @@ bool bt_heartbeats_find_straggler(bt_heartbeats *heartbeats, bt_path *sentence)
     bt_waits waits = BT_NO_WAITS;
     for (int rank = 0; rank < heartbeats->count; rank++)
         bt_waits_add(&waits, rank, close_window(&heartbeats->ranks[rank]));
-    int busiest = waits.busiest;
+    int slowest = waits.slowest;
     double margin = waits.second_least - waits.least;
     bool straggles = is_training(heartbeats) && margin >= BT_STRAGGLER_MARGIN;
-    if (!straggles || busiest != heartbeats->straggler)
+    if (!straggles || slowest != heartbeats->straggler)
         heartbeats->straggling_windows = 0;
-    heartbeats->straggler = busiest;
+    heartbeats->straggler = slowest;
     if (!straggles || ++heartbeats->straggling_windows != WINDOWS_TO_PERSIST)
         return false;
     *sentence = bt_path_format("%s is slow: the others wait for it %.0f%% of the time",
-                               name_of(heartbeats, busiest).text, 100 * margin);
+                               name_of(heartbeats, slowest).text, 100 * margin);
     return true;
 }

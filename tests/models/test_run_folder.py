@@ -30,7 +30,7 @@ def test_schedules(project, schedule, heights):
     np.testing.assert_allclose(project.curve("run", "lr"), expected, 1e-8)
 
 
-def test_first_weights_have_the_stated_spread(project):
+def test_initial_weights_have_the_stated_spread(project):
     project.spec["model"] |= {"width": 128, "layers": 8}
     project.train("run", flags=["--stop-at=0"])
     weights = checkpoints.read(project.checkpoint("run", 0), "weights/")

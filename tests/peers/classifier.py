@@ -32,9 +32,9 @@ class Network(nn.Module):
         self.convolution = nn.Conv1d(1, width, kernel, padding=kernel // 2)
         self.pool = nn.MaxPool1d(pool, padding=padding)
         self.norm = nn.BatchNorm1d(width)
-        between = dropout if layers > 1 else 0
+        lstm_dropout = dropout if layers > 1 else 0
         self.lstm = nn.LSTM(
-            width, hidden, layers, batch_first=True, dropout=between, bidirectional=True
+            width, hidden, layers, batch_first=True, dropout=lstm_dropout, bidirectional=True
         )
         self.dropout = nn.Dropout(dropout)
         self.head = nn.Linear((features + 2 * padding) // pool * 2 * hidden, classes)
@@ -43,7 +43,7 @@ class Network(nn.Module):
         x = self.norm(self.pool(self.convolution(rows[:, None]).relu()))
         return self.head(self.dropout(self.lstm(x.transpose(1, 2))[0]).flatten(1))
 
-    def counterparts(self):
+    def weight_mapping(self):
         """For each of our tensors, those of this model that make it up, one after another."""
         found = {"norm.gain": [self.norm.weight], "norm.bias": [self.norm.bias]}
         found |= {"norm.mean": [self.norm.running_mean], "norm.variance": [self.norm.running_var]}
@@ -55,9 +55,12 @@ class Network(nn.Module):
             "recurrent.weight": "weight_hh",
         }
         for layer in range(self.lstm.num_layers):
-            for ours, theirs in parts.items():
-                ways = [getattr(self.lstm, f"{theirs}_l{layer}{way}") for way in ("", "_reverse")]
-                found[f"layer.{layer}.lstm.{ours}"] = ways
+            for name, torch_name in parts.items():
+                directions = [
+                    getattr(self.lstm, f"{torch_name}_l{layer}{suffix}")
+                    for suffix in ("", "_reverse")
+                ]
+                found[f"layer.{layer}.lstm.{name}"] = directions
         return found
 
 
@@ -79,18 +82,18 @@ def start(features):
     for name, weight in network.lstm.named_parameters():
         if "bias_hh" in name:  # a second bias, which only adds to the first
             weight.requires_grad_(False).zero_()
-    named = network.counterparts()
-    for name, weight in tables.first_weights({n: joined(named[n]).shape for n in named}).items():
+    named = network.weight_mapping()
+    for name, weight in tables.initial_weights({n: joined(named[n]).shape for n in named}).items():
         for tensor, part in zip(named[name], np.split(weight, len(named[name])), strict=True):
             tensor.data.copy_(torch.tensor(part).view_as(tensor))
     return network, named
 
 
 def train_and_score():
-    """The counterpart of tables.train_and_score."""
+    """What tables.train_and_score does, in PyTorch."""
     from sklearn import metrics
 
-    rows, held = tables.make_rows(), slice(tables.TRAIN_ROWS, None)
+    rows, validation = tables.make_rows(), slice(tables.TRAIN_ROWS, None)
     columns = [
         tables.HEADER.index(name) for name in ("bytes", "delay", "protocol", "rate", "x2", "x10")
     ]
@@ -114,9 +117,9 @@ def train_and_score():
         optimizer.zero_grad()
     with torch.no_grad():
         logits = network.eval()(x)
-    truth, chosen = y[held], logits[held].argmax(1)
+    truth, chosen = y[validation], logits[validation].argmax(1)
     return found | {
-        "validation_loss": [loss_of(logits[held], truth).item()],
+        "validation_loss": [loss_of(logits[validation], truth).item()],
         "norm.mean": joined(named["norm.mean"]),
         "norm.variance": joined(named["norm.variance"]),
         "probabilities": logits.softmax(1).numpy(),

@@ -10,13 +10,13 @@ from tests.support import parity
 from tests.support.project import MODELS, ROOT
 
 
-def rotate(x, base=10000.0):
+def rope(x, base=10000.0):
     half = x.shape[-1] // 2
     frequencies = base ** (-torch.arange(half, device=x.device) / half)
     angles = torch.outer(torch.arange(x.shape[-2], device=x.device), frequencies)
     a, b = x.float().chunk(2, -1)
-    turned = (a * angles.cos() - b * angles.sin(), b * angles.cos() + a * angles.sin())
-    return torch.cat(turned, -1).type_as(x)
+    rotated = (a * angles.cos() - b * angles.sin(), b * angles.cos() + a * angles.sin())
+    return torch.cat(rotated, -1).type_as(x)
 
 
 class Network:
@@ -28,34 +28,39 @@ class Network:
         }
 
     def norm(self, name, x):
-        gain = self.weights[f"{name}.gain"]
+        weight = self.weights[f"{name}.gain"]
         if self.llama:
-            return F.rms_norm(x, gain.shape, gain, 1e-5)
-        return F.layer_norm(x, gain.shape, gain, self.weights[f"{name}.bias"], 1e-5)
+            return F.rms_norm(x, weight.shape, weight, 1e-5)
+        return F.layer_norm(x, weight.shape, weight, self.weights[f"{name}.bias"], 1e-5)
 
     def linear(self, name, x):
         bias = self.weights.get(f"{name}.bias")
         weight = self.weights[f"{name}.weight"].reshape(-1, x.shape[-1])
         return F.linear(x, weight, None if bias is None else bias.flatten())
 
-    def attend(self, name, x):
-        members = self.weights[f"{name}.qkv.weight"].shape[:-1]
-        qkv = self.linear(f"{name}.qkv", self.norm(f"{name}.norm", x)).unflatten(-1, members)
+    def attention(self, name, x):
+        qkv_shape = self.weights[f"{name}.qkv.weight"].shape[:-1]
+        qkv = self.linear(f"{name}.qkv", self.norm(f"{name}.norm", x)).unflatten(-1, qkv_shape)
         heads = (qkv[:, :, :, :-2].flatten(2, 3), qkv[:, :, :, -2], qkv[:, :, :, -1])
         q, k, v = (part.transpose(1, 2) for part in heads)
         if self.llama:
-            q, k = rotate(q), rotate(k)
-        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
-        return self.linear(f"{name}.output", mixed.transpose(1, 2).flatten(2))
+            q, k = rope(q), rope(k)
+        attended = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        return self.linear(f"{name}.output", attended.transpose(1, 2).flatten(2))
 
-    def mixture(self, name, x):
+    def moe(self, name, x):
         """Every expert takes every token, and the gates of those not chosen are zero."""
         experts, tokens = self.model["experts"], x.shape[1]
-        shares = self.linear(f"{name}.router", x).float().softmax(-1)
-        chosen = F.one_hot(shares.topk(self.model["top_k"]).indices, experts).sum(-2)
-        gates = F.normalize(shares * chosen, 1, -1)
-        balance = experts * (chosen.sum(1) / tokens * shares.mean(1)).sum(-1).mean()
-        self.penalty = self.penalty + self.model["router_loss"] / self.model["layers"] * balance
+        probabilities = self.linear(f"{name}.router", x).float().softmax(-1)
+        chosen = F.one_hot(probabilities.topk(self.model["top_k"]).indices, experts).sum(-2)
+        gates = F.normalize(probabilities * chosen, 1, -1)
+        load_balancing_loss = (
+            experts * (chosen.sum(1) / tokens * probabilities.mean(1)).sum(-1).mean()
+        )
+        self.auxiliary_loss = (
+            self.auxiliary_loss
+            + self.model["router_loss"] / self.model["layers"] * load_balancing_loss
+        )
         h = torch.einsum("btd,efpd->btefp", x, self.weights[f"{name}.up.weight"])
         h = F.silu(h[..., 0]) * h[..., 1]
         y = torch.einsum("btef,edf->bted", h, self.weights[f"{name}.down.weight"])
@@ -63,20 +68,20 @@ class Network:
 
     def feed_forward(self, name, x):
         if "experts" in self.model:
-            return self.mixture(name, self.norm(f"{name}.norm", x))
+            return self.moe(name, self.norm(f"{name}.norm", x))
         h = self.linear(f"{name}.up", self.norm(f"{name}.norm", x))
         h = F.silu(h[..., 0::2]) * h[..., 1::2] if self.llama else F.gelu(h, approximate="tanh")
         return self.linear(f"{name}.down", h)
 
     def logits(self, tokens):
-        table, self.penalty = self.weights["tokens.weight"], 0
-        x = F.embedding(tokens, table)
+        embedding, self.auxiliary_loss = self.weights["tokens.weight"], 0
+        x = F.embedding(tokens, embedding)
         if not self.llama:
             x = x + self.weights["positions.weight"][: tokens.shape[1]]
         for layer in range(self.model["layers"]):
-            x = x + self.attend(f"layer.{layer}.attention", x)
+            x = x + self.attention(f"layer.{layer}.attention", x)
             x = x + self.feed_forward(f"layer.{layer}.ffn", x)
-        return F.linear(self.norm("norm", x), self.weights.get("head.weight", table))
+        return F.linear(self.norm("norm", x), self.weights.get("head.weight", embedding))
 
 
 def adamw(weights, **options):
@@ -89,9 +94,9 @@ def adamw(weights, **options):
 
 
 def train(model, precision, device, seed=0):
-    """The counterpart of parity.train."""
+    """What parity.train does, in PyTorch."""
     torch.set_float32_matmul_precision("high" if precision == "tf32" else "highest")
-    network = Network(model, parity.first_weights(model, seed), device)
+    network = Network(model, parity.initial_weights(model, seed), device)
     weights, optimizer = network.weights, adamw(network.weights)
     tokens = torch.tensor(parity.tokens(model), device=device).long()
     inputs, targets = (t.view(parity.STEPS, parity.BATCH, -1) for t in (tokens[:-1], tokens[1:]))
@@ -100,7 +105,10 @@ def train(model, precision, device, seed=0):
     for step in range(parity.STEPS):
         with torch.autocast(device, torch.bfloat16, enabled=precision == "bf16"):
             logits = network.logits(inputs[step])
-            loss = F.cross_entropy(logits.flatten(0, 1), targets[step].flatten()) + network.penalty
+            loss = (
+                F.cross_entropy(logits.flatten(0, 1), targets[step].flatten())
+                + network.auxiliary_loss
+            )
         loss.backward()
         if step == 0:
             result |= {name: w.grad.cpu().numpy().copy() for name, w in weights.items()}
@@ -127,7 +135,7 @@ def write_golden():
         notes = {
             "made_by": f"python -m tests.peers.reference, with PyTorch {torch.__version__}",
             "bf16_errors": parity.errors(train(model, "bf16", "cpu"), fp32),
-            "greedy": greedy_tokens(model, parity.first_weights(model), b"1+2", 13),
+            "greedy": greedy_tokens(model, parity.initial_weights(model), b"1+2", 13),
         }
         (folder / f"{name}.json").write_text(json.dumps(notes, indent=1) + "\n")
 

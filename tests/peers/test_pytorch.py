@@ -18,7 +18,7 @@ SEEDS = 5
 @pytest.mark.parametrize("name", MODELS)
 def test_fp32_matches_pytorch(project, device, name):
     model = SIZES[device] | MODELS[name]
-    parity.start_from_first_weights(project, model)
+    parity.start_from_initial_weights(project, model)
     parity.assert_matches_fp32(
         parity.train(project, "fp32"), reference.train(model, "fp32", device)
     )
@@ -30,7 +30,7 @@ def test_bf16_is_as_close_to_fp32_as_pytorch(tmp_path_factory, device, name):
     model, ours, theirs = SIZES[device] | MODELS[name], [], []
     for seed in range(SEEDS):
         project = Project(tmp_path_factory.mktemp(name), device)
-        parity.start_from_first_weights(project, model, seed)
+        parity.start_from_initial_weights(project, model, seed)
         fp32 = reference.train(model, "fp32", device, seed)
         ours.append(parity.errors(parity.train(project, "bf16"), fp32))
         theirs.append(parity.errors(reference.train(model, "bf16", device, seed), fp32))

@@ -45,7 +45,7 @@ def shapes(model):
     return found
 
 
-def first_weights(model, seed=0):
+def initial_weights(model, seed=0):
     """Gains and biases are random too, so that one in the wrong place shows."""
     random, deviation = np.random.RandomState(3 + seed), 0.5 / np.sqrt(model["width"])
     return {
@@ -58,14 +58,14 @@ def tokens(model):
     return learnable_tokens(STEPS * BATCH * model["context"] + 1, model["vocab"])
 
 
-def start_from_first_weights(project, model, seed=0):
+def start_from_initial_weights(project, model, seed=0):
     np.save(project.folder / "tokens.npy", tokens(model))
     project.spec["model"] = dict(model)
     project.spec["data"]["shuffle"] = False
     project.spec["train"] |= {"steps": STEPS, "batch": BATCH, "micro_batch": BATCH // 2}
     project.spec["optimizer"] = dict(OPTIMIZER)
     project.train("start", flags=["--stop-at=0"])
-    checkpoints.replace_weights(project.checkpoint("start", 0), first_weights(model, seed))
+    checkpoints.replace_weights(project.checkpoint("start", 0), initial_weights(model, seed))
     project.spec["model"]["from"] = "start"
 
 

@@ -46,7 +46,7 @@ def use_table(project):
     project.spec["train"] |= {"steps": STEPS, "batch": BATCH}
 
 
-def first_weights(shapes):
+def initial_weights(shapes):
     """Gains, biases and running averages are random too, so that one in the wrong place shows."""
     random = np.random.RandomState(3)
     return {
@@ -63,7 +63,7 @@ def train_and_score(project, settings=None):
     project.train("start", flags=["--stop-at=0"])
     weights = checkpoints.read(project.checkpoint("start", 0), "weights/")
     shapes = {name: weight.shape for name, weight in weights.items()}
-    checkpoints.replace_weights(project.checkpoint("start", 0), first_weights(shapes))
+    checkpoints.replace_weights(project.checkpoint("start", 0), initial_weights(shapes))
     project.spec["model"]["from"] = "start"
 
     # After one step with no clipping, Adam's mean is the gradient times 1 - beta1.

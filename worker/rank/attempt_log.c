@@ -113,7 +113,7 @@ static void write_ranks(bt_attempt_log *attempt_log, int64_t step)
     json_t *entry = json_pack(
         "{si sI sI so? sf so}", "version", 1, "first_step",
         (json_int_t)attempt_log->last_entry_step + 1, "last_step", (json_int_t)step, "straggler",
-        attempt_log->straggling >= BT_STRAGGLER_MARGIN ? json_integer(waits.busiest) : NULL,
+        attempt_log->straggling >= BT_STRAGGLER_MARGIN ? json_integer(waits.slowest) : NULL,
         "straggling", attempt_log->straggling, "ranks", ranks);
     write_entry(attempt_log, "ranks", entry);
     json_decref(entry);
