@@ -205,7 +205,18 @@ def fill_disk(victim):
 
 
 def fail_one_file_operation(victim):
-    injection.fail_next_file_operation(victim.choose_rank()[0])
+    """A run outlives a failed write of its log or its dashboards' files, and then gets another."""
+    pid, again_at = victim.choose_rank()[0], 0
+
+    def has_ended():
+        nonlocal again_at
+        if time.monotonic() >= again_at:
+            again_at = time.monotonic() + 5
+            with contextlib.suppress(ProcessLookupError):
+                injection.fail_next_file_operation(pid)
+        return not os.path.exists(f"/proc/{pid}")
+
+    wait_for(has_ended)
     return "Input/output error"
 
 
