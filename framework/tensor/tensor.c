@@ -1,5 +1,9 @@
 #include "tensor/tensor.h"
 
+#include "base/array.h"
+
+enum { STRIPE = 1 << 20, RUN = 4096 }; /* elements */
+
 bt_status bt_tensor_create(bt_device *device, bt_type type, bt_tensor *out, bt_error *err)
 {
     *out = (bt_tensor){.type = type, .device = device};
@@ -32,10 +36,40 @@ bt_status bt_tensor_read(const bt_tensor *tensor, void *host, bt_error *err)
                               err);
 }
 
+/* Each thread's stripe of a large bf16 tensor is narrowed into its own start, and uploaded from
+ * there. */
+static bt_status write_in_stripes(const bt_tensor *tensor, float *numbers, int64_t count,
+                                  bt_error *err)
+{
+#pragma omp parallel for
+    for (int64_t first = 0; first < count; first += STRIPE) {
+        for (int64_t done = 0; done < STRIPE && first + done < count; done += RUN) {
+            uint16_t narrow[RUN];
+            const bt_scale_args cast = {BT_REAL_F32,
+                                        BT_REAL_BF16,
+                                        BT_MIN(RUN, count - first - done),
+                                        numbers + first + done,
+                                        .factor = 1,
+                                        .y = narrow};
+            bt_cpu_scale(&cast, &(bt_launch){.workers = 1});
+            memcpy((uint16_t *)(numbers + first) + done, narrow,
+                   (size_t)cast.count * sizeof *narrow);
+        }
+    }
+    for (int64_t first = 0; first < count; first += STRIPE) {
+        const bt_tensor stripe =
+            bt_tensor_view(tensor, first, BT_DIMS({BT_MIN(STRIPE, count - first), BT_ROLE_NONE}));
+        BT_TRY(err, bt_tensor_write(&stripe, numbers + first, err));
+    }
+    return BT_OK;
+}
+
 /* Both convert in place, in the direction that reads each element before it is overwritten. */
 bt_status bt_tensor_write_floats(const bt_tensor *tensor, float *numbers, bt_error *err)
 {
     int64_t count = tensor->type.dtype == BT_F32 ? 0 : bt_shape_elements(&tensor->type.shape);
+    if (tensor->type.dtype == BT_BF16 && count > STRIPE)
+        return write_in_stripes(tensor, numbers, count, err);
     for (int64_t i = 0; i < count; i++) {
         uint16_t narrow;
         bt_store_real(&narrow, tensor->type.dtype == BT_F16 ? BT_ELEMENT_F16 : BT_ELEMENT_BF16, 0,

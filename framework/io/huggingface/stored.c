@@ -28,12 +28,27 @@ static float widen(const unsigned char *bytes, bt_stored_type type)
     return (half & 0x7c00) == 0x7c00 ? NAN : number.value * 0x1p112f;
 }
 
+/* Most published weights are rows of bf16. */
+static void widen_run(const unsigned char *from, int64_t step, bt_stored_type type, int64_t count,
+                      float *numbers)
+{
+    if (type != BT_STORED_BF16 || step != sizeof(uint16_t)) {
+        for (int64_t i = 0; i < count; i++)
+            numbers[i] = widen(from + i * step, type);
+        return;
+    }
+#pragma omp simd
+    for (int64_t i = 0; i < count; i++)
+        numbers[i] = bt_bits_float((uint32_t)from[2 * i] << 16 | (uint32_t)from[2 * i + 1] << 24);
+}
+
 void bt_stored_copy_rows(const bt_hf_tensor *tensor, const bt_stored_tensor *stored,
                          const bt_piece *wanted, float *numbers)
 {
     int64_t width = bt_stored_bytes(stored->type);
     int64_t row_step = width * (tensor->transposed ? 1 : tensor->columns);
     int64_t column_step = width * (tensor->transposed ? tensor->rows : 1);
+#pragma omp parallel for if (tensor->rows * tensor->columns > 1 << 20)
     for (int64_t row = 0; row < tensor->rows; row++) {
         int64_t start = bt_hf_tensor_row(tensor, row) * tensor->columns;
         int64_t end = start + tensor->columns;
@@ -42,8 +57,8 @@ void bt_stored_copy_rows(const bt_hf_tensor *tensor, const bt_stored_tensor *sto
              run = bt_piece_run_from(wanted, run.in_whole + run.count)) {
             const unsigned char *from = stored->numbers + tensor->first_element * width +
                                         row * row_step + (run.in_whole - start) * column_step;
-            for (int64_t i = 0, count = BT_MIN(run.count, end - run.in_whole); i < count; i++)
-                numbers[run.in_piece + i] = widen(from + i * column_step, stored->type);
+            widen_run(from, column_step, stored->type, BT_MIN(run.count, end - run.in_whole),
+                      numbers + run.in_piece);
         }
     }
 }
