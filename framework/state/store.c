@@ -108,7 +108,7 @@ bool bt_bucket_is_split(const bt_store *store, const bt_bucket *bucket)
 {
     const bool is_sharded = bt_bucket_is_sharded(store, bucket, BT_SLOT_MASTER);
     const int64_t shards = is_sharded ? bt_mesh_size(&store->mesh, bucket->replicas) : 1;
-    return store->offloads && bucket->matrix && store->compute_dtype == BT_BF16 &&
+    return bucket->matrix && store->compute_dtype == BT_BF16 &&
            bt_bucket_optimizer(store, bucket) &&
            is_sharded == bt_bucket_is_sharded(store, bucket, BT_SLOT_COMPUTE) &&
            bucket->elements % (shards * BT_REMAINDER_BLOCK) == 0;

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from tests.support import checkpoints, injection
+from tests.support import checkpoints, injection, post_training
 from tests.support.project import MODELS, the_error
 
 OFFLOAD = {"optimizer.offload": True}
@@ -81,12 +81,24 @@ def test_a_change_of_batch_plans_the_staging_again(job):
 @pytest.mark.parametrize("name", ["adamw", "sgd"])
 def test_split_master_weights_train_as_whole_ones_do(job, name):
     """ZeRO 1 keeps its masters whole. Two ranks' sums have one order, but for the clipped norm."""
-    settings = BF16 | OFFLOAD | {"optimizer.name": name, "optimizer.clip": 0}
+    settings = BF16 | {"optimizer.name": name, "optimizer.clip": 0}
     job.train("split", settings | layout(data=2))
     job.train("whole", settings | layout(data=2, zero=1))
     split, whole = (checkpoints.read(job.checkpoint(run, STEPS)) for run in ("split", "whole"))
     np.testing.assert_equal(split, whole)
     assert (split["weights/layer.0.ffn.up.weight"].view("u4") & 0xFFFF).any()
+
+
+@pytest.mark.parametrize(
+    ("set_up", "name"), [(post_training.set_up_dpo, "full"), (post_training.set_up_grpo, "plain")]
+)
+def test_frozen_models_and_rollouts_work_beside_it(project, set_up, name):
+    """The KV cache lies in the arena that the state is staged in."""
+    set_up(project, name)
+    project.spec["train"]["steps"] = STEPS
+    project.train("plain", BF16)
+    project.train("offloaded", BF16 | OFFLOAD)
+    assert_same_bits(project, "offloaded", "plain")
 
 
 def test_a_bit_that_flips_on_the_host_is_blamed_on_its_rank(job):

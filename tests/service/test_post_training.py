@@ -23,7 +23,7 @@ def test_a_job_that_loses_a_rank_ends_as_an_undisturbed_run(site, set_up, name):
     project.spec["train"]["steps"] = 24
     project.spec |= {"checkpoint": {"every": 2}, "parallel": {"data": 2}}
     (site.folder / "job.yaml").write_text(json.dumps(project.spec))
-    job = site.submit("killed", {"train.steps": site.ENDLESS})
+    job = site.submit("killed", {"train.steps": site.ENDLESS, "optimizer.offload": name == "mixed"})
     wait_for(lambda: len(site.metrics("killed")) >= 5)
     site.kill(site.ranks()[1])
     wait_for(lambda: site.status(job)["attempts"] == 2 and len(site.metrics("killed")) >= 24)
