@@ -25,6 +25,7 @@ extern "C" {
 #include "kernels/loss.h"
 #include "kernels/lstm.h"
 #include "kernels/moe.h"
+#include "kernels/newton_schulz.h"
 #include "kernels/nf4.h"
 #include "kernels/norm.h"
 #include "kernels/optim.h"

@@ -25,6 +25,19 @@ typedef struct {
     bt_remainder *remainder;
 } bt_split_master_args, bt_join_master_args;
 
+/* master = master * (1 - *lr * decay) - *lr * direction, in one pass. The new arrays may be the
+ * old.
+ */
+typedef struct {
+    int64_t count;
+    const uint16_t *compute_copy, *direction; /* bf16 */
+    const bt_remainder *remainder;
+    const float *lr;
+    float decay;
+    uint16_t *new_compute_copy;
+    bt_remainder *new_remainder;
+} bt_step_split_args;
+
 BT_INLINE int64_t bt_remainder_words(int64_t elements)
 {
     return elements / BT_REMAINDER_BLOCK * BT_REMAINDER_WORDS;

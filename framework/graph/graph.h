@@ -97,7 +97,8 @@ struct bt_graph {
         double logit_cap;
     } frozen_model;
 
-    /* In the optimizer's update, bt_metric adds the sum of a vector times metric_scale. */
+    /* In the optimizer's update, bt_metric adds the sum of a vector times metric_scale, or nothing
+     * while that is negative. */
     bool is_update;
     double metric_scale;
 

@@ -99,22 +99,14 @@ static bool is_read(const bt_graph *g, size_t first_node, bt_value value)
     return false;
 }
 
-static const bt_node *producer_of(const bt_graph *g, size_t first_node, bt_value value)
-{
-    for (size_t i = first_node; i < g->nodes.count; i++)
-        if (g->nodes.items[i].out[0] == value)
-            return &g->nodes.items[i];
-    return NULL;
-}
-
 bt_split_weights bt_split_updated_master(bt_graph *g, size_t first_node, bt_split_weights before,
                                          bt_value master)
 {
-    const bt_node *step = producer_of(g, first_node, master);
-    const bt_node *join = step ? producer_of(g, first_node, step->in[MASTER]) : NULL;
-    if (!join || step->op != &bt_op_adamw || join->op != &bt_op_join_master ||
-        join->in[0] != before.compute_copy || is_read(g, first_node, master) ||
-        is_read(g, first_node, step->out[COMPUTE_COPY]))
+    const bt_node *step = bt_latest_producer(g, master);
+    const bool is_adamw = step && step->op == &bt_op_adamw;
+    const bt_node *join = is_adamw ? bt_latest_producer(g, step->in[MASTER]) : NULL;
+    if (!join || join->op != &bt_op_join_master || join->in[0] != before.compute_copy ||
+        is_read(g, first_node, master) || is_read(g, first_node, step->out[COMPUTE_COPY]))
         return bt_split_master(g, master);
 
     const size_t index = (size_t)(step - g->nodes.items);

@@ -89,7 +89,7 @@ void bt_metric(bt_graph *g, const char *name, bt_value x)
 {
     if (!name || !*name)
         bt_graph_fail(g, "a metric needs a name");
-    if (bt_graph_failed(g) || (!g->labels && !g->is_update))
+    if (bt_graph_failed(g) || (!g->labels && !g->is_update) || g->metric_scale < 0)
         return;
     bt_value part = g->is_update
                         ? bt_times(g, bt_sum_all(g, bt_cast(g, x, BT_F32)), g->metric_scale)

@@ -2,12 +2,6 @@
 #include "blutrain/math.h"
 #include "blutrain/optim.h"
 
-bt_value bt_step_along(bt_graph *g, bt_value weights, bt_value direction, bt_value lr, double decay)
-{
-    bt_value decayed = bt_multiply(g, weights, bt_plus(g, bt_times(g, lr, -decay), 1));
-    return bt_subtract(g, decayed, bt_multiply(g, direction, lr));
-}
-
 static void update(bt_graph *g, bt_update *u, const bt_config *options)
 {
     double momentum = bt_config_real(options, "momentum");

@@ -6,9 +6,10 @@
 #include <xxhash.h>
 
 #include "ops/collective.h"
+#include "ops/newton_schulz.h"
 #include "ops/split_master.h"
-#include "passes/layout.h"
 #include "state/model.h"
+#include "train/matrix_owners.h"
 
 bt_name bt_update_input_name(size_t bucket, bt_slot slot)
 {
@@ -94,7 +95,14 @@ static bt_value global_squares(bt_graph *g, const bt_store *store, const bt_valu
 {
     for (size_t i = 0; i < store->buckets.count; i++)
         counted[i] = counts_here(store, &store->buckets.items[i]) ? gradients[i] : BT_NONE;
-    return sum_over_ranks(g, &store->mesh, bt_total_of_squares(g, counted, store->buckets.count));
+    bt_value total = bt_total_of_squares(g, counted, store->buckets.count);
+    /* An optimizer may read a gradient only on its matrix's owner. Elsewhere, pruning would then
+     * take out the rank's part in the gradient's collectives. */
+    for (size_t i = 0; store->optimizer.of_matrices && i < store->buckets.count; i++)
+        if (store->buckets.items[i].rule == BT_RULE_OPTIMIZER &&
+            !bt_bucket_is_original(store, &store->buckets.items[i]))
+            total = bt_add(g, total, bt_times(g, bt_sum_of_squares(g, gradients[i]), 0));
+    return sum_over_ranks(g, &store->mesh, total);
 }
 
 /* Concatenates scalars, each of which may be BT_NONE for 0. */
@@ -152,57 +160,6 @@ static bt_value layer_norms(bt_graph *g, const bt_store *store, const parameter_
     return norms;
 }
 
-struct bt_update_context {
-    const bt_store *store;
-    const bt_bucket *bucket;
-};
-
-/* The shapes of a bucket's matrix: this tensor rank's `part`, after ZeRO's all-gather, and the
- * `whole` of all tensor ranks. */
-typedef struct {
-    const bt_mesh *mesh;
-    bt_axis replicas;
-    bool is_sharded;
-    bt_shape vector, part, whole;
-    bt_layout layout;
-} matrix_layout;
-
-static matrix_layout matrix_layout_of(bt_graph *g, const bt_update *update)
-{
-    const bt_store *store = update->context->store;
-    const bt_bucket *bucket = update->context->bucket;
-    const bt_graph_io *io = &store->parameters.items[bucket->parameter].io;
-    if (!bucket->matrix)
-        bt_graph_fail(g, "%s is no matrix: set the optimizer's of_matrices", io->name.text);
-    matrix_layout m = {&store->mesh,
-                       bucket->replicas,
-                       bt_bucket_is_sharded(store, bucket, BT_SLOT_MASTER),
-                       BT_DIMS({bucket->elements, BT_ROLE_NONE}),
-                       bt_shard_extent_shape(&io->extent),
-                       .whole = io->extent.whole};
-    int experts = bt_shape_find(&m.whole, BT_ROLE_EXPERT);
-    if (experts >= 0)
-        m.whole.dims[experts] = m.part.dims[experts];
-    m.layout = bt_layout_by_roles(m.mesh, &m.whole, BT_BIT(BT_AXIS_TENSOR));
-    return m;
-}
-
-static bt_value gather_matrix(bt_graph *g, const bt_update *update, bt_value shard)
-{
-    const matrix_layout m = matrix_layout_of(g, update);
-    bt_value x = bt_cast(g, shard, update->context->store->compute_dtype);
-    x = m.is_sharded ? bt_gather_shards(g, m.mesh, m.replicas, x, m.vector) : x;
-    return bt_layout_convert(g, m.mesh, bt_reshape(g, x, m.part), &m.whole, m.layout, BT_WHOLE);
-}
-
-static bt_value shard_matrix(bt_graph *g, const bt_update *update, bt_value matrix)
-{
-    const matrix_layout m = matrix_layout_of(g, update);
-    bt_value x = bt_layout_convert(g, m.mesh, matrix, &m.whole, BT_WHOLE, m.layout);
-    x = bt_reshape(g, x, m.vector);
-    return m.is_sharded ? bt_take_shard(g, m.mesh, m.replicas, &bt_op_own_part, x) : x;
-}
-
 /* A running statistic moves towards the micro-batches' mean, with a momentum of 0.1. */
 static void move_average(bt_graph *g, const bt_store *store, bt_update *u)
 {
@@ -216,16 +173,28 @@ static void move_by_sign(bt_graph *g, double rate, bt_update *u)
     u->weights = bt_subtract(g, u->weights, bt_times(g, bt_sign(g, u->unclipped_gradient), rate));
 }
 
-/* `shared` has what is the same for all buckets. */
-static bt_update update_of(bt_graph *g, const bt_update_source *source, size_t index,
-                           bt_update shared, bt_value gradient)
+typedef struct {
+    bt_graph *g;
+    const bt_update_source *source;
+    bt_update shared;    /* what is the same for all buckets */
+    bt_value *gradients; /* by bucket; BT_NONE once it is updated */
+    parameter_squares *measured;
+    struct bt_update_context *round; /* of buckets that are traced together */
+} tracer;
+
+static bt_update update_of(const tracer *t, struct bt_update_context *context)
 {
+    bt_graph *g = t->g;
+    const bt_update_source *source = t->source;
+    const size_t index = context->bucket;
+    const bt_value gradient = t->gradients[index];
     const bt_store *store = source->store;
     const bt_bucket *bucket = &store->buckets.items[index];
     const bt_graph_io *first = &store->parameters.items[bucket->parameter].io;
     const bt_spec_group *group = bucket->group;
     bool is_sharded = bt_bucket_is_sharded(store, bucket, BT_SLOT_MASTER);
-    bt_update u = shared;
+    bt_update u = t->shared;
+    bt_update_attach(&u, context);
     u.weights = master_weights(g, store, index);
     u.unclipped_gradient = gradient;
     u.gradient = bt_multiply(g, gradient, u.clip_factor);
@@ -260,28 +229,42 @@ static bt_value like(bt_graph *g, bt_value before, bt_value value, const char *w
     return bt_cast(g, value, bt_dtype_of(g, before));
 }
 
-static void write_back(bt_graph *g, bt_value input, bt_value value, const char *what)
+/* `taken` has the values that other slots hold, and gets this one's. */
+static void write_back(bt_graph *g, bt_value input, bt_value value, const char *what,
+                       bt_value taken[BT_SLOT_COUNT], bt_slot slot)
 {
     if (!input || value == input || bt_graph_failed(g))
         return;
     value = like(g, input, value, what);
     /* One value cannot live in two slots, as it would after `state[1] = state[0]`. */
     bool is_taken = bt_graph_io_of(g, value) != NULL;
-    for (size_t back = 1; back <= BT_MIN(g->ios.count, BT_SLOT_COUNT); back++)
-        is_taken |= g->ios.items[g->ios.count - back].out == value;
+    for (bt_slot other = 0; other < BT_SLOT_COUNT; other++)
+        is_taken |= taken[other] == value;
+    taken[slot] = value;
     bt_overwrite(g, input, is_taken ? bt_times(g, value, 1) : value);
 }
 
-static void update_bucket(bt_graph *g, const bt_update_source *source, size_t index,
-                          bt_update shared, bt_value gradient)
+static void trace_dry(void *opaque, struct bt_update_context *context)
 {
+    const tracer *t = opaque;
+    bt_update update = update_of(t, context);
+    t->g->metric_scale = -1;
+    t->source->store->optimizer.update(t->g, &update, t->source->optimizer->config.fields);
+}
+
+static void update_bucket(const tracer *t, struct bt_update_context *context)
+{
+    bt_graph *g = t->g;
+    const bt_update_source *source = t->source;
     const bt_store *store = source->store;
+    const size_t index = context->bucket;
     const bt_bucket *bucket = &store->buckets.items[index];
     const bt_optimizer *optimizer = bt_bucket_optimizer(store, bucket);
-    const struct bt_update_context context = {store, bucket};
-    shared.context = &context;
+    const bt_value gradient = t->gradients[index];
+    if (source->layer_norms->count > 0 && counts_here(store, bucket))
+        measure_bucket(g, store, index, gradient, t->measured);
     const size_t first_node = g->nodes.count;
-    const bt_update before = update_of(g, source, index, shared, gradient);
+    const bt_update before = update_of(t, context);
     bt_update after = before;
     /* The host sums a metric over all ranks, so one of those that hold an element counts it. */
     bool counts = bt_bucket_is_original(store, bucket) &&
@@ -297,15 +280,15 @@ static void update_bucket(bt_graph *g, const bt_update_source *source, size_t in
         move_average(g, store, &after);
 
     const bool is_split = bt_bucket_is_split(store, bucket);
-    if (!is_split)
-        write_back(g, before.weights, after.weights, "weights");
-    for (int i = 0; i < BT_OPTIMIZER_STATES; i++) {
-        /* Split weights have no slot for write_back() to find them in. */
-        const bool is_weights = after.state[i] == before.weights || after.state[i] == after.weights;
-        write_back(g, before.state[i],
-                   is_split && is_weights ? bt_times(g, after.state[i], 1) : after.state[i],
-                   "state");
+    bt_value taken[BT_SLOT_COUNT] = {0};
+    if (is_split) {
+        taken[BT_SLOT_COMPUTE] = before.weights;
+        taken[BT_SLOT_REMAINDER] = after.weights;
+    } else {
+        write_back(g, before.weights, after.weights, "weights", taken, BT_SLOT_MASTER);
     }
+    for (int i = 0; i < BT_OPTIMIZER_STATES; i++)
+        write_back(g, before.state[i], after.state[i], "state", taken, BT_SLOT_STATE + i);
     const bt_graph_io *stored =
         bt_graph_io_find(g, bt_update_input_name(index, BT_SLOT_GRADIENT).text, BT_IO_DATA);
     if (stored && !stored->out) {
@@ -316,8 +299,10 @@ static void update_bucket(bt_graph *g, const bt_update_source *source, size_t in
         const bt_split_weights old = split_inputs(g, store, index);
         const bt_value master = like(g, before.weights, after.weights, "weights");
         const bt_split_weights new = bt_split_updated_master(g, first_node, old, master);
-        bt_overwrite(g, old.compute_copy, new.compute_copy);
-        bt_overwrite(g, old.remainder, new.remainder);
+        if (new.remainder != old.remainder) {
+            bt_overwrite(g, old.compute_copy, new.compute_copy);
+            bt_overwrite(g, old.remainder, new.remainder);
+        }
     } else if (after.compute_copy != before.compute_copy) {
         bt_overwrite(g, before.compute_copy, after.compute_copy);
     } else if (before.compute_copy) {
@@ -330,42 +315,95 @@ static void update_bucket(bt_graph *g, const bt_update_source *source, size_t in
     }
 }
 
-void bt_update_trace(bt_graph *g, const bt_update_source *source)
+static bool are_alike(const bt_store *store, const bt_bucket *a, const bt_bucket *b)
 {
-    const bt_store *store = source->store;
-    size_t count = store->buckets.count;
-    bt_value *gradients = calloc(2 * count + 1, sizeof *gradients);
-    parameter_squares *measured = calloc(store->parameters.count + 1, sizeof *measured);
-    if (!gradients || !measured) {
-        free(gradients);
-        free(measured);
-        bt_graph_fail_allocation(g);
-        return;
+    const bt_graph_io *x = &store->parameters.items[a->parameter].io;
+    const bt_graph_io *y = &store->parameters.items[b->parameter].io;
+    return a->matrix == b->matrix && a->rule == b->rule && a->replicas == b->replicas &&
+           x->contracted == y->contracted && bt_shape_equal(&x->extent.whole, &y->extent.whole);
+}
+
+/* A round is as many matrices like that one as have an owner each, or as one rank takes in a batch.
+ * Returns their number. */
+static int choose_round(const tracer *t, size_t first, int holders)
+{
+    const bt_store *store = t->source->store;
+    const bt_bucket *buckets = store->buckets.items;
+    const int most = holders > 1 ? holders : bt_newton_schulz_batch(buckets[first].elements);
+    int left = 0;
+    for (size_t i = first; i < store->buckets.count; i++)
+        if (t->gradients[i] && are_alike(store, &buckets[first], &buckets[i]) && left++ < most)
+            t->round[left - 1] = (struct bt_update_context){store, .bucket = i};
+    return (int)bt_ceil_div(left, bt_ceil_div(left, most));
+}
+
+static void update_round(tracer *t, size_t first)
+{
+    const bt_store *store = t->source->store;
+    const bt_bucket *bucket = &store->buckets.items[first];
+    int count = 1, holders = 1;
+    *t->round = (struct bt_update_context){store, .bucket = first};
+    if (bucket->rule == BT_RULE_OPTIMIZER && store->optimizer.of_matrices && bucket->matrix) {
+        const bt_matrix_layout layout = bt_matrix_layout_of(store, bucket);
+        holders = bt_matrix_holders(&layout);
+        count = choose_round(t, first, holders);
     }
+    if (holders > 1)
+        bt_divide_matrices(t->g, &(bt_dry_tracer){trace_dry, t, &t->shared}, t->round, count);
+    size_t starts[BT_NEWTON_SCHULZ_BATCH] = {0};
+    for (int i = 0; i < count; i++) {
+        if (holders == 1)
+            starts[i] = t->g->nodes.count;
+        update_bucket(t, &t->round[i]);
+        t->gradients[t->round[i].bucket] = BT_NONE;
+    }
+    if (holders == 1 && count > 1)
+        bt_batch_newton_schulz(t->g, starts, count);
+}
+
+static void trace_update(tracer *t)
+{
+    bt_graph *g = t->g;
+    const bt_update_source *source = t->source;
+    const bt_store *store = source->store;
+    const size_t count = store->buckets.count;
     for (size_t i = 0; i < count; i++)
-        gradients[i] = summed_gradient(g, store, i);
-    bt_value squares = global_squares(g, store, gradients, gradients + count);
+        t->gradients[i] = summed_gradient(g, store, i);
+    bt_value squares = global_squares(g, store, t->gradients, t->gradients + count);
     bt_clipping clipping = bt_clip_factor(g, squares, source->optimizer->clip);
     bt_output(g, "grad_norm", clipping.norm);
 
-    bt_update shared = {.clip_factor = clipping.factor,
-                        .gather_matrix = gather_matrix,
-                        .shard_matrix = shard_matrix};
-    shared.step = bt_input(g, "step", BT_I64, BT_SCALAR);
-    shared.adamw_rates = bt_input(g, "rates", BT_F32, BT_DIMS({BT_ADAMW_RATES, BT_ROLE_NONE}));
-    shared.lr = bt_slice(g, shared.adamw_rates, 0, 0, 1);
+    bt_update *shared = &t->shared;
+    shared->clip_factor = clipping.factor;
+    shared->step = bt_input(g, "step", BT_I64, BT_SCALAR);
+    shared->adamw_rates = bt_input(g, "rates", BT_F32, BT_DIMS({BT_ADAMW_RATES, BT_ROLE_NONE}));
+    shared->lr = bt_slice(g, shared->adamw_rates, 0, 0, 1);
     g->is_update = true;
-    for (size_t i = 0; i < count; i++) {
-        if (source->layer_norms->count > 0 && counts_here(store, &store->buckets.items[i]))
-            measure_bucket(g, store, i, gradients[i], measured);
-        if (gradients[i])
-            update_bucket(g, source, i, shared, gradients[i]);
-    }
+    for (size_t i = 0; i < count; i++)
+        if (t->gradients[i])
+            update_round(t, i);
     if (source->layer_norms->count > 0)
-        bt_output(g, "layer_norms", layer_norms(g, store, measured, source->layer_norms));
-    free(measured);
+        bt_output(g, "layer_norms", layer_norms(g, store, t->measured, source->layer_norms));
     bt_report_config(g, source->optimizer->config.fields, "optimizer");
-    free(gradients);
+}
+
+void bt_update_trace(bt_graph *g, const bt_update_source *source)
+{
+    const bt_store *store = source->store;
+    tracer t = {
+        g,
+        source,
+        .gradients = calloc(2 * store->buckets.count + 1, sizeof *t.gradients),
+        .measured = calloc(store->parameters.count + 1, sizeof *t.measured),
+        .round = calloc(store->buckets.count + 1, sizeof *t.round),
+    };
+    if (t.gradients && t.measured && t.round)
+        trace_update(&t);
+    else
+        bt_graph_fail_allocation(g);
+    free(t.gradients);
+    free(t.measured);
+    free(t.round);
 }
 
 bt_status bt_update_bind(bt_executable *update, const bt_store *store, bt_error *err)

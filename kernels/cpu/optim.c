@@ -78,3 +78,8 @@ bt_fault ISA(adamw)(const bt_adamw_args *args, const bt_launch *launch)
     }
     return NULL;
 }
+
+bt_fault ISA(newton_schulz)(const bt_newton_schulz_args *args, const bt_launch *launch)
+{
+    return bt_newton_schulz_by_gemms(args, launch, BT_TARGET_CPU, ISA(gemm), ISA(scale));
+}

@@ -48,3 +48,25 @@ bt_fault ISA(split_master)(const bt_split_master_args *args, const bt_launch *la
     }
     return NULL;
 }
+
+bt_fault ISA(step_split)(const bt_step_split_args *args, const bt_launch *launch)
+{
+    const bt_launch one_thread = {.workers = 1};
+    const float lr = *args->lr, kept = 1 - lr * args->decay;
+#pragma omp parallel for num_threads(threads_for(launch, args->count))
+    for (int64_t first = 0; first < args->count; first += BT_REMAINDER_BLOCK) {
+        const int64_t block = first / BT_REMAINDER_BLOCK;
+        float master[BT_REMAINDER_BLOCK];
+        bt_split_master_args split = {BT_REMAINDER_BLOCK, master,
+                                      (uint16_t *)args->compute_copy + first,
+                                      (bt_remainder *)args->remainder + block};
+        ISA(join_master)(&split, &one_thread);
+        for (int i = 0; i < BT_REMAINDER_BLOCK; i++)
+            master[i] = fmaf(master[i], kept,
+                             -(bt_load_real(args->direction, BT_ELEMENT_BF16, first + i) * lr));
+        split.compute_copy = args->new_compute_copy + first;
+        split.remainder = args->new_remainder + block;
+        ISA(split_master)(&split, &one_thread);
+    }
+    return NULL;
+}

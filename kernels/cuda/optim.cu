@@ -1,3 +1,4 @@
+#include "kernels/cuda/sm90/newton_schulz.cuh"
 #include "kernels/cuda/vector.cuh"
 
 namespace bt
@@ -76,6 +77,20 @@ __global__ void split_kernel(bt_split_master_args args)
                     load<float, SPLIT_WIDTH>(args.master, at));
 }
 
+__global__ void step_split_kernel(bt_step_split_args args)
+{
+    const int64_t at = flat_index() * SPLIT_WIDTH;
+    if (at >= args.count)
+        return;
+    Floats<SPLIT_WIDTH> master = load_split(args.compute_copy, args.remainder, at);
+    const Floats<SPLIT_WIDTH> direction = load<bf16, SPLIT_WIDTH>(args.direction, at);
+    const float lr = *args.lr, kept = fmaf(lr, -args.decay, 1.0f);
+    BT_UNROLL
+    for (int i = 0; i < SPLIT_WIDTH; i++)
+        master[i] = fmaf(master[i], kept, -(direction[i] * lr));
+    store_split(args.new_compute_copy, args.new_remainder, at, master);
+}
+
 template <typename State, int N, bool SPLIT = false>
 __global__ void adamw_kernel(AdamW args)
 {
@@ -141,6 +156,19 @@ bt_fault bt_cuda_split_master(const bt_split_master_args *args, const bt_launch 
 {
     launch_flat(split_kernel, args->count / SPLIT_WIDTH, args, launch);
     return launch_fault();
+}
+
+bt_fault bt_cuda_step_split(const bt_step_split_args *args, const bt_launch *launch)
+{
+    launch_flat(step_split_kernel, args->count / SPLIT_WIDTH, args, launch);
+    return launch_fault();
+}
+
+bt_fault bt_cuda_newton_schulz(const bt_newton_schulz_args *args, const bt_launch *launch)
+{
+    return launch->hopper ? hopper_newton_schulz(*args, launch)
+                          : bt_newton_schulz_by_gemms(args, launch, BT_TARGET_CUDA, bt_cuda_gemm,
+                                                      bt_cuda_scale);
 }
 
 bt_fault bt_cuda_adamw(const bt_adamw_args *args, const bt_launch *launch)

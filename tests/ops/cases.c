@@ -7,6 +7,7 @@
 #include "blutrain/objective.h"
 #include "blutrain/optim.h"
 #include "blutrain/signals.h"
+#include "ops/newton_schulz.h"
 #include "ops/ops.h"
 #include "ops/split_master.h"
 #include "passes/decode.h"
@@ -493,10 +494,29 @@ static bt_value split_update(bt_graph *g, const int64_t *n)
     before.master = bt_join_master(g, split);
     const bt_adamw_state after = bt_adamw(g, before, rates, bt_constant(g, 0.5),
                                           (bt_adamw_settings){0.9, 0.95, 1e-8, 0.1, 7});
-    bt_output(g, "stepped", bt_join_master(g, bt_split_updated_master(g, 0, split, after.master)));
+    bt_value stepped = bt_join_master(g, bt_split_updated_master(g, 0, split, after.master));
+    bt_value direction = data(g, "direction", (bt_type){BT_BF16, vector.shape}, 0, 1);
+    bt_output(g, "stepped", bt_step_along(g, stepped, direction, bt_slice(g, rates, 0, 0, 1), 0.1));
     bt_overwrite(g, before.gradient, after.gradient);
     bt_overwrite(g, before.mean, after.mean);
     bt_overwrite(g, before.square, after.square);
+    return BT_NONE;
+}
+
+/* members, matrices in each, rows, columns */
+static bt_value orthogonalise(bt_graph *g, const int64_t *n)
+{
+    const bt_type type = {bt_precision_dtype(g->precision),
+                          BT_DIMS({n[1], BT_ROLE_EXPERT}, dim(n[2]), dim(n[3]))};
+    size_t starts[BT_NEWTON_SCHULZ_BATCH];
+    g->is_update = true;
+    for (int i = 0; i < n[0]; i++) {
+        starts[i] = g->nodes.count;
+        bt_value x = data(g, bt_name_format(g, "x%d", i).text, type, 0, 1);
+        x = bt_orthogonalise(g, bt_times(g, x, 1 << i), 1);
+        bt_output(g, bt_name_format(g, "y%d", i).text, x);
+    }
+    bt_batch_newton_schulz(g, starts, (int)n[0]);
     return BT_NONE;
 }
 
@@ -738,6 +758,9 @@ const op_case op_cases[] = {
     FORWARD(update, 1),
     FORWARD(update, 70001),
     FORWARD(update, 4099, BT_BF16),
+    FORWARD(orthogonalise, 2, 1, 256, 648),
+    FORWARD(orthogonalise, 1, 2, 776, 264),
+    LARGE(orthogonalise, 3, 8, 512, 576),
     FORWARD(split_update, 1),
     FORWARD(split_update, 41, BT_BF16),
     SMALL(model, false, 2, 11, 6, 37, 10),

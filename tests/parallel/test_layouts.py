@@ -178,3 +178,13 @@ def test_resuming_under_one_layout_keeps_the_bits(job):
     job.train("broken", layout)
     for key in ("loss", "grad_norm"):
         np.testing.assert_array_equal(job.curve("broken", key), job.curve("unbroken", key))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("job", ["moe"], indirect=True)
+@pytest.mark.parametrize("layout", DEGREES)
+def test_muons_divided_matrices_match_one_rank(job, layout):
+    if not job.metrics("muon-alone"):
+        job.train("muon-alone", VARIANTS["muon"])
+    job.train(f"divided-{layout}", VARIANTS["muon"] | settings(layout))
+    assert_same_curves(job, f"divided-{layout}", one="muon-alone")

@@ -77,8 +77,9 @@ static bt_status compile(command *c, char **arguments, bt_error *err)
         BT_TRY(err, bt_output_resolve(c->dump, &folder, err));
         setenv("BT_DUMP_GRAPHS", folder.text, true);
     }
+    /* Replicas run the same kernels, unless they divide an optimizer's matrices among them. */
     for (bt_mesh mesh = estimate.mesh; mesh.rank < bt_mesh_ranks(&mesh); mesh.rank++)
-        if (bt_mesh_index(&mesh, BT_AXIS_REPLICAS) == 0)
+        if (bt_mesh_index(&mesh, BT_AXIS_REPLICAS) == 0 || c->plan.store.optimizer.of_matrices)
             BT_TRY(err, compile_rank(c, mesh, err));
 
     double seconds = bt_clock_seconds() - started;

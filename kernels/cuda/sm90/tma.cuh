@@ -55,6 +55,34 @@ BT_DEVICE void store_box(const CUtensorMap *map, const void *from, int x, int y)
         : "memory");
 }
 
+/* The same three for a tensor of three axes. */
+BT_DEVICE void load_box(void *to, const CUtensorMap *map, Barrier *barrier, int x, int y, int z)
+{
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 " [%0], [%1, {%3, %4, %5}], [%2];" ::"r"(shared_address(to)),
+                 "l"(map), "r"(shared_address(barrier)), "r"(x), "r"(y), "r"(z)
+                 : "memory");
+}
+
+BT_DEVICE void multicast_box(void *to, const CUtensorMap *map, Barrier *barrier, uint16_t ranks,
+                             int x, int y, int z)
+{
+    asm volatile(
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        ".multicast::cluster [%0], [%1, {%4, %5, %6}], [%2], %3;" ::"r"(shared_address(to)),
+        "l"(map), "r"(shared_address(barrier)), "h"(ranks), "r"(x), "r"(y), "r"(z)
+        : "memory");
+}
+
+BT_DEVICE void store_box(const CUtensorMap *map, const void *from, int x, int y, int z)
+{
+    asm volatile(
+        "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%2, %3, %4}], [%1];" ::"l"(
+            map),
+        "r"(shared_address(from)), "r"(x), "r"(y), "r"(z)
+        : "memory");
+}
+
 /* Closes a group of this thread's stores. */
 BT_DEVICE void commit_stores()
 {
