@@ -87,3 +87,21 @@ def test_it_takes_four_and_a_half_bits(project):
     embeddings, blocks = 2 * 128256 * 4096, 32 * (4096 * (2 * 4096 + 2 * 1024) + 3 * 4096 * 14336)
     weights = json.loads(plan.stdout)["memory"]["weights"]
     assert weights == pytest.approx(2 * embeddings + 4.5 / 8 * blocks, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "frozen_dtype", "gib"),
+    [
+        ({}, "auto", 22),
+        ({"layers": 80, "width": 8192, "heads": 64, "hidden": 28672}, "nf4", 79),
+    ],
+    ids=["llama-8b", "llama-70b"],
+)
+def test_a_big_model_with_lora_fits_one_gpu_by_the_plan(project, sizes, frozen_dtype, gib):
+    lora = {"lora_rank": 16, "lora_targets": "all-linear", "frozen_dtype": frozen_dtype}
+    project.spec["model"] = {"preset": "llama-8b", "vocab": 128256} | sizes | lora
+    project.spec["data"]["sequence"] = 2048
+    project.spec["train"] = {"steps": 10, "batch": 8}
+    project.spec["resources"] = {"gpu_type": "h100", "gpu_memory": gib}
+    plan = json.loads(project.bt("plan", *project.arguments("run"), "--json").stdout)
+    assert plan["fits"] and plan["parameters"] > (70e9 if sizes else 8e9)
