@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from statistics import geometric_mean
 
 from bench.records import Argument, JsonObject, Row
+from bench.report import spread
 from bench.training import SAME_THREADS
 from tests.support.project import BUILD, ROOT
 
@@ -44,6 +45,19 @@ def attention() -> Iterator[Row]:
     ours = [next(line for line in lines if line["shape"] == peer["shape"]) for peer in theirs]
     sides = ([both_passes(line) for line in side] for side in (ours, theirs))
     yield row("attention bf16, forward and backward", "cuDNN", "TFLOP/s", *sides)
+
+
+def deltanet() -> Iterator[Row]:
+    """The delta rule of the qwen3.5 shape, against the time to move its inputs and outputs once."""
+    lines = {line.get("name"): line for line in json_lines(BUILD / "bench/deltanet")}
+    for kernel, work in (("delta_rule", "forward"), ("delta_rule_backward", "backward")):
+        line = lines[f"{kernel} 2 4096 48"]
+        ours, bound = (
+            spread([1e6 * line["tokens"] / time for time in times])
+            for times in (line["microseconds"], [line["roofline_microseconds"]])
+        )
+        result: Row = {"work": f"gated delta rule bf16, {work}", "peer": "its roofline"}
+        yield result | {"unit": "tokens/s", "ours": ours, "theirs": bound}
 
 
 def cpu_gemm() -> Iterator[Row]:

@@ -26,11 +26,13 @@ from tests.support.project import BUILD
 
 BENCHMARKS: dict[str, Callable[[], Iterator[Row]]] = {
     **{name: partial(training.measure, w) for name, w in training.WORKLOADS.items()},
+    "muon": training.muon_step,
     "checkpoint": training.checkpoint_stall,
     "fidelity-gpt2": fidelity.gpt2,
     "fidelity-llama": fidelity.llama,
     "gemm": kernels.gemm,
     "attention": kernels.attention,
+    "deltanet": kernels.deltanet,
     "generated": compiling.generated,
     "cnn-bilstm": classifier.speed,
     "serving": serving.llama,

@@ -9,16 +9,19 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 
+from bench.examples import example_lengths
+from bench.random_llama import write_weights
 from bench.records import JsonObject, Row
 from tests.support.project import BUILD, ROOT
 
 WARM_STEPS = 3
+TOKENS = 4_000_000
 CPU_THREADS = min(8, len(os.sched_getaffinity(0)))
 SAME_THREADS = os.environ | {"OMP_NUM_THREADS": str(CPU_THREADS)}
 
@@ -36,6 +39,7 @@ class Workload:
     device: str = "cuda"
     sequence: int = 0  # set for a model of shapes/, whose peer is transformers
     lora: int = 0
+    packed: bool = False  # the samples are packed examples, as in fine-tuning
 
 
 def shape(
@@ -49,6 +53,9 @@ def shape(
 
 
 HF_PEER = "transformers, compiled"
+FLEX_PEER = f"{HF_PEER}, flex_attention"
+FP8_PEER = f"{HF_PEER}, torchao fp8"
+HF_FLAGS = {HF_PEER: [], FLEX_PEER: ["--attention=flex_attention"], FP8_PEER: ["--fp8"]}
 SHAPES = ROOT / "bench/shapes"
 RECOMPUTING: dict[str, JsonObject] = {"": {}, ", recompute cheap": {"recompute": "cheap"}}
 WORKLOADS = {
@@ -70,6 +77,12 @@ WORKLOADS = {
     "moe-64x8": shape("moe-64x8", 4096, 4, 4, fp8=True),
     "head-96": shape("head-96", 4096, 4, 4),
     "head-256": shape("head-256", 4096, 4, 4),
+    "gemma3": replace(shape("gemma3", 4096, 2, 4), peers=(FLEX_PEER,)),
+    "gpt-oss": replace(shape("gpt-oss", 4096, 2, 4), peers=(FLEX_PEER,)),
+    "deepseek-v3": shape("deepseek-v3", 4096, 2, 4),
+    "qwen3.5": shape("qwen3.5", 4096, 2, 4),
+    "fp8": replace(shape("qwen2.5-1.5b", 1024, 8, 8), precision="fp8", peers=(FP8_PEER,)),
+    "packed": replace(shape("qwen3-0.6b", 2048, 8, 4), packed=True, peers=(FLEX_PEER,)),
     "gpt2-cpu": Workload("gpt2-tiny", "fp32", 8, 2, 20, peers=("PyTorch eager",), device="cpu"),
 }
 # The peer pads GPT-2's vocabulary, so we take its size too.
@@ -94,11 +107,15 @@ def read_lines(path: Path) -> list[JsonObject]:
 
 
 @contextmanager
-def running(spec: JsonObject, folder: Path) -> Iterator[Callable[[], list[JsonObject]]]:
+def running(
+    spec: JsonObject, folder: Path, *flags: str
+) -> Iterator[Callable[[], list[JsonObject]]]:
     """Gives a function that waits for more steps and returns all so far, each with the seconds at
     which it was seen. The run is then killed: its last checkpoint is no part of what is measured.
     """
     (folder / "job.yaml").write_text(json.dumps(spec | {"output": "run"}))
+    if "lora_targets" in spec["model"]:
+        write_weights(folder / "model")
     started = time.monotonic()
     steps: list[JsonObject] = []
 
@@ -111,7 +128,8 @@ def running(spec: JsonObject, folder: Path) -> Iterator[Callable[[], list[JsonOb
         return steps
 
     with (folder / "errors").open("w") as errors:
-        process = subprocess.Popen([BUILD / "bin/bt", "train", folder / "job.yaml"], stderr=errors)
+        command = [BUILD / "bin/bt", "train", folder / "job.yaml", *flags]
+        process = subprocess.Popen(command, stderr=errors)
     try:
         yield next_steps
     finally:
@@ -124,29 +142,44 @@ def model_of(work: Workload, folder: Path) -> tuple[JsonObject, int]:
     if not work.sequence:
         return MODELS[work.model], MODELS[work.model]["vocab"]
     config = (SHAPES / f"{work.model}.json").read_text()
-    (folder / "model").mkdir()
+    (folder / "model").mkdir(exist_ok=True)
     (folder / "model/config.json").write_text(config)
-    model = {"from": "model"} | ({"lora_rank": work.lora} if work.lora else {})
+    model: JsonObject = {"from": "model"}
+    if work.lora:
+        model |= {"lora_rank": work.lora, "lora_targets": "all-linear"}
     return model, json.loads(config)["vocab_size"]
+
+
+def data_of(work: Workload, vocab: int, folder: Path) -> JsonObject:
+    random = np.random.default_rng(1)
+    if not work.packed:
+        np.save(folder / "tokens.npy", random.integers(min(vocab, 50257), size=TOKENS, dtype="u2"))
+        return {"train": "tokens.npy"}
+    with (folder / "examples.jsonl").open("w") as rows:
+        for length in example_lengths(work.sequence):
+            # An example's last token is only a label.
+            print(
+                json.dumps({"input_ids": random.integers(256, size=length + 1).tolist()}), file=rows
+            )
+    return {"train": "examples.jsonl", "tokenizer": "bytes"}
 
 
 def spec_of(work: Workload, settings: JsonObject, folder: Path) -> JsonObject:
     model, vocab = model_of(work, folder)
-    tokens = np.random.default_rng(1).integers(min(vocab, 50257), size=4_000_000, dtype=np.uint16)
-    np.save(folder / "tokens.npy", tokens)
+    data = data_of(work, vocab, folder) | ({"sequence": work.sequence} if work.sequence else {})
     train = {"steps": 10**6, "batch": work.micro_batch * work.micro_batches, "recompute": "none"}
     train |= {"micro_batch": work.micro_batch, "precision": work.precision, "device": work.device}
     return {
         "model": model,
-        "data": {"train": "tokens.npy"} | ({"sequence": work.sequence} if work.sequence else {}),
+        "data": data,
         "train": train | settings,
         "optimizer": {"lr": 3e-4, "schedule": "constant"},
         "resources": {"cpus_per_rank": CPU_THREADS},
     }
 
 
-def run_ours(work: Workload, settings: JsonObject, folder: Path) -> JsonObject:
-    with running(spec_of(work, settings, folder), folder) as next_steps:
+def run_ours(work: Workload, settings: JsonObject, folder: Path, *flags: str) -> JsonObject:
+    with running(spec_of(work, settings, folder), folder, *flags) as next_steps:
         while len(steps := next_steps()) < WARM_STEPS + work.steps:
             pass
         mib = device_used_mib() if work.device == "cuda" else None
@@ -155,6 +188,23 @@ def run_ours(work: Workload, settings: JsonObject, folder: Path) -> JsonObject:
         "tokens_per_s": [round(f(rates)) for f in (min, statistics.median, max)],
         "mib": mib,
         "first_step_s": round(steps[0]["seen"], 1),
+    }
+
+
+def muon_step(work: Workload = WORKLOADS["llama-1b"]) -> Iterator[Row]:
+    sides = []
+    for optimizer in ("muon", "adamw"):
+        with tempfile.TemporaryDirectory() as folder:
+            sides.append(run_ours(work, {}, Path(folder), f"--set=optimizer.name={optimizer}"))
+    muon, adamw = sides
+    yield {
+        "work": f"{work.model} {work.precision} at {work.sequence:,} tokens, Muon",
+        "peer": "ours with AdamW",
+        "unit": "tokens/s",
+        "ours": muon["tokens_per_s"],
+        "theirs": adamw["tokens_per_s"],
+        "mib": [muon["mib"], adamw["mib"]],
+        "first_step_s": [muon["first_step_s"], adamw["first_step_s"]],
     }
 
 
@@ -195,15 +245,20 @@ def checkpoint_stall() -> Iterator[Row]:
 def start_peer(work: Workload, peer: str) -> subprocess.Popen[bytes]:
     """Beside a GPU's work it may load Python's modules, and then waits for its turn."""
     if work.sequence:
-        command = [sys.executable, ROOT / "bench/hf_train.py", SHAPES / f"{work.model}.json"]
-        command += [f"--sequence={work.sequence}", f"--lora={work.lora}"]
+        command = [sys.executable, "-m", "bench.hf_train", SHAPES / f"{work.model}.json"]
+        command += [f"--sequence={work.sequence}", f"--lora={work.lora}", *HF_FLAGS[peer]]
+        command += ["--packed"] * work.packed
     else:
         command = [sys.executable, ROOT / "bench/torch_train.py", f"--model={work.model}"]
         command += [f"--precision={work.precision}"] + ["--compile"] * (peer == "torch.compile")
     command += [f"--device={work.device}", f"--steps={work.steps}"]
     command += [f"--batch={work.micro_batch}", f"--accum={work.micro_batches}"]
     return subprocess.Popen(
-        [*command, "--wait"], env=SAME_THREADS, stdin=subprocess.PIPE, stdout=subprocess.PIPE
+        [*command, "--wait"],
+        cwd=ROOT,
+        env=SAME_THREADS,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
     )
 
 
@@ -228,6 +283,7 @@ def measure(work: Workload) -> Iterator[Row]:
     peer = max(peers, key=lambda name: peers[name]["tokens_per_s"][1])
     name = f"{work.model} {work.precision}{' on the CPU' * (work.device == 'cpu')}"
     name += f" at {work.sequence:,} tokens" * bool(work.sequence) + ", LoRA" * bool(work.lora)
+    name += ", packed" * work.packed
     for label, result in ours.items():
         yield {
             "work": name + label,

@@ -1,4 +1,5 @@
-/* Checks Gated DeltaNet's kernels against the CPU's, then times them at Qwen3-Next's sizes.
+/* Checks Gated DeltaNet's kernels against the CPU's, then times them at the sizes of Qwen3.5 and
+ * Qwen3-Next.
  *
  *     deltanet [edges] */
 #include "tests/gpu/kernels/mirror.cuh"
@@ -147,22 +148,30 @@ void time_layer(const Sizes &s, Arena arena)
         random(F32, std::max(bt_delta_rule_workspace(&args.forward, BT_TARGET_CUDA),
                              bt_delta_rule_backward_workspace(&args, BT_TARGET_CUDA)) /
                         4);
-    const auto time = [&](const char *name, auto kernel, const auto &arguments) {
-        printf("{\"name\": \"%s\"", title_of(name, {s.batch, s.sequence}).c_str());
+    /* The roofline is that of memory: each input read and each output written once, as fast as a
+     * large copy. */
+    const double packed = 2.0 * count, others = s.gates() * (2.0 * s.value_width + 8);
+    const double copy_seconds = seconds_of(10, [&] {
+        require(cudaMemcpyAsync(conv.dx, conv.forward.x, 2 * count, cudaMemcpyDeviceToDevice));
+    });
+    const auto time = [&](const char *name, double bytes, auto kernel, const auto &arguments) {
+        printf("{\"name\": \"%s\", \"tokens\": %ld, \"roofline_microseconds\": %.1f",
+               title_of(name, {s.batch, s.sequence, s.heads * s.group}).c_str(), s.tokens(),
+               1e6 * copy_seconds * bytes / (2 * packed));
         print_timing("million tokens/s", 1e6 * s.tokens(), 3,
                      [&] { require(kernel(&arguments, &launch)); });
     };
-    time("causal_conv", bt_cuda_causal_conv, conv.forward);
-    time("delta_rule", bt_cuda_delta_rule, args.forward);
-    time("delta_rule_backward", bt_cuda_delta_rule_backward, args);
-    time("causal_conv_backward", bt_cuda_causal_conv_backward, conv);
+    time("causal_conv", 2 * packed, bt_cuda_causal_conv, conv.forward);
+    time("delta_rule", packed + others, bt_cuda_delta_rule, args.forward);
+    time("delta_rule_backward", 2 * packed + others + 8 * s.gates(), bt_cuda_delta_rule_backward,
+         args);
+    time("causal_conv_backward", 3 * packed, bt_cuda_causal_conv_backward, conv);
 }
 
-constexpr Sizes EDGES[] = {{1, 1, 1, 1, 2, 1},
-                           {2, 200, 2, 2, 16, 8},
-                           {1, 333, 2, 2, 128, 128},
-                           {2, 70, 1, 3, 200, 45},
-                           {7, 260, 12, 1, 24, 32}};
+constexpr Sizes EDGES[] = {{1, 1, 1, 1, 2, 1},       {2, 200, 2, 2, 16, 8},
+                           {1, 333, 2, 2, 128, 128}, {2, 70, 1, 3, 200, 45},
+                           {7, 260, 12, 1, 24, 32},  {2, 450, 2, 3, 128, 128},
+                           {2, 130, 2, 2, 72, 120}};
 
 } // namespace
 
@@ -176,13 +185,14 @@ int main(int count, char **words)
             check_delta_rule(mirror, type, sizes, sizes.batch > 1);
         check_conv(mirror, type, EDGES[0], 1, true);
         check_conv(mirror, type, EDGES[1], 4, true);
+        check_conv(mirror, type, {2, 129, 3, 1, 4, 4}, 4, false);
         check_conv(mirror, type, EDGES[3], BT_MAX_CONV_TAPS, false);
     }
     const int status = mirror.report();
     if (edges)
         return status;
     const Arena arena = open_arena(&launch, size_t{4} << 30);
-    for (auto [batch, sequence] : {int2{1, 8192}, {4, 2048}})
-        time_layer({batch, sequence, 16, 2, 128, 128}, arena);
+    for (const Sizes &sizes : {Sizes{2, 4096, 16, 3, 128, 128}, {1, 8192, 16, 2, 128, 128}})
+        time_layer(sizes, arena);
     return status;
 }
