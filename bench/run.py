@@ -14,6 +14,7 @@ from bench import (
     depth,
     fidelity,
     kernels,
+    post_training,
     real_model,
     report,
     scheduling,
@@ -27,6 +28,10 @@ from tests.support.project import BUILD
 BENCHMARKS: dict[str, Callable[[], Iterator[Row]]] = {
     **{name: partial(training.measure, w) for name, w in training.WORKLOADS.items()},
     "muon": training.muon_step,
+    **{
+        name: partial(post_training.in_scratch_folder, measure)
+        for name, measure in post_training.BENCHMARKS.items()
+    },
     "checkpoint": training.checkpoint_stall,
     "fidelity-gpt2": fidelity.gpt2,
     "fidelity-llama": fidelity.llama,

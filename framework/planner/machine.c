@@ -12,7 +12,7 @@ static const double assumed_mfu = 0.62, bandwidth_efficiency = 0.8;
 /* The same as fractions of what `bt doctor --slurm` measures there. */
 static const double share_of_gemm = 0.89, share_of_copy = 0.89;
 
-/* Offloaded state crosses PCIe at this rate, in both directions at once, on an H100. */
+/* The rate that offloaded state is taken to reach over PCIe 5, in both directions at once. */
 static const double host_link_rate = 40e9;
 
 /* The default of resources.gpu_network_bandwidth, which a site's description replaces. */
