@@ -58,11 +58,10 @@ def bf16_errors(project, device, name, seed):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_fp32_matches_and_bf16_is_as_close_as_pytorchs_and_repeats(tmp_path_factory, device, name):
-    """Rounding sends some tokens to other experts by chance, so an MoE has several starts."""
-    has_experts = any("experts" in key for key in families.config_of(name))
+    """One start's error is largely chance, the more so where rounding reroutes an MoE's tokens."""
     errors = [
         bf16_errors(Project(tmp_path_factory.mktemp(name), device), device, name, seed)
-        for seed in ([1, 2, 3] if has_experts else [1])
+        for seed in range(1, 6)
     ]
     ours, theirs = (parity.root_mean_square(side) for side in zip(*errors, strict=True))
     print(name, {key: f"{ours[key] / theirs[key]:.2f}" for key in ours})
