@@ -102,11 +102,11 @@ static void measure(const layer *l, const bt_program *program)
     check(bt_device_open(backend, 0, 0, &device, &err));
     bt_executable *executable = load(program, device);
     double seconds[TIMED][RUNS] = {{0}}, of_nodes[NODES_MAX];
-    check(bt_executable_run(executable, BT_BEFORE_PAUSE, &err));
+    check(bt_executable_run(executable, BT_SEGMENT_FORWARD, &err));
     for (int run = 0; run < RUNS; run++) {
         /* Queued ahead, so that no time counts the wait for its launch. */
-        check(bt_executable_run(executable, BT_BEFORE_PAUSE, &err));
-        check(bt_executable_time(executable, BT_BEFORE_PAUSE, of_nodes, &err));
+        check(bt_executable_run(executable, BT_SEGMENT_FORWARD, &err));
+        check(bt_executable_time(executable, BT_SEGMENT_FORWARD, of_nodes, &err));
         BT_EACH(node, program->graph->nodes) {
             bool forward = node->origin.phase == BT_PHASE_FORWARD;
             if (forward || !node->origin.scope)

@@ -16,6 +16,7 @@ extern "C" {
 #include "kernels/class_loss.h"
 #include "kernels/decoding.h"
 #include "kernels/delta_rule.h"
+#include "kernels/dispatch.h"
 #include "kernels/embedding.h"
 #include "kernels/experts.h"
 #include "kernels/gemm.h"
@@ -33,6 +34,7 @@ extern "C" {
 #include "kernels/qk_norm_rope.h"
 #include "kernels/quantize.h"
 #include "kernels/reduce.h"
+#include "kernels/stand_in.h"
 #include "kernels/strided.h"
 #include "kernels/window.h"
 

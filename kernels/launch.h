@@ -35,6 +35,7 @@ typedef struct bt_launch {
     void *library;   /* whatever the back end's `open` made */
     int workers;     /* CPU threads, or the multiprocessors that a kernel may occupy */
     bool hopper;     /* sm_90a kernels may run; false forces the portable ones */
+    bool shares_sms; /* with a collective, whose SMs a kernel that was launched early would take */
 } bt_launch;
 
 /* NULL on success; otherwise the cause, in static storage. */

@@ -23,4 +23,9 @@ typedef struct {
 void bt_collective_begin(bt_axis axis, const bt_launch *launch);
 bt_fault bt_collective_end(bt_axis axis, const bt_launch *launch, bt_fault fault);
 
+/* The collectives along the axis between these two are launched as one. */
+bt_fault bt_group_begin(const bt_groups *groups, bt_axis axis, const bt_launch *launch);
+bt_fault bt_group_end(const bt_groups *groups, bt_axis axis, const bt_launch *launch,
+                      bt_fault fault);
+
 #endif

@@ -41,9 +41,14 @@ static bt_status check(const bt_groups *groups, bt_fault fault, bt_error *err)
                    fault);
 }
 
-static bool uses_all_to_all(bt_axis axis)
+static int peers_along(const bt_mesh *mesh, bt_axis axis)
 {
-    return axis == BT_AXIS_CONTEXT;
+    const bool dispatches =
+        mesh->dispatch != BT_DISPATCH_ALL_GATHER && bt_axis_parent(axis) == BT_AXIS_EXPERT;
+    return axis == BT_AXIS_PIPELINE                                           ? BT_PEERS_NEIGHBOURS
+           : axis == BT_AXIS_KV_GATHER                                        ? BT_PEERS_MIRROR
+           : dispatches || axis == BT_AXIS_ULYSSES || axis == BT_AXIS_CONTEXT ? BT_PEERS_ALL
+                                                                              : BT_PEERS_NONE;
 }
 
 /* `all_rendezvous` has an element for each rank. */
@@ -55,10 +60,8 @@ static bt_status open_axis(bt_world *world, bt_groups *groups, bt_axis axis,
         .first_rank = bt_mesh_rank_at(mesh, axis, 0),
         .index = bt_mesh_index(mesh, axis),
         .size = bt_mesh_size(mesh, axis),
-        .overlaps = bt_axis_is_of_replicas(axis),
-        .peers = axis == BT_AXIS_PIPELINE ? BT_PEERS_NEIGHBOURS
-                 : uses_all_to_all(axis)  ? BT_PEERS_ALL
-                                          : BT_PEERS_NONE,
+        .sms = bt_mesh_sms(mesh, axis),
+        .peers = peers_along(mesh, axis),
     };
     bt_fault fault =
         mine.index == 0 && mine.size > 1 ? groups->transport->make_unique_id(&mine) : NULL;
@@ -74,7 +77,10 @@ static bool needs_comm(const bt_mesh *mesh, bt_axis axis)
 {
     return bt_mesh_size(mesh, axis) > 1 && axis != BT_AXIS_DATA &&
            (axis != BT_AXIS_SHARD || mesh->shard) &&
-           (axis != BT_AXIS_EXPERT_REPLICAS || mesh->expert > 1);
+           (axis != BT_AXIS_EXPERT_REPLICAS || mesh->expert > 1) &&
+           (axis != BT_AXIS_ULYSSES || mesh->ulysses) &&
+           (axis != BT_AXIS_EXPERT_NODE ||
+            (bt_mesh_size(mesh, axis) < mesh->expert && mesh->dispatch != BT_DISPATCH_ALL_GATHER));
 }
 
 /* NCCL's all-to-all among 8 H100s is reported to take 3 GB. Peers on other nodes share buffers. */
@@ -85,7 +91,9 @@ size_t bt_groups_device_bytes(const bt_mesh *mesh)
     first.rank = 0;
     size_t mib = 0;
     for (bt_axis axis = 0; axis < BT_AXIS_COUNT; axis++) {
-        int most = uses_all_to_all(axis) ? NODE_PEERS : axis == BT_AXIS_PIPELINE ? 2 : 0;
+        static const int peers[] = {
+            [BT_PEERS_NEIGHBOURS] = 2, [BT_PEERS_MIRROR] = 1, [BT_PEERS_ALL] = NODE_PEERS};
+        const int most = peers[peers_along(&first, axis)];
         if (needs_comm(&first, axis))
             mib +=
                 COMMUNICATOR_MIB + PEER_MIB * (size_t)BT_MIN(bt_mesh_size(&first, axis) - 1, most);

@@ -21,6 +21,7 @@ typedef struct {
     int64_t slice; /* the most elements that a rank adds up in one round */
     float *sums;
     char *outgoing, *incoming; /* a slice for each rank */
+    int *offsets;              /* two for each rank */
 } mpi_comm;
 
 static bt_fault make_unique_id(bt_rendezvous *rendezvous)
@@ -34,12 +35,13 @@ static bt_fault open_comm(const bt_rendezvous *rendezvous, void **out)
     MPI_Comm communicator;
     MPI_Comm_split(MPI_COMM_WORLD, rendezvous->first_rank, rendezvous->index, &communicator);
     int64_t slice = bt_ceil_div(ROUND_ELEMENTS, rendezvous->size), round = slice * rendezvous->size;
-    mpi_comm *comm = calloc(1, sizeof *comm + (size_t)(slice + 2 * round) * sizeof(float));
+    mpi_comm *comm = calloc(1, sizeof *comm + (size_t)(slice + 2 * round) * sizeof(float) +
+                                   2 * (size_t)rendezvous->size * sizeof(int));
     if (!comm)
         return "out of memory";
     float *sums = (float *)(comm + 1), *outgoing = sums + slice, *incoming = outgoing + round;
-    *comm = (mpi_comm){communicator, rendezvous->index, rendezvous->size, slice,
-                       sums,         (char *)outgoing,  (char *)incoming};
+    *comm = (mpi_comm){communicator,     rendezvous->index, rendezvous->size,         slice, sums,
+                       (char *)outgoing, (char *)incoming,  (int *)(incoming + round)};
     *out = comm;
     return NULL;
 }
@@ -140,8 +142,57 @@ static bt_fault send_recv(void *opaque, const bt_launch *launch, const bt_transf
     return NULL;
 }
 
+static bt_fault exchange_counts(void *opaque, const bt_launch *launch, const int32_t *outgoing,
+                                int32_t *incoming, int32_t *on_host)
+{
+    const mpi_comm *comm = opaque;
+    const bt_fault fault = all_to_all(opaque, launch, outgoing, incoming, sizeof *outgoing);
+    memcpy(on_host, outgoing, (size_t)comm->size * sizeof *on_host);
+    memcpy(on_host + comm->size, incoming, (size_t)comm->size * sizeof *on_host);
+    return fault;
+}
+
+static bt_fault all_to_all_rows(void *opaque, const bt_launch *launch, const void *outgoing,
+                                const int32_t *sent, void *incoming, const int32_t *received,
+                                size_t row_bytes)
+{
+    (void)launch;
+    const mpi_comm *comm = opaque;
+    int *sent_from = comm->offsets, *received_at = sent_from + comm->size;
+    for (int rank = 1; rank < comm->size; rank++) {
+        sent_from[rank] = sent_from[rank - 1] + sent[rank - 1];
+        received_at[rank] = received_at[rank - 1] + received[rank - 1];
+    }
+    MPI_Datatype row;
+    MPI_Type_contiguous((int)row_bytes, MPI_BYTE, &row);
+    MPI_Type_commit(&row);
+    bt_activity_note(BT_ACTIVITY_WAITING);
+    MPI_Alltoallv(outgoing, sent, sent_from, row, incoming, received, received_at, row,
+                  comm->communicator);
+    MPI_Type_free(&row);
+    return NULL;
+}
+
+/* Each call has finished when it returns, so there is nothing to group. */
+static bt_fault ignore_group(void *opaque)
+{
+    (void)opaque;
+    return NULL;
+}
+
 /* Freeing a communicator may wait for the other ranks, so that is left to MPI_Finalize. */
 const bt_transport bt_mpi_transport = {
-    "MPI",      make_unique_id,         open_comm, free, all_reduce, reduce_scatter, all_gather,
-    all_to_all, .send_recv = send_recv,
+    "MPI",
+    make_unique_id,
+    open_comm,
+    free,
+    all_reduce,
+    reduce_scatter,
+    all_gather,
+    all_to_all,
+    send_recv,
+    exchange_counts,
+    all_to_all_rows,
+    ignore_group,
+    .group_end = ignore_group,
 };

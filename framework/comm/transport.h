@@ -9,11 +9,14 @@
 typedef struct {
     char unique_id[128];
     int first_rank, index, size;
-    bool overlaps; /* its collectives overlap compute, on at most BT_OVERLAP_SMS of the GPU's SMs */
-    enum { BT_PEERS_NONE, BT_PEERS_NEIGHBOURS, BT_PEERS_ALL } peers; /* of its sends and receives */
+    int sms; /* the most that its collectives take, or 0 for no limit */
+    enum {
+        BT_PEERS_NONE,
+        BT_PEERS_NEIGHBOURS,
+        BT_PEERS_MIRROR,
+        BT_PEERS_ALL
+    } peers; /* of its sends and receives */
 } bt_rendezvous;
-
-enum { BT_OVERLAP_SMS = 16 };
 
 typedef struct {
     int peer; /* its index in the group */
@@ -48,6 +51,19 @@ typedef struct {
      * deadlock. */
     bt_fault (*send_recv)(void *comm, const bt_launch *launch, const bt_transfer *transfers,
                           int count);
+
+    /* Exchanges a count with each rank. `outgoing` and `incoming` are in the device's memory. It
+     * waits for the stream, and leaves both in `on_host`, one after the other. */
+    bt_fault (*exchange_counts)(void *comm, const bt_launch *launch, const int32_t *outgoing,
+                                int32_t *incoming, int32_t *on_host);
+    /* An all-to-all of so many rows to and from each rank. The counts are in the host's memory. */
+    bt_fault (*all_to_all_rows)(void *comm, const bt_launch *launch, const void *outgoing,
+                                const int32_t *sent, void *incoming, const int32_t *received,
+                                size_t row_bytes);
+
+    /* Collectives of one communicator between these two are launched as one. They may nest. */
+    bt_fault (*group_begin)(void *comm);
+    bt_fault (*group_end)(void *comm);
 
     /* The remaining two are NULL for a transport whose calls block. */
 

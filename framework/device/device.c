@@ -24,9 +24,9 @@ static bt_status device_init(bt_device *device, int index, int threads, bt_error
     BT_TRY(err, bt_device_check(device, backend->describe(index, &device->info), err));
     BT_TRY(err, bt_device_check(device, backend->open(index, launch), err));
     device->index = index;
-    if (backend->stream_open)
+    for (int i = 0; backend->stream_open && i < BT_COMM_STREAMS; i++)
         BT_TRY(err,
-               bt_device_check(device, backend->stream_open(index, &device->comm_stream), err));
+               bt_device_check(device, backend->stream_open(index, &device->comm_streams[i]), err));
     if (backend->target == BT_TARGET_CPU && threads > 0)
         launch->workers = threads;
     size_t scratch_bytes = bt_scratch_bytes(backend->target, launch->workers);
@@ -60,8 +60,8 @@ void bt_device_close(bt_device *device)
     if (!device)
         return;
     bt_allocator_destroy(&device->allocator);
-    if (device->comm_stream)
-        device->backend->stream_close(device->comm_stream);
+    for (int i = 0; i < BT_COMM_STREAMS && device->comm_streams[i]; i++)
+        device->backend->stream_close(device->comm_streams[i]);
     device->backend->close(&device->launch);
     free(device);
 }

@@ -6,13 +6,24 @@
 #include "device/allocator.h"
 #include "device/backend.h"
 
+enum { BT_COMM_STREAMS = 4 };
+
+struct bt_call;
+
 typedef struct {
     const bt_backend *backend;
     bt_device_info info;
     int index;
     bt_launch launch;
-    void *comm_stream; /* for collectives that overlap compute; NULL on the CPU */
+    void *comm_streams[BT_COMM_STREAMS]; /* for collectives that overlap compute; NULL on the CPU */
     bt_allocator allocator;
+    /* The planner and the emulator set this, to run a program's nodes in their own way. `step` is
+     * the op's `run`, `before` or `after`. */
+    struct {
+        bt_fault (*run)(void *context, const struct bt_call *call,
+                        bt_fault (*step)(const struct bt_call *));
+        void *context;
+    } interceptor;
 } bt_device;
 
 /* The back end for `target` and its number of devices, or why there is none. */

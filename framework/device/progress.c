@@ -12,10 +12,10 @@ void bt_progress_enable(const bt_backend *backend)
         reporting = backend;
 }
 
-/* The planner's mock device has no stream, and may be used beside a real one. */
+/* The planner's mock device has no library, and may be used beside a real one. */
 static bool reports(const bt_launch *launch)
 {
-    return reporting && launch->stream;
+    return reporting && launch->library;
 }
 
 bt_fault bt_progress_mark_program(const bt_launch *launch)

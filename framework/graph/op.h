@@ -29,9 +29,32 @@ typedef union {
 
 typedef enum { BT_PHASE_FORWARD, BT_PHASE_BACKWARD, BT_PHASE_RECOMPUTE } bt_phase;
 
+/* A pipeline runs a program a segment at a time, with other micro-batches in between. Any other
+ * program is all BT_SEGMENT_FORWARD. Only a zero-bubble schedule has the last. */
+typedef enum {
+    BT_SEGMENT_FORWARD,
+    BT_SEGMENT_BACKWARD,
+    BT_SEGMENT_WEIGHT_GRADIENT,
+    BT_SEGMENT_COUNT
+} bt_segment_id;
+
+/* Bits for the micro-batches in which a node runs that does not run in all. Such a node works in
+ * place. */
+enum { BT_FIRST_MICRO_BATCH = 1, BT_LAST_MICRO_BATCH = 2 };
+
+/* When and where a node runs. */
+typedef struct {
+    uint8_t segment, only_in;
+    uint8_t stream;     /* a bt_stream_id */
+    uint8_t overlaps;   /* a bit for each stream to whose collectives it leaves SMs */
+    bool with_next;     /* a collective that is launched together with the next node */
+    int32_t awaited_at; /* off the compute stream: the node in front of which it is waited for */
+} bt_schedule;
+
+/* Packed, since a deep model's passes are bound by the size of their nodes. */
 typedef struct {
     char letter;
-    int64_t elements;
+    int64_t elements : 56;
 } bt_extent;
 
 /* The shard of one of a node's dims that a rank works on. */
@@ -70,10 +93,7 @@ typedef struct {
         bt_phase phase;
         bool in_frozen_model;
     } origin;
-    struct {
-        int starts, awaits; /* an asynchronous collective and its wait share an event, from 1 */
-        bool last_micro_batch_only; /* an in-place gradient reduction */
-    } overlap;
+    bt_schedule schedule;
     bt_form form;
     /* What the signature left open, filled in when the node joins a graph. */
     bt_extent extents[BT_MAX_LETTERS];
@@ -102,10 +122,13 @@ struct bt_op {
     bool (*may_reuse)(const bt_node *node, int output, int operand); /* a finer test of that */
     unsigned in_place; /* outputs that must overwrite the operand of the same index */
     bool views;        /* the output is a view of the first operand, so the two may share memory */
+    bool communicates; /* its `run` calls a transport, so all ranks must run these in one order */
+    unsigned on_host;  /* outputs in the host's memory, which `run` waits for */
     bool cheap;     /* cheaper to recompute than to save, for selective activation checkpointing */
     bool any_dtype; /* the shared dtype need not be real */
 
     const char *unsplit; /* letters whose dims cannot be sharded */
+    bool gathers_keys;   /* attention, whose t and s the context ranks may shard all the same */
     bool linear;         /* partial sums in give a partial sum out */
     unsigned
         proportional;  /* operands of which any one may be a partial sum, and then the output is */
@@ -135,6 +158,9 @@ struct bt_op {
     bt_step_id (*formula)(bt_formula *f, const bt_node *node, const bt_step_id *in);
 
     bt_fault (*run)(const bt_call *call);
+    /* A collective's local work around its `run`, so that a bucket's runs can be launched as one.
+     * Each may be NULL. */
+    bt_fault (*before)(const bt_call *call), (*after)(const bt_call *call);
     size_t (*workspace)(const bt_call *call); /* NULL for none */
     double (*flops)(const bt_node *node);     /* NULL for a memory-bound op */
 };

@@ -75,7 +75,7 @@ int64_t bt_classifier_choice(const bt_classifier *classifier, int64_t row)
 bt_status bt_classifier_run(const bt_classifier *classifier, bt_error *err)
 {
     BT_TRY(err, bt_tensor_write(&classifier->device_inputs, classifier->inputs, err));
-    BT_TRY(err, bt_executable_run(classifier->executable, BT_BEFORE_PAUSE, err));
+    BT_TRY(err, bt_executable_run(classifier->executable, BT_SEGMENT_FORWARD, err));
     BT_TRY(err, bt_tensor_read(&classifier->logits, classifier->probabilities, err));
     for (int64_t row = 0; row < classifier->rows; row++) {
         float *scores = classifier->probabilities + row * classifier->classes;

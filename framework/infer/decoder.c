@@ -387,7 +387,7 @@ static bt_status run(const bt_decoder *d, const bucket *b, bt_error *err)
         step->rows[i] = 0, step->samples[i] = (bt_sample_options){.given = 0};
     size_t bytes = (size_t)((char *)(step->pages + step->page_count) - d->inputs);
     BT_TRY(err, bt_device_upload(d->device, d->device_inputs, d->inputs, bytes, err));
-    return bt_executable_run(b->executable, BT_BEFORE_PAUSE, err);
+    return bt_executable_run(b->executable, BT_SEGMENT_FORWARD, err);
 }
 
 bt_status bt_decoder_start(bt_decoder *decoder, bt_error *err)

@@ -7,7 +7,7 @@
 
 enum { BACKWARD_Y = BT_ATTENTION_OPERANDS, BACKWARD_LOGSUMEXP, BACKWARD_DY, BACKWARD_D_LOGSUMEXP };
 enum { OUT_Y, OUT_LOGSUMEXP };
-enum { OUT_DQ, OUT_D_SINKS, OUT_DK, OUT_DV };
+enum { OUT_DQ, OUT_D_SINKS, OUT_DK = BT_ATTENTION_DK, OUT_DV = BT_ATTENTION_DV };
 
 /* How far back bt_split_qkv's nodes are looked for. Further back, they are only copies. */
 enum { VIEW_SEARCH_NODES = 256 };
@@ -57,7 +57,7 @@ static bt_attention_args attention_args(const bt_call *call, void *y, float *log
         .soft_cap = (float)given[BT_ATTENTION_SOFT_CAP].real,
         .sinks = call->in[BT_ATTENTION_SINKS],
         .key_sequence = keys,
-        .query_offset = BT_MAX(keys - queries, 0),
+        .query_offset = BT_MAX(keys - queries - given[BT_ATTENTION_LATER_KEYS].integer, 0),
     };
 }
 
@@ -74,6 +74,7 @@ static double forward_flops(const bt_node *node)
     bool packed = !node->in[BT_ATTENTION_K];
     double queries = bt_node_volume(node, "t"), keys = bt_node_volume(node, packed ? "t" : "s");
     double window = (double)node->attributes[BT_ATTENTION_WINDOW].integer, seen = keys;
+    keys -= (double)node->attributes[BT_ATTENTION_LATER_KEYS].integer;
     if (node->attributes[BT_ATTENTION_CAUSAL].integer)
         seen =
             window > 0 && window < keys ? window * (1 - window / (2 * keys)) : keys - queries / 2;
@@ -119,7 +120,7 @@ static double backward_flops(const bt_node *node)
 
 #define BACKWARD_MEMBERS                                                                           \
     .attributes = BT_ATTENTION_ATTRIBUTES, .accumulates = BT_BIT(OUT_D_SINKS),                     \
-    .unsplit = "tsmgde", .take_shard = take_shard, .run = run_backward,                            \
+    .unsplit = "tsmgde", .gathers_keys = true, .take_shard = take_shard, .run = run_backward,      \
     .workspace = backward_workspace, .flops = backward_flops
 
 const bt_op bt_op_attention_backward = {
@@ -165,9 +166,9 @@ static void gradient(bt_graph *g, const bt_node *node, const bt_value *d_out, bt
 }
 
 #define FORWARD_MEMBERS                                                                            \
-    .attributes = BT_ATTENTION_ATTRIBUTES, .unsplit = "tsmgde", .take_shard = take_shard,          \
-    .decode = bt_attention_decode, .gradient = gradient, .run = run_forward,                       \
-    .workspace = forward_workspace, .flops = forward_flops
+    .attributes = BT_ATTENTION_ATTRIBUTES, .unsplit = "tsmgde", .gathers_keys = true,              \
+    .take_shard = take_shard, .decode = bt_attention_decode, .gradient = gradient,                 \
+    .run = run_forward, .workspace = forward_workspace, .flops = forward_flops
 
 const bt_op bt_op_attention = {
     .name = "attention",

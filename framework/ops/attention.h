@@ -21,10 +21,15 @@ enum {
     BT_ATTENTION_SCALE,
     BT_ATTENTION_WINDOW,
     BT_ATTENTION_SOFT_CAP,
+    BT_ATTENTION_LATER_KEYS, /* those after the last query's own, under context parallelism */
 };
 
+/* Outputs of the unpacked form's backward node. */
+enum { BT_ATTENTION_DK = 2, BT_ATTENTION_DV };
+
 #define BT_ATTENTION_ATTRIBUTES                                                                    \
-    "rate:real site:integer causal:integer g:dim scale:real window:integer soft_cap:real"
+    "rate:real site:integer causal:integer g:dim scale:real window:integer soft_cap:real "         \
+    "later_keys:integer"
 
 typedef struct {
     bt_heads q, k, v;

@@ -9,6 +9,7 @@
 
 /* While memory is planned there is no device, and a pointer only tells that its value is there. */
 struct bt_call {
+    const bt_graph *graph;
     const bt_node *node;
     void *in[BT_INPUT_SLOTS], *out[BT_MAX_OUTPUTS];
     bt_real type; /* of the signature's tensors that name no dtype */

@@ -66,7 +66,8 @@ bt_value bt_head_gather(bt_graph *g, const bt_mesh *mesh, const bt_node *node, i
     const bt_dim rows = {bt_shape_elements(&bt_type_of(g, node->out[output])->shape), BT_ROLE_NONE};
     const bt_dim parts = {node->attributes[BT_HEAD_PARTS].integer, BT_ROLE_NONE};
     const bt_collective gather = {&bt_op_all_gather,
-                                  (bt_axis)node->attributes[BT_HEAD_AXIS].integer, BT_NO_DIM, 0};
+                                  (bt_axis)node->attributes[BT_HEAD_AXIS].integer, BT_NO_DIM,
+                                  .gathered = 0};
     bt_value own = bt_reshape(g, node->out[output], BT_DIMS({1, BT_ROLE_NONE}, rows));
     return bt_communicate(g, mesh, gather, own, BT_DIMS(parts, rows));
 }

@@ -121,6 +121,7 @@ const bt_op bt_op_head_loss = {
     .attributes = BT_HEAD_SHARD_ATTRIBUTES,
     .accumulates = BT_BIT(OUT_LOSS) | BT_BIT(OUT_D_HEAD),
     .auxiliary = BT_BIT(OUT_D_HIDDEN) | BT_BIT(OUT_D_HEAD),
+    .communicates = true,
     .unsplit = "d",
     .take_shard = bt_head_take_shard,
     .gradient = gradient,

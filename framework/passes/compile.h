@@ -2,14 +2,15 @@
 #ifndef BT_PASSES_COMPILE_H
 #define BT_PASSES_COMPILE_H
 
-#include "comm/mesh.h"
-#include "passes/passes.h"
+#include "passes/parallel.h"
 
 typedef struct {
     const char *name; /* for dumps */
     bt_target target;
     const bt_mesh *mesh; /* NULL for a graph that is already one rank's */
     int chunk;           /* the model chunk, under pipeline parallelism */
+    const bt_stage_cut *cut;
+    bool is_half_batch; /* the program is to run two of the graph's batches */
     bt_recompute recompute;
     bool fuse, generate; /* fuse into hand-written kernels, and generate new ones */
 } bt_compile_options;

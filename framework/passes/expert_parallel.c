@@ -1,11 +1,14 @@
 /* Expert parallelism. A rank keeps some of the experts, and applies them to the tokens of its whole
- * expert group: an all-gather before and a reduce-scatter after, in the place of two all-to-alls.
- * So no size depends on the routing, no token is dropped, and a step needs nothing from the
- * host. */
+ * expert group that chose them. No token is dropped.
+ *
+ * All-to-alls dispatch each token to the ranks of its experts, and bring the results back. A small
+ * group all-gathers every token instead, and reduce-scatters the results. That sends a little more,
+ * but needs no packing and no wait on the host. */
 #include <stdlib.h>
 
 #include "graph/signature.h"
 #include "ops/collective.h"
+#include "ops/dispatch.h"
 #include "passes/parallel.h"
 
 static int expert_dim(const bt_graph *g, bt_value value)
@@ -57,10 +60,10 @@ static void take_shard(bt_graph *g, const bt_mesh *mesh, bt_node *node, int oper
         bt_graph_fail(g, "%s needs every expert: set parallel.expert to 1", node->op->name);
 }
 
-static void append_with_exchange(bt_graph *g, const bt_mesh *mesh, bt_node node)
+static void append_with_all_gather(bt_graph *g, const bt_mesh *mesh, bt_node node)
 {
-    const bt_collective gather = {&bt_op_all_gather, BT_AXIS_EXPERT, BT_NO_DIM, 0};
-    const bt_collective scatter = {&bt_op_reduce_scatter, BT_AXIS_EXPERT, 0, BT_NO_DIM};
+    const bt_collective gather = {&bt_op_all_gather, BT_AXIS_EXPERT, BT_NO_DIM, .gathered = 0};
+    const bt_collective scatter = {&bt_op_reduce_scatter, BT_AXIS_EXPERT, 0, .gathered = BT_NO_DIM};
     const bt_node own = node;
     for (int i = 0; i < BT_MAX_OPERANDS; i++)
         if (holds_tokens(g, own.in[i]))
@@ -76,8 +79,116 @@ static void append_with_exchange(bt_graph *g, const bt_mesh *mesh, bt_node node)
             g->nodes.items[g->nodes.count - 1].out[0] = own.out[i];
 }
 
+enum { HOPS_MAX = 2 };
+
+/* What is known of a value of this rank's tokens. */
+typedef struct {
+    bt_value arrived, routed_by; /* its rows at the experts, and the choices that took them there */
+    bt_dispatch_plan plans[HOPS_MAX]; /* of choices, with the counts on the host */
+} dispatched;
+
+typedef struct {
+    bt_graph *g;
+    dispatched *values;
+    bt_dispatch_hop hops[HOPS_MAX];
+    int hop_count;
+    bt_value choices;
+} dispatching;
+
+static void choose_hops(dispatching *d, const bt_mesh *mesh, const bt_node *node)
+{
+    const int in_node = bt_mesh_size(mesh, BT_AXIS_EXPERT_NODE);
+    const bt_dispatch_group group = {BT_HOP_DIRECT, mesh->expert, in_node,
+                                     bt_mesh_index(mesh, BT_AXIS_EXPERT),
+                                     (int32_t)bt_node_extent(node, 'e')};
+    d->hop_count = in_node > 1 && in_node < mesh->expert ? 2 : 1;
+    for (int i = 0; i < d->hop_count; i++) {
+        d->hops[i] = (bt_dispatch_hop){group, bt_node_extent(node, 'A'), bt_node_extent(node, 'k')};
+        d->hops[i].group.hop = d->hop_count == 1 ? BT_HOP_DIRECT
+                               : i               ? BT_HOP_IN_NODE
+                                                 : BT_HOP_TO_NODES;
+    }
+}
+
+/* Takes the operands that are in `moving` through one hop. All are packed before any leaves, so
+ * that the exchanges follow one another. */
+static void dispatch(const dispatching *d, int hop, bt_value *moving, int choices)
+{
+    bt_dispatch_plan *plan = &d->values[d->choices].plans[hop];
+    const bool is_new = !plan->places;
+    if (is_new)
+        *plan = bt_plan_dispatch(d->g, d->hops[hop].group, moving[choices]);
+    for (int i = 0; i < BT_MAX_OPERANDS; i++)
+        if (moving[i])
+            moving[i] =
+                bt_scatter_rows(d->g, moving[i], plan->places, bt_hop_departures(d->hops[hop]));
+    if (is_new)
+        plan->counts = bt_exchange_counts(d->g, d->hops[hop], plan->counts);
+    for (int i = 0; i < BT_MAX_OPERANDS; i++)
+        if (moving[i])
+            moving[i] = bt_exchange_rows(d->g, d->hops[hop], moving[i], plan->counts, false);
+}
+
+/* After the last hop back, the results become the values in `own`. */
+static void combine(const dispatching *d, int hop, bt_value *moving, const bt_value *own)
+{
+    const bt_dispatch_plan *plan = &d->values[d->choices].plans[hop];
+    for (int i = 0; i < BT_MAX_OUTPUTS; i++)
+        if (moving[i])
+            moving[i] = bt_exchange_rows(d->g, d->hops[hop], moving[i], plan->counts, true);
+    for (int i = 0; i < BT_MAX_OUTPUTS; i++)
+        if (moving[i] && (moving[i] = bt_combine_rows(d->g, moving[i], plan->places)) && hop == 0)
+            d->g->nodes.items[d->g->nodes.count - 1].out[0] = own[i];
+}
+
+/* The backward pass reads the rows that the forward pass dispatched. */
+static void append_with_all_to_all(dispatching *d, const bt_mesh *mesh, bt_node node)
+{
+    bt_graph *g = d->g;
+    const bt_node own = node;
+    int choices = 0;
+    while (bt_dtype_of(g, own.in[choices]) != BT_I32)
+        choices++;
+    d->choices = own.in[choices];
+    choose_hops(d, mesh, &own);
+    bt_value moving[BT_MAX_OPERANDS] = {0}, results[BT_MAX_OUTPUTS] = {0};
+    for (int i = 0; i < BT_MAX_OPERANDS; i++)
+        if (holds_tokens(g, own.in[i]) && d->values[own.in[i]].routed_by != d->choices)
+            moving[i] = own.in[i];
+    for (int hop = 0; hop < d->hop_count; hop++)
+        dispatch(d, hop, moving, choices);
+    for (int i = 0; i < BT_MAX_OPERANDS; i++) {
+        dispatched *value = &d->values[own.in[i]];
+        if (moving[i])
+            value->arrived = moving[i], value->routed_by = d->choices;
+        node.in[i] = value->routed_by == d->choices ? value->arrived : own.in[i];
+    }
+    for (int i = 0; i < BT_MAX_OUTPUTS; i++) {
+        const bt_type type = *bt_type_of(g, own.out[i]);
+        if (holds_tokens(g, own.out[i]))
+            node.out[i] = results[i] = bt_value_create(
+                g, (bt_type){type.dtype, BT_DIMS(bt_shape_of(g, node.in[choices]).dims[0],
+                                                 type.shape.dims[type.shape.rank - 1])});
+    }
+    bt_graph_append(g, node);
+    for (int hop = d->hop_count; hop-- > 0;)
+        combine(d, hop, results, own.out);
+}
+
+/* A model's own op on the experts' weights has no choices to go by. */
+static bool is_routed(const bt_graph *g, const bt_node *node)
+{
+    return (node->op == &bt_op_experts || node->op == &bt_op_experts_backward) &&
+           holds_tokens(g, node->in[0]);
+}
+
 void bt_shard_experts(bt_graph *g, const bt_mesh *mesh)
 {
+    dispatching d = {g, .values = calloc(g->types.count, sizeof *d.values)};
+    if (!d.values) {
+        bt_graph_fail_allocation(g);
+        return;
+    }
     struct bt_origin outside = g->origin;
     bt_node_list nodes = bt_graph_take_nodes(g);
     keep_own_experts(g, mesh);
@@ -91,8 +202,12 @@ void bt_shard_experts(bt_graph *g, const bt_mesh *mesh)
             continue;
         }
         take_shard(g, mesh, node, operand);
-        append_with_exchange(g, mesh, *node);
+        if (mesh->dispatch != BT_DISPATCH_ALL_GATHER && is_routed(g, node))
+            append_with_all_to_all(&d, mesh, *node);
+        else
+            append_with_all_gather(g, mesh, *node);
     }
     g->origin = outside;
     free(nodes.items);
+    free(d.values);
 }

@@ -107,7 +107,8 @@ static bt_value gather_uneven(bt_graph *g, const bt_mesh *mesh, bt_axis axis, bt
         x = bt_concatenate(g, x, bt_full(g, bt_dtype_of(g, x), shape, 0), dim);
     }
     shape.dims[dim].size = parts * longest;
-    x = bt_communicate(g, mesh, (bt_collective){&bt_op_all_gather, axis, BT_NO_DIM, dim}, x, shape);
+    x = bt_communicate(
+        g, mesh, (bt_collective){&bt_op_all_gather, axis, BT_NO_DIM, .gathered = dim}, x, shape);
     bt_value whole = bt_slice(g, x, dim, 0, (longer + 1) * longest - 1);
     for (int64_t part = longer + 1; part < parts; part++)
         whole = bt_concatenate(g, whole,
@@ -128,9 +129,11 @@ static bt_value pad_to_partial(bt_graph *g, bt_value x, int dim, bt_shard_extent
     return x;
 }
 
-static bt_value convert_along(bt_graph *g, const bt_mesh *mesh, bt_axis axis, bt_value x,
-                              const bt_shape *whole, bt_layout from, bt_layout to)
+static bt_value convert_along(bt_graph *g, bt_resharding how, bt_axis axis, bt_value x,
+                              bt_layout from, bt_layout to)
 {
+    const bt_mesh *mesh = how.mesh;
+    const bt_shape *whole = how.whole;
     int before = from.along[axis], after = to.along[axis];
     if (after == BT_PARTIAL)
         return pad_to_partial(g, x, before, bt_layout_extent(mesh, whole, from),
@@ -144,12 +147,18 @@ static bt_value convert_along(bt_graph *g, const bt_mesh *mesh, bt_axis axis, bt
     check_movable(g, mesh, whole, from, axis);
     check_movable(g, mesh, whole, to, axis);
     bt_collective step = {collective_between(before, after), axis, BT_MAX(after, BT_NO_DIM),
-                          BT_MAX(before, BT_NO_DIM)};
+                          BT_MAX(before, BT_NO_DIM),
+                          .sequence_blocks = axis == BT_AXIS_TENSOR ? how.sequence_blocks : 1};
     return bt_communicate(g, mesh, step, x, bt_layout_shape(mesh, whole, to));
 }
 
 bt_value bt_layout_convert(bt_graph *g, const bt_mesh *mesh, bt_value x, const bt_shape *whole,
                            bt_layout from, bt_layout to)
+{
+    return bt_reshard(g, (bt_resharding){mesh, whole, 1}, x, from, to);
+}
+
+bt_value bt_reshard(bt_graph *g, bt_resharding how, bt_value x, bt_layout from, bt_layout to)
 {
     for (bt_axis axis = 0; axis < (bt_axis)BT_SHARDED_AXES; axis++) {
         if (from.along[axis] == to.along[axis])
@@ -159,7 +168,7 @@ bt_value bt_layout_convert(bt_graph *g, const bt_mesh *mesh, bt_value x, const b
                                  "this mixes the samples of a batch, so it needs parallel.data 1");
         bt_layout next = from;
         next.along[axis] = to.along[axis];
-        x = convert_along(g, mesh, axis, x, whole, from, next);
+        x = convert_along(g, how, axis, x, from, next);
         from = next;
     }
     return x;

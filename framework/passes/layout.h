@@ -37,4 +37,14 @@ bt_shape bt_layout_shape(const bt_mesh *mesh, const bt_shape *whole, bt_layout l
 bt_value bt_layout_convert(bt_graph *g, const bt_mesh *mesh, bt_value x, const bt_shape *whole,
                            bt_layout from, bt_layout to);
 
+/* The same where the tensor ranks shard each of a sequence's blocks on its own. A shard is then not
+ * the run that its extent says, so no op may depend on that. */
+typedef struct {
+    const bt_mesh *mesh;
+    const bt_shape *whole;
+    int sequence_blocks;
+} bt_resharding;
+
+bt_value bt_reshard(bt_graph *g, bt_resharding how, bt_value x, bt_layout from, bt_layout to);
+
 #endif

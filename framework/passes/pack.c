@@ -131,9 +131,10 @@ bool bt_pack_buffers(bt_program *program)
         return false;
     for (size_t i = 0; i < count; i++) {
         bt_buffer *buffer = order[i] = &program->buffers.items[i];
-        bool outlives_pause =
-            (size_t)buffer->first < program->pause && (size_t)buffer->last >= program->pause;
-        buffer->arena = outlives_pause ? BT_ARENA_KEPT : BT_ARENA_SCRATCH;
+        const bt_node *nodes = program->graph->nodes.items;
+        const bool is_kept =
+            nodes[buffer->first].schedule.segment != nodes[buffer->last].schedule.segment;
+        buffer->arena = is_kept ? BT_ARENA_KEPT : BT_ARENA_SCRATCH;
     }
     qsort(order, count, sizeof *order, larger_first);
     bool packed = true;

@@ -4,7 +4,8 @@
 #define BT_PASSES_PARALLEL_H
 
 #include "comm/mesh.h"
-#include "graph/graph.h"
+#include "passes/passes.h"
+#include "passes/pipeline_balance.h"
 
 /* What a model chunk sends and receives. The first chunk receives no activation and sends no
  * gradient; the last, the reverse. */
@@ -19,21 +20,54 @@ typedef enum {
 const char *bt_boundary_name(bt_boundary boundary);
 
 /* Pipeline parallelism: keeps the nodes, inputs and outputs of one model chunk. */
-void bt_cut_chunk(bt_graph *g, int chunk, int chunks);
+void bt_cut_chunk(bt_graph *g, const bt_stage_cut *cut, int chunk);
+
+/* How tensor parallelism's collectives are cut up, to overlap them with their GEMMs. Where a
+ * micro-batch has too few sequences for that, the ranks shard each in several blocks. */
+typedef struct {
+    int chunks, sequence_blocks;
+} bt_token_chunks;
+
+/* Before the pipeline's cut, since the stages must agree. */
+bt_token_chunks bt_choose_token_chunks(bt_graph *g, const bt_mesh *mesh);
 
 /* Data, context, tensor and sequence parallelism: shards values by their roles, and adds the
  * collectives that ops then need. Gradients and other accumulators are left as partial sums. */
-void bt_shard(bt_graph *g, const bt_mesh *mesh);
+void bt_shard(bt_graph *g, const bt_mesh *mesh, int sequence_blocks);
+
+/* Context parallelism where the heads are too few for Ulysses alone. */
+void bt_gather_keys(bt_graph *g, const bt_mesh *mesh);
 
 /* Expert parallelism: keeps only this rank's experts, and exchanges tokens with the ranks that have
  * the others. */
 void bt_shard_experts(bt_graph *g, const bt_mesh *mesh);
 
+/* Makes a graph for twice the batch, whose halves hide each other's expert exchanges. */
+void bt_double_batch(bt_graph *g);
+
 /* ZeRO 2 shards each matrix's gradient among the replicas, and ZeRO 3 (FSDP) the matrix too. */
 void bt_shard_storage(bt_graph *g, const bt_mesh *mesh);
 
-/* Reduces the matrices' gradients over the replicas, and overlaps that and ZeRO's collectives with
- * compute. It comes last, since it fixes the order of the nodes. */
-void bt_overlap(bt_graph *g, const bt_mesh *mesh);
+/* The backward pass needs no chunks where weight gradients can hide its collectives. */
+void bt_chunk_tokens(bt_graph *g, int chunks, bool in_backward);
+
+/* Adds the replicas' collectives of a step's first and last micro-batch. */
+void bt_synchronise_replicas(bt_graph *g, const bt_mesh *mesh);
+
+/* For a pipeline, traces either kind for a chunk's compiled graph as a graph of its own. */
+void bt_trace_replica_collectives(bt_graph *g, const bt_graph *of_chunk, const bt_mesh *mesh,
+                                  int chunk, bool gathers);
+
+/* The remaining passes fix the order of the nodes. `budget` is the bytes that one may hold ahead of
+ * time. */
+void bt_split_segments(bt_graph *g, bool defers_weight_gradients);
+void bt_form_buckets(bt_graph *g, const bt_mesh *mesh, double budget);
+void bt_schedule_streams(bt_graph *g, const bt_mesh *mesh, double budget);
+
+/* By node: whether it is a weight gradient's GEMM, or comes of one. The caller frees the array;
+ * NULL fails the graph. */
+bool *bt_find_weight_gradients(bt_graph *g);
+
+bool bt_node_gathers_weights(const bt_node *node);
 
 #endif

@@ -16,6 +16,7 @@ typedef struct {
 
 typedef struct {
     bt_graph *g;
+    const bt_stage_cut *cut;
     int chunk, chunks;
     bt_node_list nodes;
     bt_usage *usage;
@@ -31,18 +32,9 @@ const char *bt_boundary_name(bt_boundary boundary)
     return names[boundary];
 }
 
-static int blocks_of(const bt_graph *g, bool frozen_model)
-{
-    const int trained = g->frozen_model.head ? g->frozen_model.first_block : g->blocks;
-    return frozen_model ? g->blocks - trained : trained;
-}
-
 static int chunk_of(const cutting *c, const bt_node *node)
 {
-    const bool frozen = node->origin.in_frozen_model;
-    const int blocks = blocks_of(c->g, frozen), before = frozen ? blocks_of(c->g, false) : 0;
-    int block = BT_MAX(BT_MIN(node->origin.blocks_begun - before, blocks) - 1, 0);
-    return bt_chunk_of_block(block, blocks, c->chunks);
+    return c->cut->loads[bt_block_of_node(c->g, node)].chunk;
 }
 
 static void note_crossing(cutting *c, bt_value value, const bt_node *producer, int reader)
@@ -159,14 +151,21 @@ static void add_boundaries(const cutting *c)
     }
 }
 
-void bt_cut_chunk(bt_graph *g, int chunk, int chunks)
+void bt_cut_chunk(bt_graph *g, const bt_stage_cut *cut, int chunk)
 {
-    for (int frozen = 0; frozen <= (g->frozen_model.head != BT_NONE); frozen++)
-        if (blocks_of(g, frozen) < chunks)
-            bt_graph_fail(g,
-                          "%d blocks are too few for %d pipeline chunks: lower parallel.pipeline",
-                          blocks_of(g, frozen), chunks);
-    cutting c = {g, chunk, chunks, .usage = bt_usage_find(g),
+    const int frozen = cut->blocks - cut->trained_blocks;
+    const int fewest = g->frozen_model.head ? BT_MIN(frozen, cut->trained_blocks) : cut->blocks;
+    if (fewest < cut->chunks)
+        bt_graph_fail(g, "%d blocks are too few for %d pipeline chunks: lower parallel.pipeline",
+                      fewest, cut->chunks);
+    if (g->blocks != cut->blocks)
+        bt_graph_fail(g, "a pipeline needs the same blocks in training and in validation: set "
+                         "parallel.pipeline to 1");
+    cutting c = {g,
+                 cut,
+                 chunk,
+                 cut->chunks,
+                 .usage = bt_usage_find(g),
                  .accumulators = bt_accumulators_find(g)};
     c.readers = calloc(g->types.count, sizeof *c.readers);
     if (c.usage && c.accumulators && c.readers) {

@@ -1,168 +1,160 @@
+/* One stage's schedule: its actions and transfers, with a stash and mailboxes for each. */
 #include "passes/pipeline_schedule.h"
 
 #include <stdlib.h>
 
-typedef struct {
-    bool backward;
-    int chunk;
-    int64_t micro_batch;
-} task;
+enum { BUSY = INT32_MAX };
 
 typedef struct {
-    int64_t done_at[2]; /* forward and backward: the slot after, or 0 */
-    int stash;
-} record;
+    const bt_pipeline_table *table;
+    int stage;
+    int32_t now;
+    bt_pipeline_schedule *out;
+    BT_ARRAY(int32_t) mailbox_free_from;
+    BT_ARRAY(bool) stash_is_busy;
+    struct holdings {
+        int stash, inbox;
+    } * holdings; /* by virtual stage and micro-batch */
+    bool failed;
+} assigning;
 
-typedef struct {
-    int stages, interleave, chunks, own_stage;
-    int64_t micro_batches;
-    bool backward;
-    int64_t passes;  /* of each stage in one direction, counting a short last group as full */
-    int64_t *next;   /* by stage: its place in its order */
-    record *records; /* by chunk and micro-batch */
-    BT_ARRAY(bool) stash_in_use;
-} simulation;
-
-static record *record_of(const simulation *s, int chunk, int64_t micro_batch)
+static struct holdings *holdings_of(const assigning *a, int chunk, int32_t micro_batch)
 {
-    return &s->records[chunk * s->micro_batches + micro_batch];
+    const int virtual_stage = chunk / a->table->mesh.sizes[BT_AXIS_PIPELINE];
+    return &a->holdings[virtual_stage * a->table->micro_batches + micro_batch];
 }
 
-/* Micro-batches go in groups of the number of stages, each group through all of a stage's virtual
- * stages. */
-static task nth_pass(const simulation *s, int stage, int64_t n, bool backward)
+static int take_mailbox(assigning *a)
 {
-    int virtual_stage = (int)(n / s->stages % s->interleave);
-    virtual_stage = backward ? s->interleave - 1 - virtual_stage : virtual_stage;
-    return (task){backward, virtual_stage * s->stages + stage,
-                  n / s->chunks * s->stages + n % s->stages};
+    size_t mailbox = 0;
+    while (mailbox < a->mailbox_free_from.count && a->mailbox_free_from.items[mailbox] > a->now)
+        mailbox++;
+    if (mailbox == a->mailbox_free_from.count)
+        a->failed |= !BT_PUSH(a->mailbox_free_from, BUSY);
+    else
+        a->mailbox_free_from.items[mailbox] = BUSY;
+    return a->failed ? BT_NO_MAILBOX : (int)mailbox;
 }
 
-/* 1F1B's order: warm-up forward passes, then one forward and one backward in turn, then the
- * remaining backward passes. */
-static task nth_task(const simulation *s, int stage, int64_t n)
+/* It rests for a slot, so that its next user seldom waits for its last. */
+static void free_mailbox(const assigning *a, int mailbox)
 {
-    int later = s->stages - 1 - stage;
-    int64_t warmup = s->interleave == 1 ? later : 2 * later + (s->interleave - 1) * s->stages;
-    warmup = s->backward ? BT_MIN(warmup, s->passes) : s->passes;
-    if (n < warmup)
-        return nth_pass(s, stage, n, false);
-    if (n >= 2 * s->passes - warmup)
-        return nth_pass(s, stage, n - s->passes, true);
-    bool backward = (n - warmup) % 2;
-    return nth_pass(s, stage, (n - warmup) / 2 + (backward ? 0 : warmup), backward);
+    if (mailbox != BT_NO_MAILBOX)
+        a->mailbox_free_from.items[mailbox] = a->now + 1;
 }
 
-/* False once the stage has finished. */
-static bool next_task(const simulation *s, int stage, task *t)
+/* Under ZB-V a stash serves one virtual stage, and so is no larger than that one needs. */
+static int take_stash(assigning *a, unsigned user)
 {
-    for (; s->next[stage] < (1 + s->backward) * s->passes; s->next[stage]++)
-        if ((*t = nth_task(s, stage, s->next[stage])).micro_batch < s->micro_batches)
-            return true;
-    return false;
+    size_t stash = 0;
+    while (stash < a->stash_is_busy.count &&
+           (a->stash_is_busy.items[stash] || (a->table->mesh.zero_bubble && a->table->trains &&
+                                              a->out->stashes.items[stash] != user)))
+        stash++;
+    if (stash == a->stash_is_busy.count)
+        a->failed |= !BT_PUSH(a->out->stashes, 0) || !BT_PUSH(a->stash_is_busy, false);
+    if (a->failed)
+        return 0;
+    a->stash_is_busy.items[stash] = true;
+    a->out->stashes.items[stash] |= user;
+    return (int)stash;
 }
 
-/* The chunk whose result the task needs, or -1. */
-static int source_of(const simulation *s, task t)
+/* Lists the transfers of what the stages made in the slot before. */
+static void add_transfers(assigning *a, const bt_action *earlier, bt_pipeline_slot *slot)
 {
-    int source = t.backward ? t.chunk + 1 : t.chunk - 1;
-    return source < s->chunks ? source : -1;
-}
-
-static bool is_ready(const simulation *s, task t, int64_t now)
-{
-    int source = source_of(s, t);
-    int64_t done_at = source < 0 ? -1 : record_of(s, source, t.micro_batch)->done_at[t.backward];
-    return done_at != 0 && done_at <= now;
-}
-
-static void send_for(const simulation *s, task t, bt_pipeline_slot *slot)
-{
-    int stash = record_of(s, source_of(s, t), t.micro_batch)->stash;
-    slot->send_recvs[slot->send_recv_count++] = (bt_send_recv){
-        t.backward ? BT_GRADIENT_OUT : BT_ACTIVATION_OUT, t.chunk % s->stages, stash};
-    if (t.backward == s->backward)
-        s->stash_in_use.items[stash] = false;
-}
-
-static bool assign_task(simulation *s, task t, bt_pipeline_slot *slot)
-{
-    int *stash = &record_of(s, t.chunk, t.micro_batch)->stash;
-    if (!t.backward) {
-        while ((size_t)*stash < s->stash_in_use.count && s->stash_in_use.items[*stash])
-            ++*stash;
-        if ((size_t)*stash == s->stash_in_use.count && !BT_PUSH(s->stash_in_use, false))
-            return false;
-    }
-    /* The stash is free again after its last pass, unless that leaves something to send. */
-    s->stash_in_use.items[*stash] =
-        t.backward ? t.chunk > 0 : s->backward || t.chunk < s->chunks - 1;
-    if (source_of(s, t) >= 0)
-        slot->send_recvs[slot->send_recv_count++] = (bt_send_recv){
-            t.backward ? BT_GRADIENT_IN : BT_ACTIVATION_IN, source_of(s, t) % s->stages, *stash};
-    slot->backward = t.backward;
-    slot->virtual_stage = t.chunk / s->stages;
-    slot->stash = *stash;
-    slot->micro_batch = t.micro_batch;
-    return true;
-}
-
-/* Simulates all stages, up to the first slot in which none can work. */
-static bool simulate(simulation *s, bt_pipeline_schedule *out)
-{
-    for (int64_t now = 0;; now++) {
-        bt_pipeline_slot slot = {0};
-        task t, own = {0};
-        bool anyone_works = false;
-        for (int stage = 0; stage < s->stages; stage++) {
-            if (!next_task(s, stage, &t) || !is_ready(s, t, now))
-                continue;
-            anyone_works = true;
-            s->next[stage]++;
-            record_of(s, t.chunk, t.micro_batch)->done_at[t.backward] = now + 1;
-            if (stage == s->own_stage)
-                own = t, slot.works = true;
-            else if (source_of(s, t) >= 0 && source_of(s, t) % s->stages == s->own_stage)
-                send_for(s, t, &slot);
-        }
-        if (!anyone_works)
-            return true;
-        if ((slot.works && !assign_task(s, own, &slot)) || !BT_PUSH(out->slots, slot))
-            return false;
+    const bt_mesh *mesh = &a->table->mesh;
+    for (int sender = 0; sender < mesh->sizes[BT_AXIS_PIPELINE]; sender++) {
+        const int chunk = bt_action_target(a->table, sender, earlier[sender]);
+        const int receiver = chunk == BT_NO_CHUNK ? sender : bt_mesh_stage_of_chunk(mesh, chunk);
+        if (receiver == sender || (sender != a->stage && receiver != a->stage))
+            continue;
+        const bool sends = sender == a->stage;
+        const int mailbox = sends ? a->out->slots.items[a->now - 1].outbox : take_mailbox(a);
+        if (sends)
+            free_mailbox(a, mailbox);
+        else
+            holdings_of(a, chunk, earlier[sender].micro_batch)->inbox = mailbox;
+        slot->send_recvs[slot->send_recv_count++] =
+            (bt_send_recv){sends, earlier[sender].segment == BT_SEGMENT_BACKWARD,
+                           sends ? receiver : sender, mailbox};
     }
 }
 
-bt_status bt_pipeline_schedule_create(const bt_mesh *mesh, int64_t micro_batches, bool backward,
-                                      bt_pipeline_schedule *out, bt_error *err)
+static void add_action(assigning *a, bt_pipeline_slot *slot)
+{
+    const bt_pipeline_table *table = a->table;
+    const bt_action action = slot->action;
+    struct holdings *own = holdings_of(
+        a, bt_mesh_chunk(&table->mesh, a->stage, action.virtual_stage), action.micro_batch);
+    if (action.segment == BT_SEGMENT_FORWARD)
+        own->stash = take_stash(a, BT_BIT(action.virtual_stage));
+    slot->stash = own->stash;
+    if (!a->failed &&
+        action.segment ==
+            (table->trains ? BT_SEGMENT_BACKWARD + table->mesh.zero_bubble : BT_SEGMENT_FORWARD))
+        a->stash_is_busy.items[own->stash] = false;
+    if (bt_action_source(table, a->stage, action) != BT_NO_CHUNK)
+        free_mailbox(a, slot->inbox = own->inbox);
+    const int target = bt_action_target(table, a->stage, action);
+    if (target == BT_NO_CHUNK)
+        return;
+    slot->outbox = take_mailbox(a);
+    if (bt_mesh_stage_of_chunk(&table->mesh, target) == a->stage)
+        holdings_of(a, target, action.micro_batch)->inbox = slot->outbox;
+}
+
+static bool assign(const bt_pipeline_table *table, bt_pipeline_schedule *out)
+{
+    const size_t stages = (size_t)table->mesh.sizes[BT_AXIS_PIPELINE];
+    assigning a = {table, bt_mesh_index(&table->mesh, BT_AXIS_PIPELINE), .out = out};
+    a.holdings =
+        calloc((size_t)(table->mesh.interleave * table->micro_batches), sizeof *a.holdings);
+    for (a.failed = !a.holdings; !a.failed && (size_t)a.now * stages < table->actions.count;
+         a.now++) {
+        const bt_action *actions = table->actions.items + (size_t)a.now * stages;
+        bt_pipeline_slot slot = {
+            .action = actions[a.stage], .inbox = BT_NO_MAILBOX, .outbox = BT_NO_MAILBOX};
+        if (a.now > 0)
+            add_transfers(&a, actions - stages, &slot);
+        if (slot.action.works && !a.failed)
+            add_action(&a, &slot);
+        a.failed |= !BT_PUSH(out->slots, slot);
+    }
+    out->mailboxes = (int)a.mailbox_free_from.count;
+    free(a.holdings);
+    free(a.mailbox_free_from.items);
+    free(a.stash_is_busy.items);
+    return !a.failed;
+}
+
+bt_status bt_pipeline_schedule_create(bt_pipeline_table table, bt_pipeline_schedule *out,
+                                      bt_error *err)
 {
     *out = (bt_pipeline_schedule){0};
-    simulation s = {
-        .stages = mesh->sizes[BT_AXIS_PIPELINE],
-        .interleave = mesh->interleave,
-        .chunks = bt_mesh_chunks(mesh),
-        .own_stage = bt_mesh_index(mesh, BT_AXIS_PIPELINE),
-        .micro_batches = micro_batches,
-        .backward = backward,
-    };
-    s.passes = bt_round_up(micro_batches, s.stages) * s.interleave;
-    s.next = calloc((size_t)s.stages, sizeof *s.next);
-    s.records = calloc((size_t)(s.chunks * micro_batches), sizeof *s.records);
-    bt_status status = s.next && s.records && simulate(&s, out) ? BT_OK : BT_OUT_OF_MEMORY(err);
-    task left;
-    for (int stage = 0; status == BT_OK && stage < s.stages; stage++)
-        if (next_task(&s, stage, &left))
-            status = BT_FAIL(err, BT_FAILED, "pipeline stage %d would deadlock", stage);
-    out->stashes = (int)s.stash_in_use.count;
-    free(s.next);
-    free(s.records);
-    free(s.stash_in_use.items);
+    bt_status status = bt_pipeline_table_fill(&table, err);
+    if (status == BT_OK && !assign(&table, out))
+        status = BT_OUT_OF_MEMORY(err);
+    free(table.actions.items);
     return status;
 }
 
-double bt_pipeline_schedule_bubble(const bt_pipeline_schedule *schedule)
+void bt_pipeline_schedule_release(bt_pipeline_schedule *schedule)
 {
+    free(schedule->slots.items);
+    free(schedule->stashes.items);
+    *schedule = (bt_pipeline_schedule){0};
+}
+
+bt_status bt_pipeline_bubble(const bt_mesh *mesh, int64_t micro_batches, double *bubble,
+                             bt_error *err)
+{
+    bt_pipeline_table table = {*mesh, micro_batches, .trains = true};
+    const bt_status status = bt_pipeline_table_fill(&table, err);
     double idle = 0;
-    BT_EACH(slot, schedule->slots)
-        idle += !slot->works;
-    return idle / (double)schedule->slots.count;
+    BT_EACH(action, table.actions)
+        idle += !action->works;
+    *bubble = idle / (double)BT_MAX(table.actions.count, 1);
+    free(table.actions.items);
+    return status;
 }

@@ -1,40 +1,75 @@
-/* The pipeline schedule of one stage: 1F1B, or interleaved 1F1B if it holds several virtual stages.
+/* Pipeline schedules: 1F1B, interleaved 1F1B, and the zero-bubble schedule ZB-V.
  *
- * All stages' work is laid out in time slots, a forward or backward pass taking one. A tensor is
- * sent just before the slot of the pass that needs it, and both the sender and the receiver list
- * the transfer in that slot. Every stage goes through the slots in order, so the schedule cannot
- * deadlock. */
+ * A schedule is a table of actions, by stage and time slot. An action runs one segment of a model
+ * chunk on one micro-batch, and is listed in the slot in which it ends. Its result is sent at the
+ * start of the next, and both the sender and the receiver list the transfer there. Every stage goes
+ * through the slots in order, so the schedule cannot deadlock. */
 #ifndef BT_PASSES_PIPELINE_SCHEDULE_H
 #define BT_PASSES_PIPELINE_SCHEDULE_H
 
 #include "comm/transport.h"
 #include "passes/parallel.h"
 
-/* A send to `stage`, or a receive from it. A stash holds one micro-batch's saved activations and
- * boundary tensors in one virtual stage, from its forward to its backward pass. */
 typedef struct {
-    bt_boundary boundary;
-    int stage, stash;
+    bool works; /* whether an action ends here */
+    uint8_t segment, virtual_stage;
+    int32_t micro_batch;
+} bt_action;
+
+typedef struct {
+    bt_mesh mesh;
+    int64_t micro_batches;
+    bool trains;                 /* otherwise an action runs a whole program */
+    const bt_stage_cut *cut;     /* or NULL, and then every action takes one slot */
+    BT_ARRAY(bt_action) actions; /* by slot, then by stage */
+} bt_pipeline_table;
+
+/* The caller frees table->actions either way. */
+bt_status bt_pipeline_table_fill(bt_pipeline_table *table, bt_error *err);
+
+enum { BT_NO_CHUNK = -1, BT_NO_MAILBOX = -1 };
+
+/* The chunk from which the stage's action takes a tensor, and the one to which it gives one. */
+int bt_action_source(const bt_pipeline_table *table, int stage, bt_action action);
+int bt_action_target(const bt_pipeline_table *table, int stage, bt_action action);
+
+/* Which of BT_FIRST_MICRO_BATCH and BT_LAST_MICRO_BATCH it is. */
+static inline unsigned bt_first_or_last(int64_t micro_batch, int64_t first, int64_t end)
+{
+    return (micro_batch == first ? BT_FIRST_MICRO_BATCH : 0) |
+           (micro_batch == end - 1 ? BT_LAST_MICRO_BATCH : 0);
+}
+
+/* A mailbox holds a tensor between an action and a transfer, so that they can overlap. */
+typedef struct {
+    bool sends, of_gradient;
+    int stage, mailbox;
 } bt_send_recv;
 
+/* A stash holds one micro-batch's saved activations in one virtual stage, from its first segment to
+ * its last. */
 typedef struct {
-    bt_send_recv send_recvs[BT_TRANSFERS_MAX]; /* one group, before the slot's pass */
+    bt_send_recv send_recvs[BT_TRANSFERS_MAX]; /* one group, before the slot's action */
     int send_recv_count;
-    bool works, backward;
-    int virtual_stage, stash; /* `virtual_stage` counts this stage's own chunks */
-    int64_t micro_batch;
+    bt_action action;
+    int stash, inbox, outbox;
 } bt_pipeline_slot;
 
+/* One stage's column of the table. */
 typedef struct {
     BT_ARRAY(bt_pipeline_slot) slots;
-    int stashes;
+    BT_ARRAY(unsigned) stashes; /* a bit for each virtual stage that uses it */
+    int mailboxes;
 } bt_pipeline_schedule;
 
-/* Without `backward`, each slot runs a whole program. The caller frees out->slots either way. */
-bt_status bt_pipeline_schedule_create(const bt_mesh *mesh, int64_t micro_batches, bool backward,
-                                      bt_pipeline_schedule *out, bt_error *err);
+/* Takes a table that is still to be filled. The caller releases the schedule either way. */
+bt_status bt_pipeline_schedule_create(bt_pipeline_table table, bt_pipeline_schedule *out,
+                                      bt_error *err);
+void bt_pipeline_schedule_release(bt_pipeline_schedule *schedule);
 
-/* The pipeline bubble: the fraction of the slots in which the stage idles. */
-double bt_pipeline_schedule_bubble(const bt_pipeline_schedule *schedule);
+/* The pipeline bubble: the fraction of a step in which a stage idles, if all actions take as long.
+ */
+bt_status bt_pipeline_bubble(const bt_mesh *mesh, int64_t micro_batches, double *bubble,
+                             bt_error *err);
 
 #endif

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 #include "graph/usage.h"
-#include "ops/call.h"
+#include "ops/parts.h"
 #include "passes/pack.h"
 #include "passes/passes.h"
 
@@ -11,7 +11,12 @@ typedef struct {
     bt_program *program;
     bt_graph *g;
     bt_usage *usage;
-    bool *overwritten; /* by value: another has taken its memory, or shares it */
+    struct value_state {
+        bool overwritten;   /* another has taken its memory, or shares it */
+        int32_t read_until; /* a collective on another stream may read it before that node */
+        bt_value whole;     /* of which it is a part, by a join */
+        int index;          /* of that part */
+    } * values;
 } planning;
 
 static unsigned reusable_slots(const bt_node *node, int output)
@@ -28,7 +33,8 @@ static bool may_overwrite(const planning *p, int32_t index, int output, int slot
 {
     const bt_node *node = &p->g->nodes.items[index];
     bt_value value = node->in[slot];
-    if (!value || p->overwritten[value] || p->usage[value].last_use != index)
+    if (!value || p->values[value].overwritten || p->usage[value].last_use != index ||
+        p->values[value].read_until > index)
         return false;
     for (int i = 0; i < BT_INPUT_SLOTS; i++)
         if (node->in[i] == value && !(reusable_slots(node, output) & BT_BIT(i)))
@@ -46,8 +52,8 @@ static bool chain_to_io(const planning *p, bt_value value, size_t io)
     for (int slot = 0; slot < BT_INPUT_SLOTS; slot++) {
         bt_value input = p->g->nodes.items[usage->producer].in[slot];
         if (may_overwrite(p, usage->producer, usage->output, slot) && chain_to_io(p, input, io)) {
-            p->overwritten[input] = true;
-            p->program->values[value] = (bt_place){BT_IN_IO, io};
+            p->values[input].overwritten = true;
+            p->program->values[value] = (bt_place){BT_IN_IO, .index = io};
             return true;
         }
     }
@@ -59,7 +65,7 @@ static void place_ios(const planning *p)
     bt_place *places = p->program->values;
     for (size_t i = 0; i < p->g->ios.count; i++)
         if (p->g->ios.items[i].in)
-            places[p->g->ios.items[i].in] = (bt_place){BT_IN_IO, i};
+            places[p->g->ios.items[i].in] = (bt_place){BT_IN_IO, .index = i};
     for (size_t i = 0; i < p->g->ios.count; i++) {
         const bt_graph_io *io = &p->g->ios.items[i];
         if (!io->out)
@@ -68,7 +74,7 @@ static void place_ios(const planning *p)
             continue;
         bool is_free = !io->in || p->usage[io->in].last_use < p->usage[io->out].producer;
         if (is_free && places[io->out].where == BT_NOWHERE)
-            places[io->out] = (bt_place){BT_IN_IO, i};
+            places[io->out] = (bt_place){BT_IN_IO, .index = i};
         else if (!io->in)
             bt_graph_fail(p->g, "the result %s is also an input or another result", io->name.text);
         else
@@ -79,9 +85,40 @@ static void place_ios(const planning *p)
 static bt_place new_buffer(const planning *p, size_t bytes, int32_t first, int32_t last)
 {
     if (BT_PUSH(p->program->buffers, (bt_buffer){.bytes = bytes, .first = first, .last = last}))
-        return (bt_place){BT_IN_BUFFER, p->program->buffers.count - 1};
+        return (bt_place){BT_IN_BUFFER, .index = p->program->buffers.count - 1};
     bt_graph_fail_allocation(p->g);
     return (bt_place){0};
+}
+
+static void keep_until(const planning *p, bt_place place, int32_t last)
+{
+    if (place.where == BT_IN_BUFFER)
+        p->program->buffers.items[place.index].last =
+            BT_MAX(p->program->buffers.items[place.index].last, last);
+}
+
+static size_t bytes_of(const planning *p, bt_value value)
+{
+    return bt_type_bytes(bt_type_of(p->g, value));
+}
+
+/* Vector loads and TMA need 16 bytes' alignment, so other parts are copies and not views. */
+static bool is_aligned_part(const planning *p, bt_value part)
+{
+    return bytes_of(p, part) % 16 == 0;
+}
+
+/* The whole gets its memory when its first part is made. */
+static bt_place place_in_whole(const planning *p, int32_t index, bt_value part)
+{
+    const bt_value whole = p->values[part].whole;
+    bt_place *place = &p->program->values[whole];
+    if (place->where == BT_NOWHERE)
+        *place = new_buffer(p, bytes_of(p, whole), index, p->usage[whole].last_use);
+    keep_until(p, *place, p->usage[part].last_use);
+    p->values[part].overwritten = true;
+    return (bt_place){place->where, place->index,
+                      place->offset + (size_t)p->values[part].index * bytes_of(p, part)};
 }
 
 static bt_place place_output(const planning *p, int32_t index, int output)
@@ -89,22 +126,35 @@ static bt_place place_output(const planning *p, int32_t index, int output)
     const bt_node *node = &p->g->nodes.items[index];
     bt_value value = node->out[output];
     bt_place viewed = p->program->values[node->in[0]];
+    if (node->op->on_host & BT_BIT(output)) {
+        p->program->host_bytes += bytes_of(p, value);
+        return (bt_place){BT_ON_HOST, .offset = p->program->host_bytes - bytes_of(p, value)};
+    }
+    if (p->values[value].whole)
+        return place_in_whole(p, index, value);
+    if (node->op == &bt_op_part && is_aligned_part(p, value)) {
+        p->values[node->in[0]].overwritten = p->values[value].overwritten = true;
+        keep_until(p, viewed, p->usage[value].last_use);
+        viewed.offset += bt_part_offset(node);
+        return viewed;
+    }
     if (node->op->views && viewed.where == BT_IN_BUFFER && !may_overwrite(p, index, output, 0)) {
         /* A view and its base are both read from here on, so neither may be overwritten. */
-        p->overwritten[node->in[0]] = p->overwritten[value] = true;
-        int32_t *last = &p->program->buffers.items[viewed.index].last;
-        *last = BT_MAX(*last, p->usage[value].last_use);
+        p->values[node->in[0]].overwritten = p->values[value].overwritten = true;
+        keep_until(p, viewed, p->usage[value].last_use);
         return viewed;
     }
     for (int slot = 0; slot < BT_INPUT_SLOTS; slot++) {
         bt_place place = p->program->values[node->in[slot]];
-        if (place.where == BT_IN_BUFFER && may_overwrite(p, index, output, slot)) {
-            p->overwritten[node->in[slot]] = true;
+        /* The parts of a whole may outlive it. */
+        if (place.where == BT_IN_BUFFER && may_overwrite(p, index, output, slot) &&
+            p->program->buffers.items[place.index].last <= index) {
+            p->values[node->in[slot]].overwritten = true;
             p->program->buffers.items[place.index].last = p->usage[value].last_use;
             return place;
         }
     }
-    return new_buffer(p, bt_type_bytes(bt_type_of(p->g, value)), index, p->usage[value].last_use);
+    return new_buffer(p, bytes_of(p, value), index, p->usage[value].last_use);
 }
 
 static void place_node(const planning *p, int32_t index)
@@ -114,18 +164,36 @@ static void place_node(const planning *p, int32_t index)
         if (node->out[i] && p->program->values[node->out[i]].where == BT_NOWHERE)
             p->program->values[node->out[i]] = place_output(p, index, i);
     size_t bytes = bt_call_workspace(bt_call_describe(p->g, node, p->program->target));
-    int32_t end = node->overlap.starts ? p->usage[node->out[0]].last_use : index;
     if (bytes > 0)
-        p->program->workspaces[index] = new_buffer(p, bytes, index, end);
+        p->program->workspaces[index] = new_buffer(p, bytes, index, index);
+    if (!node->schedule.stream)
+        return;
+    const int32_t last = node->schedule.awaited_at - 1;
+    keep_until(p, p->program->workspaces[index], last);
+    for (int i = 0; i < BT_INPUT_SLOTS; i++) {
+        keep_until(p, p->program->values[node->in[i]], last);
+        p->values[node->in[i]].read_until = BT_MAX(p->values[node->in[i]].read_until, last + 1);
+    }
+    for (int i = 0; i < BT_MAX_OUTPUTS; i++)
+        keep_until(p, p->program->values[node->out[i]], last);
+}
+
+static void find_parts(const planning *p)
+{
+    BT_EACH(node, p->g->nodes)
+        for (int i = 0; node->op == &bt_op_join && i < BT_PARTS_MAX && node->in[i]; i++)
+            if (!p->values[node->in[i]].whole && is_aligned_part(p, node->in[i]))
+                p->values[node->in[i]] = (struct value_state){.whole = node->out[0], .index = i};
 }
 
 void bt_plan_memory(bt_program *program)
 {
     bt_graph *g = program->graph;
-    planning p = {program, g, bt_usage_find(g), calloc(g->types.count, sizeof(bool))};
+    planning p = {program, g, bt_usage_find(g), calloc(g->types.count, sizeof *p.values)};
     program->values = calloc(g->types.count, sizeof *program->values);
     program->workspaces = calloc(g->nodes.count + 1, sizeof *program->workspaces);
-    if (p.usage && p.overwritten && program->values && program->workspaces) {
+    if (p.usage && p.values && program->values && program->workspaces) {
+        find_parts(&p);
         place_ios(&p);
         for (int32_t index = 0; index < (int32_t)g->nodes.count; index++)
             place_node(&p, index);
@@ -135,5 +203,5 @@ void bt_plan_memory(bt_program *program)
         bt_graph_fail_allocation(g);
     }
     free(p.usage);
-    free(p.overwritten);
+    free(p.values);
 }

@@ -4,6 +4,7 @@
 
 #include "codegen/region.h"
 #include "graph/usage.h"
+#include "ops/ops.h"
 #include "passes/passes.h"
 
 typedef struct {
@@ -17,6 +18,7 @@ typedef struct {
     bt_node_list nodes;
     bt_usage *usage;
     candidate *candidates; /* by value */
+    size_t values;         /* that there were before the pass */
     bt_phase phase;        /* of the recomputed nodes */
 } recomputation;
 
@@ -97,9 +99,9 @@ static void repeat_producer(const recomputation *r, bt_value value)
 static void read_repeats(const recomputation *r, bt_node *node)
 {
     for (int i = 0; i < BT_INPUT_SLOTS && !bt_graph_failed(r->g); i++) {
-        const candidate *input = &r->candidates[node->in[i]];
-        if (!input->repeatable)
+        if (node->in[i] >= r->values || !r->candidates[node->in[i]].repeatable)
             continue;
+        const candidate *input = &r->candidates[node->in[i]];
         if (!input->repeat)
             repeat_producer(r, node->in[i]);
         node->in[i] = input->repeat;
@@ -108,7 +110,7 @@ static void read_repeats(const recomputation *r, bt_node *node)
 
 static void recompute(bt_graph *g, bt_recompute policy, bt_phase phase)
 {
-    recomputation r = {.g = g, .usage = bt_usage_find(g), .phase = phase};
+    recomputation r = {.g = g, .usage = bt_usage_find(g), .values = g->types.count, .phase = phase};
     r.candidates = calloc(g->types.count, sizeof *r.candidates);
     if (r.usage && r.candidates)
         r.nodes = bt_graph_take_nodes(g);
@@ -118,11 +120,15 @@ static void recompute(bt_graph *g, bt_recompute policy, bt_phase phase)
         find_candidates(&r, policy);
     else
         find_free_candidates(&r);
-    BT_EACH(original, r.nodes) {
-        bt_node node = *original;
-        if (node.origin.phase == BT_PHASE_BACKWARD)
-            read_repeats(&r, &node);
-        bt_graph_keep(g, &node);
+    BT_EACH(node, r.nodes) {
+        if (node->origin.phase == BT_PHASE_BACKWARD)
+            read_repeats(&r, node);
+        /* The all-gather of a block's gradient goes after the recomputation, which then hides it.
+         */
+        if (policy == BT_RECOMPUTE_BLOCK && node->op == &bt_op_all_gather &&
+            node->origin.phase == BT_PHASE_BACKWARD && node + 1 < r.nodes.items + r.nodes.count)
+            read_repeats(&r, node + 1);
+        bt_graph_keep(g, node);
     }
     free(r.nodes.items);
     free(r.usage);

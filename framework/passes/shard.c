@@ -22,6 +22,7 @@ typedef struct {
 typedef struct {
     bt_graph *g;
     const bt_mesh *mesh;
+    int sequence_blocks;
     bt_graph traced;    /* only its types, as they were */
     bt_layout *layouts; /* by traced value */
     size_t *latest;     /* by traced value: the number of its last conversion, from 1 */
@@ -66,8 +67,8 @@ static bt_value in_layout(sharding *s, bt_value value, bt_layout layout)
             return known->result;
         number = known->earlier;
     }
-    bt_value result =
-        bt_layout_convert(s->g, s->mesh, value, whole_shape(s, value), s->layouts[value], layout);
+    const bt_resharding how = {s->mesh, whole_shape(s, value), s->sequence_blocks};
+    bt_value result = bt_reshard(s->g, how, value, s->layouts[value], layout);
     if (BT_PUSH(s->conversions, (conversion){result, layout, s->latest[value]}))
         s->latest[value] = s->conversions.count;
     else
@@ -156,9 +157,28 @@ static bool makes_sharded_dim(const sharding *s, const partition *p, bt_axis axi
     return label.letter;
 }
 
+/* For passes/context_parallel.c, which then brings the keys to the queries. */
+static void keep_sequence_sharded(partition *p)
+{
+    for (int i = 0; i < BT_INPUT_SLOTS; i++) {
+        const bt_label *labels;
+        tensor_of(p, i, &labels);
+        const int dim =
+            BT_MAX(dim_with(labels, (bt_label){'t', 0}), dim_with(labels, (bt_label){'s', 0}));
+        if (i < BT_MAX_OPERANDS)
+            p->in[i].along[BT_AXIS_CONTEXT] = dim;
+        else
+            p->out[i - BT_MAX_OPERANDS].along[BT_AXIS_CONTEXT] = dim < 0 ? BT_PARTIAL : dim;
+    }
+}
+
 static void partition_axis(const sharding *s, partition *p, bt_axis axis)
 {
     const bt_op *op = p->node.op;
+    if (axis == BT_AXIS_CONTEXT && s->mesh->ulysses && op->gathers_keys) {
+        keep_sequence_sharded(p);
+        return;
+    }
     unsigned carried = carried_operands(s, &p->node, axis);
     if (carried && makes_sharded_dim(s, p, axis))
         carried = 0;
@@ -322,9 +342,9 @@ static void sweep(sharding *s)
     free(nodes.items);
 }
 
-void bt_shard(bt_graph *g, const bt_mesh *mesh)
+void bt_shard(bt_graph *g, const bt_mesh *mesh, int sequence_blocks)
 {
-    sharding s = {g, mesh, .layouts = calloc(g->types.count, sizeof(bt_layout)),
+    sharding s = {g, mesh, sequence_blocks, .layouts = calloc(g->types.count, sizeof(bt_layout)),
                   .latest = calloc(g->types.count, sizeof(size_t))};
     if (s.layouts && s.latest && BT_RESERVE(s.traced.types, g->types.count)) {
         s.traced.types.count = g->types.count;

@@ -1,6 +1,6 @@
 /* ZeRO 2 and ZeRO 3 (FSDP). Each matrix's gradient is reduce-scattered into this replica's shard,
  * and under ZeRO 3 the matrix is all-gathered where a block reads it. Norm weights and biases stay
- * replicated: they are too small to be worth a collective each. ZeRO 1 is in train/update.c. */
+ * replicated: they are too small to be worth a collective each. ZeRO 1 is in replicas.c. */
 #include <stdlib.h>
 
 #include "ops/collective.h"

@@ -1,6 +1,7 @@
 /* A best-first branch and bound. Each layout has a lower bound on its step time. The one with the
  * lowest is simulated, which either raises its bound or gives its estimate, and the search ends
- * when no bound is below the best estimate. */
+ * when no bound is below the best estimate. Bounds do not know how much communication is exposed,
+ * so for a deep model it also ends when it has long found nothing better. */
 #include "planner/choice.h"
 
 #include <math.h>
@@ -53,16 +54,24 @@ static void add_zero_and_experts(search *s, bt_spec_parallel p)
             add_layout(s, p);
 }
 
-/* Tensor and context ranks stay within a node. */
+/* Only a long sequence has enough attention to hide the keys' trip between nodes. */
+static bool fills_nodes(const search *s, bt_spec_parallel p)
+{
+    enum { LEAST_TOKENS = 8192 };
+    const int64_t parts = p.tensor * p.context;
+    return s->per_node % parts == 0 || (parts % s->per_node == 0 && s->per_node % p.tensor == 0 &&
+                                        s->spec->data.sequence / parts >= LEAST_TOKENS);
+}
+
 static void add_model_parallel(search *s, int64_t model_parallel)
 {
-    bt_spec_parallel p = {.interleave = 1};
+    bt_spec_parallel p = s->spec->parallel;
+    p.data = p.shard = 0;
+    p.interleave = 1;
     for (p.tensor = 1; p.tensor <= model_parallel; p.tensor++) {
-        for (p.context = 1; p.tensor * p.context <= BT_MIN(model_parallel, s->per_node);
-             p.context++) {
+        for (p.context = 1; p.tensor * p.context <= model_parallel; p.context++) {
             p.pipeline = model_parallel / (p.tensor * p.context);
-            if (model_parallel % (p.tensor * p.context) == 0 &&
-                s->per_node % (p.tensor * p.context) == 0)
+            if (model_parallel % (p.tensor * p.context) == 0 && fills_nodes(s, p))
                 add_zero_and_experts(s, p);
         }
     }
@@ -108,23 +117,15 @@ static void simulate(search *s, candidate *c, bt_choice *best)
     bt_estimate estimate = {*s->machine, c->mesh, .fits = true};
     c->simulated = true;
     c->least_seconds = INFINITY;
-    for (int stage = 0; stage < c->mesh.sizes[BT_AXIS_PIPELINE]; stage++) {
-        bt_memory memory;
-        if (!bt_stage_is_simulated(&c->spec, &c->mesh, stage))
-            continue;
-        if (bt_estimate_add_stage(&c->spec, stage, &estimate, &memory, &(bt_error){0}) != BT_OK)
-            return;
-        if (bt_stage_may_be_fullest(&c->spec, &c->mesh, stage) &&
-            bt_memory_total(memory) > c->room) {
-            if (bt_fitting_lighten_to_fit(&c->fitting, &c->spec.train, memory, c->room))
-                update_bound(s, c);
-            return;
-        }
-        if (fmin(estimate.step_seconds, c->least_later_seconds) >= to_beat)
-            return;
+    if (bt_estimate_step(&c->spec, c->room, c->least_later_seconds >= to_beat ? to_beat : INFINITY,
+                         &estimate, &(bt_error){0}) != BT_OK)
+        return;
+    if (bt_memory_total(estimate.memory) <= c->room) {
+        if (estimate.step_seconds < to_beat)
+            *best = (bt_choice){c->spec, estimate};
+    } else if (bt_fitting_lighten_to_fit(&c->fitting, &c->spec.train, estimate.memory, c->room)) {
+        update_bound(s, c);
     }
-    if (estimate.step_seconds < to_beat)
-        *best = (bt_choice){c->spec, estimate};
 }
 
 static candidate *most_promising(const search *s, double best_seconds)
@@ -144,18 +145,26 @@ static void find_best(search *s, bt_choice *best)
 {
     BT_EACH(c, s->candidates)
         update_bound(s, c);
-    for (candidate *c; (c = most_promising(s, seconds_of(best)));)
+    enum { PATIENCE_LAYERS = 800 };
+    int64_t in_vain = 0;
+    for (candidate *c; in_vain < PATIENCE_LAYERS && (c = most_promising(s, seconds_of(best)));) {
+        const double before = seconds_of(best);
         simulate(s, c, best);
+        in_vain = isinf(before) || seconds_of(best) < before ? 0 : in_vain + s->profile.cut.blocks;
+    }
     int simulated = 0;
     BT_EACH(c, s->candidates)
         simulated += c->simulated;
+    const bool gave_up = most_promising(s, seconds_of(best));
     char *reason = best->estimate.reason;
     if (best->estimate.fits)
         snprintf(reason, sizeof best->estimate.reason,
                  "of %zu layouts, this one has the shortest estimated step that fits, with 15%% "
                  "added to any but plain data parallelism; the planner "
-                 "simulated %d, and ruled out the rest as too large or slower",
-                 s->candidates.count, simulated);
+                 "simulated %d, and %s",
+                 s->candidates.count, simulated,
+                 gave_up ? "stopped when they got no faster, so another may be"
+                         : "ruled out the rest as too large or slower");
     else
         snprintf(reason, sizeof best->estimate.reason, "of %zu layouts tried, none fits",
                  s->candidates.count);

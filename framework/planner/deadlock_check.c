@@ -2,7 +2,8 @@
  * ranks are tried cannot matter: if all finish here, they finish under any timing. */
 #include <stdlib.h>
 
-#include "planner/simulated_step.h"
+#include "graph/op.h"
+#include "planner/messages.h"
 
 /* A rank is blocked in a call: one collective, or a group of sends and receives. */
 typedef struct {

@@ -3,43 +3,76 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "planner/mock_transport.h"
+#include "planner/timeline.h"
 #include "state/hardware.h"
 #include "train/auto_micro_batch.h"
 
-bt_status bt_estimate_add_stage(const bt_spec *spec, int stage, bt_estimate *out, bt_memory *memory,
-                                bt_error *err)
+static void add_stage(bt_estimate *out, int stage, const bt_simulated_step *rank, size_t room)
 {
-    bt_mesh mesh = out->mesh;
-    mesh.rank = bt_mesh_rank_at(&mesh, BT_AXIS_PIPELINE, stage);
-    int threads = bt_cpu_threads(spec, (int)(spec->resources.ranks / spec->resources.nodes));
-    bt_simulated_step rank;
-    bt_status status = bt_simulate_step(spec, mesh, threads, &rank, err);
-    const bt_network network = bt_machine_network(&out->machine, spec, &mesh);
-    const bt_communication communication = bt_communication_of(&network, &mesh, &rank);
-    free(rank.messages.items);
-    BT_TRY(err, status);
-
-    *memory = rank.memory;
-    out->offloaded_bytes = BT_MAX(out->offloaded_bytes, rank.memory.offloaded);
-    if (rank.memory_bytes > out->memory_bytes) {
-        out->memory_bytes = rank.memory_bytes;
-        out->memory = rank.memory;
+    out->offloaded_bytes = BT_MAX(out->offloaded_bytes, rank->memory.offloaded);
+    if (rank->memory_bytes > out->memory_bytes || bt_memory_total(rank->memory) > room) {
+        out->memory_bytes = rank->memory_bytes;
+        out->memory = rank->memory;
     }
     for (bt_axis axis = 0; axis < BT_AXIS_COUNT; axis++)
-        out->sent[axis] = fmax(out->sent[axis], rank.sent[axis]);
-    out->bubble = fmax(out->bubble, rank.bubble);
-    const bt_step_time time = bt_step_time_of(&out->machine, spec, &mesh, &rank, communication);
-    if (time.seconds > out->step_seconds) {
-        out->step_seconds = time.seconds;
-        out->exposed_seconds = time.exposed_communication;
+        out->sent[axis] = fmax(out->sent[axis], rank->sent[axis]);
+    out->step_seconds = fmax(out->step_seconds, rank->times.busy.seconds);
+    if (rank->times.busy.compute > out->busy.compute) {
+        out->busiest_stage = stage;
+        out->busy = rank->times.busy;
     }
-    return BT_OK;
 }
 
-/* The second stage is the first that sends both ways. */
-bool bt_stage_is_simulated(const bt_spec *spec, const bt_mesh *mesh, int stage)
+static bt_status play(const bt_spec *spec, const bt_simulated_step *first,
+                      const bt_stage_times *times, bt_estimate *out, bt_error *err)
 {
-    return stage == 1 || bt_stage_may_be_fullest(spec, mesh, stage);
+    const bt_network network = bt_machine_network(&out->machine, spec, &out->mesh);
+    /* A CPU's transfers hold up its actions, and so are in their times already. */
+    const double transfer =
+        bt_target_of(spec) == BT_TARGET_CPU
+            ? 0
+            : bt_message_seconds(&network, &out->mesh, BT_SEND, BT_AXIS_PIPELINE,
+                                 (double)first->boundary_bytes);
+    bt_duration step = {0};
+    BT_TRY(err, bt_timeline_play(
+                    &(bt_timeline){out->mesh, first->micro_batches, &first->cut, transfer, times},
+                    &step, err));
+    out->step_seconds = step.seconds;
+    out->exposed_seconds = fmax(step.seconds - step.compute, 0);
+    return bt_pipeline_bubble(&out->mesh, first->micro_batches, &out->bubble, err);
+}
+
+bt_status bt_estimate_step(const bt_spec *spec, size_t room, double seconds, bt_estimate *out,
+                           bt_error *err)
+{
+    const int stages = out->mesh.sizes[BT_AXIS_PIPELINE];
+    const int threads = bt_cpu_threads(spec, (int)(spec->resources.ranks / spec->resources.nodes));
+    bt_stage_times *times = calloc((size_t)stages, sizeof *times);
+    if (!times)
+        return BT_OUT_OF_MEMORY(err);
+    bt_simulated_step first = {0}, later;
+    bt_status status = BT_OK;
+    bool goes_on = true;
+    for (int stage = 0; stage < stages && goes_on; stage++) {
+        if (!bt_stage_stands_out(&first.cut, &out->mesh, stage))
+            continue;
+        bt_mesh mesh = out->mesh;
+        mesh.rank = bt_mesh_rank_at(&mesh, BT_AXIS_PIPELINE, stage);
+        bt_simulated_step *rank = stage ? &later : &first;
+        status = bt_simulate_step(spec, &out->machine, mesh, threads, rank, err);
+        add_stage(out, stage, rank, room);
+        times[stage] = rank->times;
+        goes_on =
+            status == BT_OK && bt_memory_total(rank->memory) <= room && out->step_seconds < seconds;
+        if (stage)
+            bt_simulated_step_release(rank);
+    }
+    if (goes_on)
+        status = play(spec, &first, times, out, err);
+    bt_simulated_step_release(&first);
+    free(times);
+    return status;
 }
 
 size_t bt_layout_room(const bt_machine *machine, const bt_spec *spec, const bt_mesh *mesh)
@@ -57,8 +90,5 @@ bt_status bt_estimate_layout(bt_spec *spec, bt_estimate *out, bt_error *err)
     if (status != BT_OK && status != BT_NO_MEMORY)
         return status;
     out->fits = status == BT_OK;
-    for (int stage = 0; stage < out->mesh.sizes[BT_AXIS_PIPELINE]; stage++)
-        if (bt_stage_is_simulated(spec, &out->mesh, stage))
-            BT_TRY(err, bt_estimate_add_stage(spec, stage, out, &(bt_memory){0}, err));
-    return BT_OK;
+    return bt_estimate_step(spec, SIZE_MAX, INFINITY, out, err);
 }

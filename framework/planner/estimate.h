@@ -3,7 +3,7 @@
 #ifndef BT_PLANNER_ESTIMATE_H
 #define BT_PLANNER_ESTIMATE_H
 
-#include "planner/machine.h"
+#include "planner/simulated_step.h"
 
 typedef struct {
     bt_machine machine;
@@ -17,8 +17,10 @@ typedef struct {
     double bubble;
     double checkpoint_bytes, peak_disk_bytes;
     double step_seconds;    /* an estimate; on a CPU it serves only to compare layouts */
-    double exposed_seconds; /* of communication, on the slowest stage */
-    char reason[400];       /* why `parallel: auto` chose this layout */
+    double exposed_seconds; /* what the step would gain if communication were free */
+    int busiest_stage;
+    bt_duration busy; /* that stage's step without the bubble */
+    char reason[400]; /* why `parallel: auto` chose this layout */
 } bt_estimate;
 
 /* Estimates the job, and resolves what the spec left to `auto`, as a run would. */
@@ -27,13 +29,11 @@ bt_status bt_estimate_job(bt_spec *spec, bt_estimate *out, bt_error *err);
 /* Estimates the spec's own layout, for the machine in `out`. */
 bt_status bt_estimate_layout(bt_spec *spec, bt_estimate *out, bt_error *err);
 
-/* Simulates one pipeline stage of out->mesh, and gives its memory. Nothing in the spec may be left
- * to `auto`. */
-bt_status bt_estimate_add_stage(const bt_spec *spec, int stage, bt_estimate *out, bt_memory *memory,
-                                bt_error *err);
-
-/* An estimate takes the other stages to do no more than these. */
-bool bt_stage_is_simulated(const bt_spec *spec, const bt_mesh *mesh, int stage);
+/* Simulates a step of out->mesh. Nothing in the spec may be left to `auto`. It stops at a stage
+ * that needs more than `room` or is busy for `seconds`, and leaves that one's memory or time in
+ * `out`. */
+bt_status bt_estimate_step(const bt_spec *spec, size_t room, double seconds, bt_estimate *out,
+                           bt_error *err);
 
 /* What a rank of the layout may allocate, beside NCCL's buffers. */
 size_t bt_layout_room(const bt_machine *machine, const bt_spec *spec, const bt_mesh *mesh);

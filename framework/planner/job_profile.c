@@ -4,7 +4,7 @@
 #include <stdlib.h>
 
 #include "ops/collective.h"
-#include "planner/simulated_step.h"
+#include "passes/cost.h"
 
 bt_job_profile bt_job_profile_start(const bt_spec *spec, int64_t micro_batch)
 {
@@ -22,21 +22,15 @@ void bt_job_profile_release(bt_job_profile *profile)
     for (size_t i = 0; i < BT_COUNT(profile->by_axis); i++)
         free(profile->by_axis[i].items);
     free(profile->matrices.items);
+    free(profile->cut.loads);
     bt_store_release(&profile->store);
 }
 
-static int trained_blocks_of(const bt_graph *g)
+static void count_node(const bt_graph *g, const bt_node *node, double runs, bt_block_work *work)
 {
-    return g->frozen_model.head ? g->frozen_model.first_block : g->blocks;
-}
-
-/* The block whose pipeline stage runs the node. */
-static int block_of(const bt_graph *g, const bt_node *node)
-{
-    const bool frozen = node->origin.in_frozen_model;
-    const int first = frozen ? trained_blocks_of(g) : 0;
-    const int end = frozen ? g->blocks : trained_blocks_of(g);
-    return BT_MAX(BT_MIN(node->origin.blocks_begun, end) - 1, first);
+    const bt_cost cost = bt_node_cost(g, node);
+    work->flops += runs * cost.flops;
+    work->bytes_moved += runs * cost.bytes;
 }
 
 static double bytes_of(const bt_graph *g, bt_value value)
@@ -70,14 +64,13 @@ static bool adds_to_gradient(const bt_graph *g, const bt_node *node)
 static void add_nodes(const bt_graph *g, double rows, bt_block_cost *costs)
 {
     BT_EACH(node, g->nodes) {
-        bt_block_cost *cost = &costs[block_of(g, node)];
+        bt_block_cost *cost = &costs[bt_block_of_node(g, node)];
         const bool on_experts = is_on_experts_alone(g, node);
         bt_block_work *work = on_experts ? &cost->on_experts : &cost->per_row;
         if (!adds_to_gradient(g, node))
-            bt_count_node(g, node, on_experts ? 1 : 1 / rows, &work->flops, &work->bytes_moved);
+            count_node(g, node, on_experts ? 1 : 1 / rows, work);
         bt_axis axis;
-        if (node->op != &bt_op_own_part && !node->overlap.awaits &&
-            bt_node_is_collective(node, &axis))
+        if (bt_node_is_collective(node, &axis))
             cost->sent[axis] += fmin(bytes_of(g, node->in[0]), bytes_of(g, node->out[0])) /
                                 (node->op == &bt_op_all_to_all ? 2 : 1) / rows;
     }
@@ -95,7 +88,7 @@ static void add_saved_activations(const bt_program *program, double rows, bt_blo
     BT_EACH(buffer, program->buffers) {
         const bt_node *maker = &g->nodes.items[buffer->first];
         const bt_graph_io *source = bt_graph_io_of(g, maker->in[0]);
-        bt_block_cost *cost = &costs[block_of(g, maker)];
+        bt_block_cost *cost = &costs[bt_block_of_node(g, maker)];
         if (buffer->first >= backward || buffer->last < backward ||
             maker->origin.block == BT_NO_BLOCK)
             continue;
@@ -113,7 +106,7 @@ static void find_uses(const bt_graph *g, bt_matrix_use *uses)
         for (int slot = 0; slot < BT_INPUT_SLOTS; slot++) {
             bt_matrix_use *use = &uses[node->in[slot]];
             if (!use->read_forward && !use->read_backward)
-                use->block = block_of(g, node);
+                use->block = bt_block_of_node(g, node);
             *(node->origin.phase == BT_PHASE_FORWARD ? &use->read_forward : &use->read_backward) =
                 true;
         }
@@ -124,13 +117,15 @@ static void find_uses(const bt_graph *g, bt_matrix_use *uses)
 static void take_parameters(bt_job_profile *p, bt_plan *plan)
 {
     const bt_graph *g = plan->work[BT_TRAIN].chunks[0]->graph;
-    p->blocks = g->blocks;
-    p->trained_blocks = trained_blocks_of(g);
+    p->cut = plan->cut;
+    plan->cut.loads = NULL;
     p->store = plan->store;
     plan->store = (bt_store){0};
+    bt_block_work update = {0};
     BT_EACH(node, plan->update->graph->nodes)
-        bt_count_node(plan->update->graph, node, 1 / (double)BT_MAX(plan->trained_elements, 1),
-                      &(double){0}, &p->update_bytes_moved);
+        count_node(plan->update->graph, node, 1 / (double)BT_MAX(plan->trained_elements, 1),
+                   &update);
+    p->update_bytes_moved = update.bytes_moved;
     bt_matrix_use *uses = calloc(g->types.count, sizeof *uses);
     if (!uses)
         return;
@@ -180,6 +175,7 @@ const bt_block_cost *bt_job_profile_expert_work(bt_job_profile *profile,
     spec.train.recompute = recompute;
     bt_mesh mesh = BT_MESH_OF_ONE;
     mesh.sizes[BT_AXIS_DATA] = mesh.expert = 2;
+    mesh.dispatch = BT_DISPATCH_ALL_GATHER;
     return compile(profile, &spec, mesh, &profile->over_experts[recompute]);
 }
 

@@ -26,8 +26,8 @@ typedef struct {
 /* Each part is compiled when it is first asked for. One that cannot be compiled costs nothing. */
 typedef struct {
     bt_spec spec;
-    bt_store store;             /* of the whole model on one rank */
-    int blocks, trained_blocks; /* the frozen model's follow the trained one's */
+    bt_store store;   /* of the whole model on one rank */
+    bt_stage_cut cut; /* for the last number of chunks that was asked for */
     BT_ARRAY(bt_matrix_use) matrices;
     double update_bytes_moved; /* for each trained element; its GEMMs depend on the shapes */
     struct bt_block_costs {

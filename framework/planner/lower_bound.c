@@ -1,13 +1,13 @@
 /* A bound takes every cost in the profile to divide evenly among the ranks that can share it, and
  * leaves out scratch memory, padding, vectors, the pipeline's transfers and the latency of
- * collectives on activations. */
+ * collectives. It takes every collective that may overlap compute to be hidden. */
 #include "planner/lower_bound.h"
 
 #include <math.h>
 
 #include "ops/collective.h"
 #include "planner/estimate.h"
-#include "train/auto_micro_batch.h"
+#include "state/hardware.h"
 
 /* Sharding changes which nodes fuse, so a rank can do a little less than its share of the work. */
 static const double margin = 0.99;
@@ -17,21 +17,30 @@ typedef struct {
     const bt_mesh *mesh;
     const bt_network *network;
     int stage;
-    double micro_batch;
+    double micro_batch, micro_batches;
     double memory_bytes;
-    bt_simulated_step step;
-    bt_communication communication;
+    bt_block_work work; /* of one micro-batch */
+    double update_bytes_moved;
+    double communication[BT_STREAM_COUNT]; /* seconds */
+    double narrowing[BT_STREAM_COUNT];     /* the least of them that compute loses */
+    double last_reduction;                 /* which only the last micro-batch can hide */
 } stage_bound;
 
 static bool is_on_stage(const stage_bound *b, int block)
 {
-    const bt_job_profile *p = b->profile;
-    const int stages = b->mesh->sizes[BT_AXIS_PIPELINE];
-    const bool frozen = block >= p->trained_blocks;
-    const int blocks = frozen ? p->blocks - p->trained_blocks : p->trained_blocks;
-    return stages == 1 ||
-           (blocks >= stages && bt_chunk_of_block(block - (frozen ? p->trained_blocks : 0), blocks,
-                                                  stages) == b->stage);
+    return bt_mesh_stage_of_chunk(b->mesh, b->profile->cut.loads[block].chunk) == b->stage;
+}
+
+/* Returns its seconds. */
+static double communicate(stage_bound *b, bt_axis axis, double sent)
+{
+    enum { MOST_SMS = 132 };
+    const double seconds =
+        bt_mesh_size(b->mesh, axis) > 1 ? bt_bandwidth_seconds(b->network, axis, sent) : 0;
+    const bt_stream_id stream = bt_mesh_stream(b->mesh, axis);
+    b->communication[stream] += seconds;
+    b->narrowing[stream] += seconds * bt_mesh_sms(b->mesh, axis) / MOST_SMS;
+    return seconds;
 }
 
 /* The fraction of a tensor that a rank sends in a ring collective. */
@@ -47,17 +56,16 @@ static double sequence_parts(const bt_mesh *mesh)
 
 static void add_work(stage_bound *b, const bt_block_work *work, double share)
 {
-    const double micro_batches = (double)b->step.micro_batches;
-    const double in_flight = fmin(micro_batches, b->mesh->sizes[BT_AXIS_PIPELINE] - b->stage);
-    b->step.flops += micro_batches * share * work->flops;
-    b->step.bytes_moved += micro_batches * share * work->bytes_moved;
+    const double in_flight = fmin(b->micro_batches, b->mesh->sizes[BT_AXIS_PIPELINE] - b->stage);
+    b->work.flops += share * work->flops;
+    b->work.bytes_moved += share * work->bytes_moved;
     b->memory_bytes += in_flight * share * work->saved_bytes;
 }
 
 static void add_blocks(stage_bound *b, const bt_block_cost *costs)
 {
     const double expert_parts = b->mesh->sizes[BT_AXIS_TENSOR] * BT_MAX(b->mesh->expert / 2, 1);
-    for (int block = 0; block < BT_MAX(b->profile->blocks, 1); block++) {
+    for (int block = 0; block < BT_MAX(b->profile->cut.blocks, 1); block++) {
         if (!is_on_stage(b, block))
             continue;
         add_work(b, &costs[block].per_row, b->micro_batch / sequence_parts(b->mesh));
@@ -70,14 +78,16 @@ static void add_traffic(stage_bound *b, bt_axis axis, const bt_block_cost *costs
 {
     const double size = bt_mesh_size(b->mesh, axis), parts = sequence_parts(b->mesh);
     const double scale = axis == BT_AXIS_TENSOR    ? 2 * (size - 1)
-                         : axis == BT_AXIS_CONTEXT ? 4 * ring_share(b->mesh, axis)
-                                                   : (size - 1) * b->mesh->sizes[BT_AXIS_TENSOR];
-    const double rows = b->micro_batch * (double)b->step.micro_batches;
+                         : axis == BT_AXIS_CONTEXT ? 4 * ring_share(b->mesh, BT_AXIS_ULYSSES)
+                         : b->mesh->dispatch == BT_DISPATCH_ALL_GATHER
+                             ? (size - 1) * b->mesh->sizes[BT_AXIS_TENSOR]
+                             : 0.5 * ring_share(b->mesh, axis) * b->mesh->sizes[BT_AXIS_TENSOR];
+    const double rows = b->micro_batch * b->micro_batches;
     double sent = 0;
-    for (int block = 0; costs && block < b->profile->blocks; block++)
+    for (int block = 0; costs && block < b->profile->cut.blocks; block++)
         if (is_on_stage(b, block))
             sent += rows * scale / parts * costs[block].sent[axis];
-    b->communication.blocking += bt_bandwidth_seconds(b->network, axis, sent);
+    communicate(b, axis == BT_AXIS_CONTEXT ? BT_AXIS_ULYSSES : axis, sent);
 }
 
 /* `store` has the layout's mesh, and `sizes` the bytes of an element in each slot. */
@@ -95,23 +105,24 @@ static void add_matrix(stage_bound *b, const bt_store *store, const double *size
             b->memory_bytes += elements * sizes[slot] /
                                (bt_bucket_is_sharded(store, &bucket, slot) ? replicas : 1);
 
-    const double micro_batches = (double)b->step.micro_batches;
     const double sent = elements * ring_share(b->mesh, axis);
     const double weights = bucket.quantized                  ? sizes[BT_SLOT_QUANTIZED]
                            : store->compute_dtype == BT_BF16 ? 2
                                                              : sizeof(float);
-    const double gather = bt_collective_seconds(b->network, BT_ALL_GATHER, axis, sent * weights);
-    bt_communication *time = &b->communication;
-    if (b->mesh->zero == 3)
-        time->overlapping += micro_batches * (use->read_forward + use->read_backward) * gather;
-    if (bucket.rule != BT_RULE_FROZEN) {
-        time->overlapping +=
-            (b->mesh->zero >= 2 ? micro_batches : 1) *
-            bt_collective_seconds(b->network, BT_REDUCE_SCATTER, axis, sent * sizeof(float));
-        time->blocking += b->mesh->zero == 3 ? 0 : gather;
+    const int zero = b->mesh->zero;
+    const bool is_trained = bucket.rule != BT_RULE_FROZEN;
+    communicate(b, axis,
+                sent * weights *
+                    (zero == 3 ? b->micro_batches * (use->read_forward + use->read_backward)
+                               : zero > 0 && is_trained));
+    if (is_trained) {
+        const double gradients = b->mesh->bf16_reduce ? 2 : sizeof(float);
+        const double seconds =
+            communicate(b, axis, sent * gradients * (zero >= 2 ? b->micro_batches : 1));
+        b->last_reduction += zero < 2 ? seconds : 0;
     }
     if (bucket.rule == BT_RULE_OPTIMIZER)
-        b->step.bytes_moved += elements / replicas * b->profile->update_bytes_moved;
+        b->update_bytes_moved += elements / replicas * b->profile->update_bytes_moved;
 }
 
 static void add_matrices(stage_bound *b)
@@ -126,6 +137,20 @@ static void add_matrices(stage_bound *b)
             add_matrix(b, &store, sizes, use);
 }
 
+static double busy_seconds(const stage_bound *b, double micro_batch_seconds, bool overlaps)
+{
+    const double compute =
+        b->micro_batches * micro_batch_seconds + b->communication[BT_STREAM_COMPUTE];
+    double seconds =
+               fmax(compute, (b->micro_batches - 1) * micro_batch_seconds + b->last_reduction),
+           serial = compute;
+    for (bt_stream_id stream = BT_STREAM_COMPUTE + 1; stream < BT_STREAM_COUNT; stream++) {
+        seconds = fmax(seconds, fmax(b->communication[stream], compute + b->narrowing[stream]));
+        serial += b->communication[stream];
+    }
+    return overlaps ? seconds : serial;
+}
+
 bt_lower_bound bt_lower_bound_of(bt_job_profile *profile, const bt_machine *machine,
                                  const bt_spec *spec, const bt_mesh *mesh)
 {
@@ -133,27 +158,39 @@ bt_lower_bound bt_lower_bound_of(bt_job_profile *profile, const bt_machine *mach
     const bt_block_cost *costs = bt_job_profile_work(profile, spec->train.recompute);
     if (costs && mesh->expert > 1)
         costs = bt_job_profile_expert_work(profile, spec->train.recompute);
+    bt_stage_cut *cut = &profile->cut;
+    if (!costs || !cut->loads ||
+        (cut->chunks != bt_mesh_chunks(mesh) && !bt_stage_cut_balance(cut, mesh)))
+        return bound;
     const bt_network network = bt_machine_network(machine, spec, mesh);
-    const int stages = mesh->sizes[BT_AXIS_PIPELINE];
     const int64_t micro_batches =
         bt_ceil_div(bt_rows_per_rank(spec, mesh), spec->train.micro_batch);
-    for (int stage = 0; costs && stage < stages; stage++) {
-        if (!bt_stage_is_simulated(spec, mesh, stage))
-            continue;
-        stage_bound b = {profile, mesh, &network, stage,
-                         .micro_batch = (double)spec->train.micro_batch};
-        b.step.micro_batches = micro_batches;
-        b.step.bubble = (stages - 1.0) / (double)(micro_batches + stages - 1);
+    /* Under 1F1B a stage waits for one micro-batch to pass through the earlier ones, and back. */
+    double earlier = 0;
+    for (int stage = 0; stage < mesh->sizes[BT_AXIS_PIPELINE]; stage++) {
+        stage_bound b = {profile,
+                         mesh,
+                         &network,
+                         stage,
+                         (double)spec->train.micro_batch,
+                         .micro_batches = (double)micro_batches};
         add_blocks(&b, costs);
+        const double each = bt_machine_compute_seconds(machine, spec, b.work.flops) +
+                            bt_machine_memory_seconds(machine, b.work.bytes_moved);
+        const double waiting = mesh->interleave == 1 ? earlier : 0;
+        earlier += each;
+        if (!bt_stage_stands_out(cut, mesh, stage))
+            continue;
         add_traffic(&b, BT_AXIS_EXPERT, costs);
         for (bt_axis axis = BT_AXIS_TENSOR; axis <= BT_AXIS_CONTEXT; axis++)
             if (mesh->sizes[axis] > 1)
                 add_traffic(&b, axis, bt_job_profile_traffic(profile, axis));
         add_matrices(&b);
-        if (bt_stage_may_be_fullest(spec, mesh, stage))
-            bound.memory_bytes = fmax(bound.memory_bytes, margin * b.memory_bytes);
-        const bt_step_time time = bt_step_time_of(machine, spec, mesh, &b.step, b.communication);
-        bound.step_seconds = fmax(bound.step_seconds, margin * time.seconds);
+        const double seconds = waiting +
+                               busy_seconds(&b, each, bt_target_of(spec) == BT_TARGET_CUDA) +
+                               bt_machine_memory_seconds(machine, b.update_bytes_moved);
+        bound.memory_bytes = fmax(bound.memory_bytes, margin * b.memory_bytes);
+        bound.step_seconds = fmax(bound.step_seconds, margin * seconds);
     }
     return bound;
 }

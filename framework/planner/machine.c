@@ -1,16 +1,17 @@
 #include "planner/machine.h"
 
+#include "passes/cost.h"
 #include "spec/hardware_file.h"
 #include "state/hardware.h"
 
 #define GIB 0x1p30
 
-/* The fractions of the data sheet's FLOP/s (the MFU of compute-bound ops) and bandwidth that whole
- * steps reach on an H100. */
-static const double assumed_mfu = 0.62, bandwidth_efficiency = 0.8;
+/* The fractions of the data sheet's FLOP/s and bandwidth that GEMMs and memory-bound ops reach
+ * within a step on an H100. */
+static const double assumed_mfu = 0.677, bandwidth_efficiency = 0.72;
 
 /* The same as fractions of what `bt doctor --slurm` measures there. */
-static const double share_of_gemm = 0.89, share_of_copy = 0.89;
+static const double share_of_gemm = 0.975, share_of_copy = 0.8;
 
 /* The rate that offloaded state is taken to reach over PCIe 5, in both directions at once. */
 static const double host_link_rate = 40e9;
@@ -188,15 +189,11 @@ bt_network bt_machine_network(const bt_machine *machine, const bt_spec *spec, co
 
 double bt_machine_compute_seconds(const bt_machine *machine, const bt_spec *spec, double flops)
 {
-    static const double slowdown[] = {[BT_PRECISION_FP8] = 0.7,
-                                      [BT_PRECISION_BF16] = 1,
-                                      [BT_PRECISION_TF32] = 2,
-                                      [BT_PRECISION_FP32] = 7};
     const bool is_described_cpu = machine->flops > 0 && bt_target_of(spec) == BT_TARGET_CPU;
     machine = machine->flops > 0 ? machine : &any_cpu;
     const double rate = machine->measured_flops > 0 ? share_of_gemm * machine->measured_flops
                                                     : assumed_mfu * machine->flops;
-    return flops * (is_described_cpu ? 1 : slowdown[bt_precision_of(spec)]) / rate;
+    return flops * (is_described_cpu ? 1 : bt_precision_slowdown(bt_precision_of(spec))) / rate;
 }
 
 double bt_machine_memory_seconds(const bt_machine *machine, double bytes)
@@ -207,33 +204,7 @@ double bt_machine_memory_seconds(const bt_machine *machine, double bytes)
                         : bandwidth_efficiency * machine->memory_rate);
 }
 
-bt_communication bt_communication_of(const bt_network *network, const bt_mesh *mesh,
-                                     const bt_simulated_step *rank)
+double bt_machine_offload_seconds(double bytes)
 {
-    bt_communication total = {0};
-    for (size_t i = 0; i < rank->messages.count; i++) {
-        const bt_message *message = &rank->messages.items[i];
-        const bool overlaps = i < rank->first_of_update && bt_axis_is_of_replicas(message->axis);
-        *(overlaps ? &total.overlapping : &total.blocking) += bt_collective_seconds(
-            network, message->kind, message->axis, bt_message_bytes_sent(message, mesh));
-    }
-    return total;
-}
-
-/* A stage's compute and communication add up, and the bubble stretches both. Collectives on the
- * communication stream overlap the whole step from ZeRO 2 on, and otherwise one backward pass. */
-bt_step_time bt_step_time_of(const bt_machine *machine, const bt_spec *spec, const bt_mesh *mesh,
-                             const bt_simulated_step *rank, bt_communication communication)
-{
-    double work = bt_machine_compute_seconds(machine, spec, rank->flops) +
-                  bt_machine_memory_seconds(machine, rank->bytes_moved);
-    double cover = machine->flops == 0 || bt_target_of(spec) == BT_TARGET_CPU ? 0
-                   : mesh->zero >= 2                                          ? work
-                                     : work * 2 / 3 / (double)rank->micro_batches;
-    /* While collectives overlap, kernels leave them an eighth of the SMs. */
-    double narrowing = communication.overlapping > 0 ? cover / 8 : 0;
-    double exposed = communication.blocking + BT_MAX(communication.overlapping - cover, 0);
-    return (bt_step_time){(work + narrowing + exposed) / (1 - rank->bubble) +
-                              rank->offload_exposed_bytes / host_link_rate,
-                          exposed};
+    return bytes / host_link_rate;
 }

@@ -2,7 +2,7 @@
 #ifndef BT_PLANNER_NETWORK_H
 #define BT_PLANNER_NETWORK_H
 
-#include "planner/mock_device.h"
+#include "planner/messages.h"
 #include "spec/gpus.h"
 
 typedef struct {

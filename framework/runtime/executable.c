@@ -2,9 +2,10 @@
 
 #include <stdlib.h>
 
-#include "base/activity.h"
-#include "ops/call.h"
 #include "runtime/kernel_cache.h"
+#include "runtime/streams.h"
+
+enum { LEAVES_SMS = 2 * BT_LAST_MICRO_BATCH };
 
 struct bt_executable {
     const bt_program *program;
@@ -13,15 +14,17 @@ struct bt_executable {
     void **ios, **buffers;  /* the address of each */
     void **code, **entries; /* of each generated kernel */
     bt_call *calls;         /* one for each node, once all inputs and outputs are bound */
-    void **events;          /* by overlap.starts; each collective waits for events[0] */
-    int in_flight;          /* collectives on the communication stream */
+    char *host;             /* the values that are in the host's memory */
+    bt_streams streams;
+    unsigned micro_batch; /* BT_FIRST_MICRO_BATCH and BT_LAST_MICRO_BATCH, if the next runs are */
+    unsigned conditions[BT_SEGMENT_COUNT]; /* those of them that any node asks for */
     bt_node_hook *hook;
     void *hook_context;
     bool is_last_micro_batch, has_last_micro_batch_nodes;
     struct variant {
         bool has_run;
         void *capture;
-    } variants[2 * BT_PART_COUNT]; /* each part, and each again for the last micro-batch */
+    } variants[BT_SEGMENT_COUNT][2 * LEAVES_SMS]; /* by the bits of `micro_batch`, and that one */
 };
 
 static bt_status place_buffers(bt_executable *e, void *const arenas[BT_ARENA_COUNT], bt_error *err)
@@ -29,8 +32,9 @@ static bt_status place_buffers(bt_executable *e, void *const arenas[BT_ARENA_COU
     const bt_program *program = e->program;
     e->ios = calloc(program->graph->ios.count + 1, sizeof *e->ios);
     e->buffers = calloc(program->buffers.count + 1, sizeof *e->buffers);
-    e->events = calloc(program->graph->nodes.count + 1, sizeof *e->events);
-    if (!e->ios || !e->buffers || !e->events)
+    e->host = calloc(program->host_bytes + 1, 1);
+    if (!e->ios || !e->buffers || !e->host ||
+        !bt_streams_init(&e->streams, program->graph, e->device, e->groups))
         return BT_OUT_OF_MEMORY(err);
 
     for (size_t i = 0; i < program->buffers.count; i++) {
@@ -86,13 +90,12 @@ void bt_executable_destroy(bt_executable *executable)
     if (!executable)
         return;
     bt_device *device = executable->device;
-    for (size_t i = 0; i < BT_COUNT(executable->variants); i++)
-        if (executable->variants[i].capture)
-            device->backend->capture_free(executable->variants[i].capture);
-    for (size_t i = 0; executable->events && i <= executable->program->graph->nodes.count; i++)
-        if (executable->events[i])
-            device->backend->mark_free(executable->events[i]);
-    free(executable->events);
+    for (bt_segment_id segment = 0; segment < BT_SEGMENT_COUNT; segment++)
+        for (size_t i = 0; i < BT_COUNT(executable->variants[0]); i++)
+            if (executable->variants[segment][i].capture)
+                device->backend->capture_free(executable->variants[segment][i].capture);
+    bt_streams_release(&executable->streams);
+    free(executable->host);
     for (void **code = executable->code; code && *code; code++)
         device->backend->code_free(*code);
     free(executable->code);
@@ -130,7 +133,10 @@ static void *address_of(const bt_executable *e, bt_place place)
 {
     if (place.where == BT_NOWHERE)
         return NULL;
-    return place.where == BT_IN_IO ? e->ios[place.index] : e->buffers[place.index];
+    char *start = place.where == BT_ON_HOST ? e->host
+                  : place.where == BT_IN_IO ? e->ios[place.index]
+                                            : e->buffers[place.index];
+    return start + place.offset;
 }
 
 static bt_status prepare_calls(bt_executable *e, bt_error *err)
@@ -142,7 +148,7 @@ static bt_status prepare_calls(bt_executable *e, bt_error *err)
     for (size_t i = 0; i < g->ios.count; i++)
         if (!e->ios[i])
             return BT_FAIL(err, BT_FAILED, "%s has no memory", g->ios.items[i].name.text);
-    e->calls = calloc(g->nodes.count + 1, sizeof *e->calls);
+    e->streams.calls = e->calls = calloc(g->nodes.count + 1, sizeof *e->calls);
     if (!e->calls)
         return BT_OUT_OF_MEMORY(err);
 
@@ -153,7 +159,7 @@ static bt_status prepare_calls(bt_executable *e, bt_error *err)
         call->kernels = &e->device->backend->kernels;
         call->groups = e->groups;
         call->entries = e->entries;
-        e->has_last_micro_batch_nodes |= node->overlap.last_micro_batch_only;
+        e->conditions[node->schedule.segment] |= node->schedule.only_in;
         call->launch = e->device->launch;
         call->launch.workspace = address_of(e, program->workspaces[index]);
         for (int i = 0; i < BT_INPUT_SLOTS; i++)
@@ -164,70 +170,49 @@ static bt_status prepare_calls(bt_executable *e, bt_error *err)
     return BT_OK;
 }
 
-static bt_fault run_on_comm_stream(const bt_executable *e, bt_call call)
-{
-    const bt_backend *backend = e->device->backend;
-    bt_fault fault = backend->signal(call.launch.stream, &e->events[0]);
-    call.launch.stream = e->device->comm_stream;
-    if (!fault)
-        fault = backend->await(call.launch.stream, e->events[0]);
-    if (!fault)
-        fault = call.node->op->run(&call);
-    return fault ? fault
-                 : backend->signal(call.launch.stream, &e->events[call.node->overlap.starts]);
-}
-
-static bt_fault launch(bt_executable *e, const bt_call *call)
-{
-    const bt_node *node = call->node;
-    if (!e->device->comm_stream || (!node->overlap.starts && !e->in_flight) || e->groups->is_serial)
-        return node->op->run(call);
-    e->in_flight += (node->overlap.starts > 0) - (node->overlap.awaits > 0);
-    if (node->overlap.starts)
-        return run_on_comm_stream(e, *call);
-    if (node->overlap.awaits)
-        return e->device->backend->await(call->launch.stream, e->events[node->overlap.awaits]);
-    /* Leave SMs to the collective in flight: a persistent kernel that counted on all of them would
-     * take twice as long. */
-    bt_call narrower = *call;
-    narrower.launch.workers -= BT_MIN(BT_OVERLAP_SMS, call->launch.workers / 4);
-    return node->op->run(&narrower);
-}
-
 static bt_status run_node(bt_executable *e, size_t index, bt_error *err)
 {
     const bt_node *node = e->calls[index].node;
     if (e->hook)
         BT_TRY(err, bt_device_check(e->device, e->hook(e->hook_context, index), err));
-    if (node->overlap.last_micro_batch_only && !e->is_last_micro_batch)
+    if ((node->schedule.only_in & ~e->micro_batch) || (index > 0 && node[-1].schedule.with_next))
         return BT_OK;
-    bt_activity_note(node->op->name);
-    if (bt_device_check(e->device, launch(e, &e->calls[index]), err) == BT_OK)
+    if (bt_device_check(e->device, bt_streams_launch(&e->streams, index), err) == BT_OK)
         return BT_OK;
     return bt_error_prefix(err, "%s%s", e->program->graph->scopes.items[node->origin.scope].text,
                            node->op->name);
 }
 
-static bt_status run_nodes(bt_executable *e, bt_part part, bt_error *err)
+static bt_status run_nodes(bt_executable *e, bt_segment_id segment, bt_error *err)
 {
-    bt_node_range nodes = bt_program_part(e->program, part);
+    bt_node_range nodes = bt_segment_nodes(e->program->graph, segment);
     for (size_t index = nodes.first; index < nodes.end; index++)
         BT_TRY(err, run_node(e, index, err));
-    return BT_OK;
+    return bt_device_check(e->device, bt_streams_join(&e->streams), err);
 }
 
-static bt_status capture(bt_executable *e, bt_part part, void **out, bt_error *err)
+static bt_status capture(bt_executable *e, bt_segment_id segment, void **out, bt_error *err)
 {
     const bt_device *device = e->device;
     BT_TRY(err, bt_device_check(device, device->backend->capture_begin(&device->launch), err));
-    bt_status status = run_nodes(e, part, err);
+    bt_status status = run_nodes(e, segment, err);
     bt_fault fault = device->backend->capture_end(&device->launch, out);
     return status != BT_OK ? status : bt_device_check(device, fault, err);
 }
 
-void bt_executable_set_last_micro_batch(bt_executable *executable, bool is_last_micro_batch)
+void bt_executable_set_micro_batch(bt_executable *executable, unsigned first_or_last)
 {
-    executable->is_last_micro_batch = is_last_micro_batch;
+    executable->micro_batch = first_or_last;
+}
+
+void bt_executable_leave_sms(bt_executable *executable, int sms)
+{
+    executable->streams.outside_sms = sms;
+}
+
+void bt_executable_use_stream(bt_executable *executable, void *stream)
+{
+    executable->streams.own_stream = stream;
 }
 
 void bt_executable_call_before_nodes(bt_executable *executable, bt_node_hook *hook, void *context)
@@ -236,18 +221,22 @@ void bt_executable_call_before_nodes(bt_executable *executable, bt_node_hook *ho
     executable->hook_context = context;
 }
 
-bt_status bt_executable_run(bt_executable *executable, bt_part part, bt_error *err)
+bt_status bt_executable_run(bt_executable *executable, bt_segment_id segment, bt_error *err)
 {
     const bt_device *device = executable->device;
     BT_TRY(err, prepare_calls(executable, err));
-    bool reduces = executable->is_last_micro_batch && executable->has_last_micro_batch_nodes;
-    struct variant *variant = &executable->variants[part + reduces * BT_PART_COUNT];
-    if (!variant->has_run || !device->backend->replay || executable->hook) {
+    struct variant *variant =
+        &executable->variants[segment][(executable->micro_batch & executable->conditions[segment]) |
+                                       (executable->streams.outside_sms ? LEAVES_SMS : 0)];
+    /* A CUDA graph cannot wait for the host, or take its sizes from there. */
+    if (!variant->has_run || !device->backend->replay || executable->hook ||
+        device->interceptor.run || executable->streams.own_stream ||
+        executable->program->host_bytes > 0) {
         variant->has_run = true;
-        return run_nodes(executable, part, err);
+        return run_nodes(executable, segment, err);
     }
     if (!variant->capture)
-        BT_TRY(err, capture(executable, part, &variant->capture, err));
+        BT_TRY(err, capture(executable, segment, &variant->capture, err));
     return bt_device_check(device, device->backend->replay(&device->launch, variant->capture), err);
 }
 
@@ -261,6 +250,7 @@ static bt_status run_between_marks(bt_executable *e, bt_node_range nodes, void *
         if (i < nodes.end)
             BT_TRY(err, run_node(e, i, err));
     }
+    BT_TRY(err, bt_device_check(device, bt_streams_join(&e->streams), err));
     for (size_t i = nodes.first; i < nodes.end; i++) {
         bt_fault fault = device->backend->seconds_between(marks[i], marks[i + 1], &node_seconds[i]);
         BT_TRY(err, bt_device_check(device, fault, err));
@@ -268,11 +258,11 @@ static bt_status run_between_marks(bt_executable *e, bt_node_range nodes, void *
     return BT_OK;
 }
 
-bt_status bt_executable_time(bt_executable *executable, bt_part part, double *node_seconds,
+bt_status bt_executable_time(bt_executable *executable, bt_segment_id segment, double *node_seconds,
                              bt_error *err)
 {
     BT_TRY(err, prepare_calls(executable, err));
-    bt_node_range nodes = bt_program_part(executable->program, part);
+    bt_node_range nodes = bt_segment_nodes(executable->program->graph, segment);
     void **marks = calloc(nodes.end + 1, sizeof *marks);
     if (!marks)
         return BT_OUT_OF_MEMORY(err);

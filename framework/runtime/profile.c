@@ -19,15 +19,15 @@ typedef struct {
 
 typedef BT_ARRAY(row) table;
 
-bt_status bt_profile_run(bt_profile *profile, bt_executable *executable, bt_part part,
+bt_status bt_profile_run(bt_profile *profile, bt_executable *executable, bt_segment_id segment,
                          bt_error *err)
 {
     const bt_graph *g = bt_executable_program(executable)->graph;
     double *seconds = calloc(g->nodes.count + 1, sizeof *seconds);
     bt_status status = seconds && BT_RESERVE(*profile, profile->count + g->nodes.count)
-                           ? bt_executable_time(executable, part, seconds, err)
+                           ? bt_executable_time(executable, segment, seconds, err)
                            : BT_OUT_OF_MEMORY(err);
-    bt_node_range nodes = bt_program_part(bt_executable_program(executable), part);
+    bt_node_range nodes = bt_segment_nodes(g, segment);
     for (size_t i = nodes.first; status == BT_OK && i < nodes.end; i++)
         profile->items[profile->count++] = (bt_profile_event){g, &g->nodes.items[i], seconds[i]};
     free(seconds);
@@ -56,7 +56,8 @@ static row row_of(const bt_node *node)
     char *end = r.sizes;
     for (int i = 0; i < BT_MAX_LETTERS; i++)
         if (node->extents[i].letter >= 'A')
-            end += sprintf(end, " %c=%" PRId64, node->extents[i].letter, node->extents[i].elements);
+            end += sprintf(end, " %c=%" PRId64, node->extents[i].letter,
+                           (int64_t)node->extents[i].elements);
     return r;
 }
 

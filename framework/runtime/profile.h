@@ -14,7 +14,7 @@ typedef struct {
 typedef BT_ARRAY(bt_profile_event) bt_profile;
 
 /* Runs one part of a program once, timing each node. */
-bt_status bt_profile_run(bt_profile *profile, bt_executable *executable, bt_part part,
+bt_status bt_profile_run(bt_profile *profile, bt_executable *executable, bt_segment_id segment,
                          bt_error *err);
 
 /* Logs a table of the ops, slowest first, and writes a trace that Perfetto opens. */

@@ -5,9 +5,8 @@
 
 #include "graph/graph.h"
 
-/* Under pipeline parallelism a program pauses between its forward and backward pass, while other
- * micro-batches run. The saved activations, which outlive the pause, have an arena apart from the
- * scratch that all programs share. */
+/* Saved activations outlive their segment, while other micro-batches run. They have an arena apart
+ * from the scratch that all programs share. */
 typedef enum { BT_ARENA_SCRATCH, BT_ARENA_KEPT, BT_ARENA_COUNT } bt_arena;
 
 /* A range of an arena, which is live from node `first` to node `last`. */
@@ -18,8 +17,9 @@ typedef struct {
 } bt_buffer;
 
 typedef struct {
-    enum { BT_NOWHERE, BT_IN_IO, BT_IN_BUFFER } where;
-    size_t index;
+    enum { BT_NOWHERE, BT_IN_IO, BT_IN_BUFFER, BT_ON_HOST } where;
+    size_t index;  /* of the input or output, or of the buffer */
+    size_t offset; /* in bytes: within that, or within the program's host memory */
 } bt_place;
 
 typedef struct {
@@ -28,18 +28,14 @@ typedef struct {
     bt_place *values;     /* by value */
     bt_place *workspaces; /* by node */
     BT_ARRAY(bt_buffer) buffers;
-    size_t pause; /* the first backward node of a pipeline stage; otherwise the number of nodes */
-    size_t arena_bytes[BT_ARENA_COUNT];
+    size_t arena_bytes[BT_ARENA_COUNT], host_bytes;
 } bt_program;
-
-/* A program with no pause is all BT_BEFORE_PAUSE. */
-typedef enum { BT_BEFORE_PAUSE, BT_AFTER_PAUSE, BT_PART_COUNT } bt_part;
 
 typedef struct {
     size_t first, end;
 } bt_node_range;
 
-bt_node_range bt_program_part(const bt_program *program, bt_part part);
+bt_node_range bt_segment_nodes(const bt_graph *g, bt_segment_id segment);
 
 void bt_program_destroy(bt_program *program); /* with its graph; accepts NULL */
 

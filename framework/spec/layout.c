@@ -26,6 +26,11 @@ static bool shard_works(bt_spec_parallel p, int64_t replicas, bt_error *why)
     return false;
 }
 
+int64_t bt_spec_virtual_stages(bt_spec_parallel p)
+{
+    return p.pipeline == 1 ? 1 : p.schedule == BT_SPEC_ZERO_BUBBLE ? 2 : p.interleave;
+}
+
 bool bt_spec_layout_works(const bt_spec *spec, bt_spec_parallel p, int64_t ranks, bt_error *why)
 {
     const int64_t layers = bt_model_size(&spec->model, "num_hidden_layers");
@@ -33,7 +38,7 @@ bool bt_spec_layout_works(const bt_spec *spec, bt_spec_parallel p, int64_t ranks
     const int64_t linear_heads = bt_model_size(&spec->model, "linear_num_key_heads");
     const int64_t experts = bt_model_size(&spec->model, "num_local_experts");
     int64_t replica = p.tensor * p.context * p.pipeline, sequence_parts = p.tensor * p.context;
-    int64_t chunks = p.pipeline > 1 ? p.pipeline * p.interleave : 1;
+    int64_t chunks = p.pipeline * bt_spec_virtual_stages(p);
     if (ranks % replica != 0)
         (void)BT_FAIL(why, BT_BAD_INPUT,
                       "%" PRId64 " ranks are not a multiple of tensor %" PRId64
@@ -50,11 +55,10 @@ bool bt_spec_layout_works(const bt_spec *spec, bt_spec_parallel p, int64_t ranks
             : p.pipeline > 1 ? "pipeline parallelism"
             : p.expert > 1   ? "expert parallelism"
                              : "ZeRO 3");
-    else if (kv_heads < p.tensor || (p.context > 1 && kv_heads % sequence_parts != 0))
+    else if (kv_heads < p.tensor)
         (void)BT_FAIL(why, BT_BAD_INPUT,
-                      "tensor %" PRId64 " x context %" PRId64 " cannot share %" PRId64
-                      " key/value heads",
-                      p.tensor, p.context, kv_heads);
+                      "tensor %" PRId64 " cannot share %" PRId64 " key/value heads", p.tensor,
+                      kv_heads);
     else if (linear_heads > 0 &&
              (linear_heads < p.tensor || (p.context > 1 && linear_heads % sequence_parts != 0)))
         (void)BT_FAIL(why, BT_BAD_INPUT,
@@ -69,7 +73,12 @@ bool bt_spec_layout_works(const bt_spec *spec, bt_spec_parallel p, int64_t ranks
     else if (layers < chunks)
         (void)BT_FAIL(why, BT_BAD_INPUT,
                       "%" PRId64 " layers are too few for %" PRId64 " stages of %" PRId64 " each",
-                      layers, p.pipeline, p.interleave);
+                      layers, p.pipeline, bt_spec_virtual_stages(p));
+    else if (p.schedule == BT_SPEC_ZERO_BUBBLE && p.interleave > 2)
+        (void)BT_FAIL(why, BT_BAD_INPUT,
+                      "the zero_bubble schedule has 2 virtual stages on each rank, not %" PRId64
+                      ": leave parallel.interleave out",
+                      p.interleave);
     else if (p.expert > 1 && (experts == 0 || experts % p.expert != 0 ||
                               ranks / (p.tensor * p.pipeline) % p.expert != 0))
         (void)BT_FAIL(why, BT_BAD_INPUT,
@@ -102,7 +111,9 @@ static bool find_nearest(const bt_spec *spec, int64_t ranks, bt_spec_parallel *n
     const int64_t layers = bt_model_size(&spec->model, "num_hidden_layers");
     const int64_t kv_heads = bt_model_size(&spec->model, "num_key_value_heads");
     for (p.tensor = 1; p.tensor <= BT_MIN(ranks, kv_heads); p.tensor++) {
-        for (p.context = 1; p.tensor * p.context <= BT_MIN(ranks, kv_heads); p.context++) {
+        for (p.context = 1;
+             p.tensor * p.context <= BT_MIN(ranks, BT_MAX(kv_heads, asked->context * p.tensor));
+             p.context++) {
             int64_t rest = ranks % (p.tensor * p.context) ? 0 : ranks / (p.tensor * p.context);
             for (p.pipeline = 1; p.pipeline <= BT_MIN(rest, layers); p.pipeline++) {
                 for (p.expert = asked->expert;

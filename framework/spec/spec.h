@@ -179,7 +179,14 @@ typedef struct {
     int64_t data; /* or BT_SPEC_AUTO for the ranks that the other degrees leave */
     int64_t zero, tensor, pipeline, interleave, context, expert;
     int64_t shard; /* 0 for all replicas */
+    enum { BT_SPEC_1F1B, BT_SPEC_ZERO_BUBBLE } schedule;
+    enum { BT_SPEC_REDUCE_FP32, BT_SPEC_REDUCE_BF16 } reduce_dtype;
+    enum { BT_SPEC_DISPATCH_AUTO, BT_SPEC_ALL_TO_ALL, BT_SPEC_ALL_GATHER } dispatch;
+    bool overlap;
 } bt_spec_parallel;
+
+/* On each pipeline rank. */
+int64_t bt_spec_virtual_stages(bt_spec_parallel parallel);
 
 typedef struct {
     int64_t every_steps; /* 0 when by time */

@@ -10,10 +10,15 @@ static bool is_checked(const bt_store *store, const bt_bucket *bucket, bt_slot s
     return slot != BT_SLOT_GRADIENT && bt_bucket_has(store, bucket, slot);
 }
 
+static bool is_shard(const bt_store *store, const bt_bucket *bucket, bt_slot slot)
+{
+    return bt_bucket_is_sharded(store, bucket, slot) || bt_bucket_is_gathered(store, bucket, slot);
+}
+
 static int class_of(const bt_store *store, const bt_bucket *bucket, bt_slot slot)
 {
     return (slot == BT_SLOT_COMPUTE && !bt_bucket_is_split(store, bucket) ? COMPUTE_COPY : 0) |
-           (bt_bucket_is_sharded(store, bucket, slot) ? ZERO_SHARDED : 0) |
+           (is_shard(store, bucket, slot) ? ZERO_SHARDED : 0) |
            (bucket->tensor_sharded ? TENSOR_SHARDED : 0) |
            (bucket->replicas == BT_AXIS_EXPERT_REPLICAS ? EXPERT_SHARDED : 0) |
            (bucket->tied ? TIED : 0);
@@ -24,10 +29,9 @@ static uint64_t key_of(const bt_store *store, const bt_parameter *parameter, bt_
 {
     const bt_bucket *bucket = &store->buckets.items[parameter->bucket];
     const bt_graph_io *io = &parameter->io;
-    const int64_t facts[] = {slot, parameter->first,
-                             bt_bucket_is_sharded(store, bucket, slot)
-                                 ? bt_mesh_index(&store->mesh, bucket->replicas)
-                                 : 0};
+    const int64_t facts[] = {
+        slot, parameter->first,
+        is_shard(store, bucket, slot) ? bt_mesh_index(&store->mesh, bucket->replicas) : 0};
     size_t extent_bytes = (size_t)io->extent.whole.rank * sizeof *io->extent.starts;
     uint64_t key = XXH3_64bits_withSeed(io->name.text, strlen(io->name.text), seed);
     key = XXH3_64bits_withSeed(io->extent.starts, extent_bytes, key);
@@ -47,7 +51,7 @@ bt_status bt_checksums_take(const bt_store *store, const bt_tensor *scratch, bt_
         BT_EACH(bucket, store->buckets) {
             if (!is_checked(store, bucket, slot))
                 continue;
-            bt_tensor view = bt_bucket_view(store, bucket, slot);
+            bt_tensor view = bt_bucket_own_view(store, bucket, slot);
             bt_tensor sum = bt_tensor_view(scratch, class_of(store, bucket, slot), BT_SCALAR);
             BT_TRY(err, bt_tensor_checksum(&view, &sum, err));
         }

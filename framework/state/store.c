@@ -68,10 +68,19 @@ static size_t find_bucket(const bt_store *store, bt_bucket like)
     return store->buckets.count;
 }
 
+/* Under ZB-V, one rank has both chunks that read a tied embedding. */
+static bool holds(const bt_store *store, const bt_graph_io *io)
+{
+    BT_EACH(parameter, store->parameters)
+        if (strcmp(parameter->io.name.text, io->name.text) == 0)
+            return true;
+    return false;
+}
+
 bt_status bt_store_add(bt_store *store, const bt_graph *g, bt_error *err)
 {
     BT_EACH(io, g->ios) {
-        if (!bt_graph_io_is_parameter(io))
+        if (!bt_graph_io_is_parameter(io) || (io->tied && holds(store, io)))
             continue;
         const bt_graph_io *gradient = bt_graph_io_find(g, io->name.text, BT_IO_GRADIENT);
         bt_bucket like = {
@@ -388,30 +397,47 @@ bt_status bt_store_initialise(const bt_store *store, uint64_t seed, bt_error *er
     return bt_store_await_offloaded(store, err);
 }
 
-static bt_status refresh(const bt_store *store, const bt_bucket *bucket, const bt_groups *groups,
-                         bt_error *err)
+bool bt_bucket_is_gathered(const bt_store *store, const bt_bucket *bucket, bt_slot slot)
 {
-    bt_tensor master = bt_bucket_view(store, bucket, BT_SLOT_MASTER);
-    bt_tensor compute = bt_bucket_view(store, bucket, BT_SLOT_COMPUTE);
-    if (bt_bucket_is_sharded(store, bucket, BT_SLOT_MASTER) ==
-        bt_bucket_is_sharded(store, bucket, BT_SLOT_COMPUTE))
-        return bt_tensor_convert(&compute, &master, err);
+    return slot == BT_SLOT_COMPUTE && bt_bucket_has(store, bucket, BT_SLOT_MASTER) &&
+           bt_bucket_is_sharded(store, bucket, BT_SLOT_MASTER) &&
+           !bt_bucket_is_sharded(store, bucket, slot);
+}
 
-    int64_t first = shard_size(store, bucket) * bt_mesh_index(&store->mesh, bucket->replicas);
-    bt_tensor own = bt_tensor_view(&compute, first, master.type.shape);
-    BT_TRY(err, bt_tensor_convert(&own, &master, err));
-    bt_fault fault = BT_COLLECTIVE(groups, all_gather, bucket->replicas, &own.device->launch,
-                                   own.data, compute.data, bt_type_bytes(&own.type));
-    return bt_device_check(own.device, fault, err);
+bt_tensor bt_bucket_own_view(const bt_store *store, const bt_bucket *bucket, bt_slot slot)
+{
+    const bt_tensor view = bt_bucket_view(store, bucket, slot);
+    if (!bt_bucket_is_gathered(store, bucket, slot))
+        return view;
+    const bt_type type = vector_type(store, slot, shard_size(store, bucket));
+    const int64_t first = shard_size(store, bucket) * bt_mesh_index(&store->mesh, bucket->replicas);
+    return view.data ? bt_tensor_view(&view, first, type.shape) : (bt_tensor){.type = type};
+}
+
+bt_status bt_store_gather(const bt_store *store, const bt_groups *groups, bt_error *err)
+{
+    BT_EACH(bucket, store->buckets) {
+        if (!bt_bucket_is_gathered(store, bucket, BT_SLOT_COMPUTE))
+            continue;
+        const bt_tensor own = bt_bucket_own_view(store, bucket, BT_SLOT_COMPUTE);
+        const bt_fault fault = BT_COLLECTIVE(
+            groups, all_gather, bucket->replicas, &own.device->launch, own.data,
+            bt_bucket_view(store, bucket, BT_SLOT_COMPUTE).data, bt_type_bytes(&own.type));
+        BT_TRY(err, bt_device_check(own.device, fault, err));
+    }
+    return BT_OK;
 }
 
 bt_status bt_store_refresh(const bt_store *store, const bt_groups *groups, bt_error *err)
 {
-    BT_EACH(bucket, store->buckets)
+    BT_EACH(bucket, store->buckets) {
+        const bt_tensor master = bt_bucket_view(store, bucket, BT_SLOT_MASTER);
+        const bt_tensor compute = bt_bucket_own_view(store, bucket, BT_SLOT_COMPUTE);
         if (bt_bucket_has(store, bucket, BT_SLOT_COMPUTE) &&
             bt_bucket_has(store, bucket, BT_SLOT_MASTER))
-            BT_TRY(err, refresh(store, bucket, groups, err));
-    return BT_OK;
+            BT_TRY(err, bt_tensor_convert(&compute, &master, err));
+    }
+    return bt_store_gather(store, groups, err);
 }
 
 bt_status bt_store_bind(const bt_store *store, bt_executable *executable, bt_error *err)

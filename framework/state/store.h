@@ -121,6 +121,13 @@ bt_status bt_store_clear(const bt_store *store, bt_error *err);
 /* Gives every parameter its initialisation, but for quantized ones, which are always loaded. */
 bt_status bt_store_initialise(const bt_store *store, uint64_t seed, bt_error *err);
 
+/* Under ZeRO 1 and 2 the compute copy is whole, but an update writes only this rank's shard of it,
+ * which is its own view. The next step's first micro-batch all-gathers the rest, as validation
+ * does. Any other reader calls bt_store_gather() first, on every replica. */
+bool bt_bucket_is_gathered(const bt_store *store, const bt_bucket *bucket, bt_slot slot);
+bt_tensor bt_bucket_own_view(const bt_store *store, const bt_bucket *bucket, bt_slot slot);
+bt_status bt_store_gather(const bt_store *store, const bt_groups *groups, bt_error *err);
+
 /* Rebuilds the compute copy from the master weights, after those were written. Every replica calls
  * it. */
 bt_status bt_store_refresh(const bt_store *store, const bt_groups *groups, bt_error *err);

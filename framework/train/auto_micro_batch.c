@@ -1,6 +1,7 @@
 #include "train/auto_micro_batch.h"
 
 #include <inttypes.h>
+#include <stdlib.h>
 
 #include "base/units.h"
 #include "state/model.h"
@@ -30,16 +31,6 @@ static int64_t fastest_micro_batch(const bt_spec *spec, const bt_mesh *mesh)
     return even_micro_batch(rows, limit);
 }
 
-bool bt_stage_may_be_fullest(const bt_spec *spec, const bt_mesh *mesh, int stage)
-{
-    const int layers = (int)bt_model_size(&spec->model, "num_hidden_layers");
-    const int dense = (int)bt_model_size(&spec->model, "first_k_dense_replace");
-    const int chunks = bt_mesh_chunks(mesh);
-    return stage == 0 || stage == mesh->sizes[BT_AXIS_PIPELINE] - 1 ||
-           (dense > 0 && dense < layers && chunks <= layers &&
-            stage == bt_chunk_of_block(dense - 1, layers, chunks) + 1);
-}
-
 /* The memory of the rank that needs most. Within a stage the first rank has the largest shards. */
 static bt_status fullest_rank(const bt_spec *spec, bt_mesh mesh, bool training, bt_memory *most,
                               bt_error *err)
@@ -47,20 +38,23 @@ static bt_status fullest_rank(const bt_spec *spec, bt_mesh mesh, bool training, 
     *most = (bt_memory){0};
     mesh.rank = 0;
     const bt_mesh first = mesh;
-    for (int stage = 0; stage < first.sizes[BT_AXIS_PIPELINE]; stage++) {
-        if (!bt_stage_may_be_fullest(spec, &first, stage))
+    bt_stage_cut cut = {0};
+    bt_status status = BT_OK;
+    for (int stage = 0; stage < first.sizes[BT_AXIS_PIPELINE] && status == BT_OK; stage++) {
+        if (!bt_stage_stands_out(&cut, &first, stage))
             continue;
         mesh.rank = bt_mesh_rank_at(&first, BT_AXIS_PIPELINE, stage);
         bt_plan plan;
-        bt_status status = training ? bt_plan_estimate(spec, mesh, &plan, err)
-                                    : bt_plan_create(spec, mesh, false, &plan, err);
-        bt_memory memory = bt_plan_memory_use(&plan);
+        status = training ? bt_plan_estimate(spec, mesh, &plan, err)
+                          : bt_plan_create(spec, mesh, false, &plan, err);
+        if (status == BT_OK && stage == 0 && !bt_stage_cut_copy(&plan.cut, &cut))
+            status = BT_OUT_OF_MEMORY(err);
+        if (status == BT_OK && bt_memory_total(bt_plan_memory_use(&plan)) > bt_memory_total(*most))
+            *most = bt_plan_memory_use(&plan);
         bt_plan_release(&plan);
-        BT_TRY(err, status);
-        if (bt_memory_total(memory) > bt_memory_total(*most))
-            *most = memory;
     }
-    return BT_OK;
+    free(cut.loads);
+    return status;
 }
 
 bt_fitting bt_fitting_start(bt_spec *spec, const bt_mesh *mesh)

@@ -26,8 +26,4 @@ bool bt_fitting_lighten(const bt_fitting *fitting, bt_spec_train *train);
 bool bt_fitting_lighten_to_fit(const bt_fitting *fitting, bt_spec_train *train, bt_memory memory,
                                size_t room);
 
-/* The first stage has the most blocks and micro-batches in flight, and the last has the LM head. If
- * an MoE starts with dense layers, the first stage after those has the most experts. */
-bool bt_stage_may_be_fullest(const bt_spec *spec, const bt_mesh *mesh, int stage);
-
 #endif

@@ -159,8 +159,9 @@ static bt_value disassemble(bt_graph *g, const bt_matrix_layout *m, const level 
 static bt_value all_to_all(bt_graph *g, const bt_matrix_layout *m, const level *l, bt_value x,
                            int64_t elements)
 {
-    return bt_communicate(g, m->mesh, (bt_collective){&bt_op_all_to_all, l->axis, 0, 0}, x,
-                          flat(elements));
+    return bt_communicate(
+        g, m->mesh, (bt_collective){&bt_op_all_to_all, l->axis, .scattered = 0, .gathered = 0}, x,
+        flat(elements));
 }
 
 static bt_value batch_to_owners(bt_graph *g, const bt_matrix_layout *m, const level *l,

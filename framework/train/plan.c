@@ -17,6 +17,46 @@ static const bt_recompute recompute_policies[] = {
     [BT_SPEC_RECOMPUTE_BLOCK] = BT_RECOMPUTE_BLOCK,
 };
 
+/* GPUs that the spec does not place are taken to be in nodes of eight. */
+static int ranks_per_node(const bt_spec *spec)
+{
+    const bt_spec_resources *resources = &spec->resources;
+    if (resources->nodes > 1)
+        return (int)(resources->ranks / resources->nodes);
+    return resources->gpus_per_node || bt_target_of(spec) == BT_TARGET_CPU ? 0 : 8;
+}
+
+/* The all-gather is faster while a token's experts are on most of the ranks anyway. */
+static bt_dispatch dispatch_of(const bt_spec *spec)
+{
+    const bt_spec_parallel *parallel = &spec->parallel;
+    const bool is_small =
+        2 * (parallel->expert - 1) <= bt_model_size(&spec->model, "num_experts_per_tok") &&
+        parallel->expert <= 4;
+    return parallel->dispatch == BT_SPEC_ALL_GATHER ||
+                   (parallel->dispatch == BT_SPEC_DISPATCH_AUTO && is_small)
+               ? BT_DISPATCH_ALL_GATHER
+               : BT_DISPATCH_ALL_TO_ALL;
+}
+
+/* The most context ranks that can share a tensor rank's KV heads; 0 if all can. */
+static int ulysses_of(const bt_spec *spec)
+{
+    const bt_spec_parallel *parallel = &spec->parallel;
+    const int64_t heads = bt_model_size(&spec->model, "num_key_value_heads");
+    int64_t ranks = parallel->context;
+    while (ranks > 1 && (parallel->context % ranks || heads % (parallel->tensor * ranks)))
+        ranks--;
+    return ranks < parallel->context ? (int)ranks : 0;
+}
+
+/* An expert rank runs an even micro-batch as two halves, each of which hides the other's exchanges.
+ */
+static int64_t halves_of(const bt_spec *spec, const bt_mesh *mesh)
+{
+    return mesh->expert > 1 && mesh->overlap && spec->train.micro_batch % 2 == 0 ? 2 : 1;
+}
+
 bt_mesh bt_mesh_of(const bt_spec *spec, int ranks, int rank)
 {
     const bt_spec_parallel *parallel = &spec->parallel;
@@ -29,8 +69,19 @@ bt_mesh bt_mesh_of(const bt_spec *spec, int ranks, int rank)
     const int replicas = bt_mesh_size(&mesh, BT_AXIS_REPLICAS);
     mesh.zero = replicas > 1 && parallel->shard != 1 ? (int)parallel->zero : 0;
     mesh.shard = mesh.zero && parallel->shard < replicas ? (int)parallel->shard : 0;
-    mesh.interleave = parallel->pipeline > 1 ? (int)parallel->interleave : 1;
+    mesh.interleave = (int)bt_spec_virtual_stages(*parallel);
+    mesh.zero_bubble = parallel->pipeline > 1 && parallel->schedule == BT_SPEC_ZERO_BUBBLE;
     mesh.expert = (int)parallel->expert;
+    mesh.per_node = ranks_per_node(spec);
+    mesh.dispatch = dispatch_of(spec);
+    mesh.ulysses = ulysses_of(spec);
+    /* The gathered keys grow with the group, and beyond two ranks they outweigh the all-to-alls. */
+    const int gathering = bt_mesh_size(&mesh, BT_AXIS_KV_GATHER),
+              in_node = bt_mesh_size_in_node(&mesh, BT_AXIS_CONTEXT);
+    mesh.gathers_in_node =
+        gathering > 2 && gathering <= in_node && in_node < mesh.sizes[BT_AXIS_CONTEXT];
+    mesh.overlap = parallel->overlap;
+    mesh.bf16_reduce = parallel->reduce_dtype == BT_SPEC_REDUCE_BF16;
     return mesh;
 }
 
@@ -70,8 +121,9 @@ static void trace_micro_batch(bt_graph *g, const bt_spec *spec, const bt_mesh *m
                               const bt_model *model, const bt_objective *objective,
                               bt_purpose purpose)
 {
-    bt_shape tokens = bt_token_shape(spec->train.micro_batch * mesh->sizes[BT_AXIS_DATA],
-                                     bt_sample_shape_of(spec).length);
+    bt_shape tokens =
+        bt_token_shape(spec->train.micro_batch / halves_of(spec, mesh) * mesh->sizes[BT_AXIS_DATA],
+                       bt_sample_shape_of(spec).length);
     bt_batch_column columns[BT_BATCH_COLUMNS];
     const int count = bt_batch_columns(&spec->model, objective->reads, tokens, columns);
     for (const bt_batch_column *column = columns; column < columns + count; column++)
@@ -138,6 +190,22 @@ static bt_status inspect_model(bt_plan *plan, const bt_spec *spec, bt_purpose pu
     return spec->train.layer_norms ? bt_layer_norm_names(g, &plan->layer_norms, err) : BT_OK;
 }
 
+/* The first graph decides, so that training and validation have the same blocks on a stage. */
+static bt_status cut_stages(bt_plan *plan, const bt_spec *spec, bt_graph *g, bt_error *err)
+{
+    if (plan->cut.loads)
+        return BT_OK;
+    bt_prune(g);
+    BT_TRY(err, bt_graph_status(g, err));
+    if (!bt_stage_cut_measure(g, &plan->cut) || !bt_stage_cut_balance(&plan->cut, &plan->mesh))
+        return BT_OUT_OF_MEMORY(err);
+    if (bt_target_of(spec) == BT_TARGET_CUDA)
+        plan->cut.pace = spec->train.recompute == BT_SPEC_RECOMPUTE_BLOCK
+                             ? BT_PACE_BY_COST_RECOMPUTING
+                             : BT_PACE_BY_COST;
+    return BT_OK;
+}
+
 static bt_status plan_work(bt_plan *plan, const bt_spec *spec, bt_purpose purpose, bt_error *err)
 {
     const bt_mesh *mesh = &plan->mesh;
@@ -161,22 +229,49 @@ static bt_status plan_work(bt_plan *plan, const bt_spec *spec, bt_purpose purpos
         bt_graph *g;
         BT_TRY(err, bt_graph_create(bt_precision_of(spec), &g, err));
         trace_micro_batch(g, spec, mesh, &model, &objective, purpose);
-        if (virtual_stage == 0 && inspect_model(plan, spec, purpose, g, err) != BT_OK) {
+        if (virtual_stage == 0 && (inspect_model(plan, spec, purpose, g, err) != BT_OK ||
+                                   cut_stages(plan, spec, g, err) != BT_OK)) {
             bt_graph_destroy(g);
             return err->status;
         }
         bt_compile_options options = {
             .name = purpose == BT_TRAIN ? "learn" : "evaluate",
             .mesh = mesh,
-            .chunk = virtual_stage * stages + bt_mesh_index(mesh, BT_AXIS_PIPELINE),
+            .chunk = bt_mesh_chunk(mesh, bt_mesh_index(mesh, BT_AXIS_PIPELINE), virtual_stage),
+            .cut = &plan->cut,
+            .is_half_batch = halves_of(spec, mesh) == 2,
         };
         BT_TRY(err, compile(plan, spec, g, options, &work->chunks[virtual_stage], err));
         BT_TRY(err, note_boundary(plan, work->chunks[virtual_stage]->graph, err));
     }
     int64_t micro_batches = bt_ceil_div(bt_rows_per_rank(spec, mesh), spec->train.micro_batch);
-    BT_TRY(err, bt_pipeline_schedule_create(mesh, micro_batches, purpose == BT_TRAIN && stages > 1,
+    BT_TRY(err, bt_pipeline_schedule_create((bt_pipeline_table){*mesh, micro_batches,
+                                                                purpose == BT_TRAIN && stages > 1,
+                                                                .cut = &plan->cut},
                                             &work->schedule, err));
-    plan->stashes = BT_MAX(plan->stashes, work->schedule.stashes);
+    plan->mailboxes = BT_MAX(plan->mailboxes, work->schedule.mailboxes);
+    return BT_OK;
+}
+
+static bt_status plan_syncs(bt_plan *plan, const bt_spec *spec, bt_error *err)
+{
+    const bt_mesh *mesh = &plan->mesh;
+    if (mesh->sizes[BT_AXIS_PIPELINE] == 1 || bt_mesh_size(mesh, BT_AXIS_REPLICAS) == 1)
+        return BT_OK;
+    const bt_compile_options options = {"replicas", .target = bt_target_of(spec)};
+    for (bt_sync_kind kind = 0; kind < BT_SYNC_KINDS; kind++) {
+        for (int v = 0; v < mesh->interleave; v++) {
+            bt_graph *g;
+            BT_TRY(err, bt_graph_create(bt_precision_of(spec), &g, err));
+            bt_trace_replica_collectives(
+                g, plan->work[BT_TRAIN].chunks[v]->graph, mesh,
+                bt_mesh_chunk(mesh, bt_mesh_index(mesh, BT_AXIS_PIPELINE), v),
+                kind == BT_SYNC_GATHER);
+            BT_TRY(err, bt_compile(g, &options, &plan->syncs[kind][v], err));
+            plan->sync_bytes =
+                BT_MAX(plan->sync_bytes, plan->syncs[kind][v]->arena_bytes[BT_ARENA_SCRATCH]);
+        }
+    }
     return BT_OK;
 }
 
@@ -272,17 +367,19 @@ static bt_status plan_purposes(const bt_spec *spec, bt_mesh mesh, bt_purpose fir
     *plan = (bt_plan){mesh, .store = bt_store_start(mesh, bt_precision_of(spec))};
     if (training)
         BT_TRY(err, start_store(spec, mesh, bt_precision_of(spec), &plan->store, err));
-    for (bt_purpose purpose = first; purpose <= last; purpose++)
-        BT_TRY(err, plan_work(plan, spec, purpose, err));
+    for (int purpose = last; purpose >= (int)first; purpose--)
+        BT_TRY(err, plan_work(plan, spec, (bt_purpose)purpose, err));
     for (int virtual_stage = 0; virtual_stage < mesh.interleave; virtual_stage++)
         BT_TRY(err, bt_store_add(&plan->store, plan->work[last].chunks[virtual_stage]->graph, err));
     bt_store_lay_out(&plan->store);
     if (spec->data.of_prompts)
         BT_TRY(err, plan_rollouts(plan, spec, err));
-    plan->store.micro_batches = mesh.sizes[BT_AXIS_DATA] *
+    plan->store.micro_batches = mesh.sizes[BT_AXIS_DATA] * halves_of(spec, &mesh) *
                                 bt_ceil_div(bt_rows_per_rank(spec, &mesh), spec->train.micro_batch);
-    if (training)
+    if (training) {
+        BT_TRY(err, plan_syncs(plan, spec, err));
         BT_TRY(err, plan_update(plan, spec, err));
+    }
     return plan->store.offloads
                ? bt_offload_plan_create(&plan->store, plan->update, spec->optimizer.prefetch,
                                         &plan->arena_bytes[BT_ARENA_SCRATCH], &plan->offload, err)
@@ -305,22 +402,49 @@ void bt_plan_release(bt_plan *plan)
     for (bt_purpose purpose = 0; purpose < BT_PURPOSE_COUNT; purpose++) {
         for (int virtual_stage = 0; virtual_stage < BT_SPEC_INTERLEAVE_MAX; virtual_stage++)
             bt_program_destroy(plan->work[purpose].chunks[virtual_stage]);
-        free(plan->work[purpose].schedule.slots.items);
+        bt_pipeline_schedule_release(&plan->work[purpose].schedule);
         free(plan->work[purpose].metrics.items);
     }
+    for (bt_sync_kind kind = 0; kind < BT_SYNC_KINDS; kind++)
+        for (int virtual_stage = 0; virtual_stage < BT_SPEC_INTERLEAVE_MAX; virtual_stage++)
+            bt_program_destroy(plan->syncs[kind][virtual_stage]);
     bt_program_destroy(plan->update);
     bt_offload_plan_release(&plan->offload);
     free(plan->layer_norms.items);
+    free(plan->cut.loads);
     bt_store_release(&plan->store);
     *plan = (bt_plan){0};
+}
+
+size_t bt_plan_stashes(const bt_plan *plan)
+{
+    return BT_MAX(plan->work[BT_TRAIN].schedule.stashes.count, 1);
+}
+
+size_t bt_plan_stash_bytes(const bt_plan *plan, size_t stash)
+{
+    const bt_work *work = &plan->work[BT_TRAIN];
+    size_t bytes = 0;
+    for (int v = 0; stash < work->schedule.stashes.count && v < plan->mesh.interleave; v++)
+        if (work->schedule.stashes.items[stash] & BT_BIT(v))
+            bytes = BT_MAX(bytes, work->chunks[v]->arena_bytes[BT_ARENA_KEPT]);
+    return bytes;
+}
+
+size_t bt_plan_mailbox_bytes(const bt_plan *plan)
+{
+    return BT_MAX(bt_type_bytes(&plan->boundaries[0]), bt_type_bytes(&plan->boundaries[1]));
 }
 
 bt_memory bt_plan_memory_use(const bt_plan *plan)
 {
     const bt_store *store = &plan->store;
-    size_t stash = plan->arena_bytes[BT_ARENA_KEPT];
+    size_t activations = plan->arena_bytes[BT_ARENA_SCRATCH] + plan->sync_bytes +
+                         (size_t)plan->mailboxes * bt_plan_mailbox_bytes(plan);
+    for (size_t stash = 0; stash < bt_plan_stashes(plan); stash++)
+        activations += bt_plan_stash_bytes(plan, stash);
     for (bt_boundary boundary = 0; boundary < BT_BOUNDARY_COUNT; boundary++)
-        stash += bt_type_bytes(&plan->boundaries[boundary >= BT_GRADIENT_IN]);
+        activations += bt_type_bytes(&plan->boundaries[boundary >= BT_GRADIENT_IN]);
     size_t state = plan->offload.rings[BT_RING_OWN].bytes, offloaded = 0;
     for (bt_slot each = 0; each < BT_SLOT_COUNT; each++)
         offloaded += bt_slot_offloaded_bytes(store, each);
@@ -334,7 +458,7 @@ bt_memory bt_plan_memory_use(const bt_plan *plan)
                    bt_slot_bytes(store, BT_SLOT_REMAINDER),
         .gradients = bt_slot_bytes(store, BT_SLOT_GRADIENT),
         .optimizer = state,
-        .activations = plan->arena_bytes[BT_ARENA_SCRATCH] + (size_t)plan->stashes * stash,
+        .activations = activations,
         .offloaded = offloaded,
     };
 }

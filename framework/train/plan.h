@@ -21,10 +21,15 @@ typedef struct {
     bt_metric_names metrics; /* of all stages, and in training of the optimizer too */
 } bt_work;
 
+/* Of train/replica_sync.h. */
+typedef enum { BT_SYNC_GATHER, BT_SYNC_REDUCE, BT_SYNC_KINDS } bt_sync_kind;
+
 typedef struct {
     bt_mesh mesh;
     bt_work work[BT_PURPOSE_COUNT]; /* BT_TRAIN only in a plan for training */
     bt_program *update;
+    bt_program *syncs[BT_SYNC_KINDS][BT_SPEC_INTERLEAVE_MAX]; /* of a pipeline with replicas */
+    size_t sync_bytes;                                        /* their scratch */
     bt_offload_plan offload;
     bt_metric_names layer_norms; /* that the update measures */
     size_t host_metrics;         /* those of rollouts */
@@ -32,7 +37,8 @@ typedef struct {
     int64_t trained_elements; /* of the whole model */
     bt_store store;           /* laid out, not allocated */
     size_t arena_bytes[BT_ARENA_COUNT];
-    int stashes;           /* each has saved activations and the boundary tensors */
+    bt_stage_cut cut;
+    int mailboxes;
     bt_type boundaries[2]; /* the activations and the gradients that stages send; else scalars */
 } bt_plan;
 
@@ -45,6 +51,13 @@ bt_status bt_plan_create(const bt_spec *spec, bt_mesh mesh, bool training, bt_pl
 /* Plans only the training step's programs, which set the memory. Such a plan cannot validate. */
 bt_status bt_plan_estimate(const bt_spec *spec, bt_mesh mesh, bt_plan *plan, bt_error *err);
 void bt_plan_release(bt_plan *plan);
+
+/* The stashes that the schedules need, and the bytes of saved activations in one. */
+size_t bt_plan_stashes(const bt_plan *plan);
+size_t bt_plan_stash_bytes(const bt_plan *plan, size_t stash);
+
+/* The bytes of a mailbox, which can hold any tensor that the stage sends or receives. */
+size_t bt_plan_mailbox_bytes(const bt_plan *plan);
 
 /* The bytes of the master weights and the optimizer state of the whole model, in fp32. */
 bt_status bt_checkpoint_bytes(const bt_spec *spec, double *bytes, bt_error *err);

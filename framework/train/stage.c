@@ -2,7 +2,6 @@
 
 #include <stdlib.h>
 
-#include "base/activity.h"
 #include "device/progress.h"
 
 static bt_status load_chunk(bt_stage *s, bt_stash *stash, bt_purpose purpose,
@@ -12,7 +11,7 @@ static bt_status load_chunk(bt_stage *s, bt_stash *stash, bt_purpose purpose,
     BT_TRY(err, bt_executable_create(program, s->device, s->groups, arenas, out, err));
     for (bt_boundary boundary = 0; boundary < BT_BOUNDARY_COUNT; boundary++)
         BT_TRY(err, bt_executable_bind(*out, bt_boundary_name(boundary), BT_IO_BOUNDARY,
-                                       &stash->boundaries[boundary], err));
+                                       &s->boundaries[boundary], err));
     BT_TRY(err, bt_executable_bind(*out, "loss", BT_IO_DATA, &s->loss, err));
     BT_TRY(err, bt_executable_bind(*out, "loss_scale", BT_IO_DATA, &s->loss_scale, err));
     BT_TRY(err, bt_metric_sums_bind(&s->metrics[purpose], *out, err));
@@ -20,21 +19,18 @@ static bt_status load_chunk(bt_stage *s, bt_stash *stash, bt_purpose purpose,
     return bt_store_bind(&s->plan->store, *out, err);
 }
 
-static bt_status open_stash(bt_stage *s, int index, bt_error *err)
+/* Validation keeps nothing between segments, so it uses the first stash alone. */
+static bt_status open_stash(bt_stage *s, size_t index, bt_error *err)
 {
     const bt_plan *plan = s->plan;
     bt_stash *stash = &s->stashes[index];
-    BT_TRY(err, bt_device_allocate(s->device, plan->arena_bytes[BT_ARENA_KEPT], &stash->kept, err));
-    for (bt_boundary boundary = 0; boundary < BT_BOUNDARY_COUNT; boundary++)
-        BT_TRY(err, bt_tensor_create(s->device, plan->boundaries[boundary >= BT_GRADIENT_IN],
-                                     &stash->boundaries[boundary], err));
+    BT_TRY(err, bt_device_allocate(s->device, bt_plan_stash_bytes(plan, index), &stash->kept, err));
     for (bt_purpose purpose = 0; purpose < BT_PURPOSE_COUNT; purpose++) {
         const bt_work *work = &plan->work[purpose];
-        for (int virtual_stage = 0;
-             index < work->schedule.stashes && virtual_stage < plan->mesh.interleave;
-             virtual_stage++)
-            BT_TRY(err, load_chunk(s, stash, purpose, work->chunks[virtual_stage],
-                                   &stash->chunks[purpose][virtual_stage], err));
+        for (int v = 0; index < work->schedule.stashes.count && v < plan->mesh.interleave; v++)
+            if (work->schedule.stashes.items[index] & BT_BIT(v))
+                BT_TRY(err, load_chunk(s, stash, purpose, work->chunks[v],
+                                       &stash->chunks[purpose][v], err));
     }
     return BT_OK;
 }
@@ -64,10 +60,17 @@ bt_status bt_stage_open(bt_stage *stage, const bt_spec *spec, bt_error *err)
     BT_TRY(err, bt_device_allocate(stage->device, plan->arena_bytes[BT_ARENA_SCRATCH],
                                    &stage->scratch, err));
     BT_TRY(err, open_metrics(stage, err));
-    stage->stashes = calloc((size_t)plan->stashes, sizeof *stage->stashes);
+    for (bt_boundary boundary = 0; boundary < BT_BOUNDARY_COUNT; boundary++)
+        BT_TRY(err, bt_tensor_create(stage->device, plan->boundaries[boundary >= BT_GRADIENT_IN],
+                                     &stage->boundaries[boundary], err));
+    stage->mailboxes = (bt_mailboxes){plan, stage->device, .groups = stage->groups};
+    BT_TRY(err, bt_mailboxes_open(&stage->mailboxes, err));
+    stage->sync = (bt_replica_sync){plan, stage->device, .groups = stage->groups};
+    BT_TRY(err, bt_replica_sync_open(&stage->sync, err));
+    stage->stashes = calloc(bt_plan_stashes(plan), sizeof *stage->stashes);
     if (!stage->stashes)
         return BT_OUT_OF_MEMORY(err);
-    for (int stash = 0; stash < plan->stashes; stash++)
+    for (size_t stash = 0; stash < bt_plan_stashes(plan); stash++)
         BT_TRY(err, open_stash(stage, stash, err));
     stage->updater = (bt_updater){plan, stage->device, .groups = stage->groups};
     return plan->update
@@ -80,16 +83,18 @@ static void release_stash(bt_device *device, bt_stash *stash)
     for (bt_purpose purpose = 0; purpose < BT_PURPOSE_COUNT; purpose++)
         for (int virtual_stage = 0; virtual_stage < BT_SPEC_INTERLEAVE_MAX; virtual_stage++)
             bt_executable_destroy(stash->chunks[purpose][virtual_stage]);
-    for (bt_boundary boundary = 0; boundary < BT_BOUNDARY_COUNT; boundary++)
-        bt_tensor_release(&stash->boundaries[boundary]);
     bt_device_free(device, stash->kept);
 }
 
 void bt_stage_release(bt_stage *stage)
 {
-    for (int stash = 0; stage->stashes && stash < stage->plan->stashes; stash++)
+    for (size_t stash = 0; stage->stashes && stash < bt_plan_stashes(stage->plan); stash++)
         release_stash(stage->device, &stage->stashes[stash]);
     free(stage->stashes);
+    for (bt_boundary boundary = 0; boundary < BT_BOUNDARY_COUNT; boundary++)
+        bt_tensor_release(&stage->boundaries[boundary]);
+    bt_mailboxes_release(&stage->mailboxes);
+    bt_replica_sync_release(&stage->sync);
     bt_updater_release(&stage->updater);
     bt_batch_loader_release(&stage->loader);
     bt_tensor_release(&stage->loss);
@@ -102,28 +107,60 @@ void bt_stage_release(bt_stage *stage)
     *stage = (bt_stage){0};
 }
 
-bt_status bt_stage_run_part(const bt_stage *s, bt_executable *executable, bt_part part,
-                            bt_error *err)
+static bt_status run_segment(const bt_stage *s, bt_executable *executable, bt_segment_id segment,
+                             bt_error *err)
 {
     if (s->profile)
-        return bt_profile_run(s->profile, executable, part, err);
-    BT_TRY(err, bt_executable_run(executable, part, err));
+        return bt_profile_run(s->profile, executable, segment, err);
+    BT_TRY(err, bt_executable_run(executable, segment, err));
     return bt_device_check(s->device, bt_progress_mark_program(&s->device->launch), err);
 }
 
-static bt_status send_and_receive(const bt_stage *s, const bt_pipeline_slot *slot, bt_error *err)
+bt_status bt_stage_begin(bt_stage *stage, bt_error *err)
 {
-    bt_transfer transfers[BT_TRANSFERS_MAX];
-    for (int i = 0; i < slot->send_recv_count; i++) {
-        const bt_send_recv *h = &slot->send_recvs[i];
-        const bt_tensor *tensor = &s->stashes[h->stash].boundaries[h->boundary];
-        bool sends = h->boundary == BT_ACTIVATION_OUT || h->boundary == BT_GRADIENT_OUT;
-        transfers[i] = (bt_transfer){h->stage, sends, tensor->data, bt_type_bytes(&tensor->type)};
-    }
-    bt_activity_note("exchanging with the neighbouring stages");
-    bt_fault fault = BT_COLLECTIVE(s->groups, send_recv, BT_AXIS_PIPELINE, &s->device->launch,
-                                   transfers, slot->send_recv_count);
-    return bt_device_check(s->device, fault, err);
+    for (int v = 0; v < stage->plan->mesh.interleave; v++)
+        BT_TRY(err, bt_replica_sync_start(&stage->sync, BT_SYNC_GATHER, v, err));
+    return BT_OK;
+}
+
+bt_status bt_stage_end(const bt_stage *stage, bt_error *err)
+{
+    for (int v = 0; v < stage->plan->mesh.interleave; v++)
+        BT_TRY(err, bt_replica_sync_await(&stage->sync, BT_SYNC_REDUCE, v, err));
+    return bt_device_check(stage->device, bt_mailboxes_join(&stage->mailboxes), err);
+}
+
+bt_status bt_stage_run_slot(bt_stage *stage, bt_purpose purpose, const bt_pipeline_slot *slot,
+                            bt_error *err)
+{
+    const bt_action action = slot->action;
+    const bt_batch_loader *loader = &stage->loader;
+    BT_TRY(err,
+           bt_device_check(stage->device, bt_mailboxes_transfer(&stage->mailboxes, slot), err));
+    if (!action.works || action.micro_batch < loader->first_micro_batch)
+        return BT_OK;
+    /* A backward pass needs its micro-batch uploaded again, since others have come between. */
+    BT_TRY(err, bt_batch_loader_upload(loader, action.micro_batch, err));
+    bt_executable *chunk = stage->stashes[slot->stash].chunks[purpose][action.virtual_stage];
+    const unsigned place =
+        bt_first_or_last(action.micro_batch, loader->first_micro_batch, loader->micro_batches);
+    bt_executable_set_micro_batch(chunk, place);
+    bt_executable_leave_sms(chunk,
+                            bt_replica_sync_sms(&stage->sync, action, loader->micro_batches));
+    if (place & BT_FIRST_MICRO_BATCH)
+        BT_TRY(err, bt_replica_sync_await(&stage->sync, BT_SYNC_GATHER, action.virtual_stage, err));
+    const bt_tensor *in = &stage->boundaries[action.segment ? BT_GRADIENT_IN : BT_ACTIVATION_IN],
+                    *out = in + 1;
+    BT_TRY(err, bt_device_check(stage->device, bt_mailbox_take(&stage->mailboxes, slot->inbox, in),
+                                err));
+    BT_TRY(err, run_segment(stage, chunk, action.segment, err));
+    BT_TRY(err, bt_device_check(stage->device, bt_mailbox_put(&stage->mailboxes, slot->outbox, out),
+                                err));
+    const bool ends_chunk = (place & BT_LAST_MICRO_BATCH) &&
+                            action.segment == BT_SEGMENT_BACKWARD + stage->plan->mesh.zero_bubble;
+    return ends_chunk
+               ? bt_replica_sync_start(&stage->sync, BT_SYNC_REDUCE, action.virtual_stage, err)
+               : BT_OK;
 }
 
 static bt_status start_loss(const bt_stage *stage, double scale, bt_error *err)
@@ -133,22 +170,12 @@ static bt_status start_loss(const bt_stage *stage, double scale, bt_error *err)
     return bt_tensor_write(&stage->loss_scale, &loss_scale, err);
 }
 
-bt_status bt_stage_run(const bt_stage *stage, bt_purpose purpose, double scale, bt_error *err)
+bt_status bt_stage_run(bt_stage *stage, bt_purpose purpose, double scale, bt_error *err)
 {
     BT_TRY(err, start_loss(stage, scale, err));
     BT_TRY(err, bt_metric_sums_clear(&stage->metrics[purpose], err));
-    BT_EACH(slot, stage->plan->work[purpose].schedule.slots) {
-        if (slot->send_recv_count > 0)
-            BT_TRY(err, send_and_receive(stage, slot, err));
-        if (!slot->works || slot->micro_batch < stage->loader.first_micro_batch)
-            continue;
-        /* A backward pass needs its micro-batch uploaded again, since others have come between. */
-        BT_TRY(err, bt_batch_loader_upload(&stage->loader, slot->micro_batch, err));
-        bt_executable *chunk = stage->stashes[slot->stash].chunks[purpose][slot->virtual_stage];
-        bt_executable_set_last_micro_batch(chunk,
-                                           slot->micro_batch == stage->loader.micro_batches - 1);
-        BT_TRY(err, bt_stage_run_part(stage, chunk,
-                                      slot->backward ? BT_AFTER_PAUSE : BT_BEFORE_PAUSE, err));
-    }
-    return BT_OK;
+    BT_TRY(err, bt_stage_begin(stage, err));
+    BT_EACH(slot, stage->plan->work[purpose].schedule.slots)
+        BT_TRY(err, bt_stage_run_slot(stage, purpose, slot, err));
+    return bt_stage_end(stage, err);
 }

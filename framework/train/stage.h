@@ -6,14 +6,14 @@
 #include "base/metrics.h"
 #include "runtime/profile.h"
 #include "train/batch_loader.h"
-#include "train/plan.h"
+#include "train/mailboxes.h"
+#include "train/replica_sync.h"
 #include "train/updater.h"
 
-/* The memory of one micro-batch in flight: its saved activations and boundary tensors, and the
- * programs bound to them. */
+/* The memory of one micro-batch in flight: its saved activations, and the programs bound to them.
+ */
 typedef struct {
     void *kept;
-    bt_tensor boundaries[BT_BOUNDARY_COUNT];
     bt_executable *chunks[BT_PURPOSE_COUNT][BT_SPEC_INTERLEAVE_MAX];
 } bt_stash;
 
@@ -30,6 +30,9 @@ typedef struct bt_stage {
     bt_named_metric *named; /* room for every metric of a step */
     void *scratch;
     bt_stash *stashes;
+    bt_tensor boundaries[BT_BOUNDARY_COUNT];
+    bt_mailboxes mailboxes;
+    bt_replica_sync sync;
     bt_updater updater;
     bt_profile *profile; /* while set, programs are timed into it node by node */
 } bt_stage;
@@ -39,10 +42,12 @@ void bt_stage_release(bt_stage *stage);
 
 /* Runs the loader's micro-batches, and leaves in `loss` this rank's part of their summed loss times
  * `scale`. */
-bt_status bt_stage_run(const bt_stage *stage, bt_purpose purpose, double scale, bt_error *err);
+bt_status bt_stage_run(bt_stage *stage, bt_purpose purpose, double scale, bt_error *err);
 
-/* Queues a part of one of its programs, or times it while `profile` is set. */
-bt_status bt_stage_run_part(const bt_stage *s, bt_executable *executable, bt_part part,
+/* The same in pieces, for the planner, which reads its clocks in between. */
+bt_status bt_stage_begin(bt_stage *stage, bt_error *err);
+bt_status bt_stage_run_slot(bt_stage *stage, bt_purpose purpose, const bt_pipeline_slot *slot,
                             bt_error *err);
+bt_status bt_stage_end(const bt_stage *stage, bt_error *err);
 
 #endif

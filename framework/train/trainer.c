@@ -118,17 +118,18 @@ void bt_trainer_destroy(bt_trainer *trainer)
     free(trainer);
 }
 
-static bt_status clear_arena(const bt_trainer *t, void *memory, bt_arena arena, bt_error *err)
+static bt_status clear_arena(const bt_trainer *t, void *memory, size_t bytes, bt_error *err)
 {
-    size_t bytes = t->plan.arena_bytes[arena];
     return memory && bytes ? bt_device_clear(t->stage.device, memory, bytes, err) : BT_OK;
 }
 
 bt_status bt_trainer_clear(const bt_trainer *trainer, bt_error *err)
 {
-    BT_TRY(err, clear_arena(trainer, trainer->stage.scratch, BT_ARENA_SCRATCH, err));
-    for (int stash = 0; stash < trainer->plan.stashes; stash++)
-        BT_TRY(err, clear_arena(trainer, trainer->stage.stashes[stash].kept, BT_ARENA_KEPT, err));
+    BT_TRY(err, clear_arena(trainer, trainer->stage.scratch,
+                            trainer->plan.arena_bytes[BT_ARENA_SCRATCH], err));
+    for (size_t stash = 0; stash < bt_plan_stashes(&trainer->plan); stash++)
+        BT_TRY(err, clear_arena(trainer, trainer->stage.stashes[stash].kept,
+                                bt_plan_stash_bytes(&trainer->plan, stash), err));
     return bt_store_clear(&trainer->plan.store, err);
 }
 
@@ -173,6 +174,7 @@ static bt_status roll_out(bt_trainer *t, bt_dataset *dataset, bt_error *err)
     bt_batch_loader *loader = &t->stage.loader;
     const int64_t first = t->position.samples;
     bt_batch_loader_seed_rows(loader, first, dropout_key(t));
+    BT_TRY(err, bt_store_gather(&t->plan.store, &t->groups, err));
     BT_TRY(err, bt_rollouts_run(&t->rollouts, dataset, true, first, INT64_MAX, loader, err));
     return bt_dataset_check_unchanged(dataset, false, err);
 }
@@ -394,6 +396,8 @@ static bt_status read_validation(bt_trainer *t, const bt_dataset *dataset, int64
                                  int64_t end, bt_error *err)
 {
     bt_batch_loader *loader = &t->stage.loader;
+    if (t->spec->data.of_prompts)
+        BT_TRY(err, bt_store_gather(&t->plan.store, &t->groups, err));
     if (t->spec->data.of_prompts)
         return bt_rollouts_run(&t->rollouts, dataset, false, first, end, loader, err);
     bt_activity_note(BT_ACTIVITY_READING);

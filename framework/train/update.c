@@ -23,7 +23,7 @@ bt_name bt_update_input_name(size_t bucket, bt_slot slot)
 
 static bt_value bucket_input(bt_graph *g, const bt_store *store, size_t index, bt_slot slot)
 {
-    bt_type type = bt_bucket_view(store, &store->buckets.items[index], slot).type;
+    bt_type type = bt_bucket_own_view(store, &store->buckets.items[index], slot).type;
     const bt_graph_io *known =
         bt_graph_io_find(g, bt_update_input_name(index, slot).text, BT_IO_DATA);
     return known ? known->in
@@ -44,8 +44,7 @@ static bt_value master_weights(bt_graph *g, const bt_store *store, size_t index)
 }
 
 /* The gradient, reduced over all ranks, of the shard of the bucket that this rank updates. The last
- * micro-batch has already reduced the matrices over the replicas, or under HSDP over its shard
- * group. */
+ * micro-batch has already reduced the matrices over the replicas. */
 static bt_value summed_gradient(bt_graph *g, const bt_store *store, size_t index)
 {
     const bt_mesh *mesh = &store->mesh;
@@ -60,7 +59,8 @@ static bt_value summed_gradient(bt_graph *g, const bt_store *store, size_t index
         sum = bt_take_shard(g, mesh, bucket->replicas, &bt_op_own_part, stored);
         bt_overwrite(g, stored, bt_clear(g, stored));
     }
-    sum = bt_all_reduce(g, mesh, BT_AXIS_REPLICATE, sum);
+    if (!bucket->matrix)
+        sum = bt_all_reduce(g, mesh, BT_AXIS_REPLICATE, sum);
     if (bucket->partial)
         sum = bt_all_reduce(g, mesh, BT_AXIS_TENSOR, sum);
     return bucket->tied ? bt_all_reduce(g, mesh, BT_AXIS_EMBEDDING, sum) : sum;
@@ -202,7 +202,7 @@ static bt_update update_of(const tracer *t, struct bt_update_context *context)
         if (bt_bucket_has(store, bucket, BT_SLOT_STATE + i))
             u.state[i] = bucket_input(g, store, index, BT_SLOT_STATE + i);
     if (bt_bucket_has(store, bucket, BT_SLOT_COMPUTE) && !bt_bucket_is_split(store, bucket) &&
-        is_sharded == bt_bucket_is_sharded(store, bucket, BT_SLOT_COMPUTE))
+        store->compute_dtype == BT_BF16)
         u.compute_copy = bucket_input(g, store, index, BT_SLOT_COMPUTE);
     u.weight_decay = group && group->weight_decay >= 0 ? group->weight_decay
                      : bucket->matrix                  ? source->optimizer->weight_decay
@@ -308,10 +308,8 @@ static void update_bucket(const tracer *t, struct bt_update_context *context)
     } else if (before.compute_copy) {
         bt_overwrite(g, before.compute_copy, bt_cast(g, after.weights, store->compute_dtype));
     } else if (bt_bucket_has(store, bucket, BT_SLOT_COMPUTE)) {
-        bt_type whole = bt_bucket_view(store, bucket, BT_SLOT_COMPUTE).type;
-        bt_value own = bt_cast(g, after.weights, whole.dtype);
         bt_output(g, bt_update_input_name(index, BT_SLOT_COMPUTE).text,
-                  bt_gather_shards(g, &store->mesh, bucket->replicas, own, whole.shape));
+                  bt_times(g, after.weights, 1));
     }
 }
 
@@ -410,7 +408,7 @@ bt_status bt_update_bind(bt_executable *update, const bt_store *store, bt_error 
 {
     for (size_t i = 0; i < store->buckets.count; i++) {
         for (bt_slot slot = 0; slot < BT_SLOT_COUNT; slot++) {
-            bt_tensor view = bt_bucket_view(store, &store->buckets.items[i], slot);
+            bt_tensor view = bt_bucket_own_view(store, &store->buckets.items[i], slot);
             BT_TRY(err, bt_executable_bind(update, bt_update_input_name(i, slot).text, BT_IO_DATA,
                                            &view, err));
         }

@@ -67,8 +67,8 @@ bt_status bt_updater_prefetch(const bt_updater *updater, bt_error *err)
 static bt_status run(const bt_updater *u, bt_profile *profile, bt_error *err)
 {
     if (profile)
-        return bt_profile_run(profile, u->update, BT_BEFORE_PAUSE, err);
-    BT_TRY(err, bt_executable_run(u->update, BT_BEFORE_PAUSE, err));
+        return bt_profile_run(profile, u->update, BT_SEGMENT_FORWARD, err);
+    BT_TRY(err, bt_executable_run(u->update, BT_SEGMENT_FORWARD, err));
     return bt_device_check(u->device, bt_progress_mark_program(&u->device->launch), err);
 }
 

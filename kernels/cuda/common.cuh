@@ -69,7 +69,7 @@ static void launch_clusters_early(void (*kernel)(Parameters...), dim3 grid, dim3
 {
     cudaLaunchAttribute attributes[2] = {};
     attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    attributes[0].val.programmaticStreamSerializationAllowed = 1;
+    attributes[0].val.programmaticStreamSerializationAllowed = !launch->shares_sms;
     attributes[1].id = cudaLaunchAttributeClusterDimension;
     attributes[1].val.clusterDim = {cluster.x, cluster.y, cluster.z};
     cudaLaunchConfig_t config = {grid, block, shared_bytes, stream_of(launch), attributes, 0};

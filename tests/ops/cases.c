@@ -1,4 +1,6 @@
 #include "tests/ops/cases.h"
+#include "ops/dispatch.h"
+#include "ops/parts.h"
 
 #include <math.h>
 
@@ -418,6 +420,27 @@ static bt_value log_probs(bt_graph *g, const int64_t *n)
     return bt_add(g, scores.log_probs, bt_times(g, scores.logsumexp, 0.5));
 }
 
+/* tokens, width, top k, ranks, ranks in a node, bt_hop. A token comes back once from each rank that
+ * it went to, and a half of the result goes through parts. */
+static bt_value dispatch(bt_graph *g, const int64_t *n)
+{
+    const bt_dispatch_group group = {(bt_hop)n[5], (int32_t)n[3], (int32_t)n[4], 1, 3};
+    const bt_type type = {bt_precision_dtype(g->precision), BT_DIMS(batch(2 * n[0]), dim(n[1]))};
+    const bt_value x = data(g, "x", type, 0, 1);
+    const bt_value choices = ids(g, "choices", BT_DIMS(batch(2 * n[0]), dim(n[2])), 0, 3 * n[3]);
+    const bt_value places = bt_plan_dispatch(g, group, choices).places;
+    const bt_value y = bt_combine_rows(g, bt_scatter_rows(g, x, places, 2 * n[0] * n[2]), places);
+    bt_type half = *bt_type_of(g, y);
+    half.shape.dims[0].size /= 2;
+    bt_value parts[BT_PARTS_MAX] = {bt_value_create(g, half), bt_value_create(g, half)};
+    bt_append_part(g, y, 1, parts[0]);
+    bt_append_part(g, y, 0, parts[1]);
+    parts[1] = bt_times(g, parts[1], 2);
+    const bt_value whole = bt_value_create(g, *bt_type_of(g, y));
+    bt_append_join(g, parts, whole);
+    return whole;
+}
+
 /* rows, blocks in a row. Any of these words is also a scale of about 1. */
 static bt_value nf4(bt_graph *g, const int64_t *n)
 {
@@ -726,6 +749,9 @@ const op_case op_cases[] = {
     SMALL(log_probs, 29, 13, 65),
     SMALL(log_probs, 300, 8, 9001, 3),
     LARGE(log_probs, 5700, 768, 12001, 30),
+    FORWARD(dispatch, 5, 7, 2, 4, 4, BT_HOP_DIRECT),
+    FORWARD(dispatch, 700, 16, 8, 8, 2, BT_HOP_TO_NODES),
+    FORWARD(dispatch, 700, 24, 3, 8, 4, BT_HOP_IN_NODE),
     SMALL(nf4, 3, 2),
     LARGE(nf4, 4099, 33),
     SMALL(kl_divergence, 29, 13, 65, 50),

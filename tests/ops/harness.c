@@ -161,7 +161,7 @@ void trial_run(const trial *t)
     check(bt_tensor_fill(&t->arena, NAN, 0, 0, 0, &err));
     for (size_t i = 0; i < g->ios.count; i++)
         write_io(&t->ios[i]);
-    check(bt_executable_run(t->executable, BT_BEFORE_PAUSE, &err));
+    check(bt_executable_run(t->executable, BT_SEGMENT_FORWARD, &err));
     BT_EACH(io, g->ios)
         if (io->out)
             read_io(&t->ios[io - g->ios.items], io->kind == BT_IO_GRADIENT);

@@ -105,7 +105,7 @@ static bool some_case_uses(const bt_op *op)
 
 static bool is_collective(const bt_op *op)
 {
-    return op->attributes == bt_op_all_reduce.attributes;
+    return (op->communicates && !op->flops) || op == &bt_op_own_part;
 }
 
 static void every_op_has_a_case(void **state)

@@ -66,7 +66,8 @@ def test_the_times_are_the_sites_unless_the_spec_gives_its_own(site):
     assert [seconds(site), seconds(site, own)] == [before[1], before[3]]
     assert seconds(site, two_nodes) > 1.5 * before[2]
     describe(site, A40.replace("tflops: 120", "tflops: 60").replace("600\n", "300\n"))
-    assert seconds(site, alone) == pytest.approx(2 * before[0])
+    # Only the gaps between kernels do not double.
+    assert seconds(site, alone) == pytest.approx(2 * before[0], rel=0.005)
 
 
 def test_parallel_auto_avoids_traffic_on_a_slow_network(site):

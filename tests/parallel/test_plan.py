@@ -13,6 +13,7 @@ LAYERS, WIDTH, HEADS, HIDDEN, VOCAB, SEQUENCE, BATCH = 4, 128, 4, 256, 512, 64, 
 MATRICES = 2 * VOCAB * WIDTH + LAYERS * (4 * WIDTH * WIDTH + 3 * WIDTH * HIDDEN)
 ACTIVATIONS = 4 * BATCH * SEQUENCE * WIDTH
 MICRO_BATCHES = 2
+TWO_EXPERTS = {"model.arch": "moe", "model.experts": 2, "model.top_k": 1}
 
 
 @pytest.fixture
@@ -43,12 +44,26 @@ TRAFFIC = {
     "tensor": (degrees(2, tensor=2), (8 * LAYERS + 4) * ACTIVATIONS / 2),
     "context": (degrees(2, context=2), 4 * MATRICES + 8 * LAYERS * ACTIVATIONS / 4),
     "pipeline": (degrees(2, pipeline=2), ACTIVATIONS),
-    "interleaved": (degrees(2, pipeline=2, interleave=2), 3 * ACTIVATIONS),
+    # With more micro-batches in flight the first rank, whose memory a run reports, needs most.
+    "interleaved": (
+        degrees(2, pipeline=2, interleave=2) | {"train.micro_batch": 4, "train.batch": 2 * BATCH},
+        6 * ACTIVATIONS,
+    ),
+    "gathered-keys": (
+        degrees(2, context=2) | {"model.kv_heads": 1},
+        4 * (MATRICES - 1.5 * LAYERS * WIDTH * WIDTH) + LAYERS * ACTIVATIONS * (6 / 4 / 2 + 2 / 2),
+    ),
     # The experts' gradients stay where they are.
     "expert": (
-        degrees(2, expert=2) | {"model.arch": "moe", "model.experts": 2, "model.top_k": 1},
+        degrees(2, expert=2, dispatch="all_gather") | TWO_EXPERTS,
         4 * (MATRICES - 3 * LAYERS * WIDTH * HIDDEN) + 5 * LAYERS * ACTIVATIONS / 2,
     ),
+    "all-to-all": (
+        degrees(2, expert=2, dispatch="all_to_all") | TWO_EXPERTS,
+        4 * (MATRICES - 3 * LAYERS * WIDTH * HIDDEN) + 4 * LAYERS * ACTIVATIONS / 4,
+    ),
+    "zb-v": (degrees(2, pipeline=2, schedule="zero_bubble"), 2 * ACTIVATIONS),
+    "bf16-reduce": (degrees(2, reduce_dtype="bf16"), 2 * MATRICES),
 }
 
 
@@ -77,6 +92,23 @@ def test_plan_and_run_agree_with_the_formula(llama, device, mode):
     if device == "cpu":
         long = bytes_that_mpi_carried(llama, "long", settings | {"train.steps": 4})
         assert (long - short) / 2 == pytest.approx(expected, rel=0.05)
+
+
+@pytest.mark.parametrize("ranks", [8, 32, 128])
+def test_an_expert_ranks_traffic_is_bounded_at_any_group_size(llama, ranks):
+    moe = TWO_EXPERTS | {"model.experts": 128, "model.top_k": 2, "train.batch": 2 * ranks}
+    sent = plan(llama, degrees(ranks, expert=ranks) | moe)["bytes_sent"]
+    activations = 2 * ACTIVATIONS / BATCH
+    # Each token's row travels with its routing weights, which count for 1% in so narrow a model.
+    assert 0.8 < sent["expert"] / (4 * LAYERS * 2 * activations) < 1.01
+
+
+def test_an_emulated_step_is_labelled_and_lasts_as_long_as_its_collectives(llama):
+    """The stand-ins wait out the model's times, so the step has a floor on any machine."""
+    planned = plan(llama, degrees(2, tensor=2), "--emulate")
+    floor = planned["bytes_sent"]["tensor"] / 2e9
+    assert planned["emulated"]["step_seconds"] > floor > 0
+    assert "emulated" in llama.bt("plan", *llama.arguments("run", degrees(2)), "--emulate").stdout
 
 
 def test_hsdp_sends_only_a_shard_of_the_gradients_between_groups(llama):
@@ -182,12 +214,29 @@ def test_auto_trains_and_keeps_its_choice(project):
     np.testing.assert_allclose(project.curve("run", "loss"), project.curve("one", "loss"), 1e-4)
 
 
-@pytest.mark.parametrize("shard", ["all", pytest.param(8, marks=pytest.mark.exhaustive)])
-def test_no_rank_of_1024_can_wait_for_ever(project, shard):
+@pytest.mark.parametrize(
+    "more",
+    [
+        {},
+        pytest.param({"shard": 8}, marks=pytest.mark.exhaustive),
+        pytest.param(
+            {
+                "schedule": "zero_bubble",
+                "dispatch": "all_to_all",
+                "zero": 1,
+                "reduce_dtype": "bf16",
+            },
+            marks=pytest.mark.exhaustive,
+        ),
+        pytest.param({"context": 8, "dispatch": "all_to_all"}, marks=pytest.mark.exhaustive),
+    ],
+    ids=str,
+)
+def test_no_rank_of_1024_can_wait_for_ever(project, more):
     project.spec["model"] = MODELS["moe"] | {"layers": 9, "width": 8, "kv_heads": 4}
     project.spec["train"] |= {"batch": 32 * 7, "micro_batch": 1}
     layout = degrees(1024, tensor=2, context=2, pipeline=4, interleave=2, zero=3, expert=4)
-    layout["parallel.shard"] = shard
+    layout |= degrees(1024, **more)
     assert (
         "none can wait" in project.bt("plan", *project.arguments("run", layout), "--check").stdout
     )

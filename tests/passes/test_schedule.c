@@ -7,94 +7,157 @@
 
 #include <cmocka.h>
 
-#include "planner/simulated_step.h"
+#include "kernels/random.h"
+#include "passes/pipeline_schedule.h"
+#include "planner/messages.h"
 
-enum { STAGES_MAX = 5, STASHES_MAX = 64 };
+enum { STAGES_MAX = 8, HELD_MAX = 64, ZB_V = 0 };
 
 static bt_error err;
 
 static bt_mesh pipeline(int stages, int interleave, int stage)
 {
-    return (bt_mesh){{1, 1, 1, stages}, stage, .interleave = interleave};
+    return (bt_mesh){{1, 1, 1, stages},
+                     stage,
+                     .interleave = interleave == ZB_V ? 2 : interleave,
+                     .zero_bubble = interleave == ZB_V};
 }
 
-/* Each tensor is stamped with what made it, and each task checks the stamp of what it reads. */
-static int64_t stamp(int chunk, int64_t micro_batch, bool backward)
+/* Each tensor is stamped with what made it, and each action checks the stamp of what it reads. */
+static int64_t stamp(int chunk, int64_t micro_batch, int segment)
 {
-    return 1 + 2 * (micro_batch * 100 + chunk) + backward;
+    return 1 + BT_SEGMENT_COUNT * (micro_batch * 100 + chunk) + segment;
 }
 
 typedef struct {
-    int64_t boundaries[BT_BOUNDARY_COUNT], kept;
-} stash;
+    int64_t mailboxes[HELD_MAX], stashes[HELD_MAX];
+} memory;
 
-static void deliver(const bt_pipeline_schedule *tables, size_t now, int stage,
-                    stash stashes[][STASHES_MAX])
+/* The transfers between two stages match in the order in which they are listed. */
+static void deliver(const bt_pipeline_schedule *tables, size_t now, int stage, memory *memories)
 {
     const bt_pipeline_slot *slot = &tables[stage].slots.items[now];
     for (const bt_send_recv *in = slot->send_recvs; in < slot->send_recvs + slot->send_recv_count;
          in++) {
         const bt_pipeline_slot *other = &tables[in->stage].slots.items[now];
-        bool receives = in->boundary == BT_ACTIVATION_IN || in->boundary == BT_GRADIENT_IN;
-        for (int i = 0; receives && i < other->send_recv_count; i++) {
-            const bt_send_recv *out = &other->send_recvs[i];
-            if (out->stage == stage && out->boundary == in->boundary + 1)
-                stashes[stage][in->stash].boundaries[in->boundary] =
-                    stashes[in->stage][out->stash].boundaries[out->boundary];
-        }
+        for (const bt_send_recv *out = other->send_recvs;
+             out < other->send_recvs + other->send_recv_count; out++)
+            if (!in->sends && out->sends && out->stage == stage)
+                memories[stage].mailboxes[in->mailbox] =
+                    memories[in->stage].mailboxes[out->mailbox];
     }
 }
 
-static void work(const bt_pipeline_slot *slot, int chunk, int chunks, stash *s)
+static void work(const bt_pipeline_slot *slot, int chunk, int chunks, memory *own)
 {
-    int source = slot->backward ? chunk + 1 : chunk - 1;
-    if (source >= 0 && source < chunks)
-        assert_int_equal(s->boundaries[slot->backward ? BT_GRADIENT_IN : BT_ACTIVATION_IN],
-                         stamp(source, slot->micro_batch, slot->backward));
-    if (slot->backward)
-        assert_int_equal(s->kept, stamp(chunk, slot->micro_batch, false));
-    s->kept = stamp(chunk, slot->micro_batch, slot->backward);
-    s->boundaries[slot->backward ? BT_GRADIENT_OUT : BT_ACTIVATION_OUT] = s->kept;
+    const bt_action a = slot->action;
+    const int source = a.segment == BT_SEGMENT_FORWARD ? chunk - 1 : chunk + 1;
+    if (source >= 0 && source < chunks && a.segment != BT_SEGMENT_WEIGHT_GRADIENT)
+        assert_int_equal(own->mailboxes[slot->inbox], stamp(source, a.micro_batch, a.segment));
+    if (a.segment != BT_SEGMENT_FORWARD)
+        assert_int_equal(own->stashes[slot->stash], stamp(chunk, a.micro_batch, a.segment - 1));
+    own->stashes[slot->stash] = stamp(chunk, a.micro_batch, a.segment);
+    if (slot->outbox != BT_NO_MAILBOX)
+        own->mailboxes[slot->outbox] = own->stashes[slot->stash];
 }
 
-static void play(int stages, int interleave, int64_t micro_batches, bool backward)
+static void play(int stages, int interleave, int64_t micro_batches, bool backward,
+                 const bt_stage_cut *cut)
 {
     bt_pipeline_schedule tables[STAGES_MAX];
-    stash stashes[STAGES_MAX][STASHES_MAX] = {0};
+    memory memories[STAGES_MAX] = {0};
+    const bt_mesh first = pipeline(stages, interleave, 0);
     for (int stage = 0; stage < stages; stage++) {
         bt_mesh mesh = pipeline(stages, interleave, stage);
-        assert_int_equal(
-            bt_pipeline_schedule_create(&mesh, micro_batches, backward, &tables[stage], &err),
-            BT_OK);
+        assert_int_equal(bt_pipeline_schedule_create(
+                             (bt_pipeline_table){mesh, micro_batches, backward, .cut = cut},
+                             &tables[stage], &err),
+                         BT_OK);
         if (interleave == 1 && backward)
-            assert_int_equal(tables[stage].stashes, BT_MIN(stages - stage, micro_batches));
+            assert_int_equal(tables[stage].stashes.count, BT_MIN(stages - stage, micro_batches));
     }
     int64_t tasks = 0;
     for (size_t now = 0; now < tables[0].slots.count; now++) {
         for (int stage = 0; stage < stages; stage++)
-            deliver(tables, now, stage, stashes);
+            deliver(tables, now, stage, memories);
         for (int stage = 0; stage < stages; stage++) {
             const bt_pipeline_slot *slot = &tables[stage].slots.items[now];
-            if (slot->works)
-                work(slot, slot->virtual_stage * stages + stage, stages * interleave,
-                     &stashes[stage][slot->stash]);
-            tasks += slot->works;
+            if (slot->action.works)
+                work(slot, bt_mesh_chunk(&first, stage, slot->action.virtual_stage),
+                     bt_mesh_chunks(&first), &memories[stage]);
+            tasks += slot->action.works;
         }
     }
-    assert_int_equal(tasks, micro_batches * (1 + backward) * stages * interleave);
+    assert_int_equal(tasks, micro_batches * (backward ? 2 + first.zero_bubble : 1) *
+                                bt_mesh_chunks(&first));
     for (int stage = 0; stage < stages; stage++)
-        free(tables[stage].slots.items);
+        bt_pipeline_schedule_release(&tables[stage]);
 }
 
 static void every_task_gets_its_own_tensors(void **state)
 {
     (void)state;
     for (int stages = 2; stages <= STAGES_MAX; stages++)
-        for (int interleave = 1; interleave <= 3; interleave++)
-            for (int64_t micro_batches = 1; micro_batches <= 13; micro_batches++) {
-                play(stages, interleave, micro_batches, true);
-                play(stages, interleave, micro_batches, false);
+        for (int interleave = ZB_V; interleave <= 3; interleave++)
+            for (int64_t micro_batches = 1; micro_batches <= 19; micro_batches++) {
+                play(stages, interleave, micro_batches, true, NULL);
+                play(stages, interleave, micro_batches, false, NULL);
             }
+}
+
+static void zb_v_paced_by_random_costs_gives_each_task_its_own_tensors(void **state)
+{
+    (void)state;
+    for (unsigned round = 0, seed = 1; round < 300; round++) {
+        struct bt_block_load loads[5 * STAGES_MAX] = {0};
+        const int stages = 2 + rand_r(&seed) % (STAGES_MAX - 1),
+                  blocks = 2 * stages + rand_r(&seed) % (3 * stages);
+        bt_stage_cut cut = {blocks, blocks, .pace = BT_PACE_BY_COST + round % 2, loads};
+        for (int block = 0; block < blocks; block++)
+            loads[block] = (struct bt_block_load){5 + rand_r(&seed) % 9, 1 + rand_r(&seed) % 2,
+                                                  .weight_seconds = rand_r(&seed) % 3};
+        const bt_mesh mesh = pipeline(stages, ZB_V, 0);
+        assert_true(bt_stage_cut_balance(&cut, &mesh));
+        play(stages, ZB_V, 1 + rand_r(&seed) % 20, true, &cut);
+    }
+}
+
+/* Its stashes are of half a stage each. */
+static void zb_v_idles_a_third_as_much_as_1f1b_in_its_memory(void **state)
+{
+    (void)state;
+    for (int stages = 2; stages <= 32; stages++)
+        for (int stage = 0; stage < stages; stage++) {
+            const bt_mesh mesh = pipeline(stages, ZB_V, stage);
+            bt_pipeline_schedule table;
+            assert_int_equal(
+                bt_pipeline_schedule_create((bt_pipeline_table){mesh, 2L * stages, .trains = true},
+                                            &table, &err),
+                BT_OK);
+            double bubble;
+            assert_int_equal(bt_pipeline_bubble(&mesh, 2L * stages, &bubble, &err), BT_OK);
+            assert_true(bubble <= (stages - 1.0) / (3 * stages - 1) / 3);
+            assert_true(table.stashes.count <= 2 * (size_t)stages);
+            bt_pipeline_schedule_release(&table);
+        }
+}
+
+static void the_head_takes_the_place_of_blocks(void **state)
+{
+    (void)state;
+    struct bt_block_load loads[10] = {0};
+    bt_stage_cut cut = {10, 10, .loads = loads};
+    for (int block = 0; block < cut.blocks; block++)
+        loads[block].seconds = block == 9 ? 1 + 2.2 : 1;
+    const bt_mesh four = pipeline(4, 1, 0), v = pipeline(2, ZB_V, 0);
+    assert_true(bt_stage_cut_balance(&cut, &four));
+    for (int block = 0; block < cut.blocks; block++)
+        assert_int_equal(loads[block].chunk, block / 3);
+    /* With a heavier head, the first stage of a V gives up blocks of its other chunk too. */
+    loads[9].seconds = 1 + 6;
+    assert_true(bt_stage_cut_balance(&cut, &v));
+    for (int block = 0; block < cut.blocks; block++)
+        assert_int_equal(bt_mesh_stage_of_chunk(&v, loads[block].chunk), block > 0 && block < 9);
 }
 
 static bt_status check_two(bt_message first[2], bt_message second[2])
@@ -182,6 +245,9 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_task_gets_its_own_tensors),
+        cmocka_unit_test(zb_v_paced_by_random_costs_gives_each_task_its_own_tensors),
+        cmocka_unit_test(zb_v_idles_a_third_as_much_as_1f1b_in_its_memory),
+        cmocka_unit_test(the_head_takes_the_place_of_blocks),
         cmocka_unit_test(the_check_finds_deadlocks_and_mismatches),
         cmocka_unit_test(pieces_copy_just_what_they_share),
     };

@@ -1,8 +1,10 @@
 /* The ranks of a layout orthogonalise each of Muon's matrices once between them. */
 #include <stdio.h>
 
+#include "planner/estimate.h"
 #include "planner/machine.h"
 #include "tests/unit/scratch.h"
+#include "train/plan.h"
 
 typedef struct {
     double all, busiest;
@@ -33,7 +35,9 @@ static work update_flops(const char *parallel, int ranks)
         flops = (work){flops.all + own, BT_MAX(flops.busiest, own)};
         bt_plan_release(&plan);
     }
-    assert_ok(bt_check_layout(spec, bt_mesh_of(spec, ranks, 0), &test_error));
+    bt_machine machine;
+    assert_ok(bt_machine_choose(spec, &machine, &test_error));
+    assert_ok(bt_check_layout(spec, &machine, bt_mesh_of(spec, ranks, 0), &test_error));
     bt_spec_destroy(spec);
     return flops;
 }

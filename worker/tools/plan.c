@@ -7,6 +7,7 @@
 
 #include "base/units.h"
 #include "planner/choice.h"
+#include "planner/emulator.h"
 #include "spec/budget.h"
 #include "state/hardware.h"
 #include "state/model.h"
@@ -15,7 +16,8 @@
 typedef struct {
     const char *spec_path;
     bt_words overrides;
-    bool json, check;
+    bool json, check, emulates;
+    bt_emulation emulation;
     bt_spec *spec;
     bt_estimate estimate;
     char advice[320]; /* for a job that does not fit */
@@ -33,6 +35,9 @@ static bt_status parse(command *c, char **arguments, bool *helped, bt_error *err
         {"--set", "KEY=VALUE", "overrides a key of the spec", .words = &c->overrides},
         {"--check", NULL, "also compiles every rank, and proves that none can deadlock",
          .present = &c->check},
+        {"--emulate", NULL,
+         "also times one real rank on this machine's GPU, with modelled communication",
+         .present = &c->emulates},
         {"--json", NULL, "prints the plan as JSON", .present = &c->json},
         {0},
     };
@@ -56,19 +61,19 @@ static double gpu_hours(const command *c)
     return run_seconds(c) * (double)c->spec->resources.ranks / 3600;
 }
 
-static double tokens_per_second(const command *c)
+static double tokens_per_second(const command *c, double step_seconds)
 {
-    return (double)(c->spec->train.batch * bt_tokens_per_sample(c->spec)) /
-           c->estimate.step_seconds;
+    return (double)(c->spec->train.batch * bt_tokens_per_sample(c->spec)) / step_seconds;
 }
 
 /* As a run reports it, so activation checkpointing does not count as work. */
-static double mfu(const command *c)
+static double mfu(const command *c, double step_seconds)
 {
     const bt_spec *spec = c->spec;
     if (c->estimate.machine.peak_is_unknown)
         return NAN;
-    return tokens_per_second(c) * bt_flops_per_token(&spec->model, spec->data.sequence) /
+    return tokens_per_second(c, step_seconds) *
+           bt_flops_per_token(&spec->model, spec->data.sequence) /
            ((double)spec->resources.ranks * c->estimate.machine.flops);
 }
 
@@ -78,8 +83,34 @@ static json_t *estimates_json(const command *c)
         return NULL;
     return json_pack("{s:f, s:o?, s:f, s:o?, s:f}", "step_seconds", c->estimate.step_seconds,
                      "gpu_hours", c->spec->train.epochs ? NULL : json_real(gpu_hours(c)),
-                     "tokens_per_s", tokens_per_second(c), "mfu", json_real(mfu(c)),
-                     "exposed_communication_seconds", c->estimate.exposed_seconds);
+                     "tokens_per_s", tokens_per_second(c, c->estimate.step_seconds), "mfu",
+                     json_real(mfu(c, c->estimate.step_seconds)), "exposed_communication_seconds",
+                     c->estimate.exposed_seconds);
+}
+
+static json_t *emulation_json(const command *c)
+{
+    const bt_emulation *e = &c->emulation;
+    return json_pack("{s:s, s:i, s:f, s:f, s:f, s:f, s:f, s:o?}", "device", e->device, "rank",
+                     e->rank, "step_seconds", e->step_seconds, "compute_seconds",
+                     e->compute_seconds, "bubble_seconds", e->bubble_seconds, "scaling_efficiency",
+                     e->compute_seconds / e->step_seconds, "tokens_per_s",
+                     tokens_per_second(c, e->step_seconds), "mfu",
+                     json_real(mfu(c, e->step_seconds)));
+}
+
+static void print_emulation(const command *c)
+{
+    const bt_emulation *e = &c->emulation;
+    printf(
+        "Emulated, with rank %d on %s and modelled communication: %.3g s a step, and %s tokens/s",
+        e->rank, e->device, e->step_seconds,
+        bt_count_text(tokens_per_second(c, e->step_seconds)).text);
+    if (isfinite(mfu(c, e->step_seconds)))
+        printf(", at an MFU of %.0f%%", 100 * mfu(c, e->step_seconds));
+    printf(".\nWith free communication and no bubble it takes %.3g s: an emulated scaling "
+           "efficiency of %.1f%%.\n",
+           e->compute_seconds, 100 * e->compute_seconds / e->step_seconds);
 }
 
 static json_t *plan_json(const command *c)
@@ -152,9 +183,10 @@ static void print_plan(const command *c, FILE *out)
     else if (f->machine.flops > 0)
         fprintf(out, "Estimated, not measured: %.3g s a step, %s in all, %.3g GPU-hours.\n",
                 f->step_seconds, bt_seconds_text(run_seconds(c)).text, gpu_hours(c));
-    if (f->machine.flops > 0 && !isnan(mfu(c)))
+    if (f->machine.flops > 0 && !isnan(mfu(c, c->estimate.step_seconds)))
         fprintf(out, "That is %s tokens/s, at an MFU of %.0f%%.\n",
-                bt_count_text(tokens_per_second(c)).text, 100 * mfu(c));
+                bt_count_text(tokens_per_second(c, c->estimate.step_seconds)).text,
+                100 * mfu(c, c->estimate.step_seconds));
     if (f->machine.flops > 0 && f->exposed_seconds > 0)
         fprintf(out, "Communication is exposed for %.3g s of the step.\n", f->exposed_seconds);
     if (c->check)
@@ -215,10 +247,20 @@ static bt_status plan(command *c, char **arguments, bt_error *err)
     if (!c->estimate.fits)
         BT_TRY(err, advise(c, err));
     if (c->check)
-        BT_TRY(err, bt_check_layout(c->spec, c->estimate.mesh, err));
-    if (c->json)
-        return bt_print_json(plan_json(c), err);
+        BT_TRY(err, bt_check_layout(c->spec, &c->estimate.machine, c->estimate.mesh, err));
+    if (c->emulates && !c->estimate.fits)
+        return BT_FAIL(err, BT_BAD_INPUT, "there is nothing to emulate: %s", c->advice);
+    if (c->emulates)
+        BT_TRY(err, bt_emulate(c->spec, &c->estimate, &c->emulation, err));
+    if (c->json) {
+        json_t *result = plan_json(c);
+        if (c->emulates)
+            json_object_set_new(result, "emulated", emulation_json(c));
+        return bt_print_json(result, err);
+    }
     print_plan(c, stdout);
+    if (c->emulates)
+        print_emulation(c);
     return BT_OK;
 }
 

@@ -46,6 +46,14 @@ static bt_fault end_group(ncclResult_t so_far)
     return fault_of(so_far == ncclSuccess ? ended : so_far);
 }
 
+static bool is_peer(const bt_rendezvous *own, int other)
+{
+    const int distance = (other - own->index + own->size) % own->size;
+    if (own->peers == BT_PEERS_MIRROR)
+        return other == own->size - 1 - own->index;
+    return own->peers == BT_PEERS_ALL || distance == 1 || distance == own->size - 1;
+}
+
 /* Warms up the point-to-point connections. NCCL would make them at their first use, whatever
  * NCCL_RUNTIME_CONNECT says, and so allocate after memory was planned. */
 static bt_fault connect_peers(const bt_rendezvous *rendezvous, ncclComm_t communicator)
@@ -55,8 +63,7 @@ static bt_fault connect_peers(const bt_rendezvous *rendezvous, ncclComm_t commun
         return cudaGetErrorString(cudaGetLastError());
     ncclResult_t result = ncclGroupStart();
     for (int peer = 0; peer < rendezvous->size && result == ncclSuccess; peer++) {
-        int distance = (peer - rendezvous->index + rendezvous->size) % rendezvous->size;
-        if (rendezvous->peers != BT_PEERS_ALL && distance != 1 && distance != rendezvous->size - 1)
+        if (!is_peer(rendezvous, peer))
             continue;
         result = ncclSend(bytes + rendezvous->size, 1, ncclChar, peer, communicator, NULL);
         if (result == ncclSuccess)
@@ -86,8 +93,12 @@ static bt_fault open_comm(const bt_rendezvous *rendezvous, void **comm)
     memcpy(&id, rendezvous->unique_id, sizeof id);
     ncclComm_t communicator = NULL;
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-    if (rendezvous->overlaps)
-        config.maxCTAs = BT_OVERLAP_SMS;
+    /* The SMs that a GEMM's clusters leave are in pairs, where NCCL's clusters of four would not
+     * fit. */
+    if (rendezvous->sms > 0) {
+        config.maxCTAs = rendezvous->sms;
+        config.cgaClusterSize = 2;
+    }
     bt_fault fault = fault_of(
         ncclCommInitRankConfig(&communicator, rendezvous->size, id, rendezvous->index, &config));
     *comm = fault ? NULL : communicator;
@@ -152,7 +163,60 @@ static bt_fault send_recv(void *comm, const bt_launch *launch, const bt_transfer
     return end_group(result);
 }
 
+static bt_fault exchange_counts(void *comm, const bt_launch *launch, const int32_t *outgoing,
+                                int32_t *incoming, int32_t *on_host)
+{
+    int size = 0;
+    bt_fault fault = fault_of(ncclCommCount(comm, &size));
+    if (fault || (fault = all_to_all(comm, launch, outgoing, incoming, sizeof *outgoing)))
+        return fault;
+    /* A copy to pageable memory would wait too, but would keep other threads out of CUDA. */
+    cudaError_t result = cudaStreamSynchronize(launch->stream);
+    for (size_t side = 0; side < 2 && result == cudaSuccess; side++)
+        result =
+            cudaMemcpyAsync(on_host + side * (size_t)size, side ? incoming : outgoing,
+                            (size_t)size * sizeof *on_host, cudaMemcpyDeviceToHost, launch->stream);
+    if (result == cudaSuccess)
+        result = cudaStreamSynchronize(launch->stream);
+    return result == cudaSuccess ? NULL : cudaGetErrorString(result);
+}
+
+static bt_fault all_to_all_rows(void *comm, const bt_launch *launch, const void *outgoing,
+                                const int32_t *sent, void *incoming, const int32_t *received,
+                                size_t row_bytes)
+{
+    int size = 0;
+    const char *from = outgoing;
+    char *to = incoming;
+    ncclResult_t result = ncclGroupStart();
+    if (result == ncclSuccess)
+        result = ncclCommCount(comm, &size);
+    for (int peer = 0; peer < size && result == ncclSuccess; peer++) {
+        const size_t out = (size_t)sent[peer] * row_bytes, in = (size_t)received[peer] * row_bytes;
+        if (out > 0)
+            result = ncclSend(from, out, ncclChar, peer, comm, launch->stream);
+        if (in > 0 && result == ncclSuccess)
+            result = ncclRecv(to, in, ncclChar, peer, comm, launch->stream);
+        from += out;
+        to += in;
+    }
+    return end_group(result);
+}
+
+static bt_fault group_begin(void *comm)
+{
+    (void)comm;
+    return fault_of(ncclGroupStart());
+}
+
+static bt_fault group_end(void *comm)
+{
+    (void)comm;
+    return end_group(ncclSuccess);
+}
+
 const bt_transport bt_nccl_transport = {
-    "NCCL",     make_unique_id, open_comm, close_comm,         all_reduce,           reduce_scatter,
-    all_gather, all_to_all,     send_recv, asynchronous_fault, orders_communicators,
+    "NCCL",          make_unique_id, open_comm,  close_comm,         all_reduce,
+    reduce_scatter,  all_gather,     all_to_all, send_recv,          exchange_counts,
+    all_to_all_rows, group_begin,    group_end,  asynchronous_fault, orders_communicators,
 };

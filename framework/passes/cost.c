@@ -1,0 +1,88 @@
+/* The ops' speeds, as fractions of a large GEMM's, are those of our kernels on an H100. */
+#include "passes/cost.h"
+
+#include <math.h>
+
+#include "ops/collective.h"
+#include "ops/dispatch.h"
+
+/* Short sequences lose more to the tiles on the diagonal. */
+static double attention_efficiency(const bt_node *node, double best, double half_at)
+{
+    const double keys = (double)BT_MAX(bt_node_extent(node, 't'), bt_node_extent(node, 's'));
+    return best * keys / (keys + half_at);
+}
+
+static double flop_efficiency(const bt_node *node)
+{
+    const bt_op *op = node->op;
+    if (op == &bt_op_attention || op == &bt_op_attention_unpacked)
+        return attention_efficiency(node, 0.92, 800);
+    if (op == &bt_op_attention_backward || op == &bt_op_attention_unpacked_backward)
+        return attention_efficiency(node, 0.8, 900);
+    if (op == &bt_op_experts || op == &bt_op_experts_backward)
+        return 0.65;
+    return op == &bt_op_delta_rule || op == &bt_op_delta_rule_backward ? 0.03 : 1;
+}
+
+static double fp8_speed(const bt_graph *g, const bt_node *node)
+{
+    for (int i = 0; g->precision == BT_PRECISION_FP8 && i < BT_MAX_OPERANDS; i++)
+        if (node->in[i] && bt_dtype_of(g, node->in[i]) == BT_F8)
+            return node->op == &bt_op_head_loss ? 1.25 : 1.7;
+    return 1;
+}
+
+/* A lookup touches only its own rows of the table. */
+static double bytes_moved(const bt_graph *g, const bt_node *node)
+{
+    if (node->op == &bt_op_part || node->op == &bt_op_join || node->op->views)
+        return 0;
+    if (node->op == &bt_op_embedding ||
+        (node->op == &bt_op_embedding_backward && node->in[BT_RESIDUAL(0)]))
+        return 8 * bt_node_volume(node, "Ad");
+    /* Rows have room for the worst routing. A token seldom goes to more than five ranks. */
+    if (node->op == &bt_op_scatter_rows || node->op == &bt_op_combine_rows)
+        return bt_node_volume(node, "Aw") * (double)bt_dtype_bytes(node->shared_dtype) *
+               (bt_shape_of(g, node->in[1]).rank > 2
+                    ? 1 + fmin(bt_node_volume(node, "r") / bt_node_volume(node, "A"), 5)
+                    : 1.5);
+    return bt_node_bytes(g, node);
+}
+
+bt_cost bt_node_cost(const bt_graph *g, const bt_node *node)
+{
+    bt_axis axis;
+    if (bt_node_is_collective(node, &axis))
+        return (bt_cost){0};
+    if (node->op->flops)
+        return (bt_cost){.flops =
+                             node->op->flops(node) / (flop_efficiency(node) * fp8_speed(g, node))};
+    return (bt_cost){.bytes = bytes_moved(g, node)};
+}
+
+double bt_precision_slowdown(bt_precision precision)
+{
+    return precision == BT_PRECISION_FP32 ? 6 : precision == BT_PRECISION_TF32 ? 2 : 1;
+}
+
+double bt_nominal_seconds(const bt_graph *g, bt_cost cost)
+{
+    return cost.flops * bt_precision_slowdown(g->precision) / 650e12 + cost.bytes / 2.4e12;
+}
+
+double bt_nominal_collective_seconds(const bt_graph *g, const bt_mesh *mesh, const bt_node *node)
+{
+    const double latency = 30e-6, link_rate = 320e9, nic_rate = 38e9;
+    bt_axis axis;
+    bt_node_is_collective(node, &axis);
+    const int size = bt_mesh_size(mesh, axis), in_node = bt_mesh_size_in_node(mesh, axis);
+    const bool is_exchange =
+        node->op == &bt_op_all_to_all_rows || node->op == &bt_op_exchange_counts;
+    const int nics =
+        is_exchange || node->op == &bt_op_all_to_all || node->op == &bt_op_swap ? 1 : in_node;
+    const double sent =
+        is_exchange ? bt_hop_expected_rows(bt_hop_of(node), 1).remote * bt_exchange_row_bytes(node)
+                    : bt_collective_bytes_sent(g, mesh, node);
+    return latency + sent / (in_node == size ? link_rate : fmin(link_rate, nics * nic_rate));
+}

@@ -1,0 +1,150 @@
+/* Divides a pipeline stage's program into segments: the forward pass, the backward pass and, for a
+ * zero-bubble schedule, the weight gradients, which no other stage waits for. */
+#include <stdlib.h>
+
+#include "graph/usage.h"
+#include "ops/ops.h"
+#include "passes/parallel.h"
+
+/* What is downstream of a value. */
+enum { FEEDS_OTHERS = 1, FEEDS_GEMM = 2, FEEDS_URGENT = 4 };
+
+static unsigned downstream_of(const bt_node *node, const uint8_t *values)
+{
+    unsigned flags = 0;
+    for (int i = 0; i < BT_MAX_OUTPUTS; i++)
+        flags |= node->out[i] ? values[node->out[i]] : 0;
+    return flags;
+}
+
+/* A weight gradient's GEMM feeds only gradients, and no further GEMM. */
+static void find_gemms(const bt_graph *g, uint8_t *values, bool *found)
+{
+    BT_EACH(io, g->ios)
+        values[io->out] |= io->kind == BT_IO_GRADIENT ? 0 : FEEDS_OTHERS;
+    for (size_t index = g->nodes.count; index-- > 0;) {
+        const bt_node *node = &g->nodes.items[index];
+        const unsigned below = downstream_of(node, values);
+        found[index] = node->op->flops && node->origin.phase == BT_PHASE_BACKWARD && !below;
+        for (int i = 0; i < BT_INPUT_SLOTS; i++)
+            values[node->in[i]] |=
+                below | (node->op->flops && i < BT_MAX_OPERANDS ? FEEDS_GEMM : 0);
+    }
+}
+
+static void add_consumers(const bt_graph *g, const bt_usage *usage, bool *found)
+{
+    for (size_t index = 0; index < g->nodes.count; index++)
+        for (int i = 0; i < BT_INPUT_SLOTS && !found[index]; i++) {
+            const bt_value value = g->nodes.items[index].in[i];
+            found[index] = value && usage[value].producer >= 0 && found[usage[value].producer];
+        }
+}
+
+bool *bt_find_weight_gradients(bt_graph *g)
+{
+    bt_usage *usage = bt_usage_find(g);
+    uint8_t *values = calloc(g->types.count, 1);
+    bool *found = usage && values ? calloc(g->nodes.count + 1, sizeof *found) : NULL;
+    if (found) {
+        find_gemms(g, values, found);
+        add_consumers(g, usage, found);
+    } else {
+        bt_graph_fail_allocation(g);
+    }
+    free(usage);
+    free(values);
+    return found;
+}
+
+/* The first weight gradient is not put off. The activation that it frees makes room for the output
+ * gradients that the others need kept. */
+static void keep_first_gemm(const bt_graph *g, bool *late)
+{
+    for (size_t index = 0; index < g->nodes.count; index++)
+        if (late[index]) {
+            late[index] = false;
+            return;
+        }
+}
+
+/* Recomputation that serves only the weight gradients moves along with them. */
+static void add_recomputation(bt_graph *g, bool *late)
+{
+    uint8_t *values = calloc(g->types.count, 1);
+    if (!values)
+        bt_graph_fail_allocation(g);
+    for (size_t index = g->nodes.count; values && index-- > 0;) {
+        const bt_node *node = &g->nodes.items[index];
+        late[index] |= node->origin.phase == BT_PHASE_RECOMPUTE && !downstream_of(node, values);
+        for (int i = 0; i < BT_INPUT_SLOTS && !late[index]; i++)
+            values[node->in[i]] = FEEDS_URGENT;
+    }
+    free(values);
+}
+
+static void append_copy(bt_graph *g, bt_value from, bt_value to, bt_segment_id segment)
+{
+    bt_graph_append(g, (bt_node){&bt_op_reshape,
+                                 {from},
+                                 {to},
+                                 {{bt_shape_of(g, from).rank}, {0}},
+                                 .origin = g->origin,
+                                 .schedule.segment = (uint8_t)segment});
+}
+
+/* All micro-batches share a stage's boundary tensors, so what a later segment reads is a copy. */
+static void copy_boundary(bt_graph *g, bt_boundary boundary, bt_segment_id segment)
+{
+    bt_graph_io *io = bt_graph_io_find(g, bt_boundary_name(boundary), BT_IO_BOUNDARY);
+    if (!io)
+        return;
+    bt_value *outside = io->in ? &io->in : &io->out;
+    const bt_value inside = *outside;
+    *outside = bt_value_create(g, *bt_type_of(g, inside));
+    append_copy(g, io->in ? *outside : inside, io->in ? inside : *outside, segment);
+}
+
+static bool is_read_within(const bt_graph *g, bt_boundary boundary, const bt_usage *usage)
+{
+    const bt_graph_io *io = bt_graph_io_find(g, bt_boundary_name(boundary), BT_IO_BOUNDARY);
+    const bt_op *maker = io ? g->nodes.items[usage[io->out].producer].op : NULL;
+    return io && (usage[io->out].uses > 1 || maker == &bt_op_join);
+}
+
+static void arrange(bt_graph *g, const bool *late, const bt_usage *usage, bt_segment_id last)
+{
+    const bool copies_out[] = {is_read_within(g, BT_ACTIVATION_OUT, usage),
+                               is_read_within(g, BT_GRADIENT_OUT, usage)};
+    bt_node_list nodes = bt_graph_take_nodes(g);
+    for (bt_segment_id segment = 0; segment <= last; segment++) {
+        const bool is_forward = segment == BT_SEGMENT_FORWARD;
+        if (segment < last)
+            copy_boundary(g, is_forward ? BT_ACTIVATION_IN : BT_GRADIENT_IN, segment);
+        BT_EACH(node, nodes) {
+            node->schedule.segment = node->origin.phase == BT_PHASE_FORWARD ? BT_SEGMENT_FORWARD
+                                     : late && late[node - nodes.items] ? BT_SEGMENT_WEIGHT_GRADIENT
+                                                                        : BT_SEGMENT_BACKWARD;
+            if (node->schedule.segment == segment)
+                bt_graph_keep(g, node);
+        }
+        if (segment < last && copies_out[segment])
+            copy_boundary(g, is_forward ? BT_ACTIVATION_OUT : BT_GRADIENT_OUT, segment);
+    }
+    free(nodes.items);
+    bt_graph_io_reindex(g);
+}
+
+void bt_split_segments(bt_graph *g, bool defers_weight_gradients)
+{
+    bool *late = defers_weight_gradients ? bt_find_weight_gradients(g) : NULL;
+    if (late) {
+        keep_first_gemm(g, late);
+        add_recomputation(g, late);
+    }
+    bt_usage *usage = bt_usage_find(g);
+    if (usage)
+        arrange(g, late, usage, late ? BT_SEGMENT_WEIGHT_GRADIENT : BT_SEGMENT_BACKWARD);
+    free(usage);
+    free(late);
+}

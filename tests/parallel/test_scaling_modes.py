@@ -1,0 +1,191 @@
+"""The modes for large jobs, alone and paired with each other mode, give the run that one rank
+gives."""
+
+import subprocess
+
+import numpy as np
+import pytest
+
+from tests.parallel.test_layouts import ALONE, assert_same_curves, assert_same_state
+from tests.support import families, pretrained
+from tests.support.project import BUILD, MODELS
+
+# Each mode's model, and its degrees. The models have 4 KV heads and 4 experts.
+MODES = {
+    "zb-v": ("gpt2", {"pipeline": 2, "schedule": "zero_bubble"}),
+    "exposed": ("llama", {"tensor": 2, "overlap": "false"}),
+    "gathered-keys": ("llama", {"context": 8}),
+    "all-to-all": ("moe", {"expert": 2, "dispatch": "all_to_all"}),
+}
+OTHERS = ALONE | {"hsdp": {"data": 4, "shard": 2, "zero": 3}, "experts": {"expert": 2}}
+SAMPLE = {
+    ("zb-v", "zero1"),
+    ("zb-v", "tensor"),
+    ("all-to-all", "zero3"),
+    ("all-to-all", "tensor"),
+    ("all-to-all", "zb-v"),
+}
+
+
+def as_settings(degrees):
+    return {f"parallel.{key}": value for key, value in degrees.items()}
+
+
+def pairs():
+    """Gathered keys with tensor 2 need only 4 context ranks; with others, see the last tests."""
+    others = OTHERS | {name: degrees for name, (_, degrees) in MODES.items()}
+    for mode, (model, own) in MODES.items():
+        yield pytest.param(model, own, id=mode)
+        for name, degrees in others.items():
+            if own.keys() & degrees.keys() or "gathered-keys" in (mode, name):
+                continue
+            both = own | degrees | ({"data": 4} if "expert" in own and "data" in degrees else {})
+            marks = [] if (mode, name) in SAMPLE else pytest.mark.exhaustive
+            yield pytest.param(
+                "moe" if "expert" in both else model, both, id=f"{mode}-{name}", marks=marks
+            )
+
+
+@pytest.mark.parametrize(("job", "degrees"), list(pairs()), indirect=["job"])
+def test_it_matches_one_rank(job, degrees, request):
+    run = request.node.callspec.id
+    job.train(run, as_settings(degrees))
+    assert_same_curves(job, run)
+    assert_same_state(job, run)
+
+
+@pytest.mark.parametrize(
+    "degrees",
+    [
+        {"data": 3, "zero": 1},
+        pytest.param({"data": 2}, marks=pytest.mark.exhaustive),
+        pytest.param({"data": 3, "zero": 3}, marks=pytest.mark.exhaustive),
+        *(
+            pytest.param({"data": 4, "shard": 2, "zero": n}, marks=pytest.mark.exhaustive)
+            for n in (1, 2)
+        ),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("job", ["llama"], indirect=True)
+def test_gradients_reduced_in_bf16_are_rounded_and_no_more(job, degrees):
+    run = "-".join(f"{key}{value}" for key, value in degrees.items())
+    job.train(run, as_settings(degrees | {"reduce_dtype": "bf16"}))
+    assert_same_curves(job, run, 3e-3)
+    assert job.curve(run, "grad_norm")[0] != pytest.approx(job.curve("one", "grad_norm")[0], 1e-7)
+
+
+def matches_one_rank(project, model, settings, **train):
+    project.spec["model"] = model
+    project.spec["seed"] = 2
+    project.spec["train"] |= {"steps": 4} | train
+    project.train("one")
+    project.train("many", settings)
+    assert_same_curves(project, "many")
+
+
+@pytest.mark.parametrize("micro_batch", [1, 3])
+def test_tensor_ranks_shard_long_sequences_in_blocks(project, micro_batch):
+    """Without dropout, whose masks need whole runs. These are long enough to go unpacked."""
+    model = MODELS["gpt2"] | {"context": 256, "width": 64}
+    matches_one_rank(project, model, {"parallel.tensor": 2}, micro_batch=micro_batch)
+
+
+@pytest.mark.parametrize("recompute", ["none", pytest.param("cheap", marks=pytest.mark.exhaustive)])
+def test_tokens_cross_nodes_in_two_hops(project, recompute):
+    model = MODELS["moe"] | {"experts": 8, "top_k": 3}
+    project.spec["model"] = model
+    project.spec["train"] |= {"steps": 4, "batch": 8, "micro_batch": 2, "recompute": recompute}
+    matches_one_rank_on_two_nodes(project, "expert", 4)
+
+
+def test_keys_are_gathered_within_a_node_and_heads_exchanged_across(project):
+    project.spec["model"] = MODELS["llama"]
+    project.spec["train"]["steps"] = 4
+    matches_one_rank_on_two_nodes(project, "context", 8)
+
+
+def matches_one_rank_on_two_nodes(project, mode, ranks):
+    """The worker takes resources.nodes at its word, wherever the ranks are."""
+    project.train("one")
+    settings = {f"parallel.{mode}": ranks, "resources.nodes": 2, "resources.ranks": ranks}
+    command = [
+        "mpirun",
+        "--allow-run-as-root",
+        "--oversubscribe",
+        "--bind-to",
+        "none",
+        "-n",
+        str(ranks),
+    ]
+    command += [BUILD / "bin/bt-worker", "train", *project.arguments("many", settings)]
+    subprocess.run(command, cwd=project.folder, env=project.env, check=True, timeout=300)
+    assert_same_curves(project, "many")
+
+
+def with_two_kv_heads():
+    others = OTHERS | {name: MODES[name][1] for name in ("zb-v", "all-to-all")}
+    for name, degrees in ({"alone": {}} | others).items():
+        if "context" not in degrees and name != "hsdp":
+            marks = [] if name == "alone" else pytest.mark.exhaustive
+            yield pytest.param(degrees, id=name, marks=marks)
+    yield pytest.param({"shard": 2, "zero": 3}, id="hsdp", marks=pytest.mark.exhaustive)
+
+
+@pytest.mark.parametrize("degrees", list(with_two_kv_heads()))
+def test_context_4_works_on_2_kv_heads(project, degrees):
+    model = MODELS["moe" if "expert" in degrees else "llama"] | {"layers": 4, "dropout": 0.1}
+    matches_one_rank(project, model, as_settings(degrees | {"context": 4}))
+
+
+@pytest.mark.parametrize(
+    ("name", "way"),
+    [
+        ("gpt_oss", None),
+        ("qwen3", "packed"),
+        *(
+            pytest.param(name, None, marks=pytest.mark.exhaustive)
+            for name in ("gemma2", "deepseek_v3")
+        ),
+    ],
+)
+def test_gathered_keys_with_windows_sinks_and_packed_documents(project, name, way):
+    folder = (pretrained.GOLDEN if way else families.GOLDEN) / name
+    one = pretrained.train(project, folder, way)
+    (project.folder / "run").rename(project.folder / "one")
+    context = 8 if name == "deepseek_v3" else 4
+    pretrained.assert_same_curves(
+        pretrained.train(project, folder, way, {"parallel.context": context}), one
+    )
+
+
+@pytest.mark.parametrize("job", ["moe"], indirect=True)
+def test_a_run_goes_on_through_the_modes_and_keeps_its_bits_in_one(job):
+    together = MODES["zb-v"][1] | MODES["all-to-all"][1] | {"zero": 1}
+    for degrees, stop in [(together, 3), ({"tensor": 2, "context": 4}, 5), (together, 10)]:
+        job.train("through", as_settings(degrees), [f"--stop-at={stop}"])
+    assert_same_curves(job, "through")
+    job.train("straight", as_settings(together), ["--stop-at=1"])
+    job.train("straight", as_settings(together), ["--stop-at=3"])
+    for key in ("loss", "grad_norm"):
+        np.testing.assert_array_equal(job.curve("straight", key), job.curve("through", key)[:3])
+
+
+# Short enough for NCCL ranks that time-share one GPU.
+REPEATED = {
+    "zb-v-all-to-all": MODES["zb-v"][1] | MODES["all-to-all"][1] | {"zero": 1},
+    "gathered-keys": {"context": 4},
+    "hsdp": {"data": 4, "shard": 2, "zero": 3},
+    "tensor-zero2": {"tensor": 2, "data": 2, "zero": 2},
+}
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("mode", REPEATED)
+def test_a_mode_repeats_bit_for_bit(project, mode):
+    degrees = REPEATED[mode]
+    model = MODELS["moe"] | {"layers": 4} if "expert" in degrees else MODELS["llama"]
+    matches_one_rank(project, model, as_settings(degrees), steps=2, batch=4, micro_batch=1)
+    project.train("again", as_settings(degrees))
+    for key in ("loss", "grad_norm"):
+        np.testing.assert_array_equal(project.curve("again", key), project.curve("many", key))
