@@ -244,6 +244,16 @@ static void write_back(bt_graph *g, bt_value input, bt_value value, const char *
     bt_overwrite(g, input, is_taken ? bt_times(g, value, 1) : value);
 }
 
+/* Under ZeRO 1 and 2 a rank's part of the compute copy may start at any element, where a generated
+ * kernel cannot write. A reshape copies it there. */
+static bt_value for_any_alignment(bt_graph *g, bt_value vector)
+{
+    const bt_shape shape = bt_shape_of(g, vector);
+    if (bt_type_bytes(bt_type_of(g, vector)) % 16 == 0)
+        return vector;
+    return bt_reshape(g, bt_reshape(g, vector, BT_DIMS({1, BT_ROLE_NONE}, shape.dims[0])), shape);
+}
+
 static void trace_dry(void *opaque, struct bt_update_context *context)
 {
     const tracer *t = opaque;
@@ -306,10 +316,11 @@ static void update_bucket(const tracer *t, struct bt_update_context *context)
     } else if (after.compute_copy != before.compute_copy) {
         bt_overwrite(g, before.compute_copy, after.compute_copy);
     } else if (before.compute_copy) {
-        bt_overwrite(g, before.compute_copy, bt_cast(g, after.weights, store->compute_dtype));
+        bt_overwrite(g, before.compute_copy,
+                     for_any_alignment(g, bt_cast(g, after.weights, store->compute_dtype)));
     } else if (bt_bucket_has(store, bucket, BT_SLOT_COMPUTE)) {
         bt_output(g, bt_update_input_name(index, BT_SLOT_COMPUTE).text,
-                  bt_times(g, after.weights, 1));
+                  for_any_alignment(g, bt_times(g, after.weights, 1)));
     }
 }
 

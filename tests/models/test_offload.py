@@ -25,6 +25,7 @@ CASES = {
     "sgd-fp32": {"optimizer.name": "sgd", "optimizer.prefetch": 1},
     "muon": BF16 | MUON | {"optimizer.prefetch": 0.4},
     "zero1": BF16 | layout(data=2, zero=1),
+    "uneven-zero1-sgd": BF16 | {"optimizer.name": "sgd"} | layout(data=3, zero=1),
     "zero3-muon": BF16 | MUON | layout(data=2, zero=3),
 }
 MORE_CASES = {
