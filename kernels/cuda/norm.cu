@@ -6,6 +6,9 @@ namespace bt
 namespace
 {
 
+constexpr int HELD = 4; /* vectors of a row in a thread's registers */
+constexpr int MAX_TEAM = 256;
+
 template <typename T, int N>
 struct HeldRow {
     const T *x;
@@ -81,7 +84,7 @@ bt_fault bt_cuda_norm(const bt_norm_args *args, const bt_launch *launch)
 {
     bool wide = aligned(args->x, args->weight, args->bias, args->y);
     return with_vector(args->type, args->width, wide, [&](auto t, auto n) {
-        dim3 block = block_of_teams(args->width / n, 128);
+        dim3 block = block_of_teams(args->width / n, HELD, MAX_TEAM, 128);
         launch_early(norm_kernel<decltype(t), n>, bt_ceil_div(args->rows, block.y), block, 0,
                      launch, *args);
     });

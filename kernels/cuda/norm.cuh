@@ -1,4 +1,4 @@
-/* In both passes of a norm, a team of warps takes a row and keeps it in registers, so that it is
+/* In both passes of a norm, a team of threads takes a row and keeps it in registers, so that it is
  * read once. What is too wide for them is read again from the cache. */
 #ifndef BT_KERNELS_CUDA_NORM_CUH
 #define BT_KERNELS_CUDA_NORM_CUH
@@ -8,13 +8,14 @@
 namespace bt
 {
 
-constexpr int HELD = 4; /* vectors of a row in a thread's registers */
-constexpr int MAX_TEAM = 256;
-
-/* As many teams as fit in `threads`, or one. */
-inline dim3 block_of_teams(int64_t vectors, int threads)
+/* As many teams as fit in `threads`, or one. A thread holds `held` of a row's vectors, as far as
+ * `widest` threads go. */
+inline dim3 block_of_teams(int64_t vectors, int held, int widest, int threads)
 {
-    int team = team_threads(bt_ceil_div(vectors, HELD), MAX_TEAM);
+    const int64_t wanted = bt_ceil_div(vectors, held);
+    int team = team_threads(wanted, widest);
+    while (team > 4 && team <= WARP && team / 2 >= wanted)
+        team /= 2;
     return dim3(team, max(threads / team, 1));
 }
 

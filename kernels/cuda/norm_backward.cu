@@ -1,12 +1,19 @@
 /* The backward pass of LayerNorm and RMSNorm. One pass makes dx. Each thread sums the gradients of
  * the weight and the bias for its columns as it walks over the rows, each block leaves one row of
  * such sums, and a second kernel adds those. */
+#include "kernels/cuda/copy_ring.cuh"
 #include "kernels/cuda/norm.cuh"
 
 namespace bt
 {
 namespace
 {
+
+constexpr int HELD = 2; /* vectors of a row in a thread's registers */
+constexpr int THREADS = 512;
+
+/* A lap is a row's dy, x and addend. */
+using Ring = CopyRing<2, 3 * HELD, THREADS>;
 
 template <int N>
 struct ColumnSums {
@@ -54,7 +61,8 @@ struct Moments {
     BT_DEVICE Moments(const bt_norm_backward_args &args, int64_t row)
     {
         if (row >= 0) {
-            mean = args.centred ? args.moments[2 * row] : 0.0f;
+            if (args.centred)
+                mean = args.moments[2 * row];
             scale = args.moments[2 * row + 1];
         }
     }
@@ -138,11 +146,45 @@ struct FarColumns {
     }
 };
 
+/* A thread's pieces of its next rows. Only whole vectors go through the ring. */
+template <typename T, int N>
+struct Prefetched {
+    const bt_norm_backward_args &args;
+
+    BT_DEVICE void request(int lap, int64_t row) const
+    {
+        const void *const arrays[] = {args.dy, args.x, args.dx_addend};
+        BT_UNROLL
+        for (int i = 0; i < HELD * 3 && N > 1; i++) {
+            const uint32_t column = column_of<N>(i / 3);
+            if (row >= 0 && column < args.width && arrays[i % 3])
+                Ring::request(lap, i,
+                              static_cast<const T *>(arrays[i % 3]) + row * args.width + column);
+        }
+        Ring::commit();
+    }
+
+    BT_DEVICE void take(int lap, int64_t row, Piece<T, N> (&pieces)[HELD]) const
+    {
+        Ring::await_oldest();
+        BT_UNROLL
+        for (int i = 0; i < HELD; i++) {
+            pieces[i] = N > 1 ? Piece<T, N>{} : Piece<T, N>::read(args, row, column_of<N>(i));
+            if (N == 1 || row < 0 || column_of<N>(i) >= args.width)
+                continue;
+            pieces[i].dy = load_packed<T, N>(Ring::place(lap, 3 * i), 0);
+            pieces[i].x = load_packed<T, N>(Ring::place(lap, 3 * i + 1), 0);
+            if (args.dx_addend)
+                pieces[i].addend = load_packed<T, N>(Ring::place(lap, 3 * i + 2), 0);
+        }
+    }
+};
+
 /* The first team gets the sum of all. */
 template <int N>
 BT_DEVICE ColumnSums<N> sum_of_teams(ColumnSums<N> sums)
 {
-    __shared__ ColumnSums<N> shares[MAX_TEAM];
+    auto *shares = reinterpret_cast<ColumnSums<N> *>(Ring::memory());
     __syncthreads();
     shares[threadIdx.y * blockDim.x + threadIdx.x] = sums;
     __syncthreads();
@@ -151,37 +193,36 @@ BT_DEVICE ColumnSums<N> sum_of_teams(ColumnSums<N> sums)
     return sums;
 }
 
-/* A block takes all the registers of a multiprocessor, and loads one row ahead. */
+/* A block takes all the registers of a multiprocessor. */
 template <typename T, int N, bool FAR>
-__global__ __launch_bounds__(MAX_TEAM, 1) void norm_backward_kernel(bt_norm_backward_args args,
-                                                                    float *workspace)
+__global__ __launch_bounds__(THREADS, 1) void norm_backward_kernel(
+    const __grid_constant__ bt_norm_backward_args args, float *workspace)
 {
     __shared__ TeamSlots<2> slots[2];
     const Partials partials = {workspace + blockIdx.x * args.width,
                                args.d_bias ? workspace + (gridDim.x + blockIdx.x) * args.width
                                            : nullptr};
+    const Prefetched<T, N> prefetched = {args};
     const int step = gridDim.x * blockDim.y;
     const float share = 1.0f / args.width;
     int64_t row = first_row(args.rows);
     await_inputs();
 
+    BT_UNROLL
+    for (int lap = 0; lap < Ring::DEPTH; lap++)
+        prefetched.request(lap, row - lap * step);
     Floats<N> weight[HELD];
     ColumnSums<N> sums[HELD] = {};
-    Piece<T, N> pieces[HELD];
     Moments moments(args, row);
     BT_UNROLL
-    for (int i = 0; i < HELD; i++) {
-        pieces[i] = Piece<T, N>::read(args, row, column_of<N>(i));
+    for (int i = 0; i < HELD; i++)
         weight[i] =
             column_of<N>(i) < args.width ? weight_at<N>(args, column_of<N>(i)) : Floats<N>{};
-    }
 
     for (int lap = 0; row + threadIdx.y >= 0; lap++, row -= step) {
-        Piece<T, N> next[HELD];
-        Moments next_moments(args, row - step);
-        BT_UNROLL
-        for (int i = 0; i < HELD; i++)
-            next[i] = Piece<T, N>::read(args, row - step, column_of<N>(i));
+        const Moments next_moments(args, row - step);
+        Piece<T, N> pieces[HELD];
+        prefetched.take(lap, row, pieces);
 
         Floats<2> row_sums = {};
         BT_UNROLL
@@ -200,11 +241,9 @@ __global__ __launch_bounds__(MAX_TEAM, 1) void norm_backward_kernel(bt_norm_back
                 store<T>(args.dx, row * args.width + column_of<N>(i),
                          pieces[i].dx(means, moments, weight[i]));
         }
+        prefetched.request(lap, row - Ring::DEPTH * step);
         if (FAR)
             FarColumns<T, N>{args, row, moments}.write_dx(means);
-        BT_UNROLL
-        for (int i = 0; i < HELD; i++)
-            pieces[i] = next[i];
         moments = next_moments;
     }
 
@@ -228,11 +267,13 @@ bt_fault bt_cuda_norm_backward(const bt_norm_backward_args *args, const bt_launc
     bool wide = aligned(args->dy, args->x, args->weight, args->dx, args->dx_addend);
     BT_PASS_FAULT(with_vector(args->type, args->width, wide, [&](auto t, auto n) {
         using T = decltype(t);
-        dim3 block = block_of_teams(args->width / n, MAX_TEAM);
+        dim3 block = block_of_teams(args->width / n, HELD, THREADS, THREADS);
         parts = bt_least(bt_ceil_div(args->rows, block.y), BT_NORM_PARTS);
         bool far = args->width > HELD * block.x * n;
-        launch_early(far ? norm_backward_kernel<T, n, true> : norm_backward_kernel<T, n, false>,
-                     parts, block, 0, launch, *args, partials);
+        const auto kernel =
+            far ? norm_backward_kernel<T, n, true> : norm_backward_kernel<T, n, false>;
+        if (!allow_shared_bytes(kernel, Ring::BYTES))
+            launch_early(kernel, parts, block, Ring::BYTES, launch, *args, partials);
     }));
     return finish_sums(parts, args->width, {partials, args->d_weight_addend, args->d_weight},
                        {partials + parts * args->width, args->d_bias_addend, args->d_bias}, launch);

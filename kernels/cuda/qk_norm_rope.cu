@@ -1,6 +1,7 @@
 /* Fused QK norm and RoPE. A team of lanes takes one KV head of one token, member by member, so that
  * the sines are computed once for all. A lane has the same columns of both halves of a row: the
- * pairs that RoPE turns. */
+ * pairs that RoPE rotates. */
+#include "kernels/cuda/copy_ring.cuh"
 #include "kernels/cuda/reduce.cuh"
 #include "kernels/cuda/rope.cuh"
 
@@ -10,6 +11,10 @@ namespace
 {
 
 constexpr int THREADS = 256;
+
+/* A lap is a row of x, and backward one of dy too. */
+using ForwardRing = CopyRing<4, 2, THREADS>;
+using BackwardRing = CopyRing<3, 4, THREADS>;
 
 /* A lane's pairs, in vectors of N. Unaligned and interleaved rows get several vectors of 1.
  * PLAIN is whole-head RoPE with no magnitude and no weight offset. */
@@ -21,6 +26,7 @@ struct Lane {
 
     const bt_rope_args &rope;
     int team_size, half, index;
+    float share; /* of a column in a mean */
 
     __host__ BT_DEVICE static int team_size_for(int64_t width)
     {
@@ -32,7 +38,7 @@ struct Lane {
 
     BT_DEVICE explicit Lane(const bt_rope_args &args)
         : rope(args), team_size(team_size_for(int(args.width))), half(int(args.width) / 2),
-          index(threadIdx.x % team_size)
+          index(threadIdx.x % team_size), share(1.0f / int(args.width))
     {
     }
 
@@ -88,6 +94,34 @@ struct Lane {
         });
     }
 
+    /* A row's two vectors go through the ring, from vector `first` of the lap on. Single elements
+     * are read when they are taken. */
+    template <typename Ring>
+    BT_DEVICE void request(int lap, int first, const void *array, int64_t at) const
+    {
+        if constexpr (N > 1)
+            each_vector([&](int place, int column) {
+                Ring::request(lap, first + place / PAIRS,
+                              static_cast<const T *>(array) + at + column);
+            });
+    }
+
+    template <typename Ring>
+    BT_DEVICE Row take(int lap, int first, const void *array, int64_t at) const
+    {
+        Row row = N == 1 ? read(array, at) : Row{};
+        BT_UNROLL
+        for (int place = 0; place < 2 * PAIRS && N > 1; place += N) {
+            const auto *from = Ring::place(lap, first + place / PAIRS);
+            const Floats<N> x =
+                (column(0) < half ? load_packed<T, N>(from, 0) : Packed<T, N>{}).unpack();
+            BT_UNROLL
+            for (int i = 0; i < N; i++)
+                row[place + i] = x[i];
+        }
+        return row;
+    }
+
     /* The mean of a * b over the whole row. A warp's teams may have different numbers of rows. */
     BT_DEVICE float mean_product(const Row &a, const Row &b) const
     {
@@ -98,34 +132,34 @@ struct Lane {
         const unsigned team = ALL_LANES >> (WARP - team_size) << (threadIdx.x % WARP - index);
         for (int distance = team_size / 2; distance > 0; distance /= 2)
             sum += __shfl_xor_sync(team, sum, distance);
-        return sum / (2 * half);
+        return sum * share;
     }
 
     /* The cosines, then the sines. */
     BT_DEVICE Row angles(const bt_rope_args &args, int64_t token) const
     {
         const float position = args.positions[token];
-        Row turn;
+        Row rotation;
         BT_UNROLL
         for (int i = 0; i < PAIRS; i++)
-            sincosf(position * args.frequencies[min(column(i), half - 1)], &turn[PAIRS + i],
-                    &turn[i]);
+            sine_and_cosine<T>(position * args.frequencies[min(column(i), half - 1)],
+                               &rotation[PAIRS + i], &rotation[i]);
         BT_UNROLL
         for (int i = 0; i < PAIRS && !PLAIN; i++) {
             const bool rotary = 2 * column(i) < args.rotary_width;
-            turn[i] = rotary ? turn[i] * args.magnitude : 1.0f;
-            turn[PAIRS + i] = rotary ? turn[PAIRS + i] * args.magnitude : 0.0f;
+            rotation[i] = rotary ? rotation[i] * args.magnitude : 1.0f;
+            rotation[PAIRS + i] = rotary ? rotation[PAIRS + i] * args.magnitude : 0.0f;
         }
-        return turn;
+        return rotation;
     }
 
-    static BT_DEVICE void rotate(Row &x, const Row &turn, float direction)
+    static BT_DEVICE void rotate(Row &x, const Row &rotation, float direction)
     {
         BT_UNROLL
         for (int i = 0; i < PAIRS; i++) {
-            const float low = x[i], high = x[PAIRS + i], sine = direction * turn[PAIRS + i];
-            x[i] = low * turn[i] - high * sine;
-            x[PAIRS + i] = high * turn[i] + low * sine;
+            const float low = x[i], high = x[PAIRS + i], sine = direction * rotation[PAIRS + i];
+            x[i] = low * rotation[i] - high * sine;
+            x[PAIRS + i] = high * rotation[i] + low * sine;
         }
     }
 };
@@ -142,12 +176,18 @@ __global__ void __launch_bounds__(THREADS)
         return;
     const int members = rope.x == rope.y ? rope.rotated : rope.members;
     int64_t at = head * rope.members * rope.width;
-    typename L::Row next = lane.read(rope.x, at);
-    const typename L::Row turn = lane.angles(rope, head / rope.heads);
+    const auto request = [&, first = at](int member) {
+        if (member < members)
+            lane.template request<ForwardRing>(member, 0, rope.x, first + member * rope.width);
+        ForwardRing::commit();
+    };
+    BT_UNROLL
+    for (int member = 0; member < ForwardRing::DEPTH; member++)
+        request(member);
+    const typename L::Row rotation = lane.angles(rope, head / rope.heads);
     for (int member = 0; member < members; member++, at += rope.width) {
-        typename L::Row x = next;
-        if (member + 1 < members)
-            next = lane.read(rope.x, at + rope.width);
+        ForwardRing::await_oldest();
+        typename L::Row x = lane.template take<ForwardRing>(member, 0, rope.x, at);
         if (member < rope.rotated) {
             const auto weight =
                 lane.read_weight(args.weights[member == rope.rotated - 1], args.weight_offset);
@@ -155,21 +195,48 @@ __global__ void __launch_bounds__(THREADS)
             BT_UNROLL
             for (int i = 0; i < 2 * L::PAIRS; i++)
                 x[i] *= scale * weight[i];
-            L::rotate(x, turn, 1);
+            L::rotate(x, rotation, 1);
         }
         lane.write(rope.y, at, x);
+        request(member + ForwardRing::DEPTH);
     }
 }
 
+/* A team's normalised rows, head after head, on their way through the ring. */
 template <typename L>
-BT_DEVICE void differentiate_row(const bt_qk_norm_rope_backward_args &args, const L &lane,
-                                 int64_t at, const typename L::Row &turn, const float *weights,
-                                 typename L::Row &d_weight)
+struct RowStream {
+    const bt_qk_norm_rope_backward_args &args;
+    const L &lane;
+    int64_t head; /* with `member`, of the next row to be requested */
+    int head_step, member = 0, lap = 0;
+
+    BT_DEVICE void request_next()
+    {
+        const bt_rope_args &rope = args.forward.rope;
+        if (head < rope.tokens * rope.heads) {
+            const int64_t at = (head * rope.members + member) * rope.width;
+            lane.template request<BackwardRing>(lap, 0, rope.x, at);
+            lane.template request<BackwardRing>(lap, 2, args.dy, at);
+        }
+        BackwardRing::commit();
+        lap = lap + 1 < BackwardRing::DEPTH ? lap + 1 : 0;
+        member = member + 1 < rope.rotated ? member + 1 : 0;
+        head += member == 0 ? head_step : 0;
+    }
+};
+
+template <typename L>
+BT_DEVICE void differentiate_row(RowStream<L> &rows, int64_t at, const typename L::Row &rotation,
+                                 const float *weights, typename L::Row &d_weight)
 {
-    typename L::Row x = lane.read(args.forward.rope.x, at), dy = lane.read(args.dy, at);
+    const bt_qk_norm_rope_backward_args &args = rows.args;
+    const L &lane = rows.lane;
+    BackwardRing::await_oldest();
+    typename L::Row x = lane.template take<BackwardRing>(rows.lap, 0, args.forward.rope.x, at);
+    typename L::Row dy = lane.template take<BackwardRing>(rows.lap, 2, args.dy, at);
     const auto weight = lane.read_weight(weights, args.forward.weight_offset);
     const float scale = rsqrtf(lane.mean_product(x, x) + args.forward.epsilon);
-    L::rotate(dy, turn, -1);
+    L::rotate(dy, rotation, -1);
     BT_UNROLL
     for (int i = 0; i < 2 * L::PAIRS; i++) {
         x[i] *= scale;
@@ -181,6 +248,7 @@ BT_DEVICE void differentiate_row(const bt_qk_norm_rope_backward_args &args, cons
     for (int i = 0; i < 2 * L::PAIRS; i++)
         dy[i] = (dy[i] - x[i] * slope) * scale;
     lane.write(args.dx, at, dy);
+    rows.request_next();
 }
 
 /* Leaves [2, blocks, width] partial sums of the weights' gradients. */
@@ -193,20 +261,25 @@ __global__ void __launch_bounds__(THREADS, 2)
     const int teams = THREADS / lane.team_size, team = threadIdx.x / lane.team_size;
     const int width = rope.width, key = rope.rotated - 1;
     typename L::Row d_weights[2] = {};
-    for (int64_t head = int64_t{blockIdx.x} * teams + team; head < rope.tokens * rope.heads;
-         head += gridDim.x * teams) {
-        const typename L::Row turn = lane.angles(rope, head / rope.heads);
+    const int64_t first = int64_t{blockIdx.x} * teams + team;
+    RowStream<L> rows = {args, lane, first, int(gridDim.x) * teams};
+    for (int lap = 0; lap < BackwardRing::DEPTH; lap++)
+        rows.request_next();
+    for (int64_t head = first; head < rope.tokens * rope.heads; head += gridDim.x * teams) {
+        const typename L::Row rotation = lane.angles(rope, head / rope.heads);
         const int64_t at = head * rope.members * width;
         for (int member = 0; member < key; member++)
-            differentiate_row(args, lane, at + member * width, turn, args.forward.weights[0],
+            differentiate_row(rows, at + member * width, rotation, args.forward.weights[0],
                               d_weights[0]);
-        differentiate_row(args, lane, at + key * width, turn, args.forward.weights[1],
-                          d_weights[1]);
+        differentiate_row(rows, at + key * width, rotation, args.forward.weights[1], d_weights[1]);
         for (int member = key + 1; args.dx != args.dy && member < rope.members; member++)
             lane.write(args.dx, at + member * width, lane.read(args.dy, at + member * width));
     }
 
-    __shared__ float sums[2][THREADS * 2 * L::PAIRS];
+    using Sums = float[THREADS * 2 * L::PAIRS];
+    static_assert(2 * sizeof(Sums) <= BackwardRing::BYTES);
+    Sums *sums = reinterpret_cast<Sums *>(BackwardRing::memory());
+    __syncthreads();
     BT_UNROLL
     for (int which = 0; which < 2; which++)
         lane.each_vector([&](int place, int column) {
@@ -257,7 +330,8 @@ bt_fault bt_cuda_qk_norm_rope(const bt_qk_norm_rope_args *given, const bt_launch
     BT_PASS_FAULT(bt_rope_resolve(&args.rope));
     return with_lane(args, aligned(args.rope.y), [&](auto *lane) {
         using L = std::remove_pointer_t<decltype(lane)>;
-        launch_early(forward_kernel<L>, blocks_for<L>(args.rope), THREADS, 0, launch, args);
+        launch_early(forward_kernel<L>, blocks_for<L>(args.rope), THREADS, ForwardRing::BYTES,
+                     launch, args);
     });
 }
 
@@ -272,7 +346,8 @@ bt_fault bt_cuda_qk_norm_rope_backward(const bt_qk_norm_rope_backward_args *give
     BT_PASS_FAULT(with_lane(args.forward, aligned(args.dy, args.dx), [&](auto *lane) {
         using L = std::remove_pointer_t<decltype(lane)>;
         parts = bt_least(blocks_for<L>(rope), BT_QK_NORM_PARTS);
-        backward_kernel<L><<<parts, THREADS, 0, stream_of(launch)>>>(args, partials);
+        backward_kernel<L>
+            <<<parts, THREADS, BackwardRing::BYTES, stream_of(launch)>>>(args, partials);
     }));
     return finish_sums(parts, rope.width, {partials, args.d_weight_addends[0], args.d_weights[0]},
                        {partials + parts * rope.width, args.d_weight_addends[1], args.d_weights[1]},

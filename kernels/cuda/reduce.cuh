@@ -8,21 +8,25 @@
 namespace bt
 {
 
-/* A team is the whole warps that share a threadIdx.y. Its reductions are called by the entire
- * block, and give every thread its team's result. Two in a row need different slots. */
+/* A team is the threads that share a threadIdx.y: whole warps, or a power of two of one warp's
+ * lanes. Its reductions are called by the entire block, and give every thread its team's result.
+ * Two in a row need different slots. */
 template <int N>
 using TeamSlots = Floats<N>[WARP];
 
 template <int N, typename Combine>
 BT_DEVICE Floats<N> team_reduce(Floats<N> x, TeamSlots<N> &slots, Combine combine)
 {
-    for (int distance = WARP / 2; distance > 0; distance /= 2) {
+    BT_UNROLL
+    for (unsigned distance = WARP / 2; distance > 0; distance /= 2) {
         BT_UNROLL
-        for (int i = 0; i < N; i++)
-            x[i] = combine(x[i], __shfl_xor_sync(ALL_LANES, x[i], distance));
+        for (int i = 0; i < N; i++) {
+            const float other = __shfl_xor_sync(ALL_LANES, x[i], distance);
+            x[i] = distance < blockDim.x ? combine(x[i], other) : x[i];
+        }
     }
     int warps = blockDim.x / WARP;
-    if (warps == 1)
+    if (warps <= 1)
         return x;
     Floats<N> *team = slots + threadIdx.y * warps;
     if (threadIdx.x % WARP == 0)

@@ -21,7 +21,7 @@ __global__ void rope_kernel(const __grid_constant__ bt_rope_args args)
     Floats<N> sine = {}, cosine = {};
     BT_UNROLL
     for (int i = 0; i < N && rotated; i++) {
-        sincosf(position * args.frequencies[first + i], &sine[i], &cosine[i]);
+        sine_and_cosine<T>(position * args.frequencies[first + i], &sine[i], &cosine[i]);
         sine[i] *= args.inverse ? -args.magnitude : args.magnitude;
         cosine[i] *= args.magnitude;
     }
@@ -35,9 +35,9 @@ __global__ void rope_kernel(const __grid_constant__ bt_rope_args args)
             for (int i = 0; i < N; i++) {
                 float &low = INTERLEAVED ? x[2 * i / N][2 * i % N] : x[0][i];
                 float &high = INTERLEAVED ? x[(2 * i + 1) / N][(2 * i + 1) % N] : x[1][i];
-                const float turned = low * cosine[i] - high * sine[i];
+                const float rotated_low = low * cosine[i] - high * sine[i];
                 high = high * cosine[i] + low * sine[i];
-                low = turned;
+                low = rotated_low;
             }
         }
         store<T>(args.y, at + columns.x, x[0]);

@@ -1,5 +1,5 @@
-/* How the RoPE kernels share out a head: as width / 2 pairs, of which a thread has a run of N. The
- * rotary pairs come first. The elements outside them are paired up too, only to be moved. */
+/* How the RoPE kernels divide a head: into width / 2 pairs, of which a thread has a run of N. The
+ * rotary pairs come first. The elements outside them are paired up too, only to be copied. */
 #ifndef BT_KERNELS_CUDA_ROPE_CUH
 #define BT_KERNELS_CUDA_ROPE_CUH
 
@@ -18,6 +18,20 @@ BT_DEVICE int2 rope_columns(const bt_rope_args &args, int pair)
                                 : int2{start + pair, start + half + pair};
     const int low = pair - half, high = low + (int(args.width) - rotary) / 2;
     return {low < start ? low : low + rotary, high < start ? high : high + rotary};
+}
+
+/* T is the type of the result. For bf16 the special-function unit will do: it is good to 1e-6 once
+ * the angle is within pi of zero. */
+template <typename T>
+BT_DEVICE void sine_and_cosine(float angle, float *sine, float *cosine)
+{
+    constexpr float TWO_PI = 6.2831855f, TWO_PI_REST = -1.7484555e-7f;
+    if constexpr (std::is_same_v<T, float>) {
+        sincosf(angle, sine, cosine);
+    } else {
+        const float periods = rintf(angle * (1 / TWO_PI));
+        __sincosf(fmaf(-periods, TWO_PI_REST, fmaf(-periods, TWO_PI, angle)), sine, cosine);
+    }
 }
 
 /* The sizes that N must divide. */
