@@ -57,6 +57,35 @@ __global__ void map_kernel(const __grid_constant__ bt_map_args args, int64_t cou
     }
 }
 
+/* A broadcast or transposition that keeps runs of whole vectors. `args` counts in those. */
+__global__ void copy_vectors_kernel(const __grid_constant__ bt_map_args args, uint32_t count)
+{
+    const uint32_t index = blockIdx.x * THREADS + threadIdx.x;
+    int64_t at[BT_MAP_OPERANDS] = {};
+    locate(args, index, at);
+    if (index < count)
+        static_cast<uint4 *>(args.y)[index] =
+            static_cast<const uint4 *>(args.operands[0].data)[at[0]];
+}
+
+/* Turns the sizes and strides into vectors, if the map is such a copy. */
+bool as_vectors(bt_map_args &args)
+{
+    bt_strided &x = args.operands[0];
+    const int last = args.rank - 1, items = x.type == bt_element_of_real(BT_REAL_F32) ? 4 : 8;
+    int64_t sizes = args.sizes[last];
+    for (int dim = 0; dim < last; dim++)
+        sizes |= x.strides[dim];
+    if (args.function != BT_FUNCTION_COPY || !x.data || x.type != args.y_type ||
+        !bt_element_is_real(x.type) || x.strides[last] != 1 || sizes % items ||
+        !aligned(x.data, args.y) || bt_map_count(&args) / items > INT32_MAX)
+        return false;
+    args.sizes[last] /= items;
+    for (int dim = 0; dim < last; dim++)
+        x.strides[dim] /= items;
+    return true;
+}
+
 /* A block's x runs along the inner dim, its y along the length, and its z over the lines: each an
  * outer index and one of `parts` of the length. It reads the elements, or else earlier results. */
 __global__ void reduce_kernel(const __grid_constant__ bt_reduce_args args,
@@ -115,6 +144,12 @@ using namespace bt;
 
 bt_fault bt_cuda_map(const bt_map_args *args, const bt_launch *launch)
 {
+    if (bt_map_args vectors = *args; as_vectors(vectors)) {
+        const int64_t count = bt_map_count(&vectors);
+        copy_vectors_kernel<<<bt_ceil_div(count, THREADS), THREADS, 0, stream_of(launch)>>>(vectors,
+                                                                                            count);
+        return launch_fault();
+    }
     int64_t count = bt_map_count(args);
     auto kernel = args->integers       ? map_kernel<uint64_t, true>
                   : count <= INT32_MAX ? map_kernel<uint32_t, false>

@@ -1,5 +1,5 @@
-/* Checks the kernels that work row by row against the CPU's: activations, norms, RoPE, QK norm and
- * log-probabilities. */
+/* Checks the kernels that work row by row against the CPU's: activations, norms, RoPE, QK norm,
+ * log-probabilities and strided copies. */
 #include "tests/gpu/kernels/mirror.cuh"
 
 namespace
@@ -26,22 +26,55 @@ void check_activation(Mirror &m, bt_real type, bt_activate function, int64_t cou
     });
 }
 
-void check_norm(Mirror &m, bt_real type, int64_t rows, int64_t width, float offset)
+/* LayerNorm, with its bias, also takes a residual gradient and overwrites dy. */
+void check_norm(Mirror &m, bt_real type, int64_t rows, int64_t width, float offset, bool centred)
 {
     const Array x = m.add("x", type, rows * width), weight = m.add("weight", F32, width),
-                dy = m.add("dy", type, x.count);
+                bias = m.add("bias", F32, width), dy = m.add("dy", type, x.count);
     const Array y = m.add("y", type, x.count, tolerance_of(type)),
                 dx = m.add("dx", type, x.count, tolerance_of(type)),
                 moments = m.add("moments", F32, 2 * rows, 1e-5),
-                d_weight = m.add("d_weight", F32, width, 1e-5);
-    m.check(title_of("norm", {type, rows, width}), [&](const Copy &c) {
-        bt_norm_args forward = {type,      false,   rows, width,      1e-5f, c(x),
-                                c(weight), nullptr, c(y), c(moments), offset};
-        bt_norm_backward_args backward = {type,    false,     rows,       width,   c(dy),
-                                          c(x),    c(weight), c(moments), c(dx),   c(d_weight),
-                                          nullptr, nullptr,   nullptr,    nullptr, offset};
+                d_weight = m.add("d_weight", F32, width, 1e-5),
+                d_bias = m.add("d_bias", F32, width, 1e-5);
+    m.check(title_of("norm", {type, rows, width, centred}), [&](const Copy &c) {
+        bt_norm_args forward = {type,      centred,          rows, width,      1e-5f, c(x),
+                                c(weight), c(bias, centred), c(y), c(moments), offset};
+        bt_norm_backward_args backward = {
+            type,      centred,    rows,  width,       c(centred ? dx : dy), c(x),
+            c(weight), c(moments), c(dx), c(d_weight), c(d_bias, centred),   c(dy, centred),
+            nullptr,   nullptr,    offset};
         RUN(c, norm, forward);
         RUN(c, norm_backward, backward);
+    });
+}
+
+/* Rows are copied in the widest units that their sizes allow. */
+void check_copy(Mirror &m, size_t row_bytes, size_t from_stride, size_t to_stride)
+{
+    constexpr size_t ROWS = 1000;
+    const Array from = m.add_bytes("from", ROWS * from_stride),
+                to = m.add_bytes("to", ROWS * to_stride);
+    m.check(title_of("copy", {int64_t(row_bytes)}), [&](const Copy &c) {
+        bt_copy_args args = {ROWS, row_bytes, c(from), from_stride, c(to), to_stride};
+        RUN(c, copy, args);
+    });
+}
+
+/* [5, 7, width] as [7, 3, 5, width]. */
+void check_broadcast(Mirror &m, bt_real type, int64_t width)
+{
+    const Array x = m.add("x", type, 5 * 7 * width), y = m.add("y", type, 3 * x.count);
+    m.check(title_of("broadcast", {type, width}), [&](const Copy &c) {
+        const bt_element element = bt_element_of_real(type);
+        bt_map_args args = {BT_FUNCTION_COPY,
+                            false,
+                            4,
+                            {7, 3, 5, width},
+                            {{c(x), element, {width, 0, 7 * width, 1}}},
+                            0,
+                            element,
+                            c(y)};
+        RUN(c, map, args);
     });
 }
 
@@ -137,14 +170,22 @@ int main()
         for (int function = 0; function <= BT_ACTIVATE_SILU; function++)
             for (int64_t count : {4096, 1031})
                 check_activation(mirror, type, bt_activate(function), count);
-        check_norm(mirror, type, 300, 1152, 1);
-        check_norm(mirror, type, 7, 9001, 1);
-        check_norm(mirror, type, 50, 768, 0);
+        check_norm(mirror, type, 300, 1152, 1, false);
+        check_norm(mirror, type, 7, 9001, 1, false);
+        check_norm(mirror, type, 50, 768, 0, true);
+        check_norm(mirror, type, 9, 9000, 0, true);
+        check_norm(mirror, type, 450, 4104, 0, true); /* a team has several rows */
+        check_norm(mirror, type, 777, 128, 0, false); /* and these, part of a warp */
+        check_norm(mirror, type, 301, 7, 0, true);
+        for (int64_t width : {64, 12, 5})
+            check_broadcast(mirror, type, width);
         for (const Rope &rope : ROPES)
             check_rope(mirror, type, rope);
         for (float cap : {0, 4})
             for (auto [classes, stride] : {int2{9000, 9000}, {531, 531}, {5003, 5056}})
                 check_log_probs(mirror, type, classes, stride, cap);
     }
+    for (size_t unit : {16, 4, 2, 1})
+        check_copy(mirror, 3 * unit, 5 * unit, 4 * unit);
     return mirror.report();
 }
