@@ -4,6 +4,7 @@
 #include "kernels/cuda/sm90/attention/forward.cuh"
 #include "kernels/cuda/sm90/attention/key_gradients.cuh"
 #include "kernels/cuda/sm90/attention/query_gradients.cuh"
+#include "kernels/cuda/sm90/attention/stored_ds.cuh"
 #include "kernels/cuda/sm90/attention/wide.cuh"
 #include "kernels/cuda/vector.cuh"
 
@@ -55,6 +56,23 @@ template <typename Run>
 bt_fault with_shapes(const bt_attention_args &args, bool extras, Run run)
 {
     return extras ? with_operands<true>(args, run) : with_operands<false>(args, run);
+}
+
+template <typename Shapes>
+bt_fault run_backward(const BackwardParameters &parameters, const bt_launch *launch)
+{
+    using Keys = typename Shapes::Keys;
+    if constexpr (Keys::WIDTH == 128 && !Keys::EXTRAS) {
+        if (parameters.ds.wave_heads) {
+            write_stats(parameters, launch);
+            return each_wave(parameters, [&](const BackwardParameters &wave) {
+                BT_PASS_FAULT((launch_pass<KeyGradientPass<Keys, true>>(wave, launch)));
+                return multiply_ds(wave, DsResult::DQ, launch);
+            });
+        }
+    }
+    BT_PASS_FAULT(launch_pass<QueryGradientPass<typename Shapes::Queries>>(parameters, launch));
+    return launch_pass<KeyGradientPass<Keys>>(parameters, launch);
 }
 
 /* A thread adds up eight columns of one token's dk or dv. */
@@ -123,10 +141,7 @@ bt_fault backward(const bt_attention_backward_args &args, const bt_launch *launc
         BT_PASS_FAULT(wide_backward(parameters, launch));
     else
         BT_PASS_FAULT(with_shapes(args.forward, extras, [&](auto shapes) {
-            using Shapes = decltype(shapes);
-            BT_PASS_FAULT(
-                launch_pass<QueryGradientPass<typename Shapes::Queries>>(parameters, launch));
-            return launch_pass<KeyGradientPass<typename Shapes::Keys>>(parameters, launch);
+            return run_backward<decltype(shapes)>(parameters, launch);
         }));
     const BlockDeltas deltas = {
         static_cast<const char *>(launch->workspace), bt_ceil_div(args.forward.sequence, TOKENS),

@@ -1,11 +1,13 @@
 /* FlashAttention for heads of up to 256 columns, where one result fills half of a thread's
  * registers and one tile a seventh of shared memory. It also serves the soft cap.
  *
- * So each of out, dq, dk and dv has a pass of its own, and all four have one form. A block keeps
+ * So each of out, dq, dk and dv has a pass of its own, and all four have one form. Where dS is
+ * stored, the pass for dv makes it, and dq and dk are plain GEMMs (stored_ds.cuh). A block keeps
  * 128 tokens resident and streams the tokens that they meet through a ring of single tiles. Each
  * warpgroup runs its GEMMs and its softmax in turn; the other keeps the tensor cores busy. */
 #include "kernels/cuda/sm90/attention/forward.cuh"
 #include "kernels/cuda/sm90/attention/key_gradients.cuh"
+#include "kernels/cuda/sm90/attention/stored_ds.cuh"
 #include "kernels/cuda/sm90/attention/wide.cuh"
 #include "kernels/cuda/vector.cuh"
 
@@ -20,7 +22,7 @@ constexpr int HEADS_IN_FLIGHT = 8; /* so that their keys and values stay in the 
 using Planned = Shape<bf16, BT_MAX_HEAD_DIM, true, 2, false, 1, 1, Order::TOGETHER>;
 using Stats = QueryStats<false>;
 
-enum class Result { OUT, DQ, DK, DV };
+enum class Result { OUT, DQ, DK, DV, DV_AND_DS };
 
 /* The padded head_dims of q and k and of v, and whether scores are capped. */
 template <int KEY_WIDTH_, int VALUE_WIDTH_, bool CAPPED_>
@@ -31,8 +33,8 @@ struct Form {
 
 template <typename F, Result RESULT>
 struct Pass {
-    static constexpr bool KEYS_RESIDENT = RESULT == Result::DK || RESULT == Result::DV;
-    static constexpr bool GRADIENT_OF_SCORES = RESULT == Result::DQ || RESULT == Result::DK;
+    static constexpr bool KEYS_RESIDENT = RESULT != Result::OUT && RESULT != Result::DQ;
+    static constexpr bool GRADIENT_OF_SCORES = RESULT != Result::OUT && RESULT != Result::DV;
     static constexpr int RESIDENTS = GRADIENT_OF_SCORES ? 2 : 1;
     using Rows = Tile<bf16, F::KEY_WIDTH>;
     static constexpr int TILES = std::min<int>((224 << 10) / sizeof(Rows) - 2 * RESIDENTS, 8);
@@ -51,7 +53,7 @@ struct Pass {
      * which may fill only the first panels of a tile. */
     template <int SIDE>
     using Side = Tile<bf16, SIDE == 0 ? F::KEY_WIDTH : F::VALUE_WIDTH>;
-    static constexpr int SCORED = GRADIENT_OF_SCORES, MIXED = !GRADIENT_OF_SCORES;
+    static constexpr int SCORED = RESULT == Result::DQ || RESULT == Result::DK, MIXED = !SCORED;
     static constexpr int RESULT_WIDTH = MIXED == 0 ? F::KEY_WIDTH : F::VALUE_WIDTH;
 
     template <int SIDE>
@@ -156,7 +158,10 @@ class Consumer
             P::Plan::advance(parameters, item, head, token);
 #pragma unroll 1
         for (int step = span.begin; step < span.end; step++) {
-            work(token);
+            if constexpr (RESULT == Result::DV_AND_DS)
+                work_and_store(token);
+            else
+                work(token);
             P::Plan::advance(parameters, item, head, token);
         }
         skip(item.steps - span.end);
@@ -243,15 +248,58 @@ class Consumer
             mask(scores, token);
         if constexpr (RESULT == Result::OUT)
             raise_bases(scores);
-        weigh(scores, d_scores, storage.stats[mixed.stage]);
-
+        exponentiate(scores, storage.stats[mixed.stage]);
+        if constexpr (P::GRADIENT_OF_SCORES)
+            differentiate(scores, d_scores, storage.stats[mixed.stage]);
         Planned::Weights weights;
+        start_mixing(weights, scores, mixed);
+        end_mix(weights, mixed);
+    }
+
+    /* The probabilities are found while dP is multiplied, and dS while dv is. */
+    BT_DEVICE void work_and_store(int token)
+    {
+        Sums<TOKENS> scores, d_scores;
+        const auto scored = next_tile();
+        score<0>(scores, scored);
+        const bool masks = needs_mask(token);
+        const auto mixed = next_tile();
+        const Stats &stats = storage.stats[mixed.stage];
+        score<1>(d_scores, mixed);
+        wgmma_wait<1>();
+        storage.ring.release(scored);
+        scores.pin();
+        if constexpr (F::CAPPED) {
+            wgmma_wait<0>();
+            d_scores.pin();
+            cap(scores, d_scores, stats);
+        }
+        if (masks)
+            mask(scores, token);
+        exponentiate(scores, stats);
+        Planned::Weights weights, d_weights;
+        start_mixing(weights, scores, mixed);
+        wgmma_wait<1>();
+        d_scores.pin();
+        differentiate(scores, d_scores, stats);
+        d_weights.round(scores);
+        parameters.store_ds(d_weights, stats.ds_row, first);
+        end_mix(weights, mixed);
+    }
+
+    BT_DEVICE void start_mixing(Planned::Weights &weights, Sums<TOKENS> &scores,
+                                Ring<P::TILES> mixed)
+    {
         weights.round(scores);
         weights.pin();
         result.pin();
         wgmma_fence();
         start_mix(result, weights, P::template as_side<P::MIXED>(storage.tiles[mixed.stage]));
         wgmma_commit();
+    }
+
+    BT_DEVICE void end_mix(Planned::Weights &weights, Ring<P::TILES> mixed)
+    {
         wgmma_wait<0>();
         result.pin();
         weights.pin();
@@ -292,7 +340,7 @@ class Consumer
     {
         const SoftCap<bf16> soft_cap(args);
         ColumnStats of_column;
-        if constexpr (RESULT == Result::DK)
+        if constexpr (P::KEYS_RESIDENT && P::GRADIENT_OF_SCORES)
             of_column.load(stats.deltas);
         scores.each([&](int i, int row, int column) {
             const float t = scores[i] = soft_cap.tanh_of(scores[i]);
@@ -322,8 +370,8 @@ class Consumer
         result.scale(shrink[0], shrink[1]);
     }
 
-    /* Turns the scores into probabilities, or into their own gradients. */
-    BT_DEVICE void weigh(Sums<TOKENS> &scores, Sums<TOKENS> &d_scores, const Stats &stats)
+    /* Turns the scores into probabilities. */
+    BT_DEVICE void exponentiate(Sums<TOKENS> &scores, const Stats &stats)
     {
         const float scale = score_scale();
         ColumnStats of_column;
@@ -335,11 +383,17 @@ class Consumer
             if constexpr (RESULT == Result::OUT)
                 sums[row] += scores[i];
         });
-        if constexpr (RESULT == Result::DK && !F::CAPPED)
+    }
+
+    /* Turns the probabilities into dS. */
+    BT_DEVICE void differentiate(Sums<TOKENS> &scores, Sums<TOKENS> &d_scores, const Stats &stats)
+    {
+        ColumnStats of_column;
+        if constexpr (P::KEYS_RESIDENT && !F::CAPPED)
             of_column.load(stats.deltas);
-        if constexpr (P::GRADIENT_OF_SCORES && F::CAPPED)
+        if constexpr (F::CAPPED)
             scores.each([&](int i, int, int) { scores[i] *= d_scores[i]; });
-        else if constexpr (P::GRADIENT_OF_SCORES)
+        else
             scores.each([&](int i, int row, int column) {
                 scores[i] *= d_scores[i] - (P::KEYS_RESIDENT ? of_column[column] : deltas[row]);
             });
@@ -356,7 +410,7 @@ class Consumer
             if (row < 2 && query < int(args.sequence))
                 args.logsumexp[item.head.first_row(args) + query] =
                     ((row == 0 ? bases[0] : bases[1]) + __log2f(row == 0 ? upper : lower)) * LN_2;
-        } else if constexpr (P::GRADIENT_OF_SCORES) {
+        } else if constexpr (P::MIXED == 0) {
             result.scale(args.scale, args.scale);
         }
         /* The warpgroup's resident tile is free now, and stages the result. */
@@ -415,35 +469,6 @@ bt_fault launch_wide(const typename Pass<F, RESULT>::Parameters &parameters,
     return launch_fault();
 }
 
-/* A warp finds one query's logsumexp and delta. A block of statistics is whole even past the
- * end. */
-__global__ void write_stats(const __grid_constant__ BackwardParameters parameters)
-{
-    const bt_attention_args &args = parameters.args;
-    const int padded = bt_round_up(args.sequence, TOKENS), column = threadIdx.x % WARP * WIDE<bf16>;
-    const int index = flat_index() / WARP / padded, query = flat_index() / WARP % padded;
-    const Head head = Head::of(args, index);
-    const bt_attention_operand out = bt_like_out(&args, args.out);
-    const int64_t at = head.offset(out) + query * out.heads.token_stride + column;
-    float delta = 0;
-    if (query < args.sequence && column < out.width) {
-        const auto x = load<bf16, WIDE<bf16>>(args.out, at);
-        const auto y = load<bf16, WIDE<bf16>>(parameters.d_out_data, at);
-#pragma unroll
-        for (int i = 0; i < WIDE<bf16>; i++)
-            delta += x[i] * y[i];
-    }
-    delta = warp_sum(delta);
-    if (column > 0)
-        return;
-    if (parameters.d_logsumexp && query < args.sequence)
-        delta -= parameters.d_logsumexp[head.first_row(args) + query];
-    Stats &stats = *parameters.stats<false>(index, query);
-    stats.deltas[Stats::place_of(query % TOKENS)] = delta;
-    stats.logsumexp[Stats::place_of(query % TOKENS)] =
-        query < args.sequence ? args.logsumexp[head.first_row(args) + query] * LOG2_E : INFINITY;
-}
-
 template <typename Run>
 bt_fault with_form(const bt_attention_args &args, Run run)
 {
@@ -466,11 +491,15 @@ bt_fault wide_forward(const bt_attention_args &args, const bt_launch *launch)
 
 bt_fault wide_backward(const BackwardParameters &parameters, const bt_launch *launch)
 {
-    const bt_attention_args &args = parameters.args;
-    const int64_t rows = args.batch * args.heads * args.group * bt_round_up(args.sequence, TOKENS);
-    write_stats<<<rows * WARP / FLAT_THREADS, FLAT_THREADS, 0, stream_of(launch)>>>(parameters);
-    return with_form(args, [&](auto form) {
+    write_stats(parameters, launch);
+    return with_form(parameters.args, [&](auto form) {
         using F = decltype(form);
+        if (parameters.ds.wave_heads)
+            return each_wave(parameters, [&](const BackwardParameters &wave) {
+                BT_PASS_FAULT((launch_wide<F, Result::DV_AND_DS>(wave, launch)));
+                BT_PASS_FAULT(multiply_ds(wave, DsResult::DK, launch));
+                return multiply_ds(wave, DsResult::DQ, launch);
+            });
         BT_PASS_FAULT((launch_wide<F, Result::DQ>(parameters, launch)));
         BT_PASS_FAULT((launch_wide<F, Result::DK>(parameters, launch)));
         return launch_wide<F, Result::DV>(parameters, launch);

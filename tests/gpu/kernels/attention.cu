@@ -78,6 +78,8 @@ const Shape TIMED[] = {{32, 12, 1, 1024, 64},
                        {4, 8, 4, 2048, 64},
                        {8, 8, 2, 2048, 128},
                        {8, 2, 6, 1024, 128},
+                       {4, 16, 1, 4096, 128},
+                       {2, 8, 4, 8192, 128},
                        {4, 32, 1, 4096, 96},
                        {4, 4, 2, 4096, 256},
                        {64, 6, 1, 256, 64, true, false, 0.2f},
@@ -114,6 +116,10 @@ const Shape CHECKED[] = {
     {40, 8, 1, 640, 64},
     {5, 7, 4, 1100, 64, true, true},
     {9, 8, 2, 900, 128},
+    {41, 8, 1, 2048, 128}, /* stored dS takes these two in waves */
+    {13, 4, 6, 2050, 136},
+    {1, 1, 6, 2101, 104},
+    with_values({2, 2, 2, 2048, 128}, 64),
     windowed({2, 2, 3, 333, 64}, 100),
     windowed({1, 2, 1, 390, 64}, 2),
     windowed({2, 1, 2, 399, 128, true, true, 0.25f}, 64),
@@ -147,6 +153,9 @@ const Shape CHECKED[] = {
     among_keys({1, 2, 2, 99, 256, false}, 301, 0),
     among_keys(with_sinks(windowed(with_values({2, 2, 4, 190, 192, true, true}, 128), 150)), 777,
                587),
+    among_keys(windowed({1, 2, 2, 200, 128}, 70), 900, 401),
+    among_keys(windowed({1, 2, 2, 200, 256}, 65), 900, 384),
+    among_keys({1, 2, 1, 70, 256}, 390, 0),
     among_keys({12, 8, 2, 500, 128}, 2000, 1000)};
 
 void require(bt_fault fault)

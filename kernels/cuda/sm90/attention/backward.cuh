@@ -1,6 +1,7 @@
-/* What the two passes of FlashAttention's backward share. Each computes the scores anew: seven
- * matmuls in place of five, but no fp32 sums of dq pass through memory, and no block waits for
- * another. */
+/* What the passes of FlashAttention's backward share. No fp32 sums of dq pass through memory, and
+ * no block waits for another. Either the pass for dq and that for dk and dv each compute the
+ * scores, which makes seven matmuls in place of five; or one pass stores dS for the rest
+ * (stored_ds.cuh). */
 #ifndef BT_KERNELS_CUDA_SM90_ATTENTION_BACKWARD_CUH
 #define BT_KERNELS_CUDA_SM90_ATTENTION_BACKWARD_CUH
 
@@ -13,11 +14,16 @@ extern "C" {
 namespace bt::sm90::attention
 {
 
-/* The logsumexp and delta of 64 queries, which the pass for dq leaves in the workspace for the pass
- * for dk and dv. */
+/* Where a block of queries has its tiles of stored dS. */
+struct alignas(16) DsRow {
+    int first;    /* among the tiles of its wave */
+    int diagonal; /* the block of keys of that tile */
+};
+
+/* The logsumexp and delta of 64 queries, which the first pass leaves in the workspace. */
 template <bool EXTRAS>
 struct alignas(16) QueryStats {
-
+    DsRow ds_row;
     float logsumexp[TOKENS]; /* in base 2; infinite past the sequence, so that weights are zero */
     float deltas[TOKENS];    /* out . d_out, less the gradient of the logsumexp */
 
@@ -58,6 +64,14 @@ static_assert(TOKENS == BT_CUDA_ATTENTION_QUERIES &&
               sizeof(QueryStats<false>) == BT_CUDA_ATTENTION_STATS_BYTES &&
               sizeof(QueryStats<true>) == BT_CUDA_ATTENTION_EXTRA_STATS_BYTES);
 
+/* A tile of dS, keys by queries, as a warpgroup's Fragments: a thread's slices lie a warpgroup
+ * apart. So it is written and read in whole vectors, with no shuffle. */
+struct DsTile {
+    uint4 slices[TOKENS / 16][WARPGROUP];
+};
+
+static_assert(sizeof(DsTile) == BT_CUDA_ATTENTION_TILE_BYTES);
+
 struct BackwardParameters {
     CUtensorMap q, k, v, out, d_out, dq, dk, dv;
     bt_attention_args args;
@@ -65,6 +79,34 @@ struct BackwardParameters {
     const float *d_logsumexp;
     void *workspace;
     int splits, members; /* of a GQA group among the blocks for dk and dv, and the heads in each */
+    bt_stored_ds ds;
+    DsTile *ds_tiles;
+    int first_head, heads; /* the KV heads of this wave, counted over the batch */
+
+    /* `index` counts [batch, heads, group]. */
+    BT_DEVICE DsRow ds_row(int index, int query) const
+    {
+        return {index % (ds.wave_heads * int(args.group)) * ds.tiles +
+                    int(bt_stored_ds_row(&ds, query / TOKENS)),
+                ds.diagonal + query / TOKENS};
+    }
+
+    /* A tile outside the band is masked whole, and has no place. */
+    BT_DEVICE DsTile *ds_tile(DsRow row, int key) const
+    {
+        const int distance = row.diagonal - key / TOKENS;
+        return unsigned(distance) < unsigned(ds.band) ? ds_tiles + (row.first + distance) : nullptr;
+    }
+
+    BT_DEVICE void store_ds(const Fragments<bf16, TOKENS> &ds_of_keys, DsRow row, int key) const
+    {
+        DsTile *tile = ds_tile(row, key);
+#pragma unroll
+        for (int i = 0; i < ds_of_keys.SLICES && tile; i++) {
+            const uint32_t *x = ds_of_keys.slice(i).word;
+            __stcs(&tile->slices[i][threadIdx.x % WARPGROUP], uint4{x[0], x[1], x[2], x[3]});
+        }
+    }
 
     template <bool EXTRAS>
     BT_DEVICE QueryStats<EXTRAS> *stats(int index, int query) const
@@ -93,6 +135,11 @@ inline bt_fault describe(BackwardParameters &parameters, const bt_attention_back
     parameters.d_logsumexp = backward.d_logsumexp;
     const int splits = parameters.splits = bt_cuda_attention_splits(&args);
     parameters.members = args.group / splits;
+    parameters.ds = bt_cuda_attention_stored_ds(&args);
+    parameters.ds_tiles = reinterpret_cast<DsTile *>(static_cast<char *>(launch->workspace) +
+                                                     bt_cuda_attention_stored_ds_offset(&backward));
+    parameters.first_head = 0;
+    parameters.heads = args.batch * args.heads;
     bt_heads dk = backward.dk, dv = backward.dv;
     if (splits > 1) {
         dk = dv = partial_gradients(backward, splits, launch);

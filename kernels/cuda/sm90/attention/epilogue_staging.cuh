@@ -21,11 +21,7 @@ struct alignas(TILE_ALIGNMENT) StagedPanel {
         fence_async_shared();
         __syncwarp();
         if (elect_one()) {
-            asm volatile("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group"
-                         " [%0, {%2, %3, %4, %5, %6}], [%1];" ::"l"(&map),
-                         "r"(shared_address(bytes)), "r"(column), "r"(token), "r"(head.member),
-                         "r"(head.head), "r"(head.sample)
-                         : "memory");
+            store_heads(map, bytes, head, column, token);
             commit_stores();
         }
         __syncwarp();

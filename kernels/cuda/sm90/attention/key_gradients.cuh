@@ -1,4 +1,4 @@
-/* The second backward pass: dk and dv. Keys are resident, so scores are held key by query. The
+/* The backward pass for dk and dv. Keys are resident, so scores are held key by query. The
  * steps go through each member of a split of the group before they move on to later queries. */
 #ifndef BT_KERNELS_CUDA_SM90_ATTENTION_KEY_GRADIENTS_CUH
 #define BT_KERNELS_CUDA_SM90_ATTENTION_KEY_GRADIENTS_CUH
@@ -8,7 +8,7 @@
 namespace bt::sm90::attention
 {
 
-template <typename S>
+template <typename S, bool STORES_DS = false>
 class KeyGradientPass : public S
 {
     using Rows = typename S::Rows;
@@ -28,7 +28,7 @@ class KeyGradientPass : public S
 
     static __host__ BT_DEVICE int heads(const Parameters &parameters)
     {
-        return parameters.args.batch * parameters.args.heads * parameters.splits;
+        return parameters.heads * parameters.splits;
     }
 
     static __host__ BT_DEVICE int resident_tokens(const bt_attention_args &args)
@@ -40,7 +40,8 @@ class KeyGradientPass : public S
     static BT_DEVICE Item plan(const Parameters &parameters, int index, int rank)
     {
         const bt_attention_args &args = parameters.args;
-        const Head head = Head::of(args, index * parameters.members);
+        const Head head =
+            Head::of(args, parameters.first_head * int(args.group) + index * parameters.members);
         const int first = rank * S::ROWS;
         int start = args.causal ? first : 0, last = int(args.sequence) - 1;
         if constexpr (S::EXTRAS) {
@@ -164,6 +165,8 @@ class KeyGradientPass : public S
         differentiate(stats);
         weights.round(scores);
         d_weights.round(d_scores);
+        if constexpr (STORES_DS)
+            parameters.store_ds(d_weights, stats.ds_row, first);
         weights.pin();
         d_weights.pin();
     }

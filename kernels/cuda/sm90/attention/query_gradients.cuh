@@ -1,4 +1,4 @@
-/* The first backward pass: dq, and each query's logsumexp and delta for the second. */
+/* Where dS is not stored, the first backward pass: dq, and each query's logsumexp and delta. */
 #ifndef BT_KERNELS_CUDA_SM90_ATTENTION_QUERY_GRADIENTS_CUH
 #define BT_KERNELS_CUDA_SM90_ATTENTION_QUERY_GRADIENTS_CUH
 

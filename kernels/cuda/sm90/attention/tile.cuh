@@ -36,6 +36,16 @@ inline bt_fault map_heads(CUtensorMap *map, const bt_attention_args &args,
         use == Use::OPERAND);
 }
 
+BT_DEVICE void store_heads(const CUtensorMap &map, const void *from, Head head, int column,
+                           int token)
+{
+    asm volatile("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group"
+                 " [%0, {%2, %3, %4, %5, %6}], [%1];" ::"l"(&map),
+                 "r"(shared_address(from)), "r"(column), "r"(token), "r"(head.member),
+                 "r"(head.head), "r"(head.sample)
+                 : "memory");
+}
+
 template <typename T, int WIDTH>
 struct alignas(TILE_ALIGNMENT) Tile {
     static constexpr int PANELS = (WIDTH * sizeof(T) + ROW_BYTES - 1) / ROW_BYTES;
@@ -53,6 +63,14 @@ struct alignas(TILE_ALIGNMENT) Tile {
                 "l"(&map), "r"(shared_address(&barrier)), "r"(panel * int(ROW_BYTES / sizeof(T))),
                 "r"(first), "r"(head.member), "r"(head.head), "r"(head.sample)
                 : "memory");
+    }
+
+    /* Through a map for operands, whose box is a whole panel. */
+    BT_DEVICE void store(const CUtensorMap &map, Head head, int first) const
+    {
+#pragma unroll
+        for (int panel = 0; panel < PANELS; panel++)
+            store_heads(map, panels[panel], head, panel * int(ROW_BYTES / sizeof(T)), first);
     }
 
     BT_DEVICE const void *piece(int panel, int row, int index) const
