@@ -18,7 +18,6 @@ extern "C" {
 #include "kernels/delta_rule.h"
 #include "kernels/dispatch.h"
 #include "kernels/embedding.h"
-#include "kernels/experts.h"
 #include "kernels/gemm.h"
 #include "kernels/generated.h"
 #include "kernels/head.h"

@@ -91,6 +91,11 @@ typedef struct {
     float limit;            /* of clamped SwiGLU */
     const float *up_bias;   /* NULL, or [experts, hidden, 2] */
     const float *down_bias; /* NULL, or [experts, width] */
+
+    /* With scales, `up` and `down` are plain copies from bt_quantize_args, of the weights as
+     * matrices of `width` and of `hidden` columns. Every GEMM is then in fp8, and each of its other
+     * operands has one scale for the rows of all experts. */
+    const float *up_scale, *down_scale;
 } bt_experts_args;
 
 typedef struct {
@@ -102,6 +107,9 @@ typedef struct {
     const float *d_up_addend, *d_down_addend;
     float *d_up_bias, *d_down_bias; /* each may be NULL */
     const float *d_up_bias_addend, *d_down_bias_addend;
+    /* In fp8, the weights' transposed copies. `down` is then unused, and so is `up` with `saved`.
+     */
+    const uint8_t *up_transposed, *down_transposed;
 } bt_experts_backward_args;
 
 size_t bt_experts_workspace(const bt_experts_args *args, bt_target target);

@@ -1,14 +1,19 @@
 /* MoE dispatch, grouped GEMMs and combine, fused: the SwiGLU MLPs of each token's [k] chosen
  * [e]xperts, with hidden_size [d] and intermediate_size [f]. */
-#include "ops/ops.h"
+#include "ops/experts.h"
 
-enum { IN_X, IN_GATES, IN_CHOICES, IN_UP, IN_DOWN, IN_UP_BIAS, IN_DOWN_BIAS };
+#include <stdio.h>
+
+enum { IN_X, IN_GATES, IN_CHOICES, IN_UP = BT_EXPERTS_WEIGHTS, IN_DOWN, IN_UP_BIAS, IN_DOWN_BIAS };
 enum { BACKWARD_SAVED = IN_DOWN_BIAS + 1, BACKWARD_DY };
+/* In fp8 the weights are copies, and the backward pass has down's transposed one in its place. */
+enum { FP8_UP_SCALE = BACKWARD_DY + 1, FP8_DOWN_SCALE, FP8_UP_TRANSPOSED };
 enum { OUT_Y, OUT_SAVED };
 enum { OUT_DX, OUT_D_GATES, OUT_D_UP, OUT_D_DOWN, OUT_D_UP_BIAS, OUT_D_DOWN_BIAS };
 enum { FIRST, PARTS, LIMIT };
 
 #define OPERANDS "Ad, Ak:f32, Ak:i32, ef2d, edf, ef2:f32?, ed:f32?"
+#define GRADIENTS "Ad, Ak:f32, ef2d:f32?, edf:f32?, ef2:f32?, ed:f32?"
 static const char attributes[] = "first:integer parts:integer limit:real";
 
 static bt_experts_args forward_args(const bt_call *call)
@@ -35,6 +40,8 @@ static bt_experts_args forward_args(const bt_call *call)
         .limit = limit,
         .up_bias = call->in[IN_UP_BIAS],
         .down_bias = call->in[IN_DOWN_BIAS],
+        .up_scale = call->in[FP8_UP_SCALE],
+        .down_scale = call->in[FP8_DOWN_SCALE],
     };
 }
 
@@ -73,6 +80,8 @@ static bt_experts_backward_args backward_args(const bt_call *call)
         .d_down_bias = call->out[OUT_D_DOWN_BIAS],
         .d_up_bias_addend = call->in[BT_RESIDUAL(OUT_D_UP_BIAS)],
         .d_down_bias_addend = call->in[BT_RESIDUAL(OUT_D_DOWN_BIAS)],
+        .up_transposed = call->in[FP8_UP_TRANSPOSED],
+        .down_transposed = call->in[IN_DOWN],
     };
 }
 
@@ -97,7 +106,7 @@ static double backward_flops(const bt_node *node)
 
 const bt_op bt_op_experts_backward = {
     .name = "experts_backward",
-    .signature = OPERANDS ", Akf2?, Ad -> Ad, Ak:f32, ef2d:f32?, edf:f32?, ef2:f32?, ed:f32?",
+    .signature = OPERANDS ", Akf2?, Ad -> " GRADIENTS,
     .attributes = attributes,
     .accumulates =
         BT_BIT(OUT_D_UP) | BT_BIT(OUT_D_DOWN) | BT_BIT(OUT_D_UP_BIAS) | BT_BIT(OUT_D_DOWN_BIAS),
@@ -150,6 +159,20 @@ const bt_op bt_op_experts = {
     .workspace = forward_workspace,
     .flops = forward_flops,
 };
+
+void bt_experts_use_fp8(bt_node *node, bt_fp8_copies up, bt_fp8_copies down)
+{
+    const bool forward = node->op == &bt_op_experts;
+    node->in[IN_UP] = node->in[BACKWARD_SAVED] ? BT_NONE : up.plain;
+    node->in[IN_DOWN] = forward ? down.plain : down.transposed;
+    node->in[FP8_UP_SCALE] = up.scale;
+    node->in[FP8_DOWN_SCALE] = down.scale;
+    node->in[FP8_UP_TRANSPOSED] = forward ? BT_NONE : up.transposed;
+    snprintf(node->form.signature, sizeof node->form.signature,
+             "Ad, Ak:f32, Ak:i32, ef2d:f8?, %s:f8, ef2:f32?, ed:f32?, Akf2?, Ad?, :f32, :f32, "
+             "def2:f8? -> %s",
+             forward ? "edf" : "fed", forward ? "Ad, Akf2?" : GRADIENTS);
+}
 
 bt_value bt_experts_with(bt_graph *g, bt_value x, bt_routing routing, bt_value up, bt_value down,
                          bt_experts_options options)

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "graph/signature.h"
+#include "ops/experts.h"
 #include "ops/primitive.h"
 #include "passes/passes.h"
 
@@ -121,6 +122,16 @@ static void convert(const conversion *c, const fp8_gemm *form, bt_node *node)
             bt_value_create(c->g, (bt_type){BT_F32, BT_SCALAR});
 }
 
+static void convert_experts(const conversion *c, bt_node *node)
+{
+    bt_fp8_copies weights[2];
+    for (int i = 0; i < 2; i++) {
+        const bt_value *copies = quantise(c, node->in[BT_EXPERTS_WEIGHTS + i], 1)->copies;
+        weights[i] = (bt_fp8_copies){copies[PLAIN], copies[TRANSPOSED], copies[SCALE]};
+    }
+    bt_experts_use_fp8(node, weights[0], weights[1]);
+}
+
 /* Only attention and MLP projections use fp8. Routers and LoRA's adapters stay in bf16. */
 static bool is_large(const bt_graph *g, const bt_node *node)
 {
@@ -144,6 +155,9 @@ void bt_use_fp8(bt_graph *g, bool keeps_weights)
         for (size_t i = 0; i < BT_COUNT(gemms); i++)
             if (node->op == gemms[i].op && is_large(g, node))
                 convert(&c, &gemms[i], node);
+        if ((node->op == &bt_op_experts || node->op == &bt_op_experts_backward) &&
+            node->shared_dtype == BT_BF16)
+            convert_experts(&c, node);
         if (node->op == &bt_op_head_loss) {
             const quantised *head = quantise(&c, node->in[BT_HEAD_LOSS_HEAD], 1);
             node->in[BT_HEAD_LOSS_FP8] = head->copies[PLAIN];

@@ -1,5 +1,7 @@
 /* The steps of the MoE experts: sort, dispatch, grouped GEMM and combine. */
+#include "kernels/experts.h"
 #include "kernels/cpu/activation.h"
+#include "kernels/cpu/fp8.h"
 #include "kernels/cpu/tile.h"
 
 enum { RUN = 512 };
@@ -17,11 +19,11 @@ static bt_fault sort(const bt_experts_args *args, const bt_sorting *sorting,
     int32_t tallies[BT_MAX_EXPERTS + 1] = {0}, next[BT_MAX_EXPERTS];
     for (int64_t choice = 0; choice < sorting->count; choice++)
         tallies[expert_of(args, choice)]++;
-    sorting->offsets[0] = 0;
-    for (int32_t expert = 0, bare = 0; expert < args->experts; bare += tallies[expert++]) {
+    sorting->offsets[0] = sorting->bare_offsets[0] = 0;
+    for (int32_t expert = 0; expert < args->experts; expert++) {
         next[expert] = sorting->offsets[expert];
         sorting->offsets[expert + 1] = next[expert] + bt_group_rows(sorting, tallies[expert]);
-        sorting->bare_offsets[expert] = bare;
+        sorting->bare_offsets[expert + 1] = sorting->bare_offsets[expert] + tallies[expert];
     }
     for (int64_t row = 0; row < sorting->capacity; row++)
         sorting->sources[row] = BT_NO_ROW;
@@ -81,13 +83,17 @@ static bt_gemm_args matmul_of(const bt_grouped_gemm_args *args, int64_t group)
 {
     bt_gemm_args p = args->matmul;
     const int64_t first = args->offsets[group], rows = args->offsets[group + 1] - first;
-    const int64_t corner = p.a.k_major ? first * p.n : group * p.m * p.n;
-    p.a.data = reals_at(p.a.data, p.type, first * p.a.stride).data;
-    p.b.data = reals_at(p.b.data, p.type, p.a.k_major ? group * p.n * p.k : first * p.n).data;
+    const int64_t bytes = (int64_t)bt_gemm_operand_bytes(&p);
+    const bool divides_k = args->grouping == BT_GROUPS_DIVIDE_K;
+    const int64_t corner = divides_k ? group * p.m * p.n : first * p.n;
+    p.a.data = (const char *)p.a.data + first * (divides_k && p.a.k_major ? 1 : p.a.stride) * bytes;
+    p.b.data = (const char *)p.b.data + bytes * (divides_k ? first * (p.b.k_major ? 1 : p.b.stride)
+                                                           : group * bt_grouped_gemm_b_step(args));
+    p.maximum = NULL;
     p.out = reals_at(p.out, p.out_type, corner).data;
     p.addend = reals_at(p.addend, p.out_type, corner).data;
     p.activated = reals_at(p.activated, p.type, corner / bt_inputs_per_output(p.function)).data;
-    *(p.a.k_major ? &p.m : &p.k) = rows;
+    *(divides_k ? &p.k : &p.m) = rows;
     return p;
 }
 
@@ -160,6 +166,9 @@ static bt_fault gate_gradient(const bt_gate_gradient_args *step, const bt_launch
 {
     const bt_experts_args *args = &step->args;
     const int64_t rows = step->sorting.offsets[args->experts], width = args->hidden;
+    const bt_fault fault = multiply(&step->d_hidden, launch);
+    if (fault)
+        return fault;
     memset(step->d_gates, 0, step->sorting.count * sizeof(float));
 #pragma omp parallel for num_threads(threads_for(launch, rows *width))
     for (int64_t row = 0; row < rows; row++) {
@@ -184,8 +193,16 @@ static bt_fault gate_gradient(const bt_gate_gradient_args *step, const bt_launch
     return NULL;
 }
 
-static const bt_experts_steps STEPS = {sort,          gather,   combine,      multiply,
-                                       gate_gradient, activate, bias_gradient};
+static bt_fault quantize_rows(const bt_quantize_rows_args *step, const bt_launch *launch)
+{
+    const row_order order = {step->sorting.offsets[step->args.experts],
+                             step->gathers ? step->sorting.sources : NULL, step->args.top_k};
+    ISA(quantize_in_order)(&step->matrix, order, launch);
+    return NULL;
+}
+
+static const bt_experts_steps STEPS = {sort,          gather,   combine,       multiply,
+                                       gate_gradient, activate, bias_gradient, quantize_rows};
 
 bt_fault ISA(experts)(const bt_experts_args *args, const bt_launch *launch)
 {

@@ -24,53 +24,88 @@ INLINE vector widen(bytes x)
     return (vector)((words)value | (code & 0x80) << 24);
 }
 
+/* Magnitudes are compared by their bits, so that a NaN is the greatest. */
+static int32_t raise_to_magnitudes(int32_t greatest, reals x, int64_t first, int64_t end)
+{
+    integers most = {0};
+    for (int64_t i = first; i < end; i += LANES) {
+        const integers size = (integers)load(x, i, end) & 0x7fffffff;
+        most = (integers)choose(size > most, (vector)size, (vector)most);
+    }
+    for (int lane = 0; lane < LANES; lane++)
+        greatest = most[lane] > greatest ? most[lane] : greatest;
+    return greatest;
+}
+
 float ISA(greatest_magnitude)(reals x, int64_t count, const bt_launch *launch)
 {
     int32_t greatest = 0;
 #pragma omp parallel for num_threads(threads_for(launch, count)) reduction(max : greatest)
-    for (int64_t first = 0; first < count; first += RUN) {
-        integers most = {0};
-        for (int64_t i = first; i < lesser(first + RUN, count); i += LANES) {
-            const integers size = (integers)load(x, i, count) & 0x7fffffff;
-            most = (integers)choose(size > most, (vector)size, (vector)most);
-        }
-        for (int lane = 0; lane < LANES; lane++)
-            greatest = most[lane] > greatest ? most[lane] : greatest;
-    }
+    for (int64_t first = 0; first < count; first += RUN)
+        greatest = raise_to_magnitudes(greatest, x, first, lesser(first + RUN, count));
     return bt_bits_float(greatest);
 }
 
-static void quantize_square(const bt_quantize_args *args, int64_t top, int64_t left)
+/* A row of zeros has no data. */
+static reals row_in(const bt_quantize_args *args, row_order order, int64_t row)
 {
-    const int64_t rows = lesser(SQUARE, args->rows - top);
+    const int64_t source = order.sources ? order.sources[row] : row;
+    return reals_at(source < 0 ? NULL : args->x, args->type,
+                    source / (order.sources ? order.repeats : 1) * args->columns);
+}
+
+static void quantize_square(const bt_quantize_args *args, row_order order, int64_t top,
+                            int64_t left)
+{
+    const int64_t rows = lesser(SQUARE, order.count - top);
     const int64_t columns = lesser(SQUARE, args->columns - left);
     const float factor = 1 / *args->scale;
-    uint8_t square[SQUARE][SQUARE];
+    uint8_t square[SQUARE][SQUARE] = {0};
     for (int64_t i = 0; i < rows; i++) {
-        const int64_t first = (top + i) * args->columns + left;
-        for (int64_t j = 0; j < columns; j += LANES) {
-            const bytes x = narrow(load(reals_at(args->x, args->type, first), j, columns) * factor);
+        const reals row = row_in(args, order, top + i);
+        for (int64_t j = 0; row.data && j < columns; j += LANES) {
+            const bytes x = narrow(load(skip(row, left), j, columns) * factor);
             memcpy(&square[i][j], &x, sizeof x);
         }
         if (args->plain)
-            memcpy(args->plain + first, square[i], columns);
+            memcpy(args->plain + (top + i) * args->columns + left, square[i], columns);
     }
     for (int64_t j = 0; args->transposed && j < columns; j++)
         for (int64_t i = 0; i < rows; i++)
             args->transposed[(left + j) * args->rows + top + i] = square[i][j];
 }
 
+static void write_copies(const bt_quantize_args *args, row_order order, float maximum,
+                         const bt_launch *launch)
+{
+    *args->scale = bt_fp8_scale(maximum);
+#pragma omp parallel for num_threads(threads_for(launch, order.count * args->columns)) collapse(2)
+    for (int64_t top = 0; top < order.count; top += SQUARE)
+        for (int64_t left = 0; left < args->columns; left += SQUARE)
+            quantize_square(args, order, top, left);
+}
+
 bt_fault ISA(quantize)(const bt_quantize_args *args, const bt_launch *launch)
 {
     const int64_t count = args->rows * args->columns;
-    *args->scale = bt_fp8_scale(
+    const float maximum =
         args->maximum ? *args->maximum
-                      : ISA(greatest_magnitude)(reals_at(args->x, args->type, 0), count, launch));
-#pragma omp parallel for num_threads(threads_for(launch, count)) collapse(2)
-    for (int64_t top = 0; top < args->rows; top += SQUARE)
-        for (int64_t left = 0; left < args->columns; left += SQUARE)
-            quantize_square(args, top, left);
+                      : ISA(greatest_magnitude)(reals_at(args->x, args->type, 0), count, launch);
+    write_copies(args, (row_order){.count = args->rows}, maximum, launch);
     return NULL;
+}
+
+void ISA(quantize_in_order)(const bt_quantize_args *args, row_order order, const bt_launch *launch)
+{
+    int32_t greatest = 0;
+#pragma omp parallel for num_threads(threads_for(launch, order.count * args->columns))             \
+    reduction(max                                                                                  \
+              : greatest)
+    for (int64_t i = 0; i < order.count; i++) {
+        const reals row = row_in(args, order, i);
+        greatest = row.data ? raise_to_magnitudes(greatest, row, 0, args->columns) : greatest;
+    }
+    write_copies(args, order, bt_bits_float(greatest), launch);
 }
 
 static bt_gemm_operand widen_operand(const bt_gemm_args *args, bt_gemm_operand from, int64_t lines,

@@ -1,5 +1,6 @@
 /* MoE routing: each token's scores, its top-k choice and its gates. */
 #include "kernels/cpu/functions.h"
+#include "kernels/experts.h"
 
 /* Only the first `experts` of each array are used, with padding to whole vectors. */
 typedef struct {

@@ -1,6 +1,6 @@
 /* The MoE experts' steps other than the grouped GEMMs: sort, dispatch, activation and combine. */
 #include "kernels/cuda/activation.cuh"
-#include "kernels/cuda/gemm.cuh"
+#include "kernels/cuda/maximum.cuh"
 #include "kernels/cuda/reduce.cuh"
 
 namespace bt
@@ -57,8 +57,10 @@ __global__ __launch_bounds__(BT_MAX_EXPERTS) void offsets_kernel(bt_sorting sort
     int end = first + bt_group_rows(&sorting, total);
     sorting.offsets[expert] = first;
     sorting.bare_offsets[expert] = bare_first;
-    if (expert == experts - 1)
+    if (expert == experts - 1) {
         sorting.offsets[experts] = end;
+        sorting.bare_offsets[experts] = bare_first + total;
+    }
     for (int row = first + total; row < end; row++)
         sorting.sources[row] = BT_NO_ROW;
 }
@@ -99,18 +101,31 @@ bt_fault sort(const bt_experts_args *args, const bt_sorting *sorting, const bt_l
 /* The kernels below give a row, or a token, to a warp or a block. */
 constexpr int ROW_THREADS = 128;
 
+/* A block reads a token once, and copies it to all its rows: the tokens do not fit the L2 cache.
+ * The blocks after those look at each expert's last unit of rows, and clear its padding. */
 template <typename T, int N>
-__global__ void gather_kernel(bt_rows_args step)
+__global__ void gather_kernel(const __grid_constant__ bt_rows_args step)
 {
-    const int64_t row = flat_index() / WARP, width = step.args.width;
-    if (row >= step.sorting.offsets[step.args.experts])
-        return;
-    const int choice = step.sorting.sources[row];
-    const int64_t from = choice / int(step.args.top_k) * width;
-    auto *to = reinterpret_cast<Packed<T, N> *>(static_cast<T *>(step.to) + row * width);
+    const int64_t width = step.args.width, token = blockIdx.x;
+    const int top_k = step.args.top_k;
+    const auto place = [&](int row, int column) -> Packed<T, N> & {
+        return *reinterpret_cast<Packed<T, N> *>(static_cast<T *>(step.to) + row * width + column);
+    };
+    for (int column = threadIdx.x * N; column < width; column += blockDim.x * N) {
+        if (token < step.args.tokens) {
+            const Packed<T, N> x = load_packed<T, N>(step.from, token * width + column);
 #pragma unroll 4
-    for (int i = threadIdx.x % WARP; i < width / N; i += WARP)
-        to[i] = choice == BT_NO_ROW ? Packed<T, N>{} : load_packed<T, N>(step.from, from + i * N);
+            for (int choice = 0; choice < top_k; choice++)
+                if (const int row = __ldg(step.sorting.places + token * top_k + choice);
+                    row != BT_NO_ROW)
+                    place(row, column) = x;
+        } else {
+            const int padding = token - step.args.tokens, unit = step.sorting.unit;
+            const int row = step.sorting.offsets[padding / unit + 1] - 1 - padding % unit;
+            if (step.sorting.sources[row] == BT_NO_ROW)
+                place(row, column) = {};
+        }
+    }
 }
 
 /* The bias of a choice's expert, or NULL if there are none. */
@@ -212,6 +227,7 @@ __global__ void gate_gradient_kernel(bt_gate_gradient_args step)
     const float gate = step.args.gates[choice];
     const bt_activate function = PLAIN ? BT_ACTIVATE_SWIGLU : bt_expert_function(&step.args);
     float d_gate = 0.0f;
+    Magnitude<T> of_hidden, of_pairs;
     for (int64_t column = threadIdx.x * PAIRS<N>; column < width; column += blockDim.x * PAIRS<N>) {
         auto pairs = load_pairs<T, N>(step.pairs, 2 * (from + column));
         auto g = load<T, PAIRS<N>>(step.hidden, row * width + column);
@@ -223,25 +239,68 @@ __global__ void gate_gradient_kernel(bt_gate_gradient_args step)
             h[i] *= gate;
         }
         store<T>(step.hidden, row * width + column, h);
-        store_pairs<T, N>(step.d_pairs, 2 * (row * width + column),
-                          gated_gradient<T>(function, step.args.limit, pairs, g));
+        pairs = gated_gradient<T>(function, step.args.limit, pairs, g);
+        store_pairs<T, N>(step.d_pairs, 2 * (row * width + column), pairs);
+        of_hidden.see(pack<T>(h));
+        of_pairs.see(pack<T>(pairs));
+    }
+    if (step.maxima) {
+        raise_amax(step.maxima, of_hidden.of_warp());
+        raise_amax(step.maxima + 1, of_pairs.of_warp());
     }
     if (!PLAIN && step.args.down_bias) {
         const int outputs = step.args.width;
         const float *bias = bias_of(step.args, step.args.down_bias, choice, outputs);
-#pragma unroll 4
-        for (int i = threadIdx.x; i < outputs; i += blockDim.x)
-            d_gate = fmaf(load<T, 1>(step.dy, row * outputs + i)[0], bias[i], d_gate);
+#pragma unroll 2
+        for (int column = threadIdx.x * N; column < outputs; column += blockDim.x * N) {
+            const Floats<N> dy = load<T, N>(step.dy, row * outputs + column),
+                            b = load<float, N>(bias, column);
+            BT_UNROLL
+            for (int i = 0; i < N; i++)
+                d_gate = fmaf(dy[i], b[i], d_gate);
+        }
     }
     d_gate = team_sum(d_gate, slots);
     if (threadIdx.x == 0)
         step.d_gates[choice] = d_gate;
 }
 
+/* Before and after the GEMM that has the gate's gradient as its epilogue. */
+__global__ void row_gates_kernel(bt_gate_gradient_args step)
+{
+    const int64_t choice = flat_index();
+    if (choice < step.sorting.count && step.sorting.places[choice] != BT_NO_ROW)
+        step.row_gates[step.sorting.places[choice]] = step.args.gates[choice];
+}
+
+constexpr int PARTIAL_LANES = 4;
+
+/* A partial is of four columns and the four that lie 64 on, and exists if the first does. */
+__global__ void sum_partials_kernel(bt_gate_gradient_args step)
+{
+    const int64_t choice = flat_index() / PARTIAL_LANES,
+                  count = bt_gate_gradient_partials(&step.args);
+    const int row = choice < step.sorting.count ? step.sorting.places[choice] : BT_NO_ROW;
+    float sum = 0;
+#pragma unroll 4
+    for (int first = threadIdx.x % PARTIAL_LANES * 4; first < count && row != BT_NO_ROW;
+         first += 16) {
+        const Floats<4> partials = load<float, 4>(step.partials, row * count + first);
+        BT_UNROLL
+        for (int i = 0; i < 4; i++)
+            sum += first / 16 * 128 + (first % 16 + i) * 4 < step.args.hidden ? partials[i] : 0.0f;
+    }
+    sum = warp_sum<PARTIAL_LANES>(sum);
+    if (choice < step.sorting.count && threadIdx.x % PARTIAL_LANES == 0)
+        step.d_gates[choice] = sum;
+}
+
 bt_fault gather(const bt_rows_args *step, const bt_launch *launch)
 {
     return with_vector(step->args.type, step->args.width, aligned(step->from), [&](auto t, auto n) {
-        launch_flat(gather_kernel<decltype(t), n>, step->sorting.capacity * WARP, step, launch);
+        const int64_t blocks = step->args.tokens + step->args.experts * step->sorting.unit;
+        const int threads = team_threads(step->args.width / n, 2 * ROW_THREADS);
+        gather_kernel<decltype(t), n><<<blocks, threads, 0, stream_of(launch)>>>(*step);
     });
 }
 
@@ -260,15 +319,27 @@ bt_fault combine(const bt_rows_args *step, const bt_launch *launch)
 bt_fault gate_gradient(const bt_gate_gradient_args *step, const bt_launch *launch)
 {
     const bt_experts_args &args = step->args;
+    if (step->maxima)
+        BT_PASS_FAULT(
+            fault_of(cudaMemsetAsync(step->maxima, 0, 2 * sizeof(float), stream_of(launch))));
+    const bool plain = args.activation == BT_EXPERT_SWIGLU && !args.down_bias;
+    if (plain && launch->hopper && hopper_gate_gradient_fits(*step)) {
+        launch_flat(row_gates_kernel, step->sorting.count, step, launch);
+        BT_PASS_FAULT(hopper_gate_gradient(*step, launch));
+        launch_flat(sum_partials_kernel, step->sorting.count * PARTIAL_LANES, step, launch);
+        return launch_fault();
+    }
+    BT_PASS_FAULT(grouped_gemm(&step->d_hidden, launch));
     BT_PASS_FAULT(fault_of(
         cudaMemsetAsync(step->d_gates, 0, step->sorting.count * sizeof(float), stream_of(launch))));
-    return with_vector(args.type, args.hidden, aligned(step->pairs), [&](auto t, auto n) {
-        int threads = team_threads(args.hidden / PAIRS<n>, ROW_THREADS);
-        using T = decltype(t);
-        const bool plain = args.activation == BT_EXPERT_SWIGLU && !args.down_bias;
-        auto kernel = plain ? gate_gradient_kernel<T, n, true> : gate_gradient_kernel<T, n, false>;
-        kernel<<<step->sorting.capacity, threads, 0, stream_of(launch)>>>(*step);
-    });
+    return with_vector(args.type, args.hidden | (args.down_bias ? args.width : 0),
+                       aligned(step->pairs, args.down_bias), [&](auto t, auto n) {
+                           int threads = team_threads(args.hidden / PAIRS<n>, ROW_THREADS);
+                           using T = decltype(t);
+                           auto kernel = plain ? gate_gradient_kernel<T, n, true>
+                                               : gate_gradient_kernel<T, n, false>;
+                           kernel<<<step->sorting.capacity, threads, 0, stream_of(launch)>>>(*step);
+                       });
 }
 
 bt_fault activate_rows(const bt_expert_activation_args *step, const bt_launch *launch)
@@ -292,8 +363,8 @@ bt_fault bias_gradient(const bt_bias_gradient_args *step, const bt_launch *launc
     });
 }
 
-constexpr bt_experts_steps STEPS = {sort,          gather,        combine,      grouped_gemm,
-                                    gate_gradient, activate_rows, bias_gradient};
+constexpr bt_experts_steps STEPS = {sort,          gather,        combine,       grouped_gemm,
+                                    gate_gradient, activate_rows, bias_gradient, quantize_rows};
 
 } // namespace
 } // namespace bt

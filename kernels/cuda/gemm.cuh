@@ -3,6 +3,7 @@
 #define BT_KERNELS_CUDA_GEMM_CUH
 
 #include "kernels/cuda/common.cuh"
+#include "kernels/experts.h"
 
 namespace bt
 {
@@ -38,12 +39,19 @@ bool library_has_gemm(const bt_gemm_args &args, const bt_launch *launch);
 /* Likewise stores r, for an fp8 GEMM of any size on any GPU. */
 bt_fault portable_gemm(const bt_gemm_args &args, const bt_launch *launch);
 
+/* A matrix's first rows, whose number is known only on the device. */
+struct UsedRows {
+    const int32_t *count; /* NULL for all */
+    int64_t width;
+};
+
 bt_fault take_maximum(bt_real type, const void *x, int64_t count, float *maximum,
-                      const bt_launch *launch);
+                      const bt_launch *launch, UsedRows used = {});
 
 /* Makes a GEMM's `activated` from its `out`. */
 bt_fault activate_output(const bt_gemm_args &args, const bt_launch *launch);
 
+bt_fault quantize_rows(const bt_quantize_rows_args *step, const bt_launch *launch);
 bt_fault grouped_gemm(const bt_grouped_gemm_args *args, const bt_launch *launch);
 
 /* Whether the Hopper kernel can do this GEMM with its epilogue and a_sums, and whether the
@@ -59,6 +67,11 @@ bt_fault hopper_gemm(const bt_gemm_args &args, const bt_launch *launch,
 
 bool hopper_grouped_gemm_fits(const bt_grouped_gemm_args &args);
 bt_fault hopper_grouped_gemm(const bt_grouped_gemm_args &args, const bt_launch *launch);
+
+/* The step's GEMM with the rest as its epilogue, for SwiGLU in bf16. It reads `row_gates`, raises
+ * `maxima`, and leaves `partials` to be added up into d_gates. */
+bool hopper_gate_gradient_fits(const bt_gate_gradient_args &step);
+bt_fault hopper_gate_gradient(const bt_gate_gradient_args &step, const bt_launch *launch);
 
 } // namespace bt
 

@@ -179,18 +179,22 @@ struct Part {
     int64_t b_offset, out_offset;
 };
 
-template <bool A_K_MAJOR>
 BT_DEVICE Part own_part(const bt_grouped_gemm_args &args)
 {
     const bt_gemm_args &matmul = args.matmul;
     if (!args.offsets)
         return {blockIdx.x * SQUARE, matmul.m, 0, matmul.k, 0, 0};
-    if constexpr (A_K_MAJOR) {
+    if (args.grouping != BT_GROUPS_DIVIDE_K) {
         int64_t strip = blockIdx.x;
         for (int group = 0; group < args.groups; group++) {
             int first = args.offsets[group], end = args.offsets[group + 1];
             if (first + strip * SQUARE < end)
-                return {first + strip * SQUARE, end, 0, matmul.k, group * matmul.n * matmul.k, 0};
+                return {first + strip * SQUARE,
+                        end,
+                        0,
+                        matmul.k,
+                        group * bt_grouped_gemm_b_step(&args),
+                        0};
             strip -= bt_ceil_div(end - first, SQUARE);
         }
         return {};
@@ -211,7 +215,7 @@ __global__ __launch_bounds__(THREADS,
     __shared__ A a;
     __shared__ B b;
     const bt_gemm_args &matmul = args.matmul;
-    const Part part = own_part<A_K_MAJOR>(args);
+    const Part part = own_part(args);
     const int64_t column = int64_t{blockIdx.y} * SQUARE;
     const int64_t rows = part.rows_end - part.row, columns = matmul.n - column;
     if (rows == 0)
@@ -262,7 +266,7 @@ bt_fault portable_gemm(const bt_gemm_args &args, const bt_launch *launch)
 {
     dim3 grid(bt_ceil_div(args.m, SQUARE), bt_ceil_div(args.n, SQUARE));
     square_kernel<__nv_fp8_e4m3, TensorSums<bf16>, true, true>
-        <<<grid, THREADS, 0, stream_of(launch)>>>({args, 1, nullptr});
+        <<<grid, THREADS, 0, stream_of(launch)>>>({args, 1, nullptr, BT_GROUPS_STACKED_N});
     return launch_fault();
 }
 
@@ -271,14 +275,24 @@ bt_fault grouped_gemm(const bt_grouped_gemm_args *args, const bt_launch *launch)
     const bt_gemm_args &matmul = args->matmul;
     if (launch->hopper && hopper_grouped_gemm_fits(*args))
         return hopper_grouped_gemm(*args, launch);
-    auto kernel = matmul.type == BT_REAL_BF16 ? kernel_for<bf16, TensorSums<bf16>>(matmul)
-                  : matmul.tf32               ? kernel_for<float, TensorSums<float>>(matmul)
-                                              : kernel_for<float, PlainSums>(matmul);
-    int64_t strips = matmul.a.k_major ? matmul.m / SQUARE + args->groups
-                                      : bt_ceil_div(matmul.m, SQUARE) * args->groups;
+    auto kernel = bt_gemm_is_fp8(&matmul)
+                      ? square_kernel<__nv_fp8_e4m3, TensorSums<bf16>, true, true>
+                  : matmul.type == BT_REAL_BF16 ? kernel_for<bf16, TensorSums<bf16>>(matmul)
+                  : matmul.tf32                 ? kernel_for<float, TensorSums<float>>(matmul)
+                                                : kernel_for<float, PlainSums>(matmul);
+    int64_t strips = args->grouping != BT_GROUPS_DIVIDE_K
+                         ? matmul.m / SQUARE + args->groups
+                         : bt_ceil_div(matmul.m, SQUARE) * args->groups;
     kernel<<<dim3(strips, bt_ceil_div(matmul.n, SQUARE)), THREADS, 0, stream_of(launch)>>>(*args);
     BT_PASS_FAULT(launch_fault());
-    return matmul.epilogue == BT_EPILOGUE_ACTIVATE ? activate_output(matmul, launch) : nullptr;
+    if (matmul.epilogue != BT_EPILOGUE_ACTIVATE)
+        return nullptr;
+    BT_PASS_FAULT(activate_output(matmul, launch));
+    const UsedRows used = {args->offsets + args->groups,
+                           matmul.n / bt_inputs_per_output(matmul.function)};
+    return matmul.maximum ? take_maximum(matmul.type, matmul.activated, matmul.m * used.width,
+                                         matmul.maximum, launch, used)
+                          : nullptr;
 }
 
 } // namespace bt

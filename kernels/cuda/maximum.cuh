@@ -36,6 +36,15 @@ struct Magnitude {
     }
 };
 
+/* For launches of too many warps to count their arrivals: `maximum` starts as zero, and is whole
+ * when the kernel ends. Few warps raise it, so the others spare the atomic. */
+BT_DEVICE void raise_amax(float *maximum, uint32_t of_warp)
+{
+    uint32_t *bits = reinterpret_cast<uint32_t *>(maximum);
+    if (threadIdx.x % WARP == 0 && of_warp > __ldca(bits))
+        atomicMax(bits, of_warp);
+}
+
 /* One thread reports for each of the launch's `contributors`. The last clears the reduction
  * again. */
 BT_DEVICE void contribute_amax(AmaxReduction *amax, uint32_t contributors, uint32_t magnitude,

@@ -49,6 +49,17 @@ struct Square {
         return bt_ceil_div(rows, SIDE) * bt_ceil_div(columns, SIDE);
     }
 
+    /* The index of the square that comes `order`-th when slabs of columns are taken in turn. What
+     * all rows gather from one slab then stays in the L2 cache. */
+    BT_DEVICE static uint32_t in_slabs(int64_t rows, int64_t columns, uint32_t order)
+    {
+        constexpr uint32_t SLAB = 2;
+        const uint32_t down = bt_ceil_div(rows, SIDE), across = bt_ceil_div(columns, SIDE);
+        const uint32_t left = order / (down * SLAB) * SLAB, wide = min(SLAB, across - left);
+        order -= left * down;
+        return order / wide * across + left + order % wide;
+    }
+
     BT_DEVICE Square(int64_t all_rows, int64_t all_columns, uint32_t index)
         : rows(all_rows), columns(all_columns)
     {
@@ -108,25 +119,35 @@ template <typename T>
 struct Patch {
     Packed<T, PATCH> lines[PATCH] = {};
 
-    template <bool WHOLE>
-    BT_DEVICE void read(const Square &square, const void *x, int64_t stride)
+    /* Line i is the matrix's row row_of(i), or zeros if that is negative. */
+    template <bool WHOLE, typename Row>
+    BT_DEVICE void read_lines(const Square &square, const void *x, int64_t stride, Row row_of)
     {
-        const int64_t rows = square.rows - square.row(), columns = square.columns - square.column();
-        const T *corner = static_cast<const T *>(x) + square.row() * stride + square.column();
-        if (rows <= 0 || columns <= 0)
-            return;
+        const int64_t columns = square.columns - square.column();
         BT_UNROLL
         for (int i = 0; i < PATCH; i++) {
+            const int64_t row = row_of(i);
+            const T *from = static_cast<const T *>(x) + row * stride + square.column();
+            if (row < 0 || columns <= 0)
+                continue;
             if constexpr (WHOLE) {
-                lines[i] = load_packed<T, PATCH>(corner, i * stride);
+                lines[i] = load_packed<T, PATCH>(from, 0);
             } else {
                 Floats<PATCH> line;
                 BT_UNROLL
                 for (int j = 0; j < PATCH; j++)
-                    line[j] = i < rows && j < columns ? float(corner[i * stride + j]) : 0.0f;
+                    line[j] = j < columns ? float(from[j]) : 0.0f;
                 lines[i] = pack<T>(line);
             }
         }
+    }
+
+    template <bool WHOLE>
+    BT_DEVICE void read(const Square &square, const void *x, int64_t stride)
+    {
+        read_lines<WHOLE>(square, x, stride, [&](int i) {
+            return square.row() + (WHOLE ? 0 : i) < square.rows ? square.row() + i : -1;
+        });
     }
 
     /* Line i is multiplied by factor_of(i). */

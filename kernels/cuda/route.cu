@@ -4,6 +4,7 @@
 
 #include "kernels/cuda/gemm.cuh"
 #include "kernels/cuda/reduce.cuh"
+#include "kernels/experts.h"
 
 namespace bt
 {

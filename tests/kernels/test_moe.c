@@ -332,7 +332,9 @@ static void check_experts(bt_experts_args args, bool saves, bool biased)
                                                m.d_up_bias.found.data,
                                                m.d_down_bias.found.data,
                                                saves ? m.d_up_bias.found.data : NULL,
-                                               saves ? NULL : m.d_down_bias.found.data};
+                                               saves ? NULL : m.d_down_bias.found.data,
+                                               NULL,
+                                               NULL};
     RUN(experts, &m.args, bt_experts_workspace(&m.args, BT_TARGET_CPU));
     RUN(experts_backward, &backward, bt_experts_backward_workspace(&backward, BT_TARGET_CPU));
 

@@ -44,3 +44,17 @@ def test_fp8_learns_and_resumes_with_the_same_bits(job):
 def test_fp8_under_a_layout(job, layout):
     job.train(layout, LAYOUTS[layout])
     assert_learns_as_bf16_does(job, layout)
+
+
+@pytest.mark.parametrize("layout", [{}, {"parallel.data": 2, "parallel.expert": 2}], ids=str)
+def test_experts_in_fp8(tmp_path, device, layout):
+    """Under expert parallelism the backward pass repeats the up-projection."""
+    project = Project(tmp_path, device)
+    project.spec["model"] = MODELS["moe"] | {"width": 64, "hidden": 64, "context": 32}
+    project.spec["train"] |= {"steps": 12, "batch": 8, "micro_batch": 4, "precision": "fp8"}
+    project.train("bf16", {"train.precision": "bf16"})
+    project.train("fp8", layout)
+    for metric, tolerance in (("loss", 0.01), ("grad_norm", 0.1)):
+        np.testing.assert_allclose(
+            project.curve("fp8", metric), project.curve("bf16", metric), tolerance
+        )

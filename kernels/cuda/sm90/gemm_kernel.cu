@@ -161,6 +161,42 @@ bt_fault start(Problem &problem, const bt_gemm_args &of_b, const bt_launch *laun
     return launch_fault();
 }
 
+/* A block of k that runs past one group's b meets the zeros past the end of a. */
+bt_fault start_grouped(const bt_grouped_gemm_args &args, ExpertRows rows, const bt_launch *launch)
+{
+    const bt_gemm_args &matmul = args.matmul;
+    int64_t cost;
+    Problem problem = {};
+    problem.args = matmul;
+    problem.schedule = plan_schedule(matmul, false, launch->workers, &cost);
+    problem.groups.count = args.groups;
+    problem.amax = &scratch_of(launch)->amax;
+    problem.expert_rows = rows;
+    if (args.grouping != BT_GROUPS_DIVIDE_K) {
+        Strips *strips = static_cast<Strips *>(launch->scratch);
+        launch_early(cut_strips_kernel, 1, args.groups, 0, launch, args.offsets, strips);
+        problem.groups.strips = strips;
+        problem.groups.b_rows = args.grouping == BT_GROUPS_STACKED_N ? matmul.n : 0;
+        problem.groups.b_depth = args.grouping == BT_GROUPS_STACKED_K ? matmul.k : 0;
+    } else {
+        Groups::Span *spans = static_cast<Groups::Span *>(launch->scratch);
+        launch_early(order_groups_kernel, 1, args.groups, 0, launch, args.offsets, spans);
+        problem.groups.spans = spans;
+        problem.groups.out_elements = matmul.m * matmul.n;
+    }
+    return start(problem, bt_grouped_gemm_stacked(&args), launch);
+}
+
+bt_grouped_gemm_args with_gradient_epilogue(const bt_gate_gradient_args &step)
+{
+    bt_grouped_gemm_args args = step.d_hidden;
+    args.matmul.epilogue = BT_EPILOGUE_GRADIENT;
+    args.matmul.function = BT_ACTIVATE_SWIGLU;
+    args.matmul.saved = step.pairs;
+    args.matmul.out = step.d_pairs;
+    return args;
+}
+
 /* Between the rows of r: only a plain store has a choice. */
 int64_t result_stride(const bt_gemm_args &args)
 {
@@ -180,8 +216,7 @@ bool hopper_gemm_fits(const bt_gemm_args &args)
     int64_t strides = (args.a.stride | args.b.stride | args.low_a.stride | args.low_b.stride) *
                           bt_gemm_operand_bytes(&args) |
                       result_stride(args) * bt_real_bytes(args.out_type);
-    bool geglu = args.function == BT_ACTIVATE_GEGLU_TANH && args.out_type == BT_REAL_BF16 &&
-                 args.n % (2 * WIDE<bf16>) == 0;
+    bool geglu = args.function == BT_ACTIVATE_GEGLU_TANH && args.out_type == BT_REAL_BF16;
     bool fusable = args.epilogue == BT_EPILOGUE_STORE || args.function == BT_ACTIVATE_GELU_TANH ||
                    args.function == BT_ACTIVATE_SWIGLU || geglu;
     return kernel_for(args) && fusable &&
@@ -226,26 +261,28 @@ bool hopper_grouped_gemm_fits(const bt_grouped_gemm_args &args)
     return !bt_gemm_is_3xtf32(&args.matmul) && hopper_gemm_fits(args.matmul);
 }
 
-/* A block of k that runs past one group's b meets the zeros past the end of a. */
 bt_fault hopper_grouped_gemm(const bt_grouped_gemm_args &args, const bt_launch *launch)
 {
-    const bt_gemm_args &matmul = args.matmul;
-    int64_t cost;
-    Problem problem = {};
-    problem.args = matmul;
-    problem.schedule = plan_schedule(matmul, false, launch->workers, &cost);
-    problem.groups.count = args.groups;
-    problem.groups.offsets = args.offsets;
-    if (matmul.a.k_major) {
-        Strips *strips = static_cast<Strips *>(launch->scratch);
-        launch_early(cut_strips_kernel, 1, args.groups, 0, launch, args.offsets, strips);
-        problem.groups.strips = strips;
-        problem.groups.b_rows = matmul.b.k_major ? matmul.n : 0;
-        problem.groups.b_depth = matmul.b.k_major ? 0 : matmul.k;
-    } else {
-        problem.groups.out_elements = matmul.m * matmul.n;
-    }
-    return start(problem, bt_grouped_gemm_stacked(&args), launch);
+    return start_grouped(args, {}, launch);
+}
+
+bool hopper_gate_gradient_fits(const bt_gate_gradient_args &step)
+{
+    return step.args.type == BT_REAL_BF16 && aligned(step.hidden) &&
+           hopper_gemm_fits(with_gradient_epilogue(step).matmul);
+}
+
+bt_fault hopper_gate_gradient(const bt_gate_gradient_args &step, const bt_launch *launch)
+{
+    const ExpertRows rows = {step.row_gates,
+                             step.sorting.offsets,
+                             step.sorting.bare_offsets,
+                             step.pairs != step.d_pairs,
+                             step.hidden,
+                             step.partials,
+                             int(bt_gate_gradient_partials(&step.args)),
+                             step.maxima};
+    return start_grouped(with_gradient_epilogue(step), rows, launch);
 }
 
 } // namespace bt

@@ -68,10 +68,27 @@ void choose(const Sizes &s, int32_t *choices)
     }
 }
 
-void check_experts(Mirror &m, bt_real type, bool tf32, const Sizes &s, bool saves,
-                   bt_expert_activation activation = BT_EXPERT_SWIGLU, bool biased = false)
+/* `copies` has room for six bytes for each weight of `down`. */
+void quantize_weights(const Copy &c, bt_experts_backward_args &args, uint8_t *copies, float *scales)
 {
-    const double tolerance = type == BF16 ? 2e-2 : tf32 ? 3e-3 : 1e-5;
+    bt_experts_args &f = args.forward;
+    const int64_t count = f.experts * f.width * f.hidden;
+    bt_quantize_args up = {f.type, 2 * count / f.width, f.width, f.up, nullptr,
+                           copies, copies + 2 * count,  scales};
+    bt_quantize_args down = {f.type,  count / f.hidden,   f.hidden,           f.down,
+                             nullptr, copies + 4 * count, copies + 5 * count, scales + 1};
+    RUN(c, quantize, up);
+    RUN(c, quantize, down);
+    f.up = up.plain, args.up_transposed = up.transposed, f.up_scale = up.scale;
+    f.down = down.plain, args.down_transposed = down.transposed, f.down_scale = down.scale;
+}
+
+void check_experts(Mirror &m, bt_real type, bool tf32, const Sizes &s, bool saves,
+                   bt_expert_activation activation = BT_EXPERT_SWIGLU, bool biased = false,
+                   bool fp8 = false)
+{
+    /* In fp8, a last bit of bf16 may change a code by an eighth. */
+    const double tolerance = fp8 ? 6e-2 : type == BF16 ? 2e-2 : tf32 ? 3e-3 : 1e-5;
     const int64_t count = s.tokens * s.top_k, size = s.tokens * s.width;
     const int64_t weights = s.experts * s.width * s.hidden;
     const Array x = m.add("x", type, size), dy = m.add("dy", type, size),
@@ -87,47 +104,54 @@ void check_experts(Mirror &m, bt_real type, bool tf32, const Sizes &s, bool save
                 down_bias = m.add("down_bias", F32, s.experts * s.width),
                 d_up_bias = m.add("d_up_bias", F32, up_bias.count, tolerance),
                 d_down_bias = m.add("d_down_bias", F32, down_bias.count, tolerance);
+    const Array copies = m.add_bytes("copies", 6 * weights), scales = m.add("scales", F32, 2);
     /* Coarser rounding could carry a value across a clamp, where the slope jumps. */
     const float limit = type == F32 && !tf32 ? 1.3f : 20;
     choose(s, m.initial(choices));
-    m.check(
-        title_of("experts", {type, tf32, s.tokens, s.width, s.hidden, saves, activation, biased}),
-        [&](const Copy &c) {
-            bt_experts_args forward = {type,
-                                       tf32,
-                                       s.tokens,
-                                       s.width,
-                                       s.hidden,
-                                       s.top_k,
-                                       s.first,
-                                       s.experts,
-                                       c(x),
-                                       c(gates),
-                                       c(choices),
-                                       c(up),
-                                       c(down),
-                                       c(saved, saves),
-                                       c(y, saves),
-                                       c(y),
-                                       activation,
-                                       limit,
-                                       c(up_bias, biased),
-                                       c(down_bias, biased)};
-            bt_experts_backward_args backward = {forward,
-                                                 c(dy),
-                                                 c(dx),
-                                                 c(d_gates),
-                                                 c(d_up),
-                                                 c(d_down),
-                                                 c(d_up, saves),
-                                                 c(d_down, !saves),
-                                                 c(d_up_bias, biased),
-                                                 c(d_down_bias, biased),
-                                                 c(d_up_bias, saves),
-                                                 c(d_down_bias, !saves)};
-            RUN(c, experts, forward);
-            RUN(c, experts_backward, backward);
-        });
+    m.check(title_of("experts",
+                     {type, tf32, s.tokens, s.width, s.hidden, saves, activation, biased, fp8}),
+            [&](const Copy &c) {
+                bt_experts_args forward = {type,
+                                           tf32,
+                                           s.tokens,
+                                           s.width,
+                                           s.hidden,
+                                           s.top_k,
+                                           s.first,
+                                           s.experts,
+                                           c(x),
+                                           c(gates),
+                                           c(choices),
+                                           c(up),
+                                           c(down),
+                                           c(saved, saves),
+                                           c(y, saves),
+                                           c(y),
+                                           activation,
+                                           limit,
+                                           c(up_bias, biased),
+                                           c(down_bias, biased),
+                                           nullptr,
+                                           nullptr};
+                bt_experts_backward_args backward = {forward,
+                                                     c(dy),
+                                                     c(dx),
+                                                     c(d_gates),
+                                                     c(d_up),
+                                                     c(d_down),
+                                                     c(d_up, saves),
+                                                     c(d_down, !saves),
+                                                     c(d_up_bias, biased),
+                                                     c(d_down_bias, biased),
+                                                     c(d_up_bias, saves),
+                                                     c(d_down_bias, !saves),
+                                                     nullptr,
+                                                     nullptr};
+                if (fp8)
+                    quantize_weights(c, backward, c(copies), c(scales));
+                RUN(c, experts, backward.forward);
+                RUN(c, experts_backward, backward);
+            });
 }
 
 void time_experts(bt_real type, bool hopper, const Sizes &s, Arena arena)
@@ -161,6 +185,8 @@ void time_experts(bt_real type, bool hopper, const Sizes &s, Arena arena)
                                      BT_EXPERT_SWIGLU,
                                      0,
                                      nullptr,
+                                     nullptr,
+                                     nullptr,
                                      nullptr};
     const bt_experts_backward_args backward = {forward,
                                                random(type, size),
@@ -170,6 +196,8 @@ void time_experts(bt_real type, bool hopper, const Sizes &s, Arena arena)
                                                d_down,
                                                d_up,
                                                d_down,
+                                               nullptr,
+                                               nullptr,
                                                nullptr,
                                                nullptr,
                                                nullptr,
@@ -196,6 +224,11 @@ constexpr Sizes EDGES[] = {
     {530, 264, 72, 3, 2, 3, 8},      {300, 64, 32, 8, 0, 256, 256}, {90, 16, 8, 2, 6, 2, 4},
     {200, 16, 8, 16, 0, 1024, 1024},
 };
+constexpr Sizes FP8_EDGES[] = {{700, 37, 19, 2, 0, 5, 4},
+                               {1100, 144, 208, 2, 0, 5, 4},
+                               {530, 272, 80, 3, 2, 3, 8},
+                               {300, 16, 48, 8, 0, 100, 100},
+                               {90, 16, 16, 2, 6, 2, 4}};
 constexpr Sizes TIMED[] = {{16384, 1024, 3584, 2, 0, 8, 8}, {8192, 2048, 768, 8, 0, 64, 64}};
 
 void check_edges(Mirror &mirror)
@@ -216,6 +249,10 @@ void check_edges(Mirror &mirror)
     for (const Sizes &sizes : EDGES) {
         for (int i = 0; i < 6; i++)
             check_experts(mirror, i < 2 ? BF16 : F32, i / 2 == 1, sizes, i % 2);
+    }
+    for (const Sizes &sizes : FP8_EDGES) {
+        check_experts(mirror, BF16, false, sizes, true, BT_EXPERT_SWIGLU, false, true);
+        check_experts(mirror, BF16, false, sizes, false, BT_EXPERT_CLAMPED_SWIGLU, true, true);
     }
     for (int i = 0; i < 12; i++) {
         const auto activation = bt_expert_activation(i % 3);
@@ -238,6 +275,9 @@ void check_small(Mirror &mirror)
         check_experts(mirror, type, false, ODD, type == BF16, BT_EXPERT_GEGLU_TANH, true);
     }
     check_experts(mirror, BF16, false, ALIGNED, false);
+    check_experts(mirror, BF16, false, {70, 16, 16, 2, 0, 3, 4}, true, BT_EXPERT_SWIGLU, false,
+                  true);
+    check_experts(mirror, BF16, false, ODD, false, BT_EXPERT_SWIGLU, true, true);
 }
 
 } // namespace

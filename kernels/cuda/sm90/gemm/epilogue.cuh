@@ -5,6 +5,7 @@
 
 #include "kernels/cuda/activation.cuh"
 #include "kernels/cuda/maximum.cuh"
+#include "kernels/cuda/sm90/gemm/problem.cuh"
 
 namespace bt::sm90::gemm
 {
@@ -78,6 +79,13 @@ struct AmaxTracker {
 
 struct Nothing {
 };
+
+/* Whether a thread's vector is two halves, which lie half a piece apart. */
+template <typename Epilogue, typename = void>
+constexpr bool TAKES_HALVES = false;
+
+template <typename Epilogue>
+constexpr bool TAKES_HALVES<Epilogue, std::enable_if_t<Epilogue::IN_HALVES>> = true;
 
 struct WithoutInput {
     BT_DEVICE Nothing fetch(Place) const
@@ -195,63 +203,95 @@ struct Gated : WithoutInput {
     }
 };
 
-template <typename T, bool TRACKS_AMAX>
-struct SwigluGradient {
-    using Pairs = Packed<T, 2 * WIDE<T>>;
+/* The two halves of a vector that an epilogue takes IN_HALVES. */
+template <typename T>
+using HalfVector = Packed<T, WIDE<T> / 2>;
+
+template <typename T>
+BT_DEVICE Place half_of(Place place, int half)
+{
+    const int further = half * PIECE_COLUMNS<T> / 2;
+    return {place.at + further, place.row, place.columns - further,
+            place.inside && place.columns > further};
+}
+
+/* Half a vector of r goes with a whole one of pairs, so a warp's accesses are contiguous. */
+template <typename T, bool TRACKS_AMAX, bt_activate FUNCTION>
+struct GatedGradient {
+    static constexpr bool IN_HALVES = true;
+    struct Pairs {
+        Vector<T> halves[2];
+    };
     AmaxTracker<T, TRACKS_AMAX> &amax;
     T *out;
     const T *saved;
 
     BT_DEVICE Pairs fetch(Place place) const
     {
-        return get<2 * WIDE<T>, STREAM>(saved + 2 * place.at, place);
+        return {
+            get<WIDE<T>, STREAM>(saved + 2 * place.at, place),
+            get<WIDE<T>, STREAM>(saved + 2 * place.at + PIECE_COLUMNS<T>, half_of<T>(place, 1))};
     }
 
     BT_DEVICE void finish(Place place, Vector<T> r, Pairs x) const
     {
-        amax.put(out + 2 * place.at, place, pack<T>(swiglu_gradient<T>(x.unpack(), r.unpack())));
+        BT_UNROLL
+        for (int i = 0; i < 2; i++) {
+            const auto dy = reinterpret_cast<const HalfVector<T> *>(&r)[i].unpack();
+            amax.put(out + 2 * place.at + i * PIECE_COLUMNS<T>, half_of<T>(place, i),
+                     pack<T>(gated_gradient<T>(FUNCTION, 0, x.halves[i].unpack(), dy)));
+        }
     }
 };
 
-/* The same where rows end on a pair of vectors. A thread's 32 bytes would take two accesses of half
- * a sector each, so neighbouring threads swap halves of r, and each access fills whole sectors. */
-template <typename T, bool TRACKS_AMAX, bt_activate FUNCTION>
-struct PairedGatedGradient {
-    static constexpr int N = WIDE<T>;
-    using Pairs = Packed<T, 2 * N>;
-    AmaxTracker<T, TRACKS_AMAX> &amax;
-    T *out;
-    const T *saved;
+/* SwiGLU's gradient for rows that a gate weights. A row past `filled` only pads its expert, and
+ * gets zeros. */
+template <bool TRACKS_AMAX>
+struct ExpertGradient {
+    using T = bf16;
+    using Ungated = GatedGradient<T, TRACKS_AMAX, BT_ACTIVATE_SWIGLU>;
+    static constexpr bool IN_HALVES = true;
+    struct Input {
+        typename Ungated::Pairs pairs;
+        float gate;
+    };
+    Ungated ungated;
+    AmaxTracker<T, TRACKS_AMAX> &hidden_amax;
+    T *hidden;
+    const float *gates;
+    float *partials;
+    int filled, partials_stride, columns;
 
-    BT_DEVICE static uint32_t first_of(Place place)
+    BT_DEVICE Input fetch(Place place) const
     {
-        return 2 * place.at - threadIdx.x % 2 * N;
+        place.inside &= place.row < filled;
+        return {ungated.fetch(place), get<1, KEEP>(gates + place.row, place).words[0]};
     }
 
-    BT_DEVICE Pairs fetch(Place place) const
+    BT_DEVICE void finish(Place place, Vector<T> r, Input input) const
     {
-        Pairs x;
+        constexpr int N = WIDE<T> / 2;
+        float dots[2] = {};
         BT_UNROLL
-        for (int i = 0; i < 2; i++)
-            reinterpret_cast<Vector<T> *>(&x)[i] =
-                get<N, STREAM>(saved + first_of(place) + 2 * N * i, place);
-        return x;
-    }
-
-    BT_DEVICE void finish(Place place, Vector<T> r, Pairs x) const
-    {
-        const bool odd = threadIdx.x % 2;
-        BT_UNROLL
-        for (int i = 0; i < 2; i++) {
-            const auto other = __shfl_xor_sync(ALL_LANES, odd ? r.words[i] : r.words[2 + i], 1);
-            r.words[i] = odd ? other : r.words[i];
-            r.words[2 + i] = odd ? r.words[2 + i] : other;
+        for (int half = 0; half < 2; half++) {
+            const Place own = half_of<T>(place, half);
+            const Floats<2 *N> pairs = input.pairs.halves[half].unpack();
+            Floats<N> g = reinterpret_cast<const HalfVector<T> *>(&r)[half].unpack(),
+                      h = swiglu<T>(pairs);
+            BT_UNROLL
+            for (int i = 0; i < N; i++) {
+                dots[half] = fmaf(g[i], h[i], dots[half]);
+                g[i] *= input.gate;
+                h[i] *= input.gate;
+            }
+            hidden_amax.put(hidden + own.at, own, pack<T>(h));
+            ungated.amax.put(ungated.out + 2 * own.at, own, pack<T>(swiglu_gradient<T>(pairs, g)));
         }
-        const Pairs gradient = pack<T>(gated_gradient<T>(FUNCTION, 0, x.unpack(), r.unpack()));
-        BT_UNROLL
-        for (int i = 0; i < 2; i++)
-            amax.put(out + first_of(place) + 2 * N * i, place,
-                     reinterpret_cast<const Vector<T> *>(&gradient)[i]);
+        const int piece = (columns - place.columns) / PIECE_COLUMNS<T>;
+        put<KEEP>(partials + place.row * partials_stride + piece * PIECE_VECTORS +
+                      threadIdx.x % PIECE_VECTORS,
+                  place,
+                  Packed<float, 1>{dots[0] + (half_of<T>(place, 1).inside ? dots[1] : 0.0f)});
     }
 };
 

@@ -39,10 +39,12 @@ struct Drain {
         return {index / (STEPS / LENGTH), index % (STEPS / LENGTH) * LENGTH * ROW_STEP};
     }
 
+    template <bool HALVES>
     BT_DEVICE Place place(Round round, int step) const
     {
         int first = round.turn % CONSUMERS * CONSUMER_ROWS, row = first + round.top + thread_row;
-        int column = round.turn / CONSUMERS * PIECE_COLUMNS<T> + thread_vector * WIDE<T>;
+        int column =
+            round.turn / CONSUMERS * PIECE_COLUMNS<T> + thread_vector * WIDE<T> / (1 + HALVES);
         int rows_left =
             column < columns && round.turn < TURNS ? min(rows, first + CONSUMER_ROWS) - row : 0;
         return {row * stride + column + step * ROW_STEP * stride, row + step * ROW_STEP,
@@ -50,14 +52,24 @@ struct Drain {
     }
 
     /* A piece's permutation repeats every four steps. */
+    template <bool HALVES>
     BT_DEVICE Vector<T> result(Round round, int step) const
     {
         uint32_t row = round.top + step * ROW_STEP;
         if (row + ROW_STEP > CONSUMER_ROWS && row + thread_row >= CONSUMER_ROWS)
             return {};
-        uint32_t offset = Piece::offset<T>(thread_row + step % 4 * ROW_STEP, thread_vector);
-        return load_packed<T, WIDE<T>>(shared.pieces[round.turn % CONSUMERS].at(offset),
-                                       (round.top + step / 4 * 4 * ROW_STEP) * PIECE_COLUMNS<T>);
+        const unsigned char *from =
+            shared.pieces[round.turn % CONSUMERS].at(
+                Piece::offset<T>(thread_row + step % 4 * ROW_STEP, thread_vector / (1 + HALVES))) +
+            (round.top + step / 4 * 4 * ROW_STEP) * PIECE_COLUMNS<T> * sizeof(T);
+        if constexpr (HALVES) {
+            const HalfVector<T> halves[] = {
+                load_packed<T, WIDE<T> / 2>(from + thread_vector % 2 * 8, 0),
+                load_packed<T, WIDE<T> / 2>(from + thread_vector % 2 * 8, PIECE_COLUMNS<T> / 2)};
+            return {halves[0].words[0], halves[0].words[1], halves[1].words[0], halves[1].words[1]};
+        } else {
+            return load_packed<T, WIDE<T>>(from, 0);
+        }
     }
 
     BT_DEVICE Vector<T> scaled(Vector<T> r) const
@@ -81,14 +93,14 @@ struct Drain {
     BT_DEVICE void through(Epilogue epilogue) const
     {
         using Input = decltype(epilogue.fetch({}));
-        constexpr bool LIGHT = sizeof(Input) < 16;
+        constexpr bool LIGHT = sizeof(Input) < 16, HALVES = TAKES_HALVES<Epilogue>;
         constexpr bool ROOMY = sizeof(Input) == 16 && V::EPILOGUE_REGISTERS >= 120;
-        constexpr int LENGTH = LIGHT || ROOMY ? STEPS : 4, BATCH = LIGHT ? STEPS : ROOMY ? 3 : 2;
+        constexpr int LENGTH = LIGHT || ROOMY ? STEPS : 4, BATCH = LIGHT ? STEPS : ROOMY ? 3 : 4;
         Input inputs[LENGTH], next[LENGTH];
         auto fetch = [&](uint32_t index, int from, int to) {
             BT_UNROLL
             for (int step = from; step < min(to, LENGTH) && exists(step); step++)
-                next[step] = epilogue.fetch(place(round_at<LENGTH>(index), step));
+                next[step] = epilogue.fetch(place<HALVES>(round_at<LENGTH>(index), step));
         };
         fetch(0, 0, LENGTH);
 
@@ -107,12 +119,12 @@ struct Drain {
                 Vector<T> results[BATCH];
                 BT_UNROLL
                 for (int step = first; step < first + BATCH && exists(step); step++)
-                    results[step - first] = result(round, step);
+                    results[step - first] = result<HALVES>(round, step);
                 if (round.top + (first + BATCH) * ROW_STEP == STEPS * ROW_STEP)
                     shared.piece_empty[group].arrive();
                 BT_UNROLL
                 for (int step = first; step < first + BATCH && exists(step); step++)
-                    epilogue.finish(place(round, step), scaled(results[step - first]),
+                    epilogue.finish(place<HALVES>(round, step), scaled(results[step - first]),
                                     inputs[step]);
             }
         }
@@ -127,6 +139,33 @@ BT_DEVICE T *advanced(const void *array, int64_t offset)
     asm("" : "+l"(corner));
     __builtin_assume(__isGlobal(corner));
     return corner;
+}
+
+template <typename V>
+BT_DEVICE void finish_expert_tile(const Problem &problem, const Work &work, Drain<V> drain)
+{
+    using T = bf16;
+    const ExpertRows &rows = problem.expert_rows;
+    const int top = work.row + block_rank() * BLOCK_ROWS, within = top - rows.offsets[work.group];
+    const int bare_top = rows.bare_offsets[work.group] + within;
+    const int64_t width = problem.args.n, corner = top * width + work.column;
+    const int64_t saved_corner = rows.saved_is_bare ? bare_top * width + work.column : corner;
+    const T *saved = advanced<T>(problem.args.saved, 2 * saved_corner);
+    AmaxTracker<T, V::FP8> of_pairs, of_hidden;
+    const int filled = rows.bare_offsets[work.group + 1] - bare_top;
+    drain.through(ExpertGradient<V::FP8>{
+        {of_pairs, advanced<T>(problem.args.out, 2 * corner), saved},
+        of_hidden,
+        advanced<T>(rows.hidden, corner),
+        advanced<float>(rows.gates, top),
+        advanced<float>(rows.partials, int64_t{top} * rows.partials_stride + work.column / WIDE<T>),
+        filled,
+        rows.partials_stride,
+        drain.columns});
+    if constexpr (V::FP8) {
+        raise_amax(rows.maxima, of_hidden.magnitude.of_warp());
+        raise_amax(rows.maxima + 1, of_pairs.magnitude.of_warp());
+    }
 }
 
 template <typename V>
@@ -150,6 +189,10 @@ BT_DEVICE void finish_tile(const Problem &problem, Shared &shared, const Work &w
                 Store<T>{{}, advanced<T>(problem.slots[work.slot].sums, down * TILE)});
         }
     }
+    if constexpr (V::GATES) {
+        if (problem.expert_rows.gates)
+            return finish_expert_tile<V>(problem, work, drain);
+    }
     if (V::ACTIVATES && !V::TF32X3 && problem.shifts)
         return drain.through(Exponentiate<T>{out, advanced<float>(problem.shifts, top)});
     if constexpr (std::is_same_v<T, bf16>) {
@@ -158,7 +201,7 @@ BT_DEVICE void finish_tile(const Problem &problem, Shared &shared, const Work &w
             return drain.through(
                 Gated<T, V::FP8, GEGLU>{{}, amax, out, advanced<T>(args.activated, corner / 2)});
         if (V::DIFFERENTIATES && args.epilogue == BT_EPILOGUE_GRADIENT && args.function == GEGLU)
-            return drain.through(PairedGatedGradient<T, V::FP8, GEGLU>{
+            return drain.through(GatedGradient<T, V::FP8, GEGLU>{
                 amax, advanced<T>(out, corner), advanced<T>(args.saved, 2 * corner)});
     }
     if (V::ACTIVATES && args.epilogue == BT_EPILOGUE_ACTIVATE)
@@ -166,12 +209,8 @@ BT_DEVICE void finish_tile(const Problem &problem, Shared &shared, const Work &w
                             {}, amax, out, advanced<T>(args.activated, corner / 2)})
                       : drain.through(
                             Gelu<T, V::FP8>{{}, amax, out, advanced<T>(args.activated, corner)});
-    if (V::DIFFERENTIATES && args.epilogue == BT_EPILOGUE_GRADIENT && swiglu &&
-        args.n % (2 * WIDE<T>) == 0)
-        return drain.through(PairedGatedGradient<T, V::FP8, BT_ACTIVATE_SWIGLU>{
-            amax, advanced<T>(out, corner), advanced<T>(args.saved, 2 * corner)});
     if (V::DIFFERENTIATES && args.epilogue == BT_EPILOGUE_GRADIENT)
-        return swiglu ? drain.through(SwigluGradient<T, V::FP8>{
+        return swiglu ? drain.through(GatedGradient<T, V::FP8, BT_ACTIVATE_SWIGLU>{
                             amax, advanced<T>(out, corner), advanced<T>(args.saved, 2 * corner)})
                       : drain.through(
                             GeluGradient<T, V::FP8>{amax, out, advanced<T>(args.saved, corner)});

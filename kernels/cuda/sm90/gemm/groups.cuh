@@ -18,9 +18,13 @@ struct Strips {
 };
 
 struct Groups {
-    int count; /* 0 in a plain GEMM */
-    const int32_t *offsets;
+    struct alignas(16) Span {
+        int begin, end, group;
+    };
+
+    int count;            /* 0 in a plain GEMM */
     const Strips *strips; /* or NULL when the groups divide k */
+    const Span *spans;    /* then their parts of it, longest first */
     /* From one group to the next. */
     int b_rows, b_depth;
     int64_t out_elements;
@@ -38,12 +42,14 @@ struct Groups {
             return {strip.row, work.column,    work.begin, work.end,
                     NO_SLOT,   strip.rows_end, strip.group};
         }
-        int group = tile / schedule.whole_tiles;
-        if (group >= count)
+        /* Dealing the longest tiles first, back and forth, evens out the clusters' work. */
+        tile += index % 2 * (schedule.clusters - 1 - 2 * cluster);
+        if (tile >= count * schedule.whole_tiles)
             return {};
-        Work work = schedule.part_of(tile % schedule.whole_tiles, offsets[group] / BLOCK_K,
-                                     offsets[group + 1] / BLOCK_K, NO_SLOT);
-        work.group = group;
+        const Span span = spans[tile / schedule.whole_tiles];
+        Work work = schedule.part_of(tile % schedule.whole_tiles, span.begin / BLOCK_K,
+                                     span.end / BLOCK_K, NO_SLOT);
+        work.group = span.group;
         return work;
     }
 };
@@ -63,6 +69,20 @@ static __global__ void cut_strips_kernel(const int32_t *offsets, Strips *strips)
         strips->strips[strip++] = {row, end, group};
     if (group == blockDim.x - 1)
         strips->count = strip;
+}
+
+/* A thread for each group. */
+static __global__ void order_groups_kernel(const int32_t *offsets, Groups::Span *spans)
+{
+    __shared__ int lengths[BT_MAX_EXPERTS];
+    await_inputs();
+    const int group = threadIdx.x, begin = offsets[group], end = offsets[group + 1];
+    lengths[group] = end - begin;
+    __syncthreads();
+    int longer = 0;
+    for (int other = 0; other < blockDim.x; other++)
+        longer += lengths[other] + (other < group) > end - begin;
+    spans[longer] = {begin, end, group};
 }
 
 } // namespace bt::sm90::gemm

@@ -1,6 +1,7 @@
-/* A consumer warpgroup, which issues the wgmmas. The tensor cores wait while it gets rid of its
- * sums, so it only adds the bias, rounds, and hands them to the epilogue's warps. Shared memory has
- * room for one piece, so the last piece waits in registers while the next tile begins. */
+/* A consumer warpgroup, which issues the wgmmas. The tensor cores wait while it drains its
+ * accumulators, so it only adds the bias, rounds, and stages them for the epilogue's warps. Shared
+ * memory has room for one piece, so the last piece waits in registers while the next tile begins.
+ */
 #ifndef BT_KERNELS_CUDA_SM90_GEMM_MULTIPLY_CUH
 #define BT_KERNELS_CUDA_SM90_GEMM_MULTIPLY_CUH
 
@@ -47,16 +48,16 @@ struct Consumer {
             a_sums.finish(problem, work);
             blocks = blocks_of(index + 1);
             if (holding)
-                hand_over();
+                stage_piece();
             shared.piece_empty[group].wait(piece_parity);
             mma.finish();
             release(last_stage);
             if (problem.args.bias)
                 add_bias(shared.bias[index % 2]);
-            hand_over_tile();
+            stage_tile();
         }
         if (holding)
-            hand_over();
+            stage_piece();
     }
 
     /* The shuffle tells the compiler that the whole warp loops alike. */
@@ -104,7 +105,7 @@ struct Consumer {
         }
     }
 
-    BT_DEVICE void hand_over_tile()
+    BT_DEVICE void stage_tile()
     {
         BT_UNROLL
         for (int piece = 0; piece < PIECES<V>; piece++) {
@@ -112,7 +113,7 @@ struct Consumer {
             if (piece == 0)
                 write_piece();
             else if (piece + 1 < PIECES<V> || !HOLDS)
-                hand_over();
+                stage_piece();
         }
         holding = HOLDS;
     }
@@ -136,7 +137,7 @@ struct Consumer {
         }
     }
 
-    BT_DEVICE void hand_over()
+    BT_DEVICE void stage_piece()
     {
         shared.piece_empty[group].wait(piece_parity);
         write_piece();

@@ -29,10 +29,11 @@ struct Variant {
     static constexpr bool FUSES = FP8 ? std::is_same_v<Out, bf16> : A_K_MAJOR;
     static constexpr bool ACTIVATES = FUSES && B_K_MAJOR;
     static constexpr bool DIFFERENTIATES = FUSES && (TF32 || FP8 || !B_K_MAJOR);
+    static constexpr bool GATES = DIFFERENTIATES && !TF32; /* the gradient of MoE gates */
     static constexpr bool SUMS_A = !FP8 && (!A_K_MAJOR || DIFFERENTIATES);
     static constexpr int BLOCK_K = ROW_BYTES / sizeof(In);
     /* Two consumers and the third warpgroup share 504 registers a lane. */
-    static constexpr int CONSUMER_REGISTERS = !A_K_MAJOR ? 208 : TF32X3 ? 200 : 192;
+    static constexpr int CONSUMER_REGISTERS = !A_K_MAJOR ? 208 : TF32X3 ? 200 : GATES ? 184 : 192;
     static constexpr int EPILOGUE_REGISTERS = 504 - 2 * CONSUMER_REGISTERS;
 };
 
@@ -42,12 +43,24 @@ struct Slot {
     float a_sums[TILE];
 };
 
+/* What the epilogue needs for the gradient of the experts' gates: see bt_gate_gradient_args. */
+struct ExpertRows {
+    const float *gates; /* NULL in any other GEMM */
+    const int32_t *offsets, *bare_offsets;
+    bool saved_is_bare; /* its rows have no padding between the experts */
+    void *hidden;
+    float *partials;
+    int partials_stride;
+    float *maxima;
+};
+
 struct Problem {
     CUtensorMap a, b, bias, low_a, low_b;
     int main_blocks; /* of k; the later ones are the low-rank term's */
     bt_gemm_args args;
     Schedule schedule;
     Groups groups;
+    ExpertRows expert_rows;
     const float *shifts;
     Slot *slots;
     AmaxReduction *amax;

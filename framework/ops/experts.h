@@ -1,0 +1,18 @@
+/* What the fp8 pass needs of the experts' ops. */
+#ifndef BT_OPS_EXPERTS_H
+#define BT_OPS_EXPERTS_H
+
+#include "ops/ops.h"
+
+/* The operand with the up-projections' weights; the down-projections' are the next. */
+enum { BT_EXPERTS_WEIGHTS = 3 };
+
+/* The outputs of a `quantize` node. */
+typedef struct {
+    bt_value plain, transposed, scale;
+} bt_fp8_copies;
+
+/* Makes an `experts` or `experts_backward` node read its weights' copies, and multiply in fp8. */
+void bt_experts_use_fp8(bt_node *node, bt_fp8_copies up, bt_fp8_copies down);
+
+#endif
