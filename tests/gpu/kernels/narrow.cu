@@ -105,7 +105,7 @@ void check_adamw(Mirror &m, int64_t count)
     m.check(title_of("adamw", {count}), [&](const Copy &c) {
         bt_adamw_args args = {count,    0.875,     0.96875,     1e-8f,   0.1f,      c(rates),
                               c(rates), c(master), c(gradient), c(mean), c(square), c(working),
-                              BF16,     11,        12345,       c(step)};
+                              nullptr,  BF16,      11,          12345,   c(step)};
         RUN(c, adamw, args);
     });
 }
