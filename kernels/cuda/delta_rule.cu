@@ -1,6 +1,7 @@
-/* The chunked delta rule, with a block as a team. Its GEMMs run on the tensor cores, in tf32 or as
- * 3xTF32, and read their fp32 operands through the L1 cache. */
+/* The portable chunked delta rule, with a block as a team. Its GEMMs run on the tensor cores, in
+ * tf32 or as 3xTF32, and read their fp32 operands through the L1 cache. */
 #include "kernels/cuda/attention/math.cuh"
+#include "kernels/cuda/sm90/delta_rule/entry.cuh"
 #include "kernels/delta_rule_plan.h"
 
 namespace bt
@@ -269,6 +270,13 @@ bt_fault run_phase(const bt_delta_plan *plan, bt_delta_phase phase, int64_t task
     return launch_fault();
 }
 
+bt_fault run(const bt_delta_rule_backward_args &args, bool backward, const bt_launch *launch)
+{
+    return sm90::delta_rule::serves(args, backward, launch)
+               ? sm90::delta_rule::run(args, backward, launch)
+               : bt_delta_rule_run(&args, backward, BT_TARGET_CUDA, run_phase, launch);
+}
+
 } // namespace
 } // namespace bt
 
@@ -276,11 +284,11 @@ bt_fault bt_cuda_delta_rule(const bt_delta_rule_args *args, const bt_launch *lau
 {
     bt_delta_rule_backward_args all = {};
     all.forward = *args;
-    return bt_delta_rule_run(&all, false, BT_TARGET_CUDA, bt::run_phase, launch);
+    return bt::run(all, false, launch);
 }
 
 bt_fault bt_cuda_delta_rule_backward(const bt_delta_rule_backward_args *args,
                                      const bt_launch *launch)
 {
-    return bt_delta_rule_run(args, true, BT_TARGET_CUDA, bt::run_phase, launch);
+    return bt::run(*args, true, launch);
 }

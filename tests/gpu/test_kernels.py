@@ -27,7 +27,7 @@ SMALL_CHECKS = [
     "experts small",
     "narrow edges",
     "rows",
-    "deltanet edges",
+    "deltanet small",
     "decoding small",
 ]
 

@@ -1,7 +1,7 @@
 /* Checks Gated DeltaNet's kernels against the CPU's, then times them at the sizes of Qwen3.5 and
  * Qwen3-Next.
  *
- *     deltanet [edges] */
+ *     deltanet [edges | small] */
 #include "tests/gpu/kernels/mirror.cuh"
 
 namespace
@@ -144,6 +144,7 @@ void time_layer(const Sizes &s, Arena arena)
                                                random(F32, 4 * s.channels()),
                                                nullptr};
     bt_launch launch = *arena.launch;
+    launch.hopper = true;
     launch.workspace =
         random(F32, std::max(bt_delta_rule_workspace(&args.forward, BT_TARGET_CUDA),
                              bt_delta_rule_backward_workspace(&args, BT_TARGET_CUDA)) /
@@ -177,12 +178,16 @@ constexpr Sizes EDGES[] = {{1, 1, 1, 1, 2, 1},       {2, 200, 2, 2, 16, 8},
 
 int main(int count, char **words)
 {
-    const bool edges = wants_edges_only(count, words);
+    const bool small = count == 2 && strcmp(words[1], "small") == 0;
+    const bool edges = small || wants_edges_only(count, words);
     bt_launch launch = open_device();
     Mirror mirror(launch);
     for (bt_real type : {BF16, F32}) {
+        /* A sanitizer gets through this one, which reuses every buffer of the Hopper kernels. */
+        check_delta_rule(mirror, type, {1, 140, 1, 3, 64, 64}, true);
         for (const Sizes &sizes : EDGES)
-            check_delta_rule(mirror, type, sizes, sizes.batch > 1);
+            if (!small)
+                check_delta_rule(mirror, type, sizes, sizes.batch > 1);
         check_conv(mirror, type, EDGES[0], 1, true);
         check_conv(mirror, type, EDGES[1], 4, true);
         check_conv(mirror, type, {2, 129, 3, 1, 4, 4}, 4, false);
