@@ -50,6 +50,11 @@ static bt_fault stand_in(void *context, const bt_launch *launch, const bt_mock_c
             call->from == call->to && call->from_bytes == call->to_bytes ? 0 : call->to_bytes,
         .spare = e->spare.data,
         .spare_bytes = spare_bytes};
+    /* A stage that received what it had sent could multiply its gradients until they overflowed. */
+    if (call->axis == BT_AXIS_PIPELINE && call->to) {
+        args.from = e->spare.data;
+        args.from_bytes = BT_MIN(call->to_bytes, spare_bytes / 2);
+    }
     bt_launch own = *launch;
     if (e->is_free) {
         own.workers = device->launch.workers;
