@@ -155,4 +155,5 @@ def test_the_rank_with_most_to_do_is_the_straggler(site):
     first = times["ranks"][0]
     parts = [first[f"{part}_ms"] for part in ("compute", "waiting", "data")]
     assert min(parts) > 0
-    assert sum(parts) == pytest.approx(np.mean([step["step_ms"] for step in steps]), rel=1e-3)
+    # The times travel in a step's closing collective, whose own time counts towards the next step.
+    assert sum(parts) == pytest.approx(np.mean([step["step_ms"] for step in steps]), rel=0.05)
