@@ -8,6 +8,8 @@ from tests.slurm import faults
 from tests.support.cluster import open_cluster
 from tests.support.project import wait_for
 
+pytestmark = pytest.mark.exhaustive
+
 
 def outlast_a_time_limit_alone(folder):
     """Slurm's shortest limit is a minute. Most of the first is slept away before training."""
@@ -48,7 +50,6 @@ def aside(tmp_path_factory):
 
 
 @pytest.mark.nodes(faults.NODES)
-@pytest.mark.exhaustive
 def test_one_round_of_every_fault(site, cluster):
     faults.run_round(site, cluster, seed=1)
 
