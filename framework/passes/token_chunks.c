@@ -103,6 +103,16 @@ static bool same_label(bt_label a, bt_label b)
     return a.letter == b.letter && a.position == b.position;
 }
 
+/* What a GEMM's op saves for its backward pass may be in an order of its own, as the experts' is.
+ */
+static bool is_saved_by_gemm(const chunking *c, bt_value value)
+{
+    if (!value || c->usage[value].producer < 0)
+        return false;
+    const bt_op *op = c->nodes.items[c->usage[value].producer].op;
+    return op->flops && op->auxiliary & BT_BIT(c->usage[value].output);
+}
+
 /* Whether each token's results depend on that token's operands alone. Then `by_token` has a bit for
  * each slot that holds tokens. */
 static bool is_token_wise(const chunking *c, const bt_node *node, unsigned *by_token)
@@ -110,9 +120,9 @@ static bool is_token_wise(const chunking *c, const bt_node *node, unsigned *by_t
     const bt_shape first = bt_shape_of(c->g, node->out[0]);
     bt_node copy = *node;
     bt_inference signature;
-    /* What a GEMM's op saves for its backward pass may be in an order of its own. */
-    for (int i = 0; i < BT_MAX_OUTPUTS; i++)
-        if (node->out[i] && node->op->flops && node->op->auxiliary & BT_BIT(i))
+    for (int slot = 0; slot < BT_INPUT_SLOTS; slot++)
+        if (is_saved_by_gemm(c, node->in[slot]) ||
+            (slot < BT_MAX_OUTPUTS && is_saved_by_gemm(c, node->out[slot])))
             return false;
     if (node->op->communicates || !has_tokens(&first) ||
         first.dims[0].size * first.dims[1].size % c->chunks ||

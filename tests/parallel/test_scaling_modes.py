@@ -91,6 +91,12 @@ def test_tensor_ranks_shard_long_sequences_in_blocks(project, micro_batch):
     matches_one_rank(project, model, {"parallel.tensor": 2}, micro_batch=micro_batch)
 
 
+@pytest.mark.parametrize("schedule", [{}, MODES["zb-v"][1]], ids=["alone", "zb-v"])
+def test_frozen_experts_pass_their_gradients_back_in_chunks_of_tokens(project, schedule):
+    model = MODELS["moe"] | {"layers": 4, "lora_rank": 3}
+    matches_one_rank(project, model, as_settings({"tensor": 2} | schedule), micro_batch=2)
+
+
 @pytest.mark.parametrize("recompute", ["none", pytest.param("cheap", marks=pytest.mark.exhaustive)])
 def test_tokens_cross_nodes_in_two_hops(project, recompute):
     model = MODELS["moe"] | {"experts": 8, "top_k": 3}
