@@ -341,6 +341,12 @@ bt_status bt_job_open_data(bt_job *job, bool allow_change, bt_error *err)
         job->world, first ? BT_OK : open_same_dataset(job, allow_change, fingerprint, err), err);
 }
 
+/* Padding follows the last member. */
+static bool same_layout(const bt_spec_parallel *a, const bt_spec_parallel *b)
+{
+    return memcmp(a, b, offsetof(bt_spec_parallel, overlap)) == 0 && a->overlap == b->overlap;
+}
+
 /* What `auto` chose before gives the same bits again, if it is chosen again. */
 static void repeat_choices(bt_spec *spec, const bt_checkpoint *start, int ranks)
 {
@@ -349,8 +355,7 @@ static void repeat_choices(bt_spec *spec, const bt_checkpoint *start, int ranks)
     const json_t *batch = json_object_get(start->manifest, "batch");
     if (stored->resources.ranks != ranks ||
         (batch ? json_integer_value(batch) : stored->train.batch) != train->batch ||
-        stored->train.device != train->device ||
-        memcmp(&stored->parallel, &spec->parallel, sizeof spec->parallel) != 0)
+        stored->train.device != train->device || !same_layout(&stored->parallel, &spec->parallel))
         return;
     if (train->micro_batch == BT_SPEC_AUTO)
         train->micro_batch = stored->train.micro_batch;
