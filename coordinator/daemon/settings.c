@@ -84,12 +84,9 @@ static const yaml_node_t *read_section(yaml_document_t *document, bt_coordinator
 
 static bt_status read_file(const char *path, bt_coordinator_settings *settings, bt_error *err)
 {
-    bt_mapping file;
     yaml_document_t document;
-    BT_TRY(err, bt_file_map(path, &file, err));
-    bt_status status = bt_document_parse(path, (const char *)file.bytes, file.size, &document, err);
-    bt_file_unmap(&file);
-    BT_TRY(err, status);
+    BT_TRY(err, bt_document_read(path, &document, err));
+    bt_status status = BT_OK;
     const yaml_node_t *wrong = read_section(&document, settings);
     if (wrong)
         status =

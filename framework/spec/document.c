@@ -160,3 +160,13 @@ bool bt_document_is_null(const yaml_node_t *node)
     return text && node->data.scalar.style == YAML_PLAIN_SCALAR_STYLE &&
            (!*text || strcmp(text, "~") == 0 || strcasecmp(text, "null") == 0);
 }
+
+bt_status bt_document_read(const char *path, yaml_document_t *document, bt_error *err)
+{
+    bt_mapping file;
+    BT_TRY(err, bt_file_map(path, &file, err));
+    const bt_status status =
+        bt_document_parse(path, (const char *)file.bytes, file.size, document, err);
+    bt_file_unmap(&file);
+    return status;
+}

@@ -11,6 +11,7 @@
  * its anchor's node, so nothing is expanded. */
 bt_status bt_document_parse(const char *source, const char *text, size_t length,
                             yaml_document_t *document, bt_error *err);
+bt_status bt_document_read(const char *path, yaml_document_t *document, bt_error *err);
 
 /* A scalar's text; NULL for another node, or for text that no path could hold. */
 const char *bt_document_text(const yaml_node_t *node);

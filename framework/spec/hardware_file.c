@@ -272,13 +272,9 @@ static bt_status read_entries(const reader *r, bt_hardware_entries *entries)
 
 bt_status bt_hardware_file_read(const char *path, bt_hardware_entries *entries, bt_error *err)
 {
-    bt_mapping file;
     yaml_document_t document;
-    BT_TRY(err, bt_file_map(path, &file, err));
-    bt_status status = bt_document_parse(path, (const char *)file.bytes, file.size, &document, err);
-    bt_file_unmap(&file);
-    BT_TRY(err, status);
-    status = read_entries(&(reader){path, &document, err}, entries);
+    BT_TRY(err, bt_document_read(path, &document, err));
+    const bt_status status = read_entries(&(reader){path, &document, err}, entries);
     yaml_document_delete(&document);
     return status;
 }
