@@ -32,13 +32,13 @@ static void *transfer_stream(const bt_mailboxes *m)
     return bt_comm_stream(m->device, m->groups, BT_STREAM_PIPELINE);
 }
 
-static bt_fault acquire(const bt_mailboxes *m, int mailbox, void *stream)
+static bt_fault await_use(const bt_mailboxes *m, int mailbox, void *stream)
 {
     void *used = m->items[mailbox].used;
     return used ? m->device->backend->await(stream, used) : NULL;
 }
 
-static bt_fault hand_over(const bt_mailboxes *m, int mailbox, void *stream)
+static bt_fault record_use(const bt_mailboxes *m, int mailbox, void *stream)
 {
     return transfer_stream(m) ? m->device->backend->signal(stream, &m->items[mailbox].used) : NULL;
 }
@@ -56,14 +56,14 @@ bt_fault bt_mailboxes_transfer(const bt_mailboxes *mailboxes, const bt_pipeline_
         const bt_send_recv *each = &slot->send_recvs[i];
         transfers[i] = (bt_transfer){each->stage, each->sends, m->items[each->mailbox].memory,
                                      bt_type_bytes(&m->plan->boundaries[each->of_gradient])};
-        fault = acquire(m, each->mailbox, launch.stream);
+        fault = await_use(m, each->mailbox, launch.stream);
     }
     bt_activity_note("exchanging with the neighbouring stages");
     if (!fault)
         fault = BT_COLLECTIVE(m->groups, send_recv, BT_AXIS_PIPELINE, &launch, transfers,
                               slot->send_recv_count);
     for (int i = 0; i < slot->send_recv_count && !fault; i++)
-        fault = hand_over(m, slot->send_recvs[i].mailbox, launch.stream);
+        fault = record_use(m, slot->send_recvs[i].mailbox, launch.stream);
     return fault;
 }
 
@@ -75,10 +75,10 @@ static bt_fault copy(const bt_mailboxes *m, int mailbox, const bt_tensor *tensor
     const bt_copy_args take = {1, bt_type_bytes(&tensor->type), m->items[mailbox].memory,
                                .to = tensor->data};
     const bt_copy_args args = puts ? bt_copy_reversed(take) : take;
-    bt_fault fault = acquire(m, mailbox, launch->stream);
+    bt_fault fault = await_use(m, mailbox, launch->stream);
     if (!fault)
         fault = m->device->backend->kernels.copy(&args, launch);
-    return fault ? fault : hand_over(m, mailbox, launch->stream);
+    return fault ? fault : record_use(m, mailbox, launch->stream);
 }
 
 bt_fault bt_mailbox_take(const bt_mailboxes *mailboxes, int mailbox, const bt_tensor *into)
@@ -95,6 +95,6 @@ bt_fault bt_mailboxes_join(const bt_mailboxes *mailboxes)
 {
     bt_fault fault = NULL;
     for (int i = 0; i < mailboxes->plan->mailboxes && !fault; i++)
-        fault = acquire(mailboxes, i, mailboxes->device->launch.stream);
+        fault = await_use(mailboxes, i, mailboxes->device->launch.stream);
     return fault;
 }

@@ -73,15 +73,12 @@ int bt_replica_sync_sms(const bt_replica_sync *sync, bt_action action, int64_t m
     const bt_mesh *mesh = &sync->plan->mesh;
     const int stages = mesh->sizes[BT_AXIS_PIPELINE];
     const bool is_forward = action.segment == BT_SEGMENT_FORWARD;
-    const bool is_beside =
-        is_forward ? action.micro_batch < stages && action.virtual_stage < mesh->interleave - 1
-                   : action.micro_batch >= micro_batches - stages &&
-                         action.virtual_stage < mesh->interleave - 1;
-    return is_beside &&
-                   sync->chunks[is_forward ? BT_SYNC_GATHER : BT_SYNC_REDUCE]
-                               [action.virtual_stage + 1]
-                                   .executable &&
-                   stream_of(sync)
-               ? bt_mesh_sms(mesh, bt_mesh_zero_axis(mesh))
-               : 0;
+    const bool in_outer_round =
+        is_forward ? action.micro_batch < stages : action.micro_batch >= micro_batches - stages;
+    const bt_sync_kind kind = is_forward ? BT_SYNC_GATHER : BT_SYNC_REDUCE;
+    const int next = action.virtual_stage + 1;
+    if (!in_outer_round || next >= mesh->interleave || !sync->chunks[kind][next].executable ||
+        !stream_of(sync))
+        return 0;
+    return bt_mesh_sms(mesh, bt_mesh_zero_axis(mesh));
 }
