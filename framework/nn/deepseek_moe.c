@@ -76,6 +76,7 @@ bt_value bt_deepseek_moe(bt_graph *g, const bt_model_config *c, int layer, bt_va
     bt_scope_begin(g, "shared");
     bt_value shared = shared_size ? bt_mlp(g, c, x, (bt_dim){shared_size, BT_ROLE_FFN}) : BT_NONE;
     bt_scope_end(g);
-    bt_value routed = bt_moe(g, c, x, (bt_dim){size, BT_ROLE_FFN}, routing);
+    bt_value routed = bt_moe_with(g, c, x, (bt_dim){size, BT_ROLE_FFN},
+                                  (bt_moe_options){routing, .fp32_logits = true});
     return shared ? bt_add(g, routed, shared) : routed;
 }

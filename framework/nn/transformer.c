@@ -108,15 +108,26 @@ static int moe_layers(const bt_model_config *c)
     return count;
 }
 
+static bt_value router_logits(bt_graph *g, const bt_model_config *c, bt_value x,
+                              const bt_moe_options *options)
+{
+    const bt_dim scores = {c->experts.size, BT_ROLE_NONE};
+    bt_scope_begin(g, "router");
+    bt_value weight = bt_weight(g, "weight", BT_DIMS(scores, c->embed), c->init_std);
+    bt_value bias = options->biases ? bt_coefficients(g, "bias", BT_DIMS(scores), 0) : BT_NONE;
+    bt_value logits = (options->fp32_logits ? bt_affine_to_f32 : bt_affine)(g, x, weight, bias, 1);
+    bt_scope_end(g);
+    return logits;
+}
+
 bt_value bt_moe_with(bt_graph *g, const bt_model_config *c, bt_value x, bt_dim intermediate,
                      bt_moe_options options)
 {
-    const bt_dim scores = {c->experts.size, BT_ROLE_NONE}, pair = {2, BT_ROLE_NONE};
+    const bt_dim pair = {2, BT_ROLE_NONE};
     if (c->activation != BT_SWIGLU)
         bt_config_refuse(c->fields, "hidden_act", "experts use silu; leave this key out");
-    bt_value logits = bt_linear(g, "router", x, BT_DIMS(scores),
-                                (bt_linear_options){c->init_std, options.biases});
-    bt_routing routed = bt_route_with(g, logits, c->top_k, options.routing);
+    bt_routing routed =
+        bt_route_with(g, router_logits(g, c, x, &options), c->top_k, options.routing);
     if (c->router_loss > 0)
         bt_add_to_loss(g, bt_times(g, routed.imbalance, c->router_loss / moe_layers(c)));
     bt_value up =

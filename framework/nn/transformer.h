@@ -43,8 +43,9 @@ bt_value bt_moe(bt_graph *g, const bt_model_config *c, bt_value x, bt_dim interm
 
 typedef struct {
     bt_routing_options routing;
-    bool biases;  /* of the router and of the experts */
-    double limit; /* of clamped SwiGLU; 0 for the plain one */
+    bool biases;      /* of the router and of the experts */
+    bool fp32_logits; /* the router's, whose rounding would tie many of hundreds of experts */
+    double limit;     /* of clamped SwiGLU; 0 for the plain one */
 } bt_moe_options;
 
 bt_value bt_moe_with(bt_graph *g, const bt_model_config *c, bt_value x, bt_dim intermediate,

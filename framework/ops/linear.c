@@ -52,6 +52,8 @@ static bt_gemm_args forward_args(const bt_call *call)
     args.a = (bt_gemm_operand){call->in[BT_LINEAR_X], inputs, true};
     args.b = (bt_gemm_operand){call->in[BT_LINEAR_WEIGHT], inputs, true};
     args.bias = call->in[BT_LINEAR_BIAS];
+    if (call->node->op == &bt_op_linear_to_f32)
+        args.out_type = BT_REAL_F32;
     args.low_b = (bt_gemm_operand){call->in[BT_LINEAR_LOW_RANK + 1], args.rank, true};
     if (call->out[OUT_ACTIVATED]) {
         args.epilogue = BT_EPILOGUE_ACTIVATE;
@@ -136,6 +138,7 @@ const bt_op bt_op_linear_input_gradient = {
 static void gradient(bt_graph *g, const bt_node *node, const bt_value *d_out, bt_value *d_in)
 {
     bt_value x = node->in[BT_LINEAR_X], weight = node->in[BT_LINEAR_WEIGHT], dy = d_out[OUT_Y];
+    dy = bt_cast(g, dy, bt_dtype_of(g, x));
     bt_attribute inputs = node->attributes[BT_LINEAR_CONTRACTED];
     bt_attribute outputs = {bt_shape_of(g, weight).rank - inputs.integer};
 
@@ -159,6 +162,17 @@ const bt_op bt_op_linear = {
     .flops = flops,
 };
 
+const bt_op bt_op_linear_to_f32 = {
+    .name = "linear_to_f32",
+    .signature = "MK, NK, N:f32? -> MN:f32",
+    .attributes = "K:rank",
+    .additive = BT_BIT(BT_LINEAR_BIAS),
+    .gradient = gradient,
+    .run = run_forward,
+    .workspace = forward_workspace,
+    .flops = flops,
+};
+
 void bt_note_matrix(bt_graph *g, bt_value weight, int contracted)
 {
     bt_graph_io *io = bt_graph_io_of(g, weight);
@@ -166,15 +180,27 @@ void bt_note_matrix(bt_graph *g, bt_value weight, int contracted)
         io->contracted = contracted;
 }
 
-bt_value bt_affine(bt_graph *g, bt_value x, bt_value weight, bt_value bias, int contracted)
+static bt_value affine(bt_graph *g, const bt_op *op, bt_value x, bt_value weight, bt_value bias,
+                       int contracted)
 {
     if (contracted < 1)
         return bt_graph_fail(g, "bt_affine must contract at least one dim");
     bt_note_matrix(g, weight, contracted);
     if (bt_dtype_is_real(bt_dtype_of(g, x)))
         x = bt_cast(g, x, bt_dtype_of(g, weight));
-    bt_node node = {&bt_op_linear, .in = {x, weight, bias}, .attributes = {{contracted}}};
+    bt_node node = {op, .in = {x, weight, bias}, .attributes = {{contracted}}};
     return bt_emit(g, node).out[OUT_Y];
+}
+
+bt_value bt_affine(bt_graph *g, bt_value x, bt_value weight, bt_value bias, int contracted)
+{
+    return affine(g, &bt_op_linear, x, weight, bias, contracted);
+}
+
+bt_value bt_affine_to_f32(bt_graph *g, bt_value x, bt_value weight, bt_value bias, int contracted)
+{
+    const bool rounds = bt_dtype_of(g, weight) != BT_F32;
+    return affine(g, rounds ? &bt_op_linear_to_f32 : &bt_op_linear, x, weight, bias, contracted);
 }
 
 /* A GEMM with the activation in its epilogue. The pre-activation is stored too, for the backward

@@ -123,6 +123,7 @@ static void adapt_linear(const adaptation *a, bt_node linear)
     if (!drops)
         narrow = bt_affine(g, x, all_a, BT_NONE, contracted);
     bt_value change = bt_affine(g, bt_times(g, narrow, a->lora->scale), all_b, BT_NONE, 1);
+    change = bt_cast(g, change, bt_dtype_of(g, y));
     bt_graph_append(g,
                     (bt_node){&bt_op_add, {linear.out[0], change}, {y}, .origin = linear.origin});
 }
@@ -151,12 +152,17 @@ static bt_value adapted_experts(const adaptation *a)
     return bt_add(g, a->weight.in, change);
 }
 
+static bool is_linear_layer(const bt_node *node)
+{
+    return node->op == &bt_op_linear || node->op == &bt_op_linear_to_f32;
+}
+
 static bool finds_modules(adaptation *a, const bt_node *node, int operand)
 {
     const bt_graph_io *io = bt_graph_io_of(a->g, node->in[operand]);
     if (!io || io->kind != BT_IO_WEIGHT || node->origin.block == BT_NO_BLOCK)
         return false;
-    const bool is_linear = node->op == &bt_op_linear && operand == BT_LINEAR_WEIGHT;
+    const bool is_linear = is_linear_layer(node) && operand == BT_LINEAR_WEIGHT;
     a->weight = *io;
     a->count = a->lora->modules_of(a->lora->context, a->g, &a->weight, is_linear, a->modules);
     return a->count > 0;
@@ -164,11 +170,11 @@ static bool finds_modules(adaptation *a, const bt_node *node, int operand)
 
 static void adapt_node(adaptation *a, bt_node node)
 {
-    if (node.op == &bt_op_linear && finds_modules(a, &node, BT_LINEAR_WEIGHT)) {
+    if (is_linear_layer(&node) && finds_modules(a, &node, BT_LINEAR_WEIGHT)) {
         adapt_linear(a, node);
         return;
     }
-    for (int i = 0; i < BT_MAX_OPERANDS && node.op != &bt_op_linear; i++)
+    for (int i = 0; i < BT_MAX_OPERANDS && !is_linear_layer(&node); i++)
         if (finds_modules(a, &node, i))
             node.in[i] = adapted_experts(a);
     bt_graph_append(a->g, node);

@@ -188,6 +188,15 @@ static bt_value linear(bt_graph *g, const int64_t *n)
     return bt_linear(g, "layer", x, BT_DIMS(dim(n[2])), unit_variance(n[1], n[3]));
 }
 
+/* rows, inputs, outputs, bias */
+static bt_value linear_to_f32(bt_graph *g, const int64_t *n)
+{
+    bt_value x = operand(g, "x", BT_DIMS(batch(n[0]), dim(n[1])));
+    bt_value weight = bt_weight(g, "weight", BT_DIMS(dim(n[2]), dim(n[1])), 1 / sqrt((double)n[1]));
+    bt_value bias = n[3] ? bt_coefficients(g, "bias", BT_DIMS(dim(n[2])), 1) : BT_NONE;
+    return bt_affine_to_f32(g, x, weight, bias, 1);
+}
+
 /* rows, width, hidden, activation, bias */
 static bt_value network(bt_graph *g, const int64_t *n)
 {
@@ -677,6 +686,9 @@ const op_case op_cases[] = {
     SMALL(linear, 264, 136, 328, true),
     LARGE(linear, 4100, 768, 2304, true),
     LARGE(linear, 16384, 768, 768, true),
+    SMALL(linear_to_f32, 37, 19, 5, true),
+    SMALL(linear_to_f32, 3, 256, 8, false),
+    LARGE(linear_to_f32, 4100, 1024, 256, false),
     SMALL(network, 5, 7, 9, BT_GELU, true),
     SMALL(network, 33, 10, 21, BT_SWIGLU, true),
     SMALL(network, 520, 256, 264, BT_GELU_TANH, true),

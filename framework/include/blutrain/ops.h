@@ -7,6 +7,8 @@
 /* The GEMM of a linear layer: x [rows..., in...] times weight [out..., in...], plus an fp32 bias
  * [out...] or BT_NONE, gives [rows..., out...]. `in` is the last `contracted` dims. */
 bt_value bt_affine(bt_graph *g, bt_value x, bt_value weight, bt_value bias, int contracted);
+/* The same, with the GEMM's fp32 accumulators as its result in any precision. */
+bt_value bt_affine_to_f32(bt_graph *g, bt_value x, bt_value weight, bt_value bias, int contracted);
 
 /* The gated activations, from BT_SWIGLU on, take a last dim of 2, the gate and then the up
  * projection, and remove it. */
