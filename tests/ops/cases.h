@@ -13,7 +13,9 @@ typedef struct {
     bool forward_only;
 } op_case;
 
-extern const op_case op_cases[];
-extern const size_t op_case_count;
+enum { MOST_OP_CASES = 1024 };
+
+extern op_case op_cases[MOST_OP_CASES];
+extern size_t op_case_count;
 
 #endif
