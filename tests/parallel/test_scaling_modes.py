@@ -111,21 +111,18 @@ def test_keys_are_gathered_within_a_node_and_heads_exchanged_across(project):
     matches_one_rank_on_two_nodes(project, "context", 8)
 
 
-def matches_one_rank_on_two_nodes(project, mode, ranks):
+def train_on_two_nodes(project, run, mode, ranks):
     """The worker takes resources.nodes at its word, wherever the ranks are."""
-    project.train("one")
     settings = {f"parallel.{mode}": ranks, "resources.nodes": 2, "resources.ranks": ranks}
-    command = [
-        "mpirun",
-        "--allow-run-as-root",
-        "--oversubscribe",
-        "--bind-to",
-        "none",
-        "-n",
-        str(ranks),
-    ]
-    command += [BUILD / "bin/bt-worker", "train", *project.arguments("many", settings)]
+    command = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
+    command += ["-n", str(ranks), BUILD / "bin/bt-worker", "train"]
+    command += project.arguments(run, settings)
     subprocess.run(command, cwd=project.folder, env=project.env, check=True, timeout=300)
+
+
+def matches_one_rank_on_two_nodes(project, mode, ranks):
+    project.train("one")
+    train_on_two_nodes(project, "many", mode, ranks)
     assert_same_curves(project, "many")
 
 
@@ -186,6 +183,11 @@ REPEATED = {
 }
 
 
+def assert_repeated(project):
+    for key in ("loss", "grad_norm"):
+        np.testing.assert_array_equal(project.curve("again", key), project.curve("many", key))
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("mode", REPEATED)
 def test_a_mode_repeats_bit_for_bit(project, mode):
@@ -193,5 +195,28 @@ def test_a_mode_repeats_bit_for_bit(project, mode):
     model = MODELS["moe"] | {"layers": 4} if "expert" in degrees else MODELS["llama"]
     matches_one_rank(project, model, as_settings(degrees), steps=2, batch=4, micro_batch=1)
     project.train("again", as_settings(degrees))
-    for key in ("loss", "grad_norm"):
-        np.testing.assert_array_equal(project.curve("again", key), project.curve("many", key))
+    assert_repeated(project)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("settings", "tolerance"),
+    [({"parallel.reduce_dtype": "bf16"}, 3e-3), ({"optimizer.name": "muon"}, 1e-4)],
+    ids=["bf16", "muon"],
+)
+def test_bf16_reduction_and_divided_muon_repeat_bit_for_bit(project, settings, tolerance):
+    project.spec["train"]["steps"] = 3
+    project.train("one", settings)
+    for run in ("many", "again"):
+        project.train(run, settings | as_settings({"data": 2, "zero": 1}))
+    assert_same_curves(project, "many", tolerance)
+    assert_repeated(project)
+
+
+@pytest.mark.exhaustive
+def test_two_hops_repeat_bit_for_bit(project):
+    project.spec["model"] = MODELS["moe"] | {"experts": 8, "top_k": 3}
+    project.spec["train"] |= {"steps": 2, "batch": 4}
+    matches_one_rank_on_two_nodes(project, "expert", 4)
+    train_on_two_nodes(project, "again", "expert", 4)
+    assert_repeated(project)
