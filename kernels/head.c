@@ -1,15 +1,11 @@
 #include "kernels/head.h"
 
-enum { ALIGNMENT = 256, ROW_UNIT = 64 };
-
-static int64_t logit_stride(const bt_head_loss_args *args)
-{
-    return bt_round_up(args->classes, ROW_UNIT);
-}
+enum { ALIGNMENT = 256 };
 
 static size_t spare_offset(const bt_head_loss_args *args)
 {
-    return bt_round_up(args->rows * logit_stride(args) * (int64_t)bt_real_bytes(args->type),
+    return bt_round_up(args->rows * bt_logit_stride(args->classes) *
+                           (int64_t)bt_real_bytes(args->type),
                        ALIGNMENT);
 }
 
@@ -23,7 +19,7 @@ static size_t matmuls_offset(const bt_head_loss_args *args, bt_target target)
 
 static bt_head_steps steps_over(const bt_head_loss_args *args, void *logits)
 {
-    const int64_t stride = logit_stride(args);
+    const int64_t stride = bt_logit_stride(args->classes);
     bt_head_steps steps = {0};
     steps.logits = (bt_gemm_args){
         .type = args->type,

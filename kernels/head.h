@@ -23,6 +23,12 @@ typedef struct {
     const float *head_scale;
 } bt_head_loss_args;
 
+/* The elements between two rows of logits. */
+BT_INLINE int64_t bt_logit_stride(int64_t classes)
+{
+    return bt_round_up(classes, 64);
+}
+
 /* Mostly the logits. */
 size_t bt_head_loss_workspace(const bt_head_loss_args *args, bt_target target);
 

@@ -21,6 +21,7 @@ extern "C" {
 #include "kernels/gemm.h"
 #include "kernels/generated.h"
 #include "kernels/head.h"
+#include "kernels/labelled_rows.h"
 #include "kernels/launch.h"
 #include "kernels/loss.h"
 #include "kernels/lstm.h"

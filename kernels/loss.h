@@ -64,13 +64,15 @@ typedef struct {
     void *logits;
     const int32_t *targets;
     float *logsumexp, *target_logits;
+    const int32_t *used_rows; /* NULL, or the rows from this one on are left alone */
 } bt_log_probs_args;
 
-/* Overwrites the logits by (exp(z - logsumexp) * d_logsumexp + one-hot * d_target_logits) times z's
- * slope. The elements between `classes` and `stride` hold anything, and may be overwritten. */
+/* d_logits = (exp(z - logsumexp) * d_logsumexp + one-hot * d_target_logits) times z's slope. The
+ * elements between `classes` and `stride` hold anything, and may be overwritten. */
 typedef struct {
     bt_log_probs_args forward; /* `logsumexp` is an input, over all shards; no `target_logits` */
     const float *d_logsumexp, *d_target_logits; /* each may be NULL for zeros */
+    void *d_logits;                             /* laid out as the logits, which it may be */
 } bt_log_probs_backward_args;
 
 /* The parts of each row's KL(teacher || student) = gap + logsumexp - teacher_logsumexp. With z and

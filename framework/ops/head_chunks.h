@@ -28,6 +28,10 @@ static inline float *bt_from_row(void *vector, int64_t first)
     return vector ? (float *)vector + first : NULL;
 }
 
+/* For a sharded graph with memory to spare: has bt_label_log_probs keep its logits, which saves the
+ * backward pass a GEMM. A graph that distils never holds whole logits, and is left as it is. */
+void bt_keep_logits(bt_graph *g);
+
 /* The soft cap of the model whose head this is, or 0. */
 double bt_logit_cap_of(const bt_graph *g, bt_value head);
 

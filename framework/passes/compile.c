@@ -4,6 +4,7 @@
 
 #include "base/files.h"
 #include "graph/inspect.h"
+#include "ops/head_chunks.h"
 #include "runtime/kernel_cache.h"
 
 typedef struct {
@@ -127,6 +128,12 @@ static void chunk_tokens(bt_graph *g, compilation *c)
     bt_chunk_tokens(g, c->tokens.chunks, in_backward);
 }
 
+static void keep_logits(bt_graph *g, compilation *c)
+{
+    if (c->options.fuse && c->options.recompute == BT_RECOMPUTE_NONE)
+        bt_keep_logits(g);
+}
+
 static void schedule(bt_graph *g, compilation *c)
 {
     const bt_mesh *mesh = c->options.mesh;
@@ -174,8 +181,8 @@ static const struct {
     {"traced", keep},          {"pruned", prune},          {"cut", cut},
     {"sharded", shard},        {"experts", shard_experts}, {"recomputed", recompute},
     {"doubled", double_batch}, {"zero", shard_storage},    {"fused", fuse},
-    {"fp8", use_fp8},          {"chunked", chunk_tokens},  {"generated", generate},
-    {"scheduled", schedule},
+    {"fp8", use_fp8},          {"chunked", chunk_tokens},  {"kept", keep_logits},
+    {"generated", generate},   {"scheduled", schedule},
 };
 
 /* NULL unless dumps are asked for. */

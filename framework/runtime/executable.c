@@ -20,7 +20,6 @@ struct bt_executable {
     unsigned conditions[BT_SEGMENT_COUNT]; /* those of them that any node asks for */
     bt_node_hook *hook;
     void *hook_context;
-    bool is_last_micro_batch, has_last_micro_batch_nodes;
     struct variant {
         bool has_run;
         void *capture;

@@ -10,11 +10,18 @@ namespace
 
 constexpr int THREADS = 512;
 
+BT_DEVICE bool is_unused_row(const bt_log_probs_args &args)
+{
+    return args.used_rows && int(blockIdx.x) >= *args.used_rows;
+}
+
 /* With no `targets`, it finds only the logsumexp. */
 template <typename T, int N>
 __global__ void log_probs_kernel(bt_log_probs_args args)
 {
     __shared__ TeamSlots<1> largest_slots, sum_slots;
+    if (is_unused_row(args))
+        return;
     int64_t row_start = blockIdx.x * args.stride;
     float largest = -FLT_MAX, sum = 0;
     for (int64_t at = threadIdx.x * N; at < args.classes; at += THREADS * N) {
@@ -43,6 +50,8 @@ template <typename T, int N>
 __global__ void log_probs_backward_kernel(bt_log_probs_backward_args args)
 {
     const bt_log_probs_args &f = args.forward;
+    if (is_unused_row(f))
+        return;
     const int64_t row = blockIdx.x, row_start = row * f.stride;
     const int64_t target = bt_vocabulary_row(f.targets[row], f.first, f.classes);
     const float logsumexp = f.logsumexp[row], inverse_cap = f.soft_cap > 0 ? 1 / f.soft_cap : 0;
@@ -57,7 +66,7 @@ __global__ void log_probs_backward_kernel(bt_log_probs_backward_args args)
             const float t = f.soft_cap > 0 ? x[i] * inverse_cap : 0;
             x[i] = at + i < f.classes ? d_z * (1 - t * t) : 0;
         }
-        store<T>(f.logits, row_start + at, x);
+        store<T>(args.d_logits, row_start + at, x);
     }
 }
 
@@ -97,7 +106,7 @@ bt_fault bt_cuda_log_probs(const bt_log_probs_args *args, const bt_launch *launc
 bt_fault bt_cuda_log_probs_backward(const bt_log_probs_backward_args *args, const bt_launch *launch)
 {
     const bt_log_probs_args &f = args->forward;
-    return with_vector(f.type, f.stride, aligned(f.logits), [&](auto t, auto n) {
+    return with_vector(f.type, f.stride, aligned(f.logits, args->d_logits), [&](auto t, auto n) {
         log_probs_backward_kernel<decltype(t), n><<<f.rows, THREADS, 0, stream_of(launch)>>>(*args);
     });
 }
@@ -113,6 +122,7 @@ bt_fault bt_cuda_logsumexp(const bt_logsumexp_args *args, const bt_launch *launc
                                           const_cast<void *>(args->logits),
                                           nullptr,
                                           args->logsumexp,
+                                          nullptr,
                                           nullptr};
     return bt_cuda_log_probs(&untargeted, launch);
 }

@@ -106,10 +106,11 @@ static void check_log_probs(bt_real type, float cap)
     const array logits = random_array(type, ALL), before = copy_of(logits);
     const array logsumexp = random_array(BT_REAL_F32, ROWS), chosen = copy_of(logsumexp);
     const array d_logsumexp = copy_of(logsumexp), d_chosen = random_array(BT_REAL_F32, ROWS);
-    const bt_log_probs_backward_args args = {
-        {type, ROWS, CLASSES, WIDTH, FIRST, cap, logits.data, targets, logsumexp.data, chosen.data},
-        d_logsumexp.data,
-        d_chosen.data};
+    const bt_log_probs_backward_args args = {{type, ROWS, CLASSES, WIDTH, FIRST, cap, logits.data,
+                                              targets, logsumexp.data, chosen.data, NULL},
+                                             d_logsumexp.data,
+                                             d_chosen.data,
+                                             logits.data};
     RUN(log_probs, &args.forward, 0);
     RUN(log_probs_backward, &args, 0);
     for (int row = 0; row < ROWS; row++) {

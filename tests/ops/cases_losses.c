@@ -14,6 +14,16 @@ static bt_value log_probs(bt_graph *g, const int64_t *n)
     return bt_add(g, scores.log_probs, bt_times(g, scores.logsumexp, 0.5));
 }
 
+/* rows, width, classes, soft cap, one label in how many is not masked */
+static bt_value label_log_probs(bt_graph *g, const int64_t *n)
+{
+    bt_prediction model = {.hidden = operand(g, "hidden", BT_DIMS(batch(n[0]), dim(n[1])))};
+    model.head = bt_weight(g, "head", BT_DIMS(dim(n[2]), dim(n[1])), 2 / sqrt((double)n[1]));
+    bt_cap_logits(g, (double)n[3]);
+    g->labels = ids(g, "labels", BT_DIMS(batch(n[0])), (1 - n[4]) * n[2], n[2]);
+    return bt_label_log_probs(g, model, 0.8);
+}
+
 /* rows, width, classes, the teacher's classes, soft cap */
 static bt_value kl_divergence(bt_graph *g, const int64_t *n)
 {
@@ -52,6 +62,11 @@ static const op_case cases[] = {
     SMALL(log_probs, 29, 13, 65),
     SMALL(log_probs, 300, 8, 9001, 3),
     LARGE(log_probs, 5700, 768, 12001, 30),
+    SMALL(label_log_probs, 29, 13, 65, 0, 2),
+    SMALL(label_log_probs, 320, 8, 301, 3, 3),
+    SMALL(label_log_probs, 576, 8, 9001, 0, 4),
+    LARGE(label_log_probs, 9216, 768, 32008, 0, 1),
+    LARGE(label_log_probs, 9216, 256, 32001, 30, 3),
     SMALL(kl_divergence, 29, 13, 65, 50),
     SMALL(kl_divergence, 40, 8, 301, 310, 3),
     LARGE(kl_divergence, 5700, 768, 12001, 12001, 30),

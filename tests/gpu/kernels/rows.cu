@@ -153,7 +153,8 @@ void check_log_probs(Mirror &m, bt_real type, int64_t classes, int64_t stride, f
         bt_log_probs_backward_args args = {{type, ROWS, classes, stride, FIRST, cap, c(logits),
                                             c(targets), c(logsumexp), c(chosen)},
                                            c(d_logsumexp),
-                                           c(d_chosen)};
+                                           c(d_chosen),
+                                           c(logits)};
         RUN(c, logsumexp, plain);
         RUN(c, log_probs, args.forward);
         if (classes == stride)
