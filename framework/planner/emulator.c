@@ -18,6 +18,8 @@
 /* Larger than a GPU's cache. */
 enum { SPARE_ELEMENTS = 64 << 20, CALIBRATION_LAUNCHES = 500 };
 
+enum { REPEAT_SHIFT_BYTES = 16 };
+
 /* NCCL's default on an H100, for collectives that overlap nothing. */
 enum { UNLIMITED_SMS = 24 };
 
@@ -55,6 +57,11 @@ static bt_fault stand_in(void *context, const bt_launch *launch, const bt_mock_c
         args.from = e->spare.data;
         args.from_bytes = BT_MIN(call->to_bytes, spare_bytes / 2);
     }
+    /* Exact repeats of a shard would make all heads alike, and a GPU runs faster on such data. So
+     * each repeat is shifted, unless that would turn NF4's weights into scales. */
+    if (bt_axis_is_of_replicas(call->axis) && args.to_bytes > args.from_bytes &&
+        args.from_bytes > REPEAT_SHIFT_BYTES && !e->spec->model.frozen_dtype)
+        args.from_bytes -= REPEAT_SHIFT_BYTES;
     bt_launch own = *launch;
     if (e->is_free) {
         own.workers = device->launch.workers;
@@ -75,7 +82,7 @@ static bt_fault await_stream(const emulator *e, const bt_launch *launch)
     return e->stage.device->backend->download(launch, &byte, e->spare.data, 1);
 }
 
-static bt_fault run_free_collective(emulator *e, const bt_call *call)
+static bt_fault run_free_collective(emulator *e, const bt_call *call, bt_axis axis)
 {
     const bt_node *node = call->node;
     if (node->op->on_host || call->out[0] == call->in[0])
@@ -85,7 +92,8 @@ static bt_fault run_free_collective(emulator *e, const bt_call *call)
     const bt_mock_call fill = {.from = call->in[0],
                                bt_type_bytes(bt_type_of(call->graph, node->in[0])),
                                call->out[0],
-                               bt_type_bytes(bt_type_of(call->graph, node->out[0]))};
+                               bt_type_bytes(bt_type_of(call->graph, node->out[0])),
+                               .axis = axis};
     return stand_in(e, &call->launch, &fill);
 }
 
@@ -95,7 +103,7 @@ static bt_fault intercept(void *context, const bt_call *given, bt_fault (*step)(
     const bt_op *op = given->node->op;
     bt_axis axis;
     if (e->is_free && bt_node_is_collective(given->node, &axis))
-        return step == op->run ? run_free_collective(e, given) : NULL;
+        return step == op->run ? run_free_collective(e, given, axis) : NULL;
     bt_call call = *given;
     if (bt_emulated_routing_apply(&e->routing, e->stage.device, &call, &e->error) != BT_OK)
         return e->error.message;
