@@ -31,6 +31,7 @@ def compile_kernels(work: training.Workload, flags: list[str], folder: Path) -> 
 
 def profile(work: training.Workload, flags: list[str], folder: Path) -> None:
     spec = training.spec_of(work, {}, folder)
+    training.write_base_model(work, folder)
     with training.running(spec, folder, "--profile", *flags) as next_steps:
         while len(steps := next_steps()) < PROFILED_STEP:
             pass

@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 
 from bench.examples import example_lengths
-from bench.random_llama import write_weights
+from bench.random_model import write_weights
 from bench.records import JsonObject, Row
 from tests.support.project import BUILD, ROOT
 
@@ -114,8 +114,6 @@ def running(
     which it was seen. The run is then killed: its last checkpoint is no part of what is measured.
     """
     (folder / "job.yaml").write_text(json.dumps(spec | {"output": "run"}))
-    if "lora_targets" in spec["model"]:
-        write_weights(folder / "model")
     started = time.monotonic()
     steps: list[JsonObject] = []
 
@@ -178,8 +176,17 @@ def spec_of(work: Workload, settings: JsonObject, folder: Path) -> JsonObject:
     }
 
 
+def write_base_model(work: Workload, folder: Path) -> None:
+    """LoRA's users load one. A fresh one is drawn on the CPU, which takes minutes at 8B."""
+    if work.lora:
+        config = json.loads((folder / "model/config.json").read_text())
+        write_weights(folder / "model/model.safetensors", config)
+
+
 def run_ours(work: Workload, settings: JsonObject, folder: Path, *flags: str) -> JsonObject:
-    with running(spec_of(work, settings, folder), folder, *flags) as next_steps:
+    spec = spec_of(work, settings, folder)
+    write_base_model(work, folder)
+    with running(spec, folder, *flags) as next_steps:
         while len(steps := next_steps()) < WARM_STEPS + work.steps:
             pass
         mib = device_used_mib() if work.device == "cuda" else None
@@ -272,6 +279,12 @@ def run_peer(process: subprocess.Popen[bytes]) -> JsonObject:
     }
 
 
+def title_of(work: Workload) -> str:
+    name = f"{work.model} {work.precision}{' on the CPU' * (work.device == 'cpu')}"
+    name += f" at {work.sequence:,} tokens" * bool(work.sequence) + ", LoRA" * bool(work.lora)
+    return name + ", packed" * work.packed
+
+
 def measure(work: Workload) -> Iterator[Row]:
     """One round: each of our rows beside the fastest peer."""
     ours = {}
@@ -281,12 +294,9 @@ def measure(work: Workload) -> Iterator[Row]:
             ours[label] = run_ours(work, settings, Path(folder))
     peers = {peer: run_peer(started.get(peer) or start_peer(work, peer)) for peer in work.peers}
     peer = max(peers, key=lambda name: peers[name]["tokens_per_s"][1])
-    name = f"{work.model} {work.precision}{' on the CPU' * (work.device == 'cpu')}"
-    name += f" at {work.sequence:,} tokens" * bool(work.sequence) + ", LoRA" * bool(work.lora)
-    name += ", packed" * work.packed
     for label, result in ours.items():
         yield {
-            "work": name + label,
+            "work": title_of(work) + label,
             "peer": peer,
             "unit": "tokens/s",
             "ours": result.pop("tokens_per_s"),

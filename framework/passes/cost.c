@@ -13,16 +13,24 @@ static double attention_efficiency(const bt_node *node, double best, double half
     return best * keys / (keys + half_at);
 }
 
+/* The backward pass computes the scores twice, unless it can store their gradient. */
+static bool stores_score_gradients(const bt_node *node)
+{
+    return node->op == &bt_op_attention_backward && bt_node_extent(node, 'd') > 96 &&
+           bt_node_extent(node, 't') <= 16384;
+}
+
 static double flop_efficiency(const bt_node *node)
 {
     const bt_op *op = node->op;
     if (op == &bt_op_attention || op == &bt_op_attention_unpacked)
-        return attention_efficiency(node, 0.92, 800);
+        return attention_efficiency(node, op == &bt_op_attention ? 0.92 : 0.83, 700);
     if (op == &bt_op_attention_backward || op == &bt_op_attention_unpacked_backward)
-        return attention_efficiency(node, 0.8, 900);
+        return stores_score_gradients(node) ? attention_efficiency(node, 0.82, 700)
+                                            : attention_efficiency(node, 0.68, 600);
     if (op == &bt_op_experts || op == &bt_op_experts_backward)
-        return 0.65;
-    return op == &bt_op_delta_rule || op == &bt_op_delta_rule_backward ? 0.03 : 1;
+        return 0.76;
+    return op == &bt_op_delta_rule || op == &bt_op_delta_rule_backward ? 0.28 : 1;
 }
 
 static double fp8_speed(const bt_graph *g, const bt_node *node)
