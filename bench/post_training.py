@@ -101,9 +101,13 @@ def median_rate(steps: list[JsonObject]) -> float:
     return statistics.median(float(step["tokens_per_s"]) for step in steps)
 
 
+def planned_gib(planned: JsonObject) -> float:
+    return float(planned["memory_bytes"] + planned["context_bytes"]) / GIB
+
+
 def memory_rows(work: str, planned: JsonObject, used: float) -> Iterator[Row]:
-    yield figure(f"{work}: memory by the plan", planned["memory_bytes"] / GIB, "{:.2f} GiB")
-    yield figure(f"{work}: memory on the device, with the CUDA context", used, "{:.2f} GiB")
+    yield figure(f"{work}: memory by the plan", planned_gib(planned), "{:.2f} GiB")
+    yield figure(f"{work}: memory on the device", used, "{:.2f} GiB")
 
 
 def lora(folder: Path) -> Iterator[Row]:
@@ -128,7 +132,7 @@ def plan_70b(folder: Path) -> Iterator[Row]:
     planned = plan(on_tokens(folder, model, {"batch": 4, "micro_batch": 1}), folder)
     assert planned["fits"]
     work = f"llama-70b with LoRA, NF4 weights, recompute {planned['recompute']}: memory by the plan"
-    yield figure(work, planned["memory_bytes"] / GIB, "{:.2f} GiB")
+    yield figure(work, planned_gib(planned), "{:.2f} GiB")
 
 
 def offload(folder: Path) -> Iterator[Row]:

@@ -169,6 +169,11 @@ bt_status bt_machine_choose(bt_spec *spec, bt_machine *out, bt_error *err)
     return bt_settle_device(spec, gpu, err);
 }
 
+size_t bt_context_bytes(const bt_spec *spec)
+{
+    return bt_target_of(spec) == BT_TARGET_CUDA ? (size_t)context_bytes : 0;
+}
+
 size_t bt_machine_room(const bt_machine *machine, const bt_spec *spec)
 {
     if (bt_target_of(spec) == BT_TARGET_CUDA)

@@ -19,6 +19,9 @@ double bt_machine_compute_seconds(const bt_machine *machine, const bt_spec *spec
 double bt_machine_memory_seconds(const bt_machine *machine, double bytes);
 double bt_machine_offload_seconds(double bytes);
 
+/* What the CUDA context takes beside a rank's own allocations; 0 on a CPU. */
+size_t bt_context_bytes(const bt_spec *spec);
+
 /* What a rank may allocate. */
 size_t bt_machine_room(const bt_machine *machine, const bt_spec *spec);
 
