@@ -24,6 +24,7 @@ void bt_graph_destroy(bt_graph *g)
         return;
     free(g->types.items);
     free(g->nodes.items);
+    free(g->spare_nodes.items);
     free(g->ios.items);
     free(g->io_index.by_name);
     free(g->scopes.items);
@@ -42,6 +43,7 @@ void bt_graph_clear(bt_graph *g)
                     g->types,
                     g->nodes,
                     g->ios,
+                    .spare_nodes = g->spare_nodes,
                     .scopes = g->scopes,
                     .generated = g->generated,
                     .rope_tables = g->rope_tables,
@@ -151,8 +153,16 @@ void bt_graph_keep(bt_graph *g, const bt_node *node)
 bt_node_list bt_graph_take_nodes(bt_graph *g)
 {
     bt_node_list nodes = g->nodes;
-    g->nodes = (bt_node_list){0};
+    g->nodes = g->spare_nodes;
+    g->spare_nodes = (bt_node_list){0};
     return nodes;
+}
+
+void bt_graph_recycle_nodes(bt_graph *g, bt_node_list nodes)
+{
+    free(g->spare_nodes.items);
+    g->spare_nodes = nodes;
+    g->spare_nodes.count = 0;
 }
 
 const char *bt_node_signature(const bt_node *node)

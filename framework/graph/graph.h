@@ -70,6 +70,7 @@ struct bt_graph {
     BT_ARRAY(bt_type) types; /* by value */
     bt_node_list nodes;
     BT_ARRAY(bt_graph_io) ios;
+    bt_node_list spare_nodes; /* empty: memory for the next pass */
     struct bt_graph_io_index {
         uint32_t *by_name, *by_input; /* hash tables of an index into `ios`, plus one */
         size_t size;                  /* of each: a power of two, or 0 */
@@ -149,8 +150,10 @@ bt_node bt_emit(bt_graph *g, bt_node node);
 bt_value bt_emit_as(bt_graph *g, bt_node node, bt_type type);
 
 /* For passes: they take the nodes out, and append nodes whose outputs and origin are already set.
- * Values keep their numbers, so no pass maps old ones to new. The caller frees the list. */
+ * Values keep their numbers, so no pass maps old ones to new. The caller then gives the list
+ * back, for the next pass to fill: fresh pages would cost a deep model more than most passes do. */
 bt_node_list bt_graph_take_nodes(bt_graph *g);
+void bt_graph_recycle_nodes(bt_graph *g, bt_node_list nodes);
 void bt_graph_append(bt_graph *g, bt_node node);
 /* Appends a node whose op, attributes and types the pass has not changed, without checking it
  * again. */

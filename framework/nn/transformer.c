@@ -100,14 +100,6 @@ bt_value bt_mlp(bt_graph *g, const bt_model_config *c, bt_value x, bt_dim interm
     return bt_linear(g, "down", x, BT_DIMS(c->embed), options);
 }
 
-static int moe_layers(const bt_model_config *c)
-{
-    int count = 0;
-    for (int layer = 0; layer < c->layers; layer++)
-        count += bt_layer_has_experts(c->fields, layer);
-    return count;
-}
-
 static bt_value router_logits(bt_graph *g, const bt_model_config *c, bt_value x,
                               const bt_moe_options *options)
 {
@@ -129,7 +121,9 @@ bt_value bt_moe_with(bt_graph *g, const bt_model_config *c, bt_value x, bt_dim i
     bt_routing routed =
         bt_route_with(g, router_logits(g, c, x, &options), c->top_k, options.routing);
     if (c->router_loss > 0)
-        bt_add_to_loss(g, bt_times(g, routed.imbalance, c->router_loss / moe_layers(c)));
+        bt_add_to_loss(
+            g, bt_times(g, routed.imbalance,
+                        c->router_loss / (double)bt_layers_with_experts(c->fields, c->layers)));
     bt_value up =
         bt_weight(g, "up.weight", BT_DIMS(c->experts, intermediate, pair, c->embed), c->init_std);
     bt_value down =

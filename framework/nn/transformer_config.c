@@ -168,6 +168,25 @@ bool bt_layer_has_experts(const bt_config *c, int layer)
     return (layer + 1) % bt_config_integer(c, "decoder_sparse_step") == 0;
 }
 
+/* Each of those layers asks, so counting them one by one would be quadratic. */
+int64_t bt_layers_with_experts(const bt_config *c, int layers)
+{
+    if (bt_config_has(c, "first_k_dense_replace"))
+        return (int64_t)fmax((double)(layers - bt_config_integer(c, "first_k_dense_replace")), 0);
+    if (!bt_config_has(c, "decoder_sparse_step"))
+        return layers;
+    const int64_t step = bt_config_integer(c, "decoder_sparse_step");
+    int64_t count = layers / step;
+    for (size_t i = 0; i < bt_config_length(c, "mlp_only_layers"); i++) {
+        const int64_t dense = bt_config_integer(c, "mlp_only_layers.%zu", i);
+        size_t first = 0;
+        while (bt_config_integer(c, "mlp_only_layers.%zu", first) != dense)
+            first++;
+        count -= first == i && dense >= 0 && dense < layers && (dense + 1) % step == 0;
+    }
+    return count;
+}
+
 void bt_transformer_settle(bt_config *c)
 {
     bt_settle_heads(c);

@@ -70,6 +70,7 @@ int64_t bt_layer_window(const bt_config *c, int layer, bool slides);
 
 /* By DeepSeek's first_k_dense_replace, or Qwen's decoder_sparse_step and mlp_only_layers. */
 bool bt_layer_has_experts(const bt_config *c, int layer);
+int64_t bt_layers_with_experts(const bt_config *c, int layers);
 
 /* The hooks of a family whose fields are those of its config.json. */
 void bt_transformer_settle(bt_config *c);

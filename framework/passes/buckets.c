@@ -163,7 +163,7 @@ static void rearrange(const bucketing *b)
                                    next->schedule.segment == node->schedule.segment;
         bt_graph_keep(b->g, node);
     }
-    free(nodes.items);
+    bt_graph_recycle_nodes(b->g, nodes);
 }
 
 void bt_form_buckets(bt_graph *g, const bt_mesh *mesh, double budget)

@@ -165,7 +165,7 @@ static void generate(bt_graph *g, compilation *c)
     if (g->generated.count > 0 && bt_kernels_are_obtainable(g, c->options.target)) {
         bt_prune(g);
         bt_fuse(g, true);
-        free(unfused.items);
+        bt_graph_recycle_nodes(g, unfused);
         return;
     }
     free(g->nodes.items);
@@ -246,6 +246,7 @@ bt_status bt_compile(bt_graph *g, const bt_compile_options *options, bt_program 
         if (i == 0 || i + 1 == BT_COUNT(passes) || getenv("BT_DUMP_GRAPHS"))
             bt_graph_verify(g);
     }
+    bt_graph_recycle_nodes(g, (bt_node_list){0});
     dump_kernels(g, &c);
     bt_plan_memory(program);
     if (bt_graph_status(g, err) != BT_OK) {

@@ -244,7 +244,7 @@ void bt_gather_keys(bt_graph *g, const bt_mesh *mesh)
             bt_graph_keep(g, node);
     }
     g->origin = outside;
-    free(nodes.items);
+    bt_graph_recycle_nodes(g, nodes);
     free(p.values);
     bt_prune(g);
 }

@@ -22,7 +22,7 @@ void bt_add_decode_state(bt_graph *g, bt_decode_capacity capacity)
     }
     if (inputs.states == 0)
         bt_graph_fail(g, "a model without attention cannot generate text");
-    free(nodes.items);
+    bt_graph_recycle_nodes(g, nodes);
 }
 
 void bt_skinny_layers(bt_graph *g, bt_is_quantized *is_quantized, const void *context)
@@ -37,5 +37,5 @@ void bt_skinny_layers(bt_graph *g, bt_is_quantized *is_quantized, const void *co
         }
         bt_graph_append(g, *node);
     }
-    free(nodes.items);
+    bt_graph_recycle_nodes(g, nodes);
 }

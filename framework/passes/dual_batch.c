@@ -122,7 +122,7 @@ void bt_double_batch(bt_graph *g)
     } else {
         bt_graph_fail_allocation(g);
     }
-    free(d.nodes.items);
+    bt_graph_recycle_nodes(g, d.nodes);
     free(d.accumulators);
     free(d.names);
 }

@@ -208,6 +208,6 @@ void bt_shard_experts(bt_graph *g, const bt_mesh *mesh)
             append_with_all_gather(g, mesh, *node);
     }
     g->origin = outside;
-    free(nodes.items);
+    bt_graph_recycle_nodes(g, nodes);
     free(d.values);
 }

@@ -348,7 +348,7 @@ void bt_find_regions(bt_graph *g, bt_target target)
         find_terminals(f);
         sweep(f);
         g->origin = outside;
-        free(f->nodes.items);
+        bt_graph_recycle_nodes(g, f->nodes);
     } else {
         bt_graph_fail_allocation(g);
     }

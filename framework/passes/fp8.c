@@ -166,7 +166,7 @@ void bt_use_fp8(bt_graph *g, bool keeps_weights)
         bt_graph_append(g, *node);
     }
     g->origin = outside;
-    free(nodes.items);
+    bt_graph_recycle_nodes(g, nodes);
     free(c.known);
     bt_prune(g);
 }

@@ -175,7 +175,7 @@ static void apply(bt_graph *g, bool (*pattern)(const fusion *f, const bt_node *n
         if (node->op)
             bt_graph_append(g, *node);
     }
-    free(f.nodes.items);
+    bt_graph_recycle_nodes(g, f.nodes);
     free(f.usage);
 }
 

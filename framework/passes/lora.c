@@ -195,5 +195,5 @@ void bt_lora_adapt(bt_graph *g, size_t first_node, size_t first_io, const bt_lor
             adapt_node(&a, nodes.items[i]);
     }
     g->origin = outside;
-    free(nodes.items);
+    bt_graph_recycle_nodes(g, nodes);
 }

@@ -71,7 +71,7 @@ static void rewrite(bt_graph *g, matrix *matrices)
         bt_graph_keep(g, node);
     }
     g->origin = outside;
-    free(nodes.items);
+    bt_graph_recycle_nodes(g, nodes);
 }
 
 void bt_use_nf4(bt_graph *g)

@@ -178,7 +178,7 @@ void bt_cut_chunk(bt_graph *g, const bt_stage_cut *cut, int chunk)
     } else {
         bt_graph_fail_allocation(g);
     }
-    free(c.nodes.items);
+    bt_graph_recycle_nodes(g, c.nodes);
     free(c.usage);
     free(c.accumulators);
     free(c.readers);

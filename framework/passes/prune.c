@@ -27,7 +27,7 @@ void bt_prune(bt_graph *g)
     bt_usage *usage = bt_usage_find(g);
     if (!usage)
         return;
-    bt_node_list nodes = bt_graph_take_nodes(g);
+    const bt_node_list nodes = g->nodes;
     for (size_t index = nodes.count; index-- > 0;) {
         bt_node *node = &nodes.items[index];
         if (trim_outputs(g, node, usage))
@@ -40,7 +40,6 @@ void bt_prune(bt_graph *g)
     BT_EACH(node, nodes)
         if (node->op)
             nodes.items[kept++] = *node;
-    g->nodes = nodes;
     g->nodes.count = kept;
     free(usage);
 }

@@ -130,7 +130,7 @@ static void recompute(bt_graph *g, bt_recompute policy, bt_phase phase)
             read_repeats(&r, node + 1);
         bt_graph_keep(g, node);
     }
-    free(r.nodes.items);
+    bt_graph_recycle_nodes(g, r.nodes);
     free(r.usage);
     free(r.candidates);
 }

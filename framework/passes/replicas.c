@@ -108,7 +108,7 @@ void bt_synchronise_replicas(bt_graph *g, const bt_mesh *mesh)
     bt_node_list nodes = bt_graph_take_nodes(g);
     sweep(&p, nodes);
     g->origin = outside;
-    free(nodes.items);
+    bt_graph_recycle_nodes(g, nodes);
     free(p.values);
 }
 

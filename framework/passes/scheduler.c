@@ -399,7 +399,7 @@ void bt_schedule_streams(bt_graph *g, const bt_mesh *mesh, double budget)
     }
     for (bt_stream_id each = 0; each < BT_STREAM_COUNT; each++)
         free(s.streams[each].launched.items);
-    free(s.nodes.items);
+    bt_graph_recycle_nodes(g, s.nodes);
     free(s.usage);
     free(s.deferrable);
     free(s.entries);

@@ -131,7 +131,7 @@ static void arrange(bt_graph *g, const bool *late, const bt_usage *usage, bt_seg
         if (segment < last && copies_out[segment])
             copy_boundary(g, is_forward ? BT_ACTIVATION_OUT : BT_GRADIENT_OUT, segment);
     }
-    free(nodes.items);
+    bt_graph_recycle_nodes(g, nodes);
     bt_graph_io_reindex(g);
 }
 

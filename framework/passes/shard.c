@@ -339,7 +339,7 @@ static void sweep(sharding *s)
     BT_EACH(io, g->ios)
         if (bt_graph_io_is_accumulator(io) && !bt_graph_failed(g))
             check_accumulator(s, io);
-    free(nodes.items);
+    bt_graph_recycle_nodes(g, nodes);
 }
 
 void bt_shard(bt_graph *g, const bt_mesh *mesh, int sequence_blocks)

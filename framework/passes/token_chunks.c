@@ -288,7 +288,7 @@ void bt_chunk_tokens(bt_graph *g, int chunks, bool in_backward)
     } else {
         bt_graph_fail_allocation(g);
     }
-    free(c.nodes.items);
+    bt_graph_recycle_nodes(g, c.nodes);
     free(c.pending.items);
     free(c.usage);
     free(c.values);

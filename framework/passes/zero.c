@@ -112,7 +112,7 @@ void bt_shard_storage(bt_graph *g, const bt_mesh *mesh)
         struct bt_origin outside = g->origin;
         bt_node_list nodes = bt_graph_take_nodes(g);
         rewrite(&s, nodes);
-        free(nodes.items);
+        bt_graph_recycle_nodes(g, nodes);
         bt_graph_io_reindex(g);
         g->origin = outside;
     } else {
