@@ -28,13 +28,6 @@ static const bt_field fields[] = {
     {0},
 };
 
-static bt_value feed_forward(bt_graph *g, const bt_model_config *c, int layer, bt_value x)
-{
-    if (!bt_layer_has_experts(c->fields, layer))
-        return bt_mlp(g, c, x, c->ffn);
-    return bt_moe_with_gated_shared_expert(g, c, x, bt_config_flag(c->fields, "norm_topk_prob"));
-}
-
 static bt_value block(bt_graph *g, const bt_model_config *c, int layer, bt_value x,
                       bt_value positions)
 {
@@ -43,7 +36,7 @@ static bt_value block(bt_graph *g, const bt_model_config *c, int layer, bt_value
     options.attention.qkv_bias = c->qkv_bias;
     if (bt_config_flag(c->fields, "use_sliding_window"))
         options.attention.attention.window = bt_layer_window(c->fields, layer, slides);
-    options.feed_forward = feed_forward;
+    options.feed_forward = bt_qwen_moe;
     return bt_transformer_block(g, c, layer, x, positions, &options);
 }
 

@@ -22,18 +22,11 @@ static const bt_field fields[] = {
     {0},
 };
 
-static bt_value feed_forward(bt_graph *g, const bt_model_config *c, int layer, bt_value x)
-{
-    if (!bt_layer_has_experts(c->fields, layer))
-        return bt_mlp(g, c, x, c->ffn);
-    return bt_moe_with_gated_shared_expert(g, c, x, bt_config_flag(c->fields, "norm_topk_prob"));
-}
-
 static bt_value block(bt_graph *g, const bt_model_config *c, int layer, bt_value x,
                       bt_value positions)
 {
     bt_block_options options = bt_hybrid_block_options(c, layer, bt_hybrid_fused_deltanet);
-    options.feed_forward = feed_forward;
+    options.feed_forward = bt_qwen_moe;
     return bt_transformer_block(g, c, layer, x, positions, &options);
 }
 

@@ -26,3 +26,10 @@ const bt_weight_rule bt_gated_shared_expert_weights[] = {
     {BT_IN_LAYER("ffn.shared.down", "mlp.shared_expert.down_proj.*")},
     {0},
 };
+
+bt_value bt_qwen_moe(bt_graph *g, const bt_model_config *c, int layer, bt_value x)
+{
+    if (!bt_layer_has_experts(c->fields, layer))
+        return bt_mlp(g, c, x, c->ffn);
+    return bt_moe_with_gated_shared_expert(g, c, x, bt_config_flag(c->fields, "norm_topk_prob"));
+}

@@ -9,6 +9,9 @@
 bt_value bt_moe_with_gated_shared_expert(bt_graph *g, const bt_model_config *c, bt_value x,
                                          bool normalized);
 
+/* That by the config's norm_topk_prob, or an MLP in a layer that has no experts. */
+bt_value bt_qwen_moe(bt_graph *g, const bt_model_config *c, int layer, bt_value x);
+
 /* The shared expert's names. bt_moe_weights has the others. */
 extern const bt_weight_rule bt_gated_shared_expert_weights[];
 
