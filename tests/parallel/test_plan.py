@@ -103,6 +103,16 @@ def test_an_expert_ranks_traffic_is_bounded_at_any_group_size(llama, ranks):
     assert 0.8 < sent["expert"] / (4 * LAYERS * 2 * activations) < 1.01
 
 
+def test_two_hops_send_no_more_than_one(llama):
+    """A token enters a node at a rank that needs it, so relaying adds no row."""
+    moe = TWO_EXPERTS | {"model.experts": 64, "model.top_k": 2, "train.batch": 16}
+    one, two = (
+        plan(llama, degrees(8, expert=8) | moe | {"resources.nodes": nodes})["bytes_sent"]["expert"]
+        for nodes in (1, 2)
+    )
+    assert two == pytest.approx(one, rel=0.01)
+
+
 def test_an_emulated_step_is_labelled_and_lasts_as_long_as_its_collectives(llama):
     """The stand-ins wait out the model's times, so the step has a floor on any machine."""
     planned = plan(llama, degrees(2, tensor=2), "--emulate")
