@@ -71,7 +71,7 @@ bt_cost bt_node_cost(const bt_graph *g, const bt_node *node)
 
 double bt_precision_slowdown(bt_precision precision)
 {
-    return precision == BT_PRECISION_FP32 ? 6 : precision == BT_PRECISION_TF32 ? 2 : 1;
+    return precision == BT_PRECISION_FP32 ? 6.6 : precision == BT_PRECISION_TF32 ? 2.2 : 1;
 }
 
 double bt_nominal_seconds(const bt_graph *g, bt_cost cost)
