@@ -34,7 +34,8 @@ def first_step_seconds(model: JsonObject) -> float:
 
 def start_up() -> Iterator[Row]:
     for arch in ("llama", "moe"):
-        shallow, deep = (first_step_seconds({"arch": arch, "layers": n}) for n in (100, 1000))
+        models = [{"arch": arch, "layers": n} for n in (100, 1000)]
+        shallow, deep = np.median([[first_step_seconds(m) for m in models] for _ in range(3)], 0)
         yield {"work": f"{arch}, 1,000 layers: first step", "figure": deep, "form": "{:.1f} s"}
         work = f"{arch}, 1,000 layers: first step, over that of 100 layers"
         yield {"work": work, "figure": deep / shallow, "form": "{:.1f}x"}

@@ -28,6 +28,7 @@ SEQUENCE = 2048
 PAIRS, PAIR_PROMPT, PAIR_SIDE = 32, 256, 1024
 PROMPTS, GROUP, PROMPT, NEW = 8, 8, 128, 256
 TIMED_STEPS = 3
+LORA_STEPS = 16  # so that the loss falls by more than it varies between batches
 REWARD = """import json, sys
 for line in sys.stdin:
     print(sum(map(ord, json.loads(line)["completion"])) % 2)
@@ -119,7 +120,7 @@ def lora(folder: Path) -> Iterator[Row]:
         planned = plan(spec, folder, gpu_memory=22)
         assert planned["fits"]
         spec["train"]["recompute"] = planned["recompute"]
-        steps, used = train(spec, folder, 2 + TIMED_STEPS)
+        steps, used = train(spec, folder, LORA_STEPS)
         work = f"llama-8b with LoRA, {label} weights, recompute {planned['recompute']}"
         yield from memory_rows(work, planned, used)
         yield figure(f"{work}: speed", median_rate(steps[2:]), "{:,.0f} tokens/s")
