@@ -16,23 +16,53 @@
 namespace bt::sm90::attention
 {
 
-/* Calls take(item) for each of this block's. Under a causal mask a head's longest and shortest
- * tiles together cost as much as any other such pair, so dealing pairs in turn balances the blocks.
- * Few heads are under way at once, and they stay in the cache. */
+/* Calls take(item) for each of this block's. Under a causal mask a tile costs the less the higher
+ * its rank, so a head's tiles form pairs of equal cost, and dealing pairs in turn balances the
+ * blocks. Few heads are under way at once, and they stay in the cache. If a last round of pairs
+ * would leave many blocks idle, the last two rounds are dealt as single tiles: the longest first,
+ * back and forth. */
 template <typename Pass>
 struct TileScheduler {
     template <typename Take>
     static BT_DEVICE void each_item(const typename Pass::Parameters &parameters, Take take)
     {
-        const int tiles = bt_ceil_div(Pass::resident_tokens(parameters.args), Pass::ROWS),
-                  pairs = (tiles + 1) / 2;
-        for (int pair = blockIdx.x; pair < Pass::heads(parameters) * pairs; pair += gridDim.x) {
-            for (int rank = pair % pairs, half = 0; half < 2; rank = tiles - 1 - rank, half++) {
-                if (half == 1 && 2 * rank + 1 == tiles)
-                    break;
-                take(Pass::plan(parameters, pair / pairs, rank));
+        const uint32_t tiles = bt_ceil_div(Pass::resident_tokens(parameters.args), Pass::ROWS);
+        const uint32_t pairs = (tiles + 1) / 2, all = Pass::heads(parameters) * pairs;
+        /* Of an odd number of tiles, the longest has no partner. */
+        const uint32_t rank_sum = 2 * pairs - 1;
+        const uint32_t paired = dealt_as_pairs(all, pairs), first_head = paired / pairs;
+        const uint32_t single_heads = Pass::heads(parameters) - first_head;
+        const uint32_t pair_turns = (paired + gridDim.x - 1) / gridDim.x * 2;
+#pragma unroll 1
+        for (uint32_t turn = 0;; turn++) {
+            uint32_t head, rank;
+            if (turn < pair_turns) {
+                const uint32_t pair = turn / 2 * gridDim.x + blockIdx.x;
+                head = pair / pairs;
+                rank = turn % 2 ? rank_sum - pair % pairs : pair % pairs;
+                if (pair >= all || rank >= tiles)
+                    continue;
+            } else {
+                const uint32_t place = (turn - pair_turns) * gridDim.x +
+                                       (turn % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+                if (place >= single_heads * tiles)
+                    return;
+                head = first_head + place % single_heads;
+                rank = place / single_heads;
+                if (head * pairs + min(rank, rank_sum - rank) < paired)
+                    continue;
             }
+            take(Pass::plan(parameters, head, rank));
         }
+    }
+
+    /* A head of many tiles, if it were dealt partly in pairs, would leave gaps among the singles.
+     */
+    static BT_DEVICE uint32_t dealt_as_pairs(uint32_t all, uint32_t pairs)
+    {
+        const uint32_t rounds = all / gridDim.x, last = all % gridDim.x;
+        const bool wasteful = last > 0 && 16 * (gridDim.x - last) > all;
+        return wasteful && 8 * pairs <= gridDim.x ? (rounds - 1) * gridDim.x : all;
     }
 
     static int64_t most_blocks(const typename Pass::Parameters &parameters)
