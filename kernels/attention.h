@@ -51,6 +51,13 @@ typedef struct {
     const float *d_sinks_addend;
 } bt_attention_backward_args;
 
+/* The backward pass of packed heads, and then RoPE's: `rope` is the inverse rotation of dq and dk,
+ * in place. */
+typedef struct {
+    bt_attention_backward_args attention;
+    bt_rope_args rope;
+} bt_attention_rope_backward_args;
+
 BT_INLINE bt_fault bt_head_dims_fault(int64_t width, int64_t value_width)
 {
     if (width > BT_MAX_HEAD_DIM)

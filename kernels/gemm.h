@@ -58,6 +58,11 @@ typedef struct {
     bt_gemm_operand low_a, low_b;
 
     float limit; /* of clamped SwiGLU */
+
+    /* For a gated GEMM and the gradient GEMM that is its `out`'s only reader, both or neither. A
+     * GPU may then store the activation's slopes by gate and by up in place of those two, which
+     * leaves the gradient's epilogue only a multiplication. */
+    bool may_save_slopes;
 } bt_gemm_args;
 
 BT_INLINE bool bt_gemm_is_fp8(const bt_gemm_args *args)

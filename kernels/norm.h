@@ -29,6 +29,7 @@ typedef struct {
     const void *dx_addend;
     const float *d_weight_addend, *d_bias_addend;
     float weight_offset;
+    float *maximum; /* NULL, or receives the amax of dx */
 } bt_norm_backward_args;
 
 size_t bt_norm_backward_workspace(const bt_norm_backward_args *args, bt_target target);

@@ -5,6 +5,9 @@
 
 #include <math.h>
 
+#include "ops/fusions.h"
+#include "ops/rope.h"
+
 enum { BACKWARD_Y = BT_ATTENTION_OPERANDS, BACKWARD_LOGSUMEXP, BACKWARD_DY, BACKWARD_D_LOGSUMEXP };
 enum { OUT_Y, OUT_LOGSUMEXP };
 enum { OUT_DQ, OUT_D_SINKS, OUT_DK = BT_ATTENTION_DK, OUT_DV = BT_ATTENTION_DV };
@@ -134,6 +137,44 @@ const bt_op bt_op_attention_unpacked_backward = {
     .signature = UNPACKED ", bthge, bhgt:f32, bthge, bhgt:f32? -> bthgd, hg:f32?, bsh1d, bsh1e",
     BACKWARD_MEMBERS,
 };
+
+enum { BACKWARD_ROPE_POSITIONS = BACKWARD_D_LOGSUMEXP + 1 };
+enum { BACKWARD_ROPE_TABLE = BT_ATTENTION_LATER_KEYS + 1, BACKWARD_ROTATED };
+
+static bt_fault run_rope_backward(const bt_call *call)
+{
+    bt_attention_rope_backward_args args = {
+        backward_args(call),
+        bt_rope_args_of(call, &call->node->attributes[BACKWARD_ROPE_TABLE], "bt")};
+    args.rope.inverse = true;
+    args.rope.positions = call->in[BACKWARD_ROPE_POSITIONS];
+    args.rope.x = args.rope.y = call->out[OUT_DQ];
+    return BT_LAUNCH(call, attention_rope_backward, &args);
+}
+
+/* The packed form's backward pass, with RoPE's in its epilogue. */
+const bt_op bt_op_attention_rope_backward = {
+    .name = "attention_rope_backward",
+    .signature = PACKED ", d?, d?, bthgd, bhgt:f32, bthgd, bhgt:f32?, bt:i32 -> bthmd, hg:f32?",
+    .attributes = BT_ATTENTION_ATTRIBUTES " table:integer rotated:integer",
+    .accumulates = BT_BIT(OUT_D_SINKS),
+    .run = run_rope_backward,
+    .workspace = backward_workspace,
+    .flops = backward_flops,
+};
+
+bool bt_attention_take_rope(bt_node *producer, const bt_node *reader)
+{
+    if (producer->op != &bt_op_attention_backward || reader->op != &bt_op_rope ||
+        !reader->attributes[BT_ROPE_INVERSE].integer)
+        return false;
+    producer->op = &bt_op_attention_rope_backward;
+    producer->in[BACKWARD_ROPE_POSITIONS] = reader->in[BT_ROPE_POSITIONS];
+    producer->attributes[BACKWARD_ROPE_TABLE] = reader->attributes[BT_ROPE_TABLE];
+    producer->attributes[BACKWARD_ROTATED] = reader->attributes[BT_ROPE_ROTATED];
+    producer->out[OUT_DQ] = reader->out[0];
+    return true;
+}
 
 static bt_fault run_forward(const bt_call *call)
 {

@@ -2,14 +2,21 @@
  * forms. In the signatures M counts rows, K the layer's inputs and N its outputs; a weight is
  * always [N, K]. Where fusion brings in a low-rank term, the node's own signature calls its rank
  * r. */
-#include "ops/ops.h"
+#include <stdio.h>
+
+#include "ops/fusions.h"
+#include "ops/quantize.h"
+#include "ops/rope.h"
 
 enum { OUT_Y, OUT_ACTIVATED };
+enum { SLOPES = BT_LINEAR_FUNCTION + 1 }; /* an attribute of the gated forms */
 enum { OUT_D_WEIGHT, OUT_D_BIAS };
 
 /* A gate doubles the layer's outputs. */
 static int64_t outputs_of(const bt_node *node)
 {
+    if (node->op == &bt_op_linear_rope)
+        return (int64_t)bt_node_volume(node, "hmd");
     return bt_node_extent(node, 'N') * (node->op == &bt_op_linear_gated ? 2 : 1);
 }
 
@@ -55,9 +62,10 @@ static bt_gemm_args forward_args(const bt_call *call)
     if (call->node->op == &bt_op_linear_to_f32)
         args.out_type = BT_REAL_F32;
     args.low_b = (bt_gemm_operand){call->in[BT_LINEAR_LOW_RANK + 1], args.rank, true};
-    if (call->out[OUT_ACTIVATED]) {
+    if (call->out[OUT_ACTIVATED] && call->node->op != &bt_op_linear_rope) {
         args.epilogue = BT_EPILOGUE_ACTIVATE;
         args.function = (bt_activate)call->node->attributes[BT_LINEAR_FUNCTION].integer;
+        args.may_save_slopes = call->node->attributes[SLOPES].integer;
         args.activated = call->out[OUT_ACTIVATED];
         args.maximum = call->out[OUT_ACTIVATED + 1];
     }
@@ -76,6 +84,7 @@ static bt_gemm_args input_gradient_args(const bt_call *call)
     if (call->in[BT_LINEAR_SAVED]) {
         args.epilogue = BT_EPILOGUE_GRADIENT;
         args.function = (bt_activate)call->node->attributes[BT_LINEAR_FUNCTION].integer;
+        args.may_save_slopes = call->node->attributes[SLOPES].integer;
         args.saved = call->in[BT_LINEAR_SAVED];
         args.out_stride = bt_inputs_per_output(args.function) * inputs;
     }
@@ -96,12 +105,31 @@ static bt_gemm_args weight_gradient_args(const bt_call *call)
     return args;
 }
 
+/* In fp8, the copies of the output whose amax a node takes may follow that amax. */
+static int first_copy(const bt_node *node)
+{
+    return (node->op == &bt_op_linear_gated ? OUT_ACTIVATED : OUT_Y) + 2;
+}
+
+static bt_fault run_gemm(const bt_call *call, const bt_gemm_args *args)
+{
+    void *const *copies = call->out + first_copy(call->node);
+    if (!copies[BT_QUANTIZE_SCALE])
+        return BT_LAUNCH(call, gemm, args);
+    int64_t count;
+    const void *x = bt_gemm_amax_source(args, &count);
+    bt_gemm_quantize_args both = {
+        *args, bt_quantize_args_of(args->type, args->m, count / args->m, x, copies)};
+    both.copies.maximum = args->maximum;
+    return BT_LAUNCH(call, gemm_quantize, &both);
+}
+
 /* Defines run_PASS and PASS_workspace from PASS_args. */
 #define GEMM_BINDINGS(pass)                                                                        \
     static bt_fault run_##pass(const bt_call *call)                                                \
     {                                                                                              \
         bt_gemm_args args = pass##_args(call);                                                     \
-        return BT_LAUNCH(call, gemm, &args);                                                       \
+        return run_gemm(call, &args);                                                              \
     }                                                                                              \
     static size_t pass##_workspace(const bt_call *call)                                            \
     {                                                                                              \
@@ -217,7 +245,7 @@ const bt_op bt_op_linear_activation = {
 const bt_op bt_op_linear_gated = {
     .name = "linear_gated",
     .signature = "MK, N2K, N2:f32? -> MN2, MN",
-    .attributes = "K:rank function:integer",
+    .attributes = "K:rank function:integer slopes:integer",
     .run = run_forward,
     .workspace = forward_workspace,
     .flops = flops,
@@ -237,9 +265,92 @@ const bt_op bt_op_linear_activation_backward = {
 const bt_op bt_op_linear_gated_backward = {
     .name = "linear_gated_backward",
     .signature = "MN, NK, MK2 -> MK2",
-    .attributes = "N:rank function:integer",
+    .attributes = "N:rank function:integer slopes:integer",
     .reuses = {BT_BIT(BT_LINEAR_SAVED)},
     .run = run_input_gradient,
     .workspace = input_gradient_workspace,
     .flops = flops,
 };
+
+void bt_linear_share_slopes(bt_node *producer, bt_node *reader)
+{
+    if (producer->op == &bt_op_linear_gated && reader->op == &bt_op_linear_gated_backward &&
+        reader->in[BT_LINEAR_SAVED] == producer->out[OUT_Y])
+        producer->attributes[SLOPES].integer = reader->attributes[SLOPES].integer = true;
+}
+
+bool bt_linear_take_quantize(bt_node *producer, const bt_node *reader)
+{
+    const bool forward = producer->op == &bt_op_linear_gated;
+    const int first = first_copy(producer);
+    if ((!forward && producer->op != &bt_op_linear_gated_backward) ||
+        reader->op != &bt_op_quantize || !reader->out[BT_QUANTIZE_PLAIN] ||
+        !producer->out[first - 1] || reader->in[0] != producer->out[first - 2] ||
+        bt_node_extent(reader, 'R') != bt_node_extent(producer, 'M'))
+        return false;
+    bt_take_copies(
+        producer, first, reader,
+        forward
+            ? "MK:f8, N2K:f8, N2:f32?, :f32, :f32 -> MN2:bf16, MN:bf16, :f32, MN:f8, NM:f8?, :f32"
+            : "MN:f8, KN:f8, MK2, :f32, :f32 -> MK2, :f32, MK2:f8, K2M:f8?, :f32");
+    return true;
+}
+
+enum { ROPE_POSITIONS = BT_LINEAR_LOW_RANK + 2, ROPE_QUERY_WEIGHT, ROPE_KEY_WEIGHT };
+enum { ROPE_EPSILON = BT_LINEAR_CONTRACTED + 1, ROPE_TABLE, ROPE_ROTATED };
+enum { OUT_UNNORMED = OUT_Y + 1 };
+
+static bt_fault run_rope(const bt_call *call)
+{
+    const bt_attribute *attributes = call->node->attributes;
+    bt_gemm_rope_args args = {forward_args(call),
+                              {bt_rope_args_of(call, &attributes[ROPE_TABLE], "M"),
+                               (float)attributes[ROPE_EPSILON].real,
+                               {call->in[ROPE_QUERY_WEIGHT], call->in[ROPE_KEY_WEIGHT]},
+                               0}};
+    if (call->out[OUT_UNNORMED])
+        args.gemm.out = call->out[OUT_UNNORMED];
+    args.rotation.rope.type = args.gemm.type;
+    args.rotation.rope.positions = call->in[ROPE_POSITIONS];
+    args.rotation.rope.x = args.gemm.out;
+    args.rotation.rope.y = call->out[OUT_Y];
+    return BT_LAUNCH(call, gemm_rope, &args);
+}
+
+#define ROPE_OPERANDS "hmd:f32?, :f32?, :f32?, Mr?, hmdr?, M:i32, d:f32?, d:f32? -> "
+
+/* The QKV projection with RoPE in its epilogue. With QK norm, the norm's input is stored too, for
+ * the backward pass. */
+const bt_op bt_op_linear_rope = {
+    .name = "linear_rope",
+    .signature = "MK, hmdK, " ROPE_OPERANDS "Mhmd, Mhmd?",
+    .attributes = "K:rank epsilon:real table:integer rotated:integer",
+    .run = run_rope,
+    .workspace = forward_workspace,
+    .flops = flops,
+};
+
+bool bt_linear_take_rope(const bt_graph *g, bt_node *producer, const bt_node *reader)
+{
+    enum { HEAD_DIMS = 3 };
+    const bool norms = reader->op == &bt_op_qk_norm_rope;
+    if (producer->op != &bt_op_linear || producer->in[BT_RESIDUAL(OUT_Y)] ||
+        (!norms && (reader->op != &bt_op_rope || reader->attributes[BT_ROPE_INVERSE].integer)) ||
+        bt_shape_of(g, producer->in[BT_LINEAR_WEIGHT]).rank !=
+            HEAD_DIMS + producer->attributes[BT_LINEAR_CONTRACTED].integer)
+        return false;
+    producer->op = &bt_op_linear_rope;
+    snprintf(producer->form.signature, sizeof producer->form.signature, "%s",
+             producer->in[BT_LINEAR_SCALES] ? "MK:f8, hmdK:f8, " ROPE_OPERANDS
+                                              "Mhmd:bf16, Mhmd:bf16?"
+                                            : "");
+    producer->in[ROPE_POSITIONS] = reader->in[BT_ROPE_POSITIONS];
+    producer->in[ROPE_QUERY_WEIGHT] = reader->in[BT_ROPE_QUERY_WEIGHT];
+    producer->in[ROPE_KEY_WEIGHT] = reader->in[BT_ROPE_KEY_WEIGHT];
+    producer->attributes[ROPE_EPSILON] = reader->attributes[BT_ROPE_EPSILON];
+    producer->attributes[ROPE_TABLE] = reader->attributes[BT_ROPE_TABLE];
+    producer->attributes[ROPE_ROTATED] = reader->attributes[BT_ROPE_ROTATED];
+    producer->out[OUT_UNNORMED] = norms ? producer->out[OUT_Y] : BT_NONE;
+    producer->out[OUT_Y] = reader->out[0];
+    return true;
+}

@@ -1,8 +1,12 @@
 /* LayerNorm, which subtracts the mean, and RMSNorm, which does not. */
-#include "ops/ops.h"
+#include <stdio.h>
+
+#include "ops/fusions.h"
+#include "ops/quantize.h"
 
 enum { IN_X, IN_WEIGHT, IN_BIAS };
-enum { OUT_Y, OUT_MOMENTS };
+enum { OUT_Y, OUT_MOMENTS, OUT_COPIES };
+enum { OUT_DX_AMAX = IN_BIAS + 1 };
 enum { BACKWARD_DY, BACKWARD_X, BACKWARD_WEIGHT, BACKWARD_MOMENTS };
 enum { CENTRED, EPSILON };
 
@@ -24,6 +28,7 @@ static bt_norm_backward_args backward_args(const bt_call *call)
         .dx_addend = call->in[BT_RESIDUAL(IN_X)],
         .d_weight_addend = call->in[BT_RESIDUAL(IN_WEIGHT)],
         .d_bias_addend = call->in[BT_RESIDUAL(IN_BIAS)],
+        .maximum = call->out[OUT_DX_AMAX],
     };
 }
 
@@ -64,7 +69,11 @@ static bt_fault run_forward(const bt_call *call)
         .y = call->out[OUT_Y],
         .moments = call->out[OUT_MOMENTS],
     };
-    return BT_LAUNCH(call, norm, &args);
+    if (!call->out[OUT_COPIES + BT_QUANTIZE_SCALE])
+        return BT_LAUNCH(call, norm, &args);
+    bt_norm_quantize_args both = {args, bt_quantize_args_of(args.type, args.rows, args.width,
+                                                            args.y, call->out + OUT_COPIES)};
+    return BT_LAUNCH(call, norm_quantize, &both);
 }
 
 static void gradient(bt_graph *g, const bt_node *node, const bt_value *d_out, bt_value *d_in)
@@ -89,6 +98,26 @@ const bt_op bt_op_norm = {
     .gradient = gradient,
     .run = run_forward,
 };
+
+bool bt_norm_take_quantize(bt_node *producer, const bt_node *reader)
+{
+    if (producer->op != &bt_op_norm || reader->op != &bt_op_quantize ||
+        reader->in[0] != producer->out[OUT_Y] || reader->attributes[0].integer != 1)
+        return false;
+    bt_take_copies(producer, OUT_COPIES, reader,
+                   "Ad, d:f32, d:f32? -> Ad, A2:f32, Ad:f8?, dA:f8?, :f32");
+    return true;
+}
+
+bt_value bt_norm_backward_give_amax(bt_graph *g, bt_node *node)
+{
+    if (node->op == &bt_op_norm_backward && !node->out[OUT_DX_AMAX]) {
+        snprintf(node->form.signature, sizeof node->form.signature, "%s, :f32?",
+                 node->op->signature);
+        node->out[OUT_DX_AMAX] = bt_value_create(g, (bt_type){BT_F32, BT_SCALAR});
+    }
+    return node->op == &bt_op_norm_backward ? node->out[OUT_DX_AMAX] : BT_NONE;
+}
 
 bt_value bt_layer_norm(bt_graph *g, bt_value x, bt_value weight, bt_value bias, double epsilon)
 {

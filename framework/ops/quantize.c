@@ -1,19 +1,14 @@
 /* Quantises a matrix to fp8: a plain copy, a transposed copy and their scale. Its amax may be
  * given. */
-#include "ops/ops.h"
+#include "ops/quantize.h"
+
+#include <stdio.h>
 
 static bt_fault run(const bt_call *call)
 {
-    bt_quantize_args args = {
-        .type = call->type,
-        .rows = bt_size(call, 'R'),
-        .columns = bt_size(call, 'C'),
-        .x = call->in[0],
-        .maximum = call->in[1],
-        .plain = call->out[0],
-        .transposed = call->out[1],
-        .scale = call->out[2],
-    };
+    bt_quantize_args args = bt_quantize_args_of(call->type, bt_size(call, 'R'), bt_size(call, 'C'),
+                                                call->in[0], call->out);
+    args.maximum = call->in[1];
     return BT_LAUNCH(call, quantize, &args);
 }
 
@@ -23,3 +18,10 @@ const bt_op bt_op_quantize = {
     .attributes = "C:rank",
     .run = run,
 };
+
+void bt_take_copies(bt_node *producer, int first, const bt_node *quantize, const char *signature)
+{
+    for (int i = 0; i < BT_QUANTIZE_OUTPUTS; i++)
+        producer->out[first + i] = quantize->out[i];
+    snprintf(producer->form.signature, sizeof producer->form.signature, "%s", signature);
+}

@@ -1,12 +1,11 @@
 /* Rotary position embedding (RoPE), alone and fused with QK norm. The gradient of a rotation is the
  * rotation back. */
+#include "ops/rope.h"
+
 #include <math.h>
 #include <string.h>
 
-#include "ops/ops.h"
-
-enum { IN_QKV, IN_POSITIONS, IN_QUERY_WEIGHT, IN_KEY_WEIGHT, BACKWARD_DY };
-enum { INVERSE, EPSILON = INVERSE, TABLE, ROTATED };
+enum { BACKWARD_DY = BT_ROPE_KEY_WEIGHT + 1 };
 
 _Static_assert(2 * BT_ROPE_PAIRS_MAX == BT_MAX_HEAD_DIM, "a table covers the widest head");
 
@@ -28,19 +27,16 @@ bt_rope_table bt_rope_table_of(bt_rope_settings settings, int width)
     return table;
 }
 
-static bt_rope_args rope_args(const bt_call *call)
+bt_rope_args bt_rope_args_of(const bt_call *call, const bt_attribute *settings, const char *tokens)
 {
-    const bt_rope_table *table = &call->rope_tables[call->node->attributes[TABLE].integer];
+    const bt_rope_table *table = &call->rope_tables[settings[0].integer];
     bt_rope_args args = {
         .type = call->type,
-        .tokens = bt_size(call, 'A'),
+        .tokens = (int64_t)bt_node_volume(call->node, tokens),
         .heads = bt_size(call, 'h'),
         .members = bt_size(call, 'm'),
-        .rotated = call->node->attributes[ROTATED].integer,
+        .rotated = settings[1].integer,
         .width = bt_size(call, 'd'),
-        .positions = call->in[IN_POSITIONS],
-        .x = call->in[IN_QKV],
-        .y = call->out[0],
         .rotary_width = table->width,
         .rotary_start = table->start,
         .interleaved = table->interleaved,
@@ -50,26 +46,35 @@ static bt_rope_args rope_args(const bt_call *call)
     return args;
 }
 
+static bt_rope_args rope_args(const bt_call *call)
+{
+    bt_rope_args args = bt_rope_args_of(call, &call->node->attributes[BT_ROPE_TABLE], "A");
+    args.positions = call->in[BT_ROPE_POSITIONS];
+    args.x = call->in[BT_ROPE_QKV];
+    args.y = call->out[0];
+    return args;
+}
+
 static bt_fault run(const bt_call *call)
 {
     bt_rope_args args = rope_args(call);
-    args.inverse = call->node->attributes[INVERSE].integer;
+    args.inverse = call->node->attributes[BT_ROPE_INVERSE].integer;
     return BT_LAUNCH(call, rope, &args);
 }
 
 static void gradient(bt_graph *g, const bt_node *node, const bt_value *d_out, bt_value *d_in)
 {
     bt_node backward = *node;
-    backward.in[IN_QKV] = d_out[0];
-    backward.attributes[INVERSE].integer = !node->attributes[INVERSE].integer;
-    d_in[IN_QKV] = bt_emit(g, backward).out[0];
+    backward.in[BT_ROPE_QKV] = d_out[0];
+    backward.attributes[BT_ROPE_INVERSE].integer = !node->attributes[BT_ROPE_INVERSE].integer;
+    d_in[BT_ROPE_QKV] = bt_emit(g, backward).out[0];
 }
 
 const bt_op bt_op_rope = {
     .name = "rope",
     .signature = "Ahmd, A:i32 -> Ahmd",
     .attributes = "inverse:integer table:integer rotated:integer",
-    .reuses = {BT_BIT(IN_QKV)},
+    .reuses = {BT_BIT(BT_ROPE_QKV)},
     .unsplit = "md",
     .gradient = gradient,
     .run = run,
@@ -78,8 +83,8 @@ const bt_op bt_op_rope = {
 static bt_qk_norm_rope_args qk_norm_args(const bt_call *call)
 {
     return (bt_qk_norm_rope_args){rope_args(call),
-                                  (float)call->node->attributes[EPSILON].real,
-                                  {call->in[IN_QUERY_WEIGHT], call->in[IN_KEY_WEIGHT]},
+                                  (float)call->node->attributes[BT_ROPE_EPSILON].real,
+                                  {call->in[BT_ROPE_QUERY_WEIGHT], call->in[BT_ROPE_KEY_WEIGHT]},
                                   0};
 }
 
@@ -132,16 +137,16 @@ static void qk_norm_gradient(bt_graph *g, const bt_node *node, const bt_value *d
     backward.op = &bt_op_qk_norm_rope_backward;
     backward.in[BACKWARD_DY] = d_out[0];
     backward = bt_emit(g, backward);
-    d_in[IN_QKV] = backward.out[0];
-    d_in[IN_QUERY_WEIGHT] = backward.out[1];
-    d_in[IN_KEY_WEIGHT] = backward.out[2];
+    d_in[BT_ROPE_QKV] = backward.out[0];
+    d_in[BT_ROPE_QUERY_WEIGHT] = backward.out[1];
+    d_in[BT_ROPE_KEY_WEIGHT] = backward.out[2];
 }
 
 const bt_op bt_op_qk_norm_rope = {
     .name = "qk_norm_rope",
     .signature = "Ahmd, A:i32, d:f32, d:f32 -> Ahmd",
     .attributes = qk_norm_attributes,
-    .reuses = {BT_BIT(IN_QKV)},
+    .reuses = {BT_BIT(BT_ROPE_QKV)},
     .cheap = true,
     .unsplit = "md",
     .gradient = qk_norm_gradient,
@@ -152,13 +157,13 @@ bool bt_rope_take_qk_norm(const bt_graph *g, bt_node *rope, bt_value qkv, bt_val
                           bt_value key_weight, double epsilon)
 {
     const bt_shape shape = bt_shape_of(g, qkv);
-    if (rope->attributes[ROTATED].integer != shape.dims[shape.rank - 2].size - 1)
+    if (rope->attributes[BT_ROPE_ROTATED].integer != shape.dims[shape.rank - 2].size - 1)
         return false;
     rope->op = &bt_op_qk_norm_rope;
-    rope->in[IN_QKV] = qkv;
-    rope->in[IN_QUERY_WEIGHT] = query_weight;
-    rope->in[IN_KEY_WEIGHT] = key_weight;
-    rope->attributes[EPSILON].real = epsilon;
+    rope->in[BT_ROPE_QKV] = qkv;
+    rope->in[BT_ROPE_QUERY_WEIGHT] = query_weight;
+    rope->in[BT_ROPE_KEY_WEIGHT] = key_weight;
+    rope->attributes[BT_ROPE_EPSILON].real = epsilon;
     return true;
 }
 

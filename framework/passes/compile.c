@@ -152,6 +152,8 @@ static void schedule(bt_graph *g, compilation *c)
 /* If the generated kernels are neither cached nor can be compiled, the graph stays unfused. */
 static void generate(bt_graph *g, compilation *c)
 {
+    if (c->options.fuse && c->trains)
+        bt_fuse_readers(g);
     if (!c->options.generate)
         return;
     bt_node_list unfused = bt_graph_take_nodes(g);

@@ -4,11 +4,11 @@
 #include <stdlib.h>
 
 #include "graph/usage.h"
-#include "ops/ops.h"
+#include "ops/fusions.h"
 #include "passes/passes.h"
 
 typedef struct {
-    const bt_graph *g;
+    bt_graph *g;
     bt_node_list nodes;
     bt_usage *usage;
 } fusion;
@@ -161,6 +161,38 @@ static bool fuse_epilogue(const fusion *f, const bt_node *node)
     return fuse_addition(f, node) || fuse_activation(f, node) || fuse_activation_backward(f, node);
 }
 
+/* RoPE and quantisation join the kernel that makes their input. A norm's backward pass, whose dx
+ * has other readers, only takes the amax. */
+static bool fuse_reader(const fusion *f, const bt_node *node)
+{
+    bt_node *producer = producer_of(f, node->in[0]);
+    const bool alone = f->usage[node->in[0]].uses == 1;
+    if (!producer || producer->origin.phase != node->origin.phase)
+        return false;
+    if (node->op == &bt_op_quantize) {
+        if (!node->in[1] && f->usage[node->in[0]].output == 0)
+            f->nodes.items[node - f->nodes.items].in[1] =
+                bt_norm_backward_give_amax(f->g, producer);
+        return alone &&
+               (bt_linear_take_quantize(producer, node) || bt_norm_take_quantize(producer, node));
+    }
+    if (node->op != &bt_op_qk_norm_rope && (node->op != &bt_op_rope || !alone))
+        return false;
+    for (int i = 1; i < BT_MAX_OPERANDS; i++)
+        if (node->in[i] && f->usage[node->in[i]].producer >= producer - f->nodes.items)
+            return false;
+    return bt_linear_take_rope(f->g, producer, node) || bt_attention_take_rope(producer, node);
+}
+
+static bool share_slopes(const fusion *f, const bt_node *node)
+{
+    const bt_value saved = node->in[BT_LINEAR_SAVED];
+    if (node->op == &bt_op_linear_gated_backward && f->usage[saved].uses == 1 &&
+        producer_of(f, saved))
+        bt_linear_share_slopes(producer_of(f, saved), &f->nodes.items[node - f->nodes.items]);
+    return false;
+}
+
 static void apply(bt_graph *g, bool (*pattern)(const fusion *f, const bt_node *node))
 {
     fusion f = {g, .usage = bt_usage_find(g)};
@@ -182,6 +214,12 @@ static void apply(bt_graph *g, bool (*pattern)(const fusion *f, const bt_node *n
 void bt_fuse(bt_graph *g, bool additions_only)
 {
     apply(g, additions_only ? fuse_addition : fuse_epilogue);
+}
+
+void bt_fuse_readers(bt_graph *g)
+{
+    apply(g, share_slopes);
+    apply(g, fuse_reader);
 }
 
 void bt_fuse_low_rank(bt_graph *g)

@@ -21,6 +21,10 @@ void bt_fuse(bt_graph *g, bool additions_only);
  * the GEMM that it is added to. */
 void bt_fuse_low_rank(bt_graph *g);
 
+/* Fuses RoPE and quantisation into the producers of their inputs. Nothing may shard, cut or convert
+ * the graph afterwards. */
+void bt_fuse_readers(bt_graph *g);
+
 /* Before autodiff: joins QK norm, with its slices and concatenations, to the RoPE after it. */
 void bt_fuse_qk_norm(bt_graph *g);
 

@@ -1,4 +1,5 @@
 /* LayerNorm and RMSNorm. */
+#include "kernels/cpu/fp8.h"
 #include "kernels/cpu/functions.h"
 
 static void normalise_row(const bt_norm_args *args, int64_t row)
@@ -88,5 +89,10 @@ bt_fault ISA(norm_backward)(const bt_norm_backward_args *args, const bt_launch *
     total.x = sums + padded;
     total.addend = args->d_bias_addend;
     total.sums = args->d_bias;
-    return args->d_bias ? ISA(column_sum)(&total, launch) : NULL;
+    if (args->d_bias)
+        ISA(column_sum)(&total, launch);
+    if (args->maximum)
+        *args->maximum =
+            ISA(greatest_magnitude)(reals_at(args->dx, args->type, 0), rows * args->width, launch);
+    return NULL;
 }

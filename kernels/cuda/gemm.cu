@@ -1,4 +1,5 @@
 /* A GEMM goes to the Hopper kernel, or to cuBLASLt with its epilogue as a separate kernel. */
+#include "kernels/cuda/activation.cuh"
 #include "kernels/cuda/gemm.cuh"
 #include "kernels/workspace.h"
 
@@ -69,6 +70,31 @@ bt_fault plain_gemm(bt_gemm_args args, const bt_launch *launch)
     return library_gemm(args, launch);
 }
 
+/* For sizes that the Hopper kernel does not take, since its GEMM may be on the other side. With
+ * `dy`, x holds slopes. Without, it holds pairs, and dx gets their slopes. */
+__global__ void slopes_kernel(bt_activation_backward_args args)
+{
+    const int64_t at = flat_index();
+    if (at >= args.count)
+        return;
+    const Floats<2> x = load_pairs<bf16, 1>(args.x, 2 * at);
+    const float dy = args.dy ? load<bf16, 1>(args.dy, at)[0] : 1.0f;
+    store_pairs<bf16, 1>(args.dx, 2 * at,
+                         args.dy ? Floats<2>{x[0] * dy, x[1] * dy}
+                                 : gated_gradient<bf16, 2>(args.function, 0, x, {dy}));
+}
+
+bt_fault launch_slopes(const bt_activation_backward_args *args, const bt_launch *launch)
+{
+    launch_flat(slopes_kernel, args->count, args, launch);
+    return launch_fault();
+}
+
+bool has_slopes(const bt_gemm_args &args, const bt_launch *launch)
+{
+    return launch->hopper && saves_slopes(args);
+}
+
 /* The output may be `saved`, so the GEMM passes through scratch memory, some rows at a time. */
 bt_fault gradient_gemm(const bt_gemm_args &args, const bt_launch *launch)
 {
@@ -92,7 +118,8 @@ bt_fault gradient_gemm(const bt_gemm_args &args, const bt_launch *launch)
                                                 advanced(args.saved, first * width, args.type),
                                                 advanced(args.out, first * width, args.type),
                                                 args.limit};
-        BT_PASS_FAULT(bt_cuda_activation_backward(&gradient, launch));
+        BT_PASS_FAULT((has_slopes(args, launch) ? launch_slopes
+                                                : bt_cuda_activation_backward)(&gradient, launch));
     }
     return nullptr;
 }
@@ -106,7 +133,12 @@ bt_fault unfused_gemm(const bt_gemm_args &args, const bt_launch *launch)
     if (args.epilogue == BT_EPILOGUE_GRADIENT)
         return gradient_gemm(args, launch);
     BT_PASS_FAULT(plain_gemm(args, launch));
-    return args.epilogue == BT_EPILOGUE_ACTIVATE ? activate_output(args, launch) : nullptr;
+    if (args.epilogue != BT_EPILOGUE_ACTIVATE)
+        return nullptr;
+    BT_PASS_FAULT(activate_output(args, launch));
+    const bt_activation_backward_args slopes = {
+        args.type, args.function, args.m * args.n / 2, nullptr, args.out, args.out, 0};
+    return has_slopes(args, launch) ? launch_slopes(&slopes, launch) : nullptr;
 }
 
 } // namespace
@@ -120,6 +152,26 @@ bt_fault activate_output(const bt_gemm_args &args, const bt_launch *launch)
 }
 
 } // namespace bt
+
+bt_fault bt_cuda_gemm_quantize(const bt_gemm_quantize_args *args, const bt_launch *launch)
+{
+    if (launch->hopper && bt::hopper_gemm_quantize_fits(*args))
+        return bt::hopper_gemm_quantize(*args, launch);
+    BT_PASS_FAULT(bt_cuda_gemm(&args->gemm, launch));
+    return bt_cuda_quantize(&args->copies, launch);
+}
+
+bt_fault bt_cuda_gemm_rope(const bt_gemm_rope_args *given, const bt_launch *launch)
+{
+    bt_gemm_rope_args args = *given;
+    BT_PASS_FAULT(bt_rope_resolve(&args.rotation.rope));
+    if (launch->hopper && bt::hopper_gemm_rope_fits(args) &&
+        (bt_gemm_is_fp8(&args.gemm) || bt::hopper_gemm_pays(args.gemm, launch->workers)))
+        return bt::hopper_gemm_rope(args, launch);
+    BT_PASS_FAULT(bt_cuda_gemm(&args.gemm, launch));
+    return args.rotation.weights[0] ? bt_cuda_qk_norm_rope(&args.rotation, launch)
+                                    : bt_cuda_rope(&args.rotation.rope, launch);
+}
 
 bt_fault bt_cuda_gemm(const bt_gemm_args *args, const bt_launch *launch)
 {

@@ -54,6 +54,13 @@ bt_fault activate_output(const bt_gemm_args &args, const bt_launch *launch);
 bt_fault quantize_rows(const bt_quantize_rows_args *step, const bt_launch *launch);
 bt_fault grouped_gemm(const bt_grouped_gemm_args *args, const bt_launch *launch);
 
+/* Whether a GEMM on Hopper takes up `may_save_slopes`. */
+inline bool saves_slopes(const bt_gemm_args &args)
+{
+    return args.may_save_slopes && args.type == BT_REAL_BF16 &&
+           (args.function == BT_ACTIVATE_SWIGLU || args.function == BT_ACTIVATE_GEGLU_TANH);
+}
+
 /* Whether the Hopper kernel can do this GEMM with its epilogue and a_sums, and whether the
  * GEMM would fill enough of the GPU for that to beat the library. */
 bool hopper_gemm_fits(const bt_gemm_args &args);
@@ -64,6 +71,13 @@ bool hopper_gemm_pays(const bt_gemm_args &args, int workers);
  * the next 16 bytes of a row. */
 bt_fault hopper_gemm(const bt_gemm_args &args, const bt_launch *launch,
                      const float *shifts = nullptr);
+
+bool hopper_gemm_quantize_fits(const bt_gemm_quantize_args &args);
+bt_fault hopper_gemm_quantize(const bt_gemm_quantize_args &args, const bt_launch *launch);
+
+/* These take RoPE's arguments resolved. */
+bool hopper_gemm_rope_fits(const bt_gemm_rope_args &args);
+bt_fault hopper_gemm_rope(const bt_gemm_rope_args &args, const bt_launch *launch);
 
 bool hopper_grouped_gemm_fits(const bt_grouped_gemm_args &args);
 bt_fault hopper_grouped_gemm(const bt_grouped_gemm_args &args, const bt_launch *launch);

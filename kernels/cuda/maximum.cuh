@@ -12,7 +12,7 @@ namespace bt
 /* What one thread has seen. */
 template <typename T>
 struct Magnitude {
-    uint32_t bits = 0; /* of a float, or of two bf16 */
+    uint32_t bits = 0; /* of a float, or of two bf16, whose signs do not count */
 
     template <int N>
     BT_DEVICE void see(const Packed<T, N> &x)
@@ -56,6 +56,23 @@ BT_DEVICE void contribute_amax(AmaxReduction *amax, uint32_t contributors, uint3
         __threadfence();
         *maximum = __uint_as_float(atomicExch(&amax->greatest, 0));
     }
+}
+
+/* The same for all blocks of a launch. Every thread of them calls it. */
+template <typename T>
+BT_DEVICE void contribute_block(const Magnitude<T> &magnitude, AmaxReduction *amax, float *maximum)
+{
+    __shared__ uint32_t of_warps[WARP];
+    const uint32_t thread = threadIdx.y * blockDim.x + threadIdx.x, own = magnitude.of_warp();
+    if (thread % WARP == 0)
+        of_warps[thread / WARP] = own;
+    __syncthreads();
+    if (thread >= WARP)
+        return;
+    const bool exists = thread * WARP < blockDim.x * blockDim.y;
+    const uint32_t greatest = __reduce_max_sync(ALL_LANES, exists ? of_warps[thread] : 0);
+    if (thread == 0)
+        contribute_amax(amax, gridDim.x, greatest, maximum);
 }
 
 } // namespace bt

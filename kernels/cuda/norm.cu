@@ -1,4 +1,5 @@
 /* The forward pass of LayerNorm and RMSNorm. */
+#include "kernels/cuda/maximum.cuh"
 #include "kernels/cuda/norm.cuh"
 
 namespace bt
@@ -7,7 +8,7 @@ namespace
 {
 
 constexpr int HELD = 4; /* vectors of a row in a thread's registers */
-constexpr int MAX_TEAM = 256;
+constexpr int MAX_TEAM = 256, BLOCKS_PER_SM = 4;
 
 template <typename T, int N>
 struct HeldRow {
@@ -50,24 +51,17 @@ struct HeldRow {
     }
 };
 
-template <typename T, int N>
-__global__ __launch_bounds__(MAX_TEAM, 4) void norm_kernel(bt_norm_args args)
+/* Gives each vector of y to use(at, y). */
+template <typename T, int N, typename Use>
+BT_DEVICE void normalise(const bt_norm_args &args, int64_t row, TeamSlots<1> (&slots)[2], Use use)
 {
-    __shared__ TeamSlots<1> slots[2];
-    await_inputs_in_chain();
-    int64_t row = first_row(args.rows);
     /* A team past the end has no columns, but still meets the block's barriers. */
     HeldRow<T, N> x(static_cast<const T *>(args.x) + row * args.width, row >= 0 ? args.width : 0);
     float mean = args.centred ? x.mean_of(slots[0], [](float v) { return v; }) : 0.0f;
     float variance = x.mean_of(slots[1], [=](float v) { return (v - mean) * (v - mean); });
     float scale = 1.0f / sqrtf(variance + args.epsilon);
     x.each([&](int64_t column, Floats<N> values) {
-        Floats<N> weight = load<float, N>(args.weight, column),
-                  y = load_addend<float, N>(args.bias, column);
-        BT_UNROLL
-        for (int i = 0; i < N; i++)
-            y[i] = fmaf((values[i] - mean) * scale, weight[i] + args.weight_offset, y[i]);
-        store<T>(args.y, row * args.width + column, y);
+        use(row * args.width + column, NormColumns<N>(args, column).apply(values, mean, scale));
     });
     if (threadIdx.x == 0 && row >= 0) {
         args.moments[2 * row] = mean;
@@ -75,16 +69,62 @@ __global__ __launch_bounds__(MAX_TEAM, 4) void norm_kernel(bt_norm_args args)
     }
 }
 
-} // namespace
-} // namespace bt
+template <typename T, int N>
+__global__ __launch_bounds__(MAX_TEAM, BLOCKS_PER_SM) void norm_kernel(bt_norm_args args)
+{
+    __shared__ TeamSlots<1> slots[2];
+    await_inputs_in_chain();
+    normalise<T, N>(args, first_row(args.rows), slots,
+                    [&](int64_t at, const Floats<N> &y) { store<T>(args.y, at, y); });
+}
 
-using namespace bt;
+/* A block's report of its amax is slow, so the blocks are few, and each takes many rows. */
+template <typename T, int N>
+__global__ __launch_bounds__(MAX_TEAM, BLOCKS_PER_SM) void norm_amax_kernel(bt_norm_args args,
+                                                                            AmaxReduction *amax,
+                                                                            float *maximum)
+{
+    __shared__ TeamSlots<1> slots[2][2];
+    Magnitude<T> magnitude;
+    await_inputs();
+    int64_t row = first_row(args.rows);
+    for (int lap = 0; row + threadIdx.y >= 0; lap++, row -= gridDim.x * blockDim.y)
+        normalise<T, N>(args, row, slots[lap % 2], [&](int64_t at, const Floats<N> &y) {
+            if (args.y)
+                store<T>(args.y, at, y);
+            magnitude.see(pack<T>(y));
+        });
+    contribute_block(magnitude, amax, maximum);
+}
+
+/* Calls start(t, n, block) with the element type, the vectors' width and the teams. */
+template <typename Start>
+bt_fault with_teams(const bt_norm_args &args, int threads, Start start)
+{
+    const bool wide = aligned(args.x, args.weight, args.bias, args.y);
+    return with_vector(args.type, args.width, wide, [&](auto t, auto n) {
+        start(t, n, block_of_teams(args.width / n, HELD, MAX_TEAM, threads));
+    });
+}
+
+} // namespace
+
+bt_fault norm_with_amax(const bt_norm_args &args, float *maximum, const bt_launch *launch)
+{
+    return with_teams(args, MAX_TEAM, [&](auto t, auto n, dim3 block) {
+        const int blocks =
+            bt_least(bt_ceil_div(args.rows, block.y), BLOCKS_PER_SM * launch->workers);
+        launch_early(norm_amax_kernel<decltype(t), n>, blocks, block, 0, launch, args,
+                     &scratch_of(launch)->amax, maximum);
+    });
+}
+
+} // namespace bt
 
 bt_fault bt_cuda_norm(const bt_norm_args *args, const bt_launch *launch)
 {
-    bool wide = aligned(args->x, args->weight, args->bias, args->y);
-    return with_vector(args->type, args->width, wide, [&](auto t, auto n) {
-        dim3 block = block_of_teams(args->width / n, HELD, MAX_TEAM, 128);
+    using namespace bt;
+    return with_teams(*args, 128, [&](auto t, auto n, dim3 block) {
         launch_early(norm_kernel<decltype(t), n>, bt_ceil_div(args->rows, block.y), block, 0,
                      launch, *args);
     });

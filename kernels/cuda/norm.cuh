@@ -33,6 +33,32 @@ BT_DEVICE uint32_t column_of(int i)
     return (i * blockDim.x + threadIdx.x) * N;
 }
 
+/* The forward pass's weight and bias for N columns. */
+template <int N>
+struct NormColumns {
+    Floats<N> weight, bias;
+
+    BT_DEVICE NormColumns(const bt_norm_args &args, int64_t column)
+        : weight(load<float, N>(args.weight, column)),
+          bias(load_addend<float, N>(args.bias, column))
+    {
+        BT_UNROLL
+        for (int i = 0; i < N; i++)
+            weight[i] += args.weight_offset;
+    }
+
+    BT_DEVICE Floats<N> apply(Floats<N> x, float mean, float scale) const
+    {
+        BT_UNROLL
+        for (int i = 0; i < N; i++)
+            x[i] = fmaf((x[i] - mean) * scale, weight[i], bias[i]);
+        return x;
+    }
+};
+
+/* Also takes the amax of y, which may be NULL. */
+bt_fault norm_with_amax(const bt_norm_args &args, float *maximum, const bt_launch *launch);
+
 } // namespace bt
 
 #endif

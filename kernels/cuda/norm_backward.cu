@@ -2,6 +2,7 @@
  * the weight and the bias for its columns as it walks over the rows, each block leaves one row of
  * such sums, and a second kernel adds those. */
 #include "kernels/cuda/copy_ring.cuh"
+#include "kernels/cuda/maximum.cuh"
 #include "kernels/cuda/norm.cuh"
 
 namespace bt
@@ -117,6 +118,14 @@ struct Piece {
     }
 };
 
+template <typename T, int N>
+BT_DEVICE void store_dx(const bt_norm_backward_args &args, int64_t at, const Floats<N> &dx,
+                        Magnitude<T> &magnitude)
+{
+    store<T>(args.dx, at, dx);
+    magnitude.see(pack<T>(dx));
+}
+
 /* The columns beyond the registers. Only a team that has its block to itself has any, so their
  * sums go straight to the workspace. */
 template <typename T, int N>
@@ -136,13 +145,14 @@ struct FarColumns {
         }
     }
 
-    BT_DEVICE void write_dx(const Floats<2> &row_means) const
+    BT_DEVICE void write_dx(const Floats<2> &row_means, Magnitude<T> &magnitude) const
     {
 #pragma unroll 1
         for (int64_t at = column_of<N>(HELD); at < args.width; at += blockDim.x * N)
-            store<T>(
-                args.dx, row * args.width + at,
-                Piece<T, N>::read(args, row, at).dx(row_means, moments, weight_at<N>(args, at)));
+            store_dx(
+                args, row * args.width + at,
+                Piece<T, N>::read(args, row, at).dx(row_means, moments, weight_at<N>(args, at)),
+                magnitude);
     }
 };
 
@@ -196,7 +206,7 @@ BT_DEVICE ColumnSums<N> sum_of_teams(ColumnSums<N> sums)
 /* A block takes all the registers of a multiprocessor. */
 template <typename T, int N, bool FAR>
 __global__ __launch_bounds__(THREADS, 1) void norm_backward_kernel(
-    const __grid_constant__ bt_norm_backward_args args, float *workspace)
+    const __grid_constant__ bt_norm_backward_args args, float *workspace, AmaxReduction *amax)
 {
     __shared__ TeamSlots<2> slots[2];
     const Partials partials = {workspace + blockIdx.x * args.width,
@@ -213,6 +223,7 @@ __global__ __launch_bounds__(THREADS, 1) void norm_backward_kernel(
         prefetched.request(lap, row - lap * step);
     Floats<N> weight[HELD];
     ColumnSums<N> sums[HELD] = {};
+    Magnitude<T> magnitude;
     Moments moments(args, row);
     BT_UNROLL
     for (int i = 0; i < HELD; i++)
@@ -238,12 +249,12 @@ __global__ __launch_bounds__(THREADS, 1) void norm_backward_kernel(
         BT_UNROLL
         for (int i = 0; i < HELD; i++) {
             if (row >= 0 && column_of<N>(i) < args.width)
-                store<T>(args.dx, row * args.width + column_of<N>(i),
-                         pieces[i].dx(means, moments, weight[i]));
+                store_dx(args, row * args.width + column_of<N>(i),
+                         pieces[i].dx(means, moments, weight[i]), magnitude);
         }
         prefetched.request(lap, row - Ring::DEPTH * step);
         if (FAR)
-            FarColumns<T, N>{args, row, moments}.write_dx(means);
+            FarColumns<T, N>{args, row, moments}.write_dx(means, magnitude);
         moments = next_moments;
     }
 
@@ -253,6 +264,8 @@ __global__ __launch_bounds__(THREADS, 1) void norm_backward_kernel(
         if (threadIdx.y == 0 && column_of<N>(i) < args.width)
             partials.write(column_of<N>(i), total);
     }
+    if (args.maximum)
+        contribute_block(magnitude, amax, args.maximum);
 }
 
 } // namespace
@@ -273,7 +286,8 @@ bt_fault bt_cuda_norm_backward(const bt_norm_backward_args *args, const bt_launc
         const auto kernel =
             far ? norm_backward_kernel<T, n, true> : norm_backward_kernel<T, n, false>;
         if (!allow_shared_bytes(kernel, Ring::BYTES))
-            launch_early(kernel, parts, block, Ring::BYTES, launch, *args, partials);
+            launch_early(kernel, parts, block, Ring::BYTES, launch, *args, partials,
+                         &scratch_of(launch)->amax);
     }));
     return finish_sums(parts, args->width, {partials, args->d_weight_addend, args->d_weight},
                        {partials + parts * args->width, args->d_bias_addend, args->d_bias}, launch);

@@ -1,4 +1,6 @@
+#include "kernels/cuda/block_scales.cuh"
 #include "kernels/cuda/maximum.cuh"
+#include "kernels/cuda/norm.cuh"
 #include "kernels/cuda/quantize.cuh"
 #include "kernels/workspace.h"
 
@@ -8,21 +10,6 @@ namespace
 {
 
 constexpr int THREADS = 256, BATCH = 8;
-
-template <typename T>
-BT_DEVICE void contribute_block(const Magnitude<T> &magnitude, AmaxReduction *amax, float *maximum)
-{
-    __shared__ uint32_t of_warps[THREADS / WARP];
-    uint32_t greatest = magnitude.of_warp();
-    if (threadIdx.x % WARP == 0)
-        of_warps[threadIdx.x / WARP] = greatest;
-    __syncthreads();
-    if (threadIdx.x > 0)
-        return;
-    for (uint32_t other : of_warps)
-        greatest = max(greatest, other);
-    contribute_amax(amax, gridDim.x, greatest, maximum);
-}
 
 template <typename T, int N>
 __global__ __launch_bounds__(THREADS) void maximum_kernel(const void *x, int64_t count,
@@ -88,6 +75,66 @@ __global__ __launch_bounds__(Square::THREADS) void quantize_kernel(bt_quantize_a
     write_copies<WHOLE>(args, square, patch);
 }
 
+/* Four codes times a power of two. The products are exact in fp16, or far too small to matter. */
+BT_DEVICE uint32_t rescaled(uint32_t codes, __half2 factor)
+{
+    const auto pair = [&](uint16_t two) -> uint32_t {
+        const __half2 x = __nv_cvt_fp8x2_to_halfraw2(two, __NV_E4M3);
+        return __nv_cvt_halfraw2_to_fp8x2(x * factor, __NV_SATFINITE, __NV_E4M3);
+    };
+    return pair(codes) | pair(codes >> 16) << 16;
+}
+
+__global__ __launch_bounds__(Square::THREADS) void unify_scales_kernel(bt_quantize_args args,
+                                                                       BlockScales blocks)
+{
+    const Square square(args.rows, args.columns, gridDim.x - 1 - blockIdx.x);
+    uint2 lines[PATCH] = {};
+    uint64_t exponents = 0;
+    await_inputs();
+    if (square.row() < args.rows && square.column() < args.columns) {
+        exponents = *reinterpret_cast<const uint64_t *>(
+            blocks.exponents + int(square.column()) / blocks.columns * blocks.rows + square.row());
+        BT_UNROLL
+        for (int i = 0; i < PATCH; i++)
+            lines[i] = *reinterpret_cast<const uint2 *>(
+                args.plain + (square.row() + i) * args.columns + square.column());
+    }
+    const float scale = bt_fp8_scale(*args.maximum), inverse = 1.0f / scale;
+    if (blockIdx.x == 0 && threadIdx.x == 0)
+        *args.scale = scale;
+    Codes codes;
+    BT_UNROLL
+    for (int i = 0; i < PATCH; i++) {
+        const __half2 factor =
+            __float2half2_rn(__uint_as_float(uint8_t(exponents >> 8 * i) << 23) * inverse);
+        codes.words[i][0] = rescaled(lines[i].x, factor);
+        codes.words[i][1] = rescaled(lines[i].y, factor);
+    }
+    square.write<true>(codes, args.plain, args.transposed);
+}
+
+/* Makes the norm's output anew from its moments, to the same bits. */
+__global__ __launch_bounds__(Square::THREADS) void norm_quantize_kernel(bt_norm_args norm,
+                                                                        bt_quantize_args args)
+{
+    const Square square(args.rows, args.columns, blockIdx.x);
+    Patch<bf16> patch;
+    await_inputs();
+    patch.read<true>(square, norm.x, args.columns);
+    if (blockIdx.x == 0 && threadIdx.x == 0)
+        *args.scale = bt_fp8_scale(*args.maximum);
+    if (square.row() < args.rows && square.column() < args.columns) {
+        const NormColumns<PATCH> columns(norm, square.column());
+        const Floats<2 *PATCH> moments = load<float, 2 * PATCH>(norm.moments, 2 * square.row());
+        BT_UNROLL
+        for (int i = 0; i < PATCH; i++)
+            patch.lines[i] = pack<bf16>(
+                columns.apply(patch.lines[i].unpack(), moments[2 * i], moments[2 * i + 1]));
+    }
+    write_copies<true>(args, square, patch);
+}
+
 template <bool WHOLE>
 __global__ __launch_bounds__(Square::THREADS) void quantize_rows_kernel(
     const __grid_constant__ bt_quantize_rows_args step)
@@ -127,6 +174,13 @@ bt_fault take_maximum(bt_real type, const void *x, int64_t count, float *maximum
     });
 }
 
+bt_fault unify_scales(const bt_quantize_args &args, BlockScales scales, const bt_launch *launch)
+{
+    launch_early(unify_scales_kernel, Square::count(args.rows, args.columns), Square::THREADS, 0,
+                 launch, args, scales);
+    return launch_fault();
+}
+
 bt_fault quantize_rows(const bt_quantize_rows_args *given, const bt_launch *launch)
 {
     bt_quantize_rows_args step = *given;
@@ -156,6 +210,25 @@ bt_fault quantize_rows(const bt_quantize_rows_args *given, const bt_launch *laun
 } // namespace bt
 
 using namespace bt;
+
+/* A first pass takes only the moments and the amax, so the norm's output is never stored. */
+bt_fault bt_cuda_norm_quantize(const bt_norm_quantize_args *args, const bt_launch *launch)
+{
+    bt_norm_args norm = args->norm;
+    bt_quantize_args copies = args->copies;
+    float *maximum = &scratch_of(launch)->maximum;
+    const bool whole =
+        norm.type == BT_REAL_BF16 && (copies.rows | copies.columns) % PATCH == 0 &&
+        aligned(norm.x, norm.weight, norm.bias, norm.moments, copies.plain, copies.transposed);
+    norm.y = whole ? nullptr : norm.y;
+    copies.maximum = maximum;
+    BT_PASS_FAULT(norm_with_amax(norm, maximum, launch));
+    if (!whole)
+        return bt_cuda_quantize(&copies, launch);
+    launch_early(norm_quantize_kernel, Square::count(copies.rows, copies.columns), Square::THREADS,
+                 0, launch, norm, copies);
+    return launch_fault();
+}
 
 bt_fault bt_cuda_quantize(const bt_quantize_args *args, const bt_launch *launch)
 {

@@ -16,6 +16,7 @@ CHECKS = [
     "attention time bf16 tf32",
     "experts edges",
     "narrow edges",
+    "fused",
     "rows",
     "deltanet edges",
     "decoding edges",
@@ -26,6 +27,7 @@ SMALL_CHECKS = [
     "attention check small bf16",
     "experts small",
     "narrow edges",
+    "fused small",
     "rows",
     "deltanet small",
     "decoding small",
@@ -49,7 +51,9 @@ def test_hopper_kernels_match_their_references(check):
 def test_racecheck_finds_nothing_in_hopper_kernels(check):
     """Racecheck is slow and uses one core, so the programs of many cases are sharded."""
     shards = (
-        SHARDS if check.split()[0] in ("experts", "narrow", "rows", "deltanet", "decoding") else 1
+        SHARDS
+        if check.split()[0] in ("experts", "narrow", "fused", "rows", "deltanet", "decoding")
+        else 1
     )
     for report in run_sharded([*RACECHECK, *command_of(check)], {}, shards):
         assert_no_race_of_ours(report)

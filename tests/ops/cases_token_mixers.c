@@ -16,21 +16,26 @@ static bt_value rope(bt_graph *g, const int64_t *n)
 }
 
 /* Sliced otherwise than models/llama.c does, since the fusion must not depend on that. */
-static bt_value qk_norm(bt_graph *g, const int64_t *n)
+static bt_value normed_heads(bt_graph *g, bt_value qkv, int64_t group)
 {
-    bt_value qkv = packed_heads(g, n), parts[3];
+    const bt_dim width = bt_shape_of(g, qkv).dims[4];
+    bt_value parts[3];
     for (int64_t i = 0; i < 3; i++) {
-        parts[i] = bt_slice(g, qkv, -2, i ? n[3] + i - 1 : 0, n[3] + i);
+        parts[i] = bt_slice(g, qkv, -2, i ? group + i - 1 : 0, group + i);
         if (i < 2) {
-            bt_value weight = bt_coefficients(g, i ? "key" : "query", BT_DIMS(dim(n[4])), 1);
+            bt_value weight = bt_coefficients(g, i ? "key" : "query", BT_DIMS(width), 1);
             bt_graph_io_of(g, weight)->init_std = 0.5;
             parts[i] = bt_rms_norm(g, parts[i], weight, 1e-2);
         }
     }
-    bt_value y =
-        bt_rope(g, bt_concatenate(g, bt_concatenate(g, parts[0], parts[1], -2), parts[2], -2),
-                ids(g, "positions", BT_DIMS(batch(n[0]), seq(n[1])), 0, 4096),
-                (bt_rope_settings){.base = 10000});
+    return bt_concatenate(g, bt_concatenate(g, parts[0], parts[1], -2), parts[2], -2);
+}
+
+static bt_value qk_norm(bt_graph *g, const int64_t *n)
+{
+    bt_value y = bt_rope(g, normed_heads(g, packed_heads(g, n), n[3]),
+                         ids(g, "positions", BT_DIMS(batch(n[0]), seq(n[1])), 0, 4096),
+                         (bt_rope_settings){.base = 10000});
     bt_fuse_qk_norm(g);
     return y;
 }
@@ -40,6 +45,22 @@ static bt_value attention(bt_graph *g, const int64_t *n)
 {
     enable_dropout(g, n[0]);
     return bt_attention(g, packed_heads(g, n), (bt_mask)n[5], (double)n[6] / 100);
+}
+
+/* The kernels around attention take RoPE in, and in fp8 the norm takes the quantisation. The sizes
+ * are those of packed_heads, the embedding's, and whether there is a QK norm. */
+static bt_value attention_layer(bt_graph *g, const int64_t *n)
+{
+    const bt_shape rows = BT_DIMS(batch(n[0]), seq(n[1]));
+    const bt_dim embed = {n[5], BT_ROLE_EMBED}, heads = {n[2], BT_ROLE_HEADS};
+    bt_value x =
+        bt_rms_norm_layer(g, "norm", operand(g, "x", BT_DIMS(batch(n[0]), seq(n[1]), embed)), 1e-5);
+    bt_value qkv = bt_linear(g, "qkv", x, BT_DIMS(heads, dim(n[3] + 2), dim(n[4])),
+                             unit_variance(4 * n[5], !n[6]));
+    qkv = bt_rope(g, n[6] ? normed_heads(g, qkv, n[3]) : qkv, ids(g, "positions", rows, 0, 4096),
+                  (bt_rope_settings){.base = 10000});
+    bt_fuse_qk_norm(g);
+    return bt_attention(g, qkv, BT_MASK_CAUSAL, 0);
 }
 
 /* The keys and values are tensors of their own, and the values are narrower. */
@@ -149,6 +170,10 @@ static const op_case cases[] = {
     SMALL(qk_norm, 2, 7, 2, 3, 96),
     SMALL(qk_norm, 1, 6, 1, 2, 256),
     LARGE(qk_norm, 2, 1500, 8, 2, 128),
+    SMALL(attention_layer, 2, 9, 2, 2, 6, 20),
+    SMALL(attention_layer, 1, 24, 1, 2, 64, 32, true),
+    LARGE(attention_layer, 8, 512, 4, 2, 64, 256),
+    LARGE(attention_layer, 4, 512, 4, 2, 128, 256, true),
     SMALL(attention, 1, 1, 1, 1, 1, BT_MASK_CAUSAL),
     SMALL(attention, 2, 19, 3, 2, 10, BT_MASK_CAUSAL, 20),
     SMALL(attention, 1, 67, 1, 1, 32, BT_MASK_NONE),

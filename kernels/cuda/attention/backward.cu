@@ -259,3 +259,15 @@ bt_fault bt_cuda_attention_backward(const bt_attention_backward_args *given,
     }));
     return differentiate_sinks(*args, DenseDeltas{deltas, forward.sequence}, launch);
 }
+
+bt_fault bt_cuda_attention_rope_backward(const bt_attention_rope_backward_args *given,
+                                         const bt_launch *launch)
+{
+    bt_attention_rope_backward_args args = *given;
+    BT_PASS_FAULT(bt_attention_resolve(&args.attention.forward));
+    BT_PASS_FAULT(bt_rope_resolve(&args.rope));
+    if (bt::sm90::attention::serves(args, launch))
+        return bt::sm90::attention::backward(args.attention, launch, &args.rope);
+    BT_PASS_FAULT(bt_cuda_attention_backward(&args.attention, launch));
+    return bt_cuda_rope(&args.rope, launch);
+}

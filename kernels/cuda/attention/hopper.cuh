@@ -36,6 +36,18 @@ inline bool serves(const bt_attention_backward_args &args, const bt_launch *laun
            copyable(args.dv) && aligned(args.d_out);
 }
 
+/* The epilogues rotate halves of their own width. */
+inline bool serves(const bt_attention_rope_backward_args &args, const bt_launch *launch)
+{
+    const bt_attention_args &forward = args.attention.forward;
+    const bt_rope_args &rope = args.rope;
+    return serves(args.attention, launch) && !needs_wide_kernels(forward) &&
+           rope.type == BT_REAL_BF16 &&
+           (rope.width == 64 || rope.width == 96 || rope.width == 128) &&
+           rope.rotary_width == rope.width && !rope.interleaved && rope.inverse &&
+           rope.rotated == forward.group + 1;
+}
+
 /* A step of few tokens is mostly decoding, which two more launches a layer would slow. */
 inline bool prefills(const bt_paged_attention_args &args, const bt_launch *launch)
 {
@@ -47,7 +59,8 @@ inline bool prefills(const bt_paged_attention_args &args, const bt_launch *launc
 /* Attends for the tokens that are in chunks, whose keys and values are in the cache by then. */
 bt_fault prefill(const bt_paged_attention_args &args, const bt_launch *launch);
 bt_fault forward(const bt_attention_args &args, const bt_launch *launch);
-bt_fault backward(const bt_attention_backward_args &args, const bt_launch *launch);
+bt_fault backward(const bt_attention_backward_args &args, const bt_launch *launch,
+                  const bt_rope_args *rope = nullptr);
 
 } // namespace bt::sm90::attention
 

@@ -131,10 +131,15 @@ bt_fault forward(const bt_attention_args &args, const bt_launch *launch)
     });
 }
 
-bt_fault backward(const bt_attention_backward_args &args, const bt_launch *launch)
+bt_fault backward(const bt_attention_backward_args &args, const bt_launch *launch,
+                  const bt_rope_args *rope)
 {
     BackwardParameters parameters;
     BT_PASS_FAULT(describe(parameters, args, launch));
+    if (rope) {
+        parameters.rope = {rope->positions, rope->magnitude, {}};
+        memcpy(parameters.rope.frequencies, rope->frequencies, sizeof parameters.rope.frequencies);
+    }
     const bool wide = needs_wide_kernels(args.forward);
     const bool extras = !wide && bt_attention_backward_has_extras(&args);
     if (wide)

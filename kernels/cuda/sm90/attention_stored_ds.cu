@@ -206,6 +206,12 @@ struct DsGemm {
             const int state = __shfl_sync(ALL_LANES, step.state, 0);
             if (state == Step::ENDS_ALL)
                 return wait_stores_read<0>();
+            const Head head = step.head;
+            const int first = step.first + part * TOKENS;
+            const bool sends =
+                state == Step::ENDS_ITEM && first >= 0 && first < resident_tokens(parameters.args);
+            const int2 positions =
+                sends ? parameters.rope.positions_at(parameters.args, head.sample, first) : int2{};
             if (__any_sync(ALL_LANES, step.parts >> part & 1)) {
                 auto operand = operand_of(storage.stages[place.stage].tiles[part]);
                 operand.pin();
@@ -217,13 +223,10 @@ struct DsGemm {
                 result.pin();
                 operand.pin();
             }
-            const Head head = step.head;
-            const int first = step.first + part * TOKENS;
             fence_async_shared();
             storage.ring.release(place);
-            if (state == Step::ENDS_ITEM && first >= 0 &&
-                first < resident_tokens(parameters.args)) {
-                result.scale(parameters.args.scale, parameters.args.scale);
+            if (sends) {
+                parameters.rope.finish(result, parameters.args.scale, positions);
                 send(storage.stagings[warp], result, OF_KEYS ? parameters.dk : parameters.dq, head,
                      first);
                 result = {};

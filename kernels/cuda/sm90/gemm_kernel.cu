@@ -1,6 +1,7 @@
 /* GEMM on Hopper: a persistent kernel with warp specialisation. A producer warp loads the operands
  * by TMA into a ring of stages, two consumer warpgroups multiply with wgmma, and three warps apply
- * the epilogue. Two blocks form a cluster, and multicast their loads of b. */
+ * the epilogue, except in most weight gradients. Two blocks form a cluster, and multicast their
+ * loads of b. */
 #include "kernels/cuda/gemm.cuh"
 #include "kernels/cuda/sm90/gemm/finish.cuh"
 #include "kernels/cuda/sm90/gemm/load.cuh"
@@ -12,13 +13,11 @@ namespace bt::sm90::gemm
 namespace
 {
 
-constexpr int GROUP_WARPS = WARPGROUP / WARP;
-
 BT_DEVICE void init_barriers(Shared &shared)
 {
     for (int stage = 0; stage < STAGES; stage++) {
         shared.stage_full[stage].init(1);
-        shared.stage_empty[stage].init(CLUSTER * CONSUMERS * GROUP_WARPS);
+        shared.stage_empty[stage].init(CLUSTER * CONSUMER_WARPS);
     }
     for (int group = 0; group < CONSUMERS; group++) {
         shared.piece_full[group].init(WARPGROUP);
@@ -50,13 +49,15 @@ __global__ __launch_bounds__(THREADS, 1)
 
     if (group == CONSUMERS) {
         shrink_registers<V::EPILOGUE_REGISTERS>();
-        if (warp < EPILOGUE_THREADS / WARP)
-            finish_tiles<V>(problem, shared);
-        else if (elect_one())
+        if (warp < EPILOGUE_THREADS / WARP) {
+            if constexpr (!V::TMA_SUM)
+                finish_tiles<V>(problem, shared);
+        } else if (elect_one()) {
             load_operands<V>(problem, shared);
+        }
     } else {
         grow_registers<V::CONSUMER_REGISTERS>();
-        Consumer<V>{problem, shared, group}.run();
+        Consumer<V>{problem, shared, warp_index()}.run();
     }
 }
 
@@ -87,10 +88,18 @@ __global__ void split_k_reduce_kernel(bt_gemm_args args, Schedule schedule, cons
 
 using Kernel = void (*)(Problem);
 
+/* TMA adds in place, and writes whole vectors. A consumer that also sums `a` has no time for it. */
+bool suits_tma_sum(const bt_gemm_args &args)
+{
+    return args.type == BT_REAL_BF16 && args.out_type == BT_REAL_F32 && !args.a_sums &&
+           args.n % WIDE<float> == 0 && (!args.addend || args.addend == args.out);
+}
+
 template <typename V>
 Kernel kernel_if_fit(const bt_gemm_args &args)
 {
-    bool fit = bt_gemm_operand_bytes(&args) == sizeof(typename V::In) &&
+    bool fit = V::TMA_SUM == suits_tma_sum(args) &&
+               bt_gemm_operand_bytes(&args) == sizeof(typename V::In) &&
                bt_real_bytes(args.out_type) == sizeof(typename V::Out) &&
                args.a.k_major == V::A_K_MAJOR &&
                (V::TF32X3 ? bt_gemm_is_3xtf32(&args)
@@ -106,12 +115,14 @@ Kernel kernel_for(const bt_gemm_args &args)
     for (Kernel kernel : {kernel_if_fit<Variant<bf16, bf16, true, true>>(args),
                           kernel_if_fit<Variant<bf16, bf16, true, false>>(args),
                           kernel_if_fit<Variant<bf16, float, false, false>>(args),
+                          kernel_if_fit<Variant<bf16, float, false, false, Kind::TMA_SUM>>(args),
                           kernel_if_fit<Variant<e4m3, bf16, true, true>>(args),
                           kernel_if_fit<Variant<e4m3, float, true, true>>(args),
+                          kernel_if_fit<Variant<e4m3, float, true, true, Kind::TMA_SUM>>(args),
                           kernel_if_fit<Variant<float, float, true, true>>(args),
                           kernel_if_fit<Variant<float, float, false, true>>(args),
-                          kernel_if_fit<Variant<float, float, true, true, true>>(args),
-                          kernel_if_fit<Variant<float, float, false, true, true>>(args)}) {
+                          kernel_if_fit<Variant<float, float, true, true, Kind::TF32X3>>(args),
+                          kernel_if_fit<Variant<float, float, false, true, Kind::TF32X3>>(args)}) {
         if (kernel)
             return kernel;
     }
@@ -151,10 +162,28 @@ bt_fault map_inputs(Problem *problem, const bt_gemm_args &of_b, const bt_launch 
                            {{args.n, 1, TILE}, {1, bt_round_up(args.n, TILE), 1}});
 }
 
+bt_fault map_sums(Problem *problem)
+{
+    constexpr int BYTES = sizeof(float), COLUMNS = ROW_BYTES / BYTES;
+    const bt_gemm_args &args = problem->args;
+    const int64_t outputs = problem->groups.spans ? problem->groups.count : 1,
+                  stride = args.out_stride;
+    if (problem->schedule.split_tiles > 0)
+        BT_PASS_FAULT(make_tensor_map(&problem->slot_sums, BYTES, problem->slots,
+                                      {{TILE, 1, COLUMNS},
+                                       {TILE, TILE, WARP_ROWS},
+                                       {2 * problem->schedule.clusters, sizeof(Slot) / BYTES, 1}}));
+    return make_tensor_map(
+        &problem->out, BYTES, args.out,
+        {{args.n, 1, COLUMNS}, {args.m, stride, WARP_ROWS}, {outputs, args.m * stride, 1}});
+}
+
 bt_fault start(Problem &problem, const bt_gemm_args &of_b, const bt_launch *launch)
 {
     Kernel kernel = kernel_for(problem.args);
     BT_PASS_FAULT(map_inputs(&problem, of_b, launch));
+    if (suits_tma_sum(problem.args))
+        BT_PASS_FAULT(map_sums(&problem));
     BT_PASS_FAULT(allow_shared_bytes(kernel, sizeof(Shared)));
     launch_early(kernel, problem.schedule.clusters * CLUSTER, THREADS, sizeof(Shared), launch,
                  problem);
@@ -203,6 +232,19 @@ int64_t result_stride(const bt_gemm_args &args)
     return args.epilogue == BT_EPILOGUE_STORE ? args.out_stride : args.n;
 }
 
+Problem problem_of(const bt_gemm_args &args, bool linear, const bt_launch *launch)
+{
+    int64_t cost;
+    Problem problem = {};
+    problem.args = args;
+    problem.args.out_stride = result_stride(args);
+    problem.args.may_save_slopes = saves_slopes(args);
+    problem.schedule = plan_schedule(args, linear, launch->workers, &cost);
+    problem.amax = &scratch_of(launch)->amax;
+    problem.slots = static_cast<Slot *>(launch->scratch);
+    return problem;
+}
+
 } // namespace
 } // namespace bt::sm90::gemm
 
@@ -238,14 +280,8 @@ bool hopper_gemm_pays(const bt_gemm_args &args, int workers)
 
 bt_fault hopper_gemm(const bt_gemm_args &args, const bt_launch *launch, const float *shifts)
 {
-    int64_t cost;
-    Problem problem = {};
-    problem.args = args;
-    problem.args.out_stride = result_stride(args);
-    problem.schedule = plan_schedule(args, !shifts, launch->workers, &cost);
+    Problem problem = problem_of(args, !shifts, launch);
     problem.shifts = shifts;
-    problem.amax = &scratch_of(launch)->amax;
-    problem.slots = static_cast<Slot *>(launch->scratch);
     BT_PASS_FAULT(start(problem, args, launch));
     if (problem.schedule.split_tiles > 0) {
         dim3 grid(TILE / REDUCE_ROWS, problem.schedule.split_tiles),
@@ -256,9 +292,60 @@ bt_fault hopper_gemm(const bt_gemm_args &args, const bt_launch *launch, const fl
     return launch_fault();
 }
 
+bool hopper_gemm_quantize_fits(const bt_gemm_quantize_args &args)
+{
+    const bt_quantize_args &copies = args.copies;
+    return hopper_gemm_fits(args.gemm) && saves_slopes(args.gemm) && copies.rows % 8 == 0 &&
+           copies.columns % 16 == 0 && aligned(copies.plain, copies.transposed) &&
+           copies.rows * bt_ceil_div(args.gemm.n, PIECE_COLUMNS<bf16>) <=
+               int64_t{sizeof(Scratch::staging)};
+}
+
+bt_fault hopper_gemm_quantize(const bt_gemm_quantize_args &args, const bt_launch *launch)
+{
+    const BlockScales scales = {scratch_of(launch)->staging, int(args.copies.rows),
+                                int(PIECE_COLUMNS<bf16> * args.copies.columns / args.gemm.n)};
+    Problem problem = problem_of(args.gemm, false, launch);
+    problem.quantized = {args.copies.plain, scales};
+    BT_PASS_FAULT(start(problem, args.gemm, launch));
+    return unify_scales(args.copies, scales, launch);
+}
+
+bool hopper_gemm_rope_fits(const bt_gemm_rope_args &args)
+{
+    const bt_rope_args &rope = args.rotation.rope;
+    /* With fewer blocks of k, the epilogue would take longer than the GEMM and a separate kernel.
+     */
+    const int least_blocks = args.rotation.weights[0] ? 20 : 10;
+    return blocks_in(args.gemm, args.gemm.k) >= least_blocks && rope.type == BT_REAL_BF16 &&
+           (rope.width == 64 || rope.width == 128) && rope.rotary_width == rope.width &&
+           !rope.interleaved && !rope.inverse && aligned(rope.y) && hopper_gemm_fits(args.gemm);
+}
+
+bt_fault hopper_gemm_rope(const bt_gemm_rope_args &args, const bt_launch *launch)
+{
+    const bt_qk_norm_rope_args &norm = args.rotation;
+    const bt_rope_args &rope = norm.rope;
+    Problem problem = problem_of(args.gemm, false, launch);
+    problem.rotation = {rope.positions,
+                        rope.y,
+                        int(rope.width / 2),
+                        int(rope.members),
+                        int(rope.rotated),
+                        rope.magnitude,
+                        norm.epsilon,
+                        norm.weight_offset,
+                        {norm.weights[0], norm.weights[1]},
+                        {}};
+    memcpy(problem.rotation.frequencies, rope.frequencies, sizeof problem.rotation.frequencies);
+    return start(problem, args.gemm, launch);
+}
+
 bool hopper_grouped_gemm_fits(const bt_grouped_gemm_args &args)
 {
-    return !bt_gemm_is_3xtf32(&args.matmul) && hopper_gemm_fits(args.matmul);
+    /* TMA's stores would not stop at the end of a group's rows. */
+    const bool overruns = args.grouping != BT_GROUPS_DIVIDE_K && suits_tma_sum(args.matmul);
+    return !overruns && !bt_gemm_is_3xtf32(&args.matmul) && hopper_gemm_fits(args.matmul);
 }
 
 bt_fault hopper_grouped_gemm(const bt_grouped_gemm_args &args, const bt_launch *launch)

@@ -55,7 +55,7 @@ BT_DEVICE void store_box(const CUtensorMap *map, const void *from, int x, int y)
         : "memory");
 }
 
-/* The same three for a tensor of three axes. */
+/* The same for a tensor of three axes. */
 BT_DEVICE void load_box(void *to, const CUtensorMap *map, Barrier *barrier, int x, int y, int z)
 {
     asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
@@ -81,6 +81,15 @@ BT_DEVICE void store_box(const CUtensorMap *map, const void *from, int x, int y,
             map),
         "r"(shared_address(from)), "r"(x), "r"(y), "r"(z)
         : "memory");
+}
+
+/* Like store_box, but adds to the tensor. */
+BT_DEVICE void add_box(const CUtensorMap *map, const void *from, int x, int y, int z)
+{
+    asm volatile("cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group"
+                 " [%0, {%2, %3, %4}], [%1];" ::"l"(map),
+                 "r"(shared_address(from)), "r"(x), "r"(y), "r"(z)
+                 : "memory");
 }
 
 /* Closes a group of this thread's stores. */

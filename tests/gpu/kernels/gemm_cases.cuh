@@ -106,7 +106,10 @@ inline void add_edges(std::vector<Case> &cases, Precision precision)
     if (precision == BF16) {
         add(FORWARD, 131, 400, 200, BIAS | ACTIVATION, 2, BT_ACTIVATE_GEGLU_TANH);
         add(DX, 131, 400, 200, ACTIVATION | IN_PLACE, 2, BT_ACTIVATE_GEGLU_TANH);
+        add(DX, 600, 520, 1300, ACTIVATION, 4, BT_ACTIVATE_SWIGLU);
     }
+    add(DW, 700, 132, 4001, IN_PLACE, 10);
+    add(DW, 515, 520, 130, IN_PLACE | BIAS, 2);
     add(DW, 77, 40, 2500, A_SUMS, 8);
     add(DW, 700, 132, 4001, IN_PLACE | A_SUMS, 10);
     add(DW, 515, 260, 2200, RESIDUAL | A_SUMS, 10);

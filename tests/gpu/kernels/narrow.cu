@@ -88,7 +88,8 @@ void check_matmul(Mirror &m, int kind, int64_t rows, int64_t n, int64_t k)
                              0,
                              {},
                              {},
-                             0};
+                             0,
+                             false};
         RUN(c, gemm, args);
     });
 }

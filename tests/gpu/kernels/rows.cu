@@ -40,9 +40,9 @@ void check_norm(Mirror &m, bt_real type, int64_t rows, int64_t width, float offs
         bt_norm_args forward = {type,      centred,          rows, width,      1e-5f, c(x),
                                 c(weight), c(bias, centred), c(y), c(moments), offset};
         bt_norm_backward_args backward = {
-            type,      centred,    rows,  width,       c(centred ? dx : dy), c(x),
-            c(weight), c(moments), c(dx), c(d_weight), c(d_bias, centred),   c(dy, centred),
-            nullptr,   nullptr,    offset};
+            type,      centred,    rows,   width,       c(centred ? dx : dy), c(x),
+            c(weight), c(moments), c(dx),  c(d_weight), c(d_bias, centred),   c(dy, centred),
+            nullptr,   nullptr,    offset, nullptr};
         RUN(c, norm, forward);
         RUN(c, norm_backward, backward);
     });
@@ -151,7 +151,7 @@ void check_log_probs(Mirror &m, bt_real type, int64_t classes, int64_t stride, f
     m.check(title_of("log_probs", {type, classes, stride, cap > 0}), [&](const Copy &c) {
         bt_logsumexp_args plain = {type, ROWS, classes, stride, c(logits), c(uncapped)};
         bt_log_probs_backward_args args = {{type, ROWS, classes, stride, FIRST, cap, c(logits),
-                                            c(targets), c(logsumexp), c(chosen)},
+                                            c(targets), c(logsumexp), c(chosen), nullptr},
                                            c(d_logsumexp),
                                            c(d_chosen),
                                            c(logits)};

@@ -5,6 +5,7 @@
 #ifndef BT_KERNELS_CUDA_SM90_ATTENTION_BACKWARD_CUH
 #define BT_KERNELS_CUDA_SM90_ATTENTION_BACKWARD_CUH
 
+#include "kernels/cuda/sm90/attention/inverse_rope.cuh"
 #include "kernels/cuda/sm90/attention/queries.cuh"
 
 extern "C" {
@@ -75,6 +76,7 @@ static_assert(sizeof(DsTile) == BT_CUDA_ATTENTION_TILE_BYTES);
 struct BackwardParameters {
     CUtensorMap q, k, v, out, d_out, dq, dk, dv;
     bt_attention_args args;
+    InverseRope rope;
     const void *d_out_data;
     const float *d_logsumexp;
     void *workspace;
@@ -131,6 +133,7 @@ inline bt_fault describe(BackwardParameters &parameters, const bt_attention_back
 {
     const bt_attention_args &args = parameters.args = backward.forward;
     parameters.workspace = launch->workspace;
+    parameters.rope = {};
     parameters.d_out_data = backward.d_out;
     parameters.d_logsumexp = backward.d_logsumexp;
     const int splits = parameters.splits = bt_cuda_attention_splits(&args);

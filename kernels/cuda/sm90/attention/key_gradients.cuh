@@ -173,8 +173,9 @@ class KeyGradientPass : public S
 
     BT_DEVICE void finish(Results &staging)
     {
+        const int2 positions = parameters.rope.positions_at(parameters.args, head.sample, first);
         staging.template send<0>(dv, parameters.dv, head, first);
-        dk.scale(parameters.args.scale, parameters.args.scale);
+        parameters.rope.finish(dk, parameters.args.scale, positions);
         staging.template send<1>(dk, parameters.dk, head, first);
     }
 

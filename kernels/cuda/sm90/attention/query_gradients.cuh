@@ -49,7 +49,8 @@ class QueryGradientPass : public QueryPass<S>
 
     BT_DEVICE QueryGradientPass(const Parameters &given, const Item &item, int part,
                                 const Slot &slot, const SlotStats &stats)
-        : Base(given.args, item, part), parameters(given)
+        : Base(given.args, item, part), parameters(given),
+          positions(given.rope.positions_at(args, head.sample, first))
     {
         queries.load(slot.queries[part]);
         d_out.load(slot.d_out[part]);
@@ -108,12 +109,13 @@ class QueryGradientPass : public QueryPass<S>
 
     BT_DEVICE void finish(typename Base::Results &staging)
     {
-        dq.scale(args.scale, args.scale);
+        parameters.rope.finish(dq, args.scale, positions);
         staging.send(dq, parameters.dq, head, first);
     }
 
   private:
     const Parameters &parameters;
+    const int2 positions;
     typename S::Resident queries, d_out, out;
     Sums<TOKENS> scores, d_scores;
     typename S::Weights weights;

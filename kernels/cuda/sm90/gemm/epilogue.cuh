@@ -5,6 +5,7 @@
 
 #include "kernels/cuda/activation.cuh"
 #include "kernels/cuda/maximum.cuh"
+#include "kernels/cuda/rope.cuh"
 #include "kernels/cuda/sm90/gemm/problem.cuh"
 
 namespace bt::sm90::gemm
@@ -80,7 +81,7 @@ struct AmaxTracker {
 struct Nothing {
 };
 
-/* Whether a thread's vector is two halves, which lie half a piece apart. */
+/* Whether a thread's vector is two halves, which lie half a piece or half a head apart. */
 template <typename Epilogue, typename = void>
 constexpr bool TAKES_HALVES = false;
 
@@ -216,24 +217,31 @@ BT_DEVICE Place half_of(Place place, int half)
 }
 
 /* Half a vector of r goes with a whole one of pairs, so a warp's accesses are contiguous. */
-template <typename T, bool TRACKS_AMAX, bt_activate FUNCTION>
-struct GatedGradient {
-    static constexpr bool IN_HALVES = true;
-    struct Pairs {
-        Vector<T> halves[2];
-    };
-    AmaxTracker<T, TRACKS_AMAX> &amax;
-    T *out;
-    const T *saved;
+template <typename T>
+struct Pairs {
+    Vector<T> halves[2];
 
-    BT_DEVICE Pairs fetch(Place place) const
+    BT_DEVICE static Pairs of(const T *saved, Place place)
     {
         return {
             get<WIDE<T>, STREAM>(saved + 2 * place.at, place),
             get<WIDE<T>, STREAM>(saved + 2 * place.at + PIECE_COLUMNS<T>, half_of<T>(place, 1))};
     }
+};
 
-    BT_DEVICE void finish(Place place, Vector<T> r, Pairs x) const
+template <typename T, bool TRACKS_AMAX, bt_activate FUNCTION>
+struct GatedGradient {
+    static constexpr bool IN_HALVES = true;
+    AmaxTracker<T, TRACKS_AMAX> &amax;
+    T *out;
+    const T *saved;
+
+    BT_DEVICE Pairs<T> fetch(Place place) const
+    {
+        return Pairs<T>::of(saved, place);
+    }
+
+    BT_DEVICE void finish(Place place, Vector<T> r, Pairs<T> x) const
     {
         BT_UNROLL
         for (int i = 0; i < 2; i++) {
@@ -252,7 +260,7 @@ struct ExpertGradient {
     using Ungated = GatedGradient<T, TRACKS_AMAX, BT_ACTIVATE_SWIGLU>;
     static constexpr bool IN_HALVES = true;
     struct Input {
-        typename Ungated::Pairs pairs;
+        Pairs<T> pairs;
         float gate;
     };
     Ungated ungated;
@@ -292,6 +300,89 @@ struct ExpertGradient {
                       threadIdx.x % PIECE_VECTORS,
                   place,
                   Packed<float, 1>{dots[0] + (half_of<T>(place, 1).inside ? dots[1] : 0.0f)});
+    }
+};
+
+/* RoPE, after QK norm if it NORMS. The two halves of a vector are the pairs that rotate, and a
+ * thread has the same pairs of every head. */
+template <bool NORMS>
+struct Rope {
+    using T = bf16;
+    static constexpr bool IN_HALVES = true;
+    static constexpr int N = WIDE<T> / 2;
+    const Rotation &rotation;
+    T *out, *unnormed;
+    const int32_t *positions;
+    Floats<N> frequencies = {};
+    Floats<2 * N> weights[2] = {};
+
+    BT_DEVICE Rope &load_constants()
+    {
+        const int first = threadIdx.x * N & rotation.pairs - 1;
+        BT_UNROLL
+        for (int i = 0; i < N; i++)
+            frequencies[i] = rotation.frequencies[first + i];
+        BT_UNROLL
+        for (int i = 0; i < 4 * N && NORMS; i++)
+            weights[i / (2 * N)][i % (2 * N)] =
+                rotation.weight_offset +
+                __ldg(rotation.weights[i / (2 * N)] + first + i / N % 2 * rotation.pairs + i % N);
+        return *this;
+    }
+
+    BT_DEVICE int32_t fetch(Place place) const
+    {
+        return get<1, KEEP>(positions + place.row, place).words[0];
+    }
+
+    BT_DEVICE void finish(Place place, Vector<T> r, int32_t position) const
+    {
+        /* A row ends with a whole head, so the members are counted from there. */
+        const int later = uint32_t(place.columns - 1) >> __ffs(rotation.pairs);
+        const int member = rotation.members - 1 - later % uint32_t(rotation.members);
+        Floats<2 *N> x = r.unpack();
+        float factor = rotation.magnitude;
+        if constexpr (NORMS) {
+            put_halves<STREAM>(unnormed, place, r);
+            factor *= rsqrtf(mean_square(x) + rotation.epsilon);
+            BT_UNROLL
+            for (int i = 0; i < 2 * N; i++)
+                x[i] *= factor * (member + 1 == rotation.rotated ? weights[1][i] : weights[0][i]);
+        }
+        BT_UNROLL
+        for (int i = 0; i < N; i++) {
+            float sine, cosine;
+            sine_and_cosine<T>(position * frequencies[i], &sine, &cosine);
+            if (!NORMS)
+                sine *= factor, cosine *= factor;
+            const float low = x[i] * cosine - x[N + i] * sine;
+            x[N + i] = x[N + i] * cosine + x[i] * sine;
+            x[i] = low;
+        }
+        const Vector<T> rotated = pack<T>(x);
+        BT_UNROLL
+        for (int i = 0; i < N; i++)
+            r.words[i] = member < rotation.rotated ? rotated.words[i] : r.words[i];
+        put_halves<KEEP>(out, place, r);
+    }
+
+    /* A head has 8 or 16 lanes. */
+    BT_DEVICE float mean_square(const Floats<2 * N> &x) const
+    {
+        float sum = 0.0f;
+        BT_UNROLL
+        for (int i = 0; i < 2 * N; i++)
+            sum = fmaf(x[i], x[i], sum);
+        sum = warp_sum<8>(sum);
+        const float other = __shfl_xor_sync(ALL_LANES, sum, 8);
+        return rotation.pairs == 16 * N ? (sum + other) * (1.0f / 128) : sum * (1.0f / 64);
+    }
+
+    template <Caching CACHING>
+    BT_DEVICE void put_halves(T *to, Place place, Vector<T> x) const
+    {
+        put<CACHING>(to + place.at, place, HalfVector<T>{x.words[0], x.words[1]});
+        put<CACHING>(to + rotation.pairs + place.at, place, HalfVector<T>{x.words[2], x.words[3]});
     }
 };
 

@@ -2,134 +2,11 @@
 #ifndef BT_KERNELS_CUDA_SM90_GEMM_FINISH_CUH
 #define BT_KERNELS_CUDA_SM90_GEMM_FINISH_CUH
 
-#include "kernels/cuda/sm90/gemm/epilogue.cuh"
-#include "kernels/cuda/sm90/gemm/problem.cuh"
+#include "kernels/cuda/sm90/gemm/drain.cuh"
+#include "kernels/cuda/sm90/gemm/slopes.cuh"
 
 namespace bt::sm90::gemm
 {
-
-/* Takes a block's tile from the consumers, a piece from each in turn. Of a piece, a thread has
- * one vector in every ROW_STEP-th row. The steps past the piece's end are skipped. */
-template <typename V>
-struct Drain {
-    using T = typename V::Out;
-    static constexpr int ROW_STEP = EPILOGUE_THREADS / PIECE_VECTORS, STEPS = 12;
-    static constexpr int TURNS = PIECES<V> * CONSUMERS;
-
-    Shared &shared;
-    uint32_t stride;
-    int rows, columns; /* from the tile's corner to the GEMM's edges */
-    float scale;
-    const uint32_t thread_row = (threadIdx.x - CONSUMERS * WARPGROUP) / PIECE_VECTORS;
-    const uint32_t thread_vector = threadIdx.x % PIECE_VECTORS;
-
-    /* A round is some steps of one turn, from a multiple of four on. */
-    struct Round {
-        uint32_t turn, top;
-    };
-
-    BT_DEVICE static constexpr bool exists(int step)
-    {
-        return step * ROW_STEP < CONSUMER_ROWS;
-    }
-
-    template <int LENGTH>
-    BT_DEVICE static Round round_at(uint32_t index)
-    {
-        return {index / (STEPS / LENGTH), index % (STEPS / LENGTH) * LENGTH * ROW_STEP};
-    }
-
-    template <bool HALVES>
-    BT_DEVICE Place place(Round round, int step) const
-    {
-        int first = round.turn % CONSUMERS * CONSUMER_ROWS, row = first + round.top + thread_row;
-        int column =
-            round.turn / CONSUMERS * PIECE_COLUMNS<T> + thread_vector * WIDE<T> / (1 + HALVES);
-        int rows_left =
-            column < columns && round.turn < TURNS ? min(rows, first + CONSUMER_ROWS) - row : 0;
-        return {row * stride + column + step * ROW_STEP * stride, row + step * ROW_STEP,
-                columns - column, step * ROW_STEP < rows_left};
-    }
-
-    /* A piece's permutation repeats every four steps. */
-    template <bool HALVES>
-    BT_DEVICE Vector<T> result(Round round, int step) const
-    {
-        uint32_t row = round.top + step * ROW_STEP;
-        if (row + ROW_STEP > CONSUMER_ROWS && row + thread_row >= CONSUMER_ROWS)
-            return {};
-        const unsigned char *from =
-            shared.pieces[round.turn % CONSUMERS].at(
-                Piece::offset<T>(thread_row + step % 4 * ROW_STEP, thread_vector / (1 + HALVES))) +
-            (round.top + step / 4 * 4 * ROW_STEP) * PIECE_COLUMNS<T> * sizeof(T);
-        if constexpr (HALVES) {
-            const HalfVector<T> halves[] = {
-                load_packed<T, WIDE<T> / 2>(from + thread_vector % 2 * 8, 0),
-                load_packed<T, WIDE<T> / 2>(from + thread_vector % 2 * 8, PIECE_COLUMNS<T> / 2)};
-            return {halves[0].words[0], halves[0].words[1], halves[1].words[0], halves[1].words[1]};
-        } else {
-            return load_packed<T, WIDE<T>>(from, 0);
-        }
-    }
-
-    BT_DEVICE Vector<T> scaled(Vector<T> r) const
-    {
-        if constexpr (V::FP8) {
-            BT_UNROLL
-            for (auto &word : r.words) {
-                if constexpr (std::is_same_v<T, bf16>)
-                    asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(word) : "r"(pack_bf16(scale, scale)));
-                else
-                    word *= scale;
-            }
-        }
-        return r;
-    }
-
-    /* The next round's inputs are requested in the first half of this one, so a round is as long as
-     * the registers allow. With light inputs they hold a whole piece, which frees its place at
-     * once. */
-    template <typename Epilogue>
-    BT_DEVICE void through(Epilogue epilogue) const
-    {
-        using Input = decltype(epilogue.fetch({}));
-        constexpr bool LIGHT = sizeof(Input) < 16, HALVES = TAKES_HALVES<Epilogue>;
-        constexpr bool ROOMY = sizeof(Input) == 16 && V::EPILOGUE_REGISTERS >= 120;
-        constexpr int LENGTH = LIGHT || ROOMY ? STEPS : 4, BATCH = LIGHT ? STEPS : ROOMY ? 3 : 4;
-        Input inputs[LENGTH], next[LENGTH];
-        auto fetch = [&](uint32_t index, int from, int to) {
-            BT_UNROLL
-            for (int step = from; step < min(to, LENGTH) && exists(step); step++)
-                next[step] = epilogue.fetch(place<HALVES>(round_at<LENGTH>(index), step));
-        };
-        fetch(0, 0, LENGTH);
-
-#pragma unroll 1
-        for (uint32_t index = 0; index < TURNS * STEPS / LENGTH; index++) {
-            const Round round = round_at<LENGTH>(index);
-            const uint32_t group = round.turn % CONSUMERS;
-            BT_UNROLL
-            for (int step = 0; step < LENGTH && exists(step); step++)
-                inputs[step] = next[step];
-            if (round.top == 0)
-                shared.piece_full[group].wait(round.turn / CONSUMERS % 2);
-            BT_UNROLL
-            for (int first = 0; first < LENGTH; first += BATCH) {
-                fetch(index + 1, 2 * first, 2 * (first + BATCH));
-                Vector<T> results[BATCH];
-                BT_UNROLL
-                for (int step = first; step < first + BATCH && exists(step); step++)
-                    results[step - first] = result<HALVES>(round, step);
-                if (round.top + (first + BATCH) * ROW_STEP == STEPS * ROW_STEP)
-                    shared.piece_empty[group].arrive();
-                BT_UNROLL
-                for (int step = first; step < first + BATCH && exists(step); step++)
-                    epilogue.finish(place<HALVES>(round, step), scaled(results[step - first]),
-                                    inputs[step]);
-            }
-        }
-    }
-};
 
 /* array + offset. Left to itself, the compiler would add the offset anew to every place. */
 template <typename T>
@@ -168,9 +45,35 @@ BT_DEVICE void finish_expert_tile(const Problem &problem, const Work &work, Drai
     }
 }
 
+/* `corner` is the tile's in r, and writer_at(at) gives the writer of the output from an element on.
+ */
+template <typename V, typename MakeWriter>
+BT_DEVICE void finish_with_slopes(const bt_gemm_args &args, int64_t corner, const Drain<V> &drain,
+                                  MakeWriter writer_at)
+{
+    using Writer = decltype(writer_at(nullptr, 0));
+    if (V::DIFFERENTIATES && args.epilogue == BT_EPILOGUE_GRADIENT) {
+        const GradientFromSlopes<Writer> gradient = {writer_at(args.out, 2 * corner),
+                                                     advanced<bf16>(args.saved, 2 * corner)};
+        /* Beside an amax of bf16 results, a whole piece's slopes do not fit the registers. */
+        if constexpr (std::is_same_v<Writer, Bf16Writer<true>>)
+            return drain.through(gradient);
+        else
+            return drain.roll_through(gradient);
+    }
+    if constexpr (V::ACTIVATES) {
+        const Writer writer = writer_at(args.activated, corner / 2);
+        bf16 *slopes = advanced<bf16>(args.out, corner);
+        if (args.function == BT_ACTIVATE_SWIGLU)
+            drain.through(GatedWithSlopes<BT_ACTIVATE_SWIGLU, Writer>{{}, writer, slopes});
+        else
+            drain.through(GatedWithSlopes<BT_ACTIVATE_GEGLU_TANH, Writer>{{}, writer, slopes});
+    }
+}
+
 template <typename V>
 BT_DEVICE void finish_tile(const Problem &problem, Shared &shared, const Work &work, float scale,
-                           AmaxTracker<typename V::Out, V::FP8> &amax)
+                           AmaxTracker<typename V::Out, V::FP8> &amax, uint32_t &greatest)
 {
     using T = typename V::Out;
     const bt_gemm_args &args = problem.args;
@@ -197,6 +100,27 @@ BT_DEVICE void finish_tile(const Problem &problem, Shared &shared, const Work &w
         return drain.through(Exponentiate<T>{out, advanced<float>(problem.shifts, top)});
     if constexpr (std::is_same_v<T, bf16>) {
         constexpr bt_activate GEGLU = BT_ACTIVATE_GEGLU_TANH;
+        if (const Rotation &rotation = problem.rotation; V::ACTIVATES && rotation.positions) {
+            T *rotated = advanced<T>(rotation.out, corner);
+            const int32_t *positions = advanced<int32_t>(rotation.positions, top);
+            drain.apart = rotation.pairs;
+            return rotation.weights[0]
+                       ? drain.through(
+                             Rope<true>{rotation, rotated, out, positions}.load_constants())
+                       : drain.through(
+                             Rope<false>{rotation, rotated, out, positions}.load_constants());
+        }
+        if (const BlockCodes &fp8 = problem.quantized; V::FP8 && fp8.codes)
+            return finish_with_slopes(args, corner, drain, [&](void *, int64_t at) {
+                const int first = work.column / PIECE_COLUMNS<T> * fp8.scales.rows + top;
+                return Fp8Writer{greatest, advanced<uint8_t>(fp8.codes, at),
+                                 advanced<uint8_t>(fp8.scales.exponents, first), fp8.scales.rows,
+                                 drain.columns};
+            });
+        if (args.may_save_slopes)
+            return finish_with_slopes(args, corner, drain, [&](void *array, int64_t at) {
+                return Bf16Writer<V::FP8>{amax, advanced<T>(array, at)};
+            });
         if (V::ACTIVATES && args.epilogue == BT_EPILOGUE_ACTIVATE && args.function == GEGLU)
             return drain.through(
                 Gated<T, V::FP8, GEGLU>{{}, amax, out, advanced<T>(args.activated, corner / 2)});
@@ -231,10 +155,11 @@ BT_DEVICE void finish_tiles(const Problem &problem, Shared &shared)
 {
     const float scale = problem.args.bias ? 1.0f : scale_of<V>(problem);
     AmaxTracker<typename V::Out, V::FP8> amax;
+    uint32_t greatest = 0; /* the same, of an output that leaves in fp8 */
     for (uint32_t index = 0; Work work = shared.works[index % WORK_QUEUE]; index++)
-        finish_tile<V>(problem, shared, work, scale, amax);
+        finish_tile<V>(problem, shared, work, scale, amax, greatest);
     if (V::FP8 && problem.args.maximum) {
-        uint32_t greatest = amax.magnitude.of_warp();
+        greatest = max(greatest, amax.magnitude.of_warp());
         if (threadIdx.x % WARP == 0)
             contribute_amax(problem.amax, gridDim.x * (EPILOGUE_THREADS / WARP), greatest,
                             problem.args.maximum);

@@ -4,6 +4,7 @@
 
 #include <cuda_fp8.h>
 
+#include "kernels/cuda/block_scales.cuh"
 #include "kernels/cuda/gemm.cuh"
 #include "kernels/cuda/sm90/descriptor.cuh"
 #include "kernels/cuda/sm90/gemm/groups.cuh"
@@ -15,14 +16,20 @@ namespace bt::sm90::gemm
 
 using e4m3 = __nv_fp8_e4m3;
 
+enum class Kind {
+    GENERAL,
+    TF32X3,  /* fp32's accuracy from three tf32 products */
+    TMA_SUM, /* a weight gradient with no a_sums: see tma_sum.cuh */
+};
+
 /* One instance of the kernel. */
-template <typename In_, typename Out_, bool A_K_MAJOR_, bool B_K_MAJOR_, bool TF32X3_ = false>
+template <typename In_, typename Out_, bool A_K_MAJOR_, bool B_K_MAJOR_, Kind KIND = Kind::GENERAL>
 struct Variant {
     using In = In_;
     using Out = Out_;
     static constexpr bool A_K_MAJOR = A_K_MAJOR_, B_K_MAJOR = B_K_MAJOR_;
     static constexpr bool TF32 = std::is_same_v<In, float>, FP8 = sizeof(In) == 1;
-    static constexpr bool TF32X3 = TF32X3_; /* fp32's accuracy from three tf32 products */
+    static constexpr bool TF32X3 = KIND == Kind::TF32X3, TMA_SUM = KIND == Kind::TMA_SUM;
     static constexpr int COLUMNS = tile_columns(TF32X3);
     static constexpr bool MAY_SPLIT = std::is_same_v<Out, float>;
     /* Only the layouts that meet these epilogues in training carry their code. */
@@ -30,10 +37,14 @@ struct Variant {
     static constexpr bool ACTIVATES = FUSES && B_K_MAJOR;
     static constexpr bool DIFFERENTIATES = FUSES && (TF32 || FP8 || !B_K_MAJOR);
     static constexpr bool GATES = DIFFERENTIATES && !TF32; /* the gradient of MoE gates */
-    static constexpr bool SUMS_A = !FP8 && (!A_K_MAJOR || DIFFERENTIATES);
+    static constexpr bool SUMS_A = !FP8 && !TMA_SUM && (!A_K_MAJOR || DIFFERENTIATES);
     static constexpr int BLOCK_K = ROW_BYTES / sizeof(In);
     /* Two consumers and the third warpgroup share 504 registers a lane. */
-    static constexpr int CONSUMER_REGISTERS = !A_K_MAJOR ? 208 : TF32X3 ? 200 : GATES ? 184 : 192;
+    static constexpr int CONSUMER_REGISTERS = TMA_SUM          ? 232
+                                              : !A_K_MAJOR     ? 208
+                                              : TF32X3         ? 200
+                                              : FUSES && !TF32 ? 184
+                                                               : 192;
     static constexpr int EPILOGUE_REGISTERS = 504 - 2 * CONSUMER_REGISTERS;
 };
 
@@ -54,13 +65,34 @@ struct ExpertRows {
     float *maxima;
 };
 
+/* What the epilogue needs for RoPE over whole heads: see bt_gemm_rope_args. */
+struct Rotation {
+    static constexpr int MAX_PAIRS = 64;
+
+    const int32_t *positions; /* NULL in any other GEMM */
+    void *out;
+    int pairs, members, rotated;
+    float magnitude, epsilon, weight_offset;
+    const float *weights[2];
+    float frequencies[MAX_PAIRS];
+};
+
+/* Where an fp8 GEMM's gated epilogue writes its output in fp8, in place of bf16. */
+struct BlockCodes {
+    uint8_t *codes; /* NULL in any other GEMM */
+    BlockScales scales;
+};
+
 struct Problem {
     CUtensorMap a, b, bias, low_a, low_b;
-    int main_blocks; /* of k; the later ones are the low-rank term's */
+    CUtensorMap out, slot_sums; /* for tma_sum.cuh */
+    int main_blocks;            /* of k; the later ones are the low-rank term's */
     bt_gemm_args args;
     Schedule schedule;
     Groups groups;
     ExpertRows expert_rows;
+    Rotation rotation;
+    BlockCodes quantized;
     const float *shifts;
     Slot *slots;
     AmaxReduction *amax;
@@ -68,6 +100,8 @@ struct Problem {
 
 constexpr int STAGES = 4;
 constexpr int CONSUMERS = 2, CONSUMER_ROWS = BLOCK_ROWS / CONSUMERS;
+constexpr int GROUP_WARPS = WARPGROUP / WARP, CONSUMER_WARPS = CONSUMERS * GROUP_WARPS;
+constexpr int WARP_ROWS = CONSUMER_ROWS / GROUP_WARPS;
 /* A thread of a block of 512 would start with too few registers for one wgmma. So the producer and
  * the epilogue warps share the third warpgroup. */
 constexpr int THREADS = (CONSUMERS + 1) * WARPGROUP, EPILOGUE_THREADS = WARPGROUP - WARP;
@@ -114,9 +148,15 @@ constexpr int WORK_QUEUE = 16, LOOKAHEAD = 2;
  * have by then finished with the bias two before. */
 constexpr int LEAST_BLOCKS = STAGES / 2 + 1;
 
+/* With TMA_SUM, each consumer warp has its share of the pieces' room. */
+constexpr int STAGING_BYTES = sizeof(Piece) / GROUP_WARPS;
+
 struct Shared {
     Stage stages[STAGES];
-    Piece pieces[CONSUMERS];
+    union {
+        Piece pieces[CONSUMERS];
+        unsigned char stagings[CONSUMER_WARPS][STAGING_BYTES];
+    };
     float bias[2][TILE];    /* of even and odd works */
     Work works[WORK_QUEUE]; /* written by the producer, LOOKAHEAD before it starts them */
     Barrier stage_full[STAGES], stage_empty[STAGES];
