@@ -1,4 +1,4 @@
-/* One stage's schedule: its actions and transfers, with a stash and mailboxes for each. */
+/* One stage's schedule: its actions and transfers, with a stash and P2P buffers for each. */
 #include "passes/pipeline_schedule.h"
 
 #include <stdlib.h>
@@ -10,10 +10,10 @@ typedef struct {
     int stage;
     int32_t now;
     bt_pipeline_schedule *out;
-    BT_ARRAY(int32_t) mailbox_free_from;
+    BT_ARRAY(int32_t) p2p_buffer_free_from;
     BT_ARRAY(bool) stash_is_busy;
     struct holdings {
-        int stash, inbox;
+        int stash, recv_buffer;
     } * holdings; /* by virtual stage and micro-batch */
     bool failed;
 } assigning;
@@ -24,23 +24,24 @@ static struct holdings *holdings_of(const assigning *a, int chunk, int32_t micro
     return &a->holdings[virtual_stage * a->table->micro_batches + micro_batch];
 }
 
-static int take_mailbox(assigning *a)
+static int take_p2p_buffer(assigning *a)
 {
-    size_t mailbox = 0;
-    while (mailbox < a->mailbox_free_from.count && a->mailbox_free_from.items[mailbox] > a->now)
-        mailbox++;
-    if (mailbox == a->mailbox_free_from.count)
-        a->failed |= !BT_PUSH(a->mailbox_free_from, BUSY);
+    size_t p2p_buffer = 0;
+    while (p2p_buffer < a->p2p_buffer_free_from.count &&
+           a->p2p_buffer_free_from.items[p2p_buffer] > a->now)
+        p2p_buffer++;
+    if (p2p_buffer == a->p2p_buffer_free_from.count)
+        a->failed |= !BT_PUSH(a->p2p_buffer_free_from, BUSY);
     else
-        a->mailbox_free_from.items[mailbox] = BUSY;
-    return a->failed ? BT_NO_MAILBOX : (int)mailbox;
+        a->p2p_buffer_free_from.items[p2p_buffer] = BUSY;
+    return a->failed ? BT_NO_P2P_BUFFER : (int)p2p_buffer;
 }
 
 /* It rests for a slot, so that its next user seldom waits for its last. */
-static void free_mailbox(const assigning *a, int mailbox)
+static void free_p2p_buffer(const assigning *a, int p2p_buffer)
 {
-    if (mailbox != BT_NO_MAILBOX)
-        a->mailbox_free_from.items[mailbox] = a->now + 1;
+    if (p2p_buffer != BT_NO_P2P_BUFFER)
+        a->p2p_buffer_free_from.items[p2p_buffer] = a->now + 1;
 }
 
 /* Under ZB-V a stash serves one virtual stage, and so is no larger than that one needs. */
@@ -70,14 +71,15 @@ static void add_transfers(assigning *a, const bt_action *earlier, bt_pipeline_sl
         if (receiver == sender || (sender != a->stage && receiver != a->stage))
             continue;
         const bool sends = sender == a->stage;
-        const int mailbox = sends ? a->out->slots.items[a->now - 1].outbox : take_mailbox(a);
+        const int p2p_buffer =
+            sends ? a->out->slots.items[a->now - 1].send_buffer : take_p2p_buffer(a);
         if (sends)
-            free_mailbox(a, mailbox);
+            free_p2p_buffer(a, p2p_buffer);
         else
-            holdings_of(a, chunk, earlier[sender].micro_batch)->inbox = mailbox;
+            holdings_of(a, chunk, earlier[sender].micro_batch)->recv_buffer = p2p_buffer;
         slot->send_recvs[slot->send_recv_count++] =
             (bt_send_recv){sends, earlier[sender].segment == BT_SEGMENT_BACKWARD,
-                           sends ? receiver : sender, mailbox};
+                           sends ? receiver : sender, p2p_buffer};
     }
 }
 
@@ -95,13 +97,13 @@ static void add_action(assigning *a, bt_pipeline_slot *slot)
             (table->trains ? BT_SEGMENT_BACKWARD + table->mesh.zero_bubble : BT_SEGMENT_FORWARD))
         a->stash_is_busy.items[own->stash] = false;
     if (bt_action_source(table, a->stage, action) != BT_NO_CHUNK)
-        free_mailbox(a, slot->inbox = own->inbox);
+        free_p2p_buffer(a, slot->recv_buffer = own->recv_buffer);
     const int target = bt_action_target(table, a->stage, action);
     if (target == BT_NO_CHUNK)
         return;
-    slot->outbox = take_mailbox(a);
+    slot->send_buffer = take_p2p_buffer(a);
     if (bt_mesh_stage_of_chunk(&table->mesh, target) == a->stage)
-        holdings_of(a, target, action.micro_batch)->inbox = slot->outbox;
+        holdings_of(a, target, action.micro_batch)->recv_buffer = slot->send_buffer;
 }
 
 static bool assign(const bt_pipeline_table *table, bt_pipeline_schedule *out)
@@ -113,17 +115,18 @@ static bool assign(const bt_pipeline_table *table, bt_pipeline_schedule *out)
     for (a.failed = !a.holdings; !a.failed && (size_t)a.now * stages < table->actions.count;
          a.now++) {
         const bt_action *actions = table->actions.items + (size_t)a.now * stages;
-        bt_pipeline_slot slot = {
-            .action = actions[a.stage], .inbox = BT_NO_MAILBOX, .outbox = BT_NO_MAILBOX};
+        bt_pipeline_slot slot = {.action = actions[a.stage],
+                                 .recv_buffer = BT_NO_P2P_BUFFER,
+                                 .send_buffer = BT_NO_P2P_BUFFER};
         if (a.now > 0)
             add_transfers(&a, actions - stages, &slot);
         if (slot.action.works && !a.failed)
             add_action(&a, &slot);
         a.failed |= !BT_PUSH(out->slots, slot);
     }
-    out->mailboxes = (int)a.mailbox_free_from.count;
+    out->p2p_buffers = (int)a.p2p_buffer_free_from.count;
     free(a.holdings);
-    free(a.mailbox_free_from.items);
+    free(a.p2p_buffer_free_from.items);
     free(a.stash_is_busy.items);
     return !a.failed;
 }

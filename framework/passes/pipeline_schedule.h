@@ -27,7 +27,7 @@ typedef struct {
 /* The caller frees table->actions either way. */
 bt_status bt_pipeline_table_fill(bt_pipeline_table *table, bt_error *err);
 
-enum { BT_NO_CHUNK = -1, BT_NO_MAILBOX = -1 };
+enum { BT_NO_CHUNK = -1, BT_NO_P2P_BUFFER = -1 };
 
 /* The chunk from which the stage's action takes a tensor, and the one to which it gives one. */
 int bt_action_source(const bt_pipeline_table *table, int stage, bt_action action);
@@ -40,10 +40,10 @@ static inline unsigned bt_first_or_last(int64_t micro_batch, int64_t first, int6
            (micro_batch == end - 1 ? BT_LAST_MICRO_BATCH : 0);
 }
 
-/* A mailbox holds a tensor between an action and a transfer, so that they can overlap. */
+/* A P2P buffer holds a tensor between an action and a transfer, so that they can overlap. */
 typedef struct {
     bool sends, of_gradient;
-    int stage, mailbox;
+    int stage, p2p_buffer;
 } bt_send_recv;
 
 /* A stash holds one micro-batch's saved activations in one virtual stage, from its first segment to
@@ -52,14 +52,14 @@ typedef struct {
     bt_send_recv send_recvs[BT_TRANSFERS_MAX]; /* one group, before the slot's action */
     int send_recv_count;
     bt_action action;
-    int stash, inbox, outbox;
+    int stash, recv_buffer, send_buffer;
 } bt_pipeline_slot;
 
 /* One stage's column of the table. */
 typedef struct {
     BT_ARRAY(bt_pipeline_slot) slots;
     BT_ARRAY(unsigned) stashes; /* a bit for each virtual stage that uses it */
-    int mailboxes;
+    int p2p_buffers;
 } bt_pipeline_schedule;
 
 /* Takes a table that is still to be filled. The caller releases the schedule either way. */

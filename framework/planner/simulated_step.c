@@ -120,8 +120,8 @@ static bt_status run_slot(simulation *s, const bt_pipeline_slot *slot, bt_durati
                 axis == BT_AXIS_PIPELINE ? 0 : s->mock.sent[axis] - repeat->sent[axis];
         return BT_OK;
     }
-    BT_TRY(err,
-           bt_device_check(s->stage.device, bt_mailboxes_transfer(&s->stage.mailboxes, slot), err));
+    BT_TRY(err, bt_device_check(s->stage.device,
+                                bt_p2p_buffers_transfer(&s->stage.p2p_buffers, slot), err));
     for (bt_axis axis = 0; axis < BT_AXIS_COUNT; axis++)
         s->mock.sent[axis] += repeat->sent[axis];
     *clock_of(s, NULL) = start.seconds + took.seconds;
@@ -182,7 +182,7 @@ static bt_status simulate(simulation *s, bt_mesh mesh, int threads, bt_simulated
     out->memory = bt_plan_memory_use(&s->plan);
     out->memory_bytes = s->stage.device->allocator.statistics.reserved;
     out->micro_batches = s->stage.loader.micro_batches;
-    out->boundary_bytes = bt_plan_mailbox_bytes(&s->plan);
+    out->boundary_bytes = bt_plan_p2p_buffer_bytes(&s->plan);
     memcpy(out->sent, s->mock.sent, sizeof out->sent);
     return bt_stage_cut_copy(&s->plan.cut, &out->cut) ? BT_OK : BT_OUT_OF_MEMORY(err);
 }

@@ -249,7 +249,7 @@ static bt_status plan_work(bt_plan *plan, const bt_spec *spec, bt_purpose purpos
                                                                 purpose == BT_TRAIN && stages > 1,
                                                                 .cut = &plan->cut},
                                             &work->schedule, err));
-    plan->mailboxes = BT_MAX(plan->mailboxes, work->schedule.mailboxes);
+    plan->p2p_buffers = BT_MAX(plan->p2p_buffers, work->schedule.p2p_buffers);
     return BT_OK;
 }
 
@@ -431,7 +431,7 @@ size_t bt_plan_stash_bytes(const bt_plan *plan, size_t stash)
     return bytes;
 }
 
-size_t bt_plan_mailbox_bytes(const bt_plan *plan)
+size_t bt_plan_p2p_buffer_bytes(const bt_plan *plan)
 {
     return BT_MAX(bt_type_bytes(&plan->boundaries[0]), bt_type_bytes(&plan->boundaries[1]));
 }
@@ -440,7 +440,7 @@ bt_memory bt_plan_memory_use(const bt_plan *plan)
 {
     const bt_store *store = &plan->store;
     size_t activations = plan->arena_bytes[BT_ARENA_SCRATCH] + plan->sync_bytes +
-                         (size_t)plan->mailboxes * bt_plan_mailbox_bytes(plan);
+                         (size_t)plan->p2p_buffers * bt_plan_p2p_buffer_bytes(plan);
     for (size_t stash = 0; stash < bt_plan_stashes(plan); stash++)
         activations += bt_plan_stash_bytes(plan, stash);
     for (bt_boundary boundary = 0; boundary < BT_BOUNDARY_COUNT; boundary++)

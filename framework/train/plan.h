@@ -38,7 +38,7 @@ typedef struct {
     bt_store store;           /* laid out, not allocated */
     size_t arena_bytes[BT_ARENA_COUNT];
     bt_stage_cut cut;
-    int mailboxes;
+    int p2p_buffers;
     bt_type boundaries[2]; /* the activations and the gradients that stages send; else scalars */
 } bt_plan;
 
@@ -56,8 +56,8 @@ void bt_plan_release(bt_plan *plan);
 size_t bt_plan_stashes(const bt_plan *plan);
 size_t bt_plan_stash_bytes(const bt_plan *plan, size_t stash);
 
-/* The bytes of a mailbox, which can hold any tensor that the stage sends or receives. */
-size_t bt_plan_mailbox_bytes(const bt_plan *plan);
+/* The bytes of a P2P buffer, which can hold any tensor that the stage sends or receives. */
+size_t bt_plan_p2p_buffer_bytes(const bt_plan *plan);
 
 /* The bytes of the master weights and the optimizer state of the whole model, in fp32. */
 bt_status bt_checkpoint_bytes(const bt_spec *spec, double *bytes, bt_error *err);

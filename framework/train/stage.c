@@ -63,8 +63,8 @@ bt_status bt_stage_open(bt_stage *stage, const bt_spec *spec, bt_error *err)
     for (bt_boundary boundary = 0; boundary < BT_BOUNDARY_COUNT; boundary++)
         BT_TRY(err, bt_tensor_create(stage->device, plan->boundaries[boundary >= BT_GRADIENT_IN],
                                      &stage->boundaries[boundary], err));
-    stage->mailboxes = (bt_mailboxes){plan, stage->device, .groups = stage->groups};
-    BT_TRY(err, bt_mailboxes_open(&stage->mailboxes, err));
+    stage->p2p_buffers = (bt_p2p_buffers){plan, stage->device, .groups = stage->groups};
+    BT_TRY(err, bt_p2p_buffers_open(&stage->p2p_buffers, err));
     stage->sync = (bt_replica_sync){plan, stage->device, .groups = stage->groups};
     BT_TRY(err, bt_replica_sync_open(&stage->sync, err));
     stage->stashes = calloc(bt_plan_stashes(plan), sizeof *stage->stashes);
@@ -93,7 +93,7 @@ void bt_stage_release(bt_stage *stage)
     free(stage->stashes);
     for (bt_boundary boundary = 0; boundary < BT_BOUNDARY_COUNT; boundary++)
         bt_tensor_release(&stage->boundaries[boundary]);
-    bt_mailboxes_release(&stage->mailboxes);
+    bt_p2p_buffers_release(&stage->p2p_buffers);
     bt_replica_sync_release(&stage->sync);
     bt_updater_release(&stage->updater);
     bt_batch_loader_release(&stage->loader);
@@ -127,7 +127,7 @@ bt_status bt_stage_end(const bt_stage *stage, bt_error *err)
 {
     for (int v = 0; v < stage->plan->mesh.interleave; v++)
         BT_TRY(err, bt_replica_sync_await(&stage->sync, BT_SYNC_REDUCE, v, err));
-    return bt_device_check(stage->device, bt_mailboxes_join(&stage->mailboxes), err);
+    return bt_device_check(stage->device, bt_p2p_buffers_join(&stage->p2p_buffers), err);
 }
 
 bt_status bt_stage_run_slot(bt_stage *stage, bt_purpose purpose, const bt_pipeline_slot *slot,
@@ -136,7 +136,7 @@ bt_status bt_stage_run_slot(bt_stage *stage, bt_purpose purpose, const bt_pipeli
     const bt_action action = slot->action;
     const bt_batch_loader *loader = &stage->loader;
     BT_TRY(err,
-           bt_device_check(stage->device, bt_mailboxes_transfer(&stage->mailboxes, slot), err));
+           bt_device_check(stage->device, bt_p2p_buffers_transfer(&stage->p2p_buffers, slot), err));
     if (!action.works || action.micro_batch < loader->first_micro_batch)
         return BT_OK;
     /* A backward pass needs its micro-batch uploaded again, since others have come between. */
@@ -151,11 +151,13 @@ bt_status bt_stage_run_slot(bt_stage *stage, bt_purpose purpose, const bt_pipeli
         BT_TRY(err, bt_replica_sync_await(&stage->sync, BT_SYNC_GATHER, action.virtual_stage, err));
     const bt_tensor *in = &stage->boundaries[action.segment ? BT_GRADIENT_IN : BT_ACTIVATION_IN],
                     *out = in + 1;
-    BT_TRY(err, bt_device_check(stage->device, bt_mailbox_take(&stage->mailboxes, slot->inbox, in),
-                                err));
+    BT_TRY(err,
+           bt_device_check(stage->device,
+                           bt_p2p_buffer_take(&stage->p2p_buffers, slot->recv_buffer, in), err));
     BT_TRY(err, run_segment(stage, chunk, action.segment, err));
-    BT_TRY(err, bt_device_check(stage->device, bt_mailbox_put(&stage->mailboxes, slot->outbox, out),
-                                err));
+    BT_TRY(err,
+           bt_device_check(stage->device,
+                           bt_p2p_buffer_put(&stage->p2p_buffers, slot->send_buffer, out), err));
     const bool ends_chunk = (place & BT_LAST_MICRO_BATCH) &&
                             action.segment == BT_SEGMENT_BACKWARD + stage->plan->mesh.zero_bubble;
     return ends_chunk

@@ -6,7 +6,7 @@
 #include "base/metrics.h"
 #include "runtime/profile.h"
 #include "train/batch_loader.h"
-#include "train/mailboxes.h"
+#include "train/p2p_buffers.h"
 #include "train/replica_sync.h"
 #include "train/updater.h"
 
@@ -31,7 +31,7 @@ typedef struct bt_stage {
     void *scratch;
     bt_stash *stashes;
     bt_tensor boundaries[BT_BOUNDARY_COUNT];
-    bt_mailboxes mailboxes;
+    bt_p2p_buffers p2p_buffers;
     bt_replica_sync sync;
     bt_updater updater;
     bt_profile *profile; /* while set, programs are timed into it node by node */

@@ -30,7 +30,7 @@ static int64_t stamp(int chunk, int64_t micro_batch, int segment)
 }
 
 typedef struct {
-    int64_t mailboxes[HELD_MAX], stashes[HELD_MAX];
+    int64_t p2p_buffers[HELD_MAX], stashes[HELD_MAX];
 } memory;
 
 /* The transfers between two stages match in the order in which they are listed. */
@@ -43,8 +43,8 @@ static void deliver(const bt_pipeline_schedule *tables, size_t now, int stage, m
         for (const bt_send_recv *out = other->send_recvs;
              out < other->send_recvs + other->send_recv_count; out++)
             if (!in->sends && out->sends && out->stage == stage)
-                memories[stage].mailboxes[in->mailbox] =
-                    memories[in->stage].mailboxes[out->mailbox];
+                memories[stage].p2p_buffers[in->p2p_buffer] =
+                    memories[in->stage].p2p_buffers[out->p2p_buffer];
     }
 }
 
@@ -53,12 +53,13 @@ static void work(const bt_pipeline_slot *slot, int chunk, int chunks, memory *ow
     const bt_action a = slot->action;
     const int source = a.segment == BT_SEGMENT_FORWARD ? chunk - 1 : chunk + 1;
     if (source >= 0 && source < chunks && a.segment != BT_SEGMENT_WEIGHT_GRADIENT)
-        assert_int_equal(own->mailboxes[slot->inbox], stamp(source, a.micro_batch, a.segment));
+        assert_int_equal(own->p2p_buffers[slot->recv_buffer],
+                         stamp(source, a.micro_batch, a.segment));
     if (a.segment != BT_SEGMENT_FORWARD)
         assert_int_equal(own->stashes[slot->stash], stamp(chunk, a.micro_batch, a.segment - 1));
     own->stashes[slot->stash] = stamp(chunk, a.micro_batch, a.segment);
-    if (slot->outbox != BT_NO_MAILBOX)
-        own->mailboxes[slot->outbox] = own->stashes[slot->stash];
+    if (slot->send_buffer != BT_NO_P2P_BUFFER)
+        own->p2p_buffers[slot->send_buffer] = own->stashes[slot->stash];
 }
 
 static void play(int stages, int interleave, int64_t micro_batches, bool backward,
