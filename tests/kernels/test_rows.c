@@ -17,7 +17,7 @@ static void check_norm(bt_real type, bool centred, float offset)
     RUN(norm_backward,
         (&(bt_norm_backward_args){type, centred, ROWS, WIDTH, dx.data, x.data, weight.data, moments,
                                   dx.data, d_weight.data, d_bias.data, addend.data, d_weight.data,
-                                  NULL, offset}),
+                                  NULL, offset, NULL}),
         0);
 
     double weight_sums[WIDTH] = {0}, bias_sums[WIDTH] = {0};
