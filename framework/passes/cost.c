@@ -13,10 +13,15 @@ static double attention_efficiency(const bt_node *node, double best, double half
     return best * keys / (keys + half_at);
 }
 
+static bool is_packed_attention_backward(const bt_op *op)
+{
+    return op == &bt_op_attention_backward || op == &bt_op_attention_rope_backward;
+}
+
 /* The backward pass computes the scores twice, unless it can store their gradient. */
 static bool stores_score_gradients(const bt_node *node)
 {
-    return node->op == &bt_op_attention_backward && bt_node_extent(node, 'd') > 96 &&
+    return is_packed_attention_backward(node->op) && bt_node_extent(node, 'd') > 96 &&
            bt_node_extent(node, 't') <= 16384;
 }
 
@@ -25,7 +30,7 @@ static double flop_efficiency(const bt_node *node)
     const bt_op *op = node->op;
     if (op == &bt_op_attention || op == &bt_op_attention_unpacked)
         return attention_efficiency(node, op == &bt_op_attention ? 0.92 : 0.83, 700);
-    if (op == &bt_op_attention_backward || op == &bt_op_attention_unpacked_backward)
+    if (is_packed_attention_backward(op) || op == &bt_op_attention_unpacked_backward)
         return stores_score_gradients(node) ? attention_efficiency(node, 0.82, 700)
                                             : attention_efficiency(node, 0.68, 600);
     if (op == &bt_op_experts || op == &bt_op_experts_backward)
