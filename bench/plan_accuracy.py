@@ -16,10 +16,12 @@ def measure() -> Iterator[Row]:
     for name, work in training.WORKLOADS.items():
         for label, settings in work.ours.items():
             title = training.title_of(work) + label
-            rates = [r["ours"][1] for r in saved if (r["benchmark"], r["work"]) == (name, title)]
-            if not rates or work.device == "cpu":
+            runs = [row for row in saved if (row["benchmark"], row["work"]) == (name, title)]
+            if not runs or work.device == "cpu":
                 continue
+            gpu = runs[0]["hardware"].split()[1].lower()
             with tempfile.TemporaryDirectory() as folder:
-                planned = plan(training.spec_of(work, settings, Path(folder)), Path(folder))
-            ratio = statistics.median(rates) / planned["estimates"]["tokens_per_s"]
+                spec = training.spec_of(work, settings, Path(folder))
+                planned = plan(spec, Path(folder), gpu_type=gpu)["estimates"]["tokens_per_s"]
+            ratio = statistics.median(row["ours"][1] for row in runs) / planned
             yield {"work": title, "figure": ratio, "form": "{:.2f}"}

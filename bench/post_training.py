@@ -77,7 +77,7 @@ def on_tokens(
 
 
 def plan(spec: JsonObject, folder: Path, **resources: object) -> JsonObject:
-    resources["gpu_type"] = "h100"
+    resources.setdefault("gpu_type", "h100")
     with tempfile.NamedTemporaryFile("w", suffix=".yaml", dir=folder) as file:
         print(json.dumps(spec | {"resources": resources}), file=file, flush=True)
         answer: JsonObject = json.loads(
