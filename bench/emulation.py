@@ -1,16 +1,14 @@
 """Large jobs without a cluster: `bt plan --emulate` on one GPU, and the plan against torchtitan's
 published figures."""
 
-import json
 import os
-import subprocess
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from bench.records import JsonObject, Row
-from tests.support.project import BUILD
+from bench.training import plan_json
 from tests.support.tokenizers import shared_file
 
 
@@ -67,12 +65,7 @@ def spec_of(job: Job) -> JsonObject:
 
 def plan_of(job: Job, *flags: str) -> JsonObject:
     with tempfile.TemporaryDirectory() as folder:
-        spec = Path(folder) / "job.yaml"
-        spec.write_text(json.dumps(spec_of(job)))
-        plan: JsonObject = json.loads(
-            subprocess.check_output([BUILD / "bin/bt", "plan", spec, "--json", *flags])
-        )
-    return plan
+        return plan_json(spec_of(job), Path(folder), *flags)
 
 
 def can_plan(job: Job) -> bool:

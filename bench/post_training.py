@@ -15,7 +15,7 @@ import numpy as np
 from bench.random_model import text_of, write_model
 from bench.records import JsonObject, Row
 from bench.report import spread
-from bench.training import SHAPES, device_used_mib, read_lines, running
+from bench.training import SHAPES, device_used_mib, plan_json, read_lines, running
 from tests.support.project import BUILD, ROOT
 
 GIB = 1 << 30
@@ -78,12 +78,7 @@ def on_tokens(
 
 def plan(spec: JsonObject, folder: Path, **resources: object) -> JsonObject:
     resources.setdefault("gpu_type", "h100")
-    with tempfile.NamedTemporaryFile("w", suffix=".yaml", dir=folder) as file:
-        print(json.dumps(spec | {"resources": resources}), file=file, flush=True)
-        answer: JsonObject = json.loads(
-            subprocess.check_output([BUILD / "bin/bt", "plan", file.name, "--json"])
-        )
-    return answer
+    return plan_json(spec | {"resources": resources}, folder)
 
 
 def train(spec: JsonObject, folder: Path, count: int) -> tuple[list[JsonObject], float]:

@@ -135,6 +135,16 @@ def running(
         process.wait()
 
 
+def plan_json(spec: JsonObject, folder: Path, *flags: str) -> JsonObject:
+    """The spec's relative paths are below `folder`."""
+    with tempfile.NamedTemporaryFile("w", suffix=".yaml", dir=folder) as file:
+        print(json.dumps(spec), file=file, flush=True)
+        plan: JsonObject = json.loads(
+            subprocess.check_output([BUILD / "bin/bt", "plan", file.name, "--json", *flags])
+        )
+    return plan
+
+
 def model_of(work: Workload, folder: Path) -> tuple[JsonObject, int]:
     """The spec's model, and its vocabulary."""
     if not work.sequence:
