@@ -50,7 +50,7 @@ def our_loss(spec: JsonObject, seed: int, precision: str) -> float:
 
 
 def ask_peer(project: Project, seed: int, question: str) -> bytes:
-    """It starts from our first weights, and answers in JSON."""
+    """It starts from our initialisation, and answers in JSON."""
     start = project.checkpoint(f"start{seed}", 0)
     command = [sys.executable, "-m", "bench.torch_fidelity", question, start]
     return subprocess.check_output([*command, json.dumps(project.spec)], cwd=ROOT)

@@ -26,8 +26,8 @@ bt_longrope bt_longrope_of_config(const bt_config *c, int head_dim);
 /* YaRN's 0.1 * mscale * ln(factor) + 1. */
 double bt_yarn_magnitude(double factor, double mscale);
 
-/* Moves the base and the rotary share out of rope_parameters, so that a spec's own keys replace
- * them; and writes both of transformers' spellings. */
+/* Moves rope_theta and partial_rotary_factor out of rope_parameters, so that a spec's own keys
+ * replace them; and writes both of transformers' spellings. */
 void bt_rope_read_config(bt_config *fields);
 void bt_rope_write_config(const bt_config *fields, bt_config *file);
 

@@ -171,8 +171,10 @@ bool bt_layer_has_experts(const bt_config *c, int layer)
 /* Each of those layers asks, so counting them one by one would be quadratic. */
 int64_t bt_layers_with_experts(const bt_config *c, int layers)
 {
-    if (bt_config_has(c, "first_k_dense_replace"))
-        return (int64_t)fmax((double)(layers - bt_config_integer(c, "first_k_dense_replace")), 0);
+    if (bt_config_has(c, "first_k_dense_replace")) {
+        const int64_t dense = bt_config_integer(c, "first_k_dense_replace");
+        return dense < layers ? layers - dense : 0;
+    }
     if (!bt_config_has(c, "decoder_sparse_step"))
         return layers;
     const int64_t step = bt_config_integer(c, "decoder_sparse_step");

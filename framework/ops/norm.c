@@ -111,12 +111,14 @@ bool bt_norm_take_quantize(bt_node *producer, const bt_node *reader)
 
 bt_value bt_norm_backward_give_amax(bt_graph *g, bt_node *node)
 {
-    if (node->op == &bt_op_norm_backward && !node->out[OUT_DX_AMAX]) {
+    if (node->op != &bt_op_norm_backward)
+        return BT_NONE;
+    if (!node->out[OUT_DX_AMAX]) {
         snprintf(node->form.signature, sizeof node->form.signature, "%s, :f32?",
                  node->op->signature);
         node->out[OUT_DX_AMAX] = bt_value_create(g, (bt_type){BT_F32, BT_SCALAR});
     }
-    return node->op == &bt_op_norm_backward ? node->out[OUT_DX_AMAX] : BT_NONE;
+    return node->out[OUT_DX_AMAX];
 }
 
 bt_value bt_layer_norm(bt_graph *g, bt_value x, bt_value weight, bt_value bias, double epsilon)

@@ -134,6 +134,12 @@ static void keep_logits(bt_graph *g, compilation *c)
         bt_keep_logits(g);
 }
 
+static void fuse_readers(bt_graph *g, compilation *c)
+{
+    if (c->options.fuse && c->trains)
+        bt_fuse_readers(g);
+}
+
 static void schedule(bt_graph *g, compilation *c)
 {
     const bt_mesh *mesh = c->options.mesh;
@@ -152,8 +158,6 @@ static void schedule(bt_graph *g, compilation *c)
 /* If the generated kernels are neither cached nor can be compiled, the graph stays unfused. */
 static void generate(bt_graph *g, compilation *c)
 {
-    if (c->options.fuse && c->trains)
-        bt_fuse_readers(g);
     if (!c->options.generate)
         return;
     bt_node_list unfused = bt_graph_take_nodes(g);
@@ -184,7 +188,7 @@ static const struct {
     {"sharded", shard},        {"experts", shard_experts}, {"recomputed", recompute},
     {"doubled", double_batch}, {"zero", shard_storage},    {"fused", fuse},
     {"fp8", use_fp8},          {"chunked", chunk_tokens},  {"kept", keep_logits},
-    {"generated", generate},   {"scheduled", schedule},
+    {"readers", fuse_readers}, {"generated", generate},    {"scheduled", schedule},
 };
 
 /* NULL unless dumps are asked for. */
