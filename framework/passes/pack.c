@@ -75,7 +75,8 @@ static void visit(packing *p, size_t index, int32_t first, int32_t end, const bt
     visit(p, 2 * index + 1, middle, end, buffer, placed);
 }
 
-static size_t tightest_gap(const range_set *taken, size_t bytes)
+/* What lies between the last range and the arena's end so far is a gap too. */
+static size_t tightest_gap(const range_set *taken, size_t bytes, size_t arena_bytes)
 {
     size_t end = 0, best_offset = 0, best_gap = SIZE_MAX;
     BT_EACH(range, *taken) {
@@ -85,7 +86,8 @@ static size_t tightest_gap(const range_set *taken, size_t bytes)
         }
         end = range->end;
     }
-    return best_gap == SIZE_MAX ? end : best_offset;
+    const bool ends_tighter = arena_bytes >= end + bytes && arena_bytes - end < best_gap;
+    return best_gap == SIZE_MAX || ends_tighter ? end : best_offset;
 }
 
 static bool pack_arena(bt_program *program, bt_arena arena, bt_buffer *const *order)
@@ -101,7 +103,7 @@ static bool pack_arena(bt_program *program, bt_arena arena, bt_buffer *const *or
             continue;
         p.taken.count = 0;
         visit(&p, 1, 0, p.span, buffer, NULL);
-        buffer->offset = tightest_gap(&p.taken, buffer->bytes);
+        buffer->offset = tightest_gap(&p.taken, buffer->bytes, program->arena_bytes[arena]);
         size_t end = buffer->offset + (size_t)bt_round_up((int64_t)buffer->bytes, ALIGNMENT);
         visit(&p, 1, 0, p.span, buffer, &(byte_range){buffer->offset, end});
         program->arena_bytes[arena] = BT_MAX(program->arena_bytes[arena], end);

@@ -135,6 +135,24 @@ static void arrange(bt_graph *g, const bool *late, const bt_usage *usage, bt_seg
     bt_graph_io_reindex(g);
 }
 
+/* The first weight gradient reads the incoming gradient where it arrived. The copy of that can then
+ * take the place of the activation that it frees. */
+static void copy_after_first_gemm(bt_graph *g)
+{
+    const bt_graph_io *io = bt_graph_io_find(g, bt_boundary_name(BT_GRADIENT_IN), BT_IO_BOUNDARY);
+    for (size_t index = 1; io && index < g->nodes.count; index++) {
+        bt_node *copy = &g->nodes.items[index - 1], gemm = copy[1];
+        if (copy->in[0] != io->in || gemm.op != &bt_op_linear_weight_gradient ||
+            gemm.schedule.segment != copy->schedule.segment)
+            continue;
+        for (int i = 0; i < BT_MAX_OPERANDS; i++)
+            gemm.in[i] = gemm.in[i] == copy->out[0] ? io->in : gemm.in[i];
+        copy[1] = *copy;
+        *copy = gemm;
+        return;
+    }
+}
+
 void bt_split_segments(bt_graph *g, bool defers_weight_gradients)
 {
     bool *late = defers_weight_gradients ? bt_find_weight_gradients(g) : NULL;
@@ -145,6 +163,8 @@ void bt_split_segments(bt_graph *g, bool defers_weight_gradients)
     bt_usage *usage = bt_usage_find(g);
     if (usage)
         arrange(g, late, usage, late ? BT_SEGMENT_WEIGHT_GRADIENT : BT_SEGMENT_BACKWARD);
+    if (late)
+        copy_after_first_gemm(g);
     free(usage);
     free(late);
 }
