@@ -109,13 +109,14 @@ def test_weights_that_overflow_are_divergence_and_are_not_saved(project):
 
 
 # The layout, the flip (rank, bit, slot, parameter), and who is named. Bit 30 makes a norm weight
-# overflow. The others are silent, and only the replicas' checksums show them.
+# overflow. The others are silent, and only the replicas' checksums show them. A flip of a moment's
+# lowest bit may be rounded away by the next update.
 FLIPS = {
     "alone": ({}, (0, 30), "rank 0"),
     "data": ({"data": 2}, (1, 30), "rank 1"),
     "tensor": ({"tensor": 2}, (1, 30), "rank 1"),
     "pipeline": ({"pipeline": 2}, (0, 30), "rank 0"),
-    "majority": ({"data": 3}, (2, 0, "exp_avg_sq", "qkv.weight"), "rank 2"),
+    "majority": ({"data": 3}, (2, 4, "exp_avg_sq", "qkv.weight"), "rank 2"),
     "pair": ({"data": 2}, (1, 12, "master", "qkv.weight"), "rank 1"),
     "pair-moment": ({"data": 2}, (0, 20, "exp_avg", "up.weight"), "rank 0"),
     "zero3": ({"data": 2, "zero": 3}, (1, 16), "rank 1"),
