@@ -163,7 +163,7 @@ static void find_best(search *s, bt_choice *best)
                  "added to any but plain data parallelism; the planner "
                  "simulated %d, and %s",
                  s->candidates.count, simulated,
-                 gave_up ? "stopped when they got no faster, so another may be"
+                 gave_up ? "stopped when they got no faster, so a faster one may exist"
                          : "ruled out the rest as too large or slower");
     else
         snprintf(reason, sizeof best->estimate.reason, "of %zu layouts tried, none fits",
