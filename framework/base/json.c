@@ -74,9 +74,27 @@ bt_status bt_json_read(const char *path, json_t **out, bt_error *err)
     return status;
 }
 
+/* Whether every real in the value reads back the same from that many digits. */
+static bool round_trips(json_t *value, int digits)
+{
+    char text[32];
+    snprintf(text, sizeof text, "%.*g", digits, json_real_value(value));
+    bool same = strtod(text, NULL) == json_real_value(value);
+    const char *key;
+    size_t index;
+    json_t *child;
+    json_array_foreach(value, index, child)
+        same = same && round_trips(child, digits);
+    json_object_foreach(value, key, child)
+        same = same && round_trips(child, digits);
+    return same;
+}
+
 bt_status bt_json_write(const char *path, json_t *value, bt_error *err)
 {
-    char *text = json_dumps(value, JSON_INDENT(2) | JSON_REAL_PRECISION(15));
+    /* 17 digits always round-trip, but spell 0.1 as 0.10000000000000001. */
+    const int digits = round_trips(value, 15) ? 15 : 17;
+    char *text = json_dumps(value, JSON_INDENT(2) | JSON_REAL_PRECISION(digits));
     json_decref(value);
     bt_status status =
         text ? bt_file_replace(path, text, strlen(text), err) : BT_OUT_OF_MEMORY(err);

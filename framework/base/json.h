@@ -15,7 +15,7 @@ bt_status bt_json_read(const char *path, json_t **out, bt_error *err);
 /* json_loadb(), which reads all integers as reals if one is beyond 64 bits. */
 json_t *bt_json_load(const char *text, size_t length, json_error_t *problem);
 
-/* Durably replaces a file with the value, and releases it. NULL is an error. */
+/* Durably replaces a file with the exact value, and releases it. NULL is an error. */
 bt_status bt_json_write(const char *path, json_t *value, bt_error *err);
 
 typedef struct {

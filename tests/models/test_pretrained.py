@@ -88,6 +88,15 @@ def test_a_folder_is_exported_as_it_came(project, name):
     assert "in the way" in project.bt("export", GOLDEN / name, "exported", status=2).stderr
 
 
+def test_an_export_keeps_every_digit_of_the_config(project):
+    numbers = {"rms_norm_eps": 9.999999747378752e-06, "own": {"factors": [1.0800000429153442, 0.1]}}
+    pretrained.start_from(project, copy_of(project, "llama", numbers))
+    project.train("run", flags=["--stop-at=1"])
+    project.bt("export", "run", "exported")
+    config = json.loads((project.folder / "exported/config.json").read_text())
+    assert {key: config[key] for key in numbers} == numbers
+
+
 def test_the_old_spelling_of_rope_means_the_same(project):
     rope = json.loads((GOLDEN / "llama/config.json").read_text())["rope_parameters"]
     old = {"rope_theta": int(rope.pop("rope_theta")), "rope_parameters": ..., "rope_scaling": rope}
