@@ -40,14 +40,21 @@ static void check_gradient(const trial *t, const trial *probe, const bt_graph_io
         squares += gradient->after[i] * gradient->after[i];
     }
     const io_values *parameter = trial_io(probe, name, io->kind);
-    double step = 0.001 * (io->init_std > 0 ? io->init_std : 1);
-    double above = objective(probe, parameter, step, key);
-    double below = objective(probe, parameter, -step, key);
-    double measured = (above - below) / (2 * step);
-    /* A random direction sees an error as a share of the gradient's norm. fp32 adds its own. */
-    double allowed = 2e-3 * sqrt(squares) + 1e-7 * fabs(above) / step + 1e-6;
-    if (!(fabs(measured - slope) <= allowed))
-        fail_msg("%s: the gradient gives %.6g and finite differences %.6g", name, slope, measured);
+    /* A short step misses the kinks of a ReLU or a router. A long one rises above the rounding of
+     * a small difference of large terms, such as a KL divergence. A wrong gradient fails both. */
+    static const double steps[] = {0.001, 0.008};
+    double measured[BT_COUNT(steps)];
+    for (size_t i = 0; i < BT_COUNT(steps); i++) {
+        double step = steps[i] * (io->init_std > 0 ? io->init_std : 1);
+        double above = objective(probe, parameter, step, key);
+        double below = objective(probe, parameter, -step, key);
+        measured[i] = (above - below) / (2 * step);
+        /* A random direction sees an error as a share of the gradient's norm. fp32 adds its own. */
+        if (fabs(measured[i] - slope) <= 2e-3 * sqrt(squares) + 1e-7 * fabs(above) / step + 1e-6)
+            return;
+    }
+    fail_msg("%s: the gradient gives %.6g, and finite differences %.6g and %.6g", name, slope,
+             measured[0], measured[1]);
 }
 
 static void gradients_match_finite_differences(void **state)
