@@ -66,6 +66,25 @@ static bt_status check_adapters(const bt_frozen_models *frozen, bt_error *err)
     return BT_OK;
 }
 
+/* A reference that is the base of a LoRA run has no weights of its own, and so no record. */
+static bool continues_with_base(const bt_frozen_models *frozen)
+{
+    const bt_checkpoint *start = frozen->start;
+    return frozen->continues && has_adapters(start) && !named_model(start->spec) &&
+           is_same_text(frozen->spec->objective.name, start->spec->objective.name);
+}
+
+/* Without lora_targets there is no base, as the checkpoint itself holds the frozen weights. */
+static bt_status open_base(bt_frozen_models *frozen, bt_error *err)
+{
+    if (!bt_frozen_record(frozen->start, "base"))
+        return BT_OK;
+    BT_TRY(err, bt_frozen_open(frozen->start, "base", false, frozen->world, &frozen->model, err));
+    if (frozen->spec->model.adapter && !has_adapters(&frozen->model))
+        frozen->adapter = bt_path_format("%s", frozen->spec->model.adapter);
+    return BT_OK;
+}
+
 /* A run goes on with the model that it recorded, unless the spec now names another. */
 static bt_status find_model(bt_frozen_models *frozen, bt_error *err)
 {
@@ -83,6 +102,8 @@ static bt_status find_model(bt_frozen_models *frozen, bt_error *err)
         return bt_history_open_model(named, frozen->world, &frozen->model, err) == BT_OK
                    ? BT_OK
                    : bt_error_prefix(err, "objective.%s", frozen->role);
+    if (continues_with_base(frozen))
+        return open_base(frozen, err);
     if (applies_adapter(frozen))
         frozen->adapter = bt_path_format("%s", frozen->spec->model.adapter);
     return start->manifest ? bt_checkpoint_open(start->folder.text, false, &frozen->model, err)
