@@ -56,6 +56,15 @@ bt_shape bt_layout_shape(const bt_mesh *mesh, const bt_shape *whole, bt_layout l
     return bt_shard_extent_shape(&extent);
 }
 
+/* Of the axes that shard the same dim as `axis`, the one that cuts it last. */
+static bt_axis innermost(const bt_shape *whole, bt_layout layout, bt_axis axis)
+{
+    const int dim = layout.along[axis];
+    for (const bt_rule *rule = bt_rules; dim >= 0 && rule < bt_rules + bt_rule_count; rule++)
+        axis = applies(rule, whole, layout, dim) ? rule->axis : axis;
+    return axis;
+}
+
 /* A collective moves equal shards, and only those of the innermost axis that shards a dim. */
 static void check_movable(bt_graph *g, const bt_mesh *mesh, const bt_shape *whole, bt_layout layout,
                           bt_axis axis)
@@ -64,14 +73,9 @@ static void check_movable(bt_graph *g, const bt_mesh *mesh, const bt_shape *whol
     if (dim < 0)
         return;
     int64_t parts = 1;
-    bt_axis innermost = axis;
-    for (const bt_rule *rule = bt_rules; rule < bt_rules + bt_rule_count; rule++) {
-        if (applies(rule, whole, layout, dim)) {
-            parts *= mesh->sizes[rule->axis];
-            innermost = rule->axis;
-        }
-    }
-    if (innermost != axis || whole->dims[dim].size % parts != 0)
+    for (const bt_rule *rule = bt_rules; rule < bt_rules + bt_rule_count; rule++)
+        parts *= applies(rule, whole, layout, dim) ? mesh->sizes[rule->axis] : 1;
+    if (innermost(whole, layout, axis) != axis || whole->dims[dim].size % parts != 0)
         bt_graph_fail(
             g, "dim %d of %s cannot be resharded in %" PRId64 " equal parts: change parallel.%s",
             dim, bt_type_text(&(bt_type){BT_F32, *whole}).text, parts, bt_axis_name(axis));
@@ -144,6 +148,12 @@ static bt_value convert_along(bt_graph *g, bt_resharding how, bt_axis axis, bt_v
         bt_shard_extent own = bt_layout_extent(mesh, whole, to);
         return bt_slice(g, x, after, own.starts[after], own.starts[after] + own.sizes[after]);
     }
+    if (is_uneven(mesh, whole, from, axis) || is_uneven(mesh, whole, to, axis)) {
+        bt_layout replicated = from;
+        replicated.along[axis] = BT_REPLICATED;
+        x = convert_along(g, how, axis, x, from, replicated);
+        return convert_along(g, how, axis, x, replicated, to);
+    }
     check_movable(g, mesh, whole, from, axis);
     check_movable(g, mesh, whole, to, axis);
     bt_collective step = {collective_between(before, after), axis, BT_MAX(after, BT_NO_DIM),
@@ -158,18 +168,41 @@ bt_value bt_layout_convert(bt_graph *g, const bt_mesh *mesh, bt_value x, const b
     return bt_reshard(g, (bt_resharding){mesh, whole, 1}, x, from, to);
 }
 
+/* An axis within this one in the dim that it leaves or enters is gathered first. */
+static bt_value move_axis(bt_graph *g, bt_resharding how, bt_axis axis, int place, bt_value x,
+                          bt_layout *layout)
+{
+    bt_layout next = *layout;
+    next.along[axis] = place;
+    bt_axis inner = innermost(how.whole, *layout, axis);
+    inner = inner == axis ? innermost(how.whole, next, axis) : inner;
+    if (inner != axis) {
+        x = move_axis(g, how, inner, BT_REPLICATED, x, layout);
+        next.along[inner] = BT_REPLICATED;
+    }
+    x = convert_along(g, how, axis, x, *layout, next);
+    *layout = next;
+    return x;
+}
+
+/* Whether the axis is to cut the shards of another, which is not in place yet. */
+static bool waits_for_outer(const bt_shape *whole, bt_layout from, bt_layout to, bt_axis axis)
+{
+    for (bt_axis outer = 0; outer < (bt_axis)BT_SHARDED_AXES; outer++)
+        if (outer != axis && from.along[outer] != to.along[outer] &&
+            innermost(whole, to, outer) == axis)
+            return true;
+    return false;
+}
+
 bt_value bt_reshard(bt_graph *g, bt_resharding how, bt_value x, bt_layout from, bt_layout to)
 {
-    for (bt_axis axis = 0; axis < (bt_axis)BT_SHARDED_AXES; axis++) {
-        if (from.along[axis] == to.along[axis])
-            continue;
-        if (axis == BT_AXIS_DATA)
-            return bt_graph_fail(g,
-                                 "this mixes the samples of a batch, so it needs parallel.data 1");
-        bt_layout next = from;
-        next.along[axis] = to.along[axis];
-        x = convert_along(g, how, axis, x, from, next);
-        from = next;
-    }
+    if (from.along[BT_AXIS_DATA] != to.along[BT_AXIS_DATA])
+        return bt_graph_fail(g, "this mixes the samples of a batch, so it needs parallel.data 1");
+    /* The second pass is for an inner axis that waited, or that was gathered. */
+    for (int pass = 0; pass < 2; pass++)
+        for (bt_axis axis = 0; axis < (bt_axis)BT_SHARDED_AXES; axis++)
+            if (from.along[axis] != to.along[axis] && !waits_for_outer(how.whole, from, to, axis))
+                x = move_axis(g, how, axis, to.along[axis], x, &from);
     return x;
 }

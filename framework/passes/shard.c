@@ -96,7 +96,6 @@ static bt_value tensor_of(const partition *p, int index, const bt_label **labels
 
 static bt_label splittable_label(const sharding *s, const partition *p, bt_role role)
 {
-
     for (int i = 0; i < BT_INPUT_SLOTS; i++) {
         const bt_label *labels;
         const bt_shape *shape = whole_shape(s, tensor_of(p, i, &labels));
@@ -107,10 +106,27 @@ static bt_label splittable_label(const sharding *s, const partition *p, bt_role 
     return (bt_label){0};
 }
 
+/* Every context rank computes the whole of what follows from the weights alone, such as a packed
+ * adapter: only the tokens' values are exchanged for heads. */
+static bool depends_on_tokens(const sharding *s, const partition *p)
+{
+    for (int i = 0; i < BT_INPUT_SLOTS; i++) {
+        const bt_label *labels;
+        const bt_value value = tensor_of(p, i, &labels);
+        if (bt_shape_find(whole_shape(s, value), BT_ROLE_SEQ) >= 0 ||
+            (value && i < BT_MAX_OPERANDS &&
+             s->layouts[value].along[BT_AXIS_CONTEXT] != BT_REPLICATED))
+            return true;
+    }
+    return false;
+}
+
 static bt_label choose_label(const sharding *s, const partition *p, bt_axis axis)
 {
     bt_label label = {0};
-    for (size_t i = 0; i < bt_rule_count && !label.letter && s->mesh->sizes[axis] > 1; i++)
+    if (s->mesh->sizes[axis] == 1 || (axis == BT_AXIS_CONTEXT && !depends_on_tokens(s, p)))
+        return label;
+    for (size_t i = 0; i < bt_rule_count && !label.letter; i++)
         if (bt_rules[i].axis == axis)
             label = splittable_label(s, p, bt_rules[i].role);
     return label;

@@ -50,6 +50,7 @@ def test_a_peft_adapter_trains_decodes_and_exports_as_in_peft(project, name):
     [
         ("all-linear", {"tensor": 2, "pipeline": 2}),
         ("q-v", {"data": 2, "zero": 3}),
+        ("q-v", {"context": 4}),
         ("experts", {"expert": 2, "zero": 1}),
         ("experts", {"tensor": 2}),
     ],
@@ -60,8 +61,9 @@ def test_any_layout_matches_peft(project, name, layout):
     pretrained.assert_same_curves(curves(project), expected(f"lora-{name}"))
 
 
-def test_dropout_is_the_same_under_tensor_parallelism(project):
+def test_dropout_is_the_same_on_tensor_ranks_with_unequal_heads(project):
     project.spec["model"] = MODELS["llama"] | {"lora_rank": 2, "lora_targets": "all-linear"}
+    project.spec["model"] |= {"heads": 6, "kv_heads": 3, "head_width": 4}
     project.spec["optimizer"] |= {"lr": 0.01, "eps": 1e-4}
     project.train("plain")
     project.spec["model"]["lora_dropout"] = 0.3
