@@ -17,7 +17,9 @@ int bt_block_of_node(const bt_graph *g, const bt_node *node)
     const bool frozen = node->origin.in_frozen_model;
     const int first = frozen ? trained_blocks_of(g) : 0;
     const int end = frozen ? g->blocks : trained_blocks_of(g);
-    return BT_MAX(BT_MIN(node->origin.blocks_begun, end) - 1, first);
+    const int block = BT_MAX(BT_MIN(node->origin.blocks_begun, end) - 1, first);
+    /* Under LoRA a reference's block reads the weights of the trained block in its place. */
+    return g->blocks == 2 * first ? block - first : block;
 }
 
 static double batch_bytes(const bt_graph *g, const bt_node *node)

@@ -7,7 +7,8 @@
 #include "graph/graph.h"
 
 typedef struct {
-    int blocks, trained_blocks; /* a frozen model's follow the trained one's, and are cut apart */
+    /* A frozen model's follow the trained one's, and are cut apart unless there are as many. */
+    int blocks, trained_blocks;
     int chunks;
     /* How long ZB-V takes its actions to be. Where transfers block, they must end together. */
     enum { BT_PACE_EQUAL, BT_PACE_BY_COST, BT_PACE_BY_COST_RECOMPUTING } pace;

@@ -31,14 +31,50 @@ int64_t bt_spec_virtual_stages(bt_spec_parallel p)
     return p.pipeline == 1 ? 1 : p.schedule == BT_SPEC_ZERO_BUBBLE ? 2 : p.interleave;
 }
 
+static bool model_divides(const bt_spec_model *model, bt_spec_parallel p, bt_error *why)
+{
+    const int64_t layers = bt_model_size(model, "num_hidden_layers");
+    const int64_t kv_heads = bt_model_size(model, "num_key_value_heads");
+    const int64_t linear_heads = bt_model_size(model, "linear_num_key_heads");
+    if (kv_heads < p.tensor)
+        (void)BT_FAIL(why, BT_BAD_INPUT,
+                      "tensor %" PRId64 " cannot share %" PRId64 " key/value heads", p.tensor,
+                      kv_heads);
+    else if (linear_heads > 0 && (linear_heads < p.tensor ||
+                                  (p.context > 1 && linear_heads % (p.tensor * p.context) != 0)))
+        (void)BT_FAIL(why, BT_BAD_INPUT,
+                      "tensor %" PRId64 " x context %" PRId64 " cannot share the %" PRId64
+                      " heads of linear_num_key_heads",
+                      p.tensor, p.context, linear_heads);
+    else if (layers < p.pipeline * bt_spec_virtual_stages(p))
+        (void)BT_FAIL(why, BT_BAD_INPUT,
+                      "%" PRId64 " layers are too few for %" PRId64 " stages of %" PRId64 " each",
+                      layers, p.pipeline, bt_spec_virtual_stages(p));
+    else
+        return true;
+    return false;
+}
+
+/* A teacher or reference is sharded as the trained model is, but need not have experts. */
+static bool frozen_model_divides(const bt_spec *spec, bt_spec_parallel p, bt_error *why)
+{
+    if (!spec->objective.frozen)
+        return true;
+    const bt_spec_model *model = &spec->objective.frozen->model;
+    const int64_t experts = bt_model_size(model, "num_local_experts");
+    if (experts % p.expert != 0)
+        (void)BT_FAIL(why, BT_BAD_INPUT, "expert %" PRId64 " must divide the %" PRId64 " experts",
+                      p.expert, experts);
+    else if (model_divides(model, p, why))
+        return true;
+    (void)bt_error_prefix(why, "in the %s", spec->objective.teacher ? "teacher" : "reference");
+    return false;
+}
+
 bool bt_spec_layout_works(const bt_spec *spec, bt_spec_parallel p, int64_t ranks, bt_error *why)
 {
-    const int64_t layers = bt_model_size(&spec->model, "num_hidden_layers");
-    const int64_t kv_heads = bt_model_size(&spec->model, "num_key_value_heads");
-    const int64_t linear_heads = bt_model_size(&spec->model, "linear_num_key_heads");
     const int64_t experts = bt_model_size(&spec->model, "num_local_experts");
-    int64_t replica = p.tensor * p.context * p.pipeline, sequence_parts = p.tensor * p.context;
-    int64_t chunks = p.pipeline * bt_spec_virtual_stages(p);
+    const int64_t replica = p.tensor * p.context * p.pipeline;
     if (ranks % replica != 0)
         (void)BT_FAIL(why, BT_BAD_INPUT,
                       "%" PRId64 " ranks are not a multiple of tensor %" PRId64
@@ -55,25 +91,13 @@ bool bt_spec_layout_works(const bt_spec *spec, bt_spec_parallel p, int64_t ranks
             : p.pipeline > 1 ? "pipeline parallelism"
             : p.expert > 1   ? "expert parallelism"
                              : "ZeRO 3");
-    else if (kv_heads < p.tensor)
-        (void)BT_FAIL(why, BT_BAD_INPUT,
-                      "tensor %" PRId64 " cannot share %" PRId64 " key/value heads", p.tensor,
-                      kv_heads);
-    else if (linear_heads > 0 &&
-             (linear_heads < p.tensor || (p.context > 1 && linear_heads % sequence_parts != 0)))
-        (void)BT_FAIL(why, BT_BAD_INPUT,
-                      "tensor %" PRId64 " x context %" PRId64 " cannot share the %" PRId64
-                      " heads of linear_num_key_heads",
-                      p.tensor, p.context, linear_heads);
-    else if (spec->data.sequence % sequence_parts != 0)
+    else if (!model_divides(&spec->model, p, why) || !frozen_model_divides(spec, p, why))
+        return false;
+    else if (spec->data.sequence % (p.tensor * p.context) != 0)
         (void)BT_FAIL(why, BT_BAD_INPUT,
                       "tensor %" PRId64 " x context %" PRId64
                       " does not divide the sequence of %" PRId64,
                       p.tensor, p.context, spec->data.sequence);
-    else if (layers < chunks)
-        (void)BT_FAIL(why, BT_BAD_INPUT,
-                      "%" PRId64 " layers are too few for %" PRId64 " stages of %" PRId64 " each",
-                      layers, p.pipeline, bt_spec_virtual_stages(p));
     else if (p.schedule == BT_SPEC_ZERO_BUBBLE && p.interleave > 2)
         (void)BT_FAIL(why, BT_BAD_INPUT,
                       "the zero_bubble schedule has 2 virtual stages on each rank, not %" PRId64

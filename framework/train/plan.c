@@ -39,13 +39,17 @@ static bt_dispatch dispatch_of(const bt_spec *spec)
                : BT_DISPATCH_ALL_TO_ALL;
 }
 
-/* The most context ranks that can share a tensor rank's KV heads; 0 if all can. */
+/* The most context ranks that can share a tensor rank's KV heads, in the frozen model too; 0 if all
+ * can. */
 static int ulysses_of(const bt_spec *spec)
 {
     const bt_spec_parallel *parallel = &spec->parallel;
     const int64_t heads = bt_model_size(&spec->model, "num_key_value_heads");
+    const bt_spec_model frozen = bt_frozen_model_spec(spec);
+    const int64_t frozen_heads = bt_model_size(&frozen, "num_key_value_heads");
     int64_t ranks = parallel->context;
-    while (ranks > 1 && (parallel->context % ranks || heads % (parallel->tensor * ranks)))
+    while (ranks > 1 && (parallel->context % ranks || heads % (parallel->tensor * ranks) ||
+                         frozen_heads % (parallel->tensor * ranks)))
         ranks--;
     return ranks < parallel->context ? (int)ranks : 0;
 }

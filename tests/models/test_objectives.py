@@ -37,7 +37,7 @@ def test_it_matches_its_oracle_across_a_resume(project, case):
     ("case", "layout"),
     [
         ("dpo-full", {"tensor": 2}),
-        ("dpo-reference", {"context": 2}),
+        ("dpo-reference", {"context": 2, "tensor": 2}),
         ("dpo-reference", {"data": 3, "zero": 3}),
         ("dpo-adapter", {"pipeline": 2}),
         pytest.param("dpo-full", {"data": 4, "zero": 3, "shard": 2}, marks=pytest.mark.exhaustive),
@@ -66,6 +66,53 @@ def test_under_lora_the_reference_is_the_base_and_takes_no_memory(project):
 
     del project.spec["objective"]["beta"]
     assert weight_bytes({}) == weight_bytes({"objective.name": "causal_lm"})
+
+
+@pytest.mark.parametrize(
+    ("set_up", "name", "lora"),
+    [
+        (post_training.set_up_dpo, "full", {"lora_targets": "all-linear"}),
+        (post_training.set_up_dpo, "full", {"lora_targets": "q_proj", "lora_train": "lm_head"}),
+        (post_training.set_up_dpo, "full", {}),
+        (post_training.set_up_grpo, "plain", {"lora_targets": "all-linear"}),
+    ],
+)
+def test_a_resumed_lora_run_keeps_the_base_as_its_reference(project, set_up, name, lora):
+    set_up(project, name)
+    project.spec["model"] |= {"lora_rank": 2} | lora
+    project.spec["objective"]["beta"] = 0.3
+    project.spec["train"]["steps"] = 4
+    project.spec["data"]["validation"] = 0.2
+    project.train("whole")
+    project.train("run", flags=["--stop-at=2"])
+    project.train("run")
+    for key in ("loss", "grad_norm"):
+        assert list(project.curve("run", key)) == list(project.curve("whole", key))
+    evaluated = json.loads(project.bt("eval", *project.arguments("run"), "--json").stdout)
+    assert evaluated["loss"] == pytest.approx(project.metrics("whole")[-1]["validation_loss"])
+
+
+def test_a_pipeline_cuts_a_lora_reference_where_it_cuts_the_policy(project):
+    """The head is a larger share of a forward pass than of a whole step with adapters."""
+    post_training.set_up_dpo(project, "full")
+    project.spec["model"] = {"preset": "llama-1b", "lora_rank": 8, "lora_targets": "all-linear"}
+    settings = {"parallel.pipeline": 4, "resources.gpu_type": "h100", "train.device": "cuda"}
+    settings |= {"data.sequence": 2048, "train.precision": "bf16"}
+    plan = json.loads(project.bt("plan", *project.arguments("run", settings), "--json").stdout)
+    assert plan["fits"] and plan["layout"]["pipeline"] == 4
+
+
+def test_context_parallelism_follows_a_teacher_with_fewer_kv_heads(project):
+    project.spec["model"] = MODELS["llama"] | {"kv_heads": 1, "layers": 1}
+    project.train("teacher")
+    project.spec["model"] = dict(MODELS["llama"])
+    project.spec["objective"] = {"name": "distill", "teacher": "teacher"}
+    project.train("one")
+    project.train("run", {"parallel.context": 2})
+    pretrained.assert_same_curves(curves(project), curves(project, "one"))
+    for key, words in [("tensor", "cannot share 1 key/value"), ("pipeline", "1 layers are too")]:
+        refusal = the_error(project.train("new", {f"parallel.{key}": 2}, status=2))
+        assert "in the teacher" in refusal and words in refusal and "nearest that works" in refusal
 
 
 def test_a_fresh_reference_and_a_teacher_that_is_pruned_are_kept(project):
