@@ -63,6 +63,8 @@ static bt_status read_frozen_model(bt_spec *spec, const bt_settings *settings, b
     bt_status status = has_gone ? BT_OK : bt_hub_check(path, setting->words.items[0], err);
     if (status == BT_OK)
         status = bt_spec_load_pretrained(has_gone ? kept.text : path, &objective->frozen, err);
+    if (status == BT_OK)
+        status = bt_spec_check_layout(spec, spec->resources.ranks, err);
     return status == BT_OK ? BT_OK : bt_error_prefix(err, "%s: %s", setting->origin, key.text);
 }
 

@@ -110,8 +110,9 @@ def test_context_parallelism_follows_a_teacher_with_fewer_kv_heads(project):
     project.train("one")
     project.train("run", {"parallel.context": 2})
     pretrained.assert_same_curves(curves(project), curves(project, "one"))
-    for key, words in [("tensor", "cannot share 1 key/value"), ("pipeline", "1 layers are too")]:
-        refusal = the_error(project.train("new", {f"parallel.{key}": 2}, status=2))
+    refusals = {"parallel.tensor": "share 1 key/value", "parallel.pipeline": "1 layers are too"}
+    for key, words in refusals.items():
+        refusal = the_error(project.bt("plan", *project.arguments("new", {key: 2}), status=2))
         assert "in the teacher" in refusal and words in refusal and "nearest that works" in refusal
 
 
