@@ -90,6 +90,7 @@ def test_a_resumed_lora_run_keeps_the_base_as_its_reference(project, set_up, nam
         assert list(project.curve("run", key)) == list(project.curve("whole", key))
     evaluated = json.loads(project.bt("eval", *project.arguments("run"), "--json").stdout)
     assert evaluated["loss"] == pytest.approx(project.metrics("whole")[-1]["validation_loss"])
+    assert evaluated["perplexity"] is None
 
 
 def test_a_pipeline_cuts_a_lora_reference_where_it_cuts_the_policy(project):

@@ -87,12 +87,19 @@ static bt_status measure(bt_job *job, bt_outcome *outcome, bt_error *err)
     return bt_trainer_validate(job->trainer, job->dataset, 0, outcome, err);
 }
 
+/* Only a cross-entropy has one. */
+static bool has_perplexity(const bt_job *job)
+{
+    return bt_objective_reads(job->spec) == BT_READS_TEXT && !job->frozen.role;
+}
+
 static bt_status print_json(const bt_job *job, const bt_outcome *outcome, bt_error *err)
 {
     json_t *result = json_pack(
         "{s:o?, s:o?, s:I, s:I, s:o?}", "loss", json_real(outcome->loss), "perplexity",
-        json_real(exp(outcome->loss)), "tokens", (json_int_t)outcome->unmasked_labels, "step",
-        (json_int_t)job->start.position.step, "checkpoint", json_string(job->start.folder.text));
+        has_perplexity(job) ? json_real(exp(outcome->loss)) : NULL, "tokens",
+        (json_int_t)outcome->unmasked_labels, "step", (json_int_t)job->start.position.step,
+        "checkpoint", json_string(job->start.folder.text));
     for (size_t i = 0; i < job->spec->data.set_count; i++) {
         const bt_named_metric *set = &job->trainer->set_losses[i];
         json_object_set_new(result, bt_path_format(BT_SET_LOSS_PREFIX "%s", set->name).text,
@@ -124,7 +131,7 @@ static bt_status evaluate(command *c, char **arguments, bt_error *err)
     int64_t step = c->job.start.position.step;
     if (c->json)
         return print_json(&c->job, &outcome, err);
-    if (bt_objective_reads(c->job.spec) != BT_READS_TEXT || c->job.frozen.role)
+    if (!has_perplexity(&c->job))
         printf("step %" PRId64 ": %s loss %.4f\n", step, c->job.spec->objective.name, outcome.loss);
     else
         printf("step %" PRId64 ": loss %.4f, perplexity %.4g over %" PRId64 " tokens\n", step,
@@ -133,9 +140,12 @@ static bt_status evaluate(command *c, char **arguments, bt_error *err)
         if (!strchr(outcome.named[i].name, '/'))
             printf("  %s: %.4f\n", outcome.named[i].name, outcome.named[i].value);
     const bt_named_metric *sets = c->job.trainer->set_losses;
-    for (size_t i = 0; i < c->job.spec->data.set_count; i++)
-        printf("  %s: loss %.4f, perplexity %.4g\n", sets[i].name, sets[i].value,
-               exp(sets[i].value));
+    for (size_t i = 0; i < c->job.spec->data.set_count; i++) {
+        printf("  %s: loss %.4f", sets[i].name, sets[i].value);
+        if (has_perplexity(&c->job))
+            printf(", perplexity %.4g", exp(sets[i].value));
+        putchar('\n');
+    }
     return BT_OK;
 }
 
