@@ -159,12 +159,26 @@ static bt_status take_text_config(bt_config *file, bt_error *err)
     return failures ? BT_OUT_OF_MEMORY(err) : BT_OK;
 }
 
+/* In transformers, this key beside a RoPE scaling prevails over the one within it. */
+static void take_original_context(bt_config *file)
+{
+    static const char key[] = "original_max_position_embeddings";
+    static const char *const spellings[] = {"rope_parameters", "rope_scaling"};
+    for (size_t i = 0; i < BT_COUNT(spellings) && bt_config_find(file, key); i++) {
+        const json_t *rope = json_object_get(file->values, spellings[i]);
+        const char *type = json_object_get(rope, "rope_type") ? "rope_type" : "type";
+        if (says(rope, type, "yarn") || says(rope, type, "llama3"))
+            bt_config_copy(file, bt_path_format("%s.%s", spellings[i], key).text, file, key);
+    }
+}
+
 static bt_status import(importing *im, bt_error *err)
 {
     if (!im->file || !im->values)
         return BT_OUT_OF_MEMORY(err);
     im->file->is_file = true;
     BT_TRY(err, take_text_config(im->file, err));
+    take_original_context(im->file);
     BT_TRY(err, find_family(im, err));
     BT_TRY(err, check_supported(im, err));
     if (read_fields(im, err) != BT_OK)

@@ -104,6 +104,13 @@ def test_the_old_spelling_of_rope_means_the_same(project):
     assert_first_loss(project, copy_of(project, "llama", old), "llama")
 
 
+def test_an_original_context_beside_the_rope_scaling_prevails(project):
+    key = "original_max_position_embeddings"
+    rope = json.loads((GOLDEN / "llama/config.json").read_text())["rope_parameters"]
+    change = {key: rope[key], "rope_parameters": rope | {key: 8}}
+    assert_first_loss(project, copy_of(project, "llama", change), "llama")
+
+
 def test_gpt2_loads_without_its_prefix_and_with_its_old_buffers(project):
     folder = copy_of(project, "gpt2")
     tensors = pretrained.read_tensors(folder)
