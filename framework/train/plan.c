@@ -99,10 +99,10 @@ static void apply_groups(bt_graph *g, bt_spec_groups groups)
          group++) {
         bool matches = false;
         BT_EACH(io, g->ios) {
-            example = bt_graph_io_is_parameter(io) && (!example || io->contracted) ? io->name.text
-                                                                                   : example;
-            if (!bt_graph_io_is_parameter(io) ||
-                bt_group_of_parameter(groups, io->name.text) != group)
+            if (!bt_graph_io_is_parameter(io) || io->of_frozen_model)
+                continue;
+            example = !example || io->contracted ? io->name.text : example;
+            if (bt_group_of_parameter(groups, io->name.text) != group)
                 continue;
             matches = true;
             io->frozen |= group->frozen;

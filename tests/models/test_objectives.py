@@ -156,6 +156,7 @@ def test_pairs_that_are_too_long_are_counted(project):
         ({"data.train": "tokens.npy"}, 'needs rows with "chosen" and "rejected"'),
         ({"data.train": "mixed.jsonl"}, "a row that is no preference pair"),
         ({"objective.teacher": "."}, "dpo has no such model"),
+        ({"optimizer.groups": "[{match: 'reference*', frozen: true}]"}, "are such as layer."),
         ({"objective.reference": "nowhere/at/all"}, "does not exist"),
         ({"objective.name": "distill"}, "objective.teacher: this key is"),
     ],
