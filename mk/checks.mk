@@ -30,11 +30,12 @@ test-sanitizers:
 	@BUILD=$(BUILD)/sanitized BT_EXACT_MEMORY=1 $(PYTEST) tests/test_c.py tests/models tests/data \
 	    tests/serving/test_engine.py tests/serving/test_server.py
 
-# Every family under every layout. `make test` has a seeded sample of them.
+# Every family under every layout, and in seeded mixes of features. CI has a sample of each.
 test-families:
 	@scripts/install-dependencies.sh build test
 	@$(BUILD_AGAIN) programs
-	@$(PYTEST) -m '' tests/models/test_families.py tests/models/test_routing.py
+	@$(PYTEST) -m '' tests/models/test_families.py tests/models/test_routing.py \
+	    tests/models/test_combinations.py
 
 test-gpu:
 	@scripts/install-dependencies.sh build compiler test
