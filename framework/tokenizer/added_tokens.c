@@ -88,6 +88,13 @@ static bool is_word_character(int32_t c)
            (c >= 0x1f130 && c <= 0x1f189 && (c - 0x1f130) % 32 < 26);
 }
 
+static bool touches_word(const char *text, size_t length, size_t start, size_t end)
+{
+    return (start &&
+            is_word_character(character_at(text, length, bt_utf8_previous(text, start)))) ||
+           is_word_character(character_at(text, length, end));
+}
+
 bool bt_added_tokens_next(const bt_added_tokens *set, const char *text, size_t length,
                           bt_added_match *match)
 {
@@ -98,9 +105,9 @@ bool bt_added_tokens_next(const bt_added_tokens *set, const char *text, size_t l
         if (!token)
             continue;
         size_t start = at, end = at + token->length, done = match->end;
-        if (token->single_word && ((start && is_word_character(character_at(
-                                                 text, length, bt_utf8_previous(text, start)))) ||
-                                   is_word_character(character_at(text, length, end)))) {
+        /* A token of whitespace can lie within what the one before it has stripped. */
+        const bool is_stripped = token->lstrip && end <= done;
+        if (is_stripped || (token->single_word && touches_word(text, length, start, end))) {
             at = end - 1;
             continue;
         }

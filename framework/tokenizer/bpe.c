@@ -76,8 +76,31 @@ static bt_status read_added_token(bt_bpe *bpe, const json_t *entry, size_t token
     if (token.length && !bt_added_tokens_add(normalized ? &bpe->normalized : &bpe->raw, token))
         return BT_OUT_OF_MEMORY(err);
     bpe->forbids_cuts |= spans_cut(bpe, &token);
-    return bpe->byte_level ? bt_vocabulary_set(names, token.id, content, strlen(content), err)
-                           : bt_vocabulary_set(names, token.id, token.pattern, token.length, err);
+    if (bpe->byte_level)
+        return bt_vocabulary_set(names, token.id, content, strlen(content), err);
+    /* A token that the model has too keeps its name there, by which the merges find it. */
+    size_t taken;
+    bt_vocabulary_text(names, token.id, &taken);
+    return taken ? BT_OK : bt_vocabulary_set(names, token.id, token.pattern, token.length, err);
+}
+
+static bool decode_name(const bt_bpe *bpe, bool first, const char *name, size_t length,
+                        bt_text *text)
+{
+    text->count = 0;
+    return bt_text_append(text, name, length) && bt_token_decoder_run(&bpe->decoder, first, text);
+}
+
+/* An added token decodes as its normalized content, whatever the model calls it. */
+static bt_status decode_added(const bt_bpe *bpe, const bt_added_tokens *set, bool first,
+                              bt_vocabulary *texts, bt_text *text, bt_error *err)
+{
+    BT_EACH(token, set->tokens) {
+        if (!decode_name(bpe, first, token->pattern, token->length, text))
+            return BT_OUT_OF_MEMORY(err);
+        BT_TRY(err, bt_vocabulary_set(texts, token->id, text->items, text->count, err));
+    }
+    return BT_OK;
 }
 
 static bt_status decode_names(const bt_bpe *bpe, bool first, bt_vocabulary *texts, bt_text *text,
@@ -86,13 +109,12 @@ static bt_status decode_names(const bt_bpe *bpe, bool first, bt_vocabulary *text
     for (int32_t id = 0; (size_t)id < bpe->names.pieces.count; id++) {
         size_t length;
         const char *name = bt_vocabulary_text(&bpe->names, id, &length);
-        text->count = 0;
-        if (!bt_text_append(text, name, length) ||
-            !bt_token_decoder_run(&bpe->decoder, first, text))
+        if (!decode_name(bpe, first, name, length, text))
             return BT_OUT_OF_MEMORY(err);
         BT_TRY(err, bt_vocabulary_set(texts, id, text->items, text->count, err));
     }
-    return BT_OK;
+    BT_TRY(err, decode_added(bpe, &bpe->raw, first, texts, text, err));
+    return decode_added(bpe, &bpe->normalized, first, texts, text, err);
 }
 
 /* Cuts are known to be safe only in the usual pipelines: NFC at most before ByteLevel, or else
@@ -138,6 +160,8 @@ static bt_status read_parts(bt_bpe *bpe, const json_t *definition, bt_vocabulary
                read_added_token(bpe, json_array_get(added, i), token_count, names, scratch, err));
     bt_added_tokens_sort(&bpe->raw);
     bt_added_tokens_sort(&bpe->normalized);
+    if (bpe->byte_level)
+        return BT_OK;
     BT_TRY(err, decode_names(bpe, false, texts, scratch, err));
     return bpe->decoder.strips ? decode_names(bpe, true, &bpe->first_texts, scratch, err) : BT_OK;
 }

@@ -21,6 +21,11 @@ WORDS = [
     AddedToken("LOSS", single_word=True, normalized=False),
     AddedToken("ing", single_word=True),
 ]
+# The model has the first too, and the second can lie within what it strips.
+OVERLAPPING = [
+    AddedToken("e", normalized=True),
+    AddedToken("\n", lstrip=True, rstrip=True, normalized=False),
+]
 PIECES = [*FRAGMENTS, META, "<s>", "</s>", "<mask>", "<n>", "<0x41>", "\u24b6", "ᚠ"]
 
 
@@ -54,6 +59,13 @@ def forms():
             stripping,
             fallback,
             [],
+        ),
+        "overlapping": (
+            normalizers.Sequence([normalizers.Prepend(META), spaces]),
+            None,
+            stripping,
+            fallback,
+            OVERLAPPING,
         ),
         "mistral": (
             None,
