@@ -167,6 +167,7 @@ static bt_status add_files(bt_dataset *dataset, const bt_dataset_source *source,
         bt_documents rest = {paths + done, count - done, source->tokenizer, count > 1,
                              source->fields};
         BT_TRY(err, bt_shard_open(rest, source->bare, source->vocab, shard, &taken, err));
+        shard->vocab_role = source->vocab_role;
         tokens += shard->file.count;
     }
     int64_t left = (int64_t)((double)tokens * fraction);

@@ -36,7 +36,8 @@ typedef struct {
     int64_t completion_tokens; /* for prompts: what must fit in `sequence` after each */
     bool of_pairs; /* a sample is then a preference pair, of `sequence` items for each side */
     bt_bare_format bare;
-    int64_t vocab; /* the model's: every id must be below it */
+    int64_t vocab;          /* the model's: every id must be below it */
+    const char *vocab_role; /* such as "teacher", where a frozen model has the smaller one */
     int64_t sequence;
     bool shuffle;
     uint64_t seed;

@@ -84,11 +84,16 @@ bt_status bt_shard_read(const bt_shard *shard, int64_t first, int64_t count, int
     int64_t valid = bt_token_file_read(&shard->file, first, count, shard->vocab, ids);
     if (valid == count)
         return BT_OK;
-    return BT_FAIL(
-        err, BT_BAD_INPUT,
-        "%s: the id %" PRId64 " at position %" PRId64 " is outside the vocabulary of %" PRId64
-        "; raise model.vocab, or tokenise with the model's own tokenizer",
-        shard->name, bt_token_file_at(&shard->file, first + valid), first + valid, shard->vocab);
+    const bt_path remedy =
+        shard->vocab_role
+            ? bt_path_format("that is objective.%s's, so choose one with every token of the data",
+                             shard->vocab_role)
+            : bt_path_format("raise model.vocab, or tokenise with the model's own tokenizer");
+    return BT_FAIL(err, BT_BAD_INPUT,
+                   "%s: the id %" PRId64 " at position %" PRId64
+                   " is outside the vocabulary of %" PRId64 "; %s",
+                   shard->name, bt_token_file_at(&shard->file, first + valid), first + valid,
+                   shard->vocab, remedy.text);
 }
 
 static bt_status read_inputs(const bt_shard *shard, int64_t first, int64_t count, bt_sequence out,

@@ -11,6 +11,7 @@ typedef struct {
     bt_token_file file;
     char *name;
     int64_t vocab;
+    const char *vocab_role;        /* as in bt_dataset_source */
     const char *const *text_paths; /* borrowed, and only while the data set is being opened */
     size_t text_count;
     bt_mapping lines; /* of the examples in those files */

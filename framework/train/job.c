@@ -243,6 +243,10 @@ static bt_status open_tokens(bt_job *job, bt_error *err)
     size_t set_files[BT_SPEC_VALIDATION_SETS_MAX];
     for (size_t i = 0; i < spec->data.set_count; i++)
         set_files[i] = spec->data.sets[i].files;
+    const int64_t vocab = bt_model_size(&spec->model, "vocab_size");
+    const int64_t frozen_vocab = spec->objective.frozen
+                                     ? bt_model_size(&spec->objective.frozen->model, "vocab_size")
+                                     : vocab;
     bt_dataset_source source = {
         .train = (const char *const *)spec->data.train.items,
         .train_count = spec->data.train.count,
@@ -261,7 +265,8 @@ static bt_status open_tokens(bt_job *job, bt_error *err)
                                  ? bt_config_integer(spec->objective.config.fields, "max_tokens")
                                  : 0,
         .of_pairs = bt_objective_reads(spec) == BT_READS_PAIRS,
-        .vocab = bt_model_size(&spec->model, "vocab_size"),
+        .vocab = BT_MIN(vocab, frozen_vocab),
+        .vocab_role = frozen_vocab < vocab ? job->frozen.role : NULL,
         .sequence = spec->data.sequence,
         .shuffle = spec->data.shuffle,
         .seed = (uint64_t)spec->seed,

@@ -141,6 +141,13 @@ def test_a_fresh_reference_and_a_teacher_that_is_pruned_are_kept(project):
     )
 
 
+def test_an_id_that_the_teacher_lacks_is_refused(project):
+    post_training.set_up_distill(project, "padded")
+    np.save(project.folder / "tokens.npy", pretrained.tokens() + 1)
+    refusal = the_error(project.train("run", status=2))
+    assert "the id 67 at" in refusal and "objective.teacher's" in refusal
+
+
 def test_pairs_that_are_too_long_are_counted(project):
     post_training.set_up_dpo(project, "full")
     rows = post_training.pairs()
