@@ -42,6 +42,27 @@ void ISA(multiply_tiles)(left_operand a, int64_t rows, const float *b, int64_t b
     (&a, b + j, b_stride, depth, c + i * c_stride + j, c_stride, accumulate);
 }
 
+void ISA(score_keys)(const bt_attention_args *args, left_operand keys, int64_t count,
+                     query_columns queries, score_tile scores)
+{
+    enum { HUGE_SCORE = 1024 };
+    score_step(keys, count, args->width, queries, scores);
+    /* Huge scores come from a part that all keys share, so one key shows them. */
+    vector largest = {0};
+    for (int lane = 0; lane < QUERIES; lane += LANES)
+        largest = maximum(maximum(get(scores[0] + lane), -get(scores[0] + lane)), largest);
+    if (args->type != BT_REAL_F32 || !(maximum_of_lanes(largest) * args->scale > HUGE_SCORE))
+        return;
+    for (int64_t key = 0; key < count; key++) {
+        double sums[QUERIES] = {0};
+        for (int64_t i = 0; i < args->width; i++)
+            for (int query = 0; query < QUERIES; query++)
+                sums[query] += (double)keys.data[key * keys.row_step + i] * queries[i][query];
+        for (int query = 0; query < QUERIES; query++)
+            scores[key][query] = (float)sums[query];
+    }
+}
+
 void ISA(store_columns)(query_columns from, token_rows spare, const matrix *to)
 {
     ISA(copy_transposed)
@@ -112,7 +133,7 @@ static void attend(const query_block *block, float *logsumexp, buffers *own)
         const int64_t count = lesser(KEYS, block->end_key - key);
         const left_operand keys =
             step_rows(block, bt_like_k(args, args->k), key, count, own->tokens);
-        score_step(keys, count, args->width, own->queries, own->scores);
+        ISA(score_keys)(args, keys, count, own->queries, own->scores);
         for (int part = 0; part < QUERY_VECTORS; part++)
             advance_softmax(block, part, key, count, own);
         const left_operand values =

@@ -85,6 +85,11 @@ static inline void score_step(left_operand rows, int64_t count, int64_t width,
     (rows, count, columns[0], QUERIES, QUERIES, width, scores[0], QUERIES, false);
 }
 
+/* score_step() for the keys. Softmax needs a small absolute error, which fp32 sums do not give
+ * where scores are huge: Pythia's reach 1e5 and differ by a few units. Those are summed in fp64. */
+void ISA(score_keys)(const bt_attention_args *args, left_operand keys, int64_t count,
+                     query_columns queries, score_tile scores);
+
 /* Adds `count` rows to each query's column, in the proportions of its weights. */
 static inline void mix_step(left_operand rows, int64_t width, score_tile weights, int64_t count,
                             query_columns sums, bool accumulate)

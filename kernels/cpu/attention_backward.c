@@ -80,7 +80,7 @@ static void differentiate_block(const bt_attention_backward_args *args, const qu
             step_rows(block, bt_like_k(forward, forward->k), key, count, own->keys);
         const left_operand values =
             step_rows(block, bt_like_v(forward, forward->v), key, count, own->values);
-        score_step(keys, count, width, own->queries, own->weights);
+        ISA(score_keys)(forward, keys, count, own->queries, own->weights);
         score_step(values, count, value_width, own->d_out, own->d_scores);
         differentiate_softmax(block, key, count, own);
         mix_step(keys, width, own->d_scores, count, own->dq, key > block->first_key);

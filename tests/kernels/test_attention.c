@@ -183,6 +183,31 @@ static void documents_and_dropout_mask_the_weights(void **state)
     check(a);
 }
 
+/* The first 62 products are huge and cancel, so key j scores 2048 + j. */
+static void huge_scores_keep_their_differences(void **state)
+{
+    (void)state;
+    enum { TOKENS = 5, WIDTH = 64, PAIRS = 31 };
+    problem p = random_problem(sized(BT_REAL_F32, 1, TOKENS, 1, 1, WIDTH));
+    float(*qkv)[3][WIDTH] = p.packed.data;
+    for (int j = 0; j < TOKENS; j++) {
+        float *q = qkv[j][0], *k = qkv[j][1];
+        for (int d = 0; d < PAIRS; d++) {
+            q[d] = 3001, q[PAIRS + d] = -3001;
+            k[d] = k[PAIRS + d] = k[d] + 100;
+        }
+        q[WIDTH - 2] = k[WIDTH - 2] = 128;
+        q[WIDTH - 1] = 8, k[WIDTH - 1] = (float)j;
+    }
+    RUN(attention, &p.args.forward, bt_attention_workspace(&p.args.forward, BT_TARGET_CPU));
+    double sum = 0, weighted = 0;
+    for (int j = 0; j < TOKENS; j++) {
+        sum += exp(j);
+        weighted += exp(j) * qkv[j][2][0];
+        expect_element(p.out, (int64_t)j * WIDTH, weighted / sum, 4e-6);
+    }
+}
+
 /* The last sink is far above every score. */
 static const float SINKS[] = {-1, 0, 2.5f, 4, -30, 30};
 
@@ -275,6 +300,7 @@ int main(int count, char **arguments)
     const struct CMUnitTest tests[] = {
         KERNEL_TEST(awkward_sizes_match_the_definition),
         KERNEL_TEST(documents_and_dropout_mask_the_weights),
+        KERNEL_TEST(huge_scores_keep_their_differences),
         KERNEL_TEST(windows_caps_sinks_and_narrow_values_match_the_definition),
         KERNEL_TEST(queries_may_stand_anywhere_among_more_keys),
         KERNEL_TEST(decoding_in_two_calls_matches_causal_attention),
