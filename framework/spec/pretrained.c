@@ -167,7 +167,7 @@ static void take_original_context(bt_config *file)
     for (size_t i = 0; i < BT_COUNT(spellings) && bt_config_find(file, key); i++) {
         const json_t *rope = json_object_get(file->values, spellings[i]);
         const char *type = json_object_get(rope, "rope_type") ? "rope_type" : "type";
-        if (says(rope, type, "yarn") || says(rope, type, "llama3"))
+        if (json_object_get(rope, key) || says(rope, type, "yarn"))
             bt_config_copy(file, bt_path_format("%s.%s", spellings[i], key).text, file, key);
     }
 }
