@@ -244,9 +244,8 @@ static bt_status open_tokens(bt_job *job, bt_error *err)
     for (size_t i = 0; i < spec->data.set_count; i++)
         set_files[i] = spec->data.sets[i].files;
     const int64_t vocab = bt_model_size(&spec->model, "vocab_size");
-    const int64_t frozen_vocab = spec->objective.frozen
-                                     ? bt_model_size(&spec->objective.frozen->model, "vocab_size")
-                                     : vocab;
+    const bt_spec_model frozen = bt_frozen_model_spec(spec);
+    const int64_t frozen_vocab = bt_model_size(&frozen, "vocab_size");
     bt_dataset_source source = {
         .train = (const char *const *)spec->data.train.items,
         .train_count = spec->data.train.count,
