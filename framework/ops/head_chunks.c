@@ -11,19 +11,22 @@ bool bt_head_take_shard(bt_node *node, const bt_split *split)
     return true;
 }
 
-/* Every chunk reads and writes the head's whole gradient, so chunks have a least size. On a GPU
- * it also makes the hidden states' gradient whole waves of 66 tiles of 256 x 256. */
-static int64_t least_chunk_rows(bt_target target, int64_t hidden_size)
+/* Every chunk reads and writes the head's whole gradient, so chunks have a least size. A frozen
+ * head's only have to fill the GPU. There the size also makes the hidden states' gradient whole
+ * waves of 66 tiles of 256 x 256. */
+static int64_t least_chunk_rows(const bt_call *call)
 {
-    if (target == BT_TARGET_CPU)
+    if (call->target == BT_TARGET_CPU)
         return 256;
-    int64_t wave_rows = 256 * BT_MAX(1, 66 / bt_ceil_div(hidden_size, 256));
-    return bt_round_up(4096, BT_MIN(wave_rows, 8192));
+    int64_t wave_rows = 256 * BT_MAX(1, 66 / bt_ceil_div(bt_size(call, 'd'), 256));
+    const bool is_frozen =
+        call->node->op == &bt_op_head_loss && !call->node->out[BT_HEAD_LOSS_D_HEAD];
+    return bt_round_up(is_frozen ? 1024 : 4096, BT_MIN(wave_rows, 8192));
 }
 
 int64_t bt_head_chunk_rows(const bt_call *call)
 {
-    int64_t least_rows = least_chunk_rows(call->target, bt_size(call, 'd'));
+    int64_t least_rows = least_chunk_rows(call);
     int64_t budget_bytes = call->target == BT_TARGET_CUDA ? 256 << 20 : 8 << 20;
     /* Shards of unequal size must still cut the rows alike. */
     const bt_attribute *shard = call->node->attributes;

@@ -7,6 +7,7 @@
 #include "ops/ops.h"
 
 enum { BT_HEAD_HIDDEN, BT_HEAD_WEIGHT, BT_HEAD_TARGETS };
+enum { BT_HEAD_LOSS_D_HEAD = 2 }; /* among the outputs of bt_op_head_loss */
 
 /* Their first attributes, which are all 0 unless the vocabulary is sharded. */
 enum { BT_HEAD_FIRST_CLASS, BT_HEAD_ALL_CLASSES, BT_HEAD_AXIS, BT_HEAD_PARTS, BT_HEAD_ATTRIBUTES };

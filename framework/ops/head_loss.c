@@ -5,7 +5,7 @@
 #include "ops/head_chunks.h"
 
 enum { IN_SCALE = BT_HEAD_TARGETS + 1 };
-enum { OUT_LOSS, OUT_D_HIDDEN, OUT_D_HEAD };
+enum { OUT_LOSS, OUT_D_HIDDEN, OUT_D_HEAD = BT_HEAD_LOSS_D_HEAD };
 enum { ALIGNMENT = 256 };
 
 /* The workspace holds every row's loss, then each shard's logsumexp of a chunk, then the kernels'

@@ -82,10 +82,7 @@ static void shard_storage(bt_graph *g, compilation *c)
 
 static void recompute(bt_graph *g, compilation *c)
 {
-    if (c->options.recompute != BT_RECOMPUTE_NONE) {
-        bt_recompute_forward(g, c->options.recompute);
-        bt_prune(g);
-    }
+    bt_recompute_forward(g, c->options.recompute);
 }
 
 static void double_batch(bt_graph *g, compilation *c)

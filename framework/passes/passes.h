@@ -11,7 +11,8 @@ typedef enum { BT_RECOMPUTE_NONE, BT_RECOMPUTE_CHEAP, BT_RECOMPUTE_BLOCK } bt_re
  * on. */
 void bt_prune(bt_graph *g);
 
-/* Recomputes forward nodes just before their backward users. */
+/* Recomputes forward nodes just before their backward users. Under LoRA, even BT_RECOMPUTE_NONE
+ * repeats the norms in front of the adapters. */
 void bt_recompute_forward(bt_graph *g, bt_recompute policy);
 
 /* Fuses residuals and activations into the epilogues of the kernels that make their operands. */

@@ -40,6 +40,20 @@ static void find_candidates(const recomputation *r, bt_recompute policy)
     }
 }
 
+/* Finds the norms' outputs that only weight gradients read. Where those are of adapters, that is a
+ * large tensor saved for a thin GEMM, beside the norm's input, which is saved anyway. */
+static void find_adapter_inputs(const recomputation *r)
+{
+    BT_EACH(node, r->nodes) {
+        if (node->origin.phase == BT_PHASE_FORWARD)
+            r->candidates[node->out[0]].repeatable =
+                node->op == &bt_op_norm && node->origin.block != BT_NO_BLOCK;
+        else if (node->op != &bt_op_linear_weight_gradient)
+            for (int i = 0; i < BT_INPUT_SLOTS; i++)
+                r->candidates[node->in[i]].repeatable = false;
+    }
+}
+
 static bool follows_from_one(const recomputation *r, const bt_node *node, const bt_demand *demand)
 {
     candidate *own = &r->candidates[node->out[0]];
@@ -116,10 +130,12 @@ static void recompute(bt_graph *g, bt_recompute policy, bt_phase phase)
         r.nodes = bt_graph_take_nodes(g);
     else
         bt_graph_fail_allocation(g);
-    if (phase == BT_PHASE_RECOMPUTE)
-        find_candidates(&r, policy);
-    else
+    if (phase != BT_PHASE_RECOMPUTE)
         find_free_candidates(&r);
+    else if (policy == BT_RECOMPUTE_NONE)
+        find_adapter_inputs(&r);
+    else
+        find_candidates(&r, policy);
     BT_EACH(node, r.nodes) {
         if (node->origin.phase == BT_PHASE_BACKWARD)
             read_repeats(&r, node);
@@ -137,7 +153,13 @@ static void recompute(bt_graph *g, bt_recompute policy, bt_phase phase)
 
 void bt_recompute_forward(bt_graph *g, bt_recompute policy)
 {
-    recompute(g, policy, BT_PHASE_RECOMPUTE);
+    bool recomputes = policy != BT_RECOMPUTE_NONE;
+    BT_EACH(io, g->ios)
+        recomputes |= io->adapter;
+    if (recomputes) {
+        recompute(g, policy, BT_PHASE_RECOMPUTE);
+        bt_prune(g);
+    }
 }
 
 void bt_recompute_in_regions(bt_graph *g)

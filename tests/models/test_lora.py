@@ -93,6 +93,21 @@ def test_frozen_weights_have_one_copy_and_no_place_in_checkpoints(project):
     assert 2 < plan["memory"]["weights"] / plan["parameters"] < 2.01
 
 
+def test_a_block_saves_no_norm_output_for_its_adapters(project):
+    tokens, width, hidden, qkv = 4096, 4096, 14336, 6144
+    project.spec["model"] = {"preset": "llama-8b", "lora_rank": 16, "lora_targets": "all-linear"}
+    settings = {"train.precision": "bf16", "train.batch": 1, "resources.gpu_type": "h100"}
+    settings |= {"train.device": "cuda", "train.recompute": "none", "data.sequence": tokens}
+
+    def activations(layers):
+        arguments = project.arguments("run", settings | {"model.layers": layers})
+        return json.loads(project.bt("plan", *arguments, "--json").stdout)["memory"]["activations"]
+
+    # Two norms' inputs and attention's output; q, k and v; the gate, up and their product.
+    saved = 2 * tokens * (3 * width + qkv + 3 * hidden)
+    assert (activations(8) - activations(4)) / 4 == pytest.approx(saved, rel=0.02)
+
+
 def test_a_base_that_has_moved_or_changed_is_refused_and_can_be_put_back(project):
     base = shutil.copytree(model_folder("mistral"), project.folder / "base")
     pretrained.start_from(project, base)
