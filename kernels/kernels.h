@@ -30,6 +30,7 @@ extern "C" {
 #include "kernels/nf4.h"
 #include "kernels/norm.h"
 #include "kernels/optim.h"
+#include "kernels/pad.h"
 #include "kernels/pointwise.h"
 #include "kernels/qk_norm_rope.h"
 #include "kernels/quantize.h"

@@ -58,6 +58,13 @@ enum { BT_GENERATED_KERNEL, BT_GENERATED_REUSES };
 /* The prefix of the names of bt_metric's accumulators. */
 #define BT_METRIC_PREFIX "metric/"
 
+typedef struct {
+    int64_t before, after;
+} bt_padding;
+
+/* x with that many `rows` of zeros along `dim`, and `columns` of zeros along its last dim. */
+bt_value bt_pad(bt_graph *g, bt_value x, int dim, bt_padding rows, bt_padding columns);
+
 /* The matrix of that type, from its NF4 words. */
 bt_value bt_nf4_unpack(bt_graph *g, bt_value words, bt_type type);
 

@@ -71,19 +71,27 @@ static bt_value append(bt_graph *g, bt_value so_far, bt_value more, int dim)
     return so_far ? bt_concatenate(g, so_far, more, dim) : more;
 }
 
-/* B with rows of zeros for the rest of the packed matrix. */
-static bt_value padded_b(const adaptation *a, const bt_lora_module *module)
+/* The rest of the packed matrix's second dim, around the module. */
+static bt_padding other_rows(const adaptation *a, const bt_lora_module *module)
 {
-    bt_graph *g = a->g;
-    const bt_dtype dtype = bt_dtype_of(g, a->weight.in);
-    const int64_t before = module->first;
-    const int64_t after = a->weight.extent.whole.dims[1].size - before - module->count;
-    bt_value b = add_b(a, module);
-    if (before > 0)
-        b = bt_concatenate(g, bt_full(g, dtype, shape_of_b(a, before, module->rank), 0), b, 1);
-    if (module->count && after > 0)
-        b = bt_concatenate(g, b, bt_full(g, dtype, shape_of_b(a, after, module->rank), 0), 1);
-    return b;
+    const int64_t after = a->weight.extent.whole.dims[1].size - module->first - module->count;
+    return (bt_padding){module->first, module->count ? after : 0};
+}
+
+/* The ranks of the modules before and after it. */
+static bt_padding other_ranks(const adaptation *a, const bt_lora_module *module)
+{
+    bt_padding ranks = {0};
+    for (const bt_lora_module *other = a->modules; other < a->modules + a->count; other++) {
+        ranks.before += other < module ? other->rank : 0;
+        ranks.after += other > module ? other->rank : 0;
+    }
+    return ranks;
+}
+
+static bt_value sum_with(bt_graph *g, bt_value so_far, bt_value more)
+{
+    return so_far ? bt_add(g, so_far, more) : more;
 }
 
 /* Dropout cannot be sharded by heads, so it sees the inputs as one dim. */
@@ -110,13 +118,14 @@ static void adapt_linear(const adaptation *a, bt_node linear)
     bt_value x = linear.in[BT_LINEAR_X], y = linear.out[0];
     bt_value all_a = BT_NONE, all_b = BT_NONE, narrow = BT_NONE;
     for (const bt_lora_module *module = a->modules; module < a->modules + a->count; module++) {
+        const bt_padding ranks = other_ranks(a, module);
         bt_value own = add_a(a, module);
         if (drops)
             narrow = append(g, narrow,
                             bt_affine(g, dropped(a, module, x), own, BT_NONE, contracted), -1);
         else
-            all_a = append(g, all_a, own, 0);
-        all_b = append(g, all_b, padded_b(a, module), -1);
+            all_a = sum_with(g, all_a, bt_pad(g, own, 0, ranks, (bt_padding){0}));
+        all_b = sum_with(g, all_b, bt_pad(g, add_b(a, module), 1, other_rows(a, module), ranks));
     }
     linear.out[0] = bt_value_create(g, *bt_type_of(g, y));
     bt_graph_append(g, linear);

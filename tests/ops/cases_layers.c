@@ -141,6 +141,16 @@ static bt_value dispatch(bt_graph *g, const int64_t *n)
     return whole;
 }
 
+/* outer, inner, columns of the first block, of the second */
+static bt_value block_diagonal(bt_graph *g, const int64_t *n)
+{
+    bt_value first = operand(g, "first", BT_DIMS(dim(n[0]), dim(3), dim(n[1]), dim(n[2])));
+    bt_value second = operand(g, "second", BT_DIMS(dim(n[0]), dim(1), dim(n[1]), dim(n[3])));
+    bt_value both = bt_add(g, bt_pad(g, first, 1, (bt_padding){0, 2}, (bt_padding){0, n[3]}),
+                           bt_pad(g, second, 1, (bt_padding){4, 0}, (bt_padding){n[2], 0}));
+    return bt_pad(g, both, 0, (bt_padding){1, 2}, (bt_padding){0});
+}
+
 /* rows, blocks in a row. Any of these words is also a scale of about 1. */
 static bt_value nf4(bt_graph *g, const int64_t *n)
 {
@@ -228,6 +238,8 @@ static const op_case cases[] = {
     FORWARD(dispatch, 5, 7, 2, 4, 4, BT_HOP_DIRECT),
     FORWARD(dispatch, 700, 16, 8, 8, 2, BT_HOP_TO_NODES),
     FORWARD(dispatch, 700, 24, 3, 8, 4, BT_HOP_IN_NODE),
+    SMALL(block_diagonal, 2, 5, 3, 2),
+    LARGE(block_diagonal, 8, 128, 16, 16),
     SMALL(nf4, 3, 2),
     LARGE(nf4, 4099, 33),
     SMALL(model, false, 2, 11, 6, 37, 10),
