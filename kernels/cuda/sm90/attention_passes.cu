@@ -26,12 +26,17 @@ struct Narrow {
         Shape<bf16, 64, EXTRAS, 2, HELD, 2, 7, EXTRAS ? Order::TOGETHER : Order::OVERLAPPED>;
 };
 
+/* Rows that stay in place occupy their slot until the item ends, and a second slot lets the next
+ * item start at once. */
 template <int WIDTH, bool EXTRAS>
 struct Wide {
     using Forward =
-        Shape<bf16, WIDTH, EXTRAS, EXTRAS ? 2 : 3, EXTRAS ? HELD : IN_PLACE, 1, 4, Order::TOGETHER>;
+        std::conditional_t<WIDTH == 96 || EXTRAS,
+                           Shape<bf16, WIDTH, EXTRAS, EXTRAS ? 2 : 3, HELD, 1, 4, Order::TOGETHER>,
+                           Shape<bf16, WIDTH, EXTRAS, 3, IN_PLACE, 2, 3, Order::TOGETHER>>;
     using Queries = Shape<bf16, WIDTH, EXTRAS, 2, HELD, 1, 3, Order::TOGETHER>;
-    using Keys = Shape<bf16, WIDTH, EXTRAS, 2, IN_PLACE, 1, EXTRAS ? 3 : 4, Order::IN_TURNS>;
+    using Keys = Shape<bf16, WIDTH, EXTRAS, 2, WIDTH == 96 && !EXTRAS ? HELD : IN_PLACE, 1,
+                       EXTRAS ? 3 : 4, Order::IN_TURNS>;
 };
 
 template <bool EXTRAS>
@@ -79,6 +84,7 @@ bt_fault run_backward(const BackwardParameters &parameters, const bt_launch *lau
 __global__ void sum_splits_kernel(bt_attention_backward_args backward, bt_heads partials,
                                   int splits)
 {
+    await_inputs();
     const bt_attention_args &args = backward.forward;
     const int64_t vectors = args.width / WIDE<bf16>, row = flat_index() / vectors;
     const int64_t token = row / args.heads, head = row % args.heads;
@@ -99,9 +105,8 @@ bt_fault sum_splits(const bt_attention_backward_args &backward, int splits, cons
 {
     const bt_attention_args &args = backward.forward;
     const int64_t threads = args.batch * args.key_sequence * args.heads * args.width / WIDE<bf16>;
-    sum_splits_kernel<<<dim3(bt_ceil_div(threads, FLAT_THREADS), 2), FLAT_THREADS, 0,
-                        stream_of(launch)>>>(backward, partial_gradients(backward, splits, launch),
-                                             splits);
+    launch_early(sum_splits_kernel, dim3(bt_ceil_div(threads, FLAT_THREADS), 2), FLAT_THREADS, 0,
+                 launch, backward, partial_gradients(backward, splits, launch), splits);
     return launch_fault();
 }
 

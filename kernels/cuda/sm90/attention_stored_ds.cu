@@ -11,25 +11,30 @@ namespace bt::sm90::attention
 namespace
 {
 
-/* A block finds the statistics of 64 queries, with a quad for each. */
-__global__ void __launch_bounds__(TOKENS *QUAD)
+/* The lanes of a query, which so read whole cache lines. */
+constexpr int ROW_LANES = ROW_BYTES / sizeof(uint4);
+
+/* A block finds the statistics of 64 queries. */
+__global__ void __launch_bounds__(TOKENS *ROW_LANES)
     stats_kernel(const __grid_constant__ BackwardParameters parameters)
 {
-    constexpr int N = WIDE<bf16>, BATCH = 4;
+    constexpr int N = WIDE<bf16>, BATCH = 2;
     const bt_attention_args &args = parameters.args;
     const int heads = args.batch * args.heads * args.group, index = blockIdx.x % heads;
-    const int row = threadIdx.x / QUAD, query = blockIdx.x / heads * TOKENS + row;
+    const int row = threadIdx.x / ROW_LANES, query = blockIdx.x / heads * TOKENS + row;
     const bool inside = query < args.sequence;
     const Head head = Head::of(args, index);
     const bt_attention_operand out = bt_like_out(&args, args.out);
     const int64_t at = head.offset(out) + query * out.heads.token_stride;
     const int64_t place = head.first_row(args) + query;
+    await_inputs();
     const float logsumexp = inside ? args.logsumexp[place] : INFINITY;
     float delta = 0;
-    for (int first = threadIdx.x % QUAD * N; first < int(out.width); first += BATCH * QUAD * N) {
+    for (int first = threadIdx.x % ROW_LANES * N; first < int(out.width);
+         first += BATCH * ROW_LANES * N) {
         Packed<bf16, N> x[BATCH] = {}, y[BATCH] = {};
 #pragma unroll
-        for (int i = 0, column = first; i < BATCH; i++, column += QUAD * N) {
+        for (int i = 0, column = first; i < BATCH; i++, column += ROW_LANES * N) {
             if (inside && column < int(out.width)) {
                 x[i] = load_packed<bf16, N>(args.out, at + column);
                 y[i] = load_packed<bf16, N>(parameters.d_out_data, at + column);
@@ -39,8 +44,8 @@ __global__ void __launch_bounds__(TOKENS *QUAD)
         for (int i = 0; i < BATCH * N; i++)
             delta = fmaf(x[i / N].unpack()[i % N], y[i / N].unpack()[i % N], delta);
     }
-    delta = warp_sum<QUAD>(delta);
-    if (threadIdx.x % QUAD > 0)
+    delta = warp_sum<ROW_LANES>(delta);
+    if (threadIdx.x % ROW_LANES > 0)
         return;
     if (parameters.d_logsumexp && inside)
         delta -= parameters.d_logsumexp[place];
@@ -256,6 +261,7 @@ __global__ void __launch_bounds__(Gemm::S::WORKERS + WARPGROUP, 1)
         fence_barrier_init();
     }
     __syncthreads();
+    await_inputs();
     const int warp = warp_index();
     if (warp >= WORKING_WARPS) {
         shrink_registers<64>();
@@ -275,7 +281,7 @@ bt_fault launch_ds_gemm(const BackwardParameters &wave, const bt_launch *launch)
     static_assert(BYTES <= 227 << 10, "more shared memory than a block can have");
     const int blocks = std::min<int64_t>(TileScheduler<Gemm>::most_blocks(wave), launch->workers);
     BT_PASS_FAULT(allow_shared_bytes(ds_gemm_kernel<Gemm>, BYTES));
-    ds_gemm_kernel<Gemm><<<blocks, Gemm::S::WORKERS + WARPGROUP, BYTES, stream_of(launch)>>>(wave);
+    launch_early(ds_gemm_kernel<Gemm>, blocks, Gemm::S::WORKERS + WARPGROUP, BYTES, launch, wave);
     return launch_fault();
 }
 
@@ -286,7 +292,7 @@ void write_stats(const BackwardParameters &parameters, const bt_launch *launch)
     const bt_attention_args &args = parameters.args;
     const int64_t blocks =
         args.batch * args.heads * args.group * bt_ceil_div(args.sequence, TOKENS);
-    stats_kernel<<<blocks, TOKENS * QUAD, 0, stream_of(launch)>>>(parameters);
+    launch_early(stats_kernel, blocks, TOKENS * ROW_LANES, 0, launch, parameters);
 }
 
 bt_fault multiply_ds(const BackwardParameters &wave, DsResult result, const bt_launch *launch)

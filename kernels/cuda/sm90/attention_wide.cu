@@ -438,6 +438,7 @@ __global__ void __launch_bounds__(Planned::WORKERS + WARPGROUP, 1)
         fence_barrier_init();
     }
     __syncthreads();
+    await_inputs();
 
     const int tiles = bt_ceil_div(P::Plan::resident_tokens(parameters.args), Planned::ROWS);
     const int section = blockIdx.x / (tiles * HEADS_IN_FLIGHT) * HEADS_IN_FLIGHT;
@@ -464,8 +465,8 @@ bt_fault launch_wide(const typename Pass<F, RESULT>::Parameters &parameters,
         Pass<F, RESULT>::Plan::heads(parameters) *
         bt_ceil_div(Pass<F, RESULT>::Plan::resident_tokens(parameters.args), Planned::ROWS);
     BT_PASS_FAULT(allow_shared_bytes(run_wide_pass<F, RESULT>, BYTES));
-    run_wide_pass<F, RESULT>
-        <<<blocks, Planned::WORKERS + WARPGROUP, BYTES, stream_of(launch)>>>(parameters);
+    launch_early(run_wide_pass<F, RESULT>, blocks, Planned::WORKERS + WARPGROUP, BYTES, launch,
+                 parameters);
     return launch_fault();
 }
 

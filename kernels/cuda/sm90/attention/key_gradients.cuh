@@ -118,7 +118,17 @@ class KeyGradientPass : public S
 
     BT_DEVICE void start_scoring(const Stage &stage)
     {
+        start_first_scoring(stage);
+        start_second_scoring(stage);
+    }
+
+    BT_DEVICE void start_first_scoring(const Stage &stage)
+    {
         start_scores(scores, keys, stage.queries);
+    }
+
+    BT_DEVICE void start_second_scoring(const Stage &stage)
+    {
         start_scores(d_scores, values, stage.d_out);
     }
 

@@ -129,6 +129,7 @@ __global__ void __launch_bounds__(Pass::WORKERS + WARPGROUP, 1)
         fence_barrier_init();
     }
     __syncthreads();
+    await_inputs();
 
     const int warp = warp_index();
     if (warp >= WORKING_WARPS) {
@@ -150,8 +151,8 @@ bt_fault launch_pass(const typename Pass::Parameters &parameters, const bt_launc
     const int blocks =
         std::min<int64_t>(TileScheduler<Pass>::most_blocks(parameters), launch->workers);
     BT_PASS_FAULT(allow_shared_bytes(run_pass<Pass>, sizeof(Storage<Pass>)));
-    run_pass<Pass><<<blocks, Pass::WORKERS + WARPGROUP, sizeof(Storage<Pass>), stream_of(launch)>>>(
-        parameters);
+    launch_early(run_pass<Pass>, blocks, Pass::WORKERS + WARPGROUP, sizeof(Storage<Pass>), launch,
+                 parameters);
     return launch_fault();
 }
 

@@ -27,7 +27,7 @@ struct QueryPass : S {
         typename S::Rows keys, values;
     };
     using StageStats = Nothing;
-    using Results = EpilogueStaging<typename S::T, S::Rows::PANELS>;
+    using Results = EpilogueStaging<typename S::T, S::SLOTS == 1 ? S::Rows::PANELS : 1>;
 
     template <typename Parameters>
     static __host__ BT_DEVICE int heads(const Parameters &parameters)

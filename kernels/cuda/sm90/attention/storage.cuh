@@ -12,7 +12,7 @@ namespace bt::sm90::attention
 enum class Order {
     OVERLAPPED, /* weighs the scores while the mix runs: best for two warpgroups */
     TOGETHER,   /* waits for both, and leaves the overlap to the other warpgroups */
-    IN_TURNS,   /* waits for each, to save registers; the warpgroups ping-pong */
+    IN_TURNS,   /* the second scoring reuses the mix's registers; the warpgroups ping-pong */
 };
 
 /* EXTRAS are as in bt_attention_has_extras(). GROUPS of warps work; they keep their resident rows

@@ -3,7 +3,7 @@
  * GEMMs shows: hence the care over waits.
  *
  * A Pass object lives for one item. For each step it is told, in this order, to:
- *     start_scoring   start its SCORINGS batches of wgmmas
+ *     start_scoring   start its SCORINGS batches of wgmmas; IN_TURNS starts the two one by one
  *     prepare         do what needs no scores
  *     weigh           use the first batch
  *     round_weights   use the second, and write the operands of the mix
@@ -139,15 +139,25 @@ class Worker
             pass.weigh(stats, false);
             move_on(ready); /* its branch also keeps ptxas from moving the wait up */
             end_mix(pass, mixed);
+        } else if constexpr (Pass::ORDER == Order::IN_TURNS) {
+            mix(pass);
+            pass.start_first_scoring(storage.stages[place.stage]);
+            const bool ready = look_ahead(left);
+            wgmma_wait<1>();
+            pass.pin_result();
+            wgmma_fence();
+            pass.start_second_scoring(storage.stages[place.stage]);
+            end_turn();
+            storage.streamed.release(mixed);
+            pass.prepare(stats, false);
+            wgmma_wait<1>();
+            pass.weigh(stats, false);
+            move_on(ready);
+            wgmma_wait<0>();
         } else {
             mix(pass);
             const bool ready = look_ahead(left);
-            if constexpr (Pass::ORDER == Order::IN_TURNS) {
-                wgmma_wait<0>();
-                wgmma_fence();
-            }
             pass.start_scoring(storage.stages[place.stage]);
-            end_turn();
             pass.prepare(stats, false);
             wgmma_wait<Pass::SCORINGS - 1>();
             release_mixed(pass, mixed);
