@@ -26,6 +26,7 @@ BT_DEVICE int own_expert(const bt_experts_args &args, const bt_sorting &sorting)
 __global__ void tally_kernel(bt_experts_args args, bt_sorting sorting)
 {
     __shared__ int tallies[BT_MAX_EXPERTS];
+    await_inputs();
     if (threadIdx.x < args.experts)
         tallies[threadIdx.x] = 0;
     __syncthreads();
@@ -42,6 +43,7 @@ __global__ __launch_bounds__(BT_MAX_EXPERTS) void offsets_kernel(bt_sorting sort
     __shared__ int totals[BT_MAX_EXPERTS];
     const int expert = threadIdx.x, experts = blockDim.x;
     int total = 0, first = 0, bare_first = 0;
+    await_inputs();
 #pragma unroll 8
     for (int piece = 0; piece < pieces; piece++) {
         int tally = sorting.tallies[piece * experts + expert];
@@ -70,6 +72,7 @@ __global__ __launch_bounds__(BT_SORT_PIECE) void place_kernel(bt_experts_args ar
 {
     __shared__ unsigned char tallies[BT_SORT_PIECE / WARP][BT_MAX_EXPERTS];
     const int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
+    await_inputs();
     const int expert = own_expert(args, sorting);
     for (int i = lane; i < args.experts; i += WARP)
         tallies[warp][i] = 0;
@@ -92,9 +95,9 @@ __global__ __launch_bounds__(BT_SORT_PIECE) void place_kernel(bt_experts_args ar
 bt_fault sort(const bt_experts_args *args, const bt_sorting *sorting, const bt_launch *launch)
 {
     int pieces = bt_ceil_div(sorting->count, BT_SORT_PIECE);
-    tally_kernel<<<pieces, BT_SORT_PIECE, 0, stream_of(launch)>>>(*args, *sorting);
-    offsets_kernel<<<1, args->experts, 0, stream_of(launch)>>>(*sorting, pieces);
-    place_kernel<<<pieces, BT_SORT_PIECE, 0, stream_of(launch)>>>(*args, *sorting);
+    launch_early(tally_kernel, pieces, BT_SORT_PIECE, 0, launch, *args, *sorting);
+    launch_early(offsets_kernel, 1, args->experts, 0, launch, *sorting, pieces);
+    launch_early(place_kernel, pieces, BT_SORT_PIECE, 0, launch, *args, *sorting);
     return launch_fault();
 }
 

@@ -7,6 +7,7 @@ namespace
 
 __global__ void pad_kernel(const __grid_constant__ bt_pad_args args)
 {
+    await_inputs();
     if (flat_index() < bt_pad_count(&args))
         bt_pad_element(&args, flat_index());
 }
@@ -18,7 +19,6 @@ using namespace bt;
 
 bt_fault bt_cuda_pad(const bt_pad_args *args, const bt_launch *launch)
 {
-    pad_kernel<<<bt_ceil_div(bt_pad_count(args), FLAT_THREADS), FLAT_THREADS, 0,
-                 stream_of(launch)>>>(*args);
+    launch_flat_early(pad_kernel, bt_pad_count(args), args, launch);
     return launch_fault();
 }

@@ -263,6 +263,7 @@ __global__ void __launch_bounds__(THREADS, 2)
     typename L::Row d_weights[2] = {};
     const int64_t first = int64_t{blockIdx.x} * teams + team;
     RowStream<L> rows = {args, lane, first, int(gridDim.x) * teams};
+    await_inputs();
     for (int lap = 0; lap < BackwardRing::DEPTH; lap++)
         rows.request_next();
     for (int64_t head = first; head < rope.tokens * rope.heads; head += gridDim.x * teams) {
@@ -346,8 +347,8 @@ bt_fault bt_cuda_qk_norm_rope_backward(const bt_qk_norm_rope_backward_args *give
     BT_PASS_FAULT(with_lane(args.forward, aligned(args.dy, args.dx), [&](auto *lane) {
         using L = std::remove_pointer_t<decltype(lane)>;
         parts = bt_least(blocks_for<L>(rope), BT_QK_NORM_PARTS);
-        backward_kernel<L>
-            <<<parts, THREADS, BackwardRing::BYTES, stream_of(launch)>>>(args, partials);
+        launch_early(backward_kernel<L>, parts, THREADS, BackwardRing::BYTES, launch, args,
+                     partials);
     }));
     return finish_sums(parts, rope.width, {partials, args.d_weight_addends[0], args.d_weights[0]},
                        {partials + parts * rope.width, args.d_weight_addends[1], args.d_weights[1]},

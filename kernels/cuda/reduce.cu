@@ -13,6 +13,7 @@ __global__ void sum_kernel(bt_sum_args args)
     __shared__ TeamSlots<1> slots;
     constexpr int64_t SPAN = SUM_THREADS * SUM_BATCH;
     float total = 0.0f;
+    await_inputs();
     for (int64_t at = blockIdx.x * SPAN + threadIdx.x; at < args.count; at += gridDim.x * SPAN) {
         float batch = 0.0f;
         BT_UNROLL
@@ -56,6 +57,7 @@ template <typename T, int N>
 __global__ void column_parts_kernel(bt_column_sum_args args, float *partials)
 {
     int64_t column = (int64_t{blockIdx.x} * WARP + threadIdx.x) * N;
+    await_inputs();
     Floats<N> total =
         sum_down<T, N, PART_DEPTH>(args.x, column, args.width, args.stride, blockIdx.y * PART_DEPTH,
                                    gridDim.y * PART_DEPTH, args.rows);
@@ -95,10 +97,10 @@ bt_fault bt_cuda_sum(const bt_sum_args *args, const bt_launch *launch)
     if (parts > 1) {
         float *partials = static_cast<float *>(launch->workspace);
         bt_sum_args first = {args->count, args->squares, args->x, nullptr, nullptr, partials};
-        sum_kernel<<<parts, SUM_THREADS, 0, stream_of(launch)>>>(first);
+        launch_early(sum_kernel, parts, SUM_THREADS, 0, launch, first);
         last = {parts, false, partials, args->scale, args->addend, args->total};
     }
-    sum_kernel<<<1, SUM_THREADS, 0, stream_of(launch)>>>(last);
+    launch_early(sum_kernel, 1, SUM_THREADS, 0, launch, last);
     return launch_fault();
 }
 
@@ -108,7 +110,7 @@ bt_fault bt_cuda_column_sum(const bt_column_sum_args *args, const bt_launch *lau
     float *partials = static_cast<float *>(launch->workspace);
     auto sum_parts = [&](auto t, auto n) {
         dim3 grid(bt_ceil_div(args->width, WARP * n), parts), block(WARP, PART_DEPTH);
-        column_parts_kernel<decltype(t), n><<<grid, block, 0, stream_of(launch)>>>(*args, partials);
+        launch_early(column_parts_kernel<decltype(t), n>, grid, block, 0, launch, *args, partials);
     };
     BT_PASS_FAULT(with_vector(args->type, args->width | args->stride, aligned(args->x), sum_parts));
     return finish_sums(parts, args->width, {partials, args->addend, args->sums}, {}, launch);

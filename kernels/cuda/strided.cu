@@ -27,6 +27,7 @@ __global__ void map_kernel(const __grid_constant__ bt_map_args args, int64_t cou
     using Number = std::conditional_t<INTEGERS, int64_t, float>;
     int64_t first = (int64_t)blockIdx.x * THREADS * PER_THREAD + threadIdx.x;
     Number x[PER_THREAD][BT_MAP_OPERANDS];
+    await_inputs();
     /* Every load is under way before the first store, which may be to the same array. */
 #pragma unroll
     for (int j = 0; j < PER_THREAD; j++) {
@@ -155,7 +156,7 @@ bt_fault bt_cuda_map(const bt_map_args *args, const bt_launch *launch)
                   : count <= INT32_MAX ? map_kernel<uint32_t, false>
                                        : map_kernel<uint64_t, false>;
     unsigned blocks = (unsigned)bt_ceil_div(count, THREADS * PER_THREAD);
-    kernel<<<blocks, THREADS, 0, stream_of(launch)>>>(*args, count);
+    launch_early(kernel, blocks, THREADS, 0, launch, *args, count);
     return launch_fault();
 }
 

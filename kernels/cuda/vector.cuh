@@ -135,6 +135,13 @@ void launch_flat(void (*kernel)(Args), int64_t threads, const Args *args, const 
     kernel<<<bt_ceil_div(threads, FLAT_THREADS), FLAT_THREADS, 0, stream_of(launch)>>>(*args);
 }
 
+template <typename Args>
+void launch_flat_early(void (*kernel)(Args), int64_t threads, const Args *args,
+                       const bt_launch *launch)
+{
+    launch_early(kernel, bt_ceil_div(threads, FLAT_THREADS), FLAT_THREADS, 0, launch, *args);
+}
+
 BT_DEVICE int64_t flat_index()
 {
     return int64_t{blockIdx.x} * FLAT_THREADS + threadIdx.x;

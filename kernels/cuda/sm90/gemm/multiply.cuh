@@ -33,7 +33,7 @@ struct Consumer {
         for (uint32_t index = 0; blocks > 0; index++) {
             const Work &work = shared.works[index % WORK_QUEUE];
             ASums<V> a_sums(problem, work);
-            uint32_t last_stage = multiply(blocks, a_sums);
+            uint32_t last_stage = has_rows(work) ? multiply(blocks, a_sums) : pass_by(blocks);
             /* All that does not need the sums is done while the last wgmmas run. */
             a_sums.finish(problem, work);
             blocks = blocks_of(index + 1);
@@ -67,6 +67,27 @@ struct Consumer {
                 release(previous);
             previous = ring.stage;
             a_sums.add(stage);
+            sink.advance(block, blocks);
+        }
+        return previous;
+    }
+
+    /* An expert's last strip is half empty on average, and a GPU at its power limit turns the
+     * energy that is saved there into speed. */
+    BT_DEVICE bool has_rows(const Work &work) const
+    {
+        const int first = work.row + block_rank() * BLOCK_ROWS + warp / GROUP_WARPS * CONSUMER_ROWS;
+        return !V::A_K_MAJOR || V::TF32 || __any_sync(ALL_LANES, first < work.rows_end);
+    }
+
+    BT_DEVICE uint32_t pass_by(int blocks)
+    {
+        uint32_t previous = 0;
+        for (int block = 0; block < blocks; block++, ring.advance()) {
+            shared.stage_full[ring.stage].wait(ring.parity);
+            if (block > 0)
+                release(previous);
+            previous = ring.stage;
             sink.advance(block, blocks);
         }
         return previous;
