@@ -65,6 +65,15 @@ typedef struct {
     bool may_save_slopes;
 } bt_gemm_args;
 
+/* The two GEMMs of a linear layer's backward pass, over whole matrices and with the same dy as `a`.
+ * Only the weight's has an addend, and neither has anything else. With few inputs, a GPU reads dy
+ * once. */
+typedef struct {
+    bt_gemm_args of_weight, of_input;
+} bt_gemm_gradients_args;
+
+enum { BT_GEMM_GRADIENTS_MAX_INPUTS = 64 };
+
 BT_INLINE bool bt_gemm_is_fp8(const bt_gemm_args *args)
 {
     return args->a_scale != NULL;

@@ -36,6 +36,8 @@ typedef struct {
     uint64_t key;         /* tells this array from the others */
     int64_t first;        /* where this rank's part starts in the array */
     const uint64_t *step; /* any number that differs from step to step */
+
+    bool keeps_gradient; /* does not clear it */
 } bt_adamw_args;
 
 #endif

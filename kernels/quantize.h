@@ -17,6 +17,13 @@ typedef struct {
     float *scale;
 } bt_quantize_args;
 
+/* Makes the transposed copy from the plain one. */
+typedef struct {
+    int64_t rows, columns;
+    const uint8_t *plain;
+    uint8_t *transposed;
+} bt_transpose_fp8_args;
+
 /* These quantise a kernel's output, `copies.x`, which serves only as scratch memory: a GPU need not
  * write it. The GEMM is in fp8; its output is the one whose amax it takes, and has a plain copy. */
 typedef struct {

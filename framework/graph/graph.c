@@ -203,3 +203,11 @@ double bt_node_bytes(const bt_graph *g, const bt_node *node)
 {
     return bytes_of(g, node->in, BT_INPUT_SLOTS) + bytes_of(g, node->out, BT_MAX_OUTPUTS);
 }
+
+const bt_node *bt_latest_producer(const bt_graph *g, bt_value value)
+{
+    for (size_t i = g->nodes.count; i-- > 0;)
+        if (g->nodes.items[i].out[0] == value)
+            return &g->nodes.items[i];
+    return NULL;
+}

@@ -48,6 +48,7 @@ typedef struct {
     double sign_rate;       /* above 0, it is no average, but moves by this against its gradient */
     bool tensor_sharded;    /* sharded by tensor parallelism */
     bool partial;           /* a gradient still to be all-reduced over the tensor ranks */
+    bool overwritten;       /* a gradient that need not be zero when a step begins */
     bool tied;              /* a tied embedding, held by the first and last stage */
 } bt_graph_io;
 
@@ -172,6 +173,9 @@ const bt_type *bt_graph_io_type(const bt_graph *g, const bt_graph_io *io);
 bool bt_graph_io_is_parameter(const bt_graph_io *io);
 const char *bt_name_within_model(const bt_graph_io *io);        /* without a frozen model's scope */
 uint64_t bt_graph_io_key(const bt_graph_io *io, uint64_t seed); /* for its initialisation */
+
+/* The node whose first output is the value, or NULL. It is quick for a recent one. */
+const bt_node *bt_latest_producer(const bt_graph *g, bt_value value);
 
 bt_value bt_input(bt_graph *g, const char *name, bt_dtype dtype, bt_shape shape);
 void bt_output(bt_graph *g, const char *name, bt_value value);

@@ -39,12 +39,13 @@ typedef enum {
 } bt_segment_id;
 
 /* Bits for the micro-batches in which a node runs that does not run in all. Such a node works in
- * place. */
+ * place, or its outputs last the whole step. */
 enum { BT_FIRST_MICRO_BATCH = 1, BT_LAST_MICRO_BATCH = 2 };
 
 /* When and where a node runs. */
 typedef struct {
     uint8_t segment, only_in;
+    uint8_t overwrites; /* a bit for each output whose residual the first micro-batch ignores */
     uint8_t stream;     /* a bt_stream_id */
     uint8_t overlaps;   /* a bit for each stream to whose collectives it leaves SMs */
     bool with_next;     /* a collective that is launched together with the next node */

@@ -12,7 +12,7 @@ static bt_fault run(const bt_call *call)
 {
     const bool is_split = call->node->op == &bt_op_adamw_split;
     for (int i = MASTER; i <= (is_split ? COMPUTE_COPY : EXP_AVG_SQ); i++)
-        if (call->out[i] != call->in[i])
+        if (call->out[i] && call->out[i] != call->in[i])
             return "the optimizer's state must be updated in place";
     const bt_attribute *settings = call->node->attributes;
     bt_adamw_args args = {
@@ -25,13 +25,14 @@ static bt_fault run(const bt_call *call)
         .gradient_scale = call->in[IN_GRADIENT_SCALE],
         .master = is_split ? NULL : call->out[MASTER],
         .remainder = is_split ? call->out[MASTER] : NULL,
-        .gradient = call->out[GRADIENT],
+        .gradient = (float *)call->in[GRADIENT],
         .exp_avg = call->out[EXP_AVG],
         .exp_avg_sq = call->out[EXP_AVG_SQ],
         .compute_copy = call->out[COMPUTE_COPY],
         .state_type = call->type,
         .key = (uint64_t)settings[KEY].integer,
         .step = call->in[IN_STEP],
+        .keeps_gradient = !call->out[GRADIENT],
     };
     return BT_LAUNCH(call, adamw, &args);
 }
@@ -40,7 +41,7 @@ static const char attributes[] = "beta1:real beta2:real epsilon:real decay:real 
 
 const bt_op bt_op_adamw = {
     .name = "adamw",
-    .signature = "A:f32, A:f32, A, A, A:bf16?, 3:f32, :f32, :i64? -> A:f32, A:f32, A, A, A:bf16?",
+    .signature = "A:f32, A:f32, A, A, A:bf16?, 3:f32, :f32, :i64? -> A:f32, A:f32?, A, A, A:bf16?",
     .attributes = attributes,
     .reuses = {BT_BIT(MASTER), BT_BIT(GRADIENT), BT_BIT(EXP_AVG), BT_BIT(EXP_AVG_SQ),
                BT_BIT(COMPUTE_COPY)},
@@ -50,7 +51,7 @@ const bt_op bt_op_adamw = {
 
 const bt_op bt_op_adamw_split = {
     .name = "adamw_split",
-    .signature = "w:i32, A:f32, A, A, A:bf16, 3:f32, :f32, :i64? -> w:i32, A:f32, A, A, A:bf16",
+    .signature = "w:i32, A:f32, A, A, A:bf16, 3:f32, :f32, :i64? -> w:i32, A:f32?, A, A, A:bf16",
     .attributes = attributes,
     .reuses = {BT_BIT(MASTER), BT_BIT(GRADIENT), BT_BIT(EXP_AVG), BT_BIT(EXP_AVG_SQ),
                BT_BIT(COMPUTE_COPY)},

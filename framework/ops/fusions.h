@@ -19,6 +19,10 @@ bool bt_attention_take_rope(bt_node *producer, const bt_node *reader);
 bool bt_linear_take_quantize(bt_node *producer, const bt_node *reader);
 bool bt_norm_take_quantize(bt_node *producer, const bt_node *reader);
 
+/* Makes `of_input` the node for both gradients of a layer that has few inputs, as LoRA's B has. The
+ * caller sees to it that the two are of one layer, and then drops `of_weight`. */
+bool bt_linear_join_gradients(const bt_node *of_weight, bt_node *of_input);
+
 /* Lets a gated GEMM save its activation's slopes, for a gradient GEMM that is the only reader of
  * the pre-activation. Both nodes stay. */
 void bt_linear_share_slopes(bt_node *producer, bt_node *reader);

@@ -162,6 +162,67 @@ const bt_op bt_op_linear_input_gradient = {
     .flops = flops,
 };
 
+enum { GRADIENTS_DY = 1, GRADIENTS_WEIGHT, GRADIENTS_DX = 1 };
+
+static bt_gemm_gradients_args gradients_args(const bt_call *call)
+{
+    bt_call of_weight = *call, of_input = *call;
+    of_weight.out[GRADIENTS_DX] = NULL;
+    of_input.in[BT_LINEAR_X] = call->in[GRADIENTS_DY];
+    of_input.in[BT_LINEAR_WEIGHT] = call->in[GRADIENTS_WEIGHT];
+    of_input.in[BT_LINEAR_SAVED] = of_input.in[BT_RESIDUAL(0)] = of_input.out[GRADIENTS_DX] = NULL;
+    of_input.out[0] = call->out[GRADIENTS_DX];
+    return (bt_gemm_gradients_args){weight_gradient_args(&of_weight),
+                                    input_gradient_args(&of_input)};
+}
+
+static bt_fault run_gradients(const bt_call *call)
+{
+    const bt_gemm_gradients_args args = gradients_args(call);
+    return BT_LAUNCH(call, gemm_gradients, &args);
+}
+
+static size_t gradients_workspace(const bt_call *call)
+{
+    const bt_gemm_gradients_args args = gradients_args(call);
+    return BT_MAX(bt_gemm_workspace(&args.of_weight, call->target),
+                  bt_gemm_workspace(&args.of_input, call->target));
+}
+
+static double gradients_flops(const bt_node *node)
+{
+    return 2 * flops(node);
+}
+
+const bt_op bt_op_linear_gradients = {
+    .name = "linear_gradients",
+    .signature = "MK, MN, NK -> NK:f32, MK",
+    .attributes = "K:rank",
+    .accumulates = BT_BIT(OUT_D_WEIGHT),
+    .run = run_gradients,
+    .workspace = gradients_workspace,
+    .flops = gradients_flops,
+};
+
+bool bt_linear_join_gradients(const bt_node *of_weight, bt_node *of_input)
+{
+    enum { LEAST_OUTPUTS = 512 };
+    if (of_weight->op != &bt_op_linear_weight_gradient || of_weight->out[OUT_D_BIAS] ||
+        of_weight->shared_dtype != BT_BF16 || of_weight->in[BT_LINEAR_SCALES] ||
+        of_input->op != &bt_op_linear_input_gradient || of_input->in[BT_RESIDUAL(0)] ||
+        of_input->in[BT_LINEAR_LOW_RANK] ||
+        of_input->in[BT_LINEAR_X] != of_weight->in[GRADIENTS_DY] ||
+        bt_node_extent(of_input, 'K') > BT_GEMM_GRADIENTS_MAX_INPUTS ||
+        bt_node_extent(of_input, 'N') < LEAST_OUTPUTS)
+        return false;
+    bt_node both = *of_weight;
+    both.op = &bt_op_linear_gradients;
+    both.in[GRADIENTS_WEIGHT] = of_input->in[BT_LINEAR_WEIGHT];
+    both.out[GRADIENTS_DX] = of_input->out[0];
+    *of_input = both;
+    return true;
+}
+
 /* The weight's gradient comes first: it is the last use of x, whose memory dx can then take. */
 static void gradient(bt_graph *g, const bt_node *node, const bt_value *d_out, bt_value *d_in)
 {

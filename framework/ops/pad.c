@@ -51,10 +51,13 @@ static bt_fault run_backward(const bt_call *call)
     return BT_LAUNCH(call, map, &args);
 }
 
+/* A weight's gradient is made in fp32, and is read before autodiff's cast rounds it. */
 static void gradient(bt_graph *g, const bt_node *node, const bt_value *d_out, bt_value *d_in)
 {
     const bt_shape block = bt_shape_of(g, node->in[0]);
-    bt_node backward = {&bt_op_pad_backward, .in = {d_out[0]}};
+    const bt_node *cast = bt_latest_producer(g, d_out[0]);
+    bt_node backward = {&bt_op_pad_backward,
+                        .in = {cast && cast->op == &bt_op_to_bf16 ? cast->in[0] : d_out[0]}};
     memcpy(backward.attributes, node->attributes, sizeof backward.attributes);
     backward.attributes[ROWS].dim = block.dims[node->attributes[LEADING_RANK].integer];
     backward.attributes[COLUMNS].dim = block.dims[block.rank - 1];

@@ -19,6 +19,20 @@ const bt_op bt_op_quantize = {
     .run = run,
 };
 
+static bt_fault run_transpose(const bt_call *call)
+{
+    const bt_transpose_fp8_args args = {bt_size(call, 'R'), bt_size(call, 'C'), call->in[0],
+                                        call->out[0]};
+    return BT_LAUNCH(call, transpose_fp8, &args);
+}
+
+const bt_op bt_op_transpose_fp8 = {
+    .name = "transpose_fp8",
+    .signature = "RC:f8 -> CR:f8",
+    .attributes = "C:rank",
+    .run = run_transpose,
+};
+
 void bt_take_copies(bt_node *producer, int first, const bt_node *quantize, const char *signature)
 {
     for (int i = 0; i < BT_QUANTIZE_OUTPUTS; i++)

@@ -55,14 +55,6 @@ bt_value bt_join_master(bt_graph *g, bt_split_weights split)
     return bt_emit(g, node).out[0];
 }
 
-const bt_node *bt_latest_producer(const bt_graph *g, bt_value value)
-{
-    for (size_t i = g->nodes.count; i-- > 0;)
-        if (g->nodes.items[i].out[0] == value)
-            return &g->nodes.items[i];
-    return NULL;
-}
-
 /* What `master` was joined from, or {0}. */
 static bt_split_weights parts_of(const bt_graph *g, bt_value master)
 {

@@ -8,9 +8,6 @@ typedef struct {
     bt_value compute_copy, remainder; /* bf16, and i32 words */
 } bt_split_weights;
 
-/* The node whose first output is the value, or NULL. It is quick for a recent one. */
-const bt_node *bt_latest_producer(const bt_graph *g, bt_value value);
-
 bt_value bt_join_master(bt_graph *g, bt_split_weights split);
 bt_split_weights bt_split_master(bt_graph *g, bt_value master);
 

@@ -100,12 +100,21 @@ static void fuse(bt_graph *g, compilation *c)
     bt_fuse(g, false);
 }
 
+static bool hoists(const compilation *c)
+{
+    return c->options.fuse && c->options.micro_batches > 1;
+}
+
 /* Validation and sampling stay in bf16, as an exported model would. */
 static void use_fp8(bt_graph *g, compilation *c)
 {
-    if (g->precision == BT_PRECISION_FP8 && c->trains)
-        bt_use_fp8(g, c->options.recompute == BT_RECOMPUTE_NONE && !is_pipelined(c) &&
-                          (!c->options.mesh || c->options.mesh->zero < 3));
+    if (g->precision != BT_PRECISION_FP8 || !c->trains)
+        return;
+    const bool saves = c->options.recompute == BT_RECOMPUTE_NONE && !is_pipelined(c) &&
+                       (!c->options.mesh || c->options.mesh->zero < 3);
+    bt_use_fp8(g, !saves      ? BT_FP8_REQUANTIZE
+                  : hoists(c) ? BT_FP8_SAVE_PLAIN
+                              : BT_FP8_SAVE_TRANSPOSED);
 }
 
 /* A block's recomputed activations would all have to be kept for its weight gradients. */
@@ -140,6 +149,10 @@ static void fuse_readers(bt_graph *g, compilation *c)
 static void schedule(bt_graph *g, compilation *c)
 {
     const bt_mesh *mesh = c->options.mesh;
+    if (hoists(c))
+        bt_hoist_invariants(g);
+    if (c->options.micro_batches > 0)
+        bt_overwrite_gradients(g);
     if (!is_parallel(c))
         return;
     const bool has_replicas = bt_mesh_size(mesh, BT_AXIS_REPLICAS) > 1;

@@ -11,6 +11,8 @@ typedef struct {
     int chunk;           /* the model chunk, under pipeline parallelism */
     const bt_stage_cut *cut;
     bool is_half_batch; /* the program is to run two of the graph's batches */
+    /* Of a step, if the program runs them in a row and is told which is the first; or else 0. */
+    int64_t micro_batches;
     bt_recompute recompute;
     bool fuse, generate; /* fuse into hand-written kernels, and generate new ones */
 } bt_compile_options;

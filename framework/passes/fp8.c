@@ -64,16 +64,24 @@ typedef struct {
 typedef struct {
     bt_graph *g;
     quantised *known; /* by value */
-    bool keeps_weights;
+    bt_fp8_weights weights;
 } conversion;
 
 static const quantised *quantise(const conversion *c, bt_value value, int columns)
 {
     quantised *q = &c->known[value];
     bool forward = c->g->origin.phase == BT_PHASE_FORWARD;
-    bool lasts = q->forward == forward || c->keeps_weights || !bt_graph_io_of(c->g, value);
-    if (q->copies[SCALE] && q->columns == columns && lasts)
+    const bool is_saved_weight = q->forward != forward && bt_graph_io_of(c->g, value);
+    if (q->copies[SCALE] && q->columns == columns &&
+        !(is_saved_weight && c->weights == BT_FP8_REQUANTIZE)) {
+        if (is_saved_weight && c->weights == BT_FP8_SAVE_PLAIN) {
+            const bt_node node = {&bt_op_transpose_fp8, .in = {q->copies[PLAIN]},
+                                  .attributes = {{columns}}};
+            q->copies[TRANSPOSED] = bt_emit(c->g, node).out[0];
+            q->forward = forward;
+        }
         return q;
+    }
     bt_node node = {&bt_op_quantize, .in = {value, q->maximum}, .attributes = {{columns}}};
     node = bt_emit(c->g, node);
     *q = (quantised){
@@ -141,9 +149,9 @@ static bool is_large(const bt_graph *g, const bt_node *node)
            (bt_shape_find(&matrix, BT_ROLE_HEADS) >= 0 || bt_shape_find(&matrix, BT_ROLE_FFN) >= 0);
 }
 
-void bt_use_fp8(bt_graph *g, bool keeps_weights)
+void bt_use_fp8(bt_graph *g, bt_fp8_weights weights)
 {
-    conversion c = {g, calloc(g->types.count, sizeof *c.known), keeps_weights};
+    conversion c = {g, calloc(g->types.count, sizeof *c.known), weights};
     if (!c.known) {
         bt_graph_fail_allocation(g);
         return;

@@ -193,6 +193,22 @@ static bool share_slopes(const fusion *f, const bt_node *node)
     return false;
 }
 
+/* Autodiff leaves a layer's weight gradient in front of its input gradient. Only what makes the
+ * weight anew, by recomputation or a gather, comes between. */
+static bool join_gradients(const fusion *f, const bt_node *node)
+{
+    if (node->op != &bt_op_linear_weight_gradient)
+        return false;
+    const int32_t first_use = f->usage[node->out[0]].first_use;
+    const bt_node *end = f->nodes.items + (first_use ? (size_t)first_use : f->nodes.count);
+    bt_node *next = &f->nodes.items[node - f->nodes.items + 1];
+    while (next < end && !next->op->flops)
+        next++;
+    return next < end && next->out[0] &&
+           bt_type_equal(bt_type_of(f->g, node->in[0]), bt_type_of(f->g, next->out[0])) &&
+           bt_linear_join_gradients(node, next);
+}
+
 static void apply(bt_graph *g, bool (*pattern)(const fusion *f, const bt_node *node))
 {
     fusion f = {g, .usage = bt_usage_find(g)};
@@ -219,6 +235,7 @@ void bt_fuse(bt_graph *g, bool additions_only)
 void bt_fuse_readers(bt_graph *g)
 {
     apply(g, share_slopes);
+    apply(g, join_gradients);
     apply(g, fuse_reader);
 }
 

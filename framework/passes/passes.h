@@ -22,8 +22,8 @@ void bt_fuse(bt_graph *g, bool additions_only);
  * the GEMM that it is added to. */
 void bt_fuse_low_rank(bt_graph *g);
 
-/* Fuses RoPE and quantisation into the producers of their inputs. Nothing may shard, cut or convert
- * the graph afterwards. */
+/* Fuses RoPE and quantisation into the producers of their inputs, and the two gradients of a
+ * low-rank layer into one node. Nothing may shard, cut or convert the graph afterwards. */
 void bt_fuse_readers(bt_graph *g);
 
 /* Before autodiff: joins QK norm, with its slices and concatenations, to the RoPE after it. */
@@ -35,9 +35,15 @@ void bt_recompute_in_regions(bt_graph *g);
 /* Replaces element-wise nodes and reductions by generated kernels. */
 void bt_find_regions(bt_graph *g, bt_target target);
 
-/* Moves the large GEMMs to fp8. Without `keeps_weights`, the backward pass quantises the weights
- * again instead of saving the copies. */
-void bt_use_fp8(bt_graph *g, bool keeps_weights);
+/* Where the backward pass gets a weight's transposed fp8 copy from. */
+typedef enum {
+    BT_FP8_REQUANTIZE,
+    BT_FP8_SAVE_TRANSPOSED,
+    BT_FP8_SAVE_PLAIN, /* and transposes it: a pass more, but the quantisation can be hoisted */
+} bt_fp8_weights;
+
+/* Moves the large GEMMs to fp8. */
+void bt_use_fp8(bt_graph *g, bt_fp8_weights weights);
 
 /* While tracing: marks the frozen matrices from that parameter on that NF4 suits. Those are the
  * linear layers and experts whose inputs fill its blocks, but for routers and the head. */
@@ -45,6 +51,14 @@ void bt_choose_nf4(bt_graph *g, size_t first_io);
 
 /* After sharding: makes those inputs of packed words, and unpacks them where they are read. */
 void bt_use_nf4(bt_graph *g);
+
+/* Loop-invariant code motion: what follows from the weights alone, such as their fp8 copies, is
+ * made in a step's first micro-batch only, if keeping it costs no memory. */
+void bt_hoist_invariants(bt_graph *g);
+
+/* Has a step's first micro-batch overwrite the gradients that it would add to, so that neither it
+ * reads them nor the update clears them. Marks those that it could as `overwritten`. */
+void bt_overwrite_gradients(bt_graph *g);
 
 /* Assigns each value and workspace its memory. */
 void bt_plan_memory(bt_program *program);

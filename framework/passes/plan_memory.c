@@ -28,13 +28,20 @@ static unsigned reusable_slots(const bt_node *node, int output)
     return slots | BT_BIT(BT_RESIDUAL(output));
 }
 
+static bool is_hoisted(const planning *p, int32_t index)
+{
+    return index != BT_BEFORE_GRAPH && !p->g->nodes.items[index].op->communicates &&
+           p->g->nodes.items[index].schedule.only_in == BT_FIRST_MICRO_BATCH;
+}
+
 /* May the node's output be written over the value in `slot`? */
 static bool may_overwrite(const planning *p, int32_t index, int output, int slot)
 {
     const bt_node *node = &p->g->nodes.items[index];
     bt_value value = node->in[slot];
     if (!value || p->values[value].overwritten || p->usage[value].last_use != index ||
-        p->values[value].read_until > index)
+        p->values[value].read_until > index ||
+        is_hoisted(p, index) != is_hoisted(p, p->usage[value].producer))
         return false;
     for (int i = 0; i < BT_INPUT_SLOTS; i++)
         if (node->in[i] == value && !(reusable_slots(node, output) & BT_BIT(i)))
@@ -157,9 +164,24 @@ static bt_place place_output(const planning *p, int32_t index, int output)
     return new_buffer(p, bytes_of(p, value), index, p->usage[value].last_use);
 }
 
+/* Later micro-batches read what the first one left. */
+static void keep_hoisted_inputs(const planning *p, int32_t index)
+{
+    const bt_node *node = &p->g->nodes.items[index];
+    for (int i = 0; i < BT_INPUT_SLOTS && !is_hoisted(p, index); i++) {
+        const bt_place place = p->program->values[node->in[i]];
+        if (place.where != BT_IN_BUFFER || !is_hoisted(p, p->usage[node->in[i]].producer))
+            continue;
+        p->values[node->in[i]].overwritten = true;
+        p->program->buffers.items[place.index].first = 0;
+        keep_until(p, place, (int32_t)p->g->nodes.count - 1);
+    }
+}
+
 static void place_node(const planning *p, int32_t index)
 {
     const bt_node *node = &p->g->nodes.items[index];
+    keep_hoisted_inputs(p, index);
     for (int i = 0; i < BT_MAX_OUTPUTS; i++)
         if (node->out[i] && p->program->values[node->out[i]].where == BT_NOWHERE)
             p->program->values[node->out[i]] = place_output(p, index, i);

@@ -159,6 +159,8 @@ static bt_status prepare_calls(bt_executable *e, bt_error *err)
         call->groups = e->groups;
         call->entries = e->entries;
         e->conditions[node->schedule.segment] |= node->schedule.only_in;
+        e->conditions[node->schedule.segment] |=
+            node->schedule.overwrites ? BT_FIRST_MICRO_BATCH : 0;
         call->launch = e->device->launch;
         call->launch.workspace = address_of(e, program->workspaces[index]);
         for (int i = 0; i < BT_INPUT_SLOTS; i++)
@@ -169,13 +171,24 @@ static bt_status prepare_calls(bt_executable *e, bt_error *err)
     return BT_OK;
 }
 
+bool bt_executable_skips(const bt_executable *executable, const bt_node *node)
+{
+    return node->schedule.only_in & ~executable->micro_batch;
+}
+
 static bt_status run_node(bt_executable *e, size_t index, bt_error *err)
 {
     const bt_node *node = e->calls[index].node;
     if (e->hook)
         BT_TRY(err, bt_device_check(e->device, e->hook(e->hook_context, index), err));
-    if ((node->schedule.only_in & ~e->micro_batch) || (index > 0 && node[-1].schedule.with_next))
+    if (bt_executable_skips(e, node) || (index > 0 && node[-1].schedule.with_next))
         return BT_OK;
+    for (int i = 0; node->schedule.overwrites >> i; i++)
+        if (node->schedule.overwrites & BT_BIT(i))
+            e->calls[index].in[BT_RESIDUAL(i)] =
+                e->micro_batch & BT_FIRST_MICRO_BATCH
+                    ? NULL
+                    : address_of(e, e->program->values[node->in[BT_RESIDUAL(i)]]);
     if (bt_device_check(e->device, bt_streams_launch(&e->streams, index), err) == BT_OK)
         return BT_OK;
     return bt_error_prefix(err, "%s%s", e->program->graph->scopes.items[node->origin.scope].text,

@@ -24,6 +24,7 @@ bt_status bt_executable_bind(bt_executable *executable, const char *name, bt_gra
 
 /* Says which of BT_FIRST_MICRO_BATCH and BT_LAST_MICRO_BATCH the next runs are. */
 void bt_executable_set_micro_batch(bt_executable *executable, unsigned first_or_last);
+bool bt_executable_skips(const bt_executable *executable, const bt_node *node);
 
 /* Has the next runs leave so many SMs to collectives outside the program. It is 0 or always one
  * number. */

@@ -29,7 +29,9 @@ bt_status bt_profile_run(bt_profile *profile, bt_executable *executable, bt_segm
                            : BT_OUT_OF_MEMORY(err);
     bt_node_range nodes = bt_segment_nodes(g, segment);
     for (size_t i = nodes.first; status == BT_OK && i < nodes.end; i++)
-        profile->items[profile->count++] = (bt_profile_event){g, &g->nodes.items[i], seconds[i]};
+        if (!bt_executable_skips(executable, &g->nodes.items[i]))
+            profile->items[profile->count++] =
+                (bt_profile_event){g, &g->nodes.items[i], seconds[i]};
     free(seconds);
     return status;
 }

@@ -88,6 +88,7 @@ bt_status bt_store_add(bt_store *store, const bt_graph *g, bt_error *err)
             .tensor_sharded = io->tensor_sharded,
             .partial = gradient && gradient->partial,
             .tied = io->tied,
+            .overwritten = io->kind == BT_IO_WEIGHT && gradient && gradient->overwritten,
             .quantized = !bt_dtype_is_real(bt_graph_io_type(g, io)->dtype),
             .in_base = io->in_base,
             .rule = rule_for(store, io),

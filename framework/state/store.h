@@ -40,8 +40,8 @@ typedef enum {
 } bt_update_rule;
 
 typedef struct {
-    bool matrix, tensor_sharded, partial, tied; /* the last three as in bt_graph_io */
-    bool quantized, in_base;
+    bool matrix, quantized;
+    bool tensor_sharded, partial, tied, in_base, overwritten; /* as in bt_graph_io */
     bt_update_rule rule;
     const bt_spec_group *group; /* or NULL */
     bt_axis replicas;

@@ -229,6 +229,7 @@ static bt_status plan_work(bt_plan *plan, const bt_spec *spec, bt_purpose purpos
         model.frozen_is_start = !spec->objective.frozen;
     }
     plan->normalizer = objective.normalizer;
+    int64_t micro_batches = bt_ceil_div(bt_rows_per_rank(spec, mesh), spec->train.micro_batch);
     for (int virtual_stage = 0; virtual_stage < mesh->interleave; virtual_stage++) {
         bt_graph *g;
         BT_TRY(err, bt_graph_create(bt_precision_of(spec), &g, err));
@@ -244,11 +245,11 @@ static bt_status plan_work(bt_plan *plan, const bt_spec *spec, bt_purpose purpos
             .chunk = bt_mesh_chunk(mesh, bt_mesh_index(mesh, BT_AXIS_PIPELINE), virtual_stage),
             .cut = &plan->cut,
             .is_half_batch = halves_of(spec, mesh) == 2,
+            .micro_batches = purpose == BT_TRAIN && bt_mesh_chunks(mesh) == 1 ? micro_batches : 0,
         };
         BT_TRY(err, compile(plan, spec, g, options, &work->chunks[virtual_stage], err));
         BT_TRY(err, note_boundary(plan, work->chunks[virtual_stage]->graph, err));
     }
-    int64_t micro_batches = bt_ceil_div(bt_rows_per_rank(spec, mesh), spec->train.micro_batch);
     BT_TRY(err, bt_pipeline_schedule_create((bt_pipeline_table){*mesh, micro_batches,
                                                                 purpose == BT_TRAIN && stages > 1,
                                                                 .cut = &plan->cut},

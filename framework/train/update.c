@@ -57,7 +57,8 @@ static bt_value summed_gradient(bt_graph *g, const bt_store *store, size_t index
     } else if (bt_bucket_is_sharded(store, bucket, BT_SLOT_MASTER) &&
                !bt_bucket_is_sharded(store, bucket, BT_SLOT_GRADIENT)) {
         sum = bt_take_shard(g, mesh, bucket->replicas, &bt_op_own_part, stored);
-        bt_overwrite(g, stored, bt_clear(g, stored));
+        if (!bucket->overwritten)
+            bt_overwrite(g, stored, bt_clear(g, stored));
     }
     if (!bucket->matrix)
         sum = bt_all_reduce(g, mesh, BT_AXIS_REPLICATE, sum);
@@ -301,7 +302,7 @@ static void update_bucket(const tracer *t, struct bt_update_context *context)
         write_back(g, before.state[i], after.state[i], "state", taken, BT_SLOT_STATE + i);
     const bt_graph_io *stored =
         bt_graph_io_find(g, bt_update_input_name(index, BT_SLOT_GRADIENT).text, BT_IO_DATA);
-    if (stored && !stored->out) {
+    if (stored && !stored->out && !bucket->overwritten) {
         bt_value input = stored->in, zeros = after.unclipped_gradient;
         bt_overwrite(g, input, zeros != gradient ? zeros : bt_clear(g, gradient));
     }

@@ -95,6 +95,16 @@ bt_fault ISA(quantize)(const bt_quantize_args *args, const bt_launch *launch)
     return NULL;
 }
 
+bt_fault ISA(transpose_fp8)(const bt_transpose_fp8_args *args, const bt_launch *launch)
+{
+#pragma omp parallel for num_threads(threads_for(launch, args->rows * args->columns))
+    for (int64_t top = 0; top < args->rows; top += SQUARE)
+        for (int64_t j = 0; j < args->columns; j++)
+            for (int64_t i = top; i < lesser(top + SQUARE, args->rows); i++)
+                args->transposed[j * args->rows + i] = args->plain[i * args->columns + j];
+    return NULL;
+}
+
 void ISA(quantize_in_order)(const bt_quantize_args *args, row_order order, const bt_launch *launch)
 {
     int32_t greatest = 0;

@@ -46,7 +46,8 @@ static void update(const bt_adamw_args *args, float *master_run, int64_t first, 
             exp_avg = rounded_by(exp_avg, noise & 0xffff);
             exp_avg_sq = rounded_by(exp_avg_sq, noise >> 16);
         }
-        store(gradients, i, end, splat(0));
+        if (!args->keeps_gradient)
+            store(gradients, i, end, splat(0));
         store(exp_avgs, i, end, exp_avg);
         store(exp_avg_sqs, i, end, exp_avg_sq);
         store(masters, i - first, end - first, master);

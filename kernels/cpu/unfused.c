@@ -14,6 +14,12 @@ bt_fault ISA(gemm_quantize)(const bt_gemm_quantize_args *args, const bt_launch *
     return fault ? fault : ISA(quantize)(&args->copies, launch);
 }
 
+bt_fault ISA(gemm_gradients)(const bt_gemm_gradients_args *args, const bt_launch *launch)
+{
+    const bt_fault fault = ISA(gemm)(&args->of_weight, launch);
+    return fault ? fault : ISA(gemm)(&args->of_input, launch);
+}
+
 bt_fault ISA(gemm_rope)(const bt_gemm_rope_args *args, const bt_launch *launch)
 {
     const bt_fault fault = ISA(gemm)(&args->gemm, launch);

@@ -153,6 +153,14 @@ bt_fault activate_output(const bt_gemm_args &args, const bt_launch *launch)
 
 } // namespace bt
 
+bt_fault bt_cuda_gemm_gradients(const bt_gemm_gradients_args *args, const bt_launch *launch)
+{
+    if (launch->hopper && bt::hopper_gemm_gradients_fit(*args))
+        return bt::hopper_gemm_gradients(*args, launch);
+    BT_PASS_FAULT(bt_cuda_gemm(&args->of_weight, launch));
+    return bt_cuda_gemm(&args->of_input, launch);
+}
+
 bt_fault bt_cuda_gemm_quantize(const bt_gemm_quantize_args *args, const bt_launch *launch)
 {
     if (launch->hopper && bt::hopper_gemm_quantize_fits(*args))

@@ -75,6 +75,9 @@ bt_fault hopper_gemm(const bt_gemm_args &args, const bt_launch *launch,
 bool hopper_gemm_quantize_fits(const bt_gemm_quantize_args &args);
 bt_fault hopper_gemm_quantize(const bt_gemm_quantize_args &args, const bt_launch *launch);
 
+bool hopper_gemm_gradients_fit(const bt_gemm_gradients_args &args);
+bt_fault hopper_gemm_gradients(const bt_gemm_gradients_args &args, const bt_launch *launch);
+
 /* These take RoPE's arguments resolved. */
 bool hopper_gemm_rope_fits(const bt_gemm_rope_args &args);
 bt_fault hopper_gemm_rope(const bt_gemm_rope_args &args, const bt_launch *launch);

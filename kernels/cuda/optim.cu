@@ -95,6 +95,7 @@ template <typename State, int N, bool SPLIT = false>
 __global__ void adamw_kernel(AdamW args)
 {
     int64_t at = flat_index() * N;
+    await_inputs();
     if (at >= args.count)
         return;
     Floats<N> master, gradient = load<float, N>(args.gradient, at);
@@ -125,7 +126,8 @@ __global__ void adamw_kernel(AdamW args)
     }
     store<State>(args.exp_avg, at, exp_avg);
     store<State>(args.exp_avg_sq, at, exp_avg_sq);
-    store<float>(args.gradient, at, Floats<N>{});
+    if (!args.keeps_gradient)
+        store<float>(args.gradient, at, Floats<N>{});
     if constexpr (SPLIT) {
         store_split(args.compute_copy, args.remainder, at, master);
     } else {
@@ -177,7 +179,7 @@ bt_fault bt_cuda_adamw(const bt_adamw_args *args, const bt_launch *launch)
     if (args->remainder) {
         auto kernel = args->state_type == BT_REAL_F32 ? adamw_kernel<float, SPLIT_WIDTH, true>
                                                       : adamw_kernel<bf16, SPLIT_WIDTH, true>;
-        launch_flat(kernel, args->count / SPLIT_WIDTH, &update, launch);
+        launch_flat_early(kernel, args->count / SPLIT_WIDTH, &update, launch);
         return launch_fault();
     }
     bool wide =
@@ -185,6 +187,6 @@ bt_fault bt_cuda_adamw(const bt_adamw_args *args, const bt_launch *launch)
     return with_width<WIDE<float>>(args->count, wide, [&](auto n) {
         auto kernel =
             args->state_type == BT_REAL_F32 ? adamw_kernel<float, n> : adamw_kernel<bf16, n>;
-        launch_flat(kernel, args->count / n, &update, launch);
+        launch_flat_early(kernel, args->count / n, &update, launch);
     });
 }

@@ -114,6 +114,30 @@ __global__ __launch_bounds__(Square::THREADS) void unify_scales_kernel(bt_quanti
     square.write<true>(codes, args.plain, args.transposed);
 }
 
+template <bool WHOLE>
+__global__ __launch_bounds__(Square::THREADS) void transpose_kernel(bt_transpose_fp8_args args)
+{
+    const Square square(args.rows, args.columns, blockIdx.x);
+    const int64_t rows = args.rows - square.row(), columns = args.columns - square.column();
+    const uint8_t *from = args.plain + square.row() * args.columns + square.column();
+    Codes codes = {};
+    await_inputs();
+    BT_UNROLL
+    for (int i = 0; i < PATCH; i++) {
+        if (i >= rows || columns <= 0)
+            continue;
+        if constexpr (WHOLE) {
+            const uint2 line = __ldcs(reinterpret_cast<const uint2 *>(from + i * args.columns));
+            codes.words[i][0] = line.x, codes.words[i][1] = line.y;
+        } else {
+            BT_UNROLL
+            for (int j = 0; j < PATCH; j++)
+                codes.words[i][j / 4] |= j < columns ? from[i * args.columns + j] << j % 4 * 8 : 0;
+        }
+    }
+    square.write<WHOLE>(codes, nullptr, args.transposed);
+}
+
 /* Makes the norm's output anew from its moments, to the same bits. */
 __global__ __launch_bounds__(Square::THREADS) void norm_quantize_kernel(bt_norm_args norm,
                                                                         bt_quantize_args args)
@@ -246,5 +270,14 @@ bt_fault bt_cuda_quantize(const bt_quantize_args *args, const bt_launch *launch)
         launch_early(whole ? quantize_kernel<T, true> : quantize_kernel<T, false>,
                      Square::count(args->rows, args->columns), Square::THREADS, 0, launch, known);
     });
+    return launch_fault();
+}
+
+bt_fault bt_cuda_transpose_fp8(const bt_transpose_fp8_args *args, const bt_launch *launch)
+{
+    const bool whole =
+        (args->rows | args->columns) % PATCH == 0 && aligned(args->plain, args->transposed);
+    launch_early(whole ? transpose_kernel<true> : transpose_kernel<false>,
+                 Square::count(args->rows, args->columns), Square::THREADS, 0, launch, *args);
     return launch_fault();
 }

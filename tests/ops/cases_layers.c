@@ -232,6 +232,7 @@ static const op_case cases[] = {
     LARGE(embedding, 20000, 50257, 64),
     SMALL(lora, 5, 6, 7, 3, BT_SWIGLU),
     SMALL(lora, 40, 64, 48, 16, BT_GELU_TANH),
+    SMALL(lora, 9, 8, 264, 8, BT_SWIGLU),
     LARGE(lora, 4000, 1000, 1016, 16, BT_SWIGLU),
     LARGE(lora, 4096, 1024, 1024, 72, BT_GELU_TANH),
     FORWARD(skinny_layer, 3, 72, 37),

@@ -157,8 +157,13 @@ static void read_io(const io_values *values, bool is_gradient)
 
 void trial_run(const trial *t)
 {
-    const bt_graph *g = t->program->graph;
     check(bt_tensor_fill(&t->arena, NAN, 0, 0, 0, &err));
+    trial_run_again(t);
+}
+
+void trial_run_again(const trial *t)
+{
+    const bt_graph *g = t->program->graph;
     for (size_t i = 0; i < g->ios.count; i++)
         write_io(&t->ios[i]);
     check(bt_executable_run(t->executable, BT_SEGMENT_FORWARD, &err));

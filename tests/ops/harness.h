@@ -44,6 +44,7 @@ void trial_destroy(trial *t);
 /* Writes `before`, poisons the arena and the results, runs, and reads `after`. For a gradient,
  * `after` is what the run added to it. */
 void trial_run(const trial *t);
+void trial_run_again(const trial *t); /* with the arena as the last run left it */
 
 io_values *trial_io(const trial *t, const char *name, bt_graph_io_kind kind); /* or NULL */
 

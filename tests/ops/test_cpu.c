@@ -78,6 +78,25 @@ static void check_variant(const op_case *c, const trial *reference, bt_device *d
     trial_destroy(&variant);
 }
 
+static const bt_compile_options hoisting = {.name = "case", .fuse = true, .micro_batches = 2};
+
+/* A later micro-batch reads what the first one made of the weights. */
+static void check_hoisting(const op_case *c, bt_precision precision)
+{
+    bt_compile_options options = hoisting;
+    options.micro_batches = 0;
+    trial reference = trial_create(c, one_thread, precision, options);
+    trial later = trial_create(c, one_thread, precision, hoisting);
+    trial_run(&reference);
+    bt_executable_set_micro_batch(later.executable, BT_FIRST_MICRO_BATCH);
+    trial_run(&later);
+    bt_executable_set_micro_batch(later.executable, BT_LAST_MICRO_BATCH);
+    trial_run_again(&later);
+    assert_trials_agree(&later, &reference, 0);
+    trial_destroy(&later);
+    trial_destroy(&reference);
+}
+
 static void variants_agree(void **state)
 {
     trial reference = trial_create(*state, one_thread, BT_PRECISION_FP32, fused);
@@ -87,6 +106,7 @@ static void variants_agree(void **state)
     check_variant(*state, &reference, one_thread, BT_PRECISION_BF16, plain, 3e-2);
     if (uses_fp8(*state))
         check_variant(*state, &reference, one_thread, BT_PRECISION_FP8, fused, FP8_TOLERANCE);
+    check_hoisting(*state, uses_fp8(*state) ? BT_PRECISION_FP8 : BT_PRECISION_BF16);
     check_variant(*state, &reference, three_threads, BT_PRECISION_FP32, fused, 0);
     bt_compile_options options = fused;
     for (options.recompute = BT_RECOMPUTE_CHEAP; options.recompute <= BT_RECOMPUTE_BLOCK;
@@ -98,11 +118,12 @@ static void variants_agree(void **state)
 static bool some_case_uses(const bt_op *op)
 {
     bool used = false;
-    for (size_t i = 0; i < 2 * op_case_count && !used; i++) {
-        if (op_cases[i / 2].large)
+    const bt_compile_options ways[] = {plain, fused, hoisting};
+    for (size_t i = 0; i < BT_COUNT(ways) * op_case_count && !used; i++) {
+        const op_case *c = &op_cases[i / BT_COUNT(ways)];
+        if (c->large)
             continue;
-        bt_program *program =
-            compile_case(&op_cases[i / 2], BT_PRECISION_FP8, i % 2 ? fused : plain);
+        bt_program *program = compile_case(c, BT_PRECISION_FP8, ways[i % BT_COUNT(ways)]);
         BT_EACH(node, program->graph->nodes)
             used |= node->op == op;
         bt_program_destroy(program);

@@ -1,5 +1,5 @@
-/* Checks the kernels that have RoPE, quantisation or saved slopes fused in, against the CPU's,
- * which do the parts in turn.
+/* Checks the kernels that have RoPE, quantisation, saved slopes or a second GEMM fused in, against
+ * the CPU's, which do the parts in turn.
  *
  *     fused [small] */
 #include <cuda_fp8.h>
@@ -250,6 +250,24 @@ void check_attention_rope(Mirror &m, int4 sizes, int64_t batch, int64_t window =
         });
 }
 
+void check_gradients(Mirror &m, int64_t rows, int64_t outputs, int64_t rank, bool adds)
+{
+    const Array dy = m.add("dy", BF16, rows * outputs), x = m.add("x", BF16, rows * rank),
+                weight = m.add("weight", BF16, outputs * rank),
+                dx = m.add("dx", BF16, rows * rank, TOLERANCE),
+                d_weight = m.add("d_weight", F32, outputs * rank, 1e-4);
+    m.check(title_of("gradients", {rows, outputs, rank, adds}), [&](const Copy &c) {
+        bt_gemm_gradients_args args = {};
+        bt_gemm_args &w = args.of_weight, &i = args.of_input;
+        w.type = i.type = i.out_type = BF16, w.out_type = F32;
+        w.m = i.k = outputs, w.k = i.m = rows, w.n = i.n = w.out_stride = i.out_stride = rank;
+        w.a = {c(dy), outputs, false}, w.b = {c(x), rank, false};
+        i.a = {c(dy), outputs, true}, i.b = {c(weight), rank, false};
+        w.addend = c(d_weight, adds), w.out = c(d_weight), i.out = c(dx);
+        RUN(c, gemm_gradients, args);
+    });
+}
+
 /* Each fused kernel once, at a size that a sanitizer gets through. */
 void check_small(Mirror &m)
 {
@@ -259,6 +277,7 @@ void check_small(Mirror &m)
         check_gemm_rope(m, {131, 1, 1, second ? 128 : 64}, second ? 2560 : 1280, second, true);
     }
     check_attention_rope(m, {140, 1, 2, 64}, 2);
+    check_gradients(m, 700, 584, 24, true);
 }
 
 void check_edges(Mirror &m)
@@ -279,6 +298,10 @@ void check_edges(Mirror &m)
             for (bool fp8 : {false, true})
                 check_gemm_rope(m, sizes, second && fp8 ? 2576 : 1296, second, fp8);
     }
+    /* The last has more rows than one launch takes. */
+    for (auto [rows, outputs, rank] :
+         {int3{1, 8, 8}, {77, 515, 16}, {77, 520, 12}, {1030, 4104, 48}, {130000, 40, 64}})
+        check_gradients(m, rows, outputs, rank, rows % 2);
     for (int width : {64, 80, 96, 128})
         check_attention_rope(m, {600, 2, 3, width}, 2);
     check_attention_rope(m, {600, 1, 2, 128}, 1, 100);

@@ -45,6 +45,17 @@ void check_quantize(Mirror &m, bt_real type, int64_t rows, int64_t columns)
             [&](const Copy &c) { q.make(c, true, true); });
 }
 
+/* The CPU makes both copies at once, and the GPU one from the other. */
+void check_transpose(Mirror &m, int64_t rows, int64_t columns)
+{
+    const Quantized q(m, BF16, rows, columns, 1.0f);
+    m.check(title_of("transpose", {rows, columns}), [&](const Copy &c) {
+        q.make(c, true, !c.on_gpu);
+        const bt_transpose_fp8_args args = {rows, columns, c(q.plain), c(q.transposed)};
+        require(c.on_gpu ? bt_cuda_transpose_fp8(&args, &c.launch) : nullptr);
+    });
+}
+
 enum Kind { PLAIN, BIASED, RESIDUAL, WEIGHT_GRADIENT, GELU, SWIGLU, D_GELU, D_SWIGLU, RELU, KINDS };
 
 void check_matmul(Mirror &m, int kind, int64_t rows, int64_t n, int64_t k)
@@ -106,7 +117,7 @@ void check_adamw(Mirror &m, int64_t count)
     m.check(title_of("adamw", {count}), [&](const Copy &c) {
         bt_adamw_args args = {count,    0.875,     0.96875,     1e-8f,   0.1f,      c(rates),
                               c(rates), c(master), c(gradient), c(mean), c(square), c(working),
-                              nullptr,  BF16,      11,          12345,   c(step)};
+                              nullptr,  BF16,      11,          12345,   c(step),   false};
         RUN(c, adamw, args);
     });
 }
@@ -148,6 +159,8 @@ int main(int count, char **words)
         for (auto [rows, columns] : {int2{1, 1}, {131, 259}, {8, 136}, {1000, 520}, {129, 256}})
             check_quantize(mirror, type, rows, columns);
     }
+    for (auto [rows, columns] : {int2{1, 1}, {131, 259}, {8, 136}, {1000, 520}})
+        check_transpose(mirror, rows, columns);
     check_adamw(mirror, 9001);
     check_adamw(mirror, 4096);
     for (int kind = 0; kind < KINDS; kind++) {

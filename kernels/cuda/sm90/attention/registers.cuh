@@ -181,6 +181,13 @@ BT_DEVICE void multiply(Sums<64> &sums, uint64_t a, uint64_t b)
         BT_WGMMA(64, BT_TF32, "%32, %33, %34, 1, 1", "l"(a));
 }
 
+/* Adds a slice that runs down the rows of both operands. */
+BT_DEVICE void multiply_down(Sums<64> &sums, uint64_t a, uint64_t b)
+{
+    constexpr int ADD = 1, DOWN = 1;
+    BT_WGMMA_64("+f", BT_BF16, "%32, %33, %34, 1, 1, %35, %35", "l"(a));
+}
+
 #undef BT_SUMS_8
 #undef BT_SUMS_32
 #undef BT_FIRST_32
