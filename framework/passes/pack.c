@@ -1,5 +1,5 @@
 /* Packs buffers into an arena by best fit: largest first, each into the tightest gap among the
- * buffers that are live with it.
+ * buffers that are live with it. A pipeline's stash has an order of its own.
  *
  * A segment tree over the nodes says which bytes are taken during a lifetime. Neighbouring ranges
  * merge, so a deep model's saved activations count as a few ranges and packing stays near
@@ -90,15 +90,20 @@ static size_t tightest_gap(const range_set *taken, size_t bytes, size_t arena_by
     return best_gap == SIZE_MAX || ends_tighter ? end : best_offset;
 }
 
-static bool pack_arena(bt_program *program, bt_arena arena, bt_buffer *const *order)
+typedef struct {
+    bt_buffer *buffer;
+    int64_t rank; /* the lowest is placed first */
+} ranked_buffer;
+
+static bool pack_arena(bt_program *program, bt_arena arena, const ranked_buffer *order)
 {
     packing p = {.span = 1};
     while ((size_t)p.span <= program->graph->nodes.count)
         p.span *= 2;
     p.tree = calloc(2 * (size_t)p.span, sizeof *p.tree);
     p.failed = !p.tree;
-    for (; *order && !p.failed; order++) {
-        bt_buffer *buffer = *order;
+    for (; order->buffer && !p.failed; order++) {
+        bt_buffer *buffer = order->buffer;
         if (buffer->arena != arena)
             continue;
         p.taken.count = 0;
@@ -117,28 +122,40 @@ static bool pack_arena(bt_program *program, bt_arena arena, bt_buffer *const *or
     return !p.failed;
 }
 
-static int larger_first(const void *left, const void *right)
+static int by_rank(const void *left, const void *right)
 {
-    const bt_buffer *a = *(bt_buffer *const *)left, *b = *(bt_buffer *const *)right;
-    if (a->bytes != b->bytes)
-        return a->bytes > b->bytes ? -1 : 1;
-    return (a > b) - (a < b);
+    const ranked_buffer *a = left, *b = right;
+    if (a->rank != b->rank)
+        return a->rank < b->rank ? -1 : 1;
+    return (a->buffer > b->buffer) - (a->buffer < b->buffer);
+}
+
+/* A stash has its saved activations in the order in which they are freed. What the backward pass
+ * then holds for the weight gradients follows them up through that one gap, and wastes nothing. */
+static int64_t rank_of(const bt_graph *g, const bt_buffer *buffer)
+{
+    if (buffer->arena == BT_ARENA_SCRATCH)
+        return -(int64_t)buffer->bytes;
+    return g->nodes.items[buffer->first].schedule.segment == BT_SEGMENT_FORWARD
+               ? buffer->last
+               : (int64_t)g->nodes.count + buffer->first;
 }
 
 bool bt_pack_buffers(bt_program *program)
 {
     size_t count = program->buffers.count;
-    bt_buffer **order = calloc(count + 1, sizeof *order);
+    ranked_buffer *order = calloc(count + 1, sizeof *order);
     if (!order)
         return false;
     for (size_t i = 0; i < count; i++) {
-        bt_buffer *buffer = order[i] = &program->buffers.items[i];
+        bt_buffer *buffer = &program->buffers.items[i];
         const bt_node *nodes = program->graph->nodes.items;
         const bool is_kept =
             nodes[buffer->first].schedule.segment != nodes[buffer->last].schedule.segment;
         buffer->arena = is_kept ? BT_ARENA_KEPT : BT_ARENA_SCRATCH;
+        order[i] = (ranked_buffer){buffer, rank_of(program->graph, buffer)};
     }
-    qsort(order, count, sizeof *order, larger_first);
+    qsort(order, count, sizeof *order, by_rank);
     bool packed = true;
     for (bt_arena arena = 0; arena < BT_ARENA_COUNT; arena++)
         packed = packed && pack_arena(program, arena, order);

@@ -4,6 +4,7 @@
 #define BT_PASSES_PARALLEL_H
 
 #include "comm/mesh.h"
+#include "graph/usage.h"
 #include "passes/passes.h"
 #include "passes/pipeline_balance.h"
 
@@ -67,6 +68,10 @@ void bt_schedule_streams(bt_graph *g, const bt_mesh *mesh, double budget);
 /* By node: whether it is a weight gradient's GEMM, or comes of one. The caller frees the array;
  * NULL fails the graph. */
 bool *bt_find_weight_gradients(bt_graph *g);
+
+/* Clears the flags of those weight gradients' `gemms` that a stash has no room to put off. The
+ * `movable` nodes recompute for those GEMMs alone. */
+void bt_fit_weight_gradients(bt_graph *g, const bt_usage *usage, const bool *movable, bool *gemms);
 
 bool bt_node_gathers_weights(const bt_node *node);
 

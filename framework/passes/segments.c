@@ -57,17 +57,6 @@ bool *bt_find_weight_gradients(bt_graph *g)
     return found;
 }
 
-/* The first weight gradient is not put off. The activation that it frees makes room for the output
- * gradients that the others need kept. */
-static void keep_first_gemm(const bt_graph *g, bool *late)
-{
-    for (size_t index = 0; index < g->nodes.count; index++)
-        if (late[index]) {
-            late[index] = false;
-            return;
-        }
-}
-
 /* Recomputation that serves only the weight gradients moves along with them. */
 static void add_recomputation(bt_graph *g, bool *late)
 {
@@ -81,6 +70,27 @@ static void add_recomputation(bt_graph *g, bool *late)
             values[node->in[i]] = FEEDS_URGENT;
     }
     free(values);
+}
+
+/* Returns a flag for each node that runs in the last segment. */
+static bool *choose_late_nodes(bt_graph *g, const bt_usage *usage)
+{
+    bool *movable = bt_find_weight_gradients(g), *late = calloc(g->nodes.count + 1, sizeof *late);
+    uint8_t *values = calloc(g->types.count, 1);
+    if (movable && late && values) {
+        add_recomputation(g, movable);
+        for (size_t index = 0; index < g->nodes.count; index++)
+            movable[index] &= g->nodes.items[index].origin.phase == BT_PHASE_RECOMPUTE;
+        find_gemms(g, values, late);
+        bt_fit_weight_gradients(g, usage, movable, late);
+        add_consumers(g, usage, late);
+        add_recomputation(g, late);
+    } else {
+        bt_graph_fail_allocation(g);
+    }
+    free(movable);
+    free(values);
+    return late;
 }
 
 static void append_copy(bt_graph *g, bt_value from, bt_value to, bt_segment_id segment)
@@ -135,8 +145,8 @@ static void arrange(bt_graph *g, const bool *late, const bt_usage *usage, bt_seg
     bt_graph_io_reindex(g);
 }
 
-/* The first weight gradient reads the incoming gradient where it arrived. The copy of that can then
- * take the place of the activation that it frees. */
+/* The first weight gradient, which finds no room to be put off, reads the incoming gradient where
+ * it arrived. The copy of that can then take the place of the activation that it frees. */
 static void copy_after_first_gemm(bt_graph *g)
 {
     const bt_graph_io *io = bt_graph_io_find(g, bt_boundary_name(BT_GRADIENT_IN), BT_IO_BOUNDARY);
@@ -155,12 +165,8 @@ static void copy_after_first_gemm(bt_graph *g)
 
 void bt_split_segments(bt_graph *g, bool defers_weight_gradients)
 {
-    bool *late = defers_weight_gradients ? bt_find_weight_gradients(g) : NULL;
-    if (late) {
-        keep_first_gemm(g, late);
-        add_recomputation(g, late);
-    }
     bt_usage *usage = bt_usage_find(g);
+    bool *late = usage && defers_weight_gradients ? choose_late_nodes(g, usage) : NULL;
     if (usage)
         arrange(g, late, usage, late ? BT_SEGMENT_WEIGHT_GRADIENT : BT_SEGMENT_BACKWARD);
     if (late)

@@ -216,6 +216,18 @@ def test_auto_finds_a_layout_for_a_published_moe(project, name, nodes):
     assert plan(project, {"parallel": "auto"})["fits"]
 
 
+@pytest.mark.parametrize("tensor", [1, 8])
+def test_zb_v_keeps_to_the_activation_memory_of_1f1b(large, tensor):
+    """Only the transfers' buffers come on top, also where the gradients are all-gathered."""
+    job = {"model.preset": "llama-8b", "data.sequence": 4096, "train.recompute": "none"}
+    job |= {"train.batch": 8, "train.micro_batch": 1, "resources.nodes": max(1, tensor // 2)}
+    job |= {"resources.gpus_per_node": min(8, 4 * tensor), "resources.gpu_type": "h200"}
+    job |= {"parallel.pipeline": 4, "parallel.tensor": tensor}
+    plain, zb_v = (plan(large, job | {"parallel.schedule": s}) for s in ("1f1b", "zero_bubble"))
+    assert zb_v["memory"]["activations"] < 1.002 * plain["memory"]["activations"]
+    assert zb_v["estimates"]["step_seconds"] < plain["estimates"]["step_seconds"]
+
+
 def test_auto_trains_and_keeps_its_choice(project):
     settings = {"parallel": "auto", "resources.ranks": 2, "train.batch": 1}
     assert "chose data 1 x" in project.train("run", settings, ["--stop-at=4"]).stderr
