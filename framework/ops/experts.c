@@ -4,7 +4,8 @@
 
 #include <stdio.h>
 
-enum { IN_X, IN_GATES, IN_CHOICES, IN_UP = BT_EXPERTS_WEIGHTS, IN_DOWN, IN_UP_BIAS, IN_DOWN_BIAS };
+enum { IN_X, IN_GATES, IN_CHOICES, IN_UP = BT_EXPERTS_WEIGHTS, IN_DOWN };
+enum { IN_UP_BIAS = BT_EXPERTS_BIASES, IN_DOWN_BIAS };
 enum { BACKWARD_SAVED = IN_DOWN_BIAS + 1, BACKWARD_DY };
 /* In fp8 the weights are copies, and the backward pass has down's transposed one in its place. */
 enum { FP8_UP_SCALE = BACKWARD_DY + 1, FP8_DOWN_SCALE, FP8_UP_TRANSPOSED };

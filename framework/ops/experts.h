@@ -1,11 +1,11 @@
-/* What the fp8 pass needs of the experts' ops. */
+/* What the passes need of the experts' ops. */
 #ifndef BT_OPS_EXPERTS_H
 #define BT_OPS_EXPERTS_H
 
 #include "ops/ops.h"
 
-/* The operand with the up-projections' weights; the down-projections' are the next. */
-enum { BT_EXPERTS_WEIGHTS = 3 };
+/* The operands with the up-projections' weights and biases; the down-projections' are the next. */
+enum { BT_EXPERTS_WEIGHTS = 3, BT_EXPERTS_BIASES = 5 };
 
 /* The outputs of a `quantize` node. */
 typedef struct {

@@ -5,6 +5,7 @@
 
 #include "ops/collective.h"
 #include "ops/dispatch.h"
+#include "ops/experts.h"
 
 /* Short sequences lose more to the tiles on the diagonal. */
 static double attention_efficiency(const bt_node *node, double best, double half_at)
@@ -25,6 +26,14 @@ static bool stores_score_gradients(const bt_node *node)
            bt_node_extent(node, 't') <= 16384;
 }
 
+/* The dispatch and the combine weigh less in wide experts, unless biases keep the activation out
+ * of the GEMMs. */
+static double experts_efficiency(const bt_node *node)
+{
+    const double width = node->in[BT_EXPERTS_BIASES] ? 0 : (double)bt_node_extent(node, 'f');
+    return fmax(0.76, width / (width + 400));
+}
+
 static double flop_efficiency(const bt_node *node)
 {
     const bt_op *op = node->op;
@@ -34,7 +43,7 @@ static double flop_efficiency(const bt_node *node)
         return stores_score_gradients(node) ? attention_efficiency(node, 0.82, 700)
                                             : attention_efficiency(node, 0.68, 600);
     if (op == &bt_op_experts || op == &bt_op_experts_backward)
-        return 0.76;
+        return experts_efficiency(node);
     return op == &bt_op_delta_rule || op == &bt_op_delta_rule_backward ? 0.28 : 1;
 }
 
