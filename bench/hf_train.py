@@ -81,6 +81,7 @@ def main() -> None:
 
     if args.wait:
         sys.stdin.read()
+    torch.set_float32_matmul_precision("high")  # tf32 for DeltaNet's and the routers' fp32 matmuls
     model, loss_of = build(args), torch.compile(head_loss)
     trained = [p for p in model.parameters() if p.requires_grad]
     masters = [p.detach().float() for p in trained]

@@ -22,6 +22,7 @@ from tests.support.project import BUILD, ROOT
 
 WARM_STEPS = 3
 TOKENS = 4_000_000
+IDLE_MIB = 1024  # a display may take so much
 CPU_THREADS = min(8, len(os.sched_getaffinity(0)))
 SAME_THREADS = os.environ | {"OMP_NUM_THREADS": str(CPU_THREADS)}
 
@@ -99,6 +100,15 @@ def device_used_mib() -> int:
     """With the CUDA context and every cache, as the peer's figure has them."""
     query = ["nvidia-smi", "--id=0", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
     return int(subprocess.check_output(query))
+
+
+def await_idle_gpu() -> None:
+    """What another process holds would count as ours. One that has just ended may still hold it."""
+    deadline = time.monotonic() + 30
+    while (used := device_used_mib()) > IDLE_MIB:
+        if time.monotonic() > deadline:
+            sys.exit(f"{used:,} MiB of the GPU are in use: end its other processes first")
+        time.sleep(0.2)
 
 
 def read_lines(path: Path) -> list[JsonObject]:
@@ -196,6 +206,8 @@ def write_base_model(work: Workload, folder: Path) -> None:
 def run_ours(work: Workload, settings: JsonObject, folder: Path, *flags: str) -> JsonObject:
     spec = spec_of(work, settings, folder)
     write_base_model(work, folder)
+    if work.device == "cuda":
+        await_idle_gpu()
     with running(spec, folder, *flags) as next_steps:
         while len(steps := next_steps()) < WARM_STEPS + work.steps:
             pass
