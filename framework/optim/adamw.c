@@ -1,4 +1,5 @@
-/* AdamW, as one fused kernel that also clips, may zero the gradient, and writes the compute copy. */
+/* AdamW, as one fused kernel that also clips, may zero the gradient, and writes the compute copy.
+ */
 #include "blutrain/optim.h"
 
 enum { EXP_AVG, EXP_AVG_SQ };

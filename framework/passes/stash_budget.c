@@ -58,9 +58,9 @@ static void find_saved(const budgeting *b)
             const int32_t producer = b->usage[base].producer;
             const bt_graph_io *io = base && producer < 0 ? bt_graph_io_of(b->g, base) : NULL;
             b->values[base].last_use = (int32_t)(node - nodes);
-            b->values[base].saved = producer >= 0
-                                        ? nodes[producer].origin.phase == BT_PHASE_FORWARD
-                                        : io && !strcmp(io->name.text, bt_boundary_name(BT_ACTIVATION_IN));
+            b->values[base].saved =
+                producer >= 0 ? nodes[producer].origin.phase == BT_PHASE_FORWARD
+                              : io && !strcmp(io->name.text, bt_boundary_name(BT_ACTIVATION_IN));
         }
     }
 }
@@ -72,7 +72,8 @@ static void want_operands(budgeting *b, const bt_node *node)
     for (int i = 0; i < BT_MAX_OPERANDS; i++) {
         const bt_value base = base_of(b, node->in[i]);
         const int32_t producer = b->usage[node->in[i]].producer;
-        const bt_graph_io *io = base && b->usage[base].producer < 0 ? bt_graph_io_of(b->g, base) : NULL;
+        const bt_graph_io *io =
+            base && b->usage[base].producer < 0 ? bt_graph_io_of(b->g, base) : NULL;
         if (!base || b->values[base].held || (io && io->kind != BT_IO_BOUNDARY))
             continue;
         if (producer >= 0 && b->movable[producer]) {
@@ -100,7 +101,8 @@ static bt_value overwritten_by(const budgeting *b, bt_value value)
 }
 
 /* The first node after which holding the value adds to the stash. Its buffer may be older than it
- * is, and a whole gets its buffer with its first part. The incoming gradient is copied after its first use. */
+ * is, and a whole gets its buffer with its first part. The incoming gradient is copied after its
+ * first use. */
 static int32_t held_from(const budgeting *b, bt_value value)
 {
     while (!b->values[value].saved && b->usage[value].producer >= 0) {
@@ -173,16 +175,19 @@ static void choose(budgeting *b, bool *gemms)
     BT_ARRAY(candidate) candidates = {0};
     for (int32_t index = 0; index < (int32_t)b->g->nodes.count; index++) {
         const bt_node *node = &nodes[index];
-        if (gemms[index] && bt_shape_find(&bt_type_of(b->g, node->out[0])->shape, BT_ROLE_BATCH) < 0)
-            b->failed |= !BT_PUSH(candidates, (candidate){index, node->op->flops(node) / (bytes_of(b, node->in[0]) + bytes_of(b, node->in[1]))});
+        if (gemms[index] &&
+            bt_shape_find(&bt_type_of(b->g, node->out[0])->shape, BT_ROLE_BATCH) < 0) {
+            const double bytes = bytes_of(b, node->in[0]) + bytes_of(b, node->in[1]);
+            b->failed |= !BT_PUSH(candidates, (candidate){index, node->op->flops(node) / bytes});
+        }
         gemms[index] = false;
     }
     if (candidates.count > 0)
         qsort(candidates.items, candidates.count, sizeof *candidates.items, best_first);
     BT_EACH(each, candidates) {
         const int32_t reader = b->usage[nodes[each->index].out[0]].first_use;
-        gemms[each->index] = (!reader || !nodes[reader].op->flops || gemms[reader]) &&
-                             try_deferring(b, each->index);
+        gemms[each->index] =
+            (!reader || !nodes[reader].op->flops || gemms[reader]) && try_deferring(b, each->index);
     }
     free(candidates.items);
 }
