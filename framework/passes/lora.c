@@ -51,19 +51,14 @@ static bt_value add_a(const adaptation *a, const bt_lora_module *module)
     return add_parameter(a, module, "lora_a", shape, a->weight.contracted, sqrt(1 / (3 * inputs)));
 }
 
-static bt_shape shape_of_b(const adaptation *a, int64_t members, int64_t rank)
+static bt_value add_b(const adaptation *a, const bt_lora_module *module)
 {
     bt_shape shape = a->weight.extent.whole;
     shape.rank -= a->weight.contracted;
-    if (members)
-        shape.dims[1].size = members;
-    shape.dims[shape.rank++] = (bt_dim){rank, BT_ROLE_NONE};
-    return shape;
-}
-
-static bt_value add_b(const adaptation *a, const bt_lora_module *module)
-{
-    return add_parameter(a, module, "lora_b", shape_of_b(a, module->count, module->rank), 1, 0);
+    if (module->count)
+        shape.dims[1].size = module->count;
+    shape.dims[shape.rank++] = (bt_dim){module->rank, BT_ROLE_NONE};
+    return add_parameter(a, module, "lora_b", shape, 1, 0);
 }
 
 static bt_value append(bt_graph *g, bt_value so_far, bt_value more, int dim)

@@ -52,10 +52,13 @@ void bt_hoist_invariants(bt_graph *g)
 {
     bt_usage *usage = bt_usage_find(g);
     value_state *values = usage ? calloc(g->types.count, sizeof *values) : NULL;
-    if (!values)
+    if (!values) {
         bt_graph_fail_allocation(g);
-    const int32_t peak = values ? find_invariants(g, values) : 0;
-    for (size_t index = g->nodes.count; values && index-- > 0;) {
+        free(usage);
+        return;
+    }
+    const int32_t peak = find_invariants(g, values);
+    for (size_t index = g->nodes.count; index-- > 0;) {
         bt_node *node = &g->nodes.items[index];
         const bool hoists = is_free_to_hoist(node, values, usage, peak);
         node->schedule.only_in = hoists ? BT_FIRST_MICRO_BATCH : 0;
@@ -69,8 +72,10 @@ void bt_hoist_invariants(bt_graph *g)
 void bt_overwrite_gradients(bt_graph *g)
 {
     bt_usage *usage = bt_usage_find(g);
+    if (!usage)
+        return;
     BT_EACH(io, g->ios) {
-        if (!usage || io->kind != BT_IO_GRADIENT || usage[io->in].uses != 1 ||
+        if (io->kind != BT_IO_GRADIENT || usage[io->in].uses != 1 ||
             usage[io->in].last_use == BT_AFTER_GRAPH)
             continue;
         bt_node *first = &g->nodes.items[usage[io->in].last_use];

@@ -1,6 +1,7 @@
 /* Divides a pipeline stage's program into segments: the forward pass, the backward pass and, for a
  * zero-bubble schedule, the weight gradients, which no other stage waits for. */
 #include <stdlib.h>
+#include <string.h>
 
 #include "graph/usage.h"
 #include "ops/ops.h"
@@ -75,13 +76,16 @@ static void add_recomputation(bt_graph *g, bool *late)
 /* Returns a flag for each node that runs in the last segment. */
 static bool *choose_late_nodes(bt_graph *g, const bt_usage *usage)
 {
-    bool *movable = bt_find_weight_gradients(g), *late = calloc(g->nodes.count + 1, sizeof *late);
+    bool *late = calloc(g->nodes.count + 1, sizeof *late);
+    bool *movable = calloc(g->nodes.count + 1, sizeof *movable);
     uint8_t *values = calloc(g->types.count, 1);
     if (movable && late && values) {
+        find_gemms(g, values, late);
+        memcpy(movable, late, g->nodes.count * sizeof *late);
+        add_consumers(g, usage, movable);
         add_recomputation(g, movable);
         for (size_t index = 0; index < g->nodes.count; index++)
             movable[index] &= g->nodes.items[index].origin.phase == BT_PHASE_RECOMPUTE;
-        find_gemms(g, values, late);
         bt_fit_weight_gradients(g, usage, movable, late);
         add_consumers(g, usage, late);
         add_recomputation(g, late);

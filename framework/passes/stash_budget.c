@@ -109,9 +109,10 @@ static int32_t held_from(const budgeting *b, bt_value value)
         const bt_node *node = &b->g->nodes.items[b->usage[value].producer];
         if (node->op == &bt_op_join)
             return BT_MAX(b->usage[node->in[0]].producer - 1, 0);
-        if (!overwritten_by(b, value))
+        const bt_value earlier = overwritten_by(b, value);
+        if (!earlier)
             return b->usage[value].producer - 1;
-        value = overwritten_by(b, value);
+        value = earlier;
     }
     return b->values[value].saved ? b->values[value].last_use : b->usage[value].first_use;
 }
