@@ -11,9 +11,15 @@ enum { BT_NOT_SENT = -1, BT_DISPATCH_PIECE = 512 };
  * It enters a node at the rank of its best expert there, which passes it on. */
 typedef enum { BT_HOP_DIRECT, BT_HOP_TO_NODES, BT_HOP_IN_NODE } bt_hop;
 
+/* What a row belongs to. A token's gates can travel with it, all k to each of its ranks. Or each
+ * has a row of its own, and goes only where its choice does. Those rows come in the order of the
+ * choices that arrive with the tokens, so the receiver finds them by a plan of its own. */
+typedef enum { BT_ROWS_OF_TOKENS, BT_ROWS_OF_CHOICES, BT_ROWS_OF_ARRIVED_CHOICES } bt_dispatch_rows;
+
 typedef struct {
     bt_hop hop;
     int32_t ranks, node_ranks, own_rank, rank_experts;
+    bt_dispatch_rows rows;
 } bt_dispatch_group;
 
 /* The ranks that the hop can reach: all, or those of this node. */
@@ -22,26 +28,37 @@ BT_INLINE int32_t bt_hop_ranks(const bt_dispatch_group *group)
     return group->hop == BT_HOP_IN_NODE ? group->node_ranks : group->ranks;
 }
 
-/* Which of those a token's choice takes it to; BT_NOT_SENT if none, or if an earlier choice does. A
- * negative choice is none. */
+/* Which of those a token goes to for an expert, if no earlier choice has decided it. */
+BT_INLINE int32_t bt_expert_destination(const bt_dispatch_group *group, int32_t expert)
+{
+    const int32_t rank = expert / group->rank_experts;
+    const bool is_here = rank / group->node_ranks == group->own_rank / group->node_ranks;
+    if (group->hop == BT_HOP_IN_NODE)
+        return is_here ? rank % group->node_ranks : BT_NOT_SENT;
+    return group->hop == BT_HOP_TO_NODES && is_here ? group->own_rank : rank;
+}
+
+/* The destination of a choice's row, or BT_NOT_SENT. A token has a row only at its first choice for
+ * each destination. A negative choice is none. */
 BT_INLINE int32_t bt_choice_destination(const bt_dispatch_group *group, const int32_t *choices,
                                         int choice)
 {
-    const int32_t node_experts = group->rank_experts * group->node_ranks, expert = choices[choice];
-    const int32_t span = group->hop == BT_HOP_TO_NODES ? node_experts : group->rank_experts;
-    for (int earlier = 0; earlier < choice; earlier++)
-        if (choices[earlier] / span == expert / span)
-            return BT_NOT_SENT;
-    const int32_t rank = expert / group->rank_experts;
-    const bool is_here = expert / node_experts == group->own_rank / group->node_ranks;
-    if (expert < 0 || (group->hop == BT_HOP_IN_NODE && !is_here))
+    if (choices[choice] < 0)
         return BT_NOT_SENT;
-    return group->hop == BT_HOP_IN_NODE               ? rank % group->node_ranks
-           : group->hop == BT_HOP_TO_NODES && is_here ? group->own_rank
-                                                      : rank;
+    const int32_t span =
+        group->rank_experts * (group->hop == BT_HOP_TO_NODES ? group->node_ranks : 1);
+    int first = 0;
+    while (choices[first] < 0 || choices[first] / span != choices[choice] / span)
+        first++;
+    const int32_t destination = bt_expert_destination(group, choices[first]);
+    const bool has_row = group->rows == BT_ROWS_OF_TOKENS ? first == choice
+                         : group->rows == BT_ROWS_OF_CHOICES
+                             ? true
+                             : destination == group->own_rank % bt_hop_ranks(group);
+    return has_row ? destination : BT_NOT_SENT;
 }
 
-/* Sorts the tokens by destination, stably. */
+/* Sorts the rows by destination, stably. */
 typedef struct {
     bt_dispatch_group group;
     int64_t tokens, top_k;

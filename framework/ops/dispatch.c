@@ -6,10 +6,11 @@
 
 enum { PLAN_DESTINATIONS, PLAN_GROUP };
 enum { EXCHANGE_GROUP = BT_COLLECTIVE_AXIS + 1 };
-enum { HOP, RANKS, NODE_RANKS, OWN_RANK, RANK_EXPERTS, TOKENS, TOP_K, BACK };
+enum { HOP, RANKS, NODE_RANKS, OWN_RANK, RANK_EXPERTS, ROWS, TOKENS, TOP_K, BACK };
 
 #define GROUP_ATTRIBUTES                                                                           \
-    "hop:integer ranks:integer node_ranks:integer own_rank:integer rank_experts:integer"
+    "hop:integer ranks:integer node_ranks:integer own_rank:integer rank_experts:integer "          \
+    "rows:integer"
 #define EXCHANGE_ATTRIBUTES                                                                        \
     "axis:integer " GROUP_ATTRIBUTES " tokens:integer top_k:integer back:integer"
 
@@ -20,15 +21,17 @@ static void write_group(bt_attribute *to, bt_dispatch_group group)
     to[NODE_RANKS].integer = group.node_ranks;
     to[OWN_RANK].integer = group.own_rank;
     to[RANK_EXPERTS].integer = group.rank_experts;
+    to[ROWS].integer = group.rows;
 }
 
 bt_dispatch_group bt_dispatch_group_of(const bt_node *node)
 {
     const bt_attribute *from =
         node->attributes + (node->op == &bt_op_plan_dispatch ? PLAN_GROUP : EXCHANGE_GROUP);
-    return (bt_dispatch_group){(bt_hop)from[HOP].integer, (int32_t)from[RANKS].integer,
-                               (int32_t)from[NODE_RANKS].integer, (int32_t)from[OWN_RANK].integer,
-                               (int32_t)from[RANK_EXPERTS].integer};
+    return (bt_dispatch_group){
+        (bt_hop)from[HOP].integer,           (int32_t)from[RANKS].integer,
+        (int32_t)from[NODE_RANKS].integer,   (int32_t)from[OWN_RANK].integer,
+        (int32_t)from[RANK_EXPERTS].integer, (bt_dispatch_rows)from[ROWS].integer};
 }
 
 bt_dispatch_hop bt_hop_of(const bt_node *node)
@@ -200,12 +203,13 @@ int64_t bt_hop_departures(bt_dispatch_hop hop)
 {
     const int32_t destinations =
         bt_hop_ranks(&hop.group) / (hop.group.hop == BT_HOP_TO_NODES ? hop.group.node_ranks : 1);
-    return bt_hop_tokens(hop) * BT_MIN(hop.top_k, destinations);
+    return bt_hop_tokens(hop) *
+           (hop.group.rows == BT_ROWS_OF_TOKENS ? BT_MIN(hop.top_k, destinations) : hop.top_k);
 }
 
 int64_t bt_hop_arrivals(bt_dispatch_hop hop)
 {
-    return hop.tokens *
+    return hop.tokens * (hop.group.rows == BT_ROWS_OF_TOKENS ? 1 : hop.top_k) *
            (hop.group.ranks - (hop.group.hop == BT_HOP_TO_NODES ? hop.group.node_ranks - 1 : 0));
 }
 
@@ -250,7 +254,7 @@ static double chance_of_any(bt_dispatch_hop hop, double experts)
     return 1 - none;
 }
 
-bt_expected_rows bt_hop_expected_rows(bt_dispatch_hop hop, double load)
+static bt_expected_rows expected_tokens(bt_dispatch_hop hop, double load)
 {
     const bt_dispatch_group *group = &hop.group;
     const double for_rank = (double)hop.tokens * chance_of_any(hop, load * group->rank_experts);
@@ -263,4 +267,15 @@ bt_expected_rows bt_hop_expected_rows(bt_dispatch_hop hop, double load)
         return (bt_expected_rows){entering, entering + for_node};
     return (bt_expected_rows){fmax((group->ranks - 1) * for_rank - entering, 0),
                               group->ranks * for_rank};
+}
+
+bt_expected_rows bt_hop_expected_rows(bt_dispatch_hop hop, double load)
+{
+    const bt_expected_rows tokens = expected_tokens(hop, load);
+    if (hop.group.rows == BT_ROWS_OF_TOKENS)
+        return tokens;
+    const double ranks = hop.group.hop == BT_HOP_TO_NODES ? hop.group.node_ranks : 1;
+    const double choices = (double)hop.top_k * ranks / hop.group.ranks /
+                           chance_of_any(hop, ranks * hop.group.rank_experts);
+    return (bt_expected_rows){choices * tokens.remote, choices * tokens.all};
 }

@@ -20,7 +20,7 @@ bt_dispatch_plan bt_plan_dispatch(bt_graph *g, bt_dispatch_group group, bt_value
 bt_value bt_scatter_rows(bt_graph *g, bt_value x, bt_value places, int64_t rows);
 bt_value bt_combine_rows(bt_graph *g, bt_value rows, bt_value places);
 
-/* The rows that a rank can have before the hop, can send, and can receive. */
+/* The tokens that a rank can have before the hop, and the rows that it can send and receive. */
 int64_t bt_hop_tokens(bt_dispatch_hop hop);
 int64_t bt_hop_departures(bt_dispatch_hop hop);
 int64_t bt_hop_arrivals(bt_dispatch_hop hop);

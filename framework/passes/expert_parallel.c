@@ -80,11 +80,15 @@ static void append_with_all_gather(bt_graph *g, const bt_mesh *mesh, bt_node nod
 }
 
 enum { HOPS_MAX = 2 };
+enum { GATES = 1, CHOICES }; /* the experts' operands; the gates' gradient has their slot too */
+
+/* Indexed by bt_dispatch_rows. The counts of the rows that are sent are on the host. */
+typedef bt_dispatch_plan hop_plans[BT_ROWS_OF_ARRIVED_CHOICES + 1];
 
 /* What is known of a value of this rank's tokens. */
 typedef struct {
     bt_value arrived, routed_by; /* its rows at the experts, and the choices that took them there */
-    bt_dispatch_plan plans[HOPS_MAX]; /* of choices, with the counts on the host */
+    hop_plans plans[HOPS_MAX];   /* of choices */
 } dispatched;
 
 typedef struct {
@@ -93,14 +97,18 @@ typedef struct {
     bt_dispatch_hop hops[HOPS_MAX];
     int hop_count;
     bt_value choices;
+    bt_dispatch_rows gate_rows;
 } dispatching;
 
 static void choose_hops(dispatching *d, const bt_mesh *mesh, const bt_node *node)
 {
     const int in_node = bt_mesh_size(mesh, BT_AXIS_EXPERT_NODE);
-    const bt_dispatch_group group = {BT_HOP_DIRECT, mesh->expert, in_node,
+    const bt_dispatch_group group = {BT_HOP_DIRECT,
+                                     mesh->expert,
+                                     in_node,
                                      bt_mesh_index(mesh, BT_AXIS_EXPERT),
-                                     (int32_t)bt_node_extent(node, 'e')};
+                                     (int32_t)bt_node_extent(node, 'e'),
+                                     BT_ROWS_OF_TOKENS};
     d->hop_count = in_node > 1 && in_node < mesh->expert ? 2 : 1;
     for (int i = 0; i < d->hop_count; i++) {
         d->hops[i] = (bt_dispatch_hop){group, bt_node_extent(node, 'A'), bt_node_extent(node, 'k')};
@@ -110,35 +118,102 @@ static void choose_hops(dispatching *d, const bt_mesh *mesh, const bt_node *node
     }
 }
 
+/* A token's rows stay fewer than its choices by too little to pay for k gates on each, once a rank
+ * has one of hundreds of experts. Only then are the gates worth a plan of their own. */
+static bt_dispatch_rows choose_gate_rows(const dispatching *d, const bt_node *node)
+{
+    const double top_k = (double)bt_node_extent(node, 'k');
+    const double activations =
+        4 * (double)bt_node_extent(node, 'd') * (double)bt_dtype_bytes(node->shared_dtype);
+    const double routing = top_k * (sizeof(int32_t) + 2 * sizeof(float));
+    double bytes = 0;
+    for (int i = 0; i < d->hop_count; i++)
+        bytes += bt_hop_expected_rows(d->hops[i], 1).remote * (activations + routing) +
+                 (double)bt_hop_ranks(&d->hops[i].group) * sizeof(int32_t);
+    return bytes < (double)bt_node_extent(node, 'A') * top_k * activations ? BT_ROWS_OF_TOKENS
+                                                                           : BT_ROWS_OF_CHOICES;
+}
+
+static bt_dispatch_hop hop_of_rows(const dispatching *d, int hop, bt_dispatch_rows rows)
+{
+    bt_dispatch_hop own = d->hops[hop];
+    own.group.rows = rows;
+    return own;
+}
+
+/* Of the experts' operand or output `slot`. */
+static bt_dispatch_rows rows_of(const dispatching *d, int slot)
+{
+    return slot == GATES ? d->gate_rows : BT_ROWS_OF_TOKENS;
+}
+
+static bt_value as_column(bt_graph *g, bt_value x)
+{
+    const int64_t count = bt_shape_elements(&bt_type_of(g, x)->shape);
+    return bt_reshape(g, x, BT_DIMS({count, BT_ROLE_BATCH}, {1, BT_ROLE_NONE}));
+}
+
+static bt_value scatter_choices(bt_graph *g, bt_value x, bt_value places, int64_t rows)
+{
+    x = as_column(g, x);
+    return bt_scatter_rows(g, x, as_column(g, places), rows);
+}
+
+static bt_value gather_choices(bt_graph *g, bt_value rows, bt_value places)
+{
+    return bt_reshape(g, bt_combine_rows(g, rows, as_column(g, places)), bt_shape_of(g, places));
+}
+
 /* Takes the operands that are in `moving` through one hop. All are packed before any leaves, so
  * that the exchanges follow one another. */
-static void dispatch(const dispatching *d, int hop, bt_value *moving, int choices)
+static void dispatch(const dispatching *d, int hop, bt_value *moving)
 {
-    bt_dispatch_plan *plan = &d->values[d->choices].plans[hop];
-    const bool is_new = !plan->places;
-    if (is_new)
-        *plan = bt_plan_dispatch(d->g, d->hops[hop].group, moving[choices]);
+    bt_graph *g = d->g;
+    bt_dispatch_plan *plans = d->values[d->choices].plans[hop];
+    const bool is_new = !plans->places;
+    for (bt_dispatch_rows rows = 0; is_new && rows <= d->gate_rows; rows++)
+        plans[rows] = bt_plan_dispatch(g, hop_of_rows(d, hop, rows).group, moving[CHOICES]);
+    for (int i = 0; i < BT_MAX_OPERANDS; i++) {
+        const bt_dispatch_rows rows = rows_of(d, i);
+        if (moving[i])
+            moving[i] = (rows == BT_ROWS_OF_TOKENS ? bt_scatter_rows : scatter_choices)(
+                g, moving[i], plans[rows].places, bt_hop_departures(hop_of_rows(d, hop, rows)));
+    }
+    for (bt_dispatch_rows rows = 0; is_new && rows <= d->gate_rows; rows++)
+        plans[rows].counts = bt_exchange_counts(g, hop_of_rows(d, hop, rows), plans[rows].counts);
     for (int i = 0; i < BT_MAX_OPERANDS; i++)
         if (moving[i])
-            moving[i] =
-                bt_scatter_rows(d->g, moving[i], plan->places, bt_hop_departures(d->hops[hop]));
+            moving[i] = bt_exchange_rows(g, hop_of_rows(d, hop, rows_of(d, i)), moving[i],
+                                         plans[rows_of(d, i)].counts, false);
+    if (d->gate_rows == BT_ROWS_OF_TOKENS)
+        return;
+    const bt_dispatch_rows arrived = BT_ROWS_OF_ARRIVED_CHOICES;
     if (is_new)
-        plan->counts = bt_exchange_counts(d->g, d->hops[hop], plan->counts);
-    for (int i = 0; i < BT_MAX_OPERANDS; i++)
-        if (moving[i])
-            moving[i] = bt_exchange_rows(d->g, d->hops[hop], moving[i], plan->counts, false);
+        plans[arrived] = bt_plan_dispatch(g, hop_of_rows(d, hop, arrived).group, moving[CHOICES]);
+    if (moving[GATES])
+        moving[GATES] = gather_choices(g, moving[GATES], plans[arrived].places);
 }
 
 /* After the last hop back, the results become the values in `own`. */
 static void combine(const dispatching *d, int hop, bt_value *moving, const bt_value *own)
 {
-    const bt_dispatch_plan *plan = &d->values[d->choices].plans[hop];
+    bt_graph *g = d->g;
+    const bt_dispatch_plan *plans = d->values[d->choices].plans[hop];
+    if (moving[GATES] && d->gate_rows == BT_ROWS_OF_CHOICES)
+        moving[GATES] = scatter_choices(g, moving[GATES], plans[BT_ROWS_OF_ARRIVED_CHOICES].places,
+                                        bt_hop_arrivals(hop_of_rows(d, hop, d->gate_rows)));
     for (int i = 0; i < BT_MAX_OUTPUTS; i++)
         if (moving[i])
-            moving[i] = bt_exchange_rows(d->g, d->hops[hop], moving[i], plan->counts, true);
-    for (int i = 0; i < BT_MAX_OUTPUTS; i++)
-        if (moving[i] && (moving[i] = bt_combine_rows(d->g, moving[i], plan->places)) && hop == 0)
-            d->g->nodes.items[d->g->nodes.count - 1].out[0] = own[i];
+            moving[i] = bt_exchange_rows(g, hop_of_rows(d, hop, rows_of(d, i)), moving[i],
+                                         plans[rows_of(d, i)].counts, true);
+    for (int i = 0; i < BT_MAX_OUTPUTS; i++) {
+        const bt_dispatch_rows rows = rows_of(d, i);
+        if (moving[i])
+            moving[i] = (rows == BT_ROWS_OF_TOKENS ? bt_combine_rows : gather_choices)(
+                g, moving[i], plans[rows].places);
+        if (moving[i] && hop == 0)
+            g->nodes.items[g->nodes.count - 1].out[0] = own[i];
+    }
 }
 
 /* The backward pass reads the rows that the forward pass dispatched. */
@@ -146,17 +221,15 @@ static void append_with_all_to_all(dispatching *d, const bt_mesh *mesh, bt_node 
 {
     bt_graph *g = d->g;
     const bt_node own = node;
-    int choices = 0;
-    while (bt_dtype_of(g, own.in[choices]) != BT_I32)
-        choices++;
-    d->choices = own.in[choices];
+    d->choices = own.in[CHOICES];
     choose_hops(d, mesh, &own);
+    d->gate_rows = choose_gate_rows(d, &own);
     bt_value moving[BT_MAX_OPERANDS] = {0}, results[BT_MAX_OUTPUTS] = {0};
     for (int i = 0; i < BT_MAX_OPERANDS; i++)
         if (holds_tokens(g, own.in[i]) && d->values[own.in[i]].routed_by != d->choices)
             moving[i] = own.in[i];
     for (int hop = 0; hop < d->hop_count; hop++)
-        dispatch(d, hop, moving, choices);
+        dispatch(d, hop, moving);
     for (int i = 0; i < BT_MAX_OPERANDS; i++) {
         dispatched *value = &d->values[own.in[i]];
         if (moving[i])
@@ -167,7 +240,7 @@ static void append_with_all_to_all(dispatching *d, const bt_mesh *mesh, bt_node 
         const bt_type type = *bt_type_of(g, own.out[i]);
         if (holds_tokens(g, own.out[i]))
             node.out[i] = results[i] = bt_value_create(
-                g, (bt_type){type.dtype, BT_DIMS(bt_shape_of(g, node.in[choices]).dims[0],
+                g, (bt_type){type.dtype, BT_DIMS(bt_shape_of(g, node.in[CHOICES]).dims[0],
                                                  type.shape.dims[type.shape.rank - 1])});
     }
     bt_graph_append(g, node);

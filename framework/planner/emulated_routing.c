@@ -60,18 +60,28 @@ static bt_status make_up(const request *r, bt_device *device, bt_tensor *out, bt
     return status;
 }
 
+/* A plan needs choices if it reads those that have arrived, at a node or at their experts. */
+static bool request_of_plan(const bt_dispatch_group *g, int64_t rows, int64_t top_k, request *out)
+{
+    const int hops_made = (g->hop == BT_HOP_IN_NODE) + (g->rows == BT_ROWS_OF_ARRIVED_CHOICES);
+    const int64_t own = g->rank_experts;
+    *out = (request){rows, rows, top_k, own * g->ranks, own, own};
+    if (hops_made == 1 && g->hop != BT_HOP_DIRECT) {
+        out->tokens = rows / (g->ranks - g->node_ranks + 1) * g->ranks / g->node_ranks;
+        out->wanted = own * g->node_ranks;
+    }
+    return hops_made > 0;
+}
+
 /* Returns the operand that holds the choices, or -1. */
 static int request_of(const bt_call *call, request *out)
 {
     const bt_node *node = call->node;
     const bt_mesh *mesh = &call->groups->mesh;
     const int64_t rows = bt_size(call, 'A'), top_k = bt_size(call, 'k');
-    if (node->op == &bt_op_plan_dispatch && bt_dispatch_group_of(node).hop == BT_HOP_IN_NODE) {
-        const bt_dispatch_group g = bt_dispatch_group_of(node);
-        const int64_t own = g.rank_experts, tokens = rows / (g.ranks - g.node_ranks + 1);
-        *out = (request){
-            rows, tokens * g.ranks / g.node_ranks, top_k, own * g.ranks, own, own * g.node_ranks};
-        return 0;
+    if (node->op == &bt_op_plan_dispatch) {
+        const bt_dispatch_group group = bt_dispatch_group_of(node);
+        return request_of_plan(&group, rows, top_k, out) ? 0 : -1;
     }
     if (mesh->expert <= 1 || (node->op != &bt_op_experts && node->op != &bt_op_experts_backward))
         return -1;

@@ -9,24 +9,19 @@ namespace
 
 constexpr int THREADS = BT_DISPATCH_PIECE;
 
-/* The choice that takes this thread's token to this block's rank, or BT_NOT_SENT. */
-BT_DEVICE int choice_for_block(const bt_plan_dispatch_args &args, int64_t token)
+BT_DEVICE bool is_for_block(const bt_plan_dispatch_args &args, int64_t token, int choice)
 {
-    for (int choice = 0; token < args.tokens && choice < args.top_k; choice++)
-        if (bt_choice_destination(&args.group, args.choices + token * args.top_k, choice) ==
-            int(blockIdx.y))
-            return choice;
-    return BT_NOT_SENT;
+    return bt_choice_destination(&args.group, args.choices + token * args.top_k, choice) ==
+           int(blockIdx.y);
 }
 
-__global__ void tally_kernel(bt_plan_dispatch_args args, int32_t *tallies)
+/* The rows of this thread's token that go to this block's rank. */
+BT_DEVICE int rows_for_block(const bt_plan_dispatch_args &args, int64_t token)
 {
-    const int64_t token = int64_t{blockIdx.x} * THREADS + threadIdx.x;
-    for (int choice = 0; blockIdx.y == 0 && token < args.tokens && choice < args.top_k; choice++)
-        args.places[token * args.top_k + choice] = BT_NOT_SENT;
-    const int count = __syncthreads_count(choice_for_block(args, token) != BT_NOT_SENT);
-    if (threadIdx.x == 0)
-        tallies[blockIdx.y * gridDim.x + blockIdx.x] = count;
+    int rows = 0;
+    for (int choice = 0; token < args.tokens && choice < args.top_k; choice++)
+        rows += is_for_block(args, token, choice);
+    return rows;
 }
 
 BT_DEVICE int sum_in_warp(const int32_t *numbers, int count)
@@ -37,24 +32,49 @@ BT_DEVICE int sum_in_warp(const int32_t *numbers, int count)
     return __reduce_add_sync(ALL_LANES, sum);
 }
 
-__global__ void place_kernel(bt_plan_dispatch_args args, const int32_t *tallies)
+/* The exclusive prefix sum over the block's threads, all of which must call it. */
+BT_DEVICE int sum_before_thread(int own)
 {
     __shared__ int32_t of_warps[THREADS / WARP];
-    const int64_t token = int64_t{blockIdx.x} * THREADS + threadIdx.x;
-    const int choice = choice_for_block(args, token), lane = threadIdx.x % WARP;
-    const unsigned senders = __ballot_sync(ALL_LANES, choice != BT_NOT_SENT);
-    if (lane == 0)
-        of_warps[threadIdx.x / WARP] = __popc(senders);
+    const int lane = threadIdx.x % WARP;
+    int sum = own;
+    for (int distance = 1; distance < WARP; distance *= 2) {
+        const int earlier = __shfl_up_sync(ALL_LANES, sum, distance);
+        sum += lane >= distance ? earlier : 0;
+    }
+    if (lane == WARP - 1)
+        of_warps[threadIdx.x / WARP] = sum;
     __syncthreads();
-    const int before = sum_in_warp(tallies, blockIdx.y * gridDim.x + blockIdx.x) +
-                       sum_in_warp(of_warps, threadIdx.x / WARP);
-    if (choice != BT_NOT_SENT)
-        args.places[token * args.top_k + choice] = before + __popc(senders & ((1u << lane) - 1));
+    return sum - own + sum_in_warp(of_warps, threadIdx.x / WARP);
+}
+
+__global__ void tally_kernel(bt_plan_dispatch_args args, int32_t *tallies)
+{
+    const int64_t token = int64_t{blockIdx.x} * THREADS + threadIdx.x;
+    for (int choice = 0; blockIdx.y == 0 && token < args.tokens && choice < args.top_k; choice++)
+        args.places[token * args.top_k + choice] = BT_NOT_SENT;
+    const int rows = rows_for_block(args, token), before = sum_before_thread(rows);
+    if (threadIdx.x == THREADS - 1)
+        tallies[blockIdx.y * gridDim.x + blockIdx.x] = before + rows;
+}
+
+__global__ void place_kernel(bt_plan_dispatch_args args, const int32_t *tallies)
+{
     if (blockIdx.x == 0 && threadIdx.x < WARP) {
         const int count = sum_in_warp(tallies + blockIdx.y * gridDim.x, gridDim.x);
-        if (lane == 0)
+        if (threadIdx.x == 0)
             args.counts[blockIdx.y] = count;
     }
+    /* Most of the room for the worst routing is empty. */
+    const int block = blockIdx.y * gridDim.x + blockIdx.x;
+    if (tallies[block] == 0)
+        return;
+    const int64_t token = int64_t{blockIdx.x} * THREADS + threadIdx.x;
+    const int rows = rows_for_block(args, token);
+    const int first = sum_before_thread(rows) + sum_in_warp(tallies, block);
+    for (int choice = 0, placed = 0; placed < rows; choice++)
+        if (is_for_block(args, token, choice))
+            args.places[token * args.top_k + choice] = first + placed++;
 }
 
 template <typename Word>

@@ -124,7 +124,8 @@ static bt_value skinny_layer(bt_graph *g, const int64_t *n)
  * it went to, and a half of the result goes through parts. */
 static bt_value dispatch(bt_graph *g, const int64_t *n)
 {
-    const bt_dispatch_group group = {(bt_hop)n[5], (int32_t)n[3], (int32_t)n[4], 1, 3};
+    const bt_dispatch_group group = {(bt_hop)n[5],     (int32_t)n[3], (int32_t)n[4], 1, 3,
+                                     BT_ROWS_OF_TOKENS};
     const bt_type type = {bt_precision_dtype(g->precision), BT_DIMS(batch(2 * n[0]), dim(n[1]))};
     const bt_value x = data(g, "x", type, 0, 1);
     const bt_value choices = ids(g, "choices", BT_DIMS(batch(2 * n[0]), dim(n[2])), 0, 3 * n[3]);
@@ -139,6 +140,19 @@ static bt_value dispatch(bt_graph *g, const int64_t *n)
     const bt_value whole = bt_value_create(g, *bt_type_of(g, y));
     bt_append_join(g, parts, whole);
     return whole;
+}
+
+/* tokens, top k, ranks, ranks in a node, bt_hop, bt_dispatch_rows. Each choice reads the row at
+ * its place. */
+static bt_value choice_rows(bt_graph *g, const int64_t *n)
+{
+    const bt_dispatch_group group = {(bt_hop)n[4],          (int32_t)n[2], (int32_t)n[3], 1, 3,
+                                     (bt_dispatch_rows)n[5]};
+    const bt_value choices = ids(g, "choices", BT_DIMS(batch(n[0]), dim(n[1])), -1, 3 * n[2]);
+    const bt_shape column = BT_DIMS(batch(n[0] * n[1]), dim(1));
+    const bt_value rows = data(g, "rows", (bt_type){BT_F32, column}, 0, 1);
+    return bt_combine_rows(g, rows,
+                           bt_reshape(g, bt_plan_dispatch(g, group, choices).places, column));
 }
 
 /* outer, inner, columns of the first block, of the second */
@@ -239,6 +253,9 @@ static const op_case cases[] = {
     FORWARD(dispatch, 5, 7, 2, 4, 4, BT_HOP_DIRECT),
     FORWARD(dispatch, 700, 16, 8, 8, 2, BT_HOP_TO_NODES),
     FORWARD(dispatch, 700, 24, 3, 8, 4, BT_HOP_IN_NODE),
+    FORWARD(choice_rows, 700, 8, 8, 2, BT_HOP_TO_NODES, BT_ROWS_OF_CHOICES),
+    FORWARD(choice_rows, 700, 3, 8, 4, BT_HOP_IN_NODE, BT_ROWS_OF_CHOICES),
+    FORWARD(choice_rows, 1100, 4, 8, 2, BT_HOP_TO_NODES, BT_ROWS_OF_ARRIVED_CHOICES),
     SMALL(block_diagonal, 2, 5, 3, 2),
     LARGE(block_diagonal, 8, 128, 16, 16),
     SMALL(nf4, 3, 2),

@@ -94,13 +94,13 @@ def test_plan_and_run_agree_with_the_formula(llama, device, mode):
         assert (long - short) / 2 == pytest.approx(expected, rel=0.05)
 
 
-@pytest.mark.parametrize("ranks", [8, 32, 128])
-def test_an_expert_ranks_traffic_is_bounded_at_any_group_size(llama, ranks):
-    moe = TWO_EXPERTS | {"model.experts": 128, "model.top_k": 2, "train.batch": 2 * ranks}
+@pytest.mark.parametrize(("ranks", "nodes"), [(8, 1), (32, 4), (256, 1), (256, 32)])
+def test_an_expert_ranks_traffic_is_bounded_at_any_group_size(llama, ranks, nodes):
+    """Rows of 4 KiB, as in the narrowest published model with 256 experts."""
+    moe = TWO_EXPERTS | {"model.experts": 256, "model.top_k": 8, "model.width": 1024}
+    moe |= {"train.batch": 2 * ranks, "resources.nodes": nodes, "train.recompute": "none"}
     sent = plan(llama, degrees(ranks, expert=ranks) | moe)["bytes_sent"]
-    activations = 2 * ACTIVATIONS / BATCH
-    # Each token's row travels with its routing weights, which count for 1% in so narrow a model.
-    assert 0.8 < sent["expert"] / (4 * LAYERS * 2 * activations) < 1.01
+    assert 0.5 < sent["expert"] / (4 * LAYERS * 8 * 2 * SEQUENCE * 4096) < 1
 
 
 def test_two_hops_send_no_more_than_one(llama):
