@@ -131,8 +131,7 @@ bt_status bt_groups_open(bt_world *world, bt_mesh mesh, bt_target target, bt_gro
 void bt_groups_close(bt_groups *groups)
 {
     bt_monitor_stop(groups->monitor);
-    for (bt_axis axis = 0; axis < BT_AXIS_COUNT; axis++)
-        if (groups->comms[axis])
-            groups->transport->close(groups->comms[axis]);
+    if (groups->transport)
+        groups->transport->close(groups->comms, BT_AXIS_COUNT);
     *groups = (bt_groups){0};
 }

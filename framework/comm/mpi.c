@@ -181,11 +181,17 @@ static bt_fault ignore_group(void *opaque)
 }
 
 /* Freeing a communicator may wait for the other ranks, so that is left to MPI_Finalize. */
+static void close_comms(void *const *comms, int count)
+{
+    for (int i = 0; i < count; i++)
+        free(comms[i]);
+}
+
 const bt_transport bt_mpi_transport = {
     "MPI",
     make_unique_id,
     open_comm,
-    free,
+    close_comms,
     all_reduce,
     reduce_scatter,
     all_gather,
