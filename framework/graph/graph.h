@@ -80,6 +80,7 @@ struct bt_graph {
     BT_ARRAY(bt_generated) generated;
     BT_ARRAY(bt_rope_table) rope_tables; /* which nodes name by index */
     int blocks;
+    bool has_unequal_shards; /* so the stage's other ranks may have tensors of other sizes */
 
     /* The batch's inputs that any layer may read, without the model passing them along. Each may be
      * BT_NONE. */

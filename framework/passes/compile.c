@@ -159,7 +159,7 @@ static void schedule(bt_graph *g, compilation *c)
     if (has_replicas && !is_pipelined(c))
         bt_synchronise_replicas(g, mesh);
     if (is_pipelined(c) && c->trains)
-        bt_split_segments(g, defers_weight_gradients(c));
+        bt_split_segments(g, defers_weight_gradients(c), c->options.stash_margin);
     if (has_replicas)
         bt_form_buckets(g, mesh, c->budget);
     bt_schedule_streams(g, mesh, c->budget);

@@ -95,6 +95,11 @@ typedef struct {
     int64_t rank; /* the lowest is placed first */
 } ranked_buffer;
 
+static size_t end_of(const bt_buffer *buffer)
+{
+    return buffer->offset + (size_t)bt_round_up((int64_t)buffer->bytes, ALIGNMENT);
+}
+
 static bool pack_arena(bt_program *program, bt_arena arena, const ranked_buffer *order)
 {
     packing p = {.span = 1};
@@ -109,7 +114,7 @@ static bool pack_arena(bt_program *program, bt_arena arena, const ranked_buffer 
         p.taken.count = 0;
         visit(&p, 1, 0, p.span, buffer, NULL);
         buffer->offset = tightest_gap(&p.taken, buffer->bytes, program->arena_bytes[arena]);
-        size_t end = buffer->offset + (size_t)bt_round_up((int64_t)buffer->bytes, ALIGNMENT);
+        const size_t end = end_of(buffer);
         visit(&p, 1, 0, p.span, buffer, &(byte_range){buffer->offset, end});
         program->arena_bytes[arena] = BT_MAX(program->arena_bytes[arena], end);
     }
@@ -161,4 +166,14 @@ bool bt_pack_buffers(bt_program *program)
         packed = packed && pack_arena(program, arena, order);
     free(order);
     return packed;
+}
+
+size_t bt_stash_growth(const bt_program *program)
+{
+    size_t saved = 0;
+    BT_EACH(buffer, program->buffers)
+        if (buffer->arena == BT_ARENA_KEPT &&
+            program->graph->nodes.items[buffer->first].schedule.segment == BT_SEGMENT_FORWARD)
+            saved = BT_MAX(saved, end_of(buffer));
+    return program->arena_bytes[BT_ARENA_KEPT] - saved;
 }

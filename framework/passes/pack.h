@@ -7,4 +7,7 @@
  * False when memory runs out. */
 bool bt_pack_buffers(bt_program *program);
 
+/* The bytes by which what waits for the weight gradients enlarges a pipeline's stash. */
+size_t bt_stash_growth(const bt_program *program);
+
 #endif

@@ -61,7 +61,7 @@ void bt_trace_replica_collectives(bt_graph *g, const bt_graph *of_chunk, const b
 
 /* The remaining passes fix the order of the nodes. `budget` is the bytes that one may hold ahead of
  * time. */
-void bt_split_segments(bt_graph *g, bool defers_weight_gradients);
+void bt_split_segments(bt_graph *g, bool defers_weight_gradients, size_t stash_margin);
 void bt_form_buckets(bt_graph *g, const bt_mesh *mesh, double budget);
 void bt_schedule_streams(bt_graph *g, const bt_mesh *mesh, double budget);
 
@@ -71,7 +71,8 @@ bool *bt_find_weight_gradients(bt_graph *g);
 
 /* Clears the flags of those weight gradients' `gemms` that a stash has no room to put off. The
  * `movable` nodes recompute for those GEMMs alone. */
-void bt_fit_weight_gradients(bt_graph *g, const bt_usage *usage, const bool *movable, bool *gemms);
+void bt_fit_weight_gradients(bt_graph *g, const bt_usage *usage, const bool *movable, size_t margin,
+                             bool *gemms);
 
 bool bt_node_gathers_weights(const bt_node *node);
 

@@ -244,6 +244,19 @@ static bool is_near(const scheduler *s, size_t index)
                s->nodes.items[s->head].origin.blocks_begun) <= 1;
 }
 
+/* Made early, what a pipeline's backward pass holds for the weight gradients would enlarge every
+ * stash, as the activations whose place it takes are still there. */
+static bool fills_stash(const scheduler *s, size_t index)
+{
+    const bt_node *node = &s->nodes.items[index];
+    bool held = false;
+    for (int i = 0; i < BT_MAX_OUTPUTS && node->schedule.segment == BT_SEGMENT_BACKWARD; i++) {
+        const int32_t last = node->out[i] ? s->usage[node->out[i]].last_use : BT_AFTER_GRAPH;
+        held |= last != BT_AFTER_GRAPH && last >= (int32_t)s->end;
+    }
+    return held && node->origin.phase == BT_PHASE_RECOMPUTE;
+}
+
 /* Whether the node's operands are ready, or are cheap to recompute at once. */
 static bool can_start(const scheduler *s, size_t index, int depth)
 {
@@ -255,7 +268,8 @@ static bool can_start(const scheduler *s, size_t index, int depth)
         if (s->entries[producer].is_placed
                 ? must_await(s, index, (size_t)producer) && s->entries[producer].ends > s->now
                 : depth == 0 || maker->origin.phase != BT_PHASE_RECOMPUTE || maker->op->flops ||
-                      maker->op->communicates || !can_start(s, (size_t)producer, depth - 1))
+                      maker->op->communicates || fills_stash(s, (size_t)producer) ||
+                      !can_start(s, (size_t)producer, depth - 1))
             return false;
     }
     return true;
@@ -307,7 +321,8 @@ static size_t find_filler(const scheduler *s, double stall)
     size_t best = find_deferred_filler(s, stall);
     for (size_t index = s->head + 1; is_near(s, index) && (best == s->end || stall_of(s, best) > 0);
          index++)
-        if (hides(s, index, stall) && s->early_bytes + output_bytes(s, index) <= s->budget &&
+        if (hides(s, index, stall) && !fills_stash(s, index) &&
+            s->early_bytes + output_bytes(s, index) <= s->budget &&
             (best == s->end || stall_of(s, index) < stall_of(s, best)))
             best = index;
     return best;

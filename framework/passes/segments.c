@@ -18,14 +18,22 @@ static unsigned downstream_of(const bt_node *node, const uint8_t *values)
     return flags;
 }
 
+/* What is put off depends on the tensors' sizes. Ranks that differ in those would disagree on a
+ * collective's segment, and deadlock. */
+static bool must_stay(const bt_graph *g, const bt_node *node)
+{
+    return g->has_unequal_shards && node->op->communicates;
+}
+
 /* A weight gradient's GEMM feeds only gradients, and no further GEMM. */
-static void find_gemms(const bt_graph *g, uint8_t *values, bool *found)
+static void find_gemms(const bt_graph *g, bool for_last_segment, uint8_t *values, bool *found)
 {
     BT_EACH(io, g->ios)
         values[io->out] |= io->kind == BT_IO_GRADIENT ? 0 : FEEDS_OTHERS;
     for (size_t index = g->nodes.count; index-- > 0;) {
         const bt_node *node = &g->nodes.items[index];
-        const unsigned below = downstream_of(node, values);
+        const unsigned below = downstream_of(node, values) |
+                               (for_last_segment && must_stay(g, node) ? FEEDS_URGENT : 0);
         found[index] = node->op->flops && node->origin.phase == BT_PHASE_BACKWARD && !below;
         for (int i = 0; i < BT_INPUT_SLOTS; i++)
             values[node->in[i]] |=
@@ -48,7 +56,7 @@ bool *bt_find_weight_gradients(bt_graph *g)
     uint8_t *values = calloc(g->types.count, 1);
     bool *found = usage && values ? calloc(g->nodes.count + 1, sizeof *found) : NULL;
     if (found) {
-        find_gemms(g, values, found);
+        find_gemms(g, false, values, found);
         add_consumers(g, usage, found);
     } else {
         bt_graph_fail_allocation(g);
@@ -66,7 +74,8 @@ static void add_recomputation(bt_graph *g, bool *late)
         bt_graph_fail_allocation(g);
     for (size_t index = g->nodes.count; values && index-- > 0;) {
         const bt_node *node = &g->nodes.items[index];
-        late[index] |= node->origin.phase == BT_PHASE_RECOMPUTE && !downstream_of(node, values);
+        late[index] |= node->origin.phase == BT_PHASE_RECOMPUTE && !downstream_of(node, values) &&
+                       !must_stay(g, node);
         for (int i = 0; i < BT_INPUT_SLOTS && !late[index]; i++)
             values[node->in[i]] = FEEDS_URGENT;
     }
@@ -74,19 +83,19 @@ static void add_recomputation(bt_graph *g, bool *late)
 }
 
 /* Returns a flag for each node that runs in the last segment. */
-static bool *choose_late_nodes(bt_graph *g, const bt_usage *usage)
+static bool *choose_late_nodes(bt_graph *g, const bt_usage *usage, size_t stash_margin)
 {
     bool *late = calloc(g->nodes.count + 1, sizeof *late);
     bool *movable = calloc(g->nodes.count + 1, sizeof *movable);
     uint8_t *values = calloc(g->types.count, 1);
     if (movable && late && values) {
-        find_gemms(g, values, late);
+        find_gemms(g, true, values, late);
         memcpy(movable, late, g->nodes.count * sizeof *late);
         add_consumers(g, usage, movable);
         add_recomputation(g, movable);
         for (size_t index = 0; index < g->nodes.count; index++)
             movable[index] &= g->nodes.items[index].origin.phase == BT_PHASE_RECOMPUTE;
-        bt_fit_weight_gradients(g, usage, movable, late);
+        bt_fit_weight_gradients(g, usage, movable, stash_margin, late);
         add_consumers(g, usage, late);
         add_recomputation(g, late);
     } else {
@@ -167,10 +176,11 @@ static void copy_after_first_gemm(bt_graph *g)
     }
 }
 
-void bt_split_segments(bt_graph *g, bool defers_weight_gradients)
+void bt_split_segments(bt_graph *g, bool defers_weight_gradients, size_t stash_margin)
 {
     bt_usage *usage = bt_usage_find(g);
-    bool *late = usage && defers_weight_gradients ? choose_late_nodes(g, usage) : NULL;
+    bool *late =
+        usage && defers_weight_gradients ? choose_late_nodes(g, usage, stash_margin) : NULL;
     if (usage)
         arrange(g, late, usage, late ? BT_SEGMENT_WEIGHT_GRADIENT : BT_SEGMENT_BACKWARD);
     if (late)

@@ -13,6 +13,7 @@
 typedef struct {
     bt_value base;    /* whose memory it is a view of; or BT_NONE */
     int32_t last_use; /* of a base or any view of it */
+    int32_t freed_at; /* if saved: the last use of all that take its buffer over in turn */
     bool saved, held; /* by the forward pass, and for a weight gradient */
 } value_state;
 
@@ -114,7 +115,7 @@ static int32_t held_from(const budgeting *b, bt_value value)
             return b->usage[value].producer - 1;
         value = earlier;
     }
-    return b->values[value].saved ? b->values[value].last_use : b->usage[value].first_use;
+    return b->values[value].saved ? b->values[value].freed_at : b->usage[value].first_use;
 }
 
 /* Returns whether the stash then stays within its budget. */
@@ -146,11 +147,23 @@ static bool try_deferring(budgeting *b, int32_t index)
     return false;
 }
 
-/* With nothing put off, the stash only shrinks. */
-static void free_saved(const budgeting *b)
+static void find_lifetimes(const budgeting *b)
 {
+    for (bt_value value = 1; value < b->g->types.count; value++) {
+        bt_value first = value;
+        while (first && !b->values[first].saved)
+            first = b->usage[first].producer >= 0 ? overwritten_by(b, first) : BT_NONE;
+        b->values[first].freed_at = BT_MAX(b->values[first].freed_at, b->values[value].last_use);
+    }
+}
+
+/* With nothing put off, the stash only shrinks. */
+static void free_saved(const budgeting *b, size_t margin)
+{
+    b->excess[0] = (double)margin;
+    find_lifetimes(b);
     for (bt_value value = 1; value < b->g->types.count; value++)
-        b->excess[b->values[value].last_use] -= b->values[value].saved ? bytes_of(b, value) : 0;
+        b->excess[b->values[value].freed_at] -= b->values[value].saved ? bytes_of(b, value) : 0;
     for (size_t index = 1; index < b->g->nodes.count; index++)
         b->excess[index] += b->excess[index - 1];
 }
@@ -193,7 +206,8 @@ static void choose(budgeting *b, bool *gemms)
     free(candidates.items);
 }
 
-void bt_fit_weight_gradients(bt_graph *g, const bt_usage *usage, const bool *movable, bool *gemms)
+void bt_fit_weight_gradients(bt_graph *g, const bt_usage *usage, const bool *movable, size_t margin,
+                             bool *gemms)
 {
     budgeting b = {g, usage, movable, calloc(g->types.count, sizeof *b.values),
                    .excess = calloc(g->nodes.count + 1, sizeof *b.excess)};
@@ -201,7 +215,7 @@ void bt_fit_weight_gradients(bt_graph *g, const bt_usage *usage, const bool *mov
     if (!b.failed) {
         find_views(&b);
         find_saved(&b);
-        free_saved(&b);
+        free_saved(&b, margin);
         choose(&b, gemms);
     }
     if (b.failed)

@@ -5,6 +5,7 @@
 #include "graph/autodiff.h"
 #include "ops/ops.h"
 #include "passes/compile.h"
+#include "passes/pack.h"
 #include "state/hardware.h"
 #include "state/library.h"
 #include "state/model.h"
@@ -154,16 +155,29 @@ static void trace_micro_batch(bt_graph *g, const bt_spec *spec, const bt_mesh *m
     }
 }
 
-static bt_status compile(bt_plan *plan, const bt_spec *spec, bt_graph *g,
-                         bt_compile_options options, bt_program **out, bt_error *err)
+static bt_status compile(const bt_spec *spec, bt_graph *g, bt_compile_options options,
+                         bt_program **out, bt_error *err)
 {
     options.target = bt_target_of(spec);
     options.recompute = recompute_policies[spec->train.recompute];
     options.fuse = options.generate = spec->train.compile;
-    BT_TRY(err, bt_compile(g, &options, out, err));
+    return bt_compile(g, &options, out, err);
+}
+
+static void note_arenas(bt_plan *plan, const bt_program *program)
+{
     for (bt_arena arena = 0; arena < BT_ARENA_COUNT; arena++)
-        plan->arena_bytes[arena] = BT_MAX(plan->arena_bytes[arena], (*out)->arena_bytes[arena]);
-    return BT_OK;
+        plan->arena_bytes[arena] = BT_MAX(plan->arena_bytes[arena], program->arena_bytes[arena]);
+}
+
+/* ZB-V chooses its weight gradients by an estimate of the stash, before the scheduler and the
+ * memory planner have run. If the stash then outgrows 1F1B's, this asks for a wider margin. */
+static bool widen_stash_margin(const bt_program *program, bt_compile_options *options)
+{
+    const size_t growth = bt_stash_growth(program), stash = program->arena_bytes[BT_ARENA_KEPT];
+    const bool widens = growth > 0 && options->stash_margin < stash;
+    options->stash_margin = 2 * options->stash_margin + BT_MAX(growth, stash / 16);
+    return widens;
 }
 
 static bt_status note_boundary(bt_plan *plan, const bt_graph *g, bt_error *err)
@@ -247,8 +261,16 @@ static bt_status plan_work(bt_plan *plan, const bt_spec *spec, bt_purpose purpos
             .is_half_batch = halves_of(spec, mesh) == 2,
             .micro_batches = purpose == BT_TRAIN && bt_mesh_chunks(mesh) == 1 ? micro_batches : 0,
         };
-        BT_TRY(err, compile(plan, spec, g, options, &work->chunks[virtual_stage], err));
-        BT_TRY(err, note_boundary(plan, work->chunks[virtual_stage]->graph, err));
+        bt_program **chunk = &work->chunks[virtual_stage];
+        BT_TRY(err, compile(spec, g, options, chunk, err));
+        while (widen_stash_margin(*chunk, &options)) {
+            BT_TRY(err, bt_graph_create(bt_precision_of(spec), &g, err));
+            trace_micro_batch(g, spec, mesh, &model, &objective, purpose);
+            bt_program_destroy(*chunk);
+            BT_TRY(err, compile(spec, g, options, chunk, err));
+        }
+        note_arenas(plan, *chunk);
+        BT_TRY(err, note_boundary(plan, (*chunk)->graph, err));
     }
     BT_TRY(err, bt_pipeline_schedule_create((bt_pipeline_table){*mesh, micro_batches,
                                                                 purpose == BT_TRAIN && stages > 1,
@@ -349,10 +371,13 @@ static bt_status plan_update(bt_plan *plan, const bt_spec *spec, bt_error *err)
 {
     BT_TRY(err, collect_optimizer_metrics(plan, spec, err));
     bt_graph *g = NULL;
-    if (trace_update(plan, spec, &plan->store, &g, err) == BT_OK)
-        return compile(plan, spec, g, (bt_compile_options){.name = "update"}, &plan->update, err);
-    bt_graph_destroy(g);
-    return err->status;
+    if (trace_update(plan, spec, &plan->store, &g, err) != BT_OK) {
+        bt_graph_destroy(g);
+        return err->status;
+    }
+    BT_TRY(err, compile(spec, g, (bt_compile_options){.name = "update"}, &plan->update, err));
+    note_arenas(plan, plan->update);
+    return BT_OK;
 }
 
 /* The KV cache shares the scratch arena with the activations. */
@@ -446,8 +471,9 @@ bt_memory bt_plan_memory_use(const bt_plan *plan)
     const bt_store *store = &plan->store;
     size_t activations = plan->arena_bytes[BT_ARENA_SCRATCH] + plan->sync_bytes +
                          (size_t)plan->p2p_buffers * bt_plan_p2p_buffer_bytes(plan);
+    size_t stashed = 0;
     for (size_t stash = 0; stash < bt_plan_stashes(plan); stash++)
-        activations += bt_plan_stash_bytes(plan, stash);
+        stashed += bt_plan_stash_bytes(plan, stash);
     for (bt_boundary boundary = 0; boundary < BT_BOUNDARY_COUNT; boundary++)
         activations += bt_type_bytes(&plan->boundaries[boundary >= BT_GRADIENT_IN]);
     size_t state = plan->offload.rings[BT_RING_OWN].bytes, offloaded = 0;
@@ -463,7 +489,8 @@ bt_memory bt_plan_memory_use(const bt_plan *plan)
                    bt_slot_bytes(store, BT_SLOT_REMAINDER),
         .gradients = bt_slot_bytes(store, BT_SLOT_GRADIENT),
         .optimizer = state,
-        .activations = activations,
+        .activations = activations + stashed,
+        .stashed = stashed,
         .offloaded = offloaded,
     };
 }

@@ -64,6 +64,7 @@ bt_status bt_checkpoint_bytes(const bt_spec *spec, double *bytes, bt_error *err)
 
 typedef struct {
     size_t weights, gradients, optimizer, activations;
+    size_t stashed;   /* the part of the activations that a pipeline saves between passes */
     size_t offloaded; /* in host memory, so the others count it only on a CPU */
 } bt_memory;
 

@@ -1,6 +1,7 @@
 """`bt plan` against real runs, and against the formulas of docs/parallel.md."""
 
 import json
+import random
 import re
 
 import numpy as np
@@ -216,16 +217,35 @@ def test_auto_finds_a_layout_for_a_published_moe(project, name, nodes):
     assert plan(project, {"parallel": "auto"})["fits"]
 
 
-@pytest.mark.parametrize("tensor", [1, 8])
-def test_zb_v_keeps_to_the_activation_memory_of_1f1b(large, tensor):
-    """Only the transfers' buffers come on top, also where the gradients are all-gathered."""
+WIDE = {"model.width": 8192, "model.heads": 64, "model.hidden": 28672, "model.layers": 12}
+
+
+@pytest.mark.parametrize(
+    ("stages", "tensor", "more"),
+    [(4, 1, {}), (4, 8, {}), (4, 2, {"train.recompute": "cheap"}), (3, 2, WIDE)],
+)
+def test_zb_v_keeps_to_the_activation_memory_of_1f1b(large, stages, tensor, more):
     job = {"model.preset": "llama-8b", "data.sequence": 4096, "train.recompute": "none"}
-    job |= {"train.batch": 8, "train.micro_batch": 1, "resources.nodes": max(1, tensor // 2)}
-    job |= {"resources.gpus_per_node": min(8, 4 * tensor), "resources.gpu_type": "h200"}
-    job |= {"parallel.pipeline": 4, "parallel.tensor": tensor}
+    job |= {"train.batch": 2 * stages, "train.micro_batch": 1, "resources.nodes": stages}
+    job |= {"resources.gpus_per_node": tensor, "resources.gpu_type": "h200"}
+    job |= {"parallel.pipeline": stages, "parallel.tensor": tensor} | more
     plain, zb_v = (plan(large, job | {"parallel.schedule": s}) for s in ("1f1b", "zero_bubble"))
-    assert zb_v["memory"]["activations"] < 1.002 * plain["memory"]["activations"]
+    assert 0.8 * plain["memory"]["activations"] < plain["stashed_bytes"]
+    assert zb_v["stashed_bytes"] <= plain["stashed_bytes"]
     assert zb_v["estimates"]["step_seconds"] < plain["estimates"]["step_seconds"]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_zb_v_ranks_with_unequal_shards_agree_on_their_collectives(llama, seed):
+    """Each rank chooses by its own sizes which weight gradients to put off."""
+    chance = random.Random(seed)
+    tensor, context = chance.choice([(2, 1), (4, 1), (1, 2), (2, 2)])
+    heads = chance.choice([1, 2]) * (kv_heads := tensor * context + 1)
+    model = {"heads": heads, "kv_heads": kv_heads, "width": 16 * heads}
+    llama.spec["model"] |= model | {"hidden": chance.randint(4, 80 * heads)}
+    settings = degrees(4 * tensor * context, tensor=tensor, context=context, pipeline=2, data=2)
+    settings |= {"parallel.schedule": "zero_bubble", "parallel.zero": chance.choice([1, 2, 3])}
+    assert plan(llama, settings | {"train.recompute": "cheap"}, "--check")["fits"]
 
 
 def test_auto_trains_and_keeps_its_choice(project):

@@ -132,7 +132,7 @@ static json_t *plan_json(const command *c)
                   "activations", (json_int_t)f->memory.activations);
     return json_pack(
         "{s:I, s:s, s:s, s:o, s:s?, s:I, s:s, s:b, s:s?, s:I, s:I, s:o, s:I, s:o, s:f, s:I, s:I, "
-        "s:o?}",
+        "s:I, s:o?}",
         "parameters", (json_int_t)f->parameters, "device", f->machine.name, "precision",
         bt_precision_name(bt_precision_of(c->spec)), "layout", layout, "reason",
         f->reason[0] ? f->reason : NULL, "micro_batch", (json_int_t)c->spec->train.micro_batch,
@@ -141,7 +141,8 @@ static json_t *plan_json(const command *c)
         (json_int_t)bt_context_bytes(c->spec), "memory", memory, "offloaded_bytes",
         (json_int_t)f->offloaded_bytes, "bytes_sent", sent, "pipeline_bubble", f->bubble,
         "checkpoint_bytes", (json_int_t)f->checkpoint_bytes, "peak_disk_bytes",
-        (json_int_t)f->peak_disk_bytes, "estimates", estimates_json(c));
+        (json_int_t)f->peak_disk_bytes, "stashed_bytes", (json_int_t)f->stashed_bytes, "estimates",
+        estimates_json(c));
 }
 
 static void print_bytes(FILE *out, const char *label, double bytes)
