@@ -131,7 +131,8 @@ bt_status bt_groups_open(bt_world *world, bt_mesh mesh, bt_target target, bt_gro
 void bt_groups_close(bt_groups *groups)
 {
     bt_monitor_stop(groups->monitor);
-    if (groups->transport)
-        groups->transport->close(groups->comms, BT_AXIS_COUNT);
+    for (bt_axis axis = 0; axis < BT_AXIS_COUNT; axis++)
+        if (groups->comms[axis])
+            groups->transport->close(groups->comms[axis]);
     *groups = (bt_groups){0};
 }

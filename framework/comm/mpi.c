@@ -181,17 +181,11 @@ static bt_fault ignore_group(void *opaque)
 }
 
 /* Freeing a communicator may wait for the other ranks, so that is left to MPI_Finalize. */
-static void close_comms(void *const *comms, int count)
-{
-    for (int i = 0; i < count; i++)
-        free(comms[i]);
-}
-
 const bt_transport bt_mpi_transport = {
     "MPI",
     make_unique_id,
     open_comm,
-    close_comms,
+    free,
     all_reduce,
     reduce_scatter,
     all_gather,

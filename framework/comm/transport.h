@@ -35,8 +35,7 @@ typedef struct {
     /* Every rank of the world calls it at once, each for its own group, even one of size 1.
      * It makes every connection, so that no collective allocates after memory was planned. */
     bt_fault (*open)(const bt_rendezvous *rendezvous, void **comm);
-    /* Skips those that are NULL, and never waits for the other ranks. */
-    void (*close)(void *const *comms, int count);
+    void (*close)(void *comm); /* never waits for the other ranks */
 
     /* `sum` may be `part`. */
     bt_fault (*all_reduce)(void *comm, const bt_launch *launch, bt_real type, const void *part,

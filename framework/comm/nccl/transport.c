@@ -112,15 +112,9 @@ static bt_fault asynchronous_fault(void *comm)
     return fault_of(asked != ncclSuccess ? asked : state == ncclInProgress ? ncclSuccess : state);
 }
 
-/* As a group, since one abort can wait for another communicator's kernel, and each takes up to half
- * a second. */
-static void close_comms(void *const *comms, int count)
+static void close_comm(void *comm)
 {
-    ncclGroupStart();
-    for (int i = 0; i < count; i++)
-        if (comms[i])
-            ncclCommAbort(comms[i]);
-    ncclGroupEnd();
+    ncclCommAbort(comm);
 }
 
 static bt_fault all_reduce(void *comm, const bt_launch *launch, bt_real type, const void *part,
@@ -222,7 +216,7 @@ static bt_fault group_end(void *comm)
 }
 
 const bt_transport bt_nccl_transport = {
-    "NCCL",          make_unique_id, open_comm,  close_comms,        all_reduce,
+    "NCCL",          make_unique_id, open_comm,  close_comm,         all_reduce,
     reduce_scatter,  all_gather,     all_to_all, send_recv,          exchange_counts,
     all_to_all_rows, group_begin,    group_end,  asynchronous_fault, orders_communicators,
 };
