@@ -406,7 +406,8 @@ bt_value bt_take_shard(bt_graph *g, const bt_mesh *mesh, bt_axis replicas, const
                        bt_value x)
 {
     const bt_collective take = {op, replicas, 0, BT_NO_DIM,
-                                .in_bf16 = mesh->bf16_reduce && op == &bt_op_reduce_scatter};
+                                .in_bf16 = mesh->bf16_reduce && op == &bt_op_reduce_scatter &&
+                                           bt_dtype_of(g, x) == BT_F32};
     return bt_communicate(g, mesh, take, x,
                           bt_shard_shape(mesh, replicas, &bt_type_of(g, x)->shape));
 }

@@ -23,6 +23,9 @@ bool bt_norm_take_quantize(bt_node *producer, const bt_node *reader);
  * caller sees to it that the two are of one layer, and then drops `of_weight`. */
 bool bt_linear_join_gradients(const bt_node *of_weight, bt_node *of_input);
 
+/* Makes a plain bf16 GEMM of a weight gradient store bf16, and changes its output's type. */
+bool bt_linear_round_weight_gradient(bt_graph *g, bt_node *node);
+
 /* Lets a gated GEMM save its activation's slopes, for a gradient GEMM that is the only reader of
  * the pre-activation. Both nodes stay. */
 void bt_linear_share_slopes(bt_node *producer, bt_node *reader);

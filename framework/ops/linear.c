@@ -95,7 +95,8 @@ static bt_gemm_args weight_gradient_args(const bt_call *call)
 {
     int64_t inputs = bt_size(call, 'K'), outputs = bt_size(call, 'N');
     bt_gemm_args args = gemm_args(call, outputs, inputs, bt_size(call, 'M'));
-    args.out_type = BT_REAL_F32;
+    if (bt_dtype_of(call->graph, call->node->out[OUT_D_WEIGHT]) == BT_F32)
+        args.out_type = BT_REAL_F32;
     args.a = (bt_gemm_operand){call->in[1], is_fp8(call) ? args.k : outputs, is_fp8(call)};
     args.b = (bt_gemm_operand){call->in[0], is_fp8(call) ? args.k : inputs, is_fp8(call)};
     args.a_scale = call->in[BT_LINEAR_SCALES + 1];
@@ -220,6 +221,19 @@ bool bt_linear_join_gradients(const bt_node *of_weight, bt_node *of_input)
     both.in[GRADIENTS_WEIGHT] = of_input->in[BT_LINEAR_WEIGHT];
     both.out[GRADIENTS_DX] = of_input->out[0];
     *of_input = both;
+    return true;
+}
+
+bool bt_linear_round_weight_gradient(bt_graph *g, bt_node *node)
+{
+    if (node->op != &bt_op_linear_weight_gradient || node->shared_dtype != BT_BF16 ||
+        node->in[BT_LINEAR_SCALES] || node->in[BT_RESIDUAL(OUT_D_WEIGHT)] ||
+        node->out[OUT_D_BIAS] ||
+        BT_MIN(bt_node_extent(node, 'K'), bt_node_extent(node, 'N')) <=
+            BT_GEMM_GRADIENTS_MAX_INPUTS)
+        return false;
+    snprintf(node->form.signature, sizeof node->form.signature, "MK, MN -> NK");
+    g->types.items[node->out[OUT_D_WEIGHT]].dtype = BT_BF16;
     return true;
 }
 

@@ -156,6 +156,8 @@ static void schedule(bt_graph *g, compilation *c)
     if (!is_parallel(c))
         return;
     const bool has_replicas = bt_mesh_size(mesh, BT_AXIS_REPLICAS) > 1;
+    if (c->options.fuse && mesh->bf16_reduce && mesh->zero >= 2)
+        bt_round_gradients_in_gemms(g, mesh);
     if (has_replicas && !is_pipelined(c))
         bt_synchronise_replicas(g, mesh);
     if (is_pipelined(c) && c->trains)

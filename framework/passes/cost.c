@@ -95,7 +95,7 @@ double bt_nominal_seconds(const bt_graph *g, bt_cost cost)
 
 double bt_nominal_collective_seconds(const bt_graph *g, const bt_mesh *mesh, const bt_node *node)
 {
-    const double latency = 30e-6, link_rate = 320e9, nic_rate = 38e9;
+    const double link_rate = 320e9, nic_rate = 38e9;
     bt_axis axis;
     bt_node_is_collective(node, &axis);
     const int size = bt_mesh_size(mesh, axis), in_node = bt_mesh_size_in_node(mesh, axis);
@@ -106,5 +106,6 @@ double bt_nominal_collective_seconds(const bt_graph *g, const bt_mesh *mesh, con
     const double sent =
         is_exchange ? bt_hop_expected_rows(bt_hop_of(node), 1).remote * bt_exchange_row_bytes(node)
                     : bt_collective_bytes_sent(g, mesh, node);
+    const double latency = 30e-6 + 1e-6 * BT_MAX(size - 8, 0); /* a long ring has more hops */
     return latency + sent / (in_node == size ? link_rate : fmin(link_rate, nics * nic_rate));
 }

@@ -49,6 +49,10 @@ void bt_double_batch(bt_graph *g);
 /* ZeRO 2 shards each matrix's gradient among the replicas, and ZeRO 3 (FSDP) the matrix too. */
 void bt_shard_storage(bt_graph *g, const bt_mesh *mesh);
 
+/* Where they are reduced in bf16, GEMMs round their weight gradients, which saves a pass over each.
+ */
+void bt_round_gradients_in_gemms(bt_graph *g, const bt_mesh *mesh);
+
 /* The backward pass needs no chunks where weight gradients can hide its collectives. */
 void bt_chunk_tokens(bt_graph *g, int chunks, bool in_backward);
 

@@ -3,7 +3,9 @@
  * replicated: they are too small to be worth a collective each. ZeRO 1 is in replicas.c. */
 #include <stdlib.h>
 
+#include "graph/usage.h"
 #include "ops/collective.h"
+#include "ops/fusions.h"
 #include "passes/accumulators.h"
 #include "passes/parallel.h"
 
@@ -120,4 +122,42 @@ void bt_shard_storage(bt_graph *g, const bt_mesh *mesh)
     }
     free(s.accumulators);
     free(s.matrices);
+}
+
+/* Whether the node is a GEMM that only a reduction reads, and that now rounds its result. */
+static bool round_for_reduction(bt_graph *g, bt_node_list nodes, const bt_usage *usage,
+                                bt_node *node)
+{
+    const bt_usage *own = &usage[node->out[0]];
+    bt_axis axis;
+    return own->uses == 1 && own->last_use != BT_AFTER_GRAPH &&
+           nodes.items[own->last_use].op == &bt_op_reduce_scatter &&
+           bt_node_is_collective(&nodes.items[own->last_use], &axis) &&
+           bt_axis_is_of_replicas(axis) && bt_linear_round_weight_gradient(g, node);
+}
+
+void bt_round_gradients_in_gemms(bt_graph *g, const bt_mesh *mesh)
+{
+    bt_usage *usage = bt_usage_find(g);
+    if (!usage)
+        return;
+    const struct bt_origin outside = g->origin;
+    bt_node_list nodes = bt_graph_take_nodes(g);
+    BT_EACH(node, nodes) {
+        bt_axis axis;
+        g->origin = node->origin;
+        if (round_for_reduction(g, nodes, usage, node)) {
+            bt_graph_append(g, *node);
+        } else if (node->op == &bt_op_reduce_scatter && bt_node_is_collective(node, &axis) &&
+                   bt_dtype_of(g, node->in[0]) != node->shared_dtype) {
+            const bt_value shard = bt_take_shard(g, mesh, axis, node->op, node->in[0]);
+            bt_graph_append(
+                g, (bt_node){&bt_op_to_f32, {shard}, {node->out[0]}, .origin = node->origin});
+        } else {
+            bt_graph_keep(g, node);
+        }
+    }
+    g->origin = outside;
+    bt_graph_recycle_nodes(g, nodes);
+    free(usage);
 }

@@ -77,6 +77,29 @@ def test_gradients_reduced_in_bf16_are_rounded_and_no_more(job, degrees):
     assert job.curve(run, "grad_norm")[0] != pytest.approx(job.curve("one", "grad_norm")[0], 1e-7)
 
 
+@pytest.mark.parametrize(
+    "degrees",
+    [
+        {"zero": 3},
+        pytest.param({"zero": 2}, marks=pytest.mark.exhaustive),
+        pytest.param({"zero": 3} | MODES["zb-v"][1], marks=pytest.mark.exhaustive),
+    ],
+    ids=str,
+)
+def test_gemms_round_their_gradients_as_the_reduction_would(project, degrees):
+    """Under ZeRO 1 the reduction does. With one micro-batch a step, both round the same sums."""
+    project.spec["model"] = MODELS["llama"] | {"layers": 4, "width": 96, "hidden": 131}
+    project.spec["train"] |= {"steps": 3, "precision": "bf16", "batch": 4, "micro_batch": 2}
+    both = degrees | {"data": 2, "reduce_dtype": "bf16"}
+    project.train("one", as_settings(both | {"zero": 1}))
+    project.env["BT_DUMP_GRAPHS"] = str(project.folder / "graphs")
+    project.train("many", as_settings(both))
+    assert_same_curves(project, "many", 1e-3)
+    graph = next((project.folder / "graphs").glob("rank0-learn0-*-scheduled.txt")).read_text()
+    gemms = [line for line in graph.splitlines() if "linear_weight_gradient" in line]
+    assert gemms and all(":bf16[" in line for line in gemms)
+
+
 def matches_one_rank(project, model, settings, **train):
     project.spec["model"] = model
     project.spec["seed"] = 2
