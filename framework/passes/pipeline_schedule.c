@@ -77,9 +77,10 @@ static void add_transfers(assigning *a, const bt_action *earlier, bt_pipeline_sl
             free_p2p_buffer(a, p2p_buffer);
         else
             holdings_of(a, chunk, earlier[sender].micro_batch)->recv_buffer = p2p_buffer;
-        slot->send_recvs[slot->send_recv_count++] =
-            (bt_send_recv){sends, earlier[sender].segment == BT_SEGMENT_BACKWARD,
-                           sends ? receiver : sender, p2p_buffer};
+        slot->send_recvs[slot->send_recv_count++] = (bt_send_recv){
+            sends, earlier[sender].segment == BT_SEGMENT_BACKWARD, sends ? receiver : sender,
+            p2p_buffer,
+            sends ? earlier[sender].virtual_stage : chunk / mesh->sizes[BT_AXIS_PIPELINE]};
     }
 }
 

@@ -44,6 +44,7 @@ static inline unsigned bt_first_or_last(int64_t micro_batch, int64_t first, int6
 typedef struct {
     bool sends, of_gradient;
     int stage, p2p_buffer;
+    int virtual_stage; /* of this rank's end */
 } bt_send_recv;
 
 /* A stash holds one micro-batch's saved activations in one virtual stage, from its first segment to

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "base/activity.h"
+#include "passes/parallel.h"
 #include "runtime/streams.h"
 
 bt_status bt_p2p_buffers_open(bt_p2p_buffers *p2p_buffers, bt_error *err)
@@ -44,6 +45,18 @@ static bt_fault record_use(const bt_p2p_buffers *m, int p2p_buffer, void *stream
                               : NULL;
 }
 
+/* No gradient goes to the chunks before the first that trains anything. A stage of only those does
+ * not know a gradient's size, so both ends keep their turn with a scalar. */
+static size_t transfer_bytes(const bt_plan *plan, const bt_send_recv *transfer)
+{
+    if (!transfer->of_gradient)
+        return bt_type_bytes(&plan->boundaries[0]);
+    const bt_graph_io *gradient = bt_graph_io_find(
+        plan->work[BT_TRAIN].chunks[transfer->virtual_stage]->graph,
+        bt_boundary_name(transfer->sends ? BT_GRADIENT_OUT : BT_GRADIENT_IN), BT_IO_BOUNDARY);
+    return gradient ? bt_type_bytes(&plan->boundaries[1]) : sizeof(float);
+}
+
 bt_fault bt_p2p_buffers_transfer(const bt_p2p_buffers *p2p_buffers, const bt_pipeline_slot *slot)
 {
     const bt_p2p_buffers *m = p2p_buffers;
@@ -56,7 +69,7 @@ bt_fault bt_p2p_buffers_transfer(const bt_p2p_buffers *p2p_buffers, const bt_pip
     for (int i = 0; i < slot->send_recv_count && !fault; i++) {
         const bt_send_recv *each = &slot->send_recvs[i];
         transfers[i] = (bt_transfer){each->stage, each->sends, m->items[each->p2p_buffer].memory,
-                                     bt_type_bytes(&m->plan->boundaries[each->of_gradient])};
+                                     transfer_bytes(m->plan, each)};
         fault = await_use(m, each->p2p_buffer, launch.stream);
     }
     bt_activity_note("exchanging with the neighbouring stages");

@@ -122,6 +122,26 @@ def test_frozen_experts_pass_their_gradients_back_in_chunks_of_tokens(project, s
     matches_one_rank(project, model, as_settings({"tensor": 2} | schedule), micro_batch=2)
 
 
+@pytest.mark.parametrize(
+    ("frozen", "degrees"),
+    [
+        (3, {}),
+        *(
+            pytest.param(frozen, degrees, marks=pytest.mark.exhaustive)
+            for frozen in (1, 2, 4, 5)
+            for degrees in ({}, {"interleave": 2}, {"schedule": "zero_bubble"})
+        ),
+    ],
+    ids=str,
+)
+def test_a_pipeline_trains_above_frozen_layers(project, frozen, degrees):
+    """The first stage that trains gets gradients, and sends none."""
+    names = ["tokens*", *(f"layer.{layer}.*" for layer in range(frozen))]
+    project.spec["optimizer"]["groups"] = [{"match": name, "frozen": True} for name in names]
+    settings = as_settings({"pipeline": 3} | degrees)
+    matches_one_rank(project, MODELS["llama"] | {"layers": 6}, settings, micro_batch=1)
+
+
 @pytest.mark.parametrize("recompute", ["none", pytest.param("cheap", marks=pytest.mark.exhaustive)])
 def test_tokens_cross_nodes_in_two_hops(project, recompute):
     model = MODELS["moe"] | {"experts": 8, "top_k": 3}
