@@ -95,6 +95,15 @@ def test_plan_and_run_agree_with_the_formula(llama, device, mode):
         assert (long - short) / 2 == pytest.approx(expected, rel=0.05)
 
 
+@pytest.mark.parametrize("ranks", [8, 32, 128])
+def test_an_expert_ranks_traffic_is_near_its_bound_in_a_narrow_model(llama, ranks):
+    moe = TWO_EXPERTS | {"model.experts": 128, "model.top_k": 2, "train.batch": 2 * ranks}
+    sent = plan(llama, degrees(ranks, expert=ranks) | moe)["bytes_sent"]
+    activations = 2 * ACTIVATIONS / BATCH
+    # Each token's row travels with its routing weights, which count for 1% in so narrow a model.
+    assert 0.8 < sent["expert"] / (4 * LAYERS * 2 * activations) < 1.01
+
+
 @pytest.mark.parametrize(("ranks", "nodes"), [(8, 1), (32, 4), (256, 1), (256, 32)])
 def test_an_expert_ranks_traffic_is_bounded_at_any_group_size(llama, ranks, nodes):
     """Rows of 4 KiB, as in the narrowest published model with 256 experts."""
@@ -215,6 +224,18 @@ def test_auto_finds_a_layout_for_a_published_moe(project, name, nodes):
     project.spec["train"] = {"steps": 1, "batch": 16 * nodes, "precision": "bf16"}
     project.spec["resources"] = {"nodes": nodes, "gpus_per_node": 8, "gpu_type": "h100"}
     assert plan(project, {"parallel": "auto"})["fits"]
+
+
+@pytest.mark.parametrize("tensor", [1, 8])
+def test_zb_v_adds_little_to_the_activation_memory_of_1f1b(large, tensor):
+    """Only the transfers' buffers come on top, also where the gradients are all-gathered."""
+    job = {"model.preset": "llama-8b", "data.sequence": 4096, "train.recompute": "none"}
+    job |= {"train.batch": 8, "train.micro_batch": 1, "resources.nodes": max(1, tensor // 2)}
+    job |= {"resources.gpus_per_node": min(8, 4 * tensor), "resources.gpu_type": "h200"}
+    job |= {"parallel.pipeline": 4, "parallel.tensor": tensor}
+    plain, zb_v = (plan(large, job | {"parallel.schedule": s}) for s in ("1f1b", "zero_bubble"))
+    assert zb_v["memory"]["activations"] < 1.002 * plain["memory"]["activations"]
+    assert zb_v["estimates"]["step_seconds"] < plain["estimates"]["step_seconds"]
 
 
 WIDE = {"model.width": 8192, "model.heads": 64, "model.hidden": 28672, "model.layers": 12}
