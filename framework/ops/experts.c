@@ -4,13 +4,26 @@
 
 #include <stdio.h>
 
-enum { IN_X, IN_GATES, IN_CHOICES, IN_UP = BT_EXPERTS_WEIGHTS, IN_DOWN };
+enum {
+    IN_X,
+    IN_GATES = BT_EXPERTS_GATES,
+    IN_CHOICES = BT_EXPERTS_CHOICES,
+    IN_UP = BT_EXPERTS_WEIGHTS,
+    IN_DOWN
+};
 enum { IN_UP_BIAS = BT_EXPERTS_BIASES, IN_DOWN_BIAS };
 enum { BACKWARD_SAVED = IN_DOWN_BIAS + 1, BACKWARD_DY };
 /* In fp8 the weights are copies, and the backward pass has down's transposed one in its place. */
 enum { FP8_UP_SCALE = BACKWARD_DY + 1, FP8_DOWN_SCALE, FP8_UP_TRANSPOSED };
 enum { OUT_Y, OUT_SAVED };
-enum { OUT_DX, OUT_D_GATES, OUT_D_UP, OUT_D_DOWN, OUT_D_UP_BIAS, OUT_D_DOWN_BIAS };
+enum {
+    OUT_DX,
+    OUT_D_GATES = BT_EXPERTS_GATES,
+    OUT_D_UP,
+    OUT_D_DOWN,
+    OUT_D_UP_BIAS,
+    OUT_D_DOWN_BIAS
+};
 enum { FIRST, PARTS, LIMIT };
 
 #define OPERANDS "Ad, Ak:f32, Ak:i32, ef2d, edf, ef2:f32?, ed:f32?"

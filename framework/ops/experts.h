@@ -4,8 +4,8 @@
 
 #include "ops/ops.h"
 
-/* The operands with the up-projections' weights and biases; the down-projections' are the next. */
-enum { BT_EXPERTS_WEIGHTS = 3, BT_EXPERTS_BIASES = 5 };
+/* Operands. The weights and biases are the up-projections'; the down-projections' are the next. */
+enum { BT_EXPERTS_GATES = 1, BT_EXPERTS_CHOICES, BT_EXPERTS_WEIGHTS, BT_EXPERTS_BIASES = 5 };
 
 /* The outputs of a `quantize` node. */
 typedef struct {

@@ -14,8 +14,8 @@ typedef struct {
     /* Of a step, if the program runs them in a row and is told which is the first; or else 0. */
     int64_t micro_batches;
     bt_recompute recompute;
-    size_t
-        stash_margin; /* under ZB-V: the bytes of a stash that weight gradients must leave free */
+    /* Under ZB-V: the bytes of a stash that weight gradients must leave free. */
+    size_t stash_margin;
     bool fuse, generate; /* fuse into hand-written kernels, and generate new ones */
 } bt_compile_options;
 

@@ -9,6 +9,7 @@
 #include "graph/signature.h"
 #include "ops/collective.h"
 #include "ops/dispatch.h"
+#include "ops/experts.h"
 #include "passes/parallel.h"
 
 static int expert_dim(const bt_graph *g, bt_value value)
@@ -80,7 +81,6 @@ static void append_with_all_gather(bt_graph *g, const bt_mesh *mesh, bt_node nod
 }
 
 enum { HOPS_MAX = 2 };
-enum { GATES = 1, CHOICES }; /* the experts' operands; the gates' gradient has their slot too */
 
 /* Indexed by bt_dispatch_rows. The counts of the rows that are sent are on the host. */
 typedef bt_dispatch_plan hop_plans[BT_ROWS_OF_ARRIVED_CHOICES + 1];
@@ -141,10 +141,10 @@ static bt_dispatch_hop hop_of_rows(const dispatching *d, int hop, bt_dispatch_ro
     return own;
 }
 
-/* Of the experts' operand or output `slot`. */
+/* Of the experts' operand or output `slot`. The gates and their gradient have the same one. */
 static bt_dispatch_rows rows_of(const dispatching *d, int slot)
 {
-    return slot == GATES ? d->gate_rows : BT_ROWS_OF_TOKENS;
+    return slot == BT_EXPERTS_GATES ? d->gate_rows : BT_ROWS_OF_TOKENS;
 }
 
 static bt_value as_column(bt_graph *g, bt_value x)
@@ -172,7 +172,8 @@ static void dispatch(const dispatching *d, int hop, bt_value *moving)
     bt_dispatch_plan *plans = d->values[d->choices].plans[hop];
     const bool is_new = !plans->places;
     for (bt_dispatch_rows rows = 0; is_new && rows <= d->gate_rows; rows++)
-        plans[rows] = bt_plan_dispatch(g, hop_of_rows(d, hop, rows).group, moving[CHOICES]);
+        plans[rows] =
+            bt_plan_dispatch(g, hop_of_rows(d, hop, rows).group, moving[BT_EXPERTS_CHOICES]);
     for (int i = 0; i < BT_MAX_OPERANDS; i++) {
         const bt_dispatch_rows rows = rows_of(d, i);
         if (moving[i])
@@ -189,9 +190,11 @@ static void dispatch(const dispatching *d, int hop, bt_value *moving)
         return;
     const bt_dispatch_rows arrived = BT_ROWS_OF_ARRIVED_CHOICES;
     if (is_new)
-        plans[arrived] = bt_plan_dispatch(g, hop_of_rows(d, hop, arrived).group, moving[CHOICES]);
-    if (moving[GATES])
-        moving[GATES] = gather_choices(g, moving[GATES], plans[arrived].places);
+        plans[arrived] =
+            bt_plan_dispatch(g, hop_of_rows(d, hop, arrived).group, moving[BT_EXPERTS_CHOICES]);
+    if (moving[BT_EXPERTS_GATES])
+        moving[BT_EXPERTS_GATES] =
+            gather_choices(g, moving[BT_EXPERTS_GATES], plans[arrived].places);
 }
 
 /* After the last hop back, the results become the values in `own`. */
@@ -199,9 +202,10 @@ static void combine(const dispatching *d, int hop, bt_value *moving, const bt_va
 {
     bt_graph *g = d->g;
     const bt_dispatch_plan *plans = d->values[d->choices].plans[hop];
-    if (moving[GATES] && d->gate_rows == BT_ROWS_OF_CHOICES)
-        moving[GATES] = scatter_choices(g, moving[GATES], plans[BT_ROWS_OF_ARRIVED_CHOICES].places,
-                                        bt_hop_arrivals(hop_of_rows(d, hop, d->gate_rows)));
+    if (moving[BT_EXPERTS_GATES] && d->gate_rows == BT_ROWS_OF_CHOICES)
+        moving[BT_EXPERTS_GATES] =
+            scatter_choices(g, moving[BT_EXPERTS_GATES], plans[BT_ROWS_OF_ARRIVED_CHOICES].places,
+                            bt_hop_arrivals(hop_of_rows(d, hop, d->gate_rows)));
     for (int i = 0; i < BT_MAX_OUTPUTS; i++)
         if (moving[i])
             moving[i] = bt_exchange_rows(g, hop_of_rows(d, hop, rows_of(d, i)), moving[i],
@@ -221,7 +225,7 @@ static void append_with_all_to_all(dispatching *d, const bt_mesh *mesh, bt_node 
 {
     bt_graph *g = d->g;
     const bt_node own = node;
-    d->choices = own.in[CHOICES];
+    d->choices = own.in[BT_EXPERTS_CHOICES];
     choose_hops(d, mesh, &own);
     d->gate_rows = choose_gate_rows(d, &own);
     bt_value moving[BT_MAX_OPERANDS] = {0}, results[BT_MAX_OUTPUTS] = {0};
@@ -240,8 +244,9 @@ static void append_with_all_to_all(dispatching *d, const bt_mesh *mesh, bt_node 
         const bt_type type = *bt_type_of(g, own.out[i]);
         if (holds_tokens(g, own.out[i]))
             node.out[i] = results[i] = bt_value_create(
-                g, (bt_type){type.dtype, BT_DIMS(bt_shape_of(g, node.in[CHOICES]).dims[0],
-                                                 type.shape.dims[type.shape.rank - 1])});
+                g,
+                (bt_type){type.dtype, BT_DIMS(bt_shape_of(g, node.in[BT_EXPERTS_CHOICES]).dims[0],
+                                              type.shape.dims[type.shape.rank - 1])});
     }
     bt_graph_append(g, node);
     for (int hop = d->hop_count; hop-- > 0;)

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "ops/dispatch.h"
+#include "ops/experts.h"
 #include "planner/mock_transport.h"
 
 /* Of so many tokens, the rows are those that choose one of the first `wanted` experts; with none
@@ -89,10 +90,7 @@ static int request_of(const bt_call *call, request *out)
     *out = (request){rows,  rows,
                      top_k, own * mesh->expert,
                      own,   mesh->dispatch == BT_DISPATCH_ALL_GATHER ? 0 : own};
-    int operand = 0;
-    while (bt_dtype_of(call->graph, node->in[operand]) != BT_I32)
-        operand++;
-    return operand;
+    return BT_EXPERTS_CHOICES;
 }
 
 bt_status bt_emulated_routing_apply(bt_emulated_routing *routing, bt_device *device, bt_call *call,
