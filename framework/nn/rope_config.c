@@ -41,6 +41,11 @@ static double original_context(parameters p)
                     bt_config_real(p.config, "max_position_embeddings"));
 }
 
+static bool truncates(parameters p)
+{
+    return !has(p, "truncate") || bt_config_flag(p.config, "%s.truncate", p.path);
+}
+
 double bt_yarn_magnitude(double factor, double mscale)
 {
     return factor <= 1 ? 1 : 0.1 * mscale * log(factor) + 1;
@@ -56,9 +61,8 @@ static void apply_yarn(parameters p, double base, bt_rope_table *table)
     double turns[] = {positive(p, "beta_fast", 32), positive(p, "beta_slow", 1)}, index[2];
     for (int i = 0; i < 2; i++)
         index[i] = table->width * log(context / (turns[i] * 2 * M_PI)) / (2 * log(base));
-    bool truncates = !has(p, "truncate") || bt_config_flag(p.config, "%s.truncate", p.path);
-    double low = fmax(truncates ? floor(index[0]) : index[0], 0);
-    double high = fmin(truncates ? ceil(index[1]) : index[1], table->width - 1);
+    double low = fmax(truncates(p) ? floor(index[0]) : index[0], 0);
+    double high = fmin(truncates(p) ? ceil(index[1]) : index[1], table->width - 1);
     for (int i = 0; i < table->width / 2; i++) {
         double scaled = fmin(fmax((i - low) / (high == low ? 0.001 : high - low), 0), 1);
         table->frequencies[i] *= (float)(1 - scaled + scaled / factor);
@@ -155,8 +159,10 @@ bt_rope_table bt_rope_of_layer_type(const bt_config *c, int head_dim, bool slidi
     const char *path = sliding                       ? "rope_parameters.sliding_attention"
                        : bt_rope_is_by_layer_type(c) ? "rope_parameters.full_attention"
                                                      : "rope_parameters";
-    return table_of((parameters){c, path},
-                    sliding ? sliding_theta : bt_config_real(c, "rope_theta"), head_dim);
+    const parameters p = {c, path};
+    if (!truncates(p))
+        bt_config_refuse(c, path, "transformers ignores truncate in this family; remove it");
+    return table_of(p, sliding ? sliding_theta : bt_config_real(c, "rope_theta"), head_dim);
 }
 
 static const char *const hoisted[] = {"rope_theta", "partial_rotary_factor"};

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tests.support import families, pretrained
-from tests.support.families import CONFIGS, GOLDEN, LONGROPE
+from tests.support.families import BY_KIND, CONFIGS, GOLDEN, LONGROPE, YARN
 from tests.support.project import the_error
 
 LAYOUTS = {
@@ -91,6 +91,12 @@ def test_any_layout_matches_transformers(project, name, layout):
         ("phi3", "rope_parameters", {"rope_type": "linear", "factor": 2}),
         ("phi3", "rope_parameters", LONGROPE | {"long_factor": [1, 2]}),
         ("glm4_moe", "rope_parameters", LONGROPE),
+        ("olmo3", "rope_parameters", YARN | {"truncate": False}),
+        (
+            "gemma3_text",
+            "rope_parameters",
+            BY_KIND | {"full_attention": YARN | {"truncate": False}},
+        ),
         ("glm4_moe", "n_group", 3),
         ("glm4_moe", "topk_group", 1),
         ("deepseek_v3", "scoring_func", "softmax"),
