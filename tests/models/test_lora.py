@@ -193,3 +193,19 @@ def test_a_variant_of_lora_is_refused_by_name(project, change):
     assert f"its {next(iter(change))} is not implemented" in the_error(
         project.train("run", status=2)
     )
+
+
+@pytest.mark.parametrize("embedding", ["wte", "transformer.wte"])
+def test_an_embedding_that_peft_failed_to_tie_is_not_taken_for_the_head(project, embedding):
+    folder = shutil.copytree(GOLDEN / "pattern", project.folder / "untied")
+    config, weights = folder / "adapter_config.json", folder / "adapter_model.safetensors"
+    change = {"modules_to_save": [embedding, "ln_f"], "ensure_weight_tying": True}
+    config.write_text(json.dumps(json.loads(config.read_text()) | change))
+    tensors = checkpoints.read_safetensors(weights)
+    head = tensors.pop("base_model.model.lm_head.weight")
+    checkpoints.write_safetensors(
+        weights, tensors | {"base_model.model.transformer.wte.weight": head}
+    )
+    post_training.set_up_lora(project, model_folder("gpt2"), folder)
+    assert "set model.tie_word_embeddings: false" in the_error(project.train("run", status=2))
+    project.train("run", {"model.tie_word_embeddings": "false"})

@@ -1,3 +1,4 @@
+#include <fnmatch.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -55,6 +56,16 @@ static bt_status find(const reader *r, const bt_peft_tensor *tensor, stored_numb
     return BT_OK;
 }
 
+/* PEFT's ensure_weight_tying knows only these two names. Given GPT-2's wte alone, it trains the
+ * embedding, leaves the head as it was, and saves no copy of it. */
+static bool peft_ties(const bt_spec_model *model)
+{
+    for (size_t i = 0; i < model->lora_train.count; i++)
+        if (fnmatch("?(*.)@(lm_head|embed_tokens)", model->lora_train.items[i], FNM_EXTMATCH) == 0)
+            return true;
+    return false;
+}
+
 static bt_status open_reader(reader *r, const char *folder, const bt_spec_model *model,
                              bt_error *err)
 {
@@ -68,6 +79,11 @@ static bt_status open_reader(reader *r, const char *folder, const bt_spec_model 
     BT_TRY(err, bt_safetensors_open(path.text, &r->file, err));
     BT_EACH(tensor, r->layout.tensors) {
         json_t *entry = json_object_get(r->file.header, tensor->name);
+        if (!entry && tensor->is_copy && !peft_ties(model))
+            return BT_FAIL(err, BT_BAD_INPUT,
+                           "%s holds an embedding that PEFT did not tie to the head: set "
+                           "model.tie_word_embeddings: false",
+                           path.text);
         if (entry || !tensor->is_copy)
             BT_TRY(err, find(r, tensor, &(stored_numbers){0}, err));
         if (entry && json_object_set(entry, "used", json_true()) != 0)
