@@ -29,7 +29,7 @@ BF16 = {"reduce_dtype": "bf16"}
 # Each has the fastest setting that fits, by the plan, with the degrees that its name gives.
 JOBS = {
     "ZeRO 3": Job("llama-8b", 8, 8192, 16, 2, {"zero": 3}),
-    "HSDP": Job("llama-8b", 512, 8192, 1024, 2, {"zero": 3, "shard": 16} | BF16),
+    "HSDP": Job("llama-8b", 512, 8192, 1024, 2, {"zero": 3, "shard": 64} | BF16),
     "tensor 8": Job("Llama-3.1-70B", 256, 8192, 512, 4, {"tensor": 8, "zero": 3} | BF16),
     "tensor 8 x pipeline 8": Job(
         "Llama-3.1-405B",
