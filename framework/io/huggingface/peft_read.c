@@ -56,8 +56,8 @@ static bt_status find(const reader *r, const bt_peft_tensor *tensor, stored_numb
     return BT_OK;
 }
 
-/* PEFT's ensure_weight_tying knows only these two names. Given GPT-2's wte alone, it trains the
- * embedding, leaves the head as it was, and saves no copy of it. */
+/* PEFT's ensure_weight_tying knows only these two names. Given an embedding of another name alone,
+ * it trains that, leaves the head as it was, and saves no copy of the head. */
 static bool peft_ties(const bt_spec_model *model)
 {
     for (size_t i = 0; i < model->lora_train.count; i++)
