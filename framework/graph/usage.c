@@ -32,3 +32,20 @@ bt_usage *bt_usage_find(bt_graph *g)
     }
     return usage;
 }
+
+static unsigned reusable_slots(const bt_node *node, int output)
+{
+    unsigned slots = node->op->reuses[output];
+    for (int i = 0; node->op->may_reuse && i < BT_MAX_OPERANDS; i++)
+        if (!node->in[i] || !node->op->may_reuse(node, output, i))
+            slots &= ~BT_BIT(i);
+    return slots | BT_BIT(BT_RESIDUAL(output));
+}
+
+bool bt_node_may_overwrite(const bt_node *node, int output, bt_value input)
+{
+    for (int i = 0; i < BT_INPUT_SLOTS; i++)
+        if (node->in[i] == input && !(reusable_slots(node, output) & BT_BIT(i)))
+            return false;
+    return true;
+}

@@ -17,4 +17,7 @@ typedef struct {
 /* Returns an array indexed by value, which the caller frees. NULL if the graph has failed. */
 bt_usage *bt_usage_find(bt_graph *g);
 
+/* Whether the op can write that output over `input`, in every slot in which the node reads it. */
+bool bt_node_may_overwrite(const bt_node *node, int output, bt_value input);
+
 #endif

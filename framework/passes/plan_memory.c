@@ -19,15 +19,6 @@ typedef struct {
     } * values;
 } planning;
 
-static unsigned reusable_slots(const bt_node *node, int output)
-{
-    unsigned slots = node->op->reuses[output];
-    for (int i = 0; node->op->may_reuse && i < BT_MAX_OPERANDS; i++)
-        if (!node->in[i] || !node->op->may_reuse(node, output, i))
-            slots &= ~BT_BIT(i);
-    return slots | BT_BIT(BT_RESIDUAL(output));
-}
-
 static bool is_hoisted(const planning *p, int32_t index)
 {
     return index != BT_BEFORE_GRAPH && !p->g->nodes.items[index].op->communicates &&
@@ -43,10 +34,7 @@ static bool may_overwrite(const planning *p, int32_t index, int output, int slot
         p->values[value].read_until > index ||
         is_hoisted(p, index) != is_hoisted(p, p->usage[value].producer))
         return false;
-    for (int i = 0; i < BT_INPUT_SLOTS; i++)
-        if (node->in[i] == value && !(reusable_slots(node, output) & BT_BIT(i)))
-            return false;
-    return true;
+    return bt_node_may_overwrite(node, output, value);
 }
 
 /* Puts `value` in a graph input's memory, if a chain of in-place ops leads to it from that
@@ -217,7 +205,7 @@ void bt_plan_memory(bt_program *program)
     if (p.usage && p.values && program->values && program->workspaces) {
         find_parts(&p);
         place_ios(&p);
-        for (int32_t index = 0; index < (int32_t)g->nodes.count; index++)
+        for (int32_t index = 0; index < (int32_t)g->nodes.count && !bt_graph_failed(g); index++)
             place_node(&p, index);
         if (!bt_pack_buffers(program))
             bt_graph_fail_allocation(g);

@@ -7,6 +7,7 @@
 
 #include <cmocka.h>
 
+#include "blutrain/math.h"
 #include "blutrain/nn.h"
 #include "graph/autodiff.h"
 #include "ops/ops.h"
@@ -63,6 +64,11 @@ static void misuse_is_refused(void **state)
     bt_value table = bt_weight(g = new_graph(), "table", BT_DIMS(rows, embed), 1);
     bt_embedding(g, table, table);
     assert_refused(g, "embedding");
+
+    bt_value stored = bt_input(g = new_graph(), "stored", BT_F32, BT_DIMS(embed));
+    bt_overwrite(g, stored, bt_times(g, stored, 2));
+    bt_output(g, "old", bt_times(g, stored, 3));
+    assert_refused(g, "stored cannot be updated in place");
 }
 
 static bt_program *compile_gpt2(bt_recompute recompute, bool fuse)
