@@ -8,12 +8,25 @@
 enum { MASTER, GRADIENT, EXP_AVG, EXP_AVG_SQ, COMPUTE_COPY, IN_RATES, IN_GRADIENT_SCALE, IN_STEP };
 enum { BETA1, BETA2, EPSILON, DECAY, KEY };
 
+/* The kernel works in place, so an operand that is read again later is copied to its output. */
+static bt_fault copy_live_operands(const bt_call *call)
+{
+    bt_fault fault = NULL;
+    for (int i = MASTER; i <= COMPUTE_COPY && !fault; i++) {
+        if (!(call->node->op->in_place & BT_BIT(i)) || !call->out[i] || call->out[i] == call->in[i])
+            continue;
+        const size_t bytes = bt_type_bytes(bt_type_of(call->graph, call->node->in[i]));
+        fault = BT_LAUNCH(call, copy, &((bt_copy_args){1, bytes, call->in[i], .to = call->out[i]}));
+    }
+    return fault;
+}
+
 static bt_fault run(const bt_call *call)
 {
     const bool is_split = call->node->op == &bt_op_adamw_split;
-    for (int i = MASTER; i <= (is_split ? COMPUTE_COPY : EXP_AVG_SQ); i++)
-        if (call->out[i] && call->out[i] != call->in[i])
-            return "the optimizer's state must be updated in place";
+    const bt_fault fault = copy_live_operands(call);
+    if (fault)
+        return fault;
     const bt_attribute *settings = call->node->attributes;
     bt_adamw_args args = {
         .count = bt_size(call, 'A'),
@@ -25,7 +38,7 @@ static bt_fault run(const bt_call *call)
         .gradient_scale = call->in[IN_GRADIENT_SCALE],
         .master = is_split ? NULL : call->out[MASTER],
         .remainder = is_split ? call->out[MASTER] : NULL,
-        .gradient = (float *)call->in[GRADIENT],
+        .gradient = call->out[GRADIENT] ? call->out[GRADIENT] : (float *)call->in[GRADIENT],
         .exp_avg = call->out[EXP_AVG],
         .exp_avg_sq = call->out[EXP_AVG_SQ],
         .compute_copy = call->out[COMPUTE_COPY],

@@ -149,6 +149,9 @@ static void fuse_readers(bt_graph *g, compilation *c)
 static void schedule(bt_graph *g, compilation *c)
 {
     const bt_mesh *mesh = c->options.mesh;
+    /* Only in the update does a library's code order the reads and writes of stored tensors. */
+    if (g->is_update)
+        bt_insert_copies(g);
     if (hoists(c))
         bt_hoist_invariants(g);
     if (c->options.micro_batches > 0)

@@ -60,6 +60,10 @@ void bt_hoist_invariants(bt_graph *g);
  * reads them nor the update clears them. Marks those that it could as `overwritten`. */
 void bt_overwrite_gradients(bt_graph *g);
 
+/* Copies an output into its input's memory where that input outlives the output's producer. No pass
+ * may reorder the nodes afterwards. */
+void bt_insert_copies(bt_graph *g);
+
 /* Assigns each value and workspace its memory. */
 void bt_plan_memory(bt_program *program);
 
