@@ -4,7 +4,8 @@
 #include <string.h>
 
 static const bt_field fields[] = {
-    {"script", BT_FIELD_ANY, "[]", "Statements: an operation, its target, and two operands."},
+    {"script", BT_FIELD_ANY, "[]",
+     .help = "Statements: an operation, its target, and two operands."},
     {0},
 };
 
@@ -31,8 +32,8 @@ static void update(bt_graph *g, bt_update *u, const bt_config *options)
             *target = bt_add(g, bt_times(g, *x, 0.75), bt_times(g, *y, 0.5));
         } else {
             const bt_adamw_state after =
-                bt_adamw(g, (bt_adamw_state){*x, unclipped, *y, *square}, u->adamw_rates,
-                         u->clip_factor, (bt_adamw_settings){0.9, 0.95, 1e-3, 0.1});
+                bt_adamw(g, (bt_adamw_state){*x, unclipped, *y, .square = *square}, u->adamw_rates,
+                         u->clip_factor, (bt_adamw_settings){0.9, 0.95, 1e-3, .decay = 0.1});
             *y = after.mean;
             *square = after.square;
             *target = after.master;
