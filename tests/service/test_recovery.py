@@ -1,5 +1,6 @@
 """A job on one machine looks after itself."""
 
+import json
 import os
 import resource
 import signal
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import injection
 from tests.support.project import wait_for
 
 OFTEN = {"checkpoint.every": 20}
@@ -41,6 +43,12 @@ def test_a_dead_rank_is_named_and_the_job_goes_on(site, ranks):
     assert f"rank {ranks - 1} on {socket.gethostname()} died of signal 9" in incident
     assert "last operation: " in incident and "starting" not in incident
     assert_same_as_undisturbed(site, job, ranks)
+
+
+def test_no_thread_of_a_rank_reads_the_environment_that_mpi_changes(site):
+    settings = {"resources.ranks": 2, "resources.env": json.dumps(injection.environment())}
+    job = site.json("submit", "job.yaml", "--wait", settings=settings | {"recovery.retries": 0})
+    assert (job["state"], job["attempts"]) == ("succeeded", 1)
 
 
 def test_a_hang_is_pinned_on_the_stopped_rank(site):

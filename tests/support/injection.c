@@ -1,5 +1,6 @@
 /* Preloaded into bt-worker, it flips a bit of the weights, or fails an allocation or a file
- * operation. tests/support/injection.py builds it and says how it is driven. */
+ * operation. It also aborts a thread that reads the environment. tests/support/injection.py builds
+ * it and says how it is driven. */
 #include <dirent.h>
 #include <dlfcn.h>
 #include <errno.h>
@@ -78,12 +79,28 @@ static bool is_nth(call_kind kind)
     return true;
 }
 
+static bool is_in_worker(const void *address)
+{
+    Dl_info library;
+    return dladdr(address, &library) && strstr(library.dli_fname, "bt-worker");
+}
+
+/* A getenv off the main thread crashes only if a setenv, such as MPI_Init's, moves the environment
+ * just then. This makes that race a certain failure. */
+char *getenv(const char *name)
+{
+    if (gettid() != getpid() && is_in_worker(__builtin_return_address(0))) {
+        fprintf(stderr, "injected: a thread of the worker reads %s\n", name);
+        abort();
+    }
+    return REAL(getenv)(name);
+}
+
 /* The program's own writes, but not MPI's, nor those of the watchdog, which blocks all signals. */
 static bool is_next_write(const void *caller)
 {
-    Dl_info library;
     sigset_t blocked;
-    if (!fails_next_write || !dladdr(caller, &library) || !strstr(library.dli_fname, "bt-worker"))
+    if (!fails_next_write || !is_in_worker(caller))
         return false;
     pthread_sigmask(SIG_BLOCK, NULL, &blocked);
     if (sigismember(&blocked, SIGTERM) ||

@@ -24,6 +24,8 @@ struct bt_watchdog {
     int rank;
     double heartbeat_seconds;
     char *last_operation; /* or NULL */
+    /* Read before the thread starts: a getenv there would race with MPI_Init's setenv. */
+    bt_path host, limits;
     bt_job_info *job_info;
     pthread_t thread;
     atomic_bool is_training, is_stopping;
@@ -55,11 +57,10 @@ static void beat(const bt_watchdog *watchdog, bt_heartbeat *heartbeat, bt_activi
 
 static void *watch(void *argument)
 {
-    const bt_watchdog *watchdog = argument;
-    bt_path host = bt_node_name(), limits = bt_limits_text();
+    bt_watchdog *watchdog = argument;
     bt_heartbeat heartbeat = BT__PULSE__INIT;
-    heartbeat.host = host.text;
-    heartbeat.limits = limits.text;
+    heartbeat.host = watchdog->host.text;
+    heartbeat.limits = watchdog->limits.text;
     for (double before = bt_clock_seconds(), next_beat = 0; !watchdog->is_stopping;) {
         bt_activity activity = bt_activity_last();
         if (watchdog->last_operation)
@@ -110,9 +111,12 @@ bt_watchdog *bt_watchdog_start(void)
     bt_activity_note("starting MPI");
     bt_watchdog *watchdog = malloc(sizeof *watchdog);
     if (watchdog)
-        *watchdog = (bt_watchdog){attempt, bt_launch_rank(),
+        *watchdog = (bt_watchdog){attempt,
+                                  bt_launch_rank(),
                                   .heartbeat_seconds = strtod(heartbeat_seconds, NULL),
-                                  .last_operation = last_operation};
+                                  .last_operation = last_operation,
+                                  .host = bt_node_name(),
+                                  .limits = bt_limits_text()};
     if (!watchdog || !start_thread(watchdog)) {
         bt_log(BT_LOG_WARNING, "cannot start the watchdog, so this rank will be reported as hung");
         free(watchdog);
