@@ -67,8 +67,6 @@ static bt_status serve(bt_server *server, bool detach, bt_error *err)
         return BT_FAIL(err, BT_FAILED,
                        "%s has a coordinator already; `bt coordinator stop` ends it",
                        server->home.folder.text);
-    /* BT_HOME may be relative to the working folder, which a daemon leaves. */
-    setenv("BT_HOME", server->home.folder.text, 1);
     /* The log is optional, so that jobs can be stopped even on a full disk. */
     bt_path log = bt_path_format("%s/coordinator.log", server->home.folder.text);
     if (bt_log_copy_to(log.text, err) == BT_OK)

@@ -1,6 +1,7 @@
 #include "coordinator/daemon/server.h"
 
 #include <signal.h>
+#include <stdlib.h>
 #include <sys/signalfd.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -59,6 +60,9 @@ bt_status bt_server_open(bt_server *server, bt_error *err)
                           .mutex = PTHREAD_MUTEX_INITIALIZER};
     BT_TRY(err, bt_coordinator_settings_read(&server->settings, err));
     BT_TRY(err, bt_home_prepare(&server->home, err));
+    /* BT_HOME may be relative to the working folder, which a daemon leaves. setenv is safe only
+     * before the endpoints' threads start. */
+    setenv("BT_HOME", server->home.folder.text, 1);
     BT_TRY(err, open_signals(server, err));
     BT_TRY(err, take_home(server, err));
     if (!server->holds_home)
