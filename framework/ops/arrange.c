@@ -46,6 +46,12 @@ const bt_op bt_op_reshape = {
     .run = run_reshape,
 };
 
+bt_node bt_copy_node(const bt_graph *g, bt_value from, bt_value to)
+{
+    const int rank = bt_type_of(g, from)->shape.rank;
+    return (bt_node){&bt_op_reshape, {from}, {to}, {{rank}, {0}}, .origin = g->origin};
+}
+
 static bool same_dim(bt_dim a, bt_dim b)
 {
     return a.size == b.size && a.role == b.role;

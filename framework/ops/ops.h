@@ -65,6 +65,9 @@ typedef struct {
 /* x with that many `rows` of zeros along `dim`, and `columns` of zeros along its last dim. */
 bt_value bt_pad(bt_graph *g, bt_value x, int dim, bt_padding rows, bt_padding columns);
 
+/* For a pass to append: a node that copies one value into another of the same sizes. */
+bt_node bt_copy_node(const bt_graph *g, bt_value from, bt_value to);
+
 /* The matrix of that type, from its NF4 words. */
 bt_value bt_nf4_unpack(bt_graph *g, bt_value words, bt_type type);
 

@@ -197,11 +197,7 @@ static void give_results(const context_pass *p, const bt_node *node, bt_node *ha
         if (!node->out[i])
             continue;
         const bt_value result = by_tokens(p, results[i], dims_of(signature.output_labels[i]));
-        bt_graph_append(g, (bt_node){&bt_op_reshape,
-                                     {result},
-                                     {node->out[i]},
-                                     {{bt_shape_of(g, result).rank}, {0}},
-                                     .origin = g->origin});
+        bt_graph_append(g, bt_copy_node(g, result, node->out[i]));
         for (int half = 0; half < p->halves && node->op->gradient; half++)
             p->values[node->out[i]].halves[half] = halves[half].out[i];
     }

@@ -21,9 +21,10 @@ static bool needs_copy(const bt_graph *g, const bt_usage *usage, const bt_graph_
 
 static void append_copy(bt_graph *g, bt_graph_io *io, struct bt_origin origin)
 {
-    const bt_value copy = bt_value_create(g, *bt_type_of(g, io->out));
-    bt_graph_append(g, (bt_node){&bt_op_reshape, .in = {io->out}, .out = {copy}, .origin = origin});
-    io->out = copy;
+    bt_node copy = bt_copy_node(g, io->out, bt_value_create(g, *bt_type_of(g, io->out)));
+    copy.origin = origin;
+    bt_graph_append(g, copy);
+    io->out = copy.out[0];
 }
 
 void bt_insert_copies(bt_graph *g)

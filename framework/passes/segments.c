@@ -106,16 +106,6 @@ static bool *choose_late_nodes(bt_graph *g, const bt_usage *usage, size_t stash_
     return late;
 }
 
-static void append_copy(bt_graph *g, bt_value from, bt_value to, bt_segment_id segment)
-{
-    bt_graph_append(g, (bt_node){&bt_op_reshape,
-                                 {from},
-                                 {to},
-                                 {{bt_shape_of(g, from).rank}, {0}},
-                                 .origin = g->origin,
-                                 .schedule.segment = (uint8_t)segment});
-}
-
 /* All micro-batches share a stage's boundary tensors, so what a later segment reads is a copy. */
 static void copy_boundary(bt_graph *g, bt_boundary boundary, bt_segment_id segment)
 {
@@ -125,7 +115,9 @@ static void copy_boundary(bt_graph *g, bt_boundary boundary, bt_segment_id segme
     bt_value *outside = io->in ? &io->in : &io->out;
     const bt_value inside = *outside;
     *outside = bt_value_create(g, *bt_type_of(g, inside));
-    append_copy(g, io->in ? *outside : inside, io->in ? inside : *outside, segment);
+    bt_node copy = bt_copy_node(g, io->in ? *outside : inside, io->in ? inside : *outside);
+    copy.schedule.segment = (uint8_t)segment;
+    bt_graph_append(g, copy);
 }
 
 static bool is_read_within(const bt_graph *g, bt_boundary boundary, const bt_usage *usage)
