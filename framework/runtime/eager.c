@@ -53,7 +53,6 @@ static bt_status copy(const bt_tensor *to, const bt_tensor *from, bt_error *err)
     return bt_device_check(device, device->backend->kernels.copy(&args, &device->launch), err);
 }
 
-/* An op that can only work in place gets a copy of the operand to work on. */
 static bt_status place_output(bt_graph *g, bt_call *call, int output, bt_error *err)
 {
     const bt_node *node = call->node;
@@ -61,13 +60,8 @@ static bt_status place_output(bt_graph *g, bt_call *call, int output, bt_error *
         BT_TRY(err, set_address((bt_eager *)g->observer, node->out[output], call->in[0], err));
     else
         BT_TRY(err, allocate(g, node->out[output], err));
-    bt_tensor result = tensor_of(g, node->out[output]);
-    call->out[output] = result.data;
-    if (!(node->op->in_place & BT_BIT(output)))
-        return BT_OK;
-    bt_tensor operand = tensor_of(g, node->in[output]);
-    call->in[output] = result.data;
-    return copy(&result, &operand, err);
+    call->out[output] = tensor_of(g, node->out[output]).data;
+    return BT_OK;
 }
 
 static bt_status run(bt_graph *g, const bt_node *node, bt_error *err)
