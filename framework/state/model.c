@@ -1,8 +1,11 @@
 #include "state/model.h"
 
 #include <math.h>
+#include <stdlib.h>
 #include <string.h>
 
+#include "graph/usage.h"
+#include "ops/ops.h"
 #include "passes/passes.h"
 #include "state/adapters.h"
 #include "state/library.h"
@@ -187,30 +190,51 @@ bt_prediction bt_model_trace(const bt_model *model, bt_graph *g, bt_shape tokens
     return bt_forward(g, model);
 }
 
-bt_status bt_trace_parameters(const bt_spec_model *spec, bt_graph **out, bt_error *err)
+static bt_status trace_one_token(const bt_spec_model *spec, bt_graph **out, bt_value *head,
+                                 bt_error *err)
 {
     bt_model model;
     *out = NULL;
     BT_TRY(err, bt_model_from_spec(spec, &model, err));
     BT_TRY(err, bt_graph_create(BT_PRECISION_FP32, out, err));
-    bt_model_trace(&model, *out, bt_token_shape(1, 1));
+    *head = bt_model_trace(&model, *out, bt_token_shape(1, 1)).head;
     return bt_graph_status(*out, err);
 }
 
-/* With `active`, only the experts that a token is routed to count. */
+bt_status bt_trace_parameters(const bt_spec_model *spec, bt_graph **out, bt_error *err)
+{
+    return trace_one_token(spec, out, &(bt_value){0}, err);
+}
+
+/* An embedding table takes no FLOPs, unless it is tied to the LM head. */
+static bool is_only_looked_up(const bt_graph *g, const bt_usage *usage, bt_value weight,
+                              bt_value head)
+{
+    return weight != head && usage[weight].uses > 0 &&
+           g->nodes.items[usage[weight].first_use].op == &bt_op_embedding;
+}
+
+/* With `active`, only what multiplies a token counts: of the experts, those that it is routed to.
+ */
 static int64_t count_parameters(const bt_spec_model *spec, bool active)
 {
     bt_graph *g;
+    bt_value head;
     int64_t count = 0, top_k = bt_model_size(spec, "num_experts_per_tok");
-    if (bt_trace_parameters(spec, &g, &(bt_error){0}) == BT_OK) {
-        BT_EACH(io, g->ios) {
-            bt_shape shape = io->extent.whole;
-            int experts = active ? bt_shape_find(&shape, BT_ROLE_EXPERT) : -1;
-            if (experts >= 0)
-                shape.dims[experts].size = BT_MIN(shape.dims[experts].size, top_k);
-            count += bt_graph_io_is_parameter(io) && !io->averaged ? bt_shape_elements(&shape) : 0;
-        }
+    bt_usage *usage =
+        trace_one_token(spec, &g, &head, &(bt_error){0}) == BT_OK ? bt_usage_find(g) : NULL;
+    for (size_t i = 0; usage && i < g->ios.count; i++) {
+        const bt_graph_io *io = &g->ios.items[i];
+        if (!bt_graph_io_is_parameter(io) || io->averaged ||
+            (active && is_only_looked_up(g, usage, io->in, head)))
+            continue;
+        bt_shape shape = io->extent.whole;
+        int experts = active ? bt_shape_find(&shape, BT_ROLE_EXPERT) : -1;
+        if (experts >= 0)
+            shape.dims[experts].size = BT_MIN(shape.dims[experts].size, top_k);
+        count += bt_shape_elements(&shape);
     }
+    free(usage);
     bt_graph_destroy(g);
     return count;
 }

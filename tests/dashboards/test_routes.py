@@ -132,14 +132,14 @@ def test_flops_follow_the_stated_formula(site):
     site.run("submit", "job.yaml", "--wait")
     [attempt] = Dashboard(site).json("api/runs/1")["history"]
     width, layers, sequence, vocab = 32, 1, 16, 256
-    parameters = (vocab + sequence + 2) * width + layers * (12 * width + 13) * width
+    parameters = (vocab + 2) * width + layers * (12 * width + 13) * width
     assert attempt["flops_per_token"] == 6 * parameters + 12 * layers * width * sequence
     assert attempt["peak_flops"] is None
 
     mixture = {"model.arch": "moe", "model.experts": 8, "model.top_k": 2, "model.hidden": 48}
     site.run("submit", "job.yaml", "--wait", settings=mixture | {"name": "mixture"})
     [attempt] = Dashboard(site).json("api/runs/2")["history"]
-    active = (2 * vocab + 1) * width + layers * (4 * width + 2 + 8 + 2 * 3 * 48) * width
+    active = (vocab + 1) * width + layers * (4 * width + 2 + 8 + 2 * 3 * 48) * width
     assert attempt["flops_per_token"] == 6 * active + 12 * layers * width * sequence
 
 
