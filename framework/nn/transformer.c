@@ -24,34 +24,53 @@ bt_value bt_zero_centred_norm(bt_graph *g, const bt_model_config *c, const char 
     return x;
 }
 
-/* The sum over the heads is a partial sum under tensor parallelism, so it is written out. */
-static bt_value norm_across_heads(bt_graph *g, const bt_model_config *c, const char *name,
-                                  bt_value x)
-{
-    const bt_shape shape = bt_shape_of(g, x);
-    const bt_dim *head = shape.dims + 2;
-    bt_scope_begin(g, name);
-    bt_value weight = bt_coefficients(g, "gain", BT_DIMS(head[0], head[1], head[2]), 1);
-    bt_value wide = bt_cast(g, x, BT_F32), squares = bt_power(g, wide, 2);
-    for (int dim = 4; dim >= 2; dim--)
-        squares = bt_sum(g, squares, dim, true);
-    double count = (double)(head[0].size * head[1].size * head[2].size);
-    bt_value scale = bt_rsqrt(g, bt_plus(g, bt_times(g, squares, 1 / count), c->norm_epsilon));
-    bt_value y = bt_cast(g, bt_multiply(g, bt_multiply(g, wide, scale), weight), bt_dtype_of(g, x));
-    bt_scope_end(g);
-    return y;
-}
-
-static bt_value norm_queries_and_keys(bt_graph *g, const bt_model_config *c, bt_value packed,
-                                      const bt_self_attention_options *options)
+static bt_value pack_qkv(bt_graph *g, bt_qkv qkv)
 {
     const int members = -2;
+    return bt_concatenate(g, qkv.q, bt_concatenate(g, qkv.k, qkv.v, members), members);
+}
+
+static bt_value norm_each_head(bt_graph *g, const bt_model_config *c, bt_value packed,
+                               bt_norm *norm)
+{
     bt_qkv qkv = bt_split_qkv(g, packed);
-    bt_norm *norm =
-        options->qk_norm == BT_QK_NORM_PER_HEAD ? options->head_norm : norm_across_heads;
     qkv.q = apply_norm(g, c, norm, "query_norm", qkv.q);
     qkv.k = apply_norm(g, c, norm, "key_norm", qkv.k);
-    return bt_concatenate(g, qkv.q, bt_concatenate(g, qkv.k, qkv.v, members), members);
+    return pack_qkv(g, qkv);
+}
+
+/* The inverse RMS of each token's `count` elements under the mask. The sum over the heads is a
+ * partial sum under tensor parallelism, so it is written out. */
+static bt_value masked_inverse_rms(bt_graph *g, const bt_model_config *c, bt_value x, bt_value mask,
+                                   int64_t count)
+{
+    bt_value squares = bt_select(g, mask, bt_power(g, x, 2), bt_constant(g, 0));
+    for (int dim = 4; dim >= 2; dim--)
+        squares = bt_sum(g, squares, dim, true);
+    return bt_rsqrt(g, bt_plus(g, bt_times(g, squares, 1 / (double)count), c->norm_epsilon));
+}
+
+/* One RMS norm of all of a token's queries, and one of all its keys. Masks stand in for slices of
+ * the packed tensor, so that nothing is copied and one generated kernel does it all. */
+static bt_value norm_across_heads(bt_graph *g, const bt_model_config *c, bt_value packed)
+{
+    const int64_t group = c->qkv.size - 2, key_count = c->kv_heads.size * c->head.size;
+    const bt_shape queries = BT_DIMS(c->kv_heads, {group, BT_ROLE_NONE}, c->head);
+    const bt_shape keys = BT_DIMS(c->kv_heads, {1, BT_ROLE_NONE}, c->head);
+    bt_value weight = pack_qkv(g, (bt_qkv){bt_coefficients(g, "query_norm.gain", queries, 1),
+                                           bt_coefficients(g, "key_norm.gain", keys, 1),
+                                           bt_full(g, BT_F32, keys, 1)});
+    bt_scope_begin(g, "qk_norm");
+    bt_value no = bt_full(g, BT_BOOL, keys, 0), yes = bt_full(g, BT_BOOL, keys, 1);
+    bt_value is_query = pack_qkv(g, (bt_qkv){bt_full(g, BT_BOOL, queries, 1), no, no});
+    bt_value is_key = pack_qkv(g, (bt_qkv){bt_full(g, BT_BOOL, queries, 0), yes, no});
+    bt_value x = bt_cast(g, packed, BT_F32);
+    bt_value scale =
+        bt_select(g, is_key, masked_inverse_rms(g, c, x, is_key, key_count), bt_constant(g, 1));
+    scale = bt_select(g, is_query, masked_inverse_rms(g, c, x, is_query, group * key_count), scale);
+    x = bt_cast(g, bt_multiply(g, bt_multiply(g, x, scale), weight), bt_dtype_of(g, packed));
+    bt_scope_end(g);
+    return x;
 }
 
 /* Position 0 is no rotation, so each token is turned by just one of the two tables. */
@@ -71,7 +90,8 @@ bt_value bt_attend_heads(bt_graph *g, const bt_model_config *c, bt_value x, bt_v
                          const bt_self_attention_options *options)
 {
     if (options->qk_norm)
-        x = norm_queries_and_keys(g, c, x, options);
+        x = options->qk_norm == BT_QK_NORM_PER_HEAD ? norm_each_head(g, c, x, options->head_norm)
+                                                    : norm_across_heads(g, c, x);
     if (options->longrope)
         x = rotate_by_length(g, x, positions, *options->longrope, c->qkv.size - 1);
     else if (options->rope.width)

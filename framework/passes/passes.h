@@ -29,6 +29,9 @@ void bt_fuse_readers(bt_graph *g);
 /* Before autodiff: joins QK norm, with its slices and concatenations, to the RoPE after it. */
 void bt_fuse_qk_norm(bt_graph *g);
 
+/* Before autodiff: makes one node of a sum of a sum over the neighbouring dims. */
+void bt_merge_sums(bt_graph *g);
+
 /* Has the backward pass recompute the element-wise work that is free within a generated kernel. */
 void bt_recompute_in_regions(bt_graph *g);
 

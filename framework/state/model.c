@@ -173,6 +173,7 @@ bt_prediction bt_forward(bt_graph *g, const bt_model *model)
         prediction.hidden = bt_cast(g, prediction.hidden, bt_dtype_of(g, prediction.head));
     }
     bt_fuse_qk_norm(g);
+    bt_merge_sums(g);
     if (model->spec->lora_rank > 0)
         bt_adapters_add(g, model->spec, &model->family, first_node, first_io);
     if (model->spec->frozen_dtype == BT_SPEC_FROZEN_NF4)

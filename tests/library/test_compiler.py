@@ -60,3 +60,26 @@ def test_a_gpu_job_compiles_with_no_gpu_and_dumps_every_pass(job):
     traced, generated = (next(dump.glob(f"*learn*{name}.txt")) for name in ("traced", "generated"))
     assert "generated" not in traced.read_text() and "generated" in generated.read_text()
     assert "llvm.func @kernel" in next(dump.glob("*.mlir")).read_text()
+
+
+def test_a_qk_norm_across_heads_is_one_kernel_each_way(job):
+    sizes = {"layers": 1, "width": 256, "heads": 4, "kv_heads": 2, "context": 64, "vocab": VOCAB}
+    job.spec["model"] = {"arch": "olmo2", "hidden": 64} | sizes
+    settings = {"train.device": "cuda", "train.precision": "bf16", "resources.gpu_type": "h100"}
+    job.bt("compile", *job.arguments("run", settings), "--dump=dump")
+    nodes = next(job.folder.glob("dump/*learn*generated.txt")).read_text().splitlines()
+    on_heads = [line.split()[1] for line in nodes if "seq 64, heads" in line.partition("->")[2]]
+    assert [name.rpartition(".")[2] for name in on_heads] == [
+        *("linear", "generated", "rope", "attention"),
+        *("linear_input_gradient", "attention_rope_backward", "generated"),
+    ]
+
+
+def test_a_row_too_long_for_the_registers_gives_the_unfused_result(job):
+    """A GPU kernel then loads its per-column inputs again after each reduction."""
+    sizes = {"layers": 1, "width": 32, "heads": 16, "head_dim": 128, "context": 16, "vocab": VOCAB}
+    job.spec["model"] = {"arch": "olmo2", "hidden": 64} | sizes
+    job.train("fused")
+    job.train("unfused", {"train.compile": False})
+    for key in ("loss", "grad_norm"):
+        np.testing.assert_allclose(job.curve("fused", key), job.curve("unfused", key), 1e-4)

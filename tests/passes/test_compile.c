@@ -147,6 +147,36 @@ static void fusion_leaves_no_addition_or_activation(void **state)
     bt_program_destroy(fused);
 }
 
+static void sums_merge_only_over_neighbouring_dims(void **state)
+{
+    (void)state;
+    static const struct {
+        int dims[3];
+        bool keep[3];
+        int sums;
+        const char *last;
+    } cases[] = {
+        {{3, 2, 1}, {true, true, true}, 1, "abcd:bf16 -> a111:f32"},
+        {{-1, -1, -1}, {false, false, false}, 1, "abcd:bf16 -> a:f32"},
+        {{1, 1, 0}, {false, true, false}, 1, "abcd:bf16 -> 1d:f32"},
+        {{3, 1, 0}, {true, true, true}, 2, "abcd:f32 -> 11cd:f32"},
+        {{0, 2, 0}, {false, false, true}, 3, "ab:f32 -> 1b:f32"},
+    };
+    for (size_t i = 0; i < BT_COUNT(cases); i++) {
+        bt_graph *g = new_graph();
+        bt_value x =
+            bt_input(g, "x", BT_BF16, BT_DIMS(rows, {3, BT_ROLE_NONE}, {5, BT_ROLE_NONE}, embed));
+        for (int step = 0; step < 3; step++)
+            x = bt_sum(g, x, cases[i].dims[step], cases[i].keep[step]);
+        bt_output(g, "y", x);
+        bt_merge_sums(g);
+        bt_prune(g);
+        assert_int_equal(g->nodes.count, cases[i].sums);
+        assert_string_equal(g->nodes.items[g->nodes.count - 1].form.signature, cases[i].last);
+        bt_graph_destroy(g);
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -154,6 +184,7 @@ int main(void)
         cmocka_unit_test(misuse_is_refused),
         cmocka_unit_test(arenas_are_sound_tight_and_shrink_with_recompute),
         cmocka_unit_test(fusion_leaves_no_addition_or_activation),
+        cmocka_unit_test(sums_merge_only_over_neighbouring_dims),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -10,6 +10,7 @@ enum {
     BLOCK_THREADS = 256,
     ROW_THREADS_MAX = 512,
     THREAD_ELEMENTS = 24,  /* of each tensor; more would lower the occupancy too far */
+    ROW_REGISTERS = 120,   /* of a thread's 128, for its elements of all the tensors */
     MULTIPROCESSORS = 132, /* fixed, since the order of the sums follows from it */
     VECTORS_MAX = 32,
 };
@@ -129,6 +130,31 @@ static bt_ssa reduce_row(kernel *k, const bt_step *step)
     return bt_splat(w, own);
 }
 
+static bool would_spill(const bt_writer *w)
+{
+    const bt_region *r = w->region;
+    int tensors = 0;
+    for (int i = 0; i < r->input_count; i++)
+        tensors += r->formula.steps[r->inputs[i].step].varies;
+    for (int i = 0; i < r->output_count; i++)
+        tensors += r->outputs[i].span == BT_PER_COLUMN;
+    return tensors * w->tiling.vectors * w->tiling.lanes > ROW_REGISTERS;
+}
+
+/* Rematerialisation: only the row's own inputs stay in registers across a reduction. Per-column
+ * inputs are loaded again from the cache, and what follows from them is computed again. */
+static void keep_only_row_inputs(kernel *k)
+{
+    const bt_region *r = k->w->region;
+    for (int v = 0; v < k->w->tiling.vectors; v++) {
+        for (bt_step_id id = 1; id <= r->formula.count; id++) {
+            const bt_step *step = &r->formula.steps[id];
+            if (step->kind != BT_STEP_INPUT || r->inputs[step->input].span != BT_PER_ELEMENT)
+                k->spots[v].steps[id] = 0;
+        }
+    }
+}
+
 static void write_row(kernel *k, bt_ssa is_a_row)
 {
     bt_writer *w = k->w;
@@ -144,6 +170,8 @@ static void write_row(kernel *k, bt_ssa is_a_row)
             w->fixed[id] = reduce_row(k, step);
         else if (!step->varies)
             bt_write_step(w, NULL, id);
+        if (step->kind == BT_STEP_REDUCE && would_spill(w))
+            keep_only_row_inputs(k);
     }
     for (int v = 0; v < w->tiling.vectors; v++) {
         for (int i = 0; i < r->output_count; i++) {
