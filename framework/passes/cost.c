@@ -6,6 +6,7 @@
 #include "ops/collective.h"
 #include "ops/dispatch.h"
 #include "ops/experts.h"
+#include "ops/primitive.h"
 
 /* Short sequences lose more to the tiles on the diagonal. */
 static double attention_efficiency(const bt_node *node, double best, double half_at)
@@ -72,6 +73,18 @@ static double bytes_moved(const bt_graph *g, const bt_node *node)
     return bt_node_bytes(g, node);
 }
 
+/* Against the usual memory-bound op. An addition or a cast is as fast as a copy, but a primitive
+ * that no generated kernel took runs in a kernel for any strides and dtypes. */
+static double bandwidth_efficiency(const bt_node *node)
+{
+    const bt_op *op = node->op;
+    if (op == &bt_op_add || op == &bt_op_to_bf16 || op == &bt_op_to_f32)
+        return 1.22;
+    if (op == &bt_op_sum || op == &bt_op_maximum)
+        return 0.38;
+    return bt_is_map(node) ? 0.76 : 1;
+}
+
 bt_cost bt_node_cost(const bt_graph *g, const bt_node *node)
 {
     bt_axis axis;
@@ -80,7 +93,7 @@ bt_cost bt_node_cost(const bt_graph *g, const bt_node *node)
     if (node->op->flops)
         return (bt_cost){.flops =
                              node->op->flops(node) / (flop_efficiency(node) * fp8_speed(g, node))};
-    return (bt_cost){.bytes = bytes_moved(g, node)};
+    return (bt_cost){.bytes = bytes_moved(g, node) / bandwidth_efficiency(node)};
 }
 
 double bt_precision_slowdown(bt_precision precision)
