@@ -23,6 +23,7 @@ class Job(NamedTuple):
     parallel: JsonObject
     recompute: str = "auto"
     precision: str = "bf16"
+    card: JsonObject | None = None  # the rates that differ from an H100's
 
 
 BF16 = {"reduce_dtype": "bf16"}
@@ -58,7 +59,8 @@ def spec_of(job: Job) -> JsonObject:
             "recompute": job.recompute,
             "precision": job.precision,
         },
-        "resources": {"gpu_type": "h100", "nodes": job.gpus // 8, "gpus_per_node": 8},
+        "resources": {"gpu_type": "h100", "nodes": job.gpus // 8, "gpus_per_node": 8}
+        | (job.card or {}),
         "parallel": job.parallel,
     }
 
@@ -122,11 +124,29 @@ PUBLISHED = {
     ),
     "interleaved over 1F1B": (with_parallel(PIPELINE, interleave=2), PIPELINE, 128 / 100),
 }
+# A published job that is in none of the ratios, and its tokens/s a GPU.
+CALIBRATION = Job("llama-8b", 8, 32768, 8, 1, {"zero": 3}, "block", "fp8"), 3890
+
+
+def rate_on(card: JsonObject, job: Job) -> float:
+    return float(plan_of(job._replace(card=card))["estimates"]["tokens_per_s"]) / job.gpus
+
+
+def their_card() -> JsonObject:
+    """Its memory is published, but not its FLOP/s at 500 W, which follow from CALIBRATION."""
+    job, published = CALIBRATION
+    card: JsonObject = {"gpu_memory": 96, "gpu_bandwidth": 2400, "gpu_tflops": 989}
+    for _ in range(4):
+        card["gpu_tflops"] = round(card["gpu_tflops"] * published / rate_on(card, job))
+    return card
 
 
 def published_ratios() -> Iterator[Row]:
-    for name, (*jobs, published) in PUBLISHED.items():
-        if can_plan(jobs[0]):
-            over, under = (plan_of(job)["estimates"]["tokens_per_s"] / job.gpus for job in jobs)
-            work = f"{jobs[0].model}, {name}: the plan, where torchtitan has {published:.3f}"
-            yield {"work": work, "figure": over / under, "form": "{:.3f}"}
+    theirs = their_card()
+    cards = {f"their cards, of {theirs['gpu_tflops']} TFLOP/s": theirs, "full-power H100s": {}}
+    for where, card in cards.items():
+        for name, (*jobs, published) in PUBLISHED.items():
+            if can_plan(jobs[0]):
+                over, under = (rate_on(card, job) for job in jobs)
+                work = f"{jobs[0].model}, {name}, published as {published:.3f}: on {where}"
+                yield {"work": work, "figure": over / under, "form": "{:.3f}"}
