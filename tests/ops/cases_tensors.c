@@ -1,4 +1,5 @@
 /* The cases of element-wise ops, reductions, indexing and matmuls. */
+#include "passes/passes.h"
 #include "tests/ops/case_builders.h"
 
 /* count */
@@ -71,6 +72,24 @@ static bt_value own_layers(bt_graph *g, const int64_t *n)
     return bt_cast(g, bt_add(g, y, x), bt_dtype_of(g, x));
 }
 
+/* rows, heads, width. A wide row's backward kernel has too many tensors for the registers. */
+static bt_value masked_norms(bt_graph *g, const int64_t *n)
+{
+    const bt_shape row = BT_DIMS(dim(n[1]), dim(n[2]));
+    bt_value x = bt_cast(g, operand(g, "x", BT_DIMS(batch(n[0]), dim(n[1]), dim(n[2]))), BT_F32);
+    bt_value scale = bt_constant(g, 1);
+    for (int i = 0; i < 2; i++) {
+        bt_value mask = bt_less(g, ids(g, i ? "keys" : "queries", row, 0, 2), bt_constant(g, 1));
+        bt_value squares = bt_select(g, mask, bt_power(g, x, 2), bt_constant(g, 0));
+        squares = bt_sum(g, bt_sum(g, squares, 2, true), 1, true);
+        squares = bt_plus(g, bt_times(g, squares, 1 / (double)(n[1] * n[2])), 0.1);
+        scale = bt_select(g, mask, bt_rsqrt(g, squares), scale);
+    }
+    bt_value y = bt_multiply(g, bt_multiply(g, x, scale), bt_coefficients(g, "gain", row, 1));
+    bt_merge_sums(g);
+    return y;
+}
+
 /* three sizes */
 static bt_value indexing(bt_graph *g, const int64_t *n)
 {
@@ -115,6 +134,9 @@ static const op_case cases[] = {
     SMALL(own_layers, 70, 768),
     SMALL(own_layers, 5, 5000),
     LARGE(own_layers, 9001, 256),
+    SMALL(masked_norms, 3, 2, 5),
+    SMALL(masked_norms, 3, 48, 128),
+    LARGE(masked_norms, 601, 119, 128),
     SMALL(indexing, 3, 5, 70),
     SMALL(arranging, 5, 4, 67),
     SMALL(matmuls, 3, 5, 7, 9),
