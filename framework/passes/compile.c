@@ -95,6 +95,8 @@ static void fuse(bt_graph *g, compilation *c)
 {
     if (!c->options.fuse)
         return;
+    if (c->options.target == BT_TARGET_CUDA)
+        bt_pad_heads(g);
     if (c->options.target == BT_TARGET_CUDA && g->precision == BT_PRECISION_BF16)
         bt_fuse_low_rank(g);
     bt_fuse(g, false);

@@ -172,6 +172,7 @@ static const op_case cases[] = {
     LARGE(qk_norm, 2, 1500, 8, 2, 128),
     SMALL(attention_layer, 2, 9, 2, 2, 6, 20),
     SMALL(attention_layer, 1, 24, 1, 2, 64, 32, true),
+    SMALL(attention_layer, 1, 24, 2, 1, 100, 32),
     LARGE(attention_layer, 8, 512, 4, 2, 64, 256),
     LARGE(attention_layer, 4, 512, 4, 2, 128, 256, true),
     SMALL(attention, 1, 1, 1, 1, 1, BT_MASK_CAUSAL),
