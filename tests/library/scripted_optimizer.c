@@ -33,7 +33,7 @@ static void update(bt_graph *g, bt_update *u, const bt_config *options)
         } else {
             const bt_adamw_state after =
                 bt_adamw(g, (bt_adamw_state){*x, unclipped, *y, .square = *square}, u->adamw_rates,
-                         u->clip_factor, (bt_adamw_settings){0.9, 0.95, 1e-3, .decay = 0.1});
+                         u->clip_factor, (bt_adamw_settings){0.9, 0.95, 0.1, .decay = 0.1});
             *y = after.mean;
             *square = after.square;
             *target = after.master;

@@ -13,6 +13,7 @@ from tests.support.project import ROOT
 
 SOURCE = ROOT / "tests/library/scripted_optimizer.c"
 LR, STEPS = 0.01, 3
+EPSILON = 0.1  # large, as a script may take the weights for a moment, and must not diverge
 
 # "=xy_" assigns y to x, and "+xyz" a blend of y and z. "Axyz" assigns AdamW's step from the weights
 # y, with the first moment z. "Z" is "A", and also hands the trainer its cleared gradient.
@@ -43,7 +44,7 @@ def replay(script, values, step):
             values[y] = 0.9 * values[y] + 0.1 * values["g"]
             values["v"] = 0.95 * values["v"] + 0.05 * values["g"] ** 2
             root = np.sqrt(values["v"] / (1 - 0.95**step))
-            result = result * (1 - LR * 0.1) - LR * values[y] / (1 - 0.9**step) / (root + 1e-3)
+            result = result * (1 - LR * 0.1) - LR * values[y] / (1 - 0.9**step) / (root + EPSILON)
         values[target] = result
     return values
 
