@@ -96,7 +96,7 @@ static void fuse(bt_graph *g, compilation *c)
     if (!c->options.fuse)
         return;
     if (c->options.target == BT_TARGET_CUDA)
-        bt_pad_heads(g);
+        bt_pad_unaligned(g);
     if (c->options.target == BT_TARGET_CUDA && g->precision == BT_PRECISION_BF16)
         bt_fuse_low_rank(g);
     bt_fuse(g, false);

@@ -18,8 +18,8 @@ void bt_recompute_forward(bt_graph *g, bt_recompute policy);
 /* Fuses residuals and activations into the epilogues of the kernels that make their operands. */
 void bt_fuse(bt_graph *g, bool additions_only);
 
-/* On a GPU: pads bf16 attention's heads with zeros to a multiple of 8. */
-void bt_pad_heads(bt_graph *g);
+/* On a GPU: pads the heads and intermediate sizes that its fast bf16 kernels cannot take. */
+void bt_pad_unaligned(bt_graph *g);
 
 /* On a GPU in bf16, before bt_fuse(): makes a low-rank GEMM, such as LoRA's, a few more columns of
  * the GEMM that it is added to. */

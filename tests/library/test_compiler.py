@@ -1,6 +1,7 @@
 """The kernel cache, and runs on nodes where bt-compile is missing."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -83,3 +84,14 @@ def test_a_row_too_long_for_the_registers_gives_the_unfused_result(job):
     job.train("unfused", {"train.compile": False})
     for key in ("loss", "grad_norm"):
         np.testing.assert_allclose(job.curve("fused", key), job.curve("unfused", key), 1e-4)
+
+
+def test_unaligned_heads_and_mlps_are_padded_for_a_gpu(job):
+    sizes = {"layers": 1, "width": 200, "heads": 2, "hidden": 341, "context": 256, "vocab": VOCAB}
+    job.spec["model"] = {"arch": "llama"} | sizes
+    settings = {"train.device": "cuda", "train.precision": "bf16", "resources.gpu_type": "h100"}
+    job.bt("compile", *job.arguments("run", settings), "--dump=dump")
+    graph = next(job.folder.glob("dump/*learn*generated.txt")).read_text()
+    assert re.search(r"linear_gated .*seq 256, ffn 384\]", graph)
+    assert "seq 256, ffn 341" not in graph
+    assert len(re.findall(r"\.attention(_backward)? .* -> .*, 104\]", graph)) == 2

@@ -233,6 +233,8 @@ static const op_case cases[] = {
     LARGE(network, 4200, 768, 3072, BT_GELU_TANH, true),
     LARGE(network, 3000, 384, 1536, BT_GELU, false),
     LARGE(network, 2050, 1024, 2816, BT_SWIGLU, false),
+    LARGE(network, 1100, 128, 341, BT_SWIGLU, true),
+    LARGE(network, 1024, 256, 682, BT_GELU_TANH),
     SMALL(norm, 1, 3, true, true),
     SMALL(norm, 67, 129, true, false),
     SMALL(norm, 45, 768, true, true),
