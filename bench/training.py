@@ -84,6 +84,17 @@ WORKLOADS = {
     "qwen3.5": shape("qwen3.5", 4096, 2, 4),
     "fp8": replace(shape("qwen2.5-1.5b", 1024, 8, 8), precision="fp8", peers=(FP8_PEER,)),
     "packed": replace(shape("qwen3-0.6b", 2048, 8, 4), packed=True, peers=(FLEX_PEER,)),
+    "smollm2-135m": shape("smollm2-135m", 2048, 16, 4),
+    "qwen2.5-0.5b": shape("qwen2.5-0.5b", 1000, 12, 4),
+    "olmo2-1b": shape("olmo2-1b", 4096, 2, 8),
+    "granite": shape("granite", 4096, 4, 4),
+    "head-80": shape("head-80", 4096, 4, 4),
+    "head-100": shape("head-100", 2048, 8, 4),
+    "mlp-2730": shape("mlp-2730", 2048, 8, 4),
+    "phi3": shape("phi3", 4096, 4, 4),
+    "gemma2": replace(shape("gemma2", 4096, 2, 4), peers=(FLEX_PEER,)),
+    "mixtral": shape("mixtral", 4096, 4, 4),
+    "qwen3-moe": shape("qwen3-moe", 4096, 2, 4),
     "gpt2-cpu": Workload("gpt2-tiny", "fp32", 8, 2, 20, peers=("PyTorch eager",), device="cpu"),
 }
 # The peer pads GPT-2's vocabulary, so we take its size too.

@@ -10,6 +10,7 @@
 enum {
     ALIGNMENT = 8,
     HEAD_DIM = 4,        /* of attention's tensors, whose others have fewer dims */
+    HEAD_SIZE_MIN = 16,  /* only toy models have narrower ones */
     MLP_ALIGNMENT = 64,  /* a cache line, since the weights are copied anyway */
     MLP_SIZE_MIN = 256,  /* a narrower one takes little time either way */
     MLP_ROWS_MIN = 1024, /* for fewer, the weights' copies cost more than they save */
@@ -25,7 +26,7 @@ typedef padding padding_rule(const bt_shape *shape);
 static padding head_padding(const bt_shape *shape)
 {
     const int64_t size = shape->rank > HEAD_DIM ? shape->dims[HEAD_DIM].size : 0;
-    return (padding){HEAD_DIM, bt_round_up(size, ALIGNMENT) - size};
+    return (padding){HEAD_DIM, size >= HEAD_SIZE_MIN ? bt_round_up(size, ALIGNMENT) - size : 0};
 }
 
 static padding mlp_padding(const bt_shape *shape)
