@@ -58,6 +58,18 @@ static double held_up(const simulation *s, const bt_call *call, double seconds)
     return fmin(longest, seconds);
 }
 
+/* A roofline with a rounded ridge: near it, a narrow layer's GEMM hides neither its arithmetic nor
+ * its memory traffic behind the other in full. */
+static double arithmetic_seconds(const simulation *s, const bt_call *call, double flops)
+{
+    const double seconds = bt_machine_compute_seconds(s->machine, s->spec, flops);
+    if (flops == 0 || !bt_node_extent(call->node, 'K'))
+        return seconds;
+    const double traffic =
+        bt_machine_memory_seconds(s->machine, bt_node_bytes(call->graph, call->node));
+    return cbrt(pow(seconds, 3) + pow(traffic, 3));
+}
+
 static bt_fault advance_compute(void *context, const bt_call *call,
                                 bt_fault (*step)(const bt_call *))
 {
@@ -77,8 +89,7 @@ static bt_fault advance_compute(void *context, const bt_call *call,
     if (s->mock.groups.mesh.expert > 1 && (op == &bt_op_experts || op == &bt_op_experts_backward))
         cost.flops *= BT_BUSIEST_EXPERT_LOAD;
     if (cost.flops > 0 || cost.bytes > 0) {
-        const double seconds = launch_seconds +
-                               bt_machine_compute_seconds(s->machine, s->spec, cost.flops) +
+        const double seconds = launch_seconds + arithmetic_seconds(s, call, cost.flops) +
                                bt_machine_memory_seconds(s->machine, cost.bytes);
         const double narrowed = seconds * s->stage.device->launch.workers / call->launch.workers;
         *clock_of(s, NULL) += narrowed + held_up(s, call, seconds);
