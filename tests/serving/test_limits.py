@@ -36,7 +36,8 @@ def test_a_crowd_neither_keeps_a_client_out_nor_cuts_a_reply(tmp_path, descripto
         assert stream.readline().startswith(b"data: ")
         openings = [b"", b"GET /v1/models HTTP/1.1\r\nHo", headers(server, 99) + b"{"]
         with crowd(server.address[1], openings):
-            assert server.complete(prompt="The", max_tokens=2)["usage"]["completion_tokens"] == 2
+            reply = server.complete(prompt="The", max_tokens=2, ignore_eos=True)
+            assert reply["usage"]["completion_tokens"] == 2
             assert server.metrics()["running"] == 1
 
 
