@@ -20,7 +20,9 @@ def llama(tmp_path_factory):
 def serve(llama, device):
     env = Project(llama.parent, device).env
     usual = [f"--device={device}", "--precision=fp32"]
-    return lambda *flags, model=llama: serving.serving(model, *usual, *flags, env=env)
+    return lambda *flags, model=llama, **options: serving.serving(
+        model, *usual, *flags, env=env, **options
+    )
 
 
 @pytest.fixture(scope="session")

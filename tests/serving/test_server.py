@@ -1,5 +1,6 @@
 """Clients that leave, crowd in, or send nonsense."""
 
+import ctypes
 import json
 import shutil
 import signal
@@ -105,6 +106,12 @@ def test_stopping_tells_the_clients(serve, long_llama):
         streamed.close()
 
 
+def disable_huge_pages():
+    """khugepaged may at any time make a tensor's partly touched 2 MiB resident in full."""
+    pr_set_thp_disable = 41
+    assert ctypes.CDLL(None).prctl(pr_set_thp_disable, *map(ctypes.c_ulong, (1, 0, 0, 0))) == 0
+
+
 @pytest.mark.skipif(Project.is_sanitized, reason="the sanitizer holds freed memory back")
 def test_memory_stays_flat_over_ten_thousand_requests(serve, long_llama):
     bodies = [
@@ -113,7 +120,7 @@ def test_memory_stays_flat_over_ten_thousand_requests(serve, long_llama):
         ({"messages": serving.MESSAGES, "max_tokens": 1, "n": 2}, 200),
         ({"prompt": ["x", [10**9]]}, 400),
     ]
-    with serve("--cache-tokens=512", model=long_llama) as server:
+    with serve("--cache-tokens=512", model=long_llama, preexec_fn=disable_huge_pages) as server:
         sizes = []
         for _ in range(110):
             kept = server.connect()
