@@ -28,6 +28,11 @@ def without_compiler(job, run, settings=None):
     return said
 
 
+def dump_for_an_h100(job):
+    settings = {"train.device": "cuda", "train.precision": "bf16", "resources.gpu_type": "h100"}
+    job.bt("compile", *job.arguments("run", settings), "--dump=dump")
+
+
 def test_a_run_without_the_compiler_says_so_and_goes_on(job):
     assert without_compiler(job, "bare").count("goes on unfused") == 1
     assert "unfused" not in job.train("fused").stderr
@@ -53,8 +58,7 @@ def test_a_damaged_kernel_is_named(job):
 
 
 def test_a_gpu_job_compiles_with_no_gpu_and_dumps_every_pass(job):
-    settings = {"train.device": "cuda", "train.precision": "bf16", "resources.gpu_type": "h100"}
-    job.bt("compile", *job.arguments("run", settings), "--dump=dump")
+    dump_for_an_h100(job)
     kernels = [path.read_bytes() for path in (job.folder / "cache/kernels").glob("*.ptx")]
     assert kernels and all(b".entry kernel" in kernel for kernel in kernels)
     dump = job.folder / "dump"
@@ -66,8 +70,7 @@ def test_a_gpu_job_compiles_with_no_gpu_and_dumps_every_pass(job):
 def test_a_qk_norm_across_heads_is_one_kernel_each_way(job):
     sizes = {"layers": 1, "width": 256, "heads": 4, "kv_heads": 2, "context": 64, "vocab": VOCAB}
     job.spec["model"] = {"arch": "olmo2", "hidden": 64} | sizes
-    settings = {"train.device": "cuda", "train.precision": "bf16", "resources.gpu_type": "h100"}
-    job.bt("compile", *job.arguments("run", settings), "--dump=dump")
+    dump_for_an_h100(job)
     nodes = next(job.folder.glob("dump/*learn*generated.txt")).read_text().splitlines()
     on_heads = [line.split()[1] for line in nodes if "seq 64, heads" in line.partition("->")[2]]
     assert [name.rpartition(".")[2] for name in on_heads] == [
@@ -89,8 +92,7 @@ def test_a_row_too_long_for_the_registers_gives_the_unfused_result(job):
 def test_unaligned_heads_and_mlps_are_padded_for_a_gpu(job):
     sizes = {"layers": 1, "width": 200, "heads": 2, "hidden": 341, "context": 256, "vocab": VOCAB}
     job.spec["model"] = {"arch": "llama"} | sizes
-    settings = {"train.device": "cuda", "train.precision": "bf16", "resources.gpu_type": "h100"}
-    job.bt("compile", *job.arguments("run", settings), "--dump=dump")
+    dump_for_an_h100(job)
     graph = next(job.folder.glob("dump/*learn*generated.txt")).read_text()
     assert re.search(r"linear_gated .*seq 256, ffn 384\]", graph)
     assert "seq 256, ffn 341" not in graph
