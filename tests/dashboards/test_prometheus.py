@@ -32,8 +32,9 @@ def start_prometheus(site, page):
             ["prometheus", *flags, "--web.listen-address=127.0.0.1:0"], stderr=errors
         )
     try:
+        # Two goroutines log these lines, in either order.
         wait_for(lambda: "ready to receive" in log.read_text())
-        address = re.search(r'"Listening on" address=(\S+)', log.read_text())[1]
+        address = wait_for(lambda: re.search(r'"Listening on" address=(\S+)\s', log.read_text()))[1]
 
         def query(expression):
             arguments = urllib.parse.urlencode({"query": expression})

@@ -61,7 +61,7 @@ def train(project, folder, way=None, settings=None):
 
 
 def assert_same_curves(ours, theirs):
-    print({key: f"{np.abs(ours[key] / theirs[key] - 1).max():.1e}" for key in ours})
+    print({key: f"{np.abs(ours[key] - theirs[key]).max():.1e}" for key in ours})
     np.testing.assert_allclose(ours["loss"], theirs["loss"], rtol=0, atol=TOLERANCE)
     np.testing.assert_allclose(ours["grad_norm"], theirs["grad_norm"], rtol=TOLERANCE)
 

@@ -35,9 +35,10 @@ def learnable_tokens(count, vocab):
 
 def wait_for(condition, seconds=120):
     deadline = time.monotonic() + seconds
-    while not condition():
+    while not (found := condition()):
         assert time.monotonic() < deadline, "waited in vain"
         time.sleep(0.01)
+    return found
 
 
 def the_error(result):
