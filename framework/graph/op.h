@@ -124,7 +124,7 @@ struct bt_op {
     unsigned in_place; /* outputs that must overwrite the operand of the same index */
     bool views;        /* the output is a view of the first operand, so the two may share memory */
     bool communicates; /* its `run` calls a transport, so all ranks must run these in one order */
-    unsigned on_host;  /* outputs in the host's memory, which `run` waits for */
+    unsigned on_host;  /* outputs in the host's memory; a collective's `run` waits for them */
     bool cheap;     /* cheaper to recompute than to save, for selective activation checkpointing */
     bool any_dtype; /* the shared dtype need not be real */
 

@@ -5,6 +5,7 @@
 #include "ops/collective.h"
 
 enum { PLAN_DESTINATIONS, PLAN_GROUP };
+enum { IN_CONDITION = 2 }; /* of scatter_rows and all_to_all_rows */
 enum { EXCHANGE_GROUP = BT_COLLECTIVE_AXIS + 1 };
 enum { HOP, RANKS, NODE_RANKS, OWN_RANK, RANK_EXPERTS, ROWS, TOKENS, TOP_K, BACK };
 
@@ -76,19 +77,29 @@ double bt_exchange_row_bytes(const bt_node *node)
     return (double)bt_node_extent(node, 'w') * (double)bt_dtype_bytes(node->shared_dtype);
 }
 
+bool bt_node_is_conditional(const bt_node *node)
+{
+    return (node->op == &bt_op_scatter_rows || node->op == &bt_op_all_to_all_rows) &&
+           node->in[IN_CONDITION];
+}
+
+static bool is_skipped(const bt_call *call)
+{
+    return call->in[IN_CONDITION] && !*(const int32_t *)call->in[IN_CONDITION];
+}
+
 static bt_fault run_scatter(const bt_call *call)
 {
     const bt_scatter_rows_args args = {
         bt_size(call, 'A'), bt_size(call, 'k'), (int64_t)bt_exchange_row_bytes(call->node),
         call->in[1],        call->in[0],        call->out[0]};
-    return BT_LAUNCH(call, scatter_rows, &args);
+    return is_skipped(call) ? NULL : BT_LAUNCH(call, scatter_rows, &args);
 }
 
 const bt_op bt_op_scatter_rows = {
     .name = "scatter_rows",
-    .signature = "Aw, Ak:i32 -> rw",
+    .signature = "Aw, Ak:i32, :i32? -> rw",
     .attributes = "r:dim",
-    .cheap = true,
     .any_dtype = true,
     .unsplit = "Awkr",
     .run = run_scatter,
@@ -144,29 +155,31 @@ static const int32_t *counts_of(const bt_call *call, bool received)
 
 static bt_fault run_rows(const bt_call *call)
 {
+    if (is_skipped(call))
+        return NULL;
     return BT_COLLECTIVE(call->groups, all_to_all_rows, axis_of(call), &call->launch, call->in[0],
                          counts_of(call, false), call->out[0], counts_of(call, true),
                          (size_t)bt_exchange_row_bytes(call->node));
 }
 
-/* The bits of -1.0f are a negative integer too. */
+/* The bits of an fp32 -1 are a negative i32, and those of a bf16 -1 are an fp16 below -1. */
 static bt_fault mark_unused_rows(const bt_call *call)
 {
+    const bt_dtype dtype = call->node->shared_dtype;
     int64_t used = 0;
     for (int64_t rank = 0; rank < bt_size(call, 'n'); rank++)
         used += counts_of(call, true)[rank] * bt_size(call, 'w');
-    const bt_fill_args rest = {BT_REAL_F32, bt_size(call, 's') * bt_size(call, 'w') - used,
-                               .mean = -1, .y = (int32_t *)call->out[0] + used};
-    return call->node->shared_dtype == BT_I32 && rest.count > 0 ? BT_LAUNCH(call, fill, &rest)
-                                                                : NULL;
+    const bt_fill_args rest = {dtype == BT_F16 ? BT_REAL_BF16 : BT_REAL_F32,
+                               bt_size(call, 's') * bt_size(call, 'w') - used, .mean = -1,
+                               .y = (char *)call->out[0] + (size_t)used * bt_dtype_bytes(dtype)};
+    return !bt_dtype_is_native(dtype) && rest.count > 0 ? BT_LAUNCH(call, fill, &rest) : NULL;
 }
 
 const bt_op bt_op_all_to_all_rows = {
     .name = "all_to_all_rows",
-    .signature = "rw, 2n:i32 -> sw",
+    .signature = "rw, 2n:i32, :i32? -> sw",
     .attributes = EXCHANGE_ATTRIBUTES,
     .communicates = true,
-    .cheap = true,
     .any_dtype = true,
     .run = run_rows,
     .after = mark_unused_rows,
@@ -181,9 +194,9 @@ bt_dispatch_plan bt_plan_dispatch(bt_graph *g, bt_dispatch_group group, bt_value
     return (bt_dispatch_plan){node.out[0], node.out[1]};
 }
 
-bt_value bt_scatter_rows(bt_graph *g, bt_value x, bt_value places, int64_t rows)
+bt_value bt_scatter_rows(bt_graph *g, bt_value x, bt_value places, int64_t rows, bt_value only_if)
 {
-    return bt_emit(g, (bt_node){&bt_op_scatter_rows, .in = {x, places},
+    return bt_emit(g, (bt_node){&bt_op_scatter_rows, .in = {x, places, only_if},
                                 .attributes = {{.dim = {rows, BT_ROLE_BATCH}}}})
         .out[0];
 }
@@ -234,11 +247,12 @@ bt_value bt_exchange_counts(bt_graph *g, bt_dispatch_hop hop, bt_value counts)
 }
 
 bt_value bt_exchange_rows(bt_graph *g, bt_dispatch_hop hop, bt_value rows, bt_value counts,
-                          bool back)
+                          bool back, bt_value only_if)
 {
     bt_node node = exchange_node(&bt_op_all_to_all_rows, hop, back);
     node.in[0] = rows;
     node.in[1] = counts;
+    node.in[IN_CONDITION] = only_if;
     bt_type type = *bt_type_of(g, rows);
     type.shape.dims[0].size = back ? bt_hop_departures(hop) : bt_hop_arrivals(hop);
     return bt_emit_as(g, node, type);

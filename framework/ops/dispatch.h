@@ -17,8 +17,12 @@ typedef struct {
 } bt_dispatch_plan;
 
 bt_dispatch_plan bt_plan_dispatch(bt_graph *g, bt_dispatch_group group, bt_value choices);
-bt_value bt_scatter_rows(bt_graph *g, bt_value x, bt_value places, int64_t rows);
 bt_value bt_combine_rows(bt_graph *g, bt_value rows, bt_value places);
+
+/* `only_if` is BT_NONE, or an i32 on the host: where that is 0, the node does nothing. Estimates
+ * take it to be 0. */
+bt_value bt_scatter_rows(bt_graph *g, bt_value x, bt_value places, int64_t rows, bt_value only_if);
+bool bt_node_is_conditional(const bt_node *node);
 
 /* The tokens that a rank can have before the hop, and the rows that it can send and receive. */
 int64_t bt_hop_tokens(bt_dispatch_hop hop);
@@ -28,9 +32,10 @@ int64_t bt_hop_arrivals(bt_dispatch_hop hop);
 /* Gives the counts that are sent and received, on the host. */
 bt_value bt_exchange_counts(bt_graph *g, bt_dispatch_hop hop, bt_value counts);
 
-/* Sends the rows there, or back. Integer rows past those that arrive become negative. */
+/* Sends the rows there, or back. Rows of choices, in i32 or fp16, are negative past those that
+ * arrive. */
 bt_value bt_exchange_rows(bt_graph *g, bt_dispatch_hop hop, bt_value rows, bt_value counts,
-                          bool back);
+                          bool back, bt_value only_if);
 
 /* The hop of a node of `exchange_counts` or `all_to_all_rows`, and the group of `plan_dispatch`. */
 bt_dispatch_hop bt_hop_of(const bt_node *node);

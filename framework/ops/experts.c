@@ -5,7 +5,7 @@
 #include <stdio.h>
 
 enum {
-    IN_X,
+    IN_X = BT_EXPERTS_X,
     IN_GATES = BT_EXPERTS_GATES,
     IN_CHOICES = BT_EXPERTS_CHOICES,
     IN_UP = BT_EXPERTS_WEIGHTS,

@@ -5,7 +5,13 @@
 #include "ops/ops.h"
 
 /* Operands. The weights and biases are the up-projections'; the down-projections' are the next. */
-enum { BT_EXPERTS_GATES = 1, BT_EXPERTS_CHOICES, BT_EXPERTS_WEIGHTS, BT_EXPERTS_BIASES = 5 };
+enum {
+    BT_EXPERTS_X,
+    BT_EXPERTS_GATES,
+    BT_EXPERTS_CHOICES,
+    BT_EXPERTS_WEIGHTS,
+    BT_EXPERTS_BIASES = 5
+};
 
 /* The outputs of a `quantize` node. */
 typedef struct {

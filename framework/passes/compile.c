@@ -69,7 +69,7 @@ static void shard(bt_graph *g, compilation *c)
 static void shard_experts(bt_graph *g, compilation *c)
 {
     if (c->options.mesh && c->options.mesh->expert > 1)
-        bt_shard_experts(g, c->options.mesh);
+        bt_shard_experts(g, c->options.mesh, c->options.recompute);
 }
 
 /* Packing comes first, so that ZeRO 3 shards and gathers the packed words. */

@@ -7,6 +7,7 @@
 #include "ops/dispatch.h"
 #include "ops/experts.h"
 #include "ops/primitive.h"
+#include "ops/row_pool.h"
 
 /* Short sequences lose more to the tiles on the diagonal. */
 static double attention_efficiency(const bt_node *node, double best, double half_at)
@@ -59,11 +60,14 @@ static double fp8_speed(const bt_graph *g, const bt_node *node)
 /* A lookup touches only its own rows of the table. */
 static double bytes_moved(const bt_graph *g, const bt_node *node)
 {
-    if (node->op == &bt_op_part || node->op == &bt_op_join || node->op->views)
+    if (node->op == &bt_op_part || node->op == &bt_op_join || node->op->views ||
+        bt_node_is_conditional(node))
         return 0;
     if (node->op == &bt_op_embedding ||
         (node->op == &bt_op_embedding_backward && node->in[BT_RESIDUAL(0)]))
         return 8 * bt_node_volume(node, "Ad");
+    if (node->op == &bt_op_pool_rows || node->op == &bt_op_unpool_rows)
+        return 2 * (double)bt_pooled_mean_rows(node) * bt_exchange_row_bytes(node);
     /* Rows have room for the worst routing. A token seldom goes to more than five ranks. */
     if (node->op == &bt_op_scatter_rows || node->op == &bt_op_combine_rows)
         return bt_node_volume(node, "Aw") * (double)bt_dtype_bytes(node->shared_dtype) *
@@ -110,6 +114,8 @@ double bt_nominal_collective_seconds(const bt_graph *g, const bt_mesh *mesh, con
 {
     const double link_rate = 320e9, nic_rate = 38e9;
     bt_axis axis;
+    if (bt_node_is_conditional(node))
+        return 0;
     bt_node_is_collective(node, &axis);
     const int size = bt_mesh_size(mesh, axis), in_node = bt_mesh_size_in_node(mesh, axis);
     const bool is_exchange =

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "ops/collective.h"
+#include "ops/dispatch.h"
 #include "ops/parts.h"
 #include "passes/accumulators.h"
 #include "passes/parallel.h"
@@ -72,7 +73,8 @@ static void append(const doubling *d, bt_node node, int half)
 static bool is_exchange(const bt_node *node)
 {
     bt_axis axis;
-    return bt_node_is_collective(node, &axis) && bt_axis_parent(axis) == BT_AXIS_EXPERT;
+    return bt_node_is_collective(node, &axis) && bt_axis_parent(axis) == BT_AXIS_EXPERT &&
+           !bt_node_is_conditional(node);
 }
 
 static void take_turns(const doubling *d, const bt_node *first, const bt_node *end)

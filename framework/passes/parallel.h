@@ -41,7 +41,7 @@ void bt_gather_keys(bt_graph *g, const bt_mesh *mesh);
 
 /* Expert parallelism: keeps only this rank's experts, and exchanges tokens with the ranks that have
  * the others. */
-void bt_shard_experts(bt_graph *g, const bt_mesh *mesh);
+void bt_shard_experts(bt_graph *g, const bt_mesh *mesh, bt_recompute recompute);
 
 /* Makes a graph for twice the batch, whose halves hide each other's expert exchanges. */
 void bt_double_batch(bt_graph *g);

@@ -4,6 +4,7 @@
 
 #include "ops/dispatch.h"
 #include "ops/experts.h"
+#include "ops/row_pool.h"
 #include "planner/mock_transport.h"
 
 /* Of so many tokens, the rows are those that choose one of the first `wanted` experts; with none
@@ -93,9 +94,19 @@ static int request_of(const bt_call *call, request *out)
     return BT_EXPERTS_CHOICES;
 }
 
+/* The counts are on the host, and no stand-in writes them. */
+static void make_up_counts(const bt_call *call)
+{
+    int32_t *received = (int32_t *)call->in[BT_POOL_ROWS_COUNTS] + bt_size(call, 'n');
+    *received = (int32_t)BT_MIN(BT_BUSIEST_EXPERT_LOAD * (double)bt_pooled_mean_rows(call->node),
+                                (double)bt_size(call, 's'));
+}
+
 bt_status bt_emulated_routing_apply(bt_emulated_routing *routing, bt_device *device, bt_call *call,
                                     bt_error *err)
 {
+    if (call->node->op == &bt_op_pool_rows)
+        make_up_counts(call);
     request r;
     const int operand = request_of(call, &r);
     if (operand < 0)

@@ -13,7 +13,7 @@ typedef struct {
     tables;
 } bt_emulated_routing;
 
-/* If the node reads other ranks' choices, points the call at made-up ones. */
+/* If the node reads other ranks' choices or counts, gives the call made-up ones. */
 bt_status bt_emulated_routing_apply(bt_emulated_routing *routing, bt_device *device, bt_call *call,
                                     bt_error *err);
 void bt_emulated_routing_release(bt_emulated_routing *routing);

@@ -96,7 +96,7 @@ static bt_fault advance_compute(void *context, const bt_call *call,
         s->compute_seconds += seconds;
     }
     const bt_fault fault = op->communicates ? bt_mock_transport_run(&s->mock, call) : NULL;
-    if (op->on_host)
+    if (op->communicates && op->on_host)
         *clock_of(s, NULL) =
             fmax(*clock_of(s, NULL), *clock_of(s, call->launch.stream) + host_seconds);
     return fault;

@@ -130,7 +130,8 @@ static bt_value dispatch(bt_graph *g, const int64_t *n)
     const bt_value x = data(g, "x", type, 0, 1);
     const bt_value choices = ids(g, "choices", BT_DIMS(batch(2 * n[0]), dim(n[2])), 0, 3 * n[3]);
     const bt_value places = bt_plan_dispatch(g, group, choices).places;
-    const bt_value y = bt_combine_rows(g, bt_scatter_rows(g, x, places, 2 * n[0] * n[2]), places);
+    const bt_value y =
+        bt_combine_rows(g, bt_scatter_rows(g, x, places, 2 * n[0] * n[2], BT_NONE), places);
     bt_type half = *bt_type_of(g, y);
     half.shape.dims[0].size /= 2;
     bt_value parts[BT_PARTS_MAX] = {bt_value_create(g, half), bt_value_create(g, half)};

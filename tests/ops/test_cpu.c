@@ -131,9 +131,10 @@ static bool some_case_uses(const bt_op *op)
     return used;
 }
 
-static bool is_collective(const bt_op *op)
+static bool needs_ranks(const bt_op *op)
 {
-    return (op->communicates && !op->flops) || op == &bt_op_own_part;
+    return (op->communicates && !op->flops) || op == &bt_op_own_part || op == &bt_op_pool_rows ||
+           op == &bt_op_rows_were_evicted || op == &bt_op_unpool_rows;
 }
 
 static void every_op_has_a_case(void **state)
@@ -144,10 +145,11 @@ static void every_op_has_a_case(void **state)
 #include "ops/ops.def"
 #undef BT_OP
     };
-    /* A collective needs several ranks, which tests/parallel has. And tests/serving samples. */
+    /* A collective and the row pool need several ranks, which tests/parallel has. And tests/serving
+     * samples. */
     const bool generates = bt_compiler_runs();
     for (size_t i = 0; i < BT_COUNT(ops); i++)
-        if (!is_collective(ops[i]) && ops[i] != &bt_op_sample &&
+        if (!needs_ranks(ops[i]) && ops[i] != &bt_op_sample &&
             (generates || (ops[i] != &bt_op_generated && ops[i] != &bt_op_column_sum)) &&
             !some_case_uses(ops[i]))
             fail_msg("no case uses %s", ops[i]->name);

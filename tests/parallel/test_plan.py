@@ -68,8 +68,8 @@ TRAFFIC = {
 }
 
 
-def bytes_that_mpi_carried(project, run, settings):
-    """From the first rank to the second, by Open MPI's own count."""
+def bytes_that_mpi_carried(project, run, settings, senders=1, receiver="1"):
+    """From the first ranks to those that `receiver` matches, by Open MPI's own count."""
     log = project.folder / f"{run}-traffic"
     project.env |= {
         "OMPI_MCA_pml_monitoring_enable": "1",
@@ -77,8 +77,8 @@ def bytes_that_mpi_carried(project, run, settings):
         "OMPI_MCA_pml_monitoring_filename": str(log),
     }
     project.train(run, settings)
-    counts = log.with_name(f"{log.name}.0.prof").read_text()
-    return sum(int(count) for count in re.findall(r"^[EI]\t0\t1\t(\d+) bytes", counts, re.M))
+    counts = "".join(log.with_name(f"{log.name}.{n}.prof").read_text() for n in range(senders))
+    return sum(map(int, re.findall(rf"^[EI]\t\d+\t{receiver}\t(\d+) bytes", counts, re.M)))
 
 
 @pytest.mark.parametrize("mode", TRAFFIC)
@@ -104,13 +104,26 @@ def test_an_expert_ranks_traffic_is_near_its_bound_in_a_narrow_model(llama, rank
     assert 0.8 < sent["expert"] / (4 * LAYERS * 2 * activations) < 1.01
 
 
-@pytest.mark.parametrize(("ranks", "nodes"), [(8, 1), (32, 4), (256, 1), (256, 32)])
-def test_an_expert_ranks_traffic_is_bounded_at_any_group_size(llama, ranks, nodes):
-    """Rows of 4 KiB, as in the narrowest published model with 256 experts."""
-    moe = TWO_EXPERTS | {"model.experts": 256, "model.top_k": 8, "model.width": 1024}
-    moe |= {"train.batch": 2 * ranks, "resources.nodes": nodes, "train.recompute": "none"}
-    sent = plan(llama, degrees(ranks, expert=ranks) | moe)["bytes_sent"]
-    assert 0.5 < sent["expert"] / (4 * LAYERS * 8 * 2 * SEQUENCE * 4096) < 1
+@pytest.mark.parametrize("recompute", ["none", "cheap"])
+@pytest.mark.parametrize(("ranks", "nodes"), [(8, 1), (32, 4), (256, 1), (256, 32), (512, 64)])
+def test_an_expert_ranks_traffic_is_bounded_at_any_group_size(llama, ranks, nodes, recompute):
+    """Qwen3-Next's routing and rows of 4 KiB: no published model has more experts for its width."""
+    moe = TWO_EXPERTS | {"model.experts": 512, "model.top_k": 10, "model.width": 1024}
+    moe |= {"model.context": 1024, "train.batch": 2 * ranks, "resources.nodes": nodes}
+    job = degrees(ranks, expert=ranks) | moe | {"train.recompute": recompute}
+    assert 0.5 < plan(llama, job)["bytes_sent"]["expert"] / (4 * LAYERS * 10 * 2 * 1024 * 4096) < 1
+
+
+def test_what_an_expert_rank_saves_does_not_grow_with_its_group(llama):
+    """Room for the worst routing would be 64 times as much for each further layer."""
+
+    def layer_bytes(ranks):
+        moe = TWO_EXPERTS | {"model.experts": 64, "model.top_k": 2, "train.batch": 2 * ranks}
+        job = degrees(ranks, expert=ranks) | moe | {"train.recompute": "none"}
+        few, more = (plan(llama, job | {"model.layers": n})["memory"] for n in (4, 8))
+        return (more["activations"] - few["activations"]) / 4
+
+    assert layer_bytes(64) < 1.2 * layer_bytes(8)
 
 
 def test_two_hops_send_no_more_than_one(llama):

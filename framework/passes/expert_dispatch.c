@@ -1,0 +1,300 @@
+#include "passes/expert_dispatch.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+#include "blutrain/math.h"
+#include "ops/experts.h"
+#include "ops/row_pool.h"
+
+enum { HOPS_MAX = 2 };
+
+/* Indexed by bt_dispatch_rows. The counts of the rows that are sent are on the host. */
+typedef bt_dispatch_plan hop_plans[BT_ROWS_OF_ARRIVED_CHOICES + 1];
+
+/* How the backward pass gets the tokens' rows that arrived in the forward pass. */
+typedef enum { SAVE_BUFFER, SAVE_IN_POOL, DISPATCH_AGAIN } row_saving;
+
+/* What is known of a value of this rank's tokens. */
+typedef struct {
+    bt_value arrived, routed_by; /* its rows at the experts, and the choices that took them there */
+    hop_plans plans[HOPS_MAX];   /* of choices */
+    row_saving saving;
+    bt_value saved_for; /* the choices to which that applies */
+    bt_pooled_rows pooled;
+} dispatched;
+
+typedef struct bt_expert_dispatch {
+    bt_graph *g;
+    const bt_mesh *mesh;
+    bt_recompute recompute;
+    dispatched *values;
+    bt_row_pool pool;
+
+    /* Of the node in hand. */
+    bt_dispatch_hop hops[HOPS_MAX];
+    int hop_count;
+    bt_value choices;
+    bt_dispatch_rows gate_rows;
+} dispatching;
+
+dispatching *bt_expert_dispatch_create(bt_graph *g, const bt_mesh *mesh, bt_recompute recompute)
+{
+    dispatching *d = malloc(sizeof *d);
+    dispatched *values = calloc(g->types.count, sizeof *values);
+    if (d && values) {
+        *d = (dispatching){g, mesh, recompute, values, .pool = {0}};
+        return d;
+    }
+    free(d);
+    free(values);
+    bt_graph_fail_allocation(g);
+    return NULL;
+}
+
+void bt_expert_dispatch_destroy(dispatching *d)
+{
+    free(d->values);
+    free(d);
+}
+
+static void choose_hops(dispatching *d, const bt_node *node)
+{
+    const bt_mesh *mesh = d->mesh;
+    const int in_node = bt_mesh_size(mesh, BT_AXIS_EXPERT_NODE);
+    const bt_dispatch_group group = {BT_HOP_DIRECT,
+                                     mesh->expert,
+                                     in_node,
+                                     bt_mesh_index(mesh, BT_AXIS_EXPERT),
+                                     (int32_t)bt_node_extent(node, 'e'),
+                                     BT_ROWS_OF_TOKENS};
+    d->hop_count = in_node > 1 && in_node < mesh->expert ? 2 : 1;
+    for (int i = 0; i < d->hop_count; i++) {
+        d->hops[i] = (bt_dispatch_hop){group, bt_node_extent(node, 'A'), bt_node_extent(node, 'k')};
+        d->hops[i].group.hop = d->hop_count == 1 ? BT_HOP_DIRECT
+                               : i               ? BT_HOP_IN_NODE
+                                                 : BT_HOP_TO_NODES;
+    }
+}
+
+static double row_bytes(const bt_node *node)
+{
+    return (double)bt_node_extent(node, 'd') * (double)bt_dtype_bytes(node->shared_dtype);
+}
+
+/* A row for each choice, there and back in both passes, bounds a rank's traffic. A token has fewer
+ * rows than choices, and this tells whether that pays for so many exchanges of them, with all k
+ * choices and gates on each. */
+static bool is_within_bound(const dispatching *d, const bt_node *node, int exchanges)
+{
+    const double top_k = (double)bt_node_extent(node, 'k');
+    const double routing = top_k * (sizeof(int32_t) + 2 * sizeof(float));
+    double bytes = 0;
+    for (int i = 0; i < d->hop_count; i++)
+        bytes +=
+            bt_hop_expected_rows(d->hops[i], 1).remote * (exchanges * row_bytes(node) + routing) +
+            (double)bt_hop_ranks(&d->hops[i].group) * sizeof(int32_t);
+    return bytes < 4 * (double)bt_node_extent(node, 'A') * top_k * row_bytes(node);
+}
+
+/* The gates are worth a plan of their own only once a rank has one of hundreds of experts. */
+static void take_in_hand(dispatching *d, const bt_node *node)
+{
+    d->choices = node->in[BT_EXPERTS_CHOICES];
+    choose_hops(d, node);
+    d->gate_rows = is_within_bound(d, node, 4) ? BT_ROWS_OF_TOKENS : BT_ROWS_OF_CHOICES;
+}
+
+static bt_dispatch_hop last_hop(const dispatching *d)
+{
+    return d->hops[d->hop_count - 1];
+}
+
+static double pool_rows(const dispatching *d)
+{
+    return fmin(ceil(BT_ROW_POOL_LOAD * bt_hop_expected_rows(last_hop(d), 1).all),
+                (double)bt_hop_arrivals(last_hop(d)));
+}
+
+/* The pool costs two copies, so it has to save a third of the buffer. A recomputed block repeats
+ * its own exchanges. */
+static row_saving choose_saving(const dispatching *d, const bt_node *node)
+{
+    if (d->recompute == BT_RECOMPUTE_CHEAP)
+        return is_within_bound(d, node, 5) ? DISPATCH_AGAIN : SAVE_IN_POOL;
+    return d->recompute == BT_RECOMPUTE_NONE &&
+                   3 * pool_rows(d) <= 2 * (double)bt_hop_arrivals(last_hop(d))
+               ? SAVE_IN_POOL
+               : SAVE_BUFFER;
+}
+
+void bt_expert_dispatch_foresee(dispatching *d, const bt_node *backward)
+{
+    dispatched *x = &d->values[backward->in[BT_EXPERTS_X]];
+    if (x->saved_for)
+        return;
+    take_in_hand(d, backward);
+    x->saved_for = d->choices;
+    x->saving = choose_saving(d, backward);
+    if (x->saving == SAVE_IN_POOL) {
+        d->pool.layers++;
+        d->pool.bytes += (int64_t)(pool_rows(d) * row_bytes(backward));
+    }
+}
+
+static bt_dispatch_hop hop_of_rows(const dispatching *d, int hop, bt_dispatch_rows rows)
+{
+    bt_dispatch_hop own = d->hops[hop];
+    own.group.rows = rows;
+    return own;
+}
+
+/* Of the experts' operand or output `slot`. The gates and their gradient have the same one. */
+static bt_dispatch_rows rows_of(const dispatching *d, int slot)
+{
+    return slot == BT_EXPERTS_GATES ? d->gate_rows : BT_ROWS_OF_TOKENS;
+}
+
+static bt_value as_column(bt_graph *g, bt_value x)
+{
+    const int64_t count = bt_shape_elements(&bt_type_of(g, x)->shape);
+    return bt_reshape(g, x, BT_DIMS({count, BT_ROLE_BATCH}, {1, BT_ROLE_NONE}));
+}
+
+static bt_value scatter_choices(bt_graph *g, bt_value x, bt_value places, int64_t rows)
+{
+    x = as_column(g, x);
+    return bt_scatter_rows(g, x, as_column(g, places), rows, BT_NONE);
+}
+
+static bt_value gather_choices(bt_graph *g, bt_value rows, bt_value places)
+{
+    return bt_reshape(g, bt_combine_rows(g, rows, as_column(g, places)), bt_shape_of(g, places));
+}
+
+/* Where the gates have a plan of their own, the choices' bytes matter too, and travel as fp16. */
+static void cast_choices(const dispatching *d, bt_value *moving, bt_dtype dtype)
+{
+    _Static_assert(BT_MAX_EXPERTS <= 2048, "fp16 holds every expert's index");
+    if (moving[BT_EXPERTS_CHOICES] && d->gate_rows == BT_ROWS_OF_CHOICES)
+        moving[BT_EXPERTS_CHOICES] = bt_cast(d->g, moving[BT_EXPERTS_CHOICES], dtype);
+}
+
+/* Takes the operands that are in `moving` through one hop. All are packed before any leaves, so
+ * that the exchanges follow one another. `only_if` is as in bt_scatter_rows. */
+static void dispatch(const dispatching *d, int hop, bt_value *moving, bt_value only_if)
+{
+    bt_graph *g = d->g;
+    bt_dispatch_plan *plans = d->values[d->choices].plans[hop];
+    const bool is_new = !plans->places;
+    for (bt_dispatch_rows rows = 0; is_new && rows <= d->gate_rows; rows++)
+        plans[rows] =
+            bt_plan_dispatch(g, hop_of_rows(d, hop, rows).group, moving[BT_EXPERTS_CHOICES]);
+    cast_choices(d, moving, BT_F16);
+    for (int i = 0; i < BT_MAX_OPERANDS; i++) {
+        const bt_dispatch_rows rows = rows_of(d, i);
+        const int64_t room = bt_hop_departures(hop_of_rows(d, hop, rows));
+        if (moving[i])
+            moving[i] = rows == BT_ROWS_OF_TOKENS
+                            ? bt_scatter_rows(g, moving[i], plans[rows].places, room, only_if)
+                            : scatter_choices(g, moving[i], plans[rows].places, room);
+    }
+    for (bt_dispatch_rows rows = 0; is_new && rows <= d->gate_rows; rows++)
+        plans[rows].counts = bt_exchange_counts(g, hop_of_rows(d, hop, rows), plans[rows].counts);
+    for (int i = 0; i < BT_MAX_OPERANDS; i++)
+        if (moving[i])
+            moving[i] = bt_exchange_rows(g, hop_of_rows(d, hop, rows_of(d, i)), moving[i],
+                                         plans[rows_of(d, i)].counts, false, only_if);
+    cast_choices(d, moving, BT_I32);
+    if (d->gate_rows == BT_ROWS_OF_TOKENS)
+        return;
+    const bt_dispatch_rows arrived = BT_ROWS_OF_ARRIVED_CHOICES;
+    if (is_new)
+        plans[arrived] =
+            bt_plan_dispatch(g, hop_of_rows(d, hop, arrived).group, moving[BT_EXPERTS_CHOICES]);
+    if (moving[BT_EXPERTS_GATES])
+        moving[BT_EXPERTS_GATES] =
+            gather_choices(g, moving[BT_EXPERTS_GATES], plans[arrived].places);
+}
+
+/* After the last hop back, the results become the values in `own`. */
+static void combine(const dispatching *d, int hop, bt_value *moving, const bt_value *own)
+{
+    bt_graph *g = d->g;
+    const bt_dispatch_plan *plans = d->values[d->choices].plans[hop];
+    if (moving[BT_EXPERTS_GATES] && d->gate_rows == BT_ROWS_OF_CHOICES)
+        moving[BT_EXPERTS_GATES] =
+            scatter_choices(g, moving[BT_EXPERTS_GATES], plans[BT_ROWS_OF_ARRIVED_CHOICES].places,
+                            bt_hop_arrivals(hop_of_rows(d, hop, d->gate_rows)));
+    for (int i = 0; i < BT_MAX_OUTPUTS; i++)
+        if (moving[i])
+            moving[i] = bt_exchange_rows(g, hop_of_rows(d, hop, rows_of(d, i)), moving[i],
+                                         plans[rows_of(d, i)].counts, true, BT_NONE);
+    for (int i = 0; i < BT_MAX_OUTPUTS; i++) {
+        const bt_dispatch_rows rows = rows_of(d, i);
+        if (moving[i])
+            moving[i] = (rows == BT_ROWS_OF_TOKENS ? bt_combine_rows : gather_choices)(
+                g, moving[i], plans[rows].places);
+        if (moving[i] && hop == 0)
+            g->nodes.items[g->nodes.count - 1].out[0] = own[i];
+    }
+}
+
+/* Evicted rows travel ahead of the gradient's, so that the two can share the buffers on the way. */
+static bt_value unpool(dispatching *d, bt_value x)
+{
+    const bt_pooled_rows pooled = d->values[x].pooled;
+    const bt_value evicted = bt_rows_were_evicted(d->g, &d->pool, d->hops[0], pooled);
+    bt_value moving[BT_MAX_OPERANDS] = {[BT_EXPERTS_X] = x};
+    for (int hop = 0; hop < d->hop_count; hop++)
+        dispatch(d, hop, moving, evicted);
+    return bt_unpool_rows(d->g, &d->pool, last_hop(d), pooled, evicted, moving[BT_EXPERTS_X]);
+}
+
+/* Points the node at its operands' rows, and dispatches those that are not here already. */
+static void bring_operands(dispatching *d, bt_node *node)
+{
+    dispatched *x = &d->values[node->in[BT_EXPERTS_X]];
+    if (x->saved_for == d->choices && node->op == &bt_op_experts_backward) {
+        if (x->saving == SAVE_IN_POOL)
+            x->arrived = unpool(d, node->in[BT_EXPERTS_X]), x->routed_by = d->choices;
+        else if (x->saving == DISPATCH_AGAIN)
+            x->routed_by = BT_NONE;
+        x->saved_for = BT_NONE;
+    }
+    bt_value moving[BT_MAX_OPERANDS] = {0};
+    for (int i = 0; i < BT_MAX_OPERANDS; i++)
+        if (bt_holds_tokens(d->g, node->in[i]) && d->values[node->in[i]].routed_by != d->choices)
+            moving[i] = node->in[i];
+    for (int hop = 0; hop < d->hop_count; hop++)
+        dispatch(d, hop, moving, BT_NONE);
+    for (int i = 0; i < BT_MAX_OPERANDS; i++) {
+        dispatched *value = &d->values[node->in[i]];
+        if (moving[i])
+            value->arrived = moving[i], value->routed_by = d->choices;
+        node->in[i] = value->routed_by == d->choices ? value->arrived : node->in[i];
+    }
+    if (x->saved_for == d->choices && x->saving == SAVE_IN_POOL && !x->pooled.entry)
+        x->pooled = bt_pool_rows(d->g, &d->pool, last_hop(d), x->arrived,
+                                 d->values[d->choices].plans[d->hop_count - 1]->counts);
+}
+
+void bt_expert_dispatch_append(dispatching *d, bt_node node)
+{
+    bt_graph *g = d->g;
+    const bt_node own = node;
+    bt_value results[BT_MAX_OUTPUTS] = {0};
+    take_in_hand(d, &own);
+    bring_operands(d, &node);
+    for (int i = 0; i < BT_MAX_OUTPUTS; i++) {
+        const bt_type type = *bt_type_of(g, own.out[i]);
+        if (bt_holds_tokens(g, own.out[i]))
+            node.out[i] = results[i] = bt_value_create(
+                g,
+                (bt_type){type.dtype, BT_DIMS(bt_shape_of(g, node.in[BT_EXPERTS_CHOICES]).dims[0],
+                                              type.shape.dims[type.shape.rank - 1])});
+    }
+    bt_graph_append(g, node);
+    for (int hop = d->hop_count; hop-- > 0;)
+        combine(d, hop, results, own.out);
+}

@@ -1,0 +1,28 @@
+/* Expert parallelism's all-to-alls: they take each token to the ranks of its experts, and bring the
+ * results back. */
+#ifndef BT_PASSES_EXPERT_DISPATCH_H
+#define BT_PASSES_EXPERT_DISPATCH_H
+
+#include "comm/mesh.h"
+#include "passes/passes.h"
+
+static inline bool bt_holds_tokens(const bt_graph *g, bt_value value)
+{
+    return bt_shape_find(&bt_type_of(g, value)->shape, BT_ROLE_BATCH) == 0;
+}
+
+typedef struct bt_expert_dispatch bt_expert_dispatch;
+
+/* NULL fails the graph. */
+bt_expert_dispatch *bt_expert_dispatch_create(bt_graph *g, const bt_mesh *mesh,
+                                              bt_recompute recompute);
+void bt_expert_dispatch_destroy(bt_expert_dispatch *d);
+
+/* Takes every `experts_backward` node before any node is appended, and decides how the forward
+ * pass is to save its rows. */
+void bt_expert_dispatch_foresee(bt_expert_dispatch *d, const bt_node *backward);
+
+/* Appends a node of `experts` or `experts_backward` that has its shard, with its exchanges. */
+void bt_expert_dispatch_append(bt_expert_dispatch *d, bt_node node);
+
+#endif
