@@ -83,6 +83,8 @@ static void shard_storage(bt_graph *g, compilation *c)
 static void recompute(bt_graph *g, compilation *c)
 {
     bt_recompute_forward(g, c->options.recompute);
+    if (c->options.recomputed_share > 0)
+        bt_recompute_share(g, c->options.mesh, c->options.recomputed_share);
 }
 
 static void double_batch(bt_graph *g, compilation *c)
@@ -185,7 +187,8 @@ static void generate(bt_graph *g, compilation *c)
     if (g->nodes.count > unfused.count)
         bt_prune(g);
     bt_find_regions(g, c->options.target);
-    if (g->generated.count > 0 && bt_kernels_are_obtainable(g, c->options.target)) {
+    if (g->generated.count > 0 &&
+        (c->options.is_trial || bt_kernels_are_obtainable(g, c->options.target))) {
         bt_prune(g);
         bt_fuse(g, true);
         bt_graph_recycle_nodes(g, unfused);
@@ -212,7 +215,7 @@ static const struct {
 static FILE *open_dump(bt_graph *g, const compilation *c, bt_path ending)
 {
     const char *folder = getenv("BT_DUMP_GRAPHS");
-    if (!folder)
+    if (!folder || c->options.is_trial)
         return NULL;
     bt_path path =
         bt_path_format("%s/rank%d-%s%d-%s", folder, c->options.mesh ? c->options.mesh->rank : 0,

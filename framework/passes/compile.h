@@ -14,9 +14,11 @@ typedef struct {
     /* Of a step, if the program runs them in a row and is told which is the first; or else 0. */
     int64_t micro_batches;
     bt_recompute recompute;
+    double recomputed_share; /* of the activations that the policy would save */
     /* Under ZB-V: the bytes of a stash that weight gradients must leave free. */
     size_t stash_margin;
     bool fuse, generate; /* fuse into hand-written kernels, and generate new ones */
+    bool is_trial;       /* the program is only measured: it has no dumps, and needs no kernels */
 } bt_compile_options;
 
 /* Takes the graph, whether it succeeds or not, and reports an error made while tracing it. With

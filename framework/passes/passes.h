@@ -15,6 +15,9 @@ void bt_prune(bt_graph *g);
  * repeats the norms in front of the adapters. */
 void bt_recompute_forward(bt_graph *g, bt_recompute policy);
 
+/* After that: recomputes a share of the bytes that are still saved, those first that cost least. */
+void bt_recompute_share(bt_graph *g, const struct bt_mesh *mesh, double share);
+
 /* Fuses residuals and activations into the epilogues of the kernels that make their operands. */
 void bt_fuse(bt_graph *g, bool additions_only);
 

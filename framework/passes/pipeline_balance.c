@@ -1,6 +1,5 @@
 #include "passes/pipeline_balance.h"
 
-#include <limits.h>
 #include <math.h>
 #include <stdlib.h>
 
@@ -163,66 +162,6 @@ static bool even_out_stages(bt_stage_cut *cut, const bt_mesh *mesh, double *stag
     return false;
 }
 
-/* How many blocks' activations the stage keeps. A chunk has as many micro-batches in flight as
- * there are chunks from it on; under ZB-V, one fewer on the way out. */
-static int saved_blocks(const bt_stage_cut *cut, const bt_mesh *mesh, int stage)
-{
-    int saved = 0;
-    for (int v = 0; v < mesh->interleave; v++) {
-        const int chunk = bt_mesh_chunk(mesh, stage, v);
-        saved += blocks_of(cut, chunk) * (cut->chunks - chunk - (mesh->zero_bubble && v == 0));
-    }
-    return saved;
-}
-
-/* The most that a stage keeps under 1F1B, or 0 if memory runs out. It overwrites the cut. */
-static int saved_blocks_of_1f1b(bt_stage_cut *cut, int stages)
-{
-    if (!balance(cut->loads, cut->trained_blocks, stages))
-        return 0;
-    int most = 0;
-    for (int stage = 0; stage < stages; stage++)
-        most = BT_MAX(most, blocks_of(cut, stage) * (stages - stage));
-    return most;
-}
-
-/* The blocks kept beyond the limit, over all stages. */
-static int excess_of(const bt_stage_cut *cut, const bt_mesh *mesh, int limit)
-{
-    int excess = 0;
-    for (int stage = 0; stage < mesh->sizes[BT_AXIS_PIPELINE]; stage++)
-        excess += BT_MAX(saved_blocks(cut, mesh, stage) - limit, 0);
-    return excess;
-}
-
-/* ZB-V keeps what 1F1B does only if its chunks are equal. So this moves a block out of a stage's
- * chunk that keeps too much, to where that unbalances the stages least, and then the chunks. */
-static bool relieve_stage(bt_stage_cut *cut, const bt_mesh *mesh, int limit, double *stages)
-{
-    const int excess = excess_of(cut, mesh, limit);
-    struct {
-        int from, to;
-        double squares;
-    } best = {.squares = INFINITY};
-    for (int from = 0; from < cut->chunks && isinf(best.squares); from++) {
-        if (blocks_of(cut, from) < 2 ||
-            saved_blocks(cut, mesh, bt_mesh_stage_of_chunk(mesh, from)) <= limit)
-            continue;
-        for (int to = cut->chunks - 1; to > from; to--) {
-            move_block(cut, from, to);
-            double squares = add_up_stages(cut, mesh, stages);
-            for (int chunk = 0; chunk < cut->chunks; chunk++)
-                squares += 1e-3 * pow(bt_chunk_seconds(cut, chunk), 2);
-            if (squares < best.squares * (1 - 1e-9) && excess_of(cut, mesh, limit) < excess)
-                best.from = from, best.to = to, best.squares = squares;
-            move_block(cut, to, from);
-        }
-    }
-    if (!isinf(best.squares))
-        move_block(cut, best.from, best.to);
-    return !isinf(best.squares);
-}
-
 bool bt_stage_cut_balance(bt_stage_cut *cut, const bt_mesh *mesh)
 {
     const int frozen = cut->blocks - cut->trained_blocks,
@@ -230,14 +169,10 @@ bool bt_stage_cut_balance(bt_stage_cut *cut, const bt_mesh *mesh)
     if (cut->trained_blocks < chunks || (frozen > 0 && frozen < chunks))
         return true;
     double *stages = calloc((size_t)mesh->sizes[BT_AXIS_PIPELINE], sizeof *stages);
-    const int limit =
-        mesh->zero_bubble ? saved_blocks_of_1f1b(cut, mesh->sizes[BT_AXIS_PIPELINE]) : INT_MAX;
     const bool balanced =
-        stages && limit > 0 && balance(cut->loads, cut->trained_blocks, chunks) &&
+        stages && balance(cut->loads, cut->trained_blocks, chunks) &&
         (frozen == 0 || balance(cut->loads + cut->trained_blocks, frozen, chunks));
     while (balanced && mesh->interleave > 1 && even_out_stages(cut, mesh, stages))
-        continue;
-    while (balanced && mesh->zero_bubble && relieve_stage(cut, mesh, limit, stages))
         continue;
     free(stages);
     return balanced;

@@ -6,6 +6,7 @@
 #include "graph/usage.h"
 #include "ops/ops.h"
 #include "passes/passes.h"
+#include "passes/recompute_choice.h"
 
 typedef struct {
     bool repeatable; /* the backward pass should recompute it */
@@ -122,7 +123,7 @@ static void read_repeats(const recomputation *r, bt_node *node)
     }
 }
 
-static void recompute(bt_graph *g, bt_recompute policy, bt_phase phase)
+static recomputation start(bt_graph *g, bt_phase phase)
 {
     recomputation r = {.g = g, .usage = bt_usage_find(g), .values = g->types.count, .phase = phase};
     r.candidates = calloc(g->types.count, sizeof *r.candidates);
@@ -130,25 +131,25 @@ static void recompute(bt_graph *g, bt_recompute policy, bt_phase phase)
         r.nodes = bt_graph_take_nodes(g);
     else
         bt_graph_fail_allocation(g);
-    if (phase != BT_PHASE_RECOMPUTE)
-        find_free_candidates(&r);
-    else if (policy == BT_RECOMPUTE_NONE)
-        find_adapter_inputs(&r);
-    else
-        find_candidates(&r, policy);
-    BT_EACH(node, r.nodes) {
-        if (node->origin.phase == BT_PHASE_BACKWARD)
-            read_repeats(&r, node);
+    return r;
+}
+
+/* Puts the nodes back, with the candidates recomputed in front of their readers. */
+static void finish(const recomputation *r, bool whole_blocks)
+{
+    BT_EACH(node, r->nodes) {
+        if (node->origin.phase == BT_PHASE_BACKWARD || node->origin.phase == r->phase)
+            read_repeats(r, node);
         /* The all-gather of a block's gradient goes after the recomputation, which then hides it.
          */
-        if (policy == BT_RECOMPUTE_BLOCK && node->op == &bt_op_all_gather &&
-            node->origin.phase == BT_PHASE_BACKWARD && node + 1 < r.nodes.items + r.nodes.count)
-            read_repeats(&r, node + 1);
-        bt_graph_keep(g, node);
+        if (whole_blocks && node->op == &bt_op_all_gather &&
+            node->origin.phase == BT_PHASE_BACKWARD && node + 1 < r->nodes.items + r->nodes.count)
+            read_repeats(r, node + 1);
+        bt_graph_keep(r->g, node);
     }
-    bt_graph_recycle_nodes(g, r.nodes);
-    free(r.usage);
-    free(r.candidates);
+    bt_graph_recycle_nodes(r->g, r->nodes);
+    free(r->usage);
+    free(r->candidates);
 }
 
 void bt_recompute_forward(bt_graph *g, bt_recompute policy)
@@ -156,13 +157,33 @@ void bt_recompute_forward(bt_graph *g, bt_recompute policy)
     bool recomputes = policy != BT_RECOMPUTE_NONE;
     BT_EACH(io, g->ios)
         recomputes |= io->adapter;
-    if (recomputes) {
-        recompute(g, policy, BT_PHASE_RECOMPUTE);
-        bt_prune(g);
-    }
+    if (!recomputes)
+        return;
+    const recomputation r = start(g, BT_PHASE_RECOMPUTE);
+    if (policy == BT_RECOMPUTE_NONE)
+        find_adapter_inputs(&r);
+    else
+        find_candidates(&r, policy);
+    finish(&r, policy == BT_RECOMPUTE_BLOCK);
+    bt_prune(g);
+}
+
+void bt_recompute_share(bt_graph *g, const bt_mesh *mesh, double share)
+{
+    bool *chosen = bt_choose_recomputed(g, mesh, share);
+    if (!chosen)
+        return;
+    const recomputation r = start(g, BT_PHASE_RECOMPUTE);
+    for (size_t value = 0; r.candidates && value < r.values; value++)
+        r.candidates[value].repeatable = chosen[value];
+    finish(&r, false);
+    free(chosen);
+    bt_prune(g);
 }
 
 void bt_recompute_in_regions(bt_graph *g)
 {
-    recompute(g, BT_RECOMPUTE_NONE, BT_PHASE_BACKWARD);
+    const recomputation r = start(g, BT_PHASE_BACKWARD);
+    find_free_candidates(&r);
+    finish(&r, false);
 }

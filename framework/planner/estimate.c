@@ -10,7 +10,7 @@
 
 static void add_stage(bt_estimate *out, int stage, const bt_simulated_step *rank, size_t room)
 {
-    out->stashed_bytes = BT_MAX(out->stashed_bytes, rank->memory.stashed);
+    out->peak_activation_bytes = BT_MAX(out->peak_activation_bytes, rank->memory.of_passes);
     out->offloaded_bytes = BT_MAX(out->offloaded_bytes, rank->memory.offloaded);
     if (rank->memory_bytes > out->memory_bytes || bt_memory_total(rank->memory) > room) {
         out->memory_bytes = rank->memory_bytes;

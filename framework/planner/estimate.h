@@ -12,9 +12,9 @@ typedef struct {
     bool fits;
     bt_memory memory; /* of the rank that needs most, like memory_bytes */
     size_t memory_bytes;
-    size_t stashed_bytes;       /* the most activations that a pipeline's rank saves */
-    size_t offloaded_bytes;     /* the most that a rank keeps in host memory */
-    double sent[BT_AXIS_COUNT]; /* in a step, by the rank that sends most along each axis */
+    size_t peak_activation_bytes; /* of any rank */
+    size_t offloaded_bytes;       /* the most that a rank keeps in host memory */
+    double sent[BT_AXIS_COUNT];   /* in a step, by the rank that sends most along each axis */
     double bubble;
     double checkpoint_bytes, peak_disk_bytes;
     double step_seconds;    /* an estimate; on a CPU it serves only to compare layouts */

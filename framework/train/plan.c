@@ -11,6 +11,7 @@
 #include "state/model.h"
 #include "train/rollouts.h"
 #include "train/update.h"
+#include "train/zero_bubble_fit.h"
 
 static const bt_recompute recompute_policies[] = {
     [BT_SPEC_RECOMPUTE_NONE] = BT_RECOMPUTE_NONE,
@@ -260,6 +261,8 @@ static bt_status plan_work(bt_plan *plan, const bt_spec *spec, bt_purpose purpos
             .cut = &plan->cut,
             .is_half_batch = halves_of(spec, mesh) == 2,
             .micro_batches = purpose == BT_TRAIN && bt_mesh_chunks(mesh) == 1 ? micro_batches : 0,
+            .recomputed_share = purpose == BT_TRAIN ? plan->recomputed_share : 0,
+            .is_trial = plan->is_trial,
         };
         bt_program **chunk = &work->chunks[virtual_stage];
         BT_TRY(err, compile(spec, g, options, chunk, err));
@@ -395,10 +398,13 @@ static bt_status plan_purposes(const bt_spec *spec, bt_mesh mesh, bt_purpose fir
 {
     bool training = last == BT_TRAIN;
     *plan = (bt_plan){mesh, .store = bt_store_start(mesh, bt_precision_of(spec))};
-    if (training)
+    if (training) {
         BT_TRY(err, start_store(spec, mesh, bt_precision_of(spec), &plan->store, err));
+        BT_TRY(err, bt_zero_bubble_fit(spec, mesh, &plan->recomputed_share, err));
+    }
     for (int purpose = last; purpose >= (int)first; purpose--)
         BT_TRY(err, plan_work(plan, spec, (bt_purpose)purpose, err));
+    plan->pass_bytes = bt_plan_memory_use(plan).activations;
     for (int virtual_stage = 0; virtual_stage < mesh.interleave; virtual_stage++)
         BT_TRY(err, bt_store_add(&plan->store, plan->work[last].chunks[virtual_stage]->graph, err));
     bt_store_lay_out(&plan->store);
@@ -425,6 +431,19 @@ bt_status bt_plan_create(const bt_spec *spec, bt_mesh mesh, bool training, bt_pl
 bt_status bt_plan_estimate(const bt_spec *spec, bt_mesh mesh, bt_plan *plan, bt_error *err)
 {
     return plan_purposes(spec, mesh, BT_TRAIN, BT_TRAIN, plan, err);
+}
+
+bt_status bt_plan_trial(const bt_spec *spec, bt_mesh mesh, double recomputed_share,
+                        bt_stage_cut *cut, bt_memory *memory, bt_error *err)
+{
+    bt_plan plan = {mesh, .store = bt_store_start(mesh, bt_precision_of(spec)), .cut = *cut,
+                    .recomputed_share = recomputed_share, .is_trial = true};
+    const bt_status status = plan_work(&plan, spec, BT_TRAIN, err);
+    *memory = status == BT_OK ? bt_plan_memory_use(&plan) : (bt_memory){0};
+    *cut = plan.cut;
+    plan.cut.loads = NULL;
+    bt_plan_release(&plan);
+    return status;
 }
 
 void bt_plan_release(bt_plan *plan)
@@ -490,6 +509,7 @@ bt_memory bt_plan_memory_use(const bt_plan *plan)
         .gradients = bt_slot_bytes(store, BT_SLOT_GRADIENT),
         .optimizer = state,
         .activations = activations + stashed,
+        .of_passes = plan->pass_bytes,
         .stashed = stashed,
         .offloaded = offloaded,
     };

@@ -37,7 +37,10 @@ typedef struct {
     int64_t trained_elements; /* of the whole model */
     bt_store store;           /* laid out, not allocated */
     size_t arena_bytes[BT_ARENA_COUNT];
+    size_t pass_bytes; /* the activations, before the update adds its scratch */
     bt_stage_cut cut;
+    double recomputed_share; /* of train/zero_bubble_fit.h */
+    bool is_trial;
     int p2p_buffers;
     bt_type boundaries[2]; /* the activations and the gradients that stages send; else scalars */
 } bt_plan;
@@ -64,11 +67,17 @@ bt_status bt_checkpoint_bytes(const bt_spec *spec, double *bytes, bt_error *err)
 
 typedef struct {
     size_t weights, gradients, optimizer, activations;
-    size_t stashed;   /* the part of the activations that a pipeline saves between passes */
+    size_t of_passes; /* the part of the activations that the forward and backward passes need */
+    size_t stashed;   /* and of that, what a pipeline saves between them */
     size_t offloaded; /* in host memory, so the others count it only on a CPU */
 } bt_memory;
 
 bt_memory bt_plan_memory_use(const bt_plan *plan);
 size_t bt_memory_total(bt_memory memory);
+
+/* The activations of the training passes, if they recomputed that share. It measures the cut unless
+ * it is given one, and the caller frees cut->loads either way. */
+bt_status bt_plan_trial(const bt_spec *spec, bt_mesh mesh, double recomputed_share,
+                        bt_stage_cut *cut, bt_memory *memory, bt_error *err);
 
 #endif

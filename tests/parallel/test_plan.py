@@ -239,16 +239,12 @@ def test_auto_finds_a_layout_for_a_published_moe(project, name, nodes):
     assert plan(project, {"parallel": "auto"})["fits"]
 
 
-@pytest.mark.parametrize("tensor", [1, 8])
-def test_zb_v_adds_little_to_the_activation_memory_of_1f1b(large, tensor):
-    """Only the transfers' buffers come on top, also where the gradients are all-gathered."""
+def under_both_schedules(large, stages, tensor, more):
     job = {"model.preset": "llama-8b", "data.sequence": 4096, "train.recompute": "none"}
-    job |= {"train.batch": 8, "train.micro_batch": 1, "resources.nodes": max(1, tensor // 2)}
-    job |= {"resources.gpus_per_node": min(8, 4 * tensor), "resources.gpu_type": "h200"}
-    job |= {"parallel.pipeline": 4, "parallel.tensor": tensor}
-    plain, zb_v = (plan(large, job | {"parallel.schedule": s}) for s in ("1f1b", "zero_bubble"))
-    assert zb_v["memory"]["activations"] < 1.002 * plain["memory"]["activations"]
-    assert zb_v["estimates"]["step_seconds"] < plain["estimates"]["step_seconds"]
+    job |= {"train.batch": 2 * stages, "train.micro_batch": 1, "resources.nodes": stages}
+    job |= {"resources.gpus_per_node": tensor, "resources.gpu_type": "h200"}
+    job |= {"parallel.pipeline": stages, "parallel.tensor": tensor} | more
+    return (plan(large, job | {"parallel.schedule": s}) for s in ("1f1b", "zero_bubble"))
 
 
 WIDE = {"model.width": 8192, "model.heads": 64, "model.hidden": 28672, "model.layers": 12}
@@ -258,15 +254,34 @@ WIDE = {"model.width": 8192, "model.heads": 64, "model.hidden": 28672, "model.la
     ("stages", "tensor", "more"),
     [(4, 1, {}), (4, 8, {}), (4, 2, {"train.recompute": "cheap"}), (3, 2, WIDE)],
 )
-def test_zb_v_keeps_to_the_activation_memory_of_1f1b(large, stages, tensor, more):
-    job = {"model.preset": "llama-8b", "data.sequence": 4096, "train.recompute": "none"}
-    job |= {"train.batch": 2 * stages, "train.micro_batch": 1, "resources.nodes": stages}
-    job |= {"resources.gpus_per_node": tensor, "resources.gpu_type": "h200"}
-    job |= {"parallel.pipeline": stages, "parallel.tensor": tensor} | more
-    plain, zb_v = (plan(large, job | {"parallel.schedule": s}) for s in ("1f1b", "zero_bubble"))
-    assert 0.8 * plain["memory"]["activations"] < plain["stashed_bytes"]
-    assert zb_v["stashed_bytes"] <= plain["stashed_bytes"]
+def test_zb_v_is_faster_in_the_activation_memory_of_1f1b(large, stages, tensor, more):
+    plain, zb_v = under_both_schedules(large, stages, tensor, more)
+    assert plain["peak_activation_bytes"] == plain["memory"]["activations"]
+    assert zb_v["peak_activation_bytes"] <= plain["peak_activation_bytes"]
     assert zb_v["estimates"]["step_seconds"] < plain["estimates"]["step_seconds"]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_zb_v_keeps_to_that_memory_with_unequal_chunks_and_a_large_head(large, seed):
+    chance = random.Random(seed)
+    stages = chance.choice([2, 3, 4, 8])
+    job = {"model.preset": chance.choice(["llama-1b", "llama-8b", "gpt2-355m", "moe-small"])}
+    job |= {"model.layers": chance.randint(2 * stages, 5 * stages), "data.sequence": 1024}
+    job |= {"model.vocab": chance.choice([32000, 128256])}
+    job |= {"train.recompute": chance.choice(["none", "cheap"])}
+    plain, zb_v = under_both_schedules(large, stages, chance.choice([1, 1, 2]), job)
+    assert zb_v["peak_activation_bytes"] <= plain["peak_activation_bytes"]
+
+
+@pytest.mark.parametrize("stages", [2, 4, 8])
+def test_zb_v_idles_a_third_as_much_with_the_real_costs_of_its_actions(large, stages):
+    """Without a head to speak of, the stages are equal, and 1F1B idles as its formula says."""
+    plain, zb_v = (
+        planned["estimates"]["step_seconds"] - planned["estimates"]["exposed_communication_seconds"]
+        for planned in under_both_schedules(large, stages, 1, {"model.vocab": 256})
+    )
+    bubble = (stages - 1) / (3 * stages - 1)
+    assert 1 - plain * (1 - bubble) / zb_v < bubble / 3
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -1,6 +1,7 @@
 """The modes for large jobs, alone and paired with each other mode, give the run that one rank
 gives."""
 
+import re
 import subprocess
 
 import numpy as np
@@ -120,6 +121,24 @@ def test_tensor_ranks_shard_long_sequences_in_blocks(project, micro_batch):
 def test_frozen_experts_pass_their_gradients_back_in_chunks_of_tokens(project, schedule):
     model = MODELS["moe"] | {"layers": 4, "lora_rank": 3}
     matches_one_rank(project, model, as_settings({"tensor": 2} | schedule), micro_batch=2)
+
+
+@pytest.mark.parametrize(
+    ("name", "degrees"),
+    [
+        ("gpt2", {"tensor": 2}),
+        pytest.param("llama", {"data": 2, "zero": 3}, marks=pytest.mark.exhaustive),
+        pytest.param("moe", MODES["all-to-all"][1], marks=pytest.mark.exhaustive),
+    ],
+    ids=str,
+)
+def test_zb_v_recomputes_gemms_to_make_room_for_the_logits(project, name, degrees):
+    project.env["BT_DUMP_GRAPHS"] = str(graphs := project.folder / "graphs")
+    model = MODELS[name] | {"layers": 4, "vocab": 1024, "dropout": 0.1}
+    settings = as_settings(MODES["zb-v"][1] | degrees)
+    matches_one_rank(project, model, settings, batch=8, micro_batch=1, recompute="none")
+    graph = next(graphs.glob("rank0-learn0-*-recomputed.txt")).read_text()
+    assert re.search(r"^recompute +\S+\.linear ", graph, re.M)
 
 
 @pytest.mark.parametrize(

@@ -143,43 +143,6 @@ static void zb_v_idles_a_third_as_much_as_1f1b_in_its_memory(void **state)
         }
 }
 
-/* The most blocks whose activations a stage has in its stashes. */
-static int most_stashed_blocks(bt_stage_cut *cut, int stages, int interleave)
-{
-    int most = 0;
-    for (int stage = 0; stage < stages; stage++) {
-        const bt_mesh mesh = pipeline(stages, interleave, stage);
-        bt_pipeline_schedule table;
-        assert_true(bt_stage_cut_balance(cut, &mesh));
-        assert_int_equal(
-            bt_pipeline_schedule_create((bt_pipeline_table){mesh, 2L * stages, true, .cut = cut},
-                                        &table, &err),
-            BT_OK);
-        int stashed = 0;
-        BT_EACH(users, table.stashes)
-            for (int block = 0; block < cut->blocks; block++)
-                stashed += cut->loads[block].chunk == bt_mesh_chunk(&mesh, stage, *users > 1);
-        most = BT_MAX(most, stashed);
-        bt_pipeline_schedule_release(&table);
-    }
-    return most;
-}
-
-static void zb_v_stashes_no_more_than_1f1b_with_unequal_chunks(void **state)
-{
-    (void)state;
-    for (int stages = 2; stages <= 8; stages++)
-        for (int blocks = 3 * stages; blocks <= 64; blocks++)
-            for (int head = 0; head <= 4; head += 2) {
-                struct bt_block_load loads[64] = {0};
-                bt_stage_cut cut = {blocks, blocks, .loads = loads};
-                for (int block = 0; block < blocks; block++)
-                    loads[block].seconds = 1 + (block == blocks - 1) * 1.15 * head;
-                const int limit = most_stashed_blocks(&cut, stages, 1);
-                assert_in_range(most_stashed_blocks(&cut, stages, ZB_V), 1, limit);
-            }
-}
-
 static void the_head_takes_the_place_of_blocks(void **state)
 {
     (void)state;
@@ -285,7 +248,6 @@ int main(void)
         cmocka_unit_test(every_task_gets_its_own_tensors),
         cmocka_unit_test(zb_v_paced_by_random_costs_gives_each_task_its_own_tensors),
         cmocka_unit_test(zb_v_idles_a_third_as_much_as_1f1b_in_its_memory),
-        cmocka_unit_test(zb_v_stashes_no_more_than_1f1b_with_unequal_chunks),
         cmocka_unit_test(the_head_takes_the_place_of_blocks),
         cmocka_unit_test(the_check_finds_deadlocks_and_mismatches),
         cmocka_unit_test(pieces_copy_just_what_they_share),

@@ -141,8 +141,8 @@ static json_t *plan_json(const command *c)
         (json_int_t)bt_context_bytes(c->spec), "memory", memory, "offloaded_bytes",
         (json_int_t)f->offloaded_bytes, "bytes_sent", sent, "pipeline_bubble", f->bubble,
         "checkpoint_bytes", (json_int_t)f->checkpoint_bytes, "peak_disk_bytes",
-        (json_int_t)f->peak_disk_bytes, "stashed_bytes", (json_int_t)f->stashed_bytes, "estimates",
-        estimates_json(c));
+        (json_int_t)f->peak_disk_bytes, "peak_activation_bytes",
+        (json_int_t)f->peak_activation_bytes, "estimates", estimates_json(c));
 }
 
 static void print_bytes(FILE *out, const char *label, double bytes)

@@ -1,0 +1,60 @@
+#include "train/zero_bubble_fit.h"
+
+#include <stdlib.h>
+
+/* The stage's first rank stands for it. That has the largest shards, and ranks that went by their
+ * own could disagree on their collectives' segments. */
+static bt_mesh at_stage(bt_mesh mesh, int stage)
+{
+    mesh.rank = 0;
+    mesh.rank = bt_mesh_rank_at(&mesh, BT_AXIS_PIPELINE, stage);
+    return mesh;
+}
+
+/* The most activations of a stage under 1F1B, or the first that reach `enough`. */
+static bt_status activations_of_1f1b(const bt_spec *spec, bt_mesh mesh, size_t enough, size_t *most,
+                                     bt_error *err)
+{
+    mesh.zero_bubble = false;
+    mesh.interleave = 1;
+    bt_stage_cut cut = {0};
+    bt_status status = BT_OK;
+    *most = 0;
+    for (int stage = 0; stage < mesh.sizes[BT_AXIS_PIPELINE] && *most < enough && status == BT_OK;
+         stage++) {
+        bt_memory memory = {0};
+        if (bt_stage_stands_out(&cut, &mesh, stage))
+            status = bt_plan_trial(spec, at_stage(mesh, stage), 0, &cut, &memory, err);
+        *most = BT_MAX(*most, memory.activations);
+    }
+    free(cut.loads);
+    return status;
+}
+
+/* Fusion changes what is saved, so only a compiled program tells whether a share is enough. */
+static bt_status raise_share(const bt_spec *spec, bt_mesh mesh, bt_stage_cut *cut, double *share,
+                             bt_error *err)
+{
+    bt_memory memory;
+    size_t limit;
+    BT_TRY(err, bt_plan_trial(spec, mesh, 0, cut, &memory, err));
+    BT_TRY(err, activations_of_1f1b(spec, mesh, memory.activations, &limit, err));
+    const double stashed = (double)memory.stashed;
+    while (memory.activations > limit && *share < 1) {
+        *share += BT_MAX((double)(memory.activations - limit) / stashed, *share / 2);
+        BT_TRY(err, bt_plan_trial(spec, mesh, *share, cut, &memory, err));
+    }
+    return BT_OK;
+}
+
+bt_status bt_zero_bubble_fit(const bt_spec *spec, bt_mesh mesh, double *share, bt_error *err)
+{
+    *share = 0;
+    if (!mesh.zero_bubble || spec->train.recompute == BT_SPEC_RECOMPUTE_BLOCK)
+        return BT_OK;
+    bt_stage_cut cut = {0};
+    const bt_status status =
+        raise_share(spec, at_stage(mesh, bt_mesh_index(&mesh, BT_AXIS_PIPELINE)), &cut, share, err);
+    free(cut.loads);
+    return status;
+}
