@@ -21,6 +21,9 @@ typedef struct {
     const bt_bucket *bucket;
     int block;
     bool read_forward, read_backward;
+    /* On a rank of the layout that the profile is `sharded_for`. */
+    bt_axis axis;
+    double replicas, elements, stored_bytes;
 } bt_matrix_use;
 
 /* Each part is compiled when it is first asked for. One that cannot be compiled costs nothing. */
@@ -29,6 +32,7 @@ typedef struct {
     bt_store store;   /* of the whole model on one rank */
     bt_stage_cut cut; /* for the last number of chunks that was asked for */
     BT_ARRAY(bt_matrix_use) matrices;
+    bt_mesh sharded_for;
     double update_bytes_moved; /* for each trained element; its GEMMs depend on the shapes */
     struct bt_block_costs {
         bool compiled;

@@ -4,6 +4,7 @@
 #include "planner/lower_bound.h"
 
 #include <math.h>
+#include <string.h>
 
 #include "ops/collective.h"
 #include "planner/estimate.h"
@@ -91,50 +92,69 @@ static void add_traffic(stage_bound *b, bt_axis axis, const bt_block_cost *costs
 }
 
 /* `store` has the layout's mesh, and `sizes` the bytes of an element in each slot. */
-static void add_matrix(stage_bound *b, const bt_store *store, const double *sizes,
-                       const bt_matrix_use *use)
+static void shard_matrix(const bt_store *store, const double *sizes, bt_matrix_use *use)
 {
+    const bt_mesh *mesh = &store->mesh;
     bt_bucket bucket = *use->bucket;
-    const bt_axis axis = bucket.replicas =
-        bt_replicas_of(b->mesh, &store->parameters.items[bucket.parameter].io.extent.whole);
-    const double replicas = bt_mesh_size(b->mesh, axis);
-    const double elements = (double)bucket.elements / b->mesh->sizes[BT_AXIS_TENSOR] /
-                            (axis == BT_AXIS_EXPERT_REPLICAS ? b->mesh->expert : 1);
+    use->axis = bucket.replicas =
+        bt_replicas_of(mesh, &store->parameters.items[bucket.parameter].io.extent.whole);
+    use->replicas = bt_mesh_size(mesh, use->axis);
+    use->elements = (double)bucket.elements / mesh->sizes[BT_AXIS_TENSOR] /
+                    (use->axis == BT_AXIS_EXPERT_REPLICAS ? mesh->expert : 1);
+    use->stored_bytes = 0;
     for (bt_slot slot = 0; slot < BT_SLOT_COUNT; slot++)
         if (bt_bucket_has(store, &bucket, slot) && !bt_bucket_is_offloaded(store, &bucket, slot))
-            b->memory_bytes += elements * sizes[slot] /
-                               (bt_bucket_is_sharded(store, &bucket, slot) ? replicas : 1);
+            use->stored_bytes += use->elements * sizes[slot] /
+                                 (bt_bucket_is_sharded(store, &bucket, slot) ? use->replicas : 1);
+}
 
-    const double sent = elements * ring_share(b->mesh, axis);
-    const double weights = bucket.quantized                  ? sizes[BT_SLOT_QUANTIZED]
+/* A search asks for many micro-batches of one layout in a row. */
+static void shard_matrices(bt_job_profile *profile, const bt_mesh *mesh)
+{
+    const bt_mesh *last = &profile->sharded_for;
+    if (memcmp(last->sizes, mesh->sizes, sizeof mesh->sizes) == 0 && last->zero == mesh->zero &&
+        last->shard == mesh->shard && last->expert == mesh->expert)
+        return;
+    bt_store store = profile->store;
+    store.mesh = profile->sharded_for = *mesh;
+    double sizes[BT_SLOT_COUNT];
+    for (bt_slot slot = 0; slot < BT_SLOT_COUNT; slot++)
+        sizes[slot] = bt_slot_bytes_per_weight(&store, slot);
+    BT_EACH(use, profile->matrices)
+        shard_matrix(&store, sizes, use);
+}
+
+/* Adds to `sent`, which is by axis, and of that to `sent_last`. */
+static void add_matrix(stage_bound *b, const bt_matrix_use *use, double *sent, double *sent_last)
+{
+    const bt_store *store = &b->profile->store;
+    const double elements = use->elements * (1 - 1 / use->replicas);
+    const double weights = use->bucket->quantized
+                               ? bt_slot_bytes_per_weight(store, BT_SLOT_QUANTIZED)
                            : store->compute_dtype == BT_BF16 ? 2
                                                              : sizeof(float);
     const int zero = b->mesh->zero;
-    const bool is_trained = bucket.rule != BT_RULE_FROZEN;
-    communicate(b, axis,
-                sent * weights *
-                    (zero == 3 ? b->micro_batches * (use->read_forward + use->read_backward)
-                               : zero > 0 && is_trained));
-    if (is_trained) {
-        const double gradients = b->mesh->bf16_reduce ? 2 : sizeof(float);
-        const double seconds =
-            communicate(b, axis, sent * gradients * (zero >= 2 ? b->micro_batches : 1));
-        b->last_reduction += zero < 2 ? seconds : 0;
-    }
-    if (bucket.rule == BT_RULE_OPTIMIZER)
-        b->update_bytes_moved += elements / replicas * b->profile->update_bytes_moved;
+    const bool is_trained = use->bucket->rule != BT_RULE_FROZEN;
+    const double gradients = !is_trained ? 0 : b->mesh->bf16_reduce ? 2 : sizeof(float);
+    const double gathers = zero == 3 ? b->micro_batches * (use->read_forward + use->read_backward)
+                                     : zero > 0 && is_trained;
+    b->memory_bytes += use->stored_bytes;
+    sent[use->axis] +=
+        elements * (weights * gathers + gradients * (zero >= 2 ? b->micro_batches : 1));
+    sent_last[use->axis] += zero < 2 ? elements * gradients : 0;
+    if (use->bucket->rule == BT_RULE_OPTIMIZER)
+        b->update_bytes_moved += use->elements / use->replicas * b->profile->update_bytes_moved;
 }
 
 static void add_matrices(stage_bound *b)
 {
-    bt_store store = b->profile->store;
-    store.mesh = *b->mesh;
-    double sizes[BT_SLOT_COUNT];
-    for (bt_slot slot = 0; slot < BT_SLOT_COUNT; slot++)
-        sizes[slot] = bt_slot_bytes_per_weight(&store, slot);
+    double sent[BT_AXIS_COUNT] = {0}, sent_last[BT_AXIS_COUNT] = {0};
     BT_EACH(use, b->profile->matrices)
         if (is_on_stage(b, use->block))
-            add_matrix(b, &store, sizes, use);
+            add_matrix(b, use, sent, sent_last);
+    for (bt_axis axis = 0; axis < BT_AXIS_COUNT; axis++)
+        if (sent[axis] > 0)
+            b->last_reduction += communicate(b, axis, sent[axis]) * sent_last[axis] / sent[axis];
 }
 
 static double busy_seconds(const stage_bound *b, double micro_batch_seconds, bool overlaps)
@@ -162,6 +182,7 @@ bt_lower_bound bt_lower_bound_of(bt_job_profile *profile, const bt_machine *mach
     if (!costs || !cut->loads ||
         (cut->chunks != bt_mesh_chunks(mesh) && !bt_stage_cut_balance(cut, mesh)))
         return bound;
+    shard_matrices(profile, mesh);
     const bt_network network = bt_machine_network(machine, spec, mesh);
     const int64_t micro_batches =
         bt_ceil_div(bt_rows_per_rank(spec, mesh), spec->train.micro_batch);
