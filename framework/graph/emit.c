@@ -9,6 +9,11 @@ static bool infer(bt_graph *g, bt_node *node, bt_inference *inference)
     return !bt_graph_failed(g);
 }
 
+void bt_node_refresh(bt_graph *g, bt_node *node)
+{
+    infer(g, node, &(bt_inference){0});
+}
+
 bt_node bt_emit(bt_graph *g, bt_node node)
 {
     bt_inference inference;

@@ -148,6 +148,9 @@ double bt_node_bytes(const bt_graph *g, const bt_node *node);
  * outputs. They are all BT_NONE if it failed. */
 bt_node bt_emit(bt_graph *g, bt_node node);
 
+/* Checks a node that has been changed in place, and fills in its extents again. */
+void bt_node_refresh(bt_graph *g, bt_node *node);
+
 /* Like bt_emit, for a node of one output whose type does not follow from its operands. */
 bt_value bt_emit_as(bt_graph *g, bt_node node, bt_type type);
 

@@ -70,7 +70,8 @@ static bool next_term(const char **cursor, term *out)
             text++;
         for (int dtype = BT_F8; dtype >= BT_F32 && out->dtype == OPEN; dtype--) {
             const char *known = bt_dtype_name((bt_dtype)dtype);
-            if (*name == *known && strncmp(name, known, (size_t)(text - name)) == 0)
+            if (name[0] == known[0] && name[1] == known[1] &&
+                strncmp(name, known, (size_t)(text - name)) == 0)
                 out->dtype = dtype;
         }
     }

@@ -22,8 +22,18 @@ static const char *output_flaw(const bt_graph *g, const bt_node *node, int index
     return NULL;
 }
 
-static const char *node_flaw(const bt_graph *g, bt_node node, bool *made)
+static bool same_extents(const bt_node *a, const bt_node *b)
 {
+    bool same = a->shared_dtype == b->shared_dtype;
+    for (int i = 0; i < BT_MAX_LETTERS; i++)
+        same &= a->extents[i].letter == b->extents[i].letter &&
+                a->extents[i].elements == b->extents[i].elements;
+    return same;
+}
+
+static const char *node_flaw(const bt_graph *g, const bt_node *given, bool *made)
+{
+    bt_node node = *given;
     bt_inference expected;
     bt_error mismatch;
     for (int i = 0; i < BT_INPUT_SLOTS; i++)
@@ -31,6 +41,8 @@ static const char *node_flaw(const bt_graph *g, bt_node node, bool *made)
             return "uses a value that is not made before it";
     if (bt_signature_infer(g, &node, &expected, &mismatch) != BT_OK)
         return "has operands that its signature does not take";
+    if (!same_extents(&node, given))
+        return "has the extents of other operands";
     for (int i = 0; i < BT_MAX_OUTPUTS; i++) {
         const char *flaw = output_flaw(g, &node, i, &expected);
         if (flaw)
@@ -62,7 +74,7 @@ void bt_graph_verify(bt_graph *g)
     BT_EACH(io, g->ios)
         made[io->in] = true;
     BT_EACH(node, g->nodes) {
-        const char *flaw = node_flaw(g, *node, made);
+        const char *flaw = node_flaw(g, node, made);
         if (flaw)
             bt_graph_fail(g, "node %td (%s%s) %s", node - g->nodes.items,
                           g->scopes.items[node->origin.scope].text, node->op->name, flaw);

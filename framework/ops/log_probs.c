@@ -185,6 +185,8 @@ static void keep_logits(bt_graph *g, bt_node *forward, bt_node *backward)
         bt_value_create(g, (bt_type){forward->shared_dtype, BT_DIMS({count, BT_ROLE_NONE})});
     strcpy(forward->form.signature, "Ad, vd, A:i32 -> A:f32, A:f32, w");
     strcpy(backward->form.signature, "Ad, vd, A:i32, A:f32, A:f32?, A:f32?, w -> Ad?, vd:f32?");
+    bt_node_refresh(g, forward);
+    bt_node_refresh(g, backward);
 }
 
 void bt_keep_logits(bt_graph *g)

@@ -2,6 +2,7 @@
  * a pass over memory. The fused node stays where that producer was. */
 #include <stdio.h>
 #include <stdlib.h>
+#include <xxhash.h>
 
 #include "graph/usage.h"
 #include "ops/fusions.h"
@@ -209,22 +210,36 @@ static bool join_gradients(const fusion *f, const bt_node *node)
            bt_linear_join_gradients(node, next);
 }
 
+static uint64_t hash_of(const bt_node *node)
+{
+    return XXH3_64bits(node, sizeof *node);
+}
+
+/* Checking a node against its signature takes longer than the patterns do, so only those that a
+ * pattern has changed are checked again. */
 static void apply(bt_graph *g, bool (*pattern)(const fusion *f, const bt_node *node))
 {
     fusion f = {g, .usage = bt_usage_find(g)};
-    if (!f.usage)
-        return;
-    f.nodes = bt_graph_take_nodes(g);
+    uint64_t *before = calloc(g->nodes.count + 1, sizeof *before);
+    if (f.usage && before)
+        f.nodes = bt_graph_take_nodes(g);
+    else
+        bt_graph_fail_allocation(g);
+    BT_EACH(node, f.nodes)
+        before[node - f.nodes.items] = hash_of(node);
     BT_EACH(node, f.nodes)
         if (pattern(&f, node))
             node->op = NULL;
     BT_EACH(node, f.nodes) {
         sign_low_rank(node);
-        if (node->op)
+        if (hash_of(node) == before[node - f.nodes.items])
+            bt_graph_keep(g, node);
+        else if (node->op)
             bt_graph_append(g, *node);
     }
     bt_graph_recycle_nodes(g, f.nodes);
     free(f.usage);
+    free(before);
 }
 
 void bt_fuse(bt_graph *g, bool additions_only)

@@ -71,6 +71,16 @@ static void misuse_is_refused(void **state)
     assert_refused(g, "stored cannot be updated in place");
 }
 
+static void a_node_that_is_changed_in_place_must_be_refreshed(void **state)
+{
+    (void)state;
+    bt_graph *g = new_graph();
+    bt_value x = bt_input(g, "x", BT_F32, BT_DIMS(rows, embed)), y = bt_add(g, x, x);
+    g->types.items[x].shape.dims[0].size = g->types.items[y].shape.dims[0].size = 3;
+    bt_output(g, "y", y);
+    assert_refused(g, "has the extents of other operands");
+}
+
 static bt_program *compile_gpt2(bt_recompute recompute, bool fuse)
 {
     static const char text[] = "{name: test, output: /, data.train: /, train.steps: 1, "
@@ -182,6 +192,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(the_first_mistake_is_reported_with_its_place),
         cmocka_unit_test(misuse_is_refused),
+        cmocka_unit_test(a_node_that_is_changed_in_place_must_be_refreshed),
         cmocka_unit_test(arenas_are_sound_tight_and_shrink_with_recompute),
         cmocka_unit_test(fusion_leaves_no_addition_or_activation),
         cmocka_unit_test(sums_merge_only_over_neighbouring_dims),
