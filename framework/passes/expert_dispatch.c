@@ -31,7 +31,7 @@ typedef struct bt_expert_dispatch {
     dispatched *values;
     bt_row_pool pool;
 
-    /* Of the node in hand. */
+    /* Of the current node. */
     bt_dispatch_hop hops[HOPS_MAX];
     int hop_count;
     bt_value choices;
@@ -98,7 +98,7 @@ static bool is_within_bound(const dispatching *d, const bt_node *node, int excha
 }
 
 /* The gates are worth a plan of their own only once a rank has one of hundreds of experts. */
-static void take_in_hand(dispatching *d, const bt_node *node)
+static void choose_routing(dispatching *d, const bt_node *node)
 {
     d->choices = node->in[BT_EXPERTS_CHOICES];
     choose_hops(d, node);
@@ -128,12 +128,12 @@ static row_saving choose_saving(const dispatching *d, const bt_node *node)
                : SAVE_BUFFER;
 }
 
-void bt_expert_dispatch_foresee(dispatching *d, const bt_node *backward)
+void bt_expert_dispatch_reserve(dispatching *d, const bt_node *backward)
 {
     dispatched *x = &d->values[backward->in[BT_EXPERTS_X]];
     if (x->saved_for)
         return;
-    take_in_hand(d, backward);
+    choose_routing(d, backward);
     x->saved_for = d->choices;
     x->saving = choose_saving(d, backward);
     if (x->saving == SAVE_IN_POOL) {
@@ -284,7 +284,7 @@ void bt_expert_dispatch_append(dispatching *d, bt_node node)
     bt_graph *g = d->g;
     const bt_node own = node;
     bt_value results[BT_MAX_OUTPUTS] = {0};
-    take_in_hand(d, &own);
+    choose_routing(d, &own);
     bring_operands(d, &node);
     for (int i = 0; i < BT_MAX_OUTPUTS; i++) {
         const bt_type type = *bt_type_of(g, own.out[i]);

@@ -20,7 +20,7 @@ void bt_expert_dispatch_destroy(bt_expert_dispatch *d);
 
 /* Takes every `experts_backward` node before any node is appended, and decides how the forward
  * pass is to save its rows. */
-void bt_expert_dispatch_foresee(bt_expert_dispatch *d, const bt_node *backward);
+void bt_expert_dispatch_reserve(bt_expert_dispatch *d, const bt_node *backward);
 
 /* Appends a node of `experts` or `experts_backward` that has its shard, with its exchanges. */
 void bt_expert_dispatch_append(bt_expert_dispatch *d, bt_node node);

@@ -103,7 +103,7 @@ void bt_shard_experts(bt_graph *g, const bt_mesh *mesh, bt_recompute recompute)
         if (operand >= 0)
             take_shard(g, mesh, node, operand);
         if (node->op == &bt_op_experts_backward && takes_all_to_all(g, mesh, node))
-            bt_expert_dispatch_foresee(dispatch, node);
+            bt_expert_dispatch_reserve(dispatch, node);
     }
     BT_EACH(node, nodes) {
         g->origin = node->origin;

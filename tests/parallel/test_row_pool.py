@@ -13,7 +13,7 @@ from tests.support.project import MODELS
 RANKS, LAYERS, WIDTH, SEQUENCE, BATCH, STEPS = 4, 4, 128, 16, 16, 2
 
 
-def start_with_crowded_layers(project, crowded, runs, **model):
+def start_with_collapsed_routers(project, collapsed, runs, **model):
     """A router of zeros sends every token to the first experts. Trains the run "one"."""
     sizes = {"layers": LAYERS, "width": WIDTH, "experts": RANKS, "top_k": 1}
     project.spec["model"] = MODELS["moe"] | sizes | model
@@ -21,7 +21,7 @@ def start_with_crowded_layers(project, crowded, runs, **model):
     project.spec["optimizer"]["groups"] = [{"match": "*router*", "frozen": True}]
     project.train("one", flags=["--stop-at=0"])
     weights = checkpoints.read(project.checkpoint("one", 0), "weights/")
-    routers = [key for key in weights if "router" in key and int(key.split(".")[1]) in crowded]
+    routers = [key for key in weights if "router" in key and int(key.split(".")[1]) in collapsed]
     weights |= {key: 0 * weights[key] for key in routers}
     checkpoints.replace_weights(project.checkpoint("one", 0), weights)
     for run in runs:
@@ -29,18 +29,18 @@ def start_with_crowded_layers(project, crowded, runs, **model):
     project.train("one")
 
 
-# The pool has room for 7 times a rank's tokens. A crowded layer takes 4, and another about 1.
+# The pool has room for 7 times a rank's tokens. A collapsed router fills 4, and another about 1.
 @pytest.mark.parametrize(
-    ("crowded", "saved_layers"),
+    ("collapsed", "saved_layers"),
     [([], 4), ([1, 2], 2), pytest.param([0, 1, 2, 3], 1, marks=pytest.mark.exhaustive)],
     ids=str,
 )
 def test_only_the_layers_that_did_not_fit_are_dispatched_again(
-    project, device, crowded, saved_layers
+    project, device, collapsed, saved_layers
 ):
     """A recomputed block dispatches every layer again, so it sends the saved ones on top."""
     runs = ["none", "block"] if device == "cpu" else ["none"]
-    start_with_crowded_layers(project, crowded, runs)
+    start_with_collapsed_routers(project, collapsed, runs)
     sent = {}
     for run in runs:
         settings = degrees(RANKS, expert=RANKS) | {"train.recompute": run}
@@ -69,7 +69,7 @@ def test_only_the_layers_that_did_not_fit_are_dispatched_again(
     ids=str,
 )
 def test_evicted_rows_come_back_under_other_modes(project, settings):
-    start_with_crowded_layers(project, [1, 2, 3], ["many"], layers=8, width=32)
+    start_with_collapsed_routers(project, [1, 2, 3], ["many"], layers=8, width=32)
     project.train("many", settings | {"parallel.expert": RANKS})
     assert_same_curves(project, "many")
 
@@ -88,7 +88,7 @@ def test_evicted_rows_come_back_under_other_modes(project, settings):
 )
 def test_evicted_rows_come_back_across_nodes(project, ranks, recompute, model):
     project.spec["train"]["recompute"] = recompute
-    start_with_crowded_layers(project, [1, 2], ["many"], **model)
+    start_with_collapsed_routers(project, [1, 2], ["many"], **model)
     project.env["BT_DUMP_GRAPHS"] = str(project.folder / "graphs")
     train_on_nodes(project, "many", "expert", ranks)
     assert_same_curves(project, "many")
