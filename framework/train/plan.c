@@ -393,6 +393,20 @@ static bt_status plan_rollouts(bt_plan *plan, const bt_spec *spec, bt_error *err
     return BT_OK;
 }
 
+static bt_status plan_trial(const bt_spec *spec, bt_mesh mesh, double share, bt_stage_cut *cut,
+                            bt_trial_bytes *out, bt_error *err)
+{
+    bt_plan plan = {mesh, .store = bt_store_start(mesh, bt_precision_of(spec)), .cut = *cut,
+                    .recomputed_share = share, .is_trial = true};
+    const bt_status status = plan_work(&plan, spec, BT_TRAIN, err);
+    const bt_memory memory = status == BT_OK ? bt_plan_memory_use(&plan) : (bt_memory){0};
+    *out = (bt_trial_bytes){memory.activations, memory.stashed};
+    *cut = plan.cut;
+    plan.cut.loads = NULL;
+    bt_plan_release(&plan);
+    return status;
+}
+
 static bt_status plan_purposes(const bt_spec *spec, bt_mesh mesh, bt_purpose first, bt_purpose last,
                                bt_plan *plan, bt_error *err)
 {
@@ -400,7 +414,7 @@ static bt_status plan_purposes(const bt_spec *spec, bt_mesh mesh, bt_purpose fir
     *plan = (bt_plan){mesh, .store = bt_store_start(mesh, bt_precision_of(spec))};
     if (training) {
         BT_TRY(err, start_store(spec, mesh, bt_precision_of(spec), &plan->store, err));
-        BT_TRY(err, bt_zero_bubble_fit(spec, mesh, &plan->recomputed_share, err));
+        BT_TRY(err, bt_zero_bubble_fit(spec, mesh, plan_trial, &plan->recomputed_share, err));
     }
     for (int purpose = last; purpose >= (int)first; purpose--)
         BT_TRY(err, plan_work(plan, spec, (bt_purpose)purpose, err));
@@ -431,19 +445,6 @@ bt_status bt_plan_create(const bt_spec *spec, bt_mesh mesh, bool training, bt_pl
 bt_status bt_plan_estimate(const bt_spec *spec, bt_mesh mesh, bt_plan *plan, bt_error *err)
 {
     return plan_purposes(spec, mesh, BT_TRAIN, BT_TRAIN, plan, err);
-}
-
-bt_status bt_plan_trial(const bt_spec *spec, bt_mesh mesh, double recomputed_share,
-                        bt_stage_cut *cut, bt_memory *memory, bt_error *err)
-{
-    bt_plan plan = {mesh, .store = bt_store_start(mesh, bt_precision_of(spec)), .cut = *cut,
-                    .recomputed_share = recomputed_share, .is_trial = true};
-    const bt_status status = plan_work(&plan, spec, BT_TRAIN, err);
-    *memory = status == BT_OK ? bt_plan_memory_use(&plan) : (bt_memory){0};
-    *cut = plan.cut;
-    plan.cut.loads = NULL;
-    bt_plan_release(&plan);
-    return status;
 }
 
 void bt_plan_release(bt_plan *plan)

@@ -75,9 +75,4 @@ typedef struct {
 bt_memory bt_plan_memory_use(const bt_plan *plan);
 size_t bt_memory_total(bt_memory memory);
 
-/* The activations of the training passes, if they recomputed that share. It measures the cut unless
- * it is given one, and the caller frees cut->loads either way. */
-bt_status bt_plan_trial(const bt_spec *spec, bt_mesh mesh, double recomputed_share,
-                        bt_stage_cut *cut, bt_memory *memory, bt_error *err);
-
 #endif

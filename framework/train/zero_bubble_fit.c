@@ -12,8 +12,8 @@ static bt_mesh at_stage(bt_mesh mesh, int stage)
 }
 
 /* The most activations of a stage under 1F1B, or the first that reach `enough`. */
-static bt_status activations_of_1f1b(const bt_spec *spec, bt_mesh mesh, size_t enough, size_t *most,
-                                     bt_error *err)
+static bt_status activations_of_1f1b(const bt_spec *spec, bt_mesh mesh, bt_trial *trial,
+                                     size_t enough, size_t *most, bt_error *err)
 {
     mesh.zero_bubble = false;
     mesh.interleave = 1;
@@ -22,9 +22,9 @@ static bt_status activations_of_1f1b(const bt_spec *spec, bt_mesh mesh, size_t e
     *most = 0;
     for (int stage = 0; stage < mesh.sizes[BT_AXIS_PIPELINE] && *most < enough && status == BT_OK;
          stage++) {
-        bt_memory memory = {0};
+        bt_trial_bytes memory = {0};
         if (bt_stage_stands_out(&cut, &mesh, stage))
-            status = bt_plan_trial(spec, at_stage(mesh, stage), 0, &cut, &memory, err);
+            status = trial(spec, at_stage(mesh, stage), 0, &cut, &memory, err);
         *most = BT_MAX(*most, memory.activations);
     }
     free(cut.loads);
@@ -32,29 +32,30 @@ static bt_status activations_of_1f1b(const bt_spec *spec, bt_mesh mesh, size_t e
 }
 
 /* Fusion changes what is saved, so only a compiled program tells whether a share is enough. */
-static bt_status raise_share(const bt_spec *spec, bt_mesh mesh, bt_stage_cut *cut, double *share,
-                             bt_error *err)
+static bt_status raise_share(const bt_spec *spec, bt_mesh mesh, bt_trial *trial, bt_stage_cut *cut,
+                             double *share, bt_error *err)
 {
-    bt_memory memory;
+    bt_trial_bytes memory;
     size_t limit;
-    BT_TRY(err, bt_plan_trial(spec, mesh, 0, cut, &memory, err));
-    BT_TRY(err, activations_of_1f1b(spec, mesh, memory.activations, &limit, err));
+    BT_TRY(err, trial(spec, mesh, 0, cut, &memory, err));
+    BT_TRY(err, activations_of_1f1b(spec, mesh, trial, memory.activations, &limit, err));
     const double stashed = (double)memory.stashed;
     while (memory.activations > limit && *share < 1) {
         *share += BT_MAX((double)(memory.activations - limit) / stashed, *share / 2);
-        BT_TRY(err, bt_plan_trial(spec, mesh, *share, cut, &memory, err));
+        BT_TRY(err, trial(spec, mesh, *share, cut, &memory, err));
     }
     return BT_OK;
 }
 
-bt_status bt_zero_bubble_fit(const bt_spec *spec, bt_mesh mesh, double *share, bt_error *err)
+bt_status bt_zero_bubble_fit(const bt_spec *spec, bt_mesh mesh, bt_trial *trial, double *share,
+                             bt_error *err)
 {
     *share = 0;
     if (!mesh.zero_bubble || spec->train.recompute == BT_SPEC_RECOMPUTE_BLOCK)
         return BT_OK;
     bt_stage_cut cut = {0};
-    const bt_status status =
-        raise_share(spec, at_stage(mesh, bt_mesh_index(&mesh, BT_AXIS_PIPELINE)), &cut, share, err);
+    const bt_status status = raise_share(
+        spec, at_stage(mesh, bt_mesh_index(&mesh, BT_AXIS_PIPELINE)), trial, &cut, share, err);
     free(cut.loads);
     return status;
 }
