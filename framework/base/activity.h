@@ -45,8 +45,8 @@ typedef struct {
 /* The process has one set of counters, on a memory page of its own. */
 bt_device_progress *bt_activity_device_progress(void);
 
-/* Ends the process with status 1, for a failure that another thread finds while the main one is
- * blocked on the GPU. The handler, if one is set, is told the cause first. */
+/* Ends the process with status 1, for a failed link to another rank, which the main thread cannot
+ * return from. The handler, if one is set, is told the cause first. */
 _Noreturn void bt_activity_abort(const char *cause);
 void bt_activity_on_abort(void (*handler)(void *context, const char *cause), void *context);
 

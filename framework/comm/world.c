@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "base/activity.h"
+#include "base/files.h"
 #include "base/launch.h"
 #include "base/limits.h"
 
@@ -24,6 +25,18 @@ static MPI_Comm split_by_node(const bt_world *world)
     return node;
 }
 
+/* An MPI call fails mostly because its peer has died. MPI's own handler would end this rank with no
+ * record of that, and it could be blamed if it ended first. */
+/* NOLINTNEXTLINE(readability-non-const-parameter): the type is MPI's */
+static void abort_on_error(MPI_Comm *communicator, int *code, ...)
+{
+    char text[MPI_MAX_ERROR_STRING] = "";
+    int length;
+    (void)communicator;
+    MPI_Error_string(*code, text, &length);
+    bt_activity_abort(bt_path_format("an MPI call has failed: %s", text).text);
+}
+
 void bt_world_join(bt_world *world)
 {
     *world = (bt_world){.size = 1, .node_size = 1, .uses_mpi = launched_by_mpi()};
@@ -32,6 +45,10 @@ void bt_world_join(bt_world *world)
         return;
     int provided;
     MPI_Init_thread(NULL, NULL, MPI_THREAD_FUNNELED, &provided);
+    MPI_Errhandler handler; /* which every communicator that is split off inherits */
+    MPI_Comm_create_errhandler(abort_on_error, &handler);
+    MPI_Comm_set_errhandler(MPI_COMM_WORLD, handler);
+    MPI_Errhandler_free(&handler);
     MPI_Comm_rank(MPI_COMM_WORLD, &world->rank);
     MPI_Comm_size(MPI_COMM_WORLD, &world->size);
 

@@ -1,10 +1,12 @@
 """What depends on the MPI library. `make test-mpi` runs it under Open MPI 5 and MPICH as well."""
 
+import json
 import os
 import signal
 
 import pytest
 
+from tests.support import injection
 from tests.support.project import wait_for
 from tests.support.site import open_site
 
@@ -33,6 +35,15 @@ def test_two_ranks_outlive_a_death_and_stop_when_told(machine):
     assert (paused["attempts"], paused["checkpoint_step"]) == (2, paused["step"])
     machine.run("train", "job.yaml", settings=TWO | {"name": "calm", "train.steps": paused["step"]})
     assert machine.losses("job") == machine.losses("calm")
+
+
+def test_a_failed_mpi_call_is_a_lost_link_and_no_fault_of_its_rank(machine):
+    settings = TWO | {"resources.env": json.dumps(injection.environment())}
+    job = machine.submit_endless("job", settings)
+    injection.fail_mpi_calls(machine.ranks()[0])
+    incident = wait_for(lambda: machine.status(job)["incident"])
+    assert "lost its link to another rank: an MPI call has failed" in incident
+    wait_for(lambda: machine.status(job)["attempts"] == 2)
 
 
 def test_a_signal_stops_ranks_in_the_foreground(machine):

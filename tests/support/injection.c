@@ -1,6 +1,6 @@
-/* Preloaded into bt-worker, it flips a bit of the weights, or fails an allocation or a file
- * operation. It also aborts a thread that reads the environment. tests/support/injection.py builds
- * it and says how it is driven. */
+/* Preloaded into bt-worker, it flips a bit of the weights, or fails an allocation, a file
+ * operation or an MPI call. It also aborts a thread that reads the environment.
+ * tests/support/injection.py builds it and says how it is driven. */
 #include <dirent.h>
 #include <dlfcn.h>
 #include <errno.h>
@@ -52,7 +52,7 @@ static struct {
     volatile sig_atomic_t requested;
 } flip = {.step = -1, .slot = BT_SLOT_MASTER, .bit = 22};
 
-static volatile bool fails_next_write;
+static volatile bool fails_next_write, fails_mpi;
 static bt_trainer *trainer;
 static _Thread_local bool is_busy __attribute__((tls_model("initial-exec")));
 
@@ -260,10 +260,21 @@ int clock_gettime(clockid_t clock, struct timespec *now)
     return REAL(clock_gettime)(clock, now);
 }
 
+/* Any MPI's handles fit in these registers. A negative count makes it call its error handler. */
+int MPI_Alltoall(void *from, int count, void *type, void *to, int to_count, void *to_type,
+                 void *comm);
+int MPI_Alltoall(void *from, int count, void *type, void *to, int to_count, void *to_type,
+                 void *comm)
+{
+    return REAL(MPI_Alltoall)(from, fails_mpi ? -1 : count, type, to, to_count, to_type, comm);
+}
+
 static void take_request(int signal_number)
 {
     if (signal_number == SIGRTMIN + 4)
         flip.requested = true;
+    else if (signal_number == SIGRTMIN + 6)
+        fails_mpi = true;
     else
         fails_next_write = true;
 }
@@ -301,6 +312,7 @@ __attribute__((constructor)) static void start(void)
     const struct sigaction action = {.sa_handler = take_request, .sa_flags = SA_RESTART};
     sigaction(SIGRTMIN + 4, &action, NULL);
     sigaction(SIGRTMIN + 5, &action, NULL);
+    sigaction(SIGRTMIN + 6, &action, NULL);
 
     char *planned = getenv("INJECTED_FLIP");
     const char *rank = getenv("PMIX_RANK") ? getenv("PMIX_RANK") : getenv("PMI_RANK");

@@ -29,7 +29,7 @@ def library():
 
 
 def environment():
-    """What ranks need in theirs, for the next two."""
+    """What ranks need in theirs, for the next three."""
     return {"LD_PRELOAD": str(library())}
 
 
@@ -41,6 +41,11 @@ def flip_weight_bit(pid):
 def fail_next_file_operation(pid):
     """The rank's next write, flush, sync, mkdir or rename gets EIO, its heartbeat's excepted."""
     os.kill(pid, signal.SIGRTMIN + 5)
+
+
+def fail_mpi_calls(pid):
+    """The rank's all-to-alls end in MPI's error handler, as when a peer dies during one."""
+    os.kill(pid, signal.SIGRTMIN + 6)
 
 
 def planned_flip(rank, step, bit, slot="master", parameter=".gain"):
