@@ -37,10 +37,11 @@ def test_two_ranks_outlive_a_death_and_stop_when_told(machine):
     assert machine.losses("job") == machine.losses("calm")
 
 
-def test_a_failed_mpi_call_is_a_lost_link_and_no_fault_of_its_rank(machine):
+@pytest.mark.parametrize("fatally", [False, True])
+def test_a_failed_mpi_call_is_a_lost_link_and_no_fault_of_its_rank(machine, fatally):
     settings = TWO | {"resources.env": json.dumps(injection.environment())}
     job = machine.submit_endless("job", settings)
-    injection.fail_mpi_calls(machine.ranks()[0])
+    injection.fail_mpi_calls(machine.ranks()[0], fatally)
     incident = wait_for(lambda: machine.status(job)["incident"])
     assert "lost its link to another rank: an MPI call has failed" in incident
     wait_for(lambda: machine.status(job)["attempts"] == 2)

@@ -52,7 +52,7 @@ static struct {
     volatile sig_atomic_t requested;
 } flip = {.step = -1, .slot = BT_SLOT_MASTER, .bit = 22};
 
-static volatile bool fails_next_write, fails_mpi;
+static volatile bool fails_next_write, fails_mpi, exits_in_mpi;
 static bt_trainer *trainer;
 static _Thread_local bool is_busy __attribute__((tls_model("initial-exec")));
 
@@ -266,6 +266,8 @@ int MPI_Alltoall(void *from, int count, void *type, void *to, int to_count, void
 int MPI_Alltoall(void *from, int count, void *type, void *to, int to_count, void *to_type,
                  void *comm)
 {
+    if (exits_in_mpi)
+        exit(143);
     return REAL(MPI_Alltoall)(from, fails_mpi ? -1 : count, type, to, to_count, to_type, comm);
 }
 
@@ -275,6 +277,8 @@ static void take_request(int signal_number)
         flip.requested = true;
     else if (signal_number == SIGRTMIN + 6)
         fails_mpi = true;
+    else if (signal_number == SIGRTMIN + 7)
+        exits_in_mpi = true;
     else
         fails_next_write = true;
 }
@@ -310,9 +314,8 @@ __attribute__((constructor)) static void start(void)
     if (strcmp(program_invocation_short_name, "bt-worker") != 0)
         return;
     const struct sigaction action = {.sa_handler = take_request, .sa_flags = SA_RESTART};
-    sigaction(SIGRTMIN + 4, &action, NULL);
-    sigaction(SIGRTMIN + 5, &action, NULL);
-    sigaction(SIGRTMIN + 6, &action, NULL);
+    for (int number = SIGRTMIN + 4; number <= SIGRTMIN + 7; number++)
+        sigaction(number, &action, NULL);
 
     char *planned = getenv("INJECTED_FLIP");
     const char *rank = getenv("PMIX_RANK") ? getenv("PMIX_RANK") : getenv("PMI_RANK");

@@ -43,9 +43,9 @@ def fail_next_file_operation(pid):
     os.kill(pid, signal.SIGRTMIN + 5)
 
 
-def fail_mpi_calls(pid):
-    """The rank's all-to-alls end in MPI's error handler, as when a peer dies during one."""
-    os.kill(pid, signal.SIGRTMIN + 6)
+def fail_mpi_calls(pid, fatally):
+    """As when a peer dies during one, an all-to-all ends in MPI's error handler, or in exit()."""
+    os.kill(pid, signal.SIGRTMIN + 6 + fatally)
 
 
 def planned_flip(rank, step, bit, slot="master", parameter=".gain"):

@@ -97,6 +97,16 @@ static void record_abort(void *context, const char *cause)
     bt_watchdog_record_exit(watchdog, BT_EXIT_FAILED, cause, true);
 }
 
+static bt_watchdog *running;
+
+/* On an error that it takes for fatal, such as reading from a dead peer, MPICH calls no error
+ * handler but exit(). */
+static void record_exit_within_mpi(void)
+{
+    if (running && strcmp(bt_activity_last().operation, BT_ACTIVITY_WAITING) == 0)
+        record_abort(running, "an MPI call has failed, and ended the rank");
+}
+
 bt_watchdog *bt_watchdog_start(void)
 {
     const char *folder = getenv(BT_JOB_FOLDER_VARIABLE), *number = getenv(BT_ATTEMPT_VARIABLE);
@@ -124,7 +134,8 @@ bt_watchdog *bt_watchdog_start(void)
     }
     watchdog->job_info = bt_record_read(bt_job_info_path(folder).text, &bt__charter__descriptor);
     bt_activity_on_abort(record_abort, watchdog);
-    return watchdog;
+    atexit(record_exit_within_mpi);
+    return running = watchdog;
 }
 
 void bt_watchdog_stop(bt_watchdog *watchdog)
@@ -132,6 +143,7 @@ void bt_watchdog_stop(bt_watchdog *watchdog)
     if (!watchdog)
         return;
     bt_activity_on_abort(NULL, NULL);
+    running = NULL;
     watchdog->is_stopping = true;
     pthread_join(watchdog->thread, NULL);
     bt_message_free(watchdog->job_info);
