@@ -17,7 +17,7 @@
 #include "proto/attempt.h"
 #include "worker/rank/reaper.h"
 
-enum { SAMPLE_MS = 20 };
+enum { SAMPLE_MS = 20, LOST_LINK_GRACE_SECONDS = 1 };
 
 struct bt_watchdog {
     bt_attempt attempt;
@@ -90,9 +90,12 @@ static bool start_thread(bt_watchdog *watchdog)
     return started;
 }
 
+/* When this rank ends, the launcher kills the others' reapers. If the link was lost because a peer
+ * died, that one's reaper first needs time to say so. */
 static void record_abort(void *context, const char *cause)
 {
     bt_watchdog *watchdog = context;
+    sleep(LOST_LINK_GRACE_SECONDS);
     watchdog->has_lost_link = true;
     bt_watchdog_record_exit(watchdog, BT_EXIT_FAILED, cause, true);
 }
