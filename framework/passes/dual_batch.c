@@ -6,6 +6,7 @@
 #include "ops/dispatch.h"
 #include "ops/parts.h"
 #include "passes/accumulators.h"
+#include "passes/expert_dispatch.h"
 #include "passes/parallel.h"
 
 enum { HALVES = 2 };
@@ -16,11 +17,6 @@ typedef struct {
     int *accumulators;
     bt_value (*names)[BT_PARTS_MAX]; /* by value: what it is in each half */
 } doubling;
-
-static bool has_batch(const bt_graph *g, bt_value value)
-{
-    return bt_shape_find(&bt_type_of(g, value)->shape, BT_ROLE_BATCH) == 0;
-}
 
 static bt_value new_like(bt_graph *g, bt_value value, int64_t batches)
 {
@@ -36,7 +32,7 @@ static void split_inputs(const doubling *d, bool backward)
         const bool is_gradient = strcmp(io->name.text, bt_boundary_name(BT_GRADIENT_IN)) == 0;
         const bt_value half = io->in;
         if (!half || is_gradient != backward || bt_graph_io_is_parameter(io) ||
-            !has_batch(d->g, half))
+            !bt_holds_tokens(d->g, half))
             continue;
         io->in = new_like(d->g, half, HALVES);
         for (int i = 0; i < HALVES; i++)
