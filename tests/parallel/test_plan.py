@@ -104,14 +104,23 @@ def test_an_expert_ranks_traffic_is_near_its_bound_in_a_narrow_model(llama, rank
     assert 0.8 < sent["expert"] / (4 * LAYERS * 2 * activations) < 1.01
 
 
+GROUPS = [(8, 1), (32, 4), (256, 1), (256, 32)]
+
+
 @pytest.mark.parametrize("recompute", ["none", "cheap"])
-@pytest.mark.parametrize(("ranks", "nodes"), [(8, 1), (32, 4), (256, 1), (256, 32), (512, 64)])
-def test_an_expert_ranks_traffic_is_bounded_at_any_group_size(llama, ranks, nodes, recompute):
-    """Qwen3-Next's routing and rows of 4 KiB: no published model has more experts for its width."""
-    moe = TWO_EXPERTS | {"model.experts": 512, "model.top_k": 10, "model.width": 1024}
-    moe |= {"model.context": 1024, "train.batch": 2 * ranks, "resources.nodes": nodes}
-    job = degrees(ranks, expert=ranks) | moe | {"train.recompute": recompute}
-    assert 0.5 < plan(llama, job)["bytes_sent"]["expert"] / (4 * LAYERS * 10 * 2 * 1024 * 4096) < 1
+@pytest.mark.parametrize(
+    ("experts", "top_k", "sequence", "ranks", "nodes"),
+    [(256, 8, SEQUENCE, *group) for group in GROUPS]
+    + [(512, 10, 1024, *group) for group in [*GROUPS, (512, 64)]],
+)
+def test_an_expert_ranks_traffic_is_bounded_at_any_group_size(
+    llama, experts, top_k, sequence, ranks, nodes, recompute
+):
+    """Rows of 4 KiB, with the routing of Qwen3.5-35B-A3B and of Qwen3-Next."""
+    moe = TWO_EXPERTS | {"model.experts": experts, "model.top_k": top_k, "model.width": 1024}
+    moe |= {"model.context": sequence, "train.batch": 2 * ranks, "resources.nodes": nodes}
+    sent = plan(llama, degrees(ranks, expert=ranks) | moe | {"train.recompute": recompute})
+    assert 0.5 < sent["bytes_sent"]["expert"] / (4 * LAYERS * top_k * 2 * sequence * 4096) < 1
 
 
 def test_what_an_expert_rank_saves_does_not_grow_with_its_group(llama):
@@ -245,6 +254,15 @@ def under_both_schedules(large, stages, tensor, more):
     job |= {"resources.gpus_per_node": tensor, "resources.gpu_type": "h200"}
     job |= {"parallel.pipeline": stages, "parallel.tensor": tensor} | more
     return (plan(large, job | {"parallel.schedule": s}) for s in ("1f1b", "zero_bubble"))
+
+
+@pytest.mark.parametrize("tensor", [1, 8])
+def test_zb_v_adds_little_to_the_activation_memory_of_1f1b(large, tensor):
+    """On the rank that needs most in all, and with as many stages in a node as fit."""
+    nodes = {"resources.nodes": max(1, tensor // 2), "resources.gpus_per_node": min(8, 4 * tensor)}
+    plain, zb_v = under_both_schedules(large, 4, tensor, nodes)
+    assert zb_v["memory"]["activations"] < 1.002 * plain["memory"]["activations"]
+    assert zb_v["estimates"]["step_seconds"] < plain["estimates"]["step_seconds"]
 
 
 WIDE = {"model.width": 8192, "model.heads": 64, "model.hidden": 28672, "model.layers": 12}
