@@ -32,8 +32,8 @@ def prepare(folder: Path) -> Project:
     np.save(folder / "validation.npy", tokens[-HELD_BACK:])
     data = {name: str(folder / f"{name}.npy") for name in ("train", "validation")}
     project.spec = {
-        "model": {"preset": "gpt2-124m"},
-        "data": data | {"shuffle": False},
+        "model": {"preset": "gpt2-124m", "arch": "gpt2", "layers": 12},
+        "data": data | {"sequence": 1024, "shuffle": False},
         "train": {"steps": EPOCHS * steps, "batch": BATCH, "device": "cuda"},
         "optimizer": OPTIMIZER,
         "eval": {"every": 10**6, "batches": "all"},
@@ -49,11 +49,11 @@ def our_loss(spec: JsonObject, seed: int, precision: str) -> float:
     return last["validation_loss"]
 
 
-def ask_peer(project: Project, seed: int, question: str) -> bytes:
+def ask_peer(project: Project, seed: int, question: str, *checkpoints: Path) -> bytes:
     """It starts from our initialisation, and answers in JSON."""
+    command = [sys.executable, "-m", "bench.torch_fidelity", question, json.dumps(project.spec)]
     start = project.checkpoint(f"start{seed}", 0)
-    command = [sys.executable, "-m", "bench.torch_fidelity", question, start]
-    return subprocess.check_output([*command, json.dumps(project.spec)], cwd=ROOT)
+    return subprocess.check_output([*command, start, *checkpoints], cwd=ROOT)
 
 
 def ratio(work: str, ours: float | list[float], theirs: float | list[float]) -> Row:
@@ -61,9 +61,8 @@ def ratio(work: str, ours: float | list[float], theirs: float | list[float]) -> 
     return {"work": work, "figure": np.mean(ours) / np.mean(theirs), "form": "{:.4f}x"}
 
 
-def gpt2() -> Iterator[Row]:
-    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(16) as pool:
-        project = prepare(Path(folder))
+def against_pytorch(project: Project) -> Iterator[Row]:
+    with ThreadPoolExecutor(16) as pool:
         ours = {
             precision: pool.map(our_loss, [project.spec] * 3, SEEDS, [precision] * 3)
             for precision in ("bf16", "fp8")
@@ -74,12 +73,17 @@ def gpt2() -> Iterator[Row]:
             answers.append(pool.submit(ask_peer, project, seed, "loss"))
         settings = {"seed": SEEDS[0], "train.precision": "fp32", "optimizer.clip": 0}
         project.train("first", settings, ["--stop-at=1"])
-        errors = json.loads(ask_peer(project, SEEDS[0], "errors"))
+        errors = json.loads(ask_peer(project, SEEDS[0], "errors", project.checkpoint("first", 1)))
         bf16, fp8 = list(ours["bf16"]), list(ours["fp8"])
         theirs = [json.loads(answer.result()) for answer in answers]
     yield ratio("gpt2-124m: validation loss, our bf16 over PyTorch's", bf16, theirs)
     yield ratio("gpt2-124m: validation loss, fp8 over bf16", fp8, bf16)
     yield ratio("gpt2-124m: fp32 gradients' error against float64, ours over PyTorch's", *errors)
+
+
+def gpt2() -> Iterator[Row]:
+    with tempfile.TemporaryDirectory() as folder:
+        yield from against_pytorch(prepare(Path(folder)))
 
 
 def llama() -> Iterator[Row]:

@@ -1,7 +1,12 @@
-"""The PyTorch side of fidelity.py: torch_fidelity.py loss|errors CHECKPOINT SPEC. Prints JSON."""
+"""The PyTorch side of fidelity.py. START and FIRST are our checkpoints at steps 0 and 1.
+
+python3 -m bench.torch_fidelity loss SPEC START
+python3 -m bench.torch_fidelity errors SPEC START FIRST
+"""
 
 import json
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -12,24 +17,24 @@ from bench.records import JsonObject
 from tests.peers.reference import Network, adamw
 from tests.support import checkpoints, parity
 
-MODEL = {"arch": "gpt2", "layers": 12}
 Batch = tuple[torch.Tensor, torch.Tensor]  # inputs and targets
 
 
 def batches(spec: JsonObject, split: str) -> list[Batch]:
-    tokens = torch.tensor(np.load(spec["data"][split]).astype(np.int64), device="cuda")
-    sides = (t.view(-1, spec["train"]["batch"], 1024) for t in (tokens[:-1], tokens[1:]))
+    data, train = spec["data"], spec["train"]
+    tokens = torch.tensor(np.load(data[split]).astype(np.int64), device=train["device"])
+    sides = (t.view(-1, train["batch"], data["sequence"]) for t in (tokens[:-1], tokens[1:]))
     return list(zip(*sides, strict=True))
 
 
 def loss_of(network: Network, batch: Batch, bf16: bool = True) -> torch.Tensor:
-    with torch.autocast("cuda", torch.bfloat16, enabled=bf16):
+    with torch.autocast(batch[0].device.type, torch.bfloat16, enabled=bf16):
         return F.cross_entropy(network.logits(batch[0]).flatten(0, 1), batch[1].flatten())
 
 
-def loss(start: Path, spec: JsonObject) -> float:
+def loss(spec: JsonObject, start: Path) -> float:
     """Over the validation text, after training in bf16."""
-    network = Network(MODEL, checkpoints.read(start, "weights/"), "cuda")
+    network = Network(spec["model"], checkpoints.read(start, "weights/"), spec["train"]["device"])
     optimizer, training = adamw(network.weights, fused=True), batches(spec, "train")
     steps = spec["train"]["steps"]
     warmup, lr, least = (spec["optimizer"][key] for key in ("warmup", "lr", "min_lr"))
@@ -45,18 +50,20 @@ def loss(start: Path, spec: JsonObject) -> float:
         return np.mean([loss_of(network, batch).item() for batch in batches(spec, "validation")])
 
 
-def errors(start: Path, spec: JsonObject) -> list[float]:
+def errors(spec: JsonObject, start: Path, first: Path) -> list[float]:
     """Of each tensor's first gradient against float64: ours, and PyTorch's in fp32."""
     weights, gradients = checkpoints.read(start, "weights/"), []
     for dtype in (np.float32, np.float64):
-        network = Network(MODEL, {name: w.astype(dtype) for name, w in weights.items()}, "cuda")
+        converted = {name: w.astype(dtype) for name, w in weights.items()}
+        network = Network(spec["model"], converted, spec["train"]["device"])
         loss_of(network, batches(spec, "train")[0], bf16=False).backward()
         gradients.append({name: w.grad.cpu().numpy() for name, w in network.weights.items()})
-    ours = parity.first_gradients(start.parents[1] / "first/checkpoints/step-00000001")
+    ours = parity.first_gradients(first)
     sides = (parity.errors(side, gradients[1]).values() for side in (ours, gradients[0]))
     return [float(np.mean(list(side))) for side in sides]
 
 
 if __name__ == "__main__":
-    question = {"loss": loss, "errors": errors}[sys.argv[1]]
-    print(json.dumps(question(Path(sys.argv[2]), json.loads(sys.argv[3]))))
+    questions: dict[str, Callable[..., object]] = {"loss": loss, "errors": errors}
+    question, spec, *paths = sys.argv[1:]
+    print(json.dumps(questions[question](json.loads(spec), *map(Path, paths))))
