@@ -2,10 +2,15 @@
 
 import argparse
 import json
+import multiprocessing
 import subprocess
+import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from typing import cast
+
+import pytest
 
 from bench import (
     classifier,
@@ -71,6 +76,16 @@ def describe_hardware() -> tuple[str, str | None]:
     return cpu, next((gpu["name"] for gpu in probe["cuda"]["devices"]), None)
 
 
+def append_rows(name: str, hardware: str, rounds: int, output: Path) -> None:
+    try:
+        for _ in range(rounds):
+            for row in BENCHMARKS[name]():
+                with output.open("a") as file:
+                    print(json.dumps(row | {"benchmark": name, "hardware": hardware}), file=file)
+    except pytest.skip.Exception as missing:
+        print(f"{name}: skipped, as {missing}")
+
+
 def main() -> None:
     cli = argparse.ArgumentParser(description=__doc__)
     cli.add_argument("--only", nargs="+", choices=BENCHMARKS, default=list(BENCHMARKS))
@@ -79,18 +94,23 @@ def main() -> None:
     args = cli.parse_args()
 
     cpu, gpu = describe_hardware()
-    rows = []
+    earlier, failed = len(training.read_lines(args.output)), []
     for name in args.only:
         hardware = cpu if name.endswith("cpu") else gpu
         if not hardware:
             print(f"{name}: skipped, as there is no GPU")
             continue
-        for _ in range(args.rounds):
-            for row in BENCHMARKS[name]():
-                rows.append(row | {"benchmark": name, "hardware": hardware})
-                with args.output.open("a") as output:
-                    print(json.dumps(rows[-1]), file=output)
-    print(report.tables(rows))
+        # A process each, as PyTorch would hold on to GPU memory that the next benchmark needs.
+        process = multiprocessing.get_context("fork").Process(
+            target=append_rows, args=(name, hardware, args.rounds, args.output), name=name
+        )
+        process.start()
+        process.join()
+        if process.exitcode:
+            failed.append(name)
+    print(report.tables(cast(list[Row], training.read_lines(args.output)[earlier:])))
+    if failed:
+        sys.exit(f"failed, with the errors above: {' '.join(failed)}")
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
@@ -282,8 +282,11 @@ def checkpoint_stall() -> Iterator[Row]:
         yield {"work": f"llama-1b: delay from {what}", "figure": delay, "form": "{:.2f} s"}
 
 
-def start_peer(work: Workload, peer: str) -> subprocess.Popen[bytes]:
-    """Beside a GPU's work it may load Python's modules, and then waits for its turn."""
+@contextmanager
+def waiting_peer(work: Workload, peer: str) -> Iterator[subprocess.Popen[bytes]]:
+    """Beside a GPU's work it may load Python's modules, and then waits for its turn. If our side
+    fails it is killed, or it would train beside the next benchmark.
+    """
     if work.sequence:
         command = [sys.executable, "-m", "bench.hf_train", SHAPES / f"{work.model}.json"]
         command += [f"--sequence={work.sequence}", f"--lora={work.lora}", *HF_FLAGS[peer]]
@@ -293,13 +296,17 @@ def start_peer(work: Workload, peer: str) -> subprocess.Popen[bytes]:
         command += [f"--precision={work.precision}"] + ["--compile"] * (peer == "torch.compile")
     command += [f"--device={work.device}", f"--steps={work.steps}"]
     command += [f"--batch={work.micro_batch}", f"--accum={work.micro_batches}"]
-    return subprocess.Popen(
+    with subprocess.Popen(
         [*command, "--wait"],
         cwd=ROOT,
         env=SAME_THREADS,
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
-    )
+    ) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
 
 
 def run_peer(process: subprocess.Popen[bytes]) -> JsonObject:
@@ -321,11 +328,16 @@ def title_of(work: Workload) -> str:
 def measure(work: Workload) -> Iterator[Row]:
     """One round: each of our rows beside the fastest peer."""
     ours = {}
-    started = {peer: start_peer(work, peer) for peer in work.peers if work.device == "cuda"}
-    for label, settings in work.ours.items():
-        with tempfile.TemporaryDirectory() as folder:
-            ours[label] = run_ours(work, settings, Path(folder))
-    peers = {peer: run_peer(started.get(peer) or start_peer(work, peer)) for peer in work.peers}
+    with ExitStack() as stack:
+
+        def start(peer: str) -> subprocess.Popen[bytes]:
+            return stack.enter_context(waiting_peer(work, peer))
+
+        started = {peer: start(peer) for peer in work.peers if work.device == "cuda"}
+        for label, settings in work.ours.items():
+            with tempfile.TemporaryDirectory() as folder:
+                ours[label] = run_ours(work, settings, Path(folder))
+        peers = {peer: run_peer(started.get(peer) or start(peer)) for peer in work.peers}
     peer = max(peers, key=lambda name: peers[name]["tokens_per_s"][1])
     for label, result in ours.items():
         yield {

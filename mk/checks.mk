@@ -54,10 +54,11 @@ $(BUILD)/bench/data_loader: $(call objects,bench/data_loader.c) $(LIBRARY)
 
 .PHONY: bench
 bench:
-	@scripts/install-dependencies.sh build compiler parquet peers bench
+	@scripts/install-dependencies.sh build compiler parquet bench
 	@$(BUILD_AGAIN) all $(BUILD)/bench/cpu_gemm $(BUILD)/bench/data_loader $(CUDA_BENCHES) \
 	    $(BUILD)/bench/generated $(BUILD)/examples/swish.so
-	@$(call python_with,torch transformers numpy pytest tokenizers pyarrow) -m bench.run $(BENCH_OPTIONS)
+	@$(call python_with,torch torchao transformers trl peft pyarrow pytest numpy xxhash yaml) \
+	    -m bench.run $(BENCH_OPTIONS)
 
 SOURCE_FOLDERS := bench coordinator examples framework kernels proto tests worker
 sources = $(shell find $(SOURCE_FOLDERS) -regex '.*\.\($(1)\)' | sort)

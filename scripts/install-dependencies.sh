@@ -108,6 +108,8 @@ for purpose in "$@"; do
         ;;
     bench)
         want libopenblas0-openmp sh -c '/sbin/ldconfig -p | grep -q libopenblas.so.0'
+        has_python_with torch torchao transformers trl peft pyarrow pytest numpy xxhash yaml >/dev/null 2>&1 ||
+            python_tools+=(torch torchao transformers trl peft pyarrow pytest numpy xxhash pyyaml)
         ;;
     *)
         echo "unknown purpose '$purpose': use build, compiler, parquet, test, dashboards, lint, peers or bench" >&2
