@@ -172,6 +172,8 @@ static void schedule(bt_graph *g, compilation *c)
     if (has_replicas)
         bt_form_buckets(g, mesh, c->budget);
     bt_schedule_streams(g, mesh, c->budget);
+    if (is_pipelined(c) && c->trains)
+        bt_verify_segments(g);
 }
 
 /* If the generated kernels are neither cached nor can be compiled, the graph stays unfused. */

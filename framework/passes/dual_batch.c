@@ -102,6 +102,7 @@ static void sweep(const doubling *d)
     if (turn == end)
         return;
     g->origin = turn->origin;
+    g->origin.phase = BT_PHASE_BACKWARD; /* though that pass may begin by recomputing */
     split_inputs(d, true);
     take_turns(d, turn, end);
     join_output(d, BT_GRADIENT_OUT);

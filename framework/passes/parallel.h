@@ -69,6 +69,10 @@ void bt_split_segments(bt_graph *g, bool defers_weight_gradients, size_t stash_m
 void bt_form_buckets(bt_graph *g, const bt_mesh *mesh, double budget);
 void bt_schedule_streams(bt_graph *g, const bt_mesh *mesh, double budget);
 
+/* Fails a stage's graph unless its segments are in order, and each boundary tensor is read or made
+ * in the segment of its transfer. Either fault would silently send a stale gradient. */
+void bt_verify_segments(bt_graph *g);
+
 /* By node: whether it is a weight gradient's GEMM, or comes of one. The caller frees the array;
  * NULL fails the graph. */
 bool *bt_find_weight_gradients(bt_graph *g);

@@ -70,9 +70,13 @@ bool *bt_find_weight_gradients(bt_graph *g)
 static void add_recomputation(bt_graph *g, bool *late)
 {
     uint8_t *values = calloc(g->types.count, 1);
-    if (!values)
+    if (!values) {
         bt_graph_fail_allocation(g);
-    for (size_t index = g->nodes.count; values && index-- > 0;) {
+        return;
+    }
+    BT_EACH(io, g->ios)
+        values[io->out] |= io->kind == BT_IO_BOUNDARY ? FEEDS_URGENT : 0;
+    for (size_t index = g->nodes.count; index-- > 0;) {
         const bt_node *node = &g->nodes.items[index];
         late[index] |= node->origin.phase == BT_PHASE_RECOMPUTE && !downstream_of(node, values) &&
                        !must_stay(g, node);
@@ -179,4 +183,31 @@ void bt_split_segments(bt_graph *g, bool defers_weight_gradients, size_t stash_m
         copy_after_first_gemm(g);
     free(usage);
     free(late);
+}
+
+static bool touches(const bt_node *node, const bt_graph_io *io)
+{
+    bool found = false;
+    for (int i = 0; io->in && i < BT_INPUT_SLOTS; i++)
+        found |= node->in[i] == io->in;
+    for (int i = 0; io->out && i < BT_MAX_OUTPUTS; i++)
+        found |= node->out[i] == io->out;
+    return found;
+}
+
+void bt_verify_segments(bt_graph *g)
+{
+    for (size_t index = 1; index < g->nodes.count; index++)
+        if (g->nodes.items[index].schedule.segment < g->nodes.items[index - 1].schedule.segment)
+            bt_graph_fail(g, "node %zu (%s) runs before its segment", index - 1,
+                          g->nodes.items[index - 1].op->name);
+    for (bt_boundary boundary = 0; boundary < BT_BOUNDARY_COUNT; boundary++) {
+        const bt_graph_io *io = bt_graph_io_find(g, bt_boundary_name(boundary), BT_IO_BOUNDARY);
+        const bt_segment_id segment =
+            boundary < BT_GRADIENT_IN ? BT_SEGMENT_FORWARD : BT_SEGMENT_BACKWARD;
+        BT_EACH(node, g->nodes)
+            if (io && node->schedule.segment != segment && touches(node, io))
+                bt_graph_fail(g, "node %td (%s) uses %s in another segment than its transfer's",
+                              node - g->nodes.items, node->op->name, io->name.text);
+    }
 }

@@ -123,6 +123,15 @@ def test_frozen_experts_pass_their_gradients_back_in_chunks_of_tokens(project, s
     matches_one_rank(project, model, as_settings({"tensor": 2} | schedule), micro_batch=2)
 
 
+def test_zb_v_joins_a_halved_gradient_before_it_sends_it(project):
+    """With frozen experts, a stage's backward pass begins by recomputing."""
+    model = MODELS["moe"] | {"layers": 7, "lora_rank": 2}
+    degrees = MODES["zb-v"][1] | {"data": 2, "expert": 2, "zero": 2}
+    matches_one_rank(
+        project, model, as_settings(degrees), batch=8, micro_batch=2, recompute="cheap"
+    )
+
+
 @pytest.mark.parametrize(
     ("name", "degrees"),
     [
