@@ -93,6 +93,7 @@ typedef struct {
         int blocks_begun; /* assigns a node outside any block to a pipeline stage */
         bt_phase phase;
         bool in_frozen_model;
+        bool outside_recomputation; /* even of its whole block */
     } origin;
     bt_schedule schedule;
     bt_form form;

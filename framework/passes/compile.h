@@ -14,6 +14,7 @@ typedef struct {
     /* Of a step, if the program runs them in a row and is told which is the first; or else 0. */
     int64_t micro_batches;
     bt_recompute recompute;
+    bool redispatches;       /* expert ranks save no tokens, whatever sending them again costs */
     double recomputed_share; /* of the activations that the policy would save */
     /* Under ZB-V: the bytes of a stash that weight gradients must leave free. */
     size_t stash_margin;

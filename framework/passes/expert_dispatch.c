@@ -27,7 +27,7 @@ typedef struct {
 typedef struct bt_expert_dispatch {
     bt_graph *g;
     const bt_mesh *mesh;
-    bt_recompute recompute;
+    bt_redispatch redispatch;
     dispatched *values;
     bt_row_pool pool;
 
@@ -38,12 +38,12 @@ typedef struct bt_expert_dispatch {
     bt_dispatch_rows gate_rows;
 } dispatching;
 
-dispatching *bt_expert_dispatch_create(bt_graph *g, const bt_mesh *mesh, bt_recompute recompute)
+dispatching *bt_expert_dispatch_create(bt_graph *g, const bt_mesh *mesh, bt_redispatch redispatch)
 {
     dispatching *d = malloc(sizeof *d);
     dispatched *values = calloc(g->types.count, sizeof *values);
     if (d && values) {
-        *d = (dispatching){g, mesh, recompute, values, .pool = {0}};
+        *d = (dispatching){g, mesh, redispatch, values, .pool = {0}};
         return d;
     }
     free(d);
@@ -116,13 +116,12 @@ static double pool_rows(const dispatching *d)
                 (double)bt_hop_arrivals(last_hop(d)));
 }
 
-/* The pool costs two copies, so it has to save a third of the buffer. A recomputed block repeats
- * its own exchanges. */
+/* The pool costs two copies, so it has to save a third of the buffer. */
 static row_saving choose_saving(const dispatching *d, const bt_node *node)
 {
-    if (d->recompute == BT_RECOMPUTE_CHEAP)
+    if (d->redispatch == BT_REDISPATCH_WITHIN_BOUND)
         return is_within_bound(d, node, 5) ? DISPATCH_AGAIN : SAVE_IN_POOL;
-    return d->recompute == BT_RECOMPUTE_NONE &&
+    return d->redispatch == BT_REDISPATCH_NEVER &&
                    3 * pool_rows(d) <= 2 * (double)bt_hop_arrivals(last_hop(d))
                ? SAVE_IN_POOL
                : SAVE_BUFFER;
@@ -240,15 +239,21 @@ static void combine(const dispatching *d, int hop, bt_value *moving, const bt_va
     }
 }
 
-/* Evicted rows travel ahead of the gradient's, so that the two can share the buffers on the way. */
+/* The tokens travel ahead of their gradient, so that the two can share the buffers on the way. */
+static bt_value dispatch_again(const dispatching *d, bt_value x, bt_value only_if)
+{
+    bt_value moving[BT_MAX_OPERANDS] = {[BT_EXPERTS_X] = x};
+    for (int hop = 0; hop < d->hop_count; hop++)
+        dispatch(d, hop, moving, only_if);
+    return moving[BT_EXPERTS_X];
+}
+
 static bt_value unpool(dispatching *d, bt_value x)
 {
     const bt_pooled_rows pooled = d->values[x].pooled;
     const bt_value evicted = bt_rows_were_evicted(d->g, &d->pool, d->hops[0], pooled);
-    bt_value moving[BT_MAX_OPERANDS] = {[BT_EXPERTS_X] = x};
-    for (int hop = 0; hop < d->hop_count; hop++)
-        dispatch(d, hop, moving, evicted);
-    return bt_unpool_rows(d->g, &d->pool, last_hop(d), pooled, evicted, moving[BT_EXPERTS_X]);
+    const bt_value arrived = dispatch_again(d, x, evicted);
+    return bt_unpool_rows(d->g, &d->pool, last_hop(d), pooled, evicted, arrived);
 }
 
 /* Points the node at its operands' rows, and dispatches those that are not here already. */
@@ -256,10 +261,12 @@ static void bring_operands(dispatching *d, bt_node *node)
 {
     dispatched *x = &d->values[node->in[BT_EXPERTS_X]];
     if (x->saved_for == d->choices && node->op == &bt_op_experts_backward) {
-        if (x->saving == SAVE_IN_POOL)
-            x->arrived = unpool(d, node->in[BT_EXPERTS_X]), x->routed_by = d->choices;
-        else if (x->saving == DISPATCH_AGAIN)
-            x->routed_by = BT_NONE;
+        if (x->saving != SAVE_BUFFER) {
+            x->arrived = x->saving == SAVE_IN_POOL
+                             ? unpool(d, node->in[BT_EXPERTS_X])
+                             : dispatch_again(d, node->in[BT_EXPERTS_X], BT_NONE);
+            x->routed_by = d->choices;
+        }
         x->saved_for = BT_NONE;
     }
     bt_value moving[BT_MAX_OPERANDS] = {0};

@@ -3,8 +3,7 @@
 #ifndef BT_PASSES_EXPERT_DISPATCH_H
 #define BT_PASSES_EXPERT_DISPATCH_H
 
-#include "comm/mesh.h"
-#include "passes/passes.h"
+#include "passes/parallel.h"
 
 static inline bool bt_holds_tokens(const bt_graph *g, bt_value value)
 {
@@ -15,7 +14,7 @@ typedef struct bt_expert_dispatch bt_expert_dispatch;
 
 /* NULL fails the graph. */
 bt_expert_dispatch *bt_expert_dispatch_create(bt_graph *g, const bt_mesh *mesh,
-                                              bt_recompute recompute);
+                                              bt_redispatch redispatch);
 void bt_expert_dispatch_destroy(bt_expert_dispatch *d);
 
 /* Takes every `experts_backward` node before any node is appended, and decides how the forward

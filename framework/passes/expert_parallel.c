@@ -89,9 +89,9 @@ static int operand_of_experts(const bt_graph *g, const bt_node *node)
     return -1;
 }
 
-void bt_shard_experts(bt_graph *g, const bt_mesh *mesh, bt_recompute recompute)
+void bt_shard_experts(bt_graph *g, const bt_mesh *mesh, bt_redispatch redispatch)
 {
-    bt_expert_dispatch *dispatch = bt_expert_dispatch_create(g, mesh, recompute);
+    bt_expert_dispatch *dispatch = bt_expert_dispatch_create(g, mesh, redispatch);
     if (!dispatch)
         return;
     struct bt_origin outside = g->origin;
@@ -106,8 +106,11 @@ void bt_shard_experts(bt_graph *g, const bt_mesh *mesh, bt_recompute recompute)
             bt_expert_dispatch_reserve(dispatch, node);
     }
     BT_EACH(node, nodes) {
+        const bool has_experts = operand_of_experts(g, node) >= 0;
+        node->origin.outside_recomputation = has_experts && bt_holds_tokens(g, node->out[0]) &&
+                                             redispatch != BT_REDISPATCH_WITH_BLOCK;
         g->origin = node->origin;
-        if (operand_of_experts(g, node) < 0)
+        if (!has_experts)
             bt_graph_append(g, *node);
         else if (takes_all_to_all(g, mesh, node))
             bt_expert_dispatch_append(dispatch, *node);

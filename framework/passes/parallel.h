@@ -39,9 +39,16 @@ void bt_shard(bt_graph *g, const bt_mesh *mesh, int sequence_blocks);
 /* Context parallelism where the heads are too few for Ulysses alone. */
 void bt_gather_keys(bt_graph *g, const bt_mesh *mesh);
 
+/* Whether the backward pass dispatches tokens again, instead of saving those that arrived. */
+typedef enum {
+    BT_REDISPATCH_NEVER,
+    BT_REDISPATCH_WITHIN_BOUND, /* if the traffic stays under that of a row for each choice */
+    BT_REDISPATCH_WITH_BLOCK,   /* left to the recomputation of whole blocks, which saves least */
+} bt_redispatch;
+
 /* Expert parallelism: keeps only this rank's experts, and exchanges tokens with the ranks that have
  * the others. */
-void bt_shard_experts(bt_graph *g, const bt_mesh *mesh, bt_recompute recompute);
+void bt_shard_experts(bt_graph *g, const bt_mesh *mesh, bt_redispatch redispatch);
 
 /* Makes a graph for twice the batch, whose halves hide each other's expert exchanges. */
 void bt_double_batch(bt_graph *g);

@@ -23,7 +23,8 @@ typedef struct {
     bt_phase phase;        /* of the recomputed nodes */
 } recomputation;
 
-/* Only work within a block is recomputed. A block's inputs are always saved. */
+/* Only work within a block is recomputed. A block's inputs are always saved, and the expert pass
+ * has decided which of its exchanges are repeated. */
 static void find_candidates(const recomputation *r, bt_recompute policy)
 {
     BT_EACH(node, r->nodes) {
@@ -34,7 +35,8 @@ static void find_candidates(const recomputation *r, bt_recompute policy)
             if (producer >= 0 && r->nodes.items[producer].origin.block != node->origin.block)
                 r->candidates[node->in[i]].repeatable = false;
         }
-        bool chosen = policy == BT_RECOMPUTE_BLOCK || node->op->cheap;
+        bool chosen = node->op->cheap ||
+                      (policy == BT_RECOMPUTE_BLOCK && !node->origin.outside_recomputation);
         for (int i = 0; i < BT_MAX_OUTPUTS; i++)
             if (node->out[i] && chosen && node->origin.block != BT_NO_BLOCK)
                 r->candidates[node->out[i]].repeatable = true;

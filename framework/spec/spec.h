@@ -139,6 +139,8 @@ typedef struct {
     bt_spec_precision precision;
     bt_spec_device device;
     bt_spec_recompute recompute;
+    bool redispatches; /* `block` has no memory to save the experts' tokens; the job finds that out
+                        */
     bool compile, layer_norms;
     char *from; /* the checkpoint or run folder that this run branches from, or NULL */
 } bt_spec_train;
