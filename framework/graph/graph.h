@@ -91,6 +91,7 @@ struct bt_graph {
     bool scales_per_sample;      /* loss_scale is one over the samples, not over the labels */
     BT_ARRAY(bt_aux_loss) aux_losses;
     double logit_cap;         /* from bt_cap_logits, or 0 */
+    int64_t logit_rows;       /* the most that the LM head takes at once; 0 leaves it to the op */
     int64_t length_threshold; /* from bt_document_exceeds, or 0 */
 
     /* An objective's frozen model follows the trained one, and its blocks count on from there. */

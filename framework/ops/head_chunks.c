@@ -35,7 +35,8 @@ int64_t bt_head_chunk_rows(const bt_call *call)
         parts ? bt_ceil_div(shard[BT_HEAD_ALL_CLASSES].integer, parts) : bt_size(call, 'v');
     int64_t row_bytes = widest * (int64_t)bt_real_bytes(call->type);
     int64_t rows_in_budget = budget_bytes / row_bytes / least_rows * least_rows;
-    return BT_MIN(bt_size(call, 'A'), BT_MAX(least_rows, rows_in_budget));
+    int64_t rows = BT_MIN(bt_size(call, 'A'), BT_MAX(least_rows, rows_in_budget));
+    return call->graph->logit_rows ? BT_MIN(rows, call->graph->logit_rows) : rows;
 }
 
 bt_head_loss_args bt_head_chunk(const bt_call *call, int64_t first, void *d_hidden, int d_head)

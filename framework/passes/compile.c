@@ -87,8 +87,8 @@ static void shard_storage(bt_graph *g, compilation *c)
 static void recompute(bt_graph *g, compilation *c)
 {
     bt_recompute_forward(g, c->options.recompute);
-    if (c->options.recomputed_share > 0)
-        bt_recompute_share(g, c->options.mesh, c->options.recomputed_share);
+    if (c->options.savings.recomputed_share > 0)
+        bt_recompute_share(g, c->options.mesh, c->options.savings.recomputed_share);
 }
 
 static void double_batch(bt_graph *g, compilation *c)
@@ -144,7 +144,7 @@ static void chunk_tokens(bt_graph *g, compilation *c)
 
 static void keep_logits(bt_graph *g, compilation *c)
 {
-    if (c->options.fuse && c->options.recompute == BT_RECOMPUTE_NONE)
+    if (c->options.fuse && c->options.recompute == BT_RECOMPUTE_NONE && !g->logit_rows)
         bt_keep_logits(g);
 }
 
@@ -169,6 +169,8 @@ static void schedule(bt_graph *g, compilation *c)
     const bool has_replicas = bt_mesh_size(mesh, BT_AXIS_REPLICAS) > 1;
     if (c->options.fuse && mesh->bf16_reduce && mesh->zero >= 2)
         bt_round_gradients_in_gemms(g, mesh);
+    if (g->logit_rows && mesh->zero >= 2)
+        bt_reduce_in_forward(g);
     if (has_replicas && !is_pipelined(c))
         bt_synchronise_replicas(g, mesh);
     if (is_pipelined(c) && c->trains)
@@ -269,6 +271,7 @@ bt_status bt_compile(bt_graph *g, const bt_compile_options *options, bt_program 
         return BT_OUT_OF_MEMORY(err);
     }
     *program = (bt_program){.graph = g, .target = options->target};
+    g->logit_rows = options->savings.logit_rows;
     compilation c = {*options, .trains = trains(g)};
     for (size_t i = 0; i < BT_COUNT(passes) && !bt_graph_failed(g); i++) {
         passes[i].run(g, &c);

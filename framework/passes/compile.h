@@ -4,6 +4,13 @@
 
 #include "passes/parallel.h"
 
+/* Memory that a rank saves at a cost in time. All zeros save none. */
+typedef struct {
+    double recomputed_share; /* of the activations that the policy would save */
+    /* The most rows of logits at once. The head's gradient is then not stashed either. */
+    int64_t logit_rows;
+} bt_savings;
+
 typedef struct {
     const char *name; /* for dumps */
     bt_target target;
@@ -14,8 +21,8 @@ typedef struct {
     /* Of a step, if the program runs them in a row and is told which is the first; or else 0. */
     int64_t micro_batches;
     bt_recompute recompute;
-    bool redispatches;       /* expert ranks save no tokens, whatever sending them again costs */
-    double recomputed_share; /* of the activations that the policy would save */
+    bool redispatches; /* expert ranks save no tokens, whatever sending them again costs */
+    bt_savings savings;
     /* Under ZB-V: the bytes of a stash that weight gradients must leave free. */
     size_t stash_margin;
     bool fuse, generate; /* fuse into hand-written kernels, and generate new ones */

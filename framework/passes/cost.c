@@ -6,6 +6,7 @@
 #include "ops/collective.h"
 #include "ops/dispatch.h"
 #include "ops/experts.h"
+#include "ops/head_chunks.h"
 #include "ops/primitive.h"
 #include "ops/row_pool.h"
 
@@ -89,6 +90,16 @@ static double bandwidth_efficiency(const bt_node *node)
     return bt_is_map(node) ? 0.76 : 1;
 }
 
+/* Each chunk of logits reads the head again, and adds to its gradient. Only chunks of the usual
+ * size hide that behind their GEMMs. */
+static double small_chunks_bytes(const bt_graph *g, const bt_node *node)
+{
+    if (!g->logit_rows || node->op->take_shard != bt_head_take_shard)
+        return 0;
+    const int64_t chunks = bt_ceil_div(bt_node_extent(node, 'A'), g->logit_rows);
+    return (double)(chunks - 1) * bt_node_bytes(g, node);
+}
+
 bt_cost bt_node_cost(const bt_graph *g, const bt_node *node)
 {
     bt_axis axis;
@@ -96,7 +107,8 @@ bt_cost bt_node_cost(const bt_graph *g, const bt_node *node)
         return (bt_cost){0};
     if (node->op->flops)
         return (bt_cost){.flops =
-                             node->op->flops(node) / (flop_efficiency(node) * fp8_speed(g, node))};
+                             node->op->flops(node) / (flop_efficiency(node) * fp8_speed(g, node)),
+                         .bytes = small_chunks_bytes(g, node)};
     return (bt_cost){.bytes = bytes_moved(g, node) / bandwidth_efficiency(node)};
 }
 

@@ -19,6 +19,7 @@ typedef struct {
     bt_usage *usage;
     value_cost *costs;
     bool *chosen;
+    bool ranks_may_differ;
 } choosing;
 
 static const bt_node *producer_of(const choosing *c, bt_value value)
@@ -42,22 +43,22 @@ static void find_saved(const choosing *c)
     }
 }
 
-/* Ranks with unequal shards may choose differently, so theirs must not add or move a collective,
- * as a GEMM does under ZeRO 3. Exchanges with other experts have a policy of their own. */
+/* Ranks with unequal shards may choose differently unless they choose all, so theirs must not add
+ * or move a collective, as a GEMM does under ZeRO 3. Exchanges with other experts have a policy of
+ * their own. */
 static bool may_repeat(const choosing *c, const bt_node *node)
 {
     bt_axis axis;
     if (node->origin.block == BT_NO_BLOCK)
         return false;
-    for (int i = 0; i < BT_MAX_OPERANDS && c->g->has_unequal_shards; i++) {
+    for (int i = 0; i < BT_MAX_OPERANDS && c->ranks_may_differ; i++) {
         const bt_graph_io *io =
             node->in[i] && !producer_of(c, node->in[i]) ? bt_graph_io_of(c->g, node->in[i]) : NULL;
         if (io && io->kind == BT_IO_WEIGHT)
             return false;
     }
     return !node->op->communicates ||
-           (!c->g->has_unequal_shards && bt_node_is_collective(node, &axis) &&
-            axis == BT_AXIS_TENSOR);
+           (!c->ranks_may_differ && bt_node_is_collective(node, &axis) && axis == BT_AXIS_TENSOR);
 }
 
 /* Ranks with equal shards must choose alike, though only one adds the biases. So a memory-bound
@@ -142,6 +143,7 @@ static void choose_share(const choosing *c, double share)
 bool *bt_choose_recomputed(bt_graph *g, const bt_mesh *mesh, double share)
 {
     choosing c = {g, mesh, bt_usage_find(g), .costs = calloc(g->types.count, sizeof *c.costs)};
+    c.ranks_may_differ = g->has_unequal_shards && share < 1;
     c.chosen = c.usage && c.costs ? calloc(g->types.count, sizeof *c.chosen) : NULL;
     if (c.chosen)
         choose_share(&c, share);

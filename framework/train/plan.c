@@ -262,7 +262,8 @@ static bt_status plan_work(bt_plan *plan, const bt_spec *spec, bt_purpose purpos
             .cut = &plan->cut,
             .is_half_batch = halves_of(spec, mesh) == 2,
             .micro_batches = purpose == BT_TRAIN && bt_mesh_chunks(mesh) == 1 ? micro_batches : 0,
-            .recomputed_share = purpose == BT_TRAIN ? plan->recomputed_share : 0,
+            .savings = {purpose == BT_TRAIN ? plan->savings.recomputed_share : 0,
+                        plan->savings.logit_rows},
             .is_trial = plan->is_trial,
         };
         bt_program **chunk = &work->chunks[virtual_stage];
@@ -394,11 +395,11 @@ static bt_status plan_rollouts(bt_plan *plan, const bt_spec *spec, bt_error *err
     return BT_OK;
 }
 
-static bt_status plan_trial(const bt_spec *spec, bt_mesh mesh, double share, bt_stage_cut *cut,
-                            bt_trial_bytes *out, bt_error *err)
+static bt_status plan_trial(const bt_spec *spec, bt_mesh mesh, bt_savings savings,
+                            bt_stage_cut *cut, bt_trial_bytes *out, bt_error *err)
 {
     bt_plan plan = {mesh, .store = bt_store_start(mesh, bt_precision_of(spec)), .cut = *cut,
-                    .recomputed_share = share, .is_trial = true};
+                    .savings = savings, .is_trial = true};
     const bt_status status = plan_work(&plan, spec, BT_TRAIN, err);
     const bt_memory memory = status == BT_OK ? bt_plan_memory_use(&plan) : (bt_memory){0};
     *out = (bt_trial_bytes){memory.activations, memory.stashed};
@@ -415,7 +416,7 @@ static bt_status plan_purposes(const bt_spec *spec, bt_mesh mesh, bt_purpose fir
     *plan = (bt_plan){mesh, .store = bt_store_start(mesh, bt_precision_of(spec))};
     if (training) {
         BT_TRY(err, start_store(spec, mesh, bt_precision_of(spec), &plan->store, err));
-        BT_TRY(err, bt_zero_bubble_fit(spec, mesh, plan_trial, &plan->recomputed_share, err));
+        BT_TRY(err, bt_zero_bubble_fit(spec, mesh, plan_trial, &plan->savings, err));
     }
     for (int purpose = last; purpose >= (int)first; purpose--)
         BT_TRY(err, plan_work(plan, spec, (bt_purpose)purpose, err));

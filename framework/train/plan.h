@@ -3,6 +3,7 @@
 #define BT_TRAIN_PLAN_H
 
 #include "blutrain/objective.h"
+#include "passes/compile.h"
 #include "passes/pipeline_schedule.h"
 #include "state/store.h"
 #include "train/batch_loader.h"
@@ -39,7 +40,7 @@ typedef struct {
     size_t arena_bytes[BT_ARENA_COUNT];
     size_t pass_bytes; /* the activations, before the update adds its scratch */
     bt_stage_cut cut;
-    double recomputed_share; /* of train/zero_bubble_fit.h */
+    bt_savings savings; /* of train/zero_bubble_fit.h */
     bool is_trial;
     int p2p_buffers;
     bt_type boundaries[2]; /* the activations and the gradients that stages send; else scalars */

@@ -238,6 +238,28 @@ def test_a_job_that_cannot_fit_is_given_the_least_that_it_needs(large):
     assert (planned["fits"], planned["micro_batch"], planned["recompute"]) == (False, 1, "block")
 
 
+@pytest.mark.parametrize("ranks", [8, 32, 256])
+def test_the_bound_on_an_expert_ranks_traffic_holds_for_recomputed_blocks(large, ranks):
+    job = {"model.preset": "moe-small", "model.experts": 256, "model.top_k": 8, "model.layers": 4}
+    job |= {"model.width": 2048, "model.heads": 16, "data.sequence": 1024, "train.batch": ranks}
+    job |= {"resources.nodes": ranks // 8, "resources.gpus_per_node": 8}
+    job |= {"resources.gpu_type": "h200", "train.recompute": "block", "parallel.expert": ranks}
+    assert 0.5 < plan(large, job)["bytes_sent"]["expert"] / (4 * 4 * 8 * 1024 * 2048 * 2) < 1
+
+
+@pytest.mark.parametrize(("layers", "exchanges"), [(8, 4), (64, 5)])
+def test_a_block_dispatches_again_only_if_its_tokens_have_no_room(large, layers, exchanges):
+    """With one expert on each of 8 ranks, a token goes to 7/8 as many other ranks as it chose."""
+    job = {"model.preset": "moe-small", "model.experts": 8, "model.top_k": 4}
+    job |= {"model.layers": layers, "model.width": 2048, "model.heads": 16, "model.context": 4096}
+    job |= {"train.recompute": "block", "train.micro_batch": 15, "train.batch": 8 * 15}
+    job |= {"resources.nodes": 1, "resources.gpus_per_node": 8, "resources.gpu_type": "h100"}
+    planned = plan(large, job | {"data.sequence": 4096, "parallel.expert": 8})
+    exchange = layers * 4 * 7 / 8 * 15 * 4096 * 2048 * 2
+    assert planned["fits"]
+    assert planned["bytes_sent"]["expert"] / exchange == pytest.approx(exchanges, rel=0.02)
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(("name", "nodes"), [("Qwen3-30B-A3B", 2), ("DeepSeek-V3", 128)])
 def test_auto_finds_a_layout_for_a_published_moe(project, name, nodes):
@@ -288,6 +310,23 @@ def test_zb_v_keeps_to_that_memory_with_unequal_chunks_and_a_large_head(large, s
     job |= {"model.vocab": chance.choice([32000, 128256])}
     job |= {"train.recompute": chance.choice(["none", "cheap"])}
     plain, zb_v = under_both_schedules(large, stages, chance.choice([1, 1, 2]), job)
+    assert zb_v["peak_activation_bytes"] <= plain["peak_activation_bytes"]
+
+
+@pytest.mark.parametrize(
+    ("stages", "tensor", "more"),
+    [
+        (3, 1, {"model.layers": 9, "model.vocab": 262144, "parallel.zero": 3}),
+        (6, 2, {"model.layers": 18, "model.vocab": 50257, "parallel.zero": 3}),
+        (3, 2, {"model.preset": "gpt2-124m", "model.layers": 14, "model.lora_rank": 16}),
+        (4, 1, {"model.preset": "llama-1b", "train.recompute": "block"}),
+    ],
+    ids=["sharded-head", "uneven-shards", "frozen-head", "block"],
+)
+def test_zb_v_keeps_to_that_memory_when_recomputing_is_not_enough(large, stages, tensor, more):
+    job = {"data.sequence": 1024, "train.recompute": "cheap", "train.micro_batch": 2}
+    job |= {"resources.gpus_per_node": 2 * tensor, "train.batch": 8 * stages}
+    plain, zb_v = under_both_schedules(large, stages, tensor, job | more)
     assert zb_v["peak_activation_bytes"] <= plain["peak_activation_bytes"]
 
 

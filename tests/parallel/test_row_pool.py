@@ -38,7 +38,7 @@ def start_with_collapsed_routers(project, collapsed, runs, **model):
 def test_only_the_layers_that_did_not_fit_are_dispatched_again(
     project, device, collapsed, saved_layers
 ):
-    """A recomputed block dispatches every layer again, so it sends the saved ones on top."""
+    """On so few ranks `block` dispatches every layer again, and sends the saved ones on top."""
     runs = ["none", "block"] if device == "cpu" else ["none"]
     start_with_collapsed_routers(project, collapsed, runs)
     sent = {}
@@ -78,6 +78,7 @@ def test_evicted_rows_come_back_under_other_modes(project, settings):
     ("ranks", "recompute", "model"),
     [
         (4, "none", {"width": 32}),
+        (8, "block", {"experts": 8, "top_k": 2, "width": 32}),
         pytest.param(8, "cheap", {"experts": 8, "top_k": 2}, marks=pytest.mark.exhaustive),
         pytest.param(
             8, "none", {"experts": 8, "top_k": 2, "width": 8}, marks=pytest.mark.exhaustive

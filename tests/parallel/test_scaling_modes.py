@@ -151,6 +151,24 @@ def test_zb_v_recomputes_gemms_to_make_room_for_the_logits(project, name, degree
 
 
 @pytest.mark.parametrize(
+    ("name", "degrees"),
+    [
+        ("llama", {"zero": 3}),
+        pytest.param("gpt2", {"zero": 2}, marks=pytest.mark.exhaustive),
+        pytest.param("llama", {"zero": 3, "tensor": 2}, marks=pytest.mark.exhaustive),
+    ],
+    ids=str,
+)
+def test_zb_v_reduces_a_large_heads_gradient_before_it_would_stash_it(project, name, degrees):
+    project.env["BT_DUMP_GRAPHS"] = str(graphs := project.folder / "graphs")
+    model = MODELS[name] | {"layers": 4, "vocab": 16001, "context": 512}
+    settings = as_settings(MODES["zb-v"][1] | {"data": 2} | degrees)
+    matches_one_rank(project, model, settings, batch=8, micro_batch=1, recompute="block")
+    graph = next(graphs.glob("rank0-learn3-*-scheduled.txt")).read_text()
+    assert re.search(r"^forward +\S*reduce_scatter .* axis=4 ", graph, re.M)
+
+
+@pytest.mark.parametrize(
     ("frozen", "degrees"),
     [
         (3, {}),
