@@ -5,7 +5,7 @@
 #include "kernels/launch.h"
 
 /* y = (x - mean) * scale * (weight + weight_offset) + bias, where scale = 1 / sqrt(mean((x -
- * mean)^2) + epsilon). */
+ * mean)^2) + epsilon). An addend is added once that has been rounded. */
 typedef struct {
     bt_real type;
     bool centred; /* otherwise the mean is taken as 0 */
@@ -16,6 +16,7 @@ typedef struct {
     void *y;
     float *moments;      /* [rows, 2]: mean and scale */
     float weight_offset; /* 1 for Gemma's 1 + w */
+    const void *addend;  /* NULL, or a post-norm's residual; not with quantisation */
 } bt_norm_args;
 
 typedef struct {

@@ -68,6 +68,7 @@ static bt_fault run_forward(const bt_call *call)
         .bias = call->in[IN_BIAS],
         .y = call->out[OUT_Y],
         .moments = call->out[OUT_MOMENTS],
+        .addend = call->in[BT_RESIDUAL(OUT_Y)],
     };
     if (!call->out[OUT_COPIES + BT_QUANTIZE_SCALE])
         return BT_LAUNCH(call, norm, &args);
@@ -92,6 +93,7 @@ const bt_op bt_op_norm = {
     .name = "norm",
     .signature = "Ad, d:f32, d:f32? -> Ad, A2:f32",
     .attributes = "centred:integer epsilon:real",
+    .accumulates = BT_BIT(OUT_Y),
     .auxiliary = BT_BIT(OUT_MOMENTS),
     .cheap = true,
     .unsplit = "d",
@@ -102,7 +104,8 @@ const bt_op bt_op_norm = {
 bool bt_norm_take_quantize(bt_node *producer, const bt_node *reader)
 {
     if (producer->op != &bt_op_norm || reader->op != &bt_op_quantize ||
-        reader->in[0] != producer->out[OUT_Y] || reader->attributes[0].integer != 1)
+        reader->in[0] != producer->out[OUT_Y] || reader->attributes[0].integer != 1 ||
+        producer->in[BT_RESIDUAL(OUT_Y)])
         return false;
     bt_take_copies(producer, OUT_COPIES, reader,
                    "Ad, d:f32, d:f32? -> Ad, A2:f32, Ad:f8?, dA:f8?, :f32");

@@ -11,8 +11,8 @@ typedef enum { BT_RECOMPUTE_NONE, BT_RECOMPUTE_CHEAP, BT_RECOMPUTE_BLOCK } bt_re
  * on. */
 void bt_prune(bt_graph *g);
 
-/* Recomputes forward nodes just before their backward users. Under LoRA, even BT_RECOMPUTE_NONE
- * repeats the norms in front of the adapters. */
+/* Recomputes forward nodes just before their backward users. Even BT_RECOMPUTE_NONE repeats the
+ * norms in front of LoRA's adapters, and the post-norms within a block. */
 void bt_recompute_forward(bt_graph *g, bt_recompute policy);
 
 /* After that: recomputes a share of the bytes that are still saved, those first that cost least. */

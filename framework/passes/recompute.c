@@ -57,6 +57,33 @@ static void find_adapter_inputs(const recomputation *r)
     }
 }
 
+/* Whether the node is a norm in a block, whose output the next node adds to the residual stream. */
+static bool is_post_norm(const bt_node *node, bt_node_list nodes)
+{
+    return node->op == &bt_op_norm && node->origin.block != BT_NO_BLOCK &&
+           node + 1 < nodes.items + nodes.count && node[1].op == &bt_op_add &&
+           (node[1].in[0] == node->out[0] || node[1].in[1] == node->out[0]);
+}
+
+/* Finds the post-norms' sums within a block that only weight gradients read. One kernel makes such
+ * a sum from the norm's input and the block's, which are saved anyway. */
+static void find_post_norm_sums(const recomputation *r)
+{
+    BT_EACH(node, r->nodes) {
+        const bool forward = node->origin.phase == BT_PHASE_FORWARD;
+        for (int i = 0; i < BT_INPUT_SLOTS; i++) {
+            const int32_t producer = r->usage[node->in[i]].producer;
+            if (producer >= 0 && r->nodes.items[producer].op == &bt_op_add &&
+                (forward ? r->nodes.items[producer].origin.block != node->origin.block
+                         : node->op != &bt_op_linear_weight_gradient))
+                r->candidates[node->in[i]].repeatable = false;
+        }
+        if (is_post_norm(node, r->nodes) && r->usage[node->out[0]].uses == 1)
+            r->candidates[node->out[0]].repeatable = r->candidates[node[1].out[0]].repeatable =
+                true;
+    }
+}
+
 static bool follows_from_one(const recomputation *r, const bt_node *node, const bt_demand *demand)
 {
     candidate *own = &r->candidates[node->out[0]];
@@ -156,16 +183,21 @@ static void finish(const recomputation *r, bool whole_blocks)
 
 void bt_recompute_forward(bt_graph *g, bt_recompute policy)
 {
-    bool recomputes = policy != BT_RECOMPUTE_NONE;
+    bool has_adapters = false, has_post_norms = false;
     BT_EACH(io, g->ios)
-        recomputes |= io->adapter;
-    if (!recomputes)
+        has_adapters |= io->adapter;
+    /* In fp8 the weight gradient reads a quantised copy, which is half the size. */
+    BT_EACH(node, g->nodes)
+        has_post_norms |= g->precision != BT_PRECISION_FP8 && is_post_norm(node, g->nodes);
+    if (policy == BT_RECOMPUTE_NONE && !has_adapters && !has_post_norms)
         return;
     const recomputation r = start(g, BT_PHASE_RECOMPUTE);
-    if (policy == BT_RECOMPUTE_NONE)
-        find_adapter_inputs(&r);
-    else
+    if (policy != BT_RECOMPUTE_NONE)
         find_candidates(&r, policy);
+    if (policy == BT_RECOMPUTE_NONE && has_adapters)
+        find_adapter_inputs(&r);
+    if (policy == BT_RECOMPUTE_NONE && has_post_norms)
+        find_post_norm_sums(&r);
     finish(&r, policy == BT_RECOMPUTE_BLOCK);
     bt_prune(g);
 }

@@ -7,6 +7,7 @@ static void normalise_row(const bt_norm_args *args, int64_t row)
     const int64_t width = args->width;
     const reals x = reals_at(args->x, args->type, row * width);
     const reals y = reals_at(args->y, args->type, row * width);
+    const reals addend = reals_at(args->addend, args->type, row * width);
     const reals weight = floats(args->weight), bias = floats(args->bias);
 
     vector sums = {0}, squares = {0};
@@ -20,8 +21,11 @@ static void normalise_row(const bt_norm_args *args, int64_t row)
     const float scale = 1 / sqrtf(sum_of_lanes(squares) / width + args->epsilon);
     for (int64_t i = 0; i < width; i += LANES) {
         const vector normal = (load(x, i, width) - mean) * scale;
+        const vector residual = plus(splat(0), addend, i, width); /* y may take its place */
         store(y, i, width,
               plus(normal * (load(weight, i, width) + args->weight_offset), bias, i, width));
+        if (addend.data)
+            store(y, i, width, load(y, i, width) + residual);
     }
     args->moments[2 * row] = mean;
     args->moments[2 * row + 1] = scale;

@@ -69,13 +69,18 @@ BT_DEVICE void normalise(const bt_norm_args &args, int64_t row, TeamSlots<1> (&s
     }
 }
 
-template <typename T, int N>
+template <typename T, int N, bool ADDS>
 __global__ __launch_bounds__(MAX_TEAM, BLOCKS_PER_SM) void norm_kernel(bt_norm_args args)
 {
     __shared__ TeamSlots<1> slots[2];
     await_inputs_in_chain();
-    normalise<T, N>(args, first_row(args.rows), slots,
-                    [&](int64_t at, const Floats<N> &y) { store<T>(args.y, at, y); });
+    normalise<T, N>(args, first_row(args.rows), slots, [&](int64_t at, Floats<N> y) {
+        if constexpr (ADDS) {
+            y = pack<T>(y).unpack();
+            y += load<T, N>(args.addend, at);
+        }
+        store<T>(args.y, at, y);
+    });
 }
 
 /* A block's report of its amax is slow, so the blocks are few, and each takes many rows. */
@@ -101,7 +106,7 @@ __global__ __launch_bounds__(MAX_TEAM, BLOCKS_PER_SM) void norm_amax_kernel(bt_n
 template <typename Start>
 bt_fault with_teams(const bt_norm_args &args, int threads, Start start)
 {
-    const bool wide = aligned(args.x, args.weight, args.bias, args.y);
+    const bool wide = aligned(args.x, args.weight, args.bias, args.addend, args.y);
     return with_vector(args.type, args.width, wide, [&](auto t, auto n) {
         start(t, n, block_of_teams(args.width / n, HELD, MAX_TEAM, threads));
     });
@@ -125,7 +130,8 @@ bt_fault bt_cuda_norm(const bt_norm_args *args, const bt_launch *launch)
 {
     using namespace bt;
     return with_teams(*args, 128, [&](auto t, auto n, dim3 block) {
-        launch_early(norm_kernel<decltype(t), n>, bt_ceil_div(args->rows, block.y), block, 0,
-                     launch, *args);
+        using T = decltype(t);
+        launch_early(args->addend ? norm_kernel<T, n, true> : norm_kernel<T, n, false>,
+                     bt_ceil_div(args->rows, block.y), block, 0, launch, *args);
     });
 }

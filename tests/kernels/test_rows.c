@@ -12,7 +12,12 @@ static void check_norm(bt_real type, bool centred, float offset)
     float *moments = zeroed(2 * ROWS * sizeof(float));
     RUN(norm,
         (&(bt_norm_args){type, centred, ROWS, WIDTH, .01f, x.data, weight.data,
-                         centred ? bias.data : NULL, y.data, moments, offset}),
+                         centred ? bias.data : NULL, y.data, moments, offset, NULL}),
+        0);
+    const array sum = copy_of(addend);
+    RUN(norm,
+        (&(bt_norm_args){type, centred, ROWS, WIDTH, .01f, x.data, weight.data,
+                         centred ? bias.data : NULL, sum.data, moments, offset, sum.data}),
         0);
     RUN(norm_backward,
         (&(bt_norm_backward_args){type, centred, ROWS, WIDTH, dx.data, x.data, weight.data, moments,
@@ -40,6 +45,7 @@ static void check_norm(bt_real type, bool centred, float offset)
             expect_element(y, row + i,
                            normal[i] * (element(weight, i) + offset) + centred * element(bias, i),
                            2e-6);
+            expect_element(sum, row + i, element(y, row + i) + element(addend, row + i), 2e-6);
             expect_element(dx, row + i, d / sqrt(variance) + element(addend, row + i), 2e-6);
         }
     }

@@ -79,6 +79,18 @@ def test_a_qk_norm_across_heads_is_one_kernel_each_way(job):
     ]
 
 
+def test_a_post_norm_adds_the_residual_and_a_blocks_inner_sum_is_not_saved(job):
+    sizes = {"layers": 2, "width": 256, "heads": 4, "context": 64, "vocab": VOCAB}
+    job.spec["model"] = {"arch": "olmo2", "hidden": 64} | sizes
+    dump_for_an_h100(job)
+    graph = next(job.folder.glob("dump/*learn*generated.txt")).read_text()
+    fused = re.findall(r"^(\w+) +layer\.(\d)\.(\w+)\.post_norm\.norm .*\]\+%", graph, re.M)
+    assert fused == [
+        *(("forward", layer, part) for layer in "01" for part in ("attention", "ffn")),
+        *(("recompute", layer, "attention") for layer in "10"),
+    ]
+
+
 def test_a_row_too_long_for_the_registers_gives_the_unfused_result(job):
     """A GPU kernel then loads its per-column inputs again after each reduction."""
     sizes = {"layers": 1, "width": 32, "heads": 16, "head_dim": 128, "context": 16, "vocab": VOCAB}

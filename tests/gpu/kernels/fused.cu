@@ -144,7 +144,7 @@ void check_norm_quantize(Mirror &m, int64_t rows, int64_t width, bool centred)
     m.check(title_of("norm_quantize", {rows, width, centred}), [&](const Copy &c) {
         const float offset = centred ? 0.0f : 1.0f;
         bt_norm_quantize_args forward = {{BF16, centred, rows, width, 1e-5f, c(x), c(weight),
-                                          c(bias, centred), c(y), c(moments), offset},
+                                          c(bias, centred), c(y), c(moments), offset, nullptr},
                                          copies.of(c, c(y))};
         bt_norm_backward_args backward = {
             BF16,  centred,     rows,    width,         c(dy),   c(x),    c(weight), c(moments),

@@ -32,17 +32,20 @@ void check_norm(Mirror &m, bt_real type, int64_t rows, int64_t width, float offs
     const Array x = m.add("x", type, rows * width), weight = m.add("weight", F32, width),
                 bias = m.add("bias", F32, width), dy = m.add("dy", type, x.count);
     const Array y = m.add("y", type, x.count, tolerance_of(type)),
+                sum = m.add("sum", type, x.count, tolerance_of(type)),
                 dx = m.add("dx", type, x.count, tolerance_of(type)),
                 moments = m.add("moments", F32, 2 * rows, 1e-5),
                 d_weight = m.add("d_weight", F32, width, 1e-5),
                 d_bias = m.add("d_bias", F32, width, 1e-5);
     m.check(title_of("norm", {type, rows, width, centred}), [&](const Copy &c) {
-        bt_norm_args forward = {type,      centred,          rows, width,      1e-5f, c(x),
-                                c(weight), c(bias, centred), c(y), c(moments), offset};
+        bt_norm_args forward = {type,      centred,          rows, width,      1e-5f,  c(x),
+                                c(weight), c(bias, centred), c(y), c(moments), offset, nullptr};
         bt_norm_backward_args backward = {
             type,      centred,    rows,   width,       c(centred ? dx : dy), c(x),
             c(weight), c(moments), c(dx),  c(d_weight), c(d_bias, centred),   c(dy, centred),
             nullptr,   nullptr,    offset, nullptr};
+        RUN(c, norm, forward);
+        forward.addend = forward.y = c(sum);
         RUN(c, norm, forward);
         RUN(c, norm_backward, backward);
     });
