@@ -82,7 +82,9 @@ WORKLOADS = {
     "gpt-oss": replace(shape("gpt-oss", 4096, 2, 4), peers=(FLEX_PEER,)),
     "deepseek-v3": shape("deepseek-v3", 4096, 2, 4),
     "qwen3.5": shape("qwen3.5", 4096, 2, 4),
-    "fp8": replace(shape("qwen2.5-1.5b", 1024, 8, 8), precision="fp8", peers=(FP8_PEER,)),
+    "fp8": replace(
+        shape("qwen2.5-1.5b", 1024, 8, 8), precision="fp8", ours=RECOMPUTING, peers=(FP8_PEER,)
+    ),
     "packed": replace(shape("qwen3-0.6b", 2048, 8, 4), packed=True, peers=(FLEX_PEER,)),
     "smollm2-135m": shape("smollm2-135m", 2048, 16, 4),
     "qwen2.5-0.5b": shape("qwen2.5-0.5b", 1000, 12, 4),
