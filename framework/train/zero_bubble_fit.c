@@ -37,20 +37,22 @@ static bt_status activations_of_1f1b(const bt_spec *spec, bt_mesh mesh, bt_trial
 static bt_status raise_savings(const bt_spec *spec, bt_mesh mesh, bt_trial *trial,
                                bt_stage_cut *cut, bt_savings *savings, bt_error *err)
 {
+    const bool may_recompute = spec->train.recompute != BT_SPEC_RECOMPUTE_BLOCK;
+    const bool has_head = bt_mesh_index(&mesh, BT_AXIS_PIPELINE) == 0;
+    if (!may_recompute && !has_head)
+        return BT_OK;
     bt_trial_bytes memory;
     size_t limit;
     BT_TRY(err, trial(spec, mesh, *savings, cut, &memory, err));
     BT_TRY(err, activations_of_1f1b(spec, mesh, trial, memory.activations, &limit, err));
     const double stashed = (double)memory.stashed;
     double *share = &savings->recomputed_share;
-    while (memory.activations > limit && *share < 1 &&
-           spec->train.recompute != BT_SPEC_RECOMPUTE_BLOCK) {
+    while (may_recompute && memory.activations > limit && *share < 1) {
         *share += BT_MAX((double)(memory.activations - limit) / stashed, *share / 2);
         BT_TRY(err, trial(spec, mesh, *savings, cut, &memory, err));
     }
-    /* The first stage has the LM head. Fewer rows are slower, so they must save a percent. */
+    /* Fewer rows of logits are slower, so they must save a percent. */
     const int64_t least_rows = bt_target_of(spec) == BT_TARGET_CUDA ? 128 : 8;
-    const bool has_head = bt_mesh_index(&mesh, BT_AXIS_PIPELINE) == 0;
     for (int64_t rows = 16 * least_rows;
          has_head && memory.activations > limit && rows >= least_rows; rows /= 2) {
         bt_trial_bytes less;
