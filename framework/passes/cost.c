@@ -122,9 +122,17 @@ double bt_nominal_seconds(const bt_graph *g, bt_cost cost)
     return cost.flops * bt_precision_slowdown(g->precision) / 650e12 + cost.bytes / 2.4e12;
 }
 
+static const double link_rate = 320e9, nic_rate = 38e9, least_latency = 30e-6;
+
+double bt_nominal_transfer_seconds(const bt_mesh *mesh, double bytes)
+{
+    const bool in_node =
+        bt_mesh_size_in_node(mesh, BT_AXIS_PIPELINE) == mesh->sizes[BT_AXIS_PIPELINE];
+    return least_latency + bytes / (in_node ? link_rate : nic_rate);
+}
+
 double bt_nominal_collective_seconds(const bt_graph *g, const bt_mesh *mesh, const bt_node *node)
 {
-    const double link_rate = 320e9, nic_rate = 38e9;
     bt_axis axis;
     if (bt_node_is_conditional(node))
         return 0;
@@ -137,6 +145,7 @@ double bt_nominal_collective_seconds(const bt_graph *g, const bt_mesh *mesh, con
     const double sent =
         is_exchange ? bt_hop_expected_rows(bt_hop_of(node), 1).remote * bt_exchange_row_bytes(node)
                     : bt_collective_bytes_sent(g, mesh, node);
-    const double latency = 30e-6 + 1e-6 * BT_MAX(size - 8, 0); /* a long ring has more hops */
+    /* A long ring has more hops. */
+    const double latency = least_latency + 1e-6 * BT_MAX(size - 8, 0);
     return latency + sent / (in_node == size ? link_rate : fmin(link_rate, nics * nic_rate));
 }

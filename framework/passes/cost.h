@@ -19,5 +19,6 @@ double bt_precision_slowdown(bt_precision precision);
 /* On an H100. */
 double bt_nominal_seconds(const bt_graph *g, bt_cost cost);
 double bt_nominal_collective_seconds(const bt_graph *g, const bt_mesh *mesh, const bt_node *node);
+double bt_nominal_transfer_seconds(const bt_mesh *mesh, double bytes); /* between pipeline stages */
 
 #endif

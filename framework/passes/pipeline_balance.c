@@ -3,7 +3,6 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "ops/ops.h"
 #include "passes/cost.h"
 
 static int trained_blocks_of(const bt_graph *g)
@@ -42,11 +41,8 @@ bool bt_stage_cut_measure(const bt_graph *g, bt_stage_cut *cut)
             return false;
         struct bt_block_load *load = &cut->loads[bt_block_of_node(g, node)];
         const double bytes = batch_bytes(g, node);
-        const double seconds = bt_nominal_seconds(
+        load->seconds += bt_nominal_seconds(
             g, bytes > 0 && node->op->flops ? bt_node_cost(g, node) : (bt_cost){.bytes = bytes});
-        load->seconds += seconds;
-        load->forward_seconds += node->origin.phase == BT_PHASE_FORWARD ? seconds : 0;
-        load->weight_seconds += node->op == &bt_op_linear_weight_gradient ? seconds : 0;
         for (int i = 0;
              i < BT_MAX_OPERANDS && node->in[i] && node->origin.phase == BT_PHASE_FORWARD; i++) {
             const bt_graph_io *io = bt_graph_io_of(g, node->in[i]);
@@ -129,7 +125,7 @@ static double add_up_stages(const bt_stage_cut *cut, const bt_mesh *mesh, double
     return squares;
 }
 
-static int blocks_of(const bt_stage_cut *cut, int chunk)
+int bt_chunk_blocks(const bt_stage_cut *cut, int chunk)
 {
     int blocks = 0;
     for (int block = 0; block < cut->trained_blocks; block++)
@@ -150,10 +146,10 @@ static bool even_out_stages(bt_stage_cut *cut, const bt_mesh *mesh, double *stag
     int from = bt_mesh_chunk(mesh, busiest, 0), to = bt_mesh_chunk(mesh, idlest, 0);
     for (int v = 1; v < mesh->interleave; v++) {
         const int giver = bt_mesh_chunk(mesh, busiest, v), taker = bt_mesh_chunk(mesh, idlest, v);
-        from = blocks_of(cut, giver) > blocks_of(cut, from) ? giver : from;
+        from = bt_chunk_blocks(cut, giver) > bt_chunk_blocks(cut, from) ? giver : from;
         to = bt_chunk_seconds(cut, taker) < bt_chunk_seconds(cut, to) * (1 + 1e-9) ? taker : to;
     }
-    if (blocks_of(cut, from) < 2)
+    if (bt_chunk_blocks(cut, from) < 2)
         return false;
     move_block(cut, from, to);
     if (add_up_stages(cut, mesh, stages) < before * (1 - 1e-6))
@@ -184,21 +180,6 @@ double bt_chunk_seconds(const bt_stage_cut *cut, int chunk)
     for (int block = 0; block < BT_MAX(cut->blocks, 1); block++)
         seconds += cut->loads[block].chunk == chunk ? cut->loads[block].seconds : 0;
     return seconds;
-}
-
-double bt_chunk_segment_seconds(const bt_stage_cut *cut, int chunk, bt_segment_id segment)
-{
-    double forward = 0, weights = 0;
-    for (const struct bt_block_load *load = cut->loads; load < cut->loads + cut->blocks; load++) {
-        forward += load->chunk == chunk ? load->forward_seconds : 0;
-        weights += load->chunk == chunk ? load->weight_seconds : 0;
-    }
-    const double all = bt_chunk_seconds(cut, chunk);
-    if (cut->pace == BT_PACE_BY_COST_RECOMPUTING)
-        return segment == BT_SEGMENT_FORWARD ? forward : segment == BT_SEGMENT_BACKWARD ? all : 0;
-    return segment == BT_SEGMENT_FORWARD    ? forward
-           : segment == BT_SEGMENT_BACKWARD ? all - forward - weights
-                                            : weights;
 }
 
 enum { WORK, PARAMETERS, ACTIVATIONS, MEASURES };

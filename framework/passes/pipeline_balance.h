@@ -10,11 +10,8 @@ typedef struct {
     /* A frozen model's follow the trained one's, and are cut apart unless there are as many. */
     int blocks, trained_blocks;
     int chunks;
-    /* How long ZB-V takes its actions to be. Where transfers block, they must end together. */
-    enum { BT_PACE_EQUAL, BT_PACE_BY_COST, BT_PACE_BY_COST_RECOMPUTING } pace;
     struct bt_block_load {
-        double seconds;                         /* nominal, and in proportion to the micro-batch */
-        double forward_seconds, weight_seconds; /* of those, the latter for the weight gradients */
+        double seconds; /* nominal, and in proportion to the micro-batch */
         double parameters;
         int chunk;
     } * loads;
@@ -32,7 +29,7 @@ bool bt_stage_cut_balance(bt_stage_cut *cut, const bt_mesh *mesh);
 int bt_block_of_node(const bt_graph *g, const bt_node *node);
 
 double bt_chunk_seconds(const bt_stage_cut *cut, int chunk);
-double bt_chunk_segment_seconds(const bt_stage_cut *cut, int chunk, bt_segment_id segment);
+int bt_chunk_blocks(const bt_stage_cut *cut, int chunk); /* of the trained model */
 
 /* Whether the stage is the first, the last or the first that sends both ways, or has most of the
  * work, the parameters or the saved activations. Plans take the others to need no more than those.

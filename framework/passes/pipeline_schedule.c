@@ -107,10 +107,12 @@ static void add_action(assigning *a, bt_pipeline_slot *slot)
         holdings_of(a, target, action.micro_batch)->recv_buffer = slot->send_buffer;
 }
 
-static bool assign(const bt_pipeline_table *table, bt_pipeline_schedule *out)
+bt_status bt_pipeline_schedule_create(const bt_pipeline_table *table, int stage,
+                                      bt_pipeline_schedule *out, bt_error *err)
 {
+    *out = (bt_pipeline_schedule){0};
     const size_t stages = (size_t)table->mesh.sizes[BT_AXIS_PIPELINE];
-    assigning a = {table, bt_mesh_index(&table->mesh, BT_AXIS_PIPELINE), .out = out};
+    assigning a = {table, stage, .out = out};
     a.holdings =
         calloc((size_t)(table->mesh.interleave * table->micro_batches), sizeof *a.holdings);
     for (a.failed = !a.holdings; !a.failed && (size_t)a.now * stages < table->actions.count;
@@ -129,18 +131,7 @@ static bool assign(const bt_pipeline_table *table, bt_pipeline_schedule *out)
     free(a.holdings);
     free(a.p2p_buffer_free_from.items);
     free(a.stash_is_busy.items);
-    return !a.failed;
-}
-
-bt_status bt_pipeline_schedule_create(bt_pipeline_table table, bt_pipeline_schedule *out,
-                                      bt_error *err)
-{
-    *out = (bt_pipeline_schedule){0};
-    bt_status status = bt_pipeline_table_fill(&table, err);
-    if (status == BT_OK && !assign(&table, out))
-        status = BT_OUT_OF_MEMORY(err);
-    free(table.actions.items);
-    return status;
+    return a.failed ? BT_OUT_OF_MEMORY(err) : BT_OK;
 }
 
 void bt_pipeline_schedule_release(bt_pipeline_schedule *schedule)
@@ -150,10 +141,10 @@ void bt_pipeline_schedule_release(bt_pipeline_schedule *schedule)
     *schedule = (bt_pipeline_schedule){0};
 }
 
-bt_status bt_pipeline_bubble(const bt_mesh *mesh, int64_t micro_batches, double *bubble,
-                             bt_error *err)
+bt_status bt_pipeline_bubble(const bt_pipeline_table *like, double *bubble, bt_error *err)
 {
-    bt_pipeline_table table = {*mesh, micro_batches, .trains = true};
+    bt_pipeline_table table = {like->mesh, like->micro_batches, true,
+                               .spared_stashes = like->spared_stashes};
     const bt_status status = bt_pipeline_table_fill(&table, err);
     double idle = 0;
     BT_EACH(action, table.actions)

@@ -20,12 +20,15 @@ typedef struct {
     bt_mesh mesh;
     int64_t micro_batches;
     bool trains;                 /* otherwise an action runs a whole program */
-    const bt_stage_cut *cut;     /* or NULL, and then every action takes one slot */
+    int spared_stashes;          /* of the two for each stage that a ZB-V rank may have */
     BT_ARRAY(bt_action) actions; /* by slot, then by stage */
 } bt_pipeline_table;
 
-/* The caller frees table->actions either way. */
+/* As if all actions took as long. The caller frees table->actions either way. */
 bt_status bt_pipeline_table_fill(bt_pipeline_table *table, bt_error *err);
+
+/* The micro-batches that a chunk may have in flight under ZB-V. */
+int bt_zero_bubble_room(const bt_pipeline_table *table, int chunk);
 
 enum { BT_NO_CHUNK = -1, BT_NO_P2P_BUFFER = -1 };
 
@@ -63,14 +66,13 @@ typedef struct {
     int p2p_buffers;
 } bt_pipeline_schedule;
 
-/* Takes a table that is still to be filled. The caller releases the schedule either way. */
-bt_status bt_pipeline_schedule_create(bt_pipeline_table table, bt_pipeline_schedule *out,
-                                      bt_error *err);
+/* The caller releases the schedule either way. */
+bt_status bt_pipeline_schedule_create(const bt_pipeline_table *table, int stage,
+                                      bt_pipeline_schedule *out, bt_error *err);
 void bt_pipeline_schedule_release(bt_pipeline_schedule *schedule);
 
-/* The pipeline bubble: the fraction of a step in which a stage idles, if all actions take as long.
- */
-bt_status bt_pipeline_bubble(const bt_mesh *mesh, int64_t micro_batches, double *bubble,
-                             bt_error *err);
+/* The pipeline bubble: the fraction of a step in which a stage idles, if all actions took as long.
+ * It ignores the table's own actions. */
+bt_status bt_pipeline_bubble(const bt_pipeline_table *like, double *bubble, bt_error *err);
 
 #endif

@@ -36,12 +36,12 @@ static bt_status play(const bt_spec *spec, const bt_simulated_step *first,
             : bt_message_seconds(&network, &out->mesh, BT_SEND, BT_AXIS_PIPELINE,
                                  (double)first->boundary_bytes);
     bt_duration step = {0};
-    BT_TRY(err, bt_timeline_play(
-                    &(bt_timeline){out->mesh, first->micro_batches, &first->cut, transfer, times},
-                    &step, err));
+    BT_TRY(err,
+           bt_timeline_play(&(bt_timeline){out->mesh, &first->table, &first->cut, transfer, times},
+                            &step, err));
     out->step_seconds = step.seconds;
     out->exposed_seconds = fmax(step.seconds - step.compute, 0);
-    return bt_pipeline_bubble(&out->mesh, first->micro_batches, &out->bubble, err);
+    return bt_pipeline_bubble(&first->table, &out->bubble, err);
 }
 
 bt_status bt_estimate_step(const bt_spec *spec, size_t room, double seconds, bt_estimate *out,

@@ -192,7 +192,8 @@ static bt_status simulate(simulation *s, bt_mesh mesh, int threads, bt_simulated
 
     out->memory = bt_plan_memory_use(&s->plan);
     out->memory_bytes = s->stage.device->allocator.statistics.reserved;
-    out->micro_batches = s->stage.loader.micro_batches;
+    out->table = s->plan.table;
+    s->plan.table = (bt_pipeline_table){0};
     out->boundary_bytes = bt_plan_p2p_buffer_bytes(&s->plan);
     memcpy(out->sent, s->mock.sent, sizeof out->sent);
     return bt_stage_cut_copy(&s->plan.cut, &out->cut) ? BT_OK : BT_OUT_OF_MEMORY(err);
@@ -233,6 +234,7 @@ bt_status bt_simulate_step(const bt_spec *spec, const bt_machine *machine, bt_me
 void bt_simulated_step_release(bt_simulated_step *step)
 {
     free(step->cut.loads);
+    free(step->table.actions.items);
 }
 
 bt_status bt_check_layout(const bt_spec *spec, const bt_machine *machine, bt_mesh mesh,

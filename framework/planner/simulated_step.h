@@ -25,7 +25,7 @@ typedef struct {
     bt_memory memory;
     size_t memory_bytes;        /* all that the allocator holds */
     double sent[BT_AXIS_COUNT]; /* bytes */
-    int64_t micro_batches;
+    bt_pipeline_table table;
     bt_stage_cut cut;
     size_t boundary_bytes;
     bt_stage_times times;

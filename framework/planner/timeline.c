@@ -122,20 +122,17 @@ bt_status bt_timeline_play(const bt_timeline *timeline, bt_duration *step, bt_er
         *step = timeline->stages[0].busy;
         return BT_OK;
     }
-    bt_pipeline_table table = {*mesh, timeline->micro_batches, true, .cut = timeline->cut};
-    playing p = {timeline, &table, calloc(stages, sizeof *p.stages),
-                 .arrivals = calloc((size_t)(bt_mesh_chunks(mesh) * table.micro_batches),
+    playing p = {timeline, timeline->table, calloc(stages, sizeof *p.stages),
+                 .arrivals = calloc((size_t)(bt_mesh_chunks(mesh) * timeline->table->micro_batches),
                                     sizeof *p.arrivals)};
-    const bt_status status =
-        p.stages && p.arrivals ? bt_pipeline_table_fill(&table, err) : BT_OUT_OF_MEMORY(err);
-    if (status == BT_OK && p.stages && p.arrivals) {
+    const bool allocated = p.stages && p.arrivals;
+    if (allocated) {
         find_times(timeline, p.stages);
         step->seconds = play(&p);
         p.is_free = true;
         step->compute = play(&p);
     }
-    free(table.actions.items);
     free(p.stages);
     free(p.arrivals);
-    return status;
+    return allocated ? BT_OK : BT_OUT_OF_MEMORY(err);
 }

@@ -6,7 +6,7 @@
 
 typedef struct {
     bt_mesh mesh;
-    int64_t micro_batches;
+    const bt_pipeline_table *table;
     const bt_stage_cut *cut;
     double transfer_seconds;
     const bt_stage_times *stages; /* one that was not simulated has all zeros; the first was */

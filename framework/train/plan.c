@@ -211,7 +211,7 @@ static bt_status inspect_model(bt_plan *plan, const bt_spec *spec, bt_purpose pu
 }
 
 /* The first graph decides, so that training and validation have the same blocks on a stage. */
-static bt_status cut_stages(bt_plan *plan, const bt_spec *spec, bt_graph *g, bt_error *err)
+static bt_status cut_stages(bt_plan *plan, bt_graph *g, bt_error *err)
 {
     if (plan->cut.loads)
         return BT_OK;
@@ -219,18 +219,35 @@ static bt_status cut_stages(bt_plan *plan, const bt_spec *spec, bt_graph *g, bt_
     BT_TRY(err, bt_graph_status(g, err));
     if (!bt_stage_cut_measure(g, &plan->cut) || !bt_stage_cut_balance(&plan->cut, &plan->mesh))
         return BT_OUT_OF_MEMORY(err);
-    if (bt_target_of(spec) == BT_TARGET_CUDA)
-        plan->cut.pace = spec->train.recompute == BT_SPEC_RECOMPUTE_BLOCK
-                             ? BT_PACE_BY_COST_RECOMPUTING
-                             : BT_PACE_BY_COST;
     return BT_OK;
+}
+
+/* ZB-V's table for training may have been filled already. */
+static bt_status plan_schedule(bt_plan *plan, bt_purpose purpose, int64_t micro_batches,
+                               bt_error *err)
+{
+    const bt_mesh *mesh = &plan->mesh;
+    bt_pipeline_schedule *schedule = &plan->work[purpose].schedule;
+    bt_pipeline_table of_validation = {0};
+    bt_pipeline_table *table = purpose == BT_TRAIN ? &plan->table : &of_validation;
+    bt_status status = BT_OK;
+    if (table->actions.count == 0) {
+        *table = (bt_pipeline_table){*mesh, micro_batches,
+                                     .trains = purpose == BT_TRAIN && bt_mesh_chunks(mesh) > 1};
+        status = bt_pipeline_table_fill(table, err);
+    }
+    if (status == BT_OK)
+        status = bt_pipeline_schedule_create(table, bt_mesh_index(mesh, BT_AXIS_PIPELINE), schedule,
+                                             err);
+    plan->p2p_buffers = BT_MAX(plan->p2p_buffers, schedule->p2p_buffers);
+    free(of_validation.actions.items);
+    return status;
 }
 
 static bt_status plan_work(bt_plan *plan, const bt_spec *spec, bt_purpose purpose, bt_error *err)
 {
     const bt_mesh *mesh = &plan->mesh;
     bt_work *work = &plan->work[purpose];
-    int stages = mesh->sizes[BT_AXIS_PIPELINE];
     bt_model model, frozen;
     bt_objective objective;
     BT_TRY(err, bt_model_from_spec(&spec->model, &model, err));
@@ -251,7 +268,7 @@ static bt_status plan_work(bt_plan *plan, const bt_spec *spec, bt_purpose purpos
         BT_TRY(err, bt_graph_create(bt_precision_of(spec), &g, err));
         trace_micro_batch(g, spec, mesh, &model, &objective, purpose);
         if (virtual_stage == 0 && (inspect_model(plan, spec, purpose, g, err) != BT_OK ||
-                                   cut_stages(plan, spec, g, err) != BT_OK)) {
+                                   cut_stages(plan, g, err) != BT_OK)) {
             bt_graph_destroy(g);
             return err->status;
         }
@@ -277,12 +294,7 @@ static bt_status plan_work(bt_plan *plan, const bt_spec *spec, bt_purpose purpos
         note_arenas(plan, *chunk);
         BT_TRY(err, note_boundary(plan, (*chunk)->graph, err));
     }
-    BT_TRY(err, bt_pipeline_schedule_create((bt_pipeline_table){*mesh, micro_batches,
-                                                                purpose == BT_TRAIN && stages > 1,
-                                                                .cut = &plan->cut},
-                                            &work->schedule, err));
-    plan->p2p_buffers = BT_MAX(plan->p2p_buffers, work->schedule.p2p_buffers);
-    return BT_OK;
+    return plan_schedule(plan, purpose, micro_batches, err);
 }
 
 static bt_status plan_syncs(bt_plan *plan, const bt_spec *spec, bt_error *err)
@@ -395,16 +407,36 @@ static bt_status plan_rollouts(bt_plan *plan, const bt_spec *spec, bt_error *err
     return BT_OK;
 }
 
-static bt_status plan_trial(const bt_spec *spec, bt_mesh mesh, bt_savings savings,
-                            bt_stage_cut *cut, bt_trial_bytes *out, bt_error *err)
+static bt_trial_result result_of(const bt_plan *plan)
 {
-    bt_plan plan = {mesh, .store = bt_store_start(mesh, bt_precision_of(spec)), .cut = *cut,
-                    .savings = savings, .is_trial = true};
+    const bt_memory memory = bt_plan_memory_use(plan);
+    const size_t p2p_buffer = bt_plan_p2p_buffer_bytes(plan);
+    bt_trial_result result = {memory.activations, memory.stashed,
+                              (size_t)plan->p2p_buffers * p2p_buffer, .p2p_buffer = p2p_buffer};
+    for (int v = 0; plan->mesh.zero_bubble && v < plan->mesh.interleave; v++) {
+        const bt_program *chunk = plan->work[BT_TRAIN].chunks[v];
+        result.stash[v] = chunk->arena_bytes[BT_ARENA_KEPT];
+        result.costs[v] = bt_chunk_costs_of(chunk->graph);
+    }
+    return result;
+}
+
+static bt_status plan_trial(const bt_spec *spec, bt_mesh mesh, bt_savings savings,
+                            bt_stage_cut *cut, bt_pipeline_table *table, bt_trial_result *out,
+                            bt_error *err)
+{
+    bt_plan plan = {mesh,
+                    .store = bt_store_start(mesh, bt_precision_of(spec)),
+                    .cut = *cut,
+                    .table = *table,
+                    .savings = savings,
+                    .is_trial = true};
     const bt_status status = plan_work(&plan, spec, BT_TRAIN, err);
-    const bt_memory memory = status == BT_OK ? bt_plan_memory_use(&plan) : (bt_memory){0};
-    *out = (bt_trial_bytes){memory.activations, memory.stashed};
+    *out = status == BT_OK ? result_of(&plan) : (bt_trial_result){0};
     *cut = plan.cut;
+    *table = plan.table;
     plan.cut.loads = NULL;
+    plan.table.actions.items = NULL;
     bt_plan_release(&plan);
     return status;
 }
@@ -416,7 +448,7 @@ static bt_status plan_purposes(const bt_spec *spec, bt_mesh mesh, bt_purpose fir
     *plan = (bt_plan){mesh, .store = bt_store_start(mesh, bt_precision_of(spec))};
     if (training) {
         BT_TRY(err, start_store(spec, mesh, bt_precision_of(spec), &plan->store, err));
-        BT_TRY(err, bt_zero_bubble_fit(spec, mesh, plan_trial, &plan->savings, err));
+        BT_TRY(err, bt_zero_bubble_fit(spec, mesh, plan_trial, &plan->table, &plan->savings, err));
     }
     for (int purpose = last; purpose >= (int)first; purpose--)
         BT_TRY(err, plan_work(plan, spec, (bt_purpose)purpose, err));
@@ -464,6 +496,7 @@ void bt_plan_release(bt_plan *plan)
     bt_offload_plan_release(&plan->offload);
     free(plan->layer_norms.items);
     free(plan->cut.loads);
+    free(plan->table.actions.items);
     bt_store_release(&plan->store);
     *plan = (bt_plan){0};
 }

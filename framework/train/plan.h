@@ -40,7 +40,8 @@ typedef struct {
     size_t arena_bytes[BT_ARENA_COUNT];
     size_t pass_bytes; /* the activations, before the update adds its scratch */
     bt_stage_cut cut;
-    bt_savings savings; /* of train/zero_bubble_fit.h */
+    bt_pipeline_table table; /* of training */
+    bt_savings savings;      /* of train/zero_bubble_fit.h */
     bool is_trial;
     int p2p_buffers;
     bt_type boundaries[2]; /* the activations and the gradients that stages send; else scalars */

@@ -31,3 +31,15 @@ def job(request, trained, tmp_path_factory, device):
     project.train("one")
     assert project.curve("one", "grad_norm").min() > 0.5
     return project
+
+
+@pytest.fixture
+def large(project):
+    """Its data does not exist."""
+    project.spec = {
+        "model": {"preset": "llama-1b"},
+        "data": {"train": "absent-*.npy"},
+        "train": {"steps": 1000, "batch": 512},
+        "resources": {"gpu_type": "h100"},
+    }
+    return project

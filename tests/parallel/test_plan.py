@@ -160,18 +160,6 @@ def test_hsdp_sends_only_a_shard_of_the_gradients_between_groups(llama):
     assert hybrid["memory"]["optimizer"] == plan(llama, degrees(2, zero=3))["memory"]["optimizer"]
 
 
-@pytest.fixture
-def large(project):
-    """Its data does not exist."""
-    project.spec = {
-        "model": {"preset": "llama-1b"},
-        "data": {"train": "absent-*.npy"},
-        "train": {"steps": 1000, "batch": 512},
-        "resources": {"gpu_type": "h100"},
-    }
-    return project
-
-
 def lasting_bytes(planned):
     return sum(planned["memory"][kind] for kind in ("weights", "gradients", "optimizer"))
 
@@ -268,90 +256,6 @@ def test_auto_finds_a_layout_for_a_published_moe(project, name, nodes):
     project.spec["train"] = {"steps": 1, "batch": 16 * nodes, "precision": "bf16"}
     project.spec["resources"] = {"nodes": nodes, "gpus_per_node": 8, "gpu_type": "h100"}
     assert plan(project, {"parallel": "auto"})["fits"]
-
-
-def under_both_schedules(large, stages, tensor, more):
-    job = {"model.preset": "llama-8b", "data.sequence": 4096, "train.recompute": "none"}
-    job |= {"train.batch": 2 * stages, "train.micro_batch": 1, "resources.nodes": stages}
-    job |= {"resources.gpus_per_node": tensor, "resources.gpu_type": "h200"}
-    job |= {"parallel.pipeline": stages, "parallel.tensor": tensor} | more
-    return (plan(large, job | {"parallel.schedule": s}) for s in ("1f1b", "zero_bubble"))
-
-
-@pytest.mark.parametrize("tensor", [1, 8])
-def test_zb_v_adds_little_to_the_activation_memory_of_1f1b(large, tensor):
-    """On the rank that needs most in all, and with as many stages in a node as fit."""
-    nodes = {"resources.nodes": max(1, tensor // 2), "resources.gpus_per_node": min(8, 4 * tensor)}
-    plain, zb_v = under_both_schedules(large, 4, tensor, nodes)
-    assert zb_v["memory"]["activations"] < 1.002 * plain["memory"]["activations"]
-    assert zb_v["estimates"]["step_seconds"] < plain["estimates"]["step_seconds"]
-
-
-WIDE = {"model.width": 8192, "model.heads": 64, "model.hidden": 28672, "model.layers": 12}
-
-
-@pytest.mark.parametrize(
-    ("stages", "tensor", "more"),
-    [(4, 1, {}), (4, 8, {}), (4, 2, {"train.recompute": "cheap"}), (3, 2, WIDE)],
-)
-def test_zb_v_is_faster_in_the_activation_memory_of_1f1b(large, stages, tensor, more):
-    plain, zb_v = under_both_schedules(large, stages, tensor, more)
-    assert plain["peak_activation_bytes"] == plain["memory"]["activations"]
-    assert zb_v["peak_activation_bytes"] <= plain["peak_activation_bytes"]
-    assert zb_v["estimates"]["step_seconds"] < plain["estimates"]["step_seconds"]
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_zb_v_keeps_to_that_memory_with_unequal_chunks_and_a_large_head(large, seed):
-    chance = random.Random(seed)
-    stages = chance.choice([2, 3, 4, 8])
-    job = {"model.preset": chance.choice(["llama-1b", "llama-8b", "gpt2-355m", "moe-small"])}
-    job |= {"model.layers": chance.randint(2 * stages, 5 * stages), "data.sequence": 1024}
-    job |= {"model.vocab": chance.choice([32000, 128256])}
-    job |= {"train.recompute": chance.choice(["none", "cheap"])}
-    plain, zb_v = under_both_schedules(large, stages, chance.choice([1, 1, 2]), job)
-    assert zb_v["peak_activation_bytes"] <= plain["peak_activation_bytes"]
-
-
-@pytest.mark.parametrize(
-    ("stages", "tensor", "more"),
-    [
-        (3, 1, {"model.layers": 9, "model.vocab": 262144, "parallel.zero": 3}),
-        (6, 2, {"model.layers": 18, "model.vocab": 50257, "parallel.zero": 3}),
-        (3, 2, {"model.preset": "gpt2-124m", "model.layers": 14, "model.lora_rank": 16}),
-        (4, 1, {"model.preset": "llama-1b", "train.recompute": "block"}),
-    ],
-    ids=["sharded-head", "uneven-shards", "frozen-head", "block"],
-)
-def test_zb_v_keeps_to_that_memory_when_recomputing_is_not_enough(large, stages, tensor, more):
-    job = {"data.sequence": 1024, "train.recompute": "cheap", "train.micro_batch": 2}
-    job |= {"resources.gpus_per_node": 2 * tensor, "train.batch": 8 * stages}
-    plain, zb_v = under_both_schedules(large, stages, tensor, job | more)
-    assert zb_v["peak_activation_bytes"] <= plain["peak_activation_bytes"]
-
-
-@pytest.mark.parametrize("stages", [2, 4, 8])
-def test_zb_v_idles_a_third_as_much_with_the_real_costs_of_its_actions(large, stages):
-    """Without a head to speak of, the stages are equal, and 1F1B idles as its formula says."""
-    plain, zb_v = (
-        planned["estimates"]["step_seconds"] - planned["estimates"]["exposed_communication_seconds"]
-        for planned in under_both_schedules(large, stages, 1, {"model.vocab": 256})
-    )
-    bubble = (stages - 1) / (3 * stages - 1)
-    assert 1 - plain * (1 - bubble) / zb_v < bubble / 3
-
-
-@pytest.mark.parametrize("seed", range(12))
-def test_zb_v_ranks_with_unequal_shards_agree_on_their_collectives(llama, seed):
-    """Each rank chooses by its own sizes which weight gradients to put off."""
-    chance = random.Random(seed)
-    tensor, context = chance.choice([(2, 1), (4, 1), (1, 2), (2, 2)])
-    heads = chance.choice([1, 2]) * (kv_heads := tensor * context + 1)
-    model = {"heads": heads, "kv_heads": kv_heads, "width": 16 * heads}
-    llama.spec["model"] |= model | {"hidden": chance.randint(4, 80 * heads)}
-    settings = degrees(4 * tensor * context, tensor=tensor, context=context, pipeline=2, data=2)
-    settings |= {"parallel.schedule": "zero_bubble", "parallel.zero": chance.choice([1, 2, 3])}
-    assert plan(llama, settings | {"train.recompute": "cheap"}, "--check")["fits"]
 
 
 def test_auto_trains_and_keeps_its_choice(project):

@@ -1,4 +1,5 @@
 /* Pipeline schedules, pieces of tensors, and the deadlock check. */
+#include <math.h>
 #include <setjmp.h>
 #include <stdarg.h>
 #include <stddef.h>
@@ -8,7 +9,8 @@
 #include <cmocka.h>
 
 #include "kernels/random.h"
-#include "passes/pipeline_schedule.h"
+#include "passes/pipeline_balance.h"
+#include "passes/zero_bubble_order.h"
 #include "planner/messages.h"
 
 enum { STAGES_MAX = 8, HELD_MAX = 64, ZB_V = 0 };
@@ -62,37 +64,48 @@ static void work(const bt_pipeline_slot *slot, int chunk, int chunks, memory *ow
         own->p2p_buffers[slot->send_buffer] = own->stashes[slot->stash];
 }
 
-static void play(int stages, int interleave, int64_t micro_batches, bool backward,
-                 const bt_stage_cut *cut)
+/* Plays a table that has been filled, and frees it. Returns the most P2P buffers of a stage. */
+static int play(bt_pipeline_table table)
 {
-    bt_pipeline_schedule tables[STAGES_MAX];
+    const bt_mesh *mesh = &table.mesh;
+    const int stages = mesh->sizes[BT_AXIS_PIPELINE];
+    bt_pipeline_schedule schedules[STAGES_MAX];
     memory memories[STAGES_MAX] = {0};
-    const bt_mesh first = pipeline(stages, interleave, 0);
+    int p2p_buffers = 0;
     for (int stage = 0; stage < stages; stage++) {
-        bt_mesh mesh = pipeline(stages, interleave, stage);
-        assert_int_equal(bt_pipeline_schedule_create(
-                             (bt_pipeline_table){mesh, micro_batches, backward, .cut = cut},
-                             &tables[stage], &err),
+        assert_int_equal(bt_pipeline_schedule_create(&table, stage, &schedules[stage], &err),
                          BT_OK);
-        if (interleave == 1 && backward)
-            assert_int_equal(tables[stage].stashes.count, BT_MIN(stages - stage, micro_batches));
+        const int64_t stashes = (int64_t)schedules[stage].stashes.count;
+        if (mesh->interleave == 1 && table.trains)
+            assert_int_equal(stashes, BT_MIN(stages - stage, table.micro_batches));
+        if (mesh->zero_bubble)
+            assert_in_range(stashes, 1, 2 * stages - table.spared_stashes);
+        p2p_buffers = BT_MAX(p2p_buffers, schedules[stage].p2p_buffers);
     }
     int64_t tasks = 0;
-    for (size_t now = 0; now < tables[0].slots.count; now++) {
+    for (size_t now = 0; now < schedules[0].slots.count; now++) {
         for (int stage = 0; stage < stages; stage++)
-            deliver(tables, now, stage, memories);
+            deliver(schedules, now, stage, memories);
         for (int stage = 0; stage < stages; stage++) {
-            const bt_pipeline_slot *slot = &tables[stage].slots.items[now];
+            const bt_pipeline_slot *slot = &schedules[stage].slots.items[now];
             if (slot->action.works)
-                work(slot, bt_mesh_chunk(&first, stage, slot->action.virtual_stage),
-                     bt_mesh_chunks(&first), &memories[stage]);
+                work(slot, bt_mesh_chunk(mesh, stage, slot->action.virtual_stage),
+                     bt_mesh_chunks(mesh), &memories[stage]);
             tasks += slot->action.works;
         }
     }
-    assert_int_equal(tasks, micro_batches * (backward ? 2 + first.zero_bubble : 1) *
-                                bt_mesh_chunks(&first));
+    assert_int_equal(tasks, table.micro_batches * (table.trains ? 2 + mesh->zero_bubble : 1) *
+                                bt_mesh_chunks(mesh));
     for (int stage = 0; stage < stages; stage++)
-        bt_pipeline_schedule_release(&tables[stage]);
+        bt_pipeline_schedule_release(&schedules[stage]);
+    free(table.actions.items);
+    return p2p_buffers;
+}
+
+static bt_pipeline_table filled(bt_pipeline_table table)
+{
+    assert_int_equal(bt_pipeline_table_fill(&table, &err), BT_OK);
+    return table;
 }
 
 static void every_task_gets_its_own_tensors(void **state)
@@ -101,46 +114,94 @@ static void every_task_gets_its_own_tensors(void **state)
     for (int stages = 2; stages <= STAGES_MAX; stages++)
         for (int interleave = ZB_V; interleave <= 3; interleave++)
             for (int64_t micro_batches = 1; micro_batches <= 19; micro_batches++) {
-                play(stages, interleave, micro_batches, true, NULL);
-                play(stages, interleave, micro_batches, false, NULL);
+                const bt_mesh mesh = pipeline(stages, interleave, 0);
+                play(filled((bt_pipeline_table){mesh, micro_batches, .trains = false}));
+                for (int spared = 0; spared < (mesh.zero_bubble ? stages : 1); spared++)
+                    play(filled(
+                        (bt_pipeline_table){mesh, micro_batches, true, .spared_stashes = spared}));
             }
 }
 
-static void zb_v_paced_by_random_costs_gives_each_task_its_own_tensors(void **state)
+/* A stage has two chunks, each with two passes, and each pass may have two tensors waiting. */
+static void zb_v_ordered_by_random_costs_gives_each_task_its_own_tensors(void **state)
 {
     (void)state;
     for (unsigned round = 0, seed = 1; round < 300; round++) {
-        struct bt_block_load loads[5 * STAGES_MAX] = {0};
-        const int stages = 2 + rand_r(&seed) % (STAGES_MAX - 1),
-                  blocks = 2 * stages + rand_r(&seed) % (3 * stages);
-        bt_stage_cut cut = {blocks, blocks, .pace = BT_PACE_BY_COST + round % 2, loads};
-        for (int block = 0; block < blocks; block++)
-            loads[block] = (struct bt_block_load){5 + rand_r(&seed) % 9, 1 + rand_r(&seed) % 2,
-                                                  .weight_seconds = rand_r(&seed) % 3};
-        const bt_mesh mesh = pipeline(stages, ZB_V, 0);
-        assert_true(bt_stage_cut_balance(&cut, &mesh));
-        play(stages, ZB_V, 1 + rand_r(&seed) % 20, true, &cut);
+        const int stages = 2 + rand_r(&seed) % (STAGES_MAX - 1);
+        bt_pipeline_table table = {pipeline(stages, ZB_V, 0), 1 + rand_r(&seed) % 70, true,
+                                   .spared_stashes = round % 2 ? rand_r(&seed) % stages : 0};
+        bt_chunk_costs costs[2 * STAGES_MAX];
+        for (int chunk = 0; chunk < 2 * stages; chunk++)
+            costs[chunk] = (bt_chunk_costs){
+                {1 + rand_r(&seed) % 4, rand_r(&seed) % 12, round % 3 ? rand_r(&seed) % 4 : 0}};
+        assert_int_equal(bt_zero_bubble_order(&table, costs, rand_r(&seed) % 3, &err), BT_OK);
+        assert_in_range(play(table), 1, 2 * 2 * 2 + 2);
     }
+}
+
+/* The step's time, if each stage takes its actions in the table's order as early as it can. */
+static double makespan(const bt_pipeline_table *table, bt_chunk_costs costs)
+{
+    const size_t stages = (size_t)table->mesh.sizes[BT_AXIS_PIPELINE];
+    double(*ends)[2 * STAGES_MAX][BT_SEGMENT_COUNT] =
+        calloc((size_t)table->micro_batches, sizeof *ends);
+    double now[STAGES_MAX] = {0}, last = 0;
+    assert_non_null(ends);
+    for (size_t i = 0; i < table->actions.count; i++) {
+        const bt_action a = table->actions.items[i];
+        const int stage = (int)(i % stages), source = bt_action_source(table, stage, a);
+        if (!a.works)
+            continue;
+        if (source != BT_NO_CHUNK)
+            now[stage] = fmax(now[stage], ends[a.micro_batch][source][a.segment]);
+        now[stage] += costs.seconds[a.segment];
+        ends[a.micro_batch][bt_mesh_chunk(&table->mesh, stage, a.virtual_stage)][a.segment] =
+            now[stage];
+        last = fmax(last, now[stage]);
+    }
+    free(ends);
+    return last;
+}
+
+/* 1F1B idles for stages - 1 micro-batches' work, however many there are. An order that idles in the
+ * steady state loses to that in a long step. */
+static void zb_v_idles_less_than_1f1b_whatever_its_actions_cost(void **state)
+{
+    (void)state;
+    const bt_chunk_costs kinds[] = {{{1, 1.2, 0.8}}, {{1, 1.2, 0}}, {{1, 2.4, 0.3}}, {{1, 3, 0}}};
+    for (const bt_chunk_costs *kind = kinds; kind < kinds + BT_COUNT(kinds); kind++)
+        for (int stages = 2; stages <= STAGES_MAX; stages++)
+            for (int micro_batches = 2 * stages; micro_batches <= 16 * stages; micro_batches *= 8) {
+                bt_pipeline_table table = {pipeline(stages, ZB_V, 0), micro_batches,
+                                           .trains = true};
+                bt_chunk_costs costs[2 * STAGES_MAX];
+                for (int chunk = 0; chunk < 2 * stages; chunk++)
+                    costs[chunk] = *kind;
+                assert_int_equal(bt_zero_bubble_order(&table, costs, 0, &err), BT_OK);
+                const double work = 2 * (kind->seconds[0] + kind->seconds[1] + kind->seconds[2]);
+                assert_true(makespan(&table, *kind) < (micro_batches + stages - 1) * work);
+                free(table.actions.items);
+            }
 }
 
 /* Its stashes are of half a stage each. */
 static void zb_v_idles_a_third_as_much_as_1f1b_in_its_memory(void **state)
 {
     (void)state;
-    for (int stages = 2; stages <= 32; stages++)
+    for (int stages = 2; stages <= 32; stages++) {
+        const bt_pipeline_table table =
+            filled((bt_pipeline_table){pipeline(stages, ZB_V, 0), 2L * stages, .trains = true});
+        double bubble;
+        assert_int_equal(bt_pipeline_bubble(&table, &bubble, &err), BT_OK);
+        assert_true(bubble <= (stages - 1.0) / (3 * stages - 1) / 3);
         for (int stage = 0; stage < stages; stage++) {
-            const bt_mesh mesh = pipeline(stages, ZB_V, stage);
-            bt_pipeline_schedule table;
-            assert_int_equal(
-                bt_pipeline_schedule_create((bt_pipeline_table){mesh, 2L * stages, .trains = true},
-                                            &table, &err),
-                BT_OK);
-            double bubble;
-            assert_int_equal(bt_pipeline_bubble(&mesh, 2L * stages, &bubble, &err), BT_OK);
-            assert_true(bubble <= (stages - 1.0) / (3 * stages - 1) / 3);
-            assert_true(table.stashes.count <= 2 * (size_t)stages);
-            bt_pipeline_schedule_release(&table);
+            bt_pipeline_schedule schedule;
+            assert_int_equal(bt_pipeline_schedule_create(&table, stage, &schedule, &err), BT_OK);
+            assert_true(schedule.stashes.count <= 2 * (size_t)stages);
+            bt_pipeline_schedule_release(&schedule);
         }
+        free(table.actions.items);
+    }
 }
 
 static void the_head_takes_the_place_of_blocks(void **state)
@@ -246,7 +307,8 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_task_gets_its_own_tensors),
-        cmocka_unit_test(zb_v_paced_by_random_costs_gives_each_task_its_own_tensors),
+        cmocka_unit_test(zb_v_ordered_by_random_costs_gives_each_task_its_own_tensors),
+        cmocka_unit_test(zb_v_idles_less_than_1f1b_whatever_its_actions_cost),
         cmocka_unit_test(zb_v_idles_a_third_as_much_as_1f1b_in_its_memory),
         cmocka_unit_test(the_head_takes_the_place_of_blocks),
         cmocka_unit_test(the_check_finds_deadlocks_and_mismatches),
