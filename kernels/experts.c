@@ -44,12 +44,27 @@ static void lay_out_fp8(const bt_experts_args *args, bool backward, layout *l)
     l->maxima = bt_workspace_take(&l->rest, 2 * sizeof(float));
 }
 
-static layout lay_out(const bt_experts_args *args, bool backward, void *workspace)
+static int64_t most_choices(const bt_experts_args *args)
+{
+    return args->tokens * bt_least(args->top_k, args->experts);
+}
+
+static int32_t padding_unit(const bt_experts_args *args)
+{
+    return is_fp8(args) ? 2 * BT_GROUP_UNIT : BT_GROUP_UNIT;
+}
+
+int64_t bt_experts_backward_rows(const bt_experts_args *args)
+{
+    return bt_round_up(most_choices(args), padding_unit(args)) + args->experts * padding_unit(args);
+}
+
+/* `pairs` is in the workspace unless it is given. */
+static layout lay_out(const bt_experts_args *args, bool backward, void *pairs, void *workspace)
 {
     const int64_t count = args->tokens * args->top_k, index = sizeof(int32_t);
-    const int32_t unit = !backward ? 0 : is_fp8(args) ? 2 * BT_GROUP_UNIT : BT_GROUP_UNIT;
-    const int64_t most = args->tokens * bt_least(args->top_k, args->experts);
-    const int64_t rows = unit ? bt_round_up(most, unit) + args->experts * unit : most;
+    const int32_t unit = backward ? padding_unit(args) : 0;
+    const int64_t rows = backward ? bt_experts_backward_rows(args) : most_choices(args);
     const int64_t column = rows * (int64_t)bt_real_bytes(args->type);
     layout l = {.sorting = {count, rows, unit}, .rest = {workspace}};
     l.sorting.offsets = bt_workspace_take(&l.rest, (args->experts + 1) * index);
@@ -61,8 +76,7 @@ static layout lay_out(const bt_experts_args *args, bool backward, void *workspac
     l.wide = bt_workspace_take(
         &l.rest, greater(column * args->width, is_fp8(args) ? rows * args->hidden : 0));
     l.hidden = bt_workspace_take(&l.rest, column * args->hidden);
-    l.pairs = args->saved && !backward ? args->saved
-                                       : bt_workspace_take(&l.rest, column * 2 * args->hidden);
+    l.pairs = pairs ? pairs : bt_workspace_take(&l.rest, column * 2 * args->hidden);
     if (backward) {
         const int64_t floats = rows * (int64_t)sizeof(float);
         l.row_gates = bt_workspace_take(&l.rest, floats);
@@ -186,7 +200,7 @@ static size_t matmuls_workspace(const bt_experts_args *args, const bt_grouped_ge
 
 size_t bt_experts_workspace(const bt_experts_args *args, bt_target target)
 {
-    const layout l = lay_out(args, false, NULL);
+    const layout l = lay_out(args, false, args->saved, NULL);
     const bt_grouped_gemm_args matmuls[] = {up_matmul(args, &l),
                                             projection(args, &l, NULL, down_of(args, NULL), NULL)};
     return l.rest.taken + matmuls_workspace(args, matmuls, 2, target);
@@ -194,7 +208,7 @@ size_t bt_experts_workspace(const bt_experts_args *args, bt_target target)
 
 size_t bt_experts_backward_workspace(const bt_experts_backward_args *args, bt_target target)
 {
-    const layout l = lay_out(&args->forward, true, NULL);
+    const layout l = lay_out(&args->forward, true, args->d_pairs, NULL);
     const backward_matmuls p = matmuls_of(args, &l);
     const bt_grouped_gemm_args matmuls[] = {p.d_hidden, p.d_down, p.d_up, p.dx};
     return l.rest.taken + matmuls_workspace(&args->forward, matmuls, 4, target);
@@ -292,7 +306,7 @@ static bt_fault sum_bias_gradients(const bt_experts_backward_args *args, const l
 bt_fault bt_experts_run(const bt_experts_args *args, const bt_experts_steps *steps,
                         const bt_launch *launch)
 {
-    const layout l = lay_out(args, false, launch->workspace);
+    const layout l = lay_out(args, false, args->saved, launch->workspace);
     const bt_launch rest = bt_workspace_rest(&l.rest, launch);
     const bt_grouped_gemm_args down = projection(args, &l, l.hidden, down_of(args, NULL), l.wide);
     STEP(sort(args, &l, steps, &rest));
@@ -327,7 +341,7 @@ bt_fault bt_experts_run_backward(const bt_experts_backward_args *args,
                                  const bt_experts_steps *steps, const bt_launch *launch)
 {
     const bt_experts_args *f = &args->forward;
-    const layout l = lay_out(f, true, launch->workspace);
+    const layout l = lay_out(f, true, args->d_pairs, launch->workspace);
     const bt_launch rest = bt_workspace_rest(&l.rest, launch);
     const backward_matmuls matmuls = matmuls_of(args, &l);
     bt_rows_args dx = {*f, l.sorting, l.wide, args->dx};
@@ -336,14 +350,17 @@ bt_fault bt_experts_run_backward(const bt_experts_backward_args *args,
     dx.args.down_bias = NULL;
 
     STEP(sort(f, &l, steps, &rest));
-    if (!f->saved)
+    if (args->dy && !f->saved)
         STEP(project_up(f, &l, false, steps, &rest));
-    STEP(differentiate_down(args, &l, steps, &rest));
-    STEP(quantize(f, &l, AS_GRADIENT, true, steps, &rest));
+    if (args->dy)
+        STEP(differentiate_down(args, &l, steps, &rest));
+    STEP(quantize(f, &l, AS_GRADIENT, args->dy != NULL, steps, &rest));
     if (args->d_up) {
         STEP(dispatch(f, &l, f->x, AS_INPUTS, steps, &rest));
         STEP(steps->multiply(&matmuls.d_up, &rest));
     }
+    if (!args->dy)
+        return NULL;
     STEP(steps->multiply(&matmuls.dx, &rest));
     return steps->combine(&dx, &rest);
 }

@@ -110,7 +110,13 @@ typedef struct {
     /* In fp8, the weights' transposed copies. `down` is then unused, and so is `up` with `saved`.
      */
     const uint8_t *up_transposed, *down_transposed;
+    /* NULL, or [bt_experts_backward_rows, 2 * hidden]: where the up-projections' gradient is left.
+     * A later call with no `dy` makes `d_up` from it, `x` and `choices`, and does nothing else. */
+    void *d_pairs;
 } bt_experts_backward_args;
+
+/* A row for each choice, and those that pad each expert's. */
+int64_t bt_experts_backward_rows(const bt_experts_args *args);
 
 size_t bt_experts_workspace(const bt_experts_args *args, bt_target target);
 size_t bt_experts_backward_workspace(const bt_experts_backward_args *args, bt_target target);

@@ -3,6 +3,7 @@
 #include "ops/experts.h"
 
 #include <stdio.h>
+#include <string.h>
 
 enum {
     IN_X = BT_EXPERTS_X,
@@ -25,9 +26,14 @@ enum {
     OUT_D_DOWN_BIAS
 };
 enum { FIRST, PARTS, LIMIT };
+enum { UP_GRADIENT_D_PAIRS, UP_GRADIENT_X, UP_GRADIENT_CHOICES, UP_GRADIENT_FP8_SCALE };
 
 #define OPERANDS "Ad, Ak:f32, Ak:i32, ef2d, edf, ef2:f32?, ed:f32?"
-#define GRADIENTS "Ad, Ak:f32, ef2d:f32?, edf:f32?, ef2:f32?, ed:f32?"
+#define BACKWARD_OPERANDS OPERANDS ", Akf2?, Ad"
+#define FP8_OPERANDS(down)                                                                         \
+    "Ad, Ak:f32, Ak:i32, ef2d:f8?, " down ":f8, ef2:f32?, ed:f32?, Akf2?, Ad?, :f32, :f32, "       \
+    "def2:f8?"
+#define GRADIENTS(up) "Ad, Ak:f32, " up ", edf:f32?, ef2:f32?, ed:f32?"
 static const char attributes[] = "first:integer parts:integer limit:real";
 
 static bt_experts_args forward_args(const bt_call *call)
@@ -79,14 +85,21 @@ static double forward_flops(const bt_node *node)
     return 6 * bt_node_volume(node, "Akdf") / (double)node->attributes[PARTS].integer;
 }
 
+/* Once that gradient is split off, d_up's place has the padded [r]ows that it is made from. */
+static bool is_split(const bt_node *node)
+{
+    return strchr(bt_node_signature(node), 'r') != NULL;
+}
+
 static bt_experts_backward_args backward_args(const bt_call *call)
 {
+    const bool split = is_split(call->node);
     return (bt_experts_backward_args){
         .forward = forward_args(call),
         .dy = call->in[BACKWARD_DY],
         .dx = call->out[OUT_DX],
         .d_gates = call->out[OUT_D_GATES],
-        .d_up = call->out[OUT_D_UP],
+        .d_up = split ? NULL : call->out[OUT_D_UP],
         .d_down = call->out[OUT_D_DOWN],
         .d_up_addend = call->in[BT_RESIDUAL(OUT_D_UP)],
         .d_down_addend = call->in[BT_RESIDUAL(OUT_D_DOWN)],
@@ -96,6 +109,7 @@ static bt_experts_backward_args backward_args(const bt_call *call)
         .d_down_bias_addend = call->in[BT_RESIDUAL(OUT_D_DOWN_BIAS)],
         .up_transposed = call->in[FP8_UP_TRANSPOSED],
         .down_transposed = call->in[IN_DOWN],
+        .d_pairs = split ? call->out[OUT_D_UP] : NULL,
     };
 }
 
@@ -113,14 +127,15 @@ static size_t backward_workspace(const bt_call *call)
 
 static double backward_flops(const bt_node *node)
 {
-    const int thirds = 3 + (node->in[BACKWARD_SAVED] ? 0 : 2) + (node->out[OUT_D_UP] ? 2 : 0) +
+    const int thirds = 3 + (node->in[BACKWARD_SAVED] ? 0 : 2) +
+                       (node->out[OUT_D_UP] && !is_split(node) ? 2 : 0) +
                        (node->out[OUT_D_DOWN] ? 1 : 0);
     return thirds / 3.0 * forward_flops(node);
 }
 
 const bt_op bt_op_experts_backward = {
     .name = "experts_backward",
-    .signature = OPERANDS ", Akf2?, Ad -> " GRADIENTS,
+    .signature = BACKWARD_OPERANDS " -> " GRADIENTS("ef2d:f32?"),
     .attributes = attributes,
     .accumulates =
         BT_BIT(OUT_D_UP) | BT_BIT(OUT_D_DOWN) | BT_BIT(OUT_D_UP_BIAS) | BT_BIT(OUT_D_DOWN_BIAS),
@@ -132,6 +147,80 @@ const bt_op bt_op_experts_backward = {
     .workspace = backward_workspace,
     .flops = backward_flops,
 };
+
+static bt_experts_backward_args up_gradient_args(const bt_call *call)
+{
+    return (bt_experts_backward_args){
+        .forward = {.type = call->type,
+                    .tf32 = call->tf32,
+                    .tokens = bt_size(call, 'A'),
+                    .width = bt_size(call, 'd'),
+                    .hidden = bt_size(call, 'f'),
+                    .top_k = bt_size(call, 'k'),
+                    .experts = bt_size(call, 'e'),
+                    .x = call->in[UP_GRADIENT_X],
+                    .choices = call->in[UP_GRADIENT_CHOICES],
+                    .up_scale = call->in[UP_GRADIENT_FP8_SCALE]},
+        .d_up = call->out[0],
+        .d_up_addend = call->in[BT_RESIDUAL(0)],
+        .d_pairs = call->in[UP_GRADIENT_D_PAIRS],
+    };
+}
+
+static bt_fault run_up_gradient(const bt_call *call)
+{
+    bt_experts_backward_args args = up_gradient_args(call);
+    return BT_LAUNCH(call, experts_backward, &args);
+}
+
+static size_t up_gradient_workspace(const bt_call *call)
+{
+    bt_experts_backward_args args = up_gradient_args(call);
+    return bt_experts_backward_workspace(&args, call->target);
+}
+
+static double up_gradient_flops(const bt_node *node)
+{
+    return 4 * bt_node_volume(node, "Akdf");
+}
+
+const bt_op bt_op_experts_up_gradient = {
+    .name = "experts_up_gradient",
+    .signature = "rf2, Ad, Ak:i32, :f32? -> ef2d:f32",
+    .accumulates = BT_BIT(0),
+    .run = run_up_gradient,
+    .workspace = up_gradient_workspace,
+    .flops = up_gradient_flops,
+};
+
+/* Under expert parallelism the rows would have room for the worst routing, and never fit. */
+void bt_experts_split_up_gradient(bt_graph *g, bt_node backward)
+{
+    if (!backward.out[OUT_D_UP] || backward.attributes[PARTS].integer > 1) {
+        bt_graph_append(g, backward);
+        return;
+    }
+    const float any_scale = 1;
+    const int64_t rows = bt_experts_backward_rows(
+        &(bt_experts_args){.tokens = bt_node_extent(&backward, 'A'),
+                           .top_k = bt_node_extent(&backward, 'k'),
+                           .experts = bt_node_extent(&backward, 'e'),
+                           .up_scale = backward.in[FP8_UP_SCALE] ? &any_scale : NULL});
+    const bt_shape up = bt_shape_of(g, backward.out[OUT_D_UP]);
+    const bt_value d_pairs = bt_value_create(
+        g, (bt_type){backward.shared_dtype, BT_DIMS({rows, BT_ROLE_NONE}, up.dims[1], up.dims[2])});
+    const bt_node late = {&bt_op_experts_up_gradient,
+                          .in = {d_pairs, backward.in[IN_X], backward.in[IN_CHOICES],
+                                 backward.in[FP8_UP_SCALE],
+                                 [BT_RESIDUAL(0)] = backward.in[BT_RESIDUAL(OUT_D_UP)]},
+                          .out = {backward.out[OUT_D_UP]}, .origin = backward.origin};
+    backward.out[OUT_D_UP] = d_pairs;
+    backward.in[BT_RESIDUAL(OUT_D_UP)] = BT_NONE;
+    snprintf(backward.form.signature, sizeof backward.form.signature, "%s -> " GRADIENTS("rf2"),
+             backward.in[FP8_UP_SCALE] ? FP8_OPERANDS("fed") : BACKWARD_OPERANDS);
+    bt_graph_append(g, backward);
+    bt_graph_append(g, late);
+}
 
 static bt_fault run_forward(const bt_call *call)
 {
@@ -182,10 +271,9 @@ void bt_experts_use_fp8(bt_node *node, bt_fp8_copies up, bt_fp8_copies down)
     node->in[FP8_UP_SCALE] = up.scale;
     node->in[FP8_DOWN_SCALE] = down.scale;
     node->in[FP8_UP_TRANSPOSED] = forward ? BT_NONE : up.transposed;
-    snprintf(node->form.signature, sizeof node->form.signature,
-             "Ad, Ak:f32, Ak:i32, ef2d:f8?, %s:f8, ef2:f32?, ed:f32?, Akf2?, Ad?, :f32, :f32, "
-             "def2:f8? -> %s",
-             forward ? "edf" : "fed", forward ? "Ad, Akf2?" : GRADIENTS);
+    snprintf(node->form.signature, sizeof node->form.signature, "%s",
+             forward ? FP8_OPERANDS("edf") " -> Ad, Akf2?"
+                     : FP8_OPERANDS("fed") " -> " GRADIENTS("ef2d:f32?"));
 }
 
 bt_value bt_experts_with(bt_graph *g, bt_value x, bt_routing routing, bt_value up, bt_value down,

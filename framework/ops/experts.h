@@ -21,4 +21,8 @@ typedef struct {
 /* Makes an `experts` or `experts_backward` node read its weights' copies, and multiply in fp8. */
 void bt_experts_use_fp8(bt_node *node, bt_fp8_copies up, bt_fp8_copies down);
 
+/* Appends an `experts_backward` node as two, of which the second makes only the gradient of the
+ * up-projections' weights, and so can be put off. */
+void bt_experts_split_up_gradient(bt_graph *g, bt_node backward);
+
 #endif

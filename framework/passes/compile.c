@@ -160,6 +160,8 @@ static void schedule(bt_graph *g, compilation *c)
     /* Only in the update does a library's code order the reads and writes of stored tensors. */
     if (g->is_update)
         bt_insert_copies(g);
+    if (is_pipelined(c) && defers_weight_gradients(c))
+        bt_split_expert_gradients(g);
     if (hoists(c))
         bt_hoist_invariants(g);
     if (c->options.micro_batches > 0)

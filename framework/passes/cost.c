@@ -45,7 +45,7 @@ static double flop_efficiency(const bt_node *node)
     if (is_packed_attention_backward(op) || op == &bt_op_attention_unpacked_backward)
         return stores_score_gradients(node) ? attention_efficiency(node, 0.82, 700)
                                             : attention_efficiency(node, 0.68, 600);
-    if (op == &bt_op_experts || op == &bt_op_experts_backward)
+    if (op == &bt_op_experts || op == &bt_op_experts_backward || op == &bt_op_experts_up_gradient)
         return experts_efficiency(node);
     return op == &bt_op_delta_rule || op == &bt_op_delta_rule_backward ? 0.28 : 1;
 }

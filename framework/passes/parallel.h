@@ -74,6 +74,9 @@ void bt_synchronise_replicas(bt_graph *g, const bt_mesh *mesh);
 void bt_trace_replica_collectives(bt_graph *g, const bt_graph *of_chunk, const bt_mesh *mesh,
                                   int chunk, bool gathers);
 
+/* Gives the experts' weight gradients nodes of their own, which ZB-V can put off. */
+void bt_split_expert_gradients(bt_graph *g);
+
 /* The remaining passes fix the order of the nodes. `budget` is the bytes that one may hold ahead of
  * time. */
 void bt_split_segments(bt_graph *g, bool defers_weight_gradients, size_t stash_margin);

@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "graph/usage.h"
-#include "ops/ops.h"
+#include "ops/experts.h"
 #include "passes/parallel.h"
 
 /* What is downstream of a value. */
@@ -170,6 +170,17 @@ static void copy_after_first_gemm(bt_graph *g)
         *copy = gemm;
         return;
     }
+}
+
+void bt_split_expert_gradients(bt_graph *g)
+{
+    bt_node_list nodes = bt_graph_take_nodes(g);
+    BT_EACH(node, nodes)
+        if (node->op == &bt_op_experts_backward)
+            bt_experts_split_up_gradient(g, *node);
+        else
+            bt_graph_keep(g, node);
+    bt_graph_recycle_nodes(g, nodes);
 }
 
 void bt_split_segments(bt_graph *g, bool defers_weight_gradients, size_t stash_margin)

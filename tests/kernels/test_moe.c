@@ -291,7 +291,7 @@ static void expect_result(result r, bt_real type)
 }
 
 /* The choices are among 7 experts, and never the fourth. */
-static void check_experts(bt_experts_args args, bool saves, bool biased)
+static void check_experts(bt_experts_args args, bool saves, bool biased, bool splits)
 {
     const int64_t count = args.tokens * args.top_k, size = args.tokens * args.width;
     const int64_t weights = args.experts * args.width * args.hidden;
@@ -321,22 +321,34 @@ static void check_experts(bt_experts_args args, bool saves, bool biased)
     m.args.down = m.down.data;
     m.args.saved = saves ? random_array(args.type, count * args.hidden * 2).data : NULL;
     m.args.addend = m.args.y = m.y.found.data;
-    const bt_experts_backward_args backward = {m.args,
-                                               m.dy.data,
-                                               m.dx.found.data,
-                                               m.d_gates.found.data,
-                                               m.d_up.found.data,
-                                               m.d_down.found.data,
-                                               m.d_up.found.data,
-                                               NULL,
-                                               m.d_up_bias.found.data,
-                                               m.d_down_bias.found.data,
-                                               saves ? m.d_up_bias.found.data : NULL,
-                                               saves ? NULL : m.d_down_bias.found.data,
-                                               NULL,
-                                               NULL};
+    bt_experts_backward_args backward = {m.args,
+                                         m.dy.data,
+                                         m.dx.found.data,
+                                         m.d_gates.found.data,
+                                         m.d_up.found.data,
+                                         m.d_down.found.data,
+                                         m.d_up.found.data,
+                                         NULL,
+                                         m.d_up_bias.found.data,
+                                         m.d_down_bias.found.data,
+                                         saves ? m.d_up_bias.found.data : NULL,
+                                         saves ? NULL : m.d_down_bias.found.data,
+                                         .d_pairs = NULL};
     RUN(experts, &m.args, bt_experts_workspace(&m.args, BT_TARGET_CPU));
+    if (splits) {
+        backward.d_up = NULL;
+        backward.d_pairs =
+            random_array(args.type, bt_experts_backward_rows(&args) * 2 * args.hidden).data;
+    }
     RUN(experts_backward, &backward, bt_experts_backward_workspace(&backward, BT_TARGET_CPU));
+    if (splits) {
+        args.x = m.x.data;
+        args.choices = choices;
+        const bt_experts_backward_args late = {args, .d_up = m.d_up.found.data,
+                                               .d_up_addend = m.d_up.found.data,
+                                               .d_pairs = backward.d_pairs};
+        RUN(experts_backward, &late, bt_experts_backward_workspace(&late, BT_TARGET_CPU));
+    }
 
     for (int64_t choice = 0; choice < count; choice++) {
         const int64_t expert = choices[choice] - args.first;
@@ -366,7 +378,7 @@ static void experts_match_their_definition(void **state)
                                             .top_k = s[3],
                                             .first = s[4],
                                             .experts = s[5]},
-                          i % 2, false);
+                          i % 2, false, false);
             free_arrays(state);
         }
     }
@@ -384,8 +396,24 @@ static void experts_take_biases_and_other_activations(void **state)
                                         .experts = i == 2 ? BT_MAX_EXPERTS : 5,
                                         .activation = i / 4,
                                         .limit = SWIGLU_LIMIT},
-                      i & 1, i & 2);
+                      i & 1, i & 2, false);
         free_arrays(state);
+    }
+}
+
+static void a_later_call_can_make_the_up_gradient(void **state)
+{
+    EACH_TYPE(type) {
+        for (int i = 0; i < 4; i++) {
+            check_experts((bt_experts_args){.type = type,
+                                            .tokens = 210,
+                                            .width = 19,
+                                            .hidden = 13,
+                                            .top_k = 2,
+                                            .experts = 7},
+                          i & 1, i & 2, true);
+            free_arrays(state);
+        }
     }
 }
 
@@ -397,6 +425,7 @@ int main(int count, char **arguments)
         KERNEL_TEST(routing_takes_sigmoids_a_bias_groups_and_a_scale),
         KERNEL_TEST(experts_match_their_definition),
         KERNEL_TEST(experts_take_biases_and_other_activations),
+        KERNEL_TEST(a_later_call_can_make_the_up_gradient),
     };
     const int failures = cmocka_run_group_tests_name(bt_cpu_instruction_set(), tests, NULL, NULL);
     return failures + run_lesser_instruction_sets(arguments);

@@ -123,6 +123,35 @@ def test_frozen_experts_pass_their_gradients_back_in_chunks_of_tokens(project, s
     matches_one_rank(project, model, as_settings({"tensor": 2} | schedule), micro_batch=2)
 
 
+@pytest.mark.parametrize(
+    ("degrees", "train", "tolerance"),
+    [
+        ({}, {}, 1e-4),
+        ({}, {"precision": "fp8"}, 5e-3),
+        *(
+            pytest.param(degrees, train, 1e-4, marks=pytest.mark.exhaustive)
+            for degrees, train in [
+                ({"tensor": 2}, {}),
+                ({"data": 2, "zero": 3}, {"recompute": "cheap"}),
+                ({"context": 2}, {"micro_batch": 4}),
+            ]
+        ),
+    ],
+    ids=str,
+)
+def test_zb_v_puts_off_the_experts_weight_gradients(project, degrees, train, tolerance):
+    """Only with this many tokens is there room for the rows that pad each expert's."""
+    project.env["BT_DUMP_GRAPHS"] = str(graphs := project.folder / "graphs")
+    sizes = {"layers": 8, "context": 256, "width": 64, "hidden": 32, "top_k": 4}
+    project.spec["model"] = MODELS["moe"] | sizes
+    project.spec["train"] |= {"steps": 3, "batch": 8, "micro_batch": 2} | train
+    project.train("one")
+    project.train("many", as_settings(MODES["zb-v"][1] | degrees))
+    assert_same_curves(project, "many", tolerance)
+    graph = next(graphs.glob("*-learn1-*-scheduled.txt")).read_text()
+    assert graph.rindex("experts_up_gradient") > graph.rindex("input_gradient")
+
+
 def test_zb_v_joins_a_halved_gradient_before_it_sends_it(project):
     """With frozen experts, a stage's backward pass begins by recomputing."""
     model = MODELS["moe"] | {"layers": 7, "lora_rank": 2}

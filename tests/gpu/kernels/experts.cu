@@ -1,6 +1,7 @@
 /* Checks the routing and expert kernels against the CPU's, then times the experts.
  *
  *     experts [edges | small] */
+#include "kernels/experts.h"
 #include "tests/gpu/kernels/mirror.cuh"
 
 namespace
@@ -85,7 +86,7 @@ void quantize_weights(const Copy &c, bt_experts_backward_args &args, uint8_t *co
 
 void check_experts(Mirror &m, bt_real type, bool tf32, const Sizes &s, bool saves,
                    bt_expert_activation activation = BT_EXPERT_SWIGLU, bool biased = false,
-                   bool fp8 = false)
+                   bool fp8 = false, bool splits = false)
 {
     /* In fp8, a last bit of bf16 may change a code by an eighth. */
     const double tolerance = fp8 ? 6e-2 : type == BF16 ? 2e-2 : tf32 ? 3e-3 : 1e-5;
@@ -105,11 +106,13 @@ void check_experts(Mirror &m, bt_real type, bool tf32, const Sizes &s, bool save
                 d_up_bias = m.add("d_up_bias", F32, up_bias.count, tolerance),
                 d_down_bias = m.add("d_down_bias", F32, down_bias.count, tolerance);
     const Array copies = m.add_bytes("copies", 6 * weights), scales = m.add("scales", F32, 2);
+    const int64_t rows = count + (s.experts + 1) * 2 * BT_GROUP_UNIT;
+    const Array d_pairs = m.add("d_pairs", type, splits ? rows * 2 * s.hidden : 1, UNCHECKED);
     /* Coarser rounding could carry a value across a clamp, where the slope jumps. */
     const float limit = type == F32 && !tf32 ? 1.3f : 20;
     choose(s, m.initial(choices));
-    m.check(title_of("experts",
-                     {type, tf32, s.tokens, s.width, s.hidden, saves, activation, biased, fp8}),
+    m.check(title_of("experts", {type, tf32, s.tokens, s.width, s.hidden, saves, activation, biased,
+                                 fp8, splits}),
             [&](const Copy &c) {
                 bt_experts_args forward = {type,
                                            tf32,
@@ -137,7 +140,7 @@ void check_experts(Mirror &m, bt_real type, bool tf32, const Sizes &s, bool save
                                                      c(dy),
                                                      c(dx),
                                                      c(d_gates),
-                                                     c(d_up),
+                                                     c(d_up, !splits),
                                                      c(d_down),
                                                      c(d_up, saves),
                                                      c(d_down, !saves),
@@ -146,11 +149,16 @@ void check_experts(Mirror &m, bt_real type, bool tf32, const Sizes &s, bool save
                                                      c(d_up_bias, saves),
                                                      c(d_down_bias, !saves),
                                                      nullptr,
-                                                     nullptr};
+                                                     nullptr,
+                                                     c(d_pairs, splits)};
                 if (fp8)
                     quantize_weights(c, backward, c(copies), c(scales));
                 RUN(c, experts, backward.forward);
                 RUN(c, experts_backward, backward);
+                if (splits) {
+                    backward.dy = nullptr, backward.d_up = c(d_up);
+                    RUN(c, experts_backward, backward);
+                }
             });
 }
 
@@ -196,6 +204,7 @@ void time_experts(bt_real type, bool hopper, const Sizes &s, Arena arena)
                                                d_down,
                                                d_up,
                                                d_down,
+                                               nullptr,
                                                nullptr,
                                                nullptr,
                                                nullptr,
@@ -259,6 +268,9 @@ void check_edges(Mirror &mirror)
         check_experts(mirror, i % 2 ? F32 : BF16, false, EDGES[i / 6 ? 3 : 1], i / 2 % 2,
                       activation, i % 6 != 5 && i != 2);
     }
+    for (int i = 0; i < 8; i++)
+        check_experts(mirror, BF16, false, FP8_EDGES[i % 2], i / 2 % 2, BT_EXPERT_SWIGLU, false,
+                      i / 4, true);
 }
 
 /* Each kernel at a size that a sanitizer gets through: racecheck takes seconds for each run of the
