@@ -1,7 +1,6 @@
 """`bt plan` against real runs, and against the formulas of docs/parallel.md."""
 
 import json
-import random
 import re
 
 import numpy as np
