@@ -134,7 +134,8 @@ static bool some_case_uses(const bt_op *op)
 static bool needs_ranks(const bt_op *op)
 {
     return (op->communicates && !op->flops) || op == &bt_op_own_part || op == &bt_op_pool_rows ||
-           op == &bt_op_rows_were_evicted || op == &bt_op_unpool_rows;
+           op == &bt_op_rows_were_evicted || op == &bt_op_unpool_rows ||
+           op == &bt_op_experts_up_gradient;
 }
 
 static void every_op_has_a_case(void **state)
@@ -145,8 +146,8 @@ static void every_op_has_a_case(void **state)
 #include "ops/ops.def"
 #undef BT_OP
     };
-    /* A collective and the row pool need several ranks, which tests/parallel has. And tests/serving
-     * samples. */
+    /* A collective, the row pool and ZB-V's split of the experts need several ranks, which
+     * tests/parallel has. And tests/serving samples. */
     const bool generates = bt_compiler_runs();
     for (size_t i = 0; i < BT_COUNT(ops); i++)
         if (!needs_ranks(ops[i]) && ops[i] != &bt_op_sample &&
