@@ -56,6 +56,22 @@ bt_shape bt_layout_shape(const bt_mesh *mesh, const bt_shape *whole, bt_layout l
     return bt_shard_extent_shape(&extent);
 }
 
+static int64_t parts_of(const bt_mesh *mesh, const bt_shape *whole, bt_layout layout, int dim)
+{
+    int64_t parts = 1;
+    for (const bt_rule *rule = bt_rules; rule < bt_rules + bt_rule_count; rule++)
+        parts *= applies(rule, whole, layout, dim) ? mesh->sizes[rule->axis] : 1;
+    return parts;
+}
+
+bool bt_layout_is_even(const bt_mesh *mesh, const bt_shape *whole, bt_layout layout)
+{
+    for (int dim = 0; dim < whole->rank; dim++)
+        if (whole->dims[dim].size % parts_of(mesh, whole, layout, dim) != 0)
+            return false;
+    return true;
+}
+
 /* Of the axes that shard the same dim as `axis`, the one that cuts it last. */
 static bt_axis innermost(const bt_shape *whole, bt_layout layout, bt_axis axis)
 {
@@ -72,9 +88,7 @@ static void check_movable(bt_graph *g, const bt_mesh *mesh, const bt_shape *whol
     int dim = layout.along[axis];
     if (dim < 0)
         return;
-    int64_t parts = 1;
-    for (const bt_rule *rule = bt_rules; rule < bt_rules + bt_rule_count; rule++)
-        parts *= applies(rule, whole, layout, dim) ? mesh->sizes[rule->axis] : 1;
+    const int64_t parts = parts_of(mesh, whole, layout, dim);
     if (innermost(whole, layout, axis) != axis || whole->dims[dim].size % parts != 0)
         bt_graph_fail(
             g, "dim %d of %s cannot be resharded in %" PRId64 " equal parts: change parallel.%s",

@@ -33,6 +33,9 @@ bt_layout bt_layout_by_roles(const bt_mesh *mesh, const bt_shape *whole, unsigne
 bt_shard_extent bt_layout_extent(const bt_mesh *mesh, const bt_shape *whole, bt_layout layout);
 bt_shape bt_layout_shape(const bt_mesh *mesh, const bt_shape *whole, bt_layout layout);
 
+/* Whether every rank's shard has the same shape. */
+bool bt_layout_is_even(const bt_mesh *mesh, const bt_shape *whole, bt_layout layout);
+
 /* Reshards x, a shard of a tensor of shape `whole`, by adding collectives. */
 bt_value bt_layout_convert(bt_graph *g, const bt_mesh *mesh, bt_value x, const bt_shape *whole,
                            bt_layout from, bt_layout to);

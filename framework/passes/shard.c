@@ -55,11 +55,9 @@ static void place(const sharding *s, bt_value value, bt_layout layout)
         bt_graph_fail(s->g, "%s is too small to give each rank a shard: lower parallel.tensor",
                       bt_type_text(bt_type_of(&s->traced, value)).text);
     s->g->types.items[value].shape = shape;
-    /* Context ranks can differ in their heads, and in the keys that their queries see. */
-    const int dim = layout.along[BT_AXIS_TENSOR];
+    /* Context ranks that all-gather keys differ in how many of them their queries see. */
     s->g->has_unequal_shards |=
-        s->mesh->sizes[BT_AXIS_CONTEXT] > 1 ||
-        (dim >= 0 && whole_shape(s, value)->dims[dim].size % s->mesh->sizes[BT_AXIS_TENSOR] != 0);
+        s->mesh->ulysses || !bt_layout_is_even(s->mesh, whole_shape(s, value), layout);
 }
 
 static bt_value in_layout(sharding *s, bt_value value, bt_layout layout)

@@ -134,6 +134,7 @@ def test_frozen_experts_pass_their_gradients_back_in_chunks_of_tokens(project, s
                 ({"tensor": 2}, {}),
                 ({"data": 2, "zero": 3}, {"recompute": "cheap"}),
                 ({"context": 2}, {"micro_batch": 4}),
+                ({"context": 2, "zero": 2}, {"micro_batch": 4}),
             ]
         ),
     ],

@@ -93,6 +93,15 @@ def test_zb_v_is_faster_with_few_weight_gradients_to_put_off(large, more, batch)
     assert zb_v["estimates"]["step_seconds"] < plain["estimates"]["step_seconds"]
 
 
+@pytest.mark.parametrize("zero", [2, 3])
+def test_zb_v_puts_off_the_reduce_scatters_of_ulysses_ranks(large, zero):
+    """With none put off, the step would take over 0.9 of 1F1B's."""
+    job = {"model.vocab": 256, "data.sequence": 8192, "resources.gpus_per_node": 2}
+    job |= {"parallel.context": 2, "parallel.zero": zero}
+    plain, zb_v = under_both_schedules(large, 4, 1, job)
+    assert zb_v["estimates"]["step_seconds"] < 0.85 * plain["estimates"]["step_seconds"]
+
+
 @pytest.mark.parametrize("seed", range(8))
 def test_zb_v_ranks_on_gpus_arrive_at_one_order(large, seed):
     """Each works out the order of all stages' actions, and how many stashes they may have."""
@@ -108,12 +117,13 @@ def test_zb_v_ranks_on_gpus_arrive_at_one_order(large, seed):
     assert "none can wait" in large.bt("plan", *large.arguments("run", job), "--check").stdout
 
 
+@pytest.mark.parametrize("extra_heads", [0, 1])
 @pytest.mark.parametrize("seed", range(12))
-def test_zb_v_ranks_with_unequal_shards_agree_on_their_collectives(project, seed):
+def test_zb_v_ranks_agree_on_their_collectives_with_any_shards(project, seed, extra_heads):
     """Each rank chooses by its own sizes which weight gradients to put off."""
     chance = random.Random(seed)
     tensor, context = chance.choice([(2, 1), (4, 1), (1, 2), (2, 2)])
-    heads = chance.choice([1, 2]) * (kv_heads := tensor * context + 1)
+    heads = chance.choice([1, 2]) * (kv_heads := tensor * context + extra_heads)
     model = {"heads": heads, "kv_heads": kv_heads, "width": 16 * heads}
     model |= {"arch": "llama", "layers": 4, "vocab": 512, "context": 64}
     project.spec["model"] = model | {"hidden": chance.randint(4, 80 * heads)}
