@@ -6,12 +6,18 @@ namespace bt
 namespace
 {
 
+/* In place, the elements that are not rotary need no thread. */
+__host__ BT_DEVICE int pairs_of_head(const bt_rope_args &args)
+{
+    return (args.x == args.y ? args.rotary_width : args.width) / 2;
+}
+
 /* A thread rotates N pairs in every member of one head, so the sines are computed once for all. */
 template <typename T, int N, bool INTERLEAVED>
 __global__ void rope_kernel(const __grid_constant__ bt_rope_args args)
 {
     await_inputs_in_chain();
-    const int half = args.width / 2, first = flat_index() * N % half;
+    const int half = pairs_of_head(args), first = flat_index() * N % half;
     const int64_t head = flat_index() * N / half;
     if (head >= args.tokens * args.heads)
         return;
@@ -54,7 +60,7 @@ bt_fault bt_cuda_rope(const bt_rope_args *given, const bt_launch *launch)
 {
     bt_rope_args args = *given;
     BT_PASS_FAULT(bt_rope_resolve(&args));
-    const int64_t pairs = args.tokens * args.heads * args.width / 2;
+    const int64_t pairs = args.tokens * args.heads * pairs_of_head(args);
     /* A few tokens take as long as one thread does, so each pair of each member gets its own. */
     const bool few = pairs <= FLAT_THREADS * launch->workers;
     const bool wide = !few && aligned(args.x, args.y);

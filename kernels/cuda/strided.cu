@@ -1,4 +1,4 @@
-#include "kernels/cuda/common.cuh"
+#include "kernels/cuda/vector.cuh"
 
 namespace bt
 {
@@ -119,6 +119,46 @@ __global__ void reduce_kernel(const __grid_constant__ bt_reduce_args args,
         bt_reduce_store(&args, line * args.inner + inner, *slot);
 }
 
+/* A thread sums N adjacent results over the whole length. */
+template <typename T, int N>
+__global__ void sum_vectors_kernel(bt_reduce_args args)
+{
+    const int64_t result = flat_index() * N, outer = result / args.inner;
+    if (outer >= args.outer)
+        return;
+    const int64_t first = outer * args.length * args.inner + result % args.inner;
+    double sums[N] = {};
+#pragma unroll 8
+    for (int64_t along = 0; along < args.length; along++) {
+        const Floats<N> x = load<T, N>(args.x, first + along * args.inner);
+        BT_UNROLL
+        for (int i = 0; i < N; i++)
+            sums[i] += x[i];
+    }
+    Floats<N> y;
+    BT_UNROLL
+    for (int i = 0; i < N; i++)
+        y[i] = (float)sums[i];
+    store<float>(args.y, result, y);
+}
+
+/* Such as a broadcast's gradient. With fewer results, too few loads would be in flight. */
+bool sums_vectors(const bt_reduce_args &args)
+{
+    constexpr int64_t LEAST_RESULTS = 1 << 17;
+    return args.kind == BT_REDUCE_SUM && args.y_type == BT_ELEMENT_F32 &&
+           (args.x_type == BT_ELEMENT_F32 || args.x_type == BT_ELEMENT_BF16) &&
+           args.inner % WIDE<bf16> == 0 && args.outer * args.inner >= LEAST_RESULTS &&
+           aligned(args.x, args.y);
+}
+
+template <typename T>
+bt_fault sum_vectors(const bt_reduce_args &args, const bt_launch *launch)
+{
+    launch_flat(sum_vectors_kernel<T, WIDE<T>>, args.outer * args.inner / WIDE<T>, &args, launch);
+    return launch_fault();
+}
+
 unsigned power_of_two_for(int64_t count, unsigned most)
 {
     unsigned power = 1;
@@ -162,6 +202,9 @@ bt_fault bt_cuda_map(const bt_map_args *args, const bt_launch *launch)
 
 bt_fault bt_cuda_reduce(const bt_reduce_args *args, const bt_launch *launch)
 {
+    if (sums_vectors(*args))
+        return args->x_type == BT_ELEMENT_F32 ? sum_vectors<float>(*args, launch)
+                                              : sum_vectors<bf16>(*args, launch);
     int64_t parts = bt_reduce_parts(args);
     bt_partial_reduction *halfway =
         parts > 1 ? static_cast<bt_partial_reduction *>(launch->workspace) : nullptr;

@@ -1,5 +1,5 @@
 /* Checks the kernels that work row by row against the CPU's: activations, norms, RoPE, QK norm,
- * log-probabilities and strided copies. */
+ * log-probabilities, sums and strided copies. */
 #include "tests/gpu/kernels/mirror.cuh"
 
 namespace
@@ -81,6 +81,20 @@ void check_broadcast(Mirror &m, bt_real type, int64_t width)
     });
 }
 
+/* With so many results, a thread sums a vector of them if `inner` allows. */
+void check_sum(Mirror &m, bt_real type, int64_t length, int64_t inner)
+{
+    const int64_t outer = (1 << 17) / inner + 3;
+    const Array x = m.add("x", type, outer * length * inner),
+                y = m.add("y", F32, outer * inner, 1e-6);
+    m.check(title_of("sum", {type, length, inner}), [&](const Copy &c) {
+        bt_reduce_args args = {
+            BT_REDUCE_SUM, bt_element_of_real(type), BT_ELEMENT_F32, outer, length, inner, c(x),
+            c(y)};
+        RUN(c, reduce, args);
+    });
+}
+
 struct Rope {
     int64_t tokens, width, rotary_width, rotary_start;
     bool interleaved;
@@ -93,7 +107,8 @@ constexpr Rope ROPES[] = {
     {600, 64, 0, 0, false, 1.3f, 0},    {300, 256, 64, 0, false, 0, 1},
     {300, 192, 64, 128, true, 0.8f, 0}, {500, 96, 32, 16, false, 0, 0},
     {600, 64, 0, 0, true, 0, 0},        {3, 80, 20, 0, false, 0, 1},
-    {70, 54, 18, 7, true, 1.2f, 0},
+    {70, 54, 18, 7, true, 1.2f, 0},     {600, 192, 64, 128, true, 0, 0},
+    {1100, 96, 32, 16, false, 0, 0},
 };
 
 void check_rope(Mirror &m, bt_real type, const Rope &r)
@@ -183,6 +198,8 @@ int main()
         check_norm(mirror, type, 301, 7, 0, true);
         for (int64_t width : {64, 12, 5})
             check_broadcast(mirror, type, width);
+        for (auto [length, inner] : {int2{19, 64}, {1, 8}, {8, 24}, {3, 12}})
+            check_sum(mirror, type, length, inner);
         for (const Rope &rope : ROPES)
             check_rope(mirror, type, rope);
         for (float cap : {0, 4})
