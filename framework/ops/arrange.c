@@ -1,6 +1,7 @@
 /* Data movement: transpose, reshape, cut and concatenate. */
 #include <string.h>
 
+#include "ops/fusions.h"
 #include "ops/primitive.h"
 
 bt_value bt_transpose(bt_graph *g, bt_value x, int dim, int other)
@@ -154,6 +155,56 @@ const bt_op bt_op_concatenate = {
     .gradient = concatenate_gradient,
     .run = run_concatenate,
 };
+
+/* Each part is a slice of its operand, which starts where these attributes say. */
+enum { STARTS = WHOLE + 1 };
+
+static bt_fault run_concatenate_slices(const bt_call *call)
+{
+    const bt_attribute *given = call->node->attributes;
+    const size_t unit = (size_t)bt_size(call, 'B') * bt_dtype_bytes(call->node->shared_dtype);
+    char *to = call->out[0];
+    bt_fault fault = NULL;
+    for (int part = 0; part < 2 && !fault; part++) {
+        const bt_copy_args args = {
+            .rows = (size_t)bt_size(call, 'A'),
+            .row_bytes = (size_t)given[FIRST + part].integer * unit,
+            .from = (const char *)call->in[part] + (size_t)given[STARTS + part].integer * unit,
+            .from_stride = (size_t)bt_size(call, "uv"[part]) * unit,
+            .to = to,
+            .to_stride = (size_t)bt_size(call, 'w') * unit,
+        };
+        fault = BT_LAUNCH(call, copy, &args);
+        to += args.row_bytes;
+    }
+    return fault;
+}
+
+const bt_op bt_op_concatenate_slices = {
+    .name = "concatenate_slices",
+    .signature = "AuB, AvB -> AwB",
+    .attributes = "A:rank first:integer rest:integer w:dim first_at:integer rest_at:integer",
+    .any_dtype = true,
+    .run = run_concatenate_slices,
+};
+
+bool bt_concatenate_take_cut(bt_node *reader, int part, const bt_node *cut)
+{
+    bt_attribute *own = reader->attributes;
+    if (cut->op != &bt_op_cut || cut->attributes[LEADING_RANK].integer != own[LEADING_RANK].integer)
+        return false;
+    if (reader->op == &bt_op_concatenate) {
+        reader->op = &bt_op_concatenate_slices;
+        for (int i = 0; i < 2; i++) {
+            own[FIRST + i] = (bt_attribute){.integer = own[FIRST + i].dim.size};
+            own[STARTS + i].integer = 0;
+        }
+    }
+    if (reader->in[part] == cut->out[1])
+        own[STARTS + part].integer = cut->attributes[FIRST].dim.size;
+    reader->in[part] = cut->in[0];
+    return true;
+}
 
 static bt_node with_parts(bt_node node, int dim, bt_dim first, bt_dim rest)
 {

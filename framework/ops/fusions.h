@@ -19,6 +19,10 @@ bool bt_attention_take_rope(bt_node *producer, const bt_node *reader);
 bool bt_linear_take_quantize(bt_node *producer, const bt_node *reader);
 bool bt_norm_take_quantize(bt_node *producer, const bt_node *reader);
 
+/* Has a concatenation read that operand in place, from the input of the `cut` that makes it, if
+ * both work along one dim. The caller then drops that output of the cut. */
+bool bt_concatenate_take_cut(bt_node *reader, int part, const bt_node *cut);
+
 /* Makes `of_input` the node for both gradients of a layer that has few inputs, as LoRA's B has. The
  * caller sees to it that the two are of one layer, and then drops `of_weight`. */
 bool bt_linear_join_gradients(const bt_node *of_weight, bt_node *of_input);

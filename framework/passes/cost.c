@@ -67,6 +67,8 @@ static double bytes_moved(const bt_graph *g, const bt_node *node)
     if (node->op == &bt_op_embedding ||
         (node->op == &bt_op_embedding_backward && node->in[BT_RESIDUAL(0)]))
         return 8 * bt_node_volume(node, "Ad");
+    if (node->op == &bt_op_concatenate_slices)
+        return 2 * bt_node_volume(node, "AwB") * (double)bt_dtype_bytes(node->shared_dtype);
     if (node->op == &bt_op_pool_rows || node->op == &bt_op_unpool_rows)
         return 2 * (double)bt_pooled_mean_rows(node) * bt_exchange_row_bytes(node);
     /* Rows have room for the worst routing. A token seldom goes to more than five ranks. */

@@ -210,6 +210,27 @@ static bool join_gradients(const fusion *f, const bt_node *node)
            bt_linear_join_gradients(node, next);
 }
 
+/* A slice that is only concatenated is copied once, as MLA's keys and their gradients are. The
+ * tensor that was cut then lives until the concatenation, so the two must be of one block. */
+static bool fuse_slices(const fusion *f, const bt_node *node)
+{
+    if (node->op != &bt_op_concatenate)
+        return false;
+    bt_node *reader = &f->nodes.items[node - f->nodes.items];
+    for (int part = 0; part < 2; part++) {
+        const bt_value slice = node->in[part];
+        bt_node *cut = producer_of(f, slice);
+        if (!cut || f->usage[slice].uses > 1 || cut->origin.phase != node->origin.phase ||
+            cut->origin.blocks_begun != node->origin.blocks_begun ||
+            !bt_concatenate_take_cut(reader, part, cut))
+            continue;
+        cut->out[f->usage[slice].output] = BT_NONE;
+        if (!cut->out[0] && !cut->out[1])
+            cut->op = NULL;
+    }
+    return false;
+}
+
 static uint64_t hash_of(const bt_node *node)
 {
     return XXH3_64bits(node, sizeof *node);
@@ -252,6 +273,7 @@ void bt_fuse_readers(bt_graph *g)
     apply(g, share_slopes);
     apply(g, join_gradients);
     apply(g, fuse_reader);
+    apply(g, fuse_slices);
 }
 
 void bt_fuse_low_rank(bt_graph *g)

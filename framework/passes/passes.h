@@ -28,8 +28,9 @@ void bt_pad_unaligned(bt_graph *g);
  * the GEMM that it is added to. */
 void bt_fuse_low_rank(bt_graph *g);
 
-/* Fuses RoPE and quantisation into the producers of their inputs, and the two gradients of a
- * low-rank layer into one node. Nothing may shard, cut or convert the graph afterwards. */
+/* Fuses RoPE and quantisation into the producers of their inputs, the two gradients of a low-rank
+ * layer into one node, and slices into their concatenation. Nothing may shard, cut or convert the
+ * graph afterwards. */
 void bt_fuse_readers(bt_graph *g);
 
 /* Before autodiff: joins QK norm, with its slices and concatenations, to the RoPE after it. */

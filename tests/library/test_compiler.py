@@ -79,6 +79,15 @@ def test_a_qk_norm_across_heads_is_one_kernel_each_way(job):
     ]
 
 
+def test_mla_copies_its_keys_and_their_gradients_once(job):
+    sizes = {"layers": 1, "width": 256, "heads": 4, "context": 64, "vocab": VOCAB}
+    heads = {"qk_nope_head_dim": 32, "qk_rope_head_dim": 16, "v_head_dim": 40}
+    job.spec["model"] = {"arch": "deepseek_v3", "hidden": 64} | sizes | heads
+    dump_for_an_h100(job)
+    graph = next(job.folder.glob("dump/*learn*generated.txt")).read_text()
+    assert graph.count("concatenate_slices") == 2 and "heads 4, 1, 32]" not in graph
+
+
 def test_a_post_norm_adds_the_residual_and_a_blocks_inner_sum_is_not_saved(job):
     sizes = {"layers": 2, "width": 256, "heads": 4, "context": 64, "vocab": VOCAB}
     job.spec["model"] = {"arch": "olmo2", "hidden": 64} | sizes

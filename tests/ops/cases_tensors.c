@@ -60,6 +60,25 @@ static bt_value arranging(bt_graph *g, const int64_t *n)
                         BT_DIMS(dim(2), dim(n[2]), bt_shape_of(g, flat).dims[1]));
 }
 
+/* three sizes, the dim. Slices are concatenated in another order, with a whole tensor, and along
+ * another dim. */
+static bt_value splicing(bt_graph *g, const int64_t *n)
+{
+    const bt_shape shape = BT_DIMS(dim(n[0]), dim(n[1]), dim(n[2]));
+    const int along = (int)n[3], across = (along + 1) % 3;
+    const bt_parts a = bt_cut(g, operand(g, "a", shape), along, 2);
+    const bt_parts b = bt_cut(g, operand(g, "b", shape), along, 1);
+    const bt_parts c = bt_cut(g, operand(g, "c", shape), across, 1);
+    bt_output(g, "first", bt_times(g, b.first, 2));
+    bt_output(g, "across", bt_times(g, bt_concatenate(g, c.rest, c.rest, along), 2));
+    bt_output(g, "along",
+              bt_times(g,
+                       bt_concatenate(g, c.first, bt_slice(g, operand(g, "d", shape), across, 1, 2),
+                                      along),
+                       2));
+    return bt_concatenate(g, bt_concatenate(g, a.rest, a.first, along), b.rest, along);
+}
+
 /* rows, width */
 static bt_value own_layers(bt_graph *g, const int64_t *n)
 {
@@ -139,6 +158,9 @@ static const op_case cases[] = {
     LARGE(masked_norms, 601, 119, 128),
     SMALL(indexing, 3, 5, 70),
     SMALL(arranging, 5, 4, 67),
+    SMALL(splicing, 5, 4, 7, 0),
+    SMALL(splicing, 3, 6, 8, 1),
+    SMALL(splicing, 3, 4, 67, 2),
     SMALL(matmuls, 3, 5, 7, 9),
     SMALL(matmuls, 2, 136, 72, 264),
     SMALL(activation, 1031, BT_GELU_TANH),
