@@ -1,7 +1,8 @@
-/* A best-first branch and bound. Each layout has a lower bound on its step time. The one with the
- * lowest is simulated, which either raises its bound or gives its estimate, and the search ends
- * when no bound is below the best estimate. Bounds do not know how much communication is exposed,
- * so for a deep model it also ends when it has long found nothing better. */
+/* A best-first branch and bound. Each layout has a lower bound on its step time. The most promising
+ * is simulated, which either raises its bound or gives its estimate, and the search ends when no
+ * bound is below the best estimate. Bounds do not know how much communication is exposed, so the
+ * order allows for what simulations have shown of that, and for a deep model the search also ends
+ * when it has long found nothing better. */
 #include "planner/choice.h"
 
 #include <math.h>
@@ -18,7 +19,8 @@ typedef struct {
     size_t room;
     double least_seconds;       /* infinite once it is ruled out or has its estimate */
     double least_later_seconds; /* with any lighter micro-batch and recompute */
-    bool simulated;
+    double gap;                 /* the expected ratio of its estimate to its bound */
+    bool simulated, knows_gap;
 } candidate;
 
 typedef struct {
@@ -32,7 +34,7 @@ typedef struct {
 
 static void add_layout(search *s, bt_spec_parallel parallel)
 {
-    candidate c = {.spec = *s->spec};
+    candidate c = {.spec = *s->spec, .gap = 1};
     c.spec.parallel = parallel;
     if (!bt_spec_layout_works(&c.spec, parallel, c.spec.resources.ranks, &(bt_error){0}))
         return;
@@ -110,16 +112,45 @@ static void update_bound(search *s, candidate *c)
     } while (bt_fitting_lighten(&c->fitting, &trial.train));
 }
 
+/* The gap comes mostly from the collectives inside a block, and grows with their degrees. So a
+ * candidate expects the least gap that its own degrees have shown, or until then the largest that
+ * lower degrees expect. */
+static void share_gap(search *s, const candidate *simulated, double gap)
+{
+    const bt_spec_parallel *own = &simulated->spec.parallel;
+    BT_EACH(c, s->candidates) {
+        const bt_spec_parallel *p = &c->spec.parallel;
+        if (p->tensor == own->tensor && p->context == own->context && p->expert == own->expert) {
+            c->gap = c->knows_gap ? fmin(c->gap, gap) : gap;
+            c->knows_gap = true;
+        }
+    }
+    BT_EACH(c, s->candidates) {
+        if (c->knows_gap)
+            continue;
+        const bt_spec_parallel *p = &c->spec.parallel;
+        c->gap = 1;
+        BT_EACH(other, s->candidates) {
+            const bt_spec_parallel *lower = &other->spec.parallel;
+            if (other->simulated && lower->tensor <= p->tensor && lower->context <= p->context &&
+                lower->expert <= p->expert)
+                c->gap = fmax(c->gap, other->gap);
+        }
+    }
+}
+
 /* Simulates the candidate's stages until one does not fit, or shows that it cannot win. */
 static void simulate(search *s, candidate *c, bt_choice *best)
 {
     const double to_beat = seconds_of(best) / handicap(&c->mesh);
     bt_estimate estimate = {*s->machine, c->mesh, .fits = true};
+    const double bound = c->least_seconds;
     c->simulated = true;
     c->least_seconds = INFINITY;
     if (bt_estimate_step(&c->spec, c->room, c->least_later_seconds >= to_beat ? to_beat : INFINITY,
                          &estimate, &(bt_error){0}) != BT_OK)
         return;
+    share_gap(s, c, bound > 0 ? fmax(estimate.step_seconds / bound, 1) : 1);
     if (bt_memory_total(estimate.memory) <= c->room) {
         if (estimate.step_seconds < to_beat)
             *best = (bt_choice){c->spec, estimate};
@@ -128,13 +159,16 @@ static void simulate(search *s, candidate *c, bt_choice *best)
     }
 }
 
+/* Of those that their bounds do not rule out. */
 static candidate *most_promising(const search *s, double best_seconds)
 {
     candidate *found = NULL;
+    double least = INFINITY;
     BT_EACH(c, s->candidates) {
-        const double seconds = handicap(&c->mesh) * c->least_seconds;
-        if (seconds < best_seconds) {
-            best_seconds = seconds;
+        const double bound = handicap(&c->mesh) * c->least_seconds;
+        const double expected = bound < best_seconds ? bound * c->gap : INFINITY;
+        if (expected < least) {
+            least = expected;
             found = c;
         }
     }

@@ -257,6 +257,18 @@ def test_auto_finds_a_layout_for_a_published_moe(project, name, nodes):
     assert plan(project, {"parallel": "auto"})["fits"]
 
 
+def test_auto_does_not_spend_its_search_on_layouts_with_loose_bounds(large):
+    """Tensor and context layouts have lower bounds than a deep pipeline, and are slower."""
+    sizes = {"layers": 48, "width": 2048, "heads": 32, "kv_heads": 4, "head_dim": 128}
+    sizes |= {"experts": 128, "top_k": 8, "hidden": 768, "vocab": 151936, "context": 2048}
+    large.spec["model"] = {"arch": "moe", "qk_norm": True} | sizes
+    job = {"train.batch": 256, "resources.nodes": 2, "resources.gpus_per_node": 8}
+    chosen = plan(large, job | {"parallel": "auto"})
+    by_hand = plan(large, job | {"parallel.pipeline": 8, "parallel.zero": 1})
+    assert by_hand["fits"]
+    assert chosen["estimates"]["step_seconds"] <= by_hand["estimates"]["step_seconds"]
+
+
 def test_auto_trains_and_keeps_its_choice(project):
     settings = {"parallel": "auto", "resources.ranks": 2, "train.batch": 1}
     assert "chose data 1 x" in project.train("run", settings, ["--stop-at=4"]).stderr
