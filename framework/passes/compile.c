@@ -171,8 +171,8 @@ static void schedule(bt_graph *g, compilation *c)
     const bool has_replicas = bt_mesh_size(mesh, BT_AXIS_REPLICAS) > 1;
     if (c->options.fuse && mesh->bf16_reduce && mesh->zero >= 2)
         bt_round_gradients_in_gemms(g, mesh);
-    if (g->logit_rows && mesh->zero >= 2)
-        bt_reduce_in_forward(g);
+    if (g->logit_rows && c->options.chunk == bt_mesh_chunks(mesh) - 1)
+        bt_finish_head_in_forward(g);
     if (has_replicas && !is_pipelined(c))
         bt_synchronise_replicas(g, mesh);
     if (is_pipelined(c) && c->trains)

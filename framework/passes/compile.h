@@ -7,7 +7,7 @@
 /* Memory that a rank saves at a cost in time. All zeros save none. */
 typedef struct {
     double recomputed_share; /* of the activations that the policy would save */
-    /* The most rows of logits at once. The head's gradient is then not stashed either. */
+    /* The most rows of logits at once. With it goes bt_finish_head_in_forward. */
     int64_t logit_rows;
 } bt_savings;
 

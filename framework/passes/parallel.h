@@ -60,9 +60,10 @@ void bt_shard_storage(bt_graph *g, const bt_mesh *mesh);
  */
 void bt_round_gradients_in_gemms(bt_graph *g, const bt_mesh *mesh);
 
-/* Reduce-scatters a gradient that the forward pass makes, as the LM head does, in that pass. No
- * compute hides it there, but a pipeline need not stash it whole. */
-void bt_reduce_in_forward(bt_graph *g);
+/* In a pipeline's last chunk, the forward segment goes on through the backward pass of the loss, the
+ * LM head and the final norm. It then stashes only the last block's gradient, and not the head's,
+ * which ZeRO 2 and 3 would keep whole. No compute hides that one's reduce-scatter. */
+void bt_finish_head_in_forward(bt_graph *g);
 
 /* The backward pass needs no chunks where weight gradients can hide its collectives. */
 void bt_chunk_tokens(bt_graph *g, int chunks, bool in_backward);

@@ -183,6 +183,33 @@ void bt_split_expert_gradients(bt_graph *g)
     bt_graph_recycle_nodes(g, nodes);
 }
 
+static bool touches(const bt_node *node, const bt_graph_io *io)
+{
+    bool found = false;
+    for (int i = 0; io->in && i < BT_INPUT_SLOTS; i++)
+        found |= node->in[i] == io->in;
+    for (int i = 0; io->out && i < BT_MAX_OUTPUTS; i++)
+        found |= node->out[i] == io->out;
+    return found;
+}
+
+void bt_finish_head_in_forward(bt_graph *g)
+{
+    const bt_graph_io *sent =
+        bt_graph_io_find(g, bt_boundary_name(BT_GRADIENT_OUT), BT_IO_BOUNDARY);
+    bt_usage *usage = bt_usage_find(g);
+    BT_EACH(node, g->nodes) {
+        bool moves = usage && node->origin.block == BT_NO_BLOCK && !(sent && touches(node, sent));
+        for (int i = 0; i < BT_INPUT_SLOTS && moves; i++) {
+            const int32_t producer = node->in[i] ? usage[node->in[i]].producer : -1;
+            moves = producer < 0 || g->nodes.items[producer].origin.phase == BT_PHASE_FORWARD;
+        }
+        if (moves)
+            node->origin.phase = BT_PHASE_FORWARD;
+    }
+    free(usage);
+}
+
 void bt_split_segments(bt_graph *g, bool defers_weight_gradients, size_t stash_margin)
 {
     bt_usage *usage = bt_usage_find(g);
@@ -194,16 +221,6 @@ void bt_split_segments(bt_graph *g, bool defers_weight_gradients, size_t stash_m
         copy_after_first_gemm(g);
     free(usage);
     free(late);
-}
-
-static bool touches(const bt_node *node, const bt_graph_io *io)
-{
-    bool found = false;
-    for (int i = 0; io->in && i < BT_INPUT_SLOTS; i++)
-        found |= node->in[i] == io->in;
-    for (int i = 0; io->out && i < BT_MAX_OUTPUTS; i++)
-        found |= node->out[i] == io->out;
-    return found;
 }
 
 void bt_verify_segments(bt_graph *g)

@@ -161,28 +161,3 @@ void bt_round_gradients_in_gemms(bt_graph *g, const bt_mesh *mesh)
     bt_graph_recycle_nodes(g, nodes);
     free(usage);
 }
-
-void bt_reduce_in_forward(bt_graph *g)
-{
-    bt_usage *usage = bt_usage_find(g);
-    bool *moved = usage ? calloc(g->nodes.count + 1, sizeof *moved) : NULL;
-    if (!moved)
-        bt_graph_fail_allocation(g);
-    for (size_t index = 0; moved && index < g->nodes.count; index++) {
-        bt_node *node = &g->nodes.items[index];
-        bt_axis axis;
-        bool follows = node->op == &bt_op_reduce_scatter && bt_node_is_collective(node, &axis) &&
-                       bt_axis_is_of_replicas(axis);
-        bool is_ready = true;
-        for (int i = 0; i < BT_INPUT_SLOTS; i++) {
-            const int32_t producer = node->in[i] ? usage[node->in[i]].producer : -1;
-            follows |= producer >= 0 && moved[producer];
-            is_ready &= producer < 0 || g->nodes.items[producer].origin.phase == BT_PHASE_FORWARD;
-        }
-        moved[index] = follows && is_ready;
-        if (moved[index])
-            node->origin.phase = BT_PHASE_FORWARD;
-    }
-    free(moved);
-    free(usage);
-}

@@ -88,17 +88,19 @@ static bt_status order_actions(const fitting *f, bt_error *err)
     return status;
 }
 
-/* Fewer rows of logits are slower, so they must save a percent. `memory` follows the savings. */
+/* The most rows of logits cost next to no time, and fewer must save a percent. `memory` follows the
+ * savings. */
 static bt_status lower_logit_rows(fitting *f, size_t limit, bt_savings *savings,
                                   bt_trial_result *memory, bt_error *err)
 {
     const int64_t least_rows = bt_target_of(f->spec) == BT_TARGET_CUDA ? 128 : 8;
-    for (int64_t rows = 16 * least_rows; memory->activations > limit && rows >= least_rows;
+    const int64_t most_rows = 16 * least_rows;
+    for (int64_t rows = most_rows; memory->activations > limit && rows >= least_rows;
          rows /= 2) {
         bt_trial_result less;
         BT_TRY(err, try_stage(f, 0, (bt_savings){savings->recomputed_share, rows}, &less, err));
-        if (less.activations <= limit ||
-            less.activations < memory->activations - memory->activations / 100)
+        const size_t worthwhile = rows == most_rows ? 0 : memory->activations / 100;
+        if (less.activations <= limit || less.activations < memory->activations - worthwhile)
             savings->logit_rows = rows, *memory = less;
     }
     return BT_OK;
