@@ -68,12 +68,8 @@ static void shard(bt_graph *g, compilation *c)
 
 static void shard_experts(bt_graph *g, compilation *c)
 {
-    const bt_redispatch redispatch = c->options.redispatches ? BT_REDISPATCH_WITH_BLOCK
-                                     : c->options.recompute != BT_RECOMPUTE_NONE
-                                         ? BT_REDISPATCH_WITHIN_BOUND
-                                         : BT_REDISPATCH_NEVER;
     if (c->options.mesh && c->options.mesh->expert > 1)
-        bt_shard_experts(g, c->options.mesh, redispatch);
+        bt_shard_experts(g, c->options.mesh, c->options.recompute != BT_RECOMPUTE_NONE);
 }
 
 /* Packing comes first, so that ZeRO 3 shards and gathers the packed words. */

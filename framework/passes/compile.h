@@ -21,7 +21,6 @@ typedef struct {
     /* Of a step, if the program runs them in a row and is told which is the first; or else 0. */
     int64_t micro_batches;
     bt_recompute recompute;
-    bool redispatches; /* expert ranks save no tokens, whatever sending them again costs */
     bt_savings savings;
     /* Under ZB-V: the bytes of a stash that weight gradients must leave free. */
     size_t stash_margin;

@@ -27,7 +27,7 @@ typedef struct {
 typedef struct bt_expert_dispatch {
     bt_graph *g;
     const bt_mesh *mesh;
-    bt_redispatch redispatch;
+    bool recomputes;
     dispatched *values;
     bt_row_pool pool;
 
@@ -38,12 +38,12 @@ typedef struct bt_expert_dispatch {
     bt_dispatch_rows gate_rows;
 } dispatching;
 
-dispatching *bt_expert_dispatch_create(bt_graph *g, const bt_mesh *mesh, bt_redispatch redispatch)
+dispatching *bt_expert_dispatch_create(bt_graph *g, const bt_mesh *mesh, bool recomputes)
 {
     dispatching *d = malloc(sizeof *d);
     dispatched *values = calloc(g->types.count, sizeof *values);
     if (d && values) {
-        *d = (dispatching){g, mesh, redispatch, values, .pool = {0}};
+        *d = (dispatching){g, mesh, recomputes, values, .pool = {0}};
         return d;
     }
     free(d);
@@ -119,12 +119,10 @@ static double pool_rows(const dispatching *d)
 /* The pool costs two copies, so it has to save a third of the buffer. */
 static row_saving choose_saving(const dispatching *d, const bt_node *node)
 {
-    if (d->redispatch == BT_REDISPATCH_WITHIN_BOUND)
+    if (d->recomputes)
         return is_within_bound(d, node, 5) ? DISPATCH_AGAIN : SAVE_IN_POOL;
-    return d->redispatch == BT_REDISPATCH_NEVER &&
-                   3 * pool_rows(d) <= 2 * (double)bt_hop_arrivals(last_hop(d))
-               ? SAVE_IN_POOL
-               : SAVE_BUFFER;
+    return 3 * pool_rows(d) <= 2 * (double)bt_hop_arrivals(last_hop(d)) ? SAVE_IN_POOL
+                                                                        : SAVE_BUFFER;
 }
 
 void bt_expert_dispatch_reserve(dispatching *d, const bt_node *backward)

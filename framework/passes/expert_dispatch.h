@@ -13,8 +13,7 @@ static inline bool bt_holds_tokens(const bt_graph *g, bt_value value)
 typedef struct bt_expert_dispatch bt_expert_dispatch;
 
 /* NULL fails the graph. */
-bt_expert_dispatch *bt_expert_dispatch_create(bt_graph *g, const bt_mesh *mesh,
-                                              bt_redispatch redispatch);
+bt_expert_dispatch *bt_expert_dispatch_create(bt_graph *g, const bt_mesh *mesh, bool recomputes);
 void bt_expert_dispatch_destroy(bt_expert_dispatch *d);
 
 /* Takes every `experts_backward` node before any node is appended, and decides how the forward

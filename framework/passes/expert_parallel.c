@@ -89,9 +89,9 @@ static int operand_of_experts(const bt_graph *g, const bt_node *node)
     return -1;
 }
 
-void bt_shard_experts(bt_graph *g, const bt_mesh *mesh, bt_redispatch redispatch)
+void bt_shard_experts(bt_graph *g, const bt_mesh *mesh, bool recomputes)
 {
-    bt_expert_dispatch *dispatch = bt_expert_dispatch_create(g, mesh, redispatch);
+    bt_expert_dispatch *dispatch = bt_expert_dispatch_create(g, mesh, recomputes);
     if (!dispatch)
         return;
     struct bt_origin outside = g->origin;
@@ -107,8 +107,7 @@ void bt_shard_experts(bt_graph *g, const bt_mesh *mesh, bt_redispatch redispatch
     }
     BT_EACH(node, nodes) {
         const bool has_experts = operand_of_experts(g, node) >= 0;
-        node->origin.outside_recomputation = has_experts && bt_holds_tokens(g, node->out[0]) &&
-                                             redispatch != BT_REDISPATCH_WITH_BLOCK;
+        node->origin.outside_recomputation = has_experts && bt_holds_tokens(g, node->out[0]);
         g->origin = node->origin;
         if (!has_experts)
             bt_graph_append(g, *node);

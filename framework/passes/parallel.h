@@ -39,16 +39,10 @@ void bt_shard(bt_graph *g, const bt_mesh *mesh, int sequence_blocks);
 /* Context parallelism where the heads are too few for Ulysses alone. */
 void bt_gather_keys(bt_graph *g, const bt_mesh *mesh);
 
-/* Whether the backward pass dispatches tokens again, instead of saving those that arrived. */
-typedef enum {
-    BT_REDISPATCH_NEVER,
-    BT_REDISPATCH_WITHIN_BOUND, /* if the traffic stays under that of a row for each choice */
-    BT_REDISPATCH_WITH_BLOCK,   /* left to the recomputation of whole blocks, which saves least */
-} bt_redispatch;
-
 /* Expert parallelism: keeps only this rank's experts, and exchanges tokens with the ranks that have
- * the others. */
-void bt_shard_experts(bt_graph *g, const bt_mesh *mesh, bt_redispatch redispatch);
+ * the others. If the job `recomputes`, the backward pass dispatches the tokens again instead of
+ * saving them, where the traffic then stays under that of a row for each choice. */
+void bt_shard_experts(bt_graph *g, const bt_mesh *mesh, bool recomputes);
 
 /* Makes a graph for twice the batch, whose halves hide each other's expert exchanges. */
 void bt_double_batch(bt_graph *g);
@@ -60,9 +54,9 @@ void bt_shard_storage(bt_graph *g, const bt_mesh *mesh);
  */
 void bt_round_gradients_in_gemms(bt_graph *g, const bt_mesh *mesh);
 
-/* In a pipeline's last chunk, the forward segment goes on through the backward pass of the loss, the
- * LM head and the final norm. It then stashes only the last block's gradient, and not the head's,
- * which ZeRO 2 and 3 would keep whole. No compute hides that one's reduce-scatter. */
+/* In a pipeline's last chunk, the forward segment goes on through the backward pass of the loss,
+ * the LM head and the final norm. It then stashes only the last block's gradient, and not the
+ * head's, which ZeRO 2 and 3 would keep whole. No compute hides that one's reduce-scatter. */
 void bt_finish_head_in_forward(bt_graph *g);
 
 /* The backward pass needs no chunks where weight gradients can hide its collectives. */

@@ -139,7 +139,6 @@ typedef struct {
     bt_spec_precision precision;
     bt_spec_device device;
     bt_spec_recompute recompute;
-    bool redispatches; /* the experts' tokens do not fit in memory; the job finds that out */
     bool compile, layer_norms;
     char *from; /* the checkpoint or run folder that this run branches from, or NULL */
 } bt_spec_train;

@@ -64,30 +64,23 @@ bt_fitting bt_fitting_start(bt_spec *spec, const bt_mesh *mesh)
         .largest = fastest_micro_batch(spec, mesh),
         .chooses_micro_batch = spec->train.micro_batch == BT_SPEC_AUTO,
         .chooses_recompute = spec->train.recompute == BT_SPEC_RECOMPUTE_AUTO,
-        .dispatches = mesh->expert > 1 && mesh->dispatch == BT_DISPATCH_ALL_TO_ALL,
     };
-    spec->train.redispatches = false;
     spec->train.micro_batch = fitting.largest;
     if (fitting.chooses_recompute)
         spec->train.recompute = BT_SPEC_RECOMPUTE_NONE;
     return fitting;
 }
 
-/* A smaller micro-batch costs less time than recomputing does, so that goes first. Last of all,
- * expert ranks give up the bound on their traffic. */
+/* A smaller micro-batch costs less time than recomputing does, so that goes first. */
 bool bt_fitting_lighten(const bt_fitting *fitting, bt_spec_train *train)
 {
     if (fitting->chooses_micro_batch && train->micro_batch > 1) {
         train->micro_batch = even_micro_batch(fitting->rows, train->micro_batch / 2);
         return true;
     }
-    const bool whole_blocks = train->recompute == BT_SPEC_RECOMPUTE_BLOCK;
-    if (!whole_blocks && fitting->chooses_recompute)
-        train->recompute++;
-    else if (whole_blocks && fitting->dispatches && !train->redispatches)
-        train->redispatches = true;
-    else
+    if (!fitting->chooses_recompute || train->recompute == BT_SPEC_RECOMPUTE_BLOCK)
         return false;
+    train->recompute++;
     train->micro_batch = fitting->largest;
     return true;
 }
@@ -109,7 +102,7 @@ bool bt_fitting_lighten_to_fit(const bt_fitting *fitting, bt_spec_train *train, 
     bool changed = false;
     while (bt_fitting_lighten(fitting, train)) {
         changed = true;
-        if (train->recompute != planned.recompute || train->redispatches != planned.redispatches ||
+        if (train->recompute != planned.recompute ||
             (double)train->micro_batch <= share * (double)planned.micro_batch)
             break;
     }

@@ -161,7 +161,6 @@ static bt_status compile(const bt_spec *spec, bt_graph *g, bt_compile_options op
 {
     options.target = bt_target_of(spec);
     options.recompute = recompute_policies[spec->train.recompute];
-    options.redispatches = spec->train.redispatches;
     options.fuse = options.generate = spec->train.compile;
     return bt_compile(g, &options, out, err);
 }

@@ -95,8 +95,7 @@ static bt_status lower_logit_rows(fitting *f, size_t limit, bt_savings *savings,
 {
     const int64_t least_rows = bt_target_of(f->spec) == BT_TARGET_CUDA ? 128 : 8;
     const int64_t most_rows = 16 * least_rows;
-    for (int64_t rows = most_rows; memory->activations > limit && rows >= least_rows;
-         rows /= 2) {
+    for (int64_t rows = most_rows; memory->activations > limit && rows >= least_rows; rows /= 2) {
         bt_trial_result less;
         BT_TRY(err, try_stage(f, 0, (bt_savings){savings->recomputed_share, rows}, &less, err));
         const size_t worthwhile = rows == most_rows ? 0 : memory->activations / 100;

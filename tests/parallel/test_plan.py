@@ -234,8 +234,8 @@ def test_the_bound_on_an_expert_ranks_traffic_holds_for_recomputed_blocks(large,
     assert 0.5 < plan(large, job)["bytes_sent"]["expert"] / (4 * 4 * 8 * 1024 * 2048 * 2) < 1
 
 
-@pytest.mark.parametrize(("layers", "exchanges"), [(8, 4), (64, 5)])
-def test_a_block_dispatches_again_only_if_its_tokens_have_no_room(large, layers, exchanges):
+@pytest.mark.parametrize(("layers", "fits"), [(8, True), (64, False)])
+def test_a_lack_of_memory_does_not_lift_the_bound_on_an_expert_ranks_traffic(large, layers, fits):
     """With one expert on each of 8 ranks, a token goes to 7/8 as many other ranks as it chose."""
     job = {"model.preset": "moe-small", "model.experts": 8, "model.top_k": 4}
     job |= {"model.layers": layers, "model.width": 2048, "model.heads": 16, "model.context": 4096}
@@ -243,8 +243,8 @@ def test_a_block_dispatches_again_only_if_its_tokens_have_no_room(large, layers,
     job |= {"resources.nodes": 1, "resources.gpus_per_node": 8, "resources.gpu_type": "h100"}
     planned = plan(large, job | {"data.sequence": 4096, "parallel.expert": 8})
     exchange = layers * 4 * 7 / 8 * 15 * 4096 * 2048 * 2
-    assert planned["fits"]
-    assert planned["bytes_sent"]["expert"] / exchange == pytest.approx(exchanges, rel=0.02)
+    assert planned["fits"] == fits
+    assert planned["bytes_sent"]["expert"] / exchange == pytest.approx(4, rel=0.02)
 
 
 @pytest.mark.exhaustive
