@@ -144,8 +144,8 @@ static bt_status find_excess(const fitting *f, int stage, size_t limit, double *
 }
 
 /* With no weight gradients to put off, just over half of the stashes keep the stages busy. Fewer
- * would slow the step by far more than they save, so if that is not enough, none is spared. Every
- * rank does all of this, since all must arrive at one table. */
+ * slow the step, so those go one at a time, down to one for each chunk. Every rank does all of
+ * this, since all must arrive at one table. */
 static bt_status fit_by_fewer_stashes(fitting *f, int own_stage, bt_savings *savings, bt_error *err)
 {
     size_t limit;
@@ -154,7 +154,7 @@ static bt_status fit_by_fewer_stashes(fitting *f, int own_stage, bt_savings *sav
     BT_TRY(err, lower_logit_rows(f, limit, &first, &f->of_first, err));
     if (own_stage == 0)
         *savings = first;
-    const int most = f->stages - 1;
+    const int harmless = f->stages - 1, most = 2 * f->stages - 2;
     for (int *spared = &f->table->spared_stashes;;) {
         double excess = 0;
         BT_TRY(err, order_actions(f, err));
@@ -163,13 +163,9 @@ static bt_status fit_by_fewer_stashes(fitting *f, int own_stage, bt_savings *sav
             BT_TRY(err, find_excess(f, stage, limit, &own, err));
             excess = fmax(excess, own);
         }
-        if (excess == 0)
+        if (excess == 0 || *spared == most)
             return BT_OK;
-        if (*spared == most) {
-            *spared = 0;
-            return order_actions(f, err);
-        }
-        *spared = (int)fmin(*spared + fmax(floor(excess), 1), most);
+        *spared = (int)fmax(fmin(*spared + floor(excess), harmless), *spared + 1);
     }
 }
 

@@ -189,13 +189,14 @@ def test_zb_v_recomputes_gemms_to_make_room_for_the_logits(project, name, degree
     ],
     ids=str,
 )
-def test_zb_v_reduces_a_large_heads_gradient_before_it_would_stash_it(project, name, degrees):
+def test_zb_v_finishes_a_large_head_before_it_would_stash_its_gradients(project, name, degrees):
     project.env["BT_DUMP_GRAPHS"] = str(graphs := project.folder / "graphs")
     model = MODELS[name] | {"layers": 4, "vocab": 16001, "context": 512}
     settings = as_settings(MODES["zb-v"][1] | {"data": 2} | degrees)
     matches_one_rank(project, model, settings, batch=8, micro_batch=1, recompute="block")
     graph = next(graphs.glob("rank0-learn3-*-scheduled.txt")).read_text()
     assert re.search(r"^forward +\S*reduce_scatter .* axis=4 ", graph, re.M)
+    assert re.search(r"^forward +norm\.norm_backward ", graph, re.M)
 
 
 @pytest.mark.parametrize(

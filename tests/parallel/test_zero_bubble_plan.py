@@ -70,6 +70,20 @@ def test_zb_v_keeps_to_that_memory_when_recomputing_is_not_enough(large, stages,
     assert zb_v["peak_activation_bytes"] <= plain["peak_activation_bytes"]
 
 
+@pytest.mark.parametrize(
+    ("stages", "layers", "vocab", "slowest"),
+    [(2, 8, 256, 1.25), (2, 6, 32000, 1.25), (4, 9, 50257, 1.7), (3, 10, 256, 1.7)],
+)
+def test_zb_v_keeps_to_that_memory_with_a_block_or_two_in_a_chunk(
+    large, stages, layers, vocab, slowest
+):
+    """The first two need the head finished in the forward segment, and the others few stashes."""
+    job = {"model.layers": layers, "model.vocab": vocab, "train.recompute": "block"}
+    plain, zb_v = under_both_schedules(large, stages, 1, job | {"train.batch": 4 * stages})
+    assert zb_v["peak_activation_bytes"] <= plain["peak_activation_bytes"]
+    assert zb_v["estimates"]["step_seconds"] < slowest * plain["estimates"]["step_seconds"]
+
+
 @pytest.mark.parametrize("stages", [2, 4, 8])
 def test_zb_v_idles_a_third_as_much_with_the_real_costs_of_its_actions(large, stages):
     """Without a head to speak of, the stages are equal, and 1F1B idles as its formula says."""
