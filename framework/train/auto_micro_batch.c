@@ -64,6 +64,7 @@ bt_fitting bt_fitting_start(bt_spec *spec, const bt_mesh *mesh)
         .largest = fastest_micro_batch(spec, mesh),
         .chooses_micro_batch = spec->train.micro_batch == BT_SPEC_AUTO,
         .chooses_recompute = spec->train.recompute == BT_SPEC_RECOMPUTE_AUTO,
+        .has_expert_ranks = mesh->expert > 1,
     };
     spec->train.micro_batch = fitting.largest;
     if (fitting.chooses_recompute)
@@ -90,20 +91,27 @@ static size_t lasting_bytes(bt_memory memory)
     return bt_memory_total(memory) - memory.activations;
 }
 
-/* Planning is slow, so this skips the micro-batches that cannot fit: activations shrink no faster
- * than the micro-batch does. */
+/* Activations shrink no faster than the micro-batch does, except that an expert rank's odd
+ * one has no other half's exchanges in flight. That saves up to a tenth. */
+static double largest_that_may_fit(const bt_fitting *fitting, int64_t planned, bt_memory memory,
+                                   size_t room)
+{
+    const double share = (double)(room - lasting_bytes(memory)) / (double)memory.activations;
+    return share * (double)planned * (fitting->has_expert_ranks ? 1.15 : 1);
+}
+
+/* Planning is slow, so this skips the micro-batches that cannot fit. */
 bool bt_fitting_lighten_to_fit(const bt_fitting *fitting, bt_spec_train *train, bt_memory memory,
                                size_t room)
 {
     if (lasting_bytes(memory) > room)
         return false;
-    const double share = (double)(room - lasting_bytes(memory)) / (double)memory.activations;
     const bt_spec_train planned = *train;
+    const double largest = largest_that_may_fit(fitting, planned.micro_batch, memory, room);
     bool changed = false;
     while (bt_fitting_lighten(fitting, train)) {
         changed = true;
-        if (train->recompute != planned.recompute ||
-            (double)train->micro_batch <= share * (double)planned.micro_batch)
+        if (train->recompute != planned.recompute || (double)train->micro_batch <= largest)
             break;
     }
     return changed;

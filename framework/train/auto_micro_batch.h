@@ -13,7 +13,7 @@ bt_status bt_auto_micro_batch(bt_spec *spec, bt_mesh mesh, bool training, size_t
 /* The same search a step at a time, for the planner, which can rule out many choices uncompiled. */
 typedef struct {
     int64_t rows, largest; /* a data rank's rows, and the fastest micro-batch */
-    bool chooses_micro_batch, chooses_recompute;
+    bool chooses_micro_batch, chooses_recompute, has_expert_ranks;
 } bt_fitting;
 
 /* Puts the fastest choice in the spec. */

@@ -103,3 +103,24 @@ def test_a_mistake_is_named_with_its_line(site, old, new, message):
     describe(site, A40.replace(old, new))
     error = the_error(site.bt("plan", *site.arguments("run"), status=2))
     assert "etc/hardware.yaml:" in error and message in error
+
+
+def test_auto_recomputes_no_more_than_it_must_on_the_smallest_gpu_that_fits(site):
+    """An expert rank's even micro-batch runs as two halves, and takes more for each sequence."""
+    sizes = {"layers": 2, "experts": 64, "top_k": 8, "width": 2048, "heads": 16, "context": 1024}
+    site.spec["model"] = {"preset": "moe-small"} | sizes
+    site.spec["train"]["batch"] = 256
+    site.spec["resources"] |= {"nodes": 4, "gpus_per_node": 8}
+    site.spec["parallel"] = {"expert": 32}
+
+    def plan_for(gib, settings=None):
+        describe(site, A40.replace("44.4", str(gib)))
+        return plan(site, settings)
+
+    short, enough = 4, 40
+    for _ in range(12):
+        gib = (short + enough) / 2
+        fits = plan_for(gib, {"train.micro_batch": 1, "train.recompute": "none"})["fits"]
+        short, enough = (short, gib) if fits else (gib, enough)
+    chosen = plan_for(enough)
+    assert (chosen["micro_batch"], chosen["recompute"]) == (1, "none")
