@@ -7,11 +7,15 @@ import pytest
 from tests.parallel.test_plan import degrees, plan
 
 
-def under_both_schedules(large, stages, tensor, more):
+def pipelined(stages, tensor, more):
     job = {"model.preset": "llama-8b", "data.sequence": 4096, "train.recompute": "none"}
     job |= {"train.batch": 2 * stages, "train.micro_batch": 1, "resources.nodes": stages}
     job |= {"resources.gpus_per_node": tensor, "resources.gpu_type": "h200"}
-    job |= {"parallel.pipeline": stages, "parallel.tensor": tensor} | more
+    return job | {"parallel.pipeline": stages, "parallel.tensor": tensor} | more
+
+
+def under_both_schedules(large, stages, tensor, more):
+    job = pipelined(stages, tensor, more)
     return (plan(large, job | {"parallel.schedule": s}) for s in ("1f1b", "zero_bubble"))
 
 
@@ -145,3 +149,13 @@ def test_zb_v_ranks_agree_on_their_collectives_with_any_shards(project, seed, ex
     settings = degrees(4 * tensor * context, tensor=tensor, context=context, pipeline=2, data=2)
     settings |= {"parallel.schedule": "zero_bubble", "parallel.zero": chance.choice([1, 2, 3])}
     assert plan(project, settings | {"train.recompute": "cheap"}, "--check")["fits"]
+
+
+@pytest.mark.parametrize(("layers", "recompute"), [(9, "block"), (32, "none")])
+def test_the_plan_of_zb_v_gives_the_time_of_1f1b_beside_it(large, layers, recompute):
+    job = {"model.layers": layers, "model.vocab": 50257, "train.recompute": recompute}
+    plain, zb_v = (p["estimates"]["step_seconds"] for p in under_both_schedules(large, 4, 1, job))
+    assert (plain < zb_v) == (recompute == "block")
+    arguments = large.arguments("run", pipelined(4, 1, job | {"parallel.schedule": "zero_bubble"}))
+    verdict = "faster" if plain < zb_v else "no faster"
+    assert f"1f1b is {verdict}: {plain:.3g} s a step" in large.bt("plan", *arguments).stdout

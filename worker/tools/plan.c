@@ -20,7 +20,8 @@ typedef struct {
     bt_emulation emulation;
     bt_spec *spec;
     bt_estimate estimate;
-    char advice[320]; /* for a job that does not fit */
+    bt_estimate of_1f1b; /* for the text of a ZB-V job */
+    char advice[320];    /* for a job that does not fit */
 } command;
 
 /* The data axis is reported as the replicas, which have its traffic. */
@@ -192,6 +193,10 @@ static void print_plan(const command *c, FILE *out)
                 100 * mfu(c, c->estimate.step_seconds));
     if (f->machine.flops > 0 && f->exposed_seconds > 0)
         fprintf(out, "Communication is exposed for %.3g s of the step.\n", f->exposed_seconds);
+    if (c->of_1f1b.fits)
+        fprintf(out, "parallel.schedule: 1f1b is %s: %.3g s a step.\n",
+                c->of_1f1b.step_seconds < f->step_seconds ? "faster" : "no faster",
+                c->of_1f1b.step_seconds);
     if (c->check)
         fputs("Every rank's collectives match, and none can wait for ever: no deadlock.\n", out);
 }
@@ -220,12 +225,28 @@ static bt_status advise(command *c, bt_error *err)
     return BT_OK;
 }
 
+/* ZB-V is the slower schedule for many jobs, which nothing in the spec shows. */
+static bt_status compare_with_1f1b(command *c, bt_error *err)
+{
+    bt_spec plain = *c->spec;
+    plain.parallel.schedule = BT_SPEC_1F1B;
+    c->of_1f1b.machine = c->estimate.machine;
+    return bt_estimate_layout(&plain, &c->of_1f1b, err);
+}
+
+static bt_status estimate(command *c, bt_error *err)
+{
+    BT_TRY(err, bt_estimate_job(c->spec, &c->estimate, err));
+    if (!c->estimate.fits)
+        return advise(c, err);
+    const bool prints_seconds = !c->json && c->estimate.machine.flops > 0;
+    return prints_seconds && c->estimate.mesh.zero_bubble ? compare_with_1f1b(c, err) : BT_OK;
+}
+
 bt_status bt_plan_describe(bt_spec *spec, json_t *result, bt_error *err)
 {
     command c = {.spec = spec};
-    BT_TRY(err, bt_estimate_job(spec, &c.estimate, err));
-    if (!c.estimate.fits)
-        BT_TRY(err, advise(&c, err));
+    BT_TRY(err, estimate(&c, err));
     char *text = NULL;
     size_t size;
     FILE *out = open_memstream(&text, &size);
@@ -246,9 +267,7 @@ static bt_status plan(command *c, char **arguments, bt_error *err)
         return BT_OK;
     BT_TRY(err, bt_spec_load_without_data(c->spec_path, c->overrides.items, c->overrides.count,
                                           &c->spec, err));
-    BT_TRY(err, bt_estimate_job(c->spec, &c->estimate, err));
-    if (!c->estimate.fits)
-        BT_TRY(err, advise(c, err));
+    BT_TRY(err, estimate(c, err));
     if (c->check)
         BT_TRY(err, bt_check_layout(c->spec, &c->estimate.machine, c->estimate.mesh, err));
     if (c->emulates && !c->estimate.fits)
