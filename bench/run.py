@@ -28,6 +28,7 @@ from bench import (
     serving,
     sweep,
     training,
+    zero_bubble,
 )
 from bench.records import Row
 from tests.support.project import BUILD
@@ -58,6 +59,7 @@ BENCHMARKS: dict[str, Callable[[], Iterator[Row]]] = {
     "plan-cpu": compiling.planning,
     "plan-accuracy-cpu": plan_accuracy.measure,
     "ratios-cpu": emulation.published_ratios,
+    "zero-bubble-cpu": zero_bubble.measure,
     "depth-cpu": depth.start_up,
     "sweep-cpu": sweep.measure,
     "gemm-cpu": kernels.cpu_gemm,
