@@ -122,16 +122,27 @@ def test_an_expert_ranks_traffic_is_bounded_at_any_group_size(
     assert 0.5 < sent["bytes_sent"]["expert"] / (4 * LAYERS * top_k * 2 * sequence * 4096) < 1
 
 
-def test_what_an_expert_rank_saves_does_not_grow_with_its_group(llama):
-    """Room for the worst routing would be 64 times as much for each further layer."""
+@pytest.mark.parametrize(
+    ("placement", "choice_bytes"),
+    # A choice is an expert's index and its gate. A second hop adds its place in the send buffer.
+    [({"train.device": "cpu"}, 8), ({"resources.nodes": 8}, 12)],
+    ids=["one-hop", "two-hops"],
+)
+def test_what_an_expert_rank_saves_grows_with_its_group_only_by_the_routing(
+    llama, placement, choice_bytes
+):
+    """Room for the worst routing's rows would be 64 times as much for each further layer."""
 
-    def layer_bytes(ranks):
+    def layer_bytes(ranks, where):
         moe = TWO_EXPERTS | {"model.experts": 64, "model.top_k": 2, "train.batch": 2 * ranks}
-        job = degrees(ranks, expert=ranks) | moe | {"train.recompute": "none"}
+        job = degrees(ranks, expert=ranks) | moe | {"train.recompute": "none"} | where
         few, more = (plan(llama, job | {"model.layers": n})["memory"] for n in (4, 8))
         return (more["activations"] - few["activations"]) / 4
 
-    assert layer_bytes(64) < 1.2 * layer_bytes(8)
+    choices = 2 * 2 * SEQUENCE
+    assert layer_bytes(64, placement) - 64 * choices * choice_bytes == pytest.approx(
+        layer_bytes(8, {}) - 8 * choices * 8, rel=0.02
+    )
 
 
 def test_two_hops_send_no_more_than_one(llama):
