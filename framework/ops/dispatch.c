@@ -2,9 +2,11 @@
 
 #include <math.h>
 
+#include "blutrain/math.h"
 #include "ops/collective.h"
 
 enum { PLAN_DESTINATIONS, PLAN_GROUP };
+enum { SOLE_ROWS, SOLE_EXPERT };
 enum { IN_CONDITION = 2 }; /* of scatter_rows and all_to_all_rows */
 enum { EXCHANGE_GROUP = BT_COLLECTIVE_AXIS + 1 };
 enum { HOP, RANKS, NODE_RANKS, OWN_RANK, RANK_EXPERTS, ROWS, TOKENS, TOP_K, BACK };
@@ -185,6 +187,35 @@ const bt_op bt_op_all_to_all_rows = {
     .after = mark_unused_rows,
 };
 
+static bt_fault run_sole_expert(const bt_call *call)
+{
+    const int32_t *received = (const int32_t *)call->in[0] + bt_size(call, 'n');
+    bt_fill_args used = {BT_REAL_F32, .mean = (float)call->node->attributes[SOLE_EXPERT].integer,
+                         .y = call->out[0]};
+    for (int64_t rank = 0; rank < bt_size(call, 'n'); rank++)
+        used.count += received[rank];
+    const bt_fill_args rest = {BT_REAL_F32, bt_size(call, 's') - used.count, .mean = -1,
+                               .y = (float *)call->out[0] + used.count};
+    const bt_fault fault = used.count > 0 ? BT_LAUNCH(call, fill, &used) : NULL;
+    return fault || rest.count == 0 ? fault : BT_LAUNCH(call, fill, &rest);
+}
+
+const bt_op bt_op_sole_expert_choices = {
+    .name = "sole_expert_choices",
+    .signature = "2n:i32 -> s1:f32",
+    .attributes = "s:dim expert:integer",
+    .unsplit = "ns",
+    .run = run_sole_expert,
+};
+
+bt_value bt_sole_expert_choices(bt_graph *g, bt_dispatch_hop hop, bt_value counts)
+{
+    bt_node node = {&bt_op_sole_expert_choices, .in = {counts}};
+    node.attributes[SOLE_ROWS].dim = (bt_dim){bt_hop_arrivals(hop), BT_ROLE_BATCH};
+    node.attributes[SOLE_EXPERT].integer = hop.group.own_rank;
+    return bt_emit(g, node).out[0];
+}
+
 bt_dispatch_plan bt_plan_dispatch(bt_graph *g, bt_dispatch_group group, bt_value choices)
 {
     bt_node node = {&bt_op_plan_dispatch, .in = {choices}};
@@ -206,6 +237,23 @@ bt_value bt_combine_rows(bt_graph *g, bt_value rows, bt_value places)
     return bt_emit(g, (bt_node){&bt_op_combine_rows, .in = {rows, places}}).out[0];
 }
 
+static bt_value as_column(bt_graph *g, bt_value x)
+{
+    const int64_t count = bt_shape_elements(&bt_type_of(g, x)->shape);
+    return bt_reshape(g, x, BT_DIMS({count, BT_ROLE_BATCH}, {1, BT_ROLE_NONE}));
+}
+
+bt_value bt_scatter_choices(bt_graph *g, bt_value x, bt_value places, int64_t rows)
+{
+    x = as_column(g, x);
+    return bt_scatter_rows(g, x, as_column(g, places), rows, BT_NONE);
+}
+
+bt_value bt_gather_choices(bt_graph *g, bt_value rows, bt_value places)
+{
+    return bt_reshape(g, bt_combine_rows(g, rows, as_column(g, places)), bt_shape_of(g, places));
+}
+
 int64_t bt_hop_tokens(bt_dispatch_hop hop)
 {
     return hop.tokens *
@@ -220,9 +268,12 @@ int64_t bt_hop_departures(bt_dispatch_hop hop)
            (hop.group.rows == BT_ROWS_OF_TOKENS ? BT_MIN(hop.top_k, destinations) : hop.top_k);
 }
 
+/* A token chooses an expert at most once. */
 int64_t bt_hop_arrivals(bt_dispatch_hop hop)
 {
-    return hop.tokens * (hop.group.rows == BT_ROWS_OF_TOKENS ? 1 : hop.top_k) *
+    const int32_t experts =
+        hop.group.rank_experts * (hop.group.hop == BT_HOP_TO_NODES ? hop.group.node_ranks : 1);
+    return hop.tokens * (hop.group.rows == BT_ROWS_OF_TOKENS ? 1 : BT_MIN(hop.top_k, experts)) *
            (hop.group.ranks - (hop.group.hop == BT_HOP_TO_NODES ? hop.group.node_ranks - 1 : 0));
 }
 

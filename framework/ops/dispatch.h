@@ -24,6 +24,10 @@ bt_value bt_combine_rows(bt_graph *g, bt_value rows, bt_value places);
 bt_value bt_scatter_rows(bt_graph *g, bt_value x, bt_value places, int64_t rows, bt_value only_if);
 bool bt_node_is_conditional(const bt_node *node);
 
+/* The same for a value [tokens, top k], of which each element is a row. */
+bt_value bt_scatter_choices(bt_graph *g, bt_value x, bt_value places, int64_t rows);
+bt_value bt_gather_choices(bt_graph *g, bt_value rows, bt_value places);
+
 /* The tokens that a rank can have before the hop, and the rows that it can send and receive. */
 int64_t bt_hop_tokens(bt_dispatch_hop hop);
 int64_t bt_hop_departures(bt_dispatch_hop hop);
@@ -36,6 +40,10 @@ bt_value bt_exchange_counts(bt_graph *g, bt_dispatch_hop hop, bt_value counts);
  * arrive. */
 bt_value bt_exchange_rows(bt_graph *g, bt_dispatch_hop hop, bt_value rows, bt_value counts,
                           bool back, bt_value only_if);
+
+/* The choices of the rows that arrive by those counts at a rank with one expert: an fp32 column,
+ * negative past them. */
+bt_value bt_sole_expert_choices(bt_graph *g, bt_dispatch_hop hop, bt_value counts);
 
 /* The hop of a node of `exchange_counts` or `all_to_all_rows`, and the group of `plan_dispatch`. */
 bt_dispatch_hop bt_hop_of(const bt_node *node);

@@ -13,10 +13,10 @@ enum {
     IN_DOWN
 };
 enum { IN_UP_BIAS = BT_EXPERTS_BIASES, IN_DOWN_BIAS };
-enum { BACKWARD_SAVED = IN_DOWN_BIAS + 1, BACKWARD_DY };
+enum { BACKWARD_SAVED = BT_EXPERTS_SAVED, BACKWARD_DY = BT_EXPERTS_DY };
 /* In fp8 the weights are copies, and the backward pass has down's transposed one in its place. */
 enum { FP8_UP_SCALE = BACKWARD_DY + 1, FP8_DOWN_SCALE, FP8_UP_TRANSPOSED };
-enum { OUT_Y, OUT_SAVED };
+enum { OUT_Y, OUT_SAVED = BT_EXPERTS_OUT_SAVED };
 enum {
     OUT_DX,
     OUT_D_GATES = BT_EXPERTS_GATES,
@@ -25,7 +25,7 @@ enum {
     OUT_D_UP_BIAS,
     OUT_D_DOWN_BIAS
 };
-enum { FIRST, PARTS, LIMIT };
+enum { FIRST, PARTS, LIMIT, DENSITY };
 enum { UP_GRADIENT_D_PAIRS, UP_GRADIENT_X, UP_GRADIENT_CHOICES, UP_GRADIENT_FP8_SCALE };
 
 #define OPERANDS "Ad, Ak:f32, Ak:i32, ef2d, edf, ef2:f32?, ed:f32?"
@@ -34,7 +34,7 @@ enum { UP_GRADIENT_D_PAIRS, UP_GRADIENT_X, UP_GRADIENT_CHOICES, UP_GRADIENT_FP8_
     "Ad, Ak:f32, Ak:i32, ef2d:f8?, " down ":f8, ef2:f32?, ed:f32?, Akf2?, Ad?, :f32, :f32, "       \
     "def2:f8?"
 #define GRADIENTS(up) "Ad, Ak:f32, " up ", edf:f32?, ef2:f32?, ed:f32?"
-static const char attributes[] = "first:integer parts:integer limit:real";
+static const char attributes[] = "first:integer parts:integer limit:real density:real";
 
 static bt_experts_args forward_args(const bt_call *call)
 {
@@ -79,10 +79,21 @@ static bool take_shard(bt_node *node, const bt_split *split)
     return true;
 }
 
+double bt_experts_density(const bt_node *node)
+{
+    return node->attributes[DENSITY].real;
+}
+
+void bt_experts_set_density(bt_node *node, double density)
+{
+    node->attributes[DENSITY].real = density;
+}
+
 /* The FLOPs assume an even load on the experts. */
 static double forward_flops(const bt_node *node)
 {
-    return 6 * bt_node_volume(node, "Akdf") / (double)node->attributes[PARTS].integer;
+    return 6 * bt_node_volume(node, "Akdf") * bt_experts_density(node) /
+           (double)node->attributes[PARTS].integer;
 }
 
 /* Once that gradient is split off, d_up's place has the padded [r]ows that it is made from. */
@@ -289,7 +300,7 @@ bt_value bt_experts_with(bt_graph *g, bt_value x, bt_routing routing, bt_value u
     bt_node node = {
         &bt_op_experts,
         .in = {x, routing.gates, routing.choices, up, down, options.up_bias, options.down_bias},
-        .attributes = {[PARTS] = {1}, [LIMIT] = {.real = options.limit}}};
+        .attributes = {[PARTS] = {1}, [LIMIT] = {.real = options.limit}, [DENSITY] = {.real = 1}}};
     return bt_emit(g, node).out[OUT_Y];
 }
 

@@ -10,8 +10,18 @@ enum {
     BT_EXPERTS_GATES,
     BT_EXPERTS_CHOICES,
     BT_EXPERTS_WEIGHTS,
-    BT_EXPERTS_BIASES = 5
+    BT_EXPERTS_BIASES = 5,
+    BT_EXPERTS_SAVED = 7, /* this and the next, of the backward pass */
+    BT_EXPERTS_DY
 };
+
+/* The forward pass's output that becomes BT_EXPERTS_SAVED. */
+enum { BT_EXPERTS_OUT_SAVED = 1 };
+
+/* For estimates: at an even load, an expert rank gets `density` / ranks of the choices that its
+ * node has room for. It is 1 where each row has all of its token's choices. */
+double bt_experts_density(const bt_node *node);
+void bt_experts_set_density(bt_node *node, double density);
 
 /* The outputs of a `quantize` node. */
 typedef struct {

@@ -6,6 +6,7 @@
 #include "blutrain/math.h"
 #include "ops/experts.h"
 #include "ops/row_pool.h"
+#include "passes/expert_gating.h"
 
 enum { HOPS_MAX = 2 };
 
@@ -15,13 +16,20 @@ typedef bt_dispatch_plan hop_plans[BT_ROWS_OF_ARRIVED_CHOICES + 1];
 /* How the backward pass gets the tokens' rows that arrived in the forward pass. */
 typedef enum { SAVE_BUFFER, SAVE_IN_POOL, DISPATCH_AGAIN } row_saving;
 
+/* Where the gates go, fastest first. Each later one sends fewer bytes for the routing, which counts
+ * only once a rank has one or two of hundreds of experts. */
+typedef enum { GATING_UNDECIDED, GATES_WITH_TOKENS, GATES_TO_OWN_EXPERTS, GATES_AT_SOURCE } gating;
+
 /* What is known of a value of this rank's tokens. */
 typedef struct {
     bt_value arrived, routed_by; /* its rows at the experts, and the choices that took them there */
     hop_plans plans[HOPS_MAX];   /* of choices */
+    gating gating;               /* of choices */
     row_saving saving;
     bt_value saved_for; /* the choices to which that applies */
     bt_pooled_rows pooled;
+    bt_value forward; /* of a node's later values: the first output of its `experts` node */
+    bt_value ungated; /* of that output: its rows before their gates, under GATES_AT_SOURCE */
 } dispatched;
 
 typedef struct bt_expert_dispatch {
@@ -35,6 +43,7 @@ typedef struct bt_expert_dispatch {
     bt_dispatch_hop hops[HOPS_MAX];
     int hop_count;
     bt_value choices;
+    gating gating;
     bt_dispatch_rows gate_rows;
 } dispatching;
 
@@ -58,17 +67,20 @@ void bt_expert_dispatch_destroy(dispatching *d)
     free(d);
 }
 
-static void choose_hops(dispatching *d, const bt_node *node)
+static void set_gating(dispatching *d, const bt_node *node, gating how)
 {
     const bt_mesh *mesh = d->mesh;
     const int in_node = bt_mesh_size(mesh, BT_AXIS_EXPERT_NODE);
-    const bt_dispatch_group group = {BT_HOP_DIRECT,
-                                     mesh->expert,
-                                     in_node,
-                                     bt_mesh_index(mesh, BT_AXIS_EXPERT),
-                                     (int32_t)bt_node_extent(node, 'e'),
-                                     BT_ROWS_OF_TOKENS};
-    d->hop_count = in_node > 1 && in_node < mesh->expert ? 2 : 1;
+    const bt_dispatch_group group = {
+        BT_HOP_DIRECT,
+        mesh->expert,
+        in_node,
+        bt_mesh_index(mesh, BT_AXIS_EXPERT),
+        (int32_t)bt_shape_of(d->g, node->in[BT_EXPERTS_WEIGHTS]).dims[0].size,
+        how == GATES_AT_SOURCE ? BT_ROWS_OF_CHOICES : BT_ROWS_OF_TOKENS};
+    d->gating = how;
+    d->gate_rows = how == GATES_WITH_TOKENS ? BT_ROWS_OF_TOKENS : BT_ROWS_OF_CHOICES;
+    d->hop_count = how != GATES_AT_SOURCE && in_node > 1 && in_node < mesh->expert ? 2 : 1;
     for (int i = 0; i < d->hop_count; i++) {
         d->hops[i] = (bt_dispatch_hop){group, bt_node_extent(node, 'A'), bt_node_extent(node, 'k')};
         d->hops[i].group.hop = d->hop_count == 1 ? BT_HOP_DIRECT
@@ -77,32 +89,66 @@ static void choose_hops(dispatching *d, const bt_node *node)
     }
 }
 
+static bt_dispatch_hop hop_of_rows(const dispatching *d, int hop, bt_dispatch_rows rows)
+{
+    bt_dispatch_hop own = d->hops[hop];
+    own.group.rows = rows;
+    return own;
+}
+
 static double row_bytes(const bt_node *node)
 {
     return (double)bt_node_extent(node, 'd') * (double)bt_dtype_bytes(node->shared_dtype);
 }
 
-/* A row for each choice, there and back in both passes, bounds a rank's traffic. A token has fewer
- * rows than choices, and this tells whether that pays for so many exchanges of them, with all k
- * choices and gates on each. */
-static bool is_within_bound(const dispatching *d, const bt_node *node, int exchanges)
+/* The choices, gates, gates' gradients and counts that a rank sends in a hop. */
+static double routing_bytes(const dispatching *d, int hop)
 {
-    const double top_k = (double)bt_node_extent(node, 'k');
-    const double routing = top_k * (sizeof(int32_t) + 2 * sizeof(float));
-    double bytes = 0;
-    for (int i = 0; i < d->hop_count; i++)
-        bytes +=
-            bt_hop_expected_rows(d->hops[i], 1).remote * (exchanges * row_bytes(node) + routing) +
-            (double)bt_hop_ranks(&d->hops[i].group) * sizeof(int32_t);
-    return bytes < 4 * (double)bt_node_extent(node, 'A') * top_k * row_bytes(node);
+    const bt_dispatch_hop own = d->hops[hop];
+    const double rows = bt_hop_expected_rows(own, 1).remote, top_k = (double)own.top_k;
+    const double counts = (double)bt_hop_ranks(&own.group) * sizeof(int32_t);
+    if (d->gating == GATES_AT_SOURCE)
+        return counts + (own.group.rank_experts > 1 ? rows * sizeof(uint16_t) : 0);
+    if (d->gating == GATES_WITH_TOKENS)
+        return counts + rows * top_k * (sizeof(int32_t) + 2 * sizeof(float));
+    const double gates = bt_hop_expected_rows(hop_of_rows(d, hop, BT_ROWS_OF_CHOICES), 1).remote;
+    return 2 * counts + rows * top_k * sizeof(uint16_t) + gates * 2 * sizeof(float);
 }
 
-/* The gates are worth a plan of their own only once a rank has one of hundreds of experts. */
+/* A rank's traffic with so many exchanges of the rows, as a share of its bound: a row for each
+ * choice, there and back in both passes. The rows that stay at home or serve several choices have
+ * to pay for the routing, and for the row pool's counts of evicted layers. */
+static double share_of_bound(const dispatching *d, const bt_node *node, int exchanges)
+{
+    double bytes = (double)d->mesh->expert * sizeof(int32_t);
+    for (int i = 0; i < d->hop_count; i++)
+        bytes += bt_hop_expected_rows(d->hops[i], 1).remote * exchanges * row_bytes(node) +
+                 routing_bytes(d, i);
+    return bytes / (4 * bt_node_volume(node, "Ak") * row_bytes(node));
+}
+
+/* The fastest gating that is within the bound, or else the one that sends least. */
+static gating best_gating(dispatching *d, const bt_node *node)
+{
+    gating best = GATES_WITH_TOKENS;
+    double least = INFINITY;
+    for (gating how = GATES_WITH_TOKENS; how <= GATES_AT_SOURCE && least >= 1; how++) {
+        set_gating(d, node, how);
+        const double share = share_of_bound(d, node, 4);
+        if (share < least)
+            best = how, least = share;
+    }
+    return best;
+}
+
+/* Nodes that share their choices share their plans, and so their gating. */
 static void choose_routing(dispatching *d, const bt_node *node)
 {
     d->choices = node->in[BT_EXPERTS_CHOICES];
-    choose_hops(d, node);
-    d->gate_rows = is_within_bound(d, node, 4) ? BT_ROWS_OF_TOKENS : BT_ROWS_OF_CHOICES;
+    dispatched *choices = &d->values[d->choices];
+    if (choices->gating == GATING_UNDECIDED)
+        choices->gating = best_gating(d, node);
+    set_gating(d, node, choices->gating);
 }
 
 static bt_dispatch_hop last_hop(const dispatching *d)
@@ -120,12 +166,12 @@ static double pool_rows(const dispatching *d)
 static row_saving choose_saving(const dispatching *d, const bt_node *node)
 {
     if (d->recomputes)
-        return is_within_bound(d, node, 5) ? DISPATCH_AGAIN : SAVE_IN_POOL;
+        return share_of_bound(d, node, 5) < 1 ? DISPATCH_AGAIN : SAVE_IN_POOL;
     return 3 * pool_rows(d) <= 2 * (double)bt_hop_arrivals(last_hop(d)) ? SAVE_IN_POOL
                                                                         : SAVE_BUFFER;
 }
 
-void bt_expert_dispatch_reserve(dispatching *d, const bt_node *backward)
+static void reserve_rows(dispatching *d, const bt_node *backward)
 {
     dispatched *x = &d->values[backward->in[BT_EXPERTS_X]];
     if (x->saved_for)
@@ -139,34 +185,20 @@ void bt_expert_dispatch_reserve(dispatching *d, const bt_node *backward)
     }
 }
 
-static bt_dispatch_hop hop_of_rows(const dispatching *d, int hop, bt_dispatch_rows rows)
+void bt_expert_dispatch_reserve(dispatching *d, const bt_node *node)
 {
-    bt_dispatch_hop own = d->hops[hop];
-    own.group.rows = rows;
-    return own;
+    if (node->op == &bt_op_experts) {
+        d->values[node->out[BT_EXPERTS_OUT_SAVED]].forward = node->out[0];
+        return;
+    }
+    d->values[node->out[0]].forward = d->values[node->in[BT_EXPERTS_SAVED]].forward;
+    reserve_rows(d, node);
 }
 
 /* Of the experts' operand or output `slot`. The gates and their gradient have the same one. */
 static bt_dispatch_rows rows_of(const dispatching *d, int slot)
 {
     return slot == BT_EXPERTS_GATES ? d->gate_rows : BT_ROWS_OF_TOKENS;
-}
-
-static bt_value as_column(bt_graph *g, bt_value x)
-{
-    const int64_t count = bt_shape_elements(&bt_type_of(g, x)->shape);
-    return bt_reshape(g, x, BT_DIMS({count, BT_ROLE_BATCH}, {1, BT_ROLE_NONE}));
-}
-
-static bt_value scatter_choices(bt_graph *g, bt_value x, bt_value places, int64_t rows)
-{
-    x = as_column(g, x);
-    return bt_scatter_rows(g, x, as_column(g, places), rows, BT_NONE);
-}
-
-static bt_value gather_choices(bt_graph *g, bt_value rows, bt_value places)
-{
-    return bt_reshape(g, bt_combine_rows(g, rows, as_column(g, places)), bt_shape_of(g, places));
 }
 
 /* Where the gates have a plan of their own, the choices' bytes matter too, and travel as fp16. */
@@ -194,7 +226,7 @@ static void dispatch(const dispatching *d, int hop, bt_value *moving, bt_value o
         if (moving[i])
             moving[i] = rows == BT_ROWS_OF_TOKENS
                             ? bt_scatter_rows(g, moving[i], plans[rows].places, room, only_if)
-                            : scatter_choices(g, moving[i], plans[rows].places, room);
+                            : bt_scatter_choices(g, moving[i], plans[rows].places, room);
     }
     for (bt_dispatch_rows rows = 0; is_new && rows <= d->gate_rows; rows++)
         plans[rows].counts = bt_exchange_counts(g, hop_of_rows(d, hop, rows), plans[rows].counts);
@@ -211,7 +243,7 @@ static void dispatch(const dispatching *d, int hop, bt_value *moving, bt_value o
             bt_plan_dispatch(g, hop_of_rows(d, hop, arrived).group, moving[BT_EXPERTS_CHOICES]);
     if (moving[BT_EXPERTS_GATES])
         moving[BT_EXPERTS_GATES] =
-            gather_choices(g, moving[BT_EXPERTS_GATES], plans[arrived].places);
+            bt_gather_choices(g, moving[BT_EXPERTS_GATES], plans[arrived].places);
 }
 
 /* After the last hop back, the results become the values in `own`. */
@@ -220,9 +252,9 @@ static void combine(const dispatching *d, int hop, bt_value *moving, const bt_va
     bt_graph *g = d->g;
     const bt_dispatch_plan *plans = d->values[d->choices].plans[hop];
     if (moving[BT_EXPERTS_GATES] && d->gate_rows == BT_ROWS_OF_CHOICES)
-        moving[BT_EXPERTS_GATES] =
-            scatter_choices(g, moving[BT_EXPERTS_GATES], plans[BT_ROWS_OF_ARRIVED_CHOICES].places,
-                            bt_hop_arrivals(hop_of_rows(d, hop, d->gate_rows)));
+        moving[BT_EXPERTS_GATES] = bt_scatter_choices(
+            g, moving[BT_EXPERTS_GATES], plans[BT_ROWS_OF_ARRIVED_CHOICES].places,
+            bt_hop_arrivals(hop_of_rows(d, hop, d->gate_rows)));
     for (int i = 0; i < BT_MAX_OUTPUTS; i++)
         if (moving[i])
             moving[i] = bt_exchange_rows(g, hop_of_rows(d, hop, rows_of(d, i)), moving[i],
@@ -230,19 +262,32 @@ static void combine(const dispatching *d, int hop, bt_value *moving, const bt_va
     for (int i = 0; i < BT_MAX_OUTPUTS; i++) {
         const bt_dispatch_rows rows = rows_of(d, i);
         if (moving[i])
-            moving[i] = (rows == BT_ROWS_OF_TOKENS ? bt_combine_rows : gather_choices)(
+            moving[i] = (rows == BT_ROWS_OF_TOKENS ? bt_combine_rows : bt_gather_choices)(
                 g, moving[i], plans[rows].places);
         if (moving[i] && hop == 0)
             g->nodes.items[g->nodes.count - 1].out[0] = own[i];
     }
 }
 
+static bt_ungated_hop ungated_hop(const dispatching *d)
+{
+    return (bt_ungated_hop){d->hops[0], d->values[d->choices].plans[0]};
+}
+
+static void dispatch_all_hops(const dispatching *d, bt_value *moving, bt_value only_if)
+{
+    if (d->gating == GATES_AT_SOURCE)
+        bt_dispatch_ungated(d->g, ungated_hop(d), moving, only_if);
+    else
+        for (int hop = 0; hop < d->hop_count; hop++)
+            dispatch(d, hop, moving, only_if);
+}
+
 /* The tokens travel ahead of their gradient, so that the two can share the buffers on the way. */
 static bt_value dispatch_again(const dispatching *d, bt_value x, bt_value only_if)
 {
     bt_value moving[BT_MAX_OPERANDS] = {[BT_EXPERTS_X] = x};
-    for (int hop = 0; hop < d->hop_count; hop++)
-        dispatch(d, hop, moving, only_if);
+    dispatch_all_hops(d, moving, only_if);
     return moving[BT_EXPERTS_X];
 }
 
@@ -271,8 +316,7 @@ static void bring_operands(dispatching *d, bt_node *node)
     for (int i = 0; i < BT_MAX_OPERANDS; i++)
         if (bt_holds_tokens(d->g, node->in[i]) && d->values[node->in[i]].routed_by != d->choices)
             moving[i] = node->in[i];
-    for (int hop = 0; hop < d->hop_count; hop++)
-        dispatch(d, hop, moving, BT_NONE);
+    dispatch_all_hops(d, moving, BT_NONE);
     for (int i = 0; i < BT_MAX_OPERANDS; i++) {
         dispatched *value = &d->values[node->in[i]];
         if (moving[i])
@@ -284,12 +328,29 @@ static void bring_operands(dispatching *d, bt_node *node)
                                  d->values[d->choices].plans[d->hop_count - 1]->counts);
 }
 
+static void append_ungated(dispatching *d, const bt_node *own)
+{
+    dispatched *result = &d->values[own->out[0]];
+    bt_node node = *own;
+    node.in[BT_EXPERTS_GATES] = node.in[BT_EXPERTS_DY] = BT_NONE;
+    bring_operands(d, &node);
+    if (own->op == &bt_op_experts)
+        result->ungated = bt_append_ungated_experts(d->g, ungated_hop(d), own, node);
+    else
+        bt_append_ungated_experts_backward(d->g, ungated_hop(d), own, node,
+                                           d->values[result->forward].ungated);
+}
+
 void bt_expert_dispatch_append(dispatching *d, bt_node node)
 {
     bt_graph *g = d->g;
     const bt_node own = node;
     bt_value results[BT_MAX_OUTPUTS] = {0};
     choose_routing(d, &own);
+    if (d->gating == GATES_AT_SOURCE) {
+        append_ungated(d, &own);
+        return;
+    }
     bring_operands(d, &node);
     for (int i = 0; i < BT_MAX_OUTPUTS; i++) {
         const bt_type type = *bt_type_of(g, own.out[i]);

@@ -16,9 +16,9 @@ typedef struct bt_expert_dispatch bt_expert_dispatch;
 bt_expert_dispatch *bt_expert_dispatch_create(bt_graph *g, const bt_mesh *mesh, bool recomputes);
 void bt_expert_dispatch_destroy(bt_expert_dispatch *d);
 
-/* Takes every `experts_backward` node before any node is appended, and decides how the forward
- * pass is to save its rows. */
-void bt_expert_dispatch_reserve(bt_expert_dispatch *d, const bt_node *backward);
+/* Takes every node of `experts` or `experts_backward` before it has its shard, and before any node
+ * is appended. Decides how the forward pass is to save its rows. */
+void bt_expert_dispatch_reserve(bt_expert_dispatch *d, const bt_node *node);
 
 /* Appends a node of `experts` or `experts_backward` that has its shard, with its exchanges. */
 void bt_expert_dispatch_append(bt_expert_dispatch *d, bt_node node);

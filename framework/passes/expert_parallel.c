@@ -100,10 +100,10 @@ void bt_shard_experts(bt_graph *g, const bt_mesh *mesh, bool recomputes)
     BT_EACH(node, nodes) {
         const int operand = operand_of_experts(g, node);
         g->origin = node->origin;
+        if (takes_all_to_all(g, mesh, node))
+            bt_expert_dispatch_reserve(dispatch, node);
         if (operand >= 0)
             take_shard(g, mesh, node, operand);
-        if (node->op == &bt_op_experts_backward && takes_all_to_all(g, mesh, node))
-            bt_expert_dispatch_reserve(dispatch, node);
     }
     BT_EACH(node, nodes) {
         const bool has_experts = operand_of_experts(g, node) >= 0;

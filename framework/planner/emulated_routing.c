@@ -88,7 +88,7 @@ static int request_of(const bt_call *call, request *out)
     if (mesh->expert <= 1 || (node->op != &bt_op_experts && node->op != &bt_op_experts_backward))
         return -1;
     const int64_t own = bt_size(call, 'e');
-    *out = (request){rows,  rows,
+    *out = (request){rows,  (int64_t)((double)rows * bt_experts_density(node)),
                      top_k, own * mesh->expert,
                      own,   mesh->dispatch == BT_DISPATCH_ALL_GATHER ? 0 : own};
     return BT_EXPERTS_CHOICES;

@@ -135,7 +135,7 @@ static bool needs_ranks(const bt_op *op)
 {
     return (op->communicates && !op->flops) || op == &bt_op_own_part || op == &bt_op_pool_rows ||
            op == &bt_op_rows_were_evicted || op == &bt_op_unpool_rows ||
-           op == &bt_op_experts_up_gradient;
+           op == &bt_op_sole_expert_choices || op == &bt_op_experts_up_gradient;
 }
 
 static void every_op_has_a_case(void **state)

@@ -94,13 +94,19 @@ def test_plan_and_run_agree_with_the_formula(llama, device, mode):
         assert (long - short) / 2 == pytest.approx(expected, rel=0.05)
 
 
-@pytest.mark.parametrize("ranks", [8, 32, 128])
-def test_an_expert_ranks_traffic_is_near_its_bound_in_a_narrow_model(llama, ranks):
-    moe = TWO_EXPERTS | {"model.experts": 128, "model.top_k": 2, "train.batch": 2 * ranks}
+@pytest.mark.parametrize(("precision", "element_bytes"), [("fp32", 4), ("bf16", 2)])
+@pytest.mark.parametrize(
+    ("experts", "ranks", "sequence"),
+    [(128, 8, 64), (128, 32, 64), (128, 128, 64), (256, 128, 64), (512, 512, 2048)],
+)
+def test_an_expert_ranks_traffic_is_bounded_in_a_narrow_model(
+    llama, experts, ranks, sequence, precision, element_bytes
+):
+    moe = TWO_EXPERTS | {"model.experts": experts, "model.top_k": 2, "model.context": sequence}
+    moe |= {"train.batch": 2 * ranks, "train.precision": precision}
     sent = plan(llama, degrees(ranks, expert=ranks) | moe)["bytes_sent"]
-    activations = 2 * ACTIVATIONS / BATCH
-    # Each token's row travels with its routing weights, which count for 1% in so narrow a model.
-    assert 0.8 < sent["expert"] / (4 * LAYERS * 2 * activations) < 1.01
+    activations = 2 * sequence * WIDTH * element_bytes
+    assert 0.8 < sent["expert"] / (4 * LAYERS * 2 * activations) < 1
 
 
 GROUPS = [(8, 1), (32, 4), (256, 1), (256, 32)]

@@ -8,8 +8,6 @@ import numpy as np
 import pytest
 
 from tests.parallel.test_layouts import ALONE, assert_same_curves, assert_same_state
-from tests.parallel.test_plan import degrees as degrees_of
-from tests.parallel.test_plan import plan
 from tests.support import families, pretrained
 from tests.support.project import BUILD, MODELS
 
@@ -225,29 +223,6 @@ def test_tokens_cross_nodes_in_two_hops(project, recompute):
     project.spec["model"] = model
     project.spec["train"] |= {"steps": 4, "batch": 8, "micro_batch": 2, "recompute": recompute}
     matches_one_rank_on_two_nodes(project, "expert", 4)
-
-
-@pytest.mark.parametrize(
-    ("nodes", "recompute"),
-    [
-        (2, "none"),
-        *(
-            pytest.param(*case, marks=pytest.mark.exhaustive)
-            for case in [(1, "none"), (2, "cheap"), (2, "block")]
-        ),
-    ],
-)
-def test_gates_go_only_to_their_experts_where_they_would_outweigh_the_rows(
-    project, nodes, recompute
-):
-    project.spec["model"] = MODELS["moe"] | {"width": 16, "experts": 8, "top_k": 4}
-    project.spec["train"] |= {"steps": 3, "batch": 16, "micro_batch": 2, "recompute": recompute}
-    project.train("one")
-    train_on_nodes(project, "many", "expert", 8, nodes)
-    assert_same_curves(project, "many")
-    settings = degrees_of(8, expert=8) | {"resources.nodes": nodes, "train.recompute": "none"}
-    layers, tokens, row_bytes = 2, 2 * 16, 16 * 4
-    assert plan(project, settings)["bytes_sent"]["expert"] < 4 * layers * 4 * tokens * row_bytes
 
 
 def test_keys_are_gathered_within_a_node_and_heads_exchanged_across(project):
