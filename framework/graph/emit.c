@@ -40,3 +40,9 @@ void bt_graph_append(bt_graph *g, bt_node node)
     if (infer(g, &node, &inference))
         bt_graph_keep(g, &node);
 }
+
+void bt_graph_redirect(bt_graph *g, bt_value made, bt_value output)
+{
+    if (made)
+        g->nodes.items[g->nodes.count - 1].out[0] = output;
+}

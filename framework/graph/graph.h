@@ -161,6 +161,10 @@ bt_value bt_emit_as(bt_graph *g, bt_node node, bt_type type);
 bt_node_list bt_graph_take_nodes(bt_graph *g);
 void bt_graph_recycle_nodes(bt_graph *g, bt_node_list nodes);
 void bt_graph_append(bt_graph *g, bt_node node);
+
+/* Makes the last node write `output` in place of its first output, `made`, so that the readers of
+ * a node that a pass has replaced need no change. Does nothing if `made` is BT_NONE. */
+void bt_graph_redirect(bt_graph *g, bt_value made, bt_value output);
 /* Appends a node whose op, attributes and types the pass has not changed, without checking it
  * again. */
 void bt_graph_keep(bt_graph *g, const bt_node *node);

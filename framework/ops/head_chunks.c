@@ -85,6 +85,5 @@ bt_value bt_head_joint_logsumexp(bt_graph *g, bt_value gathered)
 
 void bt_head_finish(bt_graph *g, bt_value result, bt_value whole)
 {
-    if (bt_reshape(g, result, bt_shape_of(g, whole)))
-        g->nodes.items[g->nodes.count - 1].out[0] = whole;
+    bt_graph_redirect(g, bt_reshape(g, result, bt_shape_of(g, whole)), whole);
 }

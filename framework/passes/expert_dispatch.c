@@ -44,7 +44,6 @@ typedef struct bt_expert_dispatch {
     int hop_count;
     bt_value choices;
     gating gating;
-    bt_dispatch_rows gate_rows;
 } dispatching;
 
 dispatching *bt_expert_dispatch_create(bt_graph *g, const bt_mesh *mesh, bool recomputes)
@@ -79,7 +78,6 @@ static void set_gating(dispatching *d, const bt_node *node, gating how)
         (int32_t)bt_shape_of(d->g, node->in[BT_EXPERTS_WEIGHTS]).dims[0].size,
         how == GATES_AT_SOURCE ? BT_ROWS_OF_CHOICES : BT_ROWS_OF_TOKENS};
     d->gating = how;
-    d->gate_rows = how == GATES_WITH_TOKENS ? BT_ROWS_OF_TOKENS : BT_ROWS_OF_CHOICES;
     d->hop_count = how != GATES_AT_SOURCE && in_node > 1 && in_node < mesh->expert ? 2 : 1;
     for (int i = 0; i < d->hop_count; i++) {
         d->hops[i] = (bt_dispatch_hop){group, bt_node_extent(node, 'A'), bt_node_extent(node, 'k')};
@@ -195,17 +193,22 @@ void bt_expert_dispatch_reserve(dispatching *d, const bt_node *node)
     reserve_rows(d, node);
 }
 
+static bt_dispatch_rows gate_rows(const dispatching *d)
+{
+    return d->gating == GATES_WITH_TOKENS ? BT_ROWS_OF_TOKENS : BT_ROWS_OF_CHOICES;
+}
+
 /* Of the experts' operand or output `slot`. The gates and their gradient have the same one. */
 static bt_dispatch_rows rows_of(const dispatching *d, int slot)
 {
-    return slot == BT_EXPERTS_GATES ? d->gate_rows : BT_ROWS_OF_TOKENS;
+    return slot == BT_EXPERTS_GATES ? gate_rows(d) : BT_ROWS_OF_TOKENS;
 }
 
 /* Where the gates have a plan of their own, the choices' bytes matter too, and travel as fp16. */
 static void cast_choices(const dispatching *d, bt_value *moving, bt_dtype dtype)
 {
     _Static_assert(BT_MAX_EXPERTS <= 2048, "fp16 holds every expert's index");
-    if (moving[BT_EXPERTS_CHOICES] && d->gate_rows == BT_ROWS_OF_CHOICES)
+    if (moving[BT_EXPERTS_CHOICES] && gate_rows(d) == BT_ROWS_OF_CHOICES)
         moving[BT_EXPERTS_CHOICES] = bt_cast(d->g, moving[BT_EXPERTS_CHOICES], dtype);
 }
 
@@ -216,7 +219,7 @@ static void dispatch(const dispatching *d, int hop, bt_value *moving, bt_value o
     bt_graph *g = d->g;
     bt_dispatch_plan *plans = d->values[d->choices].plans[hop];
     const bool is_new = !plans->places;
-    for (bt_dispatch_rows rows = 0; is_new && rows <= d->gate_rows; rows++)
+    for (bt_dispatch_rows rows = 0; is_new && rows <= gate_rows(d); rows++)
         plans[rows] =
             bt_plan_dispatch(g, hop_of_rows(d, hop, rows).group, moving[BT_EXPERTS_CHOICES]);
     cast_choices(d, moving, BT_F16);
@@ -228,14 +231,14 @@ static void dispatch(const dispatching *d, int hop, bt_value *moving, bt_value o
                             ? bt_scatter_rows(g, moving[i], plans[rows].places, room, only_if)
                             : bt_scatter_choices(g, moving[i], plans[rows].places, room);
     }
-    for (bt_dispatch_rows rows = 0; is_new && rows <= d->gate_rows; rows++)
+    for (bt_dispatch_rows rows = 0; is_new && rows <= gate_rows(d); rows++)
         plans[rows].counts = bt_exchange_counts(g, hop_of_rows(d, hop, rows), plans[rows].counts);
     for (int i = 0; i < BT_MAX_OPERANDS; i++)
         if (moving[i])
             moving[i] = bt_exchange_rows(g, hop_of_rows(d, hop, rows_of(d, i)), moving[i],
                                          plans[rows_of(d, i)].counts, false, only_if);
     cast_choices(d, moving, BT_I32);
-    if (d->gate_rows == BT_ROWS_OF_TOKENS)
+    if (gate_rows(d) == BT_ROWS_OF_TOKENS)
         return;
     const bt_dispatch_rows arrived = BT_ROWS_OF_ARRIVED_CHOICES;
     if (is_new)
@@ -251,10 +254,10 @@ static void combine(const dispatching *d, int hop, bt_value *moving, const bt_va
 {
     bt_graph *g = d->g;
     const bt_dispatch_plan *plans = d->values[d->choices].plans[hop];
-    if (moving[BT_EXPERTS_GATES] && d->gate_rows == BT_ROWS_OF_CHOICES)
+    if (moving[BT_EXPERTS_GATES] && gate_rows(d) == BT_ROWS_OF_CHOICES)
         moving[BT_EXPERTS_GATES] = bt_scatter_choices(
             g, moving[BT_EXPERTS_GATES], plans[BT_ROWS_OF_ARRIVED_CHOICES].places,
-            bt_hop_arrivals(hop_of_rows(d, hop, d->gate_rows)));
+            bt_hop_arrivals(hop_of_rows(d, hop, gate_rows(d))));
     for (int i = 0; i < BT_MAX_OUTPUTS; i++)
         if (moving[i])
             moving[i] = bt_exchange_rows(g, hop_of_rows(d, hop, rows_of(d, i)), moving[i],
@@ -264,8 +267,8 @@ static void combine(const dispatching *d, int hop, bt_value *moving, const bt_va
         if (moving[i])
             moving[i] = (rows == BT_ROWS_OF_TOKENS ? bt_combine_rows : bt_gather_choices)(
                 g, moving[i], plans[rows].places);
-        if (moving[i] && hop == 0)
-            g->nodes.items[g->nodes.count - 1].out[0] = own[i];
+        if (hop == 0)
+            bt_graph_redirect(g, moving[i], own[i]);
     }
 }
 

@@ -61,17 +61,11 @@ static bt_value run_experts(bt_graph *g, bt_ungated_hop by, bt_node node)
     return exchange(g, by, node.out[0], true);
 }
 
-/* Makes `own` the output of the node that has just made `made`. */
-static void replace(bt_graph *g, bt_value made, bt_value own)
-{
-    if (made)
-        g->nodes.items[g->nodes.count - 1].out[0] = own;
-}
-
 bt_value bt_append_ungated_experts(bt_graph *g, bt_ungated_hop by, const bt_node *own, bt_node node)
 {
     const bt_value outputs = run_experts(g, by, node);
-    replace(g, bt_combine_rows(g, times_gates(g, by, own, outputs), by.plan->places), own->out[0]);
+    bt_graph_redirect(g, bt_combine_rows(g, times_gates(g, by, own, outputs), by.plan->places),
+                      own->out[0]);
     return outputs;
 }
 
@@ -81,8 +75,10 @@ void bt_append_ungated_experts_backward(bt_graph *g, bt_ungated_hop by, const bt
     const bt_value dy = pack(g, by, own->in[BT_EXPERTS_DY], BT_NONE);
     if (own->out[BT_EXPERTS_GATES]) {
         const bt_value sums = bt_sum(g, bt_multiply(g, bt_cast(g, dy, BT_F32), outputs), -1, true);
-        replace(g, bt_gather_choices(g, sums, by.plan->places), own->out[BT_EXPERTS_GATES]);
+        bt_graph_redirect(g, bt_gather_choices(g, sums, by.plan->places),
+                          own->out[BT_EXPERTS_GATES]);
     }
     node.in[BT_EXPERTS_DY] = exchange(g, by, times_gates(g, by, own, dy), false);
-    replace(g, bt_combine_rows(g, run_experts(g, by, node), by.plan->places), own->out[0]);
+    bt_graph_redirect(g, bt_combine_rows(g, run_experts(g, by, node), by.plan->places),
+                      own->out[0]);
 }

@@ -67,9 +67,10 @@ static void append_with_all_gather(bt_graph *g, const bt_mesh *mesh, bt_node nod
             node.out[i] = bt_value_create(g, of_all_ranks(g, mesh, own.out[i]));
     bt_graph_append(g, node);
     for (int i = 0; i < BT_MAX_OUTPUTS; i++)
-        if (node.out[i] != own.out[i] &&
-            bt_communicate(g, mesh, scatter, node.out[i], bt_shape_of(g, own.out[i])))
-            g->nodes.items[g->nodes.count - 1].out[0] = own.out[i];
+        if (node.out[i] != own.out[i])
+            bt_graph_redirect(
+                g, bt_communicate(g, mesh, scatter, node.out[i], bt_shape_of(g, own.out[i])),
+                own.out[i]);
 }
 
 /* A model's own op on the experts' weights has no choices to go by. */

@@ -107,8 +107,7 @@ static void append_bias_gradient(bt_graph *g, bt_node *node)
         bt_sum_to(g, dy, all.letters, all.letters + bt_shape_of(g, dy).rank - shape.rank, shape);
     if (residual)
         own = bt_add(g, residual, own);
-    if (own)
-        g->nodes.items[g->nodes.count - 1].out[0] = sum;
+    bt_graph_redirect(g, own, sum);
     node->out[1] = node->in[BT_RESIDUAL(1)] = BT_NONE;
 }
 
